@@ -1,0 +1,77 @@
+"""What the stock model class says about its tensors, without allocating them."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Iterable
+from types import SimpleNamespace
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+
+def skeleton(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+    """The stock causal LM in fp32, with meta parameters, its ties and real buffers."""
+    with init_empty_weights(include_buffers=False):
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
+        )
+    # Inside the context, assigning a parameter copies it, which undoes the ties.
+    model.tie_weights()
+    return model.eval()
+
+
+def set_tying(config: PreTrainedConfig, tied: bool) -> None:
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
+
+
+class Architecture:
+    """Tensor names and shapes in memory. `aliases` maps each name that can be tied to its twin."""
+
+    def __init__(self, config: PreTrainedConfig, trust_remote_code: bool) -> None:
+        config = copy.deepcopy(config)
+        set_tying(config, True)
+        self.model = skeleton(config, trust_remote_code)
+        self.tensors: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
+        first_names: dict[int, str] = {}
+        self.aliases = {
+            name: first
+            for name, tensor in self.tensors.items()
+            if (first := first_names.setdefault(id(tensor), name)) != name
+        }
+        ends = [self.model.get_input_embeddings(), self.model.get_output_embeddings()]
+        rows = self.model.get_input_embeddings().weight.shape[0]
+        by_token = {id(p) for end in ends if end for p in end.parameters() if len(p) == rows}
+        self.vocabulary_tensors = [name for name, t in self.tensors.items() if id(t) in by_token]
+
+    def shape(self, name: str, vocabulary_size: int) -> torch.Size:
+        shape = self.tensors[name].shape
+        if name in self.vocabulary_tensors:
+            return torch.Size([vocabulary_size, *shape[1:]])
+        return shape
+
+    def shapes(self, vocabulary_size: int, tied: bool) -> dict[str, torch.Size]:
+        names = [name for name in self.tensors if not (tied and name in self.aliases)]
+        return {name: self.shape(name, vocabulary_size) for name in names}
+
+    def without_stale(self, keys: Iterable[str]) -> list[str]:
+        """Drop the buffers that older releases saved and that transformers now ignores."""
+        keys = set(keys) - dict(self.model.named_buffers(remove_duplicate=False)).keys()
+        report = SimpleNamespace(missing_keys=set(), unexpected_keys=keys)
+        self.model._adjust_missing_and_unexpected_keys(report)
+        return sorted(report.unexpected_keys)
+
+
+def total_bytes(shapes: dict[str, torch.Size], dtype: torch.dtype) -> int:
+    return sum(shape.numel() for shape in shapes.values()) * dtype.itemsize
+
+
+def largest_layer_bytes(shapes: dict[str, torch.Size]) -> int:
+    """The fp32 size of the biggest numbered layer, or of the biggest tensor outside one."""
+    sizes: Counter[str] = Counter()
+    for name, shape in shapes.items():
+        layer = re.match(r".*?\.\d+\.", name)
+        sizes[layer[0] if layer else name] += shape.numel()
+    return max(sizes.values()) * torch.float32.itemsize

@@ -1,0 +1,26 @@
+"""What the rest of the package sees of one input model."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass(kw_only=True, eq=False)
+class Checkpoint(ABC):
+    """A model in the pool's names, shapes and token ids. A subclass need only define `read`."""
+
+    hub_id: str | None = None
+    revision: str | None = None
+    license: str | None = None
+    chat_template: str | None = None
+    end_tokens: list[int] = field(default_factory=list)  # its main one first
+    unknown_tokens: list[tuple[int, int]] = field(default_factory=list)  # half-open ranges
+
+    @abstractmethod
+    def read(self, name: str) -> Tensor:
+        """Load one tensor onto the CPU. The caller must not change it."""
+
+    def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
+        """fp32 (left, right) with read(name) == base.read(name) + left @ right, if it has any."""
+        return None

@@ -1,0 +1,92 @@
+"""Loading a config, and finding the fields in which two of them compute differently."""
+
+import inspect
+import re
+from typing import Any
+
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+
+from ..runtime.errors import CheckpointError
+from .problems import reading
+from .sources import Source
+
+# Bookkeeping, training settings, and what the merge reconciles itself.
+_HARMLESS = re.compile(
+    r"_.*|.*_token_ids?|.*(dropout|pdrop|layerdrop).*|output_(attentions|hidden_states|router_logits)"
+    r"|summary_.*|.*_loss_coef|router_jitter_noise|initializer_range|init_std|pretraining_tp"
+    r"|architectures|auto_map|transformers_version|dtype|use_cache|cache_implementation"
+    r"|return_dict|id2label|label2id|problem_type|chunk_size_feed_forward"
+    r"|vocab_size|tie_word_embeddings|max_window_layers|use_sliding_window|type"
+)
+# transformers honours these on any config, whether or not its class declares them.
+_ALWAYS_READ = ("sliding_window", "attention_chunk_size", "is_causal", "rope_parameters")
+_ROPE_BLIND_TO_LENGTH = ("default", "linear", "llama3")
+
+
+def load_config(source: Source, trust_remote_code: bool) -> PreTrainedConfig:
+    if "config.json" not in source.sizes:
+        raise CheckpointError("found neither config.json nor adapter_config.json")
+    stored = source.json("config.json")
+    if quantization := stored.get("quantization_config") or stored.get("quantization"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise CheckpointError(
+            f"is quantized{f' with {method}' if method else ''}; supply the 16- or 32-bit "
+            "checkpoint that it was made from, or its LoRA adapter"
+        )
+    model_type = stored.get("model_type")
+    if model_type == "mediator":
+        raise CheckpointError("is itself a merge; export one of its experts and supply that")
+    if stored.get("auto_map") and str(model_type) not in CONFIG_MAPPING and not trust_remote_code:
+        raise CheckpointError(
+            f"the model type {model_type!r} needs the repository's own code, "
+            "which runs only with --trust-remote-code"
+        )
+    with reading("config.json"):
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
+    own_code = "AutoModelForCausalLM" in (stored.get("auto_map") or {})
+    if config.is_encoder_decoder or not (own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        raise CheckpointError(f"the model type {model_type!r} is not a causal language model")
+    return config
+
+
+def differences(config: PreTrainedConfig, base: PreTrainedConfig) -> list[str]:
+    if config.model_type != base.model_type:
+        return [f"model_type is {config.model_type!r}, but the base's is {base.model_type!r}"]
+    ours, theirs = _behaviour(config), _behaviour(base)
+    return [
+        f"{field} is {ours.get(field)!r}, but the base's is {theirs.get(field)!r}"
+        for field in sorted(ours.keys() | theirs.keys())
+        if ours.get(field) != theirs.get(field)
+    ]
+
+
+def length_is_only_a_limit(config: PreTrainedConfig) -> bool:
+    """Whether max_position_embeddings takes no part in the arithmetic."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("rope_type") in _ROPE_BLIND_TO_LENGTH and "max_position_embeddings" in vars(
+        config
+    )
+
+
+def _behaviour(config: PreTrainedConfig) -> dict[str, Any]:
+    """The fields that the forward pass depends on. Loading has updated older spellings."""
+    declared = {*inspect.signature(type(config).__init__).parameters, *_ALWAYS_READ}
+    fields = {name: value for name, value in vars(config).items() if name in declared}
+    if length_is_only_a_limit(config):
+        fields.pop("max_position_embeddings", None)
+    if fields.get("layer_types") and "sliding_attention" not in fields["layer_types"]:
+        fields.pop("sliding_window", None)
+    return _flatten(fields)
+
+
+def _flatten(fields: dict[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for name, value in fields.items():
+        if _HARMLESS.fullmatch(str(name)):
+            continue
+        if isinstance(value, (dict, PreTrainedConfig)):
+            inner = _flatten(value) if isinstance(value, dict) else _behaviour(value)
+            flat |= {f"{name}.{key}": item for key, item in inner.items()}
+        else:
+            flat[name] = list(value) if isinstance(value, tuple) else value
+    return flat

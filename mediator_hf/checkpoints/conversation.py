@@ -1,0 +1,53 @@
+"""Chat templates and end tokens: how each checkpoint expects a turn to look and to finish."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from ..runtime.errors import CheckpointError
+from .lexicon import Lexicon
+from .members import BASE, Member
+
+
+def chat_templates(lexicon: Lexicon, base: Lexicon) -> dict[str, str]:
+    """Its templates, made to render as they did although the special tokens are now the base's."""
+    return {
+        name: "".join(
+            f"{{% set {role} = {json.dumps(text, ensure_ascii=False)} %}}\n"
+            for role, text in lexicon.special.items()
+            if text != base.special.get(role) and re.search(rf"\b{role}\b", template)
+        )
+        + template
+        for name, template in lexicon.chat_templates.items()
+    }
+
+
+def choose_template(members: Mapping[str, Member], wanted: str | None) -> tuple[str, list[str]]:
+    """Whose template to keep (by default, the one that most experts use), and notes on that."""
+    base = members[BASE].lexicon
+    templates = {name: chat_templates(member.lexicon, base) for name, member in members.items()}
+    holders = [name for name in members if templates[name]]
+    if wanted is not None and wanted not in holders:
+        choices = f"choose from {', '.join(holders)}" if holders else "no checkpoint has one"
+        raise CheckpointError(f"{wanted!r} names no checkpoint with a chat template; {choices}")
+    if not holders:
+        return BASE, []
+    used = [template for name, template in templates.items() if name != BASE]
+    kept = wanted or max(holders, key=lambda name: used.count(templates[name]))
+    note = f"Kept the chat template of {kept}."
+    if others := [name for name in holders if templates[name] != templates[kept]]:
+        note += f" A different one is used by {', '.join(others)}; --chat-template-from chooses."
+    return kept, [note]
+
+
+def end_tokens(member: Member, base: Member) -> list[int]:
+    """The ids, in its own vocabulary, at which it stops; the main one comes first."""
+    declared = member.generation_config.eos_token_id
+    ends = [declared] if isinstance(declared, int) else list(declared or [])
+    text = member.lexicon.special.get("eos_token")
+    if text in member.lexicon.ids:
+        main = member.lexicon.ids[text]
+        # Trainers often give the tokenizer a new end token and forget the generation config.
+        if main in ends or not ends or text != base.lexicon.special.get("eos_token"):
+            ends.insert(0, main)
+    return list(dict.fromkeys(ends))

@@ -1,0 +1,72 @@
+"""One input, as far as it is known before its weights are fetched."""
+
+from dataclasses import dataclass
+
+from transformers import GenerationConfig, PreTrainedConfig
+
+from ..runtime.errors import CheckpointError
+from .adapter_options import AdapterOptions
+from .lexicon import Lexicon
+from .problems import reading
+from .sources import Source
+
+BASE = "base"
+
+
+@dataclass(frozen=True)
+class Member:
+    source: Source
+    config: PreTrainedConfig
+    lexicon: Lexicon
+    generation_config: GenerationConfig
+    adapter: AdapterOptions | None = None
+    parent: str = BASE  # whose weights an adapter changes
+
+
+def load_generation_config(source: Source, config: PreTrainedConfig) -> GenerationConfig:
+    with reading("generation_config.json"):
+        if "generation_config.json" in source.sizes:
+            return GenerationConfig.from_pretrained(source.folder)
+        return GenerationConfig.from_model_config(config)
+
+
+def licence(source: Source) -> str | None:
+    stated = source.card().get("license")
+    return (", ".join(map(str, stated)) if isinstance(stated, list) else str(stated or "")) or None
+
+
+def agreed_base(experts: dict[str, Source]) -> str:
+    """The base that the experts' own metadata names. Those that name none have no say."""
+    claims = {name: claim for name, source in experts.items() if (claim := _claimed_base(source))}
+    # An expert that was trained on top of another expert shares that one's base.
+    roots = {
+        name: claim
+        for name, claim in claims.items()
+        if not any(experts[other].is_named(claim) for other in claims)
+    }
+    if len({claim.lower() for claim in roots.values()}) == 1:
+        return next(iter(roots.values()))
+    if not claims:
+        raise CheckpointError("no expert's metadata names its base model; pass --base")
+    listed = "; ".join(f"{name} names {claim}" for name, claim in claims.items())
+    raise CheckpointError(f"the experts disagree on their base model ({listed}); pass --base")
+
+
+def _claimed_base(source: Source) -> str | None:
+    if source.is_adapter:
+        stored = source.json("adapter_config.json")
+        claim, revision = stored.get("base_model_name_or_path"), stored.get("revision")
+        if claim and revision:
+            return f"{claim}@{revision}"
+        if claim:
+            return str(claim)
+    claim = source.card().get("base_model")
+    if isinstance(claim, list) and len(claim) == 1:
+        claim = claim[0]
+    if not claim and "config.json" in source.sizes:
+        claim = source.json("config.json").get("_name_or_path")
+    return (
+        claim.rstrip("/")
+        if claim and isinstance(claim, str) and not source.is_named(claim)
+        else None
+    )

@@ -1,0 +1,187 @@
+"""The inputs with their weights: checked, and readable under one set of names and token ids."""
+
+import copy
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+
+from .adapters import AdapterWeights
+from .aligned import AlignedCheckpoint, Alignment
+from .architecture import set_tying, total_bytes
+from .checkpoint import Checkpoint
+from .configs import length_is_only_a_limit
+from .conversation import chat_templates, end_tokens
+from .distance import MAX_DISTANCE, distances, sample_matrices
+from .members import BASE, licence
+from .problems import Problems, some
+from .surveying import Survey
+from .tensor_files import TensorFiles
+from .vocabulary import Vocabulary
+from .weights import FullWeights, Weights, vocabulary_rows
+
+
+@dataclass
+class Pool:
+    """`config`, `tokenizer` and `shapes` describe the merged backbone, without tied aliases."""
+
+    config: PreTrainedConfig
+    dtype: torch.dtype
+    tokenizer: PreTrainedTokenizerBase
+    generation_config: GenerationConfig
+    shapes: dict[str, torch.Size]
+    base: Checkpoint
+    experts: dict[str, Checkpoint]
+    notes: list[str]
+    trust_remote_code: bool = False
+
+    @property
+    def model_bytes(self) -> int:
+        return total_bytes(self.shapes, self.dtype)
+
+
+def open_pool(survey: Survey, *, allow_distant: bool = False) -> Pool:
+    """Fetch the weights and check them. Only headers and a few tensors are read."""
+    architecture, members = survey.architecture, survey.members
+    weights = _open_weights(survey)
+    row_counts = {name: vocabulary_rows(weights[name].headers, architecture) for name in members}
+    lexicons = {name: member.lexicon for name, member in members.items()}
+    vocabulary = Vocabulary(survey.base_tokenizer, lexicons, row_counts)
+    alignment = Alignment(weights, vocabulary, architecture.vocabulary_tensors)
+    experts = {name: _checkpoint(name, survey, vocabulary, alignment) for name in members}
+    stops = sorted({token for checkpoint in experts.values() for token in checkpoint.end_tokens})
+    base = experts.pop(BASE)
+
+    tied = bool(architecture.aliases) and all(
+        own.same(*pair) for own in weights.values() for pair in architecture.aliases.items()
+    )
+    shapes = architecture.shapes(vocabulary.size, tied)
+    notes = [*survey.notes, *_vocabulary_notes(survey, vocabulary, row_counts)]
+    if architecture.aliases and not tied and getattr(survey.config, "tie_word_embeddings", False):
+        notes.append("The head is stored apart from the embedding, as some inputs' two differ.")
+
+    inner = {n: shape for n, shape in shapes.items() if n not in architecture.vocabulary_tensors}
+    full = {name: expert for name, expert in experts.items() if name not in survey.adapters}
+    notes += _check_distances(distances(base, full, sample_matrices(inner)), allow_distant)
+
+    dtype = survey.dtype or _commonest_dtype(weights[BASE])
+    tokenizer = _tokenizer(survey, vocabulary)
+    generation_config = copy.deepcopy(members[BASE].generation_config)
+    generation_config.eos_token_id = stops or None
+    if generation_config.pad_token_id is None:
+        generation_config.pad_token_id = tokenizer.pad_token_id
+    # Left true, this lets transformers rebuild it from the config and lose the end tokens.
+    generation_config._from_model_config = False
+    return Pool(
+        config=_config(survey, vocabulary.size, tied, dtype),
+        dtype=dtype,
+        tokenizer=tokenizer,
+        generation_config=generation_config,
+        shapes=shapes,
+        base=base,
+        experts=experts,
+        notes=notes,
+        trust_remote_code=survey.trust_remote_code,
+    )
+
+
+def _open_weights(survey: Survey) -> dict[str, Weights]:
+    problems = Problems()
+    weights: dict[str, Weights] = {}
+    for name in sorted(survey.members, key=survey.adapters.__contains__):
+        member = survey.members[name]
+        with problems.of(name):
+            files = TensorFiles(member.source.fetch_weights())
+            if member.adapter is None:
+                configs = (member.config, survey.config)
+                may_tie = any(getattr(config, "tie_word_embeddings", False) for config in configs)
+                weights[name] = FullWeights(files, survey.architecture, may_tie)
+            elif parent := weights.get(member.parent):
+                weights[name] = AdapterWeights(files, survey.architecture, member.adapter, parent)
+    problems.raise_any()
+    return weights
+
+
+def _checkpoint(
+    name: str, survey: Survey, vocabulary: Vocabulary, alignment: Alignment
+) -> Checkpoint:
+    member, base = survey.members[name], survey.members[BASE]
+    return AlignedCheckpoint(
+        name=name,
+        alignment=alignment,
+        adapts_base=member.adapter is not None and member.parent == BASE,
+        hub_id=member.source.hub_id,
+        revision=member.source.revision,
+        license=licence(member.source),
+        chat_template=chat_templates(member.lexicon, base.lexicon).get("default"),
+        end_tokens=vocabulary.merged_ids(name, end_tokens(member, base)),
+        unknown_tokens=vocabulary.unknown_ranges(name),
+    )
+
+
+def _vocabulary_notes(survey: Survey, vocabulary: Vocabulary, rows: dict[str, int]) -> list[str]:
+    base = survey.members[BASE].lexicon
+    notes = []
+    for name, member in survey.members.items():
+        ids = member.lexicon.ids
+        new = [text for text in member.lexicon.added if text not in base.ids]
+        if kept := [text for text in new if ids[text] < rows[name]]:
+            moved = sum(ids[text] != vocabulary.ids[text] for text in kept)
+            renumbered = f" ({moved} under new ids)" if moved else ""
+            notes.append(f"{name} adds the tokens {some(map(repr, kept))}{renumbered}.")
+        if rowless := [repr(text) for text in new if ids[text] >= rows[name]]:
+            notes.append(f"{name} has no embedding rows for its added tokens {some(rowless)}.")
+        if member.lexicon is base and rows[name] > rows[BASE]:
+            notes.append(f"{name} has extra embedding rows, but no tokenizer that names them.")
+    return notes
+
+
+def _check_distances(measured: dict[str, float], allow_distant: bool) -> list[str]:
+    distant = {
+        name: f"its weights lie {distance:.0%} of the base's norm away from the base's"
+        for name, distance in measured.items()
+        if distance > MAX_DISTANCE
+    }
+    if not allow_distant:
+        problems = Problems()
+        for name, fact in distant.items():
+            problems.add(name, [f"{fact}, too far for a fine-tune; --allow-distant overrides"])
+        problems.raise_any()
+    return [f"{name} may be unrelated: {fact}." for name, fact in distant.items()]
+
+
+def _commonest_dtype(weights: Weights) -> torch.dtype:
+    sizes: Counter[torch.dtype] = Counter()
+    for header in weights.headers.values():
+        sizes[header.dtype] += header.numel() if header.is_floating_point() else 0
+    dtype = sizes.most_common(1)[0][0]
+    return torch.float32 if dtype == torch.float64 else dtype
+
+
+def _tokenizer(survey: Survey, vocabulary: Vocabulary) -> PreTrainedTokenizerBase:
+    tokenizer = vocabulary.tokenizer
+    owner, base = survey.members[survey.template_owner], survey.members[BASE]
+    templates = chat_templates(owner.lexicon, base.lexicon)
+    tokenizer.chat_template = (
+        templates if len(templates) > 1 else next(iter(templates.values()), None)
+    )
+    if tokenizer.pad_token is None or tokenizer.pad_token_id >= vocabulary.size:
+        tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.name_or_path = ""
+    return tokenizer
+
+
+def _config(
+    survey: Survey, vocabulary_size: int, tied: bool, dtype: torch.dtype
+) -> PreTrainedConfig:
+    config = copy.deepcopy(survey.config)
+    text = config.get_text_config()
+    text.vocab_size = vocabulary_size
+    config.dtype = text.dtype = dtype
+    config.name_or_path = text.name_or_path = ""
+    set_tying(config, tied)
+    if length_is_only_a_limit(text):
+        configs = [member.config.get_text_config() for member in survey.members.values()]
+        text.max_position_embeddings = max(own.max_position_embeddings for own in configs)
+    return config

@@ -1,0 +1,50 @@
+"""Gathering every fault in the inputs, so that one run reports them all."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from ..runtime.errors import CheckpointError
+
+
+class Problems:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def add(self, owner: str, faults: Iterable[str]) -> None:
+        self.lines += [f"{owner}: {fault}" for fault in faults]
+
+    def blames(self, owner: str) -> bool:
+        return any(line.startswith(f"{owner}: ") for line in self.lines)
+
+    @contextmanager
+    def of(self, owner: str) -> Iterator[None]:
+        """Record a CheckpointError, a fault to each line, and carry on after the block."""
+        try:
+            yield
+        except CheckpointError as error:
+            self.add(owner, str(error).splitlines())
+
+    def raise_any(self) -> None:
+        if len(self.lines) == 1:
+            raise CheckpointError(self.lines[0])
+        if self.lines:
+            raise CheckpointError("\n- ".join([f"{len(self.lines)} problems:", *self.lines]))
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Blame `what` for any failure: parsers raise all kinds of exception on a damaged file."""
+    try:
+        yield
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise CheckpointError(f"cannot read {what}: {cause}") from error
+
+
+def some(names: Iterable[str], limit: int = 4) -> str:
+    """The first few names, and a count of the rest."""
+    names = list(names)
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

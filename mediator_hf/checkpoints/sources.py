@@ -1,0 +1,148 @@
+"""Where a checkpoint's files are: a local folder, or a Hub repository pinned to one commit."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, RepoFile, metadata_load, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import validate_repo_id
+
+from ..runtime.errors import CheckpointError
+from .problems import reading, some
+
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+_SMALL_FILES = (
+    *TOKENIZER_FILES,
+    "*config.json",
+    "*.index.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "merges.txt",
+    "*.jinja",
+    "README.md",
+)
+# In order of preference. Each may be split into shards that NAME.index.json lists.
+_MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+GGUF_ADVICE = "GGUF cannot be merged; supply the safetensors checkpoint that it was made from"
+
+
+@dataclass(frozen=True)
+class Source:
+    """`folder` holds the small files from the start, and the weights after `fetch_weights`."""
+
+    folder: Path
+    sizes: dict[str, int]
+    hub_id: str | None = None
+    revision: str | None = None
+
+    @property
+    def is_adapter(self) -> bool:
+        return "adapter_config.json" in self.sizes
+
+    def is_named(self, spec: str) -> bool:
+        if self.hub_id:
+            return spec.partition("@")[0].lower() == self.hub_id.lower()
+        return os.path.realpath(spec) == str(self.folder)
+
+    def json(self, name: str) -> dict[str, Any]:
+        with reading(name):
+            return dict(json.loads((self.folder / name).read_bytes()))
+
+    def card(self) -> dict[str, Any]:
+        """The README's metadata. No merge depends on it, so a missing or broken one is empty."""
+        with suppress(CheckpointError), reading("README.md"):
+            return metadata_load(self.folder / "README.md") or {}
+        return {}
+
+    def weight_files(self) -> list[str]:
+        choices = _ADAPTER_FILES if self.is_adapter else _MODEL_FILES
+        for name in choices:
+            if name in self.sizes:
+                return [name]
+            if (index := f"{name}.index.json") in self.sizes:
+                with reading(index):
+                    shards = sorted(set(self.json(index)["weight_map"].values()))
+                if missing := [str(shard) for shard in shards if shard not in self.sizes]:
+                    raise CheckpointError(f"{index} lists missing shards: {some(missing)}")
+                return shards
+        if any(name.lower().endswith(".gguf") for name in self.sizes):
+            raise CheckpointError(GGUF_ADVICE)
+        raise CheckpointError(
+            f"found no weights ({' or '.join(choices)}) in {self.hub_id or self.folder}"
+        )
+
+    def download_bytes(self) -> int:
+        wanted = self.weight_files()
+        return sum(self.sizes[name] for name in wanted if not (self.folder / name).exists())
+
+    def fetch_weights(self) -> list[Path]:
+        names = self.weight_files()
+        if self.hub_id and not all((self.folder / name).exists() for name in names):
+            with reading(f"the weights of {self.hub_id}"):
+                snapshot_download(self.hub_id, revision=self.revision, allow_patterns=names)
+        return [self.folder / name for name in names]
+
+
+def locate(spec: str, with_code: bool = False) -> Source:
+    """Find a folder, or a Hub id with an optional @revision, without fetching weights."""
+    path = Path(os.path.expanduser(spec))  # noqa: PTH111 - Path's raises on an unknown ~user
+    if spec.lower().endswith(".gguf"):
+        raise CheckpointError(GGUF_ADVICE)
+    with reading(repr(spec)):
+        if spec and path.is_dir():
+            # Absolute, so that no library can mistake it for a Hub id.
+            return Source(path.resolve(), _file_sizes(path))
+        if path.is_file():
+            raise CheckpointError(f"{spec!r} is a file; give the folder that holds the model")
+    not_found = f"neither a folder nor a repository was found at {spec!r}"
+    hub_id, _, revision = spec.partition("@")
+    try:
+        validate_repo_id(hub_id)
+    except HFValidationError:
+        raise CheckpointError(not_found) from None
+    if not revision and "/" in spec and path.parent.is_dir():
+        raise CheckpointError(
+            f"{not_found}; it was taken for a path because {path.parent}/ exists "
+            f"(write {spec}@main for a Hub repository)"
+        )
+    with reading(repr(spec)):
+        try:
+            return _from_hub(hub_id, revision or None, with_code)
+        except GatedRepoError:
+            message = f"{hub_id} is gated; accept its terms on the Hub and run `hf auth login`"
+        except RevisionNotFoundError:
+            message = f"{hub_id} has no revision {revision!r}"
+        except RepositoryNotFoundError:
+            message = f"{not_found} (for a private repository, run `hf auth login`)"
+        except LocalEntryNotFoundError:
+            message = f"{not_found} (the Hub could not be reached)"
+    raise CheckpointError(message)
+
+
+def _from_hub(hub_id: str, revision: str | None, with_code: bool) -> Source:
+    patterns = [*_SMALL_FILES, *(["*.py"] if with_code else [])]
+    folder = Path(
+        snapshot_download(hub_id, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+    )
+    commit = folder.name
+    sizes = _file_sizes(folder) if folder.is_dir() else {}
+    # Offline, the cache is all there is.
+    with suppress(CheckpointError), reading(hub_id):
+        tree = HfApi().list_repo_tree(hub_id, revision=commit)
+        sizes |= {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+    return Source(folder, sizes, hub_id, commit)
+
+
+def _file_sizes(folder: Path) -> dict[str, int]:
+    return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}

@@ -1,0 +1,61 @@
+"""Reading single tensors from safetensors and .bin files, under their names on disk."""
+
+import pickle
+import tempfile
+import zipfile
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
+
+from ..runtime.errors import CheckpointError
+from .problems import reading
+
+
+class TensorFiles:
+    """A file is mapped only for the length of one read, so memory does not grow with use."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.headers: dict[str, Tensor] = {}  # meta tensors: a shape and a dtype
+        self._paths: dict[str, Path] = {}
+        self._scratch: list[tempfile.TemporaryDirectory[str]] = []
+        for path in paths:
+            with reading(path.name):
+                if path.suffix == ".safetensors":
+                    headers = load_state_dict(str(path), map_location="meta")
+                else:
+                    path = path if zipfile.is_zipfile(path) else self._mappable_copy(path)
+                    headers = {key: value.to("meta") for key, value in _unpickle(path).items()}
+            if repeated := headers.keys() & self.headers.keys():
+                raise CheckpointError(f"{min(repeated)} is in two shards, one being {path.name}")
+            self.headers |= headers
+            self._paths |= dict.fromkeys(headers, path)
+
+    def read(self, key: str) -> Tensor:
+        path = self._paths[key]
+        with reading(f"{key} from {path.name}"):
+            if path.suffix == ".safetensors":
+                with safe_open(path, framework="pt") as file:
+                    mapped = file.get_tensor(key)
+            else:
+                mapped = _unpickle(path)[key].detach()
+            return mapped.clone(memory_format=torch.contiguous_format)
+
+    def _mappable_copy(self, path: Path) -> Path:
+        """Files from before torch 1.6 can only be loaded whole, so do that just once."""
+        self._scratch.append(tempfile.TemporaryDirectory(prefix="mediator-"))
+        copy = Path(self._scratch[-1].name, path.name)
+        torch.save(_unpickle(path, mmap=False), copy)
+        return copy
+
+
+def _unpickle(path: Path, mmap: bool = True) -> dict[str, Tensor]:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError:
+        raise CheckpointError(
+            f"{path.name} is damaged or holds more than tensors, so torch's weights-only "
+            "loader refuses it; supply safetensors"
+        ) from None

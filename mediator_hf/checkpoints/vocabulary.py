@@ -1,0 +1,100 @@
+"""One vocabulary for the whole pool, matched by token text."""
+
+import copy
+import itertools
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from ..runtime.errors import CheckpointError
+from .lexicon import Lexicon
+
+ABSENT = -1
+
+
+class Vocabulary:
+    """The base's tokens keep their ids, and the experts' added tokens follow them.
+
+    `rows[name]` gives, for each merged id, that checkpoint's own row, or ABSENT.
+    """
+
+    def __init__(
+        self,
+        base_tokenizer: PreTrainedTokenizerBase,
+        lexicons: Mapping[str, Lexicon],
+        row_counts: Mapping[str, int],
+    ) -> None:
+        self.tokenizer = copy.deepcopy(base_tokenizer)
+        self.ids: dict[str, int] = self.tokenizer.get_vocab()
+        for name, lexicon in lexicons.items():
+            new = [
+                token
+                for text, token in lexicon.added.items()
+                if text not in self.ids and lexicon.ids[text] < row_counts[name]
+            ]
+            if new:
+                self.tokenizer.add_tokens(sorted(new, key=lambda token: lexicon.ids[token.content]))
+                self.ids = self.tokenizer.get_vocab()
+        if len(set(self.ids.values())) < len(self.ids):
+            raise CheckpointError("base: its tokenizer gives one id to two tokens")
+
+        pairs = {name: self._pairs(lexicons[name], count) for name, count in row_counts.items()}
+        self.size = max(*row_counts.values(), *(int(ids.max()) + 1 for ids, _ in pairs.values()))
+        self.rows = {
+            name: torch.full((self.size,), ABSENT).index_put_((ids,), rows)
+            for name, (ids, rows) in pairs.items()
+        }
+        self._row_counts = row_counts
+
+    def _pairs(self, lexicon: Lexicon, count: int) -> tuple[Tensor, Tensor]:
+        """Merged ids and own rows. Padding keeps its place unless a token has taken it."""
+        rows = {self.ids[text]: row for text, row in lexicon.ids.items() if row < count}
+        padding = set(range(count)).difference(lexicon.ids.values(), self.ids.values())
+        rows |= {row: row for row in padding}
+        return torch.tensor(list(rows)), torch.tensor(list(rows.values()))
+
+    def is_unchanged(self, name: str) -> bool:
+        same_size = self._row_counts[name] == self.size
+        return same_size and torch.equal(self.rows[name], torch.arange(self.size))
+
+    def merged_ids(self, name: str, own_ids: list[int]) -> list[int]:
+        rows = self.rows[name]
+        return [int(i) for own in own_ids if own != ABSENT for i in (rows == own).nonzero()]
+
+    def unknown_ranges(self, name: str) -> list[tuple[int, int]]:
+        absent = (self.rows[name] == ABSENT).nonzero().flatten().tolist()
+        runs = itertools.groupby(enumerate(absent), key=lambda pair: pair[1] - pair[0])
+        return [(run[0][1], run[-1][1] + 1) for run in (list(group) for _, group in runs)]
+
+
+class VocabularyTensor:
+    """One embedding or head across the pool, with each checkpoint's rows at their merged ids."""
+
+    def __init__(self, vocabulary: Vocabulary, read_own: Callable[[str], Tensor]) -> None:
+        self._vocabulary, self._read_own = vocabulary, read_own
+        self._contested = torch.stack([r == ABSENT for r in vocabulary.rows.values()]).any(0)
+        self._means: Tensor | None = None
+
+    def read(self, owner: str) -> Tensor:
+        if self._vocabulary.is_unchanged(owner):
+            return self._read_own(owner)
+        rows = self._vocabulary.rows[owner]
+        absent = rows == ABSENT
+        merged = self._read_own(owner)[rows]
+        if absent.any():
+            merged[absent] = self._owners_means()[absent[self._contested]].to(merged.dtype)
+        return merged
+
+    def _owners_means(self) -> Tensor:
+        """For each id that somebody lacks, the mean row of those who have it (else zero)."""
+        if self._means is None:
+            total, owners = torch.zeros(()), torch.zeros(())
+            for owner, all_rows in self._vocabulary.rows.items():
+                rows = all_rows[self._contested]
+                values = self._read_own(owner)[rows].float()
+                owned = (rows != ABSENT).view(-1, *[1] * (values.ndim - 1))
+                total, owners = total + values.where(owned, 0), owners + owned
+            self._means = total / owners.clamp(min=1)
+        return self._means
