@@ -1,0 +1,109 @@
+"""Merge fine-tunes of one base model into one repository."""
+
+import argparse
+import re
+from typing import Any, get_args
+
+from mediator_hf.options import READ_BY, MergeOptions, load_options
+from mediator_hf.prompts.source import PromptLayout
+from mediator_hf.runtime.errors import OptionError
+
+SWITCHES = ("chat", "allow_distant", "trust_remote_code")
+
+
+def _help(key: str) -> str:
+    field = MergeOptions.model_fields[key]
+    text = str(field.description)
+    choices = [value for value in get_args(field.annotation) if isinstance(value, str)]
+    text += f": {', '.join(choices)}" if choices else ""
+    text += "" if field.default is None or key in SWITCHES else f" (default {field.default})"
+    return text + (f" [{', '.join(READ_BY[key])}]" if key in READ_BY else "")
+
+
+def add_option_flags(parser: argparse.ArgumentParser) -> None:
+    """The recipe file and one flag for each field of MergeOptions."""
+    parser.add_argument("recipe_file", nargs="?", metavar="RECIPE.yaml", help="flags override it")
+    method = parser.add_argument_group("models and method (brackets: the recipes that take it)")
+    prompts = parser.add_argument_group("prompts")
+    method.add_argument(
+        "--expert",
+        dest="experts",
+        action="append",
+        metavar="NAME=MODEL",
+        help="a fine-tune or adapter: a folder or a Hub id with optional @revision; repeat it",
+    )
+    prompts.add_argument(
+        "--prompts",
+        action="append",
+        metavar="NAME=SOURCE",
+        help="an expert's typical prompts: a file or a Hub data set; repeat it",
+    )
+    for key in MergeOptions.model_fields:
+        if key not in ("experts", "prompts"):
+            group = prompts if key in PromptLayout.model_fields else method
+            kind: dict[str, Any] = {"action": "store_true"} if key in SWITCHES else {}
+            group.add_argument("--" + key.replace("_", "-"), default=None, help=_help(key), **kind)
+
+
+def named_values(flag: str, pairs: list[str]) -> dict[str, str]:
+    """Repeated NAME=VALUE arguments as a mapping."""
+    values: dict[str, str] = {}
+    for pair in pairs:
+        name, _, value = pair.partition("=")
+        if not value:
+            raise OptionError(f"{flag} takes NAME=LOCATION, such as math=./math; got {pair!r}")
+        if name in values:
+            raise OptionError(f"{flag} {name} is given twice")
+        values[name] = value
+    return values
+
+
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_option_flags` that were typed, as keyword arguments of `merge`."""
+    given = {key: getattr(arguments, key) for key in MergeOptions.model_fields}
+    given = {key: value for key, value in given.items() if value is not None}
+    for key, flag in (("experts", "--expert"), ("prompts", "--prompts")):
+        if key in given:
+            given[key] = named_values(flag, given[key])
+    if "template" in given:
+        given["template"] = given["template"].replace("\\n", "\n")
+    if "routed_layers" in given:
+        given["routed_layers"] = re.findall(r"[^\s,]+", given["routed_layers"])
+    return given
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_option_flags(parser)
+    output = parser.add_argument_group("output")
+    output.add_argument("--out", metavar="DIR", help="the folder to write")
+    output.add_argument("--overwrite", action="store_true", help="replace an existing folder")
+    output.add_argument("--push-to-hub", metavar="REPO", help="also publish it as OWNER/NAME")
+    output.add_argument("--private", action="store_true", help="make that repository private")
+    output.add_argument(
+        "--dry-run", action="store_true", help="check the inputs and estimate size, memory and disk"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import mediator_hf
+
+    options = given_options(arguments)
+    if arguments.private and not arguments.push_to_hub:
+        raise OptionError("--private needs --push-to-hub")
+    if not arguments.out and not arguments.dry_run:
+        raise OptionError("--out is required: the folder to write the merged model to")
+    # Importing the merge takes seconds, and a typing error should not wait for that.
+    load_options(arguments.recipe_file, **options)
+    if arguments.dry_run:
+        print(mediator_hf.dry_run(arguments.recipe_file, **options))
+        return
+    report = mediator_hf.merge(
+        arguments.recipe_file,
+        out=arguments.out,
+        overwrite=arguments.overwrite,
+        push_to_hub=arguments.push_to_hub,
+        private=arguments.private,
+        **options,
+    )
+    if report is not None:
+        print(report)

@@ -1,0 +1,196 @@
+"""The options of a merge: one validated model behind recipe files, flags and Python."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
+
+from mediator_hf.prompts.source import PromptLayout, PromptSource
+from mediator_hf.recipe_file import read_recipe
+from mediator_hf.validation import Location, choice, validated
+
+BASE_NAME = "base"
+MAX_EXPERTS = 256
+
+Recipe = Literal[
+    "auto", "paper", "lossless",
+    "average", "ties", "pcb", "adamerging", "twin", "lora", "btx", "wemoe",
+]  # fmt: skip
+RECIPES: tuple[str, ...] = get_args(Recipe)
+
+# Options that only some recipes read. Every recipe takes the rest.
+READ_BY = {
+    "budget": ("auto",),
+    "centre": ("auto",),
+    "top_k": ("auto", "paper", "lossless", "twin", "lora", "btx"),
+    "temperature": ("auto", "paper", "lossless", "twin", "lora"),
+    "fallback": ("auto", "paper", "lossless"),
+    "routed_layers": ("paper",),
+    "density": ("paper", "ties", "pcb"),
+    "calibration_tokens": ("auto", "paper", "lossless", "pcb", "adamerging", "btx", "wemoe"),
+    "steps": ("adamerging", "btx", "wemoe"),
+    "scale": ("ties", "pcb", "adamerging", "twin", "wemoe"),
+    "rank": ("twin", "lora"),
+}
+
+
+def check_name(name: str) -> str:
+    """Names become file names, tensor names and card metadata, so they are kept plain."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
+        raise ValueError(
+            "a name has 1 to 64 ASCII letters, digits, _ or -, and starts with a letter or digit"
+        )
+    if name.lower() == BASE_NAME:
+        raise ValueError(f"the name '{BASE_NAME}' is reserved for the base model")
+    return name
+
+
+def _dtype_name(dtype: object) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(name, name)
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Dtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
+Layers = Annotated[list[Annotated[int, Field(ge=0)]], AfterValidator(lambda x: sorted(set(x)))]
+
+
+class MergeOptions(PromptLayout):
+    """Everything that decides a merge. The layout fields are defaults for every prompts source."""
+
+    # Fields are checked in order, and a check sees only the fields above it.
+    recipe: Recipe = Field("auto", description="the merging method")
+    base: Location | None = Field(
+        None, description="the base model; by default the one that the experts' metadata names"
+    )
+    experts: dict[Name, Location] = Field(min_length=1, max_length=MAX_EXPERTS)
+    fallback: str | None = Field(
+        None, description="the expert for prompts unlike any expert's; by default the base"
+    )
+    prompts: dict[str, PromptSource] = Field(default_factory=dict)
+    budget: float = Field(
+        0.15, gt=0, le=MAX_EXPERTS, description="deltas plus router, as a share of one model's size"
+    )
+    top_k: int = Field(2, ge=1, le=MAX_EXPERTS + 1, description="experts blended for one prompt")
+    temperature: float | None = Field(
+        None, gt=0, description="softens the blend; by default the recipe chooses"
+    )
+    routed_layers: Layers | None = Field(
+        None, description="layers to route, counted from 0; by default chosen by conflict"
+    )
+    density: float | None = Field(None, gt=0, le=1, description="share of a delta's entries kept")
+    centre: Literal["auto", "median", "mean", "base"] = Field(
+        "auto", description="the weights that all experts share"
+    )
+    calibration_tokens: int = Field(
+        3072, ge=1, le=10_000_000, description="tokens of each expert's prompts to calibrate on"
+    )
+    max_prompts: int = Field(2000, ge=4, le=1_000_000, description="prompts sampled per expert")
+    steps: int | None = Field(None, ge=0, description="training steps")
+    scale: float | None = Field(None, gt=0, description="weight of the task vectors")
+    rank: int | None = Field(None, ge=1, description="rank kept of each delta")
+    seed: int = Field(0, ge=0, lt=2**32, description="seeds sampling and training")
+    device: str = Field("cpu", description="the torch device for the arithmetic, such as cuda")
+    dtype: Dtype | None = Field(None, description="of the saved weights; by default the inputs'")
+    chat_template_from: str | None = Field(
+        None, description="the expert (or base) whose chat template is kept"
+    )
+    allow_distant: bool = Field(False, description="accept experts that lie far from the base")
+    trust_remote_code: bool = Field(False, description="run code found in the input repositories")
+
+    @field_validator(*READ_BY)
+    @classmethod
+    def _read_by_recipe(cls, value: object, info: ValidationInfo) -> object:
+        recipe, readers = info.data.get("recipe"), READ_BY[str(info.field_name)]
+        if value is not None and recipe is not None and recipe not in readers:
+            raise ValueError(f"recipe '{recipe}' would ignore it; it is for {', '.join(readers)}")
+        return value
+
+    @field_validator("experts")
+    @classmethod
+    def _distinct_names(cls, experts: dict[str, str]) -> dict[str, str]:
+        seen: dict[str, str] = {}
+        for name in experts:
+            if (other := seen.setdefault(name.lower(), name)) != name:
+                raise ValueError(f"'{other}' and '{name}' differ only in letter case")
+        return experts
+
+    @field_validator("fallback", "chat_template_from")
+    @classmethod
+    def _names_a_model(cls, name: str | None, info: ValidationInfo) -> str | None:
+        if name is not None and "experts" in info.data:
+            names = [*info.data["experts"], BASE_NAME]
+            if name not in names:
+                raise ValueError(choice(name, names))
+        return None if (info.field_name, name) == ("fallback", BASE_NAME) else name
+
+    @field_validator("prompts")
+    @classmethod
+    def _for_all_or_none(
+        cls, prompts: dict[str, PromptSource], info: ValidationInfo
+    ) -> dict[str, PromptSource]:
+        if not prompts or "experts" not in info.data:
+            return prompts
+        experts = info.data["experts"]
+        if strangers := [name for name in prompts if name not in experts]:
+            raise ValueError("; ".join(choice(name, experts) for name in strangers))
+        optional = info.data.get("fallback")
+        if missing := [name for name in experts if name not in prompts and name != optional]:
+            raise ValueError(
+                f"none for {', '.join(missing)}. Give prompts for every expert or for none; "
+                "only the fallback may go without"
+            )
+        return {name: prompts[name] for name in experts if name in prompts}
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _device_name(cls, device: object) -> str:
+        if not re.fullmatch(r"[a-z]+(:\d+)?", str(device)):
+            raise ValueError(f"{device!r} is not a device such as cpu, cuda, cuda:1 or mps")
+        return str(device)
+
+    def inputs(self) -> list[str]:
+        """Every model and prompts location, local or not, for `check_destination`."""
+        prompts = [source.source for source in self.prompts.values()]
+        return [place for place in (self.base, *self.experts.values(), *prompts) if place]
+
+    def for_recipe(self, recipe: str) -> dict[str, Any]:
+        """Keyword arguments of `merge` for another recipe, less the options it would ignore."""
+        given = self.model_dump(exclude_unset=True)
+        kept = {key: value for key, value in given.items() if recipe in READ_BY.get(key, RECIPES)}
+        return kept | {"recipe": recipe}
+
+    def published(self, hub_ids: Mapping[str, str | None]) -> dict[str, Any]:
+        """The recipe as a repository shows it, with placeholders for whatever is private."""
+        shown = {
+            "recipe": self.recipe,
+            "base": hub_ids.get(BASE_NAME) or f"path/to/{BASE_NAME}",
+            "experts": {name: hub_ids.get(name) or f"path/to/{name}" for name in self.experts},
+        }
+        if self.prompts:
+            shown["prompts"] = {name: f"path/to/{name}.jsonl" for name in self.prompts}
+        # A template may hold a system prompt, and trust in code is for each reader to give.
+        hidden = {*shown, *PromptLayout.model_fields, "prompts", "device", "trust_remote_code"}
+        for key, value in self.model_dump(exclude=hidden, exclude_none=True).items():
+            if self.recipe in READ_BY.get(key, RECIPES) and value is not False:
+                shown[key] = value
+        return shown
+
+
+def load_options(recipe_file: str | Path | None = None, **overrides: Any) -> MergeOptions:
+    """Options from a recipe file, overridden by keywords; None stands for "not given"."""
+    values = read_recipe(Path(recipe_file).expanduser()) if recipe_file is not None else {}
+    for key, value in overrides.items():
+        if isinstance(value, Mapping) and isinstance(values.get(key), dict):
+            values[key] |= value
+        elif value is not None:
+            values[key] = value
+    return validated(MergeOptions, values, str(recipe_file or ""), nested=PromptSource)

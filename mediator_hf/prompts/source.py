@@ -1,0 +1,79 @@
+"""Where an expert's prompts are, and how to make text of their rows."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from mediator_hf.validation import Location
+
+PLACEHOLDER = "{prompt}"
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+HUB_ID = r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(:(?P<subset>[\w.-]+))?(@(?P<revision>[\w./-]+))?"
+
+
+def format_of(place: str | PurePath) -> str:
+    """The lower-case suffix that tells a file's format, under any gzip compression."""
+    return PurePath(str(place).lower().removesuffix(".gz")).suffix
+
+
+def is_file_name(place: str) -> bool:
+    return format_of(place) in SUFFIXES
+
+
+class PromptLayout(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    column: str | None = Field(None, description="the column that holds the prompts")
+    response_column: str | None = Field(None, description="the column that holds the responses")
+    split: str | None = Field(None, description="the split of a Hub data set; by default train")
+    template: str | None = Field(
+        None, description=f"wraps each prompt, such as 'Question: {PLACEHOLDER}\\nAnswer:'"
+    )
+    chat: bool | None = Field(None, description="wrap each prompt with the chat template")
+
+    @field_validator("template")
+    @classmethod
+    def _has_placeholder(cls, template: str | None) -> str | None:
+        if template is not None and PLACEHOLDER not in template:
+            raise ValueError(f"it must contain {PLACEHOLDER}, which stands for the prompt")
+        return template
+
+
+class PromptSource(PromptLayout):
+    """A file or Hub data set (`source`), or prompts given in place (`rows`)."""
+
+    source: Location | None = None
+    rows: list[Any] | None = Field(None, repr=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_shorthand(cls, value: object) -> object:
+        if isinstance(value, str | os.PathLike):
+            return {"source": value}
+        if isinstance(value, Iterable) and not isinstance(value, Mapping | BaseModel):
+            return {"rows": list(value)}
+        if not isinstance(value, Mapping | BaseModel):
+            raise ValueError("give a file, a Hub data set or a list of prompts")
+        return value
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.source is None) == (self.rows is None):
+            raise ValueError("give either source (a file or a Hub data set) or rows (a list)")
+        if self.rows and all(
+            isinstance(row, os.PathLike) or (isinstance(row, str) and _is_bare_file_name(row))
+            for row in self.rows
+        ):
+            raise ValueError("a list holds the prompts themselves; join these files into one")
+        return self
+
+    def with_defaults(self, defaults: PromptLayout) -> Self:
+        unset = [key for key in PromptLayout.model_fields if getattr(self, key) is None]
+        return self.model_copy(update={key: getattr(defaults, key) for key in unset})
+
+
+def _is_bare_file_name(text: str) -> bool:
+    return " " not in text and is_file_name(text)

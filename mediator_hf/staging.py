@@ -1,0 +1,146 @@
+"""Writes an output folder so that it appears whole or not at all."""
+
+import contextlib
+import errno
+import glob
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from mediator_hf.runtime.errors import MediatorError, OutputError
+
+MARK = ".mediator-partial-"
+
+
+def _resolve(path: str | Path) -> Path:
+    return Path(os.path.realpath(Path(path).expanduser()))
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+
+
+def _check_replaceable(out: Path, overwrite: bool) -> None:
+    if not os.path.lexists(out):
+        return
+    if not out.is_dir():
+        raise OutputError(f"{out} is a file; the output is a folder")
+    if Path.cwd().is_relative_to(out) or os.path.ismount(out):
+        raise OutputError(
+            f"{out} holds the current folder or is a mount point, so it cannot be replaced; "
+            "choose a new folder inside it"
+        )
+    if not overwrite and any(out.iterdir()):
+        raise OutputError(f"{out} already exists; pass --overwrite to replace it")
+
+
+def _contains(folder: Path, place: Path) -> bool:
+    # samefile also sees through other letter case and bind mounts.
+    return any(os.path.exists(step) and folder.samefile(step) for step in (place, *place.parents))  # noqa: PTH110
+
+
+def check_destination(out: str | Path, inputs: Iterable[str | Path], overwrite: bool) -> None:
+    """Refuse, before any work, an output that cannot be written or would destroy something."""
+    out = _resolve(out)
+    if os.path.isdir(out):  # noqa: PTH112
+        for given in inputs:
+            if not os.path.exists(given):  # noqa: PTH110
+                continue
+            source = Path(given).absolute()
+            # An input's files may be links into the output, as in a Hub cache.
+            links = [f for f in source.iterdir() if f.is_symlink()] if source.is_dir() else []
+            places = [_resolve(source.parent), *map(_resolve, [source, *links])]
+            if any(_contains(out, place) for place in places):
+                raise OutputError(f"{out} is or contains the input {given}; choose another output")
+    _check_replaceable(out, overwrite)
+    parent = _nearest_existing(out.parent)
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        raise OutputError(f"cannot create {out}: {parent} is not a writable folder")
+
+
+def check_free_disk(out: str | Path, needed_bytes: int) -> None:
+    out = _resolve(out)
+    _clear_leftovers(out)
+    folder = _nearest_existing(out)
+    free = shutil.disk_usage(folder).free
+    if free < needed_bytes:
+        raise OutputError(
+            f"the output needs {needed_bytes / 1e6:,.0f} MB, "
+            f"but {folder} has only {free / 1e6:,.0f} MB free"
+        )
+
+
+def _discard(work: Path, out: Path) -> None:
+    """Delete a work folder, but first put back an old output that is waiting in it."""
+    if (work / "old").exists() and (work / "new").exists() and not out.exists():
+        (work / "old").rename(out)
+    shutil.rmtree(work, ignore_errors=True)
+
+
+def _clear_leftovers(out: Path) -> None:
+    """A run holds its folder's lock while it lives, so a free lock marks a killed run."""
+    for new in out.parent.glob(f".{glob.escape(out.name)}{MARK}*/started"):
+        with contextlib.suppress(Timeout, OSError):
+            with FileLock(new.with_name("lock"), timeout=0):
+                pass
+            _discard(new.parent, out)
+
+
+def _flush(folder: Path) -> None:
+    """Some file systems report a full disk only now, and a power cut must not empty the files."""
+    for path in folder.rglob("*"):
+        if path.is_file() and os.access(path, os.W_OK):
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+def _is_disk_full(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    # safetensors reports I/O failures as text.
+    return "os error" in str(error) and any(
+        os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    )
+
+
+@contextlib.contextmanager
+def _as_output_error(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except MediatorError:
+        raise
+    except OSError as error:
+        raise OutputError(f"cannot write {out}: {error.strerror or error}") from error
+
+
+@contextlib.contextmanager
+def staged(out: str | Path, overwrite: bool = False) -> Iterator[Path]:
+    """Yield an empty folder beside `out` that takes its place when the block succeeds."""
+    out = _resolve(out)
+    with contextlib.ExitStack() as cleanup:
+        with _as_output_error(out):
+            _clear_leftovers(out)
+            _check_replaceable(out, overwrite)
+            out.parent.mkdir(parents=True, exist_ok=True)
+            work = Path(tempfile.mkdtemp(prefix=f".{out.name}{MARK}", dir=out.parent))
+            cleanup.callback(_discard, work, out)
+            cleanup.enter_context(FileLock(work / "lock"))
+            (work / "started").touch()
+            (work / "new").mkdir()
+        try:
+            yield work / "new"
+        except (OSError, SafetensorError) as error:
+            if _is_disk_full(error):
+                raise OutputError(f"ran out of disk space while writing {out}") from error
+            raise
+        with _as_output_error(out):
+            _flush(work / "new")
+            _check_replaceable(out, overwrite)
+            if out.exists():
+                out.rename(work / "old")
+            (work / "new").rename(out)
