@@ -58,7 +58,9 @@ class Architecture:
 
     def without_stale(self, keys: Iterable[str]) -> list[str]:
         """Drop the buffers that older releases saved and that transformers now ignores."""
-        keys = set(keys) - dict(self.model.named_buffers(remove_duplicate=False)).keys()
+        # masked_bias, a constant, is in older GPT-2 fine-tunes but not on that class's list.
+        keys = {key for key in keys if not key.endswith(".masked_bias")}
+        keys -= dict(self.model.named_buffers(remove_duplicate=False)).keys()
         report = SimpleNamespace(missing_keys=set(), unexpected_keys=keys)
         self.model._adjust_missing_and_unexpected_keys(report)
         return sorted(report.unexpected_keys)

@@ -53,20 +53,15 @@ def agreed_base(experts: dict[str, Source]) -> str:
 
 
 def _claimed_base(source: Source) -> str | None:
-    if source.is_adapter:
-        stored = source.json("adapter_config.json")
-        claim, revision = stored.get("base_model_name_or_path"), stored.get("revision")
-        if claim and revision:
-            return f"{claim}@{revision}"
-        if claim:
-            return str(claim)
+    adapter = source.json("adapter_config.json") if source.is_adapter else {}
+    if claim := adapter.get("base_model_name_or_path"):
+        revision = adapter.get("revision")
+        return f"{claim}@{revision}" if revision else str(claim).rstrip("/")
     claim = source.card().get("base_model")
     if isinstance(claim, list) and len(claim) == 1:
         claim = claim[0]
     if not claim and "config.json" in source.sizes:
         claim = source.json("config.json").get("_name_or_path")
-    return (
-        claim.rstrip("/")
-        if claim and isinstance(claim, str) and not source.is_named(claim)
-        else None
-    )
+    if claim and isinstance(claim, str) and not source.is_named(claim):
+        return claim.rstrip("/")
+    return None

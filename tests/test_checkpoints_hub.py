@@ -1,0 +1,127 @@
+"""Hub ids, with the real client against a read-only stand-in on the loopback interface."""
+
+import hashlib
+import json
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file
+
+from mediator_hf.checkpoints import open_pool, survey
+from mediator_hf.runtime.errors import CheckpointError
+
+NORM = "model.norm.weight"
+
+
+def commit_of(folder):
+    return hashlib.sha1(folder.name.encode()).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        self.server.requests.append(path)
+        parts = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path)
+        repository, verb, revision, name = parts.groups() if parts else [None] * 4
+        branches = self.server.repositories.get(repository)
+        if branches is None:
+            return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        folder = (branches | {commit_of(f): f for f in branches.values()}).get(revision or "main")
+        if folder is None:
+            return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        tags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        if verb == "resolve":
+            headers = {"ETag": f'"{tags[name]}"', "X-Repo-Commit": commit_of(folder)}
+            return self.reply(200, files[name], headers)
+        tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": tags[n]} for n in files]
+        siblings = [{"rfilename": name} for name in files]
+        info = {"id": repository, "sha": commit_of(folder), "siblings": siblings}
+        self.reply(200, json.dumps(tree if verb == "tree" else info).encode(), {})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for header in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    return tiny.make_pool(tmp_path_factory.mktemp("inputs"), names=["math", "code"])
+
+
+@pytest.fixture
+def hub(inputs, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.requests = []
+    server.repositories = {
+        "lab/base": {"main": Path(inputs.base)},
+        "lab/tuned": {"main": Path(inputs.experts["math"]), "v2": Path(inputs.experts["code"])},
+    }
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.chdir(tmp_path)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_weights_are_fetched_after_the_survey_at_the_revision(inputs, hub, monkeypatch):
+    found = survey("lab/base", {"code": "lab/tuned@v2"})
+    weights = Path(inputs.experts["code"], "model.safetensors")
+    assert not any("safetensors" in request for request in hub.requests)
+    assert found.download_bytes == 2 * weights.stat().st_size
+
+    code = open_pool(found).experts["code"]
+    assert (code.hub_id, code.revision) == ("lab/tuned", commit_of(weights.parent))
+    assert torch.equal(code.read(NORM), load_file(weights)[NORM])
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    cached = survey("lab/base", {"code": "lab/tuned@v2"})
+    assert cached.download_bytes == 0
+    assert torch.equal(open_pool(cached).experts["code"].read(NORM), code.read(NORM))
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("lab/mistyped", "neither a folder nor a repository was found at 'lab/mistyped'"),
+        ("lab/tuned@v3", "lab/tuned has no revision 'v3'"),
+    ],
+)
+def test_what_the_hub_lacks_gets_one_line(inputs, hub, spec, message):
+    with pytest.raises(CheckpointError, match=rf"\Amath: {message}.*\Z"):
+        survey(inputs.base, {"math": spec})
+
+
+def test_a_relative_path_is_never_looked_up(inputs, hub):
+    shutil.copytree(inputs.base, "models/base")
+    shutil.copytree(inputs.experts["math"], "experts/math")
+    pool = open_pool(survey("models/base", {"math": "experts/math"}))
+    assert pool.experts["math"].hub_id is pool.experts["math"].revision is None
+    for mistyped in ("experts/maht", "./maht", "experts/deeper/maht", ""):
+        with pytest.raises(CheckpointError, match=r"\Amath: neither a folder nor a repo.*\Z"):
+            survey("models/base", {"math": mistyped})
+    assert hub.requests == []
