@@ -106,6 +106,8 @@ class MergeOptions(PromptLayout):
     allow_distant: bool = Field(False, description="accept experts that lie far from the base")
     trust_remote_code: bool = Field(False, description="run code found in the input repositories")
 
+    _recipe_file: str | None = None
+
     @field_validator(*READ_BY)
     @classmethod
     def _read_by_recipe(cls, value: object, info: ValidationInfo) -> object:
@@ -158,9 +160,10 @@ class MergeOptions(PromptLayout):
         return str(device)
 
     def inputs(self) -> list[str]:
-        """Every model and prompts location, local or not, for `check_destination`."""
+        """The recipe file and every model and prompts location, for `check_destination`."""
         prompts = [source.source for source in self.prompts.values()]
-        return [place for place in (self.base, *self.experts.values(), *prompts) if place]
+        places = (self._recipe_file, self.base, *self.experts.values(), *prompts)
+        return [place for place in places if place]
 
     def for_recipe(self, recipe: str) -> dict[str, Any]:
         """Keyword arguments of `merge` for another recipe, less the options it would ignore."""
@@ -187,10 +190,13 @@ class MergeOptions(PromptLayout):
 
 def load_options(recipe_file: str | Path | None = None, **overrides: Any) -> MergeOptions:
     """Options from a recipe file, overridden by keywords; None stands for "not given"."""
-    values = read_recipe(Path(recipe_file).expanduser()) if recipe_file is not None else {}
+    path = None if recipe_file is None else Path(recipe_file).expanduser()
+    values = read_recipe(path) if path else {}
     for key, value in overrides.items():
         if isinstance(value, Mapping) and isinstance(values.get(key), dict):
             values[key] |= value
         elif value is not None:
             values[key] = value
-    return validated(MergeOptions, values, str(recipe_file or ""), nested=PromptSource)
+    options = validated(MergeOptions, values, str(path or ""), nested=PromptSource)
+    options._recipe_file = str(path) if path else None
+    return options

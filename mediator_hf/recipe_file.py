@@ -1,5 +1,8 @@
 """Reads a YAML recipe within limits, and anchors its paths to the file's folder."""
 
+# Unlike pathlib, os.path answers "no" for a name that is too long or not permitted.
+# ruff: noqa: PTH110, PTH111
+
 import os
 import re
 from pathlib import Path
@@ -86,10 +89,10 @@ def _anchor(place: object, recipe: Path) -> object:
     """A path is relative to the recipe. What looks like a Hub id and is not there stays an id."""
     if not isinstance(place, str) or not place:
         return place
-    beside = recipe.absolute().parent / os.path.expanduser(place)  # noqa: PTH111
-    if os.path.exists(beside) or is_file_name(place) or not re.fullmatch(HUB_ID, place):  # noqa: PTH110
+    beside = recipe.absolute().parent / os.path.expanduser(place)
+    if os.path.exists(beside) or is_file_name(place) or not re.fullmatch(HUB_ID, place):
         return str(beside)
-    if os.path.exists(place):  # noqa: PTH110
+    if os.path.exists(place):
         raise OptionError(
             f"{recipe}: '{place}' is in the current folder, but paths are relative to the recipe "
             f"file and {beside} does not exist"

@@ -1,5 +1,8 @@
 """Writes an output folder so that it appears whole or not at all."""
 
+# Unlike pathlib, os.path answers "no" for a name that is too long or not permitted.
+# ruff: noqa: PTH110, PTH112
+
 import contextlib
 import errno
 import glob
@@ -15,6 +18,7 @@ from safetensors import SafetensorError
 from mediator_hf.runtime.errors import MediatorError, OutputError
 
 MARK = ".mediator-partial-"
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _resolve(path: str | Path) -> Path:
@@ -41,15 +45,15 @@ def _check_replaceable(out: Path, overwrite: bool) -> None:
 
 def _contains(folder: Path, place: Path) -> bool:
     # samefile also sees through other letter case and bind mounts.
-    return any(os.path.exists(step) and folder.samefile(step) for step in (place, *place.parents))  # noqa: PTH110
+    return any(os.path.exists(step) and folder.samefile(step) for step in (place, *place.parents))
 
 
 def check_destination(out: str | Path, inputs: Iterable[str | Path], overwrite: bool) -> None:
     """Refuse, before any work, an output that cannot be written or would destroy something."""
     out = _resolve(out)
-    if os.path.isdir(out):  # noqa: PTH112
+    if os.path.isdir(out):
         for given in inputs:
-            if not os.path.exists(given):  # noqa: PTH110
+            if not os.path.exists(given):
                 continue
             source = Path(given).absolute()
             # An input's files may be links into the output, as in a Hub cache.
@@ -84,11 +88,11 @@ def _discard(work: Path, out: Path) -> None:
 
 def _clear_leftovers(out: Path) -> None:
     """A run holds its folder's lock while it lives, so a free lock marks a killed run."""
-    for new in out.parent.glob(f".{glob.escape(out.name)}{MARK}*/started"):
+    for started in out.parent.glob(f".{glob.escape(out.name)}{MARK}*/started"):
         with contextlib.suppress(Timeout, OSError):
-            with FileLock(new.with_name("lock"), timeout=0):
+            with FileLock(started.with_name("lock"), timeout=0):
                 pass
-            _discard(new.parent, out)
+            _discard(started.parent, out)
 
 
 def _flush(folder: Path) -> None:
@@ -101,11 +105,9 @@ def _flush(folder: Path) -> None:
 
 def _is_disk_full(error: BaseException) -> bool:
     if isinstance(error, OSError):
-        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        return error.errno in DISK_FULL
     # safetensors reports I/O failures as text.
-    return "os error" in str(error) and any(
-        os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    )
+    return "os error" in str(error) and any(os.strerror(code) in str(error) for code in DISK_FULL)
 
 
 @contextlib.contextmanager

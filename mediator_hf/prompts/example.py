@@ -97,7 +97,20 @@ def _pick(row: Mapping[str, Any], chosen: str | None, usual: Iterable[str]) -> s
     return next((name for name in names if not _is_blank(row.get(name))), None)
 
 
-def _conversation(turns: Messages, layout: PromptLayout, reply: Messages) -> Example | None:
+def _response(row: Mapping[str, Any], chosen: str | None, prompt_column: str) -> str | None:
+    column = _pick(row, chosen, [name for name in RESPONSE_COLUMNS if name != prompt_column])
+    if column is None:
+        return None
+    value = row[column]
+    if isinstance(value, list) and isinstance(value[0], Mapping):
+        return _messages(value, column)[0]["content"]
+    # Under a usual name, a list or mapping is a set of accepted answers, not a response.
+    if chosen is None and isinstance(value, list | Mapping):
+        return None
+    return _text(value, column)
+
+
+def _conversation(turns: Messages, layout: PromptLayout, response: str | None) -> Example | None:
     if not any(turn["role"] == "user" for turn in turns):
         return None
     if layout.template is not None:
@@ -107,7 +120,9 @@ def _conversation(turns: Messages, layout: PromptLayout, reply: Messages) -> Exa
             else turn
             for turn in turns
         )
-    return Example(messages=turns + reply if turns[-1]["role"] == "user" else turns)
+    if response is not None and turns[-1]["role"] == "user":
+        turns += ({"role": "assistant", "content": response},)
+    return Example(messages=turns)
 
 
 def to_example(columns: Mapping[str, Any], layout: PromptLayout) -> Example | None:
@@ -118,28 +133,20 @@ def to_example(columns: Mapping[str, Any], layout: PromptLayout) -> Example | No
     if layout.column is None and not row.keys() & PROMPT_COLUMNS:
         raise DataError(
             f"no prompt among the columns {', '.join(map(str, columns))[:300]}. Pick one with "
-            f"--column (column: in a recipe), or name it one of {', '.join(PROMPT_COLUMNS)}"
+            f"--column (column: in a recipe), or name it one of {', '.join(PROMPT_COLUMNS)}. "
+            "A table's first row must name its columns"
         )
     # "text" beside another prompt column is the whole example, so it never fills in for one.
     present = [name for name in PROMPT_COLUMNS if name in row]
     column = _pick(row, layout.column, [name for name in present if name != "text"] or present)
     if column is None:
         return None
-    answer = _pick(row, layout.response_column, [n for n in RESPONSE_COLUMNS if n != column])
-    response = row[answer] if answer else None
-    if not isinstance(response, str | int | float) and isinstance(response, list):
-        reply = _messages(response, str(answer)) if isinstance(response[0], Mapping) else ()
-        response = None
-    elif response is None or (isinstance(response, Mapping) and layout.response_column is None):
-        reply, response = (), None
-    else:
-        response = _text(response, str(answer))
-        reply = ({"role": "assistant", "content": response},)
+    response = _response(row, layout.response_column, column)
     if column in CHAT_COLUMNS or isinstance(row[column], list):
-        return _conversation(_messages(row[column], column), layout, reply)
+        return _conversation(_messages(row[column], column), layout, response)
     prompt = _text(row[column], column)
     if column == "instruction" and (extra := _pick(row, None, ("input", "context"))):
         prompt += "\n\n" + _text(row[extra], extra)
     if layout.chat:
-        return _conversation(({"role": "user", "content": prompt},), layout, reply)
+        return _conversation(({"role": "user", "content": prompt},), layout, response)
     return Example((layout.template or PLACEHOLDER).replace(PLACEHOLDER, prompt), response)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from mediator_hf.prompts.example import Example, to_example
-from mediator_hf.prompts.rows import as_columns, placed_rows
+from mediator_hf.prompts.rows import Rows, as_columns, placed_rows
 from mediator_hf.prompts.source import PromptSource
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.validation import validated
@@ -19,10 +19,11 @@ MIN_PROMPTS = 4
 
 
 def _examples(source: PromptSource) -> Iterator[Example]:
+    rows: Rows
     if source.source is None:
         rows = ((f"item {number}", row) for number, row in enumerate(source.rows or [], 1))
     else:
-        rows = placed_rows(source.source, source.split)  # type: ignore[assignment]
+        rows = placed_rows(source.source, source.split)
     for place, row in rows:
         if isinstance(row, Example):
             yield row

@@ -1,5 +1,8 @@
 """Streams the rows of a file or a Hub data set, each with its place for error messages."""
 
+# Unlike pathlib, os.path answers "no" for a name that is too long or not permitted.
+# ruff: noqa: PTH110, PTH112
+
 import csv
 import gzip
 import itertools
@@ -7,7 +10,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,7 +24,7 @@ Rows = Iterator[tuple[str, Any]]
 
 
 def _open(path: Path, mode: str, **options: Any) -> IO[Any]:
-    opener: Callable[..., IO[Any]] = gzip.open if path.suffix.lower() == ".gz" else open  # type: ignore[assignment]
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     return opener(path, mode, **options)
 
 
@@ -33,14 +36,14 @@ def _lines(path: Path) -> Iterator[str]:
                     f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters"
                 )
             if "\0" in line:
-                raise DataError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8")
+                raise DataError(f"{path}, line {number}: a NUL character; save it as UTF-8 text")
             yield line
 
 
 def _text(path: Path) -> Rows:
     for number, line in enumerate(_lines(path), 1):
         if line.strip():
-            yield f"{path}, line {number}", line.removesuffix("\n")
+            yield f"{path}, line {number}", line.rstrip()
 
 
 def _json_lines(path: Path) -> Rows:
@@ -49,7 +52,8 @@ def _json_lines(path: Path) -> Rows:
             yield place, json.loads(line)
         except json.JSONDecodeError as error:
             raise DataError(
-                f"{place}: not one JSON value a line ({error.msg}, column {error.colno})"
+                f"{place}: not valid JSON ({error.msg}, column {error.colno}). JSON Lines has one "
+                "row a line; an array of rows belongs in a .json file"
             ) from error
         except (RecursionError, ValueError) as error:
             raise DataError(f"{place}: nested too deeply, or a number is too long") from error
@@ -70,7 +74,7 @@ def _json(path: Path) -> Rows:
                 yield f"{path}, item {number}", row
         except ijson.JSONError as error:
             cause = str(error).splitlines()[0]
-            raise DataError(f"{path}, after item {number}: not valid JSON ({cause})") from error
+            raise DataError(f"{path}, at item {number + 1}: not valid JSON ({cause})") from error
 
 
 def _table(path: Path) -> Rows:
@@ -80,7 +84,9 @@ def _table(path: Path) -> Rows:
     delimiters = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
     delimiter = declared[1] if declared else max(delimiters, key=first.count)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    reader = csv.reader(_lines(path), delimiter=delimiter, strict=True)
+    # A response's leading space counts, unless the header shows that cells are typed "a, b".
+    spaced = f"{delimiter} " in first
+    reader = csv.reader(_lines(path), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     line = 1
     try:
@@ -156,9 +162,9 @@ def _data_set(source: str, split: str, **identity: str | None) -> Rows:
 
 def placed_rows(source: str, split: str | None = None) -> Rows:
     """Each row as stored, with the words that tell a user where to find it."""
-    if os.path.isdir(source):  # noqa: PTH112
+    if os.path.isdir(source):
         return _data_set(source, split or "train", path=source)
-    if os.path.exists(source) or is_file_name(source):  # noqa: PTH110
+    if os.path.exists(source) or is_file_name(source):
         return _file(Path(source))
     if not (hub := re.fullmatch(HUB_ID, source)):
         raise DataError(f"{source} is neither a file nor the id of a Hub data set")
