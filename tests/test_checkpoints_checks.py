@@ -245,6 +245,12 @@ def test_an_unsupported_adapter_is_refused_by_name(clean, tmp_path, options, mes
         pool_of(clean, write_adapter(tmp_path / "math", **options))
 
 
+def test_a_leftover_adapter_config_is_ignored(clean, math):
+    (math / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    stored = load_file(math / "model.safetensors")[UP]
+    assert torch.equal(pool_of(clean, math).experts["math"].read(UP), stored)
+
+
 def test_an_adapter_gives_its_factors(clean, tmp_path):
     found = survey(clean.base, {"math": write_adapter(tmp_path / "math")})
     expert = open_pool(found).experts["math"]

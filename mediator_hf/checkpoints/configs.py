@@ -63,9 +63,8 @@ def differences(config: PreTrainedConfig, base: PreTrainedConfig) -> list[str]:
 def length_is_only_a_limit(config: PreTrainedConfig) -> bool:
     """Whether max_position_embeddings takes no part in the arithmetic."""
     rope = getattr(config, "rope_parameters", None) or {}
-    return rope.get("rope_type") in _ROPE_BLIND_TO_LENGTH and "max_position_embeddings" in vars(
-        config
-    )
+    has_length = "max_position_embeddings" in vars(config)
+    return has_length and rope.get("rope_type") in _ROPE_BLIND_TO_LENGTH
 
 
 def _behaviour(config: PreTrainedConfig) -> dict[str, Any]:
@@ -80,7 +79,7 @@ def _behaviour(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def _flatten(fields: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in fields.items():
         if _HARMLESS.fullmatch(str(name)):
             continue

@@ -15,7 +15,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import tqdm, validate_repo_id
 
 from ..runtime.errors import CheckpointError
 from .problems import reading, some
@@ -48,7 +48,11 @@ class Source:
 
     @property
     def is_adapter(self) -> bool:
-        return "adapter_config.json" in self.sizes
+        if "adapter_config.json" not in self.sizes:
+            return False
+        # A model whose adapter was merged into it often keeps the adapter's config.
+        has_weights = any(name.startswith(_ADAPTER_FILES) for name in self.sizes)
+        return has_weights or "config.json" not in self.sizes
 
     def is_named(self, spec: str) -> bool:
         if self.hub_id:
@@ -130,10 +134,23 @@ def locate(spec: str, with_code: bool = False) -> Source:
     raise CheckpointError(message)
 
 
+class _NoBar(tqdm):
+    """Configs take a moment to fetch, and a bar for each input would bury the messages."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
 def _from_hub(hub_id: str, revision: str | None, with_code: bool) -> Source:
     patterns = [*_SMALL_FILES, *(["*.py"] if with_code else [])]
     folder = Path(
-        snapshot_download(hub_id, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+        snapshot_download(
+            hub_id,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns="*/*",
+            tqdm_class=_NoBar,
+        )
     )
     commit = folder.name
     sizes = _file_sizes(folder) if folder.is_dir() else {}
