@@ -142,27 +142,35 @@ def test_a_bin_file_may_hold_only_tensors(clean, math):
         pool_of(clean, math)
 
 
-def test_repository_code_runs_only_when_trusted(clean, math, tmp_path, monkeypatch):
+def test_tokenizer_code_runs_only_when_trusted(math, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
     monkeypatch.syspath_prepend(tmp_path)  # so that sys.path is restored afterwards
     marker = tmp_path / "ran"
     (math / "own.py").write_text(
-        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "from transformers import PreTrainedTokenizerFast\n"
         f"open({str(marker)!r}, 'w').close()\n"
-        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
-        "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+        "class Own(PreTrainedTokenizerFast):\n    pass\n"
     )
-    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
-    edit_json(math / "config.json", auto_map=auto_map)
-    open_pool(survey(str(math), {"math": math}))
-    edit_json(math / "config.json", model_type="own")
+    auto_map = {"AutoTokenizer": [None, "own.Own"]}
+    edit_json(math / "tokenizer_config.json", auto_map=auto_map, tokenizer_class="Own")
     with pytest.raises(CheckpointError, match="--trust-remote-code"):
         survey(str(math), {"math": math})
     assert not marker.exists()
-
     pool = open_pool(survey(str(math), {"math": math}, trust_remote_code=True))
-    assert marker.exists()
-    assert pool.config.model_type == "own"
+    assert type(pool.tokenizer).__name__ == "Own"
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_modelling_code_never_runs(math, trusted):
+    (math / "own.py").write_text("raise SystemExit")
+    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    edit_json(math / "config.json", auto_map=auto_map)
+    pool = open_pool(survey(str(math), {"math": math}, trust_remote_code=trusted))
+    assert "auto_map" not in pool.config.to_dict()
+    assert any("math ships its own modelling code" in note for note in pool.notes)
+    edit_json(math / "config.json", model_type="own")
+    with pytest.raises(CheckpointError, match="'own' needs the repository's own modelling code"):
+        survey(str(math), {"math": math}, trust_remote_code=trusted)
 
 
 @pytest.mark.parametrize(

@@ -30,10 +30,10 @@ def set_tying(config: PreTrainedConfig, tied: bool) -> None:
 class Architecture:
     """Tensor names and shapes in memory. `aliases` maps each name that can be tied to its twin."""
 
-    def __init__(self, config: PreTrainedConfig, trust_remote_code: bool) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         config = copy.deepcopy(config)
         set_tying(config, True)
-        self.model = skeleton(config, trust_remote_code)
+        self.model = skeleton(config)
         self.tensors: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         first_names: dict[int, str] = {}
         self.aliases = {

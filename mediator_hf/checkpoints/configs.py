@@ -14,7 +14,7 @@ from .sources import Source
 _HARMLESS = re.compile(
     r"_.*|.*_token_ids?|.*(dropout|pdrop|layerdrop).*|output_(attentions|hidden_states|router_logits)"
     r"|summary_.*|.*_loss_coef|router_jitter_noise|initializer_range|init_std|pretraining_tp"
-    r"|architectures|auto_map|transformers_version|dtype|use_cache|cache_implementation"
+    r"|architectures|transformers_version|dtype|use_cache|cache_implementation"
     r"|return_dict|id2label|label2id|problem_type|chunk_size_feed_forward"
     r"|vocab_size|tie_word_embeddings|max_window_layers|use_sliding_window|type"
 )
@@ -23,7 +23,7 @@ _ALWAYS_READ = ("sliding_window", "attention_chunk_size", "is_causal", "rope_par
 _ROPE_BLIND_TO_LENGTH = ("default", "linear", "llama3")
 
 
-def load_config(source: Source, trust_remote_code: bool) -> PreTrainedConfig:
+def load_config(source: Source) -> PreTrainedConfig:
     if "config.json" not in source.sizes:
         raise CheckpointError("found neither config.json nor adapter_config.json")
     stored = source.json("config.json")
@@ -36,16 +36,16 @@ def load_config(source: Source, trust_remote_code: bool) -> PreTrainedConfig:
     model_type = stored.get("model_type")
     if model_type == "mediator":
         raise CheckpointError("is itself a merge; export one of its experts and supply that")
-    if stored.get("auto_map") and str(model_type) not in CONFIG_MAPPING and not trust_remote_code:
+    if stored.get("auto_map") and str(model_type) not in CONFIG_MAPPING:
         raise CheckpointError(
-            f"the model type {model_type!r} needs the repository's own code, "
-            "which runs only with --trust-remote-code"
+            f"the model type {model_type!r} needs the repository's own modelling code, which a "
+            "merged repository cannot carry, even with --trust-remote-code"
         )
     with reading("config.json"):
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
-    own_code = "AutoModelForCausalLM" in (stored.get("auto_map") or {})
-    if config.is_encoder_decoder or not (own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise CheckpointError(f"the model type {model_type!r} is not a causal language model")
+    vars(config).pop("auto_map", None)
     return config
 
 

@@ -3,8 +3,10 @@
 import fnmatch
 from dataclasses import dataclass
 
+import transformers
 from transformers import AddedToken, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from ..runtime.errors import CheckpointError
 from .problems import reading
 from .sources import TOKENIZER_FILES, Source
 
@@ -50,6 +52,11 @@ def load_tokenizer(
     if not any(fnmatch.filter(source.sizes, pattern) for pattern in TOKENIZER_FILES):
         return None
     with reading("the tokenizer"):
+        settings = "tokenizer_config.json"
+        stored = source.json(settings) if settings in source.sizes else {}
+        stock = hasattr(transformers, str(stored.get("tokenizer_class")))
+        if stored.get("auto_map") and not (stock or trust_remote_code):
+            raise CheckpointError("its tokenizer's own code runs only with --trust-remote-code")
         # The config selects per-model corrections, and an adapter's folder has none.
         return AutoTokenizer.from_pretrained(
             source.folder, config=config, trust_remote_code=trust_remote_code

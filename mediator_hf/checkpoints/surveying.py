@@ -66,7 +66,7 @@ def survey(
     problems, members = inputs.problems, inputs.members
     if BASE in members:
         with problems.of(BASE), reading("the architecture"):
-            architecture = Architecture(members[BASE].config, trust_remote_code)
+            architecture = Architecture(members[BASE].config)
         if chat_template_from not in experts.keys() - members.keys():
             with problems.of("--chat-template-from"):
                 template_owner, template_notes = choose_template(members, chat_template_from)
@@ -133,7 +133,11 @@ class _Inputs:
             if source.is_adapter:
                 self.adapters[name] = parse_adapter_options(source.json("adapter_config.json"))
             elif "config.json" in source.sizes or not self.problems.blames(name):
-                self.configs[name] = load_config(source, self.trust_remote_code)
+                self.configs[name] = load_config(source)
+                if source.json("config.json").get("auto_map"):
+                    self.notes.append(
+                        f"{name} ships its own modelling code; the stock class was used."
+                    )
         if name in self.configs and BASE in self.configs:
             self.problems.add(name, differences(self.configs[name], self.configs[BASE]))
 
