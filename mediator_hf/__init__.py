@@ -1,0 +1,60 @@
+"""Merge fine-tunes of one base model into one repository that routes each prompt."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from mediator_hf.runtime.errors import (
+    CheckpointError,
+    DataError,
+    MediatorError,
+    OptionError,
+    OutputError,
+    RepositoryError,
+    RouteError,
+)
+
+if TYPE_CHECKING:
+    from mediator_hf.merging.estimate import dry_run
+    from mediator_hf.merging.pipeline import merge
+    from mediator_hf.merging.report import Report
+    from mediator_hf.runtime.configuration_mediator import MediatorConfig
+    from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+    from mediator_hf.runtime.routes import Route
+
+__all__ = [
+    "CheckpointError",
+    "DataError",
+    "MediatorConfig",
+    "MediatorError",
+    "MediatorForCausalLM",
+    "OptionError",
+    "OutputError",
+    "Report",
+    "RepositoryError",
+    "Route",
+    "RouteError",
+    "dry_run",
+    "merge",
+]
+
+_HOMES = {
+    "MediatorConfig": "registration",
+    "MediatorForCausalLM": "registration",
+    "Report": "merging.report",
+    "Route": "runtime.routes",
+    "dry_run": "merging.estimate",
+    "merge": "merging.pipeline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+# Registering imports torch, which takes seconds that `mediator --help` must not wait for. The
+# commands that load a merged model register for themselves.
+if "_mediator_launcher" not in sys.modules:
+    importlib.import_module(f"{__name__}.registration")

@@ -1,0 +1,1 @@
+"""From a checked pool of fine-tunes to a written repository."""

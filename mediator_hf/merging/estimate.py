@@ -1,0 +1,110 @@
+"""The checks that need no weights, and what a merge is expected to take."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mediator_hf.checkpoints import Survey, survey
+from mediator_hf.options import MergeOptions, load_options
+from mediator_hf.prompts import load_prompts
+from mediator_hf.runtime.errors import OptionError
+
+from .fidelity import HELD_OUT_SHARE
+from .shards import shard_limit
+from .support import check_supported
+
+STATIC_RECIPES = ("average", "ties", "pcb", "adamerging")
+# Python, torch and transformers before any weights.
+RUNTIME_BYTES = 600_000_000
+
+
+@dataclass
+class Estimate:
+    """Rough upper figures in bytes. `disk_bytes` is beside the output, scratch files included."""
+
+    base: str
+    model_bytes: int
+    output_bytes: int
+    memory_bytes: int
+    disk_bytes: int
+    download_bytes: int
+    notes: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [
+                f"The inputs pass every check that needs no weights. Base: {self.base}",
+                *self.notes,
+                f"Expected size: up to {self.output_bytes / 1e6:,.1f} MB, "
+                f"{self.output_bytes / self.model_bytes:.2f}x one model",
+                f"Expected memory: about {self.memory_bytes / 1e9:,.1f} GB",
+                f"Expected disk: {self.disk_bytes / 1e6:,.1f} MB beside the output, "
+                f"and {self.download_bytes / 1e6:,.1f} MB to download",
+            ]
+        )
+
+
+def checked_survey(options: MergeOptions) -> Survey:
+    surveyed = survey(
+        options.base,
+        options.experts,
+        trust_remote_code=options.trust_remote_code,
+        chat_template_from=options.chat_template_from,
+        dtype=options.dtype,
+    )
+    if options.recipe not in STATIC_RECIPES:
+        check_supported(surveyed.config)
+    layers = surveyed.config.get_text_config().num_hidden_layers
+    if options.routed_layers and max(options.routed_layers) >= layers:
+        raise OptionError(
+            f"routed_layers: {max(options.routed_layers)} is not a layer; use 0 to {layers - 1}"
+        )
+    return surveyed
+
+
+def _extra_size(options: MergeOptions, surveyed: Survey) -> float:
+    """What the output holds beyond one model, in models."""
+    count = len(options.experts)
+    if options.recipe == "auto":
+        return min(options.budget, count + 1)
+    if options.recipe == "paper":
+        layers = surveyed.config.get_text_config().num_hidden_layers
+        # By the published rule a half of the layers at most, and usually under a third.
+        share = 1 / 3 if options.routed_layers is None else len(options.routed_layers) / layers
+        return (count + 1) * share * (options.density or 0.14) * 1.5
+    if options.recipe in STATIC_RECIPES:
+        return 0
+    return count - 0.9 * len(surveyed.adapters) * (options.recipe == "lossless")
+
+
+def estimate(options: MergeOptions, surveyed: Survey) -> Estimate:
+    config, model = surveyed.config.get_text_config(), surveyed.model_bytes
+    output = round(model * (1 + _extra_size(options, surveyed)))
+    memory = RUNTIME_BYTES + shard_limit(model) + 6 * surveyed.largest_layer_bytes
+    scratch = 0.0
+    if options.prompts:
+        logits = 4 * options.calibration_tokens * config.vocab_size
+        states = 4 * options.calibration_tokens * config.hidden_size
+        memory += logits + states * (config.num_hidden_layers + 60)
+        scratch += logits * HELD_OUT_SHARE * len(options.prompts)
+    if options.recipe == "auto":
+        scratch += (len(options.experts) + 1) * min(1, 3 * options.budget) * model
+    if options.recipe in ("adamerging", "btx", "wemoe"):
+        memory += 2 * model * (len(options.experts) + 3)
+    return Estimate(
+        base=surveyed.base_source,
+        model_bytes=model,
+        output_bytes=output,
+        memory_bytes=memory,
+        disk_bytes=round(output + scratch),
+        download_bytes=surveyed.download_bytes,
+        notes=surveyed.notes,
+    )
+
+
+def dry_run(recipe_file: str | Path | None = None, **options: Any) -> Estimate:
+    """Run every check of `merge` that needs no weights, and estimate size, memory and disk."""
+    chosen = load_options(recipe_file, **options)
+    surveyed = checked_survey(chosen)
+    load_prompts(chosen)
+    return estimate(chosen, surveyed)

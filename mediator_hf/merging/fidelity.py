@@ -1,0 +1,78 @@
+"""Measures on held-out prompts how much of each expert a merge has kept."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .draft import Draft
+from .job import Job
+from .passages import Passages, passages, split_samples
+from .streaming import Reader, streamed_model
+
+# Of the calibration tokens.
+HELD_OUT_SHARE = 1 / 3
+# A divergence this small, per token, is rounding noise.
+NEGLIGIBLE = 1e-6
+CHUNK = 64
+
+
+def divergence(teacher_logits: Tensor, student_logits: Tensor) -> float:
+    """KL(teacher || student), summed over positions."""
+    total = 0.0
+    for teacher, student in zip(
+        teacher_logits.split(CHUNK), student_logits.split(CHUNK), strict=True
+    ):
+        teacher, student = teacher.float().log_softmax(-1), student.float().log_softmax(-1)
+        total += float((teacher.exp() * (teacher - student)).nan_to_num(nan=0.0).sum())
+    return total
+
+
+def fidelity(merged_divergence: float, base_divergence: float) -> float:
+    """100 is the expert itself and 0 is the base. Both divergences are per token."""
+    if merged_divergence < NEGLIGIBLE:
+        return 100.0
+    return 100 * (1 - merged_divergence / max(base_divergence, NEGLIGIBLE))
+
+
+class Judge:
+    """Keeps each expert's held-out logits in the scratch folder, to compare other weights with."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @torch.no_grad()
+    def _logits(self, expert: str, read: Reader, held_out: Passages) -> Tensor:
+        logits = held_out.logits(streamed_model(self.job.pool.config, read, self.job.device))
+        for start, stop in self.job.members[expert].unknown_tokens:
+            logits[:, start:stop] = -torch.inf
+        return logits
+
+    def _reference(self, expert: str) -> tuple[Passages, Tensor, float]:
+        job, path = self.job, self.job.scratch / f"{expert}.held-out"
+        if not path.exists():
+            checkpoint, (_, samples) = job.members[expert], split_samples(job.samples[expert])
+            tokens = round(job.options.calibration_tokens * HELD_OUT_SHARE)
+            held_out = passages(job, checkpoint, samples, tokens)
+            teacher = self._logits(expert, checkpoint.read, held_out)
+            base = self._logits(expert, job.pool.base.read, held_out)
+            torch.save((vars(held_out), teacher, divergence(teacher, base) / len(teacher)), path)
+        fields, teacher, base_divergence = torch.load(path, job.device, mmap=True)
+        return Passages(**fields), teacher, base_divergence
+
+    def base_divergence(self, expert: str) -> float:
+        """How far the base is from the expert, per token: the whole of what there is to keep."""
+        return self._reference(expert)[2]
+
+    def divergence(self, expert: str, read: Reader) -> float:
+        held_out, teacher, _ = self._reference(expert)
+        return divergence(teacher, self._logits(expert, read, held_out)) / len(teacher)
+
+    def fidelities(self, draft: Draft) -> dict[str, float]:
+        def measure(expert: str) -> float:
+            merged = self.divergence(expert, partial(draft.weight, expert))
+            return round(fidelity(merged, self.base_divergence(expert)), 2)
+
+        experts = list(self.job.samples)
+        title = "Measuring fidelity" if experts else None
+        return dict(zip(experts, self.job.team.map(measure, experts, title), strict=True))

@@ -1,0 +1,52 @@
+"""The published method's formulas, as functions of tensors."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean, pstdev
+
+import torch
+from torch import Tensor
+
+
+def denoise(task_vector: Tensor) -> Tensor:
+    """Zero the entries within one standard deviation of the tensor's mean."""
+    offsets = task_vector - task_vector.mean()
+    deviation = offsets.square().mean().sqrt()
+    return task_vector * (offsets.abs_() >= deviation)
+
+
+def sign_conflicts(task_vectors: Iterable[Tensor]) -> int:
+    """Over all pairs of experts, how many positions have opposite signs."""
+    positive, negative = torch.zeros((), dtype=torch.int16), torch.zeros((), dtype=torch.int16)
+    for task_vector in task_vectors:
+        positive, negative = positive + (task_vector > 0), negative + (task_vector < 0)
+    return int((positive.int() * negative).sum())
+
+
+def conflicted_layers(conflicts: Sequence[float]) -> list[int]:
+    """The layers whose conflict is at least the mean plus one standard deviation."""
+    threshold = fmean(conflicts) + pstdev(conflicts)
+    # A layer exactly at the threshold must not be lost to rounding.
+    return [
+        layer for layer, conflict in enumerate(conflicts) if conflict >= threshold * (1 - 1e-12)
+    ]
+
+
+def running_mean(tensors: Iterable[Tensor]) -> Tensor:
+    """The mean, holding one tensor at a time."""
+    remaining = iter(tensors)
+    total, count = next(remaining).clone(), 1
+    for tensor in remaining:
+        total += tensor
+        count += 1
+    return total.div_(count)
+
+
+def largest(scores: Tensor, density: float) -> Tensor:
+    """A mask of the `density` share of entries with the highest scores. Ties go to the first."""
+    flat, count = scores.flatten(), round(density * scores.numel())
+    if count == 0:
+        return torch.zeros_like(scores, dtype=torch.bool)
+    cut = flat.kthvalue(len(flat) - count + 1).values
+    kept = flat > cut
+    kept[(flat == cut).nonzero()[: count - int(kept.sum()), 0]] = True
+    return kept.view(scores.shape)

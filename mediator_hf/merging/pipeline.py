@@ -1,0 +1,109 @@
+"""merge(): check everything, run a recipe, and put the finished repository in place."""
+
+import importlib
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from mediator_hf.checkpoints import Checkpoint, open_pool
+from mediator_hf.options import BASE_NAME, load_options
+from mediator_hf.prompts import load_prompts
+from mediator_hf.publishing.card import write_card
+from mediator_hf.publishing.hub import check_can_push, push_folder
+from mediator_hf.staging import check_destination, check_free_disk, staged
+
+from .estimate import checked_survey, estimate
+from .job import Job
+from .recipe_auto import Auto
+from .recipe_lossless import Lossless
+from .recipe_paper import Paper
+from .report import REPORT_FILE, ExpertReport, Report
+from .shards import weight_bytes
+from .team import Team, joined_team
+
+RECIPE_FILE = "recipe.yaml"
+ROUTED_RECIPES = {"auto": Auto, "paper": Paper, "lossless": Lossless}
+
+
+def merge(
+    recipe_file: str | Path | None = None,
+    *,
+    out: str | Path,
+    overwrite: bool = False,
+    push_to_hub: str | None = None,
+    private: bool = False,
+    **options: Any,
+) -> Report | None:
+    """Merge fine-tunes into one repository at `out`, and publish it if `push_to_hub` names one.
+
+    `options` are the keys of a recipe file, and override it. Under torchrun or accelerate launch
+    every process must call this, and only the first gets the report.
+    """
+    chosen = load_options(recipe_file, **options)
+    out = Path(out).expanduser()
+    with joined_team() as team, ExitStack() as stack:
+        device = team.device(chosen.device)
+        inputs = [*chosen.inputs(), *([recipe_file] if recipe_file else [])]
+        team.once(lambda: check_destination(out, inputs, overwrite))
+        if push_to_hub:
+            team.once(lambda: check_can_push(push_to_hub))
+        surveyed, examples = checked_survey(chosen), load_prompts(chosen)
+        team.once(lambda: check_free_disk(out, estimate(chosen, surveyed).disk_bytes))
+        pool = open_pool(surveyed, allow_distant=chosen.allow_distant)
+        folder = team.once(lambda: stack.enter_context(staged(out, overwrite)))
+        scratch = folder / "scratch"
+        team.once(scratch.mkdir)
+        job = Job(chosen, pool, examples, folder, scratch, device, team)
+        report = _run_recipe(job)
+        if not team.leads:
+            return None
+        shutil.rmtree(scratch)
+        _write_companions(job, report)
+    if push_to_hub:
+        push_folder(out, push_to_hub, private)
+    return report
+
+
+def _hub_id(checkpoint: Checkpoint) -> str | None:
+    revision = f"@{checkpoint.revision}" if checkpoint.revision else ""
+    return checkpoint.hub_id and checkpoint.hub_id + revision
+
+
+def _run_recipe(job: Job) -> Report:
+    def entry(name: str, checkpoint: Checkpoint) -> ExpertReport:
+        return ExpertReport(name=name, source=_hub_id(checkpoint), license=checkpoint.license)
+
+    recipe, pool = job.options.recipe, job.pool
+    report = Report(
+        recipe=recipe,
+        base=entry(BASE_NAME, pool.base),
+        experts=[entry(*expert) for expert in pool.experts.items()],
+        model_bytes=pool.model_bytes,
+        notes=pool.notes,
+    )
+    with torch.no_grad():
+        if recipe in ROUTED_RECIPES:
+            ROUTED_RECIPES[recipe].build(job, report)
+        elif job.team.leads:
+            job.team = Team()
+            module = importlib.import_module(f"mediator_hf.baselines.{recipe}")
+            build: Callable[[Job, Report], None] = module.build
+            build(job, report)
+    report.seconds = job.seconds
+    return report
+
+
+def _write_companions(job: Job, report: Report) -> None:
+    job.pool.tokenizer.save_pretrained(job.folder)
+    job.pool.generation_config.save_pretrained(job.folder)
+    sources = {entry.name: entry.source for entry in [report.base, *report.experts]}
+    recipe = yaml.safe_dump(job.options.published(sources), sort_keys=False)
+    (job.folder / RECIPE_FILE).write_text(recipe, encoding="utf-8")
+    report.total_bytes = weight_bytes(job.folder)
+    write_card(job.folder, report)
+    (job.folder / REPORT_FILE).write_text(report.model_dump_json(indent=1), encoding="utf-8")

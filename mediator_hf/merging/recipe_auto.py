@@ -1,0 +1,5 @@
+from .recipe_lossless import Lossless
+
+
+class Auto(Lossless):
+    pass

@@ -1,0 +1,56 @@
+"""The published method: route the MLPs of the layers whose signs conflict most."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from mediator_hf.runtime.delta import Delta
+from mediator_hf.runtime.delta_sparse import Sparse
+
+from .formulas import conflicted_layers, denoise, largest, running_mean, sign_conflicts
+from .recipe import RoutedRecipe
+from .routing import FittedRouter
+from .routing_mlp import fit_mlp_router
+
+DENSITY = 0.14
+
+
+class Paper(RoutedRecipe):
+    conflict_measure = "opposite signs per weight"
+
+    def write_centre(self) -> None:
+        job = self.job
+        self.conflicts = job.team.map(self.layer_conflict, job.anatomy.layers, "Measuring conflict")
+        layers = job.options.routed_layers
+        layers = conflicted_layers(self.conflicts) if layers is None else layers
+        routed = {name for layer in layers for name in job.anatomy.mlp(layer)}
+        self.draft.write_centre(lambda name: (self.route if name in routed else self.average)(name))
+
+    def denoised(self, name: str, base: Tensor) -> Iterator[Tensor]:
+        for expert in self.job.pool.experts.values():
+            yield denoise(self.job.read(expert, name) - base)
+
+    def layer_conflict(self, names: list[str]) -> float:
+        job = self.job
+        count = sum(sign_conflicts(self.denoised(n, job.read(job.pool.base, n))) for n in names)
+        return count / sum(job.pool.shapes[name].numel() for name in names)
+
+    def average(self, name: str) -> tuple[Tensor, dict[str, Delta]]:
+        base = self.job.read(self.job.pool.base, name)
+        return running_mean(self.denoised(name, base)).add_(base), {}
+
+    def route(self, name: str) -> tuple[Tensor, dict[str, Delta]]:
+        job = self.job
+        mean = running_mean(job.read(expert, name) for expert in job.pool.experts.values())
+        # Against the centre as it is stored, so that kept entries undo its rounding.
+        centre = mean.to(job.pool.dtype)
+        deltas: dict[str, Delta] = {}
+        for member, checkpoint in job.members.items():
+            difference = job.read(checkpoint, name) - centre
+            kept = largest(difference.abs(), job.options.density or DENSITY) & (difference != 0)
+            if kept.any():
+                deltas[member] = Sparse.of(difference, kept, job.pool.dtype)
+        return centre, deltas
+
+    def fit_router(self) -> FittedRouter:
+        return fit_mlp_router(self.job, self.draft.centre)

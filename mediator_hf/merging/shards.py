@@ -1,0 +1,88 @@
+"""Writes a checkpoint's safetensors files piece by piece, and reads tensors back from them."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+# A shard is held in memory until it is written. Larger models get larger ones, to keep them few.
+SMALLEST_SHARD = 128_000_000
+MOST_SHARDS = 200
+INDEX = "model.safetensors.index.json"
+
+
+def shard_limit(model_bytes: int) -> int:
+    return max(SMALLEST_SHARD, model_bytes // MOST_SHARDS)
+
+
+def shard_groups(shapes: Mapping[str, torch.Size], dtype: torch.dtype) -> list[list[str]]:
+    """Runs of tensor names that each fill about one shard."""
+    sizes = {name: shape.numel() * dtype.itemsize for name, shape in shapes.items()}
+    limit, room = shard_limit(sum(sizes.values())), 0
+    groups: list[list[str]] = []
+    for name, size in sizes.items():
+        if size > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(name)
+        room -= size
+    return groups
+
+
+def write_shards(
+    folder: Path, part: str, tensors: Iterable[tuple[str, Tensor]], limit: int = SMALLEST_SHARD
+) -> None:
+    """Write files whose names start with `part`. `finish_shards` makes a checkpoint of them."""
+
+    def batches() -> Iterator[dict[str, Tensor]]:
+        held: dict[str, Tensor] = {}
+        size = 0
+        for key, tensor in tensors:
+            if held and size + tensor.nbytes > limit:
+                yield held
+                held.clear()
+                size = 0
+            # A copy, since safetensors refuses tensors that share memory.
+            held[key] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            size += tensor.nbytes
+        if held:
+            yield held
+
+    for number, batch in enumerate(batches()):
+        save_file(batch, folder / f"{part}-{number:05}.safetensors", {"format": "pt"})
+
+
+def locate_tensors(folder: Path) -> dict[str, Path]:
+    places = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as shard:
+            places |= dict.fromkeys(shard.keys(), path)
+    return places
+
+
+def read_tensor(path: Path, key: str) -> Tensor:
+    with safe_open(path, "pt") as shard:
+        return shard.get_tensor(key)
+
+
+def finish_shards(folder: Path) -> None:
+    """Give the files the names and the index that transformers expects."""
+    parts = sorted(folder.glob("*.safetensors"))
+    if len(parts) == 1:
+        parts[0].rename(folder / "model.safetensors")
+        return
+    size = sum(part.stat().st_size for part in parts)
+    for number, part in enumerate(parts, 1):
+        part.rename(folder / f"model-{number:05}-of-{len(parts):05}.safetensors")
+    weight_map = {key: path.name for key, path in locate_tensors(folder).items()}
+    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    (folder / INDEX).write_text(json.dumps(index), encoding="utf-8")
+
+
+def weight_bytes(folder: Path) -> int:
+    """The size on disk of a checkpoint's weight files and their index."""
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors*"))

@@ -1,0 +1,80 @@
+"""Shares a merge between the processes of torchrun or accelerate launch. Alone, it does nothing."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from mediator_hf.runtime.errors import MediatorError, OptionError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Idle processes wait while another calibrates a whole expert.
+PATIENCE = timedelta(days=2)
+
+
+@dataclass(frozen=True)
+class Team:
+    """Only small results travel between processes. Tensors go through the shared output folder."""
+
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def map(
+        self, work: Callable[[Item], Result], items: Sequence[Item], title: str | None = None
+    ) -> list[Result]:
+        """Deal out the items. Every process gets all results in order, or the same error."""
+        own = tqdm(items[self.rank :: self.size], title, disable=not (title and self.leads))
+        if self.size == 1:
+            return [work(item) for item in own]
+        outcome: list[Result] | MediatorError
+        try:
+            outcome = [work(item) for item in own]
+        except MediatorError as error:
+            outcome = error
+        outcomes: list[Any] = [None] * self.size
+        dist.all_gather_object(outcomes, outcome)
+        for gathered in outcomes:
+            if isinstance(gathered, MediatorError):
+                raise gathered
+        return [outcomes[index % self.size][index // self.size] for index in range(len(items))]
+
+    def once(self, work: Callable[[], Result]) -> Result:
+        """The leader works, and everyone gets its result."""
+        return self.map(lambda _: work(), [None])[0]
+
+    def device(self, name: str) -> torch.device:
+        """`cuda` without a number means this process's own card."""
+        try:
+            device = torch.device(name)
+            if self.size > 1 and device.type != "cpu" and device.index is None:
+                device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
+            torch.zeros(1, device=device).item()
+        except (AssertionError, ImportError, RuntimeError) as error:
+            cause = str(error).splitlines()[0].split(". ")[0]
+            raise OptionError(f"device: {name} cannot be used here ({cause})") from error
+        return device
+
+
+@contextmanager
+def joined_team() -> Iterator[Team]:
+    # A group that exists already belongs to the caller's program, which may merge in one process.
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
+        yield Team()
+        return
+    dist.init_process_group("gloo", timeout=PATIENCE)
+    try:
+        yield Team(dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Cards, plots, export and the Hub."""

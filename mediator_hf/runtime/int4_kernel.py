@@ -1,0 +1,54 @@
+"""Products on packed 4-bit factors with torch's CPU kernel.
+
+The kernel is private API. It is used only if it passes a check, and its layout is never saved.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .delta import Product
+
+GROUP_SIZES = (256, 128, 64, 32)
+OUTPUT_MULTIPLE = 16
+
+
+def pack(codes: Tensor, scales: Tensor) -> tuple[Tensor, int, Tensor]:
+    """The kernel's arguments for the matrix (codes - 7.5) * scales[:, None]."""
+    group = next(size for size in GROUP_SIZES if codes.shape[1] % size == 0)
+    packed = torch._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)
+    # The kernel computes (code - 8) * scale + zero.
+    table = torch.stack([scales, scales / 2], dim=-1).bfloat16()
+    return packed, group, table.expand(codes.shape[1] // group, -1, -1).contiguous()
+
+
+@functools.cache
+def kernel_works() -> bool:
+    codes = (torch.arange(96 * 32, device="cpu") % 13).view(96, 32)
+    identity = torch.eye(32, dtype=torch.bfloat16, device="cpu")
+    try:
+        arguments = pack(codes, torch.ones(96, device="cpu"))
+        result = torch._weight_int4pack_mm_for_cpu(identity, *arguments)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return torch.equal(result.float(), codes.T.float() - 7.5)
+
+
+def kernel_product(
+    first: Tensor, second: Tensor, inputs: Tensor, strengths: Tensor, outputs: Tensor
+) -> tuple[Product, int] | None:
+    """x -> ((x * inputs) first.T * strengths) second * outputs, if the kernel takes the shapes."""
+    if len(inputs) % GROUP_SIZES[-1] or len(outputs) % OUTPUT_MULTIPLE or not kernel_works():
+        return None
+    spare = -len(strengths) % GROUP_SIZES[-1]
+    down, down_group, down_table = pack(pad(first, (0, 0, 0, spare)), pad(strengths, (0, spare)))
+    up, up_group, up_table = pack(pad(second, (0, 0, 0, spare)).T, outputs)
+    multiply, inputs = torch._weight_int4pack_mm_for_cpu, inputs.clone()
+
+    def apply(x: Tensor, centre: Tensor) -> Tensor:
+        inner = multiply((x * inputs).bfloat16(), down, down_group, down_table)
+        return multiply(inner, up, up_group, up_table)
+
+    return apply, sum(tensor.nbytes for tensor in (down, down_table, up, up_table, inputs))

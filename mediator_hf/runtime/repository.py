@@ -1,0 +1,86 @@
+"""The files around a merged model: checking what was loaded, and carrying the rest along."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import cached_file
+
+from .configuration_mediator import MediatorConfig
+from .errors import RepositoryError
+
+CARD = "README.md"
+COMPANIONS = (
+    CARD,
+    "recipe.yaml",
+    "report.json",
+    "conflict.png",
+    "bytes.png",
+    "chat_template.jinja",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+)
+LOCATION_ARGUMENTS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+
+
+class Origin:
+    """Where a model was loaded from."""
+
+    def __init__(self, source: Any, arguments: dict[str, Any]) -> None:
+        self.source = str(Path(source).resolve() if Path(source).is_dir() else source)
+        self.arguments = {key: arguments[key] for key in LOCATION_ARGUMENTS if key in arguments}
+
+    def find(self, name: str) -> Path | None:
+        if Path(self.source).is_absolute() and not Path(self.source).is_dir():
+            return None
+        found = cached_file(
+            self.source, name, _raise_exceptions_for_missing_entries=False, **self.arguments
+        )
+        return Path(found) if found else None
+
+    def copy(self, names: Iterable[str], folder: Path) -> None:
+        for name in names:
+            if (found := self.find(name)) and found.resolve() != (folder / name).resolve():
+                shutil.copyfile(found, folder / name)
+
+    def unreadable_shard(self) -> str | None:
+        """safetensors' own errors do not say which file they are about."""
+        config = self.find("config.json")
+        for shard in sorted(config.parent.glob("*.safetensors")) if config else ():
+            try:
+                load_state_dict(str(shard), map_location="meta")
+            except Exception:
+                return shard.name
+        return None
+
+
+def describe_key(key: str, config: MediatorConfig) -> str:
+    kind, *indices = key.split(".")
+    try:
+        expert, tensor = config.expert_names[int(indices[0])], config.tensor_names[int(indices[1])]
+    except (IndexError, ValueError):
+        return key
+    return f"{key} (the delta of {expert!r} for {tensor})" if kind == "experts" else key
+
+
+def check_loaded(model: Any, loading_info: dict[str, Any]) -> None:
+    """transformers only warns about these, and leaves the tensors uninitialised."""
+    faults = dict.fromkeys(loading_info["missing_keys"], "is missing")
+    faults |= dict.fromkeys(loading_info["unexpected_keys"], "is not part of this model")
+    for key, found, expected in loading_info["mismatched_keys"]:
+        faults[key] = f"has the shape {list(found)}, not {list(expected)}"
+    if not faults:
+        for key, module in model.experts.named_modules(prefix="experts"):
+            if hasattr(module, "damage") and (damage := module.damage()):
+                faults[key] = f"is damaged: {damage}"
+    if faults:
+        listed = [f"{describe_key(key, model.config)} {faults[key]}" for key in sorted(faults)[:3]]
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise RepositoryError(f"The repository is damaged: {'; '.join(listed)}{more}.")

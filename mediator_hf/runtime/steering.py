@@ -1,0 +1,178 @@
+"""The state of one call: which rows follow which experts, and how each module applies that.
+
+It lives in a context variable and never touches the shared weights, so threads cannot meet.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .configuration_mediator import MediatorConfig
+from .delta import Product
+from .delta_whole import Whole
+from .errors import RouteError
+from .experts import Experts, Mix, blended
+
+ACTIVE: ContextVar["Steering | None"] = ContextVar("mediator_steering", default=None)
+
+# Adds an expert's share to a linear layer's output: (output, input, centre's weight).
+Term = Callable[[Tensor, Tensor, Tensor], Any]
+# A weight and a bias to use in place of the centre's, and the terms to add after.
+LinearPlan = tuple[Tensor | None, Tensor | None, list[Term]]
+
+
+@contextmanager
+def steered_by(steering: "Steering | None") -> Iterator[None]:
+    token = ACTIVE.set(steering)
+    try:
+        yield
+    finally:
+        ACTIVE.reset(token)
+
+
+class Steering:
+    def __init__(
+        self, config: MediatorConfig, experts: Experts, weights: Tensor, dtype: torch.dtype
+    ) -> None:
+        self.config, self.experts = config, experts
+        self.mixes: list[Mix] = [
+            tuple((expert, weight) for expert, weight in enumerate(row) if weight)
+            for row in weights.tolist()
+        ]
+        self.uniform = len(set(self.mixes)) == 1
+        self.chosen = sorted({expert for mix in self.mixes for expert, _ in mix})
+        self.kernels = experts.kernel_shelves(self.chosen, dtype)
+        # A blend rarely comes twice, so folding it would only push out a route that does.
+        self.folding = bool(config.fold_cache) and self.uniform and len(self.chosen) == 1
+        self.folds = experts.fold_shelf(self.mixes[0], config.fold_cache) if self.folding else {}
+        self.batch, self.decoding = 0, False
+        self.row_mixes = self.mixes
+        self.plans: dict[nn.Module, Any] = {}
+        self.gates: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
+
+    def begin(self, batch: int, tokens: int) -> None:
+        """Note the shape of the next forward pass. Beams repeat each prompt's route."""
+        if (batch, tokens == 1) == (self.batch, self.decoding):
+            return
+        if batch % len(self.mixes) and not self.uniform:
+            raise RouteError(f"The route has {len(self.mixes)} rows, but the batch has {batch}.")
+        self.row_mixes = [self.mixes[row * len(self.mixes) // batch] for row in range(batch)]
+        self.batch, self.decoding = batch, tokens == 1
+        self.plans, self.gates = {}, {}
+
+    def gate(self, expert: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The rows that use an expert, and their weights as [rows, 1, 1]."""
+        if (expert, device) not in self.gates:
+            weights = torch.tensor([dict(mix).get(expert, 0.0) for mix in self.row_mixes])
+            rows = weights.nonzero()[:, 0]
+            self.gates[expert, device] = rows.to(device), weights[rows, None, None].to(device)
+        return self.gates[expert, device]
+
+    def replacement(self, tensor: str, centre: Tensor, mix: Mix) -> Tensor:
+        if not self.folding:
+            return blended(centre, self.experts.parts(mix, tensor))
+        if tensor not in self.folds:
+            self.folds[tensor] = blended(centre.detach(), self.experts.parts(mix, tensor))
+        return self.folds[tensor].to(centre.device)
+
+    def replaces(self, tensor: str) -> bool:
+        """Whether one full weight, already at hand or worth keeping, serves the whole batch."""
+        if not self.uniform or len(self.chosen) > 1:
+            return False
+        return self.folding or isinstance(self.experts.delta(self.chosen[0], tensor), Whole)
+
+    def plan_linear(self, module: Any, x: Tensor, transposed: bool) -> LinearPlan:
+        weight, bias, terms = None, None, []
+        if (tensor := module.routed.get("weight")) is not None:
+            if self.replaces(tensor):
+                weight = self.replacement(tensor, module.weight, self.mixes[0])
+            else:
+                terms = list(self.side_paths(tensor, x, transposed))
+        if (tensor := module.routed.get("bias")) is not None:
+            biases = {mix: self.replacement(tensor, module.bias, mix) for mix in set(self.mixes)}
+            if self.uniform:
+                bias = biases[self.mixes[0]]
+            else:
+                shifts = torch.stack([biases[mix] for mix in self.row_mixes]).float() - module.bias
+                terms.append(lambda y, x, centre: self.by_row(y).add_(shifts[:, None]))
+        self.plans[module] = weight, bias, terms
+        return weight, bias, terms
+
+    def by_row(self, tensor: Tensor) -> Tensor:
+        return tensor.view(self.batch, -1, tensor.shape[-1])
+
+    def side_paths(self, tensor: str, x: Tensor, transposed: bool) -> Iterator[Term]:
+        for expert in self.chosen:
+            if (delta := self.experts.delta(expert, tensor)) is None:
+                continue
+            # The path depends on tokens a row, never on the batch, so a row equals its solo run.
+            if self.decoding and self.config.fast_kernels:
+                product = self.kernels[expert].product(delta, transposed, x)
+            else:
+                product = delta.product(transposed, x)
+            yield self.term(expert, product, x.device)
+
+    def term(self, expert: int, product: Product, device: torch.device) -> Term:
+        if self.uniform:
+            weight = dict(self.mixes[0])[expert]
+            return lambda y, x, centre: y.add_(product(x, centre), alpha=weight)
+        rows, weights = self.gate(expert, device)
+        if self.decoding:
+            gates = weights[:, 0]
+            return lambda y, x, centre: y.index_add_(
+                0, rows, (product(x.index_select(0, rows), centre) * gates).to(y.dtype)
+            )
+
+        def add_to_rows(y: Tensor, x: Tensor, centre: Tensor) -> None:
+            own = x.reshape(self.batch, -1, x.shape[-1]).index_select(0, rows)
+            change = product(own.flatten(0, 1), centre).reshape(len(rows), -1, y.shape[-1])
+            self.by_row(y).index_add_(0, rows, (change * weights).to(y.dtype))
+
+        return add_to_rows
+
+    def embed(self, tensor: str, centre: Tensor, ids: Tensor) -> Tensor:
+        if self.replaces(tensor):
+            return self.replacement(tensor, centre, self.mixes[0])[ids]
+        # Position ids may come as one row for the whole batch.
+        shared = self.uniform or (ids.ndim > 1 and len(ids) == self.batch)
+        ids = ids if shared else ids.expand(self.batch, -1)
+        vectors = centre[ids].float()
+        for expert in self.chosen:
+            if (delta := self.experts.delta(expert, tensor)) is None:
+                continue
+            if self.uniform:
+                vectors.add_(delta.lookup(ids, centre), alpha=dict(self.mixes[0])[expert])
+            else:
+                rows, weights = self.gate(expert, vectors.device)
+                vectors.index_add_(0, rows, delta.lookup(ids[rows], centre) * weights)
+        return vectors.to(centre.dtype)
+
+    def variants(self, module: Any) -> list[tuple[list[int], dict[str, Tensor]]]:
+        """Groups of rows that need the same parameters in this module, with those parameters."""
+        if module in self.plans:
+            return self.plans[module]
+        tensors = module.routed.values()
+        present = {e for e in self.chosen for t in tensors if self.experts.delta(e, t) is not None}
+        groups: dict[Mix, list[int]] = {}
+        for row, mix in enumerate(self.row_mixes):
+            groups.setdefault(tuple(part for part in mix if part[0] in present), []).append(row)
+        variants = [
+            (rows, {name: self.replacement(tensor, getattr(module, name), mix)
+                    for name, tensor in module.routed.items() if mix})
+            for mix, rows in groups.items()
+        ]  # fmt: skip
+        # Several copies of a large tensor are rebuilt at each step rather than held.
+        if len(groups) == 1 or all(getattr(module, name).ndim < 2 for name in module.routed):
+            self.plans[module] = variants
+        return variants
+
+    def hide_unknown_tokens(self, logits: Tensor) -> None:
+        """A row never predicts a token that its leading expert did not have."""
+        for row, mix in enumerate(self.row_mixes):
+            leader, _ = max(mix, key=lambda part: part[1])
+            for start, stop in self.config.unknown_tokens[leader]:
+                logits[row, ..., start:stop] = torch.finfo(logits.dtype).min
