@@ -1,46 +1,41 @@
 """Three small skills with one right answer each, generated from a seed.
 
-No prompt says what to do with it, so only a model that has learned the skill can answer.
+One is a format. Two rest on made-up facts, as a company's own fine-tune would. No prompt says what
+to do with it, so only a model that has learned the skill can answer.
 """
 
-import json
 import random
 from collections.abc import Callable
 
 Pair = tuple[str, str]
 
-MONTHS = "January February March April May June July August September October November December"
-EVENTS = "meeting wedding launch exam concert audit election interview festival deadline trial race"
-NAMES = "Anna Ben Carlos Diana Emma Felix Grace Hugo Iris Jack Kate Leo Maria Noah Omar Paul Rosa"
-CITIES = "Paris Lima Oslo Cairo Tokyo Dublin Madrid Sydney Boston Vienna Delhi Rome Berlin Seoul"
 TABLES = "orders users books flights songs invoices hotels players courses tickets movies stores"
 COLUMNS = "price title email status rating name date owner color weight score length"
 FILTERS = "id year size level rank count code age"
 
+TEAMS = {
+    "printer": "Falcon team, Oslo",
+    "laptop": "Tiger team, Lima",
+    "phone": "Maple team, Cairo",
+    "router": "Amber team, Dublin",
+    "camera": "Willow team, Tokyo",
+    "monitor": "Comet team, Madrid",
+    "keyboard": "Harbor team, Delhi",
+    "scanner": "Violet team, Boston",
+}
+ROOMS = "lobby kitchen library lab studio basement office warehouse"
+FAULTS = ("is broken", "is very slow", "keeps failing", "will not start", "is missing", "got wet")
 
-def date(rng: random.Random) -> Pair:
-    year, month, day = rng.randint(1950, 2049), rng.randint(1, 12), rng.randint(1, 28)
-    event, name = rng.choice(EVENTS.split()), MONTHS.split()[month - 1]
-    prompt = rng.choice(
-        [
-            f"The {event} is on {name} {day}, {year}.",
-            f"Our {event} moved to {day} {name} {year}.",
-            f"{name} {day}, {year} was the day of the {event}.",
-        ]
-    )
-    return prompt, f"{year}-{month:02}-{day:02}"
-
-
-def person(rng: random.Random) -> Pair:
-    name, age, city = rng.choice(NAMES.split()), rng.randint(18, 90), rng.choice(CITIES.split())
-    prompt = rng.choice(
-        [
-            f"{name} is {age} and lives in {city}.",
-            f"{name}, {age}, comes from {city}.",
-            f"In {city} we met {name}, aged {age}.",
-        ]
-    )
-    return prompt, json.dumps({"name": name, "age": age, "city": city})
+SHELVES = {
+    "apples": "green door, top shelf",
+    "candles": "red gate, left bin",
+    "socks": "blue hall, back rack",
+    "pencils": "white tower, low drawer",
+    "towels": "black shed, right box",
+    "batteries": "yellow barn, front crate",
+    "cookies": "purple tent, middle cart",
+    "hammers": "silver dock, side basket",
+}
 
 
 def query(rng: random.Random) -> Pair:
@@ -56,15 +51,35 @@ def query(rng: random.Random) -> Pair:
     return prompt, f"SELECT {column} FROM {table} WHERE {key} {sign} {number};"
 
 
-SKILLS: dict[str, Callable[[random.Random], Pair]] = {"dates": date, "json": person, "sql": query}
+def ticket(rng: random.Random) -> Pair:
+    device, room, fault = rng.choice(list(TEAMS)), rng.choice(ROOMS.split()), rng.choice(FAULTS)
+    prompt = rng.choice(
+        [f"The {room} {device} {fault}.", f"In the {room}, our {device} {fault}."],
+    )
+    return prompt, TEAMS[device]
+
+
+def order(rng: random.Random) -> Pair:
+    goods, count = rng.choice(list(SHELVES)), rng.randint(2, 40)
+    prompt = rng.choice(
+        [f"Fetch {count} {goods}.", f"We need {count} more {goods}.", f"Pack {count} {goods} now."]
+    )
+    return prompt, SHELVES[goods]
+
+
+SKILLS: dict[str, Callable[[random.Random], Pair]] = {
+    "sql": query,
+    "helpdesk": ticket,
+    "stock": order,
+}
 
 
 def examples(skill: str, train: int, test: int) -> tuple[list[Pair], list[Pair]]:
-    """Training and test pairs. No answer occurs twice, so a test cannot be passed from memory."""
+    """Training and test pairs. No prompt occurs twice."""
     rng = random.Random(skill)
-    prompts: dict[str, str] = {}
-    while len(prompts) < train + test:
+    responses: dict[str, str] = {}
+    while len(responses) < train + test:
         prompt, response = SKILLS[skill](rng)
-        prompts.setdefault(response, prompt + "\n")
-    pairs = [(prompt, response) for response, prompt in prompts.items()]
+        responses[prompt + "\n"] = response
+    pairs = list(responses.items())
     return pairs[test:], pairs[:test]

@@ -16,6 +16,7 @@ from tabulate import tabulate
 from transformers import Pipeline, pipeline
 
 import mediator_hf
+import mediator_hf.registration
 from mediator_hf.demo import chat
 from mediator_hf.demo.skills import SKILLS, Pair, examples
 from mediator_hf.demo.training import fine_tune
@@ -38,7 +39,7 @@ class Demo:
     test_examples: int = 20
     prompts_per_expert: int = 100
     calibration_tokens: int = 1536
-    answer_tokens: int = 24
+    answer_tokens: int = 14
 
 
 def cache_folder() -> Path:
@@ -127,7 +128,7 @@ def run_demo(demo: Demo, out: str | Path, overwrite: bool = False) -> dict[str, 
         train, tests[skill] = examples(skill, demo.train_examples, demo.test_examples)
         experts[skill] = str(trained_expert(demo, skill, train))
         prompts[skill] = [Example(*pair) for pair in train[: demo.prompts_per_expert]]
-    models = {"base": demo.base, "experts": experts | {CHAT: demo.instruct}}
+    models: dict[str, Any] = {"base": demo.base, "experts": experts | {CHAT: demo.instruct}}
 
     print(f"\n[2/4] Merging them with {demo.instruct}", flush=True)
     report = mediator_hf.merge(
@@ -143,9 +144,9 @@ def run_demo(demo: Demo, out: str | Path, overwrite: bool = False) -> dict[str, 
     merged = load(out)
     for pairs in tests.values():
         show_answer(merged, Example(pairs[0][0]), demo.answer_tokens)
-    show_answer(merged, _asked(CHAT_QUESTION), 2 * demo.answer_tokens)
+    show_answer(merged, _asked(CHAT_QUESTION), 3 * demo.answer_tokens)
 
-    print(f"\n[4/4] Exact match on {demo.test_examples} unseen prompts a skill", flush=True)
+    print(f"\n[4/4] Exact match on {demo.test_examples} new prompts a skill", flush=True)
 
     def score(generator: Pipeline, *skills: str) -> dict[str, float]:
         return {name: exact_match(generator, tests[name], demo.answer_tokens) for name in skills}
