@@ -14,6 +14,7 @@ from mediator_hf.checkpoints import Checkpoint, open_pool
 from mediator_hf.options import BASE_NAME, load_options
 from mediator_hf.prompts import load_prompts
 from mediator_hf.publishing.card import write_card
+from mediator_hf.publishing.chat_templates import write_chat_templates
 from mediator_hf.publishing.hub import check_can_push, push_folder
 from mediator_hf.staging import check_destination, check_free_disk, staged
 
@@ -101,6 +102,7 @@ def _run_recipe(job: Job) -> Report:
 def _write_companions(job: Job, report: Report) -> None:
     job.pool.tokenizer.save_pretrained(job.folder)
     job.pool.generation_config.save_pretrained(job.folder)
+    write_chat_templates(job.folder, job.pool)
     sources = {entry.name: entry.source for entry in [report.base, *report.experts]}
     recipe = yaml.safe_dump(job.options.published(sources), sort_keys=False)
     (job.folder / RECIPE_FILE).write_text(recipe, encoding="utf-8")

@@ -1,7 +1,9 @@
 """The files around a merged model: checking what was loaded, and carrying the rest along."""
 
+import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,9 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
 from .configuration_mediator import MediatorConfig
-from .errors import RepositoryError
+from .errors import MediatorError, RepositoryError
 
+INDEX = "model.safetensors.index.json"
 CARD = "README.md"
 COMPANIONS = (
     CARD,
@@ -19,6 +22,7 @@ COMPANIONS = (
     "conflict.png",
     "bytes.png",
     "chat_template.jinja",
+    "expert_chat_templates.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -50,15 +54,56 @@ class Origin:
             if (found := self.find(name)) and found.resolve() != (folder / name).resolve():
                 shutil.copyfile(found, folder / name)
 
-    def unreadable_shard(self) -> str | None:
-        """safetensors' own errors do not say which file they are about."""
-        config = self.find("config.json")
-        for shard in sorted(config.parent.glob("*.safetensors")) if config else ():
+    def check_json(self, name: str) -> Any:
+        """The contents of a file that must be there. transformers would do without some."""
+        if (path := self.find(name)) is None:
+            raise RepositoryError(f"The repository is damaged: {name} is missing.")
+        try:
+            return json.loads(path.read_bytes())
+        except ValueError as error:
+            raise RepositoryError(f"The repository is damaged: {name}: {error}") from error
+
+    def check_weight_files(self) -> None:
+        """Look only at what is already on this machine: nothing is downloaded to explain."""
+        local = Origin(self.source, self.arguments | {"local_files_only": True})
+        try:
+            config = local.find("config.json")
+        except (OSError, ValueError):
+            config = None
+        if config is None:
+            return
+        shards = sorted(config.parent.glob("*.safetensors"))
+        if (config.parent / INDEX).exists() or any("-of-" in shard.name for shard in shards):
+            index = local.check_json(INDEX)
+            if not isinstance(index, dict) or not {"metadata", "weight_map"} <= index.keys():
+                raise RepositoryError(f"The repository is damaged: {INDEX} lists no tensors.")
+        for shard in shards:
             try:
                 load_state_dict(str(shard), map_location="meta")
-            except Exception:
-                return shard.name
-        return None
+            except Exception as error:
+                raise RepositoryError(f"{shard.name} is truncated or damaged: {error}") from error
+
+    @contextmanager
+    def naming_damage(self) -> Iterator[None]:
+        """The errors of json and safetensors do not say which file they are about."""
+        try:
+            yield
+        except MediatorError:
+            raise
+        except Exception as error:
+            self.check_weight_files()
+            if isinstance(error, OSError):
+                raise RepositoryError(str(error)) from error
+            raise
+
+
+@contextmanager
+def reading_config(field: str) -> Iterator[None]:
+    """Around code that builds modules from a field of the config."""
+    try:
+        yield
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise RepositoryError(f"config.json: {field} does not fit this model: {error!r}") from error
 
 
 def describe_key(key: str, config: MediatorConfig) -> str:
@@ -80,6 +125,9 @@ def check_loaded(model: Any, loading_info: dict[str, Any]) -> None:
         for key, module in model.experts.named_modules(prefix="experts"):
             if hasattr(module, "damage") and (damage := module.damage()):
                 faults[key] = f"is damaged: {damage}"
+        for key, buffer in model.router.named_buffers("router") if model.router else ():
+            if buffer.isnan().any():
+                faults[key] = "holds NaN"
     if faults:
         listed = [f"{describe_key(key, model.config)} {faults[key]}" for key in sorted(faults)[:3]]
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
