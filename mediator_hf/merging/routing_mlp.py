@@ -26,7 +26,7 @@ ROUND_STEPS, MOST_ROUNDS, CONVERGED = 50, 60, 1e-3
 
 
 def train_head(features: Tensor, labels: Tensor, classes: int, seed: int) -> dict[str, Tensor]:
-    """The router's buffers. Standardising only helps training, and is folded into the first layer."""
+    """The router's buffers. Standardising helps training, and is folded into the first layer."""
     mean, deviation = features.mean(0), features.std(0, correction=0).clamp(min=1e-6)
     inputs = (features - mean) / deviation
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -62,7 +62,8 @@ def fit_mlp_router(
         "layers": min(layers, len(job.anatomy.layers)),
         "window": context_length(job, WINDOW),
         "frames": [],
-        "padding": [],
+        # generate() masks padding by itself when it is given no attention mask.
+        "padding": sorted({job.pool.generation_config.pad_token_id} - {None}),
         "lead": [],
         "width": WIDTH,
         "confidence": confidence,

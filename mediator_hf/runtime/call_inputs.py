@@ -1,12 +1,14 @@
 """Finds the prompts and the cache among a call's arguments."""
 
+import copy
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
 
 from .errors import RouteError
-from .routes import Route
 
 IGNORED_LABEL = -100
 
@@ -17,10 +19,34 @@ def cache_in(values: Any) -> Any:
     return next((cache for cache in caches if cache is not None), None)
 
 
-def stamp(cache: Any, route: Route) -> None:
-    """Leave the route on a cache, for whoever continues from it."""
-    if cache is not None:
-        cache.mediator_route = route
+def named_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call to generate(), all by name."""
+    if not args:
+        return kwargs
+    bound = inspect.signature(GenerationMixin.generate).bind(None, *args, **kwargs).arguments
+    del bound["self"]
+    rest = bound.pop("kwargs", {})
+    return bound | rest
+
+
+def setting(name: str, kwargs: dict[str, Any], default: GenerationConfig) -> Any:
+    """The value that generate() will use: its argument, else its config's, else the model's."""
+    if name in kwargs:
+        return kwargs[name]
+    value = getattr(kwargs.get("generation_config"), name, None)
+    return getattr(default, name, None) if value is None else value
+
+
+def with_settings(kwargs: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Add to the arguments of generate(), which warns of settings given beside a config."""
+    if kwargs.get("generation_config") is None:
+        return kwargs | settings
+    config = copy.deepcopy(kwargs["generation_config"])
+    # None in a config means "the model's default", so that one stays an argument.
+    plain = {name: value for name, value in settings.items() if value is not None}
+    arguments = config.update(**plain) | dict.fromkeys(settings.keys() - plain.keys())
+    others = {name: value for name, value in kwargs.items() if name not in settings}
+    return others | arguments | {"generation_config": config}
 
 
 def token_mask(input_ids: Tensor, attention_mask: Any) -> Tensor:
@@ -30,7 +56,14 @@ def token_mask(input_ids: Tensor, attention_mask: Any) -> Tensor:
         return torch.ones_like(input_ids, dtype=torch.bool)
     if not isinstance(attention_mask, Tensor) or attention_mask.ndim != 2:
         raise RouteError("Routing needs a 2-D attention_mask. Pass one, or pass route=.")
-    return attention_mask[:, : input_ids.shape[1]].bool().to(input_ids.device)
+    # A static cache's mask runs on past the prompt.
+    mask = attention_mask[:, : input_ids.shape[1]]
+    if mask.shape != input_ids.shape:
+        raise RouteError(
+            f"attention_mask has the shape {list(attention_mask.shape)}, but input_ids has "
+            f"{list(input_ids.shape)}."
+        )
+    return mask.bool().to(input_ids.device)
 
 
 def unpadded(input_ids: Tensor, attention_mask: Any) -> list[list[int]]:

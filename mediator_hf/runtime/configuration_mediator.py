@@ -5,9 +5,13 @@ from typing import Any, ClassVar
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
+from .config_checks import Check, distinct, list_of, require, whole_number
 from .errors import OptionError, RepositoryError, RouteError
 
 FORMAT_VERSION = 1
+
+# The fields that users may override when loading.
+SETTINGS = ("top_k", "temperature", "fold_cache", "fast_kernels", "deltas_on_host")
 
 # Tools look for these on the top-level config.
 MIRRORED_FIELDS = (
@@ -88,16 +92,48 @@ class MediatorConfig(PreTrainedConfig):
         """Check the fields that users override, which transformers sets after construction."""
         if type(self.top_k) is not int or self.top_k < 1:
             raise RouteError(f"top_k must be a whole number of at least 1, not {self.top_k!r}.")
-        if type(self.temperature) not in (int, float) or not 0 < self.temperature < math.inf:
+        if not isinstance(self.temperature, int | float) or not 0 < self.temperature < math.inf:
             raise RouteError(f"temperature must be a number above 0, not {self.temperature!r}.")
         if not isinstance(self.fold_cache, int) or self.fold_cache < 0:
             raise OptionError(f"fold_cache must be a number of routes, not {self.fold_cache!r}.")
+        for name in ("fast_kernels", "deltas_on_host"):
+            if getattr(self, name) not in (True, False):
+                raise OptionError(f"{name} must be True or False, not {getattr(self, name)!r}.")
 
     def check_layout(self) -> None:
-        if self.text_config is None or self.fallback not in self.expert_names:
-            raise RepositoryError("config.json lacks text_config, expert_names or the fallback.")
-        for field in ("deltas", "end_tokens", "unknown_tokens"):
-            if len(getattr(self, field)) != len(self.expert_names):
-                raise RepositoryError(f"config.json: {field} needs one entry for each expert.")
-        if any(len(specs) != len(self.tensor_names) for specs in self.deltas):
-            raise RepositoryError("config.json: deltas needs one entry for each tensor.")
+        """Check the fields that a merge wrote."""
+        if not isinstance(self.text_config, PreTrainedConfig):
+            raise RepositoryError("config.json lacks text_config.")
+        experts, vocabulary = self.expert_names, self.text_config.get_text_config().vocab_size
+        is_name, is_token = lambda name: isinstance(name, str), whole_number(0, vocabulary - 1)
+
+        def for_each_expert(check: Check) -> Check:
+            return list_of(check, len(experts))
+
+        require("expert_names", experts, distinct(is_name), "a list of different names")
+        require("fallback", self.fallback, lambda name: name in experts, "one of expert_names")
+        require("tensor_names", self.tensor_names, distinct(is_name), "a list of different names")
+        specs = list_of(lambda spec: spec is None or is_name(spec), len(self.tensor_names))
+        require("deltas", self.deltas, for_each_expert(specs), "one entry per expert and tensor")
+        ends = for_each_expert(list_of(whole_number(0)))
+        require("end_tokens", self.end_tokens, ends, "a list of token ids for each expert")
+        spans = for_each_expert(list_of(list_of(whole_number(0, vocabulary), 2)))
+        require("unknown_tokens", self.unknown_tokens, spans, "a list of ranges for each expert")
+        if self.router is None:
+            return
+        require("router", self.router, lambda value: isinstance(value, dict), "an object or null")
+        runs = list_of(lambda run: list_of(is_token)(run) and len(run) > 0)
+
+        def is_frame(frame: Any) -> bool:
+            sides = ("openings", "closings")
+            return isinstance(frame, dict) and all(runs(frame.get(side)) for side in sides)
+
+        for key, check, wanted in (
+            ("layers", whole_number(1), "a number of layers"),
+            ("window", whole_number(1), "a number of tokens"),
+            ("classes", distinct(whole_number(0, len(experts) - 1)), "indices of experts"),
+            ("frames", list_of(is_frame), "a list of openings and closings"),
+            ("padding", list_of(whole_number(0)), "a list of token ids"),
+            ("lead", list_of(is_token), "a list of token ids"),
+        ):
+            require(f"router.{key}", self.router.get(key), check, wanted)

@@ -41,7 +41,7 @@ class Delta(Pinned):
         self.width = shape[-1] if shape else 1
         self.height = math.prod(shape[:-1])
         for name, (buffer_shape, buffer_dtype) in self.layout().items():
-            buffer = stored[name] if stored else torch.empty(buffer_shape, dtype=buffer_dtype)
+            buffer = stored[name] if stored else torch.zeros(buffer_shape, dtype=buffer_dtype)
             self.register_buffer(name, buffer.contiguous())
 
     @staticmethod

@@ -96,7 +96,7 @@ class Experts(nn.ModuleList):
                     if spec is not None:
                         shape = backbone.get_parameter(name).shape
                         deltas[str(index)] = Delta.from_spec(spec, shape)
-                except (AttributeError, KeyError, RuntimeError, ValueError) as error:
+                except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
                     raise RepositoryError(
                         f"config.json describes a delta that cannot exist: {spec!r} for {name}."
                     ) from error

@@ -1,6 +1,5 @@
 """A stock causal language model, steered for each prompt by the experts that a router picks."""
 
-import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,19 +10,20 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, GenerationMixin, PreTrainedModel
 
-from .call_inputs import cache_in, prompt_mask, stamp, unpadded
-from .configuration_mediator import MediatorConfig
+from .cached_route import stamp, stamped_route
+from .call_inputs import cache_in, named_arguments, prompt_mask, setting, unpadded, with_settings
+from .configuration_mediator import SETTINGS, MediatorConfig
 from .early_exit import allow_exit, states_after
-from .errors import MediatorError, OptionError, RepositoryError, RouteError
+from .errors import OptionError, RouteError
 from .experts import Experts
-from .repository import CARD, COMPANIONS, Origin, check_loaded
+from .repository import CARD, COMPANIONS, Origin, check_loaded, reading_config
 from .router import Router
 from .router_gaussian import GaussianRouter
 from .router_mlp import MlpRouter
 from .routes import Route, RouteRequest, resolve_route
 from .steered_modules import install_steering
 from .steering import Steering, steered_by
-from .stopping import stopping_arguments
+from .stopping import mend_padding, stopping_arguments
 
 # Importing a router registers it, and makes transformers ship its file.
 ROUTERS = (GaussianRouter, MlpRouter)
@@ -53,12 +53,14 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             config.text_config, dtype=torch.get_default_dtype()
         )
         self.experts = Experts(config, self.backbone)
-        install_steering(self.backbone, config)
+        with reading_config("tensor_names"):
+            install_steering(self.backbone, config)
         self.router: Router | None = None
         if config.router is not None:
-            self.router = Router.kinds[config.router["kind"]](config.router, config.hidden_size)
-            # In a tuple, so that torch does not register the layer a second time.
-            self.router_exit = (allow_exit(self.backbone, config.router["layers"]),)
+            with reading_config("router"):
+                self.router = Router.kinds[config.router["kind"]](config.router, config.hidden_size)
+                # In a tuple, so that torch does not register the layer a second time.
+                self.router_exit = (allow_exit(self.backbone, config.router["layers"]),)
         self.origin: Origin | None = None
         self.post_init()
 
@@ -132,24 +134,28 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         attention_mask: Any,
         cache: Any,
         labels: Tensor | None = None,
+        repeats: int = 1,
     ) -> Route:
-        """The caller's route; else the one that filled the cache; else the router's."""
+        """The caller's route; else the one that filled the cache; else the router's. The result
+        has `repeats` rows for each prompt, as beams do."""
+        if not isinstance(inputs, Tensor) or inputs.ndim < 2:
+            raise RouteError("input_ids must be a tensor with the shape [batch, tokens].")
         if inputs.numel() == 0:
             raise RouteError(
                 "The prompt is empty. Give at least one token, such as the start token."
             )
+        names = list(self.config.expert_names)
         if request is not None:
-            return resolve_route(request, self.config.expert_names, len(inputs))
-        # A stamp outlives reset(), so it counts only on a cache that holds something.
-        if cache is not None and cache.get_seq_length() > 0:
-            if not hasattr(cache, "mediator_route"):
-                raise RouteError("This cache was not filled by a Mediator model. Pass route=.")
-            return cache.mediator_route
-        if inputs.is_floating_point():
+            route = resolve_route(request, names, len(inputs))
+        elif (stamped := stamped_route(cache, names, len(inputs) * repeats)) is not None:
+            return stamped
+        elif inputs.is_floating_point():
             raise RouteError("inputs_embeds cannot be routed. Pass route=.")
-        if labels is not None:
-            attention_mask = prompt_mask(inputs, attention_mask, labels)
-        return self.route(inputs, attention_mask)
+        elif labels is not None:
+            route = self.route(inputs, prompt_mask(inputs, attention_mask, labels))
+        else:
+            route = self.route(inputs, attention_mask)
+        return route.repeated(repeats)
 
     def forward(
         self,
@@ -179,53 +185,37 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             )
         if labels is not None and any(self.config.unknown_tokens):
             # The backbone's loss saw tokens that have since been hidden.
-            output.loss = self.backbone.loss_function(output.logits, labels, self.config.vocab_size)
+            extras = {k: kwargs[k] for k in ("num_items_in_batch", "shift_labels") if k in kwargs}
+            output.loss = self.backbone.loss_function(
+                output.logits, labels, self.config.vocab_size, **extras
+            )
         stamp(cache_in(output), chosen)
         return output.to_tuple() if return_dict is False else output
 
-    def generate(
-        self,
-        inputs: Tensor | None = None,
-        generation_config: GenerationConfig | None = None,
-        *,
-        route: RouteRequest | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Route once, then run the backbone's own generate()."""
-        if kwargs.get("cache_implementation") == "paged":
+    def generate(self, *args: Any, route: RouteRequest | None = None, **kwargs: Any) -> Any:
+        """Route once, then run the backbone's own generate(), which takes the other arguments."""
+        kwargs, default = named_arguments(args, kwargs), self.generation_config
+        if setting("cache_implementation", kwargs, default) == "paged":
             self.init_continuous_batching()
-        given = (inputs, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+        given = (kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))
         prompts = next((value for value in given if value is not None), None)
         if prompts is None:
             # Generation from the start token alone.
             prompts, route = torch.zeros(1, 1), self.config.fallback if route is None else route
-        chosen = self._choose_route(route, prompts, kwargs.get("attention_mask"), cache_in(kwargs))
-        kwargs["generation_config"] = generation_config
-        # Compiled graphs cannot see the steering.
-        settings = {"disable_compile": True} | self._stopping(chosen, prompts, kwargs)
-        if generation_config is not None:
-            kwargs["generation_config"] = copy.deepcopy(generation_config)
-            # None in a config means "the model's default", so that one stays an argument.
-            plain = {key: value for key, value in settings.items() if value is not None}
-            unused = kwargs["generation_config"].update(**plain)
-            settings = unused | dict.fromkeys(settings.keys() - plain.keys())
-        with self._running(chosen):
-            output = self.backbone.generate(inputs, **kwargs | settings)
-        stamp(cache_in(kwargs if isinstance(output, Tensor) else output), chosen)
-        return output
-
-    def _stopping(self, route: Route, prompts: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Each row ends where its leading expert would, unless the caller chose the end tokens."""
-        wanted = getattr(kwargs["generation_config"], "eos_token_id", None)
-        wanted = self.generation_config.eos_token_id if wanted is None else wanted
-        ends = self.config.end_tokens
-        if "eos_token_id" in kwargs or wanted is None or not all(ends):
-            return {}
-        if set(torch.as_tensor(wanted).flatten().tolist()) != set().union(*ends):
-            return {}
-        row_ends = [list(ends[expert]) for expert in route.weights.argmax(-1).tolist()]
+        counts = (setting(name, kwargs, default) for name in ("num_beams", "num_return_sequences"))
+        repeats, cache = max(count or 1 for count in counts), cache_in(kwargs)
+        chosen = self._choose_route(
+            route, prompts, kwargs.get("attention_mask"), cache, None, repeats
+        )
         length = 0 if prompts.ndim == 3 else prompts.shape[1]
-        return stopping_arguments(row_ends, self.generation_config, kwargs, length)
+        stopping = stopping_arguments(self.config.end_tokens, chosen, length, kwargs, default)
+        stamp(cache, chosen)
+        with self._running(chosen):
+            # Compiled graphs cannot see the steering.
+            settings = stopping | {"disable_compile": True}
+            output = self.backbone.generate(**with_settings(kwargs, settings))
+        stamp(cache_in(output) if isinstance(output, dict) else cache, chosen)
+        return mend_padding(output, stopping)
 
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return self.backbone.prepare_inputs_for_generation(*args, **kwargs)
@@ -242,23 +232,19 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             raise OptionError(
                 "offload_buffers=True would put the deltas out of reach. Leave it out."
             )
+        # transformers would hand top_k and temperature to sampling as well.
+        settings = {name: kwargs.pop(name) for name in SETTINGS if name in kwargs}
         origin = Origin(pretrained_model_name_or_path, kwargs)
         wants_info = kwargs.get("output_loading_info")
         kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        try:
+        with origin.naming_damage():
             model, info = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
-        except MediatorError:
-            raise
-        except OSError as error:
-            raise RepositoryError(str(error)) from error
-        except Exception as error:
-            if (shard := origin.unreadable_shard()) is None:
-                raise
-            raise RepositoryError(f"{shard} is truncated or damaged: {error}") from error
-        if kwargs.get("generation_config") is None and not origin.find("generation_config.json"):
-            raise RepositoryError("The repository is damaged: generation_config.json is missing.")
+        if kwargs.get("generation_config") is None:
+            origin.check_json("generation_config.json")
         check_loaded(model, info)
-        model.origin = origin
+        model.config.update(settings)
+        model.config.check_settings()
+        model.origin, model.experts.on_host = origin, model.config.deltas_on_host
         if model.config.deltas_on_host:
             model.experts.cpu()
         return (model, info) if wants_info else model

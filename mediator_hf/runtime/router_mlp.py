@@ -22,6 +22,7 @@ class MlpRouter(Router):
     def __init__(self, settings: dict[str, Any], hidden_size: int) -> None:
         super().__init__(settings, hidden_size)
         width, classes = settings["width"], len(settings["classes"])
+        self.confidence = float(settings["confidence"])
         self.allocate(
             hidden_weight=(width, hidden_size),
             hidden_bias=(width,),
@@ -39,5 +40,5 @@ class MlpRouter(Router):
         logits = linear(hidden, self.output_weight, self.output_bias).cpu()
         probabilities = self.spread(logits.softmax(-1), fallback)
         weights = self.spread(top_k_blend(logits, top_k, temperature), fallback)
-        unsure = probabilities.amax(-1, keepdim=True) < self.settings["confidence"]
+        unsure = probabilities.amax(-1, keepdim=True) < self.confidence
         return torch.where(unsure, fallback, weights), probabilities

@@ -25,6 +25,13 @@ class Route:
         """The expert with the most weight in each row."""
         return [self.names[index] for index in self.weights.argmax(-1).tolist()]
 
+    def repeated(self, repeats: int) -> "Route":
+        """Each row `repeats` times over, as beams and return sequences lay them out."""
+        if repeats == 1:
+            return self
+        tables = (self.weights, self.probabilities)
+        return Route(self.names, *(table.repeat_interleave(repeats, dim=0) for table in tables))
+
 
 RowRequest = str | Mapping[str, float]
 RouteRequest = Route | RowRequest | Sequence[RowRequest]
@@ -60,7 +67,7 @@ def resolve_route(request: RouteRequest, names: list[str], batch: int) -> Route:
     rows: Sequence[RowRequest]
     # By its fields: a Route may come from another copy of this code, loaded from a repository.
     if hasattr(request, "names") and hasattr(request, "weights"):
-        if request.weights.ndim != 2 or request.weights.shape[1] != len(request.names):
+        if getattr(request.weights, "shape", ())[1:] != (len(request.names),):
             raise RouteError("A Route's weights must have the shape [batch, len(names)].")
         rows = [dict(zip(request.names, row, strict=True)) for row in request.weights.tolist()]
         rows = rows * batch if len(rows) == 1 else rows

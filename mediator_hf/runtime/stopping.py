@@ -1,5 +1,6 @@
 """Stops each row of a batch at its own expert's end tokens."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from transformers import (
     StoppingCriteria,
     StoppingCriteriaList,
 )
+
+from .call_inputs import setting
+from .routes import Route
 
 
 def for_each_sequence(table: Tensor, input_ids: Tensor) -> Tensor:
@@ -38,26 +42,42 @@ class RowMinimumLength(LogitsProcessor):
 
 
 def stopping_arguments(
-    row_ends: list[list[int]], default: GenerationConfig, kwargs: dict[str, Any], prompt_length: int
+    end_tokens: Sequence[Sequence[int]],
+    route: Route,
+    prompt_length: int,
+    kwargs: dict[str, Any],
+    default: GenerationConfig,
 ) -> dict[str, Any]:
-    """Arguments for generate() that end row i at row_ends[i]."""
-
-    def setting(name: str) -> Any:
-        values = (kwargs.get(name), getattr(kwargs.get("generation_config"), name, None))
-        return next((value for value in values if value is not None), getattr(default, name))
-
+    """Arguments for generate() that end each row where its leading expert would, unless the
+    caller chose the end tokens."""
+    wanted = setting("eos_token_id", kwargs, default)
+    if "eos_token_id" in kwargs or wanted is None or not all(end_tokens):
+        return {}
+    if set(torch.as_tensor(wanted).flatten().tolist()) != set().union(*end_tokens):
+        return {}
+    row_ends = [list(end_tokens[expert]) for expert in route.weights.argmax(-1).tolist()]
     shared = [token for token in row_ends[0] if all(token in ends for ends in row_ends)]
     arguments: dict[str, Any] = {"eos_token_id": shared or None}
     if all(len(ends) == len(shared) for ends in row_ends):
         return arguments
     widest = max(map(len, row_ends))
     table = torch.tensor([ends + ends[:1] * (widest - len(ends)) for ends in row_ends])
-    if setting("pad_token_id") is None:
-        arguments["pad_token_id"] = row_ends[0][0]
+    padding = setting("pad_token_id", kwargs, default)
+    arguments["pad_token_id"] = row_ends[0][0] if padding is None else padding
     criteria = [*(kwargs.get("stopping_criteria") or ()), RowEndTokens(table)]
     arguments["stopping_criteria"] = StoppingCriteriaList(criteria)
-    new_tokens = setting("min_new_tokens")
-    if shortest := setting("min_length") if new_tokens is None else prompt_length + new_tokens:
+    shortest = setting("min_length", kwargs, default)
+    if (new_tokens := setting("min_new_tokens", kwargs, default)) is not None:
+        shortest = prompt_length + new_tokens
+    if shortest:
         processors = [*(kwargs.get("logits_processor") or ()), RowMinimumLength(table, shortest)]
         arguments["logits_processor"] = LogitsProcessorList(processors)
     return arguments
+
+
+def mend_padding(output: Any, arguments: dict[str, Any]) -> Any:
+    """Beam search pads with -1 when the rows share no end token."""
+    if "pad_token_id" in arguments:
+        sequences = output if isinstance(output, Tensor) else output.sequences
+        sequences.masked_fill_(sequences == -1, arguments["pad_token_id"])
+    return output
