@@ -51,7 +51,7 @@ class Judge:
     def _reference(self, expert: str) -> tuple[Passages, Tensor, float]:
         job, path = self.job, self.job.scratch / f"{expert}.held-out"
         if not path.exists():
-            checkpoint, (_, samples) = job.members[expert], split_samples(job.samples[expert])
+            checkpoint, (_, samples) = job.members[expert], split_samples(job, expert)
             tokens = round(job.options.calibration_tokens * HELD_OUT_SHARE)
             held_out = passages(job, checkpoint, samples, tokens)
             teacher = self._logits(expert, checkpoint.read, held_out)

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from mediator_hf.checkpoints import Checkpoint
 from mediator_hf.prompts import Sample
 
+from .everyday import everyday_samples
 from .job import Job
 from .routing import context_length
 from .streaming import streamed_model
@@ -114,7 +115,8 @@ def passages(job: Job, expert: Checkpoint, samples: Iterable[Sample], tokens: in
     )
 
 
-def split_samples(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+def split_samples(job: Job, member: str) -> tuple[list[Sample], list[Sample]]:
     """Those to calibrate on, and those held out to measure the result."""
+    samples = job.samples.get(member) or everyday_samples(job, member)
     held_out = max(1, len(samples) // 4)
     return samples[:-held_out], samples[-held_out:]

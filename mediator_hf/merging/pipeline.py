@@ -52,7 +52,7 @@ def merge(
         inputs = [*chosen.inputs(), *([recipe_file] if recipe_file else [])]
         team.once(lambda: check_destination(out, inputs, overwrite))
         if push_to_hub:
-            team.once(lambda: check_can_push(push_to_hub))
+            team.once(lambda: check_can_push(push_to_hub, private))
         surveyed, examples = checked_survey(chosen), load_prompts(chosen)
         team.once(lambda: check_free_disk(out, estimate(chosen, surveyed).disk_bytes))
         pool = open_pool(surveyed, allow_distant=chosen.allow_distant)

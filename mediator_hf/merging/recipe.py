@@ -39,6 +39,9 @@ class RoutedRecipe:
 
     def run(self, report: Report) -> None:
         job, draft = self.job, self.draft
+        # The base's end tokens count only if it is a member.
+        ends = {token for member in job.members.values() for token in member.end_tokens}
+        job.pool.generation_config.eos_token_id = sorted(ends) or None
         with job.timed("centre"):
             self.write_centre()
         router, temperature = None, 1.0

@@ -1,5 +1,163 @@
-from .recipe_lossless import Lossless
+"""The default recipe: conflict measured by its effect, and a budget spent where it helps most."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from statistics import fmean
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from mediator_hf.options import BASE_NAME
+from mediator_hf.runtime.delta import Delta
+from mediator_hf.runtime.errors import OptionError
+
+from .calibration import Calibration
+from .centres import centre_mix
+from .encoders import ENTRY_BYTES, Encoder
+from .job import Job
+from .passages import passages, split_samples
+from .planner import Offer, plan, worthwhile
+from .recipe import RoutedRecipe
+from .routing import FittedRouter
+from .routing_gaussian import fit_gaussian_router
+from .sensitivity import Sensitivity, as_matrix
+from .streaming import streamed_model
+
+# A further 1% of the model's size must buy an expert this many points of fidelity.
+LEAST_POINTS = 0.05
+# No delta is fitted to more than this many times the budget's share of its tensor.
+LARGEST_SHARE = 2.0
+CENTRE_SAMPLE = 65_521
+# Kept back from the budget for the code, card and pictures: this many bytes, or a 25th if less.
+SIDE_FILES = 400_000
+# An expert that is nearer to the base than this, per token, is not worth more bytes for that.
+SMALLEST_DIVERGENCE = 1e-4
 
 
-class Auto(Lossless):
-    pass
+def delta_allowance(budget: float, model_bytes: int, tensors: int, router_bytes: int) -> int:
+    """What a budget leaves for deltas."""
+    total = int(budget * model_bytes)
+    fixed = router_bytes + 2 * ENTRY_BYTES * tensors
+    left = total - min(SIDE_FILES, total // 25) - fixed
+    if left < 0:
+        raise OptionError(
+            f"budget: {budget:g} is {total:,} bytes, too little for the router and the index, "
+            f"which take {fixed:,}; use at least {1.1 * fixed / model_bytes:.2g}"
+        )
+    return left
+
+
+class Auto(RoutedRecipe):
+    conflict_measure = "fidelity points lost if shared"
+    remedy = "It needs a larger --budget."
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.least_gain = LEAST_POINTS / job.pool.model_bytes
+        self.spool = job.scratch
+
+    def write_centre(self) -> None:
+        self.draft.write_centre(lambda name: (self.centre(name), {}))
+
+    def centre(self, name: str) -> Tensor:
+        job = self.job
+        experts, base = list(job.pool.experts.values()), job.read(job.pool.base, name)
+        # Any other centre would spoil an adapter's low rank.
+        if job.options.centre == "auto" and any(expert.factors(name) for expert in experts):
+            return base
+        generator = torch.Generator().manual_seed(job.options.seed)
+        sample = torch.randint(base.numel(), (CENTRE_SAMPLE,), generator=generator)
+        sample = sample if base.numel() > CENTRE_SAMPLE else torch.arange(base.numel())
+        origin = base.flatten()[sample].cpu()
+        task_vectors = [expert.read(name).flatten()[sample] - origin for expert in experts]
+        mix = centre_mix(task_vectors, job.options.centre, BASE_NAME in job.members)
+        centre = base * mix[0]
+        for expert, weight in zip(experts, mix[1:], strict=True):
+            if weight:
+                centre.add_(job.read(expert, name), alpha=weight)
+        return centre
+
+    def fit_router(self) -> FittedRouter:
+        return fit_gaussian_router(self.job, self.draft.centre)
+
+    def encoder(self, member: str, name: str) -> Encoder:
+        job, checkpoint = self.job, self.job.members[member]
+        centre = self.draft.centre(name).to(job.device, torch.float32)
+        factors = checkpoint.factors(name)
+        if factors and not torch.equal(centre, job.read(job.pool.base, name)):
+            factors = None
+        spool = self.spool / f"{member}.{self.draft.indices[name]}"
+        return Encoder(job.read(checkpoint, name), centre, job.pool.dtype, factors, spool)
+
+    @cached_property
+    def stakes(self) -> dict[str, float]:
+        """How far each member is from the base, in the units in which its errors are measured."""
+        job = self.job
+
+        def stake(expert: str) -> float:
+            if job.samples:
+                return max(self.judge.base_divergence(expert), SMALLEST_DIVERGENCE)
+            own, names = job.pool.experts[expert], job.anatomy.parts
+            squares = (job.read(own, n).dist(job.read(job.pool.base, n)) ** 2 for n in names)
+            return sum(map(float, squares)) or 1.0
+
+        stakes = job.team.map(stake, list(job.pool.experts), "Comparing with the base")
+        return dict(zip(job.pool.experts, stakes, strict=True)) | {BASE_NAME: fmean(stakes)}
+
+    def price(self, member: str, name: str, sensitivity: Sensitivity) -> list[Offer]:
+        job = self.job
+        sensitivity.strength /= self.stakes[member]
+        tensor_bytes = job.pool.shapes[name].numel() * job.pool.dtype.itemsize
+        most_bytes = LARGEST_SHARE * job.options.budget * tensor_bytes
+        encoder = self.encoder(member, name)
+        return encoder.offers(sensitivity, most_bytes, self.least_gain, job.options.seed)
+
+    def menus(self, member: str) -> dict[str, list[Offer]]:
+        """The offers for each tensor in which a member differs from the centre."""
+        job, checkpoint = self.job, self.job.members[member]
+        differing = [
+            name
+            for name in job.anatomy.parts
+            if not torch.equal(checkpoint.read(name).float(), self.draft.centre(name).float())
+        ]
+        menus: dict[str, list[Offer]] = {}
+        if not differing:
+            return menus
+        with tqdm(desc=f"Compressing {member}", total=len(differing)) as progress:
+
+            def listen(name: str, sensitivity: Sensitivity) -> None:
+                menus[name] = worthwhile(self.price(member, name, sensitivity))
+                progress.update()
+
+            if job.samples:
+                samples, _ = split_samples(job, member)
+                text = passages(job, checkpoint, samples, job.options.calibration_tokens)
+                model = streamed_model(job.pool.config, checkpoint.read, job.device)
+                Calibration(model, set(differing), listen).run(text, job.options.seed)
+            for name in differing:
+                if name not in menus:
+                    listen(name, Sensitivity.even(as_matrix(job.read(checkpoint, name))))
+        return {name: menus[name] for name in differing}
+
+    def write_deltas(self, router_bytes: int) -> None:
+        job, members = self.job, list(self.job.members)
+        pool = job.pool
+        budget = delta_allowance(
+            job.options.budget, pool.model_bytes, len(pool.shapes), router_bytes
+        )
+        self.stakes  # noqa: B018 (all processes must work this out together)
+        menus = dict(zip(members, job.team.map(self.menus, members), strict=True))
+        flat = {(member, name): own for member in members for name, own in menus[member].items()}
+        chosen = plan(flat, budget, self.least_gain)
+        self.conflicts = [
+            100 * sum(own[name][0].loss for own in menus.values() for name in names if name in own)
+            for names in job.anatomy.layers
+        ]
+
+        def deltas_of(member: str) -> Iterator[tuple[str, Delta]]:
+            for name in menus[member]:
+                if (offer := chosen[member, name]).encoding:
+                    yield name, self.encoder(member, name).encode(offer)
+
+        self.draft.write_deltas(deltas_of)

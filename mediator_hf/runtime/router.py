@@ -31,13 +31,6 @@ class Router(Pinned):
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float32))
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.forget()
-        super()._load_from_state_dict(*args, **kwargs)
-
-    def forget(self) -> None:
-        """Drop anything derived from the buffers."""
-
     def tokens(self, prompt: list[int]) -> list[int]:
         """The ids to run for a prompt; none if it has no content."""
         settings = self.settings
@@ -54,8 +47,8 @@ class Router(Pinned):
         """Weights and probabilities [batch, experts]. `fallback` is one-hot over the experts."""
         raise NotImplementedError
 
-    def spread(self, by_class: Tensor, fallback: Tensor) -> Tensor:
+    def spread(self, by_class: Tensor, fallback: Tensor, absent: float = 0.0) -> Tensor:
         """Put columns by class into columns by expert."""
-        by_expert = by_class.new_zeros(len(by_class), len(fallback))
+        by_expert = by_class.new_full((len(by_class), len(fallback)), absent)
         by_expert[:, self.settings["classes"]] = by_class
         return by_expert

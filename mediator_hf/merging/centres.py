@@ -1,0 +1,44 @@
+"""Chooses the weights that all experts share, as a weighted mean of base and experts."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# The base counts for less than an expert, so that a lone expert becomes the centre itself.
+BASE_WEIGHT = 0.5
+# The base needs no rounding and no delta of its own, and leaves each delta at its natural rank.
+# The median replaces it only where it brings the experts at least this much closer.
+WORTHWHILE_GAIN = 0.25
+STEPS = 100
+
+
+def distances_from(mix: Tensor, gram: Tensor) -> Tensor:
+    """From the point sum(mix[i] * x[i]) to each x[i], given their inner products."""
+    return (mix @ gram @ mix - 2 * gram @ mix + gram.diag()).clamp(min=0).sqrt()
+
+
+def geometric_median(gram: Tensor, weights: Tensor) -> Tensor:
+    """The mix of the points that minimises the weighted distances to them, by Weiszfeld's method."""
+    mix = weights / weights.sum()
+    for _ in range(STEPS):
+        pulls = weights / distances_from(mix, gram).clamp(min=1e-30)
+        mix = pulls / pulls.sum()
+    # The method only approaches a median that is one of the points.
+    vertex = torch.eye(len(gram), dtype=gram.dtype)[distances_from(mix, gram).argmin()]
+    costs = [weights @ distances_from(point, gram) for point in (vertex, mix)]
+    return vertex if costs[0] <= costs[1] * (1 + 1e-6) else mix
+
+
+def centre_mix(task_vectors: Sequence[Tensor], kind: str, base_is_member: bool) -> list[float]:
+    """The weights of the base and then of each expert. A sample of each task vector will do."""
+    count = len(task_vectors)
+    base = [1.0] + [0.0] * count
+    if kind in ("base", "mean"):
+        return base if kind == "base" else [0.0] + [1 / count] * count
+    points = torch.stack([torch.zeros_like(task_vectors[0]), *task_vectors]).cpu().double()
+    gram = points @ points.T
+    weights = torch.tensor([BASE_WEIGHT * base_is_member] + [1.0] * count, dtype=gram.dtype)
+    median = geometric_median(gram, weights)
+    gain = 1 - weights @ distances_from(median, gram) / (weights @ gram.diag().sqrt())
+    return median.tolist() if kind == "median" or gain >= WORTHWHILE_GAIN else base

@@ -1,0 +1,121 @@
+"""Prices every way to store one delta, and later builds the one that the planner chose."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from mediator_hf.runtime.delta import Delta
+from mediator_hf.runtime.delta_factors import Factors
+from mediator_hf.runtime.delta_int4 import Int4Factors
+from mediator_hf.runtime.delta_sparse import Sparse
+from mediator_hf.runtime.delta_whole import Whole
+
+from .low_rank import LowRankFit
+from .planner import Offer
+from .sensitivity import Sensitivity, as_matrix
+
+# An upper bound on what one buffer adds to a safetensors header, the index and the config.
+ENTRY_BYTES = 200
+RANK_STEP = 4
+DENSEST = 0.3
+# Dropping this many low bits of a float32 sorts scores into bins of half an octave.
+BIN_SHIFT = 22
+
+
+def stored_bytes(kind: type[Delta], shape: torch.Size, size: int, dtype: torch.dtype) -> int:
+    with torch.device("meta"):
+        blank = kind(shape, size, dtype)
+    return sum(buffer.nbytes + ENTRY_BYTES for buffer in blank.buffers())
+
+
+def linear_cost(kind: type[Delta], shape: torch.Size, dtype: torch.dtype) -> tuple[int, int]:
+    """An encoding's bytes at size 0, and for each further unit of size."""
+    fixed, first = (stored_bytes(kind, shape, size, dtype) for size in (0, 1))
+    return fixed, first - fixed
+
+
+def score_bins(delta: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Each entry's cost if it is left out, ignoring correlations, and the bin of that cost."""
+    scores = (as_matrix(delta) * columns).mul_(rows[:, None]).square_().flatten()
+    return scores, scores.view(torch.int32) >> BIN_SHIFT
+
+
+@dataclass
+class Encoder:
+    """One expert's tensor. What pricing works out waits in `spool` until the plan is made.
+
+    `factors` is the adapter's own form of the delta, if it has one.
+    """
+
+    own: Tensor
+    centre: Tensor
+    dtype: torch.dtype
+    factors: tuple[Tensor, Tensor] | None
+    spool: Path
+
+    def offers(
+        self, sensitivity: Sensitivity, most_bytes: float, least_gain: float, seed: int
+    ) -> list[Offer]:
+        """Nothing is fitted past `most_bytes`, or once a byte buys less than `least_gain`."""
+        delta, shape = self.own - self.centre, self.own.shape
+        whole = Offer(shape.numel() * self.dtype.itemsize + ENTRY_BYTES, 0.0, Whole.encoding)
+        if min(as_matrix(delta).shape) == 1:
+            error = float(sensitivity.whiten(as_matrix(delta)).square().sum())
+            return [Offer(0, sensitivity.strength * error), whole]
+        if self.factors:
+            size = stored_bytes(Factors, shape, len(self.factors[1]), self._factor_dtype)
+            whole = Offer(size, 0.0, Factors.encoding, keep=True) if size < whole.bytes else whole
+        scales = {"rows": sensitivity.rows.scales, "columns": sensitivity.columns.scales}
+        sparse = list(self._sparse_shares(delta, **scales))
+        fit = LowRankFit(delta, sensitivity, seed)
+        loss = sensitivity.strength * fit.errors[0]
+        offers = [Offer(0, loss), *self._low_rank(fit, min(most_bytes, whole.bytes), least_gain)]
+        offers += [Offer(size, loss * left, Sparse.encoding, edge) for size, left, edge in sparse]
+        fitted = fit.delta().state_dict() if fit.rank else {}
+        save_file(scales | fitted, self.spool)
+        return [*(offer for offer in offers if offer.bytes < whole.bytes), whole]
+
+    @property
+    def _factor_dtype(self) -> torch.dtype:
+        # Small factors underflow in float16.
+        return torch.bfloat16 if self.dtype == torch.float16 else self.dtype
+
+    def _sparse_shares(
+        self, delta: Tensor, rows: Tensor, columns: Tensor
+    ) -> Iterator[tuple[int, float, int]]:
+        """The bytes and the share of the cost left, when entries are kept from each bin up."""
+        scores, bins = (tensor.cpu() for tensor in score_bins(delta, rows, columns))
+        counts, costs = torch.bincount(bins), torch.bincount(bins, scores).double()
+        kept, left = counts.flip(0).cumsum(0).flip(0), (costs.cumsum(0) - costs) / costs.sum()
+        fixed, each = linear_cost(Sparse, delta.shape, self.dtype)
+        for edge in ((counts > 0) & (kept <= DENSEST * len(bins))).nonzero()[:, 0].tolist():
+            yield fixed + each * int(kept[edge]), float(left[edge]), edge
+
+    def _low_rank(self, fit: LowRankFit, most_bytes: float, least_gain: float) -> Iterator[Offer]:
+        fixed, each = linear_cost(Int4Factors, fit.shape, torch.float32)
+        strength = fit.sensitivity.strength
+        most = min(int((most_bytes - fixed) / each), 2 * min(fit.residual.shape))
+        gain = strength * fit.errors[0]
+        while fit.rank < most and gain > least_gain * each:
+            fit.grow(most - fit.rank)
+            gain = strength * (fit.errors[-2] - fit.errors[-1])
+        for rank, error in enumerate(fit.errors):
+            if rank and (rank < RANK_STEP or rank % RANK_STEP == 0):
+                yield Offer(fixed + rank * each, strength * error, Int4Factors.encoding, rank)
+
+    def encode(self, offer: Offer) -> Delta:
+        shape = self.own.shape
+        if offer.encoding == Whole.encoding:
+            return Whole.of(self.own.to(self.dtype))
+        if offer.encoding == Factors.encoding and self.factors:
+            return Factors.of(shape, *(factor.to(self._factor_dtype) for factor in self.factors))
+        stored = load_file(self.spool)
+        if offer.encoding == Sparse.encoding:
+            delta = self.own - self.centre
+            _, bins = score_bins(delta, stored["rows"].to(delta), stored["columns"].to(delta))
+            return Sparse.of(delta, bins >= offer.setting, self.dtype)
+        return Int4Factors(shape, offer.setting, torch.float32, **stored).truncated(offer.setting)
