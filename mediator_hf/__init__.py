@@ -15,9 +15,14 @@ from mediator_hf.runtime.errors import (
 )
 
 if TYPE_CHECKING:
+    from mediator_hf.evaluation.evaluator import evaluate
     from mediator_hf.merging.estimate import dry_run
     from mediator_hf.merging.pipeline import merge
     from mediator_hf.merging.report import Report
+    from mediator_hf.publishing.exporting import export
+    from mediator_hf.publishing.inspection import inspect
+    from mediator_hf.publishing.refreshing import refresh
+    from mediator_hf.publishing.serving import serve
     from mediator_hf.runtime.configuration_mediator import MediatorConfig
     from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
     from mediator_hf.runtime.routes import Route
@@ -35,7 +40,12 @@ __all__ = [
     "Route",
     "RouteError",
     "dry_run",
+    "evaluate",
+    "export",
+    "inspect",
     "merge",
+    "refresh",
+    "serve",
 ]
 
 _HOMES = {
@@ -44,7 +54,12 @@ _HOMES = {
     "Report": "merging.report",
     "Route": "runtime.routes",
     "dry_run": "merging.estimate",
+    "evaluate": "evaluation.evaluator",
+    "export": "publishing.exporting",
+    "inspect": "publishing.inspection",
     "merge": "merging.pipeline",
+    "refresh": "publishing.refreshing",
+    "serve": "publishing.serving",
 }
 
 

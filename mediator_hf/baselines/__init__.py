@@ -1,0 +1,1 @@
+"""The methods that Mediator is compared with. Each file has `build(job, report)`."""

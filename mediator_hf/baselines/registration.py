@@ -1,0 +1,1 @@
+"""Makes the Auto classes load the baselines that have code of their own."""

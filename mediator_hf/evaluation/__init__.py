@@ -1,0 +1,1 @@
+"""Scores models on tasks, and compares recipes."""

@@ -1,0 +1,52 @@
+"""Finds the answer, or the program, in what a model wrote."""
+
+import re
+import string
+from decimal import Decimal
+
+from .tasks import Item
+
+NUMBER = r"(?<![\w.])-?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
+MARKER = r"(?i)####|answer is:?|\\boxed\{"
+
+
+def end_of_answer(item: Item, text: str) -> int | None:
+    """Where a model that does not stop has gone on to something else, if it has."""
+    if item.completes_prompt and item.example.messages is None:
+        found = re.search(r"\n[^\s#]", "\n" + text)
+    elif label := re.match(r"\w+:", item.example.prompt or ""):
+        found = re.search("\n" + label[0], text)
+    else:
+        return None
+    return found.start() if found else None
+
+
+def _number(text: str) -> Decimal:
+    return Decimal(text.replace(",", "").replace("$", ""))
+
+
+def _words(text: str) -> list[str]:
+    words = text.casefold().translate(str.maketrans("", "", string.punctuation)).split()
+    return [word for word in words if word not in ("a", "an", "the")] or words or text.split()
+
+
+def matches(text: str, answer: str) -> bool:
+    """A number is the first after a marker such as "answer is", or else the last in the text.
+    Anything else is the first line after the marker, less case, articles and punctuation."""
+    answer = answer.rpartition("####")[2].strip()
+    marker = re.search(MARKER, text)
+    rest = text[marker.end() :] if marker else text
+    if re.fullmatch(NUMBER, answer):
+        numbers = re.findall(NUMBER, rest)
+        return bool(numbers) and _number(numbers[0 if marker else -1]) == _number(answer)
+    return _words(answer) in (_words(rest.strip().partition("\n")[0]), _words(text))
+
+
+def program(item: Item, text: str) -> str:
+    """The written code, followed by the row's tests."""
+    fenced = re.search(r"```[^\n]*\n(.*?)(?:```|\Z)", text, re.DOTALL)
+    if item.completes_prompt and item.example.messages is None:
+        code = (item.example.prompt or "") + text
+    else:
+        code = (fenced[1] if fenced else text).lstrip()
+    return f"{code}\n\n{item.tests}\n"

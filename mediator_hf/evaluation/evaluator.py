@@ -1,0 +1,172 @@
+"""evaluate(): scores a model on tasks."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from mediator_hf.checkpoints.sources import locate
+from mediator_hf.merging.fidelity import NEGLIGIBLE
+from mediator_hf.runtime.errors import DataError, OptionError, OutputError
+from mediator_hf.runtime.routes import Route, resolve_route
+
+from . import programs
+from .answers import matches, program
+from .generation import tokens_per_second, write_answers
+from .likelihood import log_likelihood, predictions
+from .models import Subject, load_subject
+from .references import Comparison, References
+from .results import Evaluation, TaskResult
+from .settings import Metric, Settings, load_settings
+from .tasks import Item, read_task
+
+
+class Evaluator:
+    """Holds the rows and the experts' predictions, and scores any number of models on them."""
+
+    def __init__(self, settings: Settings, cache: Path) -> None:
+        self.settings = settings
+        try:
+            torch.empty(0, device=settings.device)
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise OptionError(f"device: torch cannot use {settings.device!r} here") from error
+        self.tasks = {
+            name: read_task(source, settings.limit_for(name), settings.seed)
+            for name, source in settings.tasks.items()
+        }
+        for name, items in self.tasks.items():
+            if not any(self._metrics(name, item) for item in items.values()):
+                raise DataError(f"the rows of {name} allow none of the chosen metrics")
+        if settings.wants("pass@1"):
+            programs.check_can_run()
+            logging.getLogger(__name__).warning("Warning: %s", programs.WARNING)
+        self.references = References(settings, cache) if settings.experts else None
+
+    def _metrics(self, task: str, item: Item) -> set[Metric]:
+        possible: dict[Metric, object] = {
+            "fidelity": item.response and task in self.settings.experts,
+            "loss": item.response,
+            "accuracy": item.choices,
+            "exact_match": item.answers,
+            "pass@1": item.tests,
+        }
+        return {metric for metric, can in possible.items() if can and self.settings.wants(metric)}
+
+    def _template(self, task: str) -> str | None:
+        return self.references.template(task) if self.references else None
+
+    def prepare(self) -> None:
+        """Work out the experts' predictions. Done before a model is loaded, it saves memory."""
+        if self.references and self.settings.wants("fidelity"):
+            for task in self.settings.experts.keys() - self.references.files.keys():
+                try:
+                    self.references.prepare(task, self.tasks[task])
+                except OSError as error:
+                    folder = self.references.folder
+                    raise OutputError(f"cannot write {folder}: {error.strerror}") from error
+
+    def score(self, model: str | Path | Subject) -> Evaluation:
+        if not isinstance(model, Subject):
+            locate(str(model)).weight_files()
+        self.prepare()
+        subject = model if isinstance(model, Subject) else load_subject(str(model), self.settings)
+        for forced in filter(None, map(self.settings.route_for, self.tasks)):
+            if not subject.routes:
+                raise OptionError("route: only a Mediator model can be forced to an expert")
+            resolve_route(forced, subject.model.config.expert_names, 1)
+        return Evaluation(tasks={task: self._score_task(subject, task) for task in self.tasks})
+
+    def speed(self, subject: Subject) -> float:
+        """Tokens a second, on the first task's first prompt."""
+        task, items = next(iter(self.tasks.items()))
+        sample = subject.sample(next(iter(items.values())).example, self._template(task), None)
+        return tokens_per_second(subject, sample.prompt, **self._forced(task))
+
+    def _forced(self, task: str) -> dict[str, str]:
+        return {"route": route} if (route := self.settings.route_for(task)) else {}
+
+    def _score_task(self, subject: Subject, task: str) -> TaskResult:
+        result, comparison = TaskResult(rows=len(self.tasks[task])), None
+        if self.references and task in self.references.files:
+            comparison = self.references.comparison(task, subject)
+        to_write: dict[str, list[int]] = {}
+        for key, item in tqdm(self.tasks[task].items(), task, leave=False, disable=None):
+            metrics = self._metrics(task, item)
+            sample = subject.sample(
+                item.example, self._template(task), self.settings.response_tokens
+            )
+            route = self._route(subject, task, sample.prompt) if subject.routes else None
+            if route is not None:
+                result.routes[route.leaders[0]] = result.routes.get(route.leaders[0], 0) + 1
+            if metrics & {"exact_match", "pass@1"}:
+                to_write[key] = sample.prompt
+            if not metrics & {"fidelity", "loss", "accuracy"}:
+                continue
+            texts = item.choices if "accuracy" in metrics else ()
+            choices = [subject.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+            # The response is usually among the choices, and is then run only once.
+            rows = choices if sample.response in choices else [*choices, sample.response]
+            prompt = subject.fitted(sample.prompt, max(map(len, rows)))
+            predicted = predictions(subject.model, prompt, rows, route)
+            totals = list(map(log_likelihood, predicted, rows))
+            own = rows.index(sample.response)
+            if "loss" in metrics:
+                result.record("loss", key, -totals[own], len(sample.response))
+            if choices:
+                chosen = texts[max(range(len(choices)), key=totals.__getitem__)]
+                result.mark("accuracy", key, chosen.strip() == item.response.strip())
+            if comparison and "fidelity" in metrics:
+                result.record("fidelity", key, *_kept(comparison, key, predicted[own]))
+        self._score_written(subject, task, to_write, result)
+        return result
+
+    def _route(self, subject: Subject, task: str, prompt: list[int]) -> Route:
+        model = subject.model
+        if forced := self.settings.route_for(task):
+            return resolve_route(forced, model.config.expert_names, 1)
+        return model.route(torch.tensor([prompt], device=model.device))
+
+    def _score_written(
+        self, subject: Subject, task: str, prompts: dict[str, list[int]], result: TaskResult
+    ) -> None:
+        size, most = self.settings.batch_size, self.settings.max_new_tokens
+        most = min(most, subject.context // 2)
+        by_length = sorted(prompts, key=lambda key: len(prompts[key]))
+        batches = [by_length[start : start + size] for start in range(0, len(by_length), size)]
+        for keys in tqdm(batches, f"{task}: writing", leave=False, disable=None):
+            items = [self.tasks[task][key] for key in keys]
+            rows = [subject.fitted(prompts[key], most) for key in keys]
+            texts = write_answers(subject, items, rows, max_new_tokens=most, **self._forced(task))
+            for key, item, text in zip(keys, items, texts, strict=True):
+                if item.answers:
+                    right = any(matches(text, answer) for answer in item.answers)
+                    result.mark("exact_match", key, right)
+                else:
+                    result.mark("pass@1", key, programs.passes(program(item, text)))
+
+
+def _kept(comparison: Comparison, key: str, predicted: torch.Tensor) -> tuple[float, float]:
+    """A row's share in 100 * (1 - KL(expert || model) / KL(expert || base))."""
+    own, base = comparison.divergences(key, predicted)
+    noise = NEGLIGIBLE * len(predicted)
+    base = max(base, noise)
+    return 100 * (base - (own if own > noise else 0)), base
+
+
+@contextmanager
+def evaluator(**options: Any) -> Iterator[Evaluator]:
+    """Takes the keywords of `evaluate`. Without `cache`, predictions last as long as the block."""
+    settings = load_settings(**options)
+    with tempfile.TemporaryDirectory() as temporary:
+        yield Evaluator(settings, Path(settings.cache or temporary))
+
+
+def evaluate(model: str | Path | Subject, **options: Any) -> Evaluation:
+    """Score a folder, a Hub id or a loaded `Subject`. `options` are the fields of `Settings`."""
+    with evaluator(**options) as prepared:
+        return prepared.score(model)

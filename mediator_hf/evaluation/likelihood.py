@@ -1,0 +1,70 @@
+"""A model's predictions along given continuations of a prompt."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from mediator_hf.runtime.call_inputs import cache_in
+from mediator_hf.runtime.routes import RouteRequest
+
+# A token that a model rules out must not make a whole task's score infinite.
+LOWEST_LOG_PROBABILITY = -100.0
+
+
+def _run(model: PreTrainedModel, rows: Sequence[list[int]], keep: int, **options: Any) -> Any:
+    """Padding on the right is harmless, since attention is causal."""
+    longest = max(map(len, rows))
+    ids = torch.tensor([row + [0] * (longest - len(row)) for row in rows], device=model.device)
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        options["logits_to_keep"] = keep
+    output = model(input_ids=ids, **options)
+    output.logits = output.logits[:, -keep:]
+    return output
+
+
+def _from_shared_cache(
+    model: PreTrainedModel, prompt: list[int], continuations: Sequence[list[int]], **options: Any
+) -> Tensor | None:
+    """None unless the cache holds only keys and values: a recurrent state cannot be shared so."""
+    opening = _run(model, [prompt], 1, use_cache=True, **options)
+    cache, count = cache_in(opening), len(continuations)
+    kinds = {type(layer) for layer in getattr(cache, "layers", ())}
+    if not kinds or not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
+        return None
+    cache.batch_repeat_interleave(count)
+    options[next(name for name in opening if opening[name] is cache)] = cache
+    rest = _run(model, continuations, max(map(len, continuations)), use_cache=True, **options)
+    return torch.cat([opening.logits.expand(count, -1, -1), rest.logits], 1)
+
+
+@torch.no_grad()
+def predictions(
+    model: PreTrainedModel,
+    prompt: list[int],
+    continuations: Sequence[list[int]],
+    route: RouteRequest | None = None,
+) -> list[Tensor]:
+    """For each continuation, log-probabilities [its length + 1, vocabulary]: before each of its
+    tokens, and after the last. A model that routes sees only the prompt when it does."""
+    routed = {} if route is None else {"route": route}
+    longest = max(map(len, continuations))
+    causal = route is not None or type(model).__module__.startswith("transformers.")
+    logits = None
+    if longest and (len(continuations) > 1 or not causal):
+        logits = _from_shared_cache(model, prompt, continuations, **routed)
+    if logits is None:
+        rows = [prompt + continuation for continuation in continuations]
+        logits = _run(model, rows, longest + 1, use_cache=False, **routed).logits
+    return [
+        own[: len(continuation) + 1].float().log_softmax(-1).clamp_(min=LOWEST_LOG_PROBABILITY)
+        for own, continuation in zip(logits, continuations, strict=True)
+    ]
+
+
+def log_likelihood(predicted: Tensor, tokens: list[int]) -> float:
+    return float(predicted[range(len(tokens)), tokens].sum())

@@ -1,0 +1,104 @@
+"""Loads any causal language model, or adapter, together with its tokenizer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+import mediator_hf.baselines.registration
+import mediator_hf.registration  # noqa: F401
+from mediator_hf.checkpoints import Checkpoint, Pool, open_pool, skeleton, survey
+from mediator_hf.checkpoints.sources import locate
+from mediator_hf.prompts import Example, Sample, encode
+from mediator_hf.runtime.errors import CheckpointError, MediatorError
+
+from .settings import Settings
+from .tasks import digest
+
+
+@dataclass
+class Subject:
+    """A model under test."""
+
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+
+    @property
+    def routes(self) -> bool:
+        return self.model.config.model_type == "mediator"
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        """The tokens that have a logit."""
+        size = self.model.config.get_text_config().vocab_size
+        return {text: index for text, index in self.tokenizer.get_vocab().items() if index < size}
+
+    @property
+    def context(self) -> int:
+        config = self.model.config.get_text_config()
+        return getattr(config, "max_position_embeddings", None) or 1 << 30
+
+    def fitted(self, prompt: list[int], following: int) -> list[int]:
+        """The prompt's first token and as much of its end as leaves room for `following` more."""
+        excess = len(prompt) + following - self.context
+        return prompt if excess <= 0 else prompt[:1] + prompt[1 + excess :]
+
+    def sample(self, example: Example, template: str | None, most: int | None) -> Sample:
+        """Token ids that fit the context. The response has no end token, and at most `most`."""
+        sample = encode(example, self.tokenizer, template)
+        response = sample.response[:most][
+            : max(self.context // 2, self.context - len(sample.prompt))
+        ]
+        return Sample(self.fitted(sample.prompt, len(response)), response)
+
+
+def member_subject(pool: Pool, checkpoint: Checkpoint, settings: Settings) -> Subject:
+    """One of a pool's models, in the pool's vocabulary."""
+    model = skeleton(pool.config, pool.trust_remote_code)
+    dtype = getattr(torch, settings.dtype)
+    parameters = dict(model.named_parameters())
+    tensors = {
+        name: checkpoint.read(name).to(dtype) if name in parameters else checkpoint.read(name)
+        for name in pool.shapes
+    }
+    model.load_state_dict(tensors, strict=False, assign=True)
+    model.tie_weights()
+    model.generation_config.eos_token_id = checkpoint.end_tokens or None
+    return Subject(model.to(settings.device), pool.tokenizer)
+
+
+def load_subject(location: str, settings: Settings) -> Subject:
+    trust = settings.trust_remote_code
+    source = locate(location, with_code=trust)
+    if source.is_adapter:
+        pool = open_pool(survey(settings.base, {"adapter": location}, trust_remote_code=trust))
+        return member_subject(pool, pool.experts["adapter"], settings)
+    source.fetch_weights()
+    try:
+        model, info = AutoModelForCausalLM.from_pretrained(
+            source.folder, dtype=settings.dtype, trust_remote_code=trust, output_loading_info=True
+        )
+        tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trust)
+    except MediatorError:
+        raise
+    except Exception as error:  # Each layer under from_pretrained has errors of its own.
+        cause = str(error).partition("\n")[0]
+        raise CheckpointError(f"cannot load {location}: {cause}") from error
+    if missing := sorted(info["missing_keys"]):
+        raise CheckpointError(f"{location} lacks {len(missing)} tensors, such as {missing[0]}")
+    return Subject(model.to(settings.device), tokenizer)
+
+
+def fingerprint(location: str) -> str:
+    """Changes whenever the model does."""
+    source = locate(location)
+    if source.hub_id:
+        return digest(source.hub_id, source.revision)
+    stats = {name: (source.folder / name).stat() for name in sorted(source.sizes)}
+    return digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
