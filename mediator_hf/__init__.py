@@ -15,6 +15,7 @@ from mediator_hf.runtime.errors import (
 )
 
 if TYPE_CHECKING:
+    from mediator_hf.evaluation.comparison import compare
     from mediator_hf.evaluation.evaluator import evaluate
     from mediator_hf.merging.estimate import dry_run
     from mediator_hf.merging.pipeline import merge
@@ -39,6 +40,7 @@ __all__ = [
     "RepositoryError",
     "Route",
     "RouteError",
+    "compare",
     "dry_run",
     "evaluate",
     "export",
@@ -53,6 +55,7 @@ _HOMES = {
     "MediatorForCausalLM": "registration",
     "Report": "merging.report",
     "Route": "runtime.routes",
+    "compare": "evaluation.comparison",
     "dry_run": "merging.estimate",
     "evaluate": "evaluation.evaluator",
     "export": "publishing.exporting",

@@ -1,0 +1,61 @@
+"""Write an expert, a blend or the centre as a stock checkpoint, or all experts as PEFT adapters."""
+
+import argparse
+
+from mediator_hf.runtime.errors import OptionError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="DIR_OR_REPO", help="a merged model")
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing folder")
+    parser.add_argument(
+        "--expert",
+        action="append",
+        metavar="NAME[=WEIGHT]",
+        help="the expert to write; repeat it for a blend",
+    )
+    parser.add_argument("--centre", action="store_true", help="write the shared weights alone")
+    parser.add_argument(
+        "--format",
+        choices=("transformers", "peft"),
+        default="transformers",
+        help="peft writes base/, adapters/NAME/ and router/",
+    )
+    peft = parser.add_argument_group("with --format peft")
+    peft.add_argument("--rank", type=int, help="for deltas that are not low rank (default 64)")
+    peft.add_argument(
+        "--lora-only", action="store_true", help="omit the deltas that need modules_to_save"
+    )
+
+
+def _blend(choices: list[str]) -> dict[str, float]:
+    shares: dict[str, float] = {}
+    for choice in choices:
+        name, weighted, weight = choice.partition("=")
+        if name in shares:
+            raise OptionError(f"--expert {name} is given twice")
+        try:
+            shares[name] = float(weight) if weighted else 1.0
+        except ValueError:
+            raise OptionError(
+                f"--expert takes NAME or NAME=WEIGHT, such as math=0.7; got {choice!r}"
+            ) from None
+    return shares
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import mediator_hf
+
+    expert = arguments.expert and _blend(arguments.expert)
+    report = mediator_hf.export(
+        arguments.model,
+        out=arguments.out,
+        expert=expert,
+        centre=arguments.centre,
+        format=arguments.format,
+        rank=arguments.rank,
+        lora_only=arguments.lora_only,
+        overwrite=arguments.overwrite,
+    )
+    print(report)

@@ -1,0 +1,190 @@
+"""The model card, its pictures, and `mediator inspect`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import matplotlib
+import published
+import pytest
+import yaml
+from huggingface_hub import ModelCard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+import mediator_hf
+from mediator_hf.cli import main
+from mediator_hf.merging.report import ExpertReport, LayerReport, Report
+from mediator_hf.publishing import plots
+from mediator_hf.publishing.card import as_text, write_card
+
+MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+
+
+def read_card(folder):
+    return (folder / "README.md").read_text(encoding="utf-8")
+
+
+def read_report(folder):
+    return Report.model_validate_json((folder / "report.json").read_bytes())
+
+
+def cells(markdown):
+    rows = []
+    for token in MARKDOWN.parse(markdown):
+        if token.type == "tr_open":
+            rows.append([])
+        elif token.type == "inline" and token.level == 4:
+            rows[-1].append("".join(child.content for child in token.children))
+    return rows
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("config.json", "recipe.yaml", "report.json", "chat_template.jinja"):
+        shutil.copy(published.merged("paper") / name, tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def average(tmp_path):
+    inputs = published.pool()
+    mediator_hf.merge(
+        out=tmp_path / "out", recipe="average", base=inputs.base, experts=inputs.experts
+    )
+    return tmp_path / "out"
+
+
+def test_the_card_holds_the_measurements_and_recipe_but_no_local_path():
+    folder = published.merged("paper")
+    card, report = read_card(folder), read_report(folder)
+    metadata = ModelCard(card).data
+    assert (metadata.pipeline_tag, metadata.base_model_relation) == ("text-generation", "merge")
+    assert metadata.base_model is metadata.license is None
+    for expert in report.experts:
+        size = [f"{expert.bytes / 1e6:.2f}", f"{expert.bytes / report.model_bytes:.2%}"]
+        row = [expert.name, "not on the Hub", "not stated", *size, f"{expert.fidelity:.1f}"]
+        assert row in cells(card)
+    assert report.warnings and all(warning in card for warning in report.warnings)
+    (recipe,) = (token.content for token in MARKDOWN.parse(card) if token.info == "yaml")
+    assert yaml.safe_load(recipe) == yaml.safe_load((folder / "recipe.yaml").read_bytes())
+    assert str(Path(published.pool().base).parent) not in card
+    for picture in ("conflict.png", "bytes.png"):
+        assert f"]({picture})" in card
+        assert (folder / picture).stat().st_size < 40_000
+
+
+@pytest.mark.parametrize("routed", [True, False])
+def test_the_snippet_generates(routed, capsys):
+    folder = published.merged(routed=routed)
+    code = published.snippet(read_card(folder)).replace("path/to/this-model", str(folder))
+    exec(code.replace("trust_remote_code=True", "trust_remote_code=False"), {})
+    assert len(capsys.readouterr().out.split("assistant\n")[1]) > 5
+
+
+def test_a_static_merge_is_shown_without_remote_code_router_or_pictures(average, capsys):
+    card = read_card(average)
+    assert not any(word in card for word in ("trust_remote_code", "route", ".png"))
+    exec(published.snippet(card).replace("path/to/this-model", str(average)), {})
+    assert "What is 12 times 3?" in capsys.readouterr().out
+    assert main(["inspect", str(average)]) == 0
+    assert "Recipe: average" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("licences", "tag", "differ"),
+    [
+        (["apache-2.0", "Apache-2.0", None], "apache-2.0", False),
+        (["apache-2.0", "mit", "mit"], "other", True),
+        (["Our own terms", None, None], "other", False),
+        (["mit, gemma", None, None], "other", False),
+    ],
+)
+def test_licences(folder, licences, tag, differ):
+    report = read_report(folder)
+    report.warnings = []
+    for parent, licence in zip([report.base, *report.experts], licences, strict=True):
+        parent.license = licence
+    write_card(folder, report)
+    write_card(folder, report)
+    assert ModelCard(read_card(folder)).data.license == tag
+    assert len(report.warnings) == differ
+    assert ("apache-2.0 for base; mit for math, code" in read_card(folder)) == differ
+
+
+def test_text_from_the_inputs_stays_text(folder):
+    odd = "<b>x</b> | [a](b) *c* __d__ `e` {{ 1 + 1 }} &amp;\n---\nlicense: mit"
+    report = read_report(folder)
+    report.experts[0].license, report.notes = odd, [f"math adds the tokens {odd}"]
+    write_card(folder, report)
+    card = read_card(folder)
+    assert ModelCard(card).data.license == "other"
+    assert cells(card)[1][:3] == ["math", "not on the Hub", " ".join(odd.split())]
+    assert not any(tag in MARKDOWN.render(card) for tag in ("<b>", "<a ", "<em>", "<strong>"))
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(st.text("ab1 \n\\`*_[]()<>|~&$#!:/;-é", min_size=1))
+def test_any_text_survives_a_table_cell(text):
+    table = f"| a | b |\n|---|---|\n| {as_text(text)} | end |"
+    assert cells(table)[1] == [" ".join(text.split()), "end"]
+
+
+def test_the_pictures_do_not_depend_on_the_users_settings(folder):
+    with matplotlib.rc_context({"font.size": 30, "savefig.facecolor": "red"}):
+        write_card(folder, read_report(folder))
+        assert matplotlib.rcParams["font.size"] == 30
+    for name in ("README.md", "conflict.png", "bytes.png"):
+        assert (folder / name).read_bytes() == (published.merged("paper") / name).read_bytes()
+
+
+def test_the_bars_are_the_reports_figures():
+    expert = ExpertReport(name="a", bytes=3e6, bytes_by_part={"attention": 1e6, "mlp": 2e6})
+    layers = [LayerReport(conflict=0.5, bytes=3e6), LayerReport(conflict=0.25)]
+    base = ExpertReport(name="base")
+    report = Report(recipe="paper", base=base, experts=[expert], model_bytes=10**7, layers=layers)
+    conflict, deltas = plots.conflict_figure(report).axes
+    assert [bar.get_height() for bar in [*conflict.patches, *deltas.patches]] == [0.5, 0.25, 3, 0]
+    colours = [matplotlib.colors.to_hex(bar.get_facecolor()) for bar in conflict.patches]
+    assert colours == [plots.ROUTED, plots.SHARED]
+    (stack,) = plots.bytes_figure(report).axes
+    assert [(bar.get_x(), bar.get_width()) for bar in stack.patches] == [(0, 1), (1, 2)]
+
+
+def test_inspect_needs_no_weights(folder, capsys):
+    report = read_report(folder)
+    assert main(["inspect", str(folder), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    weights = sum(file.stat().st_size for file in published.merged("paper").glob("*.safetensors*"))
+    assert found["total_bytes"] == weights
+    assert found["size"] == weights / found["model_bytes"]
+    assert found["settings"]["fallback"] == "base"
+    assert [layer["routed"] for layer in found["layers"]] == [x.routed for x in report.layers]
+    assert found["router"]["confusion"] == report.router.confusion
+
+    assert main(["inspect", str(folder)]) == 0
+    shown = capsys.readouterr().out
+    assert str(report) in shown
+    header, _, first, *_ = shown[shown.index("held-out prompts of") :].splitlines()
+    columns = header.replace("held-out prompts of", "").split()[1::2]
+    counts = [str(report.router.confusion["math"].get(name, 0)) for name in columns]
+    assert first.split() == ["math", *counts]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("report.json", None, "has no report.json"),
+        ("report.json", "{", "cannot read report.json"),
+        ("report.json", "{}", "report.json is damaged: recipe"),
+        ("config.json", None, "has no config.json"),
+        ("config.json", '{"model_type": "mediator", "format_version": 99}', "Upgrade mediator-hf"),
+    ],
+)
+def test_inspect_names_the_damaged_file(folder, name, content, message):
+    (folder / name).unlink()
+    if content:
+        (folder / name).write_text(content)
+    with pytest.raises(mediator_hf.RepositoryError, match=message):
+        mediator_hf.inspect(folder)
