@@ -1,4 +1,4 @@
-"""Refuses a model that the runtime could not steer, by watching one pass with blank weights."""
+"""Refuses a model that the runtime could not steer, by watching it run with blank weights."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import Cache, PreTrainedConfig
 
 from mediator_hf.checkpoints import skeleton
+from mediator_hf.runtime.call_inputs import CACHE_NAMES
 from mediator_hf.runtime.early_exit import decoder_layers
 from mediator_hf.runtime.errors import CheckpointError
 
@@ -72,9 +73,13 @@ def _probe(config: PreTrainedConfig) -> None:
         module.register_forward_hook(inspect, with_kwargs=True)
     placeholders = {id(parameter): name for name, parameter in model.named_parameters()}
     with torch.no_grad(), BorrowedWeights(placeholders):
-        model(input_ids=torch.ones(BATCH, TOKENS, dtype=torch.long), use_cache=True)
-    if unseen:
-        raise Unsupported(f"{next(iter(unseen.values()))} is not used for every token")
+        ids = torch.ones(BATCH, TOKENS, dtype=torch.long)
+        output = model(input_ids=ids, use_cache=True)
+        if unseen:
+            raise Unsupported(f"{next(iter(unseen.values()))} is not used for every token")
+        # Some models decode along another path than they read a prompt.
+        cache = next(({name: output[name]} for name in CACHE_NAMES if name in output), {})
+        model(input_ids=ids[:, :1], use_cache=True, **cache)
 
 
 def check_supported(config: PreTrainedConfig) -> None:

@@ -11,11 +11,12 @@ from transformers import GenerationConfig, GenerationMixin
 from .errors import RouteError
 
 IGNORED_LABEL = -100
+CACHE_NAMES = ("cache", "past_key_values")
 
 
 def cache_in(values: Any) -> Any:
     """The cache among arguments or outputs. transformers has two names for it."""
-    caches = (values.get(name) for name in ("cache", "past_key_values") if name in values)
+    caches = (values.get(name) for name in CACHE_NAMES if name in values)
     return next((cache for cache in caches if cache is not None), None)
 
 

@@ -241,7 +241,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             model, info = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         if kwargs.get("generation_config") is None:
             origin.check_json("generation_config.json")
-        check_loaded(model, info)
+        check_loaded(model, info, origin)
         model.config.update(settings)
         model.config.check_settings()
         model.origin, model.experts.on_host = origin, model.config.deltas_on_host

@@ -83,6 +83,15 @@ class Origin:
             except Exception as error:
                 raise RepositoryError(f"{shard.name} is truncated or damaged: {error}") from error
 
+    def stored_shapes(self) -> dict[str, Any]:
+        single = self.find("model.safetensors")
+        names = () if single else set(self.check_json(INDEX)["weight_map"].values())
+        shapes = {}
+        for shard in [single] if single else map(self.find, names):
+            headers = load_state_dict(str(shard), map_location="meta")
+            shapes |= {key: tensor.shape for key, tensor in headers.items()}
+        return shapes
+
     @contextmanager
     def naming_damage(self) -> Iterator[None]:
         """The errors of json and safetensors do not say which file they are about."""
@@ -115,11 +124,16 @@ def describe_key(key: str, config: MediatorConfig) -> str:
     return f"{key} (the delta of {expert!r} for {tensor})" if kind == "experts" else key
 
 
-def check_loaded(model: Any, loading_info: dict[str, Any]) -> None:
+def check_loaded(model: Any, loading_info: dict[str, Any], origin: Origin) -> None:
     """transformers only warns about these, and leaves the tensors uninitialised."""
     faults = dict.fromkeys(loading_info["missing_keys"], "is missing")
     faults |= dict.fromkeys(loading_info["unexpected_keys"], "is not part of this model")
-    for key, found, expected in loading_info["mismatched_keys"]:
+    mismatched = list(loading_info["mismatched_keys"])
+    # It does not even look at the shapes of those that it leaves on disk.
+    if on_disk := {key: value.shape for key, value in model.named_parameters() if value.is_meta}:
+        stored = origin.stored_shapes()
+        mismatched += [(k, stored[k], s) for k, s in on_disk.items() if stored.get(k, s) != s]
+    for key, found, expected in mismatched:
         faults[key] = f"has the shape {list(found)}, not {list(expected)}"
     if not faults:
         for key, module in model.experts.named_modules(prefix="experts"):

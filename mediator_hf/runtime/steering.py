@@ -121,13 +121,14 @@ class Steering:
             weight = dict(self.mixes[0])[expert]
             return lambda y, x, centre: y.add_(product(x, centre), alpha=weight)
         rows, weights = self.gate(expert, device)
-        if self.decoding:
-            gates = weights[:, 0]
-            return lambda y, x, centre: y.index_add_(
-                0, rows, (product(x.index_select(0, rows), centre) * gates).to(y.dtype)
-            )
+        gates = weights[:, 0]
 
         def add_to_rows(y: Tensor, x: Tensor, centre: Tensor) -> None:
+            # Not self.decoding: latent attention runs a layer on all past tokens at every step.
+            if len(x) == self.batch:
+                change = product(x.index_select(0, rows), centre)
+                y.index_add_(0, rows, (change * gates).to(y.dtype))
+                return
             own = x.reshape(self.batch, -1, x.shape[-1]).index_select(0, rows)
             change = product(own.flatten(0, 1), centre).reshape(len(rows), -1, y.shape[-1])
             self.by_row(y).index_add_(0, rows, (change * weights).to(y.dtype))

@@ -49,9 +49,9 @@ def stopping_arguments(
     default: GenerationConfig,
 ) -> dict[str, Any]:
     """Arguments for generate() that end each row where its leading expert would, unless the
-    caller chose the end tokens."""
+    caller chose other end tokens than the model's."""
     wanted = setting("eos_token_id", kwargs, default)
-    if "eos_token_id" in kwargs or wanted is None or not all(end_tokens):
+    if wanted is None or not all(end_tokens):
         return {}
     if set(torch.as_tensor(wanted).flatten().tolist()) != set().union(*end_tokens):
         return {}

@@ -1,0 +1,139 @@
+"""Stock models that a merged one must match, and the ways in which the tests compare them."""
+
+import copy
+import json
+import shutil
+
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+NAMES = ("math", "code", "qa")
+# One prompt for each expert, of different lengths, that no router was fitted on.
+PROMPTS = [tiny.prompts(name, 1, seed=7)[0] for name in NAMES]
+MIXED = ["code", {"math": 0.7, "qa": 0.3}, "base"]
+QUICK = {"calibration_tokens": 64}
+GREEDY = {"max_new_tokens": 6, "do_sample": False}
+
+
+def load(folder, **options):
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def batch(texts=PROMPTS, side="left"):
+    return dict(tiny.tokenizer()(texts, padding=True, padding_side=side, return_tensors="pt"))
+
+
+def ids(text):
+    return batch([text])["input_ids"]
+
+
+def close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def stock_members(pool):
+    return {name: load(path) for name, path in {**pool.experts, "base": pool.base}.items()}
+
+
+def blend(members, route):
+    """A stock model whose weights are the members', weighted by `route`."""
+    shares = {route: 1.0} if isinstance(route, str) else route
+    model = copy.deepcopy(members["base"])
+    states = {name: members[name].state_dict() for name in shares}
+    model.load_state_dict(
+        {
+            key: sum(share * states[name][key] for name, share in shares.items())
+            for key in model.state_dict()
+        }
+    )
+    return model
+
+
+def shares(route, row=0):
+    return dict(zip(route.names, route.weights[row].tolist(), strict=True))
+
+
+@torch.no_grad()
+def assert_rows_match(model, members, routes=MIXED):
+    """In a batch and alone, in one pass and token by token, each row is its stock blend."""
+    logits = model(**batch(side="right"), route=routes).logits
+    stepwise = {"min_new_tokens": 3, "max_new_tokens": 3, "output_logits": True}
+    stepwise |= {"return_dict_in_generate": True}
+    together = torch.stack(model.generate(**batch(), route=routes, **stepwise).logits, 1)
+    for row, (prompt, route) in enumerate(zip(PROMPTS, routes, strict=True)):
+        stock, inputs = blend(members, route), batch([prompt])
+        expected = stock(**inputs).logits[0]
+        close(logits[row, : len(expected)], expected)
+        close(model(**inputs, route=route).logits[0], expected)
+        steps = torch.cat(stock.generate(**inputs, **stepwise).logits)
+        close(together[row], steps)
+        close(torch.cat(model.generate(**inputs, route=route, **stepwise).logits), steps)
+
+
+def edited(source, folder, edit):
+    """A copy of a repository after `edit(config, tensors)`, with its weights in one file."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    config = json.loads((source / "config.json").read_text())
+    tensors = {k: v for path in source.glob("*.safetensors") for k, v in load_file(path).items()}
+    edit(config, tensors)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def random_delta(encoding, shape, seed=0, rank=5):
+    """A spec, its stored tensors, and their meaning, worked out from docs/format.md alone."""
+    generator = torch.Generator().manual_seed(seed)
+    width = shape[-1]
+    height = torch.Size(shape).numel() // width
+
+    def normal(*size):
+        return torch.randn(size, generator=generator)
+
+    def integers(low, high, *size):
+        return torch.randint(low, high, size, generator=generator, dtype=torch.uint8)
+
+    if encoding == "factors":
+        left, right = 0.1 * normal(height, rank), 0.1 * normal(rank, width)
+        return f"factors:{rank}:float32", {"left": left, "right": right}, (left @ right).view(shape)
+    if encoding == "sparse":
+        matrix = 0.05 * normal(height, width) * (normal(height, width) > 1)
+        rows, columns = matrix.nonzero(as_tuple=True)
+        counts = torch.stack([(block != 0).sum(1) for block in matrix.split(255, dim=1)], dim=1)
+        stored = {"values": matrix[rows, columns], "offsets": (columns % 255).byte()}
+        return f"sparse:{len(rows)}:float32", stored | {"counts": counts.byte()}, matrix.view(shape)
+
+    def packed(codes):
+        half = (codes.shape[1] + 1) // 2
+        nibbles = codes[:, :half].clone()
+        nibbles[:, : codes.shape[1] - half] += 16 * codes[:, half:]
+        return nibbles
+
+    left, right = integers(0, 16, rank, height), integers(0, 16, rank, width)
+    strengths, exponents = 1e-3 * normal(rank), integers(0, 12, height + width)
+    scales = 2 ** (-exponents.float() / 8)
+    matrix = (left - 7.5).T @ torch.diag(strengths) @ (right - 7.5)
+    matrix = scales[:height, None] * matrix * scales[height:]
+    stored = {"left": packed(left), "right": packed(right)}
+    stored |= {"strengths": strengths, "exponents": exponents}
+    return f"int4:{rank}:float32", stored, matrix.view(shape)
+
+
+def with_random_deltas(source, folder, encoding, base):
+    """A lossless repository whose experts' deltas become random ones, and those experts."""
+    members = {name: copy.deepcopy(base) for name in (*NAMES, "base")}
+
+    @torch.no_grad()
+    def edit(config, tensors):
+        for expert, name in enumerate(NAMES):
+            for index, tensor in enumerate(config["tensor_names"]):
+                parameter = members[name].get_parameter(tensor)
+                spec, stored, dense = random_delta(encoding, parameter.shape, 1000 * expert + index)
+                parameter += dense
+                config["deltas"][expert][index] = spec
+                del tensors[f"experts.{expert}.{index}.tensor"]
+                tensors |= {f"experts.{expert}.{index}.{k}": v for k, v in stored.items()}
+
+    return edited(source, folder, edit), members

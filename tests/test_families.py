@@ -1,0 +1,62 @@
+"""Lossless merges give each expert's own logits, whatever the architecture."""
+
+import pytest
+import tiny
+import torch
+import transformers
+from oracles import NAMES, PROMPTS, QUICK, assert_rows_match, batch, ids, load, stock_members
+
+from mediator_hf import CheckpointError, merge
+
+TOKENS = {"vocab_size": tiny.VOCABULARY_SIZE, "bos_token_id": 0, "eos_token_id": 0}
+SMALL = TOKENS | {"pad_token_id": 1, "initializer_range": 0.1}
+SMALL |= {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 2}
+GATED = SMALL | {"intermediate_size": 48, "num_key_value_heads": 1}
+LATENT = dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim"), 8)
+OTHERS = {
+    "opt": SMALL | {"ffn_dim": 48, "word_embed_proj_dim": 16, "max_position_embeddings": 128},
+    "bloom": SMALL,
+    "gptj": SMALL | {"rotary_dim": 8, "n_positions": 128},
+    "falcon": SMALL,
+    "gemma": GATED | {"head_dim": 16},
+    "gemma3_text": GATED | {"head_dim": 16, "sliding_window": 8},
+    # Its attention runs a linear layer on every cached token at each step.
+    "deepseek_v3": SMALL | LATENT | {"intermediate_size": 48, "num_key_value_heads": 2},
+    "qwen3_moe": GATED | {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+def pool_of(monkeypatch, folder, model_type, fields):
+    config = transformers.AutoConfig.for_model(model_type, **fields)
+    monkeypatch.setitem(tiny.FAMILIES, "other", config)
+    return tiny.make_pool(folder, "other")
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_lossless_is_each_expert_and_each_blend(family, tiny_pool, tiny_merge):
+    model, members = load(tiny_merge("lossless", family)), stock_members(tiny_pool(family))
+    for name, stock in members.items():
+        with torch.no_grad():
+            assert torch.equal(model(**batch(), route=name).logits, stock(**batch()).logits)
+    assert_rows_match(model, members)
+    routes = model.route(**batch())
+    for row, prompt in enumerate(PROMPTS):
+        assert torch.equal(model.route(ids(prompt)).weights[0], routes.weights[row])
+
+
+@pytest.mark.parametrize("model_type", OTHERS)
+def test_other_families_work(model_type, tmp_path, monkeypatch):
+    pool = pool_of(monkeypatch, tmp_path, model_type, OTHERS[model_type])
+    inputs = {"base": pool.base, "experts": pool.experts, "prompts": pool.prompts}
+    merge(**inputs, recipe="lossless", out=tmp_path / "merged", **QUICK)
+    model = load(tmp_path / "merged")
+    assert_rows_match(model, stock_members(pool))
+    assert model.route(**batch()).names == [*NAMES, "base"]
+
+
+def test_mamba_is_refused_at_merge_time(tmp_path, monkeypatch):
+    fields = TOKENS | {"num_hidden_layers": 2, "hidden_size": 16, "state_size": 4}
+    pool = pool_of(monkeypatch, tmp_path, "mamba", fields)
+    with pytest.raises(CheckpointError, match="'mamba' cannot be routed"):
+        merge(base=pool.base, experts=pool.experts, recipe="lossless", out=tmp_path / "merged")
+    assert not (tmp_path / "merged").exists()
