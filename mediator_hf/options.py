@@ -35,7 +35,7 @@ READ_BY = {
     "fallback": ("auto", "paper", "lossless"),
     "routed_layers": ("paper",),
     "density": ("paper", "ties", "pcb"),
-    "calibration_tokens": ("auto", "paper", "lossless", "pcb", "adamerging", "btx", "wemoe"),
+    "calibration_tokens": tuple(name for name in RECIPES if name not in ("average", "ties")),
     "steps": ("adamerging", "btx", "wemoe"),
     "scale": ("ties", "pcb", "adamerging", "twin", "wemoe"),
     "rank": ("twin", "lora"),

@@ -1,0 +1,45 @@
+"""AdaMerging (Yang et al., 2024): a weight for each tensor and expert, trained on entropy."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from mediator_hf.merging.job import Job
+from mediator_hf.merging.report import Report
+from mediator_hf.merging.streaming import streamed_model
+from mediator_hf.prompts import Sample
+
+from .static import task_vectors, with_buffers, write_static
+from .training import LEARNING_RATE, prompt_entropy, steps_of, train
+
+START = 0.3
+PUBLISHED_STEPS, HIGHEST_RATE = 500, 1e-2
+
+
+def adamerge(base: Tensor, vectors: Tensor, weights: Tensor) -> Tensor:
+    """θ0 + Σ clamp(λi, 0, 1) · τi"""
+    return base + torch.tensordot(weights.clamp(0, 1), vectors, 1)
+
+
+def learning_rate(steps: int) -> float:
+    """Adam moves a weight by about the rate at each step, so fewer steps need a higher one."""
+    return min(HIGHEST_RATE, LEARNING_RATE * max(1, PUBLISHED_STEPS / max(1, steps)))
+
+
+def build(job: Job, report: Report) -> None:
+    rate = learning_rate(steps_of(job))
+    tensors = {name: task_vectors(job, name) for name in job.anatomy.parts}
+    start = torch.full([len(job.pool.experts)], job.options.scale or START, device=job.device)
+    weights = {name: start.clone() for name in tensors}
+
+    def merged(name: str) -> Tensor:
+        return adamerge(*tensors[name], weights[name])
+
+    model = streamed_model(job.pool.config, with_buffers(job, merged), job.device)
+
+    def losses(batch: list[Sample]) -> Iterator[Tensor]:
+        yield prompt_entropy(model, batch, job)
+
+    train(job, report, weights.values(), losses, learning_rate=rate)
+    write_static(job, merged)

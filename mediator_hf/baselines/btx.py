@@ -1,0 +1,46 @@
+"""Branch-Train-MiX (Sukhbaatar et al., 2024): keep every MLP, average the rest, train gates."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mediator_hf.merging.job import Job
+from mediator_hf.merging.report import Report
+from mediator_hf.prompts import Sample
+
+from .gated import gated_model, gates, save_gated
+from .modeling_btx import BtxForCausalLM, top_shares
+from .static import expert_mean
+from .training import response_loss, steps_of, train
+
+BALANCE_WEIGHT = 0.01
+
+
+def imbalance(logits: Tensor, top_k: int) -> Tensor:
+    """n · Σ (mean share) · (mean probability), from one gate's logits [tokens, experts]."""
+    return logits.shape[1] * (top_shares(logits, top_k).mean(0) * logits.softmax(-1).mean(0)).sum()
+
+
+def build(job: Job, report: Report) -> None:
+    steps_of(job)
+    top_k = job.options.top_k
+
+    def branches(mlp: str, name: str) -> dict[str, Tensor]:
+        experts = enumerate(job.pool.experts.values())
+        return {f"branches.{i}.{name}": job.read(own, f"{mlp}.{name}") for i, own in experts}
+
+    shared = partial(expert_mean, job)
+    model = gated_model(job, BtxForCausalLM, shared, branches, experts_per_token=top_k)
+    imbalances: list[Tensor] = []
+    for gate in gates(model):
+        gate.register_forward_hook(lambda _, __, out: imbalances.append(imbalance(out, top_k)))
+
+    def losses(batch: list[Sample]) -> Iterator[Tensor]:
+        imbalances.clear()
+        loss = response_loss(model.backbone, batch, job)
+        yield loss + BALANCE_WEIGHT * torch.stack(imbalances).mean()
+
+    train(job, report, gates(model).parameters(), losses, responses=True)
+    save_gated(job, model)

@@ -1,0 +1,100 @@
+"""Builds and saves the baselines that put a gate before each MLP."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.pytorch_utils import Conv1D
+
+from mediator_hf.checkpoints import skeleton
+from mediator_hf.merging.draft import stored_as
+from mediator_hf.merging.job import Job
+from mediator_hf.merging.shards import finish_shards, shard_limit, write_shards
+from mediator_hf.merging.streaming import Reader
+from mediator_hf.runtime.early_exit import decoder_layers
+from mediator_hf.runtime.errors import CheckpointError
+
+from .modeling_gated import GatedModel
+from .static import with_buffers
+
+
+def _is_plain(mlp: nn.Module) -> bool:
+    owners = [module for module in mlp.modules() if list(module.parameters(recurse=False))]
+    linear = all(isinstance(module, nn.Linear | Conv1D) for module in owners)
+    return linear and len(inspect.signature(mlp.forward).parameters) == 1
+
+
+def mlp_names(job: Job) -> list[str]:
+    model = skeleton(job.pool.config)
+    prefix, layers = decoder_layers(model)
+    names = []
+    for index in range(len(layers)):
+        depth = prefix.count(".") + 3
+        owners = {".".join(name.split(".")[:depth]) for name in job.anatomy.mlp(index)}
+        if len(owners) != 1 or not _is_plain(model.get_submodule(*owners)):
+            raise CheckpointError(
+                f"{job.options.recipe} needs each layer's MLP to be one module of linear layers "
+                f"with one input, which it is not in models of type {job.pool.config.model_type!r}"
+            )
+        names += owners
+    return names
+
+
+def gated_model(
+    job: Job,
+    kind: type[GatedModel],
+    shared: Reader,
+    spread: Callable[[str, str], dict[str, Tensor]],
+    **settings: Any,
+) -> GatedModel:
+    """The model in fp32, frozen, with gates drawn from N(0, 0.01²) and without bias.
+
+    `spread(mlp, name)` gives the tensors that replace one parameter, by their names in the MLP.
+    """
+    mlps = mlp_names(job)
+    config = kind.config_class(
+        text_config=copy.deepcopy(job.pool.config),
+        expert_names=list(job.pool.experts),
+        mlps=mlps,
+        **settings,
+    )
+    with init_empty_weights(include_buffers=False):
+        model = kind(config)
+    tensors, read = {}, with_buffers(job, shared)
+    for name in job.pool.shapes:
+        if mlp := next((mlp for mlp in mlps if name.startswith(f"{mlp}.")), None):
+            replaced = spread(mlp, name.removeprefix(f"{mlp}."))
+            tensors |= {f"{mlp}.{own}": tensor for own, tensor in replaced.items()}
+        else:
+            tensors[name] = read(name)
+    generator = torch.Generator().manual_seed(job.options.seed)
+    for mlp, gate in zip(mlps, gates(model), strict=True):
+        for name, blank in gate.named_parameters(f"{mlp}.gate"):
+            deviation = 0.01 if blank.ndim > 1 else 0.0
+            tensors[name] = deviation * torch.randn(blank.shape, generator=generator)
+    model.backbone.load_state_dict(tensors, strict=False, assign=True)
+    model.backbone.tie_weights()
+    return model.to(job.device).requires_grad_(False).eval()
+
+
+def gates(model: GatedModel) -> nn.ModuleList:
+    return nn.ModuleList(model.backbone.get_submodule(f"{mlp}.gate") for mlp in model.config.mlps)
+
+
+def save_gated(job: Job, model: GatedModel) -> None:
+    dtype, config = job.pool.dtype, model.config
+    parameters = ((name, stored_as(own, dtype, name)) for name, own in model.named_parameters())
+    buffers = model.backbone.named_buffers()
+    saved = ((f"backbone.{name}", own) for name, own in buffers if name in job.pool.shapes)
+    write_shards(job.folder, "parameters", parameters, shard_limit(job.pool.model_bytes))
+    write_shards(job.folder, "buffers", saved)
+    finish_shards(job.folder)
+    config.architectures = [type(model).__name__]
+    config.dtype = config.text_config.dtype = dtype
+    custom_object_save(model, job.folder, config=config)
+    config.save_pretrained(job.folder)

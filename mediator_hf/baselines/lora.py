@@ -1,0 +1,23 @@
+"""Each task vector cut down to an adapter on the untouched base, and mixed by a prompt router."""
+
+from torch import Tensor
+
+from mediator_hf.merging.routing_mlp import LAYERS
+
+from .low_rank import LowRank
+
+RANK = 32
+
+
+class Lora(LowRank):
+    def centre(self, name: str) -> Tensor:
+        return self.job.read(self.job.pool.base, name)
+
+    def rank(self, full_rank: int) -> int:
+        return RANK
+
+    def router_layers(self) -> int:
+        return LAYERS
+
+
+build = Lora.build

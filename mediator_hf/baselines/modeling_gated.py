@@ -1,0 +1,76 @@
+"""A stock model whose MLPs are replaced. It ships with btx and wemoe repositories."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+
+class GatedConfig(PreTrainedConfig):
+    """`text_config` is the stock model's, and `mlps` names the modules to replace in it."""
+
+    sub_configs: ClassVar[dict[str, Any]] = {"text_config": AutoConfig}
+    has_no_defaults_at_init = True
+
+    text_config: Any = None
+    expert_names: Any = ()
+    mlps: Any = ()
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if isinstance(self.text_config, dict):
+            self.text_config = CONFIG_MAPPING[self.text_config["model_type"]](**self.text_config)
+        super().__post_init__(**kwargs)
+
+
+class GatedModel(PreTrainedModel, GenerationMixin):
+    base_model_prefix = "backbone"
+    # The backbone checks these for itself.
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
+
+    def __init__(self, config: GatedConfig) -> None:
+        requested = config.text_config._attn_implementation
+        super().__init__(config)
+        config.text_config._attn_implementation = requested
+        self.backbone = AutoModelForCausalLM.from_config(
+            config.text_config, dtype=torch.get_default_dtype()
+        )
+        for name in config.mlps:
+            self.backbone.set_submodule(name, self.gated(self.backbone.get_submodule(name)))
+        self.post_init()
+
+    def gated(self, mlp: nn.Module) -> nn.Module:
+        raise NotImplementedError
+
+    @property
+    def generation_config(self) -> GenerationConfig:
+        return self.backbone.generation_config
+
+    @generation_config.setter
+    def generation_config(self, value: GenerationConfig) -> None:
+        # PreTrainedModel sets a default before the backbone, which makes its own, exists.
+        if "backbone" in self._modules:
+            self.backbone.generation_config = value
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.backbone.get_input_embeddings()
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.backbone.get_output_embeddings()
+
+    def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self.backbone.prepare_inputs_for_generation(*args, **kwargs)
+
+    def forward(self, input_ids: Tensor, logits_to_keep: int = 0, **kwargs: Any) -> Any:
+        return self.backbone(input_ids=input_ids, logits_to_keep=logits_to_keep, **kwargs)
+
+    def generate(self, inputs: Tensor | None = None, **kwargs: Any) -> Any:
+        return self.backbone.generate(inputs, **kwargs)

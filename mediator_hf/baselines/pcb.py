@@ -1,0 +1,110 @@
+"""PCB (Du et al., 2024): weigh each entry by its size and by its agreement with other experts."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from mediator_hf.merging.job import Job
+from mediator_hf.merging.report import Report
+from mediator_hf.merging.shards import locate_tensors, read_tensor, write_shards
+from mediator_hf.merging.streaming import streamed_model
+from mediator_hf.runtime.errors import OptionError
+
+from .static import task_vectors, with_buffers, write_static
+from .training import response_loss, rounds
+
+DENSITY, TAIL, TINY = 0.1, 1e-4, 1e-12
+SCALES = (0.8, 1.0, 1.2, 1.4, 1.6, 1.8, 2.0, 2.2)
+# Quantiles are over a whole model. They are taken from this many entries, to spare memory.
+SAMPLED_ENTRIES = 4_000_000
+KEPT_BYTES = 1_500_000_000
+
+
+def min_max(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    # A model that did not move has no range.
+    return (values.clamp(low, high) - low) / (high - low).clamp(min=torch.finfo().tiny)
+
+
+def quantile(values: Tensor, share: float) -> Tensor:
+    rank = min(int(share * values.shape[1]) + 1, values.shape[1])
+    return values.kthvalue(rank, keepdim=True).values
+
+
+@dataclass
+class Balance:
+    """Each expert's bounds on its entries' sizes, [experts, 1]. Task vectors are flat."""
+
+    low: Tensor
+    high: Tensor
+
+    def scores(self, vectors: Tensor) -> Tensor:
+        """exp(n · N(a)²) · tanh(τi · Σ τj), over exp(n) against overflow, which N cancels."""
+        within = (len(vectors) * (min_max(vectors.abs(), self.low, self.high) ** 2 - 1)).exp()
+        return within * (vectors * vectors.sum(0)).tanh()
+
+    def merge(self, vectors: Tensor, cut: Tensor, top: Tensor) -> Tensor:
+        """The merged task vector at λ = 1. Scores up to `cut` count for nothing."""
+        shares = min_max(self.scores(vectors), cut, top)
+        clipped = vectors.sign() * vectors.abs().clamp(self.low, self.high)
+        return (shares * clipped).sum(0) / shares.sum(0).clamp(min=TINY)
+
+
+def merged_vectors(job: Job) -> Iterator[tuple[str, Tensor]]:
+    def flat() -> Iterator[Tensor]:
+        for name in job.anatomy.parts:
+            yield task_vectors(job, name)[1].view(len(job.pool.experts), -1)
+
+    share = SAMPLED_ENTRIES / sum(job.pool.shapes[name].numel() for name in job.anatomy.parts)
+    generator = torch.Generator().manual_seed(job.options.seed)
+
+    def sampled(vectors: Tensor) -> Tensor:
+        size = vectors.shape[1]
+        if share >= 1:
+            return vectors
+        return vectors[:, torch.randint(size, (math.ceil(share * size),), generator=generator)]
+
+    sample = torch.cat([sampled(vectors) for vectors in flat()], 1)
+    balance = Balance(quantile(sample.abs(), TAIL), quantile(sample.abs(), 1 - TAIL))
+    cut = quantile(balance.scores(sample), 1 - (job.options.density or DENSITY))
+    top = torch.stack([balance.scores(vectors).amax(1, keepdim=True) for vectors in flat()]).amax(0)
+    for name, vectors in zip(job.anatomy.parts, flat(), strict=True):
+        yield name, balance.merge(vectors, cut, top).view(job.pool.shapes[name])
+
+
+def best_scale(loss: Callable[[float], float]) -> float:
+    """Walk up the scales until the loss stops falling."""
+    best, lowest = SCALES[0], math.inf
+    for scale in SCALES:
+        if (own := loss(scale)) >= lowest:
+            break
+        best, lowest = scale, own
+    return best
+
+
+def build(job: Job, report: Report) -> None:
+    if job.options.scale is None and not job.examples:
+        raise OptionError("pcb searches for its scale on prompts: give --prompts, or --scale")
+    with job.timed("balance"):
+        write_shards(job.scratch, "pcb", merged_vectors(job))
+    places = locate_tensors(job.scratch)
+
+    def merged(scale: float) -> Callable[[str], Tensor]:
+        return lambda name: (
+            job.read(job.pool.base, name) + scale * read_tensor(places[name], name).to(job.device)
+        )
+
+    def loss(scale: float) -> float:
+        read = with_buffers(job, merged(scale))
+        model = streamed_model(job.pool.config, read, job.device, KEPT_BYTES)
+        return fmean(float(response_loss(model, batch, job)) for batch in batches)
+
+    if (chosen := job.options.scale) is None:
+        with job.timed("search"):
+            batches = rounds(job, responses=True)
+            chosen = best_scale(loss)
+        report.notes.append(f"The search chose the scale {chosen}.")
+    write_static(job, merged(chosen))

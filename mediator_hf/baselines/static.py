@@ -1,0 +1,62 @@
+"""Task vectors, and writing a stock checkpoint from a formula, one shard at a time."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from transformers.core_model_loading import revert_weight_conversion
+
+from mediator_hf.checkpoints import skeleton
+from mediator_hf.merging.draft import stored_as
+from mediator_hf.merging.formulas import running_mean
+from mediator_hf.merging.job import Job
+from mediator_hf.merging.shards import finish_shards, shard_groups, shard_limit, write_shards
+from mediator_hf.merging.streaming import Reader
+
+
+def task_vectors(job: Job, name: str) -> tuple[Tensor, Tensor]:
+    """The base's tensor, and each expert's difference from it: [experts, *shape]."""
+    base = job.read(job.pool.base, name)
+    return base, torch.stack([job.read(own, name) for own in job.pool.experts.values()]).sub_(base)
+
+
+def expert_mean(job: Job, name: str) -> Tensor:
+    return running_mean(job.read(expert, name) for expert in job.pool.experts.values())
+
+
+def task_arithmetic(job: Job, name: str, scale: float) -> Tensor:
+    """θ0 + scale · Σ τi"""
+    base = job.read(job.pool.base, name)
+    return expert_mean(job, name).sub_(base).mul_(scale * len(job.pool.experts)).add_(base)
+
+
+def with_buffers(job: Job, parameter: Reader) -> Reader:
+    """Formulas are for parameters. Saved buffers are averaged; integer ones are the base's."""
+
+    def read(name: str) -> Tensor:
+        if name in job.anatomy.parts:
+            return parameter(name)
+        buffer = job.pool.base.read(name)
+        return expert_mean(job, name).to(buffer.dtype) if buffer.is_floating_point() else buffer
+
+    return read
+
+
+def write_static(job: Job, merged: Reader) -> None:
+    pool = job.pool
+    model = skeleton(pool.config)
+    read = with_buffers(job, lambda name: stored_as(merged(name), pool.dtype, name))
+
+    def entries() -> Iterator[tuple[str, Tensor]]:
+        for names in tqdm(shard_groups(pool.shapes, pool.dtype), "Merging", disable=None):
+            # Other tools expect the names on disk, which are not always those in memory.
+            yield from revert_weight_conversion(model, {name: read(name) for name in names}).items()
+
+    with job.timed("weights"):
+        write_shards(job.folder, "part", entries(), shard_limit(pool.model_bytes))
+        finish_shards(job.folder)
+    config = copy.deepcopy(pool.config)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(job.folder)

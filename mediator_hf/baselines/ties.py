@@ -1,0 +1,29 @@
+"""TIES (Yadav et al., 2023): trim, elect a sign, and average what agrees with it."""
+
+import torch
+from torch import Tensor
+
+from mediator_hf.merging.formulas import largest
+from mediator_hf.merging.job import Job
+from mediator_hf.merging.report import Report
+
+from .static import task_vectors, write_static
+
+DENSITY, SCALE = 0.2, 1.0
+
+
+def ties(vectors: Tensor, density: float) -> Tensor:
+    """Merge one tensor's task vectors. The count kept and a tied vote are as in mergekit."""
+    size = vectors[0].numel()
+    share = max(1, int(density * size)) / size
+    trimmed = torch.stack([own * largest(own.abs(), share) for own in vectors])
+    agrees = trimmed.sign() == torch.where(trimmed.sum(0) >= 0, 1.0, -1.0)
+    return (trimmed * agrees).sum(0) / agrees.sum(0).clamp(min=1)
+
+
+def build(job: Job, report: Report) -> None:
+    def merged(name: str) -> Tensor:
+        base, vectors = task_vectors(job, name)
+        return base + (job.options.scale or SCALE) * ties(vectors, job.options.density or DENSITY)
+
+    write_static(job, merged)

@@ -1,0 +1,79 @@
+"""What the baselines that train or search share: their data, their losses and the loop."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from tqdm import tqdm
+from transformers import PreTrainedModel
+
+from mediator_hf.merging.job import Job
+from mediator_hf.merging.passages import ROW_TOKENS, first_tokens, pack, with_responses
+from mediator_hf.merging.report import Report
+from mediator_hf.merging.routing import context_length
+from mediator_hf.prompts import Sample
+from mediator_hf.runtime.errors import OptionError
+
+STEPS = 50
+LEARNING_RATE = 1e-3
+PACKED_TOKENS = 1024
+
+
+def steps_of(job: Job) -> int:
+    steps = STEPS if job.options.steps is None else job.options.steps
+    if steps and not job.examples:
+        raise OptionError(f"{job.options.recipe} trains on the experts' prompts: give --prompts")
+    return steps
+
+
+def rounds(job: Job, responses: bool) -> list[list[Sample]]:
+    """Batches of one sample from each expert, out of its first `calibration_tokens` tokens."""
+    width, groups = context_length(job, ROW_TOKENS), []
+    for name, samples in job.samples.items():
+        taken = first_tokens(samples, job.options.calibration_tokens, width)
+        expert = job.pool.experts[name]
+        groups.append(with_responses(job, expert, taken, width) if responses else taken)
+    count = max(map(len, groups), default=0)
+    return [[own[index % len(own)] for own in groups] for index in range(count)]
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """Of the next token, averaged over positions."""
+    return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
+
+
+def prompt_entropy(model: PreTrainedModel, samples: Sequence[Sample], job: Job) -> Tensor:
+    # `pack` scores the positions that predict a response, so the prompt plays that part.
+    shifted = [Sample(sample.prompt[:1], [*sample.prompt[1:], 0]) for sample in samples]
+    return entropy(pack(shifted, PACKED_TOKENS, job.device).logits(model))
+
+
+def response_loss(model: PreTrainedModel, samples: Sequence[Sample], job: Job) -> Tensor:
+    # Samples of the same lengths pack alike, so those moved by one token are the targets.
+    moved = [Sample([*own.prompt[1:], own.response[0]], [*own.response[1:], 0]) for own in samples]
+    inputs, targets = (pack(own, PACKED_TOKENS, job.device) for own in (samples, moved))
+    return cross_entropy(inputs.logits(model), targets.input_ids[inputs.scored])
+
+
+def train(
+    job: Job,
+    report: Report,
+    parameters: Iterable[Tensor],
+    losses: Callable[[list[Sample]], Iterator[Tensor]],
+    *,
+    responses: bool = False,
+    learning_rate: float = LEARNING_RATE,
+) -> None:
+    """Adam on the sum of `losses(batch)`. They come one by one, so only one graph is held."""
+    if not (steps := steps_of(job)):
+        return
+    batches = rounds(job, responses)
+    optimizer = torch.optim.Adam([own.requires_grad_() for own in parameters], learning_rate)
+    with job.timed("training"), torch.enable_grad():
+        for step in tqdm(range(steps), "Training", disable=None):
+            optimizer.zero_grad()
+            for loss in losses(batches[step % len(batches)]):
+                loss.backward()
+            optimizer.step()
+    report.notes.append(f"Trained for {steps} steps, each on one prompt of every expert.")

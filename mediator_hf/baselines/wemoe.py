@@ -1,0 +1,43 @@
+"""WEMoE (Tang et al., 2024): gates, trained on entropy, weigh the task vectors of each MLP."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mediator_hf.merging.job import Job
+from mediator_hf.merging.report import Report
+from mediator_hf.prompts import Sample
+
+from .gated import gated_model, gates, save_gated
+from .modeling_wemoe import WemoeForCausalLM
+from .static import task_arithmetic, task_vectors
+from .training import entropy, steps_of, train
+
+SCALE = 0.3
+
+
+def build(job: Job, report: Report) -> None:
+    steps_of(job)
+    scale = job.options.scale or SCALE
+
+    def ensembled(mlp: str, name: str) -> dict[str, Tensor]:
+        base, vectors = task_vectors(job, f"{mlp}.{name}")
+        linear, _, own = f"block.{name}".rpartition(".")
+        spread = {f"{linear}.vectors.{i}.{own}": vector for i, vector in enumerate(vectors)}
+        return spread | {f"{linear}.base.{own}": base}
+
+    shared = partial(task_arithmetic, job, scale=scale)
+    model = gated_model(job, WemoeForCausalLM, shared, ensembled)
+    for gate in gates(model):
+        gate.get_parameter("2.bias").fill_(scale)
+
+    def losses(batch: list[Sample]) -> Iterator[Tensor]:
+        # One prompt at a time: a gate averages over its row, so prompts cannot share one.
+        for sample in batch:
+            ids = torch.tensor([sample.prompt], device=job.device)
+            yield entropy(model(ids, use_cache=False).logits) / len(batch)
+
+    train(job, report, gates(model).parameters(), losses)
+    save_gated(job, model)
