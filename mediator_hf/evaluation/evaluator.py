@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,11 @@ from . import programs
 from .answers import matches, program
 from .generation import tokens_per_second, write_answers
 from .likelihood import log_likelihood, predictions
-from .models import Subject, load_subject
-from .references import Comparison, References
+from .models import Subject, fingerprint, load_subject
+from .references import References, Yardstick
 from .results import Evaluation, TaskResult
 from .settings import Metric, Settings, load_settings
-from .tasks import Item, read_task
+from .tasks import Item, digest, read_task
 
 
 class Evaluator:
@@ -56,6 +57,17 @@ class Evaluator:
             "pass@1": item.tests,
         }
         return {metric for metric, can in possible.items() if can and self.settings.wants(metric)}
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes with anything, apart from the model, that could change a score."""
+        references, settings = self.references, self.settings
+        locations = [references.base, *settings.experts.values()] if references else []
+        return digest(
+            {task: list(items) for task, items in self.tasks.items()},
+            [*settings.experts, *map(fingerprint, locations)],
+            settings.model_dump(exclude={"tasks", "experts", "base", "limit", "cache"}),
+        )
 
     def _template(self, task: str) -> str | None:
         return self.references.template(task) if self.references else None
@@ -91,9 +103,9 @@ class Evaluator:
         return {"route": route} if (route := self.settings.route_for(task)) else {}
 
     def _score_task(self, subject: Subject, task: str) -> TaskResult:
-        result, comparison = TaskResult(rows=len(self.tasks[task])), None
+        result, yardstick = TaskResult(rows=len(self.tasks[task])), None
         if self.references and task in self.references.files:
-            comparison = self.references.comparison(task, subject)
+            yardstick = self.references.yardstick(task, subject)
         to_write: dict[str, list[int]] = {}
         for key, item in tqdm(self.tasks[task].items(), task, leave=False, disable=None):
             metrics = self._metrics(task, item)
@@ -120,8 +132,8 @@ class Evaluator:
             if choices:
                 chosen = texts[max(range(len(choices)), key=totals.__getitem__)]
                 result.mark("accuracy", key, chosen.strip() == item.response.strip())
-            if comparison and "fidelity" in metrics:
-                result.record("fidelity", key, *_kept(comparison, key, predicted[own]))
+            if yardstick and "fidelity" in metrics:
+                result.record("fidelity", key, *_kept(yardstick, key, predicted[own]))
         self._score_written(subject, task, to_write, result)
         return result
 
@@ -150,9 +162,9 @@ class Evaluator:
                     result.mark("pass@1", key, programs.passes(program(item, text)))
 
 
-def _kept(comparison: Comparison, key: str, predicted: torch.Tensor) -> tuple[float, float]:
+def _kept(yardstick: Yardstick, key: str, predicted: torch.Tensor) -> tuple[float, float]:
     """A row's share in 100 * (1 - KL(expert || model) / KL(expert || base))."""
-    own, base = comparison.divergences(key, predicted)
+    own, base = yardstick.divergences(key, predicted)
     noise = NEGLIGIBLE * len(predicted)
     base = max(base, noise)
     return 100 * (base - (own if own > noise else 0)), base

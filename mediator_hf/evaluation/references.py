@@ -20,7 +20,7 @@ from .tasks import Item, digest
 
 
 @dataclass
-class Comparison:
+class Yardstick:
     """Compares one model with one expert, over the tokens that both know."""
 
     files: dict[str, Path]
@@ -103,7 +103,7 @@ class References:
             and not any(start <= index < stop for start, stop in unknown)
         }
 
-    def comparison(self, task: str, subject: Subject) -> Comparison:
+    def yardstick(self, task: str, subject: Subject) -> Yardstick:
         known = self._known(task, subject)
         own = [subject.vocabulary[text] for text in known]
-        return Comparison(self.files[task], torch.tensor(list(known.values())), torch.tensor(own))
+        return Yardstick(self.files[task], torch.tensor(list(known.values())), torch.tensor(own))

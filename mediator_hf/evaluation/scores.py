@@ -9,7 +9,7 @@ from pydantic import BaseModel, computed_field
 
 from mediator_hf.runtime.errors import DataError
 
-RESAMPLES = 2000
+RESAMPLES, PIECES = 2000, 10
 Z_95 = 1.959964
 
 
@@ -35,8 +35,6 @@ class Score(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def interval(self) -> Interval:
-        if self.is_share:
-            return wilson(sum(right > 0 for right, _ in self.rows.values()), len(self.rows))
         return mean([self])
 
     @property
@@ -60,8 +58,10 @@ def _resampled_mean(scores: Sequence[Score]) -> NDArray[np.float64]:
     generator, ratios = np.random.default_rng(0), []
     for score in scores:
         rows = np.array([score.rows[key] for key in sorted(score.rows)])
-        draws = (generator.integers(len(rows), size=len(rows)) for _ in range(RESAMPLES))
-        sums = np.array([rows.sum(0), *(rows[draw].sum(0) for draw in draws)])
+        # In pieces, so that a large task does not hold all its draws at once.
+        shape = (RESAMPLES // PIECES, len(rows))
+        drawn = (rows[generator.integers(len(rows), size=shape)].sum(1) for _ in range(PIECES))
+        sums = np.vstack([rows.sum(0), *drawn])
         ratios.append(sums[:, 0] / sums[:, 1])
     return np.mean(ratios, 0)
 
@@ -73,6 +73,10 @@ def _percentiles(values: NDArray[np.float64]) -> Interval:
 
 def mean(scores: Sequence[Score]) -> Interval:
     """The mean over tasks, each resampled by its own rows."""
+    shares = all(score.is_share for score in scores)
+    marks = [above > 0 for score in scores for above, _ in score.rows.values()]
+    if shares and (len(scores) == 1 or len(set(marks)) == 1):
+        return wilson(sum(marks), len(marks))
     return _percentiles(_resampled_mean(scores))
 
 

@@ -83,7 +83,8 @@ def _item(columns: Mapping[str, Any], source: PromptSource) -> Item | None:
 
 def _items(source: PromptSource) -> Iterator[Item]:
     listed = ((f"item {number}", row) for number, row in enumerate(source.rows or [], 1))
-    for place, row in placed_rows(source.source, source.split) if source.source else listed:
+    rows = placed_rows(source.source, source.split or "test") if source.source else listed
+    for place, row in rows:
         columns = as_columns(place, row)
         try:
             item = _item(columns, source)

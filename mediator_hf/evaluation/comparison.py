@@ -1,0 +1,92 @@
+"""compare(): builds several recipes from the same inputs, and scores them on the same rows."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from mediator_hf.checkpoints.sources import locate
+from mediator_hf.merging.estimate import checked_survey
+from mediator_hf.options import BASE_NAME, READ_BY, RECIPES, MergeOptions, load_options
+from mediator_hf.prompts import PromptSource, load_prompts
+from mediator_hf.runtime.errors import OptionError
+from mediator_hf.validation import choice, validated
+
+from .evaluator import Evaluator
+from .settings import Settings, load_settings
+from .tables import Comparison
+from .workbench import Workbench, write_json
+
+DEFAULT_RECIPES = ("auto", "paper", "average", "ties")
+RESULT_FILE = "comparison.json"
+
+
+def _options_by_recipe(
+    common: MergeOptions, recipes: Sequence[str], special: dict[str, Any]
+) -> dict[str, dict[str, Any]]:
+    if unknown := [recipe for recipe in recipes if recipe not in RECIPES]:
+        raise OptionError(f"recipes: {choice(unknown[0], RECIPES)}")
+    by_recipe = {
+        recipe: common.for_recipe(recipe)
+        | {key: value for key, value in special.items() if recipe in READ_BY[key]}
+        for recipe in recipes
+    }
+    for options in by_recipe.values():
+        load_options(**options)
+    for key in special:
+        if not set(recipes) & set(READ_BY[key]):
+            raise OptionError(
+                f"{key}: no chosen recipe reads it; it is for {', '.join(READ_BY[key])}"
+            )
+    return by_recipe
+
+
+def compare(
+    recipe_file: str | Path | None = None,
+    *,
+    work: str | Path,
+    tasks: Mapping[str, Any],
+    recipes: Sequence[str] = DEFAULT_RECIPES,
+    others: Mapping[str, str] | None = None,
+    **options: Any,
+) -> Comparison:
+    """Merge by each recipe into `work`, and score the results, the base, the experts and `others`.
+
+    `options` are those of `merge` and of `evaluate`. Whatever `work` already holds is reused.
+    """
+    given = {key: value for key, value in options.items() if value is not None}
+    scoring_only = Settings.model_fields.keys() - MergeOptions.model_fields.keys()
+    scoring = {key: given.pop(key) for key in scoring_only & given.keys()}
+    special = {key: given.pop(key) for key in READ_BY if key in given}
+    if "recipe" in given or "route" in scoring or not recipes:
+        raise OptionError("compare takes one or more --recipes, and neither --recipe nor --route")
+    common = load_options(recipe_file, **given)
+    by_recipe = _options_by_recipe(common, recipes, special)
+    names = [BASE_NAME, *common.experts, *(others or {}), *by_recipe]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise OptionError(f"two rows of the table would be named {repeated[0]!r}")
+    for location in (others or {}).values():
+        locate(str(location)).weight_files()
+    if not load_prompts(common) and (routed := set(recipes) - {"average", "ties"}):
+        raise OptionError(f"comparing {', '.join(sorted(routed))} needs the experts' --prompts")
+    surveys = [checked_survey(load_options(**own)) for own in by_recipe.values()]
+    base, work = common.base or surveys[0].base_source, Path(work).expanduser()
+    layout = common.model_copy(update={"split": None})
+    settings = load_settings(
+        tasks={name: validated(PromptSource, t).with_defaults(layout) for name, t in tasks.items()},
+        experts={name: model for name, model in common.experts.items() if name in tasks},
+        base=base,
+        **common.model_dump(include={"seed", "device", "trust_remote_code"}),
+        **scoring,
+    )
+    evaluator = Evaluator(settings, Path(settings.cache or work / "references"))
+    bench, comparison = Workbench(work, base), Comparison(models={}, leader=recipes[0])
+    write_json(work / RESULT_FILE, comparison)
+    ready = {BASE_NAME: base, **common.experts, **(others or {})}
+    for name in (progress := tqdm(names, disable=None)):
+        progress.set_description(name)
+        model = ready[name] if name in ready else bench.build(**by_recipe[name])
+        comparison.models[name] = bench.measure(evaluator, model)
+        write_json(work / RESULT_FILE, comparison)
+    return comparison

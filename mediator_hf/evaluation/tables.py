@@ -1,0 +1,66 @@
+"""Several models' scores side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+from tabulate import tabulate
+
+from .results import shown
+from .scores import Score, difference, mean
+from .settings import METRICS, Metric
+from .workbench import Entry
+
+
+@dataclass
+class Column:
+    """A metric's mean over some tasks; with `against`, less that of the model so named."""
+
+    title: str
+    metric: Metric
+    tasks: Sequence[str]
+    against: str | None = None
+
+    def scores(self, entry: Entry) -> list[Score]:
+        own = entry.evaluation.scores(self.metric)
+        return [own[task] for task in self.tasks] if own.keys() >= set(self.tasks) else []
+
+
+class Comparison(BaseModel):
+    """`leader` is the model that the others' differences are taken from."""
+
+    models: dict[str, Entry]
+    leader: str
+
+    def _cell(self, name: str, column: Column) -> str:
+        scores = column.scores(self.models[name])
+        if not scores or name == column.against:
+            return "-"
+        if column.against is None:
+            return shown(mean(scores), column.metric)
+        gap = difference(scores, column.scores(self.models[column.against]))
+        return shown(gap, column.metric, "+") + " *" * gap.excludes_zero
+
+    def table(self, columns: Sequence[Column], style: str = "simple") -> str:
+        entries = self.models.values()
+        cells = {"model": list(self.models), "size": [f"{own.size:.2f}x" for own in entries]}
+        if any(speeds := [own.tokens_per_second for own in entries]):
+            cells["tokens/s"] = [f"{speed:.1f}" if speed else "-" for speed in speeds]
+        for column in columns:
+            cells[column.title] = [self._cell(name, column) for name in self.models]
+        return tabulate(cells, "keys", tablefmt=style, disable_numparse=True)
+
+    def text(self, by_task: bool = False) -> str:
+        evaluation = self.models[self.leader].evaluation
+        means = [Column(m, m, tasks) for m in METRICS if (tasks := list(evaluation.scores(m)))]
+        each = [Column(f"{t} {own.metric}", own.metric, [t]) for own in means for t in own.tasks]
+        first = means[0]
+        gap = Column(f"{first.metric} - {self.leader}'s", first.metric, first.tasks, self.leader)
+        return (
+            f"{self.table([*(each if by_task else means), gap])}\n\n"
+            "Brackets hold 95% intervals, and a score without a task's name is the mean over "
+            "tasks.\nThe last column is paired by row; * marks an interval that leaves out zero."
+        )
+
+    def __str__(self) -> str:
+        return self.text()
