@@ -20,6 +20,8 @@ from .sensitivity import Sensitivity, as_matrix
 
 # An upper bound on what one buffer adds to a safetensors header, the index and the config.
 ENTRY_BYTES = 200
+# A further 1% of the model's size must buy an expert this many points of fidelity.
+LEAST_GAIN = 0.03
 RANK_STEP = 4
 DENSEST = 0.3
 # Dropping this many low bits of a float32 sorts scores into bins of half an octave.
@@ -57,24 +59,25 @@ class Encoder:
     factors: tuple[Tensor, Tensor] | None
     spool: Path
 
-    def offers(
-        self, sensitivity: Sensitivity, most_bytes: float, least_gain: float, seed: int
-    ) -> list[Offer]:
-        """Nothing is fitted past `most_bytes`, or once a byte buys less than `least_gain`."""
+    def offers(self, sensitivity: Sensitivity, most_share: float, seed: int) -> list[Offer]:
+        """Nothing is fitted to more than `most_share` of the tensor's own bytes."""
         delta, shape = self.own - self.centre, self.own.shape
         whole = Offer(shape.numel() * self.dtype.itemsize + ENTRY_BYTES, 0.0, Whole.encoding)
+        tensor_bytes = whole.bytes
         if min(as_matrix(delta).shape) == 1:
             error = float(sensitivity.whiten(as_matrix(delta)).square().sum())
-            return [Offer(0, sensitivity.strength * error), whole]
+            return [Offer(0, sensitivity.length(error)), whole]
         if self.factors:
             size = stored_bytes(Factors, shape, len(self.factors[1]), self._factor_dtype)
             whole = Offer(size, 0.0, Factors.encoding, keep=True) if size < whole.bytes else whole
         scales = {"rows": sensitivity.rows.scales, "columns": sensitivity.columns.scales}
         sparse = list(self._sparse_shares(delta, **scales))
         fit = LowRankFit(delta, sensitivity, seed)
-        loss = sensitivity.strength * fit.errors[0]
-        offers = [Offer(0, loss), *self._low_rank(fit, min(most_bytes, whole.bytes), least_gain)]
-        offers += [Offer(size, loss * left, Sparse.encoding, edge) for size, left, edge in sparse]
+        error = sensitivity.length(fit.errors[0])
+        most_bytes = min(most_share * tensor_bytes, whole.bytes)
+        offers = [Offer(0, error), *self._low_rank(fit, most_bytes, LEAST_GAIN / tensor_bytes)]
+        for size, left, edge in sparse:
+            offers.append(Offer(size, error * max(left, 0.0) ** 0.5, Sparse.encoding, edge))
         fitted = fit.delta().state_dict() if fit.rank else {}
         save_file(scales | fitted, self.spool)
         return [*(offer for offer in offers if offer.bytes < whole.bytes), whole]
@@ -97,15 +100,15 @@ class Encoder:
 
     def _low_rank(self, fit: LowRankFit, most_bytes: float, least_gain: float) -> Iterator[Offer]:
         fixed, each = linear_cost(Int4Factors, fit.shape, torch.float32)
-        strength = fit.sensitivity.strength
         most = min(int((most_bytes - fixed) / each), 2 * min(fit.residual.shape))
-        gain = strength * fit.errors[0]
-        while fit.rank < most and gain > least_gain * each:
+        gain = fit.errors[0]
+        while fit.rank < most and gain > least_gain * each * fit.errors[0]:
             fit.grow(most - fit.rank)
-            gain = strength * (fit.errors[-2] - fit.errors[-1])
-        for rank, error in enumerate(fit.errors):
+            gain = fit.errors[-2] - fit.errors[-1]
+        for rank, squared in enumerate(fit.errors):
             if rank and (rank < RANK_STEP or rank % RANK_STEP == 0):
-                yield Offer(fixed + rank * each, strength * error, Int4Factors.encoding, rank)
+                error = fit.sensitivity.length(squared)
+                yield Offer(fixed + rank * each, error, Int4Factors.encoding, rank)
 
     def encode(self, offer: Offer) -> Delta:
         shape = self.own.shape

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mediator_hf.checkpoints import Survey, survey
+from mediator_hf.checkpoints import Survey, skeleton, survey
 from mediator_hf.options import MergeOptions, load_options
 from mediator_hf.prompts import load_prompts
 from mediator_hf.runtime.errors import OptionError
 
 from .fidelity import HELD_OUT_SHARE
+from .recipe_auto import delta_allowance
+from .routing_gaussian import router_bytes
 from .shards import shard_limit
 from .support import check_supported
 
@@ -54,7 +56,12 @@ def checked_survey(options: MergeOptions) -> Survey:
     )
     if options.recipe not in STATIC_RECIPES:
         check_supported(surveyed.config)
-    layers = surveyed.config.get_text_config().num_hidden_layers
+    config = surveyed.config.get_text_config()
+    if options.recipe == "auto":
+        router = router_bytes(config.hidden_size, len(options.prompts))
+        tensors = len(list(skeleton(surveyed.config).parameters()))
+        delta_allowance(options.budget, surveyed.model_bytes, tensors, router)
+    layers = config.num_hidden_layers
     if options.routed_layers and max(options.routed_layers) >= layers:
         raise OptionError(
             f"routed_layers: {max(options.routed_layers)} is not a layer; use 0 to {layers - 1}"

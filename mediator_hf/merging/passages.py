@@ -94,16 +94,17 @@ def with_responses(job: Job, expert: Checkpoint, samples: list[Sample], width: i
 
 
 def pack(samples: Sequence[Sample], width: int, device: torch.device) -> Passages:
-    rows: list[list[tuple[int, int, bool]]] = []
-    for sample in sorted(samples, key=lambda sample: -len(sample.prompt) - len(sample.response)):
-        # The last token is only ever predicted.
-        tokens = (sample.prompt + sample.response)[:-1]
-        row = next((row for row in rows if len(row) + len(tokens) <= width), None)
-        if row is None:
-            rows.append(row := [])
-        row += [(token, at, at >= len(sample.prompt) - 1) for at, token in enumerate(tokens)]
+    """As many rows as `width` calls for, filled evenly so that little is padding."""
+    # The last token is only ever predicted.
+    runs = [((sample.prompt + sample.response)[:-1], len(sample.prompt)) for sample in samples]
+    count = max(1, sum(len(tokens) for tokens, _ in runs) // width)
+    rows: list[list[tuple[int, int, bool]]] = [[] for _ in range(min(count, len(runs)))]
+    for tokens, prompt in sorted(runs, key=lambda run: -len(run[0])):
+        min(rows, key=len).extend((token, at, at >= prompt - 1) for at, token in enumerate(tokens))
     longest = max(map(len, rows))
-    padded = [row + [(0, at, False) for at in range(longest - len(row))] for row in rows]
+    padded = [
+        row + [(row[-1][0], at % width, False) for at in range(longest - len(row))] for row in rows
+    ]
     ids, positions, scored = torch.tensor(padded, device=device).unbind(-1)
     return Passages(ids.contiguous(), positions.contiguous(), scored.bool())
 

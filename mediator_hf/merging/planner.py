@@ -1,35 +1,41 @@
-"""Spends a byte budget across experts and tensors, where it buys the most fidelity."""
+"""Spends a byte budget across experts and tensors, where it buys the most fidelity.
 
-from collections.abc import Hashable, Mapping, Sequence
+What a fine-tune learned is spread over its layers, so the errors of its tensors point the same way.
+They add up as lengths, not as squares: an expert loses (sum of errors / sum if all shared) ** 2.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
-
-Key = TypeVar("Key", bound=Hashable)
+from itertools import pairwise
 
 
 @dataclass(frozen=True)
 class Offer:
-    """One way to store a delta. `loss` is the share of the expert's fidelity that it gives up.
+    """One way to store a delta. `error` is the root of the divergence that it alone would cause.
 
     `setting` tells the encoder which one it is. A `keep` offer is taken whenever it fits.
     """
 
     bytes: int
-    loss: float
+    error: float
     encoding: str | None = None
     setting: int = 0
     keep: bool = False
 
 
+# One expert's offers by tensor, as `worthwhile` leaves them. The first of each is free.
+Menus = Mapping[str, Sequence[Offer]]
+
+
 def gain_per_byte(cheaper: Offer, dearer: Offer) -> float:
-    return (cheaper.loss - dearer.loss) / (dearer.bytes - cheaper.bytes)
+    return (cheaper.error - dearer.error) / (dearer.bytes - cheaper.bytes)
 
 
 def worthwhile(offers: Sequence[Offer]) -> list[Offer]:
     """The lower convex hull, cheapest first: each further step buys less per byte."""
     hull: list[Offer] = []
-    for offer in sorted(offers, key=lambda offer: (offer.bytes, offer.loss)):
-        if hull and (offer.bytes == hull[-1].bytes or offer.loss >= hull[-1].loss + offer.keep):
+    for offer in sorted(offers, key=lambda offer: (offer.bytes, offer.error)):
+        if hull and (offer.bytes == hull[-1].bytes or offer.error >= hull[-1].error):
             continue
         while len(hull) > 1 and gain_per_byte(hull[-2], hull[-1]) <= gain_per_byte(hull[-1], offer):
             hull.pop()
@@ -37,17 +43,39 @@ def worthwhile(offers: Sequence[Offer]) -> list[Offer]:
     return hull
 
 
-def plan(menus: Mapping[Key, Sequence[Offer]], budget: int, least_gain: float) -> dict[Key, Offer]:
-    """One offer from each menu, of which the cheapest must be free. Best steps are taken first."""
-    hulls = {key: worthwhile(offers) for key, offers in menus.items()}
-    steps = [
-        (gain, key, dearer)
-        for key, hull in hulls.items()
-        for cheaper, dearer in zip(hull, hull[1:], strict=False)
-        if (gain := gain_per_byte(cheaper, dearer)) >= least_gain or dearer.keep
-    ]
-    chosen = {key: hull[0] for key, hull in hulls.items()}
-    for _, key, offer in sorted(steps, key=lambda step: -step[0]):
-        if (extra := offer.bytes - chosen[key].bytes) <= budget:
-            chosen[key], budget = offer, budget - extra
-    return chosen
+def stake(menus: Menus) -> float:
+    """The error of an expert that has no deltas at all."""
+    return sum(offers[0].error for offers in menus.values()) or 1.0
+
+
+class Shopper:
+    """One expert's way down its menus, best steps first."""
+
+    def __init__(self, menus: Menus) -> None:
+        self.stake = self.error = stake(menus)
+        self.chosen = {name: offers[0] for name, offers in menus.items()}
+        steps = [
+            (gain_per_byte(cheaper, dearer), name, dearer)
+            for name, offers in menus.items()
+            for cheaper, dearer in pairwise(offers)
+        ]
+        self.steps = sorted(steps, key=lambda step: step[0])
+
+    def next_gain(self) -> float:
+        """Fidelity per byte of the next step, as a share of the whole."""
+        return 2 * max(self.error, 0.0) * self.steps[-1][0] / self.stake**2
+
+
+def plan(menus: Mapping[str, Menus], budget: int, least_gain: float) -> dict[str, dict[str, Offer]]:
+    """One offer from each menu of each expert."""
+    shoppers = {expert: Shopper(own) for expert, own in menus.items()}
+    while waiting := [shopper for shopper in shoppers.values() if shopper.steps]:
+        shopper = max(waiting, key=Shopper.next_gain)
+        worth_it = shopper.next_gain() >= least_gain
+        _, name, offer = shopper.steps.pop()
+        held = shopper.chosen[name]
+        if (worth_it or offer.keep) and offer.bytes - held.bytes <= budget:
+            budget -= offer.bytes - held.bytes
+            shopper.error -= held.error - offer.error
+            shopper.chosen[name] = offer
+    return {expert: shopper.chosen for expert, shopper in shoppers.items()}

@@ -1,8 +1,6 @@
 """The default recipe: conflict measured by its effect, and a budget spent where it helps most."""
 
 from collections.abc import Iterator
-from functools import cached_property
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -14,25 +12,21 @@ from mediator_hf.runtime.errors import OptionError
 
 from .calibration import Calibration
 from .centres import centre_mix
-from .encoders import ENTRY_BYTES, Encoder
+from .encoders import ENTRY_BYTES, LEAST_GAIN, Encoder
 from .job import Job
 from .passages import passages, split_samples
-from .planner import Offer, plan, worthwhile
+from .planner import Offer, plan, stake, worthwhile
 from .recipe import RoutedRecipe
 from .routing import FittedRouter
 from .routing_gaussian import fit_gaussian_router
 from .sensitivity import Sensitivity, as_matrix
 from .streaming import streamed_model
 
-# A further 1% of the model's size must buy an expert this many points of fidelity.
-LEAST_POINTS = 0.05
 # No delta is fitted to more than this many times the budget's share of its tensor.
 LARGEST_SHARE = 2.0
 CENTRE_SAMPLE = 65_521
 # Kept back from the budget for the code, card and pictures: this many bytes, or a 25th if less.
 SIDE_FILES = 400_000
-# An expert that is nearer to the base than this, per token, is not worth more bytes for that.
-SMALLEST_DIVERGENCE = 1e-4
 
 
 def delta_allowance(budget: float, model_bytes: int, tensors: int, router_bytes: int) -> int:
@@ -49,12 +43,12 @@ def delta_allowance(budget: float, model_bytes: int, tensors: int, router_bytes:
 
 
 class Auto(RoutedRecipe):
-    conflict_measure = "fidelity points lost if shared"
+    conflict_measure = "share of the effect on outputs"
     remedy = "It needs a larger --budget."
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.least_gain = LEAST_POINTS / job.pool.model_bytes
+        self.least_gain = LEAST_GAIN / job.pool.model_bytes
         self.spool = job.scratch
 
     def write_centre(self) -> None:
@@ -90,28 +84,10 @@ class Auto(RoutedRecipe):
         spool = self.spool / f"{member}.{self.draft.indices[name]}"
         return Encoder(job.read(checkpoint, name), centre, job.pool.dtype, factors, spool)
 
-    @cached_property
-    def stakes(self) -> dict[str, float]:
-        """How far each member is from the base, in the units in which its errors are measured."""
-        job = self.job
-
-        def stake(expert: str) -> float:
-            if job.samples:
-                return max(self.judge.base_divergence(expert), SMALLEST_DIVERGENCE)
-            own, names = job.pool.experts[expert], job.anatomy.parts
-            squares = (job.read(own, n).dist(job.read(job.pool.base, n)) ** 2 for n in names)
-            return sum(map(float, squares)) or 1.0
-
-        stakes = job.team.map(stake, list(job.pool.experts), "Comparing with the base")
-        return dict(zip(job.pool.experts, stakes, strict=True)) | {BASE_NAME: fmean(stakes)}
-
     def price(self, member: str, name: str, sensitivity: Sensitivity) -> list[Offer]:
-        job = self.job
-        sensitivity.strength /= self.stakes[member]
-        tensor_bytes = job.pool.shapes[name].numel() * job.pool.dtype.itemsize
-        most_bytes = LARGEST_SHARE * job.options.budget * tensor_bytes
-        encoder = self.encoder(member, name)
-        return encoder.offers(sensitivity, most_bytes, self.least_gain, job.options.seed)
+        options = self.job.options
+        share = LARGEST_SHARE * options.budget
+        return self.encoder(member, name).offers(sensitivity, share, options.seed)
 
     def menus(self, member: str) -> dict[str, list[Offer]]:
         """The offers for each tensor in which a member differs from the centre."""
@@ -140,24 +116,28 @@ class Auto(RoutedRecipe):
                     listen(name, Sensitivity.even(as_matrix(job.read(checkpoint, name))))
         return {name: menus[name] for name in differing}
 
+    def allowance(self, router_bytes: int) -> int:
+        budget, pool = self.job.options.budget, self.job.pool
+        return delta_allowance(budget, pool.model_bytes, len(pool.shapes), router_bytes)
+
     def write_deltas(self, router_bytes: int) -> None:
         job, members = self.job, list(self.job.members)
-        pool = job.pool
-        budget = delta_allowance(
-            job.options.budget, pool.model_bytes, len(pool.shapes), router_bytes
-        )
-        self.stakes  # noqa: B018 (all processes must work this out together)
+        budget = self.allowance(router_bytes)
         menus = dict(zip(members, job.team.map(self.menus, members), strict=True))
-        flat = {(member, name): own for member in members for name, own in menus[member].items()}
-        chosen = plan(flat, budget, self.least_gain)
+        chosen = plan(menus, budget, self.least_gain)
+        shares = [
+            {name: o[0].error / stake(own) for name, o in own.items()}
+            for own in menus.values()
+            if own
+        ]
         self.conflicts = [
-            100 * sum(own[name][0].loss for own in menus.values() for name in names if name in own)
+            sum(own.get(name, 0.0) for own in shares for name in names) / max(1, len(shares))
             for names in job.anatomy.layers
         ]
 
         def deltas_of(member: str) -> Iterator[tuple[str, Delta]]:
             for name in menus[member]:
-                if (offer := chosen[member, name]).encoding:
+                if (offer := chosen[member][name]).encoding:
                     yield name, self.encoder(member, name).encode(offer)
 
         self.draft.write_deltas(deltas_of)

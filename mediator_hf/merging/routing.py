@@ -5,7 +5,6 @@ from itertools import combinations
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from mediator_hf.runtime.early_exit import allow_exit, states_after
 from mediator_hf.runtime.router import Router
@@ -54,7 +53,9 @@ def prompt_features(job: Job, centre: Reader, router: Router, prompts: list[list
 
     @torch.no_grad()
     def features(batch: list[int]) -> Tensor:
-        ids = pad_sequence([torch.tensor(rows[index]) for index in batch], batch_first=True)
+        # Not the padding token, which makes some models ask for a mask that they do not need here.
+        width = len(rows[batch[-1]])
+        ids = torch.tensor([rows[i] + rows[i][-1:] * (width - len(rows[i])) for i in batch])
         states = states_after(model, last_layer, ids.to(job.device))
         pooled = [router.pool(own[: len(rows[i])]) for own, i in zip(states, batch, strict=True)]
         return torch.stack(pooled).cpu()

@@ -26,7 +26,7 @@ DEPTH_DIVISOR = 7.5
 WINDOW = 128
 MOST_PROMPTS = 500
 FOLDS = 4
-SHRINKAGE = 0.2
+SHRINKAGE = 0.15
 # No group counts for more prompts than this in the covariance, however many it has.
 EVEN_COUNT = 100
 # An expert keeps its prompts up to this many standard deviations towards the background.
@@ -35,6 +35,12 @@ RADIUS_QUANTILE, RADIUS_MARGIN = 0.98, 2.0
 # The share of prompts that is taken to mix two subjects.
 MIXED_SHARE = 0.15
 TEMPERATURES = [round(0.2 * 1.2**step, 3) for step in range(16)]
+
+
+def router_bytes(hidden_size: int, classes: int) -> int:
+    with torch.device("meta"):
+        router = GaussianRouter({"classes": range(classes)}, hidden_size)
+    return sum(buffer.nbytes for buffer in router.buffers()) if classes else 0
 
 
 def blank_router(job: Job) -> GaussianRouter:

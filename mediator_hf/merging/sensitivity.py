@@ -74,6 +74,10 @@ class Sensitivity:
         height, width = matrix.shape
         return cls(Side(matrix.new_ones(height)), Side(matrix.new_ones(width)), height * width)
 
+    def length(self, squared_norm: float) -> float:
+        """The root of the divergence that a whitened error of this squared norm causes."""
+        return (self.strength * squared_norm) ** 0.5
+
     def whiten(self, matrix: Tensor) -> Tensor:
         by_column = self.columns.whiten(matrix)
         if self.rows.factor is None:
