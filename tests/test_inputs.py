@@ -62,7 +62,11 @@ class Inputs:
         # The router alone is a large share of a model this small, hence the budget.
         options = {"calibration_tokens": 256} | ({"budget": 1.0} if recipe == "auto" else {})
         out = self.folder / f"merged-{recipe}"
-        prompts = {name: tiny.prompts(name, 20) for name in self.experts}
+        # Responses are given, since having the experts write them takes most of a tiny merge.
+        prompts = {
+            name: [{"prompt": text, "response": text[::-1]} for text in tiny.prompts(name, 20)]
+            for name in self.experts
+        }
         mediator_hf.merge(
             base=self.base, experts=self.experts, prompts=prompts, recipe=recipe, out=out, **options
         )
