@@ -70,7 +70,7 @@ def test_flags_mean_the_same_as_keywords():
         ("merge --out o --expert a=b --private", "--push-to-hub"),
         ("merge --out o --expert a=./gone --base ./gone", "gone"),
         ("merge gone.yaml --out o", "gone.yaml"),
-        ("route ./gone text", "gone"),
+        ("route ./gone text", "neither a folder nor"),
     ],
 )
 def test_expected_errors_are_short(typed, cause, capsys, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Show which experts a merged model would use for a prompt."""
 
 import argparse
+from pathlib import Path
 
 from mediator_hf.runtime.errors import MediatorError, RepositoryError, RouteError
 
@@ -29,6 +30,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
+        if not Path(arguments.model).is_dir():
+            cause = f"it is neither a folder nor a readable Hub repository ({cause})"
         raise RepositoryError(f"cannot load {arguments.model}: {cause}") from error
     turn = {"role": "user", "content": arguments.text}
     example = Example(messages=(turn,)) if arguments.chat else Example(arguments.text)
