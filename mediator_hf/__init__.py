@@ -17,6 +17,8 @@ from mediator_hf.runtime.errors import (
 if TYPE_CHECKING:
     from mediator_hf.evaluation.comparison import compare
     from mediator_hf.evaluation.evaluator import evaluate
+    from mediator_hf.growing.adding import add
+    from mediator_hf.growing.removing import remove
     from mediator_hf.merging.estimate import dry_run
     from mediator_hf.merging.pipeline import merge
     from mediator_hf.merging.report import Report
@@ -40,6 +42,7 @@ __all__ = [
     "RepositoryError",
     "Route",
     "RouteError",
+    "add",
     "compare",
     "dry_run",
     "evaluate",
@@ -47,6 +50,7 @@ __all__ = [
     "inspect",
     "merge",
     "refresh",
+    "remove",
     "serve",
 ]
 
@@ -55,6 +59,7 @@ _HOMES = {
     "MediatorForCausalLM": "registration",
     "Report": "merging.report",
     "Route": "runtime.routes",
+    "add": "growing.adding",
     "compare": "evaluation.comparison",
     "dry_run": "merging.estimate",
     "evaluate": "evaluation.evaluator",
@@ -62,6 +67,7 @@ _HOMES = {
     "inspect": "publishing.inspection",
     "merge": "merging.pipeline",
     "refresh": "publishing.refreshing",
+    "remove": "growing.removing",
     "serve": "publishing.serving",
 }
 

@@ -1,0 +1,64 @@
+"""Add a fine-tune to an auto model, and leave its other experts as they are."""
+
+import argparse
+from typing import Any
+
+from mediator_hf.growing import ADD_OPTIONS
+from mediator_hf.options import MergeOptions
+from mediator_hf.runtime.errors import OptionError
+
+from .merge import SWITCHES, named_values
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="DIR_OR_REPO", help="a model merged with the auto recipe")
+    parser.add_argument(
+        "--expert",
+        required=True,
+        action="append",
+        metavar="NAME=MODEL",
+        help="a fine-tune or adapter: a folder or a Hub id with optional @revision",
+    )
+    parser.add_argument(
+        "--prompts",
+        action="append",
+        metavar="NAME=SOURCE",
+        help="its typical prompts: a file or a Hub data set",
+    )
+    parser.add_argument("--base", metavar="MODEL", help="the base model; an adapter needs it")
+    parser.add_argument(
+        "--budget",
+        help="the share of one model's size that it may take; by default the others' average",
+    )
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing folder")
+    shared = parser.add_argument_group("as for merge")
+    for key in ADD_OPTIONS:
+        kind: dict[str, Any] = {"action": "store_true"} if key in SWITCHES else {}
+        text = MergeOptions.model_fields[key].description
+        shared.add_argument("--" + key.replace("_", "-"), default=None, help=text, **kind)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import mediator_hf
+
+    (name, source), *more = named_values("--expert", arguments.expert).items()
+    if more:
+        raise OptionError("add one --expert at a time")
+    prompts = named_values("--prompts", arguments.prompts or [])
+    if strangers := [other for other in prompts if other != name]:
+        raise OptionError(f"--prompts names {strangers[0]}, but the new expert is {name}")
+    options = {key: getattr(arguments, key) for key in ADD_OPTIONS}
+    options["template"] = options["template"] and options["template"].replace("\\n", "\n")
+    report = mediator_hf.add(
+        arguments.model,
+        expert=name,
+        source=source,
+        prompts=prompts.get(name),
+        base=arguments.base,
+        budget=arguments.budget,
+        out=arguments.out,
+        overwrite=arguments.overwrite,
+        **options,
+    )
+    print(report)
