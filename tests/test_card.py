@@ -1,5 +1,6 @@
 """The model card, its pictures, and `mediator inspect`."""
 
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -90,6 +91,16 @@ def test_a_static_merge_is_shown_without_remote_code_router_or_pictures(average,
     assert "What is 12 times 3?" in capsys.readouterr().out
     assert main(["inspect", str(average)]) == 0
     assert "Recipe: average" in capsys.readouterr().out
+
+
+def test_a_baseline_with_its_own_code_asks_for_trust(tmp_path):
+    mediator_hf.merge(out=tmp_path, **published.options(recipe="btx", steps=0))
+    importlib.import_module("mediator_hf.baselines.registration")
+    card, ran = read_card(tmp_path), {}
+    assert "trust_remote_code=True" in card and "route=" not in card
+    code = published.snippet(card).replace("path/to/this-model", str(tmp_path))
+    exec(code.replace("trust_remote_code=True", "trust_remote_code=False"), ran)
+    assert ran["output"].shape[1] > ran["inputs"]["input_ids"].shape[1]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import peft
 import published
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mediator_hf
 from mediator_hf.cli import main
+from mediator_hf.publishing import lone_router
 
 load = AutoModelForCausalLM.from_pretrained
 IDS = torch.randint(4, tiny.VOCABULARY_SIZE, (4, 48), generator=torch.Generator().manual_seed(0))
@@ -175,3 +177,15 @@ def test_an_export_cannot_replace_its_input_or_leave_its_folder(tmp_path):
     with pytest.raises(mediator_hf.RepositoryError, match="names the expert"):
         mediator_hf.export(merged, format="peft", out=tmp_path / "out")
     assert list(tmp_path.iterdir()) == [merged]
+
+
+def test_the_manuals_router_and_adapter_snippet_runs(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[1] / "docs/serving.md").read_text(encoding="utf-8")
+    merged, ran = published.merged("auto"), {}
+    # As for an architecture whose early layers change with its depth.
+    monkeypatch.setattr(lone_router, "_reads_alike", lambda first, second: False)
+    mediator_hf.export(merged, format="peft", out=tmp_path / "OUT")
+    code = published.snippet(manual.partition("### PEFT adapters")[2])
+    exec(code.replace('"OUT/', f'"{tmp_path}/OUT/').replace("code=True", "code=False"), ran)
+    assert len(ran["router"].backbone.model.layers) == 3
+    assert [ran["name"]] == load(merged).route(ran["inputs"].input_ids).leaders

@@ -22,7 +22,7 @@ class Inspection(Report):
 
     def to_json(self) -> str:
         """The fields, and the figures that follow from them."""
-        values = self.model_dump() | {"size": self.size}
+        values: dict[str, Any] = self.model_dump() | {"size": self.size}
         for fields, layer in zip(values["layers"], self.layers, strict=True):
             fields["routed"] = layer.routed
         if self.router:

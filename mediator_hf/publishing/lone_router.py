@@ -47,5 +47,5 @@ def _write(model: MediatorForCausalLM, folder: Path, layers: int) -> None:
 
 def _reads_alike(first: MediatorForCausalLM, second: MediatorForCausalLM) -> bool:
     ids = torch.arange(8)[None]
-    states = [states_after(own.backbone, own.router_exit[0], ids) for own in (first, second)]
-    return torch.allclose(*states, rtol=1e-3, atol=1e-5)
+    full, short = (states_after(own.backbone, own.router_exit[0], ids) for own in (first, second))
+    return torch.allclose(full, short, rtol=1e-3, atol=1e-5)

@@ -61,6 +61,7 @@ def conflict_figure(report: Report) -> Figure | None:
         axes.set_title(title, loc="left", fontsize="medium", y=1.02)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.yaxis.set_major_locator(MaxNLocator(4))
+        axes.yaxis.set_major_formatter("{x:g}")  # a shared exponent would run into the title
     axes.set_xlabel("layer")
     return figure
 
