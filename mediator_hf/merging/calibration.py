@@ -22,6 +22,8 @@ from .streaming import parameter_names
 # Wider sides keep only their diagonal: a few thousand tokens say little of their correlations.
 WIDEST_CORRELATED = 4096
 CHUNK = 128
+# The length of the noise in the gradients, over that of what the expert learned.
+NOISE = 0.3
 
 Listener = Callable[[str, Sensitivity], None]
 
@@ -49,9 +51,10 @@ class Moments:
 def second_moment(vectors: Tensor, weights: Tensor, correlated: bool) -> Tensor:
     if correlated and vectors.shape[1] <= WIDEST_CORRELATED:
         scaled = vectors * weights.sqrt()[:, None]
-        return scaled.T @ scaled
+        with quick_products(vectors.device):
+            return (scaled.T @ scaled).float()
     chunks = zip(vectors.split(CHUNK), weights.split(CHUNK), strict=True)
-    return torch.stack([weight @ chunk.square() for chunk, weight in chunks]).sum(0)
+    return torch.stack([weight @ chunk.float().square() for chunk, weight in chunks]).sum(0)
 
 
 def token_weights(pulls: Tensor, norms: Tensor) -> Tensor:
@@ -60,7 +63,7 @@ def token_weights(pulls: Tensor, norms: Tensor) -> Tensor:
 
 
 def linear_moments(inputs: Tensor, gradients: Tensor) -> Moments:
-    input_norms, gradient_norms = inputs.norm(dim=1), gradients.norm(dim=1)
+    input_norms, gradient_norms = inputs.norm(dim=1).float(), gradients.norm(dim=1).float()
     pulls = input_norms * gradient_norms
     # A widening layer feeds an elementwise function, which leaves its gradients uncorrelated.
     widens = gradients.shape[1] > 2 * inputs.shape[1]
@@ -72,8 +75,8 @@ def linear_moments(inputs: Tensor, gradients: Tensor) -> Moments:
 
 
 def embedding_moments(ids: Tensor, gradients: Tensor, rows: int) -> Moments:
-    pulls = gradients.norm(dim=1)
-    by_row = torch.bincount(ids.cpu(), pulls.cpu(), rows).to(gradients)
+    pulls = gradients.norm(dim=1).float()
+    by_row = torch.bincount(ids.cpu(), pulls.cpu(), rows).to(pulls)
     columns = second_moment(gradients, token_weights(pulls, pulls), True)
     return Moments(by_row, columns, float(pulls.square().sum()))
 
@@ -85,14 +88,35 @@ def parameter_moments(gradient: Tensor) -> Moments:
     return Moments(squares.sum(1), columns, float(squares.sum()))
 
 
-def fisher_noise_(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """Overwrite logits with gradients whose covariance is the softmax's Fisher information."""
-    for chunk in logits.split(CHUNK):
-        probabilities = chunk.softmax(-1)
-        signs = torch.empty(chunk.shape).bernoulli_(generator=generator).mul_(2).sub_(1)
-        noise = probabilities.sqrt().mul_(signs.to(chunk.device))
-        torch.addcmul(noise, probabilities, noise.sum(-1, keepdim=True), value=-1, out=chunk)
+def output_gradients_(logits: Tensor, shared: Tensor | None, generator: torch.Generator) -> Tensor:
+    """Overwrite an expert's logits with the gradients to send back.
+
+    They point from the `shared` weights' probabilities to the expert's, since errors along what it
+    learned add up over the layers. Noise with the softmax's Fisher information as its covariance
+    covers every other direction; with no `shared`, it is all there is.
+    """
+    for start in range(0, len(logits), CHUNK):
+        rows = slice(start, start + CHUNK)
+        probabilities = logits[rows].float().softmax(-1)
+        signs = torch.empty(probabilities.shape).bernoulli_(generator=generator).mul_(2).sub_(1)
+        noise = probabilities.sqrt().mul_(signs.to(logits.device))
+        noise.addcmul_(probabilities, noise.sum(-1, keepdim=True), value=-1)
+        if shared is not None:
+            learned = probabilities - shared[rows].float().softmax(-1)
+            noise *= (NOISE * learned.norm() / noise.norm()).nan_to_num(0.0).clamp(min=1e-4)
+            noise += learned
+        logits[rows] = noise
     return logits
+
+
+def quick_products(device: torch.device) -> torch.autocast:
+    """bfloat16 is precise enough for statistics, but far slower where hardware does not have it."""
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    if device.type == "cpu":
+        native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    else:
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=native, cache_enabled=False)
 
 
 class Calibration:
@@ -105,16 +129,23 @@ class Calibration:
         self.partial: dict[str, Moments] = {}
         self.positions = 1
 
-    def run(self, passages: Passages, seed: int) -> None:
+    def run(self, passages: Passages, seed: int, shared: PreTrainedModel | None = None) -> None:
+        """`shared` is the model that the expert's deltas will be added to."""
         for module in self.names:
             module.register_forward_pre_hook(self._watch_parameters)
             module.register_forward_hook(self._watch_output)
         for layer in decoder_layers(self.model)[1]:
             layer.forward = partial(self._recomputed, layer.forward)
-        with torch.enable_grad():
-            logits = passages.logits(self.model)
+        with quick_products(passages.input_ids.device):
+            reference = None if shared is None else passages.logits(shared)
+            with torch.enable_grad():
+                logits = passages.logits(self.model)
         self.positions = len(logits)
-        logits.backward(fisher_noise_(logits.detach(), torch.Generator().manual_seed(seed)))
+        gradients = output_gradients_(
+            logits.detach(), reference, torch.Generator().manual_seed(seed)
+        )
+        del reference
+        logits.backward(gradients)
 
     @staticmethod
     def _recomputed(forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:

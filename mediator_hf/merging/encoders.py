@@ -2,21 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from mediator_hf.checkpoints import Checkpoint
 from mediator_hf.runtime.delta import Delta
 from mediator_hf.runtime.delta_factors import Factors
 from mediator_hf.runtime.delta_int4 import Int4Factors
 from mediator_hf.runtime.delta_sparse import Sparse
 from mediator_hf.runtime.delta_whole import Whole
 
+from .job import Job
 from .low_rank import LowRankFit
 from .planner import Offer
 from .sensitivity import Sensitivity, as_matrix
+from .streaming import Reader
 
 # An upper bound on what one buffer adds to a safetensors header, the index and the config.
 ENTRY_BYTES = 200
@@ -48,20 +52,35 @@ def score_bins(delta: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Te
 
 @dataclass
 class Encoder:
-    """One expert's tensor. What pricing works out waits in `spool` until the plan is made.
+    """One expert's tensor. What pricing works out waits in `spool` until the plan is made."""
 
-    `factors` is the adapter's own form of the delta, if it has one.
-    """
-
-    own: Tensor
-    centre: Tensor
-    dtype: torch.dtype
-    factors: tuple[Tensor, Tensor] | None
+    job: Job
+    checkpoint: Checkpoint
+    name: str
+    read_centre: Reader
     spool: Path
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.job.pool.dtype
+
+    def difference(self) -> Tensor:
+        centre = self.read_centre(self.name).to(self.job.device)
+        return self.job.read(self.checkpoint, self.name) - centre
+
+    @cached_property
+    def factors(self) -> tuple[Tensor, Tensor] | None:
+        """An adapter's own form of the delta, which holds only around the base."""
+        factors, base = self.checkpoint.factors(self.name), self.job.pool.base
+        if factors and torch.equal(
+            self.read_centre(self.name).float(), base.read(self.name).float()
+        ):
+            return factors
+        return None
 
     def offers(self, sensitivity: Sensitivity, most_share: float, seed: int) -> list[Offer]:
         """Nothing is fitted to more than `most_share` of the tensor's own bytes."""
-        delta, shape = self.own - self.centre, self.own.shape
+        delta, shape = self.difference(), self.job.pool.shapes[self.name]
         whole = Offer(shape.numel() * self.dtype.itemsize + ENTRY_BYTES, 0.0, Whole.encoding)
         tensor_bytes = whole.bytes
         if min(as_matrix(delta).shape) == 1:
@@ -111,14 +130,14 @@ class Encoder:
                 yield Offer(fixed + rank * each, error, Int4Factors.encoding, rank)
 
     def encode(self, offer: Offer) -> Delta:
-        shape = self.own.shape
+        shape = self.job.pool.shapes[self.name]
         if offer.encoding == Whole.encoding:
-            return Whole.of(self.own.to(self.dtype))
+            return Whole.of(self.checkpoint.read(self.name).to(self.dtype))
         if offer.encoding == Factors.encoding and self.factors:
             return Factors.of(shape, *(factor.to(self._factor_dtype) for factor in self.factors))
         stored = load_file(self.spool)
         if offer.encoding == Sparse.encoding:
-            delta = self.own - self.centre
+            delta = self.difference()
             _, bins = score_bins(delta, stored["rows"].to(delta), stored["columns"].to(delta))
             return Sparse.of(delta, bins >= offer.setting, self.dtype)
         return Int4Factors(shape, offer.setting, torch.float32, **stored).truncated(offer.setting)

@@ -35,18 +35,20 @@ def fidelity(merged_divergence: float, base_divergence: float) -> float:
     return 100 * (1 - merged_divergence / max(base_divergence, NEGLIGIBLE))
 
 
+@torch.no_grad()
+def member_logits(job: Job, member: str, read: Reader, text: Passages) -> Tensor:
+    """The logits of some weights on a member's route, which hides the tokens that it never had."""
+    logits = text.logits(streamed_model(job.pool.config, read, job.device))
+    for start, stop in job.members[member].unknown_tokens:
+        logits[:, start:stop] = -torch.inf
+    return logits
+
+
 class Judge:
     """Keeps each expert's held-out logits in the scratch folder, to compare other weights with."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
-
-    @torch.no_grad()
-    def _logits(self, expert: str, read: Reader, held_out: Passages) -> Tensor:
-        logits = held_out.logits(streamed_model(self.job.pool.config, read, self.job.device))
-        for start, stop in self.job.members[expert].unknown_tokens:
-            logits[:, start:stop] = -torch.inf
-        return logits
 
     def _reference(self, expert: str) -> tuple[Passages, Tensor, float]:
         job, path = self.job, self.job.scratch / f"{expert}.held-out"
@@ -54,8 +56,8 @@ class Judge:
             checkpoint, (_, samples) = job.members[expert], split_samples(job, expert)
             tokens = round(job.options.calibration_tokens * HELD_OUT_SHARE)
             held_out = passages(job, checkpoint, samples, tokens)
-            teacher = self._logits(expert, checkpoint.read, held_out)
-            base = self._logits(expert, job.pool.base.read, held_out)
+            teacher = member_logits(job, expert, checkpoint.read, held_out)
+            base = member_logits(job, expert, job.pool.base.read, held_out)
             torch.save((vars(held_out), teacher, divergence(teacher, base) / len(teacher)), path)
         fields, teacher, base_divergence = torch.load(path, job.device, mmap=True)
         return Passages(**fields), teacher, base_divergence
@@ -66,7 +68,7 @@ class Judge:
 
     def divergence(self, expert: str, read: Reader) -> float:
         held_out, teacher, _ = self._reference(expert)
-        return divergence(teacher, self._logits(expert, read, held_out)) / len(teacher)
+        return divergence(teacher, member_logits(self.job, expert, read, held_out)) / len(teacher)
 
     def fidelities(self, draft: Draft) -> dict[str, float]:
         def measure(expert: str) -> float:

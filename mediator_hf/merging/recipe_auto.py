@@ -1,6 +1,7 @@
 """The default recipe: conflict measured by its effect, and a budget spent where it helps most."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,15 +9,19 @@ from tqdm import tqdm
 
 from mediator_hf.options import BASE_NAME
 from mediator_hf.runtime.delta import Delta
+from mediator_hf.runtime.delta_int4 import Int4Factors
 from mediator_hf.runtime.errors import OptionError
+from mediator_hf.runtime.experts import blended
 
 from .calibration import Calibration
 from .centres import centre_mix
 from .encoders import ENTRY_BYTES, LEAST_GAIN, Encoder
+from .fidelity import member_logits
 from .job import Job
 from .passages import passages, split_samples
 from .planner import Offer, plan, stake, worthwhile
 from .recipe import RoutedRecipe
+from .rescaling import NO_BOOST, Boost, boosted, fit_boost
 from .routing import FittedRouter
 from .routing_gaussian import fit_gaussian_router
 from .sensitivity import Sensitivity, as_matrix
@@ -24,6 +29,8 @@ from .streaming import streamed_model
 
 # No delta is fitted to more than this many times the budget's share of its tensor.
 LARGEST_SHARE = 2.0
+# Of the calibration tokens.
+BOOST_SHARE = 0.2
 CENTRE_SAMPLE = 65_521
 # Kept back from the budget for the code, card and pictures: this many bytes, or a 25th if less.
 SIDE_FILES = 400_000
@@ -76,13 +83,8 @@ class Auto(RoutedRecipe):
         return fit_gaussian_router(self.job, self.draft.centre)
 
     def encoder(self, member: str, name: str) -> Encoder:
-        job, checkpoint = self.job, self.job.members[member]
-        centre = self.draft.centre(name).to(job.device, torch.float32)
-        factors = checkpoint.factors(name)
-        if factors and not torch.equal(centre, job.read(job.pool.base, name)):
-            factors = None
         spool = self.spool / f"{member}.{self.draft.indices[name]}"
-        return Encoder(job.read(checkpoint, name), centre, job.pool.dtype, factors, spool)
+        return Encoder(self.job, self.job.members[member], name, self.draft.centre, spool)
 
     def price(self, member: str, name: str, sensitivity: Sensitivity) -> list[Offer]:
         options = self.job.options
@@ -110,7 +112,8 @@ class Auto(RoutedRecipe):
                 samples, _ = split_samples(job, member)
                 text = passages(job, checkpoint, samples, job.options.calibration_tokens)
                 model = streamed_model(job.pool.config, checkpoint.read, job.device)
-                Calibration(model, set(differing), listen).run(text, job.options.seed)
+                shared = streamed_model(job.pool.config, self.draft.centre, job.device)
+                Calibration(model, set(differing), listen).run(text, job.options.seed, shared)
             for name in differing:
                 if name not in menus:
                     listen(name, Sensitivity.even(as_matrix(job.read(checkpoint, name))))
@@ -134,10 +137,30 @@ class Auto(RoutedRecipe):
             sum(own.get(name, 0.0) for own in shares for name in names) / max(1, len(shares))
             for names in job.anatomy.layers
         ]
+        self.draft.write_deltas(lambda member: self.deltas(member, chosen[member]))
 
-        def deltas_of(member: str) -> Iterator[tuple[str, Delta]]:
-            for name in menus[member]:
-                if (offer := chosen[member][name]).encoding:
-                    yield name, self.encoder(member, name).encode(offer)
+    def boost(self, member: str, chosen: dict[str, Offer]) -> Boost:
+        job, checkpoint = self.job, self.job.members[member]
+        if not job.samples or all(o.encoding != Int4Factors.encoding for o in chosen.values()):
+            return NO_BOOST
+        # From the other end, since the deltas fit the calibration's own samples too well.
+        samples = reversed(split_samples(job, member)[0])
+        text = passages(
+            job, checkpoint, samples, round(BOOST_SHARE * job.options.calibration_tokens)
+        )
 
-        self.draft.write_deltas(deltas_of)
+        def weight(boost: Boost, name: str) -> Tensor:
+            centre = self.draft.centre(name)
+            if name not in chosen or not chosen[name].encoding:
+                return centre
+            delta = boosted(self.encoder(member, name).encode(chosen[name]), boost)
+            return blended(centre.to(job.device, torch.float32), [(delta, 1.0)])
+
+        teacher = member_logits(job, member, checkpoint.read, text)
+        return fit_boost(teacher, lambda b: member_logits(job, member, partial(weight, b), text))
+
+    def deltas(self, member: str, chosen: dict[str, Offer]) -> Iterator[tuple[str, Delta]]:
+        boost = self.boost(member, chosen)
+        for name, offer in chosen.items():
+            if offer.encoding:
+                yield name, boosted(self.encoder(member, name).encode(offer), boost)

@@ -1,0 +1,51 @@
+"""Undoes the shrinkage of an expert's low-rank deltas, by two numbers that are fitted on data.
+
+Every truncated delta does a little less than it should, and all in the same direction. So the
+components are scaled up: all of them by one amount, and the later ones by more.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mediator_hf.runtime.delta import Delta
+from mediator_hf.runtime.delta_int4 import Int4Factors
+
+# How much is added to the scale of every component, and how much more by the last one.
+Boost = tuple[float, float]
+
+NO_BOOST: Boost = (0.0, 0.0)
+PROBES: tuple[Boost, Boost] = ((0.1, 0.0), (0.0, 0.4))
+# In probes. Further out, the logits no longer move in a straight line.
+REACH = 2.5
+CHUNK = 64
+
+
+def boosted(delta: Delta, boost: Boost) -> Delta:
+    if isinstance(delta, Int4Factors):
+        delta.strengths = delta.strengths * (1 + boost[0] + torch.linspace(0, boost[1], delta.size))
+    return delta
+
+
+def newton_step(teacher: Tensor, student: Tensor, moved: Sequence[Tensor]) -> Tensor:
+    """How far to go from `student` towards each of the `moved` logits, to be nearest the teacher."""
+    slope, curvature = torch.zeros(len(moved)), torch.zeros(len(moved), len(moved))
+    for own, start, *ends in zip(
+        *(z.split(CHUNK) for z in (teacher, student, *moved)), strict=True
+    ):
+        # Hidden tokens have logits of minus infinity.
+        moves = (torch.stack(ends) - start).nan_to_num(0.0)
+        probabilities = start.softmax(-1)
+        moves -= (moves * probabilities).sum(-1, keepdim=True)
+        slope += (moves.flatten(1) @ (own.softmax(-1) - probabilities).flatten()).cpu()
+        curvature += ((moves * probabilities).flatten(1) @ moves.flatten(1).T).cpu()
+    ridge = (1e-3 * curvature.trace() + 1e-12) * torch.eye(len(moved))
+    step = torch.linalg.solve(curvature + ridge, slope)
+    return step / (step.abs().max() / REACH).clamp(min=1)
+
+
+def fit_boost(teacher: Tensor, logits_with: Callable[[Boost], Tensor]) -> Boost:
+    step = newton_step(teacher, logits_with(NO_BOOST), [logits_with(probe) for probe in PROBES])
+    level, ramp = (step @ torch.tensor(PROBES)).tolist()
+    return level, ramp
