@@ -52,10 +52,10 @@ def random_layers(lab: Lab) -> Iterator[Row]:
     folder = Path(lab.model("paper"))
     layers = Report.model_validate_json((folder / "report.json").read_bytes()).layers
     chosen = [index for index, layer in enumerate(layers) if layer.routed]
-    yield Row(f"published rule: {', '.join(map(str, chosen))}", lambda: folder)
+    yield Row(f"published rule: {', '.join(map(str, chosen)) or 'none'}", lambda: folder)
     for seed in range(lab.size.random_plans):
         drawn = sorted(random.Random(seed).sample(range(len(layers)), len(chosen)))
-        name = f"random {seed + 1}: {', '.join(map(str, drawn))}"
+        name = f"random {seed + 1}: {', '.join(map(str, drawn)) or 'none'}"
         yield Row(name, partial(lab.merged, "paper", routed_layers=drawn))
     yield Row("average", partial(lab.model, "average"))
 

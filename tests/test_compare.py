@@ -65,6 +65,7 @@ def test_compare_resumes_and_redoes_only_what_changed(compare, tmp_path, monkeyp
             raise KeyboardInterrupt
         merge(**options)
 
+    monkeypatch.setattr("mediator_hf.evaluation.generation.TIMED_TOKENS", 2)
     monkeypatch.setattr(workbench, "merge", counted_merge)
     monkeypatch.setattr(workbench, "load_subject", lambda *own: loaded.append(own) or load(*own))
     argv = [*compare, "--recipes", "lossless,ties", "--top-k", "1", "--calibration-tokens", "64"]
@@ -88,7 +89,7 @@ def test_compare_resumes_and_redoes_only_what_changed(compare, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--recipes", "average,tys"], "Did you mean 'ties'"),
+        (["--recipes", "average,tie"], "Did you mean 'ties'"),
         (["--recipes", "average", "--budget", "0.1"], "no chosen recipe reads it"),
         (["--recipe", "ties"], "--recipes"),
         (["--other", "math=elsewhere"], "would be named 'math'"),

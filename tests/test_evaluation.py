@@ -264,6 +264,24 @@ def test_intervals():
         difference([first], [Score(rows={"0": (1, 1)})])
 
 
+def test_intervals_of_few_rows_cover_the_truth():
+    samples = torch.randn(400, 5, generator=torch.Generator().manual_seed(0)).tolist()
+    scores = [Score(rows={str(at): (x, 1) for at, x in enumerate(own)}) for own in samples]
+    # A plain percentile bootstrap misses about 16% of the time.
+    assert 0.02 < sum(mean([score]).excludes_zero for score in scores) / 400 < 0.09
+
+
+def test_a_few_more_right_answers_are_no_win():
+    def right(count):
+        return [Score(rows={str(at): (100 * (at < count), 1) for at in range(12)}, is_share=True)]
+
+    assert mean(right(4)).high == pytest.approx(wilson(4, 12).high)
+    assert difference(right(0), right(0)).high == pytest.approx(19.8, abs=0.1)
+    assert difference(right(4), right(0)).value == pytest.approx(100 / 3)
+    assert not difference(right(4), right(0)).excludes_zero
+    assert difference(right(8), right(0)).excludes_zero
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

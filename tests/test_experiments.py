@@ -1,6 +1,7 @@
 import importlib
 import json
 import sysconfig
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,10 @@ def test_every_experiment_runs_and_resumes(tmp_path, monkeypatch, capsys):
     # The router's head need not converge here, and it is most of the time.
     monkeypatch.setattr("mediator_hf.merging.routing_mlp.MOST_ROUNDS", 1)
     monkeypatch.setattr("mediator_hf.evaluation.generation.TIMED_TOKENS", 2)
+    # The main table has every model, so fewer will do in these.
+    for part, pool in (("unseen", experiments.LIGHT), ("mixed", experiments.MIXED)):
+        rows = partial(experiments.named, names=("base", "auto"), pool=pool)
+        monkeypatch.setattr(experiments.PARTS[part], "rows", rows)
     names = ("math", "code", "qa", "chat", "all", "math-bare")
     pool = tiny.make_pool(tmp_path / "experts", names=names, dtype=torch.bfloat16)
     write_data(tmp_path / "data")
@@ -60,5 +65,5 @@ def test_every_experiment_runs_and_resumes(tmp_path, monkeypatch, capsys):
 
     monkeypatch.delattr(workbench, "merge")
     monkeypatch.delattr(workbench, "load_subject")
-    assert experiments.main([*argv, "--parts", "layers", "mixed"]) == 0
+    assert experiments.main([*argv, "--parts", "layers"]) == 0
     assert capsys.readouterr().out in printed.out

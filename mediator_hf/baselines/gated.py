@@ -32,7 +32,7 @@ def _is_plain(mlp: nn.Module) -> bool:
 def mlp_names(job: Job) -> list[str]:
     model = skeleton(job.pool.config)
     prefix, layers = decoder_layers(model)
-    names = []
+    names: list[str] = []
     for index in range(len(layers)):
         depth = prefix.count(".") + 3
         owners = {".".join(name.split(".")[:depth]) for name in job.anatomy.mlp(index)}
@@ -65,7 +65,8 @@ def gated_model(
     )
     with init_empty_weights(include_buffers=False):
         model = kind(config)
-    tensors, read = {}, with_buffers(job, shared)
+    tensors: dict[str, Tensor] = {}
+    read = with_buffers(job, shared)
     for name in job.pool.shapes:
         if mlp := next((mlp for mlp in mlps if name.startswith(f"{mlp}.")), None):
             replaced = spread(mlp, name.removeprefix(f"{mlp}."))

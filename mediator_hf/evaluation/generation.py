@@ -44,8 +44,8 @@ def write_answers(
         for item, prompt, row in zip(items, prompts, rows.tolist(), strict=True):
             # Some tokenizers drop a leading space, which may be a program's indentation.
             before, whole = (
-                subject.tokenizer.decode(prompt[-4:] + tokens, skip_special_tokens=True)
-                for tokens in ([], row)
+                subject.tokenizer.decode(tokens, skip_special_tokens=True)
+                for tokens in (prompt[-4:], prompt[-4:] + row)
             )
             text = whole[len(before) :]
             texts.append((text, end_of_answer(item, text)))

@@ -8,7 +8,7 @@ from .settings import METRICS, Metric
 
 
 def shown(interval: Interval, metric: Metric, sign: str = "") -> str:
-    return f"{interval:{sign}.3f}" if metric == "loss" else f"{interval:{sign}.1f}"
+    return f"{interval:{sign}z.3f}" if metric == "loss" else f"{interval:{sign}z.1f}"
 
 
 class TaskResult(BaseModel):

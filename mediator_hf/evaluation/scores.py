@@ -1,7 +1,8 @@
-"""Scores with 95% intervals. Each is a ratio of sums over rows, so one bootstrap serves all."""
+"""Scores with 95% intervals. Each is a ratio of two sums over rows."""
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,26 +44,47 @@ class Score(BaseModel):
         return float(above / below)
 
 
-def wilson(right: int, count: int) -> Interval:
+def wilson(right: float, count: float) -> Interval:
     """In percent. A bootstrap would claim certainty where every row is wrong."""
     share, pull = right / count, Z_95**2 / count
     middle = (share + pull / 2) / (1 + pull)
-    reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    reach = math.sqrt(pull * share * max(0, 1 - share) + pull**2 / 4) / (1 + pull)
     return Interval(
         value=100 * share, low=max(0, 100 * (middle - reach)), high=min(100, 100 * (middle + reach))
     )
 
 
+def paired_shares(first: Sequence[Score], second: Sequence[Score]) -> Interval:
+    """Bonett and Price's interval, averaged over tasks. It holds even with no disagreement."""
+    gaps, middles, variances = [], [], []
+    for ours, theirs in zip(first, second, strict=True):
+        signs = [np.sign(ours.rows[key][0] - theirs.rows[key][0]) for key in ours.rows]
+        wins, losses = ((signs.count(sign) + 1) / (len(signs) + 2) for sign in (1, -1))
+        gaps.append(100 * fmean(signs))
+        middles.append(100 * (wins - losses))
+        variances.append((wins + losses - (wins - losses) ** 2) / (len(signs) + 2))
+    middle, reach = fmean(middles), 100 * Z_95 * math.sqrt(sum(variances)) / len(first)
+    return Interval(value=fmean(gaps), low=max(-100, middle - reach), high=min(100, middle + reach))
+
+
+def _widening(freedom: int) -> float:
+    """Student's t over the normal quantile, by the first terms of its series."""
+    return 1 + (Z_95**2 + 1) / (4 * freedom) + (5 * Z_95**4 + 16 * Z_95**2 + 3) / (96 * freedom**2)
+
+
 def _resampled_mean(scores: Sequence[Score]) -> NDArray[np.float64]:
     """The value, then its resamples. The same rows get the same draws, which makes them paired."""
     generator, ratios = np.random.default_rng(0), []
+    freedom = max(1, sum(len(score.rows) - 1 for score in scores))
     for score in scores:
         rows = np.array([score.rows[key] for key in sorted(score.rows)])
         # In pieces, so that a large task does not hold all its draws at once.
         shape = (RESAMPLES // PIECES, len(rows))
         drawn = (rows[generator.integers(len(rows), size=shape)].sum(1) for _ in range(PIECES))
-        sums = np.vstack([rows.sum(0), *drawn])
-        ratios.append(sums[:, 0] / sums[:, 1])
+        above, below = np.vstack([rows.sum(0), *drawn]).T
+        # With few rows, resamples vary less than fresh samples would.
+        spread = _widening(freedom) * math.sqrt(len(rows) / max(1, len(rows) - 1))
+        ratios.append(score.value + spread * (above / below - score.value))
     return np.mean(ratios, 0)
 
 
@@ -73,15 +95,17 @@ def _percentiles(values: NDArray[np.float64]) -> Interval:
 
 def mean(scores: Sequence[Score]) -> Interval:
     """The mean over tasks, each resampled by its own rows."""
-    shares = all(score.is_share for score in scores)
-    marks = [above > 0 for score in scores for above, _ in score.rows.values()]
-    if shares and (len(scores) == 1 or len(set(marks)) == 1):
-        return wilson(sum(marks), len(marks))
-    return _percentiles(_resampled_mean(scores))
+    if not all(score.is_share for score in scores):
+        return _percentiles(_resampled_mean(scores))
+    # The count of rows whose plain share would vary as much as this mean does.
+    count = len(scores) ** 2 / sum(1 / len(score.rows) for score in scores)
+    return wilson(fmean(score.value for score in scores) / 100 * count, count)
 
 
 def difference(first: Sequence[Score], second: Sequence[Score]) -> Interval:
     """mean(first) - mean(second), for two models on the same rows of the same tasks."""
     if [score.rows.keys() for score in first] != [score.rows.keys() for score in second]:
         raise DataError("a paired difference needs both models scored on the same rows")
+    if all(score.is_share for score in first):
+        return paired_shares(first, second)
     return _percentiles(_resampled_mean(first) - _resampled_mean(second))

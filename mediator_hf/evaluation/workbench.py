@@ -48,7 +48,8 @@ class Workbench:
 
     def build(self, **options: Any) -> Path:
         """The result of `merge(**options)`, made now unless it is there."""
-        chosen = load_options(**options | {"base": self.base})
+        options["base"] = self.base
+        chosen = load_options(**options)
         key = digest(
             chosen.model_dump(exclude={"base", "experts", "prompts"}),
             [*chosen.experts, *map(fingerprint, [self.base, *chosen.experts.values()])],
@@ -56,7 +57,7 @@ class Workbench:
         )
         out = self.folder / "models" / f"{chosen.recipe}-{key[:12]}"
         if not out.exists():
-            merge(out=out, **options | {"base": self.base})
+            merge(out=out, **options)
         return out
 
     def measure(
