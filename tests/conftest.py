@@ -27,6 +27,9 @@ def tiny_merge(tiny_pool, tmp_path_factory):
             for name, own in pool.prompts.items()
         }
         options = QUICK | {"prompts": prompts} | options
+        if recipe == "paper":
+            # Among three layers of equal noise the published rule may pick none.
+            options.setdefault("routed_layers", (0, 2))
         merge(base=pool.base, experts=pool.experts, recipe=recipe, out=out, **options)
         return out
 

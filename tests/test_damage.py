@@ -16,15 +16,15 @@ CENTRE = "backbone.model.layers.1.self_attn.q_proj.weight"
 
 @pytest.fixture(scope="module")
 def source(tiny_merge):
-    return tiny_merge("paper", routed_layers=(1,))
+    return tiny_merge("paper")
 
 
 @pytest.fixture(scope="module")
 def delta(source):
     """The key of one delta, and how an error must describe it."""
     config = json.loads((source / "config.json").read_text())
-    index = config["tensor_names"].index("model.layers.1.mlp.up_proj.weight")
-    return f"experts.1.{index}", "the delta of 'code' for model.layers.1.mlp.up_proj.weight"
+    index = config["tensor_names"].index("model.layers.2.mlp.up_proj.weight")
+    return f"experts.1.{index}", "the delta of 'code' for model.layers.2.mlp.up_proj.weight"
 
 
 def refused(folder, *words, **options):
@@ -128,7 +128,7 @@ GONE = object()
         ("expert_names.0", "code", "expert_names"),
         ("fallback", "nobody", "fallback"),
         ("tensor_names", GONE, "tensor_names"),
-        ("tensor_names.14", "model.nothing.weight", "model.nothing.weight"),
+        ("tensor_names.23", "model.nothing.weight", "model.nothing.weight"),
         ("deltas", GONE, "deltas"),
         ("deltas.0", [], "deltas"),
         ("deltas.0.0", "zip:1:float32", "zip:1:float32"),

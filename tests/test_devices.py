@@ -40,7 +40,7 @@ def test_a_device_gives_the_reference_results(tiny_merge, tmp_path, encoding, de
 
 def test_deltas_on_host_stay_when_the_model_moves(tiny_merge):
     for on_host, place in ((True, "cpu"), (False, "meta")):
-        model = load(tiny_merge("paper", routed_layers=(1,)), deltas_on_host=on_host).to("meta")
+        model = load(tiny_merge("paper"), deltas_on_host=on_host).to("meta")
         assert model.device.type == "meta"
         assert {buffer.device.type for buffer in model.experts.buffers()} == {place}
 

@@ -80,10 +80,11 @@ def routed_stock(model, members, prompt):
     return blend(members, shares(model.route(ids(prompt))))
 
 
-def test_the_members_answer_differently(members):
+def test_the_members_answer_differently(members, paper_model):
     """Otherwise the comparisons below would prove nothing."""
     for prompt in PROMPTS:
         assert len({str(answers(stock, batch([prompt]))) for stock in members.values()}) == 4
+    assert len({str(answers(paper_model, batch(), route=name)) for name in members}) == 4
 
 
 @pytest.mark.parametrize("mode", SOLO_MODES)

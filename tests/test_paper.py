@@ -84,6 +84,13 @@ def test_the_layer_in_conflict_is_routed(family, tmp_path):
     assert_rows_match(model, expected)
 
 
+def test_a_merge_that_routes_no_layer_says_so(tiny_pool, tmp_path):
+    pool = tiny_pool("llama")
+    assert by_hand(stock_members(pool))[2] == []
+    report = merge(base=pool.base, experts=pool.experts, recipe="paper", out=tmp_path / "merged")
+    assert any("No layer is routed" in warning for warning in report.warnings)
+
+
 def test_a_layer_that_does_not_exist_is_refused(tiny_merge):
     with pytest.raises(OptionError, match="3 is not a layer"):
         tiny_merge("paper", routed_layers=(3,))

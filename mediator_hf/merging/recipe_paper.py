@@ -9,6 +9,7 @@ from mediator_hf.runtime.delta_sparse import Sparse
 
 from .formulas import conflicted_layers, denoise, largest, running_mean, sign_conflicts
 from .recipe import RoutedRecipe
+from .report import Report
 from .routing import FittedRouter
 from .routing_mlp import fit_mlp_router
 
@@ -51,6 +52,14 @@ class Paper(RoutedRecipe):
             if kept.any():
                 deltas[member] = Sparse.of(difference, kept, job.pool.dtype)
         return centre, deltas
+
+    def describe(self, report: Report, fidelities: dict[str, float]) -> None:
+        super().describe(report, fidelities)
+        if not any(self.draft.written.values()):
+            report.warnings.append(
+                "No layer is routed, so every route gives the same averaged model. List layers "
+                "with --routed-layers, or use the auto recipe."
+            )
 
     def fit_router(self) -> FittedRouter:
         return fit_mlp_router(self.job, self.draft.centre)

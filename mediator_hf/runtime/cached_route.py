@@ -57,7 +57,8 @@ def stamp(cache: Any, route: Route) -> None:
         cache.mediator_route = route.names, weights[:1]
         return
     if not hasattr(cache, "stock_class"):
-        cache.__class__ = following_class(type(cache))
+        stock: type = type(cache)
+        cache.__class__ = following_class(stock)
     cache.mediator_route = route.names, weights
 
 

@@ -16,7 +16,7 @@ from .configuration_mediator import SETTINGS, MediatorConfig
 from .early_exit import allow_exit, states_after
 from .errors import OptionError, RouteError
 from .experts import Experts
-from .repository import CARD, COMPANIONS, Origin, check_loaded, reading_config
+from .repository import CARD, COMPANIONS, Origin, check_loaded, name_in_card, reading_config
 from .router import Router
 from .router_gaussian import GaussianRouter
 from .router_mlp import MlpRouter
@@ -95,7 +95,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         """Run the backbone on a route, or as the plain centre."""
         places = set(getattr(self, "hf_device_map", {}).values())
         offloaded = "disk" in places or ("cpu" in places and len(places) > 1)
-        steering = route and Steering(self.config, self.experts, route.weights, self.dtype)
+        steering = Steering(self.config, self.experts, route.weights, self.dtype) if route else None
         with OFFLOAD_LOCK if offloaded else nullcontext(), steered_by(steering):
             yield
 
@@ -162,6 +162,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
+        *,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
@@ -257,12 +258,15 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             self.origin.copy(COMPANIONS, Path(save_directory))
         super().save_pretrained(save_directory, *args, **kwargs)
 
-    def _upload_modified_files(self, working_dir: Any, *args: Any, **kwargs: Any) -> Any:
+    def _upload_modified_files(
+        self, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any
+    ) -> Any:
         # transformers has just written a blank card over ours.
         if self.origin is not None:
             missing = [name for name in COMPANIONS if not Path(working_dir, name).exists()]
             self.origin.copy([CARD, *missing], Path(working_dir))
-        return super()._upload_modified_files(working_dir, *args, **kwargs)
+            name_in_card(Path(working_dir), repo_id)
+        return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
 
 
 MediatorConfig.register_for_auto_class()

@@ -86,7 +86,7 @@ class Origin:
     def stored_shapes(self) -> dict[str, Any]:
         single = self.find("model.safetensors")
         names = () if single else set(self.check_json(INDEX)["weight_map"].values())
-        shapes = {}
+        shapes: dict[str, Any] = {}
         for shard in [single] if single else map(self.find, names):
             headers = load_state_dict(str(shard), map_location="meta")
             shapes |= {key: tensor.shape for key, tensor in headers.items()}
@@ -113,6 +113,13 @@ def reading_config(field: str) -> Iterator[None]:
         yield
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise RepositoryError(f"config.json: {field} does not fit this model: {error!r}") from error
+
+
+def name_in_card(folder: Path, repo_id: str) -> None:
+    """Make the card's usage example load the repository that it is published in."""
+    if (card := folder / CARD).exists():
+        text = card.read_text(encoding="utf-8")
+        card.write_text(text.replace('"path/to/this-model"', json.dumps(repo_id)), encoding="utf-8")
 
 
 def describe_key(key: str, config: MediatorConfig) -> str:
