@@ -91,7 +91,7 @@ class MergeOptions(PromptLayout):
         "auto", description="the weights that all experts share"
     )
     calibration_tokens: int = Field(
-        2048, ge=1, le=10_000_000, description="tokens of each expert's prompts to calibrate on"
+        3072, ge=1, le=10_000_000, description="tokens of each expert's prompts to calibrate on"
     )
     max_prompts: int = Field(2000, ge=4, le=1_000_000, description="prompts sampled per expert")
     steps: int | None = Field(None, ge=0, description="training steps")

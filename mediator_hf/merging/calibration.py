@@ -1,5 +1,6 @@
 """Measures every tensor's sensitivity in one forward and one backward pass, a layer at a time."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from mediator_hf.runtime.early_exit import decoder_layers
 from mediator_hf.runtime.steered_modules import is_linear
 
+from .fidelity import divergence
 from .passages import Passages
 from .sensitivity import Sensitivity, Side, as_matrix
 from .streaming import parameter_names
@@ -22,8 +24,6 @@ from .streaming import parameter_names
 # Wider sides keep only their diagonal: a few thousand tokens say little of their correlations.
 WIDEST_CORRELATED = 4096
 CHUNK = 128
-# The length of the noise in the gradients, over that of what the expert learned.
-NOISE = 0.3
 
 Listener = Callable[[str, Sensitivity], None]
 
@@ -88,12 +88,14 @@ def parameter_moments(gradient: Tensor) -> Moments:
     return Moments(squares.sum(1), columns, float(squares.sum()))
 
 
-def output_gradients_(logits: Tensor, shared: Tensor | None, generator: torch.Generator) -> Tensor:
+def output_gradients_(
+    logits: Tensor, shared: Tensor | None, noise_ratio: float, generator: torch.Generator
+) -> Tensor:
     """Overwrite an expert's logits with the gradients to send back.
 
     They point from the `shared` weights' probabilities to the expert's, since errors along what it
-    learned add up over the layers. Noise with the softmax's Fisher information as its covariance
-    covers every other direction; with no `shared`, it is all there is.
+    learned add up over the layers. Noise with the softmax's Fisher information as its covariance,
+    `noise_ratio` times as long, covers every other direction; with no `shared`, it is all there is.
     """
     for start in range(0, len(logits), CHUNK):
         rows = slice(start, start + CHUNK)
@@ -103,8 +105,8 @@ def output_gradients_(logits: Tensor, shared: Tensor | None, generator: torch.Ge
         noise.addcmul_(probabilities, noise.sum(-1, keepdim=True), value=-1)
         if shared is not None:
             learned = probabilities - shared[rows].float().softmax(-1)
-            noise *= (NOISE * learned.norm() / noise.norm()).nan_to_num(0.0).clamp(min=1e-4)
-            noise += learned
+            learned *= (noise.norm() / learned.norm()).nan_to_num(0.0, 0.0)
+            noise = learned.add_(noise, alpha=noise_ratio).div_(math.hypot(1, noise_ratio))
         logits[rows] = noise
     return logits
 
@@ -128,8 +130,16 @@ class Calibration:
         self.uses = Counter(name for own in self.names.values() for name in own.values())
         self.partial: dict[str, Moments] = {}
         self.positions = 1
+        # Of the shared weights from the expert, per token.
+        self.divergence = 0.0
 
-    def run(self, passages: Passages, seed: int, shared: PreTrainedModel | None = None) -> None:
+    def run(
+        self,
+        passages: Passages,
+        seed: int,
+        shared: PreTrainedModel | None = None,
+        noise_ratio: float = 1.0,
+    ) -> None:
         """`shared` is the model that the expert's deltas will be added to."""
         for module in self.names:
             module.register_forward_pre_hook(self._watch_parameters)
@@ -141,8 +151,10 @@ class Calibration:
             with torch.enable_grad():
                 logits = passages.logits(self.model)
         self.positions = len(logits)
+        if reference is not None:
+            self.divergence = divergence(logits.detach(), reference) / len(logits)
         gradients = output_gradients_(
-            logits.detach(), reference, torch.Generator().manual_seed(seed)
+            logits.detach(), reference, noise_ratio, torch.Generator().manual_seed(seed)
         )
         del reference
         logits.backward(gradients)

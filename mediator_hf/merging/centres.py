@@ -7,9 +7,6 @@ from torch import Tensor
 
 # The base counts for less than an expert, so that a lone expert becomes the centre itself.
 BASE_WEIGHT = 0.5
-# The base needs no rounding and no delta of its own, and leaves each delta at its natural rank.
-# The median replaces it only where it brings the experts at least this much closer.
-WORTHWHILE_GAIN = 0.25
 STEPS = 100
 
 
@@ -33,12 +30,9 @@ def geometric_median(gram: Tensor, weights: Tensor) -> Tensor:
 def centre_mix(task_vectors: Sequence[Tensor], kind: str, base_is_member: bool) -> list[float]:
     """The weights of the base and then of each expert. A sample of each task vector will do."""
     count = len(task_vectors)
-    base = [1.0] + [0.0] * count
     if kind in ("base", "mean"):
-        return base if kind == "base" else [0.0] + [1 / count] * count
+        return [1.0] + [0.0] * count if kind == "base" else [0.0] + [1 / count] * count
     points = torch.stack([torch.zeros_like(task_vectors[0]), *task_vectors]).cpu().double()
     gram = points @ points.T
     weights = torch.tensor([BASE_WEIGHT * base_is_member] + [1.0] * count, dtype=gram.dtype)
-    median = geometric_median(gram, weights)
-    gain = 1 - weights @ distances_from(median, gram) / (weights @ gram.diag().sqrt())
-    return median.tolist() if kind == "median" or gain >= WORTHWHILE_GAIN else base
+    return geometric_median(gram, weights).tolist()

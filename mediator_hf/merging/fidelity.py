@@ -11,7 +11,7 @@ from .passages import Passages, passages, split_samples
 from .streaming import Reader, streamed_model
 
 # Of the calibration tokens.
-HELD_OUT_SHARE = 0.3
+HELD_OUT_SHARE = 0.2
 # A divergence this small, per token, is rounding noise.
 NEGLIGIBLE = 1e-6
 CHUNK = 64

@@ -2,6 +2,7 @@
 
 What a fine-tune learned is spread over its layers, so the errors of its tensors point the same way.
 They add up as lengths, not as squares: an expert loses (sum of errors / sum if all shared) ** 2.
+The embeddings are the exception. They are large, and what they lose is a share of its own.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ class Offer:
     """One way to store a delta. `error` is the root of the divergence that it alone would cause.
 
     `setting` tells the encoder which one it is. A `keep` offer is taken whenever it fits.
+    In an `alone` offer, `error` is instead the share of the expert's fidelity that it loses.
     """
 
     bytes: int
@@ -21,6 +23,7 @@ class Offer:
     encoding: str | None = None
     setting: int = 0
     keep: bool = False
+    alone: bool = False
 
 
 # One expert's offers by tensor, as `worthwhile` leaves them. The first of each is free.
@@ -45,15 +48,16 @@ def worthwhile(offers: Sequence[Offer]) -> list[Offer]:
 
 def stake(menus: Menus) -> float:
     """The error of an expert that has no deltas at all."""
-    return sum(offers[0].error for offers in menus.values()) or 1.0
+    return sum(offers[0].error for offers in menus.values() if not offers[0].alone) or 1.0
 
 
 class Shopper:
-    """One expert's way down its menus, best steps first."""
+    """One expert's way down its menus that are, or are not, `alone`. Best steps come first."""
 
-    def __init__(self, menus: Menus) -> None:
+    def __init__(self, expert: str, menus: Menus, alone: bool) -> None:
+        menus = {name: offers for name, offers in menus.items() if offers[0].alone == alone}
+        self.expert, self.alone = expert, alone
         self.stake = self.error = stake(menus)
-        self.chosen = {name: offers[0] for name, offers in menus.items()}
         steps = [
             (gain_per_byte(cheaper, dearer), name, dearer)
             for name, offers in menus.items()
@@ -63,19 +67,30 @@ class Shopper:
 
     def next_gain(self) -> float:
         """Fidelity per byte of the next step, as a share of the whole."""
-        return 2 * max(self.error, 0.0) * self.steps[-1][0] / self.stake**2
+        return self.steps[-1][0] * (1 if self.alone else 2 * max(self.error, 0.0) / self.stake**2)
 
 
-def plan(menus: Mapping[str, Menus], budget: int, least_gain: float) -> dict[str, dict[str, Offer]]:
-    """One offer from each menu of each expert."""
-    shoppers = {expert: Shopper(own) for expert, own in menus.items()}
-    while waiting := [shopper for shopper in shoppers.values() if shopper.steps]:
-        shopper = max(waiting, key=Shopper.next_gain)
-        worth_it = shopper.next_gain() >= least_gain
+def plan(
+    menus: Mapping[str, Menus], budget: int, least_gain: float, priorities: Mapping[str, float]
+) -> dict[str, dict[str, Offer]]:
+    """One offer from each menu of each expert. An expert's priority is 1 unless it is given."""
+    shoppers = [
+        Shopper(expert, own, alone) for expert, own in menus.items() for alone in (False, True)
+    ]
+
+    def worth(shopper: Shopper) -> float:
+        return shopper.next_gain() * priorities.get(shopper.expert, 1.0)
+
+    chosen = {
+        expert: {name: offers[0] for name, offers in own.items()} for expert, own in menus.items()
+    }
+    while waiting := [shopper for shopper in shoppers if shopper.steps]:
+        shopper = max(waiting, key=worth)
+        worth_it = worth(shopper) >= least_gain
         _, name, offer = shopper.steps.pop()
-        held = shopper.chosen[name]
+        held = chosen[shopper.expert][name]
         if (worth_it or offer.keep) and offer.bytes - held.bytes <= budget:
             budget -= offer.bytes - held.bytes
             shopper.error -= held.error - offer.error
-            shopper.chosen[name] = offer
-    return {expert: shopper.chosen for expert, shopper in shoppers.items()}
+            chosen[shopper.expert][name] = offer
+    return chosen

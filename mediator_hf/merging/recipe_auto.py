@@ -1,6 +1,7 @@
 """The default recipe: conflict measured by its effect, and a budget spent where it helps most."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,7 +14,7 @@ from mediator_hf.runtime.delta_int4 import Int4Factors
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.experts import blended
 
-from .calibration import Calibration
+from .calibration import Calibration, Listener
 from .centres import centre_mix
 from .encoders import ENTRY_BYTES, LEAST_GAIN, Encoder
 from .fidelity import member_logits
@@ -29,8 +30,15 @@ from .streaming import streamed_model
 
 # No delta is fitted to more than this many times the budget's share of its tensor.
 LARGEST_SHARE = 2.0
+# The base has no skill to lose, and the centre is a fair stand-in for it.
+BASE_PRIORITY = 0.1
+# The further an expert has moved, the more of its delta is drift that points every way, and the
+# more noise its calibration needs. This many times its relative distance, within these bounds.
+NOISE_PER_DISTANCE, LEAST_NOISE, MOST_NOISE = 25.0, 0.3, 2.0
 # Of the calibration tokens.
-BOOST_SHARE = 0.2
+BOOST_SHARE = 0.125
+# Below this, per token, a divergence is mostly the rounding of the calibration.
+SMALLEST_DIVERGENCE = 1e-3
 CENTRE_SAMPLE = 65_521
 # Kept back from the budget for the code, card and pictures: this many bytes, or a 25th if less.
 SIDE_FILES = 400_000
@@ -91,33 +99,59 @@ class Auto(RoutedRecipe):
         share = LARGEST_SHARE * options.budget
         return self.encoder(member, name).offers(sensitivity, share, options.seed)
 
+    def distances(self, member: str) -> tuple[list[str], float]:
+        """The tensors in which a member differs from the centre, and by what share of their norm."""
+        job, differing, squares = self.job, [], torch.zeros(2)
+        for name in job.anatomy.parts:
+            own, centre = job.members[member].read(name).float(), self.draft.centre(name).float()
+            if not torch.equal(own, centre):
+                differing.append(name)
+                squares += torch.stack([own.dist(centre), centre.norm()]).square()
+        return differing, float((squares[0] / squares[1]).sqrt())
+
     def menus(self, member: str) -> dict[str, list[Offer]]:
         """The offers for each tensor in which a member differs from the centre."""
         job, checkpoint = self.job, self.job.members[member]
-        differing = [
-            name
-            for name in job.anatomy.parts
-            if not torch.equal(checkpoint.read(name).float(), self.draft.centre(name).float())
-        ]
-        menus: dict[str, list[Offer]] = {}
+        differing, distance = self.distances(member)
         if not differing:
-            return menus
+            return {}
+        offers: dict[str, list[Offer]] = {}
         with tqdm(desc=f"Compressing {member}", total=len(differing)) as progress:
 
             def listen(name: str, sensitivity: Sensitivity) -> None:
-                menus[name] = worthwhile(self.price(member, name, sensitivity))
+                offers[name] = self.price(member, name, sensitivity)
                 progress.update()
 
             if job.samples:
-                samples, _ = split_samples(job, member)
-                text = passages(job, checkpoint, samples, job.options.calibration_tokens)
-                model = streamed_model(job.pool.config, checkpoint.read, job.device)
-                shared = streamed_model(job.pool.config, self.draft.centre, job.device)
-                Calibration(model, set(differing), listen).run(text, job.options.seed, shared)
+                whole = self.calibrate(member, set(differing), distance, listen)
+                for name in offers:
+                    if job.anatomy.parts[name] == "embeddings":
+                        offers[name] = [
+                            replace(o, error=o.error**2 / whole, alone=True) for o in offers[name]
+                        ]
             for name in differing:
-                if name not in menus:
+                if name not in offers:
                     listen(name, Sensitivity.even(as_matrix(job.read(checkpoint, name))))
-        return {name: menus[name] for name in differing}
+        return {name: worthwhile(offers[name]) for name in differing}
+
+    def tokens(self, member: str, share: float = 1.0) -> int:
+        """The base matters less, and is calibrated on less."""
+        return round(
+            self.job.options.calibration_tokens * share / (4 if member == BASE_NAME else 1)
+        )
+
+    def calibrate(self, member: str, names: set[str], distance: float, listen: Listener) -> float:
+        """Returns the centre's divergence from the member, per token."""
+        job, checkpoint = self.job, self.job.members[member]
+        text = passages(job, checkpoint, split_samples(job, member)[0], self.tokens(member))
+        own, shared = (
+            streamed_model(job.pool.config, read, job.device)
+            for read in (checkpoint.read, self.draft.centre)
+        )
+        noise = min(max(NOISE_PER_DISTANCE * distance, LEAST_NOISE), MOST_NOISE)
+        calibration = Calibration(own, names, listen)
+        calibration.run(text, job.options.seed, shared, noise)
+        return max(calibration.divergence, SMALLEST_DIVERGENCE)
 
     def allowance(self, router_bytes: int) -> int:
         budget, pool = self.job.options.budget, self.job.pool
@@ -127,9 +161,9 @@ class Auto(RoutedRecipe):
         job, members = self.job, list(self.job.members)
         budget = self.allowance(router_bytes)
         menus = dict(zip(members, job.team.map(self.menus, members), strict=True))
-        chosen = plan(menus, budget, self.least_gain)
+        chosen = plan(menus, budget, self.least_gain, {BASE_NAME: BASE_PRIORITY})
         shares = [
-            {name: o[0].error / stake(own) for name, o in own.items()}
+            {name: o[0].error / stake(own) for name, o in own.items() if not o[0].alone}
             for own in menus.values()
             if own
         ]
@@ -141,13 +175,12 @@ class Auto(RoutedRecipe):
 
     def boost(self, member: str, chosen: dict[str, Offer]) -> Boost:
         job, checkpoint = self.job, self.job.members[member]
-        if not job.samples or all(o.encoding != Int4Factors.encoding for o in chosen.values()):
+        low_rank = any(offer.encoding == Int4Factors.encoding for offer in chosen.values())
+        if not (low_rank and member in job.samples):
             return NO_BOOST
         # From the other end, since the deltas fit the calibration's own samples too well.
         samples = reversed(split_samples(job, member)[0])
-        text = passages(
-            job, checkpoint, samples, round(BOOST_SHARE * job.options.calibration_tokens)
-        )
+        text = passages(job, checkpoint, samples, self.tokens(member, BOOST_SHARE))
 
         def weight(boost: Boost, name: str) -> Tensor:
             centre = self.draft.centre(name)

@@ -16,7 +16,7 @@ from mediator_hf.runtime.delta_int4 import Int4Factors
 Boost = tuple[float, float]
 
 NO_BOOST: Boost = (0.0, 0.0)
-PROBES: tuple[Boost, Boost] = ((0.1, 0.0), (0.0, 0.4))
+PROBES: tuple[Boost, Boost] = ((0.1, 0.0), (0.0, 0.7))
 # In probes. Further out, the logits no longer move in a straight line.
 REACH = 2.5
 CHUNK = 64

@@ -73,6 +73,11 @@ class Delta(Pinned):
         """A product for one token a row that is worth keeping between calls, and its bytes."""
         return None
 
+    @property
+    def decodes_exactly(self) -> bool:
+        """Whether `decoding_product` is as precise as `product`, and so can serve prompts too."""
+        return True
+
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
         """Rows of the difference, for an embedding."""
         raise NotImplementedError

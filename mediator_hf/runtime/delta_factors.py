@@ -8,10 +8,16 @@ from torch import Tensor
 from .delta import Delta, Product
 
 
-def side_path(left: Tensor, right: Tensor, transposed: bool) -> Product:
-    """Apply left @ right as a weight without building it."""
-    first, second = (left, right) if transposed else (right.T, left.T)
-    return lambda x, centre: (x.to(first.dtype) @ first) @ second
+class SidePath:
+    """Applies left @ right as a weight without building it."""
+
+    def __init__(self, left: Tensor, right: Tensor, transposed: bool, device: torch.device) -> None:
+        first, second = (left, right) if transposed else (right.T, left.T)
+        self.first, self.second = first.to(device), second.to(device).contiguous()
+        self.nbytes = first.nbytes + second.nbytes
+
+    def __call__(self, x: Tensor, centre: Tensor) -> Tensor:
+        return x.float() @ self.first @ self.second
 
 
 class Factors(Delta):
@@ -38,12 +44,12 @@ class Factors(Delta):
         left, right = (factor.to(centre.device) for factor in self.factors())
         return (left @ right).view(self.shape)
 
-    def product(self, transposed: bool, like: Tensor) -> Product:
-        left, right = (factor.to(like.device) for factor in self.factors())
-        return side_path(left, right, transposed)
+    def product(self, transposed: bool, like: Tensor) -> SidePath:
+        return SidePath(*self.factors(), transposed, like.device)
 
     def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int]:
-        return self.product(transposed, like), 4 * self.size * (self.height + self.width)
+        path = self.product(transposed, like)
+        return path, path.nbytes
 
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
         return (self.left[ids.to(self.left.device)].float() @ self.right.float()).to(centre.device)

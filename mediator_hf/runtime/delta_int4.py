@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from .delta import Delta, Product
+from .delta_factors import SidePath
 from .int4_kernel import kernel_product
 
 # Codes 0 to 15 stand for -7.5 to 7.5.
 MIDPOINT = 7.5
 # A channel's scale is one byte e, and stands for 2 ** (-e / STEPS_PER_OCTAVE).
 STEPS_PER_OCTAVE = 8
+# Up to this rank, calling the kernel takes longer than two plain products.
+LARGEST_PLAIN_RANK = 16
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
@@ -83,12 +86,22 @@ class Int4Factors(Delta):
         strengths = self.strengths.to(like.device)
 
         def apply(x: Tensor, centre: Tensor) -> Tensor:
-            inner = x.float() @ levels(first, len(inputs)).mul_(inputs).T
-            return (inner * strengths) @ levels(second, len(outputs)).mul_(outputs)
+            down, up = levels(first, len(inputs)), levels(second, len(outputs))
+            # The scales go on whichever is smaller: the tokens or the factors.
+            if len(x) < self.size:
+                return ((x * inputs) @ down.T * strengths @ up).mul_(outputs)
+            return x.float() @ down.mul_(inputs).T * strengths @ up.mul_(outputs)
 
         return apply
 
+    @property
+    def decodes_exactly(self) -> bool:
+        return self.size <= LARGEST_PLAIN_RANK
+
     def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int]:
+        if self.decodes_exactly:
+            path = SidePath(*self.factors(), transposed, like.device)
+            return path, path.nbytes
         (first, inputs), (second, outputs) = self.sides(transposed)
         fast = like.device.type == "cpu" and kernel_product(
             unpack_nibbles(first, len(inputs)),

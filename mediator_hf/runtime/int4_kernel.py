@@ -45,10 +45,10 @@ def kernel_product(
     spare = -len(strengths) % GROUP_SIZES[-1]
     down, down_group, down_table = pack(pad(first, (0, 0, 0, spare)), pad(strengths, (0, spare)))
     up, up_group, up_table = pack(pad(second, (0, 0, 0, spare)).T, outputs)
-    multiply, inputs = torch._weight_int4pack_mm_for_cpu, inputs.clone()
+    multiply, inputs = torch._weight_int4pack_mm_for_cpu, inputs.bfloat16()
 
     def apply(x: Tensor, centre: Tensor) -> Tensor:
-        inner = multiply((x * inputs).bfloat16(), down, down_group, down_table)
+        inner = multiply(x.bfloat16() * inputs, down, down_group, down_table)
         return multiply(inner, up, up_group, up_table)
 
     return apply, sum(tensor.nbytes for tensor in (down, down_table, up, up_table, inputs))

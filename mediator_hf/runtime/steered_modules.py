@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from .configuration_mediator import MediatorConfig
-from .steering import ACTIVE
+from .steering import ACTIVE, Steering
 
 
 class Absent:
@@ -63,14 +63,9 @@ def with_parameters(module: nn.Module, parameters: dict[str, Tensor]) -> Any:
     return twin
 
 
-def general_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+def group_by_group(module: Any, steering: Steering, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run the stock code once for each group of rows, on a twin that holds their parameters."""
-    steering = ACTIVE.get()
-    if steering is None:
-        return self.stock_forward(*args, **kwargs)
-    variants = steering.variants(self)
-    if len(variants) == 1:
-        return with_parameters(self, variants[0][1]).stock_forward(*args, **kwargs)
+    variants = steering.variants(module)
 
     def take(value: Any, rows: list[int]) -> Any:
         if not isinstance(value, Tensor):
@@ -81,14 +76,47 @@ def general_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         order = torch.tensor([row for rows, _ in variants for row in rows]).argsort()
         return take(torch.cat(pieces), order.tolist())
 
+    if len(variants) == 1:
+        return with_parameters(module, variants[0][1]).stock_forward(*args, **kwargs)
     outputs = [
-        with_parameters(self, parameters).stock_forward(
+        with_parameters(module, parameters).stock_forward(
             *(take(value, rows) for value in args),
             **{name: take(value, rows) for name, value in kwargs.items()},
         )
         for rows, parameters in variants
     ]
     return join(*outputs) if isinstance(outputs[0], Tensor) else tuple(map(join, *outputs))
+
+
+def stacked_vectors(module: Any, steering: Steering, x: Tensor, expected: Any) -> Any:
+    """Every row's own vectors side by side, if broadcasting them gives the `expected` output."""
+    if len(x) != steering.batch or any(getattr(module, name).ndim > 1 for name in module.routed):
+        return None
+    by_row = {row: own for rows, own in steering.variants(module) for row in rows}
+    stacked = {
+        name: torch.stack([by_row[row].get(name, getattr(module, name)) for row in range(len(x))])
+        for name in module.routed
+    }
+    stacked = {name: own.view(len(x), *[1] * (x.ndim - 2), -1) for name, own in stacked.items()}
+    try:
+        same = torch.equal(with_parameters(module, stacked).stock_forward(x), expected)
+    except (RuntimeError, TypeError):
+        return None
+    return stacked if same else None
+
+
+def general_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    steering = ACTIVE.get()
+    if steering is None:
+        return self.stock_forward(*args, **kwargs)
+    if stacked := steering.stacked.get(self):
+        return with_parameters(self, stacked).stock_forward(*args)
+    output = group_by_group(self, steering, args, kwargs)
+    # Most norms take one pass for a mixed batch. The first decoding step finds out which.
+    untried = steering.decoding and not steering.uniform and self not in steering.stacked
+    if untried and len(args) == 1 and not kwargs:
+        steering.stacked[self] = stacked_vectors(self, steering, args[0], output)
+    return output
 
 
 @functools.cache

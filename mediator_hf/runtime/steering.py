@@ -3,7 +3,7 @@
 It lives in a context variable and never touches the shared weights, so threads cannot meet.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -16,11 +16,10 @@ from .delta import Product
 from .delta_whole import Whole
 from .errors import RouteError
 from .experts import Experts, Mix, blended
+from .terms import Gate, Term, for_every_row, for_some_rows
 
 ACTIVE: ContextVar["Steering | None"] = ContextVar("mediator_steering", default=None)
 
-# Adds an expert's share to a linear layer's output: (output, input, centre's weight).
-Term = Callable[[Tensor, Tensor, Tensor], Any]
 # A weight and a bias to use in place of the centre's, and the terms to add after.
 LinearPlan = tuple[Tensor | None, Tensor | None, list[Term]]
 
@@ -52,7 +51,8 @@ class Steering:
         self.batch, self.decoding = 0, False
         self.row_mixes = self.mixes
         self.plans: dict[nn.Module, Any] = {}
-        self.gates: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
+        self.stacked: dict[nn.Module, dict[str, Tensor] | None] = {}
+        self.gates: dict[tuple[int, torch.device], Gate] = {}
 
     def begin(self, batch: int, tokens: int) -> None:
         """Note the shape of the next forward pass. Beams repeat each prompt's route."""
@@ -62,14 +62,12 @@ class Steering:
             raise RouteError(f"The route has {len(self.mixes)} rows, but the batch has {batch}.")
         self.row_mixes = [self.mixes[row * len(self.mixes) // batch] for row in range(batch)]
         self.batch, self.decoding = batch, tokens == 1
-        self.plans, self.gates = {}, {}
+        self.plans, self.stacked, self.gates = {}, {}, {}
 
-    def gate(self, expert: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The rows that use an expert, and their weights as [rows, 1, 1]."""
+    def gate(self, expert: int, device: torch.device) -> Gate:
         if (expert, device) not in self.gates:
-            weights = torch.tensor([dict(mix).get(expert, 0.0) for mix in self.row_mixes])
-            rows = weights.nonzero()[:, 0]
-            self.gates[expert, device] = rows.to(device), weights[rows, None, None].to(device)
+            weights = [dict(mix).get(expert, 0.0) for mix in self.row_mixes]
+            self.gates[expert, device] = Gate(weights, device)
         return self.gates[expert, device]
 
     def replacement(self, tensor: str, centre: Tensor, mix: Mix) -> Tensor:
@@ -110,30 +108,16 @@ class Steering:
             if (delta := self.experts.delta(expert, tensor)) is None:
                 continue
             # The path depends on tokens a row, never on the batch, so a row equals its solo run.
-            if self.decoding and self.config.fast_kernels:
+            if self.config.fast_kernels and (self.decoding or delta.decodes_exactly):
                 product = self.kernels[expert].product(delta, transposed, x)
             else:
                 product = delta.product(transposed, x)
-            yield self.term(expert, product, x.device)
+            yield self.term(expert, product, x)
 
-    def term(self, expert: int, product: Product, device: torch.device) -> Term:
+    def term(self, expert: int, product: Product, x: Tensor) -> Term:
         if self.uniform:
-            weight = dict(self.mixes[0])[expert]
-            return lambda y, x, centre: y.add_(product(x, centre), alpha=weight)
-        rows, weights = self.gate(expert, device)
-        gates = weights[:, 0]
-
-        def add_to_rows(y: Tensor, x: Tensor, centre: Tensor) -> None:
-            # Not self.decoding: latent attention runs a layer on all past tokens at every step.
-            if len(x) == self.batch:
-                change = product(x.index_select(0, rows), centre)
-                y.index_add_(0, rows, (change * gates).to(y.dtype))
-                return
-            own = x.reshape(self.batch, -1, x.shape[-1]).index_select(0, rows)
-            change = product(own.flatten(0, 1), centre).reshape(len(rows), -1, y.shape[-1])
-            self.by_row(y).index_add_(0, rows, (change * weights).to(y.dtype))
-
-        return add_to_rows
+            return for_every_row(product, dict(self.mixes[0])[expert], x.dtype)
+        return for_some_rows(product, self.gate(expert, x.device), x.dtype)
 
     def embed(self, tensor: str, centre: Tensor, ids: Tensor) -> Tensor:
         if self.replaces(tensor):
@@ -148,8 +132,9 @@ class Steering:
             if self.uniform:
                 vectors.add_(delta.lookup(ids, centre), alpha=dict(self.mixes[0])[expert])
             else:
-                rows, weights = self.gate(expert, vectors.device)
-                vectors.index_add_(0, rows, delta.lookup(ids[rows], centre) * weights)
+                gate = self.gate(expert, vectors.device)
+                change = delta.lookup(ids[gate.rows], centre) * gate.own[..., None]
+                vectors.index_add_(0, gate.rows, change)
         return vectors.to(centre.dtype)
 
     def variants(self, module: Any) -> list[tuple[list[int], dict[str, Tensor]]]:

@@ -1,0 +1,196 @@
+"""Fidelity against size, the ablation, and the router.
+
+python benchmarks/fidelity.py DATA EXPERTS WORK PART [PART ...]
+
+Merges and scores are kept in WORK, so a run continues where it stopped.
+"""
+
+import argparse
+import json
+import random
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from matplotlib.figure import Figure
+from pools import BASE, LIGHT, POOLS, pool_options, sources
+from tabulate import tabulate
+from transformers import AutoTokenizer
+from variants import EvenSplit, InputsOnly, NoBoost, NoFeedback, Remembering, merge_variant
+
+from mediator_hf import MediatorForCausalLM, evaluate, merge
+from mediator_hf.evaluation.scores import mean
+from mediator_hf.prompts import read_rows
+
+# Short rows are cheap, and a router that misses one prompt in a hundred needs many to show it.
+ROWS = {"math": 40, "code": 40, "qa": 300, "chat": 115}
+FEW_ROWS = {"math": 6, "code": 6, "qa": 40, "chat": 8}
+RESPONSE_TOKENS = 96
+BUDGETS = {"light": (0.05, 0.025, 0.012), "mixed": (0.15, 0.08, 0.04)}
+ROUTER_ROWS = 400
+# Fixed before any prompt was routed. A prompt with none of these counts as non-technical.
+TECHNICAL = re.compile(
+    r"code|python|function|program|\d|equation|scien|algorithm|sql|java|math", re.I
+)
+FOREIGN = [
+    "Combien coûte un billet de train pour Marseille ?",
+    "Pourquoi mon chat dort-il toute la journée ?",
+    "Welche Bücher sollte man einmal im Leben gelesen haben?",
+    "Kannst du mir beim Umzug helfen?",
+    "¿Qué me recomiendas para cenar con mis suegros?",
+    "Necesito ideas para decorar mi balcón.",
+    "Quanto dura il viaggio da Roma a Napoli?",
+    "Onde fica a melhor praia do Algarve?",
+    "Waarom is het in de winter zo vroeg donker?",
+    "Czy możesz opowiedzieć mi dowcip?",
+    "Hur bakar man kanelbullar?",
+    "Yarın hava nasıl olacak?",  # noqa: RUF001
+    "Как выбрать хороший чемодан?",
+    "我想学做饺子。",
+    "京都で紅葉がきれいな場所はどこですか。",
+    "생일 선물로 뭐가 좋을까요?",
+    "أين يمكنني شراء تذاكر المباراة؟",
+    "दिल्ली में घूमने की सबसे अच्छी जगह कौन सी है?",
+    "Di mana saya bisa menyewa sepeda?",
+    "Mikor nyit a múzeum vasárnap?",
+]
+
+
+class Bench:
+    def __init__(self, data: Path, experts: Path, work: Path) -> None:
+        self.data, self.experts, self.work = data, experts, work
+
+    def merged(self, name: str, pool: str, run: Callable[..., Any] = merge, **options: Any) -> Path:
+        folder = self.work / f"{pool}-{name}"
+        if not folder.exists():
+            run(out=folder, **pool_options(pool, self.data, self.experts) | options)
+        return folder
+
+    def variant(self, name: str, pool: str, kind: type = Remembering, **options: Any) -> Path:
+        run = partial(merge_variant, kind, self.work / "calibration")
+        return self.merged(name, pool, run, **options)
+
+    def scored(self, folder: Path, pool: str, forced: bool) -> dict[str, Any]:
+        """Forced to the right expert on a few rows, or with the router on many."""
+        path = folder.with_name(f"{folder.name}.{'forced' if forced else 'routed'}.json")
+        if not path.exists():
+            names = POOLS[pool]
+            scores = evaluate(
+                folder,
+                tasks={name: str(self.data / f"{name}.test.jsonl") for name in names},
+                experts=sources(pool, self.experts),
+                base=BASE,
+                limit={name: (FEW_ROWS if forced else ROWS)[name] for name in names},
+                metrics=["fidelity"],
+                response_tokens=RESPONSE_TOKENS,
+                cache=str(self.work / "references"),
+                route={name: name for name in names} if forced else None,
+            ).scores("fidelity")
+            overall = mean(list(scores.values()))
+            one_model = Path(hf_hub_download(BASE, "model.safetensors")).stat().st_size
+            size = sum(file.stat().st_size for file in folder.glob("*.safetensors*")) / one_model
+            row = {"size": round(size, 3), "mean": round(overall.value, 1)}
+            row["95% interval"] = f"{overall.low:.1f} to {overall.high:.1f}"
+            row |= {name: round(score.value, 1) for name, score in scores.items()}
+            path.write_text(json.dumps(row))
+        return {"model": folder.name} | json.loads(path.read_text())
+
+    def light(self) -> list[dict[str, Any]]:
+        return [self.scored(self.merged("auto", "light", budget=0.05), "light", forced=False)]
+
+    def mixed(self) -> list[dict[str, Any]]:
+        return [self.scored(self.merged("auto", "mixed"), "mixed", forced=False)]
+
+    def paper(self) -> list[dict[str, Any]]:
+        folder = self.merged("paper", "light", recipe="paper", max_prompts=300)
+        layers = json.loads((folder / "report.json").read_text())["layers"]
+        routed = [index for index, layer in enumerate(layers) if layer["bytes"]]
+        return [self.scored(folder, "light", forced=False) | {"routed layers": routed}]
+
+    def sweep(self) -> list[dict[str, Any]]:
+        figure = Figure(figsize=(8, 3.4), layout="constrained")
+        rows = []
+        for axes, pool in zip(figure.subplots(1, 2, sharey=True), ("mixed", "light"), strict=True):
+            published = {"recipe": "paper", "prompts": {}}
+            folders = {
+                "auto": [self.variant(f"budget-{b}", pool, budget=b) for b in BUDGETS[pool]],
+                "paper (its rule; all layers)": [
+                    self.merged("paper-weights", pool, **published),
+                    self.merged(
+                        "paper-all-layers", pool, routed_layers=list(range(30)), **published
+                    ),
+                ],
+            }
+            for recipe, own in folders.items():
+                points = [self.scored(folder, pool, forced=True) for folder in own]
+                axes.plot(
+                    *zip(*((p["size"], p["mean"]) for p in points), strict=True), "o-", label=recipe
+                )
+                rows += points
+            axes.set(title=f"{pool} pool", xlabel="size, in models", ylabel="mean fidelity")
+            axes.grid(alpha=0.3)
+        axes.legend(loc="lower right")
+        figure.savefig(self.work / "fidelity.png", dpi=110)
+        return rows
+
+    def ablation(self) -> list[dict[str, Any]]:
+        budget = BUDGETS["mixed"][0]
+        uncalibrated = partial(self.variant, pool="mixed", prompts={})
+        folders = [
+            self.variant(f"budget-{budget}", "mixed", budget=budget),
+            self.variant("even-split", "mixed", EvenSplit),
+            self.variant("no-boost", "mixed", NoBoost),
+            self.variant("inputs-only", "mixed", InputsOnly),
+            self.variant("no-feedback", "mixed", NoFeedback),
+            uncalibrated("uncalibrated"),
+            uncalibrated("uncalibrated-base", centre="base"),
+            uncalibrated("uncalibrated-mean", centre="mean"),
+        ]
+        return [self.scored(folder, "mixed", forced=True) for folder in folders]
+
+    def router(self) -> list[dict[str, Any]]:
+        folder = self.merged("auto", "light", budget=0.05)
+        model = MediatorForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+
+        def rows(name: str) -> list[Any]:
+            every = list(read_rows(self.data / f"{name}.test.jsonl"))
+            return random.Random(0).sample(every, min(ROUTER_ROWS, len(every)))
+
+        sets = {
+            name: [r["prompt"] for r in rows(name)] for name in (*LIGHT, "gsmplus", "humaneval")
+        }
+        chats = [row["messages"][0]["content"] for row in rows("chat")]
+        off_topic = {"non-technical chat": [c for c in chats if not TECHNICAL.search(c)]}
+        for name, texts in (off_topic | {"other languages": FOREIGN}).items():
+            sets[name] = texts
+            sets[f"{name}, wrapped"] = [f"Question: {text}\nAnswer:" for text in texts]
+        table = []
+        for name, texts in sets.items():
+            routes = [model.route(tokenizer.encode(text, return_tensors="pt")) for text in texts]
+            counts = Counter(route.leaders[0] for route in routes)
+            table.append(
+                {"prompts": name, "count": len(texts)} | {n: counts[n] for n in routes[0].names}
+            )
+        return table
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("data", "experts", "work"):
+        parser.add_argument(name, type=Path)
+    parts = ["light", "mixed", "paper", "router", "sweep", "ablation"]
+    parser.add_argument("parts", nargs="+", choices=parts)
+    arguments = parser.parse_args()
+    bench = Bench(arguments.data, arguments.experts, arguments.work)
+    for part in arguments.parts:
+        print(f"\n{part}\n\n{tabulate(getattr(bench, part)(), 'keys', 'github')}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

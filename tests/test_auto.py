@@ -1,0 +1,185 @@
+"""The auto recipe, end to end and part by part."""
+
+import itertools
+
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracles import NAMES, close, ids, load
+
+from mediator_hf import OptionError, Report, merge
+from mediator_hf.checkpoints import open_pool, survey
+from mediator_hf.merging.calibration import Calibration
+from mediator_hf.merging.centres import centre_mix
+from mediator_hf.merging.low_rank import LowRankFit
+from mediator_hf.merging.passages import pack
+from mediator_hf.merging.planner import Offer, plan, worthwhile
+from mediator_hf.merging.sensitivity import Sensitivity, Side, as_matrix
+from mediator_hf.merging.streaming import streamed_model
+from mediator_hf.prompts import Sample
+
+CPU = torch.device("cpu")
+
+
+def report_of(folder):
+    return Report.model_validate_json((folder / "report.json").read_text())
+
+
+def divergence(teacher, student):
+    teacher, student = teacher.log_softmax(-1), student.log_softmax(-1)
+    return (teacher.exp() * (teacher - student)).sum()
+
+
+@torch.no_grad()
+def measured_fidelity(model, pool, name):
+    rows = [ids(text) for text in tiny.prompts(name, 6, seed=5)]
+    expert, base = load(pool.experts[name]), load(pool.base)
+    lost = sum(divergence(expert(x).logits, model(x, route=name).logits) for x in rows)
+    return 100 * (1 - lost / sum(divergence(expert(x).logits, base(x).logits) for x in rows))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_every_expert_is_kept_and_the_report_says_so(tiny_merge, tiny_pool, family):
+    folder = tiny_merge("auto", family, budget=0.5, calibration_tokens=512)
+    model = load(folder)
+    for entry in report_of(folder).experts:
+        assert measured_fidelity(model, tiny_pool(family), entry.name) > 93
+        assert entry.fidelity > 93
+
+
+@pytest.mark.parametrize("budget", [0.07, 0.12])
+def test_files_stay_within_a_tight_budget_and_use_it(tiny_merge, tiny_pool, budget):
+    folder = tiny_merge("auto", budget=budget)
+    one_model = sum(p.nbytes for p in load(tiny_pool("llama").base).parameters())
+    on_disk = sum(path.stat().st_size for path in folder.glob("*.safetensors*"))
+    assert 1 + budget / 2 < on_disk / one_model <= 1 + budget
+
+
+def test_a_starved_expert_is_named_in_the_report(tiny_merge):
+    warnings = report_of(tiny_merge("auto", budget=0.07)).warnings
+    assert any("larger --budget" in text and text.startswith(NAMES) for text in warnings)
+
+
+def test_bytes_that_buy_nothing_are_left(tiny_merge):
+    assert report_of(tiny_merge("auto", budget=3.0)).size < 2
+
+
+def test_a_budget_too_small_for_the_router_is_refused(tiny_pool, tmp_path):
+    pool = tiny_pool("llama")
+    with pytest.raises(OptionError, match=r"too little for the router.*use at least"):
+        merge(**vars(pool), budget=0.01, out=tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_same_inputs_give_the_same_files(tiny_pool, tmp_path):
+    # With bare prompts, so that the experts write the responses.
+    for seed, out in enumerate(("first", "second")):
+        torch.manual_seed(seed)
+        merge(**vars(tiny_pool("llama")), budget=0.2, calibration_tokens=128, out=tmp_path / out)
+    for path in (tmp_path / "first").iterdir():
+        assert path.read_bytes() == (tmp_path / "second" / path.name).read_bytes(), path.name
+
+
+def test_with_no_prompts_the_merge_works_and_generation_asks_for_a_route(tiny_pool, tmp_path):
+    pool = tiny_pool("llama")
+    merge(base=pool.base, experts=pool.experts, budget=0.5, out=tmp_path / "out")
+    model = load(tmp_path / "out")
+    assert measured_fidelity(model, pool, "math") > 90
+    with pytest.raises(ValueError, match="route="):
+        model.generate(ids("12 + 3"), max_new_tokens=1)
+
+
+def test_twins_become_the_centre_and_the_base_is_kept_as_a_delta(tiny_pool, tmp_path):
+    pool, prompt = tiny_pool("llama"), ids("Hello there, how are you?")
+    report = merge(
+        base=pool.base,
+        experts=dict.fromkeys(("one", "two"), pool.experts["math"]),
+        prompts=dict.fromkeys(("one", "two"), pool.prompts["math"]),
+        budget=0.3,
+        calibration_tokens=256,
+        out=tmp_path / "out",
+    )
+    model, expert, base = load(tmp_path / "out"), load(pool.experts["math"]), load(pool.base)
+    close(model(prompt, route="two").logits, expert(prompt).logits)
+    missed = divergence(base(prompt).logits, model(prompt, route="base").logits)
+    assert missed < 0.1 * divergence(base(prompt).logits, expert(prompt).logits)
+    assert any("one and two are hard to tell apart" in text for text in report.warnings)
+
+
+def test_a_heavy_expert_does_not_pull_the_centre():
+    generator = torch.Generator().manual_seed(0)
+    shared = torch.randn(500, generator=generator)
+    light = [shared + 0.05 * torch.randn(500, generator=generator) for _ in range(3)]
+    vectors = [*light, 30 * torch.randn(500, generator=generator)]
+    mix = torch.tensor(centre_mix(vectors, "auto", base_is_member=True))
+    assert (mix[1:] @ torch.stack(vectors) - shared).norm() < 0.1 * shared.norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_sensitivity_predicts_the_divergence_that_an_error_causes(tiny_pool, family):
+    folder = tiny_pool(family).experts["math"]
+    pool = open_pool(survey(folder, {"math": folder}))
+    tokens = [ids(text)[0].tolist() for text in tiny.prompts("math", 40)]
+    text = pack([Sample(row[:2], row[2:]) for row in tokens], 128, CPU)
+    found = {}
+    model = streamed_model(pool.config, pool.base.read, CPU)
+    Calibration(model, set(pool.shapes), found.__setitem__).run(text, seed=0)
+    assert found.keys() == pool.shapes.keys()
+
+    stock, generator = load(folder), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        clean = text.logits(stock)
+        for name in [name for name, shape in pool.shapes.items() if len(shape) == 2]:
+            error = 2e-3 * torch.randn(pool.shapes[name], generator=generator)
+            stock.get_parameter(name).add_(error)
+            caused = divergence(clean.double(), text.logits(stock).double()) / len(clean)
+            stock.get_parameter(name).sub_(error)
+            predicted = found[name].strength * found[name].whiten(as_matrix(error)).square().sum()
+            # It leaves out how the tokens that attention mixes act together.
+            assert 1 / 5 < predicted / caused < 3, name
+
+
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(st.integers(2, 70), st.integers(2, 70), st.booleans(), st.integers(0, 99))
+def test_every_prefix_of_a_low_rank_fit_has_the_error_it_promises(height, width, correlated, seed):
+    generator = torch.Generator().manual_seed(seed)
+
+    def side(size):
+        seen = torch.randn(40, size, generator=generator) * torch.rand(size, generator=generator)
+        return Side(seen.T @ seen if correlated else seen.square().sum(0))
+
+    delta = torch.randn(height, width, generator=generator)
+    sensitivity = Sensitivity(side(height), side(width), 1.0)
+    fit = LowRankFit(delta, sensitivity, seed)
+    fit.grow(100), fit.grow(100)
+    for rank in (1, fit.rank // 2, fit.rank):
+        missed = delta - fit.delta().truncated(rank).dense(delta)
+        actual = float(sensitivity.whiten(missed).square().sum())
+        assert actual == pytest.approx(fit.errors[rank], abs=1e-3 * fit.errors[0])
+    assert fit.errors[-1] < 0.6 * fit.errors[0]
+
+
+OFFERS = st.lists(st.tuples(st.integers(1, 50), st.floats(0, 1)), max_size=3)
+EXPERT = st.lists(OFFERS, min_size=1, max_size=2)
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.lists(EXPERT, min_size=1, max_size=2), st.integers(0, 120))
+def test_the_plan_fits_and_is_within_one_step_of_the_best(priced, budget):
+    offers = [[[Offer(0, 1.0), *(Offer(*o) for o in own)] for own in expert] for expert in priced]
+
+    def size(choice):
+        return sum(offer.bytes for expert in choice for offer in expert)
+
+    def loss(choice):
+        return sum((sum(offer.error for offer in expert) / len(expert)) ** 2 for expert in choice)
+
+    menus = {e: dict(enumerate(map(worthwhile, expert))) for e, expert in enumerate(offers)}
+    chosen = [list(own.values()) for own in plan(menus, budget, 0, {}).values()]
+    assert size(chosen) <= budget
+    rivals = itertools.product(*(list(itertools.product(*expert)) for expert in offers))
+    # A step is taken whole, so each expert may be one step of at most 50 bytes from its best.
+    slack = 50 * len(offers)
+    assert all(loss(chosen) <= loss(r) + 1e-9 for r in rivals if size(r) <= budget - slack)

@@ -1,0 +1,38 @@
+"""A merge shared between processes writes the same repository."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+
+from mediator_hf import OptionError, merge
+
+
+@pytest.mark.parametrize("recipe", ["auto", "paper"])
+def test_two_processes_write_what_one_does(tiny_pool, tmp_path, recipe):
+    file = tmp_path / "recipe.yaml"
+    options = vars(tiny_pool("llama")) | {"recipe": recipe, "calibration_tokens": 128}
+    file.write_text(yaml.safe_dump(options))
+    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = ["-m", "mediator_hf", "merge", file, "--out", tmp_path / "shared"]
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    done = subprocess.run(
+        [sys.executable, "-m", *launcher, *command], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.count("Recipe:") == 1
+
+    merge(file, out=tmp_path / "alone")
+    names = sorted(path.name for path in (tmp_path / "alone").iterdir())
+    assert sorted(path.name for path in (tmp_path / "shared").iterdir()) == names
+    for name in names:
+        assert (tmp_path / "alone" / name).read_bytes() == (tmp_path / "shared" / name).read_bytes()
+
+
+def test_a_device_that_is_not_there_is_refused_before_any_work(tiny_pool, tmp_path):
+    with pytest.raises(OptionError, match="cuda:99 cannot be used"):
+        merge(**vars(tiny_pool("llama")), device="cuda:99", out=tmp_path / "out")
