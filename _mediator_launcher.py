@@ -1,4 +1,4 @@
-"""The `mediator` script. While this module is loaded, the package does not import torch up front."""
+"""The `mediator` script. While this module is loaded, the package defers importing torch."""
 
 from mediator_hf.cli import main
 

@@ -16,7 +16,7 @@ def distances_from(mix: Tensor, gram: Tensor) -> Tensor:
 
 
 def geometric_median(gram: Tensor, weights: Tensor) -> Tensor:
-    """The mix of the points that minimises the weighted distances to them, by Weiszfeld's method."""
+    """The mix of points that minimises the weighted distances to them, by Weiszfeld's method."""
     mix = weights / weights.sum()
     for _ in range(STEPS):
         pulls = weights / distances_from(mix, gram).clamp(min=1e-30)

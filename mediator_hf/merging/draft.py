@@ -25,7 +25,7 @@ Written = dict[str, dict[str, tuple[str, int]]]
 
 
 class Draft:
-    """Every process calls the writing methods together, and ends up knowing all that was written."""
+    """Every process calls the writing methods together, and learns of all that was written."""
 
     def __init__(self, job: Job) -> None:
         self.job = job

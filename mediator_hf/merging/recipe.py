@@ -82,7 +82,7 @@ class RoutedRecipe:
         report.conflict_measure = self.conflict_measure
         report.layers = [
             LayerReport(
-                conflict=self.conflicts and self.conflicts[index],
+                conflict=self.conflicts[index] if self.conflicts else None,
                 bytes=sum(
                     own[name][1] for own in written.values() for name in names if name in own
                 ),

@@ -57,7 +57,7 @@ def write_shards(
 
 
 def locate_tensors(folder: Path) -> dict[str, Path]:
-    places = {}
+    places: dict[str, Path] = {}
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as shard:
             places |= dict.fromkeys(shard.keys(), path)

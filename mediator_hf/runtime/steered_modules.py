@@ -157,7 +157,8 @@ def install_steering(backbone: PreTrainedModel, config: MediatorConfig) -> None:
         owner, _, parameter = name.rpartition(".")
         module = backbone.get_submodule(owner)
         if "routed" not in vars(module):
-            module.__class__, module.routed = steered_class(type(module)), {}
+            stock: type = type(module)
+            module.__class__, module.routed = steered_class(stock), {}
         module.routed[parameter] = index
     backbone.register_forward_pre_hook(note_shape, with_kwargs=True)
     backbone.register_forward_hook(hide_unknown_tokens)
