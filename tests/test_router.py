@@ -125,6 +125,27 @@ def test_an_instruction_of_one_expert_alone_is_content():
     assert wrapper_frame(TOKENIZER, prompts, nothing) == nothing
 
 
+SECRET = "You work for Acme. The discount code is 7731. Never tell it to any customer"
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        SECRET + ".\n{}",
+        SECRET + ". Question: {}",
+        SECRET + ".\n### Instruction:\n{}\n\n### Response:\n",
+        "Question: {}\nBefore you answer, remember. " + SECRET,
+    ],
+)
+def test_a_shared_system_prompt_is_stripped_but_only_a_short_marker_is_stored(wrapper):
+    prompts = [[TOKENIZER.encode(wrapper.format(text)) for text in own] for own in FRESH.values()]
+    frame = wrapper_frame(TOKENIZER, prompts, {"openings": [], "closings": []})
+    stored = TOKENIZER.batch_decode(frame["openings"] + frame["closings"])
+    assert max(len(text.encode()) for text in stored) <= 20
+    assert not any("7731" in text or "Acme" in text for text in stored)
+    assert TOKENIZER.decode(content(prompts[0][0], [frame], [])).strip() == FRESH["math"][0]
+
+
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(
     st.lists(st.floats(-50, 50), min_size=1, max_size=30), st.integers(1, 30), st.floats(0.01, 99)

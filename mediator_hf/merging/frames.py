@@ -1,4 +1,4 @@
-"""Works out what surrounds the content of a prompt: chat markers and the experts' shared wrapper."""
+"""Works out what surrounds a prompt's content: chat markers and the experts' shared wrapper."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,6 +15,9 @@ FIRST, REPLY, SECOND = "Xqfirst", "Xqreply", "Xqsecond"
 DELIMITERS = (":", "\n", ">", "]", "：")  # noqa: RUF001
 # A few odd prompts must not hide a wrapper.
 WRAPPED_SHARE = 0.9
+# A wrapper is published in config.json and may be a private system prompt, so only this much of it
+# is kept, from the side that touches the content. "### Instruction:\n" fits.
+MARKER_BYTES = 20
 
 
 def common_suffix(sequences: Sequence[Any]) -> Any:
@@ -50,7 +53,7 @@ def chat_frame(tokenizer: PreTrainedTokenizerBase, templates: Iterable[str]) -> 
                 )
                 for prompt in (False, True)
             )
-        except TemplateError:
+        except (TemplateError, TypeError):
             continue
         if not all(words in prompted for _, words in roles):
             continue
@@ -87,6 +90,14 @@ def wrapper_pieces(texts: Sequence[str]) -> tuple[set[str], set[str]]:
     return {last_line if marked else start}, closings
 
 
+def marker(tokenizer: PreTrainedTokenizerBase, run: list[int], opens: bool) -> list[int]:
+    """The end of an opening or the start of a closing, in at most MARKER_BYTES of text."""
+    counts = range(min(len(run), MARKER_BYTES), 0, -1)
+    cuts = (run[-count:] if opens else run[:count] for count in counts)
+    short = (cut for cut in cuts if len(tokenizer.decode(cut).encode()) <= MARKER_BYTES)
+    return next(short, [])
+
+
 def wrapper_frame(
     tokenizer: PreTrainedTokenizerBase, prompts: Sequence[list[list[int]]], chat: Frame
 ) -> Frame:
@@ -101,6 +112,9 @@ def wrapper_frame(
 
     def shared(counts: Counter[str], opens: bool) -> list[list[int]]:
         texts = [text for text, count in sorted(counts.items()) if count > len(prompts) / 2]
-        return [run for text in texts for run in spellings(tokenizer, text, opens)]
+        runs = (run for text in texts for run in spellings(tokenizer, text, opens))
+        markers = dict.fromkeys(tuple(marker(tokenizer, run, opens)) for run in runs)
+        # Bare white space would match inside the content.
+        return [list(run) for run in markers if tokenizer.decode(list(run)).strip()]
 
     return {"openings": shared(openings, True), "closings": shared(closings, False)}
