@@ -40,7 +40,7 @@ def for_rows(values: Tensor, states: Tensor) -> Tensor:
 
 def cache_in(values: Any) -> Any:
     """transformers has two names for it."""
-    caches = (values[name] for name in ("cache", "past_key_values") if name in values)
+    caches = (value for name, value in values.items() if name in ("cache", "past_key_values"))
     return next((cache for cache in caches if cache is not None), None)
 
 

@@ -1,6 +1,7 @@
 """Packs prompts and responses into a batch, and runs a model on the responses alone."""
 
 import inspect
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -74,14 +75,17 @@ def with_responses(job: Job, expert: Checkpoint, samples: list[Sample], width: i
     longest = max(map(len, prompts))
     ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
     mask = torch.arange(longest) >= torch.tensor([longest - len(p) for p in prompts])[:, None]
-    written = model.generate(
-        ids.to(job.device),
-        attention_mask=mask.long().to(job.device),
-        max_new_tokens=min(WRITTEN_TOKENS, width // 2),
-        eos_token_id=expert.end_tokens or None,
-        pad_token_id=next(iter(expert.end_tokens), 0),
-        suppress_tokens=[t for span in expert.unknown_tokens for t in range(*span)] or None,
-    )
+    with warnings.catch_warnings():
+        # transformers 5.17 takes the weights' placeholders for the model's device.
+        warnings.filterwarnings("ignore", ".*whereas the model is on meta")
+        written = model.generate(
+            ids.to(job.device),
+            attention_mask=mask.long().to(job.device),
+            max_new_tokens=min(WRITTEN_TOKENS, width // 2),
+            eos_token_id=expert.end_tokens or None,
+            pad_token_id=next(iter(expert.end_tokens), 0),
+            suppress_tokens=[t for span in expert.unknown_tokens for t in range(*span)] or None,
+        )
 
     def until_end(tokens: list[int]) -> list[int]:
         ends = (index + 1 for index, token in enumerate(tokens) if token in expert.end_tokens)

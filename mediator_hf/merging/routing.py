@@ -53,7 +53,7 @@ def prompt_features(job: Job, centre: Reader, router: Router, prompts: list[list
 
     @torch.no_grad()
     def features(batch: list[int]) -> Tensor:
-        # Not the padding token, which makes some models ask for a mask that they do not need here.
+        # Padding on the right is harmless, since attention is causal.
         width = len(rows[batch[-1]])
         ids = torch.tensor([rows[i] + rows[i][-1:] * (width - len(rows[i])) for i in batch])
         states = states_after(model, last_layer, ids.to(job.device))

@@ -28,6 +28,8 @@ def streamed_model(
 ) -> PreTrainedModel:
     """An fp32 model that calls `read` as it runs. It may keep up to `keep_bytes` of weights."""
     model = skeleton(config)
+    # Packed rows have no mask, and some models warn if one then starts with the padding token.
+    model.config.pad_token_id = None
     saved = model.state_dict().keys()
     for name, buffer in model.named_buffers():
         owner, _, own = name.rpartition(".")

@@ -78,7 +78,7 @@ def _probe(config: PreTrainedConfig) -> None:
         if unseen:
             raise Unsupported(f"{next(iter(unseen.values()))} is not used for every token")
         # Some models decode along another path than they read a prompt.
-        cache = next(({name: output[name]} for name in CACHE_NAMES if name in output), {})
+        cache = {name: value for name, value in output.items() if name in CACHE_NAMES}
         model(input_ids=ids[:, :1], use_cache=True, **cache)
 
 

@@ -16,7 +16,8 @@ CACHE_NAMES = ("cache", "past_key_values")
 
 def cache_in(values: Any) -> Any:
     """The cache among arguments or outputs. transformers has two names for it."""
-    caches = (values.get(name) for name in CACHE_NAMES if name in values)
+    # An output warns when it is so much as asked for the older name.
+    caches = (value for name, value in values.items() if name in CACHE_NAMES)
     return next((cache for cache in caches if cache is not None), None)
 
 
