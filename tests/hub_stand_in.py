@@ -168,7 +168,8 @@ class Hub(ThreadingHTTPServer):
         self.role, self.full = "write", False
 
     def add(self, name, folder, branch="main", **extra_files):
-        files = {file.name: file.read_bytes() for file in Path(folder).iterdir()} | extra_files
+        paths = filter(Path.is_file, Path(folder).rglob("*"))
+        files = {p.relative_to(folder).as_posix(): p.read_bytes() for p in paths} | extra_files
         return self.repositories.setdefault(name, Repository()).commit(files, branch)
 
     def environment(self, home):

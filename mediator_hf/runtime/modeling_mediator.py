@@ -16,7 +16,7 @@ from .configuration_mediator import SETTINGS, MediatorConfig
 from .early_exit import allow_exit, states_after
 from .errors import OptionError, RouteError
 from .experts import Experts
-from .repository import CARD, COMPANIONS, Origin, check_loaded, name_in_card, reading_config
+from .repository import CARD, Origin, check_loaded, name_in_card, reading_config
 from .router import Router
 from .router_gaussian import GaussianRouter
 from .router_mlp import MlpRouter
@@ -255,7 +255,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         push_to_hub = kwargs.get("push_to_hub")
         if self.origin is not None and not push_to_hub and not Path(save_directory).is_file():
             Path(save_directory).mkdir(parents=True, exist_ok=True)
-            self.origin.copy(COMPANIONS, Path(save_directory))
+            self.origin.copy(self.origin.companions(), Path(save_directory))
         super().save_pretrained(save_directory, *args, **kwargs)
 
     def _upload_modified_files(
@@ -263,7 +263,8 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
     ) -> Any:
         # transformers has just written a blank card over ours.
         if self.origin is not None:
-            missing = [name for name in COMPANIONS if not Path(working_dir, name).exists()]
+            names = self.origin.companions()
+            missing = [name for name in names if not Path(working_dir, name).exists()]
             self.origin.copy([CARD, *missing], Path(working_dir))
             name_in_card(Path(working_dir), repo_id)
         return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import transformers.utils
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
@@ -15,6 +16,7 @@ from .errors import MediatorError, RepositoryError
 
 INDEX = "model.safetensors.index.json"
 CARD = "README.md"
+NAMED_TEMPLATES = "additional_chat_templates"
 COMPANIONS = (
     CARD,
     "recipe.yaml",
@@ -49,9 +51,22 @@ class Origin:
         )
         return Path(found) if found else None
 
+    def companions(self) -> list[str]:
+        """The files that may go with the model, such as a chat template for tool use."""
+        if Path(self.source).is_absolute():
+            folder = Path(self.source, self.arguments.get("subfolder") or "", NAMED_TEMPLATES)
+            names = [path.name for path in folder.glob("*.jinja")]
+        else:
+            arguments = {"local_files_only": False} | self.arguments
+            arguments.pop("subfolder", None)
+            names = transformers.utils.list_repo_templates(self.source, **arguments)
+        stems = (name.removesuffix(".jinja") for name in names)
+        return [*COMPANIONS, *(f"{NAMED_TEMPLATES}/{stem}.jinja" for stem in stems)]
+
     def copy(self, names: Iterable[str], folder: Path) -> None:
         for name in names:
             if (found := self.find(name)) and found.resolve() != (folder / name).resolve():
+                (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(found, folder / name)
 
     def check_json(self, name: str) -> Any:
