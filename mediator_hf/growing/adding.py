@@ -105,9 +105,12 @@ class Addition(Auto):
         self.describe(own, self.judge.fidelities(self.draft))
         report.experts.append(entry)
         report.warnings += own.warnings
+        # A layer's conflict is a mean over the members.
+        weight = 1 / len(self.revision.config.expert_names)
         for layer, added in zip(report.layers, own.layers, strict=False):
             layer.bytes += added.bytes
-            layer.conflict = (layer.conflict or 0.0) + (added.conflict or 0.0)
+            earlier = layer.conflict or 0.0
+            layer.conflict = (1 - weight) * earlier + weight * (added.conflict or 0.0)
 
         report.notes += [f"{name} was added later, so it had no part in the centre."]
         report.notes += job.pool.notes
