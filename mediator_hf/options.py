@@ -15,7 +15,7 @@ from pydantic import (
 
 from mediator_hf.prompts.source import PromptLayout, PromptSource
 from mediator_hf.recipe_file import read_recipe
-from mediator_hf.validation import Location, choice, validated
+from mediator_hf.validation import Location, choice, user_path, validated
 
 BASE_NAME = "base"
 MAX_EXPERTS = 256
@@ -190,7 +190,7 @@ class MergeOptions(PromptLayout):
 
 def load_options(recipe_file: str | Path | None = None, **overrides: Any) -> MergeOptions:
     """Options from a recipe file, overridden by keywords; None stands for "not given"."""
-    path = None if recipe_file is None else Path(recipe_file).expanduser()
+    path = None if recipe_file is None else user_path(recipe_file)
     values = read_recipe(path) if path else {}
     for key, value in overrides.items():
         if isinstance(value, Mapping) and isinstance(values.get(key), dict):

@@ -16,13 +16,14 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from mediator_hf.runtime.errors import MediatorError, OutputError
+from mediator_hf.validation import user_path
 
 MARK = ".mediator-partial-"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _resolve(path: str | Path) -> Path:
-    return Path(os.path.realpath(Path(path).expanduser()))
+    return Path(os.path.realpath(user_path(path)))
 
 
 def _nearest_existing(path: Path) -> Path:

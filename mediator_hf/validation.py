@@ -4,6 +4,7 @@ import difflib
 import os
 import reprlib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
@@ -13,6 +14,11 @@ from mediator_hf.runtime.errors import OptionError
 MAX_PROBLEMS_SHOWN = 20
 
 Model = TypeVar("Model", bound=BaseModel)
+
+
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """With a leading ~ expanded. As in a shell, and unlike in pathlib, an unknown ~user stays."""
+    return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
 def _location(value: object) -> object:

@@ -116,6 +116,6 @@ def test_route_with_chat_shows_the_model_the_templated_prompt(merged, monkeypatc
 
 def test_route_refuses_a_plain_model_and_an_empty_prompt(merged, pool, capsys):
     assert main(["route", pool.base, "text"]) == 1
-    assert "not a model made by" in capsys.readouterr().err
+    assert "not a routed Mediator model" in capsys.readouterr().err
     assert main(["route", str(merged), ""]) == 1
     assert "empty" in capsys.readouterr().err

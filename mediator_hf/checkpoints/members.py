@@ -1,5 +1,7 @@
 """One input, as far as it is known before its weights are fetched."""
 
+import copy
+from contextlib import suppress
 from dataclasses import dataclass
 
 from transformers import GenerationConfig, PreTrainedConfig
@@ -26,8 +28,26 @@ class Member:
 def load_generation_config(source: Source, config: PreTrainedConfig) -> GenerationConfig:
     with reading("generation_config.json"):
         if "generation_config.json" in source.sizes:
-            return GenerationConfig.from_pretrained(source.folder)
-        return GenerationConfig.from_model_config(config)
+            given = GenerationConfig.from_pretrained(source.folder)
+        else:
+            given = GenerationConfig.from_model_config(config)
+        ends = given.eos_token_id or []
+        if not all(isinstance(end, int) for end in (ends if isinstance(ends, list) else [ends])):
+            raise CheckpointError(f"eos_token_id is {ends!r}, but must be an id or a list of ids")
+        return _savable(given)
+
+
+def _savable(given: GenerationConfig) -> GenerationConfig:
+    """Less what transformers loads but refuses to save, such as a temperature with no sampling."""
+    kept = GenerationConfig()
+    # The others are judged against these two.
+    for name in dict.fromkeys(("do_sample", "num_beams", *given.to_diff_dict())):
+        trial = copy.copy(kept)
+        setattr(trial, name, getattr(given, name))
+        with suppress(ValueError):
+            trial.validate(strict=True)
+            kept = trial
+    return kept
 
 
 def licence(source: Source) -> str | None:

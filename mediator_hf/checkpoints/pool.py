@@ -114,7 +114,7 @@ def _checkpoint(
         hub_id=member.source.hub_id,
         revision=member.source.revision,
         license=licence(member.source),
-        chat_template=chat_templates(member.lexicon, base.lexicon).get("default"),
+        chat_template=survey.chat_template(name),
         end_tokens=vocabulary.merged_ids(name, end_tokens(member, base)),
         unknown_tokens=vocabulary.unknown_ranges(name),
     )
@@ -169,6 +169,9 @@ def _tokenizer(survey: Survey, vocabulary: Vocabulary) -> PreTrainedTokenizerBas
     if tokenizer.pad_token is None or tokenizer.pad_token_id >= vocabulary.size:
         tokenizer.pad_token = tokenizer.eos_token
     tokenizer.name_or_path = ""
+    # A tokenizer saves whatever it was once loaded with.
+    for private in ("token", "use_auth_token", "cache_dir"):
+        tokenizer.init_kwargs.pop(private, None)
     return tokenizer
 
 

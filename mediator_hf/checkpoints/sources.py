@@ -16,8 +16,10 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from huggingface_hub.utils import tqdm, validate_repo_id
+from transformers.utils import CHAT_TEMPLATE_DIR
 
 from ..runtime.errors import CheckpointError
+from ..validation import user_path
 from .problems import reading, some
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
@@ -100,7 +102,7 @@ class Source:
 
 def locate(spec: str, with_code: bool = False) -> Source:
     """Find a folder, or a Hub id with an optional @revision, without fetching weights."""
-    path = Path(os.path.expanduser(spec))  # noqa: PTH111 - Path's raises on an unknown ~user
+    path = user_path(spec)
     if spec.lower().endswith(".gguf"):
         raise CheckpointError(GGUF_ADVICE)
     with reading(repr(spec)):
@@ -155,9 +157,13 @@ def _from_hub(hub_id: str, revision: str | None, with_code: bool) -> Source:
     commit = folder.name
     sizes = _file_sizes(folder) if folder.is_dir() else {}
     # Offline, the cache is all there is.
+    listed = {}
     with suppress(CheckpointError), reading(hub_id):
-        tree = HfApi().list_repo_tree(hub_id, revision=commit)
-        sizes |= {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+        listed = {entry.path: entry for entry in HfApi().list_repo_tree(hub_id, revision=commit)}
+    sizes |= {name: entry.size for name, entry in listed.items() if isinstance(entry, RepoFile)}
+    if any(name.startswith(CHAT_TEMPLATE_DIR) for name in listed):
+        templates = f"{CHAT_TEMPLATE_DIR}/*.jinja"
+        snapshot_download(hub_id, revision=commit, allow_patterns=templates, tqdm_class=_NoBar)
     return Source(folder, sizes, hub_id, commit)
 
 

@@ -10,7 +10,7 @@ from ..runtime.errors import CheckpointError, OptionError
 from .adapter_options import AdapterOptions, parse_adapter_options
 from .architecture import Architecture, largest_layer_bytes, total_bytes
 from .configs import differences, load_config
-from .conversation import choose_template
+from .conversation import chat_templates, choose_template
 from .lexicon import Lexicon, load_tokenizer
 from .members import BASE, Member, agreed_base, load_generation_config
 from .problems import Problems, reading
@@ -36,6 +36,9 @@ class Survey:
     members: dict[str, Member] = field(repr=False)  # the base first
     architecture: Architecture = field(repr=False)
     base_tokenizer: PreTrainedTokenizerBase = field(repr=False)
+
+    def chat_template(self, name: str) -> str | None:
+        return chat_templates(self.members[name].lexicon, self.members[BASE].lexicon).get("default")
 
 
 def survey(

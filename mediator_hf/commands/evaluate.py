@@ -9,6 +9,7 @@ from mediator_hf.commands.merge import named_values
 from mediator_hf.evaluation.settings import METRICS, Settings, load_settings
 from mediator_hf.prompts.source import PromptLayout
 from mediator_hf.runtime.errors import OutputError
+from mediator_hf.validation import user_path
 
 NUMBERS = {
     "limit": "score a seeded sample of this many rows of each task",
@@ -94,7 +95,7 @@ def run(arguments: argparse.Namespace) -> None:
     for_all = len(routes) == 1 and "=" not in routes[0]
     options["route"] = routes[0] if for_all else named_values("--route", routes)
     settings = load_settings(**options)
-    path = arguments.json and arguments.json.expanduser()
+    path = arguments.json and user_path(arguments.json)
     inputs = [Path(source.source).resolve() for source in settings.tasks.values() if source.source]
     if path and (path.is_dir() or not path.parent.is_dir() or path.resolve() in inputs):
         raise OutputError(f"--json {path} must be a file in an existing folder, and not a task")

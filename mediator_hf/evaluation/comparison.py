@@ -11,7 +11,7 @@ from mediator_hf.merging.estimate import checked_survey
 from mediator_hf.options import BASE_NAME, READ_BY, RECIPES, MergeOptions, load_options
 from mediator_hf.prompts import PromptSource, load_prompts
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.validation import choice, validated
+from mediator_hf.validation import choice, user_path, validated
 
 from .evaluator import Evaluator
 from .settings import Settings, load_settings
@@ -71,7 +71,7 @@ def compare(
     if not load_prompts(common) and (routed := set(recipes) - {"average", "ties"}):
         raise OptionError(f"comparing {', '.join(sorted(routed))} needs the experts' --prompts")
     surveys = [checked_survey(load_options(**own)) for own in by_recipe.values()]
-    base, work = common.base or surveys[0].base_source, Path(work).expanduser()
+    base, work = common.base or surveys[0].base_source, user_path(work)
     layout = common.model_copy(update={"split": None})
     settings = load_settings(
         tasks={name: validated(PromptSource, t).with_defaults(layout) for name, t in tasks.items()},

@@ -6,8 +6,8 @@ from typing import Any
 
 from mediator_hf.checkpoints import Survey, skeleton, survey
 from mediator_hf.options import MergeOptions, load_options
-from mediator_hf.prompts import load_prompts
-from mediator_hf.runtime.errors import OptionError
+from mediator_hf.prompts import Example, encode, load_prompts
+from mediator_hf.runtime.errors import DataError, OptionError
 
 from .fidelity import HELD_OUT_SHARE
 from .recipe_auto import delta_allowance
@@ -18,6 +18,7 @@ from .support import check_supported
 STATIC_RECIPES = ("average", "ties", "pcb", "adamerging")
 # Python, torch and transformers before any weights.
 RUNTIME_BYTES = 600_000_000
+TRIED_PROMPTS = 20
 
 
 @dataclass
@@ -69,6 +70,19 @@ def checked_survey(options: MergeOptions) -> Survey:
     return surveyed
 
 
+def checked_prompts(options: MergeOptions, surveyed: Survey) -> dict[str, list[Example]]:
+    """The experts' examples. A few of each are encoded, to find a template that cannot be used."""
+    examples = load_prompts(options)
+    for name, own in examples.items():
+        template = surveyed.chat_template(name) or surveyed.chat_template(surveyed.template_owner)
+        try:
+            for example in own[:TRIED_PROMPTS]:
+                encode(example, surveyed.base_tokenizer, template)
+        except DataError as error:
+            raise DataError(f"prompts for {name}: {error}") from error
+    return examples
+
+
 def _extra_size(options: MergeOptions, surveyed: Survey) -> float:
     """What the output holds beyond one model, in models."""
     count = len(options.experts)
@@ -113,5 +127,5 @@ def dry_run(recipe_file: str | Path | None = None, **options: Any) -> Estimate:
     """Run every check of `merge` that needs no weights, and estimate size, memory and disk."""
     chosen = load_options(recipe_file, **options)
     surveyed = checked_survey(chosen)
-    load_prompts(chosen)
+    checked_prompts(chosen, surveyed)
     return estimate(chosen, surveyed)

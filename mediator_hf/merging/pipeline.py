@@ -12,13 +12,13 @@ import yaml
 
 from mediator_hf.checkpoints import Checkpoint, open_pool
 from mediator_hf.options import BASE_NAME, load_options
-from mediator_hf.prompts import load_prompts
 from mediator_hf.publishing.card import write_card
 from mediator_hf.publishing.chat_templates import write_chat_templates
 from mediator_hf.publishing.hub import check_can_push, push_folder
 from mediator_hf.staging import check_destination, check_free_disk, staged
+from mediator_hf.validation import user_path
 
-from .estimate import checked_survey, estimate
+from .estimate import checked_prompts, checked_survey, estimate
 from .job import Job
 from .recipe_auto import Auto
 from .recipe_lossless import Lossless
@@ -46,14 +46,18 @@ def merge(
     every process must call this, and only the first gets the report.
     """
     chosen = load_options(recipe_file, **options)
-    out = Path(out).expanduser()
+    out = user_path(out)
     with joined_team() as team, ExitStack() as stack:
         device = team.device(chosen.device)
         inputs = [*chosen.inputs(), *([recipe_file] if recipe_file else [])]
         team.once(lambda: check_destination(out, inputs, overwrite))
         if push_to_hub:
             team.once(lambda: check_can_push(push_to_hub, private))
-        surveyed, examples = checked_survey(chosen), load_prompts(chosen)
+        surveyed = checked_survey(chosen)
+        # Only now are these known: a base that metadata names, and the folders of the Hub's cache.
+        folders = [member.source.folder for member in surveyed.members.values()]
+        team.once(lambda: check_destination(out, folders, overwrite))
+        examples = checked_prompts(chosen, surveyed)
         team.once(lambda: check_free_disk(out, estimate(chosen, surveyed).disk_bytes))
         pool = open_pool(surveyed, allow_distant=chosen.allow_distant)
         folder = team.once(lambda: stack.enter_context(staged(out, overwrite)))

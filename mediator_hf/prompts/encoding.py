@@ -28,7 +28,7 @@ def _render(turns: Messages, tokenizer: "PreTrainedTokenizerBase", template: str
         return tokenizer.apply_chat_template(
             list(turns), chat_template=template, add_generation_prompt=True, tokenize=False
         )
-    except TemplateError as error:
+    except (TemplateError, TypeError) as error:
         opening = turns[-1]["content"][:60]
         raise DataError(f"the chat template refuses the prompt {opening!r}: {error}") from error
 

@@ -9,6 +9,7 @@ from transformers.utils.import_utils import is_serve_available
 
 from mediator_hf.registration import MediatorForCausalLM
 from mediator_hf.runtime.errors import OptionError, RepositoryError, RouteError
+from mediator_hf.validation import user_path
 
 from .opening import Merged
 
@@ -71,7 +72,7 @@ def serve(
     from transformers.cli.serve import Serve
 
     _introduce_model()
-    name = str(Path(model).expanduser()) if str(model).startswith("~") else str(model)
+    name = str(user_path(model)) if str(model).startswith("~") else str(model)
     try:
         Serve(name, host=host, port=port, device=_Introducing(device), dtype=dtype)
     except RuntimeError as error:
