@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from pools import BASE, LIGHT, POOLS, pool_options, sources
 from tabulate import tabulate
 from transformers import AutoTokenizer
-from variants import EvenSplit, InputsOnly, NoBoost, NoFeedback, Remembering, merge_variant
+from variants import EvenSplit, InputsOnly, NoBoost, NoFeedback, NoGrid, Remembering, merge_variant
 
 from mediator_hf import MediatorForCausalLM, evaluate, merge
 from mediator_hf.evaluation.scores import mean
@@ -31,7 +31,9 @@ from mediator_hf.prompts import read_rows
 ROWS = {"math": 40, "code": 40, "qa": 300, "chat": 115}
 FEW_ROWS = {"math": 6, "code": 6, "qa": 40, "chat": 8}
 RESPONSE_TOKENS = 96
-BUDGETS = {"light": (0.05, 0.025, 0.012), "mixed": (0.15, 0.08, 0.04)}
+BUDGETS = {"light": (0.05, 0.015), "mixed": (0.15, 0.07)}
+PAIR = {"budget": 0.1, "centre": "base", "calibration_tokens": 1024, "max_prompts": 40}
+LARGER = "HuggingFaceTB/SmolLM2-360M"
 ROUTER_ROWS = 400
 # Fixed before any prompt was routed. A prompt with none of these counts as non-technical.
 TECHNICAL = re.compile(
@@ -75,7 +77,9 @@ class Bench:
         run = partial(merge_variant, kind, self.work / "calibration")
         return self.merged(name, pool, run, **options)
 
-    def scored(self, folder: Path, pool: str, forced: bool) -> dict[str, Any]:
+    def scored(
+        self, folder: Path, pool: str, forced: bool, base: str = BASE, experts: Any = None
+    ) -> dict[str, Any]:
         """Forced to the right expert on a few rows, or with the router on many."""
         path = folder.with_name(f"{folder.name}.{'forced' if forced else 'routed'}.json")
         if not path.exists():
@@ -83,8 +87,8 @@ class Bench:
             scores = evaluate(
                 folder,
                 tasks={name: str(self.data / f"{name}.test.jsonl") for name in names},
-                experts=sources(pool, self.experts),
-                base=BASE,
+                experts=experts or sources(pool, self.experts),
+                base=base,
                 limit={name: (FEW_ROWS if forced else ROWS)[name] for name in names},
                 metrics=["fidelity"],
                 response_tokens=RESPONSE_TOKENS,
@@ -92,7 +96,7 @@ class Bench:
                 route={name: name for name in names} if forced else None,
             ).scores("fidelity")
             overall = mean(list(scores.values()))
-            one_model = Path(hf_hub_download(BASE, "model.safetensors")).stat().st_size
+            one_model = Path(hf_hub_download(base, "model.safetensors")).stat().st_size
             size = sum(file.stat().st_size for file in folder.glob("*.safetensors*")) / one_model
             row = {"size": round(size, 3), "mean": round(overall.value, 1)}
             row["95% interval"] = f"{overall.low:.1f} to {overall.high:.1f}"
@@ -139,19 +143,31 @@ class Bench:
         return rows
 
     def ablation(self) -> list[dict[str, Any]]:
-        budget = BUDGETS["mixed"][0]
-        uncalibrated = partial(self.variant, pool="mixed", prompts={})
+        """Two experts and a short calibration, since most variants must calibrate anew."""
+        pair = partial(self.variant, pool="pair", **PAIR)
         folders = [
-            self.variant(f"budget-{budget}", "mixed", budget=budget),
-            self.variant("even-split", "mixed", EvenSplit),
-            self.variant("no-boost", "mixed", NoBoost),
-            self.variant("inputs-only", "mixed", InputsOnly),
-            self.variant("no-feedback", "mixed", NoFeedback),
-            uncalibrated("uncalibrated"),
-            uncalibrated("uncalibrated-base", centre="base"),
-            uncalibrated("uncalibrated-mean", centre="mean"),
+            pair("auto"),
+            pair("even-split", kind=EvenSplit),
+            pair("no-boost", kind=NoBoost),
+            pair("no-grid", kind=NoGrid),
+            pair("inputs-only", kind=InputsOnly),
+            pair("no-feedback", kind=NoFeedback),
+            pair("uncalibrated", prompts={}),
         ]
+        return [self.scored(folder, "pair", forced=True) for folder in folders]
+
+    def centres(self) -> list[dict[str, Any]]:
+        options = {"prompts": {}, "budget": 0.05}
+        kinds = ("median", "mean", "base")
+        folders = [self.merged(f"centre-{kind}", "mixed", centre=kind, **options) for kind in kinds]
         return [self.scored(folder, "mixed", forced=True) for folder in folders]
+
+    def larger(self) -> list[dict[str, Any]]:
+        """SmolLM2-360M. Around the base, since a lone expert would become the centre itself."""
+        base, expert = LARGER, {"chat": f"{LARGER}-Instruct"}
+        options = {"base": base, "experts": expert, "centre": "base", "calibration_tokens": 2048}
+        folder = self.merged("360M", "chat", max_prompts=100, **options)
+        return [self.scored(folder, "chat", forced=True, base=base, experts=expert)]
 
     def router(self) -> list[dict[str, Any]]:
         folder = self.merged("auto", "light", budget=0.05)
@@ -184,7 +200,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("data", "experts", "work"):
         parser.add_argument(name, type=Path)
-    parts = ["light", "mixed", "paper", "router", "sweep", "ablation"]
+    parts = ["light", "mixed", "paper", "router", "sweep", "ablation", "centres", "larger"]
     parser.add_argument("parts", nargs="+", choices=parts)
     arguments = parser.parse_args()
     bench = Bench(arguments.data, arguments.experts, arguments.work)

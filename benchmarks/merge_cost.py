@@ -100,20 +100,24 @@ def growth(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     return rows
 
 
-def large(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+def large_paper(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    """A quarter of the layers are routed, as the rule does on the light pool."""
+    options = {"recipe": "paper", "routed_layers": list(range(6))}
+    pool = random_pool(arguments.work / "large", 3, **LARGE)
+    return [merged("paper, 1.4B", arguments.work / "large-out", **options, **pool)]
+
+
+def large_auto(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     pool = random_pool(arguments.work / "large", 3, **LARGE)
     data = [str(arguments.data / f"{task}.train.jsonl") for task in LIGHT]
-    little = {"calibration_tokens": 64, "max_prompts": 8, "budget": 0.01}
+    little = {"calibration_tokens": 64, "max_prompts": 8, "budget": 0.01, "centre": "base"}
     little["prompts"] = dict(zip(pool["experts"], data, strict=True))
     out = arguments.work / "large-out"
-    return [
-        merged("paper, 1.4B", out, recipe="paper", routed_layers=list(range(6)), **pool),
-        merged("auto, 1.4B", out, **pool, **little),
-    ]
+    return [merged("auto, 1.4B", out, **pool, **little)]
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (peers, growth, large)}
+    parts = {part.__name__: part for part in (peers, growth, large_paper, large_auto)}
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("data", "experts", "work"):
         parser.add_argument(name, type=Path)

@@ -4,10 +4,10 @@ import argparse
 import json
 from pathlib import Path
 
+from pools import BASE, LIGHT
+
 from mediator_hf.demo.training import fine_tune
 
-BASE = "HuggingFaceTB/SmolLM2-135M"
-LIGHT = ("math", "code", "qa")
 STEPS = 60
 
 
@@ -22,7 +22,7 @@ def training_set(data: Path, name: str) -> tuple[list[tuple[str, str]], int]:
         rows = read_rows(data, "math")
         return [(row["prompt"], f" The answer is {row['answer']}.") for row in rows], STEPS
     if name == "all":
-        # As many rows of each task as its own expert has time to see, at about 4 characters a token.
+        # As many rows of each task as its expert has time to see, at about 4 characters a token.
         pairs = []
         for task in LIGHT:
             own, _ = training_set(data, task)

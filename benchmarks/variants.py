@@ -17,6 +17,7 @@ from mediator_hf.merging.recipe_auto import Auto
 from mediator_hf.merging.rescaling import NO_BOOST, Boost
 from mediator_hf.merging.routing import FittedRouter
 from mediator_hf.merging.sensitivity import Sensitivity, Side
+from mediator_hf.runtime.delta import Delta
 
 
 def remembered(path: Path, work: Callable[[], Any]) -> Any:
@@ -89,8 +90,19 @@ class NoFeedback(Remembering):
 class NoBoost(Remembering):
     """The deltas keep their least-squares scale."""
 
-    def boost(self, member: str, chosen: dict[str, Offer]) -> Boost:
-        return NO_BOOST
+    def delta(self, member: str, name: str, offer: Offer, boost: Boost) -> Delta:
+        return super().delta(member, name, offer, NO_BOOST)
+
+
+class NoGrid(Remembering):
+    """Low rank and sparse only."""
+
+    fit = "no-grid"
+
+    def price(self, member: str, name: str, sensitivity: Sensitivity) -> list[Offer]:
+        return [
+            offer for offer in super().price(member, name, sensitivity) if offer.encoding != "grid"
+        ]
 
 
 def merge_variant(variant: type[Remembering], store: Path, **options: Any) -> Report | None:

@@ -104,6 +104,18 @@ def random_delta(encoding, shape, seed=0, rank=5):
         counts = torch.stack([(block != 0).sum(1) for block in matrix.split(255, dim=1)], dim=1)
         stored = {"values": matrix[rows, columns], "offsets": (columns % 255).byte()}
         return f"sparse:{len(rows)}:float32", stored | {"counts": counts.byte()}, matrix.view(shape)
+    if encoding == "grid":
+        bits = 1 + rank % 2
+        codes, length = integers(0, 2**bits, height, width), -(-width * bits // 8)
+        planes = torch.zeros(height, length, dtype=torch.uint8)
+        for column in range(width):
+            planes[:, column % length] += codes[:, column] << (column // length * bits)
+        steps, exponents = (0.02 * normal(height)).bfloat16(), integers(0, 12, width)
+        matrix = (
+            steps.float()[:, None] * (codes - (2**bits - 1) / 2) * 2 ** (-exponents.float() / 8)
+        )
+        stored = {"codes": planes, "steps": steps, "exponents": exponents}
+        return f"grid:{bits}:bfloat16", stored, matrix.view(shape)
 
     def packed(codes):
         half = (codes.shape[1] + 1) // 2

@@ -13,9 +13,11 @@ from mediator_hf import OptionError, Report, merge
 from mediator_hf.checkpoints import open_pool, survey
 from mediator_hf.merging.calibration import Calibration
 from mediator_hf.merging.centres import centre_mix
+from mediator_hf.merging.grid import fit_grid
 from mediator_hf.merging.low_rank import LowRankFit
 from mediator_hf.merging.passages import pack
 from mediator_hf.merging.planner import Offer, plan, worthwhile
+from mediator_hf.merging.rescaling import fit_boost
 from mediator_hf.merging.sensitivity import Sensitivity, Side, as_matrix
 from mediator_hf.merging.streaming import streamed_model
 from mediator_hf.prompts import Sample
@@ -159,6 +161,31 @@ def test_every_prefix_of_a_low_rank_fit_has_the_error_it_promises(height, width,
         actual = float(sensitivity.whiten(missed).square().sum())
         assert actual == pytest.approx(fit.errors[rank], abs=1e-3 * fit.errors[0])
     assert fit.errors[-1] < 0.6 * fit.errors[0]
+
+
+@pytest.mark.parametrize(("bits", "best_scalar_error"), [(1, 0.363), (2, 0.119)])
+def test_a_grid_has_the_error_it_promises_and_feedback_lowers_it(bits, best_scalar_error):
+    generator = torch.Generator().manual_seed(0)
+    delta = torch.randn(50, 301, generator=generator)
+    inputs = torch.randn(400, 8, generator=generator) @ torch.randn(8, 301, generator=generator)
+    shares = []
+    for moments in (torch.ones(301), inputs.T @ inputs):
+        sensitivity = Sensitivity(Side(torch.ones(50)), Side(moments), 1.0)
+        grid, error = fit_grid(delta, sensitivity, bits)
+        missed = sensitivity.whiten(delta - grid.dense(delta))
+        assert float(missed.square().sum()) == pytest.approx(error, rel=1e-3)
+        shares.append(error / float(sensitivity.whiten(delta).square().sum()))
+    # Max's figures for the best even quantiser of a Gaussian.
+    assert shares[0] == pytest.approx(best_scalar_error, rel=0.1)
+    assert shares[1] < 0.7 * shares[0]
+
+
+def test_the_boost_finds_a_known_shrinkage():
+    generator = torch.Generator().manual_seed(0)
+    start, level, ramp = torch.randn(3, 100, 50, generator=generator)
+    teacher = start + 0.15 * level + 0.05 * ramp
+    boost, _ = fit_boost(teacher, lambda boost: start + boost[0] * level + boost[1] * ramp)
+    assert boost == pytest.approx((0.15, 0.05), abs=0.015)
 
 
 OFFERS = st.lists(st.tuples(st.integers(1, 50), st.floats(0, 1)), max_size=3)

@@ -26,7 +26,7 @@ from mediator_hf.runtime.delta_whole import Whole
 # The one name for the cache that every supported version of transformers takes.
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
-PACKED = ["sparse", "int4", "factors"]
+PACKED = ["sparse", "int4", "grid", "factors"]
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 # Odd lengths, the kernel's multiples, and both sides of a sparse block's edge.
 lengths = st.sampled_from([1, 2, 3, 17, 32, 48, 64, 96, 254, 255, 256, 511])
@@ -69,7 +69,7 @@ def test_products_and_lookups(encoding, height, width, rank, transposed, tokens,
     close(delta.product(transposed, x)(x, centre), expected)
     if prepared := delta.decoding_product(transposed, x):
         # The 4-bit kernel works in bfloat16.
-        tolerance = 0.03 if encoding == "int4" else 1e-4
+        tolerance = 0.03 if encoding in ("int4", "grid") else 1e-4
         assert relative_error(prepared[0](x, centre), expected) < tolerance
     rows = torch.randint(height, (2, tokens))
     close(delta.lookup(rows, centre), dense[rows], 1e-5)

@@ -113,7 +113,7 @@ def output_gradients_(
 
 def quick_products(device: torch.device) -> torch.autocast:
     """bfloat16 is precise enough for statistics, but far slower where hardware does not have it."""
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     if device.type == "cpu":
         native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
     else:
@@ -122,7 +122,7 @@ def quick_products(device: torch.device) -> torch.autocast:
 
 
 class Calibration:
-    """Hands each tensor's sensitivity to a listener as the backward pass reaches it, then drops it."""
+    """Hands each tensor's sensitivity to a listener in the backward pass, then drops it."""
 
     def __init__(self, model: PreTrainedModel, wanted: set[str], listener: Listener) -> None:
         self.model, self.wanted, self.listener = model, wanted, listener

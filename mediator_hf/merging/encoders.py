@@ -12,10 +12,12 @@ from torch import Tensor
 from mediator_hf.checkpoints import Checkpoint
 from mediator_hf.runtime.delta import Delta
 from mediator_hf.runtime.delta_factors import Factors
+from mediator_hf.runtime.delta_grid import Grid
 from mediator_hf.runtime.delta_int4 import Int4Factors
 from mediator_hf.runtime.delta_sparse import Sparse
 from mediator_hf.runtime.delta_whole import Whole
 
+from .grid import fit_grid
 from .job import Job
 from .low_rank import LowRankFit
 from .planner import Offer
@@ -27,6 +29,8 @@ ENTRY_BYTES = 200
 # A further 1% of the model's size must buy an expert this many points of fidelity.
 LEAST_GAIN = 0.03
 RANK_STEP = 4
+# By bits, about the least share of the error that a grid can leave.
+GRID_SHARES = {1: 0.3, 2: 0.15}
 DENSEST = 0.3
 # Dropping this many low bits of a float32 sorts scores into bins of half an octave.
 BIN_SHIFT = 22
@@ -98,6 +102,11 @@ class Encoder:
         for size, left, edge in sparse:
             offers.append(Offer(size, error * max(left, 0.0) ** 0.5, Sparse.encoding, edge))
         fitted = fit.delta().state_dict() if fit.rank else {}
+        del fit
+        for grid, squared in self._grids(delta, sensitivity, offers, most_bytes):
+            size = stored_bytes(Grid, shape, grid.size, grid.dtype)
+            offers.append(Offer(size, sensitivity.length(squared), Grid.encoding, grid.size))
+            fitted |= grid.state_dict(prefix=f"{grid.size}.")
         save_file(scales | fitted, self.spool)
         return [*(offer for offer in offers if offer.bytes < whole.bytes), whole]
 
@@ -129,6 +138,16 @@ class Encoder:
                 error = fit.sensitivity.length(squared)
                 yield Offer(fixed + rank * each, error, Int4Factors.encoding, rank)
 
+    def _grids(
+        self, delta: Tensor, sensitivity: Sensitivity, rivals: list[Offer], most_bytes: float
+    ) -> Iterator[tuple[Grid, float]]:
+        """A grid is fitted only where the offers so far leave it a chance."""
+        for bits, best_share in GRID_SHARES.items():
+            size = stored_bytes(Grid, delta.shape, bits, torch.bfloat16)
+            rival = min(offer.error for offer in rivals if offer.bytes <= size)
+            if size <= most_bytes and rival > best_share * rivals[0].error:
+                yield fit_grid(delta, sensitivity, bits)
+
     def encode(self, offer: Offer) -> Delta:
         shape = self.job.pool.shapes[self.name]
         if offer.encoding == Whole.encoding:
@@ -140,4 +159,7 @@ class Encoder:
             delta = self.difference()
             _, bins = score_bins(delta, stored["rows"].to(delta), stored["columns"].to(delta))
             return Sparse.of(delta, bins >= offer.setting, self.dtype)
+        if offer.encoding == Grid.encoding:
+            own = {key[2:]: value for key, value in stored.items() if key[0] == str(offer.setting)}
+            return Grid(shape, offer.setting, torch.bfloat16, **own)
         return Int4Factors(shape, offer.setting, torch.float32, **stored).truncated(offer.setting)

@@ -6,12 +6,12 @@ from torch.nn.functional import normalize
 
 from mediator_hf.runtime.delta_int4 import (
     MIDPOINT,
-    STEPS_PER_OCTAVE,
     Int4Factors,
     channel_scales,
     pack_nibbles,
 )
 
+from .rounding import exponents_for, rounded
 from .sensitivity import Sensitivity, Side, as_matrix
 
 # Components are fitted in stages, each to what the rounded stages before it left. That gives the
@@ -19,8 +19,6 @@ from .sensitivity import Sensitivity, Side, as_matrix
 FIRST_STAGE, GROWTH = 8, 1.0
 SMALLEST_LATER_STAGE = 24
 OVERSAMPLING = 12
-# The step of a 16-level grid, in standard deviations: the best for a Gaussian, then for longer tails.
-STEP_CHOICES = (0.34, 0.42, 0.55, 0.8)
 
 
 def leading_directions(matrix: Tensor, start: Tensor, passes: int = 2) -> tuple[Tensor, Tensor]:
@@ -39,31 +37,7 @@ def exponents_of(vectors: Tensor, side: Side) -> Tensor:
     # Components are made equally long relative to the channels' rough sizes, then measured again.
     relative = (squares / squares.mean(0)).nan_to_num(0.0).mean(1, keepdim=True)
     sizes = (squares / relative).nan_to_num(0.0).mean(0).sqrt()
-    ratios = (sizes / sizes.max()).nan_to_num(1.0).log2() * -STEPS_PER_OCTAVE
-    return ratios.round().clamp(0, 255).to(torch.uint8)
-
-
-def nearest_levels(values: Tensor) -> Tensor:
-    return values.floor().add_(0.5).clamp_(-MIDPOINT, MIDPOINT)
-
-
-def rounded(vectors: Tensor, scales: Tensor, side: Side) -> Tensor:
-    """Levels that, times `scales`, point as nearly along `vectors` as the side can tell."""
-    units = normalize(vectors / scales, dim=1, eps=1e-30) * len(scales) ** 0.5
-    costs = (scales * side.scales).square()
-    steps = units.new_tensor(STEP_CHOICES)
-    errors = [(nearest_levels(units / step) * step - units).square() @ costs for step in steps]
-    units /= steps[torch.stack(errors).argmin(0), None]
-    if side.factor is None:
-        return nearest_levels(units)
-    # Error feedback: channels that are yet to be rounded make up for those that have been.
-    units, scales = units.index_select(1, side.order), scales[side.order]
-    levels, missed = torch.empty_like(units), torch.empty_like(units)
-    for start, stop, absorb in side.feedback:
-        own, own_scales = units[:, start:stop], scales[start:stop]
-        levels[:, start:stop] = nearest_levels(own.addcdiv(missed[:, stop:] @ absorb, own_scales))
-        missed[:, start:stop] = (own - levels[:, start:stop]) * own_scales
-    return torch.empty_like(levels).index_copy_(1, side.order, levels)
+    return exponents_for(sizes)
 
 
 def solved(gram: Tensor, targets: Tensor) -> Tensor:

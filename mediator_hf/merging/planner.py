@@ -51,6 +51,12 @@ def stake(menus: Menus) -> float:
     return sum(offers[0].error for offers in menus.values() if not offers[0].alone) or 1.0
 
 
+def predicted_loss(menus: Menus, chosen: Mapping[str, Offer]) -> float:
+    """The share of an expert's fidelity that these offers should lose."""
+    together = sum(offer.error for offer in chosen.values() if not offer.alone)
+    return (together / stake(menus)) ** 2 + sum(o.error for o in chosen.values() if o.alone)
+
+
 class Shopper:
     """One expert's way down its menus that are, or are not, `alone`. Best steps come first."""
 

@@ -10,17 +10,16 @@ from tqdm import tqdm
 
 from mediator_hf.options import BASE_NAME
 from mediator_hf.runtime.delta import Delta
-from mediator_hf.runtime.delta_int4 import Int4Factors
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.experts import blended
 
 from .calibration import Calibration, Listener
 from .centres import centre_mix
 from .encoders import ENTRY_BYTES, LEAST_GAIN, Encoder
-from .fidelity import member_logits
+from .fidelity import divergence, member_logits
 from .job import Job
 from .passages import passages, split_samples
-from .planner import Offer, plan, stake, worthwhile
+from .planner import Offer, plan, predicted_loss, stake, worthwhile
 from .recipe import RoutedRecipe
 from .rescaling import NO_BOOST, Boost, boosted, fit_boost
 from .routing import FittedRouter
@@ -36,7 +35,9 @@ BASE_PRIORITY = 0.1
 # more noise its calibration needs. This many times its relative distance, within these bounds.
 NOISE_PER_DISTANCE, LEAST_NOISE, MOST_NOISE = 25.0, 0.3, 2.0
 # Of the calibration tokens.
-BOOST_SHARE = 0.125
+TRIAL_SHARE = 0.125
+# A trial is short, so it moves an expert's priority by at most this factor.
+SURPRISE = 4.0
 # Below this, per token, a divergence is mostly the rounding of the calibration.
 SMALLEST_DIVERGENCE = 1e-3
 CENTRE_SAMPLE = 65_521
@@ -100,7 +101,7 @@ class Auto(RoutedRecipe):
         return self.encoder(member, name).offers(sensitivity, share, options.seed)
 
     def distances(self, member: str) -> tuple[list[str], float]:
-        """The tensors in which a member differs from the centre, and by what share of their norm."""
+        """The tensors where a member differs from the centre, and by what share of their norm."""
         job, differing, squares = self.job, [], torch.zeros(2)
         for name in job.anatomy.parts:
             own, centre = job.members[member].read(name).float(), self.draft.centre(name).float()
@@ -161,7 +162,18 @@ class Auto(RoutedRecipe):
         job, members = self.job, list(self.job.members)
         budget = self.allowance(router_bytes)
         menus = dict(zip(members, job.team.map(self.menus, members), strict=True))
-        chosen = plan(menus, budget, self.least_gain, {BASE_NAME: BASE_PRIORITY})
+        priorities = {BASE_NAME: BASE_PRIORITY}
+        first = plan(menus, budget, self.least_gain, priorities)
+        tried = [member for member in members if member in job.samples and menus[member]]
+        trials = job.team.map(
+            lambda m: self.trial(m, first[m]), tried, "Trying the plan" if tried else None
+        )
+        boosts = dict.fromkeys(members, NO_BOOST)
+        for member, (boosts[member], loss) in zip(tried, trials, strict=True):
+            # Predictions are too hopeful for some experts, which should then get more.
+            predicted = predicted_loss(menus[member], first[member])
+            priorities[member] = min(max(loss / max(predicted, 1e-6), 1 / SURPRISE), SURPRISE)
+        chosen = plan(menus, budget, self.least_gain, priorities)
         shares = [
             {name: o[0].error / stake(own) for name, o in own.items() if not o[0].alone}
             for own in menus.values()
@@ -171,29 +183,36 @@ class Auto(RoutedRecipe):
             sum(own.get(name, 0.0) for own in shares for name in names) / max(1, len(shares))
             for names in job.anatomy.layers
         ]
-        self.draft.write_deltas(lambda member: self.deltas(member, chosen[member]))
+        self.draft.write_deltas(lambda member: self.deltas(member, chosen[member], boosts[member]))
 
-    def boost(self, member: str, chosen: dict[str, Offer]) -> Boost:
+    def trial(self, member: str, chosen: dict[str, Offer]) -> tuple[Boost, float]:
+        """The boost that suits a plan, and the share of fidelity that it then loses."""
         job, checkpoint = self.job, self.job.members[member]
-        low_rank = any(offer.encoding == Int4Factors.encoding for offer in chosen.values())
-        if not (low_rank and member in job.samples):
-            return NO_BOOST
         # From the other end, since the deltas fit the calibration's own samples too well.
         samples = reversed(split_samples(job, member)[0])
-        text = passages(job, checkpoint, samples, self.tokens(member, BOOST_SHARE))
+        text = passages(job, checkpoint, samples, self.tokens(member, TRIAL_SHARE))
 
         def weight(boost: Boost, name: str) -> Tensor:
             centre = self.draft.centre(name)
             if name not in chosen or not chosen[name].encoding:
                 return centre
-            delta = boosted(self.encoder(member, name).encode(chosen[name]), boost)
+            delta = self.delta(member, name, chosen[name], boost)
             return blended(centre.to(job.device, torch.float32), [(delta, 1.0)])
 
-        teacher = member_logits(job, member, checkpoint.read, text)
-        return fit_boost(teacher, lambda b: member_logits(job, member, partial(weight, b), text))
+        logits = partial(member_logits, job, member, text=text)
+        teacher = logits(checkpoint.read)
+        boost, student = fit_boost(teacher, lambda boost: logits(partial(weight, boost)))
+        whole = max(
+            divergence(teacher, logits(self.draft.centre)), SMALLEST_DIVERGENCE * len(teacher)
+        )
+        return boost, divergence(teacher, student) / whole
 
-    def deltas(self, member: str, chosen: dict[str, Offer]) -> Iterator[tuple[str, Delta]]:
-        boost = self.boost(member, chosen)
+    def delta(self, member: str, name: str, offer: Offer, boost: Boost) -> Delta:
+        return boosted(self.encoder(member, name).encode(offer), NO_BOOST if offer.alone else boost)
+
+    def deltas(
+        self, member: str, chosen: dict[str, Offer], boost: Boost
+    ) -> Iterator[tuple[str, Delta]]:
         for name, offer in chosen.items():
             if offer.encoding:
-                yield name, boosted(self.encoder(member, name).encode(offer), boost)
+                yield name, self.delta(member, name, offer, boost)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mediator_hf.runtime.delta import Delta
+from mediator_hf.runtime.delta_grid import Grid
 from mediator_hf.runtime.delta_int4 import Int4Factors
 
 # How much is added to the scale of every component, and how much more by the last one.
@@ -25,11 +26,14 @@ CHUNK = 64
 def boosted(delta: Delta, boost: Boost) -> Delta:
     if isinstance(delta, Int4Factors):
         delta.strengths = delta.strengths * (1 + boost[0] + torch.linspace(0, boost[1], delta.size))
+    if isinstance(delta, Grid):
+        # A grid's shrinkage falls with each bit as its error does.
+        delta.steps = delta.steps * (1 + boost[0] + boost[1] * 2 / 4**delta.size)
     return delta
 
 
 def newton_step(teacher: Tensor, student: Tensor, moved: Sequence[Tensor]) -> Tensor:
-    """How far to go from `student` towards each of the `moved` logits, to be nearest the teacher."""
+    """How far to go from `student` towards each of the `moved` logits, to near the teacher."""
     slope, curvature = torch.zeros(len(moved)), torch.zeros(len(moved), len(moved))
     for own, start, *ends in zip(
         *(z.split(CHUNK) for z in (teacher, student, *moved)), strict=True
@@ -45,7 +49,12 @@ def newton_step(teacher: Tensor, student: Tensor, moved: Sequence[Tensor]) -> Te
     return step / (step.abs().max() / REACH).clamp(min=1)
 
 
-def fit_boost(teacher: Tensor, logits_with: Callable[[Boost], Tensor]) -> Boost:
-    step = newton_step(teacher, logits_with(NO_BOOST), [logits_with(probe) for probe in PROBES])
+def fit_boost(teacher: Tensor, logits_with: Callable[[Boost], Tensor]) -> tuple[Boost, Tensor]:
+    """The best boost, and about the logits that it gives."""
+    student, moved = logits_with(NO_BOOST), [logits_with(probe) for probe in PROBES]
+    step = newton_step(teacher, student, moved)
     level, ramp = (step @ torch.tensor(PROBES)).tolist()
-    return level, ramp
+    moves = (
+        float(way) * (end - student).nan_to_num(0.0) for way, end in zip(step, moved, strict=True)
+    )
+    return (level, ramp), sum(moves, student)

@@ -31,6 +31,8 @@ SHRINKAGE = 0.15
 EVEN_COUNT = 100
 # An expert keeps its prompts up to this many standard deviations towards the background.
 TOLERATED_DEVIATIONS = 2.4
+# One that needs this much tolerance takes everyday prompts itself, and keeps all that it has.
+GENERALIST = 0.5
 RADIUS_QUANTILE, RADIUS_MARGIN = 0.98, 2.0
 # The share of prompts that is taken to mix two subjects.
 MIXED_SHARE = 0.15
@@ -82,6 +84,8 @@ def locate(router: GaussianRouter, groups: Sequence[Tensor], background: Tensor)
 def limits(distances: Tensor, leans: Tensor) -> tuple[Tensor, Tensor]:
     """An expert's radius and tolerance, from its held-out prompts."""
     tolerance = (leans.mean() + TOLERATED_DEVIATIONS * leans.std()).clamp(min=0)
+    if tolerance > GENERALIST:
+        tolerance = tolerance.maximum(leans.max())
     return RADIUS_MARGIN * distances.quantile(RADIUS_QUANTILE), tolerance
 
 

@@ -47,7 +47,7 @@ class Side:
 
     @cached_property
     def feedback(self) -> list[tuple[int, int, Tensor]]:
-        """For each block of ordered channels, last first: how it best absorbs later ones' errors."""
+        """Per block of ordered channels, last first: how it best absorbs later ones' errors."""
         assert self.factor is not None
         size = len(self.factor)
         width = -(-size // FEEDBACK_BLOCKS)
@@ -79,7 +79,10 @@ class Sensitivity:
         return (self.strength * squared_norm) ** 0.5
 
     def whiten(self, matrix: Tensor) -> Tensor:
-        by_column = self.columns.whiten(matrix)
+        return self.whiten_rows(self.columns.whiten(matrix))
+
+    def whiten_rows(self, by_column: Tensor) -> Tensor:
+        """Finish a matrix whose columns are whitened. It may be overwritten."""
         if self.rows.factor is None:
             return by_column.mul_(self.rows.scales[:, None])
         return self.rows.factor.T @ by_column.index_select(0, self.rows.order)

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from .configuration_mediator import MediatorConfig
 from .delta import Delta, Product
 from .delta_factors import Factors
+from .delta_grid import Grid
 from .delta_int4 import Int4Factors
 from .delta_sparse import Sparse
 from .delta_whole import Whole
 from .errors import RepositoryError
 
 # Importing an encoding registers it, and makes transformers ship its file.
-ENCODINGS = (Factors, Int4Factors, Sparse, Whole)
+ENCODINGS = (Factors, Grid, Int4Factors, Sparse, Whole)
 
 # Kernel layouts of recently used experts may take this share of the centre's memory.
 KERNEL_CACHE_SHARE = 0.2
@@ -104,7 +105,7 @@ class Experts(nn.ModuleList):
 
     def delta(self, expert: int, tensor: str) -> Delta | None:
         """`tensor` is the index into the config's tensor_names, as text."""
-        return self._modules[str(expert)]._modules.get(tensor)  # type: ignore[union-attr,return-value]
+        return self._modules[str(expert)]._modules.get(tensor)  # type: ignore[return-value]
 
     def parts(self, mix: Mix, tensor: str) -> list[tuple[Delta, float]]:
         found = ((self.delta(expert, tensor), weight) for expert, weight in mix)

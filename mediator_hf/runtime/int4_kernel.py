@@ -36,11 +36,15 @@ def kernel_works() -> bool:
     return torch.equal(result.float(), codes.T.float() - 7.5)
 
 
+def kernel_takes(inputs: Tensor, outputs: Tensor) -> bool:
+    return not (len(inputs) % GROUP_SIZES[-1] or len(outputs) % OUTPUT_MULTIPLE) and kernel_works()
+
+
 def kernel_product(
     first: Tensor, second: Tensor, inputs: Tensor, strengths: Tensor, outputs: Tensor
 ) -> tuple[Product, int] | None:
     """x -> ((x * inputs) first.T * strengths) second * outputs, if the kernel takes the shapes."""
-    if len(inputs) % GROUP_SIZES[-1] or len(outputs) % OUTPUT_MULTIPLE or not kernel_works():
+    if not kernel_takes(inputs, outputs):
         return None
     spare = -len(strengths) % GROUP_SIZES[-1]
     down, down_group, down_table = pack(pad(first, (0, 0, 0, spare)), pad(strengths, (0, spare)))
@@ -52,3 +56,16 @@ def kernel_product(
         return multiply(inner, up, up_group, up_table)
 
     return apply, sum(tensor.nbytes for tensor in (down, down_table, up, up_table, inputs))
+
+
+def kernel_matrix(codes: Tensor, inputs: Tensor, outputs: Tensor) -> tuple[Product, int] | None:
+    """x -> (x * inputs) codes.T * outputs, if the kernel takes the shapes."""
+    if not kernel_takes(inputs, outputs):
+        return None
+    packed, group, table = pack(codes, outputs)
+    multiply, inputs = torch._weight_int4pack_mm_for_cpu, inputs.bfloat16()
+
+    def apply(x: Tensor, centre: Tensor) -> Tensor:
+        return multiply(x.bfloat16() * inputs, packed, group, table)
+
+    return apply, packed.nbytes + table.nbytes + inputs.nbytes
