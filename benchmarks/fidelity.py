@@ -31,14 +31,17 @@ from mediator_hf.prompts import read_rows
 ROWS = {"math": 40, "code": 40, "qa": 300, "chat": 115}
 FEW_ROWS = {"math": 6, "code": 6, "qa": 40, "chat": 8}
 RESPONSE_TOKENS = 96
-BUDGETS = {"light": (0.05, 0.015), "mixed": (0.15, 0.07)}
+BUDGETS = {"light": (0.05, 0.015), "mixed": (0.15, 0.06)}
 PAIR = {"budget": 0.1, "centre": "base", "calibration_tokens": 1024, "max_prompts": 40}
 LARGER = "HuggingFaceTB/SmolLM2-360M"
 ROUTER_ROWS = 400
-# Fixed before any prompt was routed. A prompt with none of these counts as non-technical.
+# A first sieve for technical prompts in chat.test.
 TECHNICAL = re.compile(
     r"code|python|function|program|\d|equation|scien|algorithm|sql|java|math", re.I
 )
+# The rows on science, medicine, computing or mathematics that it lets through. Model-labelled,
+# without seeing where any one of them was routed.
+ALSO_TECHNICAL = {6, 10, 17, 25, 34, 36, 37, 43, 47, 65, 69, 73, 88, 95, 105}
 FOREIGN = [
     "Combien coûte un billet de train pour Marseille ?",
     "Pourquoi mon chat dort-il toute la journée ?",
@@ -122,7 +125,10 @@ class Bench:
         for axes, pool in zip(figure.subplots(1, 2, sharey=True), ("mixed", "light"), strict=True):
             published = {"recipe": "paper", "prompts": {}}
             folders = {
-                "auto": [self.variant(f"budget-{b}", pool, budget=b) for b in BUDGETS[pool]],
+                "auto": [
+                    self.merged("auto", pool, budget=BUDGETS[pool][0]),
+                    *(self.variant(f"budget-{b}", pool, budget=b) for b in BUDGETS[pool][1:]),
+                ],
                 "paper (its rule; all layers)": [
                     self.merged("paper-weights", pool, **published),
                     self.merged(
@@ -181,8 +187,12 @@ class Bench:
         sets = {
             name: [r["prompt"] for r in rows(name)] for name in (*LIGHT, "gsmplus", "humaneval")
         }
-        chats = [row["messages"][0]["content"] for row in rows("chat")]
-        off_topic = {"non-technical chat": [c for c in chats if not TECHNICAL.search(c)]}
+        chats = (row["messages"][0]["content"] for row in read_rows(self.data / "chat.test.jsonl"))
+        sieved = {row: text for row, text in enumerate(chats) if not TECHNICAL.search(text)}
+        off_topic = {
+            "non-technical chat": [sieved[row] for row in sieved if row not in ALSO_TECHNICAL],
+            "chat past the sieve alone": list(sieved.values()),
+        }
         for name, texts in (off_topic | {"other languages": FOREIGN}).items():
             sets[name] = texts
             sets[f"{name}, wrapped"] = [f"Question: {text}\nAnswer:" for text in texts]

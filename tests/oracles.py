@@ -143,7 +143,7 @@ def with_random_deltas(source, folder, encoding, base):
             for index, tensor in enumerate(config["tensor_names"]):
                 parameter = members[name].get_parameter(tensor)
                 # Ranks on both sides of the one at which the 4-bit kernel takes over.
-                rank, seed = (5, 20)[index % 2], 1000 * expert + index
+                rank, seed = (5, 44)[index % 2], 1000 * expert + index
                 spec, stored, dense = random_delta(encoding, parameter.shape, seed, rank)
                 parameter += dense
                 config["deltas"][expert][index] = spec

@@ -61,7 +61,14 @@ def test_dense_and_the_stored_layout(encoding, shape, seed):
 
 @pytest.mark.parametrize("encoding", [*PACKED, "whole"])
 @quick
-@given(lengths, lengths, st.integers(1, 40), st.booleans(), st.sampled_from([1, 2, 7]), seeds)
+@given(
+    lengths,
+    lengths,
+    st.sampled_from([1, 6, 41, 70]),
+    st.booleans(),
+    st.sampled_from([1, 2, 7]),
+    seeds,
+)
 def test_products_and_lookups(encoding, height, width, rank, transposed, tokens, seed):
     delta, centre, dense = made(encoding, (height, width), seed, rank)
     x = torch.randn(tokens, height if transposed else width)

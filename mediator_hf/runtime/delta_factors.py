@@ -9,15 +9,21 @@ from .delta import Delta, Product
 
 
 class SidePath:
-    """Applies left @ right as a weight without building it."""
+    """Applies up @ down as a linear layer's weight, without building it."""
 
-    def __init__(self, left: Tensor, right: Tensor, transposed: bool, device: torch.device) -> None:
-        first, second = (left, right) if transposed else (right.T, left.T)
-        self.first, self.second = first.to(device), second.to(device).contiguous()
-        self.nbytes = first.nbytes + second.nbytes
+    def __init__(self, up: Tensor, down: Tensor) -> None:
+        self.up, self.down = up.contiguous(), down.contiguous()
+        self.nbytes = up.nbytes + down.nbytes
+
+    @classmethod
+    def of(cls, left: Tensor, right: Tensor, transposed: bool, like: Tensor) -> Self:
+        # Small factors underflow in float16.
+        dtype = torch.float32 if like.dtype == torch.float16 else like.dtype
+        pair = (right.T, left.T) if transposed else (left, right)
+        return cls(*(factor.to(like.device, dtype) for factor in pair))
 
     def __call__(self, x: Tensor, centre: Tensor) -> Tensor:
-        return x.float() @ self.first @ self.second
+        return x.to(self.down.dtype) @ self.down.T @ self.up.T
 
 
 class Factors(Delta):
@@ -45,7 +51,7 @@ class Factors(Delta):
         return (left @ right).view(self.shape)
 
     def product(self, transposed: bool, like: Tensor) -> SidePath:
-        return SidePath(*self.factors(), transposed, like.device)
+        return SidePath.of(*self.factors(), transposed, like)
 
     def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int]:
         path = self.product(transposed, like)

@@ -15,7 +15,7 @@ MIDPOINT = 7.5
 # A channel's scale is one byte e, and stands for 2 ** (-e / STEPS_PER_OCTAVE).
 STEPS_PER_OCTAVE = 8
 # Up to this rank, calling the kernel takes longer than two plain products.
-LARGEST_PLAIN_RANK = 16
+LARGEST_PLAIN_RANK = 40
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ class Int4Factors(Delta):
 
     def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int]:
         if self.decodes_exactly:
-            path = SidePath(*self.factors(), transposed, like.device)
+            path = SidePath.of(*self.factors(), transposed, like)
             return path, path.nbytes
         (first, inputs), (second, outputs) = self.sides(transposed)
         fast = like.device.type == "cpu" and kernel_product(

@@ -71,7 +71,7 @@ class KernelShelf:
         return shelf.get(cls.BYTES, 0)
 
     def product(self, delta: Delta, transposed: bool, like: Tensor) -> Product:
-        key = (delta, transposed, like.device)
+        key = (delta, transposed, like.device, like.dtype)
         if key not in self.shelf:
             prepared = delta.decoding_product(transposed, like)
             if prepared is None:

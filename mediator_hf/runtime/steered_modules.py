@@ -29,20 +29,28 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def linear_forward(self: Any, x: Tensor) -> Tensor:
-    steering, transposed = ACTIVE.get(), self.transposed
+    steering = ACTIVE.get()
     if steering is None:
         return self.stock_forward(x)
-    weight, bias, terms = steering.plans.get(self) or steering.plan_linear(self, x, transposed)
-    stored = self._parameters
-    weight = stored["weight"] if weight is None else weight
-    bias = stored["bias"] if bias is None else bias
+    stored, bias, terms, pairs = steering.plans.get(self) or steering.plan_linear(self, x)
+    stored = self._parameters["weight"] if stored is None else stored
+    bias = self._parameters["bias"] if bias is None else bias
+    weight = stored.T if self.transposed else stored
     if not terms:
-        return linear(x, weight.T if transposed else weight, bias)
-    flat = x.reshape(-1, x.shape[-1])
-    y = linear(flat, weight.T if transposed else weight, bias)
-    for term in terms:
-        term(y, flat, weight)
-    return y.view(*x.shape[:-1], -1)
+        return linear(x, weight, bias)
+    *leading, width = x.shape
+    if pairs and x.numel() == width:
+        # Products with a vector take half as long to call as those with a one-row matrix.
+        token = x.reshape(width)
+        y = weight.mv(token) if bias is None else bias.addmv(weight, token)
+        for up, down, share in pairs:
+            y.addmv_(up, down.mv(token), alpha=share)
+    else:
+        flat = x.reshape(-1, width)
+        y = linear(flat, weight, bias)
+        for term in terms:
+            term(y, flat, stored)
+    return y.view(*leading, -1)
 
 
 class SteeredEmbedding(nn.Embedding):
@@ -63,21 +71,20 @@ def with_parameters(module: nn.Module, parameters: dict[str, Tensor]) -> Any:
     return twin
 
 
-def group_by_group(module: Any, steering: Steering, args: Any, kwargs: dict[str, Any]) -> Any:
+def group_by_group(
+    module: Any, variants: Any, batch: int, args: Any, kwargs: dict[str, Any]
+) -> Any:
     """Run the stock code once for each group of rows, on a twin that holds their parameters."""
-    variants = steering.variants(module)
 
     def take(value: Any, rows: list[int]) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return value.unflatten(0, (steering.batch, -1))[rows].flatten(0, 1)
+        return value.unflatten(0, (batch, -1))[rows].flatten(0, 1)
 
     def join(*pieces: Tensor) -> Tensor:
         order = torch.tensor([row for rows, _ in variants for row in rows]).argsort()
         return take(torch.cat(pieces), order.tolist())
 
-    if len(variants) == 1:
-        return with_parameters(module, variants[0][1]).stock_forward(*args, **kwargs)
     outputs = [
         with_parameters(module, parameters).stock_forward(
             *(take(value, rows) for value in args),
@@ -109,11 +116,13 @@ def general_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     steering = ACTIVE.get()
     if steering is None:
         return self.stock_forward(*args, **kwargs)
+    if len(variants := steering.variants(self)) == 1:
+        return with_parameters(self, variants[0][1]).stock_forward(*args, **kwargs)
     if stacked := steering.stacked.get(self):
         return with_parameters(self, stacked).stock_forward(*args)
-    output = group_by_group(self, steering, args, kwargs)
+    output = group_by_group(self, variants, steering.batch, args, kwargs)
     # Most norms take one pass for a mixed batch. The first decoding step finds out which.
-    untried = steering.decoding and not steering.uniform and self not in steering.stacked
+    untried = steering.decoding and self not in steering.stacked
     if untried and len(args) == 1 and not kwargs:
         steering.stacked[self] = stacked_vectors(self, steering, args[0], output)
     return output

@@ -16,12 +16,9 @@ from .delta import Product
 from .delta_whole import Whole
 from .errors import RouteError
 from .experts import Experts, Mix, blended
-from .terms import Gate, Term, for_every_row, for_some_rows
+from .terms import Gate, LinearPlan, plan_terms, row_shifts
 
 ACTIVE: ContextVar["Steering | None"] = ContextVar("mediator_steering", default=None)
-
-# A weight and a bias to use in place of the centre's, and the terms to add after.
-LinearPlan = tuple[Tensor | None, Tensor | None, list[Term]]
 
 
 @contextmanager
@@ -83,27 +80,25 @@ class Steering:
             return False
         return self.folding or isinstance(self.experts.delta(self.chosen[0], tensor), Whole)
 
-    def plan_linear(self, module: Any, x: Tensor, transposed: bool) -> LinearPlan:
-        weight, bias, terms = None, None, []
+    def plan_linear(self, module: Any, x: Tensor) -> LinearPlan:
+        weight, bias, products = None, None, []
         if (tensor := module.routed.get("weight")) is not None:
             if self.replaces(tensor):
                 weight = self.replacement(tensor, module.weight, self.mixes[0])
             else:
-                terms = list(self.side_paths(tensor, x, transposed))
+                products = list(self.products(tensor, x, module.transposed))
+        terms, pairs = plan_terms(products, x)
         if (tensor := module.routed.get("bias")) is not None:
             biases = {mix: self.replacement(tensor, module.bias, mix) for mix in set(self.mixes)}
             if self.uniform:
                 bias = biases[self.mixes[0]]
             else:
                 shifts = torch.stack([biases[mix] for mix in self.row_mixes]).float() - module.bias
-                terms.append(lambda y, x, centre: self.by_row(y).add_(shifts[:, None]))
-        self.plans[module] = weight, bias, terms
-        return weight, bias, terms
+                terms.append(row_shifts(shifts))
+        self.plans[module] = LinearPlan(weight, bias, terms, pairs)
+        return self.plans[module]
 
-    def by_row(self, tensor: Tensor) -> Tensor:
-        return tensor.view(self.batch, -1, tensor.shape[-1])
-
-    def side_paths(self, tensor: str, x: Tensor, transposed: bool) -> Iterator[Term]:
+    def products(self, tensor: str, x: Tensor, transposed: bool) -> Iterator[tuple[Product, Gate]]:
         for expert in self.chosen:
             if (delta := self.experts.delta(expert, tensor)) is None:
                 continue
@@ -112,12 +107,7 @@ class Steering:
                 product = self.kernels[expert].product(delta, transposed, x)
             else:
                 product = delta.product(transposed, x)
-            yield self.term(expert, product, x)
-
-    def term(self, expert: int, product: Product, x: Tensor) -> Term:
-        if self.uniform:
-            return for_every_row(product, dict(self.mixes[0])[expert], x.dtype)
-        return for_some_rows(product, self.gate(expert, x.device), x.dtype)
+            yield product, self.gate(expert, x.device)
 
     def embed(self, tensor: str, centre: Tensor, ids: Tensor) -> Tensor:
         if self.replaces(tensor):
