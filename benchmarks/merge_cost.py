@@ -5,7 +5,6 @@ python benchmarks/merge_cost.py DATA EXPERTS WORK PART [PART ...] [--mergekit BI
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import time
@@ -26,19 +25,22 @@ import json, sys, mediator_hf
 report = mediator_hf.merge(**json.loads(sys.argv[1]), overwrite=True)
 print(json.dumps({stage: round(seconds, 1) for stage, seconds in report.seconds.items()}))
 """
+# A child's peak starts at its parent's, so a small process stands between.
+WATCH = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 LARGE = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24}
 LARGE |= {"num_attention_heads": 32, "num_key_value_heads": 32}
 
 
 def measured(name: str, command: list[Any]) -> dict[str, Any]:
     start = time.perf_counter()
-    child = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-    printed = child.stdout.read().splitlines()
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise SystemExit(f"{name} failed")
+    watched = [sys.executable, "-c", WATCH, *command]
+    *printed, kibibytes = subprocess.check_output(watched, text=True).splitlines()
     stages = printed[-1] if printed and printed[-1].startswith("{") else ""
-    seconds, peak = round(time.perf_counter() - start, 1), round(usage.ru_maxrss * 1024 / 1e9, 2)
+    seconds, peak = round(time.perf_counter() - start, 1), round(int(kibibytes) * 1024 / 1e9, 2)
     print(name, seconds, peak, stages, file=sys.stderr, flush=True)
     return {"merge": name, "seconds": seconds, "peak GB": peak, "stages": stages}
 
