@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from pools import BASE, LIGHT, POOLS, pool_options, sources
 from tabulate import tabulate
 from transformers import AutoTokenizer
-from variants import EvenSplit, InputsOnly, NoBoost, NoFeedback, NoGrid, Remembering, merge_variant
+from variants import EvenSplit, NoBoost, NoGrid, Remembering, merge_variant
 
 from mediator_hf import MediatorForCausalLM, evaluate, merge
 from mediator_hf.evaluation.scores import mean
@@ -156,8 +156,6 @@ class Bench:
             pair("even-split", kind=EvenSplit),
             pair("no-boost", kind=NoBoost),
             pair("no-grid", kind=NoGrid),
-            pair("inputs-only", kind=InputsOnly),
-            pair("no-feedback", kind=NoFeedback),
             pair("uncalibrated", prompts={}),
         ]
         return [self.scored(folder, "pair", forced=True) for folder in folders]
@@ -171,7 +169,7 @@ class Bench:
     def larger(self) -> list[dict[str, Any]]:
         """SmolLM2-360M. Around the base, since a lone expert would become the centre itself."""
         base, expert = LARGER, {"chat": f"{LARGER}-Instruct"}
-        options = {"base": base, "experts": expert, "centre": "base", "calibration_tokens": 2048}
+        options = {"base": base, "experts": expert, "centre": "base", "calibration_tokens": 1024}
         folder = self.merged("360M", "chat", max_prompts=100, **options)
         return [self.scored(folder, "chat", forced=True, base=base, experts=expert)]
 

@@ -1,6 +1,5 @@
 """Variants of the auto recipe for the budget sweep and the ablation."""
 
-import copy
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +15,7 @@ from mediator_hf.merging.planner import Offer, worthwhile
 from mediator_hf.merging.recipe_auto import Auto
 from mediator_hf.merging.rescaling import NO_BOOST, Boost
 from mediator_hf.merging.routing import FittedRouter
-from mediator_hf.merging.sensitivity import Sensitivity, Side
+from mediator_hf.merging.sensitivity import Sensitivity
 from mediator_hf.runtime.delta import Delta
 
 
@@ -62,29 +61,6 @@ class EvenSplit(Remembering):
                 fitting = [offer for offer in offers if offer.bytes <= share * size]
                 menus[name] = worthwhile([offers[0], fitting[-1]])
         return menus
-
-
-class InputsOnly(Remembering):
-    """Errors are weighed by a tensor's inputs, but not by what its outputs affect."""
-
-    fit = "inputs-only"
-
-    def price(self, member: str, name: str, sensitivity: Sensitivity) -> list[Offer]:
-        sensitivity.rows = Side(torch.ones_like(sensitivity.rows.scales))
-        return super().price(member, name, sensitivity)
-
-
-class NoFeedback(Remembering):
-    """Each entry is rounded to its nearest level."""
-
-    fit = "no-feedback"
-
-    def price(self, member: str, name: str, sensitivity: Sensitivity) -> list[Offer]:
-        sensitivity = copy.copy(sensitivity)
-        for side in (sensitivity.rows, sensitivity.columns):
-            size = len(side.scales)
-            side.feedback = [(0, size, torch.zeros(0, size))]
-        return super().price(member, name, sensitivity)
 
 
 class NoBoost(Remembering):
