@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from pools import BASE, LIGHT, POOLS, pool_options, sources
 from tabulate import tabulate
 from transformers import AutoTokenizer
-from variants import EvenSplit, NoBoost, NoGrid, Remembering, merge_variant
+from variants import Complete, EvenSplit, NoBoost, NoGrid, Remembering, merge_variant
 
 from mediator_hf import MediatorForCausalLM, evaluate, merge
 from mediator_hf.evaluation.scores import mean
@@ -80,6 +80,9 @@ class Bench:
         run = partial(merge_variant, kind, self.work / "calibration")
         return self.merged(name, pool, run, **options)
 
+    def headline(self, pool: str) -> Path:
+        return self.variant("auto", pool, Complete, budget=BUDGETS[pool][0])
+
     def scored(
         self, folder: Path, pool: str, forced: bool, base: str = BASE, experts: Any = None
     ) -> dict[str, Any]:
@@ -108,10 +111,10 @@ class Bench:
         return {"model": folder.name} | json.loads(path.read_text())
 
     def light(self) -> list[dict[str, Any]]:
-        return [self.scored(self.merged("auto", "light", budget=0.05), "light", forced=False)]
+        return [self.scored(self.headline("light"), "light", forced=False)]
 
     def mixed(self) -> list[dict[str, Any]]:
-        return [self.scored(self.merged("auto", "mixed"), "mixed", forced=False)]
+        return [self.scored(self.headline("mixed"), "mixed", forced=False)]
 
     def paper(self) -> list[dict[str, Any]]:
         folder = self.merged("paper", "light", recipe="paper", max_prompts=300)
@@ -126,7 +129,7 @@ class Bench:
             published = {"recipe": "paper", "prompts": {}}
             folders = {
                 "auto": [
-                    self.merged("auto", pool, budget=BUDGETS[pool][0]),
+                    self.headline(pool),
                     *(self.variant(f"budget-{b}", pool, budget=b) for b in BUDGETS[pool][1:]),
                 ],
                 "paper (its rule; all layers)": [
@@ -174,7 +177,7 @@ class Bench:
         return [self.scored(folder, "chat", forced=True, base=base, experts=expert)]
 
     def router(self) -> list[dict[str, Any]]:
-        folder = self.merged("auto", "light", budget=0.05)
+        folder = self.headline("light")
         model = MediatorForCausalLM.from_pretrained(folder, dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(folder)
 

@@ -33,19 +33,27 @@ class Remembering(Auto):
 
     store: ClassVar[Path]
     fit: ClassVar[str] = "auto"
+    reports_fidelity: ClassVar[bool] = False
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.key = "-".join([job.options.centre, *job.members])
         self.spool = self.store / f"{self.key}-{self.fit if job.samples else 'uncalibrated'}"
         self.spool.mkdir(parents=True, exist_ok=True)
-        self.judge = mock.Mock(**{"fidelities.return_value": {}})
+        if not self.reports_fidelity:
+            self.judge = mock.Mock(**{"fidelities.return_value": {}})
 
     def menus(self, member: str) -> dict[str, list[Offer]]:
         return remembered(self.spool / f"{member}.menus", functools.partial(super().menus, member))
 
     def fit_router(self) -> FittedRouter:
         return remembered(self.store / f"{self.key}.router", super().fit_router)
+
+
+class Complete(Remembering):
+    """The recipe as `merge` runs it, report included."""
+
+    reports_fidelity = True
 
 
 class EvenSplit(Remembering):
