@@ -37,12 +37,21 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("experts", type=Path)
     parser.add_argument("names", nargs="*", default=LIGHT, help="math, code, qa, all, math-bare")
+    parser.add_argument("--mixed-precision", action="store_true", help="faster on some hardware")
     arguments = parser.parse_args()
     for name in arguments.names:
         out = arguments.experts / name
         if not out.exists():
             pairs, steps = training_set(arguments.data, name)
-            fine_tune(BASE, pairs, out, steps=steps, tokens_per_step=700, learning_rate=1e-4)
+            fine_tune(
+                BASE,
+                pairs,
+                out,
+                steps=steps,
+                tokens_per_step=700,
+                learning_rate=1e-4,
+                mixed_precision=arguments.mixed_precision,
+            )
 
 
 if __name__ == "__main__":

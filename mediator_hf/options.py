@@ -58,9 +58,28 @@ def _dtype_name(dtype: object) -> str:
     return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(name, name)
 
 
+def _spelt_out(layers: object) -> object:
+    """`0-2, 5`, as text or as the items of a list, stands for 0, 1, 2 and 5."""
+    if isinstance(layers, str):
+        layers = re.findall(r"[^\s,]+", layers)
+    if not isinstance(layers, list | tuple):
+        return layers
+    items: list[object] = []
+    for item in layers:
+        span = re.fullmatch(r"(\d{1,4})-(\d{1,4})", str(item))
+        if span and int(span[1]) > int(span[2]):
+            raise ValueError(f"the range {item} runs backwards")
+        items += range(int(span[1]), int(span[2]) + 1) if span else [item]
+    return items
+
+
 Name = Annotated[str, AfterValidator(check_name)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
-Layers = Annotated[list[Annotated[int, Field(ge=0)]], AfterValidator(lambda x: sorted(set(x)))]
+Layers = Annotated[
+    list[Annotated[int, Field(ge=0)]],
+    BeforeValidator(_spelt_out),
+    AfterValidator(lambda layers: sorted(set(layers))),
+]
 
 
 class MergeOptions(PromptLayout):
@@ -84,7 +103,8 @@ class MergeOptions(PromptLayout):
         None, gt=0, description="softens the blend; by default the recipe chooses"
     )
     routed_layers: Layers | None = Field(
-        None, description="layers to route, counted from 0; by default chosen by conflict"
+        None,
+        description="layers to route, counted from 0, such as 0-2,5; by default chosen by conflict",
     )
     density: float | None = Field(None, gt=0, le=1, description="share of a delta's entries kept")
     centre: Literal["auto", "median", "mean", "base"] = Field(

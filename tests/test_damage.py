@@ -37,6 +37,7 @@ FILE_FAULTS = {
     "missing": lambda path: path.unlink(),
     "empty": lambda path: path.write_bytes(b""),
     "truncated": lambda path: path.write_bytes(path.read_bytes()[:-20]),
+    "a list": lambda path: path.write_text("[]"),
     "a git pointer": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
 }
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 
-from mediator_hf import OptionError, merge
+from mediator_hf import OptionError, dry_run, merge
 
 
 @pytest.mark.parametrize("recipe", ["auto", "paper"])
@@ -36,3 +36,5 @@ def test_two_processes_write_what_one_does(tiny_pool, tmp_path, recipe):
 def test_a_device_that_is_not_there_is_refused_before_any_work(tiny_pool, tmp_path):
     with pytest.raises(OptionError, match="cuda:99 cannot be used"):
         merge(**vars(tiny_pool("llama")), device="cuda:99", out=tmp_path / "out")
+    with pytest.raises(OptionError, match="cuda:99 cannot be used"):
+        dry_run(**vars(tiny_pool("llama")), device="cuda:99")

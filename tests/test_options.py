@@ -182,3 +182,14 @@ def test_the_published_recipe_is_valid_and_holds_nothing_private(tmp_path, recip
     again = load_options(write(tmp_path, text))
     assert (again.recipe, again.seed, again.experts["code"]) == (recipe, 7, "org/code@abc")
     assert not again.trust_remote_code
+
+
+@pytest.mark.parametrize("typed", ["0-2,5", "5 0-2", ["0-2", 5], (5, 2, 1, 0)])
+def test_routed_layers_take_ranges(typed):
+    options = load_options(experts={"a": "x"}, recipe="paper", routed_layers=typed)
+    assert options.routed_layers == [0, 1, 2, 5]
+
+
+def test_a_backward_range_of_layers_is_refused():
+    with pytest.raises(OptionError, match="2-0 runs backwards"):
+        load_options(experts={"a": "x"}, recipe="paper", routed_layers="2-0")

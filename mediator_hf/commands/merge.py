@@ -1,7 +1,6 @@
 """Merge fine-tunes of one base model into one repository."""
 
 import argparse
-import re
 from typing import Any, get_args
 
 from mediator_hf.options import READ_BY, MergeOptions, load_options
@@ -67,8 +66,6 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
             given[key] = named_values(flag, given[key])
     if "template" in given:
         given["template"] = given["template"].replace("\\n", "\n")
-    if "routed_layers" in given:
-        given["routed_layers"] = re.findall(r"[^\s,]+", given["routed_layers"])
     return given
 
 

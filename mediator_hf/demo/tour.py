@@ -38,7 +38,7 @@ class Demo:
     train_examples: int = 400
     test_examples: int = 20
     prompts_per_expert: int = 100
-    calibration_tokens: int = 1536
+    calibration_tokens: int = 1024
     answer_tokens: int = 14
 
 
@@ -73,6 +73,7 @@ def trained_expert(demo: Demo, skill: str, pairs: Sequence[Pair]) -> Path:
             steps=demo.steps,
             tokens_per_step=demo.tokens_per_step,
             learning_rate=demo.learning_rate,
+            mixed_precision=True,
         )
     return folder
 
@@ -134,6 +135,7 @@ def run_demo(demo: Demo, out: str | Path, overwrite: bool = False) -> dict[str, 
     report = mediator_hf.merge(
         **models,
         prompts=prompts,
+        fallback=CHAT,
         calibration_tokens=demo.calibration_tokens,
         out=out,
         overwrite=overwrite,

@@ -15,6 +15,8 @@ from transformers import (
     TrainingArguments,
 )
 
+from mediator_hf.precision import has_native_bfloat16
+
 IGNORED_LABEL = -100
 
 
@@ -43,9 +45,16 @@ def fine_tune(
     steps: int,
     tokens_per_step: int,
     learning_rate: float,
+    mixed_precision: bool = False,
     seed: int = 0,
 ) -> None:
-    """Train every weight in fp32 on the responses, and save the result in bf16."""
+    """Train every weight in fp32 on the responses, and save the result in bf16.
+
+    `mixed_precision` runs the products in bf16 where the hardware has them.
+    """
+    device = torch.device("cpu")
+    if torch.accelerator.is_available():
+        device = torch.accelerator.current_accelerator() or device
     tokenizer = AutoTokenizer.from_pretrained(base)
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     rows = list(itertools.islice(packed_steps(pairs, tokenizer, tokens_per_step, seed), steps))
@@ -62,6 +71,8 @@ def fine_tune(
             save_strategy="no",
             logging_strategy="no",
             dataloader_pin_memory=False,
+            use_cpu=device.type == "cpu",
+            bf16=mixed_precision and has_native_bfloat16(device),
             seed=seed,
         )
         Trainer(model, arguments, train_dataset=rows).train()

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from mediator_hf.precision import has_native_bfloat16
 from mediator_hf.runtime.early_exit import decoder_layers
 from mediator_hf.runtime.steered_modules import is_linear
 
@@ -112,12 +113,8 @@ def output_gradients_(
 
 
 def quick_products(device: torch.device) -> torch.autocast:
-    """bfloat16 is precise enough for statistics, but far slower where hardware does not have it."""
-    features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    if device.type == "cpu":
-        native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
-    else:
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    """bfloat16 is precise enough for statistics."""
+    native = has_native_bfloat16(device)
     return torch.autocast(device.type, torch.bfloat16, enabled=native, cache_enabled=False)
 
 

@@ -14,6 +14,7 @@ from .recipe_auto import delta_allowance
 from .routing_gaussian import router_bytes
 from .shards import shard_limit
 from .support import check_supported
+from .team import Team
 
 STATIC_RECIPES = ("average", "ties", "pcb", "adamerging")
 # Python, torch and transformers before any weights.
@@ -126,6 +127,7 @@ def estimate(options: MergeOptions, surveyed: Survey) -> Estimate:
 def dry_run(recipe_file: str | Path | None = None, **options: Any) -> Estimate:
     """Run every check of `merge` that needs no weights, and estimate size, memory and disk."""
     chosen = load_options(recipe_file, **options)
+    Team().device(chosen.device)
     surveyed = checked_survey(chosen)
     checked_prompts(chosen, surveyed)
     return estimate(chosen, surveyed)

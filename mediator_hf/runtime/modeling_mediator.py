@@ -16,7 +16,7 @@ from .configuration_mediator import SETTINGS, MediatorConfig
 from .early_exit import allow_exit, states_after
 from .errors import OptionError, RouteError
 from .experts import Experts
-from .repository import CARD, Origin, check_loaded, name_in_card, reading_config
+from .repository import CARD, GENERATION_CONFIG, Origin, check_loaded, name_in_card, reading_config
 from .router import Router
 from .router_gaussian import GaussianRouter
 from .router_mlp import MlpRouter
@@ -229,6 +229,8 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """As usual, except that a missing or damaged tensor is an error."""
+        if pretrained_model_name_or_path is None:
+            raise OptionError("Give a folder or a Hub id, or use the model's load_state_dict().")
         if kwargs.get("offload_buffers"):
             raise OptionError(
                 "offload_buffers=True would put the deltas out of reach. Leave it out."
@@ -241,7 +243,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         with origin.naming_damage():
             model, info = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         if kwargs.get("generation_config") is None:
-            origin.check_json("generation_config.json")
+            origin.check_json(GENERATION_CONFIG)
         check_loaded(model, info, origin)
         model.config.update(settings)
         model.config.check_settings()

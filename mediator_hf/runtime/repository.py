@@ -15,6 +15,7 @@ from .configuration_mediator import MediatorConfig
 from .errors import MediatorError, RepositoryError
 
 INDEX = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
 CARD = "README.md"
 NAMED_TEMPLATES = "additional_chat_templates"
 COMPANIONS = (
@@ -69,16 +70,19 @@ class Origin:
                 (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(found, folder / name)
 
-    def check_json(self, name: str) -> Any:
+    def check_json(self, name: str) -> dict[str, Any]:
         """The contents of a file that must be there. transformers would do without some."""
         if (path := self.find(name)) is None:
             raise RepositoryError(f"The repository is damaged: {name} is missing.")
         try:
-            return json.loads(path.read_bytes())
+            contents = json.loads(path.read_bytes())
         except ValueError as error:
             raise RepositoryError(f"The repository is damaged: {name}: {error}") from error
+        if not isinstance(contents, dict):
+            raise RepositoryError(f"The repository is damaged: {name} holds no JSON object.")
+        return contents
 
-    def check_weight_files(self) -> None:
+    def check_local_files(self) -> None:
         """Look only at what is already on this machine: nothing is downloaded to explain."""
         local = Origin(self.source, self.arguments | {"local_files_only": True})
         try:
@@ -87,10 +91,12 @@ class Origin:
             config = None
         if config is None:
             return
+        if (config.parent / GENERATION_CONFIG).exists():
+            local.check_json(GENERATION_CONFIG)
         shards = sorted(config.parent.glob("*.safetensors"))
         if (config.parent / INDEX).exists() or any("-of-" in shard.name for shard in shards):
             index = local.check_json(INDEX)
-            if not isinstance(index, dict) or not {"metadata", "weight_map"} <= index.keys():
+            if not {"metadata", "weight_map"} <= index.keys():
                 raise RepositoryError(f"The repository is damaged: {INDEX} lists no tensors.")
         for shard in shards:
             try:
@@ -115,7 +121,7 @@ class Origin:
         except MediatorError:
             raise
         except Exception as error:
-            self.check_weight_files()
+            self.check_local_files()
             if isinstance(error, OSError):
                 raise RepositoryError(str(error)) from error
             raise
