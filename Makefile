@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST := .venv-oldest
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint
+.PHONY: demo test test-versions lint
 
 demo: $(INSTALLED)
 	$(BIN)/mediator demo --overwrite
@@ -11,6 +12,13 @@ demo: $(INSTALLED)
 # Tiny models gain nothing from threads, so two processes with one thread each are faster.
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+
+# The tests under the oldest supported transformers and the newest. Each opens what the other saved.
+test-versions: $(INSTALLED)
+	$(BIN)/python -m pip install --upgrade 'transformers<6'
+	$(MAKE) $(OLDEST)/.installed VENV=$(OLDEST) PINS=transformers==5.17.0
+	OTHER_PYTHON=$(BIN)/python $(MAKE) test VENV=$(OLDEST)
+	OTHER_PYTHON=$(OLDEST)/bin/python $(MAKE) test
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -21,5 +29,5 @@ $(INSTALLED): pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install torch==2.13.0
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install -e ".[dev]" $(PINS)
 	touch $@

@@ -1,0 +1,80 @@
+"""What one release or one version of transformers saved, another opens."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import saved_models
+
+from mediator_hf import MediatorConfig, add, inspect, refresh, remove
+from mediator_hf.options import load_options
+from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
+
+TESTS = Path(__file__).parent
+FORMATS = [TESTS / "formats" / str(version) for version in range(1, FORMAT_VERSION + 1)]
+# The package is not imported, so the repository's own code runs.
+WITH_SHIPPED_CODE = """
+import sys, torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+folder, expected = sys.argv[1], load_file(sys.argv[2])["written"]
+model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, dtype=torch.float32)
+assert type(model).__module__.startswith("transformers_modules.")
+ids = expected[:, :-4]
+mask = (ids != model.generation_config.pad_token_id).long()
+assert torch.equal(model.generate(ids, attention_mask=mask, max_new_tokens=4), expected)
+"""
+
+
+def run(python, *arguments, home):
+    environment = os.environ | {"HF_HOME": str(home), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([python, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("recipe", saved_models.RECIPES)
+@pytest.mark.parametrize("saved", FORMATS, ids=lambda path: path.name)
+def test_a_released_format_gives_the_outputs_that_it_gave(saved, recipe):
+    saved_models.assert_same_outputs(saved / recipe, saved / f"{recipe}.outputs.safetensors")
+    assert load_options(saved / recipe / "recipe.yaml").recipe == recipe
+
+
+def test_format_1_is_held_in_every_encoding():
+    configs = [MediatorConfig.from_pretrained(FORMATS[0] / name) for name in ("auto", "paper")]
+    specs = {spec for config in configs for own in config.deltas for spec in own if spec}
+    assert {spec.split(":")[0] for spec in specs} == {"factors", "grid", "int4", "sparse", "whole"}
+
+
+@pytest.mark.parametrize("saved", FORMATS, ids=lambda path: path.name)
+def test_a_released_format_can_be_inspected_changed_and_refreshed(saved, tmp_path):
+    folder = shutil.copytree(saved / "auto", tmp_path / "auto")
+    report = json.loads((folder / "report.json").read_text())
+    assert all(expert["name"] in str(inspect(folder)) for expert in report["experts"])
+
+    pool = saved_models.make_pool(tmp_path)
+    remove(folder, expert="math", out=tmp_path / "fewer")
+    newcomer = {"source": pool["experts"]["math"], "prompts": pool["prompts"]["math"]}
+    add(tmp_path / "fewer", expert="math", **newcomer, out=tmp_path / "again")
+    before, after = map(saved_models.outputs, (folder, tmp_path / "again"))
+    assert after["logits of code"].equal(before["logits of code"])
+
+    refresh(folder)
+    expected = saved / "auto.outputs.safetensors"
+    run(sys.executable, "-c", WITH_SHIPPED_CODE, folder, expected, home=tmp_path / "home")
+
+
+@pytest.mark.skipif("OTHER_PYTHON" not in os.environ, reason="run by `make test-versions`")
+def test_what_another_version_of_transformers_saved(tmp_path):
+    saved, home = tmp_path / "saved", tmp_path / "home"
+    run(os.environ["OTHER_PYTHON"], TESTS / "saved_models.py", saved, home=home)
+    written_by = json.loads((saved / "auto" / "config.json").read_text())["transformers_version"]
+    assert written_by != sys.modules["transformers"].__version__
+    for recipe in saved_models.RECIPES:
+        expected = saved / f"{recipe}.outputs.safetensors"
+        saved_models.assert_same_outputs(saved / recipe, expected)
+        run(sys.executable, "-c", WITH_SHIPPED_CODE, saved / recipe, expected, home=home)
