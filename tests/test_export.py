@@ -179,6 +179,13 @@ def test_an_export_cannot_replace_its_input_or_leave_its_folder(tmp_path):
     assert list(tmp_path.iterdir()) == [merged]
 
 
+def test_a_damaged_tokenizer_is_named(tmp_path):
+    merged = shutil.copytree(published.merged(), tmp_path / "merged")
+    (merged / "tokenizer.json").write_text("{}")
+    with pytest.raises(mediator_hf.RepositoryError, match="cannot read the tokenizer of"):
+        mediator_hf.export(merged, centre=True, out=tmp_path / "out")
+
+
 def test_the_manuals_router_and_adapter_snippet_runs(tmp_path, monkeypatch):
     manual = (Path(__file__).parents[1] / "docs/serving.md").read_text(encoding="utf-8")
     merged, ran = published.merged("auto"), {}

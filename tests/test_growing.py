@@ -222,6 +222,27 @@ def test_a_resaved_moe_in_bfloat16_with_an_expert_as_fallback_grows(tmp_path):
             remove(tmp_path / "a", expert=name, out=tmp_path / "d")
 
 
+def test_a_model_whose_tokenizer_has_its_own_code_grows_when_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    monkeypatch.syspath_prepend(tmp_path)  # so that sys.path is restored afterwards
+    pool = tiny.make_pool(tmp_path, names=("math", "code"))
+    Path(pool.base, "tokenization_own.py").write_text(
+        "from transformers import PreTrainedTokenizerFast\n"
+        "class OwnTokenizer(PreTrainedTokenizerFast):\n    pass\n"
+    )
+    settings = Path(pool.base, "tokenizer_config.json")
+    auto_map = {"AutoTokenizer": [None, "tokenization_own.OwnTokenizer"]}
+    own = {"auto_map": auto_map, "tokenizer_class": "OwnTokenizer"}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | own))
+    newcomer = {"expert": "code", "source": pool.experts.pop("code"), "out": tmp_path / "two"}
+    merge(base=pool.base, experts=pool.experts, trust_remote_code=True, out=tmp_path / "one")
+    with pytest.raises(MediatorError, match="--trust-remote-code"):
+        add(tmp_path / "one", **newcomer)
+    add(tmp_path / "one", trust_remote_code=True, **newcomer)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "two", trust_remote_code=True)
+    assert type(tokenizer).__name__ == "OwnTokenizer"
+
+
 def test_a_hub_repository_can_be_the_model(original, tmp_path):
     with hub_stand_in.running(tmp_path / "home"):
         push_folder(original, "someone/merged", False)

@@ -114,6 +114,7 @@ def test_merging_hub_ids_at_a_revision_credits_and_pins_them(hub, tmp_path, caps
 def test_a_second_push_removes_the_first_ones_files_only(hub):
     folder = published.merged()
     old = ["model.safetensors", "model-00009-of-00009.safetensors", "tokenizer.model"]
+    old += ["modeling_btx.py", "modeling_gated.py"]
     own = ["LICENSE", "handler.py", "onnx/model.safetensors"]
     hub.add("me/merged", folder, **dict.fromkeys(old + own, b"earlier"))
     push_folder(folder, "me/merged", private=False)

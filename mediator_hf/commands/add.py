@@ -1,13 +1,12 @@
 """Add a fine-tune to an auto model, and leave its other experts as they are."""
 
 import argparse
-from typing import Any
 
 from mediator_hf.growing import ADD_OPTIONS
 from mediator_hf.options import MergeOptions
 from mediator_hf.runtime.errors import OptionError
 
-from .merge import SWITCHES, named_values
+from ._flags import add_option_flag, add_output_flags, named_values
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--budget",
         help="the share of one model's size that it may take; by default the others' average",
     )
-    parser.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
-    parser.add_argument("--overwrite", action="store_true", help="replace an existing folder")
+    add_output_flags(parser)
     shared = parser.add_argument_group("as for merge")
     for key in ADD_OPTIONS:
-        kind: dict[str, Any] = {"action": "store_true"} if key in SWITCHES else {}
-        text = MergeOptions.model_fields[key].description
-        shared.add_argument("--" + key.replace("_", "-"), default=None, help=text, **kind)
+        add_option_flag(shared, key, MergeOptions.model_fields[key].description)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -49,7 +45,6 @@ def run(arguments: argparse.Namespace) -> None:
     if strangers := [other for other in prompts if other != name]:
         raise OptionError(f"--prompts names {strangers[0]}, but the new expert is {name}")
     options = {key: getattr(arguments, key) for key in ADD_OPTIONS}
-    options["template"] = options["template"] and options["template"].replace("\\n", "\n")
     report = mediator_hf.add(
         arguments.model,
         expert=name,

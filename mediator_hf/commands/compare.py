@@ -2,8 +2,9 @@
 
 import argparse
 
-from mediator_hf.commands.evaluate import add_scoring_flags, listed, scoring_options
-from mediator_hf.commands.merge import add_option_flags, given_options, named_values
+from ._flags import named_values
+from .evaluate import add_scoring_flags, listed, scoring_options
+from .merge import add_option_flags, given_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mediator_hf.commands.merge import named_values
 from mediator_hf.evaluation.settings import METRICS, Settings, load_settings
 from mediator_hf.prompts.source import PromptLayout
 from mediator_hf.runtime.errors import OutputError
 from mediator_hf.validation import user_path
+
+from ._flags import add_option_flag, named_values
 
 NUMBERS = {
     "limit": "score a seeded sample of this many rows of each task",
@@ -78,15 +79,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="run a model's own code")
     layout = parser.add_argument_group("rows")
     for key, field in PromptLayout.model_fields.items():
-        kind: dict[str, Any] = {"action": "store_true"} if key == "chat" else {}
         text = "the split of a Hub data set (default test)" if key == "split" else field.description
-        layout.add_argument("--" + key.replace("_", "-"), help=text, **kind)
+        add_option_flag(layout, key, text)
 
 
 def run(arguments: argparse.Namespace) -> None:
     options = scoring_options(arguments)
     layout = {key: getattr(arguments, key) for key in PromptLayout.model_fields}
-    layout["template"] = layout["template"] and layout["template"].replace("\\n", "\n")
     options["tasks"] = {name: {"source": own, **layout} for name, own in options["tasks"].items()}
     options["experts"] = named_values("--expert", arguments.expert)
     for key in ("base", "cache", "seed", "device", "dtype", "trust_remote_code"):

@@ -4,11 +4,12 @@ import argparse
 
 from mediator_hf.runtime.errors import OptionError
 
+from ._flags import add_output_flags
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR_OR_REPO", help="a merged model")
-    parser.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
-    parser.add_argument("--overwrite", action="store_true", help="replace an existing folder")
+    add_output_flags(parser)
     parser.add_argument(
         "--expert",
         action="append",

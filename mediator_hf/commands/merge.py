@@ -7,7 +7,7 @@ from mediator_hf.options import READ_BY, MergeOptions, load_options
 from mediator_hf.prompts.source import PromptLayout
 from mediator_hf.runtime.errors import OptionError
 
-SWITCHES = ("chat", "allow_distant", "trust_remote_code")
+from ._flags import SWITCHES, add_option_flag, add_output_flags, named_values
 
 
 def _help(key: str) -> str:
@@ -40,21 +40,7 @@ def add_option_flags(parser: argparse.ArgumentParser) -> None:
     for key in MergeOptions.model_fields:
         if key not in ("experts", "prompts"):
             group = prompts if key in PromptLayout.model_fields else method
-            kind: dict[str, Any] = {"action": "store_true"} if key in SWITCHES else {}
-            group.add_argument("--" + key.replace("_", "-"), default=None, help=_help(key), **kind)
-
-
-def named_values(flag: str, pairs: list[str]) -> dict[str, str]:
-    """Repeated NAME=VALUE arguments as a mapping."""
-    values: dict[str, str] = {}
-    for pair in pairs:
-        name, _, value = pair.partition("=")
-        if not value:
-            raise OptionError(f"{flag} takes NAME=LOCATION, such as math=./math; got {pair!r}")
-        if name in values:
-            raise OptionError(f"{flag} {name} is given twice")
-        values[name] = value
-    return values
+            add_option_flag(group, key, _help(key))
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -64,16 +50,13 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     for key, flag in (("experts", "--expert"), ("prompts", "--prompts")):
         if key in given:
             given[key] = named_values(flag, given[key])
-    if "template" in given:
-        given["template"] = given["template"].replace("\\n", "\n")
     return given
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_option_flags(parser)
     output = parser.add_argument_group("output")
-    output.add_argument("--out", metavar="DIR", help="the folder to write")
-    output.add_argument("--overwrite", action="store_true", help="replace an existing folder")
+    add_output_flags(output, required=False)
     output.add_argument("--push-to-hub", metavar="REPO", help="also publish it as OWNER/NAME")
     output.add_argument("--private", action="store_true", help="make that repository private")
     output.add_argument(

@@ -14,21 +14,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import torch
     from tabulate import tabulate
-    from transformers import AutoTokenizer
 
-    from mediator_hf.checkpoints.problems import reading
     from mediator_hf.prompts import Example, encode
     from mediator_hf.publishing.opening import Merged
 
     if any("\ud800" <= character <= "\udfff" for character in arguments.text):
         raise RouteError("the prompt is not valid UTF-8")
     merged = Merged(arguments.model)
-    merged.config()
-    with reading("the tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(merged.source.folder, trust_remote_code=False)
+    merged.config()  # refuses a model that is not routed
     turn = {"role": "user", "content": arguments.text}
     example = Example(messages=(turn,)) if arguments.chat else Example(arguments.text)
-    if not (ids := encode(example, tokenizer).prompt):
+    if not (ids := encode(example, merged.tokenizer()).prompt):
         raise RouteError("the prompt is empty, so there is nothing to route on")
     route = merged.load().route(torch.tensor([ids]))
     rows = zip(route.names, route.weights[0].tolist(), route.probabilities[0].tolist(), strict=True)

@@ -52,7 +52,7 @@ class Addition(Auto):
     """The auto recipe for one member, who may take `share` of a model's size."""
 
     def __init__(self, job: Job, revision: Revision, share: float) -> None:
-        job.members = job.pool.experts
+        job.members = job.pool.experts  # the base, if it is a member, keeps the deltas that it has
         super().__init__(job)
         self.revision, self.share, self.draft = revision, share, DraftBeside(job, revision)
         [(self.name, self.expert)] = job.members.items()
@@ -62,6 +62,7 @@ class Addition(Auto):
 
     def grow(self) -> Report:
         revision, expert = self.revision, self.expert
+        # The router and the deltas' keys need the expert's index, so it goes in without its specs.
         specs: list[str | None] = []
         unknown = [list(span) for span in expert.unknown_tokens]
         revision.insert(self.name, specs, expert.end_tokens, unknown)
@@ -144,13 +145,13 @@ def add(
     It may take `budget` times one model's size, by default the average of the others' budgets.
     `options` are those of `merge` that concern one expert, such as `template` and `device`.
     """
-    for key in options.keys() - set(ADD_OPTIONS):
-        raise OptionError(f"unknown option; {choice(key, ADD_OPTIONS)}")
+    if unknown := [key for key in options if key not in ADD_OPTIONS]:
+        raise OptionError(f"unknown option; {choice(unknown[0], ADD_OPTIONS)}")
     given = {key: value for key, value in options.items() if value is not None}
     given |= {"experts": {expert: source}, "base": base}
     given |= {} if prompts is None else {"prompts": {expert: prompts}}
     asked = load_options(**given, budget=budget)
-    stored = Stored(model)
+    stored = Stored(model, asked.trust_remote_code)
     _check_can_add(stored, expert, has_prompts=bool(asked.prompts))
     inherited = {key: stored.recipe.get(key) for key in INHERITED}
     chosen = load_options(**inherited | given)

@@ -20,7 +20,6 @@ from mediator_hf.checkpoints.weights import FullWeights
 from mediator_hf.merging.pipeline import RECIPE_FILE
 from mediator_hf.merging.report import REPORT_FILE, Report
 from mediator_hf.options import BASE_NAME
-from mediator_hf.publishing.chat_templates import TEMPLATES_FILE
 from mediator_hf.publishing.opening import Merged
 from mediator_hf.runtime.configuration_mediator import MediatorConfig
 from mediator_hf.runtime.delta import Delta
@@ -49,7 +48,8 @@ UNCHANGED_FILES = (
 class Stored:
     """The small files are read at once, and the weights when first needed."""
 
-    def __init__(self, model: str | Path) -> None:
+    def __init__(self, model: str | Path, trust_remote_code: bool = False) -> None:
+        self.trust_remote_code = trust_remote_code
         self.merged = merged = Merged(model)
         self.name, self.folder = merged.name, merged.source.folder
         if hub_id := merged.source.hub_id:
@@ -63,7 +63,7 @@ class Stored:
             self.recipe: dict[str, Any] = yaml.safe_load((self.folder / RECIPE_FILE).read_bytes())
             self.recipe["experts"] = dict(self.recipe["experts"])
         self.generation = merged.json("generation_config.json")
-        self.templates = merged.json(TEMPLATES_FILE) if merged.has(TEMPLATES_FILE) else {}
+        self.templates = merged.expert_templates()
 
     @cached_property
     def config(self) -> MediatorConfig:
@@ -77,7 +77,9 @@ class Stored:
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        tokenizer = load_tokenizer(self.merged.source, self.config.text_config, False)
+        tokenizer = load_tokenizer(
+            self.merged.source, self.config.text_config, self.trust_remote_code
+        )
         if tokenizer is None:
             raise RepositoryError(f"{self.name} has no tokenizer files")
         return tokenizer

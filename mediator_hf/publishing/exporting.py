@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from tabulate import tabulate
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from mediator_hf.merging.shards import weight_bytes
 from mediator_hf.options import BASE_NAME, check_name
@@ -20,7 +20,6 @@ from mediator_hf.staging import check_destination, check_free_disk, staged
 from .adapter_loss import measure_loss
 from .adapters import Adapter
 from .card import render
-from .chat_templates import TEMPLATES_FILE
 from .lone_router import write_lone_router
 from .opening import Merged
 from .stock import adopt_conventions, leader, write_stock
@@ -84,7 +83,7 @@ def export(
     shares = [] if expert is None else row_weights(expert, names)
     mix = tuple((index, share) for index, share in enumerate(shares) if share)
     check_destination(out, [merged.source.folder], overwrite)
-    loaded, tokenizer = merged.load(), _tokenizer(merged)
+    loaded, tokenizer = merged.load(), merged.tokenizer()
     check_free_disk(out, sum(parameter.nbytes for parameter in loaded.backbone.parameters()))
     with staged(out, overwrite) as folder, torch.no_grad():
         if format == "peft":
@@ -92,9 +91,9 @@ def export(
         else:
             write_stock(loaded, mix, folder)
             if mix:
-                templates = merged.json(TEMPLATES_FILE) if merged.has(TEMPLATES_FILE) else {}
+                template = merged.expert_templates().get(names[leader(mix)])
                 ends = loaded.config.end_tokens[leader(mix)]
-                adopt_conventions(tokenizer, ends, templates.get(names[leader(mix)]))
+                adopt_conventions(tokenizer, ends, template)
             tokenizer.save_pretrained(folder)
             report = ExportReport(_describe(mix, names), weight_bytes(folder))
         _write_card(merged, folder, report)
@@ -121,15 +120,6 @@ def _check_names(names: list[str]) -> None:
             check_name(name)
         except ValueError as error:
             raise RepositoryError(f"config.json names the expert {name!r}, but {error}") from None
-
-
-def _tokenizer(merged: Merged) -> PreTrainedTokenizerBase:
-    merged.json("tokenizer_config.json")  # without it, transformers may make up an empty tokenizer
-    try:
-        return AutoTokenizer.from_pretrained(merged.source.folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise RepositoryError(f"cannot load the tokenizer of {merged.name}: {cause}") from error
 
 
 def _describe(mix: Mix, names: list[str]) -> str:

@@ -10,7 +10,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from mediator_hf import runtime
+from mediator_hf import baselines, runtime
 from mediator_hf.merging.report import REPORT_FILE
 from mediator_hf.runtime.errors import MediatorError, OptionError, OutputError
 from mediator_hf.runtime.repository import CARD, COMPANIONS
@@ -87,8 +87,11 @@ def check_can_push(repo_id: str, private: bool = False) -> None:
 
 def _is_written_by_merges(name: str) -> bool:
     patterns = (*WEIGHT_FILES, *COMPANIONS, "additional_chat_templates/*")
-    code = {file.name for file in Path(runtime.__file__).parent.glob("*.py")}
-    return name in code or any(fnmatch(name, pattern) for pattern in patterns)
+    code = [
+        *Path(runtime.__file__).parent.glob("*.py"),
+        *Path(baselines.__file__).parent.glob("modeling_*.py"),
+    ]
+    return any(fnmatch(name, pattern) for pattern in (*patterns, *(file.name for file in code)))
 
 
 def push_folder(folder: Path, repo_id: str, private: bool) -> None:

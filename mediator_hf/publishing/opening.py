@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from mediator_hf.checkpoints.problems import reading
 from mediator_hf.checkpoints.sources import Source, locate
 from mediator_hf.registration import MediatorConfig, MediatorForCausalLM
 from mediator_hf.runtime.errors import CheckpointError, RepositoryError
+
+from .chat_templates import TEMPLATES_FILE
 
 
 @contextmanager
@@ -53,6 +56,15 @@ class Merged:
         config = MediatorConfig.from_pretrained(self.source.folder)
         config.check_layout()
         return config
+
+    def expert_templates(self) -> dict[str, str]:
+        """By expert, the chat templates that differ from the tokenizer's."""
+        return self.json(TEMPLATES_FILE) if self.has(TEMPLATES_FILE) else {}
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        self.json("tokenizer_config.json")  # without it, transformers may make up an empty one
+        with _as_repository_error(), reading(f"the tokenizer of {self.name}"):
+            return AutoTokenizer.from_pretrained(self.source.folder, trust_remote_code=False)
 
     def load(self) -> MediatorForCausalLM:
         """With this package's code, never the repository's."""

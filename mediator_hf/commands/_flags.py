@@ -1,0 +1,35 @@
+"""Flags that several verbs share."""
+
+import argparse
+from typing import Any
+
+from mediator_hf.runtime.errors import OptionError
+
+SWITCHES = ("chat", "allow_distant", "trust_remote_code")
+
+
+def add_option_flag(group: argparse._ActionsContainer, key: str, text: str | None) -> None:
+    """The flag of one option of a merge. Unless it is typed, its value is None."""
+    kind: dict[str, Any] = {"action": "store_true"} if key in SWITCHES else {}
+    if key == "template":
+        # Shells pass \n on as two characters.
+        kind["type"] = lambda typed: typed.replace("\\n", "\n")
+    group.add_argument("--" + key.replace("_", "-"), default=None, help=text, **kind)
+
+
+def add_output_flags(group: argparse._ActionsContainer, required: bool = True) -> None:
+    group.add_argument("--out", required=required, metavar="DIR", help="the folder to write")
+    group.add_argument("--overwrite", action="store_true", help="replace an existing folder")
+
+
+def named_values(flag: str, pairs: list[str]) -> dict[str, str]:
+    """Repeated NAME=VALUE arguments as a mapping."""
+    values: dict[str, str] = {}
+    for pair in pairs:
+        name, _, value = pair.partition("=")
+        if not value:
+            raise OptionError(f"{flag} takes NAME=LOCATION, such as math=./math; got {pair!r}")
+        if name in values:
+            raise OptionError(f"{flag} {name} is given twice")
+        values[name] = value
+    return values
