@@ -25,6 +25,14 @@ def unpack_planes(packed: Tensor, bits: int, length: int) -> Tensor:
     return torch.cat(parts, dim=-1)[..., :length]
 
 
+def unshifted_planes(packed: Tensor, bits: int) -> Tensor:
+    """The codes in fp32, each still multiplied by the value of its place in the byte."""
+    masks = packed.new_tensor([(2**bits - 1) << shift for shift in range(0, 8, bits)])
+    planes = packed.new_empty(len(packed), len(masks), packed.shape[1], dtype=torch.float32)
+    planes.transpose(0, 1).copy_(packed & masks[:, None, None])
+    return planes.flatten(1)
+
+
 class Grid(Delta):
     """Levels one apart around zero, times the row's step and the column's scale. `size` is bits."""
 
@@ -60,14 +68,21 @@ class Grid(Delta):
 
     def product(self, transposed: bool, like: Tensor) -> Product:
         codes, (inputs, outputs) = self.codes.to(like.device), self.sides(transposed, like.device)
+        if transposed:
+            return lambda x, centre: ((x * inputs) @ self.levels(codes)).mul_(outputs)
+        # Shifting and centring the inputs costs far less than doing so to every code.
+        midpoint, length = (2**self.size - 1) / 2, codes.shape[1]
+        places = torch.arange(self.width, device=like.device) // length * self.size
+        shifted = inputs / 2**places
 
         def apply(x: Tensor, centre: Tensor) -> Tensor:
-            if transposed:
-                return ((x * inputs) @ self.levels(codes)).mul_(outputs)
-            # In pieces, so that a head's levels are never all in memory.
-            scaled = x * inputs
-            pieces = [scaled @ self.levels(piece).T for piece in codes.split(2048)]
-            return torch.cat(pieces, dim=1).mul_(outputs)
+            scaled, offsets = x * shifted, (x * inputs).sum(1, keepdim=True).mul_(-midpoint)
+            # In pieces, so that a head's codes are never all unpacked.
+            pieces = [
+                offsets.addmm(scaled, unshifted_planes(piece, self.size)[:, : self.width].T)
+                for piece in codes.split(2048)
+            ]
+            return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)).mul_(outputs)
 
         return apply
 
