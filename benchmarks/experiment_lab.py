@@ -15,7 +15,7 @@ from mediator_hf.evaluation.settings import load_settings
 from mediator_hf.evaluation.tasks import digest
 from mediator_hf.evaluation.workbench import Workbench
 from mediator_hf.options import READ_BY, RECIPES
-from mediator_hf.prompts import read_examples
+from mediator_hf.prompts import read_examples, read_rows
 from mediator_hf.staging import staged
 
 LIGHT = ("math", "code", "qa")
@@ -56,14 +56,14 @@ SIZES = {
     ),
     "small": Size(
         rows={"math": 10, "code": 10, "qa": 20, "chat": 8}
-        | {"winogrande": 8, "mmlu": 6, "humaneval": 4, "gsmplus": 4},
+        | {"winogrande": 24, "mmlu": 12, "humaneval": 4, "gsmplus": 4},
         response_tokens=64,
-        written_rows=12,
-        max_new_tokens=112,
-        max_prompts=32,
+        written_rows=16,
+        max_new_tokens=200,
+        max_prompts=48,
         calibration_tokens=1024,
-        steps=10,
-        gate_prompts=4,
+        steps=50,
+        gate_prompts=48,
         random_plans=2,
         blends=((1, 1), (2, 1), (2, 4), (3, 4)),
     ),
@@ -75,8 +75,8 @@ SIZES = {
         max_new_tokens=256,
         max_prompts=200,
         calibration_tokens=3072,
-        steps=50,
-        gate_prompts=16,
+        steps=200,
+        gate_prompts=200,
         random_plans=5,
         blends=((1, 1), (2, 0.5), (2, 1), (2, 2), (2, 4), (3, 1), (3, 2), (3, 4)),
     ),
@@ -95,10 +95,14 @@ class Lab:
     def rows(self, task: str, split: str) -> Path:
         return self.arguments.data / f"{task}.{split}.jsonl"
 
+    def answerable(self, task: str) -> list[Any]:
+        """An eighth of GSM-Plus asks questions that have no answer, and says "None"."""
+        return [row for row in read_rows(self.rows(task, "test")) if row.get("answer") != "None"]
+
     def evaluator(self, tasks: tuple[str, ...], *metrics: str) -> Evaluator:
         size, writes = self.size, bool({"exact_match", "pass@1"} & set(metrics))
         settings = load_settings(
-            tasks={task: self.rows(task, "test") for task in tasks},
+            tasks={task: self.answerable(task) for task in tasks},
             experts={t: self.expert(t) for t in tasks} if "fidelity" in metrics else None,
             base=self.arguments.base,
             metrics=metrics,

@@ -2,7 +2,8 @@
 
 python benchmarks/fidelity.py DATA EXPERTS WORK PART [PART ...]
 
-Merges and scores are kept in WORK, so a run continues where it stopped.
+Merges and scores are kept in WORK, so a run continues where it stopped. Empty it when the code or
+the experts change.
 """
 
 import argparse
@@ -24,7 +25,9 @@ from transformers import AutoTokenizer
 from variants import Complete, EvenSplit, NoBoost, NoGrid, Remembering, merge_variant
 
 from mediator_hf import MediatorForCausalLM, evaluate, merge
-from mediator_hf.evaluation.scores import mean
+from mediator_hf.evaluation.results import Evaluation
+from mediator_hf.evaluation.scores import Score, difference, mean
+from mediator_hf.evaluation.workbench import write_json
 from mediator_hf.prompts import read_rows
 
 # Short rows are cheap, and a router that misses one prompt in a hundred needs many to show it.
@@ -83,14 +86,14 @@ class Bench:
     def headline(self, pool: str) -> Path:
         return self.variant("auto", pool, Complete, budget=BUDGETS[pool][0])
 
-    def scored(
+    def scores(
         self, folder: Path, pool: str, forced: bool, base: str = BASE, experts: Any = None
-    ) -> dict[str, Any]:
+    ) -> dict[str, Score]:
         """Forced to the right expert on a few rows, or with the router on many."""
         path = folder.with_name(f"{folder.name}.{'forced' if forced else 'routed'}.json")
         if not path.exists():
             names = POOLS[pool]
-            scores = evaluate(
+            evaluation = evaluate(
                 folder,
                 tasks={name: str(self.data / f"{name}.test.jsonl") for name in names},
                 experts=experts or sources(pool, self.experts),
@@ -100,15 +103,27 @@ class Bench:
                 response_tokens=RESPONSE_TOKENS,
                 cache=str(self.work / "references"),
                 route={name: name for name in names} if forced else None,
-            ).scores("fidelity")
-            overall = mean(list(scores.values()))
-            one_model = Path(hf_hub_download(base, "model.safetensors")).stat().st_size
-            size = sum(file.stat().st_size for file in folder.glob("*.safetensors*")) / one_model
-            row = {"size": round(size, 3), "mean": round(overall.value, 1)}
-            row["95% interval"] = f"{overall.low:.1f} to {overall.high:.1f}"
-            row |= {name: round(score.value, 1) for name, score in scores.items()}
-            path.write_text(json.dumps(row))
-        return {"model": folder.name} | json.loads(path.read_text())
+            )
+            write_json(path, evaluation)
+        return Evaluation.model_validate_json(path.read_bytes()).scores("fidelity")
+
+    def scored(
+        self, folder: Path, pool: str, forced: bool, base: str = BASE, experts: Any = None
+    ) -> dict[str, Any]:
+        scores = self.scores(folder, pool, forced, base, experts)
+        overall = mean(list(scores.values()))
+        one_model = Path(hf_hub_download(base, "model.safetensors")).stat().st_size
+        size = sum(file.stat().st_size for file in folder.glob("*.safetensors*")) / one_model
+        row = {"model": folder.name, "size": round(size, 3), "mean": round(overall.value, 1)}
+        row["95% interval"] = f"{overall.low:.1f} to {overall.high:.1f}"
+        return row | {name: round(score.value, 1) for name, score in scores.items()}
+
+    def against_first(self, folders: list[Path], pool: str) -> list[dict[str, Any]]:
+        first, *_ = every = [list(self.scores(f, pool, forced=True).values()) for f in folders]
+        return [
+            self.scored(folder, pool, forced=True) | {"change": f"{difference(own, first):+.1f}"}
+            for folder, own in zip(folders, every, strict=True)
+        ]
 
     def light(self) -> list[dict[str, Any]]:
         return [self.scored(self.headline("light"), "light", forced=False)]
@@ -152,7 +167,7 @@ class Bench:
         return rows
 
     def ablation(self) -> list[dict[str, Any]]:
-        """Two experts and a short calibration, since most variants must calibrate anew."""
+        """A light expert and the heavy one, around the base, with a short calibration."""
         pair = partial(self.variant, pool="pair", **PAIR)
         folders = [
             pair("auto"),
@@ -161,13 +176,13 @@ class Bench:
             pair("no-grid", kind=NoGrid),
             pair("uncalibrated", prompts={}),
         ]
-        return [self.scored(folder, "pair", forced=True) for folder in folders]
+        return self.against_first(folders, "pair")
 
     def centres(self) -> list[dict[str, Any]]:
         options = {"prompts": {}, "budget": 0.05}
-        kinds = ("median", "mean", "base")
+        kinds = ("median", "mean")
         folders = [self.merged(f"centre-{kind}", "mixed", centre=kind, **options) for kind in kinds]
-        return [self.scored(folder, "mixed", forced=True) for folder in folders]
+        return self.against_first(folders, "mixed")
 
     def larger(self) -> list[dict[str, Any]]:
         """SmolLM2-360M. Around the base, since a lone expert would become the centre itself."""

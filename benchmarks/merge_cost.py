@@ -86,8 +86,8 @@ def peers(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     weights_only = options | {"recipe": "paper", "prompts": {}}
     return [
         measured("mergekit TIES", [*mergekit, "--no-write-model-card"]),
-        merged("paper, weights", work / "light-paper-weights", **weights_only),
-        merged("auto, whole", work / "light-auto", budget=0.05, **options),
+        merged("paper, weights", work / "timed-paper", **weights_only),
+        merged("auto at 0.05, whole", work / "timed-auto", budget=0.05, **options),
         measured("mergekit TIES, again", [*mergekit, "--no-write-model-card"]),
     ]
 
@@ -112,7 +112,7 @@ def large_paper(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 def large_auto(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     pool = random_pool(arguments.work / "large", 3, **LARGE)
     data = [str(arguments.data / f"{task}.train.jsonl") for task in LIGHT]
-    little = {"calibration_tokens": 64, "max_prompts": 8, "budget": 0.01, "centre": "base"}
+    little = {"calibration_tokens": 64, "max_prompts": 8}
     little["prompts"] = dict(zip(pool["experts"], data, strict=True))
     out = arguments.work / "large-out"
     return [merged("auto, 1.4B", out, **pool, **little)]

@@ -88,13 +88,15 @@ def times(auto_path: Path, paper_path: Path, dtype: str, rounds: int) -> dict[st
     plain = AutoModelForCausalLM.from_pretrained(BASE, dtype=dtype)
     load = partial(MediatorForCausalLM.from_pretrained, dtype=dtype)
     auto, paper, folding = load(auto_path), load(paper_path), load(auto_path, fold_cache=2)
+    # A model of its own, or the two experts would push each other's kernels out of the cache.
+    chatting = load(auto_path)
     peft, crowded = with_adapters(plain), with_experts(auto, 32)
     separate = [copy.deepcopy(plain) for _ in ADAPTERS]
     one, eight, long = prompts(1, PROMPT), prompts(8, PROMPT), prompts(1, LONG_PROMPT)
     single: Contenders = {
         "batch 1, a light expert": partial(generate, auto, one, route="math"),
         "batch 1, a light expert among 32": partial(generate, crowded, one, route="math"),
-        "batch 1, the chat expert": partial(generate, auto, one, route="chat"),
+        "batch 1, the chat expert": partial(generate, chatting, one, route="chat"),
         "batch 1, a light expert, folded": partial(generate, folding, one, route="math"),
         "batch 1, the chat expert, folded": partial(generate, folding, one, route="chat"),
         "batch 1, paper, a blend of two": partial(generate, paper, one, route=ROUTES[2]),
@@ -115,7 +117,7 @@ def times(auto_path: Path, paper_path: Path, dtype: str, rounds: int) -> dict[st
     results |= ratios(partial(generate, plain, long, 1), first_token, rounds)
     with torch.no_grad():
         routing: Contenders = {"the router, over a forward pass": partial(auto.route, one)}
-        return results | ratios(partial(plain, one), routing, 4 * rounds)
+        return results | ratios(partial(plain, one, logits_to_keep=1), routing, 4 * rounds)
 
 
 def print_resident_bytes(source: str, dtype: str) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 from unittest import mock
@@ -11,11 +12,10 @@ import torch
 from mediator_hf import Report, merge
 from mediator_hf.merging import pipeline
 from mediator_hf.merging.job import Job
-from mediator_hf.merging.planner import Offer, worthwhile
-from mediator_hf.merging.recipe_auto import Auto
+from mediator_hf.merging.planner import Offer
+from mediator_hf.merging.recipe_auto import LARGEST_SHARE, Auto
 from mediator_hf.merging.rescaling import NO_BOOST, Boost
 from mediator_hf.merging.routing import FittedRouter
-from mediator_hf.merging.sensitivity import Sensitivity
 from mediator_hf.runtime.delta import Delta
 
 
@@ -32,22 +32,33 @@ class Remembering(Auto):
     """
 
     store: ClassVar[Path]
-    fit: ClassVar[str] = "auto"
     reports_fidelity: ClassVar[bool] = False
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.key = "-".join([job.options.centre, *job.members])
-        self.spool = self.store / f"{self.key}-{self.fit if job.samples else 'uncalibrated'}"
+        options = job.options
+        text = f"{options.calibration_tokens}-{options.max_prompts}" if job.samples else "none"
+        self.spool = self.store / "-".join([options.centre, *job.members, text])
         self.spool.mkdir(parents=True, exist_ok=True)
         if not self.reports_fidelity:
             self.judge = mock.Mock(**{"fidelities.return_value": {}})
 
-    def menus(self, member: str) -> dict[str, list[Offer]]:
-        return remembered(self.spool / f"{member}.menus", functools.partial(super().menus, member))
+    def tensor_bytes(self, name: str) -> int:
+        return self.job.pool.shapes[name].numel() * self.job.pool.dtype.itemsize
+
+    def allows(self, name: str, offer: Offer) -> bool:
+        """Whether a merge at this budget would have fitted the offer."""
+        most = LARGEST_SHARE * self.job.options.budget * self.tensor_bytes(name)
+        return offer.encoding not in ("int4", "grid") or offer.bytes <= most
+
+    def offers(self, member: str) -> dict[str, list[Offer]]:
+        every = remembered(
+            self.spool / f"{member}.offers", functools.partial(super().offers, member)
+        )
+        return {name: [o for o in own if self.allows(name, o)] for name, own in every.items()}
 
     def fit_router(self) -> FittedRouter:
-        return remembered(self.store / f"{self.key}.router", super().fit_router)
+        return remembered(self.spool / "router", super().fit_router)
 
 
 class Complete(Remembering):
@@ -57,18 +68,16 @@ class Complete(Remembering):
 
 
 class EvenSplit(Remembering):
-    """No planner: every matrix of every expert gets the same bits a weight."""
+    """No planner: every matrix of every expert gets the best offer at the same bits a weight."""
 
-    def menus(self, member: str) -> dict[str, list[Offer]]:
-        pool = self.job.pool
-        share = self.job.options.budget / len(pool.experts)
-        menus = super().menus(member)
-        for name, offers in menus.items():
-            size = pool.shapes[name].numel() * pool.dtype.itemsize
-            if len(pool.shapes[name]) > 1:
-                fitting = [offer for offer in offers if offer.bytes <= share * size]
-                menus[name] = worthwhile([offers[0], fitting[-1]])
-        return menus
+    def offers(self, member: str) -> dict[str, list[Offer]]:
+        share = self.job.options.budget / len(self.job.pool.experts)
+        offers = super().offers(member)
+        for name, own in offers.items():
+            if len(self.job.pool.shapes[name]) > 1:
+                fitting = [o for o in own if o.bytes <= share * self.tensor_bytes(name)]
+                offers[name] = [own[0], replace(min(fitting, key=lambda o: o.error), keep=True)]
+        return offers
 
 
 class NoBoost(Remembering):
@@ -81,12 +90,8 @@ class NoBoost(Remembering):
 class NoGrid(Remembering):
     """Low rank and sparse only."""
 
-    fit = "no-grid"
-
-    def price(self, member: str, name: str, sensitivity: Sensitivity) -> list[Offer]:
-        return [
-            offer for offer in super().price(member, name, sensitivity) if offer.encoding != "grid"
-        ]
+    def allows(self, name: str, offer: Offer) -> bool:
+        return offer.encoding != "grid" and super().allows(name, offer)
 
 
 def merge_variant(variant: type[Remembering], store: Path, **options: Any) -> Report | None:

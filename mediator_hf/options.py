@@ -119,12 +119,12 @@ class MergeOptions(PromptLayout):
     rank: int | None = Field(None, ge=1, description="rank kept of each delta")
     seed: int = Field(0, ge=0, lt=2**32, description="seeds sampling and training")
     device: str = Field("cpu", description="the torch device for the arithmetic, such as cuda")
-    dtype: Dtype | None = Field(None, description="of the saved weights; by default the inputs'")
+    dtype: Dtype | None = Field(None, description="of the saved weights; by default the base's")
     chat_template_from: str | None = Field(
         None, description="the expert (or base) whose chat template is kept"
     )
     allow_distant: bool = Field(False, description="accept experts that lie far from the base")
-    trust_remote_code: bool = Field(False, description="run code found in the input repositories")
+    trust_remote_code: bool = Field(False, description="run a tokenizer's own code")
 
     _recipe_file: str | None = None
 

@@ -189,6 +189,9 @@ def test_rows_longer_than_the_context_are_cut():
         (" so 20-18", "-18", False),
         (" #### -18", "-18", True),
         (" 180", "18", False),
+        (" The answer is 12.", "1/2", False),
+        (" The answer is 1/2.", "1", False),
+        (" The answer is 0.5", "1/2", True),
         (" I do not know", "18", False),
         (" The Beatles.\nThey came from Liverpool.", "beatles", True),
         (" Paris, Texas", "Paris", False),
@@ -311,3 +314,16 @@ def test_a_model_with_missing_tensors_is_refused(tmp_path):
     state = {key: value for key, value in model.state_dict().items() if "up_proj" not in key}
     with pytest.raises(CheckpointError, match="lacks 3 tensors"):
         evaluate(tiny.save(model, tmp_path, state_dict=state), tasks={"math": rows_of("math")})
+
+
+def test_one_row_is_no_evidence_of_a_difference():
+    first, second = (Score(rows={"only": (value, 1.0)}) for value in (1.0, 2.0))
+    assert difference([first], [second]).value == -1
+    assert not difference([first], [second]).excludes_zero
+    assert Score.model_validate_json(first.model_dump_json()) == first
+
+
+def test_a_task_skips_empty_rows_as_a_prompts_file_does():
+    rows = rows_of("math")
+    clean, gappy = (PromptSource(rows=own) for own in (rows, [None, *rows]))
+    assert read_task(gappy, None, 0) == read_task(clean, None, 0)

@@ -24,7 +24,7 @@ def imbalance(logits: Tensor, top_k: int) -> Tensor:
 
 
 def build(job: Job, report: Report) -> None:
-    steps_of(job)
+    steps_of(job)  # asks for prompts before the experts are loaded
     top_k = job.options.top_k
 
     def branches(mlp: str, name: str) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from mediator_hf.merging.recipe import RoutedRecipe
 from mediator_hf.merging.routing import FittedRouter
 from mediator_hf.merging.routing_mlp import fit_mlp_router
 from mediator_hf.runtime.delta import Delta
-from mediator_hf.runtime.delta_factors import Factors
+from mediator_hf.runtime.delta_factors import Factors, factor_dtype
 from mediator_hf.runtime.delta_whole import Whole
 
 
@@ -43,7 +43,7 @@ class LowRank(RoutedRecipe):
 
     def split(self, name: str) -> tuple[Tensor, dict[str, Delta]]:
         job, dtype = self.job, self.job.pool.dtype
-        centre = self.centre(name).to(dtype)
+        centre, narrow = self.centre(name).to(dtype), factor_dtype(dtype)
         deltas: dict[str, Delta] = {}
         for member, checkpoint in job.members.items():
             own = job.read(checkpoint, name)
@@ -56,7 +56,7 @@ class LowRank(RoutedRecipe):
                 left, right = truncated_svd(
                     matrix, job.options.rank or self.rank(min(matrix.shape))
                 )
-                deltas[member] = Factors.of(centre.shape, left.to(dtype), right.to(dtype))
+                deltas[member] = Factors.of(centre.shape, left.to(narrow), right.to(narrow))
         return centre, deltas
 
     def fit_router(self) -> FittedRouter:

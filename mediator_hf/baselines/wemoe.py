@@ -19,7 +19,7 @@ SCALE = 0.3
 
 
 def build(job: Job, report: Report) -> None:
-    steps_of(job)
+    steps_of(job)  # asks for prompts before the experts are loaded
     scale = job.options.scale or SCALE
 
     def ensembled(mlp: str, name: str) -> dict[str, Tensor]:

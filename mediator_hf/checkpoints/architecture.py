@@ -12,11 +12,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 
-def skeleton(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """The stock causal LM in fp32, with meta parameters, its ties and real buffers."""
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
+            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
         )
     # Inside the context, assigning a parameter copies it, which undoes the ties.
     model.tie_weights()

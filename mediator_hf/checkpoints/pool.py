@@ -34,7 +34,6 @@ class Pool:
     base: Checkpoint
     experts: dict[str, Checkpoint]
     notes: list[str]
-    trust_remote_code: bool = False
 
     @property
     def model_bytes(self) -> int:
@@ -82,7 +81,6 @@ def open_pool(survey: Survey, *, allow_distant: bool = False) -> Pool:
         base=base,
         experts=experts,
         notes=notes,
-        trust_remote_code=survey.trust_remote_code,
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from ..runtime.errors import CheckpointError
+from ..runtime.errors import CheckpointError, MediatorError
 
 
 class Problems:
@@ -32,7 +32,7 @@ class Problems:
 
 
 @contextmanager
-def reading(what: str) -> Iterator[None]:
+def reading(what: str, kind: type[MediatorError] = CheckpointError) -> Iterator[None]:
     """Blame `what` for any failure: parsers raise all kinds of exception on a damaged file."""
     try:
         yield
@@ -40,7 +40,7 @@ def reading(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise CheckpointError(f"cannot read {what}: {cause}") from error
+        raise kind(f"cannot read {what}: {cause}") from error
 
 
 def some(names: Iterable[str], limit: int = 4) -> str:

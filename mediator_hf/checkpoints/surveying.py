@@ -30,7 +30,6 @@ class Survey:
     download_bytes: int
     adapters: set[str]
     notes: list[str]
-    trust_remote_code: bool
     dtype: torch.dtype | None
     template_owner: str
     members: dict[str, Member] = field(repr=False)  # the base first
@@ -90,7 +89,6 @@ def survey(
         download_bytes=sum(downloads.values()),
         adapters=set(inputs.adapters),
         notes=[*notes, *template_notes, *inputs.notes],
-        trust_remote_code=trust_remote_code,
         dtype=chosen_dtype,
         template_owner=template_owner,
         members={name: members[name] for name in (BASE, *experts)},

@@ -3,10 +3,11 @@
 import re
 import string
 from decimal import Decimal
+from fractions import Fraction
 
 from .tasks import Item
 
-NUMBER = r"(?<![\w.])-?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
+NUMBER = r"(?<![\w.])-?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/[1-9]\d*)?"
 MARKER = r"(?i)####|answer is:?|\\boxed\{"
 
 
@@ -21,8 +22,10 @@ def end_of_answer(item: Item, text: str) -> int | None:
     return found.start() if found else None
 
 
-def _number(text: str) -> Decimal:
-    return Decimal(text.replace(",", "").replace("$", ""))
+def _number(text: str) -> Fraction:
+    above, _, below = text.replace(",", "").replace("$", "").partition("/")
+    # Through Decimal, since int() refuses the thousands of digits that a model may write.
+    return Fraction(Decimal(above)) / Fraction(Decimal(below or 1))
 
 
 def _words(text: str) -> list[str]:

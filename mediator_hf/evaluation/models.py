@@ -60,7 +60,7 @@ class Subject:
 
 def member_subject(pool: Pool, checkpoint: Checkpoint, settings: Settings) -> Subject:
     """One of a pool's models, in the pool's vocabulary."""
-    model = skeleton(pool.config, pool.trust_remote_code)
+    model = skeleton(pool.config)
     dtype = getattr(torch, settings.dtype)
     parameters = dict(model.named_parameters())
     tensors = {

@@ -88,7 +88,10 @@ def _resampled_mean(scores: Sequence[Score]) -> NDArray[np.float64]:
     return np.mean(ratios, 0)
 
 
-def _percentiles(values: NDArray[np.float64]) -> Interval:
+def _percentiles(values: NDArray[np.float64], scores: Sequence[Score]) -> Interval:
+    if any(len(score.rows) < 2 for score in scores):
+        # One row says nothing of how rows vary.
+        return Interval(value=values[0], low=-math.inf, high=math.inf)
     low, high = np.quantile(values[1:], [0.025, 0.975])
     return Interval(value=values[0], low=low, high=high)
 
@@ -96,7 +99,7 @@ def _percentiles(values: NDArray[np.float64]) -> Interval:
 def mean(scores: Sequence[Score]) -> Interval:
     """The mean over tasks, each resampled by its own rows."""
     if not all(score.is_share for score in scores):
-        return _percentiles(_resampled_mean(scores))
+        return _percentiles(_resampled_mean(scores), scores)
     # The count of rows whose plain share would vary as much as this mean does.
     count = len(scores) ** 2 / sum(1 / len(score.rows) for score in scores)
     return wilson(fmean(score.value for score in scores) / 100 * count, count)
@@ -108,4 +111,4 @@ def difference(first: Sequence[Score], second: Sequence[Score]) -> Interval:
         raise DataError("a paired difference needs both models scored on the same rows")
     if all(score.is_share for score in first):
         return paired_shares(first, second)
-    return _percentiles(_resampled_mean(first) - _resampled_mean(second))
+    return _percentiles(_resampled_mean(first) - _resampled_mean(second), first)

@@ -8,7 +8,8 @@ from typing import Any
 
 from mediator_hf.prompts import Example, PromptSource
 from mediator_hf.prompts.example import to_example
-from mediator_hf.prompts.rows import as_columns, placed_rows
+from mediator_hf.prompts.loading import laid_out
+from mediator_hf.prompts.rows import placed_rows
 from mediator_hf.runtime.errors import DataError
 
 
@@ -85,9 +86,11 @@ def _items(source: PromptSource) -> Iterator[Item]:
     listed = ((f"item {number}", row) for number, row in enumerate(source.rows or [], 1))
     rows = placed_rows(source.source, source.split or "test") if source.source else listed
     for place, row in rows:
-        columns = as_columns(place, row)
+        if row is None:
+            continue
+        columns, layout = laid_out(place, row, source)
         try:
-            item = _item(columns, source)
+            item = _item(columns, layout)
         except DataError as error:
             raise DataError(f"{place}: {error}") from error
         if item is not None:

@@ -52,6 +52,8 @@ class Workbench:
         chosen = load_options(**options)
         key = digest(
             chosen.model_dump(exclude={"base", "experts", "prompts"}),
+            # twin blends every expert unless it is given a top_k, even the default one.
+            chosen.recipe == "twin" and "top_k" in chosen.model_fields_set,
             [*chosen.experts, *map(fingerprint, [self.base, *chosen.experts.values()])],
             {name: list(map(astuple, own)) for name, own in load_prompts(chosen).items()},
         )

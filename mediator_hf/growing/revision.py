@@ -12,8 +12,7 @@ from torch import Tensor
 
 from mediator_hf.checkpoints.tensor_files import TensorFiles
 from mediator_hf.merging.draft import save_config_and_code
-from mediator_hf.merging.pipeline import RECIPE_FILE
-from mediator_hf.merging.report import REPORT_FILE, Report
+from mediator_hf.merging.report import RECIPE_FILE, REPORT_FILE, Report
 from mediator_hf.merging.shards import finish_shards, shard_limit, weight_bytes, write_shards
 from mediator_hf.options import BASE_NAME
 from mediator_hf.publishing.card import write_card

@@ -17,8 +17,7 @@ from mediator_hf.checkpoints.lexicon import load_tokenizer
 from mediator_hf.checkpoints.problems import reading
 from mediator_hf.checkpoints.tensor_files import TensorFiles
 from mediator_hf.checkpoints.weights import FullWeights
-from mediator_hf.merging.pipeline import RECIPE_FILE
-from mediator_hf.merging.report import REPORT_FILE, Report
+from mediator_hf.merging.report import RECIPE_FILE, REPORT_FILE, Report
 from mediator_hf.options import BASE_NAME
 from mediator_hf.publishing.opening import Merged
 from mediator_hf.runtime.configuration_mediator import MediatorConfig
@@ -57,9 +56,9 @@ class Stored:
             with reading(hub_id):
                 snapshot_download(hub_id, revision=merged.source.revision, allow_patterns=wanted)
         saved_report = merged.json(REPORT_FILE)
-        with reading(REPORT_FILE):
+        with reading(REPORT_FILE, RepositoryError):
             self.report = Report.model_validate(saved_report)
-        with reading(RECIPE_FILE):
+        with reading(RECIPE_FILE, RepositoryError):
             self.recipe: dict[str, Any] = yaml.safe_load((self.folder / RECIPE_FILE).read_bytes())
             self.recipe["experts"] = dict(self.recipe["experts"])
         self.generation = merged.json("generation_config.json")
@@ -122,7 +121,7 @@ class Stored:
         expert, index = self.config.expert_names.index(member), self.config.tensor_names.index(name)
         if (spec := self.config.deltas[expert][index]) is None:
             return None
-        with reading(f"the delta of {member} for {name}"):
+        with reading(f"the delta of {member} for {name}", RepositoryError):
             files = _Under(self.tensors, f"experts.{expert}.{index}.")
             fields = {key: files.read(key) for key in files.headers}
             if not fields:
@@ -132,7 +131,7 @@ class Stored:
     def router(self) -> Router | None:
         if (settings := self.config.router) is None:
             return None
-        with reading("the router"):
+        with reading("the router", RepositoryError):
             router = Router.kinds[settings["kind"]](settings, self.config.hidden_size)
             files = _Under(self.tensors, ROUTER)
             router.load_state_dict({key: files.read(key) for key in files.headers})

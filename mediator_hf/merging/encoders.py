@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mediator_hf.checkpoints import Checkpoint
 from mediator_hf.runtime.delta import Delta
-from mediator_hf.runtime.delta_factors import Factors
+from mediator_hf.runtime.delta_factors import Factors, factor_dtype
 from mediator_hf.runtime.delta_grid import Grid
 from mediator_hf.runtime.delta_int4 import Int4Factors
 from mediator_hf.runtime.delta_sparse import Sparse
@@ -91,7 +91,7 @@ class Encoder:
             error = float(sensitivity.whiten(as_matrix(delta)).square().sum())
             return [Offer(0, sensitivity.length(error)), whole]
         if self.factors:
-            size = stored_bytes(Factors, shape, len(self.factors[1]), self._factor_dtype)
+            size = stored_bytes(Factors, shape, len(self.factors[1]), factor_dtype(self.dtype))
             whole = Offer(size, 0.0, Factors.encoding, keep=True) if size < whole.bytes else whole
         scales = {"rows": sensitivity.rows.scales, "columns": sensitivity.columns.scales}
         sparse = list(self._sparse_shares(delta, **scales))
@@ -109,11 +109,6 @@ class Encoder:
             fitted |= grid.state_dict(prefix=f"{grid.size}.")
         save_file(scales | fitted, self.spool)
         return [*(offer for offer in offers if offer.bytes < whole.bytes), whole]
-
-    @property
-    def _factor_dtype(self) -> torch.dtype:
-        # Small factors underflow in float16.
-        return torch.bfloat16 if self.dtype == torch.float16 else self.dtype
 
     def _sparse_shares(
         self, delta: Tensor, rows: Tensor, columns: Tensor
@@ -153,7 +148,9 @@ class Encoder:
         if offer.encoding == Whole.encoding:
             return Whole.of(self.checkpoint.read(self.name).to(self.dtype))
         if offer.encoding == Factors.encoding and self.factors:
-            return Factors.of(shape, *(factor.to(self._factor_dtype) for factor in self.factors))
+            return Factors.of(
+                shape, *(factor.to(factor_dtype(self.dtype)) for factor in self.factors)
+            )
         stored = load_file(self.spool)
         if offer.encoding == Sparse.encoding:
             delta = self.difference()

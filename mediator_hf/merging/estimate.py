@@ -11,6 +11,7 @@ from mediator_hf.runtime.errors import DataError, OptionError
 
 from .fidelity import HELD_OUT_SHARE
 from .recipe_auto import delta_allowance
+from .recipe_paper import DENSITY
 from .routing_gaussian import router_bytes
 from .shards import shard_limit
 from .support import check_supported
@@ -93,7 +94,7 @@ def _extra_size(options: MergeOptions, surveyed: Survey) -> float:
         layers = surveyed.config.get_text_config().num_hidden_layers
         # By the published rule a half of the layers at most, and usually under a third.
         share = 1 / 3 if options.routed_layers is None else len(options.routed_layers) / layers
-        return (count + 1) * share * (options.density or 0.14) * 1.5
+        return (count + 1) * share * (options.density or DENSITY) * 1.5
     if options.recipe in STATIC_RECIPES:
         return 0
     return count - 0.9 * len(surveyed.adapters) * (options.recipe == "lossless")

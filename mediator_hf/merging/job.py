@@ -33,7 +33,7 @@ class Job:
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        return Anatomy.of(skeleton(self.pool.config, self.pool.trust_remote_code))
+        return Anatomy.of(skeleton(self.pool.config))
 
     @cached_property
     def members(self) -> dict[str, Checkpoint]:

@@ -23,11 +23,10 @@ from .job import Job
 from .recipe_auto import Auto
 from .recipe_lossless import Lossless
 from .recipe_paper import Paper
-from .report import REPORT_FILE, ExpertReport, Report
+from .report import RECIPE_FILE, REPORT_FILE, ExpertReport, Report
 from .shards import weight_bytes
 from .team import Team, joined_team
 
-RECIPE_FILE = "recipe.yaml"
 ROUTED_RECIPES = {"auto": Auto, "paper": Paper, "lossless": Lossless}
 
 
@@ -49,8 +48,7 @@ def merge(
     out = user_path(out)
     with joined_team() as team, ExitStack() as stack:
         device = team.device(chosen.device)
-        inputs = [*chosen.inputs(), *([recipe_file] if recipe_file else [])]
-        team.once(lambda: check_destination(out, inputs, overwrite))
+        team.once(lambda: check_destination(out, chosen.inputs(), overwrite))
         if push_to_hub:
             team.once(lambda: check_can_push(push_to_hub, private))
         surveyed = checked_survey(chosen)

@@ -5,6 +5,7 @@ They add up as lengths, not as squares: an expert loses (sum of errors / sum if 
 The embeddings are the exception. They are large, and what they lose is a share of its own.
 """
 
+import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -90,8 +91,10 @@ def plan(
     chosen = {
         expert: {name: offers[0] for name, offers in own.items()} for expert, own in menus.items()
     }
-    while waiting := [shopper for shopper in shoppers if shopper.steps]:
-        shopper = max(waiting, key=worth)
+    waiting = sorted((-worth(own), index) for index, own in enumerate(shoppers) if own.steps)
+    while waiting:
+        _, index = heapq.heappop(waiting)
+        shopper = shoppers[index]
         worth_it = worth(shopper) >= least_gain
         _, name, offer = shopper.steps.pop()
         held = chosen[shopper.expert][name]
@@ -99,4 +102,6 @@ def plan(
             budget -= offer.bytes - held.bytes
             shopper.error -= held.error - offer.error
             chosen[shopper.expert][name] = offer
+        if shopper.steps:
+            heapq.heappush(waiting, (-worth(shopper), index))
     return chosen

@@ -111,6 +111,9 @@ class Auto(RoutedRecipe):
         return differing, float((squares[0] / squares[1]).sqrt())
 
     def menus(self, member: str) -> dict[str, list[Offer]]:
+        return {name: worthwhile(own) for name, own in self.offers(member).items()}
+
+    def offers(self, member: str) -> dict[str, list[Offer]]:
         """The offers for each tensor in which a member differs from the centre."""
         job, checkpoint = self.job, self.job.members[member]
         differing, distance = self.distances(member)
@@ -133,7 +136,7 @@ class Auto(RoutedRecipe):
             for name in differing:
                 if name not in offers:
                     listen(name, Sensitivity.even(as_matrix(job.read(checkpoint, name))))
-        return {name: worthwhile(offers[name]) for name in differing}
+        return {name: offers[name] for name in differing}
 
     def tokens(self, member: str, share: float = 1.0) -> int:
         """The base matters less, and is calibrated on less."""

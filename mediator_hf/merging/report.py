@@ -3,6 +3,7 @@
 from pydantic import BaseModel, Field
 from tabulate import tabulate
 
+RECIPE_FILE = "recipe.yaml"
 REPORT_FILE = "report.json"
 
 

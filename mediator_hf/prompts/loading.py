@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mediator_hf.prompts.example import Example, to_example
@@ -28,8 +28,7 @@ def _examples(source: PromptSource) -> Iterator[Example]:
         if isinstance(row, Example):
             yield row
         elif row is not None:
-            columns = as_columns(place, row)
-            layout = source if columns is row else _without_columns(source)
+            columns, layout = laid_out(place, row, source)
             try:
                 example = to_example(columns, layout)
             except DataError as error:
@@ -38,11 +37,12 @@ def _examples(source: PromptSource) -> Iterator[Example]:
                 yield example
 
 
-def _without_columns(source: PromptSource) -> PromptSource:
+def laid_out(place: str, row: Any, source: PromptSource) -> tuple[Mapping[str, Any], PromptSource]:
     """Bare text has no columns to choose from, whatever was chosen for the other sources."""
-    if source.column is None and source.response_column is None:
-        return source
-    return source.model_copy(update={"column": None, "response_column": None})
+    columns = as_columns(place, row)
+    if columns is row or (source.column is None and source.response_column is None):
+        return columns, source
+    return columns, source.model_copy(update={"column": None, "response_column": None})
 
 
 def sample(examples: Iterable[Example], limit: int | None, seed: int) -> list[Example]:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mediator_hf.merging.report import Report
+from mediator_hf.merging.report import RECIPE_FILE, Report
 from mediator_hf.runtime.configuration_mediator import MediatorConfig
 from mediator_hf.runtime.repository import CARD
 
@@ -62,7 +62,7 @@ def write_card(folder: Path, report: Report) -> None:
         routed=config["model_type"] == MediatorConfig.model_type,
         remote_code="auto_map" in config,
         chat=(folder / "chat_template.jinja").exists(),
-        recipe=(folder / "recipe.yaml").read_text(encoding="utf-8").strip(),
+        recipe=(folder / RECIPE_FILE).read_text(encoding="utf-8").strip(),
         pictures=draw_plots(folder, report),
     )
     (folder / CARD).write_text(card, encoding="utf-8")

@@ -72,4 +72,7 @@ def adopt_conventions(
             template = f"{{% set eos_token = {tokenizer.eos_token or ''!r} %}}\n{template}"
         tokenizer.eos_token = end
     if template != default_template(tokenizer):
-        tokenizer.chat_template = template
+        named = tokenizer.chat_template
+        tokenizer.chat_template = (
+            named | {"default": template} if isinstance(named, dict) else template
+        )

@@ -8,6 +8,11 @@ from torch import Tensor
 from .delta import Delta, Product
 
 
+def factor_dtype(weights: torch.dtype) -> torch.dtype:
+    """Small factors underflow in float16."""
+    return torch.bfloat16 if weights == torch.float16 else weights
+
+
 class SidePath:
     """Applies up @ down as a linear layer's weight, without building it."""
 

@@ -16,6 +16,8 @@ from transformers.pytorch_utils import Conv1D
 from .configuration_mediator import MediatorConfig
 from .steering import ACTIVE, Steering
 
+LINEAR_FORWARDS = (nn.Linear.forward, Conv1D.forward)
+
 
 class Absent:
     """Hides an inherited class attribute from hasattr."""
@@ -25,7 +27,7 @@ class Absent:
 
 
 def is_linear(module: nn.Module) -> bool:
-    return type(module).forward in (nn.Linear.forward, Conv1D.forward)
+    return type(module).forward in LINEAR_FORWARDS
 
 
 def linear_forward(self: Any, x: Tensor) -> Tensor:
@@ -135,8 +137,7 @@ def steered_class(stock: Any) -> type:
     if issubclass(stock, nn.Embedding):
         bases = (SteeredEmbedding,) if stock is nn.Embedding else (stock, SteeredEmbedding)
         return type(stock.__name__, bases, members)
-    plain = stock.forward in (nn.Linear.forward, Conv1D.forward)
-    members["forward"] = linear_forward if plain else general_forward
+    members["forward"] = linear_forward if stock.forward in LINEAR_FORWARDS else general_forward
     members |= {"stock_forward": stock.forward, "transposed": issubclass(stock, Conv1D)}
     return type(stock.__name__, (stock,), members)
 
