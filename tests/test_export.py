@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mediator_hf
 from mediator_hf.cli import main
-from mediator_hf.publishing import lone_router
+from mediator_hf.publishing import adapter_loss, lone_router
 
 load = AutoModelForCausalLM.from_pretrained
 IDS = torch.randint(4, tiny.VOCABULARY_SIZE, (4, 48), generator=torch.Generator().manual_seed(0))
@@ -115,6 +115,16 @@ def test_adapters_of_an_auto_merge_match_the_routed_model(family, tmp_path):
     for name in ("math", "code"):
         teacher = routed(IDS, route=name)
         assert kl(teacher, adapted(tmp_path, name)(IDS)) < min(0.01, kl(teacher, centre(IDS)) / 10)
+
+
+def test_the_rank_rises_until_the_adapter_matches(tmp_path, monkeypatch):
+    monkeypatch.setattr(adapter_loss, "FIRST_RANK", 1)
+    merged = published.merged("lossless")
+    mediator_hf.export(merged, format="peft", out=tmp_path / "fixed", rank=1)
+    mediator_hf.export(merged, format="peft", out=tmp_path / "found")
+    teacher = load(merged)(IDS, route="math")
+    fixed, found = (kl(teacher, adapted(tmp_path / n, "math")(IDS)) for n in ("fixed", "found"))
+    assert found < 0.01 < fixed
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="peft writes base/, adapters/NAME/ and router/",
     )
     peft = parser.add_argument_group("with --format peft")
-    peft.add_argument("--rank", type=int, help="for deltas that are not low rank (default 64)")
+    peft.add_argument(
+        "--rank", type=int, help="for deltas that are not low rank (default: as much as they need)"
+    )
     peft.add_argument(
         "--lora-only", action="store_true", help="omit the deltas that need modules_to_save"
     )

@@ -1,4 +1,6 @@
-"""Measures what an adapter loses against the routed model."""
+"""Measures what an adapter loses against the routed model, and finds a rank that loses little."""
+
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -6,45 +8,67 @@ from torch import Tensor
 from mediator_hf.merging.fidelity import divergence
 from mediator_hf.merging.streaming import Reader, streamed_model
 from mediator_hf.runtime.experts import blended
+from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 
 from .adapters import Adapter
 
 ROWS, TOKENS = 4, 64
+FIRST_RANK = 64
+# KL a token. The aim is 0.01, and a user's text may lose more than the expert's own.
+TOLERATED = 0.004
 
 
-def _own_text(adapter: Adapter, expert: int, start: list[int]) -> Tensor:
-    """A repository holds no prompts, so the expert writes the text that it is measured on."""
-    model = adapter.model
-    room = getattr(model.config, "max_position_embeddings", None) or TOKENS + len(start)
-    prompts = torch.tensor([start] * ROWS)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return model.generate(
-            prompts,
-            attention_mask=torch.ones_like(prompts),
-            route=model.config.expert_names[expert],
-            max_new_tokens=min(TOKENS, room - len(start)),
-            do_sample=True,
-            eos_token_id=None,
-        )
+class RoutedExpert:
+    """What an adapter should reproduce. `start` is the prompt of the text that it is tried on."""
 
+    def __init__(self, model: MediatorForCausalLM, expert: int, start: list[int]) -> None:
+        self.model, self.expert, self.start = model, expert, start
+        self.indices = {name: str(index) for index, name in enumerate(model.config.tensor_names)}
 
-def measure_loss(adapter: Adapter, expert: int, start: list[int]) -> tuple[float, float]:
-    """KL a token from the routed expert to the adapter, and to the centre without it, in fp32."""
-    model, text = adapter.model, _own_text(adapter, expert, start)
-    config, centre = model.config, Adapter(model)
-    indices = {name: str(index) for index, name in enumerate(config.tensor_names)}
+    @cached_property
+    def text(self) -> Tensor:
+        """A repository holds no prompts, so the expert writes the text that it is measured on."""
+        config, prompts = self.model.config, torch.tensor([self.start] * ROWS)
+        room = getattr(config, "max_position_embeddings", None) or TOKENS + len(self.start)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return self.model.generate(
+                prompts,
+                attention_mask=torch.ones_like(prompts),
+                route=config.expert_names[self.expert],
+                max_new_tokens=min(TOKENS, room - len(self.start)),
+                do_sample=True,
+                eos_token_id=None,
+            )
 
-    def routed(name: str) -> Tensor:
-        parts = model.experts.parts(((expert, 1.0),), indices.get(name, ""))
-        return blended(centre.weight(name).float(), parts)
+    def weight(self, name: str) -> Tensor:
+        parts = self.model.experts.parts(((self.expert, 1.0),), self.indices.get(name, ""))
+        return blended(Adapter(self.model).weight(name).float(), parts)
 
-    def logits(read: Reader) -> Tensor:
-        found = streamed_model(config.text_config, read, text.device)(text).logits.flatten(0, 1)
-        for first, stop in config.unknown_tokens[expert]:
-            found[:, first:stop] = -torch.inf
-        return found
+    def logits(self, read: Reader) -> Tensor:
+        config = self.model.config
+        found = streamed_model(config.text_config, read, self.text.device)(self.text).logits
+        for first, stop in config.unknown_tokens[self.expert]:
+            found[..., first:stop] = -torch.inf
+        return found.flatten(0, 1)
 
-    teacher = logits(routed)
-    adapted, bare = (divergence(teacher, logits(own.weight)) for own in (adapter, centre))
-    return adapted / len(teacher), bare / len(teacher)
+    @cached_property
+    def teacher(self) -> Tensor:
+        return self.logits(self.weight)
+
+    def loss(self, read: Reader) -> float:
+        """KL a token from the routed expert to other weights, in fp32."""
+        return divergence(self.teacher, self.logits(read)) / len(self.teacher)
+
+    def close_adapter(self, lora_only: bool) -> Adapter:
+        """Doubles the rank until truncating costs little. No rank makes up for what is omitted."""
+        rank, tolerated = FIRST_RANK, TOLERATED
+        adapter = Adapter.of(self.model, self.expert, rank, lora_only)
+        if adapter.truncated and adapter.omitted:
+            tolerated += self.loss(
+                lambda name: (adapter if name in adapter.omitted else self).weight(name)
+            )
+        while adapter.truncated and self.loss(adapter.weight) > tolerated:
+            rank *= 2
+            adapter = Adapter.of(self.model, self.expert, rank, lora_only)
+        return adapter

@@ -17,7 +17,7 @@ from mediator_hf.runtime.repository import CARD
 from mediator_hf.runtime.routes import row_weights
 from mediator_hf.staging import check_destination, check_free_disk, staged
 
-from .adapter_loss import measure_loss
+from .adapter_loss import RoutedExpert
 from .adapters import Adapter
 from .card import render
 from .lone_router import write_lone_router
@@ -25,7 +25,6 @@ from .opening import Merged
 from .stock import adopt_conventions, leader, write_stock
 
 FORMATS = ("transformers", "peft")
-RANK = 64
 
 
 @dataclass
@@ -74,7 +73,8 @@ def export(
     """Write one `expert`, a blend of them by weight, or the `centre` as a stock checkpoint.
 
     With format="peft", write base/, adapters/NAME/ and router/ instead. A delta that is not low
-    rank is then cut to `rank`, and `lora_only` omits those that would need `modules_to_save`.
+    rank is then cut to `rank`, by default one that is measured to lose little. `lora_only` omits
+    the deltas that would need `modules_to_save`.
     """
     _check_choices(expert, centre, format, rank, lora_only)
     merged = Merged(model)
@@ -87,7 +87,7 @@ def export(
     check_free_disk(out, sum(parameter.nbytes for parameter in loaded.backbone.parameters()))
     with staged(out, overwrite) as folder, torch.no_grad():
         if format == "peft":
-            report = _write_peft(loaded, tokenizer, folder, rank or RANK, lora_only)
+            report = _write_peft(loaded, tokenizer, folder, rank, lora_only)
         else:
             write_stock(loaded, mix, folder)
             if mix:
@@ -132,17 +132,22 @@ def _write_peft(
     model: MediatorForCausalLM,
     tokenizer: PreTrainedTokenizerBase,
     folder: Path,
-    rank: int,
+    rank: int | None,
     lora_only: bool,
 ) -> ExportReport:
     tied = {name.removesuffix(".weight") for name in model.backbone.all_tied_weights_keys}
     reports, untie = {}, False
     for expert, name in enumerate(model.config.expert_names):
-        adapter, place = Adapter.of(model, expert, rank, lora_only), folder / "adapters" / name
+        routed = RoutedExpert(model, expert, tokenizer.encode("\n"))
+        place = folder / "adapters" / name
+        adapter = (
+            Adapter.of(model, expert, rank, lora_only) if rank else routed.close_adapter(lora_only)
+        )
         adapter.save(place)
         report = AdapterReport(weight_bytes(place), adapter.truncated, adapter.omitted)
         if adapter.truncated or adapter.omitted:
-            report.kl, report.centre_kl = measure_loss(adapter, expert, tokenizer.encode("\n"))
+            report.kl = routed.loss(adapter.weight)
+            report.centre_kl = routed.loss(Adapter(model).weight)
         reports[name] = report
         # Merging such an adapter into a tied base would add its delta twice.
         untie |= bool(tied & adapter.factors.keys())
