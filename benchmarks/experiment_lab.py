@@ -55,16 +55,16 @@ SIZES = {
         blends=((1, 1), (3, 4)),
     ),
     "small": Size(
-        rows={"math": 10, "code": 10, "qa": 20, "chat": 8}
-        | {"winogrande": 24, "mmlu": 12, "humaneval": 4, "gsmplus": 4},
+        rows={"math": 24, "code": 24, "qa": 64, "chat": 20}
+        | {"winogrande": 64, "mmlu": 40, "humaneval": 10, "gsmplus": 10},
         response_tokens=64,
-        written_rows=16,
+        written_rows=48,
         max_new_tokens=200,
         max_prompts=48,
         calibration_tokens=1024,
         steps=50,
         gate_prompts=48,
-        random_plans=2,
+        random_plans=4,
         blends=((1, 1), (2, 1), (2, 4), (3, 4)),
     ),
     "large": Size(
