@@ -128,6 +128,8 @@ PARTS = {
         ("code", "humaneval"),
         ("pass@1",),
     ),
+    # Apart, so that only this part needs an idle machine.
+    "speed": Part("Speed", partial(named, names=MAIN_ROWS), ("qa",), ("loss",)),
 }
 
 
@@ -140,7 +142,7 @@ def run_part(lab: Lab, name: str, path: Path) -> list[str]:
             continue
         start = time.perf_counter()
         try:
-            entry = lab.bench.measure(evaluator, row.model(), name == "main", **row.config)
+            entry = lab.bench.measure(evaluator, row.model(), name == "speed", **row.config)
         except Exception:
             traceback.print_exc()
             failed.append(f"{name}: {row.name}")
