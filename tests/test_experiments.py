@@ -41,7 +41,8 @@ def test_every_experiment_runs_and_resumes(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("mediator_hf.merging.routing_mlp.MOST_ROUNDS", 1)
     monkeypatch.setattr("mediator_hf.evaluation.generation.TIMED_TOKENS", 2)
     # The main table has every model, so fewer will do in these.
-    for part, pool in (("unseen", experiments.LIGHT), ("mixed", experiments.MIXED)):
+    for part in ("unseen", "mixed", "speed"):
+        pool = experiments.MIXED if part == "mixed" else experiments.LIGHT
         rows = partial(experiments.named, names=("base", "auto"), pool=pool)
         monkeypatch.setattr(experiments.PARTS[part], "rows", rows)
     names = ("math", "code", "qa", "chat", "all", "math-bare")
