@@ -96,6 +96,14 @@ def _clear_leftovers(out: Path) -> None:
             _discard(started.parent, out)
 
 
+def _share_weights(folder: Path) -> None:
+    """safetensors writes for the owner alone, and a server often runs as another user."""
+    for path in folder.rglob("*.safetensors"):
+        # Some file systems have no modes.
+        with contextlib.suppress(OSError):
+            path.chmod(folder.stat().st_mode & 0o666)
+
+
 def _flush(folder: Path) -> None:
     """Some file systems report a full disk only now, and a power cut must not empty the files."""
     for path in folder.rglob("*"):
@@ -142,6 +150,7 @@ def staged(out: str | Path, overwrite: bool = False) -> Iterator[Path]:
                 raise OutputError(f"ran out of disk space while writing {out}") from error
             raise
         with _as_output_error(out):
+            _share_weights(work / "new")
             _flush(work / "new")
             _check_replaceable(out, overwrite)
             if out.exists():

@@ -161,3 +161,10 @@ def test_a_killed_merge_leaves_the_old_output_and_the_next_one_tidies_up(out, tm
     assert names(out.parent) == [out.name]
     assert "config.json" in names(out)
     assert "old" not in names(out)
+
+
+def test_weights_are_as_readable_as_any_other_file(tmp_path):
+    with staged(tmp_path / "out") as folder:
+        (folder / "config.json").write_text("{}")
+        save_file({"a": numpy.zeros(1)}, folder / "model.safetensors")
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
