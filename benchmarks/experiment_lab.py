@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import yaml
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.evaluation.evaluator import Evaluator
 from mediator_hf.evaluation.models import fingerprint
+from mediator_hf.evaluation.scores import mean
 from mediator_hf.evaluation.settings import load_settings
 from mediator_hf.evaluation.tasks import digest
 from mediator_hf.evaluation.workbench import Workbench
@@ -36,6 +38,8 @@ class Size:
     steps: int
     gate_prompts: int
     random_plans: int
+    # Density and scale.
+    ties_grid: tuple[tuple[float, float], ...]
     # Top-K, and the temperature as a multiple of the model's own.
     blends: tuple[tuple[int, float], ...]
 
@@ -52,6 +56,7 @@ SIZES = {
         steps=1,
         gate_prompts=2,
         random_plans=1,
+        ties_grid=((0.2, 0.5),),
         blends=((1, 1), (3, 4)),
     ),
     "small": Size(
@@ -65,6 +70,7 @@ SIZES = {
         steps=50,
         gate_prompts=48,
         random_plans=4,
+        ties_grid=tuple(product((0.2, 0.7), (0.4, 0.7, 1.0))),
         blends=((1, 1), (2, 1), (2, 4), (3, 4)),
     ),
     "large": Size(
@@ -78,6 +84,7 @@ SIZES = {
         steps=200,
         gate_prompts=200,
         random_plans=5,
+        ties_grid=tuple(product((0.1, 0.2, 0.5, 1.0), (0.3, 0.5, 0.7, 1.0))),
         blends=((1, 1), (2, 0.5), (2, 1), (2, 2), (2, 4), (3, 1), (3, 2), (3, 4)),
     ),
 }
@@ -120,6 +127,8 @@ class Lab:
             return ready
         if name in RECIPES:
             return str(self.merged(name, pool))
+        if name == "ties-tuned":
+            return str(self.tuned_ties(pool))
         if name.startswith("mergekit"):
             return str(self.by_mergekit(name))
         return self.arguments.base if name == "base" else self.expert(name)
@@ -141,6 +150,23 @@ class Lab:
             **{key: value for key, value in special.items() if recipe in READ_BY[key]},
             **options,
         )
+
+    def tuned_ties(self, pool: tuple[str, ...]) -> Path:
+        """The point of the grid with the lowest response loss on rows of the train files."""
+        settings = load_settings(
+            tasks={task: str(self.rows(task, "train")) for task in pool},
+            metrics=["loss"],
+            limit={task: self.size.rows[task] // 2 for task in pool},
+            response_tokens=self.size.response_tokens,
+        )
+        evaluator = Evaluator(settings, self.arguments.work / "references")
+
+        def train_loss(folder: Path) -> float:
+            evaluation = self.bench.measure(evaluator, folder, timed=False).evaluation
+            return mean(list(evaluation.scores("loss").values())).value
+
+        grid = [self.merged("ties", pool, density=d, scale=s) for d, s in self.size.ties_grid]
+        return min(grid, key=train_loss)
 
     def by_mergekit(self, name: str) -> Path:
         base = locate(self.arguments.base)

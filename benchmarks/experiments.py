@@ -26,9 +26,9 @@ from mediator_hf.evaluation.workbench import write_json
 # The cheapest and most telling first, so that a run that is cut short still says something.
 MAIN_ROWS = (
     "base", "auto", "average", *LIGHT, "ties", "paper", "lora", "lossless", "all", "twin",
-    "mergekit-ties", "pcb", "adamerging", "btx", "mergekit-moe", "wemoe",
+    "mergekit-ties", "ties-tuned", "pcb", "adamerging", "btx", "mergekit-moe", "wemoe",
 )  # fmt: skip
-MIXED_ROWS = ("base", "auto", "average", "ties", "paper", "chat")
+MIXED_ROWS = ("base", "auto", "average", "ties", "ties-tuned", "paper", "chat")
 PUBLISHED_LAYERS = (
     "The paper's own layers, for other models: Qwen-4B 0-4 and 39; Qwen-7B 0-5, 9 and 27; "
     "Llama-3.1-8B 0-6; Llama-3.2-3B 0-2, 5 and a last one."
