@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import mediator_hf
 from mediator_hf.cli import main
@@ -78,6 +78,13 @@ def test_an_expert_keeps_its_dtype_end_token_template_and_vocabulary(tmp_path):
     inputs = {"base": tiny.save(base, tmp_path / "base", **half), "experts": experts}
     mediator_hf.merge(out=tmp_path / "out", recipe="lossless", chat_template_from="math", **inputs)
     turn = [{"role": "user", "content": "hi"}]
+    mediator_hf.export(tmp_path / "out", format="peft", out=tmp_path / "peft")
+    adapters = tmp_path / "peft" / "adapters"
+    template = (adapters / "chat" / "chat_template.jinja").read_text()
+    shared = AutoTokenizer.from_pretrained(tmp_path / "peft" / "base")
+    rendered = shared.apply_chat_template(turn, chat_template=template, tokenize=False)
+    assert rendered == f"[hi{tiny.IM_END}"
+    assert not (adapters / "math" / "chat_template.jinja").exists()
     for name, stop, unknown in (("chat", end, None), ("math", 0, [tiny.VOCABULARY_SIZE])):
         out = tmp_path / f"exported-{name}"
         mediator_hf.export(tmp_path / "out", expert=name, out=out)
@@ -87,6 +94,8 @@ def test_an_expert_keeps_its_dtype_end_token_template_and_vocabulary(tmp_path):
         assert model.config.eos_token_id == ours.eos_token_id == stop
         assert model.generation_config.suppress_tokens == unknown
         assert ours.apply_chat_template(turn) == own.apply_chat_template(turn)
+        beside = GenerationConfig.from_pretrained(adapters / name)
+        assert (beside.eos_token_id, beside.suppress_tokens) == ([stop], unknown)
 
 
 # PEFT finds the adapter's name "base" in every key, and so takes other adapters' keys for missing.

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from tabulate import tabulate
 from transformers import PreTrainedTokenizerBase
+from transformers.utils import CHAT_TEMPLATE_FILE
 
 from mediator_hf.merging.shards import weight_bytes
 from mediator_hf.options import BASE_NAME, check_name
@@ -22,7 +23,7 @@ from .adapters import Adapter
 from .card import render
 from .lone_router import write_lone_router
 from .opening import Merged
-from .stock import adopt_conventions, leader, write_stock
+from .stock import adopt_conventions, leader, own_generation_config, write_stock
 
 FORMATS = ("transformers", "peft")
 
@@ -83,15 +84,15 @@ def export(
     shares = [] if expert is None else row_weights(expert, names)
     mix = tuple((index, share) for index, share in enumerate(shares) if share)
     check_destination(out, [merged.source.folder], overwrite)
-    loaded, tokenizer = merged.load(), merged.tokenizer()
+    loaded, tokenizer, templates = merged.load(), merged.tokenizer(), merged.expert_templates()
     check_free_disk(out, sum(parameter.nbytes for parameter in loaded.backbone.parameters()))
     with staged(out, overwrite) as folder, torch.no_grad():
         if format == "peft":
-            report = _write_peft(loaded, tokenizer, folder, rank, lora_only)
+            report = _write_peft(loaded, tokenizer, templates, folder, rank, lora_only)
         else:
             write_stock(loaded, mix, folder)
             if mix:
-                template = merged.expert_templates().get(names[leader(mix)])
+                template = templates.get(names[leader(mix)])
                 ends = loaded.config.end_tokens[leader(mix)]
                 adopt_conventions(tokenizer, ends, template)
             tokenizer.save_pretrained(folder)
@@ -131,6 +132,7 @@ def _describe(mix: Mix, names: list[str]) -> str:
 def _write_peft(
     model: MediatorForCausalLM,
     tokenizer: PreTrainedTokenizerBase,
+    templates: Mapping[str, str],
     folder: Path,
     rank: int | None,
     lora_only: bool,
@@ -144,6 +146,9 @@ def _write_peft(
             Adapter.of(model, expert, rank, lora_only) if rank else routed.close_adapter(lora_only)
         )
         adapter.save(place)
+        own_generation_config(model, expert).save_pretrained(place)
+        if name in templates:
+            (place / CHAT_TEMPLATE_FILE).write_text(templates[name], encoding="utf-8")
         report = AdapterReport(weight_bytes(place), adapter.truncated, adapter.omitted)
         if adapter.truncated or adapter.omitted:
             report.kl = routed.loss(adapter.weight)

@@ -2,10 +2,9 @@
 
 import copy
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from mediator_hf.checkpoints import skeleton
 from mediator_hf.checkpoints.architecture import set_tying
@@ -43,7 +42,9 @@ def write_stock(model: MediatorForCausalLM, mix: Mix, folder: Path, untie: bool 
     stock.tie_weights()
     stock.generation_config = copy.deepcopy(model.generation_config)
     if mix:
-        _speak_as(stock, model.config, leader(mix))
+        stock.generation_config = own_generation_config(model, leader(mix))
+        if ends := model.config.end_tokens[leader(mix)]:
+            stock.config.get_text_config().eos_token_id = ends[0]
     stock.save_pretrained(folder)
 
 
@@ -51,13 +52,14 @@ def leader(mix: Mix) -> int:
     return max(mix, key=lambda part: part[1])[0]
 
 
-def _speak_as(stock: Any, config: Any, expert: int) -> None:
+def own_generation_config(model: MediatorForCausalLM, expert: int) -> GenerationConfig:
     """Stop where the expert stops, and never write a token that it did not have."""
-    generation = stock.generation_config
+    config, generation = model.config, copy.deepcopy(model.generation_config)
     if ends := list(config.end_tokens[expert]):
-        generation.eos_token_id, stock.config.get_text_config().eos_token_id = ends, ends[0]
+        generation.eos_token_id = ends
     if unknown := [token for span in config.unknown_tokens[expert] for token in range(*span)]:
         generation.suppress_tokens = sorted({*unknown, *(generation.suppress_tokens or ())})
+    return generation
 
 
 def adopt_conventions(
