@@ -138,6 +138,8 @@ def test_removing_undoes_adding(original, grown, tmp_path):
     assert not (back / "expert_chat_templates.json").exists()
     before, after = inspect(original), inspect(back)
     assert (after.experts, after.router) == (before.experts, before.router)
+    assert any("chat was added later" in note for note in inspect(grown).notes)
+    assert not any("added later" in note or "own chat template" in note for note in after.notes)
     assert [layer.bytes for layer in after.layers] == [layer.bytes for layer in before.layers]
 
 

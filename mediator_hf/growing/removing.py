@@ -78,6 +78,10 @@ def _forget(revision: Revision, name: str) -> None:
     own = re.escape(name)
     about_it = rf"{own} has a fidelity|the prompts of ({own} and \S+|\S+ and {own}) are"
     report.warnings = [text for text in report.warnings if not re.match(about_it, text)]
+    # The note on chat templates lists other experts too, so it would be half true.
+    about_it = rf"((The adapter|The tokenizer of|For the fidelity of) )?{own},? "
+    about_it += rf"|Kept the chat template .* used by (\S+, )*{own}[,;]"
+    report.notes = [text for text in report.notes if not re.match(about_it, text)]
 
     report.notes.append(f"{name} was removed. The conflicts were measured while it was there.")
     if report.router:
