@@ -2,6 +2,7 @@ import json
 import math
 from dataclasses import replace
 
+import published
 import pytest
 import tiny
 import torch
@@ -296,6 +297,7 @@ def test_a_few_more_right_answers_are_no_win():
         ),
         ({"tasks": {"t": []}}, DataError, "no rows"),
         ({"metrics": ["accuracy"]}, DataError, "none of the chosen metrics"),
+        ({"metrics": ["loss", "accuracy"]}, DataError, "columns needed for accuracy"),
         ({"metrics": ["pass@1"]}, OptionError, "--run-code"),
         ({"metrics": ["fidelity"]}, OptionError, "--expert"),
         ({"experts": {"maths": "x"}}, OptionError, "Did you mean 'math'"),
@@ -307,6 +309,11 @@ def test_a_few_more_right_answers_are_no_win():
 def test_bad_input_names_its_cause(merged, options, error, message):
     with pytest.raises(error, match=message):
         evaluate(merged, **{"tasks": {"math": rows_of("math")}} | options)
+
+
+def test_a_model_without_a_router_asks_for_the_flag():
+    with pytest.raises(RouteError, match="--route"):
+        evaluate(published.merged(routed=False), tasks={"math": rows_of("math")})
 
 
 def test_a_model_with_missing_tensors_is_refused(tmp_path):

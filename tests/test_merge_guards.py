@@ -148,3 +148,18 @@ def test_merging_and_scoring_raise_no_false_alarm(tiny_pool, tmp_path, logged):
         predictions(model, [5, 6], continuations, "math")
         predictions(model.backbone, [5, 6], continuations)
     assert not [text for text in logged if "attention_mask" in text or "deprecated" in text]
+
+
+def test_a_dry_run_refuses_the_outputs_that_a_merge_would(pool, tmp_path):
+    with pytest.raises(OutputError, match="contains the input"):
+        dry_run(**vars(pool), recipe="lossless", out=pool.experts["math"], overwrite=True)
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken" / "config.json").write_text("{}")
+    with pytest.raises(OutputError, match="--overwrite"):
+        dry_run(**vars(pool), recipe="lossless", out=tmp_path / "taken")
+
+
+def test_the_expected_size_counts_the_published_router(pool, tmp_path):
+    options = vars(pool) | {"recipe": "paper", "routed_layers": [0]}
+    report = merge(**options, calibration_tokens=64, out=tmp_path / "out")
+    assert dry_run(**options).output_bytes == pytest.approx(report.total_bytes, rel=0.1)

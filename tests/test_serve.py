@@ -99,7 +99,7 @@ def test_the_default_address_is_loopback():
     [
         ({}, r"cannot listen on 127.0.0.1, port \d+"),
         ({"dtype": "half-ish"}, "dtype is one of"),
-        ({"device": "abacus"}, "'abacus' is not available"),
+        ({"device": "abacus"}, "abacus cannot be used"),
     ],
 )
 def test_bad_settings_are_refused_before_loading(listener, options, message):

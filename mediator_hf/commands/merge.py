@@ -74,13 +74,12 @@ def run(arguments: argparse.Namespace) -> None:
         raise OptionError("--out is required: the folder to write the merged model to")
     # Importing the merge takes seconds, and a typing error should not wait for that.
     load_options(arguments.recipe_file, **options)
+    options |= {"out": arguments.out, "overwrite": arguments.overwrite}
     if arguments.dry_run:
         print(mediator_hf.dry_run(arguments.recipe_file, **options))
         return
     report = mediator_hf.merge(
         arguments.recipe_file,
-        out=arguments.out,
-        overwrite=arguments.overwrite,
         push_to_hub=arguments.push_to_hub,
         private=arguments.private,
         **options,

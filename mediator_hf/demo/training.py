@@ -15,7 +15,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from mediator_hf.precision import has_native_bfloat16
+from mediator_hf.devices import has_native_bfloat16
 
 IGNORED_LABEL = -100
 

@@ -12,8 +12,9 @@ import torch
 from tqdm import tqdm
 
 from mediator_hf.checkpoints.sources import locate
+from mediator_hf.devices import usable_device
 from mediator_hf.merging.fidelity import NEGLIGIBLE
-from mediator_hf.runtime.errors import DataError, OptionError, OutputError
+from mediator_hf.runtime.errors import DataError, OptionError, OutputError, RouteError
 from mediator_hf.runtime.routes import Route, resolve_route
 
 from . import programs
@@ -32,21 +33,26 @@ class Evaluator:
 
     def __init__(self, settings: Settings, cache: Path) -> None:
         self.settings = settings
-        try:
-            torch.empty(0, device=settings.device)
-        except (RuntimeError, AssertionError, ImportError) as error:
-            raise OptionError(f"device: torch cannot use {settings.device!r} here") from error
+        usable_device(settings.device)
         self.tasks = {
             name: read_task(source, settings.limit_for(name), settings.seed)
             for name, source in settings.tasks.items()
         }
-        for name, items in self.tasks.items():
-            if not any(self._metrics(name, item) for item in items.values()):
-                raise DataError(f"the rows of {name} allow none of the chosen metrics")
+        self._check_metrics()
         if settings.wants("pass@1"):
             programs.check_can_run()
             logging.getLogger(__name__).warning("Warning: %s", programs.WARNING)
         self.references = References(settings, cache) if settings.experts else None
+
+    def _check_metrics(self) -> None:
+        unused = set(self.settings.metrics or ())
+        for name, items in self.tasks.items():
+            possible = {metric for item in items.values() for metric in self._metrics(name, item)}
+            if not possible:
+                raise DataError(f"the rows of {name} allow none of the chosen metrics")
+            unused -= possible
+        if unused:
+            raise DataError(f"no task has the columns needed for {' or '.join(sorted(unused))}")
 
     def _metrics(self, task: str, item: Item) -> set[Metric]:
         possible: dict[Metric, object] = {
@@ -91,6 +97,9 @@ class Evaluator:
             if not subject.routes:
                 raise OptionError("route: only a Mediator model can be forced to an expert")
             resolve_route(forced, subject.model.config.expert_names, 1)
+        unforced = not all(map(self.settings.route_for, self.tasks))
+        if unforced and subject.routes and subject.model.router is None:
+            raise RouteError("this model has no router; name each task's expert with --route")
         return Evaluation(tasks={task: self._score_task(subject, task) for task in self.tasks})
 
     def speed(self, subject: Subject) -> float:

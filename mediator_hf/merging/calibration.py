@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from mediator_hf.precision import has_native_bfloat16
+from mediator_hf.devices import has_native_bfloat16
 from mediator_hf.runtime.early_exit import decoder_layers
 from mediator_hf.runtime.steered_modules import is_linear
 

@@ -8,11 +8,14 @@ from mediator_hf.checkpoints import Survey, skeleton, survey
 from mediator_hf.options import MergeOptions, load_options
 from mediator_hf.prompts import Example, encode, load_prompts
 from mediator_hf.runtime.errors import DataError, OptionError
+from mediator_hf.staging import check_destination
+from mediator_hf.validation import user_path
 
 from .fidelity import HELD_OUT_SHARE
 from .recipe_auto import delta_allowance
 from .recipe_paper import DENSITY
 from .routing_gaussian import router_bytes
+from .routing_mlp import WIDTH
 from .shards import shard_limit
 from .support import check_supported
 from .team import Team
@@ -40,7 +43,7 @@ class Estimate:
             [
                 f"The inputs pass every check that needs no weights. Base: {self.base}",
                 *self.notes,
-                f"Expected size: up to {self.output_bytes / 1e6:,.1f} MB, "
+                f"Expected size: up to about {self.output_bytes / 1e6:,.1f} MB, "
                 f"{self.output_bytes / self.model_bytes:.2f}x one model",
                 f"Expected memory: about {self.memory_bytes / 1e9:,.1f} GB",
                 f"Expected disk: {self.disk_bytes / 1e6:,.1f} MB beside the output, "
@@ -92,9 +95,11 @@ def _extra_size(options: MergeOptions, surveyed: Survey) -> float:
         return min(options.budget, count + 1)
     if options.recipe == "paper":
         layers = surveyed.config.get_text_config().num_hidden_layers
+        inputs = surveyed.config.get_text_config().hidden_size
+        head = 4 * WIDTH * (inputs + count + 1) / surveyed.model_bytes if options.prompts else 0
         # By the published rule a half of the layers at most, and usually under a third.
         share = 1 / 3 if options.routed_layers is None else len(options.routed_layers) / layers
-        return (count + 1) * share * (options.density or DENSITY) * 1.5
+        return (count + 1) * share * (options.density or DENSITY) * 1.5 + head
     if options.recipe in STATIC_RECIPES:
         return 0
     return count - 0.9 * len(surveyed.adapters) * (options.recipe == "lossless")
@@ -125,10 +130,19 @@ def estimate(options: MergeOptions, surveyed: Survey) -> Estimate:
     )
 
 
-def dry_run(recipe_file: str | Path | None = None, **options: Any) -> Estimate:
-    """Run every check of `merge` that needs no weights, and estimate size, memory and disk."""
+def dry_run(
+    recipe_file: str | Path | None = None,
+    *,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> Estimate:
+    """Check the inputs, and `out` if it is given, and estimate size, memory and disk."""
     chosen = load_options(recipe_file, **options)
     Team().device(chosen.device)
     surveyed = checked_survey(chosen)
+    if out is not None:
+        folders = [member.source.folder for member in surveyed.members.values()]
+        check_destination(user_path(out), [*chosen.inputs(), *folders], overwrite)
     checked_prompts(chosen, surveyed)
     return estimate(chosen, surveyed)

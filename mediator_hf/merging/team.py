@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from mediator_hf.runtime.errors import MediatorError, OptionError
+from mediator_hf.devices import usable_device
+from mediator_hf.runtime.errors import MediatorError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -56,15 +57,9 @@ class Team:
 
     def device(self, name: str) -> torch.device:
         """`cuda` without a number means this process's own card."""
-        try:
-            device = torch.device(name)
-            if self.size > 1 and device.type != "cpu" and device.index is None:
-                device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
-            torch.zeros(1, device=device).item()
-        except (AssertionError, ImportError, RuntimeError) as error:
-            cause = str(error).splitlines()[0].split(". ")[0]
-            raise OptionError(f"device: {name} cannot be used here ({cause})") from error
-        return device
+        if self.size > 1 and name != "cpu" and ":" not in name:
+            name = f"{name}:{os.environ.get('LOCAL_RANK', 0)}"
+        return usable_device(name)
 
 
 @contextmanager

@@ -4,9 +4,9 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
 from transformers.utils.import_utils import is_serve_available
 
+from mediator_hf.devices import usable_device
 from mediator_hf.registration import MediatorForCausalLM
 from mediator_hf.runtime.errors import OptionError, RepositoryError, RouteError
 from mediator_hf.validation import user_path
@@ -41,13 +41,6 @@ def _check_address(host: str, port: int) -> None:
         raise OptionError(f"cannot listen on {host}, port {port}: {error}") from error
 
 
-def _check_device(device: str) -> None:
-    try:
-        torch.empty(0, device="cpu" if device == "auto" else device)
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise OptionError(f"the device {device!r} is not available") from error
-
-
 def serve(
     model: str | Path,
     *,
@@ -58,10 +51,11 @@ def serve(
 ) -> None:
     """Serve until interrupted. Requests name the model exactly as it is given here."""
     if not is_serve_available():
-        raise OptionError("serving needs more packages: pip install 'mediator-hf[serve]'")
+        raise OptionError("serving needs the `serve` extra: in the clone, pip install '.[serve]'")
     if dtype not in DTYPES:
         raise OptionError(f"dtype is one of {', '.join(DTYPES)}; got {dtype!r}")
-    _check_device(device)
+    if device != "auto":
+        usable_device(device)
     if Merged(model).config().router is None:
         raise RouteError(
             f"{model} was merged without prompts, so it has no router; merge it with --prompts, "
