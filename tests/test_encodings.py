@@ -122,6 +122,20 @@ def test_an_encoding_on_every_tensor_of_a_model(packed, encoding, family):
         assert (step_logits(fast, route) - expected).norm() < 0.03 * effect
 
 
+@pytest.mark.parametrize("encoding", PACKED)
+def test_generate_reads_the_prompt_with_kernels_and_forward_without(packed, encoding):
+    folder, _ = packed(encoding)
+    plain, fast = load(folder, fast_kernels=False), load(folder)
+    inputs, first = batch(), {"max_new_tokens": 1, "output_logits": True}
+    options = inputs | first | {"return_dict_in_generate": True}
+    [expected], [base], [found] = (
+        model.generate(**options, route=route).logits
+        for model, route in ((plain, MIXED), (plain, "base"), (fast, MIXED))
+    )
+    assert (found - expected).norm() < 0.03 * (expected - base).norm()
+    close(fast(**inputs, route=MIXED).logits, plain(**inputs, route=MIXED).logits, 1e-4)
+
+
 def test_the_int4_kernel_is_optional(packed, monkeypatch):
     folder, _ = packed("int4")
     expected = step_logits(load(folder, fast_kernels=False), "math")

@@ -70,12 +70,12 @@ class Delta(Pinned):
         raise NotImplementedError
 
     def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int] | None:
-        """A product for one token a row that is worth keeping between calls, and its bytes."""
+        """A product for generation that is worth keeping between calls, and its bytes."""
         return None
 
     @property
     def decodes_exactly(self) -> bool:
-        """Whether `decoding_product` is as precise as `product`, and so can serve prompts too."""
+        """Whether `decoding_product` is as precise as `product`, and so can serve scoring too."""
         return True
 
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:

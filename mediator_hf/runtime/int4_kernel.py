@@ -13,12 +13,15 @@ from .delta import Product
 
 GROUP_SIZES = (256, 128, 64, 32)
 OUTPUT_MULTIPLE = 16
+# Packing needs int32 codes. Whole matrices of them leave holes in the heap that stay resident.
+PACKED_ROWS = 64
 
 
 def pack(codes: Tensor, scales: Tensor) -> tuple[Tensor, int, Tensor]:
     """The kernel's arguments for the matrix (codes - 7.5) * scales[:, None]."""
     group = next(size for size in GROUP_SIZES if codes.shape[1] % size == 0)
-    packed = torch._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)
+    convert = torch._convert_weight_to_int4pack_for_cpu
+    packed = torch.cat([convert(rows.int().contiguous(), 1) for rows in codes.split(PACKED_ROWS)])
     # The kernel computes (code - 8) * scale + zero.
     table = torch.stack([scales, scales / 2], dim=-1).bfloat16()
     return packed, group, table.expand(codes.shape[1] // group, -1, -1).contiguous()
@@ -26,10 +29,10 @@ def pack(codes: Tensor, scales: Tensor) -> tuple[Tensor, int, Tensor]:
 
 @functools.cache
 def kernel_works() -> bool:
-    codes = (torch.arange(96 * 32, device="cpu") % 13).view(96, 32)
+    codes = (torch.arange(160 * 32, device="cpu") % 13).view(160, 32)
     identity = torch.eye(32, dtype=torch.bfloat16, device="cpu")
     try:
-        arguments = pack(codes, torch.ones(96, device="cpu"))
+        arguments = pack(codes, torch.ones(160, device="cpu"))
         result = torch._weight_int4pack_mm_for_cpu(identity, *arguments)
     except (AttributeError, RuntimeError, TypeError):
         return False

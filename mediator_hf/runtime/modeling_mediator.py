@@ -91,11 +91,13 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         raise OptionError("A merged model's vocabulary is fixed. Resize an expert and merge again.")
 
     @contextmanager
-    def _running(self, route: Route | None) -> Iterator[None]:
+    def _running(self, route: Route | None, generating: bool = False) -> Iterator[None]:
         """Run the backbone on a route, or as the plain centre."""
         places = set(getattr(self, "hf_device_map", {}).values())
         offloaded = "disk" in places or ("cpu" in places and len(places) > 1)
-        steering = Steering(self.config, self.experts, route.weights, self.dtype) if route else None
+        steering = route and Steering(
+            self.config, self.experts, route.weights, self.dtype, generating
+        )
         with OFFLOAD_LOCK if offloaded else nullcontext(), steered_by(steering):
             yield
 
@@ -211,7 +213,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         length = 0 if prompts.ndim == 3 else prompts.shape[1]
         stopping = stopping_arguments(self.config.end_tokens, chosen, length, kwargs, default)
         stamp(cache, chosen)
-        with self._running(chosen):
+        with self._running(chosen, generating=True):
             # Compiled graphs cannot see the steering.
             settings = stopping | {"disable_compile": True}
             output = self.backbone.generate(**with_settings(kwargs, settings))

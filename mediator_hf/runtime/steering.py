@@ -32,9 +32,14 @@ def steered_by(steering: "Steering | None") -> Iterator[None]:
 
 class Steering:
     def __init__(
-        self, config: MediatorConfig, experts: Experts, weights: Tensor, dtype: torch.dtype
+        self,
+        config: MediatorConfig,
+        experts: Experts,
+        weights: Tensor,
+        dtype: torch.dtype,
+        generating: bool,
     ) -> None:
-        self.config, self.experts = config, experts
+        self.config, self.experts, self.generating = config, experts, generating
         self.mixes: list[Mix] = [
             tuple((expert, weight) for expert, weight in enumerate(row) if weight)
             for row in weights.tolist()
@@ -58,8 +63,9 @@ class Steering:
         if batch % len(self.mixes) and not self.uniform:
             raise RouteError(f"The route has {len(self.mixes)} rows, but the batch has {batch}.")
         self.row_mixes = [self.mixes[row * len(self.mixes) // batch] for row in range(batch)]
-        self.batch, self.decoding = batch, tokens == 1
-        self.plans, self.stacked, self.gates = {}, {}, {}
+        if batch != self.batch or not self.generating:
+            self.plans, self.gates = {}, {}
+        self.batch, self.decoding, self.stacked = batch, tokens == 1, {}
 
     def gate(self, expert: int, device: torch.device) -> Gate:
         if (expert, device) not in self.gates:
@@ -99,11 +105,12 @@ class Steering:
         return self.plans[module]
 
     def products(self, tensor: str, x: Tensor, transposed: bool) -> Iterator[tuple[Product, Gate]]:
+        # Neither the batch nor a prompt's padding picks the path, so a row equals its solo run.
+        may_round = self.generating or self.decoding
         for expert in self.chosen:
             if (delta := self.experts.delta(expert, tensor)) is None:
                 continue
-            # The path depends on tokens a row, never on the batch, so a row equals its solo run.
-            if self.config.fast_kernels and (self.decoding or delta.decodes_exactly):
+            if self.config.fast_kernels and (may_round or delta.decodes_exactly):
                 product = self.kernels[expert].product(delta, transposed, x)
             else:
                 product = delta.product(transposed, x)
