@@ -22,8 +22,9 @@ class SidePath:
 
     @classmethod
     def of(cls, left: Tensor, right: Tensor, transposed: bool, like: Tensor) -> Self:
-        # Small factors underflow in float16.
-        dtype = torch.float32 if like.dtype == torch.float16 else like.dtype
+        # Small factors underflow in float16, and on a CPU small products are slow in bfloat16.
+        widen = like.dtype == torch.float16 or like.device.type == "cpu"
+        dtype = torch.promote_types(like.dtype, torch.float32) if widen else like.dtype
         pair = (right.T, left.T) if transposed else (left, right)
         return cls(*(factor.to(like.device, dtype) for factor in pair))
 

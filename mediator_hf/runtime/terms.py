@@ -29,7 +29,7 @@ class Gate:
 class LinearPlan(NamedTuple):
     """A weight and a bias to use in place of the centre's, and the terms to add after.
 
-    `pairs` is the same as the terms, for a lone token, if all of them are side paths.
+    `pairs` is the same as the terms, for a lone token, if all are side paths in its dtype.
     """
 
     weight: Tensor | None
@@ -68,12 +68,15 @@ def side_by_side(paths: Sequence[tuple[SidePath, Gate]]) -> Term:
     gates = gates.to(down.dtype)
 
     def add(y: Tensor, x: Tensor, centre: Tensor) -> None:
-        inner = x.mm(down)
+        inner = x.to(down.dtype).mm(down)
         if len(x) == len(gates):
             inner.mul_(gates)
         else:
             inner.view(len(gates), -1, len(up)).mul_(gates[:, None])
-        y.addmm_(inner, up)
+        if y.dtype == up.dtype:
+            y.addmm_(inner, up)
+        else:
+            y.add_(inner.mm(up))
 
     return add
 
@@ -90,11 +93,12 @@ def plan_terms(
     fusing = not torch.is_autocast_enabled(x.device.type)
     paths, terms = [], []
     for product, gate in products:
-        if fusing and isinstance(product, SidePath) and product.down.dtype == x.dtype:
+        if fusing and isinstance(product, SidePath):
             paths.append((product, gate))
         else:
             terms.append(for_one_expert(product, gate))
     if not paths:
         return terms, []
-    pairs = [] if terms else [(path.up, path.down, gate.first) for path, gate in paths]
+    by_vector = not terms and paths[0][0].down.dtype == x.dtype
+    pairs = [(path.up, path.down, gate.first) for path, gate in paths if by_vector]
     return [*terms, side_by_side(paths)], pairs
