@@ -104,9 +104,12 @@ def growth(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 def large_paper(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     """A quarter of the layers are routed, as the rule does on the light pool."""
-    options = {"recipe": "paper", "routed_layers": list(range(6))}
-    pool = random_pool(arguments.work / "large", 3, **LARGE)
-    return [merged("paper, 1.4B", arguments.work / "large-out", **options, **pool)]
+    work, rows = arguments.work, []
+    for name, folder, shape, routed in (("135M", "small", {}, 7), ("1.4B", "large", LARGE, 6)):
+        options = {"recipe": "paper", "routed_layers": list(range(routed))}
+        pool = random_pool(work / folder, 3, **shape)
+        rows.append(merged(f"paper, {name}", work / f"{folder}-out", **options, **pool))
+    return rows
 
 
 def large_auto(arguments: argparse.Namespace) -> list[dict[str, Any]]:
