@@ -1,6 +1,7 @@
 """A merge shared between processes writes the same repository."""
 
 import os
+import socket
 import subprocess
 import sys
 
@@ -11,18 +12,27 @@ import yaml
 from mediator_hf import OptionError, dry_run, merge
 
 
-@pytest.mark.parametrize("recipe", ["auto", "paper"])
-def test_two_processes_write_what_one_does(tiny_pool, tmp_path, recipe):
+def torchrun():
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return ["torch.distributed.run", "--nproc-per-node=2", *rendezvous]
+
+
+def accelerate():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--main_process_ip=127.0.0.1", f"--main_process_port={free.getsockname()[1]}"]
+    # Without --multi_gpu, accelerate starts one process, whatever number it is given.
+    return ["accelerate.commands.launch", "--multi_gpu", "--num_processes=2", *address]
+
+
+@pytest.mark.parametrize(("recipe", "launcher"), [("auto", torchrun), ("paper", accelerate)])
+def test_two_processes_write_what_one_does(tiny_pool, tmp_path, recipe, launcher):
     file = tmp_path / "recipe.yaml"
     options = vars(tiny_pool("llama")) | {"recipe": recipe, "calibration_tokens": 128}
     file.write_text(yaml.safe_dump(options))
-    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = ["-m", "mediator_hf", "merge", file, "--out", tmp_path / "shared"]
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    done = subprocess.run(
-        [sys.executable, "-m", *launcher, *command], env=environment, capture_output=True, text=True
-    )
+    launch = [sys.executable, "-m", *launcher(), *command]
+    done = subprocess.run(launch, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count("Recipe:") == 1
 
