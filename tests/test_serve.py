@@ -112,5 +112,5 @@ def test_what_cannot_be_served_says_why(listener, monkeypatch):
     with pytest.raises(mediator_hf.RouteError, match="has no router"):
         mediator_hf.serve(published.merged(routed=False), port=port)
     monkeypatch.setattr(serving, "is_serve_available", lambda: False)
-    with pytest.raises(mediator_hf.OptionError, match=r"mediator-hf\[serve\]"):
+    with pytest.raises(mediator_hf.OptionError, match=r"pip install .\.\[serve\]"):
         mediator_hf.serve(published.merged(), port=port)

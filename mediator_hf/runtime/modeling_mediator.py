@@ -95,9 +95,9 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         """Run the backbone on a route, or as the plain centre."""
         places = set(getattr(self, "hf_device_map", {}).values())
         offloaded = "disk" in places or ("cpu" in places and len(places) > 1)
-        steering = route and Steering(
-            self.config, self.experts, route.weights, self.dtype, generating
-        )
+        steering = None
+        if route is not None:
+            steering = Steering(self.config, self.experts, route.weights, self.dtype, generating)
         with OFFLOAD_LOCK if offloaded else nullcontext(), steered_by(steering):
             yield
 
