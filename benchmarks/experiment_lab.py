@@ -23,6 +23,12 @@ from mediator_hf.staging import staged
 LIGHT = ("math", "code", "qa")
 MIXED = (*LIGHT, "chat")
 UNSEEN = ("winogrande", "mmlu", "humaneval", "gsmplus")
+VARIED: dict[str, dict[str, Any]] = {
+    # About the size of `auto` at a budget of 0.05.
+    "lora-rank-4": {"recipe": "lora", "rank": 4},
+    "adamerging-stopped": {"recipe": "adamerging", "steps": None},
+    "wemoe-stopped": {"recipe": "wemoe", "steps": None},
+}
 
 
 @dataclass(frozen=True)
@@ -127,6 +133,8 @@ class Lab:
             return ready
         if name in RECIPES:
             return str(self.merged(name, pool))
+        if name in VARIED:
+            return str(self.merged(pool=pool, **VARIED[name]))
         if name == "ties-tuned":
             return str(self.tuned_ties(pool))
         if name.startswith("mergekit"):
@@ -147,8 +155,7 @@ class Lab:
             experts={name: self.expert(name) for name in pool},
             prompts={name: self.rows(name, "train") for name in pool},
             max_prompts=size.max_prompts,
-            **{key: value for key, value in special.items() if recipe in READ_BY[key]},
-            **options,
+            **{key: value for key, value in special.items() if recipe in READ_BY[key]} | options,
         )
 
     def tuned_ties(self, pool: tuple[str, ...]) -> Path:

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from experiment_lab import LIGHT, MIXED, SIZES, UNSEEN, Lab
+from experiment_lab import LIGHT, MIXED, SIZES, UNSEEN, VARIED, Lab
 from tabulate import tabulate
 
 from mediator_hf import MediatorConfig, Report
@@ -26,7 +26,7 @@ from mediator_hf.evaluation.workbench import write_json
 # The cheapest and most telling first, so that a run that is cut short still says something.
 MAIN_ROWS = (
     "base", "auto", "average", *LIGHT, "ties", "paper", "lora", "lossless", "all", "twin",
-    "mergekit-ties", "ties-tuned", "pcb", "adamerging", "btx", "mergekit-moe", "wemoe",
+    "mergekit-ties", "ties-tuned", "pcb", "adamerging", "btx", "mergekit-moe", "wemoe", *VARIED,
 )  # fmt: skip
 MIXED_ROWS = ("base", "auto", "average", "ties", "ties-tuned", "paper", "chat")
 PUBLISHED_LAYERS = (

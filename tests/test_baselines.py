@@ -16,7 +16,7 @@ from mediator_hf import CheckpointError, OptionError
 from mediator_hf.baselines import pcb
 from mediator_hf.baselines.btx import imbalance
 from mediator_hf.baselines.ties import ties
-from mediator_hf.baselines.training import prompt_entropy, response_loss
+from mediator_hf.baselines.training import best_step, entropy, prompt_entropy, response_loss
 from mediator_hf.evaluation.likelihood import predictions
 from mediator_hf.options import READ_BY
 from mediator_hf.prompts import Sample
@@ -211,6 +211,34 @@ def test_training_lowers_the_objective(pool, merged, recipe, objective):
         for steps in (0, 20)
     )
     assert after < before - 0.0005
+
+
+@pytest.mark.parametrize(("lowest_at", "kept", "last"), [(0, 0, 5), (11, 10, 15), (99, 50, 50)])
+def test_training_goes_back_to_the_step_with_the_lowest_loss(lowest_at, kept, last):
+    position, taken = torch.zeros(()), []
+
+    def steps():
+        for step in range(1, 51):
+            taken.append(position.add_(1).item())
+            yield step
+
+    assert best_step(steps(), [position], lambda: abs(position.item() - lowest_at)) == kept
+    assert (position.item(), taken[-1]) == (kept, last)
+
+
+@pytest.mark.parametrize("recipe", ["adamerging", "wemoe"])
+def test_by_default_training_stops_before_it_does_harm(pool, tmp_path, monkeypatch, recipe):
+    # Lower entropy happens to help these tiny models, so the objective is reversed.
+    for module in ("training", "wemoe"):
+        monkeypatch.setattr(f"mediator_hf.baselines.{module}.entropy", lambda x: -entropy(x))
+
+    def loss(steps):
+        out = tmp_path / str(steps)
+        mediator_hf.merge(out=out, recipe=recipe, steps=steps, **vars(pool()))
+        return mean_loss(load(out), training_rows(pool()))
+
+    walk = itertools.pairwise(map(loss, range(0, 50, 5)))
+    assert loss(None) == next(own for own, following in walk if following > own)
 
 
 @pytest.mark.parametrize(("recipe", "scale", "rank"), [("twin", 0.3, None), ("lora", 0, 32)])

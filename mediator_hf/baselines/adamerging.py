@@ -1,6 +1,7 @@
 """AdaMerging (Yang et al., 2024): a weight for each tensor and expert, trained on entropy."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from mediator_hf.merging.streaming import streamed_model
 from mediator_hf.prompts import Sample
 
 from .static import task_vectors, with_buffers, write_static
-from .training import LEARNING_RATE, prompt_entropy, steps_of, train
+from .training import LEARNING_RATE, prompt_entropy, response_loss, steps_of, train
 
 START = 0.3
 PUBLISHED_STEPS, HIGHEST_RATE = 500, 1e-2
@@ -41,5 +42,6 @@ def build(job: Job, report: Report) -> None:
     def losses(batch: list[Sample]) -> Iterator[Tensor]:
         yield prompt_entropy(model, batch, job)
 
-    train(job, report, weights.values(), losses, learning_rate=rate)
+    watched = partial(response_loss, model, job=job)
+    train(job, report, weights.values(), losses, learning_rate=rate, watched=watched)
     write_static(job, merged)

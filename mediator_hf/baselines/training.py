@@ -1,6 +1,9 @@
 """What the baselines that train or search share: their data, their losses and the loop."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -15,7 +18,7 @@ from mediator_hf.merging.routing import context_length
 from mediator_hf.prompts import Sample
 from mediator_hf.runtime.errors import OptionError
 
-STEPS = 50
+STEPS, STEPS_BETWEEN_CHECKS = 50, 5
 LEARNING_RATE = 1e-3
 PACKED_TOKENS = 1024
 
@@ -56,6 +59,20 @@ def response_loss(model: PreTrainedModel, samples: Sequence[Sample], job: Job) -
     return cross_entropy(inputs.logits(model), targets.input_ids[inputs.scored])
 
 
+def best_step(steps: Iterator[int], parameters: list[Tensor], loss: Callable[[], float]) -> int:
+    """Take steps until the loss stops falling, then put back the best parameters seen."""
+    best, lowest, kept = 0, math.inf, parameters
+    for step in chain([0], steps):
+        if step % STEPS_BETWEEN_CHECKS:
+            continue
+        if not (own := loss()) < lowest:
+            break
+        best, lowest, kept = step, own, [value.detach().clone() for value in parameters]
+    for parameter, value in zip(parameters, kept, strict=True):
+        parameter.data.copy_(value)
+    return best
+
+
 def train(
     job: Job,
     report: Report,
@@ -64,16 +81,32 @@ def train(
     *,
     responses: bool = False,
     learning_rate: float = LEARNING_RATE,
+    watched: Callable[[list[Sample]], Tensor] | None = None,
 ) -> None:
-    """Adam on the sum of `losses(batch)`. They come one by one, so only one graph is held."""
+    """Adam on the sum of `losses(batch)`. They come one by one, so only one graph is held.
+
+    A model can lower its entropy by being sure and wrong. So unless the user fixed the steps,
+    training stops where `watched`, a loss on responses, is lowest.
+    """
     if not (steps := steps_of(job)):
         return
     batches = rounds(job, responses)
-    optimizer = torch.optim.Adam([own.requires_grad_() for own in parameters], learning_rate)
-    with job.timed("training"), torch.enable_grad():
+    trained = [own.requires_grad_() for own in parameters]
+    optimizer = torch.optim.Adam(trained, learning_rate)
+
+    def taken() -> Iterator[int]:
         for step in tqdm(range(steps), "Training", disable=None):
             optimizer.zero_grad()
-            for loss in losses(batches[step % len(batches)]):
-                loss.backward()
+            with torch.enable_grad():
+                for loss in losses(batches[step % len(batches)]):
+                    loss.backward()
             optimizer.step()
-    report.notes.append(f"Trained for {steps} steps, each on one prompt of every expert.")
+            yield step + 1
+
+    with job.timed("training"), torch.no_grad():
+        if watched and job.options.steps is None:
+            answered = rounds(job, responses=True)
+            kept = best_step(taken(), trained, lambda: fmean(map(float, map(watched, answered))))
+        else:
+            kept = max(taken())
+    report.notes.append(f"Trained for {kept} steps, each on one prompt of every expert.")

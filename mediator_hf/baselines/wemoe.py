@@ -39,5 +39,14 @@ def build(job: Job, report: Report) -> None:
             ids = torch.tensor([sample.prompt], device=job.device)
             yield entropy(model(ids, use_cache=False).logits) / len(batch)
 
-    train(job, report, gates(model).parameters(), losses)
+    def response_loss(sample: Sample) -> Tensor:
+        ids = torch.tensor([[*sample.prompt, *sample.response]], device=job.device)
+        labels = ids.clone()
+        labels[:, : len(sample.prompt)] = -100
+        return model(ids, labels=labels, use_cache=False).loss
+
+    def watched(batch: list[Sample]) -> Tensor:
+        return torch.stack([response_loss(sample) for sample in batch]).mean()
+
+    train(job, report, gates(model).parameters(), losses, watched=watched)
     save_gated(job, model)
