@@ -115,6 +115,9 @@ PARTS = {
     ),
     "blend-paper": Part("Blending in paper", partial(blends, "paper"), UNSEEN, LIKELIHOOD),
     "blend-auto": Part("Blending in auto", partial(blends, "auto"), UNSEEN, LIKELIHOOD),
+    "blend-cost": Part(
+        "Blending in auto, on its own tasks", partial(blends, "auto"), LIGHT, ("fidelity", "loss")
+    ),
     "unseen": Part(
         "The light pool on unseen tasks",
         partial(named, names=MAIN_ROWS),
