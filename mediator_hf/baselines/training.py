@@ -107,6 +107,7 @@ def train(
         if watched and job.options.steps is None:
             answered = rounds(job, responses=True)
             kept = best_step(taken(), trained, lambda: fmean(map(float, map(watched, answered))))
+            report.notes.append(f"Of the steps tried, step {kept} had the lowest response loss.")
         else:
             kept = max(taken())
     report.notes.append(f"Trained for {kept} steps, each on one prompt of every expert.")
