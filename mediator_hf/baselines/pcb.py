@@ -15,7 +15,7 @@ from mediator_hf.merging.streaming import streamed_model
 from mediator_hf.runtime.errors import OptionError
 
 from .static import task_vectors, with_buffers, write_static
-from .training import response_loss, rounds
+from .training import response_loss, rounds, while_falling
 
 DENSITY, TAIL, TINY = 0.1, 1e-4, 1e-12
 SCALES = (0.8, 1.0, 1.2, 1.4, 1.6, 1.8, 2.0, 2.2)
@@ -77,12 +77,7 @@ def merged_vectors(job: Job) -> Iterator[tuple[str, Tensor]]:
 
 def best_scale(loss: Callable[[float], float]) -> float:
     """Walk up the scales until the loss stops falling."""
-    best, lowest = SCALES[0], math.inf
-    for scale in SCALES:
-        if (own := loss(scale)) >= lowest:
-            break
-        best, lowest = scale, own
-    return best
+    return max(while_falling(SCALES, loss), default=SCALES[0])
 
 
 def build(job: Job, report: Report) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from statistics import fmean
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from mediator_hf.merging.report import Report
 from mediator_hf.merging.routing import context_length
 from mediator_hf.prompts import Sample
 from mediator_hf.runtime.errors import OptionError
+
+Point = TypeVar("Point")
 
 STEPS, STEPS_BETWEEN_CHECKS = 50, 5
 LEARNING_RATE = 1e-3
@@ -59,15 +62,22 @@ def response_loss(model: PreTrainedModel, samples: Sequence[Sample], job: Job) -
     return cross_entropy(inputs.logits(model), targets.input_ids[inputs.scored])
 
 
+def while_falling(points: Iterable[Point], loss: Callable[[Point], float]) -> Iterator[Point]:
+    """The points in turn, for as long as each has a lower loss than the one before."""
+    lowest = math.inf
+    for point in points:
+        if not (own := loss(point)) < lowest:
+            return
+        lowest = own
+        yield point
+
+
 def best_step(steps: Iterator[int], parameters: list[Tensor], loss: Callable[[], float]) -> int:
     """Take steps until the loss stops falling, then put back the best parameters seen."""
-    best, lowest, kept = 0, math.inf, parameters
-    for step in chain([0], steps):
-        if step % STEPS_BETWEEN_CHECKS:
-            continue
-        if not (own := loss()) < lowest:
-            break
-        best, lowest, kept = step, own, [value.detach().clone() for value in parameters]
+    checked = (step for step in chain([0], steps) if step % STEPS_BETWEEN_CHECKS == 0)
+    best, kept = 0, parameters
+    for step in while_falling(checked, lambda _: loss()):
+        best, kept = step, [value.detach().clone() for value in parameters]
     for parameter, value in zip(parameters, kept, strict=True):
         parameter.data.copy_(value)
     return best

@@ -9,6 +9,7 @@ from torch import Tensor
 from mediator_hf.merging.job import Job
 from mediator_hf.merging.report import Report
 from mediator_hf.prompts import Sample
+from mediator_hf.runtime.call_inputs import IGNORED_LABEL
 
 from .gated import gated_model, gates, save_gated
 from .modeling_wemoe import WemoeForCausalLM
@@ -39,14 +40,15 @@ def build(job: Job, report: Report) -> None:
             ids = torch.tensor([sample.prompt], device=job.device)
             yield entropy(model(ids, use_cache=False).logits) / len(batch)
 
-    def response_loss(sample: Sample) -> Tensor:
+    def loss_alone(sample: Sample) -> Tensor:
+        # Not `response_loss`, which packs samples into one row. Labels keep a gate on the prompt.
         ids = torch.tensor([[*sample.prompt, *sample.response]], device=job.device)
         labels = ids.clone()
-        labels[:, : len(sample.prompt)] = -100
+        labels[:, : len(sample.prompt)] = IGNORED_LABEL
         return model(ids, labels=labels, use_cache=False).loss
 
     def watched(batch: list[Sample]) -> Tensor:
-        return torch.stack([response_loss(sample) for sample in batch]).mean()
+        return torch.stack([loss_alone(sample) for sample in batch]).mean()
 
     train(job, report, gates(model).parameters(), losses, watched=watched)
     save_gated(job, model)

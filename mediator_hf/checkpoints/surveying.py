@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -35,6 +36,10 @@ class Survey:
     members: dict[str, Member] = field(repr=False)  # the base first
     architecture: Architecture = field(repr=False)
     base_tokenizer: PreTrainedTokenizerBase = field(repr=False)
+
+    @property
+    def folders(self) -> list[Path]:
+        return [member.source.folder for member in self.members.values()]
 
     def chat_template(self, name: str) -> str | None:
         return chat_templates(self.members[name].lexicon, self.members[BASE].lexicon).get("default")

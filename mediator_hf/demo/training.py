@@ -16,8 +16,7 @@ from transformers import (
 )
 
 from mediator_hf.devices import has_native_bfloat16
-
-IGNORED_LABEL = -100
+from mediator_hf.runtime.call_inputs import IGNORED_LABEL
 
 
 def packed_steps(

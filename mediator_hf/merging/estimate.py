@@ -94,8 +94,8 @@ def _extra_size(options: MergeOptions, surveyed: Survey) -> float:
     if options.recipe == "auto":
         return min(options.budget, count + 1)
     if options.recipe == "paper":
-        layers = surveyed.config.get_text_config().num_hidden_layers
-        inputs = surveyed.config.get_text_config().hidden_size
+        config = surveyed.config.get_text_config()
+        layers, inputs = config.num_hidden_layers, config.hidden_size
         head = 4 * WIDTH * (inputs + count + 1) / surveyed.model_bytes if options.prompts else 0
         # By the published rule a half of the layers at most, and usually under a third.
         share = 1 / 3 if options.routed_layers is None else len(options.routed_layers) / layers
@@ -142,7 +142,6 @@ def dry_run(
     Team().device(chosen.device)
     surveyed = checked_survey(chosen)
     if out is not None:
-        folders = [member.source.folder for member in surveyed.members.values()]
-        check_destination(user_path(out), [*chosen.inputs(), *folders], overwrite)
+        check_destination(user_path(out), [*chosen.inputs(), *surveyed.folders], overwrite)
     checked_prompts(chosen, surveyed)
     return estimate(chosen, surveyed)

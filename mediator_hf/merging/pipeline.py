@@ -53,8 +53,7 @@ def merge(
             team.once(lambda: check_can_push(push_to_hub, private))
         surveyed = checked_survey(chosen)
         # Only now are these known: a base that metadata names, and the folders of the Hub's cache.
-        folders = [member.source.folder for member in surveyed.members.values()]
-        team.once(lambda: check_destination(out, folders, overwrite))
+        team.once(lambda: check_destination(out, surveyed.folders, overwrite))
         examples = checked_prompts(chosen, surveyed)
         team.once(lambda: check_free_disk(out, estimate(chosen, surveyed).disk_bytes))
         pool = open_pool(surveyed, allow_distant=chosen.allow_distant)
