@@ -12,13 +12,13 @@ import yaml
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.evaluation.evaluator import Evaluator
 from mediator_hf.evaluation.models import fingerprint
+from mediator_hf.evaluation.result_cache import ResultCache
 from mediator_hf.evaluation.scores import mean
 from mediator_hf.evaluation.settings import load_settings
 from mediator_hf.evaluation.tasks import digest
-from mediator_hf.evaluation.workbench import Workbench
 from mediator_hf.options import READ_BY, RECIPES
 from mediator_hf.prompts import read_examples, read_rows
-from mediator_hf.staging import staged
+from mediator_hf.repository.staging import staged
 
 LIGHT = ("math", "code", "qa")
 MIXED = (*LIGHT, "chat")
@@ -99,7 +99,7 @@ SIZES = {
 class Lab:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments, self.size = arguments, SIZES[arguments.size]
-        self.bench = Workbench(arguments.work, arguments.base)
+        self.bench = ResultCache(arguments.work, arguments.base)
         self.ready = dict(pair.split("=", 1) for pair in arguments.use)
 
     def expert(self, name: str) -> str:

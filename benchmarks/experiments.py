@@ -19,9 +19,9 @@ from tabulate import tabulate
 
 from mediator_hf import MediatorConfig, Report
 from mediator_hf.evaluation.evaluator import Evaluator
+from mediator_hf.evaluation.result_cache import write_json
 from mediator_hf.evaluation.settings import Metric
 from mediator_hf.evaluation.tables import Column, Comparison
-from mediator_hf.evaluation.workbench import write_json
 
 # The cheapest and most telling first, so that a run that is cut short still says something.
 MAIN_ROWS = (

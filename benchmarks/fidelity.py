@@ -22,12 +22,12 @@ from matplotlib.figure import Figure
 from pools import BASE, LIGHT, POOLS, pool_options, sources
 from tabulate import tabulate
 from transformers import AutoTokenizer
-from variants import Complete, EvenSplit, NoBoost, NoGrid, Remembering, merge_variant
+from variants import Complete, EvenSplit, NoCorrection, NoGrid, Remembering, merge_variant
 
 from mediator_hf import MediatorForCausalLM, evaluate, merge
+from mediator_hf.evaluation.result_cache import write_json
 from mediator_hf.evaluation.results import Evaluation
 from mediator_hf.evaluation.scores import Score, difference, mean
-from mediator_hf.evaluation.workbench import write_json
 from mediator_hf.prompts import read_rows
 
 # Short rows are cheap, and a router that misses one prompt in a hundred needs many to show it.
@@ -172,7 +172,7 @@ class Bench:
         folders = [
             pair("auto"),
             pair("even-split", kind=EvenSplit),
-            pair("no-boost", kind=NoBoost),
+            pair("no-boost", kind=NoCorrection),
             pair("no-grid", kind=NoGrid),
             pair("uncalibrated", prompts={}),
         ]

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from tabulate import tabulate
 from transformers import AutoConfig, AutoTokenizer
 
-from mediator_hf.checkpoints import skeleton
+from mediator_hf.checkpoints import meta_model
 
 MERGE = """
 import json, sys, mediator_hf
@@ -53,7 +53,7 @@ def random_pool(folder: Path, experts: int, **changes: Any) -> dict[str, Any]:
     """A random base in the shape of SmolLM2, and experts that differ from it by rank 8."""
     names = ["base", *(f"expert{number}" for number in range(experts))]
     config = AutoConfig.from_pretrained(BASE, **changes)
-    shapes = {name: weight.shape for name, weight in skeleton(config).named_parameters()}
+    shapes = {name: weight.shape for name, weight in meta_model(config).named_parameters()}
     torch.manual_seed(0)
     base: dict[str, torch.Tensor] = {}
     for name in names:

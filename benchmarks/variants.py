@@ -10,13 +10,12 @@ from unittest import mock
 import torch
 
 from mediator_hf import Report, merge
-from mediator_hf.merging import pipeline
-from mediator_hf.merging.job import Job
-from mediator_hf.merging.planner import Offer
-from mediator_hf.merging.recipe_auto import LARGEST_SHARE, Auto
-from mediator_hf.merging.rescaling import NO_BOOST, Boost
-from mediator_hf.merging.routing import FittedRouter
-from mediator_hf.runtime.delta import Delta
+from mediator_hf.compression.planner import Candidate
+from mediator_hf.compression.rescaling import NO_CORRECTION, ScaleCorrection
+from mediator_hf.job.context import Job
+from mediator_hf.recipes.auto import LARGEST_SHARE, Auto
+from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.runtime.deltas import Delta
 
 
 def remembered(path: Path, work: Callable[[], Any]) -> Any:
@@ -46,12 +45,12 @@ class Remembering(Auto):
     def tensor_bytes(self, name: str) -> int:
         return self.job.pool.shapes[name].numel() * self.job.pool.dtype.itemsize
 
-    def allows(self, name: str, offer: Offer) -> bool:
+    def allows(self, name: str, offer: Candidate) -> bool:
         """Whether a merge at this budget would have fitted the offer."""
         most = LARGEST_SHARE * self.job.options.budget * self.tensor_bytes(name)
         return offer.encoding not in ("int4", "grid") or offer.bytes <= most
 
-    def offers(self, member: str) -> dict[str, list[Offer]]:
+    def offers(self, member: str) -> dict[str, list[Candidate]]:
         every = remembered(
             self.spool / f"{member}.offers", functools.partial(super().offers, member)
         )
@@ -70,7 +69,7 @@ class Complete(Remembering):
 class EvenSplit(Remembering):
     """No planner: every matrix of every expert gets the best offer at the same bits a weight."""
 
-    def offers(self, member: str) -> dict[str, list[Offer]]:
+    def offers(self, member: str) -> dict[str, list[Candidate]]:
         share = self.job.options.budget / len(self.job.pool.experts)
         offers = super().offers(member)
         for name, own in offers.items():
@@ -80,21 +79,21 @@ class EvenSplit(Remembering):
         return offers
 
 
-class NoBoost(Remembering):
+class NoCorrection(Remembering):
     """The deltas keep their least-squares scale."""
 
-    def delta(self, member: str, name: str, offer: Offer, boost: Boost) -> Delta:
-        return super().delta(member, name, offer, NO_BOOST)
+    def delta(self, member: str, name: str, offer: Candidate, boost: ScaleCorrection) -> Delta:
+        return super().delta(member, name, offer, NO_CORRECTION)
 
 
 class NoGrid(Remembering):
     """Low rank and sparse only."""
 
-    def allows(self, name: str, offer: Offer) -> bool:
+    def allows(self, name: str, offer: Candidate) -> bool:
         return offer.encoding != "grid" and super().allows(name, offer)
 
 
 def merge_variant(variant: type[Remembering], store: Path, **options: Any) -> Report | None:
     Remembering.store = store
-    with mock.patch.dict(pipeline.ROUTED_RECIPES, auto=variant):
+    with mock.patch.dict("mediator_hf.merging.merge.ROUTED_RECIPES", auto=variant):
         return merge(**options)

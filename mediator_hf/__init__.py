@@ -17,18 +17,18 @@ from mediator_hf.runtime.errors import (
 if TYPE_CHECKING:
     from mediator_hf.evaluation.comparison import compare
     from mediator_hf.evaluation.evaluator import evaluate
-    from mediator_hf.growing.adding import add
-    from mediator_hf.growing.removing import remove
-    from mediator_hf.merging.estimate import dry_run
-    from mediator_hf.merging.pipeline import merge
-    from mediator_hf.merging.report import Report
-    from mediator_hf.publishing.exporting import export
-    from mediator_hf.publishing.inspection import inspect
-    from mediator_hf.publishing.refreshing import refresh
-    from mediator_hf.publishing.serving import serve
+    from mediator_hf.exporting.export import export
+    from mediator_hf.merging.add import add
+    from mediator_hf.merging.dry_run import dry_run
+    from mediator_hf.merging.merge import merge
+    from mediator_hf.merging.remove import remove
+    from mediator_hf.repository.inspection import inspect
+    from mediator_hf.repository.refreshing import refresh
+    from mediator_hf.repository.report import Report
     from mediator_hf.runtime.configuration_mediator import MediatorConfig
     from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
     from mediator_hf.runtime.routes import Route
+    from mediator_hf.serving.server import serve
 
 __all__ = [
     "CheckpointError",
@@ -57,18 +57,18 @@ __all__ = [
 _HOMES = {
     "MediatorConfig": "registration",
     "MediatorForCausalLM": "registration",
-    "Report": "merging.report",
+    "Report": "repository.report",
     "Route": "runtime.routes",
-    "add": "growing.adding",
+    "add": "merging.add",
     "compare": "evaluation.comparison",
-    "dry_run": "merging.estimate",
+    "dry_run": "merging.dry_run",
     "evaluate": "evaluation.evaluator",
-    "export": "publishing.exporting",
-    "inspect": "publishing.inspection",
-    "merge": "merging.pipeline",
-    "refresh": "publishing.refreshing",
-    "remove": "growing.removing",
-    "serve": "publishing.serving",
+    "export": "exporting.export",
+    "inspect": "repository.inspection",
+    "merge": "merging.merge",
+    "refresh": "repository.refreshing",
+    "remove": "merging.remove",
+    "serve": "serving.server",
 }
 
 

@@ -41,6 +41,17 @@ READ_BY = {
     "rank": ("twin", "lora"),
 }
 
+# The options of a merge that `add` passes on.
+ADD_OPTIONS = (
+    *PromptLayout.model_fields,
+    "calibration_tokens",
+    "max_prompts",
+    "seed",
+    "device",
+    "allow_distant",
+    "trust_remote_code",
+)
+
 
 def check_name(name: str) -> str:
     """Names become file names, tensor names and card metadata, so they are kept plain."""

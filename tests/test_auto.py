@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 from oracles import NAMES, close, ids, load
 
 from mediator_hf import OptionError, Report, merge
-from mediator_hf.checkpoints import open_pool, survey
-from mediator_hf.merging.calibration import Calibration
-from mediator_hf.merging.centres import centre_mix
-from mediator_hf.merging.grid import fit_grid
-from mediator_hf.merging.low_rank import LowRankFit
-from mediator_hf.merging.passages import pack
-from mediator_hf.merging.planner import Offer, plan, worthwhile
-from mediator_hf.merging.rescaling import fit_boost
-from mediator_hf.merging.sensitivity import Sensitivity, Side, as_matrix
-from mediator_hf.merging.streaming import streamed_model
+from mediator_hf.checkpoints import open_pool, read_metadata
+from mediator_hf.checkpoints.streaming import streamed_model
+from mediator_hf.compression.calibration import Calibration
+from mediator_hf.compression.centres import centre_mix
+from mediator_hf.compression.grid import fit_grid
+from mediator_hf.compression.int4 import LowRankFit
+from mediator_hf.compression.planner import Candidate, lower_hull, plan
+from mediator_hf.compression.rescaling import fit_correction
+from mediator_hf.compression.sensitivity import KroneckerFactor, Sensitivity, as_matrix
+from mediator_hf.job.batches import pack
 from mediator_hf.prompts import Sample
 
 CPU = torch.device("cpu")
@@ -122,7 +122,7 @@ def test_a_heavy_expert_does_not_pull_the_centre():
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_sensitivity_predicts_the_divergence_that_an_error_causes(tiny_pool, family):
     folder = tiny_pool(family).experts["math"]
-    pool = open_pool(survey(folder, {"math": folder}))
+    pool = open_pool(read_metadata(folder, {"math": folder}))
     tokens = [ids(text)[0].tolist() for text in tiny.prompts("math", 40)]
     text = pack([Sample(row[:2], row[2:]) for row in tokens], 128, CPU)
     found = {}
@@ -150,7 +150,7 @@ def test_every_prefix_of_a_low_rank_fit_has_the_error_it_promises(height, width,
 
     def side(size):
         seen = torch.randn(40, size, generator=generator) * torch.rand(size, generator=generator)
-        return Side(seen.T @ seen if correlated else seen.square().sum(0))
+        return KroneckerFactor(seen.T @ seen if correlated else seen.square().sum(0))
 
     delta = torch.randn(height, width, generator=generator)
     sensitivity = Sensitivity(side(height), side(width), 1.0)
@@ -170,7 +170,7 @@ def test_a_grid_has_the_error_it_promises_and_feedback_lowers_it(bits, best_scal
     inputs = torch.randn(400, 8, generator=generator) @ torch.randn(8, 301, generator=generator)
     shares = []
     for moments in (torch.ones(301), inputs.T @ inputs):
-        sensitivity = Sensitivity(Side(torch.ones(50)), Side(moments), 1.0)
+        sensitivity = Sensitivity(KroneckerFactor(torch.ones(50)), KroneckerFactor(moments), 1.0)
         grid, error = fit_grid(delta, sensitivity, bits)
         missed = sensitivity.whiten(delta - grid.dense(delta))
         assert float(missed.square().sum()) == pytest.approx(error, rel=1e-3)
@@ -184,7 +184,7 @@ def test_the_boost_finds_a_known_shrinkage():
     generator = torch.Generator().manual_seed(0)
     start, level, ramp = torch.randn(3, 100, 50, generator=generator)
     teacher = start + 0.15 * level + 0.05 * ramp
-    boost, _ = fit_boost(teacher, lambda boost: start + boost[0] * level + boost[1] * ramp)
+    boost, _ = fit_correction(teacher, lambda boost: start + boost[0] * level + boost[1] * ramp)
     assert boost == pytest.approx((0.15, 0.05), abs=0.015)
 
 
@@ -195,7 +195,9 @@ EXPERT = st.lists(OFFERS, min_size=1, max_size=2)
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.lists(EXPERT, min_size=1, max_size=2), st.integers(0, 120))
 def test_the_plan_fits_and_is_within_one_step_of_the_best(priced, budget):
-    offers = [[[Offer(0, 1.0), *(Offer(*o) for o in own)] for own in expert] for expert in priced]
+    offers = [
+        [[Candidate(0, 1.0), *(Candidate(*o) for o in own)] for own in expert] for expert in priced
+    ]
 
     def size(choice):
         return sum(offer.bytes for expert in choice for offer in expert)
@@ -203,7 +205,7 @@ def test_the_plan_fits_and_is_within_one_step_of_the_best(priced, budget):
     def loss(choice):
         return sum((sum(offer.error for offer in expert) / len(expert)) ** 2 for expert in choice)
 
-    menus = {e: dict(enumerate(map(worthwhile, expert))) for e, expert in enumerate(offers)}
+    menus = {e: dict(enumerate(map(lower_hull, expert))) for e, expert in enumerate(offers)}
     chosen = [list(own.values()) for own in plan(menus, budget, 0, {}).values()]
     assert size(chosen) <= budget
     rivals = itertools.product(*(list(itertools.product(*expert)) for expert in offers))

@@ -16,9 +16,9 @@ from markdown_it import MarkdownIt
 
 import mediator_hf
 from mediator_hf.cli import main
-from mediator_hf.merging.report import ExpertReport, LayerReport, Report
-from mediator_hf.publishing import plots
-from mediator_hf.publishing.card import as_text, write_card
+from mediator_hf.repository import plots
+from mediator_hf.repository.card import as_text, write_card
+from mediator_hf.repository.report import ExpertReport, LayerReport, Report
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 

@@ -5,13 +5,13 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
-from mediator_hf.checkpoints import open_pool, skeleton, survey
+from mediator_hf.checkpoints import meta_model, open_pool, read_metadata
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_reads_what_transformers_loads(tmp_path, family):
     inputs = tiny.make_pool(tmp_path, family, names=["math"])
-    pool = open_pool(survey(inputs.base, inputs.experts))
+    pool = open_pool(read_metadata(inputs.base, inputs.experts))
     stock = AutoModelForCausalLM.from_pretrained(inputs.experts["math"])
     parameters = dict(stock.named_parameters())
 
@@ -26,6 +26,6 @@ def test_reads_what_transformers_loads(tmp_path, family):
     assert pool.experts["math"].end_tokens == pool.generation_config.eos_token_id == [0]
     assert pool.experts["math"].unknown_tokens == []
 
-    empty = skeleton(pool.config)
+    empty = meta_model(pool.config)
     assert [name for name, p in empty.named_parameters() if p.is_meta] == list(parameters)
     assert not any(buffer.is_meta for buffer in empty.buffers())

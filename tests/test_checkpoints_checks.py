@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
-from mediator_hf.checkpoints import open_pool, survey
+from mediator_hf.checkpoints import open_pool, read_metadata
 from mediator_hf.runtime.errors import CheckpointError
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -49,7 +49,7 @@ def write_adapter(folder, tensors=None, **options):
 
 
 def pool_of(clean, expert, **options):
-    return open_pool(survey(clean.base, {"math": expert}), **options)
+    return open_pool(read_metadata(clean.base, {"math": expert}), **options)
 
 
 def test_every_problem_is_reported_at_once(clean, math, tmp_path):
@@ -64,7 +64,7 @@ def test_every_problem_is_reported_at_once(clean, math, tmp_path):
         "qa": tmp_path / "mistyped",
     }
     with pytest.raises(CheckpointError) as refusal:
-        survey(clean.base, experts, chat_template_from="nobody")
+        read_metadata(clean.base, experts, chat_template_from="nobody")
     for fact in (
         "6 problems",
         "math: rope_parameters.rope_theta is 500000.0, but the base's is 10000.0",
@@ -106,14 +106,14 @@ def test_config_is_refused_before_weights_are_read(clean, math, changes, message
     edit_json(math / "config.json", **changes)
     (math / "model.safetensors").write_bytes(b"")
     with pytest.raises(CheckpointError, match=f"math: .*{message}"):
-        survey(clean.base, {"math": math})
+        read_metadata(clean.base, {"math": math})
 
 
 def test_gguf_is_refused(clean, tmp_path):
     (tmp_path / "model.Q4_K_M.gguf").write_bytes(b"GGUF")
     for spec in (tmp_path, tmp_path / "model.Q4_K_M.gguf"):
         with pytest.raises(CheckpointError, match=r"^math: GGUF .* supply the safetensors"):
-            survey(clean.base, {"math": spec})
+            read_metadata(clean.base, {"math": spec})
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_missing_shard_is_named(clean, tmp_path):
     shard = max(tmp_path.glob("model-*.safetensors"))
     shard.unlink()
     with pytest.raises(CheckpointError, match=f"missing shards: {shard.name}"):
-        survey(clean.base, {"math": tmp_path})
+        read_metadata(clean.base, {"math": tmp_path})
 
 
 def test_a_bin_file_may_hold_only_tensors(clean, math):
@@ -154,9 +154,9 @@ def test_tokenizer_code_runs_only_when_trusted(math, tmp_path, monkeypatch):
     auto_map = {"AutoTokenizer": [None, "own.Own"]}
     edit_json(math / "tokenizer_config.json", auto_map=auto_map, tokenizer_class="Own")
     with pytest.raises(CheckpointError, match="--trust-remote-code"):
-        survey(str(math), {"math": math})
+        read_metadata(str(math), {"math": math})
     assert not marker.exists()
-    pool = open_pool(survey(str(math), {"math": math}, trust_remote_code=True))
+    pool = open_pool(read_metadata(str(math), {"math": math}, trust_remote_code=True))
     assert type(pool.tokenizer).__name__ == "Own"
 
 
@@ -165,12 +165,12 @@ def test_modelling_code_never_runs(math, trusted):
     (math / "own.py").write_text("raise SystemExit")
     auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     edit_json(math / "config.json", auto_map=auto_map)
-    pool = open_pool(survey(str(math), {"math": math}, trust_remote_code=trusted))
+    pool = open_pool(read_metadata(str(math), {"math": math}, trust_remote_code=trusted))
     assert "auto_map" not in pool.config.to_dict()
     assert any("math ships its own modelling code" in note for note in pool.notes)
     edit_json(math / "config.json", model_type="own")
     with pytest.raises(CheckpointError, match="'own' needs the repository's own modelling code"):
-        survey(str(math), {"math": math}, trust_remote_code=trusted)
+        read_metadata(str(math), {"math": math}, trust_remote_code=trusted)
 
 
 @pytest.mark.parametrize(
@@ -219,14 +219,14 @@ def test_reading_leaves_no_file_mapped(clean):
     maps = Path("/proc/self/maps")
     if not maps.exists():
         pytest.skip("needs Linux")
-    pool = open_pool(survey(clean.base, clean.experts))
+    pool = open_pool(read_metadata(clean.base, clean.experts))
     tensors = [pool.experts["qa"].read(name) for name in pool.shapes]
     assert tensors
     assert clean.experts["qa"] not in maps.read_text()
 
 
 def test_the_survey_estimates_sizes(clean):
-    found = survey(clean.base, clean.experts, dtype="bfloat16")
+    found = read_metadata(clean.base, clean.experts, dtype="bfloat16")
     model = tiny.base_model()
     assert found.model_bytes == open_pool(found).model_bytes == 2 * model.num_parameters()
     layer = sum(parameter.numel() for parameter in model.model.layers[0].parameters())
@@ -260,7 +260,7 @@ def test_a_leftover_adapter_config_is_ignored(clean, math):
 
 
 def test_an_adapter_gives_its_factors(clean, tmp_path):
-    found = survey(clean.base, {"math": write_adapter(tmp_path / "math")})
+    found = read_metadata(clean.base, {"math": write_adapter(tmp_path / "math")})
     expert = open_pool(found).experts["math"]
     left, right = expert.factors(UP)
     assert found.adapters == {"math"}
@@ -271,16 +271,16 @@ def test_an_adapter_gives_its_factors(clean, tmp_path):
 
 def test_the_base_comes_from_metadata_that_agrees(clean, math, tmp_path):
     with pytest.raises(CheckpointError, match="no expert's metadata names its base"):
-        survey(None, {"math": math})
+        read_metadata(None, {"math": math})
     (math / "README.md").write_text(f"---\nbase_model:\n- {clean.base}\nlicense: mit\n---\n")
     adapter = write_adapter(tmp_path / "code", base_model_name_or_path=clean.base + "/")
-    found = survey(None, {"math": math, "code": adapter, "qa": clean.experts["qa"]})
+    found = read_metadata(None, {"math": math, "code": adapter, "qa": clean.experts["qa"]})
     assert found.base_source == clean.base
     assert open_pool(found).experts["math"].license == "mit"
 
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=clean.experts["qa"])
     with pytest.raises(CheckpointError, match=r"disagree .*math names .*code names"):
-        survey(None, {"math": math, "code": adapter})
+        read_metadata(None, {"math": math, "code": adapter})
 
 
 def test_the_commonest_template_is_kept_unless_one_is_chosen(clean, math):
@@ -291,11 +291,11 @@ def test_the_commonest_template_is_kept_unless_one_is_chosen(clean, math):
     experts = clean.experts | {"math": math}
     chat = [{"role": "user", "content": "hi"}]
 
-    pool = open_pool(survey(clean.base, experts))
+    pool = open_pool(read_metadata(clean.base, experts))
     assert pool.tokenizer.chat_template == tiny.CHATML
     assert "template of base. A different one is used by math" in pool.notes[0]
 
-    pool = open_pool(survey(clean.base, experts, chat_template_from="math"))
+    pool = open_pool(read_metadata(clean.base, experts, chat_template_from="math"))
     rendered = pool.tokenizer.apply_chat_template(chat, tokenize=False)
     assert rendered == tokenizer.apply_chat_template(chat, tokenize=False)
     assert pool.tokenizer.eos_token == tiny.EOS
@@ -309,7 +309,7 @@ def test_end_tokens_follow_their_text(clean, tmp_path):
         model.resize_token_embeddings(321, mean_resizing=False)
         experts[name] = tiny.save(model, tmp_path / name, tokenizer)
     GenerationConfig(eos_token_id=[3, 320]).save_pretrained(experts["code"])
-    pool = open_pool(survey(clean.base, experts))
+    pool = open_pool(read_metadata(clean.base, experts))
     math, code = pool.experts.values()
 
     assert (pool.base.end_tokens, math.end_tokens, code.end_tokens) == ([0], [320, 0], [321, 3])
@@ -335,7 +335,7 @@ def test_no_local_path_reaches_the_results(clean, math, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(math)
     tokenizer.pad_token = None
     tokenizer.save_pretrained(math)
-    pool = open_pool(survey(str(math), {"code": adapter}))
+    pool = open_pool(read_metadata(str(math), {"code": adapter}))
     for part in (pool.config, pool.tokenizer, pool.generation_config):
         part.save_pretrained(tmp_path / "out")
     written = [file.read_text() for file in (tmp_path / "out").iterdir()]

@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file
 
-from mediator_hf.checkpoints import open_pool, survey
+from mediator_hf.checkpoints import open_pool, read_metadata
 from mediator_hf.runtime.errors import CheckpointError
 
 NORM = "model.norm.weight"
@@ -89,7 +89,7 @@ def hub(inputs, tmp_path, monkeypatch):
 
 
 def test_weights_are_fetched_after_the_survey_at_the_revision(inputs, hub, monkeypatch):
-    found = survey("lab/base", {"code": "lab/tuned@v2"})
+    found = read_metadata("lab/base", {"code": "lab/tuned@v2"})
     weights = Path(inputs.experts["code"], "model.safetensors")
     assert not any("safetensors" in request for request in hub.requests)
     assert found.download_bytes == 2 * weights.stat().st_size
@@ -99,7 +99,7 @@ def test_weights_are_fetched_after_the_survey_at_the_revision(inputs, hub, monke
     assert torch.equal(code.read(NORM), load_file(weights)[NORM])
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    cached = survey("lab/base", {"code": "lab/tuned@v2"})
+    cached = read_metadata("lab/base", {"code": "lab/tuned@v2"})
     assert cached.download_bytes == 0
     assert torch.equal(open_pool(cached).experts["code"].read(NORM), code.read(NORM))
 
@@ -113,15 +113,15 @@ def test_weights_are_fetched_after_the_survey_at_the_revision(inputs, hub, monke
 )
 def test_what_the_hub_lacks_gets_one_line(inputs, hub, spec, message):
     with pytest.raises(CheckpointError, match=rf"\Amath: {message}.*\Z"):
-        survey(inputs.base, {"math": spec})
+        read_metadata(inputs.base, {"math": spec})
 
 
 def test_a_relative_path_is_never_looked_up(inputs, hub):
     shutil.copytree(inputs.base, "models/base")
     shutil.copytree(inputs.experts["math"], "experts/math")
-    pool = open_pool(survey("models/base", {"math": "experts/math"}))
+    pool = open_pool(read_metadata("models/base", {"math": "experts/math"}))
     assert pool.experts["math"].hub_id is pool.experts["math"].revision is None
     for mistyped in ("experts/maht", "./maht", "experts/deeper/maht", ""):
         with pytest.raises(CheckpointError, match=r"\Amath: neither a folder nor a repo.*\Z"):
-            survey("models/base", {"math": mistyped})
+            read_metadata("models/base", {"math": mistyped})
     assert hub.requests == []

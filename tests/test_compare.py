@@ -4,7 +4,7 @@ import pytest
 import tiny
 
 from mediator_hf.cli import main
-from mediator_hf.evaluation import workbench
+from mediator_hf.evaluation import result_cache
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_evaluate_names_what_is_wrong(pool, scoring, tmp_path, capsys, flags, me
 
 
 def test_compare_resumes_and_redoes_only_what_changed(compare, tmp_path, monkeypatch, capsys):
-    built, loaded, merge, load = [], [], workbench.merge, workbench.load_subject
+    built, loaded, merge, load = [], [], result_cache.merge, result_cache.load_model
 
     def counted_merge(**options):
         built.append(options["recipe"])
@@ -66,8 +66,8 @@ def test_compare_resumes_and_redoes_only_what_changed(compare, tmp_path, monkeyp
         merge(**options)
 
     monkeypatch.setattr("mediator_hf.evaluation.generation.TIMED_TOKENS", 2)
-    monkeypatch.setattr(workbench, "merge", counted_merge)
-    monkeypatch.setattr(workbench, "load_subject", lambda *own: loaded.append(own) or load(*own))
+    monkeypatch.setattr(result_cache, "merge", counted_merge)
+    monkeypatch.setattr(result_cache, "load_model", lambda *own: loaded.append(own) or load(*own))
     argv = [*compare, "--recipes", "lossless,ties", "--top-k", "1", "--calibration-tokens", "64"]
     assert main(argv) == 130
     assert main(argv) == 0

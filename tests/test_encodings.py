@@ -19,9 +19,7 @@ from oracles import (
 )
 
 from mediator_hf.runtime import experts, int4_kernel
-from mediator_hf.runtime.delta import Delta
-from mediator_hf.runtime.delta_sparse import Sparse
-from mediator_hf.runtime.delta_whole import Whole
+from mediator_hf.runtime.deltas import Delta, Sparse, Whole
 
 # The one name for the cache that every supported version of transformers takes.
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")

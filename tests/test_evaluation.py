@@ -14,7 +14,7 @@ from mediator_hf.evaluation import programs, references
 from mediator_hf.evaluation.answers import end_of_answer, matches, program
 from mediator_hf.evaluation.evaluator import evaluate
 from mediator_hf.evaluation.likelihood import predictions
-from mediator_hf.evaluation.models import Subject
+from mediator_hf.evaluation.models import LoadedModel
 from mediator_hf.evaluation.results import Evaluation
 from mediator_hf.evaluation.scores import Score, difference, mean, wilson
 from mediator_hf.evaluation.tasks import Item, read_task
@@ -113,7 +113,8 @@ def test_accuracy_counts_the_likeliest_choice():
         ranked = sorted(choices, key=lambda choice: -total(model, prompt, choice))
         rows.append({"prompt": prompt, "choices": choices, "response": ranked[index == 0]})
     assert (
-        evaluate(Subject(model, TOKENIZER), tasks={"qa": rows}).scores("accuracy")["qa"].value == 75
+        evaluate(LoadedModel(model, TOKENIZER), tasks={"qa": rows}).scores("accuracy")["qa"].value
+        == 75
     )
 
 
@@ -142,7 +143,7 @@ def test_conversations_use_the_experts_template_even_where_the_model_has_none(po
         {"messages": [{"role": "user", "content": p}, {"role": "assistant", "content": "AB"}]}
         for p in tiny.prompts("chat", 3)
     ]
-    expert = Subject(AutoModelForCausalLM.from_pretrained(pool.experts["math"]), bare)
+    expert = LoadedModel(AutoModelForCausalLM.from_pretrained(pool.experts["math"]), bare)
     result = evaluate(
         expert, tasks={"chat": rows}, experts={"chat": pool.experts["math"]}, base=pool.base
     )
@@ -170,14 +171,16 @@ def test_exact_match_in_batches_is_that_of_solo_greedy_runs():
         )
     rows[0]["answer"] = "something else"
     model.generation_config.do_sample = True
-    result = evaluate(Subject(model, TOKENIZER), tasks={"qa": rows}, max_new_tokens=8, batch_size=3)
+    result = evaluate(
+        LoadedModel(model, TOKENIZER), tasks={"qa": rows}, max_new_tokens=8, batch_size=3
+    )
     assert result.scores("exact_match")["qa"].value == 75
 
 
 def test_rows_longer_than_the_context_are_cut():
     rows = [{"prompt": "1+2 " * 200, "response": "3*4 " * 200, "answer": "7"}]
-    subject = Subject(tiny.base_model("gpt2"), TOKENIZER)
-    scores = evaluate(subject, tasks={"math": rows}, max_new_tokens=2).tasks["math"].scores
+    loaded = LoadedModel(tiny.base_model("gpt2"), TOKENIZER)
+    scores = evaluate(loaded, tasks={"math": rows}, max_new_tokens=2).tasks["math"].scores
     assert math.isfinite(scores["loss"].value) and "exact_match" in scores
 
 
@@ -229,14 +232,14 @@ def test_an_endless_program_is_stopped():
 def test_code_runs_only_when_allowed_and_with_a_warning(monkeypatch, caplog):
     monkeypatch.setattr(
         "mediator_hf.evaluation.evaluator.write_answers",
-        lambda subject, items, *args, **options: [" f = abs"] * len(items),
+        lambda loaded, items, *args, **options: [" f = abs"] * len(items),
     )
     rows = [{"prompt": "f", "response": "x", "tests": [f"assert f(-1) == {n}"]} for n in (1, 2)]
-    subject = Subject(tiny.base_model(), TOKENIZER)
-    assert not evaluate(subject, tasks={"code": rows}).scores("pass@1")
+    loaded = LoadedModel(tiny.base_model(), TOKENIZER)
+    assert not evaluate(loaded, tasks={"code": rows}).scores("pass@1")
     assert programs.WARNING not in caplog.text
     assert (
-        evaluate(subject, tasks={"code": rows}, run_code=True).scores("pass@1")["code"].value == 50
+        evaluate(loaded, tasks={"code": rows}, run_code=True).scores("pass@1")["code"].value == 50
     )
     assert programs.WARNING in caplog.text
 

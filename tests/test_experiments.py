@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 
-from mediator_hf.evaluation import workbench
+from mediator_hf.evaluation import result_cache
 from mediator_hf.evaluation.tables import Comparison
 
 EXTRAS = {
@@ -38,7 +38,7 @@ def test_every_experiment_runs_and_resumes(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     experiments = importlib.import_module("experiments")
     # The router's head need not converge here, and it is most of the time.
-    monkeypatch.setattr("mediator_hf.merging.routing_mlp.MOST_ROUNDS", 1)
+    monkeypatch.setattr("mediator_hf.routing.mlp.MOST_ROUNDS", 1)
     monkeypatch.setattr("mediator_hf.evaluation.generation.TIMED_TOKENS", 2)
     # The main table has every model, so fewer will do in these.
     for part in ("unseen", "mixed", "speed"):
@@ -64,7 +64,7 @@ def test_every_experiment_runs_and_resumes(tmp_path, monkeypatch, capsys):
     ours, theirs = (fidelity[name]["code"].value for name in ("ties", "mergekit-ties"))
     assert ours == pytest.approx(theirs, abs=3)
 
-    monkeypatch.delattr(workbench, "merge")
-    monkeypatch.delattr(workbench, "load_subject")
+    monkeypatch.delattr(result_cache, "merge")
+    monkeypatch.delattr(result_cache, "load_subject")
     assert experiments.main([*argv, "--parts", "layers"]) == 0
     assert capsys.readouterr().out in printed.out

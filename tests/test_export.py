@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import mediator_hf
 from mediator_hf.cli import main
-from mediator_hf.publishing import adapter_loss, lone_router
+from mediator_hf.exporting import adapter_loss, standalone_router
 
 load = AutoModelForCausalLM.from_pretrained
 IDS = torch.randint(4, tiny.VOCABULARY_SIZE, (4, 48), generator=torch.Generator().manual_seed(0))
@@ -209,7 +209,7 @@ def test_the_manuals_router_and_adapter_snippet_runs(tmp_path, monkeypatch):
     manual = (Path(__file__).parents[1] / "docs/serving.md").read_text(encoding="utf-8")
     merged, ran = published.merged("auto"), {}
     # As for an architecture whose early layers change with its depth.
-    monkeypatch.setattr(lone_router, "_reads_alike", lambda first, second: False)
+    monkeypatch.setattr(standalone_router, "_reads_alike", lambda first, second: False)
     mediator_hf.export(merged, format="peft", out=tmp_path / "OUT")
     code = published.snippet(manual.partition("### PEFT adapters")[2])
     exec(code.replace('"OUT/', f'"{tmp_path}/OUT/').replace("code=True", "code=False"), ran)

@@ -16,10 +16,10 @@ from transformers import AutoTokenizer
 
 from mediator_hf import MediatorError, OutputError, add, inspect, merge, remove
 from mediator_hf.cli import main
-from mediator_hf.growing.router_rows import fit_row, rivalry_warnings, share_taken
-from mediator_hf.merging.shards import locate_tensors, read_tensor
-from mediator_hf.publishing.hub import push_folder
-from mediator_hf.runtime.router_gaussian import GaussianRouter
+from mediator_hf.repository.hub import push_folder
+from mediator_hf.repository.shards import locate_tensors, read_tensor
+from mediator_hf.routing.editing import fit_row, rivalry_warnings, share_taken
+from mediator_hf.runtime.routers import GaussianRouter
 
 AUTO = {"budget": 0.5, "calibration_tokens": 512}
 OWN_TEMPLATE = "{% for m in messages %}User: {{ m['content'] }}\n{% endfor %}Bot:"

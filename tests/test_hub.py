@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mediator_hf
 from mediator_hf.cli import main
-from mediator_hf.publishing.hub import push_folder
+from mediator_hf.repository.hub import push_folder
 
 STRANGER = """
 import json, sys

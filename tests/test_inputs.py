@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import mediator_hf
-from mediator_hf.checkpoints import open_pool, survey
+from mediator_hf.checkpoints import open_pool, read_metadata
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -267,7 +267,7 @@ def own_logits(inputs, name):
 
 
 def test_the_pool_reads_each_expert(inputs):
-    pool = open_pool(survey(inputs.base, inputs.experts))
+    pool = open_pool(read_metadata(inputs.base, inputs.experts))
     model = AutoModelForCausalLM.from_config(pool.config, dtype=torch.float32).eval()
     assert list(pool.shapes) == [name for name, _ in model.named_parameters()]
     for name, expert in pool.experts.items():

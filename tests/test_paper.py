@@ -12,7 +12,7 @@ import torch
 from oracles import NAMES, assert_rows_match, batch, close, ids, load, stock_members
 
 from mediator_hf import OptionError, merge
-from mediator_hf.merging.formulas import conflicted_layers, denoise, largest, sign_conflicts
+from mediator_hf.recipes.formulas import conflicted_layers, denoise, largest, sign_conflicts
 
 
 def layer_of(name):

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from oracles import NAMES, ids, load, shares
 
 from mediator_hf import merge
-from mediator_hf.merging.frames import chat_frame, wrapper_frame
-from mediator_hf.runtime.framing import content
-from mediator_hf.runtime.router_gaussian import trimmed_blend
+from mediator_hf.routing.frames import chat_frame, wrapper_frame
+from mediator_hf.runtime.routers import content, trimmed_blend
 
 TOKENIZER = tiny.tokenizer()
 # To a random model the qa alphabet looks like everyday English, so here qa asks in capitals.

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import mediator_hf
 from mediator_hf.cli import build_parser
-from mediator_hf.publishing import serving
+from mediator_hf.serving import server as serving
 
 LENGTH = 12
 

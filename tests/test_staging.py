@@ -13,8 +13,8 @@ import tiny
 from safetensors.numpy import save_file
 
 import mediator_hf
+from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.runtime.errors import OutputError
-from mediator_hf.staging import check_destination, check_free_disk, staged
 
 
 def names(folder):

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mediator_hf.merging.job import Job
-from mediator_hf.merging.report import Report
-from mediator_hf.merging.streaming import streamed_model
+from mediator_hf.checkpoints.streaming import streamed_model
+from mediator_hf.job.context import Job
 from mediator_hf.prompts import Sample
+from mediator_hf.repository.report import Report
 
 from .static import task_vectors, with_buffers, write_static
 from .training import LEARNING_RATE, prompt_entropy, response_loss, steps_of, train
@@ -30,7 +30,7 @@ def learning_rate(steps: int) -> float:
 
 def build(job: Job, report: Report) -> None:
     rate = learning_rate(steps_of(job))
-    tensors = {name: task_vectors(job, name) for name in job.anatomy.parts}
+    tensors = {name: task_vectors(job, name) for name in job.layout.parts}
     start = torch.full([len(job.pool.experts)], job.options.scale or START, device=job.device)
     weights = {name: start.clone() for name in tensors}
 

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from mediator_hf.merging.job import Job
-from mediator_hf.merging.report import Report
+from mediator_hf.job.context import Job
+from mediator_hf.repository.report import Report
 
 from .static import expert_mean, write_static
 

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mediator_hf.merging.job import Job
-from mediator_hf.merging.report import Report
+from mediator_hf.job.context import Job
 from mediator_hf.prompts import Sample
+from mediator_hf.repository.report import Report
 
 from .gated import gated_model, gates, save_gated
 from .modeling_btx import BtxForCausalLM, top_shares

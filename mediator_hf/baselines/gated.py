@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.pytorch_utils import Conv1D
 
-from mediator_hf.checkpoints import skeleton
-from mediator_hf.merging.draft import stored_as
-from mediator_hf.merging.job import Job
-from mediator_hf.merging.shards import finish_shards, shard_limit, write_shards
-from mediator_hf.merging.streaming import Reader
-from mediator_hf.runtime.early_exit import decoder_layers
+from mediator_hf.checkpoints import meta_model
+from mediator_hf.checkpoints.streaming import Reader
+from mediator_hf.job.context import Job
+from mediator_hf.repository.shards import finish_shards, shard_limit, write_shards
+from mediator_hf.repository.writer import stored_as
 from mediator_hf.runtime.errors import CheckpointError
+from mediator_hf.runtime.routers import decoder_layers
 
 from .modeling_gated import GatedModel
 from .static import with_buffers
@@ -30,12 +30,12 @@ def _is_plain(mlp: nn.Module) -> bool:
 
 
 def mlp_names(job: Job) -> list[str]:
-    model = skeleton(job.pool.config)
+    model = meta_model(job.pool.config)
     prefix, layers = decoder_layers(model)
     names: list[str] = []
     for index in range(len(layers)):
         depth = prefix.count(".") + 3
-        owners = {".".join(name.split(".")[:depth]) for name in job.anatomy.mlp(index)}
+        owners = {".".join(name.split(".")[:depth]) for name in job.layout.mlp(index)}
         if len(owners) != 1 or not _is_plain(model.get_submodule(*owners)):
             raise CheckpointError(
                 f"{job.options.recipe} needs each layer's MLP to be one module of linear layers "

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from mediator_hf.merging.routing_mlp import LAYERS
+from mediator_hf.routing.mlp import LAYERS
 
 from .low_rank import LowRank
 

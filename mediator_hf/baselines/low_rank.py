@@ -5,13 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mediator_hf.merging.job import Job
-from mediator_hf.merging.recipe import RoutedRecipe
-from mediator_hf.merging.routing import FittedRouter
-from mediator_hf.merging.routing_mlp import fit_mlp_router
-from mediator_hf.runtime.delta import Delta
-from mediator_hf.runtime.delta_factors import Factors, factor_dtype
-from mediator_hf.runtime.delta_whole import Whole
+from mediator_hf.job.context import Job
+from mediator_hf.recipes.routed import RoutedRecipe
+from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.routing.mlp import fit_mlp_router
+from mediator_hf.runtime.deltas import Delta, Factors, Whole, factor_dtype
 
 
 def truncated_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:

@@ -8,10 +8,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from mediator_hf.merging.job import Job
-from mediator_hf.merging.report import Report
-from mediator_hf.merging.shards import locate_tensors, read_tensor, write_shards
-from mediator_hf.merging.streaming import streamed_model
+from mediator_hf.checkpoints.streaming import streamed_model
+from mediator_hf.job.context import Job
+from mediator_hf.repository.report import Report
+from mediator_hf.repository.shards import locate_tensors, read_tensor, write_shards
 from mediator_hf.runtime.errors import OptionError
 
 from .static import task_vectors, with_buffers, write_static
@@ -55,10 +55,10 @@ class Balance:
 
 def merged_vectors(job: Job) -> Iterator[tuple[str, Tensor]]:
     def flat() -> Iterator[Tensor]:
-        for name in job.anatomy.parts:
+        for name in job.layout.parts:
             yield task_vectors(job, name)[1].view(len(job.pool.experts), -1)
 
-    share = SAMPLED_ENTRIES / sum(job.pool.shapes[name].numel() for name in job.anatomy.parts)
+    share = SAMPLED_ENTRIES / sum(job.pool.shapes[name].numel() for name in job.layout.parts)
     generator = torch.Generator().manual_seed(job.options.seed)
 
     def sampled(vectors: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def merged_vectors(job: Job) -> Iterator[tuple[str, Tensor]]:
     balance = Balance(quantile(sample.abs(), TAIL), quantile(sample.abs(), 1 - TAIL))
     cut = quantile(balance.scores(sample), 1 - (job.options.density or DENSITY))
     top = torch.stack([balance.scores(vectors).amax(1, keepdim=True) for vectors in flat()]).amax(0)
-    for name, vectors in zip(job.anatomy.parts, flat(), strict=True):
+    for name, vectors in zip(job.layout.parts, flat(), strict=True):
         yield name, balance.merge(vectors, cut, top).view(job.pool.shapes[name])
 
 

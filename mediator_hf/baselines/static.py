@@ -8,12 +8,12 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers.core_model_loading import revert_weight_conversion
 
-from mediator_hf.checkpoints import skeleton
-from mediator_hf.merging.draft import stored_as
-from mediator_hf.merging.formulas import running_mean
-from mediator_hf.merging.job import Job
-from mediator_hf.merging.shards import finish_shards, shard_groups, shard_limit, write_shards
-from mediator_hf.merging.streaming import Reader
+from mediator_hf.checkpoints import meta_model
+from mediator_hf.checkpoints.streaming import Reader
+from mediator_hf.job.context import Job
+from mediator_hf.recipes.formulas import running_mean
+from mediator_hf.repository.shards import finish_shards, shard_groups, shard_limit, write_shards
+from mediator_hf.repository.writer import stored_as
 
 
 def task_vectors(job: Job, name: str) -> tuple[Tensor, Tensor]:
@@ -36,7 +36,7 @@ def with_buffers(job: Job, parameter: Reader) -> Reader:
     """Formulas are for parameters. Saved buffers are averaged; integer ones are the base's."""
 
     def read(name: str) -> Tensor:
-        if name in job.anatomy.parts:
+        if name in job.layout.parts:
             return parameter(name)
         buffer = job.pool.base.read(name)
         return expert_mean(job, name).to(buffer.dtype) if buffer.is_floating_point() else buffer
@@ -46,7 +46,7 @@ def with_buffers(job: Job, parameter: Reader) -> Reader:
 
 def write_static(job: Job, merged: Reader) -> None:
     pool = job.pool
-    model = skeleton(pool.config)
+    model = meta_model(pool.config)
     read = with_buffers(job, lambda name: stored_as(merged(name), pool.dtype, name))
 
     def entries() -> Iterator[tuple[str, Tensor]]:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from mediator_hf.merging.formulas import largest
-from mediator_hf.merging.job import Job
-from mediator_hf.merging.report import Report
+from mediator_hf.job.context import Job
+from mediator_hf.recipes.formulas import largest
+from mediator_hf.repository.report import Report
 
 from .static import task_vectors, write_static
 

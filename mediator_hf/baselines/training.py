@@ -12,11 +12,11 @@ from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from mediator_hf.merging.job import Job
-from mediator_hf.merging.passages import ROW_TOKENS, first_tokens, pack, with_responses
-from mediator_hf.merging.report import Report
-from mediator_hf.merging.routing import context_length
+from mediator_hf.job.batches import ROW_TOKENS, first_tokens, pack, with_responses
+from mediator_hf.job.context import Job
 from mediator_hf.prompts import Sample
+from mediator_hf.repository.report import Report
+from mediator_hf.routing.fitting import context_length
 from mediator_hf.runtime.errors import OptionError
 
 Point = TypeVar("Point")

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from mediator_hf.merging.job import Job
-from mediator_hf.merging.report import Report
+from mediator_hf.job.context import Job
+from mediator_hf.repository.report import Report
 
 from .low_rank import LowRank
 from .static import task_arithmetic
@@ -19,7 +19,7 @@ class Twin(LowRank):
         return max(1, int(RANK_SHARE * full_rank))
 
     def router_layers(self) -> int:
-        return len(self.job.anatomy.layers)
+        return len(self.job.layout.layers)
 
 
 def build(job: Job, report: Report) -> None:

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mediator_hf.merging.job import Job
-from mediator_hf.merging.report import Report
+from mediator_hf.job.context import Job
 from mediator_hf.prompts import Sample
-from mediator_hf.runtime.call_inputs import IGNORED_LABEL
+from mediator_hf.repository.report import Report
+from mediator_hf.runtime.generation import IGNORED_LABEL
 
 from .gated import gated_model, gates, save_gated
 from .modeling_wemoe import WemoeForCausalLM

@@ -1,8 +1,8 @@
 """Reading models and adapters, and checking that they can be merged."""
 
-from .architecture import skeleton
+from .architecture import meta_model
 from .checkpoint import Checkpoint
+from .metadata import InputMetadata, read_metadata
 from .pool import Pool, open_pool
-from .surveying import Survey, survey
 
-__all__ = ["Checkpoint", "Pool", "Survey", "open_pool", "skeleton", "survey"]
+__all__ = ["Checkpoint", "InputMetadata", "Pool", "meta_model", "open_pool", "read_metadata"]

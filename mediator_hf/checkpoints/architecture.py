@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 
-def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+def meta_model(config: PreTrainedConfig) -> PreTrainedModel:
     """The stock causal LM in fp32, with meta parameters, its ties and real buffers."""
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(
@@ -33,7 +33,7 @@ class Architecture:
     def __init__(self, config: PreTrainedConfig) -> None:
         config = copy.deepcopy(config)
         set_tying(config, True)
-        self.model = skeleton(config)
+        self.model = meta_model(config)
         self.tensors: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         first_names: dict[int, str] = {}
         self.aliases = {

@@ -5,27 +5,29 @@ import re
 from collections.abc import Mapping
 
 from ..runtime.errors import CheckpointError
-from .lexicon import Lexicon
 from .members import BASE, Member
+from .tokenizer_info import TokenizerInfo
 
 
-def chat_templates(lexicon: Lexicon, base: Lexicon) -> dict[str, str]:
+def chat_templates(tokenizer_info: TokenizerInfo, base: TokenizerInfo) -> dict[str, str]:
     """Its templates, made to render as they did although the special tokens are now the base's."""
     return {
         name: "".join(
             f"{{% set {role} = {json.dumps(text, ensure_ascii=False)} %}}\n"
-            for role, text in lexicon.special.items()
+            for role, text in tokenizer_info.special.items()
             if text != base.special.get(role) and re.search(rf"\b{role}\b", template)
         )
         + template
-        for name, template in lexicon.chat_templates.items()
+        for name, template in tokenizer_info.chat_templates.items()
     }
 
 
 def choose_template(members: Mapping[str, Member], wanted: str | None) -> tuple[str, list[str]]:
     """Whose template to keep (by default, the one that most experts use), and notes on that."""
-    base = members[BASE].lexicon
-    templates = {name: chat_templates(member.lexicon, base) for name, member in members.items()}
+    base = members[BASE].tokenizer_info
+    templates = {
+        name: chat_templates(member.tokenizer_info, base) for name, member in members.items()
+    }
     holders = [name for name in members if templates[name]]
     if wanted is not None and wanted not in holders:
         choices = f"choose from {', '.join(holders)}" if holders else "no checkpoint has one"
@@ -44,10 +46,10 @@ def end_tokens(member: Member, base: Member) -> list[int]:
     """The ids, in its own vocabulary, at which it stops; the main one comes first."""
     declared = member.generation_config.eos_token_id
     ends = [declared] if isinstance(declared, int) else list(declared or [])
-    text = member.lexicon.special.get("eos_token")
-    if text in member.lexicon.ids:
-        main = member.lexicon.ids[text]
+    text = member.tokenizer_info.special.get("eos_token")
+    if text in member.tokenizer_info.ids:
+        main = member.tokenizer_info.ids[text]
         # Trainers often give the tokenizer a new end token and forget the generation config.
-        if main in ends or not ends or text != base.lexicon.special.get("eos_token"):
+        if main in ends or not ends or text != base.tokenizer_info.special.get("eos_token"):
             ends.insert(0, main)
     return list(dict.fromkeys(ends))

@@ -8,9 +8,9 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from ..runtime.errors import CheckpointError
 from .adapter_options import AdapterOptions
-from .lexicon import Lexicon
 from .problems import reading
 from .sources import Source
+from .tokenizer_info import TokenizerInfo
 
 BASE = "base"
 
@@ -19,7 +19,7 @@ BASE = "base"
 class Member:
     source: Source
     config: PreTrainedConfig
-    lexicon: Lexicon
+    tokenizer_info: TokenizerInfo
     generation_config: GenerationConfig
     adapter: AdapterOptions | None = None
     parent: str = BASE  # whose weights an adapter changes

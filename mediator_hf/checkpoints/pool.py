@@ -15,8 +15,8 @@ from .configs import length_is_only_a_limit
 from .conversation import chat_templates, end_tokens
 from .distance import MAX_DISTANCE, distances, sample_matrices
 from .members import BASE, licence
+from .metadata import InputMetadata
 from .problems import Problems, some
-from .surveying import Survey
 from .tensor_files import TensorFiles
 from .vocabulary import Vocabulary
 from .weights import FullWeights, Weights, vocabulary_rows
@@ -40,15 +40,15 @@ class Pool:
         return total_bytes(self.shapes, self.dtype)
 
 
-def open_pool(survey: Survey, *, allow_distant: bool = False) -> Pool:
+def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
     """Fetch the weights and check them. Only headers and a few tensors are read."""
-    architecture, members = survey.architecture, survey.members
-    weights = _open_weights(survey)
+    architecture, members = metadata.architecture, metadata.members
+    weights = _open_weights(metadata)
     row_counts = {name: vocabulary_rows(weights[name].headers, architecture) for name in members}
-    lexicons = {name: member.lexicon for name, member in members.items()}
-    vocabulary = Vocabulary(survey.base_tokenizer, lexicons, row_counts)
+    tokenizer_infos = {name: member.tokenizer_info for name, member in members.items()}
+    vocabulary = Vocabulary(metadata.base_tokenizer, tokenizer_infos, row_counts)
     alignment = Alignment(weights, vocabulary, architecture.vocabulary_tensors)
-    experts = {name: _checkpoint(name, survey, vocabulary, alignment) for name in members}
+    experts = {name: _checkpoint(name, metadata, vocabulary, alignment) for name in members}
     stops = sorted({token for checkpoint in experts.values() for token in checkpoint.end_tokens})
     base = experts.pop(BASE)
 
@@ -56,16 +56,16 @@ def open_pool(survey: Survey, *, allow_distant: bool = False) -> Pool:
         own.same(*pair) for own in weights.values() for pair in architecture.aliases.items()
     )
     shapes = architecture.shapes(vocabulary.size, tied)
-    notes = [*survey.notes, *_vocabulary_notes(survey, vocabulary, row_counts)]
-    if architecture.aliases and not tied and getattr(survey.config, "tie_word_embeddings", False):
+    notes = [*metadata.notes, *_vocabulary_notes(metadata, vocabulary, row_counts)]
+    if architecture.aliases and not tied and getattr(metadata.config, "tie_word_embeddings", False):
         notes.append("The head is stored apart from the embedding, as some inputs' two differ.")
 
     inner = {n: shape for n, shape in shapes.items() if n not in architecture.vocabulary_tensors}
-    full = {name: expert for name, expert in experts.items() if name not in survey.adapters}
+    full = {name: expert for name, expert in experts.items() if name not in metadata.adapters}
     notes += _check_distances(distances(base, full, sample_matrices(inner)), allow_distant)
 
-    dtype = survey.dtype or _commonest_dtype(weights[BASE])
-    tokenizer = _tokenizer(survey, vocabulary)
+    dtype = metadata.dtype or _commonest_dtype(weights[BASE])
+    tokenizer = _tokenizer(metadata, vocabulary)
     generation_config = copy.deepcopy(members[BASE].generation_config)
     generation_config.eos_token_id = stops or None
     if generation_config.pad_token_id is None:
@@ -73,7 +73,7 @@ def open_pool(survey: Survey, *, allow_distant: bool = False) -> Pool:
     # Left true, this lets transformers rebuild it from the config and lose the end tokens.
     generation_config._from_model_config = False
     return Pool(
-        config=_config(survey, vocabulary.size, tied, dtype),
+        config=_config(metadata, vocabulary.size, tied, dtype),
         dtype=dtype,
         tokenizer=tokenizer,
         generation_config=generation_config,
@@ -84,27 +84,27 @@ def open_pool(survey: Survey, *, allow_distant: bool = False) -> Pool:
     )
 
 
-def _open_weights(survey: Survey) -> dict[str, Weights]:
+def _open_weights(metadata: InputMetadata) -> dict[str, Weights]:
     problems = Problems()
     weights: dict[str, Weights] = {}
-    for name in sorted(survey.members, key=survey.adapters.__contains__):
-        member = survey.members[name]
+    for name in sorted(metadata.members, key=metadata.adapters.__contains__):
+        member = metadata.members[name]
         with problems.of(name):
             files = TensorFiles(member.source.fetch_weights())
             if member.adapter is None:
-                configs = (member.config, survey.config)
+                configs = (member.config, metadata.config)
                 may_tie = any(getattr(config, "tie_word_embeddings", False) for config in configs)
-                weights[name] = FullWeights(files, survey.architecture, may_tie)
+                weights[name] = FullWeights(files, metadata.architecture, may_tie)
             elif parent := weights.get(member.parent):
-                weights[name] = AdapterWeights(files, survey.architecture, member.adapter, parent)
+                weights[name] = AdapterWeights(files, metadata.architecture, member.adapter, parent)
     problems.raise_any()
     return weights
 
 
 def _checkpoint(
-    name: str, survey: Survey, vocabulary: Vocabulary, alignment: Alignment
+    name: str, metadata: InputMetadata, vocabulary: Vocabulary, alignment: Alignment
 ) -> Checkpoint:
-    member, base = survey.members[name], survey.members[BASE]
+    member, base = metadata.members[name], metadata.members[BASE]
     return AlignedCheckpoint(
         name=name,
         alignment=alignment,
@@ -112,25 +112,27 @@ def _checkpoint(
         hub_id=member.source.hub_id,
         revision=member.source.revision,
         license=licence(member.source),
-        chat_template=survey.chat_template(name),
+        chat_template=metadata.chat_template(name),
         end_tokens=vocabulary.merged_ids(name, end_tokens(member, base)),
         unknown_tokens=vocabulary.unknown_ranges(name),
     )
 
 
-def _vocabulary_notes(survey: Survey, vocabulary: Vocabulary, rows: dict[str, int]) -> list[str]:
-    base = survey.members[BASE].lexicon
+def _vocabulary_notes(
+    metadata: InputMetadata, vocabulary: Vocabulary, rows: dict[str, int]
+) -> list[str]:
+    base = metadata.members[BASE].tokenizer_info
     notes = []
-    for name, member in survey.members.items():
-        ids = member.lexicon.ids
-        new = [text for text in member.lexicon.added if text not in base.ids]
+    for name, member in metadata.members.items():
+        ids = member.tokenizer_info.ids
+        new = [text for text in member.tokenizer_info.added if text not in base.ids]
         if kept := [text for text in new if ids[text] < rows[name]]:
             moved = sum(ids[text] != vocabulary.ids[text] for text in kept)
             renumbered = f" ({moved} under new ids)" if moved else ""
             notes.append(f"{name} adds the tokens {some(map(repr, kept))}{renumbered}.")
         if rowless := [repr(text) for text in new if ids[text] >= rows[name]]:
             notes.append(f"{name} has no embedding rows for its added tokens {some(rowless)}.")
-        if member.lexicon is base and rows[name] > rows[BASE]:
+        if member.tokenizer_info is base and rows[name] > rows[BASE]:
             notes.append(f"{name} has extra embedding rows, but no tokenizer that names them.")
     return notes
 
@@ -157,10 +159,10 @@ def _commonest_dtype(weights: Weights) -> torch.dtype:
     return torch.float32 if dtype == torch.float64 else dtype
 
 
-def _tokenizer(survey: Survey, vocabulary: Vocabulary) -> PreTrainedTokenizerBase:
+def _tokenizer(metadata: InputMetadata, vocabulary: Vocabulary) -> PreTrainedTokenizerBase:
     tokenizer = vocabulary.tokenizer
-    owner, base = survey.members[survey.template_owner], survey.members[BASE]
-    templates = chat_templates(owner.lexicon, base.lexicon)
+    owner, base = metadata.members[metadata.template_owner], metadata.members[BASE]
+    templates = chat_templates(owner.tokenizer_info, base.tokenizer_info)
     tokenizer.chat_template = (
         templates if len(templates) > 1 else next(iter(templates.values()), None)
     )
@@ -174,15 +176,15 @@ def _tokenizer(survey: Survey, vocabulary: Vocabulary) -> PreTrainedTokenizerBas
 
 
 def _config(
-    survey: Survey, vocabulary_size: int, tied: bool, dtype: torch.dtype
+    metadata: InputMetadata, vocabulary_size: int, tied: bool, dtype: torch.dtype
 ) -> PreTrainedConfig:
-    config = copy.deepcopy(survey.config)
+    config = copy.deepcopy(metadata.config)
     text = config.get_text_config()
     text.vocab_size = vocabulary_size
     config.dtype = text.dtype = dtype
     config.name_or_path = text.name_or_path = ""
     set_tying(config, tied)
     if length_is_only_a_limit(text):
-        configs = [member.config.get_text_config() for member in survey.members.values()]
+        configs = [member.config.get_text_config() for member in metadata.members.values()]
         text.max_position_embeddings = max(own.max_position_embeddings for own in configs)
     return config

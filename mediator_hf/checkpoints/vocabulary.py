@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..runtime.errors import CheckpointError
-from .lexicon import Lexicon
+from .tokenizer_info import TokenizerInfo
 
 ABSENT = -1
 
@@ -23,24 +23,28 @@ class Vocabulary:
     def __init__(
         self,
         base_tokenizer: PreTrainedTokenizerBase,
-        lexicons: Mapping[str, Lexicon],
+        tokenizer_infos: Mapping[str, TokenizerInfo],
         row_counts: Mapping[str, int],
     ) -> None:
         self.tokenizer = copy.deepcopy(base_tokenizer)
         self.ids: dict[str, int] = self.tokenizer.get_vocab()
-        for name, lexicon in lexicons.items():
+        for name, tokenizer_info in tokenizer_infos.items():
             new = [
                 token
-                for text, token in lexicon.added.items()
-                if text not in self.ids and lexicon.ids[text] < row_counts[name]
+                for text, token in tokenizer_info.added.items()
+                if text not in self.ids and tokenizer_info.ids[text] < row_counts[name]
             ]
             if new:
-                self.tokenizer.add_tokens(sorted(new, key=lambda token: lexicon.ids[token.content]))
+                self.tokenizer.add_tokens(
+                    sorted(new, key=lambda token: tokenizer_info.ids[token.content])
+                )
                 self.ids = self.tokenizer.get_vocab()
         if len(set(self.ids.values())) < len(self.ids):
             raise CheckpointError("base: its tokenizer gives one id to two tokens")
 
-        pairs = {name: self._pairs(lexicons[name], count) for name, count in row_counts.items()}
+        pairs = {
+            name: self._pairs(tokenizer_infos[name], count) for name, count in row_counts.items()
+        }
         self.size = max(*row_counts.values(), *(int(ids.max()) + 1 for ids, _ in pairs.values()))
         self.rows = {
             name: torch.full((self.size,), ABSENT).index_put_((ids,), rows)
@@ -48,10 +52,10 @@ class Vocabulary:
         }
         self._row_counts = row_counts
 
-    def _pairs(self, lexicon: Lexicon, count: int) -> tuple[Tensor, Tensor]:
+    def _pairs(self, tokenizer_info: TokenizerInfo, count: int) -> tuple[Tensor, Tensor]:
         """Merged ids and own rows. Padding keeps its place unless a token has taken it."""
-        rows = {self.ids[text]: row for text, row in lexicon.ids.items() if row < count}
-        padding = set(range(count)).difference(lexicon.ids.values(), self.ids.values())
+        rows = {self.ids[text]: row for text, row in tokenizer_info.ids.items() if row < count}
+        padding = set(range(count)).difference(tokenizer_info.ids.values(), self.ids.values())
         rows |= {row: row for row in padding}
         return torch.tensor(list(rows)), torch.tensor(list(rows.values()))
 

@@ -2,8 +2,7 @@
 
 import argparse
 
-from mediator_hf.growing import ADD_OPTIONS
-from mediator_hf.options import MergeOptions
+from mediator_hf.options import ADD_OPTIONS, MergeOptions
 from mediator_hf.runtime.errors import OptionError
 
 from ._flags import add_option_flag, add_output_flags, named_values

@@ -100,7 +100,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise OutputError(f"--json {path} must be a file in an existing folder, and not a task")
 
     from mediator_hf.evaluation.evaluator import evaluate
-    from mediator_hf.evaluation.workbench import write_json
+    from mediator_hf.evaluation.result_cache import write_json
 
     evaluation = evaluate(arguments.model, **options)
     print(evaluation)

@@ -16,11 +16,11 @@ def run(arguments: argparse.Namespace) -> None:
     from tabulate import tabulate
 
     from mediator_hf.prompts import Example, encode
-    from mediator_hf.publishing.opening import Merged
+    from mediator_hf.repository.reader import MergedRepository
 
     if any("\ud800" <= character <= "\udfff" for character in arguments.text):
         raise RouteError("the prompt is not valid UTF-8")
-    merged = Merged(arguments.model)
+    merged = MergedRepository(arguments.model)
     merged.config()  # refuses a model that is not routed
     turn = {"role": "user", "content": arguments.text}
     example = Example(messages=(turn,)) if arguments.chat else Example(arguments.text)

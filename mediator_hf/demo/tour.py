@@ -21,8 +21,8 @@ from mediator_hf.demo import chat
 from mediator_hf.demo.skills import SKILLS, Pair, examples
 from mediator_hf.demo.training import fine_tune
 from mediator_hf.prompts import Example, encode
+from mediator_hf.repository.staging import check_destination
 from mediator_hf.runtime.errors import CheckpointError
-from mediator_hf.staging import check_destination
 
 CHAT = "chat"
 CHAT_QUESTION = "What is the capital of France, and what is it known for?"

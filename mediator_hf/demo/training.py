@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from mediator_hf.devices import has_native_bfloat16
-from mediator_hf.runtime.call_inputs import IGNORED_LABEL
+from mediator_hf.runtime.generation import IGNORED_LABEL
 
 
 def packed_steps(

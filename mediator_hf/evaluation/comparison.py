@@ -7,16 +7,16 @@ from typing import Any
 from tqdm import tqdm
 
 from mediator_hf.checkpoints.sources import locate
-from mediator_hf.merging.estimate import checked_survey
+from mediator_hf.merging.dry_run import checked_metadata
 from mediator_hf.options import BASE_NAME, READ_BY, RECIPES, MergeOptions, load_options
 from mediator_hf.prompts import PromptSource, load_prompts
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.validation import choice, user_path, validated
 
 from .evaluator import Evaluator
+from .result_cache import ResultCache, write_json
 from .settings import Settings, load_settings
 from .tables import Comparison
-from .workbench import Workbench, write_json
 
 DEFAULT_RECIPES = ("auto", "paper", "average", "ties")
 RESULT_FILE = "comparison.json"
@@ -70,7 +70,7 @@ def compare(
         locate(str(location)).weight_files()
     if not load_prompts(common) and (routed := set(recipes) - {"average", "ties"}):
         raise OptionError(f"comparing {', '.join(sorted(routed))} needs the experts' --prompts")
-    surveys = [checked_survey(load_options(**own)) for own in by_recipe.values()]
+    surveys = [checked_metadata(load_options(**own)) for own in by_recipe.values()]
     base, work = common.base or surveys[0].base_source, user_path(work)
     layout = common.model_copy(update={"split": None})
     settings = load_settings(
@@ -81,7 +81,7 @@ def compare(
         **scoring,
     )
     evaluator = Evaluator(settings, Path(settings.cache or work / "references"))
-    bench, comparison = Workbench(work, base), Comparison(models={}, leader=recipes[0])
+    bench, comparison = ResultCache(work, base), Comparison(models={}, leader=recipes[0])
     write_json(work / RESULT_FILE, comparison)
     ready = {BASE_NAME: base, **common.experts, **(others or {})}
     for name in (progress := tqdm(names, disable=None)):

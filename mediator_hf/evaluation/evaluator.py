@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.devices import usable_device
-from mediator_hf.merging.fidelity import NEGLIGIBLE
+from mediator_hf.job.fidelity import NEGLIGIBLE
 from mediator_hf.runtime.errors import DataError, OptionError, OutputError, RouteError
 from mediator_hf.runtime.routes import Route, resolve_route
 
@@ -21,8 +21,8 @@ from . import programs
 from .answers import matches, program
 from .generation import tokens_per_second, write_answers
 from .likelihood import log_likelihood, predictions
-from .models import Subject, fingerprint, load_subject
-from .references import References, Yardstick
+from .models import LoadedModel, fingerprint, load_model
+from .references import ExpertReference, References
 from .results import Evaluation, TaskResult
 from .settings import Metric, Settings, load_settings
 from .tasks import Item, digest, read_task
@@ -88,40 +88,40 @@ class Evaluator:
                     folder = self.references.folder
                     raise OutputError(f"cannot write {folder}: {error.strerror}") from error
 
-    def score(self, model: str | Path | Subject) -> Evaluation:
-        if not isinstance(model, Subject):
+    def score(self, model: str | Path | LoadedModel) -> Evaluation:
+        if not isinstance(model, LoadedModel):
             locate(str(model)).weight_files()
         self.prepare()
-        subject = model if isinstance(model, Subject) else load_subject(str(model), self.settings)
+        loaded = model if isinstance(model, LoadedModel) else load_model(str(model), self.settings)
         for forced in filter(None, map(self.settings.route_for, self.tasks)):
-            if not subject.routes:
+            if not loaded.routes:
                 raise OptionError("route: only a Mediator model can be forced to an expert")
-            resolve_route(forced, subject.model.config.expert_names, 1)
+            resolve_route(forced, loaded.model.config.expert_names, 1)
         unforced = not all(map(self.settings.route_for, self.tasks))
-        if unforced and subject.routes and subject.model.router is None:
+        if unforced and loaded.routes and loaded.model.router is None:
             raise RouteError("this model has no router; name each task's expert with --route")
-        return Evaluation(tasks={task: self._score_task(subject, task) for task in self.tasks})
+        return Evaluation(tasks={task: self._score_task(loaded, task) for task in self.tasks})
 
-    def speed(self, subject: Subject) -> float:
+    def speed(self, loaded: LoadedModel) -> float:
         """Tokens a second, on the first task's first prompt."""
         task, items = next(iter(self.tasks.items()))
-        sample = subject.sample(next(iter(items.values())).example, self._template(task), None)
-        return tokens_per_second(subject, sample.prompt, **self._forced(task))
+        sample = loaded.sample(next(iter(items.values())).example, self._template(task), None)
+        return tokens_per_second(loaded, sample.prompt, **self._forced(task))
 
     def _forced(self, task: str) -> dict[str, str]:
         return {"route": route} if (route := self.settings.route_for(task)) else {}
 
-    def _score_task(self, subject: Subject, task: str) -> TaskResult:
-        result, yardstick = TaskResult(rows=len(self.tasks[task])), None
+    def _score_task(self, loaded: LoadedModel, task: str) -> TaskResult:
+        result, reference = TaskResult(rows=len(self.tasks[task])), None
         if self.references and task in self.references.files:
-            yardstick = self.references.yardstick(task, subject)
+            reference = self.references.reference(task, loaded)
         to_write: dict[str, list[int]] = {}
         for key, item in tqdm(self.tasks[task].items(), task, leave=False, disable=None):
             metrics = self._metrics(task, item)
-            sample = subject.sample(
+            sample = loaded.sample(
                 item.example, self._template(task), self.settings.response_tokens
             )
-            route = self._route(subject, task, sample.prompt) if subject.routes else None
+            route = self._route(loaded, task, sample.prompt) if loaded.routes else None
             if route is not None:
                 result.routes[route.leaders[0]] = result.routes.get(route.leaders[0], 0) + 1
             if metrics & {"exact_match", "pass@1"}:
@@ -129,11 +129,11 @@ class Evaluator:
             if not metrics & {"fidelity", "loss", "accuracy"}:
                 continue
             texts = item.choices if "accuracy" in metrics else ()
-            choices = [subject.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+            choices = [loaded.tokenizer.encode(text, add_special_tokens=False) for text in texts]
             # The response is usually among the choices, and is then run only once.
             rows = choices if sample.response in choices else [*choices, sample.response]
-            prompt = subject.fitted(sample.prompt, max(map(len, rows)))
-            predicted = predictions(subject.model, prompt, rows, route)
+            prompt = loaded.fitted(sample.prompt, max(map(len, rows)))
+            predicted = predictions(loaded.model, prompt, rows, route)
             totals = list(map(log_likelihood, predicted, rows))
             own = rows.index(sample.response)
             if "loss" in metrics:
@@ -141,28 +141,28 @@ class Evaluator:
             if choices:
                 chosen = texts[max(range(len(choices)), key=totals.__getitem__)]
                 result.mark("accuracy", key, chosen.strip() == item.response.strip())
-            if yardstick and "fidelity" in metrics:
-                result.record("fidelity", key, *_kept(yardstick, key, predicted[own]))
-        self._score_written(subject, task, to_write, result)
+            if reference and "fidelity" in metrics:
+                result.record("fidelity", key, *_kept(reference, key, predicted[own]))
+        self._score_written(loaded, task, to_write, result)
         return result
 
-    def _route(self, subject: Subject, task: str, prompt: list[int]) -> Route:
-        model = subject.model
+    def _route(self, loaded: LoadedModel, task: str, prompt: list[int]) -> Route:
+        model = loaded.model
         if forced := self.settings.route_for(task):
             return resolve_route(forced, model.config.expert_names, 1)
         return model.route(torch.tensor([prompt], device=model.device))
 
     def _score_written(
-        self, subject: Subject, task: str, prompts: dict[str, list[int]], result: TaskResult
+        self, loaded: LoadedModel, task: str, prompts: dict[str, list[int]], result: TaskResult
     ) -> None:
         size, most = self.settings.batch_size, self.settings.max_new_tokens
-        most = min(most, subject.context // 2)
+        most = min(most, loaded.context // 2)
         by_length = sorted(prompts, key=lambda key: len(prompts[key]))
         batches = [by_length[start : start + size] for start in range(0, len(by_length), size)]
         for keys in tqdm(batches, f"{task}: writing", leave=False, disable=None):
             items = [self.tasks[task][key] for key in keys]
-            rows = [subject.fitted(prompts[key], most) for key in keys]
-            texts = write_answers(subject, items, rows, max_new_tokens=most, **self._forced(task))
+            rows = [loaded.fitted(prompts[key], most) for key in keys]
+            texts = write_answers(loaded, items, rows, max_new_tokens=most, **self._forced(task))
             for key, item, text in zip(keys, items, texts, strict=True):
                 if item.answers:
                     right = any(matches(text, answer) for answer in item.answers)
@@ -171,9 +171,9 @@ class Evaluator:
                     result.mark("pass@1", key, programs.passes(program(item, text)))
 
 
-def _kept(yardstick: Yardstick, key: str, predicted: torch.Tensor) -> tuple[float, float]:
+def _kept(reference: ExpertReference, key: str, predicted: torch.Tensor) -> tuple[float, float]:
     """A row's share in 100 * (1 - KL(expert || model) / KL(expert || base))."""
-    own, base = yardstick.divergences(key, predicted)
+    own, base = reference.divergences(key, predicted)
     noise = NEGLIGIBLE * len(predicted)
     base = max(base, noise)
     return 100 * (base - (own if own > noise else 0)), base
@@ -187,7 +187,7 @@ def evaluator(**options: Any) -> Iterator[Evaluator]:
         yield Evaluator(settings, Path(settings.cache or temporary))
 
 
-def evaluate(model: str | Path | Subject, **options: Any) -> Evaluation:
-    """Score a folder, a Hub id or a loaded `Subject`. `options` are the fields of `Settings`."""
+def evaluate(model: str | Path | LoadedModel, **options: Any) -> Evaluation:
+    """Score a folder, a Hub id or a `LoadedModel`. `options` are the fields of `Settings`."""
     with evaluator(**options) as prepared:
         return prepared.score(model)

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import StoppingCriteriaList
 
 from .answers import end_of_answer
-from .models import Subject
+from .models import LoadedModel
 from .tasks import Item
 
 # A repository's own sampling settings must not decide a score.
@@ -17,13 +17,13 @@ GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "num_re
 TIMED_PROMPT, TIMED_TOKENS, TIMED_RUNS = 32, 24, 3
 
 
-def _generate(subject: Subject, prompts: Sequence[list[int]], **options: Any) -> Tensor:
-    longest, device = max(map(len, prompts)), subject.model.device
+def _generate(loaded: LoadedModel, prompts: Sequence[list[int]], **options: Any) -> Tensor:
+    longest, device = max(map(len, prompts)), loaded.model.device
     ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
     mask = torch.arange(longest) >= torch.tensor([longest - len(p) for p in prompts])[:, None]
     # Finished rows are filled with a special token, which decoding drops.
-    padding = next(iter(subject.tokenizer.all_special_ids), 0)
-    written = subject.model.generate(
+    padding = next(iter(loaded.tokenizer.all_special_ids), 0)
+    written = loaded.model.generate(
         ids.to(device),
         attention_mask=mask.long().to(device),
         pad_token_id=padding,
@@ -34,7 +34,7 @@ def _generate(subject: Subject, prompts: Sequence[list[int]], **options: Any) ->
 
 
 def write_answers(
-    subject: Subject, items: Sequence[Item], prompts: Sequence[list[int]], **options: Any
+    loaded: LoadedModel, items: Sequence[Item], prompts: Sequence[list[int]], **options: Any
 ) -> list[str]:
     """One batch. `options` go to generate()."""
     start = max(map(len, prompts))
@@ -44,7 +44,7 @@ def write_answers(
         for item, prompt, row in zip(items, prompts, rows.tolist(), strict=True):
             # Some tokenizers drop a leading space, which may be a program's indentation.
             before, whole = (
-                subject.tokenizer.decode(tokens, skip_special_tokens=True)
+                loaded.tokenizer.decode(tokens, skip_special_tokens=True)
                 for tokens in (prompt[-4:], prompt[-4:] + row)
             )
             text = whole[len(before) :]
@@ -56,16 +56,16 @@ def write_answers(
         return torch.tensor(ends, device=ids.device)
 
     stopping = StoppingCriteriaList([finished])
-    written = _generate(subject, prompts, stopping_criteria=stopping, **options)
+    written = _generate(loaded, prompts, stopping_criteria=stopping, **options)
     return [text[:end] for text, end in decoded(written)]
 
 
-def tokens_per_second(subject: Subject, prompt: list[int], **options: Any) -> float:
+def tokens_per_second(loaded: LoadedModel, prompt: list[int], **options: Any) -> float:
     """One row at a time, routing and the prompt included. The best run leaves out the warm-up."""
     lengths = {"min_new_tokens": TIMED_TOKENS, "max_new_tokens": TIMED_TOKENS}
     seconds = []
     for _ in range(TIMED_RUNS):
         start = time.perf_counter()
-        _generate(subject, [prompt[-TIMED_PROMPT:]], **lengths, **options)
+        _generate(loaded, [prompt[-TIMED_PROMPT:]], **lengths, **options)
         seconds.append(time.perf_counter() - start)
     return TIMED_TOKENS / min(seconds)

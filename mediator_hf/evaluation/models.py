@@ -13,7 +13,7 @@ from transformers import (
 
 import mediator_hf.baselines.registration
 import mediator_hf.registration  # noqa: F401
-from mediator_hf.checkpoints import Checkpoint, Pool, open_pool, skeleton, survey
+from mediator_hf.checkpoints import Checkpoint, Pool, meta_model, open_pool, read_metadata
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.prompts import Example, Sample, encode
 from mediator_hf.runtime.errors import CheckpointError, MediatorError
@@ -23,7 +23,7 @@ from .tasks import digest
 
 
 @dataclass
-class Subject:
+class LoadedModel:
     """A model under test."""
 
     model: PreTrainedModel
@@ -58,9 +58,9 @@ class Subject:
         return Sample(self.fitted(sample.prompt, len(response)), response)
 
 
-def member_subject(pool: Pool, checkpoint: Checkpoint, settings: Settings) -> Subject:
+def load_member(pool: Pool, checkpoint: Checkpoint, settings: Settings) -> LoadedModel:
     """One of a pool's models, in the pool's vocabulary."""
-    model = skeleton(pool.config)
+    model = meta_model(pool.config)
     dtype = getattr(torch, settings.dtype)
     parameters = dict(model.named_parameters())
     tensors = {
@@ -70,15 +70,17 @@ def member_subject(pool: Pool, checkpoint: Checkpoint, settings: Settings) -> Su
     model.load_state_dict(tensors, strict=False, assign=True)
     model.tie_weights()
     model.generation_config.eos_token_id = checkpoint.end_tokens or None
-    return Subject(model.to(settings.device), pool.tokenizer)
+    return LoadedModel(model.to(settings.device), pool.tokenizer)
 
 
-def load_subject(location: str, settings: Settings) -> Subject:
+def load_model(location: str, settings: Settings) -> LoadedModel:
     trust = settings.trust_remote_code
     source = locate(location, with_code=trust)
     if source.is_adapter:
-        pool = open_pool(survey(settings.base, {"adapter": location}, trust_remote_code=trust))
-        return member_subject(pool, pool.experts["adapter"], settings)
+        pool = open_pool(
+            read_metadata(settings.base, {"adapter": location}, trust_remote_code=trust)
+        )
+        return load_member(pool, pool.experts["adapter"], settings)
     source.fetch_weights()
     try:
         model, info = AutoModelForCausalLM.from_pretrained(
@@ -92,7 +94,7 @@ def load_subject(location: str, settings: Settings) -> Subject:
         raise CheckpointError(f"cannot load {location}: {cause}") from error
     if missing := sorted(info["missing_keys"]):
         raise CheckpointError(f"{location} lacks {len(missing)} tensors, such as {missing[0]}")
-    return Subject(model.to(settings.device), tokenizer)
+    return LoadedModel(model.to(settings.device), tokenizer)
 
 
 def fingerprint(location: str) -> str:

@@ -8,19 +8,19 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from mediator_hf.checkpoints import open_pool, survey
-from mediator_hf.merging.fidelity import divergence
+from mediator_hf.checkpoints import open_pool, read_metadata
+from mediator_hf.job.fidelity import divergence
 from mediator_hf.prompts import Sample
 from mediator_hf.runtime.errors import CheckpointError
 
 from .likelihood import predictions
-from .models import Subject, fingerprint, member_subject
+from .models import LoadedModel, fingerprint, load_member
 from .settings import Settings
 from .tasks import Item, digest
 
 
 @dataclass
-class Yardstick:
+class ExpertReference:
     """Compares one model with one expert, over the tokens that both know."""
 
     files: dict[str, Path]
@@ -42,9 +42,9 @@ class References:
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.settings, self.folder = settings, folder
         trust = settings.trust_remote_code
-        surveyed = survey(settings.base, settings.experts, trust_remote_code=trust)
-        self.pool = open_pool(surveyed, allow_distant=True)
-        self.base = settings.base or surveyed.base_source
+        metadata = read_metadata(settings.base, settings.experts, trust_remote_code=trust)
+        self.pool = open_pool(metadata, allow_distant=True)
+        self.base = settings.base or metadata.base_source
         self.vocabulary = self.pool.tokenizer.get_vocab()
         self.files: dict[str, dict[str, Path]] = {}
 
@@ -69,7 +69,7 @@ class References:
             self._add_base(task, self._write_expert(task, missing))
 
     def _write_expert(self, task: str, items: dict[Path, Item]) -> dict[Path, Sample]:
-        expert = member_subject(self.pool, self.pool.experts[task], self.settings)
+        expert = load_member(self.pool, self.pool.experts[task], self.settings)
         samples = {
             path: expert.sample(item.example, self.template(task), self.settings.response_tokens)
             for path, item in items.items()
@@ -81,7 +81,7 @@ class References:
         return samples
 
     def _add_base(self, task: str, samples: dict[Path, Sample]) -> None:
-        base = member_subject(self.pool, self.pool.base, self.settings)
+        base = load_member(self.pool, self.pool.base, self.settings)
         columns = torch.tensor(list(self._known(task, base).values()))
         for path, sample in tqdm(samples.items(), f"{task}: base", leave=False, disable=None):
             (predicted,) = predictions(base.model, sample.prompt, [sample.response])
@@ -92,18 +92,20 @@ class References:
             whole.replace(path)
             first.unlink()
 
-    def _known(self, task: str, subject: Subject) -> dict[str, int]:
+    def _known(self, task: str, loaded: LoadedModel) -> dict[str, int]:
         """The pool's ids of the tokens that both the expert and `subject` have, in order."""
         unknown = self.pool.experts[task].unknown_tokens
         return {
             text: index
             for text, index in sorted(self.vocabulary.items(), key=lambda token: token[1])
-            if text in subject.vocabulary
+            if text in loaded.vocabulary
             and index < self.pool.config.get_text_config().vocab_size
             and not any(start <= index < stop for start, stop in unknown)
         }
 
-    def yardstick(self, task: str, subject: Subject) -> Yardstick:
-        known = self._known(task, subject)
-        own = [subject.vocabulary[text] for text in known]
-        return Yardstick(self.files[task], torch.tensor(list(known.values())), torch.tensor(own))
+    def reference(self, task: str, loaded: LoadedModel) -> ExpertReference:
+        known = self._known(task, loaded)
+        own = [loaded.vocabulary[text] for text in known]
+        return ExpertReference(
+            self.files[task], torch.tensor(list(known.values())), torch.tensor(own)
+        )

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 from tabulate import tabulate
 
+from .result_cache import Entry
 from .results import shown
 from .scores import Score, difference, mean
 from .settings import METRICS, Metric
-from .workbench import Entry
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""From a checked pool of fine-tunes to a written repository."""
+"""The verbs that make or change a merge."""

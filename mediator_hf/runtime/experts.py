@@ -9,13 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from .configuration_mediator import MediatorConfig
-from .delta import Delta, Product
-from .delta_factors import Factors
-from .delta_grid import Grid
-from .delta_int4 import Int4Factors
-from .delta_sparse import Sparse
-from .delta_whole import Whole
+from .deltas import Delta, Factors, Grid, Int4Factors, Sparse, Whole
 from .errors import RepositoryError
+from .int4_kernel import Product
 
 # Importing an encoding registers it, and makes transformers ship its file.
 ENCODINGS = (Factors, Grid, Int4Factors, Sparse, Whole)
@@ -37,7 +33,7 @@ def blended(centre: Tensor, parts: Sequence[tuple[Delta, float]]) -> Tensor:
     return total.to(centre.dtype)
 
 
-class Shelves:
+class LruCache:
     """Dictionaries by key, of which the least recently used are dropped."""
 
     def __init__(self) -> None:
@@ -45,7 +41,7 @@ class Shelves:
         self.lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Shelves, ()
+        return LruCache, ()
 
     def take(self, keys: Sequence[Any], limit: float, cost: Callable[[dict], float]) -> list[dict]:
         """The shelves for `keys`, which stay whatever they cost."""
@@ -89,7 +85,7 @@ class Experts(nn.ModuleList):
         super().__init__()
         self.on_host = config.deltas_on_host
         self.centre_size = sum(parameter.numel() for parameter in backbone.parameters())
-        self.kernels, self.folds = Shelves(), Shelves()
+        self.kernels, self.folds = LruCache(), LruCache()
         for specs in config.deltas:
             deltas = nn.ModuleDict()
             for index, (name, spec) in enumerate(zip(config.tensor_names, specs, strict=True)):
@@ -121,7 +117,7 @@ class Experts(nn.ModuleList):
 
     def forget(self) -> None:
         """Drop what was derived from tensors that have since changed."""
-        self.kernels, self.folds = Shelves(), Shelves()
+        self.kernels, self.folds = LruCache(), LruCache()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def stay_on_host(tensor: Tensor) -> Tensor:

@@ -4,12 +4,14 @@ The kernel is private API. It is used only if it passes a check, and its layout 
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .delta import Product
+# Maps inputs [tokens, in] and the centre's weight to the change in a linear layer's output.
+Product = Callable[[Tensor, Tensor], Tensor]
 
 GROUP_SIZES = (256, 128, 64, 32)
 OUTPUT_MULTIPLE = 16

@@ -10,20 +10,24 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, GenerationMixin, PreTrainedModel
 
-from .cached_route import stamp, stamped_route
-from .call_inputs import cache_in, named_arguments, prompt_mask, setting, unpadded, with_settings
 from .configuration_mediator import SETTINGS, MediatorConfig
-from .early_exit import allow_exit, states_after
 from .errors import OptionError, RouteError
 from .experts import Experts
-from .repository import CARD, GENERATION_CONFIG, Origin, check_loaded, name_in_card, reading_config
-from .router import Router
-from .router_gaussian import GaussianRouter
-from .router_mlp import MlpRouter
-from .routes import Route, RouteRequest, resolve_route
-from .steered_modules import install_steering
-from .steering import Steering, steered_by
-from .stopping import mend_padding, stopping_arguments
+from .generation import (
+    cache_in,
+    mend_padding,
+    named_arguments,
+    prompt_mask,
+    setting,
+    stopping_arguments,
+    unpadded,
+    with_settings,
+)
+from .loading import CARD, GENERATION_CONFIG, Origin, check_loaded, name_in_card, reading_config
+from .route_context import RouteContext, routed_by
+from .routed_modules import install_routing
+from .routers import GaussianRouter, MlpRouter, Router, allow_exit, states_after
+from .routes import Route, RouteRequest, attach_route, attached_route, resolve_route
 
 # Importing a router registers it, and makes transformers ship its file.
 ROUTERS = (GaussianRouter, MlpRouter)
@@ -54,7 +58,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         )
         self.experts = Experts(config, self.backbone)
         with reading_config("tensor_names"):
-            install_steering(self.backbone, config)
+            install_routing(self.backbone, config)
         self.router: Router | None = None
         if config.router is not None:
             with reading_config("router"):
@@ -95,10 +99,10 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         """Run the backbone on a route, or as the plain centre."""
         places = set(getattr(self, "hf_device_map", {}).values())
         offloaded = "disk" in places or ("cpu" in places and len(places) > 1)
-        steering = None
+        context = None
         if route is not None:
-            steering = Steering(self.config, self.experts, route.weights, self.dtype, generating)
-        with OFFLOAD_LOCK if offloaded else nullcontext(), steered_by(steering):
+            context = RouteContext(self.config, self.experts, route.weights, self.dtype, generating)
+        with OFFLOAD_LOCK if offloaded else nullcontext(), routed_by(context):
             yield
 
     @torch.no_grad()
@@ -149,7 +153,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         names = list(self.config.expert_names)
         if request is not None:
             route = resolve_route(request, names, len(inputs))
-        elif (stamped := stamped_route(cache, names, len(inputs) * repeats)) is not None:
+        elif (stamped := attached_route(cache, names, len(inputs) * repeats)) is not None:
             return stamped
         elif inputs.is_floating_point():
             raise RouteError("inputs_embeds cannot be routed. Pass route=.")
@@ -192,7 +196,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             output.loss = self.backbone.loss_function(
                 output.logits, labels, self.config.vocab_size, **extras
             )
-        stamp(cache_in(output), chosen)
+        attach_route(cache_in(output), chosen)
         return output.to_tuple() if return_dict is False else output
 
     def generate(self, *args: Any, route: RouteRequest | None = None, **kwargs: Any) -> Any:
@@ -212,12 +216,12 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         )
         length = 0 if prompts.ndim == 3 else prompts.shape[1]
         stopping = stopping_arguments(self.config.end_tokens, chosen, length, kwargs, default)
-        stamp(cache, chosen)
+        attach_route(cache, chosen)
         with self._running(chosen, generating=True):
             # Compiled graphs cannot see the steering.
             settings = stopping | {"disable_compile": True}
             output = self.backbone.generate(**with_settings(kwargs, settings))
-        stamp(cache_in(output) if isinstance(output, dict) else cache, chosen)
+        attach_route(cache_in(output) if isinstance(output, dict) else cache, chosen)
         return mend_padding(output, stopping)
 
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:

@@ -1,9 +1,11 @@
-"""Routes: how much of each expert a row gets."""
+"""Routes: how much of each expert a row gets, and how a cache remembers that."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,4 +80,74 @@ def resolve_route(request: RouteRequest, names: list[str], batch: int) -> Route:
     if len(rows) != batch:
         raise RouteError(f"The route has {len(rows)} rows, but the batch has {batch}.")
     weights = torch.tensor([row_weights(row, names) for row in rows], dtype=torch.float32)
+    return Route(names, weights, weights)
+
+
+class FollowsRows:
+    """Mixed into a cache whose rows route differently, so that each route moves with its row."""
+
+    stock_class: type
+    # Names, and weights [rows, names]. A single row stands for any number of equal ones.
+    mediator_route: tuple[list[str], Tensor]
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.stock_class.reorder_cache(self, beam_idx)  # type: ignore[attr-defined]
+        self._keep_routes(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.stock_class.batch_select_indices(self, indices)  # type: ignore[attr-defined]
+        self._keep_routes(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.stock_class.batch_repeat_interleave(self, repeats)  # type: ignore[attr-defined]
+        names, weights = self.mediator_route
+        if len(weights) > 1:
+            self.mediator_route = names, weights.repeat_interleave(repeats, dim=0)
+
+    def _keep_routes(self, rows: Any) -> None:
+        names, weights = self.mediator_route
+        if len(weights) > 1:
+            self.mediator_route = names, weights[rows.cpu() if isinstance(rows, Tensor) else rows]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return blank_cache, (self.stock_class,), vars(self)
+
+
+@functools.cache
+def following_class(stock: type) -> type:
+    # Bound methods on the instance would form a cycle, and keep the cache's memory alive.
+    return type(stock.__name__, (FollowsRows, stock), {"stock_class": stock})
+
+
+def blank_cache(stock: type) -> Any:
+    return object.__new__(following_class(stock))
+
+
+def attach_route(cache: Any, route: Route) -> None:
+    if cache is None:
+        return
+    weights = route.weights
+    if len(weights) == 1 or (weights == weights[0]).all():
+        cache.mediator_route = route.names, weights[:1]
+        return
+    if not hasattr(cache, "stock_class"):
+        stock: type = type(cache)
+        cache.__class__ = following_class(stock)
+    cache.mediator_route = route.names, weights
+
+
+def attached_route(cache: Any, names: list[str], rows: int) -> Route | None:
+    """The route of a cache of `rows` rows, or None if it holds nothing."""
+    # A stamp outlives reset(), so it counts only on a cache that holds something.
+    if cache is None or cache.get_seq_length() == 0:
+        return None
+    own_names, weights = getattr(cache, "mediator_route", (None, None))
+    if weights is None or own_names != names:
+        raise RouteError("This cache was not filled by this Mediator model. Pass route=.")
+    if len(weights) not in (1, rows):
+        raise RouteError(
+            f"The cache was filled with {len(weights)} routes, but this call has {rows} rows. "
+            "Change its rows with its own methods, or pass route=."
+        )
+    weights = weights.expand(rows, -1)
     return Route(names, weights, weights)

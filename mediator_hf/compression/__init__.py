@@ -1,0 +1,1 @@
+"""Calibrates, encodes and plans the deltas of the auto recipe."""

@@ -1,0 +1,217 @@
+"""Measures every tensor's sensitivity in one forward and one backward pass, a layer at a time."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from mediator_hf.checkpoints.streaming import parameter_names
+from mediator_hf.devices import has_native_bfloat16
+from mediator_hf.job.batches import PackedBatch
+from mediator_hf.job.fidelity import divergence
+from mediator_hf.runtime.routed_modules import is_linear
+from mediator_hf.runtime.routers import decoder_layers
+
+from .sensitivity import KroneckerFactor, Sensitivity, as_matrix
+
+# Wider sides keep only their diagonal: a few thousand tokens say little of their correlations.
+WIDEST_CORRELATED = 4096
+CHUNK = 128
+
+Listener = Callable[[str, Sensitivity], None]
+
+
+@dataclass
+class Moments:
+    """Of a tensor's rows and columns. `total` is the expected squared norm of its gradient."""
+
+    rows: Tensor
+    columns: Tensor
+    total: float
+
+    def __add__(self, other: "Moments") -> "Moments":
+        def add(first: Tensor, second: Tensor) -> Tensor:
+            if first.ndim != second.ndim:
+                first, second = (
+                    side.diag() if side.ndim == 1 else side for side in (first, second)
+                )
+            return first + second
+
+        total = self.total + other.total
+        return Moments(add(self.rows, other.rows), add(self.columns, other.columns), total)
+
+
+def second_moment(vectors: Tensor, weights: Tensor, correlated: bool) -> Tensor:
+    if correlated and vectors.shape[1] <= WIDEST_CORRELATED:
+        scaled = vectors * weights.sqrt()[:, None]
+        with quick_products(vectors.device):
+            return (scaled.T @ scaled).float()
+    chunks = zip(vectors.split(CHUNK), weights.split(CHUNK), strict=True)
+    return torch.stack([weight @ chunk.float().square() for chunk, weight in chunks]).sum(0)
+
+
+def token_weights(pulls: Tensor, norms: Tensor) -> Tensor:
+    """A token counts by its gradient's norm. By the square, a handful would decide everything."""
+    return (pulls / norms.square()).nan_to_num(0.0, 0.0)
+
+
+def linear_moments(inputs: Tensor, gradients: Tensor) -> Moments:
+    input_norms, gradient_norms = inputs.norm(dim=1).float(), gradients.norm(dim=1).float()
+    pulls = input_norms * gradient_norms
+    # A widening layer feeds an elementwise function, which leaves its gradients uncorrelated.
+    widens = gradients.shape[1] > 2 * inputs.shape[1]
+    return Moments(
+        second_moment(gradients, token_weights(pulls, gradient_norms), not widens),
+        second_moment(inputs, token_weights(pulls, input_norms), True),
+        float(pulls.square().sum()),
+    )
+
+
+def embedding_moments(ids: Tensor, gradients: Tensor, rows: int) -> Moments:
+    pulls = gradients.norm(dim=1).float()
+    by_row = torch.bincount(ids.cpu(), pulls.cpu(), rows).to(pulls)
+    columns = second_moment(gradients, token_weights(pulls, pulls), True)
+    return Moments(by_row, columns, float(pulls.square().sum()))
+
+
+def parameter_moments(gradient: Tensor) -> Moments:
+    """For any other parameter, only its summed gradient is known."""
+    squares = as_matrix(gradient).square()
+    columns = squares.sum(0) if len(squares) > 1 else squares.mean().expand(squares.shape[1])
+    return Moments(squares.sum(1), columns, float(squares.sum()))
+
+
+def output_gradients_(
+    logits: Tensor, shared: Tensor | None, noise_ratio: float, generator: torch.Generator
+) -> Tensor:
+    """Overwrite an expert's logits with the gradients to send back.
+
+    They point from the `shared` weights' probabilities to the expert's, since errors along what it
+    learned add up over the layers. Noise with the softmax's Fisher information as its covariance,
+    `noise_ratio` times as long, covers every other direction; with no `shared`, it is all there is.
+    """
+    for start in range(0, len(logits), CHUNK):
+        rows = slice(start, start + CHUNK)
+        probabilities = logits[rows].float().softmax(-1)
+        signs = torch.empty(probabilities.shape).bernoulli_(generator=generator).mul_(2).sub_(1)
+        noise = probabilities.sqrt().mul_(signs.to(logits.device))
+        noise.addcmul_(probabilities, noise.sum(-1, keepdim=True), value=-1)
+        if shared is not None:
+            learned = probabilities - shared[rows].float().softmax(-1)
+            learned *= (noise.norm() / learned.norm()).nan_to_num(0.0, 0.0)
+            noise = learned.add_(noise, alpha=noise_ratio).div_(math.hypot(1, noise_ratio))
+        logits[rows] = noise
+    return logits
+
+
+def quick_products(device: torch.device) -> torch.autocast:
+    """bfloat16 is precise enough for statistics."""
+    native = has_native_bfloat16(device)
+    return torch.autocast(device.type, torch.bfloat16, enabled=native, cache_enabled=False)
+
+
+class Calibration:
+    """Hands each tensor's sensitivity to a listener in the backward pass, then drops it."""
+
+    def __init__(self, model: PreTrainedModel, wanted: set[str], listener: Listener) -> None:
+        self.model, self.wanted, self.listener = model, wanted, listener
+        self.names = parameter_names(model)
+        self.uses = Counter(name for own in self.names.values() for name in own.values())
+        self.partial: dict[str, Moments] = {}
+        self.positions = 1
+        # Of the shared weights from the expert, per token.
+        self.divergence = 0.0
+
+    def run(
+        self,
+        packed_batch: PackedBatch,
+        seed: int,
+        shared: PreTrainedModel | None = None,
+        noise_ratio: float = 1.0,
+    ) -> None:
+        """`shared` is the model that the expert's deltas will be added to."""
+        for module in self.names:
+            module.register_forward_pre_hook(self._watch_parameters)
+            module.register_forward_hook(self._watch_output)
+        for layer in decoder_layers(self.model)[1]:
+            layer.forward = partial(self._recomputed, layer.forward)
+        with quick_products(packed_batch.input_ids.device):
+            reference = None if shared is None else packed_batch.logits(shared)
+            with torch.enable_grad():
+                logits = packed_batch.logits(self.model)
+        self.positions = len(logits)
+        if reference is not None:
+            self.divergence = divergence(logits.detach(), reference) / len(logits)
+        gradients = output_gradients_(
+            logits.detach(), reference, noise_ratio, torch.Generator().manual_seed(seed)
+        )
+        del reference
+        logits.backward(gradients)
+
+    @staticmethod
+    def _recomputed(forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Keep only a layer's input, and read its weights again on the way back."""
+        return checkpoint(lambda x: forward(x, *args, **kwargs), hidden, use_reentrant=True)
+
+    def _watch_parameters(self, module: Any, args: Any) -> None:
+        by_output = is_linear(module) or type(module).forward is nn.Embedding.forward
+        for own, name in self.names[module].items():
+            if (
+                torch.is_grad_enabled()
+                and name in self.wanted
+                and not (by_output and own == "weight")
+            ):
+                leaf = module._parameters[own] = module._parameters[own].detach().requires_grad_()
+                leaf.register_hook(lambda g, name=name: self._note(name, parameter_moments(g)))
+
+    def _watch_output(self, module: Any, args: Any, output: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return None
+        embeds = isinstance(module, nn.Embedding)
+        if embeds and not output.requires_grad:
+            output = output.detach().requires_grad_()
+        name = self.names[module].get("weight")
+        if name in self.wanted and is_linear(module):
+            inputs = [args[0].detach()]
+            output.register_hook(
+                partial(self._note_linear, name, inputs, isinstance(module, Conv1D))
+            )
+        elif name in self.wanted and type(module).forward is nn.Embedding.forward:
+            ids, rows = args[0].flatten(), module.num_embeddings
+            output.register_hook(
+                lambda g: self._note(name, embedding_moments(ids, as_matrix(g), rows))
+            )
+        # A copy, since some models go on to scale their embeddings in place.
+        return output.clone() if embeds else None
+
+    def _note_linear(self, name: str, inputs: list[Tensor], transposed: bool, grad: Tensor) -> None:
+        moments = linear_moments(as_matrix(inputs.pop()), as_matrix(grad))
+        if transposed:
+            moments.rows, moments.columns = moments.columns, moments.rows
+        self._note(name, moments)
+
+    def _note(self, name: str, moments: Moments) -> None:
+        # In proportion to their effect, so that the uses of a tied tensor can be added.
+        for side in ("rows", "columns"):
+            values = getattr(moments, side)
+            trace = values.sum() if values.ndim == 1 else values.trace()
+            setattr(moments, side, values * (moments.total / trace).nan_to_num(0.0, 0.0))
+        if name in self.partial:
+            moments += self.partial.pop(name)
+        self.uses[name] -= 1
+        if self.uses[name]:
+            self.partial[name] = moments
+            return
+        strength = moments.total / self.positions / 2
+        self.listener(
+            name,
+            Sensitivity(KroneckerFactor(moments.rows), KroneckerFactor(moments.columns), strength),
+        )

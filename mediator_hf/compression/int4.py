@@ -1,0 +1,107 @@
+"""Fits 4-bit low-rank factors to a delta, where its errors cost the most."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from mediator_hf.runtime.deltas import MIDPOINT, Int4Factors, channel_scales, pack_planes
+
+from .rounding import exponents_for, rounded
+from .sensitivity import KroneckerFactor, Sensitivity, as_matrix
+
+# Components are fitted in stages, each to what the rounded stages before it left. That gives the
+# leading ones more bits in effect, and any prefix of the components is itself a good fit.
+FIRST_STAGE, GROWTH = 8, 1.0
+SMALLEST_LATER_STAGE = 24
+OVERSAMPLING = 12
+
+
+def leading_directions(matrix: Tensor, start: Tensor, passes: int = 2) -> tuple[Tensor, Tensor]:
+    """Left and right singular vectors as rows, by subspace iteration from the rows of `start`."""
+    right = start
+    for _ in range(passes):
+        left = torch.linalg.qr(matrix @ right.T).Q.T
+        right = left @ matrix
+    turn = torch.linalg.eigh(right @ right.T).eigenvectors.flip(1).T
+    return turn @ left, normalize(turn @ right, dim=1, eps=1e-30)
+
+
+def exponents_of(vectors: Tensor, side: KroneckerFactor) -> Tensor:
+    """One byte for each channel's typical size in the components."""
+    squares = side.unwhiten(vectors).square()
+    # Components are made equally long relative to the channels' rough sizes, then measured again.
+    relative = (squares / squares.mean(0)).nan_to_num(0.0).mean(1, keepdim=True)
+    sizes = (squares / relative).nan_to_num(0.0).mean(0).sqrt()
+    return exponents_for(sizes)
+
+
+def solved(gram: Tensor, targets: Tensor) -> Tensor:
+    """Least squares, steady when components repeat each other."""
+    return torch.linalg.solve(gram + 1e-4 * torch.eye(len(gram), device=gram.device), targets)
+
+
+class LowRankFit:
+    """Grows by stages. `errors[r]` is the whitened squared error with the first r components."""
+
+    def __init__(self, delta: Tensor, sensitivity: Sensitivity, seed: int) -> None:
+        self.shape, self.sensitivity = delta.shape, sensitivity
+        self.generator = torch.Generator().manual_seed(seed)
+        self.residual = sensitivity.whiten(as_matrix(delta))
+        self.norm = float(self.residual.norm())
+        self.residual /= self.norm or 1.0
+        self.errors = [self.norm**2]
+        self.stages: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.start = self.residual[:0]
+        left, self.start = self._directions(FIRST_STAGE + SMALLEST_LATER_STAGE)
+        sides = ((left, sensitivity.rows), (self.start, sensitivity.columns))
+        self.exponents = [exponents_of(vectors, side) for vectors, side in sides]
+
+    @property
+    def rank(self) -> int:
+        return len(self.errors) - 1
+
+    def _directions(self, count: int) -> tuple[Tensor, Tensor]:
+        count = min(count + OVERSAMPLING, *self.residual.shape)
+        kept = self.start[:count]
+        fresh = torch.randn(count - len(kept), self.residual.shape[1], generator=self.generator)
+        start = torch.cat([kept, fresh.to(kept)])
+        return leading_directions(self.residual, start, passes=2 if len(fresh) else 1)
+
+    def grow(self, most: int) -> None:
+        """Add one stage of at most `most` components."""
+        wanted = max(SMALLEST_LATER_STAGE, round(GROWTH * self.rank)) if self.rank else FIRST_STAGE
+        count = min(wanted, most, *self.residual.shape)
+        directions = self._directions(count)[1]
+        self.start = torch.cat([directions, self.start[len(directions) :]])[count:]
+        rows, columns = self.sensitivity.rows, self.sensitivity.columns
+        row_scales, column_scales = map(channel_scales, self.exponents)
+
+        right = rounded(columns.unwhiten(directions[:count]), column_scales, columns)
+        white_right = columns.whiten(right * column_scales)
+        right_norms = white_right.norm(dim=1)
+        white_right /= right_norms[:, None]
+        right_gram, projected = white_right @ white_right.T, white_right @ self.residual.T
+        left = rounded(rows.unwhiten(solved(right_gram, projected)), row_scales, rows)
+        white_left = rows.whiten(left * row_scales)
+        left_norms = white_left.norm(dim=1)
+        white_left /= left_norms[:, None]
+
+        gram, overlaps = right_gram * (white_left @ white_left.T), (white_left * projected).sum(1)
+        strengths = solved(gram, overlaps)
+        self.residual.addmm_(white_left.T * strengths, white_right, alpha=-1)
+        gains = strengths * (2 * overlaps - (gram + gram.tril(-1) - gram.triu(1)) @ strengths)
+        self.errors += (
+            (self.errors[-1] - gains.double().cumsum(0) * self.norm**2).clamp(min=0).tolist()
+        )
+        packed = [pack_planes((levels + MIDPOINT).to(torch.uint8), 4) for levels in (left, right)]
+        self.stages.append((packed[0], packed[1], strengths * self.norm / left_norms / right_norms))
+
+    def delta(self) -> Int4Factors:
+        left, right, strengths = (
+            torch.cat(parts).cpu() for parts in zip(*self.stages, strict=True)
+        )
+        exponents = torch.cat(self.exponents).cpu()
+        return Int4Factors(
+            self.shape, self.rank, torch.float32,
+            left=left, right=right, strengths=strengths, exponents=exponents,
+        )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Writes a merged model in forms that other tools read."""

@@ -1,0 +1,74 @@
+"""Measures what an adapter loses against the routed model, and finds a rank that loses little."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from mediator_hf.checkpoints.streaming import Reader, streamed_model
+from mediator_hf.job.fidelity import divergence
+from mediator_hf.runtime.experts import blended
+from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+
+from .adapters import Adapter
+
+ROWS, TOKENS = 4, 64
+FIRST_RANK = 64
+# KL a token. The aim is 0.01, and a user's text may lose more than the expert's own.
+TOLERATED = 0.004
+
+
+class RoutedExpert:
+    """What an adapter should reproduce. `start` is the prompt of the text that it is tried on."""
+
+    def __init__(self, model: MediatorForCausalLM, expert: int, start: list[int]) -> None:
+        self.model, self.expert, self.start = model, expert, start
+        self.indices = {name: str(index) for index, name in enumerate(model.config.tensor_names)}
+
+    @cached_property
+    def text(self) -> Tensor:
+        """A repository holds no prompts, so the expert writes the text that it is measured on."""
+        config, prompts = self.model.config, torch.tensor([self.start] * ROWS)
+        room = getattr(config, "max_position_embeddings", None) or TOKENS + len(self.start)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return self.model.generate(
+                prompts,
+                attention_mask=torch.ones_like(prompts),
+                route=config.expert_names[self.expert],
+                max_new_tokens=min(TOKENS, room - len(self.start)),
+                do_sample=True,
+                eos_token_id=None,
+            )
+
+    def weight(self, name: str) -> Tensor:
+        parts = self.model.experts.parts(((self.expert, 1.0),), self.indices.get(name, ""))
+        return blended(Adapter(self.model).weight(name).float(), parts)
+
+    def logits(self, read: Reader) -> Tensor:
+        config = self.model.config
+        found = streamed_model(config.text_config, read, self.text.device)(self.text).logits
+        for first, stop in config.unknown_tokens[self.expert]:
+            found[..., first:stop] = -torch.inf
+        return found.flatten(0, 1)
+
+    @cached_property
+    def teacher(self) -> Tensor:
+        return self.logits(self.weight)
+
+    def loss(self, read: Reader) -> float:
+        """KL a token from the routed expert to other weights, in fp32."""
+        return divergence(self.teacher, self.logits(read)) / len(self.teacher)
+
+    def close_adapter(self, lora_only: bool) -> Adapter:
+        """Doubles the rank until truncating costs little. No rank makes up for what is omitted."""
+        rank, tolerated = FIRST_RANK, TOLERATED
+        adapter = Adapter.of(self.model, self.expert, rank, lora_only)
+        if adapter.truncated and adapter.omitted:
+            tolerated += self.loss(
+                lambda name: (adapter if name in adapter.omitted else self).weight(name)
+            )
+        while adapter.truncated and self.loss(adapter.weight) > tolerated:
+            rank *= 2
+            adapter = Adapter.of(self.model, self.expert, rank, lora_only)
+        return adapter

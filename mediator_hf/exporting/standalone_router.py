@@ -1,0 +1,51 @@
+"""Writes the router with only as much of the centre as it reads."""
+
+import copy
+from pathlib import Path
+
+import torch
+
+from mediator_hf.checkpoints import meta_model
+from mediator_hf.checkpoints.architecture import set_tying
+from mediator_hf.repository.shards import finish_shards, write_shards
+from mediator_hf.repository.writer import save_config_and_code
+from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+from mediator_hf.runtime.routers import states_after
+
+
+def write_standalone_router(model: MediatorForCausalLM, folder: Path) -> None:
+    """A Mediator repository without deltas or later layers, whose route() is the model's."""
+    folder.mkdir()
+    _write(model, folder, model.config.router["layers"])
+    if not _reads_alike(model, MediatorForCausalLM.from_pretrained(folder)):
+        # Some architectures scale a layer by the model's depth.
+        for weights in folder.glob("*.safetensors*"):
+            weights.unlink()
+        _write(model, folder, model.config.text_config.get_text_config().num_hidden_layers)
+
+
+def _write(model: MediatorForCausalLM, folder: Path, layers: int) -> None:
+    config = copy.deepcopy(model.config)
+    text = config.text_config.get_text_config()
+    for key, value in list(vars(text).items()):
+        if "layer" in key and isinstance(value, list) and len(value) == text.num_hidden_layers:
+            setattr(text, key, value[:layers])
+    config.num_hidden_layers = text.num_hidden_layers = layers
+    # Routing never reaches the head, so it need not take any room.
+    set_tying(config.text_config, True)
+    short = meta_model(config.text_config)
+    config.tensor_names = [name for name, _ in short.named_parameters()]
+    config.deltas = [[None] * len(config.tensor_names) for _ in config.expert_names]
+    needed = {f"backbone.{n}" for n in short.state_dict().keys() - short.all_tied_weights_keys}
+    tensors = model.state_dict()
+    kept = [key for key in tensors if key in needed or key.startswith("router.")]
+    write_shards(folder, "all", ((key, tensors[key]) for key in kept))
+    finish_shards(folder)
+    save_config_and_code(config, folder)
+    model.generation_config.save_pretrained(folder)
+
+
+def _reads_alike(first: MediatorForCausalLM, second: MediatorForCausalLM) -> bool:
+    ids = torch.arange(8)[None]
+    full, short = (states_after(own.backbone, own.router_exit[0], ids) for own in (first, second))
+    return torch.allclose(full, short, rtol=1e-3, atol=1e-5)

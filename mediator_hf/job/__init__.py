@@ -1,0 +1,1 @@
+"""What one run of a merge works with: options, batches, processes and fidelity."""

@@ -1,0 +1,68 @@
+"""Everything that a recipe needs."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mediator_hf.checkpoints import Checkpoint, Pool, meta_model
+from mediator_hf.checkpoints.layout import ParameterLayout
+from mediator_hf.options import BASE_NAME, MergeOptions
+from mediator_hf.prompts import Example, Sample, encode
+
+from .distributed import Distributed
+
+
+@dataclass
+class Job:
+    """A recipe writes into `folder`. `scratch` is on the same disk and is deleted afterwards."""
+
+    options: MergeOptions
+    pool: Pool
+    examples: dict[str, list[Example]]
+    folder: Path
+    scratch: Path
+    device: torch.device
+    distributed: Distributed
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def layout(self) -> ParameterLayout:
+        return ParameterLayout.of(meta_model(self.pool.config))
+
+    @cached_property
+    def members(self) -> dict[str, Checkpoint]:
+        """Everyone whom a route can name: the experts, then the base if it is the fallback."""
+        return self.pool.experts | ({} if self.options.fallback else {BASE_NAME: self.pool.base})
+
+    @property
+    def fallback(self) -> str:
+        return self.options.fallback or BASE_NAME
+
+    @cached_property
+    def samples(self) -> dict[str, list[Sample]]:
+        """Each expert's prompts as token ids, in a seeded random order."""
+        samples = {}
+        for name, examples in self.examples.items():
+            expert = self.pool.experts[name]
+            end_token = next(iter(expert.end_tokens), None)
+            samples[name] = [
+                encode(example, self.pool.tokenizer, expert.chat_template, end_token)
+                for example in examples
+            ]
+        return samples
+
+    def read(self, checkpoint: Checkpoint, name: str) -> Tensor:
+        """A tensor ready for arithmetic: in fp32, on the device. Do not change it in place."""
+        return checkpoint.read(name).to(self.device, torch.float32)
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start

@@ -1,0 +1,163 @@
+"""Opens a new expert against a merged model, and refuses one that would change the others."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import GenerationConfig
+
+from mediator_hf.checkpoints import Checkpoint, InputMetadata, Pool, open_pool, read_metadata
+from mediator_hf.checkpoints.configs import differences
+from mediator_hf.checkpoints.distance import MAX_DISTANCE, distances, sample_matrices
+from mediator_hf.checkpoints.problems import Problems, some
+from mediator_hf.checkpoints.sources import locate
+from mediator_hf.checkpoints.tokenizer_info import TokenizerInfo
+from mediator_hf.options import BASE_NAME, MergeOptions
+from mediator_hf.repository.chat_templates import default_template
+from mediator_hf.repository.shards import finish_shards, shard_limit, write_shards
+from mediator_hf.repository.tensors import MergedTensors, StoredRoute
+from mediator_hf.runtime.errors import CheckpointError, OptionError
+
+REMEDY = "merge all the experts again"
+
+
+@dataclass(kw_only=True, eq=False)
+class Widened(Checkpoint):
+    """A checkpoint with the centre's rows for the tokens that only other experts have."""
+
+    own: Checkpoint = field(repr=False)
+    stored: MergedTensors = field(repr=False)
+
+    def read(self, name: str) -> Tensor:
+        own = self.own.read(name)
+        if name not in self.stored.architecture.vocabulary_tensors or not self.unknown_tokens:
+            return own
+        centre = self.stored.centre(name)
+        rows = torch.cat([own, centre[len(own) :]])
+        for start, stop in self.unknown_tokens:
+            rows[start:stop] = centre[start:stop]
+        return rows
+
+    def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
+        factors = self.own.factors(name)
+        if factors is None or name not in self.stored.architecture.vocabulary_tensors:
+            return factors
+        left, right = factors
+        return pad(left, (0, 0, 0, self.stored.shapes[name][0] - len(left))), right
+
+
+def open_new_expert(stored: MergedTensors, options: MergeOptions, scratch: Path) -> Pool:
+    """A pool of one expert, in the merged model's vocabulary, shapes and dtype."""
+    [(name, source)] = options.experts.items()
+    if options.base is None and locate(source).is_adapter:
+        raise OptionError(
+            f"{name} is an adapter, which needs the exact weights that it was trained on; "
+            f"pass --base {stored.report.base.source or 'MODEL'}"
+        )
+    stand_in = scratch / BASE_NAME
+    if options.base is None:
+        _describe_stand_in(stored, stand_in)
+    metadata = read_metadata(
+        options.base or str(stand_in), options.experts, trust_remote_code=options.trust_remote_code
+    )
+    _check_descriptions(stored, metadata)
+    if options.base is None:
+        _fill_stand_in(stored, stand_in)
+        metadata.members[BASE_NAME] = replace(
+            metadata.members[BASE_NAME], source=locate(str(stand_in))
+        )
+    pool = open_pool(
+        replace(metadata, base_tokenizer=stored.tokenizer), allow_distant=options.allow_distant
+    )
+    _check_weights(stored, pool, name)
+    # The others describe the base, or choices that the first merge has made already.
+    notes = [note for note in pool.notes if name in note.split() and "chat template" not in note]
+    return replace(
+        pool,
+        config=stored.config.text_config,
+        dtype=stored.config.dtype,
+        tokenizer=stored.tokenizer,
+        shapes=stored.shapes,
+        base=_widened(stored, pool, pool.base),
+        experts={name: _widened(stored, pool, pool.experts[name])},
+        notes=notes,
+    )
+
+
+def _describe_stand_in(stored: MergedTensors, folder: Path) -> None:
+    """All of a stock checkpoint but its weights, which can wait until the quick checks pass."""
+    stored.config.text_config.save_pretrained(folder)
+    tokenizer = copy.deepcopy(stored.tokenizer)
+    tokenizer.chat_template = stored.templates.get(BASE_NAME, default_template(tokenizer))
+    tokenizer.save_pretrained(folder)
+    GenerationConfig().save_pretrained(folder)
+    (folder / "model.safetensors").touch()
+
+
+def _fill_stand_in(stored: MergedTensors, folder: Path) -> None:
+    member = BASE_NAME if BASE_NAME in stored.config.expert_names else None
+    route = StoredRoute(stored=stored, member=member)
+    (folder / "model.safetensors").unlink()
+    tensors = ((name, route.read(name)) for name in stored.shapes)
+    write_shards(folder, "all", tensors, shard_limit(stored.report.model_bytes))
+    finish_shards(folder)
+
+
+def _new_tokens(stored: MergedTensors, tokens: Iterable[str]) -> list[str]:
+    known = stored.tokenizer.get_vocab()
+    new = sorted(repr(token) for token in tokens if token not in known)
+    fault = f"adds the tokens {some(new)}, which would change the others' outputs; {REMEDY}"
+    return [fault] if new else []
+
+
+def _check_descriptions(stored: MergedTensors, metadata: InputMetadata) -> None:
+    problems, base = Problems(), metadata.members[BASE_NAME]
+    faults = differences(base.config, stored.config.text_config)
+    faults += base.tokenizer_info.conflicts(TokenizerInfo.of(stored.tokenizer))
+    problems.add(f"--base is not the base of {stored.name}", faults)
+    for name, member in metadata.members.items():
+        rows, tokenizer_info = member.config.get_text_config().vocab_size, member.tokenizer_info
+        problems.add(
+            name,
+            _new_tokens(stored, (t for t in tokenizer_info.added if tokenizer_info.ids[t] < rows)),
+        )
+    problems.raise_any()
+
+
+def _check_weights(stored: MergedTensors, pool: Pool, name: str) -> None:
+    by_token, problems = stored.architecture.vocabulary_tensors, Problems()
+    # Only its weights show how many rows an adapter has.
+    problems.add(name, _new_tokens(stored, pool.tokenizer.get_vocab()))
+    problems.raise_any()
+    rows, most = pool.shapes[by_token[0]][0], stored.shapes[by_token[0]][0]
+    if rows > most:
+        problems.add(name, [f"has {rows:,} embedding rows, but the model has {most:,}; {REMEDY}"])
+    if pool.shapes.keys() - stored.shapes.keys():
+        fault = f"its head differs from its embedding, but the model ties the two; {REMEDY}"
+        problems.add(name, [fault])
+    for buffer in stored.shapes.keys() - set(stored.config.tensor_names):
+        own, shared = pool.experts[name].read(buffer), stored.centre(buffer)
+        if not (own.to(shared).equal(shared) or shared.to(own).equal(own)):
+            problems.add(name, [f"{buffer} differs, but a buffer cannot be routed"])
+    problems.raise_any()
+    inner = {key: shape for key, shape in stored.shapes.items() if key not in by_token}
+    [distance] = distances(
+        StoredRoute(stored=stored), {BASE_NAME: pool.base}, sample_matrices(inner)
+    ).values()
+    if distance > MAX_DISTANCE:
+        raise CheckpointError(
+            f"--base is not the base of {stored.name}: its weights lie {distance:.0%} of the "
+            "centre's norm away from the centre"
+        )
+
+
+def _widened(stored: MergedTensors, pool: Pool, own: Checkpoint) -> Widened:
+    embedding = stored.architecture.vocabulary_tensors[0]
+    rows, most = pool.shapes[embedding][0], stored.shapes[embedding][0]
+    facts = {fact.name: getattr(own, fact.name) for fact in fields(Checkpoint)}
+    facts["unknown_tokens"] = [*own.unknown_tokens, *([(rows, most)] if rows < most else [])]
+    return Widened(own=own, stored=stored, **facts)

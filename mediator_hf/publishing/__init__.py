@@ -1,1 +1,0 @@
-"""Cards, plots, export and the Hub."""

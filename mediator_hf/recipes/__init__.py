@@ -1,0 +1,1 @@
+"""Mediator's own recipes, one file each. `recipe_table.py` lists them."""

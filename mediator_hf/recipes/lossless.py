@@ -1,0 +1,31 @@
+"""Every expert kept whole, around the base."""
+
+import torch
+from torch import Tensor
+
+from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.routing.gaussian import fit_gaussian_router
+from mediator_hf.runtime.deltas import Delta, Factors, Whole
+
+from .routed import RoutedRecipe
+
+
+class Lossless(RoutedRecipe):
+    def write_centre(self) -> None:
+        self.draft.write_centre(self.split)
+
+    def split(self, name: str) -> tuple[Tensor, dict[str, Delta]]:
+        pool = self.job.pool
+        base = pool.base.read(name)
+        centre = base.to(pool.dtype)
+        exact_centre = torch.equal(centre.float(), base.float())
+        deltas: dict[str, Delta] = {}
+        for member, checkpoint in self.job.members.items():
+            if exact_centre and (factors := checkpoint.factors(name)):
+                deltas[member] = Factors.of(centre.shape, *factors)
+            elif not torch.equal((own := checkpoint.read(name)).float(), centre.float()):
+                deltas[member] = Whole.of(own)
+        return centre, deltas
+
+    def fit_router(self) -> FittedRouter:
+        return fit_gaussian_router(self.job, self.draft.centre)

@@ -1,0 +1,66 @@
+"""The published method: route the MLPs of the layers whose signs conflict most."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from mediator_hf.repository.report import Report
+from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.routing.mlp import fit_mlp_router
+from mediator_hf.runtime.deltas import Delta, Sparse
+
+from .formulas import conflicted_layers, denoise, largest, running_mean, sign_conflicts
+from .routed import RoutedRecipe
+
+DENSITY = 0.14
+
+
+class Paper(RoutedRecipe):
+    conflict_measure = "opposite signs per weight"
+
+    def write_centre(self) -> None:
+        job = self.job
+        self.conflicts = job.distributed.map(
+            self.layer_conflict, job.layout.layers, "Measuring conflict"
+        )
+        layers = job.options.routed_layers
+        layers = conflicted_layers(self.conflicts) if layers is None else layers
+        routed = {name for layer in layers for name in job.layout.mlp(layer)}
+        self.draft.write_centre(lambda name: (self.route if name in routed else self.average)(name))
+
+    def denoised(self, name: str, base: Tensor) -> Iterator[Tensor]:
+        for expert in self.job.pool.experts.values():
+            yield denoise(self.job.read(expert, name) - base)
+
+    def layer_conflict(self, names: list[str]) -> float:
+        job = self.job
+        count = sum(sign_conflicts(self.denoised(n, job.read(job.pool.base, n))) for n in names)
+        return count / sum(job.pool.shapes[name].numel() for name in names)
+
+    def average(self, name: str) -> tuple[Tensor, dict[str, Delta]]:
+        base = self.job.read(self.job.pool.base, name)
+        return running_mean(self.denoised(name, base)).add_(base), {}
+
+    def route(self, name: str) -> tuple[Tensor, dict[str, Delta]]:
+        job = self.job
+        mean = running_mean(job.read(expert, name) for expert in job.pool.experts.values())
+        # Against the centre as it is stored, so that kept entries undo its rounding.
+        centre = mean.to(job.pool.dtype)
+        deltas: dict[str, Delta] = {}
+        for member, checkpoint in job.members.items():
+            difference = job.read(checkpoint, name) - centre
+            kept = largest(difference.abs(), job.options.density or DENSITY) & (difference != 0)
+            if kept.any():
+                deltas[member] = Sparse.of(difference, kept, job.pool.dtype)
+        return centre, deltas
+
+    def describe(self, report: Report, fidelities: dict[str, float]) -> None:
+        super().describe(report, fidelities)
+        if not any(self.draft.written.values()):
+            report.warnings.append(
+                "No layer is routed, so every route gives the same averaged model. List layers "
+                "with --routed-layers, or use the auto recipe."
+            )
+
+    def fit_router(self) -> FittedRouter:
+        return fit_mlp_router(self.job, self.draft.centre)

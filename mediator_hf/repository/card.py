@@ -1,0 +1,73 @@
+"""The model card of a merged repository."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from mediator_hf.runtime.configuration_mediator import MediatorConfig
+from mediator_hf.runtime.loading import CARD
+
+from .licences import licence_tag, licence_warning
+from .plots import draw_plots
+from .report import RECIPE_FILE, Report
+
+# Stands in the usage snippet until a push knows the repository's name.
+UNNAMED = '"path/to/this-model"'
+
+
+def as_text(value: object) -> str:
+    """One line of Markdown that shows `value` literally, also in a table's cell."""
+    markup = r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)"
+    return re.sub(markup, r"\\\g<0>", " ".join(str(value).split()))
+
+
+def render(template: str, metadata: dict[str, Any], **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("mediator_hf.repository", "templates"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["text"] = as_text
+    header = yaml.safe_dump({k: v for k, v in metadata.items() if v}, sort_keys=False)
+    return f"---\n{header}---\n\n{environment.get_template(template).render(values)}"
+
+
+def write_card(folder: Path, report: Report) -> None:
+    """Write the card and its pictures beside the config and recipe. May add a warning."""
+    parents = [report.base, *report.experts]
+    if (warning := licence_warning(parents)) and warning not in report.warnings:
+        report.warnings.append(warning)
+    config = json.loads((folder / "config.json").read_bytes())
+    hub_ids = [parent.source.partition("@")[0] for parent in parents if parent.source]
+    metadata = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        "license": licence_tag(parents),
+        "base_model": list(dict.fromkeys(hub_ids)),
+        "base_model_relation": "merge",
+        "tags": ["merge", "mediator-hf"],
+    }
+    card = render(
+        "merged.md.jinja",
+        metadata,
+        report=report,
+        config=config,
+        repo=UNNAMED,
+        routed=config["model_type"] == MediatorConfig.model_type,
+        remote_code="auto_map" in config,
+        chat=(folder / "chat_template.jinja").exists(),
+        recipe=(folder / RECIPE_FILE).read_text(encoding="utf-8").strip(),
+        pictures=draw_plots(folder, report),
+    )
+    (folder / CARD).write_text(card, encoding="utf-8")
+
+
+def named(card: str, repo_id: str) -> str:
+    """The card with a usage snippet that loads `repo_id`."""
+    return card.replace(UNNAMED, json.dumps(repo_id))

@@ -1,0 +1,70 @@
+"""inspect(): what a merged repository holds, read from its report and config."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from tabulate import tabulate
+
+from mediator_hf.runtime.errors import RepositoryError
+
+from .reader import MergedRepository
+from .report import REPORT_FILE, Report
+
+SETTINGS = ("format_version", "fallback", "top_k", "temperature")
+
+
+class Inspection(Report):
+    """The merge's report, with the `settings` of a routed model's config."""
+
+    settings: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies defaults
+
+    def to_json(self) -> str:
+        """The fields, and the figures that follow from them."""
+        values: dict[str, Any] = self.model_dump() | {"size": self.size}
+        for fields, layer in zip(values["layers"], self.layers, strict=True):
+            fields["routed"] = layer.routed
+        if self.router:
+            values["router"]["accuracy"] = self.router.accuracy
+        return json.dumps(values, indent=1)
+
+    def __str__(self) -> str:
+        settings = ", ".join(f"{key} {value}" for key, value in self.settings.items())
+        sections = [super().__str__(), self._parent_table(), self._confusion_table()]
+        return "\n\n".join(filter(None, [*sections, settings and f"Settings: {settings}"]))
+
+    def _parent_table(self) -> str:
+        rows = [
+            (
+                parent.name,
+                parent.source,
+                parent.license,
+                ", ".join(f"{n} {kind}" for kind, n in parent.tensors_by_encoding.items()) or None,
+            )
+            for parent in [*self.experts, self.base]
+        ]
+        headers = ("model", "source", "licence", "tensors with deltas")
+        return tabulate(rows, headers, missingval="-", disable_numparse=True)
+
+    def _confusion_table(self) -> str:
+        if not self.router:
+            return ""
+        confusion = self.router.confusion
+        chosen = list(dict.fromkeys([*confusion, *(n for row in confusion.values() for n in row)]))
+        rows = [[name, *(row.get(to, 0) for to in chosen)] for name, row in confusion.items()]
+        headers = ["held-out prompts of", *(f"to {name}" for name in chosen)]
+        return tabulate(rows, headers, disable_numparse=[0])
+
+
+def inspect(model: str | Path) -> Inspection:
+    """Describe a merged folder or Hub repository. No weights are loaded or downloaded."""
+    merged = MergedRepository(model)
+    config = merged.config() if merged.is_routed else None
+    settings = {key: getattr(config, key) for key in SETTINGS} if config else {}
+    try:
+        return Inspection.model_validate(merged.json(REPORT_FILE) | {"settings": settings})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"]))
+        raise RepositoryError(f"{REPORT_FILE} is damaged: {field}: {fault['msg']}") from None

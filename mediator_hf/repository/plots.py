@@ -1,0 +1,88 @@
+"""The card's pictures: conflict by layer, and where each expert's bytes went."""
+
+from pathlib import Path
+
+from matplotlib import style
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from .report import Report
+
+CONFLICT_FILE, BYTES_FILE = "conflict.png", "bytes.png"
+WIDTH = 8.0  # inches, like the margins below
+ROUTED, SHARED = "#0072b2", "#b8bcc2"
+PART_COLOURS = {
+    "attention": "#0072b2",
+    "mlp": "#e69f00",
+    "embeddings": "#009e73",
+    "norms": "#cc79a7",
+}
+LOOK = {"axes.spines.top": False, "axes.spines.right": False, "text.parse_math": False}
+
+
+def draw_plots(folder: Path, report: Report) -> list[str]:
+    """Draw the pictures that the report has figures for, and return their file names."""
+    drawn = []
+    # The user's own matplotlib settings must not change the repository.
+    with style.context(["default", LOOK]):
+        for name, plot in ((CONFLICT_FILE, conflict_figure), (BYTES_FILE, bytes_figure)):
+            if (figure := plot(report)) is not None:
+                figure.savefig(folder / name, dpi=100, metadata={"Software": None})
+                drawn.append(name)
+    return drawn
+
+
+def _figure(title: str, height: float, left: float, right: float, key: dict[str, str]) -> Figure:
+    """Margins are fixed because a layout engine would draw everything twice."""
+    figure = Figure(figsize=(WIDTH, height))
+    figure.subplots_adjust(left / WIDTH, 0.55 / height, 1 - right / WIDTH, 1 - 0.7 / height, 0, 0.4)
+    figure.suptitle(title, x=0.015, y=1 - 0.12 / height, ha="left", fontweight="bold")
+    handles = [Patch(color=colour, label=label) for label, colour in key.items()]
+    figure.legend(handles=handles, loc="upper right", ncols=len(key), frameon=False)
+    return figure
+
+
+def conflict_figure(report: Report) -> Figure | None:
+    layers, panels = report.layers, {}
+    if any(layer.conflict is not None for layer in layers):
+        title = ": ".join(filter(None, ["Conflict", report.conflict_measure]))
+        panels[title] = [layer.conflict or 0.0 for layer in layers]
+    if any(layer.routed for layer in layers):
+        panels["All experts' deltas, MB"] = [layer.bytes / 1e6 for layer in layers]
+    if not panels:
+        return None
+    key = {"routed": ROUTED, "shared": SHARED}
+    figure = _figure("What was routed", 1.2 + 1.6 * len(panels), 0.8, 0.2, key)
+    colours = [ROUTED if layer.routed else SHARED for layer in layers]
+    for row, (title, values) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(len(panels), 1, row, xlim=(-0.6, len(layers) - 0.4))
+        axes.bar(range(len(layers)), values, color=colours)
+        axes.set_title(title, loc="left", fontsize="medium", y=1.02)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(4))
+        axes.yaxis.set_major_formatter("{x:g}")  # a shared exponent would run into the title
+    axes.set_xlabel("layer")
+    return figure
+
+
+def bytes_figure(report: Report) -> Figure | None:
+    experts = [expert for expert in [*report.experts, report.base] if expert.bytes_by_part]
+    if not experts:
+        return None
+    parts = dict.fromkeys(sorted(part for expert in experts for part in expert.bytes_by_part))
+    key = {part: PART_COLOURS.get(part, SHARED) for part in parts}
+    names = [e.name if len(e.name) <= 24 else f"{e.name[:11]}…{e.name[-12:]}" for e in experts]
+    left = 0.35 + 0.1 * max(map(len, names))
+    figure = _figure("Where the bytes went", 1.4 + 0.32 * len(experts), left, 1.7, key)
+    axes, rows = figure.add_subplot(xlabel="deltas, MB"), range(len(experts))
+    starts = [0.0] * len(experts)
+    for part, colour in key.items():
+        sizes = [expert.bytes_by_part.get(part, 0) / 1e6 for expert in experts]
+        bars = axes.barh(rows, sizes, left=starts, color=colour, height=0.7)
+        starts = [start + size for start, size in zip(starts, sizes, strict=True)]
+    shares = [f"{expert.bytes / report.model_bytes:.1%} of one model" for expert in experts]
+    axes.bar_label(bars, shares, padding=4, fontsize="small")
+    axes.set_yticks(rows, names)
+    axes.set(xlim=(0, 1.01 * max(starts)), ylim=(len(experts) - 0.5, -0.5))
+    return figure

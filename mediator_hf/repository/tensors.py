@@ -1,0 +1,169 @@
+"""A merged repository on disk, read one tensor at a time."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from huggingface_hub import snapshot_download
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from mediator_hf.checkpoints import Checkpoint
+from mediator_hf.checkpoints.architecture import Architecture
+from mediator_hf.checkpoints.problems import reading
+from mediator_hf.checkpoints.tensor_files import TensorFiles
+from mediator_hf.checkpoints.tokenizer_info import load_tokenizer
+from mediator_hf.checkpoints.weights import FullWeights
+from mediator_hf.options import BASE_NAME
+from mediator_hf.runtime.configuration_mediator import MediatorConfig
+from mediator_hf.runtime.deltas import Delta
+from mediator_hf.runtime.errors import RepositoryError
+from mediator_hf.runtime.experts import blended
+from mediator_hf.runtime.routers import Router
+
+from .reader import MergedRepository
+from .report import RECIPE_FILE, REPORT_FILE, Report
+
+CENTRE, ROUTER = "backbone.", "router."
+# The tokenizer's files, and terms that must travel with the weights.
+UNCHANGED_FILES = (
+    "tokenizer*",
+    "tokenization*.py",
+    "*.model",
+    "*.tiktoken",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*",
+    "LICEN[CS]E*",
+    "NOTICE*",
+)
+
+
+class MergedTensors:
+    """The small files are read at once, and the weights when first needed."""
+
+    def __init__(self, model: str | Path, trust_remote_code: bool = False) -> None:
+        self.trust_remote_code = trust_remote_code
+        self.merged = merged = MergedRepository(model)
+        self.name, self.folder = merged.name, merged.source.folder
+        if hub_id := merged.source.hub_id:
+            wanted = [*UNCHANGED_FILES, RECIPE_FILE]
+            with reading(hub_id):
+                snapshot_download(hub_id, revision=merged.source.revision, allow_patterns=wanted)
+        saved_report = merged.json(REPORT_FILE)
+        with reading(REPORT_FILE, RepositoryError):
+            self.report = Report.model_validate(saved_report)
+        with reading(RECIPE_FILE, RepositoryError):
+            self.recipe: dict[str, Any] = yaml.safe_load((self.folder / RECIPE_FILE).read_bytes())
+            self.recipe["experts"] = dict(self.recipe["experts"])
+        self.generation = merged.json("generation_config.json")
+        self.templates = merged.expert_templates()
+
+    @cached_property
+    def config(self) -> MediatorConfig:
+        config = self.merged.config()
+        experts = {name for name in config.expert_names if name != BASE_NAME}
+        if not experts == {e.name for e in self.report.experts} == set(self.recipe["experts"]):
+            raise RepositoryError(
+                f"{self.name}: config.json, {REPORT_FILE} and {RECIPE_FILE} name different experts"
+            )
+        return config
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        tokenizer = load_tokenizer(
+            self.merged.source, self.config.text_config, self.trust_remote_code
+        )
+        if tokenizer is None:
+            raise RepositoryError(f"{self.name} has no tokenizer files")
+        return tokenizer
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return Architecture(self.config.text_config)
+
+    @property
+    def tied(self) -> bool:
+        return not any(alias in self.config.tensor_names for alias in self.architecture.aliases)
+
+    @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        size = self.config.text_config.get_text_config().vocab_size
+        return self.architecture.shapes(size, self.tied)
+
+    @property
+    def weight_bytes(self) -> int:
+        source = self.merged.source
+        return sum(source.sizes[name] for name in source.weight_files())
+
+    @cached_property
+    def shards(self) -> list[Path]:
+        return self.merged.source.fetch_weights()
+
+    @cached_property
+    def tensors(self) -> TensorFiles:
+        return TensorFiles(self.shards)
+
+    @cached_property
+    def _centre(self) -> FullWeights:
+        # A model that transformers has saved again has the names of a stock checkpoint.
+        return FullWeights(_Under(self.tensors, CENTRE), self.architecture, self.tied)
+
+    def centre(self, name: str) -> Tensor:
+        return self._centre.read(name)
+
+    def delta(self, member: str, name: str) -> Delta | None:
+        expert, index = self.config.expert_names.index(member), self.config.tensor_names.index(name)
+        if (spec := self.config.deltas[expert][index]) is None:
+            return None
+        with reading(f"the delta of {member} for {name}", RepositoryError):
+            files = _Under(self.tensors, f"experts.{expert}.{index}.")
+            fields = {key: files.read(key) for key in files.headers}
+            if not fields:
+                raise LookupError("it is missing")
+            return Delta.from_spec(spec, self.shapes[name], **fields)
+
+    def router(self) -> Router | None:
+        if (settings := self.config.router) is None:
+            return None
+        with reading("the router", RepositoryError):
+            router = Router.kinds[settings["kind"]](settings, self.config.hidden_size)
+            files = _Under(self.tensors, ROUTER)
+            router.load_state_dict({key: files.read(key) for key in files.headers})
+        return router
+
+
+@dataclass(kw_only=True, eq=False)
+class StoredRoute(Checkpoint):
+    """The weights that a member answers with; without one, the centre."""
+
+    stored: MergedTensors = field(repr=False)
+    member: str | None = None
+
+    def read(self, name: str) -> Tensor:
+        centre = self.stored.centre(name)
+        if self.member is None or name not in self.stored.config.tensor_names:
+            return centre
+        delta = self.stored.delta(self.member, name)
+        return centre if delta is None else blended(centre, [(delta, 1.0)])
+
+
+class _Under(TensorFiles):
+    """The tensors whose keys start with a prefix, under the rest of their keys."""
+
+    def __init__(self, files: TensorFiles, prefix: str) -> None:
+        self.files, self.prefix = files, prefix
+        self.headers = {
+            key.removeprefix(prefix): header
+            for key, header in files.headers.items()
+            if key.startswith(prefix)
+        }
+
+    def read(self, key: str) -> Tensor:
+        return self.files.read(self.prefix + key)

@@ -1,0 +1,1 @@
+"""Serves a merged model over HTTP."""

@@ -1,0 +1,72 @@
+"""serve(): runs transformers' own OpenAI-compatible server on a merged model."""
+
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from transformers.utils.import_utils import is_serve_available
+
+from mediator_hf.devices import usable_device
+from mediator_hf.repository.reader import MergedRepository
+from mediator_hf.runtime.errors import OptionError, RepositoryError, RouteError
+from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+from mediator_hf.validation import user_path
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def _introduce_model(passed_on: str = "") -> str:
+    """The server looks a model's class up by name on the transformers module."""
+    from transformers.cli.serving import model_manager
+
+    setattr(model_manager.transformers, MediatorForCausalLM.__name__, MediatorForCausalLM)
+    return passed_on
+
+
+class _Introducing(str):
+    """Newer servers load the model in a spawned process, and offer no hook there. They pickle
+    their settings for it, so one setting introduces the model as it is unpickled."""
+
+    def __reduce__(self) -> tuple[Callable[[str], str], tuple[str]]:
+        return _introduce_model, (str(self),)
+
+
+def _check_address(host: str, port: int) -> None:
+    """The server itself finds out only after it has loaded the model."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except (OSError, OverflowError) as error:
+        raise OptionError(f"cannot listen on {host}, port {port}: {error}") from error
+
+
+def serve(
+    model: str | Path,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    device: str = "auto",
+    dtype: str = "auto",
+) -> None:
+    """Serve until interrupted. Requests name the model exactly as it is given here."""
+    if not is_serve_available():
+        raise OptionError("serving needs the `serve` extra: in the clone, pip install '.[serve]'")
+    if dtype not in DTYPES:
+        raise OptionError(f"dtype is one of {', '.join(DTYPES)}; got {dtype!r}")
+    if device != "auto":
+        usable_device(device)
+    if MergedRepository(model).config().router is None:
+        raise RouteError(
+            f"{model} was merged without prompts, so it has no router; merge it with --prompts, "
+            "or export one expert and run `transformers serve` on that"
+        )
+    _check_address(host, port)
+
+    from transformers.cli.serve import Serve
+
+    _introduce_model()
+    name = str(user_path(model)) if str(model).startswith("~") else str(model)
+    try:
+        Serve(name, host=host, port=port, device=_Introducing(device), dtype=dtype)
+    except RuntimeError as error:
+        raise RepositoryError(f"cannot serve {model}: {error}") from error
