@@ -34,7 +34,40 @@ COMPANIONS = (
     "vocab.json",
     "merges.txt",
 )
+# Every copy of the weights takes these along, an export too.
+TOKENIZER_FILES = (
+    "tokenizer*",
+    "tokenization*.py",
+    "*.model",
+    "*.tiktoken",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*",
+)
+LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*")
+# With those that describe the merge: all but the weights, the code and the two configs.
+SIDE_FILES = (
+    CARD,
+    "recipe.yaml",
+    "report.json",
+    "conflict.png",
+    "bytes.png",
+    "expert_chat_templates.json",
+    *TOKENIZER_FILES,
+    *LICENCE_FILES,
+)
 LOCATION_ARGUMENTS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+
+
+def copy_files(patterns: Iterable[str], source: Path, target: Path) -> None:
+    for path in {path for pattern in patterns for path in source.glob(pattern) if path.is_file()}:
+        copy = target / path.relative_to(source)
+        if copy.resolve() != path.resolve():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 class Origin:
