@@ -22,7 +22,7 @@ from matplotlib.figure import Figure
 from pools import BASE, LIGHT, POOLS, pool_options, sources
 from tabulate import tabulate
 from transformers import AutoTokenizer
-from variants import Complete, EvenSplit, NoCorrection, NoGrid, Remembering, merge_variant
+from variants import Caching, EvenSplit, NoCorrection, NoGrid, merge_variant
 
 from mediator_hf import MediatorForCausalLM, evaluate, merge
 from mediator_hf.evaluation.result_cache import write_json
@@ -30,12 +30,14 @@ from mediator_hf.evaluation.results import Evaluation
 from mediator_hf.evaluation.scores import Score, difference, mean
 from mediator_hf.prompts import read_rows
 
+Rows = dict[str, int]
+
 # Short rows are cheap, and a router that misses one prompt in a hundred needs many to show it.
 ROWS = {"math": 40, "code": 40, "qa": 300, "chat": 115}
 FEW_ROWS = {"math": 6, "code": 6, "qa": 40, "chat": 8}
+ABLATION_ROWS = {"math": 20, "code": 20, "qa": 100, "chat": 115}
 RESPONSE_TOKENS = 96
 BUDGETS = {"light": (0.05, 0.015), "mixed": (0.15, 0.06)}
-PAIR = {"budget": 0.1, "centre": "base", "calibration_tokens": 1024, "max_prompts": 40}
 LARGER = "HuggingFaceTB/SmolLM2-360M"
 ROUTER_ROWS = 400
 # A first sieve for technical prompts in chat.test.
@@ -79,18 +81,19 @@ class Bench:
             run(out=folder, **pool_options(pool, self.data, self.experts) | options)
         return folder
 
-    def variant(self, name: str, pool: str, kind: type = Remembering, **options: Any) -> Path:
+    def variant(self, name: str, pool: str, kind: type = Caching, **options: Any) -> Path:
         run = partial(merge_variant, kind, self.work / "calibration")
         return self.merged(name, pool, run, **options)
 
     def headline(self, pool: str) -> Path:
-        return self.variant("auto", pool, Complete, budget=BUDGETS[pool][0])
+        return self.variant("auto", pool, budget=BUDGETS[pool][0])
 
     def scores(
-        self, folder: Path, pool: str, forced: bool, base: str = BASE, experts: Any = None
+        self, folder: Path, pool: str, forced: Rows | None, base: str = BASE, experts: Any = None
     ) -> dict[str, Score]:
-        """Forced to the right expert on a few rows, or with the router on many."""
-        path = folder.with_name(f"{folder.name}.{'forced' if forced else 'routed'}.json")
+        """Forced to the right expert on that many rows, or else with the router."""
+        kind = f"forced-{sum(forced.values())}" if forced else "routed"
+        path = folder.with_name(f"{folder.name}.{kind}.json")
         if not path.exists():
             names = POOLS[pool]
             evaluation = evaluate(
@@ -98,7 +101,7 @@ class Bench:
                 tasks={name: str(self.data / f"{name}.test.jsonl") for name in names},
                 experts=experts or sources(pool, self.experts),
                 base=base,
-                limit={name: (FEW_ROWS if forced else ROWS)[name] for name in names},
+                limit={name: (forced or ROWS)[name] for name in names},
                 metrics=["fidelity"],
                 response_tokens=RESPONSE_TOKENS,
                 cache=str(self.work / "references"),
@@ -108,7 +111,7 @@ class Bench:
         return Evaluation.model_validate_json(path.read_bytes()).scores("fidelity")
 
     def scored(
-        self, folder: Path, pool: str, forced: bool, base: str = BASE, experts: Any = None
+        self, folder: Path, pool: str, forced: Rows | None, base: str = BASE, experts: Any = None
     ) -> dict[str, Any]:
         scores = self.scores(folder, pool, forced, base, experts)
         overall = mean(list(scores.values()))
@@ -118,24 +121,26 @@ class Bench:
         row["95% interval"] = f"{overall.low:.1f} to {overall.high:.1f}"
         return row | {name: round(score.value, 1) for name, score in scores.items()}
 
-    def against_first(self, folders: list[Path], pool: str) -> list[dict[str, Any]]:
-        first, *_ = every = [list(self.scores(f, pool, forced=True).values()) for f in folders]
+    def against_first(
+        self, folders: list[Path], pool: str, rows: Rows = FEW_ROWS
+    ) -> list[dict[str, Any]]:
+        first, *_ = every = [list(self.scores(f, pool, rows).values()) for f in folders]
         return [
-            self.scored(folder, pool, forced=True) | {"change": f"{difference(own, first):+.1f}"}
+            self.scored(folder, pool, rows) | {"change": f"{difference(own, first):+.1f}"}
             for folder, own in zip(folders, every, strict=True)
         ]
 
     def light(self) -> list[dict[str, Any]]:
-        return [self.scored(self.headline("light"), "light", forced=False)]
+        return [self.scored(self.headline("light"), "light", forced=None)]
 
     def mixed(self) -> list[dict[str, Any]]:
-        return [self.scored(self.headline("mixed"), "mixed", forced=False)]
+        return [self.scored(self.headline("mixed"), "mixed", forced=None)]
 
     def paper(self) -> list[dict[str, Any]]:
         folder = self.merged("paper", "light", recipe="paper", max_prompts=300)
         layers = json.loads((folder / "report.json").read_text())["layers"]
         routed = [index for index, layer in enumerate(layers) if layer["bytes"]]
-        return [self.scored(folder, "light", forced=False) | {"routed layers": routed}]
+        return [self.scored(folder, "light", forced=None) | {"routed layers": routed}]
 
     def sweep(self) -> list[dict[str, Any]]:
         figure = Figure(figsize=(8, 3.4), layout="constrained")
@@ -155,7 +160,7 @@ class Bench:
                 ],
             }
             for recipe, own in folders.items():
-                points = [self.scored(folder, pool, forced=True) for folder in own]
+                points = [self.scored(folder, pool, forced=FEW_ROWS) for folder in own]
                 axes.plot(
                     *zip(*((p["size"], p["mean"]) for p in points), strict=True), "o-", label=recipe
                 )
@@ -167,16 +172,16 @@ class Bench:
         return rows
 
     def ablation(self) -> list[dict[str, Any]]:
-        """A light expert and the heavy one, around the base, with a short calibration."""
-        pair = partial(self.variant, pool="pair", **PAIR)
+        """Each part of auto left out in turn, in the mixed pool at the default budget."""
+        mixed = partial(self.variant, pool="mixed")
         folders = [
-            pair("auto"),
-            pair("even-split", kind=EvenSplit),
-            pair("no-boost", kind=NoCorrection),
-            pair("no-grid", kind=NoGrid),
-            pair("uncalibrated", prompts={}),
+            self.headline("mixed"),
+            mixed("no-correction", kind=NoCorrection),
+            mixed("no-grid", kind=NoGrid),
+            mixed("even-split", kind=EvenSplit),
+            mixed("uncalibrated", prompts={}),
         ]
-        return self.against_first(folders, "pair")
+        return self.against_first(folders, "mixed", ABLATION_ROWS)
 
     def centres(self) -> list[dict[str, Any]]:
         options = {"prompts": {}, "budget": 0.05}
@@ -189,7 +194,7 @@ class Bench:
         base, expert = LARGER, {"chat": f"{LARGER}-Instruct"}
         options = {"base": base, "experts": expert, "centre": "base", "calibration_tokens": 1024}
         folder = self.merged("360M", "chat", max_prompts=100, **options)
-        return [self.scored(folder, "chat", forced=True, base=base, experts=expert)]
+        return [self.scored(folder, "chat", forced=FEW_ROWS, base=base, experts=expert)]
 
     def router(self) -> list[dict[str, Any]]:
         folder = self.headline("light")

@@ -6,7 +6,7 @@ from typing import Any
 BASE = "HuggingFaceTB/SmolLM2-135M"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LIGHT = ("math", "code", "qa")
-POOLS = {"light": LIGHT, "mixed": (*LIGHT, "chat"), "pair": ("math", "chat"), "chat": ("chat",)}
+POOLS = {"light": LIGHT, "mixed": (*LIGHT, "chat"), "chat": ("chat",)}
 
 
 def sources(pool: str, experts: Path) -> dict[str, str]:

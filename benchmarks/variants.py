@@ -10,90 +10,79 @@ from unittest import mock
 import torch
 
 from mediator_hf import Report, merge
+from mediator_hf.compression.compressor import LARGEST_SHARE, Compressor
 from mediator_hf.compression.planner import Candidate
 from mediator_hf.compression.rescaling import NO_CORRECTION, ScaleCorrection
 from mediator_hf.job.context import Job
-from mediator_hf.recipes.auto import LARGEST_SHARE, Auto
-from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.repository.writer import RepositoryWriter
 from mediator_hf.runtime.deltas import Delta
 
 
-def remembered(path: Path, work: Callable[[], Any]) -> Any:
+def cached(path: Path, work: Callable[[], Any]) -> Any:
     if not path.exists():
         torch.save(work(), path)
     return torch.load(path, weights_only=False)
 
 
-class Remembering(Auto):
-    """Keeps calibration and router in `store`, so that another budget needs only a new plan.
+class Caching(Compressor):
+    """Keeps the priced candidates in `store`, so that another budget needs only a new plan.
 
     Merge the largest budget first, since it bounds what is fitted.
     """
 
     store: ClassVar[Path]
-    reports_fidelity: ClassVar[bool] = False
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+    def __init__(self, job: Job, writer: RepositoryWriter) -> None:
+        super().__init__(job, writer)
         options = job.options
         text = f"{options.calibration_tokens}-{options.max_prompts}" if job.samples else "none"
-        self.spool = self.store / "-".join([options.centre, *job.members, text])
-        self.spool.mkdir(parents=True, exist_ok=True)
-        if not self.reports_fidelity:
-            self.judge = mock.Mock(**{"fidelities.return_value": {}})
+        self.cache_folder = self.store / "-".join([options.centre, *job.members, text])
+        self.cache_folder.mkdir(parents=True, exist_ok=True)
 
     def tensor_bytes(self, name: str) -> int:
         return self.job.pool.shapes[name].numel() * self.job.pool.dtype.itemsize
 
-    def allows(self, name: str, offer: Candidate) -> bool:
-        """Whether a merge at this budget would have fitted the offer."""
+    def allows(self, name: str, candidate: Candidate) -> bool:
+        """Whether a merge at this budget would have fitted the candidate."""
         most = LARGEST_SHARE * self.job.options.budget * self.tensor_bytes(name)
-        return offer.encoding not in ("int4", "grid") or offer.bytes <= most
+        return candidate.encoding not in ("int4", "grid") or candidate.bytes <= most
 
-    def offers(self, member: str) -> dict[str, list[Candidate]]:
-        every = remembered(
-            self.spool / f"{member}.offers", functools.partial(super().offers, member)
-        )
-        return {name: [o for o in own if self.allows(name, o)] for name, own in every.items()}
-
-    def fit_router(self) -> FittedRouter:
-        return remembered(self.spool / "router", super().fit_router)
+    def candidates(self, member: str) -> dict[str, list[Candidate]]:
+        price = functools.partial(super().candidates, member)
+        every = cached(self.cache_folder / f"{member}.candidates", price)
+        return {name: [c for c in own if self.allows(name, c)] for name, own in every.items()}
 
 
-class Complete(Remembering):
-    """The recipe as `merge` runs it, report included."""
+class EvenSplit(Caching):
+    """No planner: each matrix of each expert gets its best candidate at the same bits a weight."""
 
-    reports_fidelity = True
-
-
-class EvenSplit(Remembering):
-    """No planner: every matrix of every expert gets the best offer at the same bits a weight."""
-
-    def offers(self, member: str) -> dict[str, list[Candidate]]:
+    def candidates(self, member: str) -> dict[str, list[Candidate]]:
         share = self.job.options.budget / len(self.job.pool.experts)
-        offers = super().offers(member)
-        for name, own in offers.items():
+        candidates = super().candidates(member)
+        for name, own in candidates.items():
             if len(self.job.pool.shapes[name]) > 1:
-                fitting = [o for o in own if o.bytes <= share * self.tensor_bytes(name)]
-                offers[name] = [own[0], replace(min(fitting, key=lambda o: o.error), keep=True)]
-        return offers
+                fitting = [c for c in own if c.bytes <= share * self.tensor_bytes(name)]
+                candidates[name] = [own[0], replace(min(fitting, key=lambda c: c.error), keep=True)]
+        return candidates
 
 
-class NoCorrection(Remembering):
+class NoCorrection(Caching):
     """The deltas keep their least-squares scale."""
 
-    def delta(self, member: str, name: str, offer: Candidate, boost: ScaleCorrection) -> Delta:
-        return super().delta(member, name, offer, NO_CORRECTION)
+    def delta(
+        self, member: str, name: str, candidate: Candidate, correction: ScaleCorrection
+    ) -> Delta:
+        return super().delta(member, name, candidate, NO_CORRECTION)
 
 
-class NoGrid(Remembering):
+class NoGrid(Caching):
     """Low rank and sparse only."""
 
-    def allows(self, name: str, offer: Candidate) -> bool:
-        return offer.encoding != "grid" and super().allows(name, offer)
+    def allows(self, name: str, candidate: Candidate) -> bool:
+        return candidate.encoding != "grid" and super().allows(name, candidate)
 
 
-def merge_variant(variant: type[Remembering], store: Path, **options: Any) -> Report | None:
-    Remembering.store = store
-    with mock.patch.dict("mediator_hf.merging.merge.ROUTED_RECIPES", auto=variant):
+def merge_variant(variant: type[Caching], store: Path, **options: Any) -> Report | None:
+    Caching.store = store
+    with mock.patch("mediator_hf.recipes.auto.Compressor", variant):
         return merge(**options)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -13,33 +13,14 @@ from pydantic import (
     field_validator,
 )
 
+from mediator_hf.prompts import Example, load_prompts
 from mediator_hf.prompts.source import PromptLayout, PromptSource
 from mediator_hf.recipe_file import read_recipe
+from mediator_hf.recipe_table import READ_BY, RECIPES
 from mediator_hf.validation import Location, choice, user_path, validated
 
 BASE_NAME = "base"
 MAX_EXPERTS = 256
-
-Recipe = Literal[
-    "auto", "paper", "lossless",
-    "average", "ties", "pcb", "adamerging", "twin", "lora", "btx", "wemoe",
-]  # fmt: skip
-RECIPES: tuple[str, ...] = get_args(Recipe)
-
-# Options that only some recipes read. Every recipe takes the rest.
-READ_BY = {
-    "budget": ("auto",),
-    "centre": ("auto",),
-    "top_k": ("auto", "paper", "lossless", "twin", "lora", "btx"),
-    "temperature": ("auto", "paper", "lossless", "twin", "lora"),
-    "fallback": ("auto", "paper", "lossless"),
-    "routed_layers": ("paper",),
-    "density": ("paper", "ties", "pcb"),
-    "calibration_tokens": tuple(name for name in RECIPES if name not in ("average", "ties")),
-    "steps": ("adamerging", "btx", "wemoe"),
-    "scale": ("ties", "pcb", "adamerging", "twin", "wemoe"),
-    "rank": ("twin", "lora"),
-}
 
 # The options of a merge that `add` passes on.
 ADD_OPTIONS = (
@@ -64,6 +45,12 @@ def check_name(name: str) -> str:
     return name
 
 
+def _known_recipe(name: str) -> str:
+    if name not in RECIPES:
+        raise ValueError(choice(name, RECIPES))
+    return name
+
+
 def _dtype_name(dtype: object) -> str:
     name = str(dtype).removeprefix("torch.")
     return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(name, name)
@@ -84,6 +71,7 @@ def _spelt_out(layers: object) -> object:
     return items
 
 
+RecipeName = Annotated[str, AfterValidator(_known_recipe)]
 Name = Annotated[str, AfterValidator(check_name)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
 Layers = Annotated[
@@ -97,7 +85,7 @@ class MergeOptions(PromptLayout):
     """Everything that decides a merge. The layout fields are defaults for every prompts source."""
 
     # Fields are checked in order, and a check sees only the fields above it.
-    recipe: Recipe = Field("auto", description="the merging method")
+    recipe: RecipeName = Field("auto", description="the merging method")
     base: Location | None = Field(
         None, description="the base model; by default the one that the experts' metadata names"
     )
@@ -189,6 +177,10 @@ class MergeOptions(PromptLayout):
         if not re.fullmatch(r"[a-z]+(:\d+)?", str(device)):
             raise ValueError(f"{device!r} is not a device such as cpu, cuda, cuda:1 or mps")
         return str(device)
+
+    def load_prompts(self) -> dict[str, list[Example]]:
+        sources = {name: source.with_defaults(self) for name, source in self.prompts.items()}
+        return load_prompts(sources, self.max_prompts, self.seed)
 
     def inputs(self) -> list[str]:
         """The recipe file and every model and prompts location, for `check_destination`."""

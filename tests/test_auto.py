@@ -14,8 +14,8 @@ from mediator_hf.checkpoints import open_pool, read_metadata
 from mediator_hf.checkpoints.streaming import streamed_model
 from mediator_hf.compression.calibration import Calibration
 from mediator_hf.compression.centres import centre_mix
-from mediator_hf.compression.grid import fit_grid
-from mediator_hf.compression.int4 import LowRankFit
+from mediator_hf.compression.encoders.grid import fit_grid
+from mediator_hf.compression.encoders.int4 import LowRankFit
 from mediator_hf.compression.planner import Candidate, lower_hull, plan
 from mediator_hf.compression.rescaling import fit_correction
 from mediator_hf.compression.sensitivity import KroneckerFactor, Sensitivity, as_matrix
@@ -180,7 +180,7 @@ def test_a_grid_has_the_error_it_promises_and_feedback_lowers_it(bits, best_scal
     assert shares[1] < 0.7 * shares[0]
 
 
-def test_the_boost_finds_a_known_shrinkage():
+def test_the_scale_correction_finds_a_known_shrinkage():
     generator = torch.Generator().manual_seed(0)
     start, level, ramp = torch.randn(3, 100, 50, generator=generator)
     teacher = start + 0.15 * level + 0.05 * ramp

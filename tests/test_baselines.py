@@ -18,8 +18,8 @@ from mediator_hf.baselines.btx import imbalance
 from mediator_hf.baselines.ties import ties
 from mediator_hf.baselines.training import best_step, entropy, prompt_entropy, response_loss
 from mediator_hf.evaluation.likelihood import predictions
-from mediator_hf.options import READ_BY
 from mediator_hf.prompts import Sample
+from mediator_hf.recipe_table import READ_BY
 
 BASELINES = ("average", "ties", "pcb", "adamerging", "twin", "lora", "btx", "wemoe")
 TOKENIZER = tiny.tokenizer()

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from mediator_hf.options import MAX_EXPERTS, READ_BY, RECIPES, load_options
+from mediator_hf.options import MAX_EXPERTS, load_options
+from mediator_hf.recipe_table import READ_BY, RECIPES
 from mediator_hf.runtime.errors import OptionError
 
 EXPERTS = {"math": "org/math", "code": "org/code"}

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import processors
 
 from mediator_hf.options import load_options
-from mediator_hf.prompts import Example, encode, load_prompts, read_examples, read_rows
+from mediator_hf.prompts import Example, encode, read_examples, read_rows
 from mediator_hf.prompts.loading import sample
 from mediator_hf.runtime.errors import DataError
 
@@ -156,7 +156,7 @@ def test_all_unusable_sources_are_reported_together(tmp_path):
         "c": {"rows": ROWS, "column": "promt"},
     }
     with pytest.raises(DataError) as caught:
-        load_prompts(load_options(experts=dict.fromkeys(prompts, "org/model"), prompts=prompts))
+        load_options(experts=dict.fromkeys(prompts, "org/model"), prompts=prompts).load_prompts()
     missing, few, misspelt = str(caught.value).splitlines()
     assert "gone.csv: No such file" in missing
     assert "3 distinct prompts" in few
@@ -170,7 +170,7 @@ def test_a_source_overrides_the_shared_layout_and_the_seed_picks_the_sample():
         prompts = {"a": texts, "b": {"rows": texts, "template": "B{prompt}"}}
         shared = {"template": "A{prompt}", "max_prompts": 10, "seed": seed}
         experts = dict.fromkeys(prompts, "org/model")
-        return load_prompts(load_options(experts=experts, prompts=prompts, **shared))
+        return load_options(experts=experts, prompts=prompts, **shared).load_prompts()
 
     first = loaded(0)
     assert [example.prompt[0] for example in first["a"] + first["b"]] == ["A"] * 10 + ["B"] * 10

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from mediator_hf.checkpoints.streaming import streamed_model
-from mediator_hf.job.context import Job
+from mediator_hf.options import MergeOptions
 from mediator_hf.prompts import Sample
 from mediator_hf.repository.report import Report
 
-from .static import task_vectors, with_buffers, write_static
-from .training import LEARNING_RATE, prompt_entropy, response_loss, steps_of, train
+from .static import StaticRecipe, task_vectors, with_buffers, write_static
+from .training import LEARNING_RATE, prompt_entropy, response_loss, steps_of, train, training_memory
 
 START = 0.3
 PUBLISHED_STEPS, HIGHEST_RATE = 500, 1e-2
@@ -28,20 +28,26 @@ def learning_rate(steps: int) -> float:
     return min(HIGHEST_RATE, LEARNING_RATE * max(1, PUBLISHED_STEPS / max(1, steps)))
 
 
-def build(job: Job, report: Report) -> None:
-    rate = learning_rate(steps_of(job))
-    tensors = {name: task_vectors(job, name) for name in job.layout.parts}
-    start = torch.full([len(job.pool.experts)], job.options.scale or START, device=job.device)
-    weights = {name: start.clone() for name in tensors}
+class AdaMerging(StaticRecipe):
+    @classmethod
+    def extra_memory(cls, options: MergeOptions) -> float:
+        return training_memory(options)
 
-    def merged(name: str) -> Tensor:
-        return adamerge(*tensors[name], weights[name])
+    def run(self, report: Report) -> None:
+        job = self.job
+        rate = learning_rate(steps_of(job))
+        tensors = {name: task_vectors(job, name) for name in job.layout.parts}
+        start = torch.full([len(job.pool.experts)], job.options.scale or START, device=job.device)
+        weights = {name: start.clone() for name in tensors}
 
-    model = streamed_model(job.pool.config, with_buffers(job, merged), job.device)
+        def merged(name: str) -> Tensor:
+            return adamerge(*tensors[name], weights[name])
 
-    def losses(batch: list[Sample]) -> Iterator[Tensor]:
-        yield prompt_entropy(model, batch, job)
+        model = streamed_model(job.pool.config, with_buffers(job, merged), job.device)
 
-    watched = partial(response_loss, model, job=job)
-    train(job, report, weights.values(), losses, learning_rate=rate, watched=watched)
-    write_static(job, merged)
+        def losses(batch: list[Sample]) -> Iterator[Tensor]:
+            yield prompt_entropy(model, batch, job)
+
+        watched = partial(response_loss, model, job=job)
+        train(job, report, weights.values(), losses, learning_rate=rate, watched=watched)
+        write_static(job, merged)

@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from mediator_hf.job.context import Job
 from mediator_hf.repository.report import Report
 
-from .static import expert_mean, write_static
+from .static import StaticRecipe, expert_mean, write_static
 
 
-def build(job: Job, report: Report) -> None:
-    write_static(job, partial(expert_mean, job))
+class Average(StaticRecipe):
+    def run(self, report: Report) -> None:
+        write_static(self.job, partial(expert_mean, self.job))

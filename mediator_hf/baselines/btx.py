@@ -6,11 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mediator_hf.job.context import Job
 from mediator_hf.prompts import Sample
 from mediator_hf.repository.report import Report
 
-from .gated import gated_model, gates, save_gated
+from .gated import GatedRecipe, gated_model, gates, save_gated
 from .modeling_btx import BtxForCausalLM, top_shares
 from .static import expert_mean
 from .training import response_loss, steps_of, train
@@ -23,24 +22,26 @@ def imbalance(logits: Tensor, top_k: int) -> Tensor:
     return logits.shape[1] * (top_shares(logits, top_k).mean(0) * logits.softmax(-1).mean(0)).sum()
 
 
-def build(job: Job, report: Report) -> None:
-    steps_of(job)  # asks for prompts before the experts are loaded
-    top_k = job.options.top_k
+class Btx(GatedRecipe):
+    def run(self, report: Report) -> None:
+        job = self.job
+        steps_of(job)  # asks for prompts before the experts are loaded
+        top_k = job.options.top_k
 
-    def branches(mlp: str, name: str) -> dict[str, Tensor]:
-        experts = enumerate(job.pool.experts.values())
-        return {f"branches.{i}.{name}": job.read(own, f"{mlp}.{name}") for i, own in experts}
+        def branches(mlp: str, name: str) -> dict[str, Tensor]:
+            experts = enumerate(job.pool.experts.values())
+            return {f"branches.{i}.{name}": job.read(own, f"{mlp}.{name}") for i, own in experts}
 
-    shared = partial(expert_mean, job)
-    model = gated_model(job, BtxForCausalLM, shared, branches, experts_per_token=top_k)
-    imbalances: list[Tensor] = []
-    for gate in gates(model):
-        gate.register_forward_hook(lambda _, __, out: imbalances.append(imbalance(out, top_k)))
+        shared = partial(expert_mean, job)
+        model = gated_model(job, BtxForCausalLM, shared, branches, experts_per_token=top_k)
+        imbalances: list[Tensor] = []
+        for gate in gates(model):
+            gate.register_forward_hook(lambda _, __, out: imbalances.append(imbalance(out, top_k)))
 
-    def losses(batch: list[Sample]) -> Iterator[Tensor]:
-        imbalances.clear()
-        loss = response_loss(model.backbone, batch, job)
-        yield loss + BALANCE_WEIGHT * torch.stack(imbalances).mean()
+        def losses(batch: list[Sample]) -> Iterator[Tensor]:
+            imbalances.clear()
+            loss = response_loss(model.backbone, batch, job)
+            yield loss + BALANCE_WEIGHT * torch.stack(imbalances).mean()
 
-    train(job, report, gates(model).parameters(), losses, responses=True)
-    save_gated(job, model)
+        train(job, report, gates(model).parameters(), losses, responses=True)
+        save_gated(job, model)

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.pytorch_utils import Conv1D
 
-from mediator_hf.checkpoints import meta_model
+from mediator_hf.checkpoints import InputMetadata, meta_model
 from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.job.context import Job
+from mediator_hf.options import MergeOptions
+from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.shards import finish_shards, shard_limit, write_shards
 from mediator_hf.repository.writer import stored_as
 from mediator_hf.runtime.errors import CheckpointError
@@ -21,6 +23,17 @@ from mediator_hf.runtime.routers import decoder_layers
 
 from .modeling_gated import GatedModel
 from .static import with_buffers
+from .training import training_memory
+
+
+class GatedRecipe(Recipe):
+    @classmethod
+    def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
+        return len(options.experts)
+
+    @classmethod
+    def extra_memory(cls, options: MergeOptions) -> float:
+        return training_memory(options)
 
 
 def _is_plain(mlp: nn.Module) -> bool:

@@ -10,6 +10,8 @@ RANK = 32
 
 
 class Lora(LowRank):
+    centred_on_base = True
+
     def centre(self, name: str) -> Tensor:
         return self.job.read(self.job.pool.base, name)
 
@@ -18,6 +20,3 @@ class Lora(LowRank):
 
     def router_layers(self) -> int:
         return LAYERS
-
-
-build = Lora.build

@@ -1,43 +1,42 @@
 """What twin and lora share: truncated SVDs around a centre, mixed by a softmax router."""
 
+from abc import abstractmethod
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from mediator_hf.job.context import Job
+from mediator_hf.checkpoints import InputMetadata
+from mediator_hf.compression.svd import truncated_svd
+from mediator_hf.options import MergeOptions
 from mediator_hf.recipes.routed import RoutedRecipe
 from mediator_hf.routing.fitting import FittedRouter
 from mediator_hf.routing.mlp import fit_mlp_router
 from mediator_hf.runtime.deltas import Delta, Factors, Whole, factor_dtype
 
 
-def truncated_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """(left, right) of the nearest matrix of that rank. A Gram matrix is the quick way there."""
-    if matrix.shape[0] < matrix.shape[1]:
-        left, right = truncated_svd(matrix.T, rank)
-        return right.T, left.T
-    directions = torch.linalg.eigh(matrix.T @ matrix).eigenvectors[:, -rank:]
-    return matrix @ directions, directions.T
-
-
 class LowRank(RoutedRecipe):
-    def __init__(self, job: Job) -> None:
+    distributed = False
+
+    @classmethod
+    def resolve(cls, options: MergeOptions) -> MergeOptions:
         # These methods never fall back, so the base needs no place among the routes.
-        job.options = job.options.model_copy(update={"fallback": next(iter(job.pool.experts))})
-        super().__init__(job)
+        return options.model_copy(update={"fallback": next(iter(options.experts))})
 
-    def centre(self, name: str) -> Tensor:
-        raise NotImplementedError
+    @classmethod
+    def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
+        return len(options.experts)
 
-    def rank(self, full_rank: int) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def centre(self, name: str) -> Tensor: ...
 
-    def router_layers(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def rank(self, full_rank: int) -> int: ...
+
+    @abstractmethod
+    def router_layers(self) -> int: ...
 
     def write_centre(self) -> None:
-        self.draft.write_centre(self.split)
+        self.writer.write_centre(self.split)
 
     def split(self, name: str) -> tuple[Tensor, dict[str, Delta]]:
         job, dtype = self.job, self.job.pool.dtype
@@ -58,5 +57,5 @@ class LowRank(RoutedRecipe):
         return centre, deltas
 
     def fit_router(self) -> FittedRouter:
-        fitted = fit_mlp_router(self.job, self.draft.centre, self.router_layers(), confidence=0)
+        fitted = fit_mlp_router(self.job, self.writer.centre, self.router_layers(), confidence=0)
         return replace(fitted, temperature=1.0)

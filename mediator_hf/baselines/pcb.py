@@ -10,11 +10,12 @@ from torch import Tensor
 
 from mediator_hf.checkpoints.streaming import streamed_model
 from mediator_hf.job.context import Job
+from mediator_hf.notes import Note
 from mediator_hf.repository.report import Report
 from mediator_hf.repository.shards import locate_tensors, read_tensor, write_shards
 from mediator_hf.runtime.errors import OptionError
 
-from .static import task_vectors, with_buffers, write_static
+from .static import StaticRecipe, task_vectors, with_buffers, write_static
 from .training import response_loss, rounds, while_falling
 
 DENSITY, TAIL, TINY = 0.1, 1e-4, 1e-12
@@ -80,26 +81,29 @@ def best_scale(loss: Callable[[float], float]) -> float:
     return max(while_falling(SCALES, loss), default=SCALES[0])
 
 
-def build(job: Job, report: Report) -> None:
-    if job.options.scale is None and not job.examples:
-        raise OptionError("pcb searches for its scale on prompts: give --prompts, or --scale")
-    with job.timed("balance"):
-        write_shards(job.scratch, "pcb", merged_vectors(job))
-    places = locate_tensors(job.scratch)
+class Pcb(StaticRecipe):
+    def run(self, report: Report) -> None:
+        job = self.job
+        if job.options.scale is None and not job.examples:
+            raise OptionError("pcb searches for its scale on prompts: give --prompts, or --scale")
+        with job.timed("balance"):
+            write_shards(job.scratch, "pcb", merged_vectors(job))
+        places = locate_tensors(job.scratch)
 
-    def merged(scale: float) -> Callable[[str], Tensor]:
-        return lambda name: (
-            job.read(job.pool.base, name) + scale * read_tensor(places[name], name).to(job.device)
-        )
+        def merged(scale: float) -> Callable[[str], Tensor]:
+            return lambda name: (
+                job.read(job.pool.base, name)
+                + scale * read_tensor(places[name], name).to(job.device)
+            )
 
-    def loss(scale: float) -> float:
-        read = with_buffers(job, merged(scale))
-        model = streamed_model(job.pool.config, read, job.device, KEPT_BYTES)
-        return fmean(float(response_loss(model, batch, job)) for batch in batches)
+        def loss(scale: float) -> float:
+            read = with_buffers(job, merged(scale))
+            model = streamed_model(job.pool.config, read, job.device, KEPT_BYTES)
+            return fmean(float(response_loss(model, batch, job)) for batch in batches)
 
-    if (chosen := job.options.scale) is None:
-        with job.timed("search"):
-            batches = rounds(job, responses=True)
-            chosen = best_scale(loss)
-        report.notes.append(f"The search chose the scale {chosen}.")
-    write_static(job, merged(chosen))
+        if (chosen := job.options.scale) is None:
+            with job.timed("search"):
+                batches = rounds(job, responses=True)
+                chosen = best_scale(loss)
+            report.notes.append(Note(f"The search chose the scale {chosen}.", "search"))
+        write_static(job, merged(chosen))

@@ -8,12 +8,26 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers.core_model_loading import revert_weight_conversion
 
-from mediator_hf.checkpoints import meta_model
+from mediator_hf.checkpoints import InputMetadata, meta_model
 from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.job.context import Job
+from mediator_hf.options import MergeOptions
 from mediator_hf.recipes.formulas import running_mean
+from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.shards import finish_shards, shard_groups, shard_limit, write_shards
 from mediator_hf.repository.writer import stored_as
+
+
+class StaticRecipe(Recipe):
+    """Its result is a stock checkpoint."""
+
+    @classmethod
+    def check(cls, options: MergeOptions, metadata: InputMetadata) -> None:
+        """Nothing is routed, so any architecture will do."""
+
+    @classmethod
+    def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
+        return 0
 
 
 def task_vectors(job: Job, name: str) -> tuple[Tensor, Tensor]:

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from mediator_hf.job.context import Job
 from mediator_hf.recipes.formulas import largest
 from mediator_hf.repository.report import Report
 
-from .static import task_vectors, write_static
+from .static import StaticRecipe, task_vectors, write_static
 
 DENSITY, SCALE = 0.2, 1.0
 
@@ -21,9 +20,14 @@ def ties(vectors: Tensor, density: float) -> Tensor:
     return (trimmed * agrees).sum(0) / agrees.sum(0).clamp(min=1)
 
 
-def build(job: Job, report: Report) -> None:
-    def merged(name: str) -> Tensor:
-        base, vectors = task_vectors(job, name)
-        return base + (job.options.scale or SCALE) * ties(vectors, job.options.density or DENSITY)
+class Ties(StaticRecipe):
+    def run(self, report: Report) -> None:
+        job = self.job
 
-    write_static(job, merged)
+        def merged(name: str) -> Tensor:
+            base, vectors = task_vectors(job, name)
+            return base + (job.options.scale or SCALE) * ties(
+                vectors, job.options.density or DENSITY
+            )
+
+        write_static(job, merged)

@@ -14,9 +14,10 @@ from transformers import PreTrainedModel
 
 from mediator_hf.job.batches import ROW_TOKENS, first_tokens, pack, with_responses
 from mediator_hf.job.context import Job
+from mediator_hf.notes import Note
+from mediator_hf.options import MergeOptions
 from mediator_hf.prompts import Sample
 from mediator_hf.repository.report import Report
-from mediator_hf.routing.fitting import context_length
 from mediator_hf.runtime.errors import OptionError
 
 Point = TypeVar("Point")
@@ -24,6 +25,11 @@ Point = TypeVar("Point")
 STEPS, STEPS_BETWEEN_CHECKS = 50, 5
 LEARNING_RATE = 1e-3
 PACKED_TOKENS = 1024
+
+
+def training_memory(options: MergeOptions) -> float:
+    """In models: every expert in fp32, the merged weights and their gradients."""
+    return 2 * (len(options.experts) + 3)
 
 
 def steps_of(job: Job) -> int:
@@ -35,7 +41,7 @@ def steps_of(job: Job) -> int:
 
 def rounds(job: Job, responses: bool) -> list[list[Sample]]:
     """Batches of one sample from each expert, out of its first `calibration_tokens` tokens."""
-    width, groups = context_length(job, ROW_TOKENS), []
+    width, groups = job.context_length(ROW_TOKENS), []
     for name, samples in job.samples.items():
         taken = first_tokens(samples, job.options.calibration_tokens, width)
         expert = job.pool.experts[name]
@@ -117,7 +123,9 @@ def train(
         if watched and job.options.steps is None:
             answered = rounds(job, responses=True)
             kept = best_step(taken(), trained, lambda: fmean(map(float, map(watched, answered))))
-            report.notes.append(f"Of the steps tried, step {kept} had the lowest response loss.")
+            text = f"Of the steps tried, step {kept} had the lowest response loss."
+            report.notes.append(Note(text, "early_stop"))
         else:
             kept = max(taken())
-    report.notes.append(f"Trained for {kept} steps, each on one prompt of every expert.")
+    text = f"Trained for {kept} steps, each on one prompt of every expert."
+    report.notes.append(Note(text, "training"))

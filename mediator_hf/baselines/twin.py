@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from mediator_hf.job.context import Job
-from mediator_hf.repository.report import Report
+from mediator_hf.options import MergeOptions
 
 from .low_rank import LowRank
 from .static import task_arithmetic
@@ -12,6 +11,12 @@ SCALE, RANK_SHARE = 0.3, 0.1
 
 
 class Twin(LowRank):
+    @classmethod
+    def resolve(cls, options: MergeOptions) -> MergeOptions:
+        if "top_k" not in options.model_fields_set:
+            options = options.model_copy(update={"top_k": len(options.experts)})
+        return super().resolve(options)
+
     def centre(self, name: str) -> Tensor:
         return task_arithmetic(self.job, name, self.job.options.scale or SCALE)
 
@@ -20,9 +25,3 @@ class Twin(LowRank):
 
     def router_layers(self) -> int:
         return len(self.job.layout.layers)
-
-
-def build(job: Job, report: Report) -> None:
-    if "top_k" not in job.options.model_fields_set:
-        job.options = job.options.model_copy(update={"top_k": len(job.pool.experts)})
-    Twin.build(job, report)

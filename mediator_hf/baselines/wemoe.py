@@ -6,12 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mediator_hf.job.context import Job
 from mediator_hf.prompts import Sample
 from mediator_hf.repository.report import Report
 from mediator_hf.runtime.generation import IGNORED_LABEL
 
-from .gated import gated_model, gates, save_gated
+from .gated import GatedRecipe, gated_model, gates, save_gated
 from .modeling_wemoe import WemoeForCausalLM
 from .static import task_arithmetic, task_vectors
 from .training import entropy, steps_of, train
@@ -19,36 +18,38 @@ from .training import entropy, steps_of, train
 SCALE = 0.3
 
 
-def build(job: Job, report: Report) -> None:
-    steps_of(job)  # asks for prompts before the experts are loaded
-    scale = job.options.scale or SCALE
+class Wemoe(GatedRecipe):
+    def run(self, report: Report) -> None:
+        job = self.job
+        steps_of(job)  # asks for prompts before the experts are loaded
+        scale = job.options.scale or SCALE
 
-    def ensembled(mlp: str, name: str) -> dict[str, Tensor]:
-        base, vectors = task_vectors(job, f"{mlp}.{name}")
-        linear, _, own = f"block.{name}".rpartition(".")
-        spread = {f"{linear}.vectors.{i}.{own}": vector for i, vector in enumerate(vectors)}
-        return spread | {f"{linear}.base.{own}": base}
+        def ensembled(mlp: str, name: str) -> dict[str, Tensor]:
+            base, vectors = task_vectors(job, f"{mlp}.{name}")
+            linear, _, own = f"block.{name}".rpartition(".")
+            spread = {f"{linear}.vectors.{i}.{own}": vector for i, vector in enumerate(vectors)}
+            return spread | {f"{linear}.base.{own}": base}
 
-    shared = partial(task_arithmetic, job, scale=scale)
-    model = gated_model(job, WemoeForCausalLM, shared, ensembled)
-    for gate in gates(model):
-        gate.get_parameter("2.bias").fill_(scale)
+        shared = partial(task_arithmetic, job, scale=scale)
+        model = gated_model(job, WemoeForCausalLM, shared, ensembled)
+        for gate in gates(model):
+            gate.get_parameter("2.bias").fill_(scale)
 
-    def losses(batch: list[Sample]) -> Iterator[Tensor]:
-        # One prompt at a time: a gate averages over its row, so prompts cannot share one.
-        for sample in batch:
-            ids = torch.tensor([sample.prompt], device=job.device)
-            yield entropy(model(ids, use_cache=False).logits) / len(batch)
+        def losses(batch: list[Sample]) -> Iterator[Tensor]:
+            # One prompt at a time: a gate averages over its row, so prompts cannot share one.
+            for sample in batch:
+                ids = torch.tensor([sample.prompt], device=job.device)
+                yield entropy(model(ids, use_cache=False).logits) / len(batch)
 
-    def loss_alone(sample: Sample) -> Tensor:
-        # Not `response_loss`, which packs samples into one row. Labels keep a gate on the prompt.
-        ids = torch.tensor([[*sample.prompt, *sample.response]], device=job.device)
-        labels = ids.clone()
-        labels[:, : len(sample.prompt)] = IGNORED_LABEL
-        return model(ids, labels=labels, use_cache=False).loss
+        def loss_alone(sample: Sample) -> Tensor:
+            # `response_loss` would pack samples into one row. Labels keep a gate on the prompt.
+            ids = torch.tensor([[*sample.prompt, *sample.response]], device=job.device)
+            labels = ids.clone()
+            labels[:, : len(sample.prompt)] = IGNORED_LABEL
+            return model(ids, labels=labels, use_cache=False).loss
 
-    def watched(batch: list[Sample]) -> Tensor:
-        return torch.stack([loss_alone(sample) for sample in batch]).mean()
+        def watched(batch: list[Sample]) -> Tensor:
+            return torch.stack([loss_alone(sample) for sample in batch]).mean()
 
-    train(job, report, gates(model).parameters(), losses, watched=watched)
-    save_gated(job, model)
+        train(job, report, gates(model).parameters(), losses, watched=watched)
+        save_gated(job, model)

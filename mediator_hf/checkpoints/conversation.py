@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Mapping
 
+from mediator_hf.notes import Note
+
 from ..runtime.errors import CheckpointError
 from .members import BASE, Member
 from .tokenizer_info import TokenizerInfo
@@ -22,7 +24,7 @@ def chat_templates(tokenizer_info: TokenizerInfo, base: TokenizerInfo) -> dict[s
     }
 
 
-def choose_template(members: Mapping[str, Member], wanted: str | None) -> tuple[str, list[str]]:
+def choose_template(members: Mapping[str, Member], wanted: str | None) -> tuple[str, list[Note]]:
     """Whose template to keep (by default, the one that most experts use), and notes on that."""
     base = members[BASE].tokenizer_info
     templates = {
@@ -39,7 +41,7 @@ def choose_template(members: Mapping[str, Member], wanted: str | None) -> tuple[
     note = f"Kept the chat template of {kept}."
     if others := [name for name in holders if templates[name] != templates[kept]]:
         note += f" A different one is used by {', '.join(others)}; --chat-template-from chooses."
-    return kept, [note]
+    return kept, [Note(note, "chat_template", others)]
 
 
 def end_tokens(member: Member, base: Member) -> list[int]:

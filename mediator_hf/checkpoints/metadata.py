@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from mediator_hf.notes import Note
+
 from ..runtime.errors import CheckpointError, OptionError
 from .adapter_options import AdapterOptions, parse_adapter_options
 from .architecture import Architecture, largest_layer_bytes, total_bytes
@@ -30,7 +32,7 @@ class InputMetadata:
     largest_layer_bytes: int
     download_bytes: int
     adapters: set[str]
-    notes: list[str]
+    notes: list[Note]
     dtype: torch.dtype | None
     template_owner: str
     members: dict[str, Member] = field(repr=False)  # the base first
@@ -67,7 +69,7 @@ def read_metadata(
     if base is None:
         with inputs.problems.of(BASE):
             base = agreed_base(inputs.sources)
-            notes.append("The base was taken from the experts' metadata.")
+            notes.append(Note("The base was taken from the experts' metadata.", "inferred_base"))
     if base is not None:
         inputs.locate(BASE, str(base))
     inputs.load([BASE, *experts])
@@ -110,7 +112,7 @@ class _Inputs:
     def __init__(self, trust_remote_code: bool) -> None:
         self.trust_remote_code = trust_remote_code
         self.problems = Problems()
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self.sources: dict[str, Source] = {}
         self.configs: dict[str, PreTrainedConfig] = {}
         self.adapters: dict[str, AdapterOptions] = {}
@@ -144,7 +146,11 @@ class _Inputs:
                 self.configs[name] = load_config(source)
                 if source.json("config.json").get("auto_map"):
                     self.notes.append(
-                        f"{name} ships its own modelling code; the stock class was used."
+                        Note(
+                            f"{name} ships its own modelling code; the stock class was used.",
+                            "own_code",
+                            [name],
+                        )
                     )
         if name in self.configs and BASE in self.configs:
             self.problems.add(name, differences(self.configs[name], self.configs[BASE]))
@@ -169,8 +175,12 @@ class _Inputs:
             self.problems.add(name, tokenizer_info.conflicts(base.tokenizer_info))
             if tokenizer_info.probe != base.tokenizer_info.probe:
                 self.notes.append(
-                    f"The tokenizer of {name} splits or frames text differently from the "
-                    "base's, which was kept."
+                    Note(
+                        f"The tokenizer of {name} splits or frames text differently from the "
+                        "base's, which was kept.",
+                        "tokenizer",
+                        [name],
+                    )
                 )
         if parent and name in self.adapters and "generation_config.json" not in source.sizes:
             generation_config = parent.generation_config
@@ -189,9 +199,19 @@ class _Inputs:
         parent = next((full for full in self.configs if self.sources[full].is_named(claim)), None)
         if parent is None:
             self.notes.append(
-                f"The adapter {name} gives its base under another name. It was applied to this "
-                "base, which is right only if the two are the same model."
+                Note(
+                    f"The adapter {name} gives its base under another name. It was applied to this "
+                    "base, which is right only if the two are the same model.",
+                    "adapter_base",
+                    [name],
+                )
             )
         elif parent != BASE:
-            self.notes.append(f"The adapter {name} was applied to {parent}, its own base.")
+            self.notes.append(
+                Note(
+                    f"The adapter {name} was applied to {parent}, its own base.",
+                    "adapter_base",
+                    [name],
+                )
+            )
         return parent or BASE

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
+from mediator_hf.notes import Note
+
 from .adapters import AdapterWeights
 from .aligned import AlignedCheckpoint, Alignment
 from .architecture import set_tying, total_bytes
@@ -33,7 +35,7 @@ class Pool:
     shapes: dict[str, torch.Size]
     base: Checkpoint
     experts: dict[str, Checkpoint]
-    notes: list[str]
+    notes: list[Note]
 
     @property
     def model_bytes(self) -> int:
@@ -58,7 +60,12 @@ def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
     shapes = architecture.shapes(vocabulary.size, tied)
     notes = [*metadata.notes, *_vocabulary_notes(metadata, vocabulary, row_counts)]
     if architecture.aliases and not tied and getattr(metadata.config, "tie_word_embeddings", False):
-        notes.append("The head is stored apart from the embedding, as some inputs' two differ.")
+        notes.append(
+            Note(
+                "The head is stored apart from the embedding, as some inputs' two differ.",
+                "untied_head",
+            )
+        )
 
     inner = {n: shape for n, shape in shapes.items() if n not in architecture.vocabulary_tensors}
     full = {name: expert for name, expert in experts.items() if name not in metadata.adapters}
@@ -120,7 +127,7 @@ def _checkpoint(
 
 def _vocabulary_notes(
     metadata: InputMetadata, vocabulary: Vocabulary, rows: dict[str, int]
-) -> list[str]:
+) -> list[Note]:
     base = metadata.members[BASE].tokenizer_info
     notes = []
     for name, member in metadata.members.items():
@@ -129,15 +136,33 @@ def _vocabulary_notes(
         if kept := [text for text in new if ids[text] < rows[name]]:
             moved = sum(ids[text] != vocabulary.ids[text] for text in kept)
             renumbered = f" ({moved} under new ids)" if moved else ""
-            notes.append(f"{name} adds the tokens {some(map(repr, kept))}{renumbered}.")
+            notes.append(
+                Note(
+                    f"{name} adds the tokens {some(map(repr, kept))}{renumbered}.",
+                    "added_tokens",
+                    [name],
+                )
+            )
         if rowless := [repr(text) for text in new if ids[text] >= rows[name]]:
-            notes.append(f"{name} has no embedding rows for its added tokens {some(rowless)}.")
+            notes.append(
+                Note(
+                    f"{name} has no embedding rows for its added tokens {some(rowless)}.",
+                    "added_tokens",
+                    [name],
+                )
+            )
         if member.tokenizer_info is base and rows[name] > rows[BASE]:
-            notes.append(f"{name} has extra embedding rows, but no tokenizer that names them.")
+            notes.append(
+                Note(
+                    f"{name} has extra embedding rows, but no tokenizer that names them.",
+                    "added_tokens",
+                    [name],
+                )
+            )
     return notes
 
 
-def _check_distances(measured: dict[str, float], allow_distant: bool) -> list[str]:
+def _check_distances(measured: dict[str, float], allow_distant: bool) -> list[Note]:
     distant = {
         name: f"its weights lie {distance:.0%} of the base's norm away from the base's"
         for name, distance in measured.items()
@@ -148,7 +173,10 @@ def _check_distances(measured: dict[str, float], allow_distant: bool) -> list[st
         for name, fact in distant.items():
             problems.add(name, [f"{fact}, too far for a fine-tune; --allow-distant overrides"])
         problems.raise_any()
-    return [f"{name} may be unrelated: {fact}." for name, fact in distant.items()]
+    return [
+        Note(f"{name} may be unrelated: {fact}.", "distant", [name])
+        for name, fact in distant.items()
+    ]
 
 
 def _commonest_dtype(weights: Weights) -> torch.dtype:

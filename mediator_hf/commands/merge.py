@@ -3,8 +3,9 @@
 import argparse
 from typing import Any, get_args
 
-from mediator_hf.options import READ_BY, MergeOptions, load_options
+from mediator_hf.options import MergeOptions, load_options
 from mediator_hf.prompts.source import PromptLayout
+from mediator_hf.recipe_table import READ_BY, RECIPES
 from mediator_hf.runtime.errors import OptionError
 
 from ._flags import SWITCHES, add_option_flag, add_output_flags, named_values
@@ -14,6 +15,7 @@ def _help(key: str) -> str:
     field = MergeOptions.model_fields[key]
     text = str(field.description)
     choices = [value for value in get_args(field.annotation) if isinstance(value, str)]
+    choices = list(RECIPES) if key == "recipe" else choices
     text += f": {', '.join(choices)}" if choices else ""
     text += "" if field.default is None or key in SWITCHES else f" (default {field.default})"
     return text + (f" [{', '.join(READ_BY[key])}]" if key in READ_BY else "")

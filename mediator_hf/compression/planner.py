@@ -1,8 +1,8 @@
 """Spends a byte budget across experts and tensors, where it buys the most fidelity.
 
-What a fine-tune learned is spread over its layers, so the errors of its tensors point the same way.
-They add up as lengths, not as squares: an expert loses (sum of errors / sum if all shared) ** 2.
-The embeddings are the exception. They are large, and what they lose is a share of its own.
+A fine-tune's skill is spread over its layers, so the errors in its tensors are strongly correlated.
+The planner therefore sums them before squaring: an expert loses (sum of errors / sum of errors with
+no deltas) ** 2 of its fidelity. The embeddings are the exception, and their loss is simply added.
 """
 
 import heapq
@@ -15,8 +15,8 @@ from itertools import pairwise
 class Candidate:
     """One way to store a delta. `error` is the root of the divergence that it alone would cause.
 
-    `setting` tells the encoder which one it is. A `keep` offer is taken whenever it fits.
-    In an `alone` offer, `error` is instead the share of the expert's fidelity that it loses.
+    `setting` tells the encoder which one it is. One to `keep` is taken whenever it fits.
+    Where `alone` is set, `error` is instead the share of the expert's fidelity that it loses.
     """
 
     bytes: int
@@ -27,7 +27,7 @@ class Candidate:
     alone: bool = False
 
 
-# One expert's offers by tensor, as `worthwhile` leaves them. The first of each is free.
+# One expert's candidates by tensor, as `lower_hull` leaves them. The first of each is free.
 CandidatesByTensor = Mapping[str, Sequence[Candidate]]
 
 
@@ -35,42 +35,51 @@ def gain_per_byte(cheaper: Candidate, dearer: Candidate) -> float:
     return (cheaper.error - dearer.error) / (dearer.bytes - cheaper.bytes)
 
 
-def lower_hull(offers: Sequence[Candidate]) -> list[Candidate]:
+def lower_hull(candidates: Sequence[Candidate]) -> list[Candidate]:
     """The lower convex hull, cheapest first: each further step buys less per byte."""
     hull: list[Candidate] = []
-    for offer in sorted(offers, key=lambda offer: (offer.bytes, offer.error)):
-        if hull and (offer.bytes == hull[-1].bytes or offer.error >= hull[-1].error):
+    for candidate in sorted(candidates, key=lambda candidate: (candidate.bytes, candidate.error)):
+        if hull and (candidate.bytes == hull[-1].bytes or candidate.error >= hull[-1].error):
             continue
-        while len(hull) > 1 and gain_per_byte(hull[-2], hull[-1]) <= gain_per_byte(hull[-1], offer):
+        while len(hull) > 1 and gain_per_byte(hull[-2], hull[-1]) <= gain_per_byte(
+            hull[-1], candidate
+        ):
             hull.pop()
-        hull.append(offer)
+        hull.append(candidate)
     return hull
 
 
-def error_without_deltas(menus: CandidatesByTensor) -> float:
+def error_without_deltas(by_tensor: CandidatesByTensor) -> float:
     """The error of an expert that has no deltas at all."""
-    return sum(offers[0].error for offers in menus.values() if not offers[0].alone) or 1.0
+    return (
+        sum(candidates[0].error for candidates in by_tensor.values() if not candidates[0].alone)
+        or 1.0
+    )
 
 
-def predicted_loss(menus: CandidatesByTensor, chosen: Mapping[str, Candidate]) -> float:
-    """The share of an expert's fidelity that these offers should lose."""
-    together = sum(offer.error for offer in chosen.values() if not offer.alone)
-    return (together / error_without_deltas(menus)) ** 2 + sum(
+def predicted_loss(by_tensor: CandidatesByTensor, chosen: Mapping[str, Candidate]) -> float:
+    """The share of an expert's fidelity that these candidates should lose."""
+    together = sum(candidate.error for candidate in chosen.values() if not candidate.alone)
+    return (together / error_without_deltas(by_tensor)) ** 2 + sum(
         o.error for o in chosen.values() if o.alone
     )
 
 
 class UpgradeQueue:
-    """One expert's way down its menus that are, or are not, `alone`. Best steps come first."""
+    """One expert's steps to dearer candidates that are, or are not, `alone`. The best is last."""
 
-    def __init__(self, expert: str, menus: CandidatesByTensor, alone: bool) -> None:
-        menus = {name: offers for name, offers in menus.items() if offers[0].alone == alone}
+    def __init__(self, expert: str, by_tensor: CandidatesByTensor, alone: bool) -> None:
+        by_tensor = {
+            name: candidates
+            for name, candidates in by_tensor.items()
+            if candidates[0].alone == alone
+        }
         self.expert, self.alone = expert, alone
-        self.error_without_deltas = self.error = error_without_deltas(menus)
+        self.error_without_deltas = self.error = error_without_deltas(by_tensor)
         steps = [
             (gain_per_byte(cheaper, dearer), name, dearer)
-            for name, offers in menus.items()
-            for cheaper, dearer in pairwise(offers)
+            for name, candidates in by_tensor.items()
+            for cheaper, dearer in pairwise(candidates)
         ]
         self.steps = sorted(steps, key=lambda step: step[0])
 
@@ -82,33 +91,36 @@ class UpgradeQueue:
 
 
 def plan(
-    menus: Mapping[str, CandidatesByTensor],
+    by_expert: Mapping[str, CandidatesByTensor],
     budget: int,
     least_gain: float,
     priorities: Mapping[str, float],
 ) -> dict[str, dict[str, Candidate]]:
-    """One offer from each menu of each expert. An expert's priority is 1 unless it is given."""
-    shoppers = [
-        UpgradeQueue(expert, own, alone) for expert, own in menus.items() for alone in (False, True)
+    """One candidate for each tensor of each expert. A priority that is not given is 1."""
+    queues = [
+        UpgradeQueue(expert, own, alone)
+        for expert, own in by_expert.items()
+        for alone in (False, True)
     ]
 
-    def worth(shopper: UpgradeQueue) -> float:
-        return shopper.next_gain() * priorities.get(shopper.expert, 1.0)
+    def worth(queue: UpgradeQueue) -> float:
+        return queue.next_gain() * priorities.get(queue.expert, 1.0)
 
     chosen = {
-        expert: {name: offers[0] for name, offers in own.items()} for expert, own in menus.items()
+        expert: {name: candidates[0] for name, candidates in own.items()}
+        for expert, own in by_expert.items()
     }
-    waiting = sorted((-worth(own), index) for index, own in enumerate(shoppers) if own.steps)
+    waiting = sorted((-worth(own), index) for index, own in enumerate(queues) if own.steps)
     while waiting:
         _, index = heapq.heappop(waiting)
-        shopper = shoppers[index]
-        worth_it = worth(shopper) >= least_gain
-        _, name, offer = shopper.steps.pop()
-        held = chosen[shopper.expert][name]
-        if (worth_it or offer.keep) and offer.bytes - held.bytes <= budget:
-            budget -= offer.bytes - held.bytes
-            shopper.error -= held.error - offer.error
-            chosen[shopper.expert][name] = offer
-        if shopper.steps:
-            heapq.heappush(waiting, (-worth(shopper), index))
+        queue = queues[index]
+        worth_it = worth(queue) >= least_gain
+        _, name, candidate = queue.steps.pop()
+        held = chosen[queue.expert][name]
+        if (worth_it or candidate.keep) and candidate.bytes - held.bytes <= budget:
+            budget -= candidate.bytes - held.bytes
+            queue.error -= held.error - candidate.error
+            chosen[queue.expert][name] = candidate
+        if queue.steps:
+            heapq.heappush(waiting, (-worth(queue), index))
     return chosen

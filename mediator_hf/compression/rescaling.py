@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from mediator_hf.runtime.deltas import Delta, Grid, Int4Factors
-
 # How much is added to the scale of every component, and how much more by the last one.
 ScaleCorrection = tuple[float, float]
 
@@ -19,15 +17,6 @@ PROBES: tuple[ScaleCorrection, ScaleCorrection] = ((0.1, 0.0), (0.0, 0.7))
 # In probes. Further out, the logits no longer move in a straight line.
 REACH = 2.5
 CHUNK = 64
-
-
-def corrected(delta: Delta, boost: ScaleCorrection) -> Delta:
-    if isinstance(delta, Int4Factors):
-        delta.strengths = delta.strengths * (1 + boost[0] + torch.linspace(0, boost[1], delta.size))
-    if isinstance(delta, Grid):
-        # A grid's shrinkage falls with each bit as its error does.
-        delta.steps = delta.steps * (1 + boost[0] + boost[1] * 2 / 4**delta.size)
-    return delta
 
 
 def newton_step(teacher: Tensor, student: Tensor, moved: Sequence[Tensor]) -> Tensor:
@@ -50,7 +39,7 @@ def newton_step(teacher: Tensor, student: Tensor, moved: Sequence[Tensor]) -> Te
 def fit_correction(
     teacher: Tensor, logits_with: Callable[[ScaleCorrection], Tensor]
 ) -> tuple[ScaleCorrection, Tensor]:
-    """The best boost, and about the logits that it gives."""
+    """The best correction, and about the logits that it gives."""
     student, moved = logits_with(NO_CORRECTION), [logits_with(probe) for probe in PROBES]
     step = newton_step(teacher, student, moved)
     level, ramp = (step @ torch.tensor(PROBES)).tolist()

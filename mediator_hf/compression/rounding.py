@@ -1,4 +1,4 @@
-"""Rounds vectors to a few levels, with error feedback."""
+"""Rounds vectors to a few levels, with error feedback as in GPTQ, a block of channels at a time."""
 
 import torch
 from torch import Tensor

@@ -1,7 +1,7 @@
 """How much an error in one tensor changes an expert's output.
 
 To second order, an error E costs a divergence of tr(E' G E A) / 2, where A is the second moment of
-the tensor's inputs and G that of the gradients at its outputs (Kronecker-factored Fisher).
+the tensor's inputs and G that of the gradients at its outputs (K-FAC).
 """
 
 from dataclasses import dataclass

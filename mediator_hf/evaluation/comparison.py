@@ -8,8 +8,9 @@ from tqdm import tqdm
 
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.merging.dry_run import checked_metadata
-from mediator_hf.options import BASE_NAME, READ_BY, RECIPES, MergeOptions, load_options
-from mediator_hf.prompts import PromptSource, load_prompts
+from mediator_hf.options import BASE_NAME, MergeOptions, load_options
+from mediator_hf.prompts import PromptSource
+from mediator_hf.recipe_table import READ_BY, RECIPES
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.validation import choice, user_path, validated
 
@@ -68,10 +69,12 @@ def compare(
         raise OptionError(f"two rows of the table would be named {repeated[0]!r}")
     for location in (others or {}).values():
         locate(str(location)).weight_files()
-    if not load_prompts(common) and (routed := set(recipes) - {"average", "ties"}):
-        raise OptionError(f"comparing {', '.join(sorted(routed))} needs the experts' --prompts")
-    surveys = [checked_metadata(load_options(**own)) for own in by_recipe.values()]
-    base, work = common.base or surveys[0].base_source, user_path(work)
+    if not common.load_prompts() and (
+        calibrated := set(recipes) & set(READ_BY["calibration_tokens"])
+    ):
+        raise OptionError(f"comparing {', '.join(sorted(calibrated))} needs the experts' --prompts")
+    checked = [checked_metadata(load_options(**own)) for own in by_recipe.values()]
+    base, work = common.base or checked[0].base_source, user_path(work)
     layout = common.model_copy(update={"split": None})
     settings = load_settings(
         tasks={name: validated(PromptSource, t).with_defaults(layout) for name, t in tasks.items()},
@@ -81,12 +84,12 @@ def compare(
         **scoring,
     )
     evaluator = Evaluator(settings, Path(settings.cache or work / "references"))
-    bench, comparison = ResultCache(work, base), Comparison(models={}, leader=recipes[0])
+    cache, comparison = ResultCache(work, base), Comparison(models={}, leader=recipes[0])
     write_json(work / RESULT_FILE, comparison)
     ready = {BASE_NAME: base, **common.experts, **(others or {})}
     for name in (progress := tqdm(names, disable=None)):
         progress.set_description(name)
-        model = ready[name] if name in ready else bench.build(**by_recipe[name])
-        comparison.models[name] = bench.measure(evaluator, model)
+        model = ready[name] if name in ready else cache.build(**by_recipe[name])
+        comparison.models[name] = cache.measure(evaluator, model)
         write_json(work / RESULT_FILE, comparison)
     return comparison

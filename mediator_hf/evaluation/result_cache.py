@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.merging.merge import merge
 from mediator_hf.options import load_options
-from mediator_hf.prompts import load_prompts
+from mediator_hf.recipe_table import recipe_class
 from mediator_hf.runtime.errors import OutputError
 
 from .evaluator import Evaluator
@@ -50,12 +50,11 @@ class ResultCache:
         """The result of `merge(**options)`, made now unless it is there."""
         options["base"] = self.base
         chosen = load_options(**options)
+        chosen = recipe_class(chosen.recipe).resolve(chosen)
         key = digest(
             chosen.model_dump(exclude={"base", "experts", "prompts"}),
-            # twin blends every expert unless it is given a top_k, even the default one.
-            chosen.recipe == "twin" and "top_k" in chosen.model_fields_set,
             [*chosen.experts, *map(fingerprint, [self.base, *chosen.experts.values()])],
-            {name: list(map(astuple, own)) for name, own in load_prompts(chosen).items()},
+            {name: list(map(astuple, own)) for name, own in chosen.load_prompts().items()},
         )
         out = self.folder / "models" / f"{chosen.recipe}-{key[:12]}"
         if not out.exists():

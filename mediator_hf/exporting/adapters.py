@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from mediator_hf.compression.svd import randomized_svd
 from mediator_hf.runtime.deltas import Delta
 from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
@@ -18,15 +19,6 @@ PREFIX = "base_model.model."
 LORA_MODULES = (nn.Linear, Conv1D, nn.Embedding)
 
 Factors = tuple[Tensor, Tensor]
-
-
-def leading_factors(matrix: Tensor, rank: int) -> Factors:
-    """left @ right is close to the best approximation of that rank."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        left, strengths, right = torch.svd_lowrank(matrix, min(2 * rank, *matrix.shape), niter=4)
-    roots = strengths[:rank].sqrt()
-    return left[:, :rank] * roots, (right[:, :rank] * roots).T
 
 
 @dataclass
@@ -58,7 +50,7 @@ class Adapter:
             if exact := getattr(delta, "factors", None):
                 factors = exact()
             else:
-                factors = leading_factors(delta.dense(centre), rank)
+                factors = randomized_svd(delta.dense(centre), rank)
                 self.truncated += [name] if rank < min(centre.shape) else []
             aliases = [a for a, first in backbone.all_tied_weights_keys.items() if first == name]
             self.factors |= {n.removesuffix(".weight"): factors for n in [name, *aliases]}

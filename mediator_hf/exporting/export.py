@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from tabulate import tabulate
 from transformers import PreTrainedTokenizerBase
+from transformers.tokenization_utils_base import SPECIAL_TOKENS_MAP_FILE
 from transformers.utils import CHAT_TEMPLATE_FILE
 
 from mediator_hf.options import BASE_NAME, check_name
@@ -16,7 +17,7 @@ from mediator_hf.repository.shards import weight_bytes
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.experts import Mix
-from mediator_hf.runtime.loading import CARD
+from mediator_hf.runtime.loading import CARD, LICENCE_FILES
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routes import row_weights
 
@@ -89,14 +90,20 @@ def export(
     with staged(out, overwrite) as folder, torch.no_grad():
         if format == "peft":
             report = _write_peft(loaded, tokenizer, templates, folder, rank, lora_only)
+            models = [folder / name for name in ("base", "router") if (folder / name).exists()]
+            merged.copy_files(folder, LICENCE_FILES)
         else:
             write_stock(loaded, mix, folder)
             if mix:
                 template = templates.get(names[leader(mix)])
                 ends = loaded.config.end_tokens[leader(mix)]
                 adopt_conventions(tokenizer, ends, template)
-            tokenizer.save_pretrained(folder)
-            report = ExportReport(_describe(mix, names), weight_bytes(folder))
+            report, models = ExportReport(_describe(mix, names), weight_bytes(folder)), [folder]
+        for place in models:
+            merged.copy_files(place)
+            # This older file would override the end token that an expert brings.
+            (place / SPECIAL_TOKENS_MAP_FILE).unlink(missing_ok=True)
+            tokenizer.save_pretrained(place)
         _write_card(merged, folder, report)
     return report
 
@@ -157,10 +164,8 @@ def _write_peft(
         # Merging such an adapter into a tied base would add its delta twice.
         untie |= bool(tied & adapter.factors.keys())
     write_stock(model, (), folder / "base", untie)
-    tokenizer.save_pretrained(folder / "base")
     if model.router is not None:
         write_standalone_router(model, folder / "router")
-        tokenizer.save_pretrained(folder / "router")
     return ExportReport("The centre", weight_bytes(folder / "base"), reports)
 
 

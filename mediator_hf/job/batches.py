@@ -12,7 +12,6 @@ from transformers import GenerationConfig, PreTrainedModel
 from mediator_hf.checkpoints import Checkpoint
 from mediator_hf.checkpoints.streaming import streamed_model
 from mediator_hf.prompts import Sample
-from mediator_hf.routing.fitting import context_length
 
 from .context import Job
 from .everyday import everyday_samples
@@ -116,7 +115,7 @@ def pack(samples: Sequence[Sample], width: int, device: torch.device) -> PackedB
 def packed_batch(
     job: Job, expert: Checkpoint, samples: Iterable[Sample], tokens: int
 ) -> PackedBatch:
-    width = context_length(job, ROW_TOKENS)
+    width = job.context_length(ROW_TOKENS)
     return pack(
         with_responses(job, expert, first_tokens(samples, tokens, width), width), width, job.device
     )

@@ -1,7 +1,7 @@
 """Everything that a recipe needs."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,16 +14,26 @@ from mediator_hf.checkpoints import Checkpoint, Pool, meta_model
 from mediator_hf.checkpoints.layout import ParameterLayout
 from mediator_hf.options import BASE_NAME, MergeOptions
 from mediator_hf.prompts import Example, Sample, encode
+from mediator_hf.repository.writer import RepositoryWriter
 
 from .distributed import Distributed
 
 
-@dataclass
+def members_of(options: MergeOptions, pool: Pool) -> dict[str, Checkpoint]:
+    """Everyone whom a route can name: the experts, then the base if it is the fallback."""
+    return pool.experts | ({} if options.fallback else {BASE_NAME: pool.base})
+
+
+@dataclass(frozen=True)
 class Job:
-    """A recipe writes into `folder`. `scratch` is on the same disk and is deleted afterwards."""
+    """A recipe writes deltas for `members` into `folder`.
+
+    `scratch` is on the same disk, and is deleted afterwards.
+    """
 
     options: MergeOptions
     pool: Pool
+    members: Mapping[str, Checkpoint]
     examples: dict[str, list[Example]]
     folder: Path
     scratch: Path
@@ -34,11 +44,6 @@ class Job:
     @cached_property
     def layout(self) -> ParameterLayout:
         return ParameterLayout.of(meta_model(self.pool.config))
-
-    @cached_property
-    def members(self) -> dict[str, Checkpoint]:
-        """Everyone whom a route can name: the experts, then the base if it is the fallback."""
-        return self.pool.experts | ({} if self.options.fallback else {BASE_NAME: self.pool.base})
 
     @property
     def fallback(self) -> str:
@@ -56,6 +61,15 @@ class Job:
                 for example in examples
             ]
         return samples
+
+    def repository_writer(self) -> RepositoryWriter:
+        return RepositoryWriter(
+            self.folder, self.pool, self.members, self.layout, self.device, self.distributed
+        )
+
+    def context_length(self, wanted: int) -> int:
+        """`wanted`, or the model's own limit if that is less."""
+        return min(wanted, getattr(self.pool.config, "max_position_embeddings", None) or wanted)
 
     def read(self, checkpoint: Checkpoint, name: str) -> Tensor:
         """A tensor ready for arithmetic: in fp32, on the device. Do not change it in place."""

@@ -54,7 +54,7 @@ class Distributed:
         return [outcomes[index % self.size][index // self.size] for index in range(len(items))]
 
     def on_main_process(self, work: Callable[[], Result]) -> Result:
-        """The leader works, and everyone gets its result."""
+        """The main process works, and everyone gets its result."""
         return self.map(lambda _: work(), [None])[0]
 
     def device(self, name: str) -> torch.device:

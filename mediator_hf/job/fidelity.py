@@ -71,9 +71,9 @@ class FidelityScorer:
         held_out, teacher, _ = self._reference(expert)
         return divergence(teacher, member_logits(self.job, expert, read, held_out)) / len(teacher)
 
-    def fidelities(self, draft: RepositoryWriter) -> dict[str, float]:
+    def fidelities(self, writer: RepositoryWriter) -> dict[str, float]:
         def measure(expert: str) -> float:
-            merged = self.divergence(expert, partial(draft.weight, expert))
+            merged = self.divergence(expert, partial(writer.weight, expert))
             return round(fidelity(merged, self.base_divergence(expert)), 2)
 
         experts = list(self.job.samples)

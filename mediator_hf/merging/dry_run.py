@@ -4,22 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mediator_hf.checkpoints import InputMetadata, meta_model, read_metadata
-from mediator_hf.checkpoints.support import check_supported
+from mediator_hf.checkpoints import InputMetadata, read_metadata
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.job.fidelity import HELD_OUT_SHARE
+from mediator_hf.notes import Note
 from mediator_hf.options import MergeOptions, load_options
-from mediator_hf.prompts import Example, encode, load_prompts
-from mediator_hf.recipes.auto import delta_allowance
-from mediator_hf.recipes.paper import DENSITY
+from mediator_hf.prompts import Example, encode
+from mediator_hf.recipe_table import recipe_class
+from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.shards import shard_limit
 from mediator_hf.repository.staging import check_destination
-from mediator_hf.routing.gaussian import router_bytes
-from mediator_hf.routing.mlp import WIDTH
-from mediator_hf.runtime.errors import DataError, OptionError
+from mediator_hf.runtime.errors import DataError
 from mediator_hf.validation import user_path
 
-STATIC_RECIPES = ("average", "ties", "pcb", "adamerging")
 # Python, torch and transformers before any weights.
 RUNTIME_BYTES = 600_000_000
 TRIED_PROMPTS = 20
@@ -35,7 +32,7 @@ class Estimate:
     memory_bytes: int
     disk_bytes: int
     download_bytes: int
-    notes: list[str]
+    notes: list[Note]
 
     def __str__(self) -> str:
         return "\n".join(
@@ -59,24 +56,13 @@ def checked_metadata(options: MergeOptions) -> InputMetadata:
         chat_template_from=options.chat_template_from,
         dtype=options.dtype,
     )
-    if options.recipe not in STATIC_RECIPES:
-        check_supported(metadata.config)
-    config = metadata.config.get_text_config()
-    if options.recipe == "auto":
-        router = router_bytes(config.hidden_size, len(options.prompts))
-        tensors = len(list(meta_model(metadata.config).parameters()))
-        delta_allowance(options.budget, metadata.model_bytes, tensors, router)
-    layers = config.num_hidden_layers
-    if options.routed_layers and max(options.routed_layers) >= layers:
-        raise OptionError(
-            f"routed_layers: {max(options.routed_layers)} is not a layer; use 0 to {layers - 1}"
-        )
+    recipe_class(options.recipe).check(options, metadata)
     return metadata
 
 
 def checked_prompts(options: MergeOptions, metadata: InputMetadata) -> dict[str, list[Example]]:
     """The experts' examples. A few of each are encoded, to find a template that cannot be used."""
-    examples = load_prompts(options)
+    examples = options.load_prompts()
     for name, own in examples.items():
         template = metadata.chat_template(name) or metadata.chat_template(metadata.template_owner)
         try:
@@ -87,37 +73,18 @@ def checked_prompts(options: MergeOptions, metadata: InputMetadata) -> dict[str,
     return examples
 
 
-def _extra_size(options: MergeOptions, metadata: InputMetadata) -> float:
-    """What the output holds beyond one model, in models."""
-    count = len(options.experts)
-    if options.recipe == "auto":
-        return min(options.budget, count + 1)
-    if options.recipe == "paper":
-        config = metadata.config.get_text_config()
-        layers, inputs = config.num_hidden_layers, config.hidden_size
-        head = 4 * WIDTH * (inputs + count + 1) / metadata.model_bytes if options.prompts else 0
-        # By the published rule a half of the layers at most, and usually under a third.
-        share = 1 / 3 if options.routed_layers is None else len(options.routed_layers) / layers
-        return (count + 1) * share * (options.density or DENSITY) * 1.5 + head
-    if options.recipe in STATIC_RECIPES:
-        return 0
-    return count - 0.9 * len(metadata.adapters) * (options.recipe == "lossless")
-
-
 def estimate(options: MergeOptions, metadata: InputMetadata) -> Estimate:
     config, model = metadata.config.get_text_config(), metadata.model_bytes
-    output = round(model * (1 + _extra_size(options, metadata)))
+    recipe: type[Recipe] = recipe_class(options.recipe)
+    output = round(model * (1 + recipe.extra_size(options, metadata)))
     memory = RUNTIME_BYTES + shard_limit(model) + 6 * metadata.largest_layer_bytes
-    scratch = 0.0
+    memory += round(model * recipe.extra_memory(options))
+    scratch = model * recipe.scratch_size(options)
     if options.prompts:
         logits = 4 * options.calibration_tokens * config.vocab_size
         states = 4 * options.calibration_tokens * config.hidden_size
         memory += logits + states * (config.num_hidden_layers + 60)
         scratch += logits * HELD_OUT_SHARE * len(options.prompts)
-    if options.recipe == "auto":
-        scratch += (len(options.experts) + 1) * min(1, 3 * options.budget) * model
-    if options.recipe in ("adamerging", "btx", "wemoe"):
-        memory += 2 * model * (len(options.experts) + 3)
     return Estimate(
         base=metadata.base_source,
         model_bytes=model,

@@ -1,33 +1,26 @@
 """merge(): check everything, run a recipe, and put the finished repository in place."""
 
-import importlib
 import shutil
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
 from mediator_hf.checkpoints import Checkpoint, open_pool
-from mediator_hf.job.context import Job
+from mediator_hf.job.context import Job, members_of
 from mediator_hf.job.distributed import Distributed, process_group
 from mediator_hf.options import BASE_NAME, load_options
-from mediator_hf.recipes.auto import Auto
-from mediator_hf.recipes.lossless import Lossless
-from mediator_hf.recipes.paper import Paper
-from mediator_hf.repository.card import write_card
-from mediator_hf.repository.chat_templates import write_chat_templates
+from mediator_hf.recipe_table import recipe_class
+from mediator_hf.recipes.recipe import Recipe
+from mediator_hf.repository.chat_templates import expert_templates
 from mediator_hf.repository.hub import check_can_push, push_folder
-from mediator_hf.repository.report import RECIPE_FILE, REPORT_FILE, ExpertReport, Report
-from mediator_hf.repository.shards import weight_bytes
+from mediator_hf.repository.report import ExpertReport, Report
+from mediator_hf.repository.side_files import write_side_files
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.validation import user_path
 
 from .dry_run import checked_metadata, checked_prompts, estimate
-
-ROUTED_RECIPES = {"auto": Auto, "paper": Paper, "lossless": Lossless}
 
 
 def merge(
@@ -45,7 +38,8 @@ def merge(
     every process must call this, and only the first gets the report.
     """
     chosen = load_options(recipe_file, **options)
-    out = user_path(out)
+    recipe_type: type[Recipe] = recipe_class(chosen.recipe)
+    chosen, out = recipe_type.resolve(chosen), user_path(out)
     with process_group() as distributed, ExitStack() as stack:
         device = distributed.device(chosen.device)
         distributed.on_main_process(lambda: check_destination(out, chosen.inputs(), overwrite))
@@ -62,53 +56,40 @@ def merge(
         folder = distributed.on_main_process(lambda: stack.enter_context(staged(out, overwrite)))
         scratch = folder / "scratch"
         distributed.on_main_process(scratch.mkdir)
-        job = Job(chosen, pool, examples, folder, scratch, device, distributed)
-        report = _run_recipe(job)
+        if not (recipe_type.distributed or distributed.is_main_process):
+            return None
+        workers = distributed if recipe_type.distributed else Distributed()
+        job = Job(
+            chosen, pool, members_of(chosen, pool), examples, folder, scratch, device, workers
+        )
+        recipe, report = recipe_type(job), _blank_report(job)
+        with torch.no_grad():
+            recipe.run(report)
         if not distributed.is_main_process:
             return None
         shutil.rmtree(scratch)
-        _write_companions(job, report)
+        report.seconds = job.seconds
+        pool.tokenizer.save_pretrained(folder)
+        recipe.generation_config().save_pretrained(folder)
+        sources = {entry.name: entry.source for entry in [report.base, *report.experts]}
+        write_side_files(folder, report, chosen.published(sources), expert_templates(pool))
     if push_to_hub:
         push_folder(out, push_to_hub, private)
     return report
 
 
-def _hub_id(checkpoint: Checkpoint) -> str | None:
-    revision = f"@{checkpoint.revision}" if checkpoint.revision else ""
-    return checkpoint.hub_id and checkpoint.hub_id + revision
-
-
-def _run_recipe(job: Job) -> Report:
-    def entry(name: str, checkpoint: Checkpoint) -> ExpertReport:
-        return ExpertReport(name=name, source=_hub_id(checkpoint), license=checkpoint.license)
-
-    recipe, pool = job.options.recipe, job.pool
-    report = Report(
-        recipe=recipe,
-        base=entry(BASE_NAME, pool.base),
-        experts=[entry(*expert) for expert in pool.experts.items()],
+def _blank_report(job: Job) -> Report:
+    pool = job.pool
+    return Report(
+        recipe=job.options.recipe,
+        base=expert_report(BASE_NAME, pool.base),
+        experts=[expert_report(*expert) for expert in pool.experts.items()],
         model_bytes=pool.model_bytes,
         notes=pool.notes,
     )
-    with torch.no_grad():
-        if recipe in ROUTED_RECIPES:
-            ROUTED_RECIPES[recipe].build(job, report)
-        elif job.distributed.is_main_process:
-            job.distributed = Distributed()
-            module = importlib.import_module(f"mediator_hf.baselines.{recipe}")
-            build: Callable[[Job, Report], None] = module.build
-            build(job, report)
-    report.seconds = job.seconds
-    return report
 
 
-def _write_companions(job: Job, report: Report) -> None:
-    job.pool.tokenizer.save_pretrained(job.folder)
-    job.pool.generation_config.save_pretrained(job.folder)
-    write_chat_templates(job.folder, job.pool)
-    sources = {entry.name: entry.source for entry in [report.base, *report.experts]}
-    recipe = yaml.safe_dump(job.options.published(sources), sort_keys=False)
-    (job.folder / RECIPE_FILE).write_text(recipe, encoding="utf-8")
-    report.total_bytes = weight_bytes(job.folder)
-    write_card(job.folder, report)
-    (job.folder / REPORT_FILE).write_text(report.model_dump_json(indent=1), encoding="utf-8")
+def expert_report(name: str, checkpoint: Checkpoint) -> ExpertReport:
+    revision = f"@{checkpoint.revision}" if checkpoint.revision else ""
+    source = checkpoint.hub_id and checkpoint.hub_id + revision
+    return ExpertReport(name=name, source=source, license=checkpoint.license)

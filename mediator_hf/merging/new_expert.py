@@ -30,13 +30,13 @@ class Widened(Checkpoint):
     """A checkpoint with the centre's rows for the tokens that only other experts have."""
 
     own: Checkpoint = field(repr=False)
-    stored: MergedTensors = field(repr=False)
+    original: MergedTensors = field(repr=False)
 
     def read(self, name: str) -> Tensor:
         own = self.own.read(name)
-        if name not in self.stored.architecture.vocabulary_tensors or not self.unknown_tokens:
+        if name not in self.original.architecture.vocabulary_tensors or not self.unknown_tokens:
             return own
-        centre = self.stored.centre(name)
+        centre = self.original.centre(name)
         rows = torch.cat([own, centre[len(own) :]])
         for start, stop in self.unknown_tokens:
             rows[start:stop] = centre[start:stop]
@@ -44,120 +44,122 @@ class Widened(Checkpoint):
 
     def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
         factors = self.own.factors(name)
-        if factors is None or name not in self.stored.architecture.vocabulary_tensors:
+        if factors is None or name not in self.original.architecture.vocabulary_tensors:
             return factors
         left, right = factors
-        return pad(left, (0, 0, 0, self.stored.shapes[name][0] - len(left))), right
+        return pad(left, (0, 0, 0, self.original.shapes[name][0] - len(left))), right
 
 
-def open_new_expert(stored: MergedTensors, options: MergeOptions, scratch: Path) -> Pool:
+def open_new_expert(original: MergedTensors, options: MergeOptions, scratch: Path) -> Pool:
     """A pool of one expert, in the merged model's vocabulary, shapes and dtype."""
     [(name, source)] = options.experts.items()
     if options.base is None and locate(source).is_adapter:
         raise OptionError(
             f"{name} is an adapter, which needs the exact weights that it was trained on; "
-            f"pass --base {stored.report.base.source or 'MODEL'}"
+            f"pass --base {original.report.base.source or 'MODEL'}"
         )
     stand_in = scratch / BASE_NAME
     if options.base is None:
-        _describe_stand_in(stored, stand_in)
+        _describe_stand_in(original, stand_in)
     metadata = read_metadata(
         options.base or str(stand_in), options.experts, trust_remote_code=options.trust_remote_code
     )
-    _check_descriptions(stored, metadata)
+    _check_descriptions(original, metadata)
     if options.base is None:
-        _fill_stand_in(stored, stand_in)
+        _fill_stand_in(original, stand_in)
         metadata.members[BASE_NAME] = replace(
             metadata.members[BASE_NAME], source=locate(str(stand_in))
         )
     pool = open_pool(
-        replace(metadata, base_tokenizer=stored.tokenizer), allow_distant=options.allow_distant
+        replace(metadata, base_tokenizer=original.tokenizer), allow_distant=options.allow_distant
     )
-    _check_weights(stored, pool, name)
+    _check_weights(original, pool, name)
     # The others describe the base, or choices that the first merge has made already.
-    notes = [note for note in pool.notes if name in note.split() and "chat template" not in note]
+    notes = [note for note in pool.notes if name in note.experts and note.kind != "chat_template"]
     return replace(
         pool,
-        config=stored.config.text_config,
-        dtype=stored.config.dtype,
-        tokenizer=stored.tokenizer,
-        shapes=stored.shapes,
-        base=_widened(stored, pool, pool.base),
-        experts={name: _widened(stored, pool, pool.experts[name])},
+        config=original.config.text_config,
+        dtype=original.config.dtype,
+        tokenizer=original.tokenizer,
+        shapes=original.shapes,
+        base=_widened(original, pool, pool.base),
+        experts={name: _widened(original, pool, pool.experts[name])},
         notes=notes,
     )
 
 
-def _describe_stand_in(stored: MergedTensors, folder: Path) -> None:
+def _describe_stand_in(original: MergedTensors, folder: Path) -> None:
     """All of a stock checkpoint but its weights, which can wait until the quick checks pass."""
-    stored.config.text_config.save_pretrained(folder)
-    tokenizer = copy.deepcopy(stored.tokenizer)
-    tokenizer.chat_template = stored.templates.get(BASE_NAME, default_template(tokenizer))
+    original.config.text_config.save_pretrained(folder)
+    tokenizer = copy.deepcopy(original.tokenizer)
+    tokenizer.chat_template = original.templates.get(BASE_NAME, default_template(tokenizer))
     tokenizer.save_pretrained(folder)
     GenerationConfig().save_pretrained(folder)
     (folder / "model.safetensors").touch()
 
 
-def _fill_stand_in(stored: MergedTensors, folder: Path) -> None:
-    member = BASE_NAME if BASE_NAME in stored.config.expert_names else None
-    route = StoredRoute(stored=stored, member=member)
+def _fill_stand_in(original: MergedTensors, folder: Path) -> None:
+    member = BASE_NAME if BASE_NAME in original.config.expert_names else None
+    route = StoredRoute(source=original, member=member)
     (folder / "model.safetensors").unlink()
-    tensors = ((name, route.read(name)) for name in stored.shapes)
-    write_shards(folder, "all", tensors, shard_limit(stored.report.model_bytes))
+    tensors = ((name, route.read(name)) for name in original.shapes)
+    write_shards(folder, "all", tensors, shard_limit(original.report.model_bytes))
     finish_shards(folder)
 
 
-def _new_tokens(stored: MergedTensors, tokens: Iterable[str]) -> list[str]:
-    known = stored.tokenizer.get_vocab()
+def _new_tokens(original: MergedTensors, tokens: Iterable[str]) -> list[str]:
+    known = original.tokenizer.get_vocab()
     new = sorted(repr(token) for token in tokens if token not in known)
     fault = f"adds the tokens {some(new)}, which would change the others' outputs; {REMEDY}"
     return [fault] if new else []
 
 
-def _check_descriptions(stored: MergedTensors, metadata: InputMetadata) -> None:
+def _check_descriptions(original: MergedTensors, metadata: InputMetadata) -> None:
     problems, base = Problems(), metadata.members[BASE_NAME]
-    faults = differences(base.config, stored.config.text_config)
-    faults += base.tokenizer_info.conflicts(TokenizerInfo.of(stored.tokenizer))
-    problems.add(f"--base is not the base of {stored.name}", faults)
+    faults = differences(base.config, original.config.text_config)
+    faults += base.tokenizer_info.conflicts(TokenizerInfo.of(original.tokenizer))
+    problems.add(f"--base is not the base of {original.name}", faults)
     for name, member in metadata.members.items():
         rows, tokenizer_info = member.config.get_text_config().vocab_size, member.tokenizer_info
         problems.add(
             name,
-            _new_tokens(stored, (t for t in tokenizer_info.added if tokenizer_info.ids[t] < rows)),
+            _new_tokens(
+                original, (t for t in tokenizer_info.added if tokenizer_info.ids[t] < rows)
+            ),
         )
     problems.raise_any()
 
 
-def _check_weights(stored: MergedTensors, pool: Pool, name: str) -> None:
-    by_token, problems = stored.architecture.vocabulary_tensors, Problems()
+def _check_weights(original: MergedTensors, pool: Pool, name: str) -> None:
+    by_token, problems = original.architecture.vocabulary_tensors, Problems()
     # Only its weights show how many rows an adapter has.
-    problems.add(name, _new_tokens(stored, pool.tokenizer.get_vocab()))
+    problems.add(name, _new_tokens(original, pool.tokenizer.get_vocab()))
     problems.raise_any()
-    rows, most = pool.shapes[by_token[0]][0], stored.shapes[by_token[0]][0]
+    rows, most = pool.shapes[by_token[0]][0], original.shapes[by_token[0]][0]
     if rows > most:
         problems.add(name, [f"has {rows:,} embedding rows, but the model has {most:,}; {REMEDY}"])
-    if pool.shapes.keys() - stored.shapes.keys():
+    if pool.shapes.keys() - original.shapes.keys():
         fault = f"its head differs from its embedding, but the model ties the two; {REMEDY}"
         problems.add(name, [fault])
-    for buffer in stored.shapes.keys() - set(stored.config.tensor_names):
-        own, shared = pool.experts[name].read(buffer), stored.centre(buffer)
+    for buffer in original.shapes.keys() - set(original.config.tensor_names):
+        own, shared = pool.experts[name].read(buffer), original.centre(buffer)
         if not (own.to(shared).equal(shared) or shared.to(own).equal(own)):
             problems.add(name, [f"{buffer} differs, but a buffer cannot be routed"])
     problems.raise_any()
-    inner = {key: shape for key, shape in stored.shapes.items() if key not in by_token}
+    inner = {key: shape for key, shape in original.shapes.items() if key not in by_token}
     [distance] = distances(
-        StoredRoute(stored=stored), {BASE_NAME: pool.base}, sample_matrices(inner)
+        StoredRoute(source=original), {BASE_NAME: pool.base}, sample_matrices(inner)
     ).values()
     if distance > MAX_DISTANCE:
         raise CheckpointError(
-            f"--base is not the base of {stored.name}: its weights lie {distance:.0%} of the "
+            f"--base is not the base of {original.name}: its weights lie {distance:.0%} of the "
             "centre's norm away from the centre"
         )
 
 
-def _widened(stored: MergedTensors, pool: Pool, own: Checkpoint) -> Widened:
-    embedding = stored.architecture.vocabulary_tensors[0]
-    rows, most = pool.shapes[embedding][0], stored.shapes[embedding][0]
+def _widened(original: MergedTensors, pool: Pool, own: Checkpoint) -> Widened:
+    embedding = original.architecture.vocabulary_tensors[0]
+    rows, most = pool.shapes[embedding][0], original.shapes[embedding][0]
     facts = {fact.name: getattr(own, fact.name) for fact in fields(Checkpoint)}
     facts["unknown_tokens"] = [*own.unknown_tokens, *([(rows, most)] if rows < most else [])]
-    return Widened(own=own, stored=stored, **facts)
+    return Widened(own=own, original=original, **facts)

@@ -4,16 +4,13 @@ import hashlib
 import heapq
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mediator_hf.prompts.example import Example, to_example
 from mediator_hf.prompts.rows import Rows, as_columns, placed_rows
 from mediator_hf.prompts.source import PromptSource
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.validation import validated
-
-if TYPE_CHECKING:
-    from mediator_hf.options import MergeOptions
 
 MIN_PROMPTS = 4
 
@@ -73,13 +70,14 @@ def read_examples(
     return sample(_examples(spec), limit, seed)
 
 
-def load_prompts(options: "MergeOptions") -> dict[str, list[Example]]:
+def load_prompts(
+    sources: Mapping[str, PromptSource], limit: int, seed: int
+) -> dict[str, list[Example]]:
     """Every expert's examples. One error reports all the sources that cannot be used."""
     loaded, problems = {}, []
-    for name, source in options.prompts.items():
+    for name, source in sources.items():
         try:
-            examples = _examples(source.with_defaults(options))
-            loaded[name] = sample(examples, options.max_prompts, options.seed)
+            loaded[name] = sample(_examples(source), limit, seed)
             if len(loaded[name]) < MIN_PROMPTS:
                 raise DataError(
                     f"{source.source or 'the list'} has {len(loaded[name])} distinct prompts; "

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from mediator_hf.checkpoints import InputMetadata
+from mediator_hf.options import MergeOptions
 from mediator_hf.routing.fitting import FittedRouter
 from mediator_hf.routing.gaussian import fit_gaussian_router
 from mediator_hf.runtime.deltas import Delta, Factors, Whole
@@ -11,8 +13,14 @@ from .routed import RoutedRecipe
 
 
 class Lossless(RoutedRecipe):
+    centred_on_base = True
+
+    @classmethod
+    def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
+        return len(options.experts) - 0.9 * len(metadata.adapters)
+
     def write_centre(self) -> None:
-        self.draft.write_centre(self.split)
+        self.writer.write_centre(self.split)
 
     def split(self, name: str) -> tuple[Tensor, dict[str, Delta]]:
         pool = self.job.pool
@@ -28,4 +36,4 @@ class Lossless(RoutedRecipe):
         return centre, deltas
 
     def fit_router(self) -> FittedRouter:
-        return fit_gaussian_router(self.job, self.draft.centre)
+        return fit_gaussian_router(self.job, self.writer.centre)

@@ -4,10 +4,14 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from mediator_hf.checkpoints import InputMetadata
+from mediator_hf.notes import Note
+from mediator_hf.options import MergeOptions
 from mediator_hf.repository.report import Report
 from mediator_hf.routing.fitting import FittedRouter
-from mediator_hf.routing.mlp import fit_mlp_router
+from mediator_hf.routing.mlp import WIDTH, fit_mlp_router
 from mediator_hf.runtime.deltas import Delta, Sparse
+from mediator_hf.runtime.errors import OptionError
 
 from .formulas import conflicted_layers, denoise, largest, running_mean, sign_conflicts
 from .routed import RoutedRecipe
@@ -18,6 +22,24 @@ DENSITY = 0.14
 class Paper(RoutedRecipe):
     conflict_measure = "opposite signs per weight"
 
+    @classmethod
+    def check(cls, options: MergeOptions, metadata: InputMetadata) -> None:
+        super().check(options, metadata)
+        layers = metadata.config.get_text_config().num_hidden_layers
+        if options.routed_layers and max(options.routed_layers) >= layers:
+            raise OptionError(
+                f"routed_layers: {max(options.routed_layers)} is not a layer; use 0 to {layers - 1}"
+            )
+
+    @classmethod
+    def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
+        config, members = metadata.config.get_text_config(), len(options.experts) + 1
+        head = 4 * WIDTH * (config.hidden_size + members) if options.prompts else 0
+        # By the published rule a half of the layers at most, and usually under a third.
+        routed, layers = options.routed_layers, config.num_hidden_layers
+        share = 1 / 3 if routed is None else len(routed) / layers
+        return members * share * (options.density or DENSITY) * 1.5 + head / metadata.model_bytes
+
     def write_centre(self) -> None:
         job = self.job
         self.conflicts = job.distributed.map(
@@ -26,7 +48,9 @@ class Paper(RoutedRecipe):
         layers = job.options.routed_layers
         layers = conflicted_layers(self.conflicts) if layers is None else layers
         routed = {name for layer in layers for name in job.layout.mlp(layer)}
-        self.draft.write_centre(lambda name: (self.route if name in routed else self.average)(name))
+        self.writer.write_centre(
+            lambda name: (self.route if name in routed else self.average)(name)
+        )
 
     def denoised(self, name: str, base: Tensor) -> Iterator[Tensor]:
         for expert in self.job.pool.experts.values():
@@ -54,13 +78,14 @@ class Paper(RoutedRecipe):
                 deltas[member] = Sparse.of(difference, kept, job.pool.dtype)
         return centre, deltas
 
-    def describe(self, report: Report, fidelities: dict[str, float]) -> None:
-        super().describe(report, fidelities)
-        if not any(self.draft.written.values()):
-            report.warnings.append(
+    def run(self, report: Report) -> None:
+        super().run(report)
+        if not any(self.writer.written.values()):
+            text = (
                 "No layer is routed, so every route gives the same averaged model. List layers "
                 "with --routed-layers, or use the auto recipe."
             )
+            report.warnings.append(Note(text, "nothing_routed"))
 
     def fit_router(self) -> FittedRouter:
-        return fit_mlp_router(self.job, self.draft.centre)
+        return fit_mlp_router(self.job, self.writer.centre)

@@ -2,25 +2,23 @@
 
 import copy
 import json
-import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from torch import Tensor
 
 from mediator_hf.checkpoints.tensor_files import TensorFiles
 from mediator_hf.options import BASE_NAME
 from mediator_hf.runtime.routers import Router
 
-from .card import write_card
-from .chat_templates import TEMPLATES_FILE
 from .licences import licence_warning
-from .report import RECIPE_FILE, REPORT_FILE, Report
-from .shards import finish_shards, shard_limit, weight_bytes, write_shards
-from .tensors import ROUTER, UNCHANGED_FILES, MergedTensors
-from .writer import save_config_and_code
+from .report import Report
+from .shards import finish_shards, shard_limit, write_shards
+from .side_files import write_side_files
+from .tensors import ROUTER, MergedTensors
+from .writer import RepositoryWriter, save_config_and_code
 
 # The config's lists that have an entry for each member.
 BY_MEMBER = ("expert_names", "deltas", "end_tokens", "unknown_tokens")
@@ -29,13 +27,16 @@ BY_MEMBER = ("expert_names", "deltas", "end_tokens", "unknown_tokens")
 class RepositoryEdit:
     """Starts as a copy of the small files. Change them, then `write` it."""
 
-    def __init__(self, stored: MergedTensors) -> None:
-        self.stored = stored
-        self.config, self.recipe = copy.deepcopy(stored.config), copy.deepcopy(stored.recipe)
-        self.report, self.templates = stored.report.model_copy(deep=True), dict(stored.templates)
+    def __init__(self, original: MergedTensors) -> None:
+        self.original = original
+        self.config, self.recipe = copy.deepcopy(original.config), copy.deepcopy(original.recipe)
+        self.report, self.templates = (
+            original.report.model_copy(deep=True),
+            dict(original.templates),
+        )
         # The card works this one out afresh.
         stale = licence_warning([self.report.base, *self.report.experts])
-        self.report.warnings = [warning for warning in self.report.warnings if warning != stale]
+        self.report.drop_notes(lambda note: note == stale)
 
     def insert(self, name: str, *entries: list[Any]) -> None:
         """After the other experts and before the base. `entries` follow BY_MEMBER."""
@@ -49,15 +50,15 @@ class RepositoryEdit:
             del getattr(self.config, key)[index]
 
     def renumbered(self, members: list[int]) -> list[int]:
-        """The new indices of those of the stored model's `members` that stay."""
-        old, new = self.stored.config.expert_names, self.config.expert_names
+        """The new indices of those of the original model's `members` that stay."""
+        old, new = self.original.config.expert_names, self.config.expert_names
         return [new.index(old[member]) for member in members if old[member] in new]
 
     def write(self, folder: Path, router: Router | None) -> Report:
         """A new expert's deltas must already be in `folder`."""
         limit = shard_limit(self.report.model_bytes)
         # File by file, so that a shard of the centre alone comes out the same and uploads once.
-        for number, shard in enumerate(self.stored.shards):
+        for number, shard in enumerate(self.original.shards):
             write_shards(folder, f"carried-{number:05}", self._carried(shard), limit)
         if router is not None:
             self.config.router = router.settings
@@ -66,7 +67,9 @@ class RepositoryEdit:
                 self.report.router.bytes = sum(buffer.nbytes for buffer in router.buffers())
         finish_shards(folder)
         save_config_and_code(self.config, folder)
-        self._write_companions(folder)
+        self.original.merged.copy_files(folder)
+        self._write_generation_config(folder)
+        write_side_files(folder, self.report, self.recipe, self.templates)
         return self.report
 
     def _carried(self, shard: Path) -> Iterator[tuple[str, Tensor]]:
@@ -79,22 +82,25 @@ class RepositoryEdit:
             elif not key.startswith(ROUTER):
                 yield key, tensors.read(key)
 
-    def _write_companions(self, folder: Path) -> None:
-        def write(name: str, text: str) -> None:
-            (folder / name).write_text(text, encoding="utf-8")
-
-        source = self.stored.folder
-        for path in {path for pattern in UNCHANGED_FILES for path in source.glob(pattern)}:
-            if path.is_file():
-                target = folder / path.relative_to(source)
-                target.parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, target)
+    def _write_generation_config(self, folder: Path) -> None:
         ends = sorted({token for own in self.config.end_tokens for token in own})
-        generation = self.stored.generation | {"eos_token_id": ends or None}
-        write("generation_config.json", json.dumps(generation, indent=2, sort_keys=True) + "\n")
-        if self.templates:
-            write(TEMPLATES_FILE, json.dumps(self.templates, indent=1))
-        write(RECIPE_FILE, yaml.safe_dump(self.recipe, sort_keys=False))
-        self.report.total_bytes = weight_bytes(folder)
-        write_card(folder, self.report)
-        write(REPORT_FILE, self.report.model_dump_json(indent=1))
+        generation = self.original.generation | {"eos_token_id": ends or None}
+        text = json.dumps(generation, indent=2, sort_keys=True) + "\n"
+        (folder / "generation_config.json").write_text(text, encoding="utf-8")
+
+
+@dataclass
+class EditWriter(RepositoryWriter):
+    """Writes a new expert's deltas for the centre of the repository that is being edited."""
+
+    edit: RepositoryEdit
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.indices = {name: index for index, name in enumerate(self.edit.config.tensor_names)}
+
+    def prefix(self, member: str, name: str) -> str:
+        return f"experts.{self.edit.config.expert_names.index(member)}.{self.indices[name]}."
+
+    def centre(self, name: str) -> Tensor:
+        return self.edit.original.centre(name)

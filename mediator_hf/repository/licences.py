@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from mediator_hf.notes import Note
+
 from .report import ExpertReport
 
 # The Hub refuses a card with a licence that is not on its list. It has checked the cards of its own
@@ -31,7 +33,7 @@ def licence_tag(parents: Sequence[ExpertReport]) -> str | None:
     return licence if listed and not others else "other"
 
 
-def licence_warning(parents: Sequence[ExpertReport]) -> str | None:
+def licence_warning(parents: Sequence[ExpertReport]) -> Note | None:
     holders = _holders(parents)
     if len(holders) < 2:
         return None
@@ -39,4 +41,5 @@ def licence_warning(parents: Sequence[ExpertReport]) -> str | None:
         f"{licence} for {', '.join(parent.name for parent in own)}"
         for licence, own in holders.items()
     )
-    return f"The licences differ ({listed}). Check that they allow this merge and your use of it."
+    text = f"The licences differ ({listed}). Check that they allow this merge and your use of it."
+    return Note(text, "licences", (parent.name for parent in parents if parent.license))

@@ -1,20 +1,24 @@
 """Opens a merged repository, from a folder or a Hub id with an optional @revision."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from mediator_hf.checkpoints.problems import reading
 from mediator_hf.checkpoints.sources import Source, locate
 from mediator_hf.runtime.configuration_mediator import MediatorConfig
 from mediator_hf.runtime.errors import CheckpointError, RepositoryError
+from mediator_hf.runtime.loading import LICENCE_FILES, TOKENIZER_FILES, copy_files
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 
 from .chat_templates import TEMPLATES_FILE
+
+# The side files that an edited copy or an export takes along as they are.
+CARRIED_FILES = (*TOKENIZER_FILES, *LICENCE_FILES)
 
 
 @contextmanager
@@ -35,6 +39,16 @@ class MergedRepository:
 
     def has(self, name: str) -> bool:
         return name in self.source.sizes
+
+    def fetch(self, patterns: Sequence[str]) -> None:
+        """Download the files that match, if the repository is on the Hub."""
+        if hub_id := self.source.hub_id:
+            with _as_repository_error(), reading(hub_id):
+                snapshot_download(hub_id, revision=self.source.revision, allow_patterns=[*patterns])
+
+    def copy_files(self, folder: Path, patterns: Sequence[str] = CARRIED_FILES) -> None:
+        self.fetch(patterns)
+        copy_files(patterns, self.source.folder, folder)
 
     def json(self, name: str) -> dict[str, Any]:
         source = self.source

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import yaml
-from huggingface_hub import snapshot_download
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -24,25 +23,10 @@ from mediator_hf.runtime.errors import RepositoryError
 from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.routers import Router
 
-from .reader import MergedRepository
+from .reader import CARRIED_FILES, MergedRepository
 from .report import RECIPE_FILE, REPORT_FILE, Report
 
 CENTRE, ROUTER = "backbone.", "router."
-# The tokenizer's files, and terms that must travel with the weights.
-UNCHANGED_FILES = (
-    "tokenizer*",
-    "tokenization*.py",
-    "*.model",
-    "*.tiktoken",
-    "vocab.*",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*",
-    "LICEN[CS]E*",
-    "NOTICE*",
-)
 
 
 class MergedTensors:
@@ -52,10 +36,7 @@ class MergedTensors:
         self.trust_remote_code = trust_remote_code
         self.merged = merged = MergedRepository(model)
         self.name, self.folder = merged.name, merged.source.folder
-        if hub_id := merged.source.hub_id:
-            wanted = [*UNCHANGED_FILES, RECIPE_FILE]
-            with reading(hub_id):
-                snapshot_download(hub_id, revision=merged.source.revision, allow_patterns=wanted)
+        merged.fetch([*CARRIED_FILES, RECIPE_FILE])
         saved_report = merged.json(REPORT_FILE)
         with reading(REPORT_FILE, RepositoryError):
             self.report = Report.model_validate(saved_report)
@@ -143,14 +124,14 @@ class MergedTensors:
 class StoredRoute(Checkpoint):
     """The weights that a member answers with; without one, the centre."""
 
-    stored: MergedTensors = field(repr=False)
+    source: MergedTensors = field(repr=False)
     member: str | None = None
 
     def read(self, name: str) -> Tensor:
-        centre = self.stored.centre(name)
-        if self.member is None or name not in self.stored.config.tensor_names:
+        centre = self.source.centre(name)
+        if self.member is None or name not in self.source.config.tensor_names:
             return centre
-        delta = self.stored.delta(self.member, name)
+        delta = self.source.delta(self.member, name)
         return centre if delta is None else blended(centre, [(delta, 1.0)])
 
 

@@ -1,14 +1,17 @@
 """A Mediator repository while it is being written."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
-from mediator_hf.job.context import Job
+from mediator_hf.checkpoints import Checkpoint, Pool
+from mediator_hf.checkpoints.layout import ParameterLayout
 from mediator_hf.runtime.configuration_mediator import MediatorConfig
 from mediator_hf.runtime.deltas import Delta
 from mediator_hf.runtime.errors import CheckpointError
@@ -16,6 +19,7 @@ from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routers import Router
 
+from .report import ExpertReport, LayerReport
 from .shards import locate_tensors, read_tensor, shard_groups, shard_limit, write_shards
 
 # A parameter's centre, and the deltas of the members that have one.
@@ -24,23 +28,40 @@ Split = Callable[[str], tuple[Tensor, Mapping[str, Delta]]]
 Written = dict[str, dict[str, tuple[str, int]]]
 
 
+class Processes(Protocol):
+    """Those that share the writing. `map` deals out items, and gives everyone all the results."""
+
+    @property
+    def size(self) -> int: ...
+
+    def map(
+        self, work: Callable[[Any], Any], items: Sequence[Any], title: str | None = None
+    ) -> list[Any]: ...
+
+    def on_main_process(self, work: Callable[[], Any]) -> Any: ...
+
+
+@dataclass
 class RepositoryWriter:
     """Every process calls the writing methods together, and learns of all that was written."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.written: Written = {member: {} for member in job.members}
-        self.places: dict[str, Path] = {}
+    folder: Path
+    pool: Pool
+    members: Mapping[str, Checkpoint]
+    layout: ParameterLayout
+    device: torch.device
+    processes: Processes
 
-    @cached_property
-    def indices(self) -> dict[str, int]:
-        return {name: index for index, name in enumerate(self.job.layout.parts)}
+    def __post_init__(self) -> None:
+        self.written: Written = {member: {} for member in self.members}
+        self.places: dict[str, Path] = {}
+        self.indices = {name: index for index, name in enumerate(self.layout.parts)}
 
     def prefix(self, member: str, name: str) -> str:
         return f"experts.{list(self.written).index(member)}.{self.indices[name]}."
 
     def write_centre(self, split: Split) -> None:
-        pool = self.job.pool
+        pool = self.pool
 
         def entries(names: list[str]) -> Iterator[tuple[str, Tensor]]:
             for name in names:
@@ -73,19 +94,18 @@ class RepositoryWriter:
         yield from delta.state_dict(prefix=self.prefix(member, name)).items()
 
     def _write(self, parts: dict[str, Iterator[tuple[str, Tensor]]], title: str | None) -> None:
-        job = self.job
-        limit = shard_limit(job.pool.model_bytes)
-        job.distributed.map(
-            lambda part: write_shards(job.folder, part, parts[part], limit), [*parts], title
+        limit = shard_limit(self.pool.model_bytes)
+        self.processes.map(
+            lambda part: write_shards(self.folder, part, parts[part], limit), [*parts], title
         )
-        for written in job.distributed.map(lambda _: self.written, range(job.distributed.size)):
+        for written in self.processes.map(lambda _: self.written, range(self.processes.size)):
             for member, deltas in written.items():
                 self.written[member] |= deltas
-        self.places = job.distributed.on_main_process(lambda: locate_tensors(job.folder))
+        self.places = self.processes.on_main_process(lambda: locate_tensors(self.folder))
 
     def _shared_buffer(self, name: str) -> Tensor:
-        buffer = self.job.pool.base.read(name)
-        for expert, checkpoint in self.job.pool.experts.items():
+        buffer = self.pool.base.read(name)
+        for expert, checkpoint in self.pool.experts.items():
             own = checkpoint.read(name)
             if not torch.equal(own, buffer.to(own.dtype)) and not torch.equal(
                 own.to(buffer), buffer
@@ -109,25 +129,43 @@ class RepositoryWriter:
             field: read_tensor(self.places[prefix + field], prefix + field) for field in fields
         }
         delta = Delta.from_spec(spec, centre.shape, **stored)
-        return blended(centre.to(self.job.device, torch.float32), [(delta, 1.0)])
+        return blended(centre.to(self.device, torch.float32), [(delta, 1.0)])
 
-    def config(self, router: Router | None, temperature: float) -> MediatorConfig:
-        job = self.job
+    def describe_members(self, entries: Iterable[ExpertReport]) -> None:
+        """Fill in the sizes and encodings of those that are members."""
+        for entry in entries:
+            written = self.written.get(entry.name, {})
+            by_part: Counter[str] = Counter()
+            for name, (_, size) in written.items():
+                by_part[self.layout.parts[name]] += size
+            encodings = Counter(spec.split(":")[0] for spec, _ in written.values())
+            entry.bytes, entry.bytes_by_part = by_part.total(), dict(sorted(by_part.items()))
+            entry.tensors_by_encoding = dict(sorted(encodings.items()))
+
+    def layer_reports(self, conflicts: Sequence[float] | None) -> list[LayerReport]:
+        members = self.written.values()
+        return [
+            LayerReport(
+                conflict=conflicts[index] if conflicts else None,
+                bytes=sum(own[name][1] for own in members for name in names if name in own),
+            )
+            for index, names in enumerate(self.layout.layers)
+        ]
+
+    def config(self, router: Router | None, **settings: Any) -> MediatorConfig:
         return MediatorConfig(
-            text_config=job.pool.config,
-            expert_names=list(job.members),
-            fallback=job.fallback,
+            text_config=self.pool.config,
+            expert_names=list(self.members),
             tensor_names=list(self.indices),
             deltas=[
                 [deltas[name][0] if name in deltas else None for name in self.indices]
                 for deltas in self.written.values()
             ],
             router=router and router.settings,
-            end_tokens=[member.end_tokens for member in job.members.values()],
-            unknown_tokens=[member.unknown_tokens for member in job.members.values()],
-            top_k=job.options.top_k,
-            temperature=temperature,
-            dtype=job.pool.dtype,
+            end_tokens=[member.end_tokens for member in self.members.values()],
+            unknown_tokens=[member.unknown_tokens for member in self.members.values()],
+            dtype=self.pool.dtype,
+            **settings,
         )
 
 

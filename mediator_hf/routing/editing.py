@@ -7,6 +7,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
+from mediator_hf.notes import Note
 from mediator_hf.runtime.routers import GaussianRouter, Router
 
 from .fitting import CONFUSED_SHARE
@@ -60,7 +61,7 @@ def share_taken(router: GaussianRouter, label: int) -> float:
     return NormalDist().cdf(-math.sqrt(max(0.0, float(gap)) / variance) / 2)
 
 
-def rivalry_warnings(router: GaussianRouter, names: list[str], row: dict[str, int]) -> list[str]:
+def rivalry_warnings(router: GaussianRouter, names: list[str], row: dict[str, int]) -> list[Note]:
     """`row` counts where the last class's prompts went. The other classes' prompts are gone."""
     *others, new = (names[member] for member in router.settings["classes"])
     taken = {other: share_taken(router, label) for label, other in enumerate(others)}
@@ -70,7 +71,12 @@ def rivalry_warnings(router: GaussianRouter, names: list[str], row: dict[str, in
         if other != new and max(lost, gained) >= CONFUSED_SHARE:
             estimate = f", and {new} may take {gained:.0%} of {other}'s" * (other in taken)
             warnings.append(
-                f"the prompts of {other} and {new} are hard to tell apart: {lost:.0%} of {new}'s "
-                f"go to {other}{estimate}. Give more typical prompts, or choose with route=."
+                Note(
+                    f"the prompts of {other} and {new} are hard to tell apart: {lost:.0%} of "
+                    f"{new}'s go to {other}{estimate}. Give more typical prompts, or choose with "
+                    "route=.",
+                    "confusable",
+                    [other, new],
+                )
             )
     return warnings

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
 from mediator_hf.job.context import Job
+from mediator_hf.notes import Note
 from mediator_hf.repository.report import RouterReport
 from mediator_hf.runtime.routers import Router, allow_exit, states_after
 
@@ -21,7 +22,7 @@ class FittedRouter:
     router: Router
     temperature: float
     report: RouterReport
-    warnings: list[str]
+    warnings: list[Note]
 
 
 def classes_of(job: Job) -> list[int]:
@@ -30,11 +31,6 @@ def classes_of(job: Job) -> list[int]:
 
 def fallback_row(job: Job) -> Tensor:
     return torch.tensor([float(name == job.fallback) for name in job.members])
-
-
-def context_length(job: Job, wanted: int) -> int:
-    """`wanted`, or the model's own limit if that is less."""
-    return min(wanted, getattr(job.pool.config, "max_position_embeddings", None) or wanted)
 
 
 def prompt_features(job: Job, centre: Reader, router: Router, prompts: list[list[int]]) -> Tensor:
@@ -79,13 +75,17 @@ def account(
     return FittedRouter(router, temperature, report, confusion_warnings(confusion))
 
 
-def confusion_warnings(confusion: dict[str, dict[str, int]]) -> list[str]:
+def confusion_warnings(confusion: dict[str, dict[str, int]]) -> list[Note]:
     def share(source: str, target: str) -> float:
         return confusion[source].get(target, 0) / max(1, sum(confusion[source].values()))
 
     return [
-        f"the prompts of {first} and {second} are hard to tell apart: {swapped:.0%} go to the "
-        "other. Give more typical prompts, or choose between them with route=."
+        Note(
+            f"the prompts of {first} and {second} are hard to tell apart: {swapped:.0%} go to the "
+            "other. Give more typical prompts, or choose between them with route=.",
+            "confusable",
+            [first, second],
+        )
         for first, second in combinations(confusion, 2)
         if (swapped := (share(first, second) + share(second, first)) / 2) >= CONFUSED_SHARE
     ]

@@ -15,7 +15,6 @@ from .fitting import (
     FittedRouter,
     account,
     classes_of,
-    context_length,
     fallback_row,
     prompt_features,
 )
@@ -55,7 +54,7 @@ def blank_router(job: Job) -> GaussianRouter:
         "kind": GaussianRouter.kind,
         "classes": classes_of(job),
         "layers": max(1, int(len(job.layout.layers) / DEPTH_DIVISOR)),
-        "window": context_length(job, WINDOW) - 1,
+        "window": job.context_length(WINDOW) - 1,
         "frames": [chat, wrapper_frame(tokenizer, prompts, chat)],
         "padding": sorted(specials - {None}),
         # The first position soaks up attention and says little, so a neutral token takes it.

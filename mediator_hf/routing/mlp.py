@@ -12,7 +12,6 @@ from .fitting import (
     FittedRouter,
     account,
     classes_of,
-    context_length,
     fallback_row,
     prompt_features,
 )
@@ -60,7 +59,7 @@ def fit_mlp_router(
         "kind": MlpRouter.kind,
         "classes": classes_of(job),
         "layers": min(layers, len(job.layout.layers)),
-        "window": context_length(job, WINDOW),
+        "window": job.context_length(WINDOW),
         "frames": [],
         # generate() masks padding by itself when it is given no attention mask.
         "padding": sorted({job.pool.generation_config.pad_token_id} - {None}),

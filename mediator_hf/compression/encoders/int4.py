@@ -1,29 +1,25 @@
 """Fits 4-bit low-rank factors to a delta, where its errors cost the most."""
 
+from collections.abc import Iterator, Mapping
+
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
-from mediator_hf.runtime.deltas import MIDPOINT, Int4Factors, channel_scales, pack_planes
+from mediator_hf.compression.planner import Candidate
+from mediator_hf.compression.rescaling import ScaleCorrection
+from mediator_hf.compression.rounding import exponents_for, rounded
+from mediator_hf.compression.sensitivity import KroneckerFactor, Sensitivity, as_matrix
+from mediator_hf.compression.svd import leading_directions
+from mediator_hf.runtime.deltas import MIDPOINT, Delta, Int4Factors, channel_scales, pack_planes
 
-from .rounding import exponents_for, rounded
-from .sensitivity import KroneckerFactor, Sensitivity, as_matrix
+from .encoder import LEAST_GAIN, Encoder, ExpertTensor, Pricing, linear_cost
 
 # Components are fitted in stages, each to what the rounded stages before it left. That gives the
 # leading ones more bits in effect, and any prefix of the components is itself a good fit.
 FIRST_STAGE, GROWTH = 8, 1.0
 SMALLEST_LATER_STAGE = 24
 OVERSAMPLING = 12
-
-
-def leading_directions(matrix: Tensor, start: Tensor, passes: int = 2) -> tuple[Tensor, Tensor]:
-    """Left and right singular vectors as rows, by subspace iteration from the rows of `start`."""
-    right = start
-    for _ in range(passes):
-        left = torch.linalg.qr(matrix @ right.T).Q.T
-        right = left @ matrix
-    turn = torch.linalg.eigh(right @ right.T).eigenvectors.flip(1).T
-    return turn @ left, normalize(turn @ right, dim=1, eps=1e-30)
+RANK_STEP = 4
 
 
 def exponents_of(vectors: Tensor, side: KroneckerFactor) -> Tensor:
@@ -105,3 +101,39 @@ class LowRankFit:
             self.shape, self.rank, torch.float32,
             left=left, right=right, strengths=strengths, exponents=exponents,
         )  # fmt: skip
+
+
+class Int4Encoder(Encoder):
+    """A candidate's setting is its rank."""
+
+    delta_class = Int4Factors
+
+    def candidates(self, pricing: Pricing, fitted: dict[str, Tensor]) -> Iterator[Candidate]:
+        tensor, sensitivity = pricing.tensor, pricing.sensitivity
+        fit = LowRankFit(pricing.delta, sensitivity, tensor.job.options.seed)
+        fixed, each = linear_cost(Int4Factors, fit.shape, torch.float32)
+        most = min(int((pricing.most_bytes - fixed) / each), 2 * min(fit.residual.shape))
+        gain, least_gain = fit.errors[0], LEAST_GAIN / tensor.whole_bytes
+        while fit.rank < most and gain > least_gain * each * fit.errors[0]:
+            fit.grow(most - fit.rank)
+            gain = fit.errors[-2] - fit.errors[-1]
+        if fit.rank:
+            fitted |= fit.delta().state_dict()
+        for rank, squared_error in enumerate(fit.errors):
+            if rank and (rank < RANK_STEP or rank % RANK_STEP == 0):
+                error = sensitivity.length(squared_error)
+                yield Candidate(fixed + rank * each, error, Int4Factors.encoding, rank)
+
+    def encode(
+        self, tensor: ExpertTensor, candidate: Candidate, fitted: Mapping[str, Tensor]
+    ) -> Delta:
+        rank = candidate.setting
+        leading = {name: fitted[name][:rank] for name in ("left", "right", "strengths")}
+        exponents = fitted["exponents"]
+        return Int4Factors(tensor.shape, rank, torch.float32, exponents=exponents, **leading)
+
+    def corrected(self, delta: Delta, correction: ScaleCorrection) -> Delta:
+        level, ramp = correction
+        scales = 1 + level + torch.linspace(0, ramp, delta.size)
+        delta.strengths = delta.get_buffer("strengths") * scales
+        return delta

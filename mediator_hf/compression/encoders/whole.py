@@ -1,0 +1,23 @@
+"""Stores the expert's own tensor."""
+
+from collections.abc import Iterator, Mapping
+
+from torch import Tensor
+
+from mediator_hf.compression.planner import Candidate
+from mediator_hf.runtime.deltas import Delta, Whole
+
+from .encoder import Encoder, ExpertTensor, Pricing
+
+
+class WholeEncoder(Encoder):
+    delta_class = Whole
+    takes_vectors = True
+
+    def candidates(self, pricing: Pricing, fitted: dict[str, Tensor]) -> Iterator[Candidate]:
+        yield Candidate(pricing.tensor.whole_bytes, 0.0, Whole.encoding)
+
+    def encode(
+        self, tensor: ExpertTensor, candidate: Candidate, fitted: Mapping[str, Tensor]
+    ) -> Delta:
+        return Whole.of(tensor.checkpoint.read(tensor.name).to(tensor.dtype))

@@ -1,0 +1,41 @@
+"""The one list of recipes. It imports none of them, so that `mediator --help` needs no torch."""
+
+import pkgutil
+from typing import Any, NamedTuple
+
+
+class RecipeRow(NamedTuple):
+    """Where a recipe's class is, and which of the options that only some recipes read it reads."""
+
+    location: str
+    options: tuple[str, ...] = ()
+
+
+_CALIBRATED = ("calibration_tokens",)
+_ROUTED = (*_CALIBRATED, "top_k", "temperature")
+
+RECIPES = {
+    "auto": RecipeRow("recipes.auto:Auto", (*_ROUTED, "fallback", "budget", "centre")),
+    "paper": RecipeRow("recipes.paper:Paper", (*_ROUTED, "fallback", "routed_layers", "density")),
+    "lossless": RecipeRow("recipes.lossless:Lossless", (*_ROUTED, "fallback")),
+    "average": RecipeRow("baselines.average:Average"),
+    "ties": RecipeRow("baselines.ties:Ties", ("density", "scale")),
+    "pcb": RecipeRow("baselines.pcb:Pcb", (*_CALIBRATED, "density", "scale")),
+    "adamerging": RecipeRow("baselines.adamerging:AdaMerging", (*_CALIBRATED, "steps", "scale")),
+    "twin": RecipeRow("baselines.twin:Twin", (*_ROUTED, "scale", "rank")),
+    "lora": RecipeRow("baselines.lora:Lora", (*_ROUTED, "rank")),
+    "btx": RecipeRow("baselines.btx:Btx", (*_CALIBRATED, "top_k", "steps")),
+    "wemoe": RecipeRow("baselines.wemoe:Wemoe", (*_CALIBRATED, "steps", "scale")),
+}
+
+# By option, the recipes that read it. Every recipe takes the options that are not here.
+READ_BY = {
+    option: tuple(name for name, row in RECIPES.items() if option in row.options)
+    for row in RECIPES.values()
+    for option in row.options
+}
+
+
+def recipe_class(name: str) -> Any:
+    """The subclass of `recipes.recipe.Recipe` that a name stands for."""
+    return pkgutil.resolve_name(f"{__package__}.{RECIPES[name].location}")

@@ -1,0 +1,29 @@
+"""Writes the files that describe a merge: its recipe, report, card and experts' templates."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .card import write_card
+from .chat_templates import TEMPLATES_FILE
+from .report import RECIPE_FILE, REPORT_FILE, Report
+from .shards import weight_bytes
+
+
+def write_side_files(
+    folder: Path, report: Report, recipe: Mapping[str, Any], templates: Mapping[str, str]
+) -> None:
+    """The weights, the config and the tokenizer must be in `folder` already."""
+
+    def write(name: str, text: str) -> None:
+        (folder / name).write_text(text, encoding="utf-8")
+
+    if templates:
+        write(TEMPLATES_FILE, json.dumps(templates, indent=1))
+    write(RECIPE_FILE, yaml.safe_dump(recipe, sort_keys=False))
+    report.total_bytes = weight_bytes(folder)
+    write_card(folder, report)
+    write(REPORT_FILE, report.model_dump_json(indent=1))
