@@ -1,5 +1,7 @@
 """Lossless merges give each expert's own logits, whatever the architecture."""
 
+import re
+
 import pytest
 import tiny
 import torch
@@ -7,6 +9,9 @@ import transformers
 from oracles import NAMES, PROMPTS, QUICK, assert_rows_match, batch, ids, load, stock_members
 
 from mediator_hf import CheckpointError, merge
+from mediator_hf.checkpoints import meta_model
+from mediator_hf.checkpoints.layout import ParameterLayout
+from mediator_hf.checkpoints.support import check_supported
 
 TOKENS = {"vocab_size": tiny.VOCABULARY_SIZE, "bos_token_id": 0, "eos_token_id": 0}
 SMALL = TOKENS | {"pad_token_id": 1, "initializer_range": 0.1}
@@ -52,6 +57,55 @@ def test_other_families_work(model_type, tmp_path, monkeypatch):
     model = load(tmp_path / "merged")
     assert_rows_match(model, stock_members(pool))
     assert model.route(**batch()).names == [*NAMES, "base"]
+
+
+# Beside the others: a norm with one row a head, and an activation that has parameters.
+LAYOUTS = OTHERS | {"cohere": GATED | {"use_qk_norm": True}, "apertus": GATED}
+CONFIGS = [*tiny.FAMILIES.values()]
+CONFIGS += [transformers.AutoConfig.for_model(name, **own) for name, own in LAYOUTS.items()]
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.model_type)
+def test_each_parameter_is_in_the_part_that_its_name_suggests(config):
+    patterns = {
+        "norms": r"norm|\.ln_",
+        "attention": r"\.\d+\..*(attn|attention)",
+        "mlp": r"\.\d+\.",
+        "embeddings": "",
+    }
+    for name, part in ParameterLayout.of(meta_model(config)).parts.items():
+        assert part == next(key for key in patterns if re.search(patterns[key], name)), name
+
+
+def test_an_embedding_is_judged_by_whether_it_reaches_the_stock_lookup(monkeypatch):
+    config = tiny.FAMILIES["llama"]
+    stock = torch.nn.Embedding
+
+    class Delegates(stock):
+        def lookup(self, ids):
+            return super().forward(ids)
+
+        def forward(self, ids):
+            return self.lookup(ids)
+
+    class Indexes(stock):
+        def forward(self, ids):
+            return self.weight[ids] if ids.ndim == 2 else super().forward(ids)
+
+    def embed_with(cls):
+        build = transformers.LlamaModel.__init__
+
+        def build_and_swap(model, config):
+            build(model, config)
+            model.embed_tokens.__class__ = cls
+
+        monkeypatch.setattr(transformers.LlamaModel, "__init__", build_and_swap)
+
+    embed_with(Delegates)
+    check_supported(config)
+    embed_with(Indexes)
+    with pytest.raises(CheckpointError, match="looks up its rows in its own way"):
+        check_supported(config)
 
 
 def test_mamba_is_refused_at_merge_time(tmp_path, monkeypatch):

@@ -1,14 +1,20 @@
 """Where each parameter sits in a model, read from its modules rather than from lists of names."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Literal, Self
 
+import torch
 from torch import nn
+from torch.func import functional_call
 from transformers import PreTrainedModel
 
+from mediator_hf.runtime.routed_modules import is_linear
 from mediator_hf.runtime.routers import decoder_layers
 
 Part = Literal["attention", "mlp", "embeddings", "norms"]
+# A norm has one weight a channel, so anything larger is not worth running.
+LARGEST_NORM = 2**17
 
 
 @dataclass(frozen=True)
@@ -25,21 +31,35 @@ class ParameterLayout:
         parts: dict[str, Part] = {}
         for name, _ in model.named_parameters():
             path = name.split(".")[:-1]
-            owners = [model.get_submodule(".".join(path[: i + 1])) for i in range(len(path))]
-            in_layer = name.startswith(f"{prefix}.")
-            if in_layer:
-                by_layer[int(path[prefix.count(".") + 1])].append(name)
-            parts[name] = _part(owners, in_layer)
+            owners = [model.get_submodule(".".join(path[:i])) for i in range(len(path) + 1)]
+            part: Part = "embeddings"
+            if name.startswith(f"{prefix}."):
+                depth = prefix.count(".") + 1
+                by_layer[int(path[depth])].append(name)
+                part = "attention" if any(map(_attends, owners[depth + 2 :])) else "mlp"
+            parts[name] = "norms" if _normalises(owners[-1]) else part
         return cls(parts, by_layer)
 
     def mlp(self, layer: int) -> list[str]:
         return [name for name in self.layers[layer] if self.parts[name] == "mlp"]
 
 
-def _part(owners: list[nn.Module], in_layer: bool) -> Part:
-    classes = [type(owner).__name__ for owner in owners]
-    if classes and "Norm" in classes[-1]:
-        return "norms"
-    if not in_layer:
-        return "embeddings"
-    return "attention" if any("Attention" in name for name in classes) else "mlp"
+def _attends(module: nn.Module) -> bool:
+    """Only a module that mixes tokens needs to know which of them to leave out."""
+    return "attention_mask" in inspect.signature(module.forward).parameters
+
+
+def _normalises(module: nn.Module) -> bool:
+    """Whether scaling a module's input leaves its output as it was. Its weights are not read."""
+    shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
+    if is_linear(module) or any(shape.numel() > LARGEST_NORM for shape in shapes.values()):
+        return False
+    ones = {name: torch.ones(shape) for name, shape in shapes.items()}
+    shape = max(shapes.values(), key=torch.Size.numel)
+    x = 10 * torch.arange(2 * shape.numel()).cos().view(1, 2, *shape)
+    try:
+        small, large = (functional_call(module, ones, x * scale) for scale in (1, 8))
+        return small.shape == x.shape and torch.allclose(small, large, atol=1e-2)
+    except Exception:
+        # Whatever cannot run on hidden states alone is no norm, and fails in its own way.
+        return False

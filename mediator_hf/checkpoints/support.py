@@ -37,6 +37,24 @@ class BorrowedWeights(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class WatchedEmbedding(nn.Embedding):
+    """Sits below a model's own subclass, where the runtime adds deltas, to see if it is reached."""
+
+    reached = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        self.reached = True
+        return super().forward(input)
+
+
+def _watch_lookups(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            stock = type(module)
+            bases = (WatchedEmbedding,) if stock is nn.Embedding else (stock, WatchedEmbedding)
+            module.__class__ = type(stock.__name__, bases, {})
+
+
 def _has_rows(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim > 1 and len(value) in (BATCH, BATCH * TOKENS)
 
@@ -44,10 +62,8 @@ def _has_rows(value: Any) -> bool:
 def _fault(module: nn.Module, inputs: list[Any], output: Any) -> str | None:
     if any(next(child.parameters(), None) is not None for child in module.children()):
         return "has parameters beside submodules that have their own"
-    if isinstance(module, nn.Embedding):
-        forward = type(module).forward
-        stock = forward is nn.Embedding.forward or "super" in forward.__code__.co_names
-        return None if stock else "looks up its rows in its own way"
+    if isinstance(module, WatchedEmbedding):
+        return None if module.reached else "looks up its rows in its own way"
     if any(isinstance(value, Cache) for value in inputs):
         return "keeps state in the cache"
     outputs = output if isinstance(output, tuple) else (output,)
@@ -61,6 +77,7 @@ def _probe(config: PreTrainedConfig) -> None:
     shapes = {name: tensor.shape for name, tensor in blank.state_dict().items()}
     model = streamed_model(config, lambda name: torch.zeros(shapes[name]), torch.device("cpu"))
     decoder_layers(model)
+    _watch_lookups(model)
     unseen = {module: next(iter(own.values())) for module, own in parameter_names(model).items()}
     labels = dict(unseen)
 
