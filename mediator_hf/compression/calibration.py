@@ -1,4 +1,8 @@
-"""Measures every tensor's sensitivity in one forward and one backward pass, a layer at a time."""
+"""Estimates every tensor's K-FAC factors in one forward and one backward pass, a layer at a time.
+
+K-FAC (Martens and Grosse, 2015) approximates a weight's Fisher matrix by the Kronecker product of
+two second moments: of the layer's inputs, and of the gradients at its outputs.
+"""
 
 import math
 from collections import Counter
@@ -22,7 +26,7 @@ from mediator_hf.runtime.routers import decoder_layers
 
 from .sensitivity import KroneckerFactor, Sensitivity, as_matrix
 
-# Wider sides keep only their diagonal: a few thousand tokens say little of their correlations.
+# Wider factors keep only their diagonal: a few thousand tokens say little of their correlations.
 WIDEST_CORRELATED = 4096
 CHUNK = 128
 
@@ -31,7 +35,7 @@ Listener = Callable[[str, Sensitivity], None]
 
 @dataclass
 class Moments:
-    """Of a tensor's rows and columns. `total` is the expected squared norm of its gradient."""
+    """A tensor's two K-FAC factors, and the sum over tokens of its gradient's squared norm."""
 
     rows: Tensor
     columns: Tensor
@@ -41,7 +45,7 @@ class Moments:
         def add(first: Tensor, second: Tensor) -> Tensor:
             if first.ndim != second.ndim:
                 first, second = (
-                    side.diag() if side.ndim == 1 else side for side in (first, second)
+                    factor.diag() if factor.ndim == 1 else factor for factor in (first, second)
                 )
             return first + second
 
@@ -58,28 +62,32 @@ def second_moment(vectors: Tensor, weights: Tensor, correlated: bool) -> Tensor:
     return torch.stack([weight @ chunk.float().square() for chunk, weight in chunks]).sum(0)
 
 
-def token_weights(pulls: Tensor, norms: Tensor) -> Tensor:
-    """A token counts by its gradient's norm. By the square, a handful would decide everything."""
-    return (pulls / norms.square()).nan_to_num(0.0, 0.0)
+def token_weights(weight_gradient_norms: Tensor, norms: Tensor) -> Tensor:
+    """Each token's unit vector counts by the norm of its weight gradient.
+
+    By the squared norm, a handful of tokens would decide the factor.
+    """
+    return (weight_gradient_norms / norms.square()).nan_to_num(0.0, 0.0)
 
 
 def linear_moments(inputs: Tensor, gradients: Tensor) -> Moments:
     input_norms, gradient_norms = inputs.norm(dim=1).float(), gradients.norm(dim=1).float()
-    pulls = input_norms * gradient_norms
+    # A token's weight gradient is an outer product, whose norm is the product of the norms.
+    norms = input_norms * gradient_norms
     # A widening layer feeds an elementwise function, which leaves its gradients uncorrelated.
     widens = gradients.shape[1] > 2 * inputs.shape[1]
     return Moments(
-        second_moment(gradients, token_weights(pulls, gradient_norms), not widens),
-        second_moment(inputs, token_weights(pulls, input_norms), True),
-        float(pulls.square().sum()),
+        second_moment(gradients, token_weights(norms, gradient_norms), not widens),
+        second_moment(inputs, token_weights(norms, input_norms), True),
+        float(norms.square().sum()),
     )
 
 
 def embedding_moments(ids: Tensor, gradients: Tensor, rows: int) -> Moments:
-    pulls = gradients.norm(dim=1).float()
-    by_row = torch.bincount(ids.cpu(), pulls.cpu(), rows).to(pulls)
-    columns = second_moment(gradients, token_weights(pulls, pulls), True)
-    return Moments(by_row, columns, float(pulls.square().sum()))
+    norms = gradients.norm(dim=1).float()
+    by_row = torch.bincount(ids.cpu(), norms.cpu(), rows).to(norms)
+    columns = second_moment(gradients, token_weights(norms, norms), True)
+    return Moments(by_row, columns, float(norms.square().sum()))
 
 
 def parameter_moments(gradient: Tensor) -> Moments:
@@ -90,13 +98,14 @@ def parameter_moments(gradient: Tensor) -> Moments:
 
 
 def output_gradients_(
-    logits: Tensor, shared: Tensor | None, noise_ratio: float, generator: torch.Generator
+    logits: Tensor, shared: Tensor, noise_ratio: float, generator: torch.Generator
 ) -> Tensor:
-    """Overwrite an expert's logits with the gradients to send back.
+    """Overwrite an expert's logits with the gradients to backpropagate, the sum of two terms.
 
-    They point from the `shared` weights' probabilities to the expert's, since errors along what it
-    learned add up over the layers. Noise with the softmax's Fisher information as its covariance,
-    `noise_ratio` times as long, covers every other direction; with no `shared`, it is all there is.
+    One is the gradient of KL(shared || expert): errors in the direction that the expert learned
+    add up over the layers, so they matter most. The other is noise whose covariance is the
+    softmax's Fisher matrix, with `noise_ratio` times the norm, and covers every other direction.
+    The sum has about the norm of the noise alone, so that the factors keep the Fisher's scale.
     """
     for start in range(0, len(logits), CHUNK):
         rows = slice(start, start + CHUNK)
@@ -104,11 +113,9 @@ def output_gradients_(
         signs = torch.empty(probabilities.shape).bernoulli_(generator=generator).mul_(2).sub_(1)
         noise = probabilities.sqrt().mul_(signs.to(logits.device))
         noise.addcmul_(probabilities, noise.sum(-1, keepdim=True), value=-1)
-        if shared is not None:
-            learned = probabilities - shared[rows].float().softmax(-1)
-            learned *= (noise.norm() / learned.norm()).nan_to_num(0.0, 0.0)
-            noise = learned.add_(noise, alpha=noise_ratio).div_(math.hypot(1, noise_ratio))
-        logits[rows] = noise
+        kl_gradient = probabilities - shared[rows].float().softmax(-1)
+        kl_gradient *= (noise.norm() / kl_gradient.norm()).nan_to_num(0.0, 0.0)
+        logits[rows] = kl_gradient.add_(noise, alpha=noise_ratio).div_(math.hypot(1, noise_ratio))
     return logits
 
 
@@ -125,17 +132,13 @@ class Calibration:
         self.model, self.wanted, self.listener = model, wanted, listener
         self.names = parameter_names(model)
         self.uses = Counter(name for own in self.names.values() for name in own.values())
-        self.partial: dict[str, Moments] = {}
+        self.pending: dict[str, Moments] = {}
         self.positions = 1
-        # Of the shared weights from the expert, per token.
+        # KL(expert || shared), per token.
         self.divergence = 0.0
 
     def run(
-        self,
-        packed_batch: PackedBatch,
-        seed: int,
-        shared: PreTrainedModel | None = None,
-        noise_ratio: float = 1.0,
+        self, packed_batch: PackedBatch, seed: int, shared: PreTrainedModel, noise_ratio: float
     ) -> None:
         """`shared` is the model that the expert's deltas will be added to."""
         for module in self.names:
@@ -144,12 +147,11 @@ class Calibration:
         for layer in decoder_layers(self.model)[1]:
             layer.forward = partial(self._recomputed, layer.forward)
         with quick_products(packed_batch.input_ids.device):
-            reference = None if shared is None else packed_batch.logits(shared)
+            reference = packed_batch.logits(shared)
             with torch.enable_grad():
                 logits = packed_batch.logits(self.model)
         self.positions = len(logits)
-        if reference is not None:
-            self.divergence = divergence(logits.detach(), reference) / len(logits)
+        self.divergence = divergence(logits.detach(), reference) / len(logits)
         gradients = output_gradients_(
             logits.detach(), reference, noise_ratio, torch.Generator().manual_seed(seed)
         )
@@ -170,7 +172,7 @@ class Calibration:
                 and not (by_output and own == "weight")
             ):
                 leaf = module._parameters[own] = module._parameters[own].detach().requires_grad_()
-                leaf.register_hook(lambda g, name=name: self._note(name, parameter_moments(g)))
+                leaf.register_hook(lambda g, name=name: self._record(name, parameter_moments(g)))
 
     def _watch_output(self, module: Any, args: Any, output: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -182,33 +184,35 @@ class Calibration:
         if name in self.wanted and is_linear(module):
             inputs = [args[0].detach()]
             output.register_hook(
-                partial(self._note_linear, name, inputs, isinstance(module, Conv1D))
+                partial(self._record_linear, name, inputs, isinstance(module, Conv1D))
             )
         elif name in self.wanted and type(module).forward is nn.Embedding.forward:
             ids, rows = args[0].flatten(), module.num_embeddings
             output.register_hook(
-                lambda g: self._note(name, embedding_moments(ids, as_matrix(g), rows))
+                lambda g: self._record(name, embedding_moments(ids, as_matrix(g), rows))
             )
         # A copy, since some models go on to scale their embeddings in place.
         return output.clone() if embeds else None
 
-    def _note_linear(self, name: str, inputs: list[Tensor], transposed: bool, grad: Tensor) -> None:
+    def _record_linear(
+        self, name: str, inputs: list[Tensor], transposed: bool, grad: Tensor
+    ) -> None:
         moments = linear_moments(as_matrix(inputs.pop()), as_matrix(grad))
         if transposed:
             moments.rows, moments.columns = moments.columns, moments.rows
-        self._note(name, moments)
+        self._record(name, moments)
 
-    def _note(self, name: str, moments: Moments) -> None:
-        # In proportion to their effect, so that the uses of a tied tensor can be added.
-        for side in ("rows", "columns"):
-            values = getattr(moments, side)
+    def _record(self, name: str, moments: Moments) -> None:
+        # Each factor's trace becomes `total`, so that the uses of a tied tensor add up by effect.
+        for factor in ("rows", "columns"):
+            values = getattr(moments, factor)
             trace = values.sum() if values.ndim == 1 else values.trace()
-            setattr(moments, side, values * (moments.total / trace).nan_to_num(0.0, 0.0))
-        if name in self.partial:
-            moments += self.partial.pop(name)
+            setattr(moments, factor, values * (moments.total / trace).nan_to_num(0.0, 0.0))
+        if name in self.pending:
+            moments += self.pending.pop(name)
         self.uses[name] -= 1
         if self.uses[name]:
-            self.partial[name] = moments
+            self.pending[name] = moments
             return
         strength = moments.total / self.positions / 2
         self.listener(
