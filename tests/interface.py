@@ -24,7 +24,8 @@ from transformers import PreTrainedConfig
 import mediator_hf
 from mediator_hf.cli import build_parser
 from mediator_hf.evaluation.settings import Settings
-from mediator_hf.options import RECIPES, MergeOptions, load_options
+from mediator_hf.options import MergeOptions, load_options
+from mediator_hf.recipe_table import RECIPES
 
 # Those that the manual tells users to import or run.
 MODULES = (

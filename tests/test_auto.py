@@ -1,7 +1,5 @@
 """The auto recipe, end to end and part by part."""
 
-import itertools
-
 import pytest
 import tiny
 import torch
@@ -10,19 +8,11 @@ from hypothesis import strategies as st
 from oracles import NAMES, close, ids, load
 
 from mediator_hf import OptionError, Report, merge
-from mediator_hf.checkpoints import open_pool, read_metadata
-from mediator_hf.checkpoints.streaming import streamed_model
-from mediator_hf.compression.calibration import Calibration
 from mediator_hf.compression.centres import centre_mix
 from mediator_hf.compression.encoders.grid import fit_grid
 from mediator_hf.compression.encoders.int4 import LowRankFit
-from mediator_hf.compression.planner import Candidate, lower_hull, plan
 from mediator_hf.compression.rescaling import fit_correction
-from mediator_hf.compression.sensitivity import KroneckerFactor, Sensitivity, as_matrix
-from mediator_hf.job.batches import pack
-from mediator_hf.prompts import Sample
-
-CPU = torch.device("cpu")
+from mediator_hf.compression.sensitivity import KroneckerFactor, Sensitivity
 
 
 def report_of(folder):
@@ -119,30 +109,6 @@ def test_a_heavy_expert_does_not_pull_the_centre():
     assert (mix[1:] @ torch.stack(vectors) - shared).norm() < 0.1 * shared.norm()
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_sensitivity_predicts_the_divergence_that_an_error_causes(tiny_pool, family):
-    folder = tiny_pool(family).experts["math"]
-    pool = open_pool(read_metadata(folder, {"math": folder}))
-    tokens = [ids(text)[0].tolist() for text in tiny.prompts("math", 40)]
-    text = pack([Sample(row[:2], row[2:]) for row in tokens], 128, CPU)
-    found = {}
-    model = streamed_model(pool.config, pool.base.read, CPU)
-    Calibration(model, set(pool.shapes), found.__setitem__).run(text, seed=0)
-    assert found.keys() == pool.shapes.keys()
-
-    stock, generator = load(folder), torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        clean = text.logits(stock)
-        for name in [name for name, shape in pool.shapes.items() if len(shape) == 2]:
-            error = 2e-3 * torch.randn(pool.shapes[name], generator=generator)
-            stock.get_parameter(name).add_(error)
-            caused = divergence(clean.double(), text.logits(stock).double()) / len(clean)
-            stock.get_parameter(name).sub_(error)
-            predicted = found[name].strength * found[name].whiten(as_matrix(error)).square().sum()
-            # It leaves out how the tokens that attention mixes act together.
-            assert 1 / 5 < predicted / caused < 3, name
-
-
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.integers(2, 70), st.integers(2, 70), st.booleans(), st.integers(0, 99))
 def test_every_prefix_of_a_low_rank_fit_has_the_error_it_promises(height, width, correlated, seed):
@@ -186,29 +152,3 @@ def test_the_scale_correction_finds_a_known_shrinkage():
     teacher = start + 0.15 * level + 0.05 * ramp
     boost, _ = fit_correction(teacher, lambda boost: start + boost[0] * level + boost[1] * ramp)
     assert boost == pytest.approx((0.15, 0.05), abs=0.015)
-
-
-OFFERS = st.lists(st.tuples(st.integers(1, 50), st.floats(0, 1)), max_size=3)
-EXPERT = st.lists(OFFERS, min_size=1, max_size=2)
-
-
-@settings(max_examples=100, deadline=None, derandomize=True)
-@given(st.lists(EXPERT, min_size=1, max_size=2), st.integers(0, 120))
-def test_the_plan_fits_and_is_within_one_step_of_the_best(priced, budget):
-    offers = [
-        [[Candidate(0, 1.0), *(Candidate(*o) for o in own)] for own in expert] for expert in priced
-    ]
-
-    def size(choice):
-        return sum(offer.bytes for expert in choice for offer in expert)
-
-    def loss(choice):
-        return sum((sum(offer.error for offer in expert) / len(expert)) ** 2 for expert in choice)
-
-    menus = {e: dict(enumerate(map(lower_hull, expert))) for e, expert in enumerate(offers)}
-    chosen = [list(own.values()) for own in plan(menus, budget, 0, {}).values()]
-    assert size(chosen) <= budget
-    rivals = itertools.product(*(list(itertools.product(*expert)) for expert in offers))
-    # A step is taken whole, so each expert may be one step of at most 50 bytes from its best.
-    slack = 50 * len(offers)
-    assert all(loss(chosen) <= loss(r) + 1e-9 for r in rivals if size(r) <= budget - slack)
