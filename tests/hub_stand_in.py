@@ -83,6 +83,8 @@ class Handler(BaseHTTPRequestHandler):
     def find(self, name, revision):
         if (repository := self.server.repositories.get(name)) is None:
             raise Refusal(404, "RepoNotFound")
+        if repository.private and self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            raise Refusal(401, "RepoNotFound")
         sha = repository.branches.get(revision or "main", revision)
         if sha not in repository.commits:
             raise Refusal(404, "RevisionNotFound")

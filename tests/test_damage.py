@@ -108,6 +108,13 @@ def test_a_delta_with_impossible_contents(source, delta, tmp_path, field, value,
     refused(edited(source, tmp_path / "copy", edit), *delta, message)
 
 
+def test_an_unknown_encoding_is_named(source, tmp_path):
+    def edit(config, tensors):
+        config["deltas"][0][0] = "int3:1:float32"
+
+    refused(edited(source, tmp_path / "copy", edit), "encoding 'int3'", "int4", "Upgrade")
+
+
 def test_a_router_that_holds_nan(source, tmp_path):
     def edit(config, tensors):
         tensors["router.hidden_bias"][0] = torch.nan
@@ -132,7 +139,7 @@ GONE = object()
         ("tensor_names.23", "model.nothing.weight", "model.nothing.weight"),
         ("deltas", GONE, "deltas"),
         ("deltas.0", [], "deltas"),
-        ("deltas.0.0", "zip:1:float32", "zip:1:float32"),
+        ("deltas.0.0", "zip:1:float32", "'zip'"),
         ("deltas.0.0", "sparse:-1:float32", "sparse:-1:float32"),
         ("deltas.0.0", "sparse:1:nn", "sparse:1:nn"),
         ("deltas.0.0", "sparse", "sparse"),

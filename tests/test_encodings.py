@@ -18,7 +18,7 @@ from oracles import (
     with_random_deltas,
 )
 
-from mediator_hf.runtime import experts, int4_kernel
+from mediator_hf.runtime import deltas, experts
 from mediator_hf.runtime.deltas import Delta, Sparse, Whole
 
 # The one name for the cache that every supported version of transformers takes.
@@ -137,9 +137,9 @@ def test_generate_reads_the_prompt_with_kernels_and_forward_without(packed, enco
 def test_the_int4_kernel_is_optional(packed, monkeypatch):
     folder, _ = packed("int4")
     expected = step_logits(load(folder, fast_kernels=False), "math")
-    if int4_kernel.kernel_works():
+    if deltas.kernel_works():
         assert not torch.equal(step_logits(load(folder), "math"), expected)
-    monkeypatch.setattr(int4_kernel, "kernel_works", lambda: False)
+    monkeypatch.setattr(deltas, "kernel_works", lambda: False)
     close(step_logits(load(folder), "math"), expected, 1e-5)
 
 
@@ -150,10 +150,10 @@ def test_folding_gives_the_same_model_and_is_bounded(packed, encoding):
     for _ in range(2):
         assert_rows_match(model, members, list(NAMES))
     assert_rows_match(model, members)
-    folds = model.experts.folds.shelves
+    folds = model.experts.folds.entries
     assert len(folds) == 2
     one_model = sum(parameter.nbytes for parameter in model.backbone.parameters())
-    assert 0 < sum(t.nbytes for shelf in folds.values() for t in shelf.values()) <= 2 * one_model
+    assert 0 < sum(t.nbytes for own in folds.values() for t in own.values()) <= 2 * one_model
 
 
 def test_folded_weights_do_not_outlive_a_cast_or_new_weights(tiny_merge, tiny_pool, packed):
@@ -169,12 +169,12 @@ def test_folded_weights_do_not_outlive_a_cast_or_new_weights(tiny_merge, tiny_po
 
 
 @pytest.mark.parametrize("encoding", PACKED)
-def test_evicted_kernels_are_rebuilt(packed, encoding, monkeypatch):
+def test_evicted_products_are_rebuilt(packed, encoding, monkeypatch):
     folder, _ = packed(encoding)
-    monkeypatch.setattr(experts, "KERNEL_CACHE_SHARE", 1e-6)
+    monkeypatch.setattr(experts, "PRODUCT_CACHE_SHARE", 1e-6)
     model = load(folder)
     first = [step_logits(model, name) for name in NAMES]
-    assert len(model.experts.kernels.shelves) == 1
+    assert len(model.experts.products.entries) == 1
     assert all(map(torch.equal, first, [step_logits(model, name) for name in NAMES]))
 
 

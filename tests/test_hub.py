@@ -1,6 +1,9 @@
 """Pushing, loading back and refreshing, with the real client against a loopback stand-in."""
 
+import copy
+import io
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -16,10 +19,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import mediator_hf
 from mediator_hf.cli import main
 from mediator_hf.repository.hub import push_folder
+from mediator_hf.runtime import loading
 
 STRANGER = """
 import json, sys
 sys.modules["mediator_hf"] = None
+from transformers import AutoModelForCausalLM
+AutoModelForCausalLM.from_pretrained("me/licensed", trust_remote_code=True).push_to_hub("me/pushed")
 for snippet in json.load(sys.stdin):
     exec(snippet)
     assert type(model).__module__.startswith("transformers_modules")
@@ -43,6 +49,38 @@ def outdated(folder):
     return folder
 
 
+RELEASED_CODE = """
+cached_route call_inputs config_checks configuration_mediator delta delta_factors delta_grid
+delta_int4 delta_sparse delta_whole early_exit errors experts framing int4_kernel modeling_mediator
+repository router router_gaussian router_mlp routes steered_modules steering stopping terms
+"""
+EXTRAS = {
+    "LICENSE": b"MIT",
+    "NOTICE.txt": b"Built with others' work.",
+    "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
+}
+
+
+def first_release(folder, entry=b""):
+    """A merge with the first release's file names, and an entry file that imports none of them."""
+    shutil.copytree(published.merged(), folder, ignore=shutil.ignore_patterns("*.py"))
+    for name in RELEASED_CODE.split():
+        (folder / f"{name}.py").write_bytes(entry if name == "modeling_mediator" else b"# old\n")
+    (folder / "handler.py").write_text("# the owner's own\n")
+    return folder
+
+
+def pickled(model):
+    """All that the model holds. Classes go by name, since routed ones cannot be pickled."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value):
+            return value.__name__ if isinstance(value, type) else None
+
+    Pickler(file := io.BytesIO()).dump(model)
+    return file.getvalue()
+
+
 def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
@@ -50,28 +88,27 @@ def contents(folder):
 def test_a_stranger_runs_whatever_was_pushed_or_refreshed(hub, tmp_path):
     mediator_hf.merge(out=tmp_path / "out", push_to_hub="me/merged", **published.options())
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    model.push_to_hub("me/pushed")
+    hub.add("me/licensed", tmp_path / "out", **EXTRAS)
     hub.add("me/refreshed", outdated(tmp_path / "old"))
     assert mediator_hf.refresh("me/refreshed") == ["retired.py", "routes.py"]
 
     local = contents(tmp_path / "out")
     assert hub.repositories["me/merged"].files.keys() == local.keys()
-    assert hub.repositories["me/pushed"].files.keys() >= {
-        n for n in local if "safetensors" not in n
-    }
-    assert "## Experts" in hub.repositories["me/pushed"].files["README.md"].decode()
     snippet = published.snippet(hub.repositories["me/merged"].files["README.md"].decode())
     snippets = [snippet.replace("me/merged", f"me/{n}") for n in ("merged", "pushed", "refreshed")]
     assert len(set(snippets)) == 3
     done = subprocess.run(
         [sys.executable, "-c", STRANGER],
         input=json.dumps(snippets),
-        env=hub.environment(tmp_path / "stranger"),
+        env=hub.environment(tmp_path / "stranger") | {"HF_TOKEN": hub_stand_in.TOKEN},
         cwd=tmp_path,
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
+    pushed = hub.repositories["me/pushed"].files
+    assert pushed.keys() >= {name for name in local | EXTRAS if "safetensors" not in name}
+    assert "## Experts" in pushed["README.md"].decode()
     inputs = AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(
         [{"role": "user", "content": "What is 12 times 3?"}],
         add_generation_prompt=True,
@@ -79,6 +116,62 @@ def test_a_stranger_runs_whatever_was_pushed_or_refreshed(hub, tmp_path):
     )
     expected = model.generate(**inputs, max_new_tokens=32).tolist()
     assert done.stdout.count(f"RESULT {expected}\n") == 3
+
+
+@pytest.mark.parametrize("subfolder", ["", "v1/merged"])
+def test_a_loaded_model_needs_neither_token_nor_hub(hub, tmp_path, monkeypatch, subfolder):
+    folder = shutil.copytree(published.merged(), tmp_path / "repository" / subfolder)
+    extras = {f"{subfolder}/{name}".lstrip("/"): content for name, content in EXTRAS.items()}
+    hub.add("me/secret", tmp_path / "repository", "next", **extras)
+    hub.repositories["me/secret"].private = True
+    monkeypatch.delenv("HF_TOKEN")
+    location = {"revision": "next", "subfolder": subfolder, "cache_dir": tmp_path / "cache"}
+    model = AutoModelForCausalLM.from_pretrained("me/secret", token=hub_stand_in.TOKEN, **location)
+
+    hub.requests.clear()
+    twin = copy.deepcopy(model)
+    for own in (model, twin):
+        assert b"me/secret" in (state := pickled(own))
+        assert hub_stand_in.TOKEN.encode() not in state
+    twin.generate(torch.tensor([[5, 6]]), max_new_tokens=2)
+    twin.save_pretrained(tmp_path / "saved")
+    assert hub.requests == []
+    for name in ("README.md", "report.json", "tokenizer.json"):
+        assert (tmp_path / "saved" / name).read_bytes() == (folder / name).read_bytes()
+    assert {name: (tmp_path / "saved" / name).read_bytes() for name in EXTRAS} == EXTRAS
+
+    AutoModelForCausalLM.from_pretrained("me/secret", local_files_only=True, **location)
+    assert hub.requests == []
+
+
+def test_side_files_that_cannot_be_fetched_only_warn(hub, monkeypatch):
+    def refuse(*arguments, **options):
+        raise hub_stand_in.Refusal(403, "Forbidden")
+
+    hub.add("me/merged", published.merged())
+    monkeypatch.setattr(loading, "snapshot_download", refuse)
+    with pytest.warns(UserWarning, match="may lack its tokenizer"):
+        AutoModelForCausalLM.from_pretrained("me/merged")
+
+
+def test_damage_on_the_hub_is_named(hub):
+    shard = next(published.merged().glob("*.safetensors")).name
+    hub.add("me/merged", published.merged(), **{shard: b"cut short"})
+    with pytest.raises(mediator_hf.RepositoryError, match=f"{shard} is truncated"):
+        AutoModelForCausalLM.from_pretrained("me/merged")
+
+
+@pytest.mark.parametrize("in_save", [False, True])
+def test_a_model_pushes_its_side_files(hub, tmp_path, in_save):
+    hub.add("me/merged", published.merged(), **EXTRAS)
+    model = AutoModelForCausalLM.from_pretrained("me/merged")
+    if in_save:
+        model.save_pretrained(tmp_path / "saved", push_to_hub=True, repo_id="me/copy")
+    else:
+        model.push_to_hub("me/copy")
+    source, pushed = (hub.repositories[name].files for name in ("me/merged", "me/copy"))
+    assert pushed.keys() >= {name for name in source if "safetensors" not in name}
+    assert '"me/copy"' in pushed["README.md"].decode()
 
 
 def test_merging_hub_ids_at_a_revision_credits_and_pins_them(hub, tmp_path, capsys):
@@ -115,12 +208,27 @@ def test_a_second_push_removes_the_first_ones_files_only(hub):
     folder = published.merged()
     old = ["model.safetensors", "model-00009-of-00009.safetensors", "tokenizer.model"]
     old += ["modeling_btx.py", "modeling_gated.py"]
-    own = ["LICENSE", "handler.py", "onnx/model.safetensors"]
+    own = ["LICENSE", "handler.py", "router.py", "onnx/model.safetensors", "onnx/tokenizer.model"]
     hub.add("me/merged", folder, **dict.fromkeys(old + own, b"earlier"))
     push_folder(folder, "me/merged", private=False)
     files = hub.repositories["me/merged"].files
     assert files.keys() == {*contents(folder), *own}
     assert [name for name in files if files[name] == b"earlier"] == own
+
+
+@pytest.mark.parametrize("entry", [b"", b"\xff", b"from .missing import name\n"])
+def test_the_first_releases_code_is_removed(hub, tmp_path, entry):
+    folder = first_release(tmp_path / "old", entry)
+    for name in ("me/pushed", "me/refreshed"):
+        hub.add(name, folder)
+    push_folder(published.merged(), "me/pushed", private=False)
+    mediator_hf.refresh("me/refreshed")
+    mediator_hf.refresh(folder)
+    expected = {*contents(published.merged()), "handler.py"}
+    for files in (contents(folder), *(own.files for own in hub.repositories.values())):
+        assert files.keys() == expected
+    (folder / "router.py").write_text("# the owner's own\n")
+    assert mediator_hf.refresh(folder) == []
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Publishes a finished folder on the Hub, in one commit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from http import HTTPStatus
@@ -12,12 +12,25 @@ from huggingface_hub.utils import validate_repo_id
 
 from mediator_hf import baselines, runtime
 from mediator_hf.runtime.errors import MediatorError, OptionError, OutputError
-from mediator_hf.runtime.loading import CARD, COMPANIONS
+from mediator_hf.runtime.loading import CARD, LICENCE_FILES, SIDE_FILES
 
 from .card import named
 from .report import REPORT_FILE
 
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+# Shipped code that earlier releases had. Add the old name whenever a runtime file loses it.
+RETIRED_CODE = frozenset({
+    "cached_route.py", "call_inputs.py", "config_checks.py", "delta.py", "delta_factors.py",
+    "delta_grid.py", "delta_int4.py", "delta_sparse.py", "delta_whole.py", "early_exit.py",
+    "framing.py", "int4_kernel.py", "repository.py", "router.py", "router_gaussian.py",
+    "router_mlp.py", "steered_modules.py", "steering.py", "stopping.py", "terms.py",
+})  # fmt: skip
+
+
+def retired_code(names: Iterable[str]) -> set[str]:
+    """An earlier release's files among `names`. A few alone, such as router.py, are the owner's."""
+    found = set(names) & RETIRED_CODE
+    return found if 2 * len(found) > len(RETIRED_CODE) else set()
 
 
 @contextmanager
@@ -86,12 +99,15 @@ def check_can_push(repo_id: str, private: bool = False) -> None:
 
 
 def _is_written_by_merges(name: str) -> bool:
-    patterns = (*WEIGHT_FILES, *COMPANIONS, "additional_chat_templates/*")
+    # A licence that the new merge lacks may be the owner's.
+    patterns = {*WEIGHT_FILES, *SIDE_FILES} - {*LICENCE_FILES}
     code = [
         *Path(runtime.__file__).parent.glob("*.py"),
         *Path(baselines.__file__).parent.glob("modeling_*.py"),
     ]
-    return any(fnmatch(name, pattern) for pattern in (*patterns, *(file.name for file in code)))
+    patterns |= {file.name for file in code}
+    # fnmatch alone lets * reach into the owner's folders.
+    return any(fnmatch(name, own) and name.count("/") == own.count("/") for own in patterns)
 
 
 def push_folder(folder: Path, repo_id: str, private: bool) -> None:
@@ -106,11 +122,9 @@ def push_folder(folder: Path, repo_id: str, private: bool) -> None:
         api = HfApi()
         # None leaves the choice to the owner's default, which may be private.
         repo_id = api.create_repo(repo_id, private=private or None, exist_ok=True).repo_id
-        stale = [
-            CommitOperationDelete(name)
-            for name in _replaceable_files(repo_id, private)
-            if name not in files and _is_written_by_merges(name)
-        ]
+        present = _replaceable_files(repo_id, private)
+        earlier = {*filter(_is_written_by_merges, present), *retired_code(present)}
+        stale = map(CommitOperationDelete, sorted(earlier - files.keys()))
         card = named(files[CARD].read_text(encoding="utf-8"), repo_id).encode()
         new = [CommitOperationAdd(name, card if name == CARD else p) for name, p in files.items()]
         api.create_commit(repo_id, [*stale, *new], commit_message="Upload the merged model")

@@ -10,7 +10,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from mediator_hf.runtime import modeling_mediator
 from mediator_hf.runtime.errors import OutputError
 
-from .hub import check_login, hub_errors
+from .hub import check_login, hub_errors, retired_code
 from .reader import MergedRepository
 
 ENTRY = Path(modeling_mediator.__file__)
@@ -33,10 +33,11 @@ def refresh(model: str | Path) -> list[str]:
         for name, content in code.items()
         if not (folder / name).is_file() or (folder / name).read_bytes() != content
     }
-    unused: list[str] = []
-    # Damaged code cannot say what it imports, and leftover files do no harm.
+    earlier = retired_code(merged.source.sizes)
+    # Damaged code cannot say what it imports.
     with suppress(OSError, UnicodeError):
-        unused = sorted(_shipped_code(folder).keys() - code.keys())
+        earlier.update(_shipped_code(folder))
+    unused = sorted(earlier - code.keys())
     if (new or unused) and merged.source.hub_id:
         _commit(merged, merged.source.hub_id, new, unused)
     elif new or unused:

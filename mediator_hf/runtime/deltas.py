@@ -1,15 +1,19 @@
 """The encodings in which an expert's difference from the centre is stored and applied."""
 
+import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from .int4_kernel import Product, kernel_matrix, kernel_product
+from .errors import RepositoryError
+
+# Maps inputs [tokens, in] and the centre's weight to the change in a linear layer's output.
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
 class KeepDtype(nn.Module):
@@ -32,6 +36,8 @@ class Delta(KeepDtype):
 
     encoding: ClassVar[str]
     encodings: ClassVar[dict[str, type["Delta"]]] = {}
+    # Whether `decoding_product` is as precise as `product`, and so can serve scoring too.
+    decodes_exactly = True
 
     def __init_subclass__(cls) -> None:
         Delta.encodings[cls.encoding] = cls
@@ -48,6 +54,11 @@ class Delta(KeepDtype):
     @staticmethod
     def from_spec(spec: str, shape: torch.Size, **stored: Tensor) -> "Delta":
         encoding, size, dtype = spec.split(":")
+        if encoding not in Delta.encodings:
+            raise RepositoryError(
+                f"config.json names the delta encoding {encoding!r}, but this code reads only "
+                f"{', '.join(Delta.encodings)}. Upgrade mediator-hf."
+            )
         return Delta.encodings[encoding](shape, int(size), getattr(torch, dtype), **stored)
 
     @property
@@ -71,13 +82,8 @@ class Delta(KeepDtype):
         raise NotImplementedError
 
     def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int] | None:
-        """A product for generation that is worth keeping between calls, and its bytes."""
+        """A faster product that is worth keeping between calls, and its bytes."""
         return None
-
-    @property
-    def decodes_exactly(self) -> bool:
-        """Whether `decoding_product` is as precise as `product`, and so can serve scoring too."""
-        return True
 
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
         """Rows of the difference, for an embedding."""
@@ -131,7 +137,7 @@ def factor_dtype(weights: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if weights == torch.float16 else weights
 
 
-class SidePath:
+class LowRankProduct:
     """Applies up @ down as a linear layer's weight, without building it."""
 
     def __init__(self, up: Tensor, down: Tensor) -> None:
@@ -174,8 +180,8 @@ class Factors(Delta):
         left, right = (factor.to(centre.device) for factor in self.factors())
         return (left @ right).view(self.shape)
 
-    def product(self, transposed: bool, like: Tensor) -> SidePath:
-        return SidePath.of(*self.factors(), transposed, like)
+    def product(self, transposed: bool, like: Tensor) -> LowRankProduct:
+        return LowRankProduct.of(*self.factors(), transposed, like)
 
     def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int]:
         path = self.product(transposed, like)
@@ -222,7 +228,7 @@ class Sparse(Delta):
         }
 
     def row_starts(self) -> Tensor:
-        return torch.nn.functional.pad(self.counts.sum(1).cumsum(0), (1, 0))
+        return pad(self.counts.sum(1).cumsum(0), (1, 0))
 
     @staticmethod
     def positions(counts: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
@@ -293,22 +299,62 @@ STEPS_PER_OCTAVE = 8
 LARGEST_PLAIN_RANK = 40
 
 
-def pack_nibbles(codes: Tensor) -> Tensor:
-    """The first half of each row goes in the low nibbles, the second in the high ones."""
-    low, high = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2)).chunk(2, dim=1)
-    return low | (high << 4)
+def pack_planes(codes: Tensor, bits: int) -> Tensor:
+    """Each row is cut into 8 / bits equal parts, and part k goes in bits k * bits and up."""
+    parts = pad(codes, (0, -codes.shape[1] % (8 // bits))).chunk(8 // bits, dim=1)
+    shifted = [part << (k * bits) for k, part in enumerate(parts)]
+    return torch.stack(shifted).sum(0, dtype=torch.uint8)
 
 
-def unpack_nibbles(packed: Tensor, length: int) -> Tensor:
-    return torch.cat([packed & 15, packed >> 4], dim=1)[:, :length]
+def unpack_planes(packed: Tensor, bits: int, length: int) -> Tensor:
+    parts = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    return torch.cat(parts, dim=-1)[..., :length]
 
 
 def channel_scales(exponents: Tensor) -> Tensor:
     return torch.exp2(exponents.float() / -STEPS_PER_OCTAVE)
 
 
-def levels(packed: Tensor, length: int) -> Tensor:
-    return unpack_nibbles(packed, length).float().sub_(MIDPOINT)
+def levels(packed: Tensor, bits: int, length: int) -> Tensor:
+    """The codes in fp32, centred on zero."""
+    return unpack_planes(packed, bits, length).float().sub_((2**bits - 1) / 2)
+
+
+class Int4Matrix:
+    """Multiplies by (codes - 7.5) * scales[:, None], in bfloat16, with torch's CPU kernel.
+
+    The kernel is private API. It is used only if it passes a check, and its layout is never saved.
+    """
+
+    GROUP_SIZES = (256, 128, 64, 32)
+
+    def __init__(self, codes: Tensor, scales: Tensor) -> None:
+        self.group = next(size for size in self.GROUP_SIZES if codes.shape[1] % size == 0)
+        convert = torch._convert_weight_to_int4pack_for_cpu
+        # In pieces: whole matrices of int32 codes leave holes in the heap that stay resident.
+        self.packed = torch.cat([convert(rows.int().contiguous(), 1) for rows in codes.split(64)])
+        # The kernel computes (code - 8) * scale + zero.
+        table = torch.stack([scales, scales / 2], dim=-1).bfloat16()
+        self.table = table.expand(codes.shape[1] // self.group, -1, -1).contiguous()
+        self.nbytes = self.packed.nbytes + self.table.nbytes
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch._weight_int4pack_mm_for_cpu(x, self.packed, self.group, self.table)
+
+
+@functools.cache
+def kernel_works() -> bool:
+    codes = (torch.arange(160 * 32, device="cpu") % 13).view(160, 32)
+    try:
+        matrix = Int4Matrix(codes, torch.ones(160, device="cpu"))
+        result = matrix(torch.eye(32, dtype=torch.bfloat16, device="cpu"))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return torch.equal(result.float(), codes.T.float() - MIDPOINT)
+
+
+def kernel_takes(like: Tensor, inputs: int, outputs: int) -> bool:
+    return like.device.type == "cpu" and inputs % 32 == outputs % 16 == 0 and kernel_works()
 
 
 class Int4Factors(Delta):
@@ -335,14 +381,14 @@ class Int4Factors(Delta):
         leading = {name: getattr(self, name)[:rank] for name in ("left", "right", "strengths")}
         return type(self)(self.shape, rank, self.dtype, exponents=self.exponents, **leading)
 
-    def scales(self) -> tuple[Tensor, Tensor]:
-        scales = channel_scales(self.exponents)
-        return scales[: self.height], scales[self.height :]
+    def scales(self) -> Sequence[Tensor]:
+        return channel_scales(self.exponents).split([self.height, self.width])
 
     def factors(self) -> tuple[Tensor, Tensor]:
         rows, columns = self.scales()
-        left = levels(self.left, self.height).mul_(rows)
-        return left.T, levels(self.right, self.width).mul_(columns).mul_(self.strengths[:, None])
+        left = levels(self.left, 4, self.height).mul_(rows)
+        right = levels(self.right, 4, self.width).mul_(columns)
+        return left.T, right.mul_(self.strengths[:, None])
 
     def dense(self, centre: Tensor) -> Tensor:
         left, right = (factor.to(centre.device) for factor in self.factors())
@@ -361,7 +407,7 @@ class Int4Factors(Delta):
         strengths = self.strengths.to(like.device)
 
         def apply(x: Tensor, centre: Tensor) -> Tensor:
-            down, up = levels(first, len(inputs)), levels(second, len(outputs))
+            down, up = levels(first, 4, len(inputs)), levels(second, 4, len(outputs))
             # The scales go on whichever is smaller: the tokens or the factors.
             if len(x) < self.size:
                 return ((x * inputs) @ down.T * strengths @ up).mul_(outputs)
@@ -370,42 +416,31 @@ class Int4Factors(Delta):
         return apply
 
     @property
-    def decodes_exactly(self) -> bool:
+    def decodes_exactly(self) -> bool:  # type: ignore[override]
         return self.size <= LARGEST_PLAIN_RANK
 
     def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int]:
         if self.decodes_exactly:
-            path = SidePath.of(*self.factors(), transposed, like)
+            path = LowRankProduct.of(*self.factors(), transposed, like)
             return path, path.nbytes
         (first, inputs), (second, outputs) = self.sides(transposed)
-        fast = like.device.type == "cpu" and kernel_product(
-            unpack_nibbles(first, len(inputs)),
-            unpack_nibbles(second, len(outputs)),
-            inputs,
-            self.strengths,
-            outputs,
-        )
-        return fast or (self.product(transposed, like), self.nbytes)
+        if not kernel_takes(like, len(inputs), len(outputs)):
+            return self.product(transposed, like), self.nbytes
+        # The rank is the second product's inner size, which the kernel wants in multiples of 32.
+        spare = -self.size % 32
+        first = pad(unpack_planes(first, 4, len(inputs)), (0, 0, 0, spare))
+        second = pad(unpack_planes(second, 4, len(outputs)), (0, 0, 0, spare))
+        down, up = Int4Matrix(first, pad(self.strengths, (0, spare))), Int4Matrix(second.T, outputs)
+        inputs = inputs.bfloat16()
+        return lambda x, centre: up(down(x.bfloat16() * inputs)), down.nbytes + up.nbytes
 
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
         wanted, half = ids.flatten().to(self.left.device), self.left.shape[1]
         codes = (self.left[:, wanted % half] >> (wanted // half * 4)) & 15
         left = (codes.T - MIDPOINT) * self.strengths * channel_scales(self.exponents[wanted, None])
-        rows = left @ levels(self.right, self.width) * channel_scales(self.exponents[self.height :])
+        rows = left @ levels(self.right, 4, self.width)
+        rows *= channel_scales(self.exponents[self.height :])
         return rows.view(*ids.shape, self.width).to(centre.device)
-
-
-def pack_planes(codes: Tensor, bits: int) -> Tensor:
-    """Each row is cut into 8 / bits equal parts, and part k goes in bits k * bits and up."""
-    parts = pad(codes, (0, -codes.shape[1] % (8 // bits))).chunk(8 // bits, dim=1)
-    return torch.stack([part << (k * bits) for k, part in enumerate(parts)]).sum(
-        0, dtype=torch.uint8
-    )
-
-
-def unpack_planes(packed: Tensor, bits: int, length: int) -> Tensor:
-    parts = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-    return torch.cat(parts, dim=-1)[..., :length]
 
 
 def unshifted_planes(packed: Tensor, bits: int) -> Tensor:
@@ -420,6 +455,7 @@ class Grid(Delta):
     """Levels one apart around zero, times the row's step and the column's scale. `size` is bits."""
 
     encoding = "grid"
+    decodes_exactly = False
     codes: Tensor
     steps: Tensor
     exponents: Tensor
@@ -433,12 +469,11 @@ class Grid(Delta):
             "exponents": ((self.width,), torch.uint8),
         }
 
-    def levels(self, codes: Tensor) -> Tensor:
-        return unpack_planes(codes, self.size, self.width).float().sub_((2**self.size - 1) / 2)
-
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
         ids = ids.to(self.codes.device)
-        rows = self.levels(self.codes[ids]).mul_(self.steps[ids][..., None].float())
+        rows = levels(self.codes[ids], self.size, self.width).mul_(
+            self.steps[ids][..., None].float()
+        )
         return rows.mul_(channel_scales(self.exponents)).to(centre.device)
 
     def dense(self, centre: Tensor) -> Tensor:
@@ -452,7 +487,9 @@ class Grid(Delta):
     def product(self, transposed: bool, like: Tensor) -> Product:
         codes, (inputs, outputs) = self.codes.to(like.device), self.sides(transposed, like.device)
         if transposed:
-            return lambda x, centre: ((x * inputs) @ self.levels(codes)).mul_(outputs)
+            return lambda x, centre: ((x * inputs) @ levels(codes, self.size, self.width)).mul_(
+                outputs
+            )
         # Shifting and centring the inputs costs far less than doing so to every code.
         midpoint, length = (2**self.size - 1) / 2, codes.shape[1]
         places = torch.arange(self.width, device=like.device) // length * self.size
@@ -469,14 +506,11 @@ class Grid(Delta):
 
         return apply
 
-    @property
-    def decodes_exactly(self) -> bool:
-        return False
-
     def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int]:
-        fast = None
-        if like.device.type == "cpu":
-            # As 4-bit codes, whose levels lie around 7.5.
-            codes = unpack_planes(self.codes, self.size, self.width) + (8 - 2 ** (self.size - 1))
-            fast = kernel_matrix(as_linear(codes, transposed), *self.sides(transposed, like.device))
-        return fast or (self.product(transposed, like), self.nbytes)
+        inputs, outputs = self.sides(transposed, like.device)
+        if not kernel_takes(like, len(inputs), len(outputs)):
+            return self.product(transposed, like), self.nbytes
+        # As 4-bit codes, whose levels lie around 7.5.
+        codes = unpack_planes(self.codes, self.size, self.width) + (8 - 2 ** (self.size - 1))
+        matrix, inputs = Int4Matrix(as_linear(codes, transposed), outputs), inputs.bfloat16()
+        return lambda x, centre: matrix(x.bfloat16() * inputs), matrix.nbytes

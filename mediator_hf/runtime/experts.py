@@ -1,4 +1,4 @@
-"""Holds every expert's packed deltas, and bounded caches of what is derived from them."""
+"""Every expert's packed deltas, and bounded caches of what is derived from them."""
 
 import threading
 from collections import OrderedDict
@@ -9,15 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from .configuration_mediator import MediatorConfig
-from .deltas import Delta, Factors, Grid, Int4Factors, Sparse, Whole
+from .deltas import Delta, Whole
 from .errors import RepositoryError
-from .int4_kernel import Product
 
-# Importing an encoding registers it, and makes transformers ship its file.
-ENCODINGS = (Factors, Grid, Int4Factors, Sparse, Whole)
-
-# Kernel layouts of recently used experts may take this share of the centre's memory.
-KERNEL_CACHE_SHARE = 0.2
+# The decoding products of recently used experts may take this share of the centre's memory.
+PRODUCT_CACHE_SHARE = 0.2
 
 # (expert, weight) pairs.
 Mix = tuple[tuple[int, float], ...]
@@ -33,48 +29,31 @@ def blended(centre: Tensor, parts: Sequence[tuple[Delta, float]]) -> Tensor:
     return total.to(centre.dtype)
 
 
-class LruCache:
-    """Dictionaries by key, of which the least recently used are dropped."""
+class CacheEntry(dict[Any, Any]):
+    """What has been derived from one expert. Calls fill it as they go, and add to its `cost`."""
 
+    def __init__(self, cost: int) -> None:
+        self.cost = cost
+
+
+class LruCache:
     def __init__(self) -> None:
-        self.shelves: OrderedDict[Any, dict[Any, Any]] = OrderedDict()
+        self.entries: OrderedDict[int, CacheEntry] = OrderedDict()
         self.lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return LruCache, ()
 
-    def take(self, keys: Sequence[Any], limit: float, cost: Callable[[dict], float]) -> list[dict]:
-        """The shelves for `keys`, which stay whatever they cost."""
+    def take(self, experts: Sequence[int], limit: float, cost: int = 0) -> dict[int, CacheEntry]:
+        """The entries of `experts`. The oldest others go while the total cost is over `limit`."""
         with self.lock:
-            for key in keys:
-                self.shelves.setdefault(key, {})
-                self.shelves.move_to_end(key)
-            while len(self.shelves) > len(keys) and sum(map(cost, self.shelves.values())) > limit:
-                self.shelves.popitem(last=False)
-            return [self.shelves[key] for key in keys]
-
-
-class KernelShelf:
-    """One expert's products for decoding, prepared when first needed."""
-
-    BYTES = "bytes"
-
-    def __init__(self, shelf: dict[Any, Any]) -> None:
-        self.shelf = shelf
-
-    @classmethod
-    def cost(cls, shelf: dict[Any, Any]) -> int:
-        return shelf.get(cls.BYTES, 0)
-
-    def product(self, delta: Delta, transposed: bool, like: Tensor) -> Product:
-        key = (delta, transposed, like.device, like.dtype)
-        if key not in self.shelf:
-            prepared = delta.decoding_product(transposed, like)
-            if prepared is None:
-                return delta.product(transposed, like)
-            self.shelf[key] = prepared[0]
-            self.shelf[self.BYTES] = self.cost(self.shelf) + prepared[1]
-        return self.shelf[key]
+            entries = self.entries
+            for expert in experts:
+                entries.setdefault(expert, CacheEntry(cost))
+                entries.move_to_end(expert)
+            while len(entries) > len(experts) and sum(e.cost for e in entries.values()) > limit:
+                entries.popitem(last=False)
+            return {expert: entries[expert] for expert in experts}
 
 
 class Experts(nn.ModuleList):
@@ -85,7 +64,7 @@ class Experts(nn.ModuleList):
         super().__init__()
         self.on_host = config.deltas_on_host
         self.centre_size = sum(parameter.numel() for parameter in backbone.parameters())
-        self.kernels, self.folds = LruCache(), LruCache()
+        self.clear_caches()
         for specs in config.deltas:
             deltas = nn.ModuleDict()
             for index, (name, spec) in enumerate(zip(config.tensor_names, specs, strict=True)):
@@ -93,7 +72,7 @@ class Experts(nn.ModuleList):
                     if spec is not None:
                         shape = backbone.get_parameter(name).shape
                         deltas[str(index)] = Delta.from_spec(spec, shape)
-                except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+                except (AttributeError, RuntimeError, TypeError, ValueError) as error:
                     raise RepositoryError(
                         f"config.json describes a delta that cannot exist: {spec!r} for {name}."
                     ) from error
@@ -107,25 +86,24 @@ class Experts(nn.ModuleList):
         found = ((self.delta(expert, tensor), weight) for expert, weight in mix)
         return [(delta, weight) for delta, weight in found if delta is not None]
 
-    def kernel_shelves(self, experts: Sequence[int], dtype: torch.dtype) -> dict[int, KernelShelf]:
-        limit = KERNEL_CACHE_SHARE * self.centre_size * dtype.itemsize
-        shelves = self.kernels.take(experts, limit, KernelShelf.cost)
-        return dict(zip(experts, map(KernelShelf, shelves), strict=True))
+    def cached_products(self, experts: Sequence[int], dtype: torch.dtype) -> dict[int, CacheEntry]:
+        return self.products.take(experts, PRODUCT_CACHE_SHARE * self.centre_size * dtype.itemsize)
 
-    def fold_shelf(self, mix: Mix, limit: int) -> dict[str, Tensor]:
-        return self.folds.take([mix], limit, lambda shelf: 1)[0]
+    def cached_weights(self, expert: int, limit: int) -> CacheEntry:
+        """One expert's folded weights, among those of at most `limit` experts."""
+        return self.folds.take([expert], limit, cost=1)[expert]
 
-    def forget(self) -> None:
-        """Drop what was derived from tensors that have since changed."""
-        self.kernels, self.folds = LruCache(), LruCache()
+    def clear_caches(self) -> None:
+        """What was derived from tensors must not outlive a change to them."""
+        self.products, self.folds = LruCache(), LruCache()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def stay_on_host(tensor: Tensor) -> Tensor:
             return tensor.to("cpu", fn(tensor.new_empty(0)).dtype)
 
-        self.forget()
+        self.clear_caches()
         return super()._apply(stay_on_host if self.on_host else fn, recurse)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.forget()
+        self.clear_caches()
         super()._load_from_state_dict(*args, **kwargs)

@@ -2,38 +2,23 @@
 
 import json
 import shutil
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import transformers.utils
+from huggingface_hub import is_offline_mode, snapshot_download
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
 from .configuration_mediator import MediatorConfig
 from .errors import MediatorError, RepositoryError
 
+WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
 CARD = "README.md"
-NAMED_TEMPLATES = "additional_chat_templates"
-COMPANIONS = (
-    CARD,
-    "recipe.yaml",
-    "report.json",
-    "conflict.png",
-    "bytes.png",
-    "chat_template.jinja",
-    "expert_chat_templates.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-)
 # Every copy of the weights takes these along, an export too.
 TOKENIZER_FILES = (
     "tokenizer*",
@@ -59,105 +44,94 @@ SIDE_FILES = (
     *TOKENIZER_FILES,
     *LICENCE_FILES,
 )
-LOCATION_ARGUMENTS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
-def copy_files(patterns: Iterable[str], source: Path, target: Path) -> None:
+def copy_files(patterns: Iterable[str], source: Path, target: Path, overwrite: bool = True) -> None:
     for path in {path for pattern in patterns for path in source.glob(pattern) if path.is_file()}:
         copy = target / path.relative_to(source)
-        if copy.resolve() != path.resolve():
+        if not copy.exists() or (overwrite and not copy.samefile(path)):
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
 
 
-class Origin:
-    """Where a model was loaded from."""
+def local_folder(source: Any, arguments: dict[str, Any]) -> Path:
+    """Where the repository's files are on this machine. Nothing is downloaded."""
+    if Path(source).is_dir():
+        return Path(source, arguments.get("subfolder") or "").resolve()
+    location = {key: arguments.get(key) for key in ("cache_dir", "revision", "subfolder")}
+    for name in ("config.json", INDEX, WEIGHTS):
+        with suppress(OSError, ValueError):
+            if found := cached_file(source, name, local_files_only=True, **location):
+                return Path(found).parent.resolve()
+    raise FileNotFoundError(f"{source} is neither a folder nor in the Hub cache.")
 
-    def __init__(self, source: Any, arguments: dict[str, Any]) -> None:
-        self.source = str(Path(source).resolve() if Path(source).is_dir() else source)
-        self.arguments = {key: arguments[key] for key in LOCATION_ARGUMENTS if key in arguments}
 
-    def find(self, name: str) -> Path | None:
-        if Path(self.source).is_absolute() and not Path(self.source).is_dir():
-            return None
-        found = cached_file(
-            self.source, name, _raise_exceptions_for_missing_entries=False, **self.arguments
+def fetch_side_files(source: Any, arguments: dict[str, Any], folder: Path) -> None:
+    """Download them beside the weights, so that saving needs neither the Hub nor a token."""
+    if Path(source).is_dir() or arguments.get("local_files_only") or is_offline_mode():
+        return
+    subfolder = Path(arguments.get("subfolder") or "")
+    try:
+        snapshot_download(
+            str(source),
+            # The cache names each snapshot's folder after its commit.
+            revision=folder.parts[-1 - len(subfolder.parts)],
+            allow_patterns=[(subfolder / pattern).as_posix() for pattern in SIDE_FILES],
+            cache_dir=arguments.get("cache_dir"),
+            token=arguments.get("token"),
         )
-        return Path(found) if found else None
+    except Exception as error:  # The client's errors share no base class.
+        message = f"A saved copy of {source} may lack its tokenizer, card or licence: {error}"
+        warnings.warn(message, stacklevel=2)
 
-    def companions(self) -> list[str]:
-        """The files that may go with the model, such as a chat template for tool use."""
-        if Path(self.source).is_absolute():
-            folder = Path(self.source, self.arguments.get("subfolder") or "", NAMED_TEMPLATES)
-            names = [path.name for path in folder.glob("*.jinja")]
-        else:
-            arguments = {"local_files_only": False} | self.arguments
-            arguments.pop("subfolder", None)
-            names = transformers.utils.list_repo_templates(self.source, **arguments)
-        stems = (name.removesuffix(".jinja") for name in names)
-        return [*COMPANIONS, *(f"{NAMED_TEMPLATES}/{stem}.jinja" for stem in stems)]
 
-    def copy(self, names: Iterable[str], folder: Path) -> None:
-        for name in names:
-            if (found := self.find(name)) and found.resolve() != (folder / name).resolve():
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(found, folder / name)
+def read_json(path: Path) -> dict[str, Any]:
+    """The contents of a file that must be there. transformers would do without some."""
+    if not path.is_file():
+        raise RepositoryError(f"The repository is damaged: {path.name} is missing.")
+    try:
+        contents = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise RepositoryError(f"The repository is damaged: {path.name}: {error}") from error
+    if not isinstance(contents, dict):
+        raise RepositoryError(f"The repository is damaged: {path.name} holds no JSON object.")
+    return contents
 
-    def check_json(self, name: str) -> dict[str, Any]:
-        """The contents of a file that must be there. transformers would do without some."""
-        if (path := self.find(name)) is None:
-            raise RepositoryError(f"The repository is damaged: {name} is missing.")
+
+def stored_shapes(folder: Path) -> dict[str, Any]:
+    """Reads the header of each weight file that is there."""
+    names = [WEIGHTS]
+    if not (folder / WEIGHTS).exists() and any(folder.glob("model*.safetensors*")):
+        index = read_json(folder / INDEX)
+        if "metadata" not in index or not isinstance(index.get("weight_map"), dict):
+            raise RepositoryError(f"The repository is damaged: {INDEX} lists no tensors.")
+        names = sorted(set(index["weight_map"].values()))
+    shapes: dict[str, Any] = {}
+    for name in (name for name in names if (folder / name).exists()):
         try:
-            contents = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise RepositoryError(f"The repository is damaged: {name}: {error}") from error
-        if not isinstance(contents, dict):
-            raise RepositoryError(f"The repository is damaged: {name} holds no JSON object.")
-        return contents
-
-    def check_local_files(self) -> None:
-        """Look only at what is already on this machine: nothing is downloaded to explain."""
-        local = Origin(self.source, self.arguments | {"local_files_only": True})
-        try:
-            config = local.find("config.json")
-        except (OSError, ValueError):
-            config = None
-        if config is None:
-            return
-        if (config.parent / GENERATION_CONFIG).exists():
-            local.check_json(GENERATION_CONFIG)
-        shards = sorted(config.parent.glob("*.safetensors"))
-        if (config.parent / INDEX).exists() or any("-of-" in shard.name for shard in shards):
-            index = local.check_json(INDEX)
-            if not {"metadata", "weight_map"} <= index.keys():
-                raise RepositoryError(f"The repository is damaged: {INDEX} lists no tensors.")
-        for shard in shards:
-            try:
-                load_state_dict(str(shard), map_location="meta")
-            except Exception as error:
-                raise RepositoryError(f"{shard.name} is truncated or damaged: {error}") from error
-
-    def stored_shapes(self) -> dict[str, Any]:
-        single = self.find("model.safetensors")
-        names = () if single else set(self.check_json(INDEX)["weight_map"].values())
-        shapes: dict[str, Any] = {}
-        for shard in [single] if single else map(self.find, names):
-            headers = load_state_dict(str(shard), map_location="meta")
-            shapes |= {key: tensor.shape for key, tensor in headers.items()}
-        return shapes
-
-    @contextmanager
-    def naming_damage(self) -> Iterator[None]:
-        """The errors of json and safetensors do not say which file they are about."""
-        try:
-            yield
-        except MediatorError:
-            raise
+            headers = load_state_dict(str(folder / name), map_location="meta")
         except Exception as error:
-            self.check_local_files()
-            if isinstance(error, OSError):
-                raise RepositoryError(str(error)) from error
-            raise
+            raise RepositoryError(f"{name} is truncated or damaged: {error}") from error
+        shapes |= {key: tensor.shape for key, tensor in headers.items()}
+    return shapes
+
+
+@contextmanager
+def naming_damage(source: Any, arguments: dict[str, Any]) -> Iterator[None]:
+    """The errors of json and safetensors do not say which file they are about."""
+    try:
+        yield
+    except MediatorError:
+        raise
+    except Exception as error:
+        with suppress(FileNotFoundError):
+            folder = local_folder(source, arguments)
+            if (folder / GENERATION_CONFIG).exists():
+                read_json(folder / GENERATION_CONFIG)
+            stored_shapes(folder)
+        if isinstance(error, OSError):
+            raise RepositoryError(str(error)) from error
+        raise
 
 
 @contextmanager
@@ -185,14 +159,14 @@ def describe_key(key: str, config: MediatorConfig) -> str:
     return f"{key} (the delta of {expert!r} for {tensor})" if kind == "experts" else key
 
 
-def check_loaded(model: Any, loading_info: dict[str, Any], origin: Origin) -> None:
+def check_loaded(model: Any, loading_info: dict[str, Any], folder: Path) -> None:
     """transformers only warns about these, and leaves the tensors uninitialised."""
     faults = dict.fromkeys(loading_info["missing_keys"], "is missing")
     faults |= dict.fromkeys(loading_info["unexpected_keys"], "is not part of this model")
     mismatched = list(loading_info["mismatched_keys"])
     # It does not even look at the shapes of those that it leaves on disk.
     if on_disk := {key: value.shape for key, value in model.named_parameters() if value.is_meta}:
-        stored = origin.stored_shapes()
+        stored = stored_shapes(folder)
         mismatched += [(k, stored[k], s) for k, s in on_disk.items() if stored.get(k, s) != s]
     for key, found, expected in mismatched:
         faults[key] = f"has the shape {list(found)}, not {list(expected)}"

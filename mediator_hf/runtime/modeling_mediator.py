@@ -1,4 +1,4 @@
-"""A stock causal language model, steered for each prompt by the experts that a router picks."""
+"""A stock causal language model, plus the deltas of the experts that a router picks."""
 
 import threading
 from collections.abc import Iterator
@@ -23,14 +23,23 @@ from .generation import (
     unpadded,
     with_settings,
 )
-from .loading import CARD, GENERATION_CONFIG, Origin, check_loaded, name_in_card, reading_config
+from .loading import (
+    CARD,
+    GENERATION_CONFIG,
+    SIDE_FILES,
+    check_loaded,
+    copy_files,
+    fetch_side_files,
+    local_folder,
+    name_in_card,
+    naming_damage,
+    read_json,
+    reading_config,
+)
 from .route_context import RouteContext, routed_by
 from .routed_modules import install_routing
-from .routers import GaussianRouter, MlpRouter, Router, allow_exit, states_after
+from .routers import Router, allow_exit, states_after
 from .routes import Route, RouteRequest, attach_route, attached_route, resolve_route
-
-# Importing a router registers it, and makes transformers ship its file.
-ROUTERS = (GaussianRouter, MlpRouter)
 
 # Offloading moves the shared weights in and out around each module, so threads must take turns.
 OFFLOAD_LOCK = threading.RLock()
@@ -65,7 +74,8 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
                 self.router = Router.kinds[config.router["kind"]](config.router, config.hidden_size)
                 # In a tuple, so that torch does not register the layer a second time.
                 self.router_exit = (allow_exit(self.backbone, config.router["layers"]),)
-        self.origin: Origin | None = None
+        # Where saving finds the tokenizer, card and licence.
+        self.source_folder: Path | None = None
         self.post_init()
 
     @classmethod
@@ -153,8 +163,8 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         names = list(self.config.expert_names)
         if request is not None:
             route = resolve_route(request, names, len(inputs))
-        elif (stamped := attached_route(cache, names, len(inputs) * repeats)) is not None:
-            return stamped
+        elif (attached := attached_route(cache, names, len(inputs) * repeats)) is not None:
+            return attached
         elif inputs.is_floating_point():
             raise RouteError("inputs_embeds cannot be routed. Pass route=.")
         elif labels is not None:
@@ -218,7 +228,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         stopping = stopping_arguments(self.config.end_tokens, chosen, length, kwargs, default)
         attach_route(cache, chosen)
         with self._running(chosen, generating=True):
-            # Compiled graphs cannot see the steering.
+            # Compiled graphs cannot see the route's context variable.
             settings = stopping | {"disable_compile": True}
             output = self.backbone.generate(**with_settings(kwargs, settings))
         attach_route(cache_in(output) if isinstance(output, dict) else cache, chosen)
@@ -243,38 +253,39 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             )
         # transformers would hand top_k and temperature to sampling as well.
         settings = {name: kwargs.pop(name) for name in SETTINGS if name in kwargs}
-        origin = Origin(pretrained_model_name_or_path, kwargs)
-        wants_info = kwargs.get("output_loading_info")
+        source, wants_info = pretrained_model_name_or_path, kwargs.get("output_loading_info")
         kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        with origin.naming_damage():
-            model, info = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        with naming_damage(source, kwargs):
+            model, info = super().from_pretrained(source, *args, **kwargs)
+        model.source_folder = folder = local_folder(source, kwargs)
         if kwargs.get("generation_config") is None:
-            origin.check_json(GENERATION_CONFIG)
-        check_loaded(model, info, origin)
+            read_json(folder / GENERATION_CONFIG)
+        check_loaded(model, info, folder)
+        fetch_side_files(source, kwargs, folder)
         model.config.update(settings)
         model.config.check_settings()
-        model.origin, model.experts.on_host = origin, model.config.deltas_on_host
+        model.experts.on_host = model.config.deltas_on_host
         if model.config.deltas_on_host:
             model.experts.cpu()
         return (model, info) if wants_info else model
 
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-        """Save a whole repository: the tokenizer, card and recipe come along."""
-        push_to_hub = kwargs.get("push_to_hub")
-        if self.origin is not None and not push_to_hub and not Path(save_directory).is_file():
-            Path(save_directory).mkdir(parents=True, exist_ok=True)
-            self.origin.copy(self.origin.companions(), Path(save_directory))
+        """Save a whole repository: the tokenizer, card, licence and recipe come along."""
+        # A push adds them later, since it uploads only what changes after it starts.
+        folder, pushing = Path(save_directory), kwargs.get("push_to_hub")
+        if self.source_folder is not None and not pushing and not folder.is_file():
+            copy_files(SIDE_FILES, self.source_folder, folder)
         super().save_pretrained(save_directory, *args, **kwargs)
 
     def _upload_modified_files(
         self, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any
     ) -> Any:
-        # transformers has just written a blank card over ours.
-        if self.origin is not None:
-            names = self.origin.companions()
-            missing = [name for name in names if not Path(working_dir, name).exists()]
-            self.origin.copy([CARD, *missing], Path(working_dir))
-            name_in_card(Path(working_dir), repo_id)
+        if self.source_folder is not None:
+            folder = Path(working_dir)
+            # The caller's own files stay. The card is a blank that transformers has just written.
+            copy_files(SIDE_FILES, self.source_folder, folder, overwrite=False)
+            copy_files([CARD], self.source_folder, folder)
+            name_in_card(folder, repo_id)
         return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
 
 

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .configuration_mediator import MediatorConfig
-from .deltas import SidePath, Whole
+from .deltas import Delta, LowRankProduct, Product, Whole
 from .errors import RouteError
 from .experts import Experts, Mix, blended
-from .int4_kernel import Product
 
 # Changes the output in place: (output, input, centre's weight), with one token a row.
 Term = Callable[[Tensor, Tensor, Tensor], Any]
@@ -63,7 +62,7 @@ def for_one_expert(product: Product, gate: Gate) -> Term:
     return add
 
 
-def side_by_side(paths: Sequence[tuple[SidePath, Gate]]) -> Term:
+def side_by_side(paths: Sequence[tuple[LowRankProduct, Gate]]) -> Term:
     """One pair of products serves any mix of routes, with each row's gates between the two."""
     down, up = paths[0][0].down.T, paths[0][0].up.T
     if len(paths) > 1:
@@ -98,7 +97,7 @@ def plan_terms(
     fusing = not torch.is_autocast_enabled(x.device.type)
     paths, terms = [], []
     for product, gate in products:
-        if fusing and isinstance(product, SidePath):
+        if fusing and isinstance(product, LowRankProduct):
             paths.append((product, gate))
         else:
             terms.append(for_one_expert(product, gate))
@@ -109,7 +108,7 @@ def plan_terms(
     return [*terms, side_by_side(paths)], pairs
 
 
-ACTIVE: ContextVar["RouteContext | None"] = ContextVar("mediator_steering", default=None)
+ACTIVE: ContextVar["RouteContext | None"] = ContextVar("mediator_route", default=None)
 
 
 @contextmanager
@@ -137,10 +136,12 @@ class RouteContext:
         ]
         self.uniform = len(set(self.mixes)) == 1
         self.chosen = sorted({expert for mix in self.mixes for expert, _ in mix})
-        self.kernels = experts.kernel_shelves(self.chosen, dtype)
+        self.cached_products = experts.cached_products(self.chosen, dtype)
         # A blend rarely comes twice, so folding it would only push out a route that does.
         self.folding = bool(config.fold_cache) and self.uniform and len(self.chosen) == 1
-        self.folds = experts.fold_shelf(self.mixes[0], config.fold_cache) if self.folding else {}
+        self.folds = (
+            experts.cached_weights(self.chosen[0], config.fold_cache) if self.folding else {}
+        )
         self.batch, self.decoding = 0, False
         self.row_mixes = self.mixes
         self.plans: dict[nn.Module, Any] = {}
@@ -164,6 +165,11 @@ class RouteContext:
             self.gates[expert, device] = Gate(weights, device)
         return self.gates[expert, device]
 
+    def deltas(self, tensor: str) -> list[tuple[int, Delta]]:
+        """The chosen experts that change this tensor, and how."""
+        found = ((expert, self.experts.delta(expert, tensor)) for expert in self.chosen)
+        return [(expert, delta) for expert, delta in found if delta is not None]
+
     def replacement(self, tensor: str, centre: Tensor, mix: Mix) -> Tensor:
         if not self.folding:
             return blended(centre, self.experts.parts(mix, tensor))
@@ -183,7 +189,10 @@ class RouteContext:
             if self.replaces(tensor):
                 weight = self.replacement(tensor, module.weight, self.mixes[0])
             else:
-                products = list(self.products(tensor, x, module.transposed))
+                products = [
+                    (self.product(expert, delta, module.transposed, x), self.gate(expert, x.device))
+                    for expert, delta in self.deltas(tensor)
+                ]
         terms, pairs = plan_terms(products, x)
         if (tensor := module.routed.get("bias")) is not None:
             biases = {mix: self.replacement(tensor, module.bias, mix) for mix in set(self.mixes)}
@@ -195,17 +204,18 @@ class RouteContext:
         self.plans[module] = LinearPlan(weight, bias, terms, pairs)
         return self.plans[module]
 
-    def products(self, tensor: str, x: Tensor, transposed: bool) -> Iterator[tuple[Product, Gate]]:
+    def product(self, expert: int, delta: Delta, transposed: bool, x: Tensor) -> Product:
         # Neither the batch nor a prompt's padding picks the path, so a row equals its solo run.
         may_round = self.generating or self.decoding
-        for expert in self.chosen:
-            if (delta := self.experts.delta(expert, tensor)) is None:
-                continue
-            if self.config.fast_kernels and (may_round or delta.decodes_exactly):
-                product = self.kernels[expert].product(delta, transposed, x)
-            else:
-                product = delta.product(transposed, x)
-            yield product, self.gate(expert, x.device)
+        if not self.config.fast_kernels or not (may_round or delta.decodes_exactly):
+            return delta.product(transposed, x)
+        cached, key = self.cached_products[expert], (delta, transposed, x.device, x.dtype)
+        if key not in cached:
+            if (prepared := delta.decoding_product(transposed, x)) is None:
+                return delta.product(transposed, x)
+            cached[key], nbytes = prepared
+            cached.cost += nbytes
+        return cached[key]
 
     def embed(self, tensor: str, centre: Tensor, ids: Tensor) -> Tensor:
         if self.replaces(tensor):
@@ -214,9 +224,7 @@ class RouteContext:
         shared = self.uniform or (ids.ndim > 1 and len(ids) == self.batch)
         ids = ids if shared else ids.expand(self.batch, -1)
         vectors = centre[ids].float()
-        for expert in self.chosen:
-            if (delta := self.experts.delta(expert, tensor)) is None:
-                continue
+        for expert, delta in self.deltas(tensor):
             if self.uniform:
                 vectors.add_(delta.lookup(ids, centre), alpha=dict(self.mixes[0])[expert])
             else:
@@ -229,8 +237,7 @@ class RouteContext:
         """Groups of rows that need the same parameters in this module, with those parameters."""
         if module in self.plans:
             return self.plans[module]
-        tensors = module.routed.values()
-        present = {e for e in self.chosen for t in tensors if self.experts.delta(e, t) is not None}
+        present = {expert for tensor in module.routed.values() for expert, _ in self.deltas(tensor)}
         groups: dict[Mix, list[int]] = {}
         for row, mix in enumerate(self.row_mixes):
             groups.setdefault(tuple(part for part in mix if part[0] in present), []).append(row)

@@ -1,4 +1,4 @@
-"""Makes a stock model's modules follow the active steering.
+"""Makes a stock model's modules follow the active route.
 
 Each routed module gets a subclass. An override on the instance would not survive loading, and
 accelerate's offloading wraps `forward`, so inside it the weights are always present.

@@ -138,7 +138,7 @@ def attach_route(cache: Any, route: Route) -> None:
 
 def attached_route(cache: Any, names: list[str], rows: int) -> Route | None:
     """The route of a cache of `rows` rows, or None if it holds nothing."""
-    # A stamp outlives reset(), so it counts only on a cache that holds something.
+    # The route outlives reset(), so it counts only on a cache that holds something.
     if cache is None or cache.get_seq_length() == 0:
         return None
     own_names, weights = getattr(cache, "mediator_route", (None, None))
