@@ -1,1 +1,1 @@
-"""The code shipped in every merged repository. It imports only torch, transformers and itself."""
+"""The code shipped in every merged repository. It needs only torch and transformers installed."""

@@ -295,7 +295,7 @@ class Sparse(Delta):
 MIDPOINT = 7.5
 # A channel's scale is one byte e, and stands for 2 ** (-e / STEPS_PER_OCTAVE).
 STEPS_PER_OCTAVE = 8
-# Up to this rank, calling the kernel takes longer than two plain products.
+# Up to this rank, unpacked factors are about as fast as the kernel, exact, and run on any device.
 LARGEST_PLAIN_RANK = 40
 
 
@@ -408,10 +408,7 @@ class Int4Factors(Delta):
 
         def apply(x: Tensor, centre: Tensor) -> Tensor:
             down, up = levels(first, 4, len(inputs)), levels(second, 4, len(outputs))
-            # The scales go on whichever is smaller: the tokens or the factors.
-            if len(x) < self.size:
-                return ((x * inputs) @ down.T * strengths @ up).mul_(outputs)
-            return x.float() @ down.mul_(inputs).T * strengths @ up.mul_(outputs)
+            return ((x.float() * inputs) @ down.T * strengths @ up).mul_(outputs)
 
         return apply
 

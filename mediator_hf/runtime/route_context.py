@@ -31,52 +31,39 @@ class Gate:
 
 
 class LinearPlan(NamedTuple):
-    """A weight and a bias to use in place of the centre's, and the terms to add after.
-
-    `pairs` is the same as the terms, for a lone token, if all are side paths in its dtype.
-    """
+    """A weight and a bias to use in place of the centre's, and the terms to add after."""
 
     weight: Tensor | None
     bias: Tensor | None
     terms: list[Term]
-    pairs: list[tuple[Tensor, Tensor, float]]
 
 
-def for_one_expert(product: Product, gate: Gate) -> Term:
+def expert_term(product: Product, gate: Gate) -> Term:
+    """Runs one expert's product on the rows that use it."""
     if gate.same:
-        weight = gate.first
-        return lambda y, x, centre: y.add_(product(x, centre), alpha=weight)
+        return lambda y, x, centre: y.add_(product(x, centre), alpha=gate.first)
     batch, rows = len(gate.every), gate.rows
 
     def add(y: Tensor, x: Tensor, centre: Tensor) -> None:
-        # By shape, since latent attention runs a layer on all past tokens at every step.
-        if len(x) == batch:
-            change = product(x.index_select(0, rows), centre)
-            y.index_add_(0, rows, (change * gate.own).to(y.dtype))
-            return
-        own = x.reshape(batch, -1, x.shape[-1]).index_select(0, rows)
-        change = product(own.flatten(0, 1), centre).reshape(len(rows), -1, y.shape[-1])
-        by_row = y.view(batch, -1, y.shape[-1])
-        by_row.index_add_(0, rows, (change * gate.own[..., None]).to(y.dtype))
+        own = x.reshape(batch, -1).index_select(0, rows).view(-1, x.shape[1])
+        change = product(own, centre).reshape(len(rows), -1) * gate.own
+        y.view(batch, -1).index_add_(0, rows, change.to(y.dtype))
 
     return add
 
 
-def side_by_side(paths: Sequence[tuple[LowRankProduct, Gate]]) -> Term:
-    """One pair of products serves any mix of routes, with each row's gates between the two."""
-    down, up = paths[0][0].down.T, paths[0][0].up.T
-    if len(paths) > 1:
-        down = torch.cat([path.down for path, _ in paths]).T
-        up = torch.cat([path.up for path, _ in paths], dim=1).T
-    gates = torch.cat([gate.every.expand(-1, len(path.down)) for path, gate in paths], dim=1)
-    gates = gates.to(down.dtype)
+def fused_term(products: Sequence[tuple[LowRankProduct, Gate]]) -> Term:
+    """Joined factors serve any mix of routes, with each row's gates between the two products."""
+    down, up = products[0][0].down.T, products[0][0].up.T
+    if len(products) > 1:
+        down = torch.cat([product.down for product, _ in products]).T
+        up = torch.cat([product.up for product, _ in products], dim=1).T
+    gates = torch.cat([gate.every.expand(-1, len(own.down)) for own, gate in products], dim=1)
+    gates = gates[:, None].to(down.dtype)
 
     def add(y: Tensor, x: Tensor, centre: Tensor) -> None:
         inner = x.to(down.dtype).mm(down)
-        if len(x) == len(gates):
-            inner.mul_(gates)
-        else:
-            inner.view(len(gates), -1, len(up)).mul_(gates[:, None])
+        inner.view(len(gates), -1, len(up)).mul_(gates)
         if y.dtype == up.dtype:
             y.addmm_(inner, up)
         else:
@@ -85,27 +72,20 @@ def side_by_side(paths: Sequence[tuple[LowRankProduct, Gate]]) -> Term:
     return add
 
 
-def row_shifts(shifts: Tensor) -> Term:
+def bias_term(shifts: Tensor) -> Term:
     return lambda y, x, centre: y.view(len(shifts), -1, y.shape[-1]).add_(shifts[:, None])
 
 
-def plan_terms(
-    products: Sequence[tuple[Product, Gate]], x: Tensor
-) -> tuple[list[Term], list[tuple[Tensor, Tensor, float]]]:
-    """The `terms` and `pairs` of a plan."""
+def weight_terms(products: Sequence[tuple[Product, Gate]], x: Tensor) -> list[Term]:
     # Autocast leaves operations in place alone, and their dtypes would then not match.
     fusing = not torch.is_autocast_enabled(x.device.type)
-    paths, terms = [], []
+    low_rank, terms = [], []
     for product, gate in products:
         if fusing and isinstance(product, LowRankProduct):
-            paths.append((product, gate))
+            low_rank.append((product, gate))
         else:
-            terms.append(for_one_expert(product, gate))
-    if not paths:
-        return terms, []
-    by_vector = not terms and paths[0][0].down.dtype == x.dtype
-    pairs = [(path.up, path.down, gate.first) for path, gate in paths if by_vector]
-    return [*terms, side_by_side(paths)], pairs
+            terms.append(expert_term(product, gate))
+    return [*terms, fused_term(low_rank)] if low_rank else terms
 
 
 ACTIVE: ContextVar["RouteContext | None"] = ContextVar("mediator_route", default=None)
@@ -121,6 +101,8 @@ def routed_by(context: "RouteContext | None") -> Iterator[None]:
 
 
 class RouteContext:
+    """One call's route, and what has been prepared for it so far, by module."""
+
     def __init__(
         self,
         config: MediatorConfig,
@@ -193,15 +175,15 @@ class RouteContext:
                     (self.product(expert, delta, module.transposed, x), self.gate(expert, x.device))
                     for expert, delta in self.deltas(tensor)
                 ]
-        terms, pairs = plan_terms(products, x)
+        terms = weight_terms(products, x)
         if (tensor := module.routed.get("bias")) is not None:
             biases = {mix: self.replacement(tensor, module.bias, mix) for mix in set(self.mixes)}
             if self.uniform:
                 bias = biases[self.mixes[0]]
             else:
                 shifts = torch.stack([biases[mix] for mix in self.row_mixes]).float() - module.bias
-                terms.append(row_shifts(shifts))
-        self.plans[module] = LinearPlan(weight, bias, terms, pairs)
+                terms.append(bias_term(shifts))
+        self.plans[module] = LinearPlan(weight, bias, terms)
         return self.plans[module]
 
     def product(self, expert: int, delta: Delta, transposed: bool, x: Tensor) -> Product:

@@ -34,25 +34,17 @@ def linear_forward(self: Any, x: Tensor) -> Tensor:
     context = ACTIVE.get()
     if context is None:
         return self.stock_forward(x)
-    stored, bias, terms, pairs = context.plans.get(self) or context.plan_linear(self, x)
+    stored, bias, terms = context.plans.get(self) or context.plan_linear(self, x)
     stored = self._parameters["weight"] if stored is None else stored
     bias = self._parameters["bias"] if bias is None else bias
     weight = stored.T if self.transposed else stored
     if not terms:
         return linear(x, weight, bias)
-    *leading, width = x.shape
-    if pairs and x.numel() == width:
-        # Products with a vector take half as long to call as those with a one-row matrix.
-        token = x.reshape(width)
-        y = weight.mv(token) if bias is None else bias.addmv(weight, token)
-        for up, down, share in pairs:
-            y.addmv_(up, down.mv(token), alpha=share)
-    else:
-        flat = x.reshape(-1, width)
-        y = linear(flat, weight, bias)
-        for term in terms:
-            term(y, flat, stored)
-    return y.view(*leading, -1)
+    flat = x.reshape(-1, x.shape[-1])
+    y = linear(flat, weight, bias)
+    for term in terms:
+        term(y, flat, stored)
+    return y.view(*x.shape[:-1], -1)
 
 
 class RoutedEmbedding(nn.Embedding):
