@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .configuration_mediator import MediatorConfig
-from .deltas import SidePath, Whole
+from .deltas import Delta, LowRankProduct, Product, Whole
 from .errors import RouteError
 from .experts import Experts, Mix, blended
-from .int4_kernel import Product
 
 # Changes the output in place: (output, input, centre's weight), with one token a row.
 Term = Callable[[Tensor, Tensor, Tensor], Any]
@@ -32,52 +31,39 @@ class Gate:
 
 
 class LinearPlan(NamedTuple):
-    """A weight and a bias to use in place of the centre's, and the terms to add after.
-
-    `pairs` is the same as the terms, for a lone token, if all are side paths in its dtype.
-    """
+    """A weight and a bias to use in place of the centre's, and the terms to add after."""
 
     weight: Tensor | None
     bias: Tensor | None
     terms: list[Term]
-    pairs: list[tuple[Tensor, Tensor, float]]
 
 
-def for_one_expert(product: Product, gate: Gate) -> Term:
+def expert_term(product: Product, gate: Gate) -> Term:
+    """Runs one expert's product on the rows that use it."""
     if gate.same:
-        weight = gate.first
-        return lambda y, x, centre: y.add_(product(x, centre), alpha=weight)
+        return lambda y, x, centre: y.add_(product(x, centre), alpha=gate.first)
     batch, rows = len(gate.every), gate.rows
 
     def add(y: Tensor, x: Tensor, centre: Tensor) -> None:
-        # By shape, since latent attention runs a layer on all past tokens at every step.
-        if len(x) == batch:
-            change = product(x.index_select(0, rows), centre)
-            y.index_add_(0, rows, (change * gate.own).to(y.dtype))
-            return
-        own = x.reshape(batch, -1, x.shape[-1]).index_select(0, rows)
-        change = product(own.flatten(0, 1), centre).reshape(len(rows), -1, y.shape[-1])
-        by_row = y.view(batch, -1, y.shape[-1])
-        by_row.index_add_(0, rows, (change * gate.own[..., None]).to(y.dtype))
+        own = x.reshape(batch, -1).index_select(0, rows).view(-1, x.shape[1])
+        change = product(own, centre).reshape(len(rows), -1) * gate.own
+        y.view(batch, -1).index_add_(0, rows, change.to(y.dtype))
 
     return add
 
 
-def side_by_side(paths: Sequence[tuple[SidePath, Gate]]) -> Term:
-    """One pair of products serves any mix of routes, with each row's gates between the two."""
-    down, up = paths[0][0].down.T, paths[0][0].up.T
-    if len(paths) > 1:
-        down = torch.cat([path.down for path, _ in paths]).T
-        up = torch.cat([path.up for path, _ in paths], dim=1).T
-    gates = torch.cat([gate.every.expand(-1, len(path.down)) for path, gate in paths], dim=1)
-    gates = gates.to(down.dtype)
+def fused_term(products: Sequence[tuple[LowRankProduct, Gate]]) -> Term:
+    """Joined factors serve any mix of routes, with each row's gates between the two products."""
+    down, up = products[0][0].down.T, products[0][0].up.T
+    if len(products) > 1:
+        down = torch.cat([product.down for product, _ in products]).T
+        up = torch.cat([product.up for product, _ in products], dim=1).T
+    gates = torch.cat([gate.every.expand(-1, len(own.down)) for own, gate in products], dim=1)
+    gates = gates[:, None].to(down.dtype)
 
     def add(y: Tensor, x: Tensor, centre: Tensor) -> None:
         inner = x.to(down.dtype).mm(down)
-        if len(x) == len(gates):
-            inner.mul_(gates)
-        else:
-            inner.view(len(gates), -1, len(up)).mul_(gates[:, None])
+        inner.view(len(gates), -1, len(up)).mul_(gates)
         if y.dtype == up.dtype:
             y.addmm_(inner, up)
         else:
@@ -86,30 +72,23 @@ def side_by_side(paths: Sequence[tuple[SidePath, Gate]]) -> Term:
     return add
 
 
-def row_shifts(shifts: Tensor) -> Term:
+def bias_term(shifts: Tensor) -> Term:
     return lambda y, x, centre: y.view(len(shifts), -1, y.shape[-1]).add_(shifts[:, None])
 
 
-def plan_terms(
-    products: Sequence[tuple[Product, Gate]], x: Tensor
-) -> tuple[list[Term], list[tuple[Tensor, Tensor, float]]]:
-    """The `terms` and `pairs` of a plan."""
+def weight_terms(products: Sequence[tuple[Product, Gate]], x: Tensor) -> list[Term]:
     # Autocast leaves operations in place alone, and their dtypes would then not match.
     fusing = not torch.is_autocast_enabled(x.device.type)
-    paths, terms = [], []
+    low_rank, terms = [], []
     for product, gate in products:
-        if fusing and isinstance(product, SidePath):
-            paths.append((product, gate))
+        if fusing and isinstance(product, LowRankProduct):
+            low_rank.append((product, gate))
         else:
-            terms.append(for_one_expert(product, gate))
-    if not paths:
-        return terms, []
-    by_vector = not terms and paths[0][0].down.dtype == x.dtype
-    pairs = [(path.up, path.down, gate.first) for path, gate in paths if by_vector]
-    return [*terms, side_by_side(paths)], pairs
+            terms.append(expert_term(product, gate))
+    return [*terms, fused_term(low_rank)] if low_rank else terms
 
 
-ACTIVE: ContextVar["RouteContext | None"] = ContextVar("mediator_steering", default=None)
+ACTIVE: ContextVar["RouteContext | None"] = ContextVar("mediator_route", default=None)
 
 
 @contextmanager
@@ -122,6 +101,8 @@ def routed_by(context: "RouteContext | None") -> Iterator[None]:
 
 
 class RouteContext:
+    """One call's route, and what has been prepared for it so far, by module."""
+
     def __init__(
         self,
         config: MediatorConfig,
@@ -137,10 +118,12 @@ class RouteContext:
         ]
         self.uniform = len(set(self.mixes)) == 1
         self.chosen = sorted({expert for mix in self.mixes for expert, _ in mix})
-        self.kernels = experts.kernel_shelves(self.chosen, dtype)
+        self.cached_products = experts.cached_products(self.chosen, dtype)
         # A blend rarely comes twice, so folding it would only push out a route that does.
         self.folding = bool(config.fold_cache) and self.uniform and len(self.chosen) == 1
-        self.folds = experts.fold_shelf(self.mixes[0], config.fold_cache) if self.folding else {}
+        self.folds = (
+            experts.cached_weights(self.chosen[0], config.fold_cache) if self.folding else {}
+        )
         self.batch, self.decoding = 0, False
         self.row_mixes = self.mixes
         self.plans: dict[nn.Module, Any] = {}
@@ -164,6 +147,11 @@ class RouteContext:
             self.gates[expert, device] = Gate(weights, device)
         return self.gates[expert, device]
 
+    def deltas(self, tensor: str) -> list[tuple[int, Delta]]:
+        """The chosen experts that change this tensor, and how."""
+        found = ((expert, self.experts.delta(expert, tensor)) for expert in self.chosen)
+        return [(expert, delta) for expert, delta in found if delta is not None]
+
     def replacement(self, tensor: str, centre: Tensor, mix: Mix) -> Tensor:
         if not self.folding:
             return blended(centre, self.experts.parts(mix, tensor))
@@ -183,29 +171,33 @@ class RouteContext:
             if self.replaces(tensor):
                 weight = self.replacement(tensor, module.weight, self.mixes[0])
             else:
-                products = list(self.products(tensor, x, module.transposed))
-        terms, pairs = plan_terms(products, x)
+                products = [
+                    (self.product(expert, delta, module.transposed, x), self.gate(expert, x.device))
+                    for expert, delta in self.deltas(tensor)
+                ]
+        terms = weight_terms(products, x)
         if (tensor := module.routed.get("bias")) is not None:
             biases = {mix: self.replacement(tensor, module.bias, mix) for mix in set(self.mixes)}
             if self.uniform:
                 bias = biases[self.mixes[0]]
             else:
                 shifts = torch.stack([biases[mix] for mix in self.row_mixes]).float() - module.bias
-                terms.append(row_shifts(shifts))
-        self.plans[module] = LinearPlan(weight, bias, terms, pairs)
+                terms.append(bias_term(shifts))
+        self.plans[module] = LinearPlan(weight, bias, terms)
         return self.plans[module]
 
-    def products(self, tensor: str, x: Tensor, transposed: bool) -> Iterator[tuple[Product, Gate]]:
+    def product(self, expert: int, delta: Delta, transposed: bool, x: Tensor) -> Product:
         # Neither the batch nor a prompt's padding picks the path, so a row equals its solo run.
         may_round = self.generating or self.decoding
-        for expert in self.chosen:
-            if (delta := self.experts.delta(expert, tensor)) is None:
-                continue
-            if self.config.fast_kernels and (may_round or delta.decodes_exactly):
-                product = self.kernels[expert].product(delta, transposed, x)
-            else:
-                product = delta.product(transposed, x)
-            yield product, self.gate(expert, x.device)
+        if not self.config.fast_kernels or not (may_round or delta.decodes_exactly):
+            return delta.product(transposed, x)
+        cached, key = self.cached_products[expert], (delta, transposed, x.device, x.dtype)
+        if key not in cached:
+            if (prepared := delta.decoding_product(transposed, x)) is None:
+                return delta.product(transposed, x)
+            cached[key], nbytes = prepared
+            cached.cost += nbytes
+        return cached[key]
 
     def embed(self, tensor: str, centre: Tensor, ids: Tensor) -> Tensor:
         if self.replaces(tensor):
@@ -214,9 +206,7 @@ class RouteContext:
         shared = self.uniform or (ids.ndim > 1 and len(ids) == self.batch)
         ids = ids if shared else ids.expand(self.batch, -1)
         vectors = centre[ids].float()
-        for expert in self.chosen:
-            if (delta := self.experts.delta(expert, tensor)) is None:
-                continue
+        for expert, delta in self.deltas(tensor):
             if self.uniform:
                 vectors.add_(delta.lookup(ids, centre), alpha=dict(self.mixes[0])[expert])
             else:
@@ -229,8 +219,7 @@ class RouteContext:
         """Groups of rows that need the same parameters in this module, with those parameters."""
         if module in self.plans:
             return self.plans[module]
-        tensors = module.routed.values()
-        present = {e for e in self.chosen for t in tensors if self.experts.delta(e, t) is not None}
+        present = {expert for tensor in module.routed.values() for expert, _ in self.deltas(tensor)}
         groups: dict[Mix, list[int]] = {}
         for row, mix in enumerate(self.row_mixes):
             groups.setdefault(tuple(part for part in mix if part[0] in present), []).append(row)
