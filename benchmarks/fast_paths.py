@@ -21,8 +21,9 @@ from pools import BASE
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from mediator_hf import MediatorConfig, MediatorForCausalLM
+from mediator_hf.compression.encoders.sparse import pack_sparse
 from mediator_hf.runtime import deltas, route_context, routed_modules
-from mediator_hf.runtime.deltas import Delta, Grid, Sparse
+from mediator_hf.runtime.deltas import Delta, Grid
 from mediator_hf.runtime.experts import CacheEntry, Experts, LruCache
 from mediator_hf.runtime.routes import resolve_route
 
@@ -43,7 +44,7 @@ MIXED = [{"light": 0.6, "light3": 0.4}, "light", "light2", "light3"]
 def random_delta(spec: str, shape: torch.Size) -> Delta:
     if spec == "sparse":
         kept = torch.rand(shape) < SPARSE_DENSITY
-        return Sparse.of(1e-3 * torch.randn(shape), kept, torch.bfloat16)
+        return pack_sparse(1e-3 * torch.randn(shape), kept, torch.bfloat16)
     delta = Delta.from_spec(spec, shape)
     for name, buffer in delta.named_buffers():
         if buffer.is_floating_point():

@@ -10,7 +10,7 @@ from oracles import NAMES, close, ids, load
 from mediator_hf import OptionError, Report, merge
 from mediator_hf.compression.centres import centre_mix
 from mediator_hf.compression.encoders.grid import fit_grid
-from mediator_hf.compression.encoders.int4 import LowRankFit
+from mediator_hf.compression.encoders.int4 import LowRankFit, leading_components
 from mediator_hf.compression.rescaling import fit_correction
 from mediator_hf.compression.sensitivity import KroneckerFactor, Sensitivity
 
@@ -123,7 +123,9 @@ def test_every_prefix_of_a_low_rank_fit_has_the_error_it_promises(height, width,
     fit = LowRankFit(delta, sensitivity, seed)
     fit.grow(100), fit.grow(100)
     for rank in (1, fit.rank // 2, fit.rank):
-        missed = delta - fit.delta().truncated(rank).dense(delta)
+        missed = delta - leading_components(delta.shape, rank, fit.delta().state_dict()).dense(
+            delta
+        )
         actual = float(sensitivity.whiten(missed).square().sum())
         assert actual == pytest.approx(fit.errors[rank], abs=1e-3 * fit.errors[0])
     assert fit.errors[-1] < 0.6 * fit.errors[0]

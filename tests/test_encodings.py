@@ -18,8 +18,9 @@ from oracles import (
     with_random_deltas,
 )
 
+from mediator_hf.compression.encoders.sparse import pack_sparse
 from mediator_hf.runtime import deltas, experts
-from mediator_hf.runtime.deltas import Delta, Sparse, Whole
+from mediator_hf.runtime.deltas import Delta, Whole
 
 # The one name for the cache that every supported version of transformers takes.
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -85,7 +86,7 @@ def test_products_and_lookups(encoding, height, width, rank, transposed, tokens,
 def test_sparse_packing_keeps_exactly_the_chosen_entries(height, width, density, seed):
     torch.manual_seed(seed)
     difference, kept = torch.randn(height, width), torch.rand(height, width) < density
-    delta = Sparse.of(difference, kept, torch.bfloat16)
+    delta = pack_sparse(difference, kept, torch.bfloat16)
     assert torch.equal(delta.dense(difference), (difference * kept).bfloat16().float())
     assert delta.damage() is None
 

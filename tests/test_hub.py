@@ -209,6 +209,7 @@ def test_a_second_push_removes_the_first_ones_files_only(hub):
     old = ["model.safetensors", "model-00009-of-00009.safetensors", "tokenizer.model"]
     old += ["modeling_btx.py", "modeling_gated.py"]
     own = ["LICENSE", "handler.py", "router.py", "onnx/model.safetensors", "onnx/tokenizer.model"]
+    own += ["tokenizer_notes.md", "reward.model"]
     hub.add("me/merged", folder, **dict.fromkeys(old + own, b"earlier"))
     push_folder(folder, "me/merged", private=False)
     files = hub.repositories["me/merged"].files

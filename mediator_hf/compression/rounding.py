@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from mediator_hf.runtime.deltas import STEPS_PER_OCTAVE
 
@@ -45,3 +45,10 @@ def rounded(vectors: Tensor, scales: Tensor, side: KroneckerFactor, bits: int = 
         )
         missed[:, start:stop] = (own - levels[:, start:stop]) * own_scales
     return torch.empty_like(levels).index_copy_(1, side.order, levels)
+
+
+def pack_planes(codes: Tensor, bits: int) -> Tensor:
+    """Each row is cut into 8 / bits equal parts, and part k goes in bits k * bits and up."""
+    parts = pad(codes, (0, -codes.shape[1] % (8 // bits))).chunk(8 // bits, dim=1)
+    shifted = [part << (k * bits) for k, part in enumerate(parts)]
+    return torch.stack(shifted).sum(0, dtype=torch.uint8)

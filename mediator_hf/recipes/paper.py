@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from mediator_hf.checkpoints import InputMetadata
+from mediator_hf.compression.encoders.sparse import pack_sparse
 from mediator_hf.notes import Note
 from mediator_hf.options import MergeOptions
 from mediator_hf.repository.report import Report
 from mediator_hf.routing.fitting import FittedRouter
 from mediator_hf.routing.mlp import WIDTH, fit_mlp_router
-from mediator_hf.runtime.deltas import Delta, Sparse
+from mediator_hf.runtime.deltas import Delta
 from mediator_hf.runtime.errors import OptionError
 
 from .formulas import conflicted_layers, denoise, largest, running_mean, sign_conflicts
@@ -75,7 +76,7 @@ class Paper(RoutedRecipe):
             difference = job.read(checkpoint, name) - centre
             kept = largest(difference.abs(), job.options.density or DENSITY) & (difference != 0)
             if kept.any():
-                deltas[member] = Sparse.of(difference, kept, job.pool.dtype)
+                deltas[member] = pack_sparse(difference, kept, job.pool.dtype)
         return centre, deltas
 
     def run(self, report: Report) -> None:

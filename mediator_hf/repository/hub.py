@@ -10,14 +10,21 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from mediator_hf import baselines, runtime
+from mediator_hf import runtime
 from mediator_hf.runtime.errors import MediatorError, OptionError, OutputError
-from mediator_hf.runtime.loading import CARD, LICENCE_FILES, SIDE_FILES
+from mediator_hf.runtime.loading import CARD, SIDE_FILES
 
 from .card import named
 from .report import REPORT_FILE
 
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+USUAL_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "additional_chat_templates/*",
+)
 # Shipped code that earlier releases had. Add the old name whenever a runtime file loses it.
 RETIRED_CODE = frozenset({
     "cached_route.py", "call_inputs.py", "config_checks.py", "delta.py", "delta_factors.py",
@@ -99,13 +106,11 @@ def check_can_push(repo_id: str, private: bool = False) -> None:
 
 
 def _is_written_by_merges(name: str) -> bool:
-    # A licence that the new merge lacks may be the owner's.
-    patterns = {*WEIGHT_FILES, *SIDE_FILES} - {*LICENCE_FILES}
-    code = [
-        *Path(runtime.__file__).parent.glob("*.py"),
-        *Path(baselines.__file__).parent.glob("modeling_*.py"),
-    ]
-    patterns |= {file.name for file in code}
+    package = Path(runtime.__file__).parents[1]
+    code = [*package.glob("runtime/*.py"), *package.glob("baselines/modeling_*.py")]
+    # A licence, or a name that only fits a wide pattern such as *.model, may be the owner's.
+    exact = [own for own in SIDE_FILES if "*" not in own]
+    patterns = (*WEIGHT_FILES, *exact, *USUAL_TOKENIZER_FILES, *(file.name for file in code))
     # fnmatch alone lets * reach into the owner's folders.
     return any(fnmatch(name, own) and name.count("/") == own.count("/") for own in patterns)
 

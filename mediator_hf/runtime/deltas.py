@@ -204,22 +204,6 @@ class Sparse(Delta):
     offsets: Tensor
     counts: Tensor
 
-    @classmethod
-    def of(cls, difference: Tensor, kept: Tensor, dtype: torch.dtype) -> Self:
-        """Pack the entries of `difference` where `kept` is true."""
-        width = difference.shape[-1] if difference.ndim else 1
-        height, blocks = difference.numel() // width, math.ceil(width / BLOCK)
-        rows, columns = kept.reshape(height, width).nonzero(as_tuple=True)
-        counts = torch.bincount(rows * blocks + columns // BLOCK, minlength=height * blocks)
-        return cls(
-            difference.shape,
-            len(rows),
-            dtype,
-            values=difference.reshape(height, width)[rows, columns].to(dtype),
-            offsets=(columns % BLOCK).to(torch.uint8),
-            counts=counts.view(height, blocks).to(torch.uint8),
-        )
-
     def layout(self) -> dict[str, tuple[Any, torch.dtype]]:
         return {
             "values": ((self.size,), self.dtype),
@@ -299,13 +283,6 @@ STEPS_PER_OCTAVE = 8
 LARGEST_PLAIN_RANK = 40
 
 
-def pack_planes(codes: Tensor, bits: int) -> Tensor:
-    """Each row is cut into 8 / bits equal parts, and part k goes in bits k * bits and up."""
-    parts = pad(codes, (0, -codes.shape[1] % (8 // bits))).chunk(8 // bits, dim=1)
-    shifted = [part << (k * bits) for k, part in enumerate(parts)]
-    return torch.stack(shifted).sum(0, dtype=torch.uint8)
-
-
 def unpack_planes(packed: Tensor, bits: int, length: int) -> Tensor:
     parts = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
     return torch.cat(parts, dim=-1)[..., :length]
@@ -376,10 +353,6 @@ class Int4Factors(Delta):
             "strengths": ((self.size,), self.dtype),
             "exponents": ((self.height + self.width,), torch.uint8),
         }
-
-    def truncated(self, rank: int) -> Self:
-        leading = {name: getattr(self, name)[:rank] for name in ("left", "right", "strengths")}
-        return type(self)(self.shape, rank, self.dtype, exponents=self.exponents, **leading)
 
     def scales(self) -> Sequence[Tensor]:
         return channel_scales(self.exponents).split([self.height, self.width])

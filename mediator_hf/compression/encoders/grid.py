@@ -7,9 +7,9 @@ from torch import Tensor
 
 from mediator_hf.compression.planner import Candidate
 from mediator_hf.compression.rescaling import ScaleCorrection
-from mediator_hf.compression.rounding import exponents_for, rounded
+from mediator_hf.compression.rounding import exponents_for, pack_planes, rounded
 from mediator_hf.compression.sensitivity import Sensitivity, as_matrix
-from mediator_hf.runtime.deltas import Delta, Grid, channel_scales, pack_planes
+from mediator_hf.runtime.deltas import Delta, Grid, channel_scales
 
 from .encoder import Encoder, ExpertTensor, Pricing, stored_bytes
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from mediator_hf.compression.planner import Candidate
 from mediator_hf.compression.rescaling import ScaleCorrection
-from mediator_hf.compression.rounding import exponents_for, rounded
+from mediator_hf.compression.rounding import exponents_for, pack_planes, rounded
 from mediator_hf.compression.sensitivity import KroneckerFactor, Sensitivity, as_matrix
 from mediator_hf.compression.svd import leading_directions
-from mediator_hf.runtime.deltas import MIDPOINT, Delta, Int4Factors, channel_scales, pack_planes
+from mediator_hf.runtime.deltas import MIDPOINT, Delta, Int4Factors, channel_scales
 
 from .encoder import LEAST_GAIN, Encoder, ExpertTensor, Pricing, linear_cost
 
@@ -103,6 +103,11 @@ class LowRankFit:
         )  # fmt: skip
 
 
+def leading_components(shape: torch.Size, rank: int, fitted: Mapping[str, Tensor]) -> Int4Factors:
+    leading = {name: fitted[name][:rank] for name in ("left", "right", "strengths")}
+    return Int4Factors(shape, rank, torch.float32, exponents=fitted["exponents"], **leading)
+
+
 class Int4Encoder(Encoder):
     """A candidate's setting is its rank."""
 
@@ -127,10 +132,7 @@ class Int4Encoder(Encoder):
     def encode(
         self, tensor: ExpertTensor, candidate: Candidate, fitted: Mapping[str, Tensor]
     ) -> Delta:
-        rank = candidate.setting
-        leading = {name: fitted[name][:rank] for name in ("left", "right", "strengths")}
-        exponents = fitted["exponents"]
-        return Int4Factors(tensor.shape, rank, torch.float32, exponents=exponents, **leading)
+        return leading_components(tensor.shape, candidate.setting, fitted)
 
     def corrected(self, delta: Delta, correction: ScaleCorrection) -> Delta:
         level, ramp = correction

@@ -1,5 +1,6 @@
 """Stores the entries of a delta that would cost the most to leave out."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -7,13 +8,29 @@ from torch import Tensor
 
 from mediator_hf.compression.planner import Candidate
 from mediator_hf.compression.sensitivity import as_matrix
-from mediator_hf.runtime.deltas import Delta, Sparse
+from mediator_hf.runtime.deltas import BLOCK, Delta, Sparse
 
 from .encoder import Encoder, ExpertTensor, Pricing, linear_cost
 
 DENSEST = 0.3
 # Dropping this many low bits of a float32 sorts scores into bins of half an octave.
 BIN_SHIFT = 22
+
+
+def pack_sparse(difference: Tensor, kept: Tensor, dtype: torch.dtype) -> Sparse:
+    """Pack the entries of `difference` where `kept` is true."""
+    width = difference.shape[-1] if difference.ndim else 1
+    height, blocks = difference.numel() // width, math.ceil(width / BLOCK)
+    rows, columns = kept.reshape(height, width).nonzero(as_tuple=True)
+    counts = torch.bincount(rows * blocks + columns // BLOCK, minlength=height * blocks)
+    return Sparse(
+        difference.shape,
+        len(rows),
+        dtype,
+        values=difference.reshape(height, width)[rows, columns].to(dtype),
+        offsets=(columns % BLOCK).to(torch.uint8),
+        counts=counts.view(height, blocks).to(torch.uint8),
+    )
 
 
 def score_bins(delta: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,4 +60,4 @@ class SparseEncoder(Encoder):
     ) -> Delta:
         delta = tensor.difference()
         _, bins = score_bins(delta, fitted["rows"].to(delta), fitted["columns"].to(delta))
-        return Sparse.of(delta, bins >= candidate.setting, tensor.dtype)
+        return pack_sparse(delta, bins >= candidate.setting, tensor.dtype)
