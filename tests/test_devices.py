@@ -5,6 +5,8 @@ import tiny
 import torch
 from oracles import GREEDY, MIXED, batch, close, load, with_random_deltas
 
+from mediator_hf import inspect
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
@@ -51,3 +53,13 @@ def test_merging_on_a_gpu_writes_the_same_model(tiny_merge, recipe):
     on_gpu, on_cpu = load(tiny_merge(recipe, device="cuda")), load(tiny_merge(recipe))
     close(on_gpu(**batch(), route=MIXED).logits, on_cpu(**batch(), route=MIXED).logits, 2e-3)
     assert on_gpu.route(**batch()).leaders == on_cpu.route(**batch()).leaders
+
+
+@needs_gpu
+def test_auto_on_a_gpu_keeps_as_much(tiny_merge):
+    options = {"budget": 0.5, "calibration_tokens": 512}
+    folders = tiny_merge("auto", device="cuda", **options), tiny_merge("auto", **options)
+    on_gpu, on_cpu = ([own.fidelity for own in inspect(folder).experts] for folder in folders)
+    assert on_gpu == pytest.approx(on_cpu, abs=2)
+    expected = step_logits(load(folders[0], fast_kernels=False), MIXED)
+    close(step_logits(load(folders[0], device_map="cuda"), MIXED), expected, 2e-3)
