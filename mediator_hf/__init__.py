@@ -17,10 +17,12 @@ from mediator_hf.runtime.errors import (
 if TYPE_CHECKING:
     from mediator_hf.evaluation.comparison import compare
     from mediator_hf.evaluation.evaluator import evaluate
+    from mediator_hf.evaluation.route_scores import score_routes
     from mediator_hf.exporting.export import export
     from mediator_hf.merging.add import add
     from mediator_hf.merging.dry_run import dry_run
     from mediator_hf.merging.merge import merge
+    from mediator_hf.merging.refit import refit
     from mediator_hf.merging.remove import remove
     from mediator_hf.repository.inspection import inspect
     from mediator_hf.repository.refreshing import refresh
@@ -49,8 +51,10 @@ __all__ = [
     "export",
     "inspect",
     "merge",
+    "refit",
     "refresh",
     "remove",
+    "score_routes",
     "serve",
 ]
 
@@ -66,8 +70,10 @@ _HOMES = {
     "export": "exporting.export",
     "inspect": "repository.inspection",
     "merge": "merging.merge",
+    "refit": "merging.refit",
     "refresh": "repository.refreshing",
     "remove": "merging.remove",
+    "score_routes": "evaluation.route_scores",
     "serve": "serving.server",
 }
 

@@ -20,9 +20,12 @@ from mediator_hf.recipe_table import READ_BY, RECIPES
 from mediator_hf.validation import Location, choice, user_path, validated
 
 BASE_NAME = "base"
+CENTRE_ROUTER = "centre"
+# Where `published` looks for the encoder's Hub id. No expert can have this name.
+ENCODER_KEY = "(encoder)"
 MAX_EXPERTS = 256
 
-# The options of a merge that `add` passes on.
+# The options of a merge that `add` and `refit` pass on.
 ADD_OPTIONS = (
     *PromptLayout.model_fields,
     "calibration_tokens",
@@ -30,6 +33,14 @@ ADD_OPTIONS = (
     "seed",
     "device",
     "allow_distant",
+    "trust_remote_code",
+)
+REFIT_OPTIONS = (
+    "router",
+    *PromptLayout.model_fields,
+    "max_prompts",
+    "seed",
+    "device",
     "trust_remote_code",
 )
 
@@ -49,6 +60,14 @@ def _known_recipe(name: str) -> str:
     if name not in RECIPES:
         raise ValueError(choice(name, RECIPES))
     return name
+
+
+def _one_line(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is empty; say in a few words what the expert is asked")
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise ValueError("it is not valid UTF-8")
+    return " ".join(text.split())
 
 
 def _dtype_name(dtype: object) -> str:
@@ -71,6 +90,7 @@ def _spelt_out(layers: object) -> object:
     return items
 
 
+Description = Annotated[str, Field(max_length=400), AfterValidator(_one_line)]
 RecipeName = Annotated[str, AfterValidator(_known_recipe)]
 Name = Annotated[str, AfterValidator(check_name)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
@@ -91,9 +111,17 @@ class MergeOptions(PromptLayout):
     )
     experts: dict[Name, Location] = Field(min_length=1, max_length=MAX_EXPERTS)
     fallback: str | None = Field(
-        None, description="the expert for prompts unlike any expert's; by default the base"
+        None,
+        description="who answers prompts unlike any expert's; by default the base, or in "
+        "auto the experts if the base has no chat template",
     )
+    describe: dict[str, Description] = Field(default_factory=dict)
     prompts: dict[str, PromptSource] = Field(default_factory=dict)
+    router: Location | None = Field(
+        None,
+        description="what the router reads with: centre, or a sentence encoder's folder or Hub id; "
+        "by default all-MiniLM-L6-v2 if the budget allows",
+    )
     budget: float = Field(
         0.15, gt=0, le=MAX_EXPERTS, description="deltas plus router, as a share of one model's size"
     )
@@ -131,7 +159,7 @@ class MergeOptions(PromptLayout):
     @classmethod
     def _read_by_recipe(cls, value: object, info: ValidationInfo) -> object:
         recipe, readers = info.data.get("recipe"), READ_BY[str(info.field_name)]
-        if value is not None and recipe is not None and recipe not in readers:
+        if value not in (None, {}) and recipe is not None and recipe not in readers:
             raise ValueError(f"recipe '{recipe}' would ignore it; it is for {', '.join(readers)}")
         return value
 
@@ -151,7 +179,15 @@ class MergeOptions(PromptLayout):
             names = [*info.data["experts"], BASE_NAME]
             if name not in names:
                 raise ValueError(choice(name, names))
-        return None if (info.field_name, name) == ("fallback", BASE_NAME) else name
+        return name
+
+    @field_validator("describe")
+    @classmethod
+    def _of_experts(cls, lines: dict[str, str], info: ValidationInfo) -> dict[str, str]:
+        experts = info.data.get("experts", lines)
+        if strangers := [name for name in lines if name not in experts]:
+            raise ValueError("; ".join(choice(name, experts) for name in strangers))
+        return lines
 
     @field_validator("prompts")
     @classmethod
@@ -160,16 +196,19 @@ class MergeOptions(PromptLayout):
     ) -> dict[str, PromptSource]:
         if not prompts or "experts" not in info.data:
             return prompts
-        experts = info.data["experts"]
-        if strangers := [name for name in prompts if name not in experts]:
-            raise ValueError("; ".join(choice(name, experts) for name in strangers))
+        experts, by_topic = info.data["experts"], info.data.get("recipe") in READ_BY["describe"]
+        names = [*experts, BASE_NAME] if by_topic else experts
+        if strangers := [name for name in prompts if name not in names]:
+            raise ValueError("; ".join(choice(name, names) for name in strangers))
         optional = info.data.get("fallback")
-        if missing := [name for name in experts if name not in prompts and name != optional]:
+        missing = [name for name in experts if name not in prompts and name != optional]
+        # Where a description will do, an expert's card may still supply one.
+        if missing and not by_topic:
             raise ValueError(
                 f"none for {', '.join(missing)}. Give prompts for every expert or for none; "
                 "only the fallback may go without"
             )
-        return {name: prompts[name] for name in experts if name in prompts}
+        return {name: prompts[name] for name in names if name in prompts}
 
     @field_validator("device", mode="before")
     @classmethod
@@ -185,13 +224,15 @@ class MergeOptions(PromptLayout):
     def inputs(self) -> list[str]:
         """The recipe file and every model and prompts location, for `check_destination`."""
         prompts = [source.source for source in self.prompts.values()]
-        places = (self._recipe_file, self.base, *self.experts.values(), *prompts)
+        places = (self._recipe_file, self.base, self.router, *self.experts.values(), *prompts)
         return [place for place in places if place]
 
     def for_recipe(self, recipe: str) -> dict[str, Any]:
         """Keyword arguments of `merge` for another recipe, less the options it would ignore."""
         given = self.model_dump(exclude_unset=True)
         kept = {key: value for key, value in given.items() if recipe in READ_BY.get(key, RECIPES)}
+        if recipe not in READ_BY["describe"]:
+            kept.get("prompts", {}).pop(BASE_NAME, None)
         return kept | {"recipe": recipe}
 
     def published(self, hub_ids: Mapping[str, str | None]) -> dict[str, Any]:
@@ -203,10 +244,12 @@ class MergeOptions(PromptLayout):
         }
         if self.prompts:
             shown["prompts"] = {name: f"path/to/{name}.jsonl" for name in self.prompts}
-        # A template may hold a system prompt, and trust in code is for each reader to give.
+        if self.router not in (None, CENTRE_ROUTER):
+            shown["router"] = hub_ids.get(ENCODER_KEY) or "path/to/encoder"
+        # The layout belongs with the prompts, and trust in code is for each reader to give.
         hidden = {*shown, *PromptLayout.model_fields, "prompts", "device", "trust_remote_code"}
         for key, value in self.model_dump(exclude=hidden, exclude_none=True).items():
-            if self.recipe in READ_BY.get(key, RECIPES) and value is not False:
+            if self.recipe in READ_BY.get(key, RECIPES) and value is not False and value != {}:
                 shown[key] = value
         return shown
 

@@ -106,8 +106,9 @@ def read_recipe(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise OptionError(f"{path}: a recipe is a YAML mapping with keys such as base and experts")
     values = {str(key): value for key, value in document.items() if value is not None}
-    if "base" in values:
-        values["base"] = _anchor(values["base"], path)
+    for key in {"base", "router"} & values.keys():
+        if (key, values[key]) != ("router", "centre"):
+            values[key] = _anchor(values[key], path)
     for key in ("experts", "prompts"):
         if isinstance(values.get(key), dict):
             values[key] = {

@@ -13,11 +13,12 @@ class RecipeRow(NamedTuple):
 
 _CALIBRATED = ("calibration_tokens",)
 _ROUTED = (*_CALIBRATED, "top_k", "temperature")
+_BY_TOPIC = (*_ROUTED, "fallback", "describe", "router")
 
 RECIPES = {
-    "auto": RecipeRow("recipes.auto:Auto", (*_ROUTED, "fallback", "budget", "centre")),
+    "auto": RecipeRow("recipes.auto:Auto", (*_BY_TOPIC, "budget", "centre")),
     "paper": RecipeRow("recipes.paper:Paper", (*_ROUTED, "fallback", "routed_layers", "density")),
-    "lossless": RecipeRow("recipes.lossless:Lossless", (*_ROUTED, "fallback")),
+    "lossless": RecipeRow("recipes.lossless:Lossless", _BY_TOPIC),
     "average": RecipeRow("baselines.average:Average"),
     "ties": RecipeRow("baselines.ties:Ties", ("density", "scale")),
     "pcb": RecipeRow("baselines.pcb:Pcb", (*_CALIBRATED, "density", "scale")),

@@ -7,3 +7,5 @@ from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 
 AutoConfig.register(MediatorConfig.model_type, MediatorConfig, exist_ok=True)
 AutoModelForCausalLM.register(MediatorConfig, MediatorForCausalLM, exist_ok=True)
+
+__all__ = ["MediatorConfig", "MediatorForCausalLM"]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from oracles import load
 from pydantic import ValidationError
 
@@ -77,5 +78,14 @@ def test_a_report_of_bare_sentences_opens_and_forgets_a_removed_expert(tmp_path)
     assert "details" not in saved
     on_math, on_code = warnings = inspect(FORMAT_1).warnings
     assert warnings == saved["warnings"]
-    assert (on_math.kind, on_math.experts) == ("unknown", ("math",))
+    assert (on_math.kind, on_math.experts) == ("low_fidelity", ("math",))
     assert remove(FORMAT_1, expert="math", out=tmp_path / "a").warnings == [on_code]
+
+
+def test_a_bare_sentence_belongs_to_its_subject_not_to_every_word():
+    notes = ["Kept the chat template of base.", "math ships its own modelling code; it is unused."]
+    experts = [{"name": name} for name in ("chat", "code", "math")]
+    saved = {"recipe": "auto", "base": {"name": "base"}, "model_bytes": 1, "experts": experts}
+    report = Report.model_validate(saved | {"notes": notes})
+    assert [note.experts for note in report.notes] == [(), ("math",)]
+    assert yaml.safe_load(yaml.safe_dump(report.model_dump()))["notes"] == notes

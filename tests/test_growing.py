@@ -18,7 +18,7 @@ from mediator_hf import MediatorError, OutputError, add, inspect, merge, remove
 from mediator_hf.cli import main
 from mediator_hf.repository.hub import push_folder
 from mediator_hf.repository.shards import locate_tensors, read_tensor
-from mediator_hf.routing.editing import fit_row, rivalry_warnings, share_taken
+from mediator_hf.routing.gaussian import fit_row, rivalry_warnings, share_taken
 from mediator_hf.runtime.routers import GaussianRouter
 
 AUTO = {"budget": 0.5, "calibration_tokens": 512}

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from mediator_hf.job.context import Job
 from mediator_hf.routing.mlp import LAYERS
 
 from .low_rank import LowRank
@@ -18,5 +19,6 @@ class Lora(LowRank):
     def rank(self, full_rank: int) -> int:
         return RANK
 
-    def router_layers(self) -> int:
+    @classmethod
+    def router_layers(cls, job: Job) -> int:
         return LAYERS

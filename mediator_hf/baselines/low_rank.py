@@ -6,7 +6,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from mediator_hf.checkpoints import InputMetadata
+from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.compression.svd import truncated_svd
+from mediator_hf.job.context import Job
 from mediator_hf.options import MergeOptions
 from mediator_hf.recipes.routed import RoutedRecipe
 from mediator_hf.routing.fitting import FittedRouter
@@ -32,8 +34,9 @@ class LowRank(RoutedRecipe):
     @abstractmethod
     def rank(self, full_rank: int) -> int: ...
 
+    @classmethod
     @abstractmethod
-    def router_layers(self) -> int: ...
+    def router_layers(cls, job: Job) -> int: ...
 
     def write_centre(self) -> None:
         self.writer.write_centre(self.split)
@@ -56,6 +59,7 @@ class LowRank(RoutedRecipe):
                 deltas[member] = Factors.of(centre.shape, left.to(narrow), right.to(narrow))
         return centre, deltas
 
-    def fit_router(self) -> FittedRouter:
-        fitted = fit_mlp_router(self.job, self.writer.centre, self.router_layers(), confidence=0)
+    @classmethod
+    def fit_router(cls, job: Job, centre: Reader) -> FittedRouter:
+        fitted = fit_mlp_router(job, centre, cls.router_layers(job), confidence=0)
         return replace(fitted, temperature=1.0)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from mediator_hf.job.context import Job
 from mediator_hf.options import MergeOptions
 
 from .low_rank import LowRank
@@ -23,5 +24,6 @@ class Twin(LowRank):
     def rank(self, full_rank: int) -> int:
         return max(1, int(RANK_SHARE * full_rank))
 
-    def router_layers(self) -> int:
-        return len(self.job.layout.layers)
+    @classmethod
+    def router_layers(cls, job: Job) -> int:
+        return len(job.layout.layers)

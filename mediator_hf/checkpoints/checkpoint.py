@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -14,6 +15,7 @@ class Checkpoint(ABC):
     revision: str | None = None
     license: str | None = None
     chat_template: str | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)  # the settings that it sets
     end_tokens: list[int] = field(default_factory=list)  # its main one first
     unknown_tokens: list[tuple[int, int]] = field(default_factory=list)  # half-open ranges
 

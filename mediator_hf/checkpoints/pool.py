@@ -9,6 +9,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 
 from mediator_hf.notes import Note
 
+from ..runtime.configuration_mediator import SAMPLING_DEFAULTS
 from .adapters import AdapterWeights
 from .aligned import AlignedCheckpoint, Alignment
 from .architecture import set_tying, total_bytes
@@ -120,6 +121,11 @@ def _checkpoint(
         revision=member.source.revision,
         license=licence(member.source),
         chat_template=metadata.chat_template(name),
+        sampling={
+            key: value
+            for key in SAMPLING_DEFAULTS
+            if (value := getattr(member.generation_config, key)) is not None
+        },
         end_tokens=vocabulary.merged_ids(name, end_tokens(member, base)),
         unknown_tokens=vocabulary.unknown_ranges(name),
     )

@@ -1,4 +1,4 @@
-"""Refuses a model that the runtime could not steer, by watching it run with blank weights."""
+"""Refuses a model that the runtime could not route, by watching it run with blank weights."""
 
 from typing import Any
 

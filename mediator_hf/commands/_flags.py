@@ -6,6 +6,7 @@ from typing import Any
 from mediator_hf.runtime.errors import OptionError
 
 SWITCHES = ("chat", "allow_distant", "trust_remote_code")
+FORMS = {"--describe": 'NAME=TEXT, such as math="maths word problems"'}
 
 
 def add_option_flag(group: argparse._ActionsContainer, key: str, text: str | None) -> None:
@@ -15,6 +16,16 @@ def add_option_flag(group: argparse._ActionsContainer, key: str, text: str | Non
         # Shells pass \n on as two characters.
         kind["type"] = lambda typed: typed.replace("\\n", "\n")
     group.add_argument("--" + key.replace("_", "-"), default=None, help=text, **kind)
+
+
+def add_describe_flag(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--describe",
+        action="append",
+        metavar="NAME=TEXT",
+        help="one line on what an expert is asked, beside its prompts or in their place; the card "
+        "shows it",
+    )
 
 
 def add_output_flags(group: argparse._ActionsContainer, required: bool = True) -> None:
@@ -28,7 +39,8 @@ def named_values(flag: str, pairs: list[str]) -> dict[str, str]:
     for pair in pairs:
         name, _, value = pair.partition("=")
         if not value:
-            raise OptionError(f"{flag} takes NAME=LOCATION, such as math=./math; got {pair!r}")
+            form = FORMS.get(flag, "NAME=LOCATION, such as math=./math")
+            raise OptionError(f"{flag} takes {form}; got {pair!r}")
         if name in values:
             raise OptionError(f"{flag} {name} is given twice")
         values[name] = value

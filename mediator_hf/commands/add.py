@@ -5,7 +5,7 @@ import argparse
 from mediator_hf.options import ADD_OPTIONS, MergeOptions
 from mediator_hf.runtime.errors import OptionError
 
-from ._flags import add_option_flag, add_output_flags, named_values
+from ._flags import add_describe_flag, add_option_flag, add_output_flags, named_values
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="NAME=SOURCE",
         help="its typical prompts: a file or a Hub data set",
+    )
+    add_describe_flag(parser)
+    parser.add_argument(
+        "--replace",
+        action="store_true",
+        help="give an existing expert these weights, and leave the router as it is",
     )
     parser.add_argument("--base", metavar="MODEL", help="the base model; an adapter needs it")
     parser.add_argument(
@@ -41,14 +47,18 @@ def run(arguments: argparse.Namespace) -> None:
     if more:
         raise OptionError("add one --expert at a time")
     prompts = named_values("--prompts", arguments.prompts or [])
-    if strangers := [other for other in prompts if other != name]:
-        raise OptionError(f"--prompts names {strangers[0]}, but the new expert is {name}")
+    describe = named_values("--describe", arguments.describe or [])
+    for flag, values in (("--prompts", prompts), ("--describe", describe)):
+        if strangers := [other for other in values if other != name]:
+            raise OptionError(f"{flag} names {strangers[0]}, but the new expert is {name}")
     options = {key: getattr(arguments, key) for key in ADD_OPTIONS}
     report = mediator_hf.add(
         arguments.model,
         expert=name,
         source=source,
         prompts=prompts.get(name),
+        describe=describe.get(name),
+        replace=arguments.replace,
         base=arguments.base,
         budget=arguments.budget,
         out=arguments.out,

@@ -8,7 +8,7 @@ from mediator_hf.prompts.source import PromptLayout
 from mediator_hf.recipe_table import READ_BY, RECIPES
 from mediator_hf.runtime.errors import OptionError
 
-from ._flags import SWITCHES, add_option_flag, add_output_flags, named_values
+from ._flags import SWITCHES, add_describe_flag, add_option_flag, add_output_flags, named_values
 
 
 def _help(key: str) -> str:
@@ -37,10 +37,12 @@ def add_option_flags(parser: argparse.ArgumentParser) -> None:
         "--prompts",
         action="append",
         metavar="NAME=SOURCE",
-        help="an expert's typical prompts: a file or a Hub data set; repeat it",
+        help="an expert's typical prompts, or as base=SOURCE those of no expert: a file or a Hub "
+        "data set; repeat it",
     )
+    add_describe_flag(prompts)
     for key in MergeOptions.model_fields:
-        if key not in ("experts", "prompts"):
+        if key not in ("experts", "prompts", "describe"):
             group = prompts if key in PromptLayout.model_fields else method
             add_option_flag(group, key, _help(key))
 
@@ -49,7 +51,11 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_option_flags` that were typed, as keyword arguments of `merge`."""
     given = {key: getattr(arguments, key) for key in MergeOptions.model_fields}
     given = {key: value for key, value in given.items() if value is not None}
-    for key, flag in (("experts", "--expert"), ("prompts", "--prompts")):
+    for key, flag in (
+        ("experts", "--expert"),
+        ("prompts", "--prompts"),
+        ("describe", "--describe"),
+    ):
         if key in given:
             given[key] = named_values(flag, given[key])
     return given

@@ -1,29 +1,50 @@
-"""Show which experts a merged model would use for a prompt."""
+"""Show which experts a merged model would use for a prompt, or score a file of them."""
 
 import argparse
+import dataclasses
+import json
 
-from mediator_hf.runtime.errors import RouteError
+from mediator_hf.runtime.errors import OptionError, RouteError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR_OR_REPO", help="a merged model")
-    parser.add_argument("text", help="the prompt")
+    # One value if any, since argparse would take "?" as absent when a flag comes before it.
+    parser.add_argument("text", metavar="[TEXT]", help="the prompt").required = False
+    parser.add_argument(
+        "--file", help="prompts or conversations, each with the right `expert` and any `kind`"
+    )
     parser.add_argument("--chat", action="store_true", help="wrap it with the chat template")
+    parser.add_argument("--json", action="store_true", help="with --file, print every row's result")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if (arguments.text is None) == (arguments.file is None):
+        raise OptionError("give either a prompt or --file")
+    if arguments.file is None:
+        if arguments.json:
+            raise OptionError("--json needs --file")
+        _show_route(arguments.model, arguments.text, arguments.chat)
+        return
+    import mediator_hf
+
+    scores = mediator_hf.score_routes(arguments.model, arguments.file, chat=arguments.chat)
+    print(json.dumps(dataclasses.asdict(scores)["rows"], indent=1) if arguments.json else scores)
+
+
+def _show_route(location: str, text: str, chat: bool) -> None:
     import torch
     from tabulate import tabulate
 
+    from mediator_hf.evaluation.route_scores import one_line
     from mediator_hf.prompts import Example, encode
     from mediator_hf.repository.reader import MergedRepository
 
-    if any("\ud800" <= character <= "\udfff" for character in arguments.text):
+    if any("\ud800" <= character <= "\udfff" for character in text):
         raise RouteError("the prompt is not valid UTF-8")
-    merged = MergedRepository(arguments.model)
+    merged = MergedRepository(location)
     merged.config()  # refuses a model that is not routed
-    turn = {"role": "user", "content": arguments.text}
-    example = Example(messages=(turn,)) if arguments.chat else Example(arguments.text)
+    example = Example(messages=({"role": "user", "content": text},)) if chat else Example(text)
     if not (ids := encode(example, merged.tokenizer()).prompt):
         raise RouteError("the prompt is empty, so there is nothing to route on")
     route = merged.load().route(torch.tensor([ids]))
@@ -31,3 +52,5 @@ def run(arguments: argparse.Namespace) -> None:
     best_first = sorted(rows, key=lambda row: row[1:], reverse=True)
     cells = [(name, f"{weight:.3f}", f"{chance:.3f}") for name, weight, chance in best_first]
     print(tabulate(cells, ["expert", "weight", "probability"], disable_numparse=True))
+    for reason in route.reasons:
+        print(f"\nread  {one_line(reason.read, 400)}\nwhy   {reason.why}")

@@ -103,7 +103,7 @@ class Compressor:
                 candidates[name] = self.price(member, name, sensitivity)
                 progress.update()
 
-            if job.samples:
+            if job.samples or job.stand_ins:
                 whole = self.calibrate(member, set(differing), distance, listen)
                 for name in candidates:
                     if job.layout.parts[name] == "embeddings":
@@ -142,7 +142,7 @@ class Compressor:
         hulls = dict(zip(members, job.distributed.map(self.hulls, members), strict=True))
         priorities = {BASE_NAME: BASE_PRIORITY}
         first = plan(hulls, budget, least_gain, priorities)
-        tried = [member for member in members if member in job.samples and hulls[member]]
+        tried = [name for name in members if name in {*job.samples, *job.stand_ins} and hulls[name]]
         trials = job.distributed.map(
             lambda m: self.trial(m, first[m]), tried, "Trying the plan" if tried else None
         )

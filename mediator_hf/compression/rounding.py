@@ -25,7 +25,7 @@ def nearest_levels(values: Tensor, bits: int) -> Tensor:
 
 
 def rounded(vectors: Tensor, scales: Tensor, side: KroneckerFactor, bits: int = 4) -> Tensor:
-    """Levels that, times `scales`, point as nearly along `vectors` as the side can tell."""
+    """Levels that, times `scales`, point as nearly along `vectors` as `side` measures."""
     units = normalize(vectors / scales, dim=1, eps=1e-30) * len(scales) ** 0.5
     costs = (scales * side.scales).square()
     steps = units.new_tensor(STEP_CHOICES[bits])

@@ -86,6 +86,10 @@ def export(
     mix = tuple((index, share) for index, share in enumerate(shares) if share)
     check_destination(out, [merged.source.folder], overwrite)
     loaded, tokenizer, templates = merged.load(), merged.tokenizer(), merged.expert_templates()
+    # An expert that was trained on a wrapper gets a chat template that writes it.
+    for name, form in zip(names, loaded.config.prompt_forms, strict=True):
+        if form and form["wrapper"] and not form["chat"]:
+            templates[name] = form["chat_template"]
     check_free_disk(out, sum(parameter.nbytes for parameter in loaded.backbone.parameters()))
     with staged(out, overwrite) as folder, torch.no_grad():
         if format == "peft":
@@ -165,7 +169,7 @@ def _write_peft(
         untie |= bool(tied & adapter.factors.keys())
     write_stock(model, (), folder / "base", untie)
     if model.router is not None:
-        write_standalone_router(model, folder / "router")
+        write_standalone_router(model, tokenizer, folder / "router")
     return ExportReport("The centre", weight_bytes(folder / "base"), reports)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,11 +14,14 @@ from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routers import states_after
 
 
-def write_standalone_router(model: MediatorForCausalLM, folder: Path) -> None:
+def write_standalone_router(model: MediatorForCausalLM, tokenizer: Any, folder: Path) -> None:
     """A Mediator repository without deltas or later layers, whose route() is the model's."""
     folder.mkdir()
-    _write(model, folder, model.config.router["layers"])
-    if not _reads_alike(model, MediatorForCausalLM.from_pretrained(folder)):
+    # A router with its own encoder reads none, but a model must have one.
+    layers = model.config.router["layers"]
+    _write(model, folder, max(1, layers))
+    tokenizer.save_pretrained(folder)
+    if layers and not _reads_alike(model, MediatorForCausalLM.from_pretrained(folder)):
         # Some architectures scale a layer by the model's depth.
         for weights in folder.glob("*.safetensors*"):
             weights.unlink()

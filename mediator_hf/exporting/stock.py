@@ -54,6 +54,9 @@ def leader(mix: Mix) -> int:
 def own_generation_config(model: MediatorForCausalLM, expert: int) -> GenerationConfig:
     """Stop where the expert stops, and never write a token that it did not have."""
     config, generation = model.config, copy.deepcopy(model.generation_config)
+    generation.update(
+        **{name: config.expert_sampling[expert].get(name) for name in config.shared_sampling}
+    )
     if ends := list(config.end_tokens[expert]):
         generation.eos_token_id = ends
     if unknown := [token for span in config.unknown_tokens[expert] for token in range(*span)]:

@@ -21,14 +21,15 @@ from .distributed import Distributed
 
 def members_of(options: MergeOptions, pool: Pool) -> dict[str, Checkpoint]:
     """Everyone whom a route can name: the experts, then the base if it is the fallback."""
-    return pool.experts | ({} if options.fallback else {BASE_NAME: pool.base})
+    return pool.experts | ({} if options.fallback in pool.experts else {BASE_NAME: pool.base})
 
 
 @dataclass(frozen=True)
 class Job:
     """A recipe writes deltas for `members` into `folder`.
 
-    `scratch` is on the same disk, and is deleted afterwards.
+    `scratch` is on the same disk, and is deleted afterwards. `examples` may have an entry for the
+    base. `stand_ins` are public prompts for the experts that have only a description.
     """
 
     options: MergeOptions
@@ -39,6 +40,7 @@ class Job:
     scratch: Path
     device: torch.device
     distributed: Distributed
+    stand_ins: Mapping[str, list[str]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
 
     @cached_property
@@ -54,7 +56,8 @@ class Job:
         """Each expert's prompts as token ids, in a seeded random order."""
         samples = {}
         for name, examples in self.examples.items():
-            expert = self.pool.experts[name]
+            if (expert := self.pool.experts.get(name)) is None:
+                continue
             end_token = next(iter(expert.end_tokens), None)
             samples[name] = [
                 encode(example, self.pool.tokenizer, expert.chat_template, end_token)

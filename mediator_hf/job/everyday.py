@@ -2,10 +2,15 @@
 
 import random
 from importlib.resources import files
+from itertools import chain
 
-from mediator_hf.prompts import Example, Sample, encode
+from mediator_hf.prompts import Sample, encode
+from mediator_hf.prompts.example import to_example
+from mediator_hf.prompts.source import PromptLayout
 
 from .context import Job
+
+MOST_SAMPLES = 280
 
 
 def everyday_prompts() -> list[str]:
@@ -14,11 +19,14 @@ def everyday_prompts() -> list[str]:
 
 
 def everyday_samples(job: Job, member: str) -> list[Sample]:
-    """What a fallback with no prompts of its own is calibrated on."""
-    checkpoint = job.members[member]
+    """What a member with no prompts of its own is calibrated on."""
+    checkpoint, texts, layout = job.members[member], everyday_prompts(), PromptLayout()
     template = None if checkpoint is job.pool.base else checkpoint.chat_template
-    examples = (
-        Example(messages=({"role": "user", "content": text},)) if template else Example(text)
-        for text in everyday_prompts()
-    )
-    return [encode(example, job.pool.tokenizer, template) for example in examples]
+    if member in job.stand_ins:
+        # Every other one is near its description, which may have missed part of what it does.
+        texts = list(dict.fromkeys(chain(*zip(job.stand_ins[member], texts, strict=False))))
+        layout = PromptLayout(template=job.options.template, chat=job.options.chat)
+    if layout.chat is None:
+        layout = layout.model_copy(update={"chat": bool(template) and not layout.template})
+    examples = (to_example({"prompt": text}, layout) for text in texts[:MOST_SAMPLES])
+    return [encode(own, job.pool.tokenizer, template) for own in examples if own is not None]

@@ -1,14 +1,18 @@
 """add(): one more fine-tune in an auto model, without the other experts' checkpoints or prompts."""
 
+import dataclasses
 import shutil
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
+from mediator_hf.checkpoints.descriptions import card_description, described_note
+from mediator_hf.checkpoints.sources import locate
 from mediator_hf.compression.compressor import Compressor
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
+from mediator_hf.job.everyday import everyday_prompts
 from mediator_hf.job.fidelity import HELD_OUT_SHARE, FidelityScorer
 from mediator_hf.notes import Note
 from mediator_hf.options import ADD_OPTIONS, BASE_NAME, MAX_EXPERTS, MergeOptions, load_options
@@ -16,21 +20,25 @@ from mediator_hf.recipes.auto import Auto
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.edit import EditWriter, RepositoryEdit
 from mediator_hf.repository.report import Report
+from mediator_hf.repository.router_report import WARNING_KINDS
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.repository.tensors import MergedTensors
-from mediator_hf.routing.editing import fit_row, rivalry_warnings
-from mediator_hf.routing.fitting import prompt_features
-from mediator_hf.routing.gaussian import MOST_PROMPTS
+from mediator_hf.routing.fitting import router_bytes
+from mediator_hf.routing.topic_fitting import fit_topics
 from mediator_hf.runtime.errors import OptionError, RepositoryError
-from mediator_hf.runtime.routers import GaussianRouter
+from mediator_hf.runtime.routers import GaussianRouter, Router
+from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
 
 from .merge import expert_report
 from .new_expert import open_new_expert
-from .remove import stored_recipe
+from .remove import forget_layer_bytes, stored_recipe
+from .router_changes import extend_gaussian, record_router, update_forms
 
 # These default to what the model was merged with.
 INHERITED = ("budget", "calibration_tokens", "max_prompts", "seed")
+# Notes on the router, which stay true when an expert's weights are replaced.
+ROUTER_KINDS = (*WARNING_KINDS, "described", "stale_figures", "old_router")
 
 
 class Addition:
@@ -42,54 +50,57 @@ class Addition:
             job.folder, job.pool, job.members, job.layout, job.device, job.distributed, edit
         )
         [(self.name, self.expert)] = job.members.items()
+        self.replaces = self.name in edit.config.expert_names
 
     def grow(self) -> Report:
-        edit, expert = self.edit, self.expert
+        edit, expert, config = self.edit, self.expert, self.edit.config
         # The router and the deltas' keys need the expert's index, so it goes in without its specs.
         specs: list[str | None] = []
         unknown = [list(span) for span in expert.unknown_tokens]
-        edit.insert(self.name, specs, expert.end_tokens, unknown)
-        router, row_bytes = cast(GaussianRouter | None, edit.original.router()), 0
-        if router is not None:
-            before = sum(buffer.nbytes for buffer in router.buffers())
-            self._extend(router)
-            row_bytes = sum(buffer.nbytes for buffer in router.buffers()) - before
-        allowance = max(0, int(self.share * self.job.pool.model_bytes) - row_bytes)
-        conflicts = Compressor(self.job, self.writer).write_deltas(allowance)
+        form = dict(zip(config.expert_names, config.prompt_forms, strict=True)).get(self.name)
+        sampling = expert.sampling if config.format_version > 1 else {}
+        put = edit.replace if self.replaces else edit.insert
+        put(self.name, specs, expert.end_tokens, unknown, form, sampling)
+        router = edit.original.router()
+        before = router_bytes(router)
+        job = dataclasses.replace(self.job, stand_ins=self._route_to_it(router))
+        allowance = int(self.share * job.pool.model_bytes) - (router_bytes(router) - before)
+        conflicts = Compressor(job, self.writer).write_deltas(max(0, allowance))
         written = self.writer.written[self.name]
         specs += [written[name][0] if name in written else None for name in self.writer.indices]
         self._record(conflicts)
-        shutil.rmtree(self.job.scratch)
-        return edit.write(self.job.folder, router)
+        shutil.rmtree(job.scratch)
+        return edit.write(job.folder, router)
 
-    def _extend(self, router: GaussianRouter) -> None:
-        config, report = self.edit.config, self.edit.report
-        names = config.expert_names
-        classes = [*self.edit.renumbered(router.settings["classes"]), names.index(self.name)]
-        router.settings = router.settings | {"classes": classes}
-        prompts = [sample.prompt for sample in self.job.samples[self.name][:MOST_PROMPTS]]
-        features = prompt_features(self.job, self.writer.centre, router, prompts)
-        fallback = torch.tensor([float(name == config.fallback) for name in names])
-        counts = fit_row(router, features, fallback).bincount(minlength=len(names))
-        row = dict(zip(names, counts.tolist(), strict=True))
-        report.warnings += rivalry_warnings(router, names, row)
-        if report.router:
-            report.router.confusion[self.name] = row
-            report.notes.append(
-                Note(
-                    f"The router's figures for earlier experts were measured before {self.name} "
-                    "was added; the model keeps no prompts to measure them again.",
-                    "stale_figures",
-                    [self.name],
-                )
-            )
+    def _route_to_it(self, router: Router | None) -> dict[str, list[str]]:
+        """Extend the router, unless the expert is in it. Returns the job's `stand_ins`."""
+        job, edit, config = self.job, self.edit, self.edit.config
+        forms = update_forms(edit, job, [self.name]) if config.format_version > 1 else {}
+        if self.replaces:
+            return {} if job.samples or router is None else {self.name: everyday_prompts()}
+        if isinstance(router, GaussianRouter):
+            extend_gaussian(edit, job, router, self.name)
+        if not isinstance(router, TopicRouter):
+            return {}
+        blends = config.fallback_blend is not None
+        fitted = fit_topics(job, router, self.writer.centre, forms, config.fallback, blends)
+        fitted.report.encoder = edit.report.router.encoder if edit.report.router else None
+        record_router(edit, fitted, [self.name])
+        return fitted.stand_ins
 
     def _record(self, conflicts: list[float]) -> None:
         """Put the expert into the report, the recipe and the chat templates."""
         name, expert, job = self.name, self.expert, self.job
         report, recipe = self.edit.report, self.edit.recipe
-        entry = expert_report(name, expert)
-        report.experts.append(entry)
+        entry = expert_report(name, expert, job.options.describe.get(name))
+        if self.replaces:
+            index = [own.name for own in report.experts].index(name)
+            entry.description, report.experts[index] = report.experts[index].description, entry
+            forget_layer_bytes(self.edit, name)
+            self.edit.templates.pop(name, None)
+            report.drop_notes(lambda note: name in note.experts and note.kind not in ROUTER_KINDS)
+        else:
+            report.experts.append(entry)
         self.writer.describe_members([entry])
         report.record_fidelities(FidelityScorer(job).fidelities(self.writer), Auto.remedy)
         # A layer's conflict is a mean over the members.
@@ -99,9 +110,10 @@ class Addition:
             earlier = layer.conflict or 0.0
             layer.conflict = (1 - weight) * earlier + weight * (added.conflict or 0.0)
 
-        report.notes.append(
-            Note(f"{name} was added later, so it had no part in the centre.", "added", [name])
-        )
+        text = f"{name} was added later, so it had no part in the centre."
+        if self.replaces:
+            text = f"{name} was replaced. The centre may still hold a share of its earlier weights."
+        report.notes.append(Note(text, "replaced" if self.replaces else "added", [name]))
         report.notes += job.pool.notes
         if job.options.base is None and entry.fidelity is not None:
             has_base = BASE_NAME in self.edit.config.expert_names
@@ -115,16 +127,13 @@ class Addition:
             )
         if expert.chat_template not in (None, default_template(job.pool.tokenizer)):
             self.edit.templates[name] = expert.chat_template
-            report.notes.append(
-                Note(
-                    f"{name} has its own chat template, which the tokenizer lacks.",
-                    "chat_template",
-                    [name],
-                )
-            )
+            text = f"{name} has its own chat template, which the tokenizer lacks."
+            report.notes.append(Note(text, "chat_template", [name]))
         recipe["experts"][name] = entry.source or f"path/to/{name}"
-        if "prompts" in recipe:
-            recipe["prompts"][name] = f"path/to/{name}.jsonl"
+        if job.examples and self.edit.config.router and not self.replaces:
+            recipe.setdefault("prompts", {})[name] = f"path/to/{name}.jsonl"
+        if job.options.describe:
+            recipe["describe"] = recipe.get("describe", {}) | job.options.describe
         recipe["budget"] = job.options.budget
 
 
@@ -138,11 +147,14 @@ def add(
     base: str | Path | None = None,
     budget: float | None = None,
     overwrite: bool = False,
+    describe: str | None = None,
+    replace: bool = False,
     **options: Any,
 ) -> Report:
     """Write to `out` a copy of `model` that also has the fine-tune at `source`, named `expert`.
 
     It may take `budget` times one model's size, by default the average of the others' budgets.
+    With `replace` it takes the place, the bytes and the prompts of the expert of that name.
     `options` are those of `merge` that concern one expert, such as `template` and `device`.
     """
     if unknown := [key for key in options if key not in ADD_OPTIONS]:
@@ -150,14 +162,18 @@ def add(
     given = {key: value for key, value in options.items() if value is not None}
     given |= {"experts": {expert: source}, "base": base}
     given |= {} if prompts is None else {"prompts": {expert: prompts}}
+    given |= {} if describe is None else {"describe": {expert: describe}}
     asked = load_options(**given, budget=budget)
     original = MergedTensors(model, asked.trust_remote_code)
-    _check_can_add(original, expert, has_prompts=bool(asked.prompts))
+    _check_can_add(original, asked, replace)
     inherited = {key: original.recipe.get(key) for key in INHERITED}
     chosen = load_options(**inherited | given)
-    share = chosen.budget / len(original.report.experts) if budget is None else asked.budget
+    notes: list[Note] = []
+    if original.config.router and not (replace or chosen.prompts or chosen.describe):
+        chosen, notes = _described_by_card(original, chosen)
+    share, total = _shares(original.report, expert, chosen.budget, budget and asked.budget)
     # Tensors are fitted as far as the whole model's budget suggests, as in a merge.
-    chosen = chosen.model_copy(update={"budget": float(f"{chosen.budget + share:.6g}")})
+    chosen = chosen.model_copy(update={"budget": float(f"{total:.6g}")})
 
     device = Distributed().device(chosen.device)
     check_destination(out, [original.folder, *chosen.inputs()], overwrite)
@@ -169,27 +185,59 @@ def add(
         pool = open_new_expert(original, chosen, scratch)
         # The base, if it is a member, keeps the deltas that it has.
         job = Job(chosen, pool, pool.experts, examples, folder, scratch, device, Distributed())
-        return Addition(job, RepositoryEdit(original), share).grow()
+        edit = RepositoryEdit(original)
+        edit.report.notes += notes
+        return Addition(job, edit, share).grow()
 
 
-def _check_can_add(original: MergedTensors, name: str, has_prompts: bool) -> None:
+def _shares(report: Report, name: str, budget: float, asked: float | None) -> tuple[float, float]:
+    """What the expert may take, and the whole model's budget with it."""
+    earlier = [own for own in report.experts if own.name == name]
+    if not earlier:
+        share = asked or budget / len(report.experts)
+        return share, budget + share
+    freed = max(0, budget + 1 - report.size) + earlier[0].bytes / report.model_bytes
+    return asked or freed, budget + max(0, (asked or freed) - freed)
+
+
+def _described_by_card(
+    original: MergedTensors, options: MergeOptions
+) -> tuple[MergeOptions, list[Note]]:
+    [(name, source)] = options.experts.items()
+    by_topic = original.config.router["kind"] == TopicRouter.kind
+    if not by_topic or not (line := card_description(locate(source))):
+        raise OptionError(
+            f"the router needs typical prompts for {name}: --prompts {name}=FILE"
+            + f', or --describe {name}="one line"' * by_topic
+        )
+    return options.model_copy(update={"describe": {name: line}}), [described_note(name, line)]
+
+
+def _check_can_add(original: MergedTensors, options: MergeOptions, replace: bool) -> None:
+    [name] = options.experts
     if not stored_recipe(original).can_grow:
         raise RepositoryError(
             f"{original.name} was merged with the recipe '{original.report.recipe}', but only "
             "'auto' models can grow; merge all the experts again"
         )
+    if options.describe and (
+        replace or (original.config.router or {}).get("kind") != TopicRouter.kind
+    ):
+        raise OptionError("--describe would change nothing here; give it to `mediator refit`")
+    if replace:
+        if name not in (experts := [own.name for own in original.report.experts]):
+            raise OptionError(f"--replace: {choice(name, experts)}")
+        return
     for other in original.config.expert_names:
         if other.lower() == name.lower():
             raise OptionError(
                 f"{original.name} already has an expert called {other}; choose another name, or "
-                "remove that one first"
+                "pass --replace"
             )
     if len(original.report.experts) >= MAX_EXPERTS:
         raise OptionError(
             f"{original.name} already has {MAX_EXPERTS} experts, the most there can be"
         )
-    if original.config.router is not None and not has_prompts:
-        raise OptionError(f"the router needs typical prompts for {name}: --prompts {name}=FILE")
 
 
 def _disk_bytes(original: MergedTensors, options: MergeOptions, share: float) -> int:

@@ -1,20 +1,21 @@
 """The checks that need no weights, and what a merge is expected to take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mediator_hf.checkpoints import InputMetadata, read_metadata
+from mediator_hf.checkpoints.descriptions import card_description, described_note
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.job.fidelity import HELD_OUT_SHARE
 from mediator_hf.notes import Note
 from mediator_hf.options import MergeOptions, load_options
 from mediator_hf.prompts import Example, encode
-from mediator_hf.recipe_table import recipe_class
+from mediator_hf.recipe_table import READ_BY, recipe_class
 from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.shards import shard_limit
 from mediator_hf.repository.staging import check_destination
-from mediator_hf.runtime.errors import DataError
+from mediator_hf.runtime.errors import DataError, OptionError
 from mediator_hf.validation import user_path
 
 # Python, torch and transformers before any weights.
@@ -60,6 +61,26 @@ def checked_metadata(options: MergeOptions) -> InputMetadata:
     return metadata
 
 
+def with_descriptions(
+    options: MergeOptions, metadata: InputMetadata
+) -> tuple[MergeOptions, list[Note]]:
+    """An expert with neither prompts nor a description is described by its card, if it can be."""
+    given = {*options.prompts, *options.describe}
+    missing = [name for name in options.experts if name not in given and name != options.fallback]
+    if not missing or options.recipe not in READ_BY["describe"]:
+        return options, []
+    lines = {name: card_description(metadata.members[name].source) for name in missing}
+    if lacking := [name for name in missing if not lines[name]]:
+        if not given and options.router is None:
+            return options, []
+        raise OptionError(
+            f"prompts: none for {', '.join(lacking)}, and no card says what for. Give every expert "
+            "--prompts or --describe, or give none; only the fallback may go without"
+        )
+    notes = [described_note(name, str(line)) for name, line in lines.items()]
+    return options.model_copy(update={"describe": options.describe | lines}), notes
+
+
 def checked_prompts(options: MergeOptions, metadata: InputMetadata) -> dict[str, list[Example]]:
     """The experts' examples. A few of each are encoded, to find a template that cannot be used."""
     examples = options.load_prompts()
@@ -80,7 +101,7 @@ def estimate(options: MergeOptions, metadata: InputMetadata) -> Estimate:
     memory = RUNTIME_BYTES + shard_limit(model) + 6 * metadata.largest_layer_bytes
     memory += round(model * recipe.extra_memory(options))
     scratch = model * recipe.scratch_size(options)
-    if options.prompts:
+    if options.prompts or options.describe:
         logits = 4 * options.calibration_tokens * config.vocab_size
         states = 4 * options.calibration_tokens * config.hidden_size
         memory += logits + states * (config.num_hidden_layers + 60)
@@ -110,4 +131,5 @@ def dry_run(
     if out is not None:
         check_destination(user_path(out), [*chosen.inputs(), *metadata.folders], overwrite)
     checked_prompts(chosen, metadata)
-    return estimate(chosen, metadata)
+    chosen, notes = with_descriptions(chosen, metadata)
+    return estimate(chosen, replace(metadata, notes=[*metadata.notes, *notes]))

@@ -10,17 +10,17 @@ import torch
 from mediator_hf.checkpoints import Checkpoint, open_pool
 from mediator_hf.job.context import Job, members_of
 from mediator_hf.job.distributed import Distributed, process_group
-from mediator_hf.options import BASE_NAME, load_options
+from mediator_hf.options import BASE_NAME, ENCODER_KEY, load_options
 from mediator_hf.recipe_table import recipe_class
 from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.chat_templates import expert_templates
+from mediator_hf.repository.description import write_description
 from mediator_hf.repository.hub import check_can_push, push_folder
 from mediator_hf.repository.report import ExpertReport, Report
-from mediator_hf.repository.side_files import write_side_files
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.validation import user_path
 
-from .dry_run import checked_metadata, checked_prompts, estimate
+from .dry_run import checked_metadata, checked_prompts, estimate, with_descriptions
 
 
 def merge(
@@ -49,6 +49,7 @@ def merge(
         # Only now are these known: a base that metadata names, and the folders of the Hub's cache.
         distributed.on_main_process(lambda: check_destination(out, metadata.folders, overwrite))
         examples = checked_prompts(chosen, metadata)
+        chosen, described = with_descriptions(chosen, metadata)
         distributed.on_main_process(
             lambda: check_free_disk(out, estimate(chosen, metadata).disk_bytes)
         )
@@ -63,16 +64,19 @@ def merge(
             chosen, pool, members_of(chosen, pool), examples, folder, scratch, device, workers
         )
         recipe, report = recipe_type(job), _blank_report(job)
+        report.notes += described
         with torch.no_grad():
             recipe.run(report)
         if not distributed.is_main_process:
             return None
         shutil.rmtree(scratch)
         report.seconds = job.seconds
-        pool.tokenizer.save_pretrained(folder)
+        recipe.tokenizer().save_pretrained(folder)
         recipe.generation_config().save_pretrained(folder)
         sources = {entry.name: entry.source for entry in [report.base, *report.experts]}
-        write_side_files(folder, report, chosen.published(sources), expert_templates(pool))
+        if report.router and report.router.encoder:
+            sources[ENCODER_KEY] = report.router.encoder.source
+        write_description(folder, report, chosen.published(sources), expert_templates(pool))
     if push_to_hub:
         push_folder(out, push_to_hub, private)
     return report
@@ -83,13 +87,20 @@ def _blank_report(job: Job) -> Report:
     return Report(
         recipe=job.options.recipe,
         base=expert_report(BASE_NAME, pool.base),
-        experts=[expert_report(*expert) for expert in pool.experts.items()],
+        experts=[
+            expert_report(name, own, job.options.describe.get(name))
+            for name, own in pool.experts.items()
+        ],
         model_bytes=pool.model_bytes,
         notes=pool.notes,
     )
 
 
-def expert_report(name: str, checkpoint: Checkpoint) -> ExpertReport:
+def expert_report(
+    name: str, checkpoint: Checkpoint, description: str | None = None
+) -> ExpertReport:
     revision = f"@{checkpoint.revision}" if checkpoint.revision else ""
     source = checkpoint.hub_id and checkpoint.hub_id + revision
-    return ExpertReport(name=name, source=source, license=checkpoint.license)
+    return ExpertReport(
+        name=name, description=description, source=source, license=checkpoint.license
+    )

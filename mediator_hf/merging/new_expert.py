@@ -93,6 +93,12 @@ def _describe_stand_in(original: MergedTensors, folder: Path) -> None:
     original.config.text_config.save_pretrained(folder)
     tokenizer = copy.deepcopy(original.tokenizer)
     tokenizer.chat_template = original.templates.get(BASE_NAME, default_template(tokenizer))
+    forms = dict(zip(original.config.expert_names, original.config.prompt_forms, strict=True))
+    if original.config.format_version > 1 and BASE_NAME in forms:
+        # The merge's own template may be an expert's, or one that the merge supplied.
+        tokenizer.chat_template = (
+            tokenizer.chat_template if (forms[BASE_NAME] or {}).get("chat") else None
+        )
     tokenizer.save_pretrained(folder)
     GenerationConfig().save_pretrained(folder)
     (folder / "model.safetensors").touch()

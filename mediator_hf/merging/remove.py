@@ -12,8 +12,11 @@ from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.report import Report
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.repository.tensors import MergedTensors
-from mediator_hf.routing.editing import drop_row
+from mediator_hf.routing.editing import drop_member
+from mediator_hf.routing.topic_fitting import chat_models, fallback_blend
+from mediator_hf.runtime.dispatch import fallback_name
 from mediator_hf.runtime.errors import OptionError, RepositoryError
+from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
 
 
@@ -37,9 +40,10 @@ def remove(model: str | Path, *, expert: str, out: str | Path, overwrite: bool =
     if edit.config.fallback == expert:
         edit.config.fallback = edit.config.expert_names[0]
     if router is not None:
-        classes, member = router.settings["classes"], original.config.expert_names.index(expert)
-        drop_row(router, classes.index(member))
-        router.settings = router.settings | {"classes": edit.renumbered(classes)}
+        drop_member(router, original.config.expert_names.index(expert), edit.renumbered)
+    if isinstance(router, TopicRouter) and edit.config.fallback_blend is not None:
+        forms = dict(zip(edit.config.expert_names, edit.config.prompt_forms, strict=True))
+        edit.config.fallback_blend = fallback_blend(router.topics, chat_models(forms))
     _forget(edit, expert)
     with staged(out, overwrite) as folder:
         return edit.write(folder, router)
@@ -60,11 +64,20 @@ def _check_can_remove(original: MergedTensors, name: str) -> None:
         )
     if name not in experts:
         raise OptionError(f"expert: {choice(name, experts)}")
-    if len(experts) == 1 or (config.router and len(config.router["classes"]) == 1):
+    topics = config.router.get("topics") if config.router else None
+    routed = [own["name"] for own in topics if own["name"] != BASE_NAME] if topics else None
+    if len(experts) == 1 or (config.router and len(routed or config.router["classes"]) == 1):
         raise OptionError(
             f"{name} is the last expert that a prompt can be routed to, so it cannot be removed; "
             "`mediator export` writes a single model"
         )
+
+
+def forget_layer_bytes(edit: RepositoryEdit, name: str) -> None:
+    layout = ParameterLayout.of(meta_model(edit.config.text_config))
+    for layer, tensors in zip(edit.report.layers, layout.layers, strict=False):
+        deltas = (edit.original.delta(name, tensor) for tensor in tensors)
+        layer.bytes -= sum(delta.nbytes for delta in deltas if delta is not None)
 
 
 def _forget(edit: RepositoryEdit, name: str) -> None:
@@ -74,19 +87,24 @@ def _forget(edit: RepositoryEdit, name: str) -> None:
     if "budget" in recipe:
         recipe["budget"] = float(f"{recipe['budget'] * (1 - 1 / len(report.experts)):.6g}")
     report.experts.remove(entry)
-    for by_name in (recipe["experts"], recipe.get("prompts", {}), edit.templates):
+    for by_name in (
+        recipe["experts"],
+        recipe.get("prompts", {}),
+        recipe.get("describe", {}),
+        edit.templates,
+    ):
         by_name.pop(name, None)
     if recipe.get("chat_template_from") == name:
         del recipe["chat_template_from"]
-    layout = ParameterLayout.of(meta_model(original.config.text_config))
-    for layer, tensors in zip(report.layers, layout.layers, strict=False):
-        deltas = (original.delta(name, tensor) for tensor in tensors)
-        layer.bytes -= sum(delta.nbytes for delta in deltas if delta is not None)
+    forget_layer_bytes(edit, name)
     report.drop_notes(lambda note: name in note.experts)
 
     text = f"{name} was removed. The conflicts were measured while it was there."
     if report.router:
         report.router.confusion.pop(name, None)
+        report.router.examples.pop(name, None)
+        if report.router.fallback == name:
+            report.router.fallback, report.router.off_topic = fallback_name(edit.config), {}
         text += " So were the router's figures."
     report.notes.append(Note(text, "removed", [name]))
     if not stored_recipe(original).centred_on_base and recipe.get("centre") != BASE_NAME:

@@ -26,13 +26,17 @@ def is_file_name(place: str) -> bool:
 class PromptLayout(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    column: str | None = Field(None, description="the column that holds the prompts")
-    response_column: str | None = Field(None, description="the column that holds the responses")
-    split: str | None = Field(None, description="the split of a Hub data set; by default train")
-    template: str | None = Field(
-        None, description=f"wraps each prompt, such as 'Question: {PLACEHOLDER}\\nAnswer:'"
+    column: str | None = Field(default=None, description="the column that holds the prompts")
+    response_column: str | None = Field(
+        default=None, description="the column that holds the responses"
     )
-    chat: bool | None = Field(None, description="wrap each prompt with the chat template")
+    split: str | None = Field(
+        default=None, description="the split of a Hub data set; by default train"
+    )
+    template: str | None = Field(
+        default=None, description=f"wraps each prompt, such as 'Question: {PLACEHOLDER}\\nAnswer:'"
+    )
+    chat: bool | None = Field(default=None, description="wrap each prompt with the chat template")
 
     @field_validator("template")
     @classmethod

@@ -8,11 +8,9 @@ from mediator_hf.compression.centres import centre_mix
 from mediator_hf.compression.compressor import Compressor
 from mediator_hf.compression.encoders.encoder import ENTRY_BYTES
 from mediator_hf.options import BASE_NAME, MergeOptions
-from mediator_hf.routing.fitting import FittedRouter
-from mediator_hf.routing.gaussian import fit_gaussian_router, router_bytes
 from mediator_hf.runtime.errors import OptionError
 
-from .routed import RoutedRecipe
+from .topic_routed import TopicRouted, least_router_bytes
 
 CENTRE_SAMPLE = 65_521
 # Kept back from the budget for the code, card and pictures: this many bytes, or a 25th if less.
@@ -32,15 +30,15 @@ def delta_allowance(budget: float, model_bytes: int, tensors: int, router_bytes:
     return left
 
 
-class Auto(RoutedRecipe):
+class Auto(TopicRouted):
     conflict_measure = "share of the effect on outputs"
     remedy = "It needs a larger --budget."
-    can_grow = True
+    can_grow = blends_fallback = True
 
     @classmethod
     def check(cls, options: MergeOptions, metadata: InputMetadata) -> None:
         super().check(options, metadata)
-        router = router_bytes(metadata.config.get_text_config().hidden_size, len(options.prompts))
+        router = least_router_bytes(options, metadata)
         tensors = len(list(meta_model(metadata.config).parameters()))
         delta_allowance(options.budget, metadata.model_bytes, tensors, router)
 
@@ -72,9 +70,6 @@ class Auto(RoutedRecipe):
             if weight:
                 centre.add_(job.read(expert, name), alpha=weight)
         return centre
-
-    def fit_router(self) -> FittedRouter:
-        return fit_gaussian_router(self.job, self.writer.centre)
 
     def write_deltas(self, router_bytes: int) -> None:
         budget, pool = self.job.options.budget, self.job.pool

@@ -5,19 +5,18 @@ from torch import Tensor
 
 from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.options import MergeOptions
-from mediator_hf.routing.fitting import FittedRouter
-from mediator_hf.routing.gaussian import fit_gaussian_router
 from mediator_hf.runtime.deltas import Delta, Factors, Whole
 
-from .routed import RoutedRecipe
+from .topic_routed import TopicRouted
 
 
-class Lossless(RoutedRecipe):
+class Lossless(TopicRouted):
     centred_on_base = True
 
     @classmethod
     def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
-        return len(options.experts) - 0.9 * len(metadata.adapters)
+        deltas = len(options.experts) - 0.9 * len(metadata.adapters)
+        return deltas + cls.router_size(options, metadata)
 
     def write_centre(self) -> None:
         self.writer.write_centre(self.split)
@@ -34,6 +33,3 @@ class Lossless(RoutedRecipe):
             elif not torch.equal((own := checkpoint.read(name)).float(), centre.float()):
                 deltas[member] = Whole.of(own)
         return centre, deltas
-
-    def fit_router(self) -> FittedRouter:
-        return fit_gaussian_router(self.job, self.writer.centre)

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from mediator_hf.checkpoints import InputMetadata
+from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.compression.encoders.sparse import pack_sparse
+from mediator_hf.job.context import Job
 from mediator_hf.notes import Note
 from mediator_hf.options import MergeOptions
 from mediator_hf.repository.report import Report
@@ -88,5 +90,6 @@ class Paper(RoutedRecipe):
             )
             report.warnings.append(Note(text, "nothing_routed"))
 
-    def fit_router(self) -> FittedRouter:
-        return fit_mlp_router(self.job, self.writer.centre)
+    @classmethod
+    def fit_router(cls, job: Job, centre: Reader) -> FittedRouter:
+        return fit_mlp_router(job, centre)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.checkpoints.support import check_supported
@@ -56,3 +56,6 @@ class Recipe(ABC):
 
     def generation_config(self) -> GenerationConfig:
         return self.job.pool.generation_config
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.job.pool.tokenizer

@@ -2,17 +2,21 @@
 
 import copy
 from abc import abstractmethod
+from dataclasses import replace
 from typing import ClassVar
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import FidelityScorer
 from mediator_hf.notes import Note
+from mediator_hf.repository.licences import write_encoder_notice
 from mediator_hf.repository.report import Report
 from mediator_hf.repository.shards import finish_shards
-from mediator_hf.repository.writer import save_config_and_code
+from mediator_hf.repository.writer import save_config_and_code, shared_sampling
 from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.routing.forms import member_forms, supplied_chat_template
 
 from .recipe import Recipe
 
@@ -32,8 +36,9 @@ class RoutedRecipe(Recipe):
     def write_centre(self) -> None:
         """Write the centre, and any deltas that need nothing else."""
 
+    @classmethod
     @abstractmethod
-    def fit_router(self) -> FittedRouter: ...
+    def fit_router(cls, job: Job, centre: Reader) -> FittedRouter: ...
 
     def write_deltas(self, router_bytes: int) -> None:
         """Write the deltas that depend on the finished centre."""
@@ -42,15 +47,17 @@ class RoutedRecipe(Recipe):
         job, writer = self.job, self.writer
         with job.timed("centre"):
             self.write_centre()
-        router, temperature = None, 1.0
-        if job.samples:
+        forms, fitted = member_forms(job), None
+        if job.examples or job.options.describe:
             with job.timed("router"):
-                fitted = self.fit_router()
+                fitted = self.fit_router(job, writer.centre)
                 writer.write_router(fitted.router)
-            router, temperature, report.router = fitted.router, fitted.temperature, fitted.report
+            self.job = replace(job, stand_ins=fitted.stand_ins)
+            report.router = fitted.report
             report.warnings += fitted.warnings
+            report.notes += fitted.notes
         else:
-            text = "With no prompts there is no router: pass route= to generate."
+            text = "With no prompts or descriptions there is no router: pass route= to generate."
             report.notes.append(Note(text, "no_router"))
         with job.timed("deltas"):
             self.write_deltas(report.router.bytes if report.router else 0)
@@ -62,9 +69,15 @@ class RoutedRecipe(Recipe):
 
         def finish() -> None:
             finish_shards(job.folder)
-            options = job.options
-            settings = {"top_k": options.top_k, "temperature": options.temperature or temperature}
-            config = writer.config(router, fallback=job.fallback, **settings)
+            config = writer.config(
+                fitted.router if fitted else None,
+                fallback=job.fallback,
+                fallback_blend=fitted and fitted.fallback_blend,
+                prompt_forms=list(forms.values()),
+                top_k=job.options.top_k,
+                temperature=job.options.temperature or (fitted.temperature if fitted else 1.0),
+            )
+            write_encoder_notice(job.folder, fitted.notice if fitted else None)
             save_config_and_code(config, job.folder)
 
         job.distributed.on_main_process(finish)
@@ -74,4 +87,12 @@ class RoutedRecipe(Recipe):
         # The base's end tokens count only if it is a member.
         ends = {token for member in self.job.members.values() for token in member.end_tokens}
         config.eos_token_id = sorted(ends) or None
+        members = [member.sampling for member in self.job.members.values()]
+        config.update(**shared_sampling(members, config.to_diff_dict()))
         return config
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        tokenizer = copy.deepcopy(super().tokenizer())
+        if template := supplied_chat_template(tokenizer, member_forms(self.job)):
+            tokenizer.chat_template = template
+        return tokenizer

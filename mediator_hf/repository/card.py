@@ -25,6 +25,11 @@ def as_text(value: object) -> str:
     return re.sub(markup, r"\\\g<0>", " ".join(str(value).split()))
 
 
+def as_literal(text: str) -> str:
+    """A Python string on one line."""
+    return json.dumps(text, ensure_ascii=False)
+
+
 def render(template: str, metadata: dict[str, Any], **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("mediator_hf.repository", "templates"),
@@ -34,6 +39,7 @@ def render(template: str, metadata: dict[str, Any], **values: Any) -> str:
         keep_trailing_newline=True,
     )
     environment.filters["text"] = as_text
+    environment.filters["literal"] = as_literal
     header = yaml.safe_dump({k: v for k, v in metadata.items() if v}, sort_keys=False)
     return f"---\n{header}---\n\n{environment.get_template(template).render(values)}"
 
@@ -44,6 +50,7 @@ def write_card(folder: Path, report: Report) -> None:
     if (warning := licence_warning(parents)) and warning not in report.warnings:
         report.warnings.append(warning)
     config = json.loads((folder / "config.json").read_bytes())
+    forms = zip(config.get("expert_names", ()), config.get("prompt_forms", ()), strict=False)
     hub_ids = [parent.source.partition("@")[0] for parent in parents if parent.source]
     metadata = {
         "library_name": "transformers",
@@ -59,6 +66,7 @@ def write_card(folder: Path, report: Report) -> None:
         report=report,
         config=config,
         repo=UNNAMED,
+        wrappers={name: form["wrapper"] for name, form in forms if form and form["wrapper"]},
         routed=config["model_type"] == MediatorConfig.model_type,
         remote_code="auto_map" in config,
         chat=(folder / "chat_template.jinja").exists(),

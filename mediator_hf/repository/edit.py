@@ -8,20 +8,28 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from transformers.utils import CHAT_TEMPLATE_FILE
 
 from mediator_hf.checkpoints.tensor_files import TensorFiles
 from mediator_hf.options import BASE_NAME
 from mediator_hf.runtime.routers import Router
 
-from .licences import licence_warning
+from .description import write_description
+from .licences import licence_warning, write_encoder_notice
 from .report import Report
 from .shards import finish_shards, shard_limit, write_shards
-from .side_files import write_side_files
 from .tensors import ROUTER, MergedTensors
-from .writer import RepositoryWriter, save_config_and_code
+from .writer import RepositoryWriter, save_config_and_code, shared_sampling
 
 # The config's lists that have an entry for each member.
-BY_MEMBER = ("expert_names", "deltas", "end_tokens", "unknown_tokens")
+BY_MEMBER = (
+    "expert_names",
+    "deltas",
+    "end_tokens",
+    "unknown_tokens",
+    "prompt_forms",
+    "expert_sampling",
+)
 
 
 class RepositoryEdit:
@@ -34,15 +42,29 @@ class RepositoryEdit:
             original.report.model_copy(deep=True),
             dict(original.templates),
         )
+        # For a tokenizer that has none.
+        self.chat_template: str | None = None
+        self._replaced: set[str] = set()
+        self._notices: list[str | None] = []
         # The card works this one out afresh.
         stale = licence_warning([self.report.base, *self.report.experts])
         self.report.drop_notes(lambda note: note == stale)
 
-    def insert(self, name: str, *entries: list[Any]) -> None:
+    def insert(self, name: str, *entries: Any) -> None:
         """After the other experts and before the base. `entries` follow BY_MEMBER."""
         index = sum(member != BASE_NAME for member in self.config.expert_names)
         for key, entry in zip(BY_MEMBER, (name, *entries), strict=True):
             getattr(self.config, key).insert(index, entry)
+
+    def replace(self, name: str, *entries: Any) -> None:
+        """Its earlier deltas are left behind."""
+        index = self.config.expert_names.index(name)
+        for key, entry in zip(BY_MEMBER, (name, *entries), strict=True):
+            getattr(self.config, key)[index] = entry
+        self._replaced.add(name)
+
+    def replace_encoder_notice(self, notice: str | None) -> None:
+        self._notices = [notice]
 
     def delete(self, name: str) -> None:
         index = self.config.expert_names.index(name)
@@ -66,10 +88,14 @@ class RepositoryEdit:
             if self.report.router:
                 self.report.router.bytes = sum(buffer.nbytes for buffer in router.buffers())
         finish_shards(folder)
-        save_config_and_code(self.config, folder)
         self.original.merged.copy_files(folder)
+        for notice in self._notices:
+            write_encoder_notice(folder, notice)
+        if self.chat_template:
+            (folder / CHAT_TEMPLATE_FILE).write_text(self.chat_template, encoding="utf-8")
         self._write_generation_config(folder)
-        write_side_files(folder, self.report, self.recipe, self.templates)
+        save_config_and_code(self.config, folder)
+        write_description(folder, self.report, self.recipe, self.templates)
         return self.report
 
     def _carried(self, shard: Path) -> Iterator[tuple[str, Tensor]]:
@@ -77,7 +103,8 @@ class RepositoryEdit:
         for key in tensors.headers:
             if key.startswith("experts."):
                 _, member, rest = key.split(".", 2)
-                for index in self.renumbered([int(member)]):
+                is_kept = self.original.config.expert_names[int(member)] not in self._replaced
+                for index in self.renumbered([int(member)]) if is_kept else ():
                     yield f"experts.{index}.{rest}", tensors.read(key)
             elif not key.startswith(ROUTER):
                 yield key, tensors.read(key)
@@ -85,6 +112,9 @@ class RepositoryEdit:
     def _write_generation_config(self, folder: Path) -> None:
         ends = sorted({token for own in self.config.end_tokens for token in own})
         generation = self.original.generation | {"eos_token_id": ends or None}
+        if self.config.format_version > 1:
+            self.config.shared_sampling = shared_sampling(self.config.expert_sampling, generation)
+            generation |= self.config.shared_sampling
         text = json.dumps(generation, indent=2, sort_keys=True) + "\n"
         (folder / "generation_config.json").write_text(text, encoding="utf-8")
 

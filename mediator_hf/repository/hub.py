@@ -15,6 +15,7 @@ from mediator_hf.runtime.errors import MediatorError, OptionError, OutputError
 from mediator_hf.runtime.loading import CARD, SIDE_FILES
 
 from .card import named
+from .licences import ENCODER_NOTICE
 from .report import REPORT_FILE
 
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
@@ -110,7 +111,13 @@ def _is_written_by_merges(name: str) -> bool:
     code = [*package.glob("runtime/*.py"), *package.glob("baselines/modeling_*.py")]
     # A licence, or a name that only fits a wide pattern such as *.model, may be the owner's.
     exact = [own for own in SIDE_FILES if "*" not in own]
-    patterns = (*WEIGHT_FILES, *exact, *USUAL_TOKENIZER_FILES, *(file.name for file in code))
+    patterns = (
+        *WEIGHT_FILES,
+        *exact,
+        ENCODER_NOTICE,
+        *USUAL_TOKENIZER_FILES,
+        *(file.name for file in code),
+    )
     # fnmatch alone lets * reach into the owner's folders.
     return any(fnmatch(name, own) and name.count("/") == own.count("/") for own in patterns)
 

@@ -31,8 +31,24 @@ class Inspection(Report):
 
     def __str__(self) -> str:
         settings = ", ".join(f"{key} {value}" for key, value in self.settings.items())
-        sections = [super().__str__(), self._parent_table(), self._confusion_table()]
+        sections = [
+            super().__str__(),
+            self._parent_table(),
+            self._confusion_table(),
+            self._layer_table(),
+        ]
         return "\n\n".join(filter(None, [*sections, settings and f"Settings: {settings}"]))
+
+    def _layer_table(self) -> str:
+        rows = [
+            (index, layer.conflict, "routed" if layer.routed else "shared", layer.bytes / 1e6)
+            for index, layer in enumerate(self.layers)
+        ]
+        conflict = f"conflict ({self.conflict_measure})" if self.conflict_measure else "conflict"
+        headers = ("layer", conflict, "decision", "deltas, MB")
+        return (
+            tabulate(rows, headers, floatfmt=("", ".4f", "", ".2f"), missingval="-") if rows else ""
+        )
 
     def _parent_table(self) -> str:
         rows = [
@@ -48,7 +64,7 @@ class Inspection(Report):
         return tabulate(rows, headers, missingval="-", disable_numparse=True)
 
     def _confusion_table(self) -> str:
-        if not self.router:
+        if not (self.router and self.router.confusion):
             return ""
         confusion = self.router.confusion
         chosen = list(dict.fromkeys([*confusion, *(n for row in confusion.values() for n in row)]))

@@ -1,11 +1,16 @@
 """What the parents' licences mean for a merge's card."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from mediator_hf.notes import Note
+from mediator_hf.runtime.loading import LICENCE_FILES
 
 from .report import ExpertReport
+from .router_report import EncoderReport
 
+ENCODER_NOTICE = "LICENSE-router.txt"
+USUAL_TEXTS = Path(__file__).with_name("licence_texts")
 # The Hub refuses a card with a licence that is not on its list. It has checked the cards of its own
 # repositories, but a local card may say anything, so for those only the usual names pass.
 USUAL_LICENCES = frozenset({
@@ -43,3 +48,23 @@ def licence_warning(parents: Sequence[ExpertReport]) -> Note | None:
     )
     text = f"The licences differ ({listed}). Check that they allow this merge and your use of it."
     return Note(text, "licences", (parent.name for parent in parents if parent.license))
+
+
+def encoder_notice(encoder: EncoderReport, folder: Path) -> str:
+    """Says where the router's encoder is from, and gives its terms: its own, or the usual text."""
+    stated = f"under the licence {encoder.license}" if encoder.license else "with no stated licence"
+    heading = (
+        f"The tensors named router.encoder.* are {encoder.source or 'a local sentence encoder'}, "
+        f"which is published {stated}. They were changed by rounding them to fewer bits."
+    )
+    own = sorted(path for name in LICENCE_FILES for path in folder.glob(name) if path.is_file())
+    usual = (path for path in USUAL_TEXTS.glob("*.txt") if path.stem == encoder.license)
+    terms = (path.read_text(encoding="utf-8", errors="replace") for path in own or usual)
+    return "\n\n".join([heading, *terms])
+
+
+def write_encoder_notice(folder: Path, notice: str | None) -> None:
+    if notice is None:
+        (folder / ENCODER_NOTICE).unlink(missing_ok=True)
+    else:
+        (folder / ENCODER_NOTICE).write_text(notice, encoding="utf-8")

@@ -1,6 +1,5 @@
 """What a merge did. It is printed, and saved as report.json for the card and `inspect`."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
 
@@ -8,6 +7,7 @@ from pydantic import (
     BaseModel,
     Field,
     GetPydanticSchema,
+    PlainSerializer,
     TypeAdapter,
     WrapValidator,
     computed_field,
@@ -16,6 +16,9 @@ from pydantic import (
 from tabulate import tabulate
 
 from mediator_hf.notes import UNKNOWN_KIND, Note
+
+from .format_1_notes import classified
+from .router_report import RouterReport
 
 RECIPE_FILE = "recipe.yaml"
 REPORT_FILE = "report.json"
@@ -28,7 +31,10 @@ def _as_note(value: object, as_text: Callable[[object], str]) -> Note:
 
 # A note is saved as its text. The report's `details` holds the rest.
 SavedNote = Annotated[
-    Note, GetPydanticSchema(lambda _, handler: handler(str)), WrapValidator(_as_note)
+    Note,
+    GetPydanticSchema(lambda _, handler: handler(str)),
+    WrapValidator(_as_note),
+    PlainSerializer(str),
 ]
 
 
@@ -42,6 +48,7 @@ class ExpertReport(BaseModel):
     """`source` is a Hub id, never a local path. `fidelity` is measured on held-out prompts."""
 
     name: str
+    description: str | None = None
     source: str | None = None
     license: str | None = None
     bytes: int = 0
@@ -59,19 +66,6 @@ class LayerReport(BaseModel):
     @property
     def routed(self) -> bool:
         return self.bytes > 0
-
-
-class RouterReport(BaseModel):
-    """`confusion[expert][chosen]` counts where that expert's held-out prompts went."""
-
-    kind: str
-    bytes: int
-    confusion: dict[str, dict[str, int]]
-
-    @property
-    def accuracy(self) -> float:
-        right = sum(row.get(name, 0) for name, row in self.confusion.items())
-        return right / sum(sum(row.values()) for row in self.confusion.values())
 
 
 class Report(BaseModel):
@@ -105,11 +99,9 @@ class Report(BaseModel):
         details = {own.text: own for own in TypeAdapter(list[NoteDetails]).validate_python(saved)}
         names = [expert.name for expert in report.experts]
         for note in [*report.notes, *report.warnings]:
-            if note in details:
-                note.kind, note.experts = details[note].kind, tuple(details[note].experts)
-            elif note.kind == UNKNOWN_KIND:
-                # Format 1 may hold only the text, so its experts are those that it names.
-                note.experts = tuple(name for name in names if name in re.findall(r"[\w-]+", note))
+            if note.kind == UNKNOWN_KIND:
+                known = details.get(note) or classified(note, names)
+                note.kind, note.experts = known.kind, tuple(known.experts)
         return report
 
     def record_fidelities(self, fidelities: Mapping[str, float], remedy: str) -> None:
@@ -133,29 +125,47 @@ class Report(BaseModel):
     def __str__(self) -> str:
         count = len(self.experts)
         summary = [
+            f"Recipe: {self.recipe}",
             f"Size: {self.total_bytes / 1e6:,.1f} MB, {self.size:.3f}x one model "
-            f"and {self.size / count:.3f}x the {count} merged."
+            f"and {self.size / count:.3f}x the {count} merged.",
         ]
-        if self.router:
-            summary.append(f"Router: {self.router.accuracy:.1%} of held-out prompts are right.")
+        if self.router and self.router.off_topic:
+            router = self.router
+            summary.append(
+                f"Router: reads with {self.reads_with}. {router.taken(router.fallback)} "
+                f"{router.off_topic_source} fall back to {router.fallback}."
+            )
+        if self.router and self.router.confusion:
+            summary.append(
+                "Held-out prompts are worded like the rest of their file. `mediator route --file` "
+                "scores others. Brackets hold 95% intervals."
+            )
+        if self.layers:
+            routed = sum(layer.routed for layer in self.layers)
+            summary.append(
+                f"{routed} of {len(self.layers)} layers hold deltas; `mediator inspect` lists them."
+            )
         summary += [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
-        tables = [self._layer_table(), self._expert_table()] if self.layers else []
-        return "\n\n".join([f"Recipe: {self.recipe}", *tables, "\n".join(summary)])
+        tables = [self._expert_table()] if self.layers else []
+        return "\n\n".join([*tables, "\n".join(summary)])
 
-    def _layer_table(self) -> str:
-        rows = [
-            (index, layer.conflict, "routed" if layer.routed else "shared", layer.bytes / 1e6)
-            for index, layer in enumerate(self.layers)
-        ]
-        conflict = f"conflict ({self.conflict_measure})" if self.conflict_measure else "conflict"
-        headers = ("layer", conflict, "decision", "deltas, MB")
-        return tabulate(rows, headers, floatfmt=("", ".4f", "", ".2f"), missingval="-")
+    @property
+    def reads_with(self) -> str:
+        encoder = self.router.encoder if self.router else None
+        return (
+            "the centre" if encoder is None else (encoder.source or "its own encoder").split("@")[0]
+        )
 
     def _expert_table(self) -> str:
-        rows = [
-            (expert.name, expert.bytes / 1e6, expert.bytes / self.model_bytes, expert.fidelity)
-            for expert in [*self.experts, *([self.base] if self.base.bytes else [])]
-        ]
-        headers = ("expert", "MB", "of one model", "held-out fidelity")
-        formats = ("", ".2f", ".2%", ".1f")
-        return tabulate(rows, headers, floatfmt=formats, missingval="-", disable_numparse=[0])
+        router, rows = self.router, []
+        for expert in [*self.experts, *([self.base] if self.base.bytes else [])]:
+            row = {"expert": expert.name}
+            if router and router.confusion:
+                own = router.held_out(expert.name)
+                row["held-out prompts routed here"] = str(own) if own.total else "-"
+            if router and router.off_topic:
+                row["off-topic prompts routed here"] = str(router.taken(expert.name))
+            fidelity = "-" if expert.fidelity is None else f"{expert.fidelity:.1f}"
+            row |= {"held-out fidelity": fidelity, "MB": f"{expert.bytes / 1e6:.2f}"}
+            rows.append(row | {"of one model": f"{expert.bytes / self.model_bytes:.2%}"})
+        return tabulate(rows, "keys", disable_numparse=True)

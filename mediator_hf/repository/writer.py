@@ -12,7 +12,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from mediator_hf.checkpoints import Checkpoint, Pool
 from mediator_hf.checkpoints.layout import ParameterLayout
-from mediator_hf.runtime.configuration_mediator import MediatorConfig
+from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS, MediatorConfig
 from mediator_hf.runtime.deltas import Delta
 from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.experts import blended
@@ -153,6 +153,7 @@ class RepositoryWriter:
         ]
 
     def config(self, router: Router | None, **settings: Any) -> MediatorConfig:
+        sampling = [member.sampling for member in self.members.values()]
         return MediatorConfig(
             text_config=self.pool.config,
             expert_names=list(self.members),
@@ -164,9 +165,25 @@ class RepositoryWriter:
             router=router and router.settings,
             end_tokens=[member.end_tokens for member in self.members.values()],
             unknown_tokens=[member.unknown_tokens for member in self.members.values()],
+            expert_sampling=sampling,
+            shared_sampling=shared_sampling(sampling, self.pool.generation_config.to_diff_dict()),
             dtype=self.pool.dtype,
             **settings,
         )
+
+
+def shared_sampling(
+    members: Sequence[Mapping[str, Any]], shared: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The settings in which some member differs from the `shared` generation config.
+
+    Each gets a value, since a pipeline fills unset ones as if its caller had chosen them.
+    """
+    return {
+        name: shared.get(name, default)
+        for name, default in SAMPLING_DEFAULTS.items()
+        if any(own.get(name) != shared.get(name) for own in members)
+    }
 
 
 def stored_as(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:

@@ -1,17 +1,13 @@
-"""Gives a router one more expert or one fewer, and leaves all its other numbers alone."""
+"""Takes an expert out of any router, and leaves all its other numbers alone."""
 
-import math
-from collections.abc import Iterator
-from statistics import NormalDist
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
-from mediator_hf.notes import Note
-from mediator_hf.runtime.routers import GaussianRouter, Router
+from mediator_hf.runtime.routers import Router
+from mediator_hf.runtime.topic_router import TopicRouter
 
-from .fitting import CONFUSED_SHARE
-from .gaussian import FOLDS, RADIUS_MARGIN, limits
+from .topics import set_topics
 
 # By kind of router, the buffers that have a row for each class.
 ROWS = {
@@ -20,63 +16,13 @@ ROWS = {
 }
 
 
-def drop_row(router: Router, label: int) -> None:
+def drop_member(router: Router, member: int, renumbered: Callable[[list[int]], list[int]]) -> None:
+    classes = router.settings["classes"]
+    kept = [row for row, own in enumerate(classes) if own != member]
+    if isinstance(router, TopicRouter):
+        topics = router.topics
+        set_topics(router, [topics[row] for row in kept], renumbered(classes))
+        return
     for name in ROWS[router.kind]:
-        rows = getattr(router, name)
-        setattr(router, name, torch.cat([rows[:label], rows[label + 1 :]]))
-
-
-def fit_row(router: GaussianRouter, features: Tensor, fallback: Tensor) -> Tensor:
-    """Append the last class that the settings list. Returns who gets each prompt, held out."""
-    for name in ROWS[router.kind]:
-        rows = getattr(router, name)
-        setattr(router, name, torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])]))
-    points = router.whiten(features)
-
-    def held_out() -> Iterator[Tensor]:
-        """Each fold of the points, while the new mean is that of the rest."""
-        for fold in range(FOLDS):
-            held = torch.arange(len(points)) % FOLDS == fold
-            router.means[-1] = points[~held].mean(0)
-            yield points[held]
-
-    distances = torch.cat([(at - router.means[-1]).square().sum(-1) for at in held_out()])
-    router.offsets[-1] = distances.mean() / (len(points) + 1)
-    leans = [
-        router.leans(at, torch.full((len(at),), -1), router.background, 0.0)[:, 0]
-        for at in held_out()
-    ]
-    router.radii[-1], router.tolerances[-1] = limits(distances, torch.cat(leans))
-    chosen = torch.cat([router.class_logits(at, fallback).argmax(-1) for at in held_out()])
-    router.means[-1] = points.mean(0)
-    return chosen
-
-
-def share_taken(router: GaussianRouter, label: int) -> float:
-    """An estimate of the share of a class's prompts that lie past half way to the last class."""
-    means, offsets = router.means, router.offsets
-    # Less the errors of the two means, which would part even two samples of the same prompts.
-    gap = (means[label] - means[-1]).square().sum() - offsets[label] - offsets[-1]
-    variance = max(1.0, float(router.radii[label]) / RADIUS_MARGIN / means.shape[1])
-    return NormalDist().cdf(-math.sqrt(max(0.0, float(gap)) / variance) / 2)
-
-
-def rivalry_warnings(router: GaussianRouter, names: list[str], row: dict[str, int]) -> list[Note]:
-    """`row` counts where the last class's prompts went. The other classes' prompts are gone."""
-    *others, new = (names[member] for member in router.settings["classes"])
-    taken = {other: share_taken(router, label) for label, other in enumerate(others)}
-    warnings = []
-    for other, count in row.items():
-        lost, gained = count / sum(row.values()), taken.get(other, 0.0)
-        if other != new and max(lost, gained) >= CONFUSED_SHARE:
-            estimate = f", and {new} may take {gained:.0%} of {other}'s" * (other in taken)
-            warnings.append(
-                Note(
-                    f"the prompts of {other} and {new} are hard to tell apart: {lost:.0%} of "
-                    f"{new}'s go to {other}{estimate}. Give more typical prompts, or choose with "
-                    "route=.",
-                    "confusable",
-                    [other, new],
-                )
-            )
-    return warnings
+        setattr(router, name, getattr(router, name)[torch.tensor(kept)])
+    router.settings = router.settings | {"classes": renumbered(classes)}

@@ -1,7 +1,6 @@
 """What fitting any router needs: the prompts' features, and an account of the result."""
 
-from dataclasses import dataclass
-from itertools import combinations
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -9,20 +8,30 @@ from torch import Tensor
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
 from mediator_hf.job.context import Job
 from mediator_hf.notes import Note
-from mediator_hf.repository.report import RouterReport
+from mediator_hf.repository.router_report import RouterReport
 from mediator_hf.runtime.routers import Router, allow_exit, states_after
-
-BATCH_TOKENS = 2048
-# Two experts are hard to tell apart if this share of their prompts goes to the other.
-CONFUSED_SHARE = 0.2
+from mediator_hf.runtime.sentence_encoder import batches_by_length
 
 
 @dataclass
 class FittedRouter:
+    """`stand_ins` are public prompts to calibrate on, for the experts that have none.
+
+    `notice` is the licence notice of the router's encoder.
+    """
+
     router: Router
     temperature: float
     report: RouterReport
     warnings: list[Note]
+    fallback_blend: dict[str, float] | None = None
+    stand_ins: dict[str, list[str]] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+    notice: str | None = None
+
+
+def router_bytes(router: Router | None) -> int:
+    return sum(buffer.nbytes for buffer in router.buffers()) if router else 0
 
 
 def classes_of(job: Job) -> list[int]:
@@ -39,11 +48,7 @@ def prompt_features(job: Job, centre: Reader, router: Router, prompts: list[list
     last_layer = allow_exit(model, router.settings["layers"])
     # A prompt that is all frame still needs a row.
     rows = [router.tokens(prompt) or router.settings["lead"] + prompt[-1:] for prompt in prompts]
-    batches: list[list[int]] = []
-    for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
-        if not batches or (len(batches[-1]) + 1) * len(rows[index]) > BATCH_TOKENS:
-            batches.append([])
-        batches[-1].append(index)
+    batches = batches_by_length(rows)
 
     @torch.no_grad()
     def features(batch: list[int]) -> Tensor:
@@ -70,22 +75,5 @@ def account(
         }
         for label, name in enumerate(job.samples)
     }
-    size = sum(buffer.nbytes for buffer in router.buffers())
-    report = RouterReport(kind=router.kind, bytes=size, confusion=confusion)
-    return FittedRouter(router, temperature, report, confusion_warnings(confusion))
-
-
-def confusion_warnings(confusion: dict[str, dict[str, int]]) -> list[Note]:
-    def share(source: str, target: str) -> float:
-        return confusion[source].get(target, 0) / max(1, sum(confusion[source].values()))
-
-    return [
-        Note(
-            f"the prompts of {first} and {second} are hard to tell apart: {swapped:.0%} go to the "
-            "other. Give more typical prompts, or choose between them with route=.",
-            "confusable",
-            [first, second],
-        )
-        for first, second in combinations(confusion, 2)
-        if (swapped := (share(first, second) + share(second, first)) / 2) >= CONFUSED_SHARE
-    ]
+    report = RouterReport(kind=router.kind, bytes=router_bytes(router), confusion=confusion)
+    return FittedRouter(router, temperature, report, report.warnings())

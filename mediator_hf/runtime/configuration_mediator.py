@@ -26,15 +26,49 @@ def distinct(check: Check) -> Check:
     return lambda value: list_of(check)(value) and 0 < len(set(value)) == len(value)
 
 
+def is_form(form: Any) -> bool:
+    if not isinstance(form, dict) or form.keys() != {"chat_template", "wrapper", "chat"}:
+        return False
+    wrapper = form["wrapper"]
+    wraps = wrapper is None or (isinstance(wrapper, str) and "{prompt}" in wrapper)
+    return wraps and isinstance(form["chat_template"], str | None)
+
+
+def is_sampling(settings: Any) -> bool:
+    return isinstance(settings, dict) and all(
+        name in SAMPLING_DEFAULTS and isinstance(value, int | float | None)
+        for name, value in settings.items()
+    )
+
+
 def require(field: str, value: Any, check: Check, wanted: str) -> None:
     if not check(value):
         raise RepositoryError(f"config.json: {field} must be {wanted}, not {reprlib.repr(value)}.")
 
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # The fields that users may override when loading.
-SETTINGS = ("top_k", "temperature", "fold_cache", "fast_kernels", "deltas_on_host")
+SETTINGS = (
+    "top_k",
+    "temperature",
+    "fallback_blend",
+    "reformat_prompts",
+    "fold_cache",
+    "fast_kernels",
+    "deltas_on_host",
+)
+
+# The generation settings that an expert keeps, with the values that transformers gives unset ones.
+SAMPLING_DEFAULTS: dict[str, Any] = {
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "min_p": None,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+}
 
 # Tools look for these on the top-level config.
 MIRRORED_FIELDS = (
@@ -61,6 +95,11 @@ class MediatorConfig(PreTrainedConfig):
         router: The router's kind and sizes, or None if the merge had no prompts.
         end_tokens: For each expert, the ids at which it stops.
         unknown_tokens: For each expert, the half-open ranges of ids that it never had.
+        prompt_forms: For each expert, the form of its training prompts, or None if it is unknown.
+        expert_sampling: For each expert, those of its sampling settings that it sets.
+        shared_sampling: The settings on which experts differ, as generation_config.json has them.
+        fallback_blend: The weights, by name, that answer in the fallback's place, if any do.
+        reformat_prompts: Let generate() put a conversation into its leading expert's form.
         top_k: How many experts a prompt may blend.
         temperature: Divides the router's logits before blending.
         fold_cache: How many routes to keep folded into full copies of the weights.
@@ -82,6 +121,11 @@ class MediatorConfig(PreTrainedConfig):
     router: Any = None
     end_tokens: Any = ()
     unknown_tokens: Any = ()
+    prompt_forms: Any = None
+    expert_sampling: Any = None
+    shared_sampling: Any = None
+    fallback_blend: Any = None
+    reformat_prompts: bool = True
     top_k: int = 2
     temperature: float = 1.5
     fold_cache: int = 0
@@ -94,6 +138,13 @@ class MediatorConfig(PreTrainedConfig):
                 f"config.json has format version {self.format_version!r}, but this code reads up "
                 f"to version {FORMAT_VERSION}. Upgrade mediator-hf."
             )
+        # Format 1 has none of these.
+        members = range(
+            len(self.expert_names) if isinstance(self.expert_names, list | tuple) else 0
+        )
+        self.prompt_forms = self.prompt_forms or [None for _ in members]
+        self.expert_sampling = self.expert_sampling or [{} for _ in members]
+        self.shared_sampling = self.shared_sampling or {}
         if isinstance(self.text_config, dict):
             model_type = self.text_config.get("model_type")
             if model_type not in CONFIG_MAPPING:
@@ -119,7 +170,7 @@ class MediatorConfig(PreTrainedConfig):
             raise RouteError(f"temperature must be a number above 0, not {self.temperature!r}.")
         if not isinstance(self.fold_cache, int) or self.fold_cache < 0:
             raise OptionError(f"fold_cache must be a number of routes, not {self.fold_cache!r}.")
-        for name in ("fast_kernels", "deltas_on_host"):
+        for name in ("reformat_prompts", "fast_kernels", "deltas_on_host"):
             if getattr(self, name) not in (True, False):
                 raise OptionError(f"{name} must be True or False, not {getattr(self, name)!r}.")
 
@@ -142,9 +193,18 @@ class MediatorConfig(PreTrainedConfig):
         require("end_tokens", self.end_tokens, ends, "a list of token ids for each expert")
         spans = for_each_expert(list_of(list_of(whole_number(0, vocabulary), 2)))
         require("unknown_tokens", self.unknown_tokens, spans, "a list of ranges for each expert")
+        forms = for_each_expert(lambda form: form is None or is_form(form))
+        require("prompt_forms", self.prompt_forms, forms, "a form or null for each expert")
+        sampling = for_each_expert(is_sampling)
+        require("expert_sampling", self.expert_sampling, sampling, "settings for each expert")
+        require("shared_sampling", self.shared_sampling, is_sampling, "sampling settings")
         if self.router is None:
             return
         require("router", self.router, lambda value: isinstance(value, dict), "an object or null")
+        classes = list_of(whole_number(0, len(experts) - 1))
+        require("router.classes", self.router.get("classes"), classes, "indices of experts")
+        if self.router.get("kind") == "topic":
+            return
         runs = list_of(lambda run: list_of(is_token)(run) and len(run) > 0)
 
         def is_frame(frame: Any) -> bool:

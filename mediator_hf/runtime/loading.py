@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import is_offline_mode, snapshot_download
+from transformers import AutoTokenizer
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
@@ -96,6 +97,16 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(contents, dict):
         raise RepositoryError(f"The repository is damaged: {path.name} holds no JSON object.")
     return contents
+
+
+def load_tokenizer(folder: Path, config: MediatorConfig, arguments: dict[str, Any]) -> Any:
+    # Without this file, transformers may make up an empty tokenizer.
+    read_json(folder / "tokenizer_config.json")
+    trusted = bool(arguments.get("trust_remote_code"))
+    try:
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusted)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise RepositoryError(f"The repository's tokenizer cannot be loaded: {error}") from error
 
 
 def stored_shapes(folder: Path) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,7 +12,18 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, GenerationMixin, PreTrainedModel
 
+from .caches import (
+    History,
+    attach_route,
+    attached_route,
+    empty,
+    history_of,
+    holds_start_of,
+    is_whole_prompt,
+)
 from .configuration_mediator import SETTINGS, MediatorConfig
+from .conversations import ConversationReader
+from .dispatch import centre_states, route_conversations, spelling_words
 from .errors import OptionError, RouteError
 from .experts import Experts
 from .generation import (
@@ -30,16 +43,20 @@ from .loading import (
     check_loaded,
     copy_files,
     fetch_side_files,
+    load_tokenizer,
     local_folder,
     name_in_card,
     naming_damage,
     read_json,
     reading_config,
 )
+from .reformatting import Reformatted
 from .route_context import RouteContext, routed_by
 from .routed_modules import install_routing
 from .routers import Router, allow_exit, states_after
-from .routes import Route, RouteRequest, attach_route, attached_route, resolve_route
+from .routes import Route, RouteRequest, resolve_route
+from .sampling import sampling_arguments
+from .topic_router import TopicRouter
 
 # Offloading moves the shared weights in and out around each module, so threads must take turns.
 OFFLOAD_LOCK = threading.RLock()
@@ -48,7 +65,12 @@ OFFLOAD_LOCK = threading.RLock()
 class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = MediatorConfig
     base_model_prefix = "backbone"
-    _no_split_modules: ClassVar[list[str]] = ["Experts", "GaussianRouter", "MlpRouter"]
+    _no_split_modules: ClassVar[list[str]] = [
+        "Experts",
+        "GaussianRouter",
+        "MlpRouter",
+        "TopicRouter",
+    ]
     # The backbone checks these for itself.
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
 
@@ -72,8 +94,11 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         if config.router is not None:
             with reading_config("router"):
                 self.router = Router.kinds[config.router["kind"]](config.router, config.hidden_size)
-                # In a tuple, so that torch does not register the layer a second time.
-                self.router_exit = (allow_exit(self.backbone, config.router["layers"]),)
+                if config.router["layers"]:
+                    # In a tuple, so that torch does not register the layer a second time.
+                    self.router_exit = (allow_exit(self.backbone, config.router["layers"]),)
+        self.reader: ConversationReader | None = None
+        self.words: dict[str, int] = {}
         # Where saving finds the tokenizer, card and licence.
         self.source_folder: Path | None = None
         self.post_init()
@@ -104,6 +129,17 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
         raise OptionError("A merged model's vocabulary is fixed. Resize an expert and merge again.")
 
+    def set_tokenizer(self, tokenizer: Any) -> None:
+        """The model reads its prompts as text. from_pretrained() gives it the repository's."""
+        self.reader = ConversationReader(tokenizer, self.config.prompt_forms)
+        if isinstance(self.router, TopicRouter):
+            self.words = spelling_words(self.router, tokenizer)
+
+    def _reader(self) -> ConversationReader:
+        if self.reader is None:
+            raise RouteError("This model has no tokenizer to read with. Call set_tokenizer().")
+        return self.reader
+
     @contextmanager
     def _running(self, route: Route | None, generating: bool = False) -> Iterator[None]:
         """Run the backbone on a route, or as the plain centre."""
@@ -125,8 +161,10 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
                 "This model was merged without prompts, so it has no router. Pass route= with one "
                 f"of: {', '.join(config.expert_names)}."
             )
-        fallback = resolve_route(config.fallback, config.expert_names, 1).weights[0]
         prompts = unpadded(input_ids, attention_mask)
+        if isinstance(router, TopicRouter):
+            return self._route_by_topic(router, prompts, self._input_device(input_ids))
+        fallback = resolve_route(config.fallback, config.expert_names, 1).weights[0]
         weights = fallback.repeat(len(prompts), 1)
         probabilities = weights.clone()
         # One row at a time, so that neither padding nor neighbours can move a route.
@@ -139,6 +177,22 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
                     router.pool(states[0])[None], fallback, config.top_k, config.temperature
                 )
         return Route(list(config.expert_names), weights, probabilities)
+
+    def _route_by_topic(
+        self, router: TopicRouter, prompts: list[list[int]], device: torch.device
+    ) -> Route:
+        reader = self._reader()
+        conversations = [reader.content(reader.parse(reader.decode(ids))) for ids in prompts]
+        embed = router.encoder or partial(
+            centre_states,
+            self.backbone,
+            self.router_exit[0],
+            reader.tokenizer,
+            router.settings,
+            device,
+        )
+        with self._running(None), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            return route_conversations(router, self.config, conversations, embed, self.words)
 
     def _input_device(self, input_ids: Tensor) -> torch.device:
         return input_ids.device if self.device.type == "meta" else self.device
@@ -190,6 +244,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         if inputs is None:
             raise RouteError("Pass input_ids, or inputs_embeds with route=.")
         chosen = self._choose_route(route, inputs, attention_mask, cache_in(kwargs), labels)
+        earlier = history_of(cache_in(kwargs)) or History()
         return_dict = kwargs.pop("return_dict", None)
         # Not every backbone takes every one of these.
         given = {"position_ids": position_ids, "inputs_embeds": inputs_embeds, "labels": labels}
@@ -206,7 +261,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             output.loss = self.backbone.loss_function(
                 output.logits, labels, self.config.vocab_size, **extras
             )
-        attach_route(cache_in(output), chosen)
+        attach_route(cache_in(output), chosen, History(earlier.forced or route is not None))
         return output.to_tuple() if return_dict is False else output
 
     def generate(self, *args: Any, route: RouteRequest | None = None, **kwargs: Any) -> Any:
@@ -221,18 +276,62 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             prompts, route = torch.zeros(1, 1), self.config.fallback if route is None else route
         counts = (setting(name, kwargs, default) for name in ("num_beams", "num_return_sequences"))
         repeats, cache = max(count or 1 for count in counts), cache_in(kwargs)
-        chosen = self._choose_route(
-            route, prompts, kwargs.get("attention_mask"), cache, None, repeats
+        mask, history = kwargs.get("attention_mask"), history_of(cache)
+        whole = is_whole_prompt(prompts, mask, cache, history)
+        # New turns are routed as they would be with no cache. An answer that goes on is not.
+        anew = (
+            isinstance(self.router, TopicRouter)
+            and route is None
+            and history is not None
+            and whole
+            and not history.forced
+            and prompts.shape[1] != history.length
         )
-        length = 0 if prompts.ndim == 3 else prompts.shape[1]
+        chosen = self._choose_route(route, prompts, mask, None if anew else cache, None, repeats)
+        leaders = chosen.weights[::repeats].argmax(-1).tolist()
+        reformatted = self._reformatted(prompts, leaders, kwargs) if whole else None
+        fed = reformatted.ids if reformatted else None
+        if history is not None and whole:
+            held = attached_route(cache, chosen.names, len(chosen.weights)) if anew else None
+            moved = held is not None and not held.weights.equal(chosen.weights)
+            if moved or not holds_start_of(cache, history, fed):
+                empty(cache)
+        if reformatted is not None:
+            kwargs = with_settings(
+                reformatted.arguments(kwargs), reformatted.lengths(kwargs, default)
+            )
+        length = 0 if prompts.ndim == 3 else (prompts if fed is None else fed).shape[1]
         stopping = stopping_arguments(self.config.end_tokens, chosen, length, kwargs, default)
-        attach_route(cache, chosen)
+        sampling = sampling_arguments(self.config, leaders, kwargs | stopping, default)
+        forced = route is not None or (history is not None and history.forced)
+        attach_route(cache, chosen, History(forced))
         with self._running(chosen, generating=True):
             # Compiled graphs cannot see the route's context variable.
-            settings = stopping | {"disable_compile": True}
-            output = self.backbone.generate(**with_settings(kwargs, settings))
-        attach_route(cache_in(output) if isinstance(output, dict) else cache, chosen)
-        return mend_padding(output, stopping)
+            settings = stopping | sampling | {"disable_compile": True}
+            output = mend_padding(
+                self.backbone.generate(**with_settings(kwargs, settings)), stopping
+            )
+        read = shown = output if isinstance(output, Tensor) else output.sequences
+        if reformatted is not None:
+            shown = reformatted.restored(read)
+            output = shown if isinstance(output, Tensor) else replace(output, sequences=shown)
+        history = History(forced, shown.shape[1], None if reformatted is None else read)
+        attach_route(cache_in(output) if isinstance(output, dict) else cache, chosen, history)
+        return output
+
+    def _reformatted(
+        self, prompts: Tensor, leaders: list[int], kwargs: dict[str, Any]
+    ) -> Reformatted | None:
+        """The prompts in their leading experts' forms, or None if they are in those already."""
+        forms = [self.config.prompt_forms[leader] for leader in leaders]
+        mask = kwargs.get("attention_mask")
+        plain = kwargs.get("position_ids") is None and getattr(mask, "ndim", 2) == 2
+        if not (self.config.reformat_prompts and plain and any(forms)):
+            return None
+        reader, given = self._reader(), unpadded(prompts, mask)
+        rows = [reader.reformatted(ids, form) for ids, form in zip(given, forms, strict=True)]
+        padding = self.generation_config.pad_token_id or 0
+        return None if rows == given else Reformatted(prompts, rows, padding)
 
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return self.backbone.prepare_inputs_for_generation(*args, **kwargs)
@@ -262,6 +361,8 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             read_json(folder / GENERATION_CONFIG)
         check_loaded(model, info, folder)
         fetch_side_files(source, kwargs, folder)
+        if isinstance(model.router, TopicRouter) or any(model.config.prompt_forms):
+            model.set_tokenizer(load_tokenizer(folder, model.config, kwargs))
         model.config.update(settings)
         model.config.check_settings()
         model.experts.on_host = model.config.deltas_on_host

@@ -1,11 +1,9 @@
 """Routes: how much of each expert a row gets, and how a cache remembers that."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,25 +12,39 @@ from .errors import RouteError
 
 
 @dataclass(frozen=True)
+class Reason:
+    """Why a row went to its `leader`. `read` is the text that decided, from turn number `turn`."""
+
+    leader: str
+    read: str
+    turn: int
+    fell_back: bool
+    why: str
+
+
+@dataclass(frozen=True)
 class Route:
     """`weights` [batch, len(names)] blend the experts. `probabilities` are the router's beliefs
-    before top-K and temperature."""
+    before top-K and temperature. `reasons` has one entry a row, if the router gives any."""
 
     names: list[str]
     weights: Tensor
     probabilities: Tensor
+    reasons: tuple[Reason, ...] = ()
 
     @property
     def leaders(self) -> list[str]:
-        """The expert with the most weight in each row."""
+        """The expert with the most weight in each row, or the fallback if a blend stands for it."""
+        if self.reasons:
+            return [reason.leader for reason in self.reasons]
         return [self.names[index] for index in self.weights.argmax(-1).tolist()]
 
     def repeated(self, repeats: int) -> "Route":
         """Each row `repeats` times over, as beams and return sequences lay them out."""
         if repeats == 1:
             return self
-        tables = (self.weights, self.probabilities)
-        return Route(self.names, *(table.repeat_interleave(repeats, dim=0) for table in tables))
+        weights = self.weights.repeat_interleave(repeats, dim=0)
+        return Route(self.names, weights, self.probabilities.repeat_interleave(repeats, dim=0))
 
 
 RowRequest = str | Mapping[str, float]
@@ -80,74 +92,4 @@ def resolve_route(request: RouteRequest, names: list[str], batch: int) -> Route:
     if len(rows) != batch:
         raise RouteError(f"The route has {len(rows)} rows, but the batch has {batch}.")
     weights = torch.tensor([row_weights(row, names) for row in rows], dtype=torch.float32)
-    return Route(names, weights, weights)
-
-
-class FollowsRows:
-    """Mixed into a cache whose rows route differently, so that each route moves with its row."""
-
-    stock_class: type
-    # Names, and weights [rows, names]. A single row stands for any number of equal ones.
-    mediator_route: tuple[list[str], Tensor]
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.stock_class.reorder_cache(self, beam_idx)  # type: ignore[attr-defined]
-        self._keep_routes(beam_idx)
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self.stock_class.batch_select_indices(self, indices)  # type: ignore[attr-defined]
-        self._keep_routes(indices)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self.stock_class.batch_repeat_interleave(self, repeats)  # type: ignore[attr-defined]
-        names, weights = self.mediator_route
-        if len(weights) > 1:
-            self.mediator_route = names, weights.repeat_interleave(repeats, dim=0)
-
-    def _keep_routes(self, rows: Any) -> None:
-        names, weights = self.mediator_route
-        if len(weights) > 1:
-            self.mediator_route = names, weights[rows.cpu() if isinstance(rows, Tensor) else rows]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return blank_cache, (self.stock_class,), vars(self)
-
-
-@functools.cache
-def following_class(stock: type) -> type:
-    # Bound methods on the instance would form a cycle, and keep the cache's memory alive.
-    return type(stock.__name__, (FollowsRows, stock), {"stock_class": stock})
-
-
-def blank_cache(stock: type) -> Any:
-    return object.__new__(following_class(stock))
-
-
-def attach_route(cache: Any, route: Route) -> None:
-    if cache is None:
-        return
-    weights = route.weights
-    if len(weights) == 1 or (weights == weights[0]).all():
-        cache.mediator_route = route.names, weights[:1]
-        return
-    if not hasattr(cache, "stock_class"):
-        stock: type = type(cache)
-        cache.__class__ = following_class(stock)
-    cache.mediator_route = route.names, weights
-
-
-def attached_route(cache: Any, names: list[str], rows: int) -> Route | None:
-    """The route of a cache of `rows` rows, or None if it holds nothing."""
-    # The route outlives reset(), so it counts only on a cache that holds something.
-    if cache is None or cache.get_seq_length() == 0:
-        return None
-    own_names, weights = getattr(cache, "mediator_route", (None, None))
-    if weights is None or own_names != names:
-        raise RouteError("This cache was not filled by this Mediator model. Pass route=.")
-    if len(weights) not in (1, rows):
-        raise RouteError(
-            f"The cache was filled with {len(weights)} routes, but this call has {rows} rows. "
-            "Change its rows with its own methods, or pass route=."
-        )
-    weights = weights.expand(rows, -1)
     return Route(names, weights, weights)

@@ -13,7 +13,7 @@ from .report import RECIPE_FILE, REPORT_FILE, Report
 from .shards import weight_bytes
 
 
-def write_side_files(
+def write_description(
     folder: Path, report: Report, recipe: Mapping[str, Any], templates: Mapping[str, str]
 ) -> None:
     """The weights, the config and the tokenizer must be in `folder` already."""

@@ -1,0 +1,172 @@
+"""refit(): a merged model with a new router, and the same weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from mediator_hf.checkpoints import Checkpoint, Pool
+from mediator_hf.job.context import Job
+from mediator_hf.job.distributed import Distributed
+from mediator_hf.notes import Note
+from mediator_hf.options import BASE_NAME, CENTRE_ROUTER, REFIT_OPTIONS, MergeOptions, load_options
+from mediator_hf.recipes.routed import RoutedRecipe
+from mediator_hf.recipes.topic_routed import SPARE_SHARE, TopicRouted, new_topic_router
+from mediator_hf.repository.chat_templates import default_template
+from mediator_hf.repository.edit import RepositoryEdit
+from mediator_hf.repository.report import Report
+from mediator_hf.repository.staging import check_destination, check_free_disk, staged
+from mediator_hf.repository.tensors import MergedTensors, StoredRoute
+from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.routing.forms import Forms
+from mediator_hf.routing.topic_fitting import fit_topics
+from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
+from mediator_hf.runtime.errors import OptionError, RepositoryError
+from mediator_hf.runtime.topic_router import TopicRouter
+from mediator_hf.validation import choice
+
+from .remove import stored_recipe
+from .router_changes import record_router, update_forms
+
+# These default to what the model was merged with.
+INHERITED = ("recipe", "fallback", "budget", "max_prompts", "seed", "temperature")
+# Notes on the router that a new one makes untrue.
+NEW_ROUTER_KINDS = ("router_budget", "router_offline", "old_router")
+
+
+def refit(
+    model: str | Path,
+    *,
+    out: str | Path,
+    prompts: Mapping[str, object] | None = None,
+    describe: Mapping[str, str] | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> Report:
+    """Write to `out` a copy of `model` whose router is fitted to `prompts` and `describe`.
+
+    The experts that are not named keep their part of the router, unless it is of format 1 or
+    `router` chooses another encoder. `options` are those of `merge` that concern the router.
+    """
+    if unknown := [key for key in options if key not in REFIT_OPTIONS]:
+        raise OptionError(f"unknown option; {choice(unknown[0], REFIT_OPTIONS)}")
+    if not prompts and not describe:
+        raise OptionError("refit needs --prompts or --describe for at least one expert")
+    original = MergedTensors(model, bool(options.get("trust_remote_code")))
+    recipe = stored_recipe(original)
+    if not issubclass(recipe, RoutedRecipe):
+        raise RepositoryError(
+            f"{original.name} was merged with the recipe '{original.report.recipe}', which has no "
+            "router to refit"
+        )
+    given = {key: original.recipe.get(key) for key in INHERITED}
+    given |= {key: value for key, value in options.items() if value is not None}
+    experts = {expert.name: original.name for expert in original.report.experts}
+    chosen = load_options(**given, experts=experts, prompts=prompts, describe=describe)
+    kept = original.router()
+    if not isinstance(kept, TopicRouter) or chosen.router is not None:
+        chosen, kept = _for_a_new_router(original, chosen), None
+    device = Distributed().device(chosen.device)
+    check_destination(out, [original.folder, *chosen.inputs()], overwrite)
+    examples = chosen.load_prompts()
+    check_free_disk(out, original.weight_bytes)
+    with staged(out, overwrite) as folder, torch.no_grad():
+        edit, pool = RepositoryEdit(original), _stored_pool(original)
+        members = {name: pool.experts.get(name, pool.base) for name in edit.config.expert_names}
+        job = Job(
+            recipe.resolve(chosen), pool, members, examples, folder, folder, device, Distributed()
+        )
+        changed = list(dict.fromkeys([*examples, *chosen.describe]))
+        forms = update_forms(edit, job, changed if kept else members)
+        fitted = _fitted(job, edit, recipe, kept, forms)
+        record_router(edit, fitted, list(examples) if kept else members)
+        _record(edit, chosen, fitted, is_new=kept is None)
+        return edit.write(folder, fitted.router)
+
+
+def _for_a_new_router(original: MergedTensors, options: MergeOptions) -> MergeOptions:
+    """Every expert needs data again, unless a description was all that it had."""
+    lines = {own.name: own.description for own in original.report.experts if own.description}
+    prompted = original.recipe.get("prompts", {})
+    covered = {*options.prompts, *options.describe, *(lines.keys() - prompted), options.fallback}
+    if missing := [name for name in options.experts if name not in covered]:
+        raise OptionError(
+            f"a new router needs --prompts or --describe for {', '.join(missing)} too, since the "
+            "model keeps no prompts"
+        )
+    return options.model_copy(update={"describe": lines | options.describe})
+
+
+def _stored_pool(original: MergedTensors) -> Pool:
+    config, default = original.config, default_template(original.tokenizer)
+
+    def member(name: str) -> Checkpoint:
+        if name not in config.expert_names:
+            return StoredRoute(source=original, chat_template=default)
+        form = config.prompt_forms[config.expert_names.index(name)]
+        # Format 1 does not say which members have no chat template.
+        has_template = config.format_version == 1 or (form and form["chat"])
+        template = original.templates.get(name, default if has_template else None)
+        return StoredRoute(source=original, member=name, chat_template=template)
+
+    return Pool(
+        config=config.text_config,
+        dtype=config.dtype,
+        tokenizer=original.tokenizer,
+        generation_config=GenerationConfig.from_dict(original.generation),
+        shapes=original.shapes,
+        base=member(BASE_NAME),
+        experts={own.name: member(own.name) for own in original.report.experts},
+        notes=[],
+    )
+
+
+def _fitted(
+    job: Job, edit: RepositoryEdit, recipe: type[RoutedRecipe], kept: Any, forms: Forms
+) -> FittedRouter:
+    centre, config, report = edit.original.centre, edit.config, edit.report
+    if not issubclass(recipe, TopicRouted):
+        return recipe.fit_router(job, centre)
+    if kept is not None:
+        blends = config.fallback_blend is not None
+        fitted = fit_topics(job, kept, centre, forms, config.fallback, blends)
+        fitted.report.encoder = report.router.encoder if report.router else None
+        return fitted
+    budget = job.options.budget * report.model_bytes
+    spare = max(
+        SPARE_SHARE * budget, budget - sum(own.bytes for own in [report.base, *report.experts])
+    )
+    return new_topic_router(job, centre, forms, recipe.blends_for(job), spare)
+
+
+def _record(
+    edit: RepositoryEdit, options: MergeOptions, fitted: FittedRouter, is_new: bool
+) -> None:
+    config, report, recipe = edit.config, edit.report, edit.recipe
+    for entry in report.experts:
+        entry.description = options.describe.get(entry.name, entry.description)
+    report.drop_notes(lambda note: note.kind == "described" and note.experts[0] in options.describe)
+    if is_new:
+        report.drop_notes(lambda own: own.kind in NEW_ROUTER_KINDS and own not in fitted.notes)
+        config.format_version = FORMAT_VERSION
+        config.temperature = options.temperature or fitted.temperature
+        edit.replace_encoder_notice(fitted.notice)
+        recipe.pop("prompts", None)
+        recipe.pop("router", None)
+        if (encoder := fitted.report.encoder) or options.router == CENTRE_ROUTER:
+            recipe["router"] = (encoder.source or "path/to/encoder") if encoder else CENTRE_ROUTER
+    for key, new in (
+        ("prompts", {n: f"path/to/{n}.jsonl" for n in options.prompts}),
+        ("describe", options.describe),
+    ):
+        if new:
+            recipe[key] = recipe.get(key, {}) | new
+    earlier = edit.original.report
+    extra = earlier.total_bytes - earlier.model_bytes + fitted.report.bytes
+    extra -= earlier.router.bytes if earlier.router else 0
+    if "budget" in recipe and (share := extra / earlier.model_bytes) > recipe["budget"]:
+        text = f"The new router overruns the budget of {recipe['budget']:g}, to {share:.3f}."
+        report.notes.append(Note(text, "over_budget"))
+        recipe["budget"] = round(share + 0.001, 3)

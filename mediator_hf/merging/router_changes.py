@@ -1,0 +1,67 @@
+"""Puts a changed router, and the prompt forms that go with it, into a repository's edit."""
+
+from collections.abc import Collection
+
+import torch
+
+from mediator_hf.job.context import Job
+from mediator_hf.notes import Note
+from mediator_hf.repository.edit import RepositoryEdit
+from mediator_hf.repository.router_report import WARNING_KINDS
+from mediator_hf.routing.fitting import FittedRouter, prompt_features
+from mediator_hf.routing.forms import Forms, member_forms, supplied_chat_template, updated_form
+from mediator_hf.routing.gaussian import MOST_PROMPTS, fit_row, rivalry_warnings
+from mediator_hf.runtime.routers import GaussianRouter
+
+
+def update_forms(edit: RepositoryEdit, job: Job, changed: Collection[str]) -> Forms:
+    """Every member's form, after taking those of `changed` from the job's prompts."""
+    config, found = edit.config, member_forms(job)
+    forms: Forms = dict(zip(config.expert_names, config.prompt_forms, strict=True))
+    forms |= {name: updated_form(forms[name], found[name]) for name in found if name in changed}
+    config.prompt_forms = list(forms.values())
+    edit.chat_template = supplied_chat_template(job.pool.tokenizer, forms)
+    return forms
+
+
+def record_router(edit: RepositoryEdit, fitted: FittedRouter, changed: Collection[str]) -> None:
+    """The experts that are not among `changed` keep the figures that they had."""
+    report, new = edit.report, fitted.report
+    earlier = report.router.confusion if report.router else {}
+    kept = {name: row for name, row in earlier.items() if name not in changed}
+    new.confusion = kept | new.confusion
+    stale = {*WARNING_KINDS, "stale_figures", "no_router"}
+    report.drop_notes(lambda note: note.kind in stale)
+    report.router, edit.config.fallback_blend = new, fitted.fallback_blend
+    report.warnings += new.warnings()
+    report.notes += fitted.notes
+    if kept:
+        report.notes.append(_stale_figures(changed))
+
+
+def extend_gaussian(edit: RepositoryEdit, job: Job, router: GaussianRouter, name: str) -> None:
+    """Give format 1's router the job's one expert."""
+    config, report = edit.config, edit.report
+    names = config.expert_names
+    classes = [*edit.renumbered(router.settings["classes"]), names.index(name)]
+    router.settings = router.settings | {"classes": classes}
+    prompts = [sample.prompt for sample in job.samples[name][:MOST_PROMPTS]]
+    features = prompt_features(job, edit.original.centre, router, prompts)
+    fallback = torch.tensor([float(own == config.fallback) for own in names])
+    counts = fit_row(router, features, fallback).bincount(minlength=len(names))
+    row = dict(zip(names, counts.tolist(), strict=True))
+    report.warnings += rivalry_warnings(router, names, row)
+    text = f"This router may send {name} few prompts. `mediator refit` gives it a better one."
+    report.warnings.append(Note(text, "old_router", [name]))
+    if report.router:
+        report.router.confusion[name] = row
+        report.notes.append(_stale_figures([name]))
+
+
+def _stale_figures(changed: Collection[str]) -> Note:
+    return Note(
+        f"The other experts' figures were measured before the change to {', '.join(changed)}"
+        "; the model keeps no prompts to measure them again.",
+        "stale_figures",
+        changed,
+    )

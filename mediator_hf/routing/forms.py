@@ -1,0 +1,140 @@
+"""Works out the form of each expert's training prompts, and which of that may be published."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from os.path import commonprefix
+from typing import Any
+
+from mediator_hf.job.context import Job
+from mediator_hf.options import BASE_NAME
+from mediator_hf.prompts import Example
+from mediator_hf.prompts.source import PromptLayout
+from mediator_hf.repository.chat_templates import default_template
+from mediator_hf.runtime.conversations import PLACEHOLDER, PromptForm
+
+Forms = dict[str, PromptForm | None]
+
+# A few odd prompts must not hide a wrapper.
+WRAPPED_SHARE = 0.9
+# A wrapper that the user did not give as --template is stored only if it says nothing but these.
+GENERIC_WORDS = (
+    "question|answer|q|a|instruction|input|output|response|prompt|problem|solution|task|request"
+    "|reply|query|user|human|customer|assistant|agent|bot|ai|inst"
+)
+_LABEL = rf"(?:[#*]{{0,4}} ?(?:{GENERIC_WORDS}) ?:\**|[<\[]\|?/?(?:{GENERIC_WORDS})\|?[>\]])"
+GENERIC_OPENING = re.compile(rf"(?:^|(?<=\s))(?=\S){_LABEL}\s{{0,2}}", re.IGNORECASE)
+GENERIC_CLOSING = re.compile(rf"\s{{1,3}}{_LABEL}\s{{0,2}}\Z", re.IGNORECASE)
+# For a model with no chat template, so that it can take chat messages at all.
+PLAIN_CHAT = f"User: {PLACEHOLDER}\nAssistant:"
+
+
+def usual_start(texts: Sequence[str]) -> str:
+    """The longest start that nearly all texts share."""
+    ordered, span = sorted(texts), max(2, round(WRAPPED_SHARE * len(texts)))
+    pairs = zip(ordered, ordered[span - 1 :], strict=False)
+    return max((commonprefix(pair) for pair in pairs), key=len, default="")
+
+
+def usual_end(texts: Sequence[str]) -> str:
+    return usual_start([text[::-1] for text in texts])[::-1]
+
+
+def generic_wrapper(texts: Sequence[str]) -> str | None:
+    """The labels, such as "Question:" and "Answer:", that stand nearest to the texts' content."""
+    openings = GENERIC_OPENING.findall(usual_start(texts))
+    closing = GENERIC_CLOSING.search(usual_end(texts))
+    if not openings and not closing:
+        return None
+    return "".join([*openings[-1:], PLACEHOLDER, closing[0] if closing else ""])
+
+
+def transcript_template(wrapper: str, start: str = "") -> str:
+    """A chat template that writes each exchange as the wrapper followed by its answer."""
+
+    def literal(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
+    user = " + message.content + ".join(map(literal, wrapper.split(PLACEHOLDER)))
+    gap = "" if wrapper[-1].isspace() else " "
+    return (
+        f"{{{{ {literal(start)} }}}}{{% for message in messages %}}"
+        f"{{% if message.role == 'user' %}}{{{{ {user} }}}}"
+        f"{{% elif message.role == 'system' %}}{{{{ message.content + '\\n\\n' }}}}"
+        f"{{% else %}}{{{{ {literal(gap)} + message.content.lstrip(' ') + '\\n\\n' }}}}"
+        "{% endif %}{% endfor %}"
+    )
+
+
+def start_text(tokenizer: Any) -> str:
+    """What the tokenizer puts before plain text, and a template must therefore write itself."""
+    return tokenizer.bos_token if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else ""
+
+
+def prompt_form(
+    examples: Sequence[Example], layout: PromptLayout, chat_template: str | None, tokenizer: Any
+) -> PromptForm | None:
+    """`chat_template` is the expert's own, and `layout` holds any wrapper that the user gave."""
+    chats = [example.messages for example in examples if example.messages]
+    is_chat = 2 * len(chats) > len(examples) if examples else bool(layout.chat)
+    if is_chat:
+        texts = [turn["content"] for turns in chats for turn in turns if turn["role"] == "user"]
+    else:
+        texts = [example.prompt for example in examples if example.prompt]
+    wrapper = layout.template or generic_wrapper(texts)
+    # Bare prompts for a chat model say what it is asked, not how.
+    if is_chat or (chat_template and wrapper is None):
+        own = None if chat_template == default_template(tokenizer) else chat_template
+        return {"chat_template": own, "wrapper": wrapper, "chat": True}
+    if not examples and wrapper is None:
+        return None
+    template = transcript_template(wrapper or PLACEHOLDER, start_text(tokenizer))
+    return {"chat_template": template, "wrapper": wrapper, "chat": False}
+
+
+def commonest_plain_form(forms: Mapping[str, PromptForm | None]) -> PromptForm | None:
+    """For a base with no chat template: a generic wrapper suits it better than chat markers do."""
+    plain = [
+        form for form in forms.values() if form and not form["chat"] and is_generic(form["wrapper"])
+    ]
+    counts = Counter(form["wrapper"] for form in plain)
+    return max(plain, key=lambda form: counts[form["wrapper"]], default=None)
+
+
+def is_generic(wrapper: str | None) -> bool:
+    return (
+        wrapper is not None
+        and generic_wrapper([wrapper.replace(PLACEHOLDER, word) for word in "xy"]) == wrapper
+    )
+
+
+def member_forms(job: Job) -> Forms:
+    options, tokenizer, forms = job.options, job.pool.tokenizer, {}
+    for name, member in job.members.items():
+        source, is_base = options.prompts.get(name), name == BASE_NAME
+        # --template is for the experts that have prompts or a description.
+        layout = options if name in options.describe else PromptLayout()
+        if source is not None and not is_base:
+            layout = source.with_defaults(options)
+        examples = [] if is_base else job.examples.get(name, [])
+        forms[name] = prompt_form(examples, layout, member.chat_template, tokenizer)
+    if BASE_NAME in forms:
+        forms[BASE_NAME] = forms[BASE_NAME] or commonest_plain_form(forms)
+    return forms
+
+
+def updated_form(old: PromptForm | None, new: PromptForm | None) -> PromptForm | None:
+    """Later prompts are often bare, which does not mean that the expert has lost its wrapper."""
+    if old is None or new is None or new["wrapper"] or not old["wrapper"]:
+        return new or old
+    return {**new, "wrapper": old["wrapper"]} if old["chat"] and new["chat"] else old
+
+
+def supplied_chat_template(tokenizer: Any, forms: Forms) -> str | None:
+    """One for a tokenizer that has none, if chat messages could then reach an expert's form."""
+    if tokenizer.chat_template or not any(
+        f and (f["wrapper"] or f["chat"]) for f in forms.values()
+    ):
+        return None
+    return transcript_template(PLAIN_CHAT, start_text(tokenizer))

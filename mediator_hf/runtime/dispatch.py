@@ -1,0 +1,105 @@
+"""Turns token ids into a route with the topic router, and says why."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from .configuration_mediator import MediatorConfig
+from .conversations import Conversation
+from .excerpts import known_words
+from .routers import states_after
+from .routes import Reason, Route, row_weights
+from .sentence_encoder import batches_by_length, padded
+from .topic_router import Embed, Reading, TopicRouter, blend
+
+
+def centre_states(
+    model: Any,
+    layer: nn.Module,
+    tokenizer: Any,
+    settings: dict[str, Any],
+    device: torch.device,
+    texts: list[str],
+) -> Tensor:
+    """[texts, 2, hidden]: the centre's mean state after `layer`, twice over."""
+    lead, window = settings["lead"], settings["window"]
+    encoded = (tokenizer.encode(" " + text, add_special_tokens=False) for text in texts)
+    rows = [lead + ids[:window] for ids in encoded]
+    pooled: dict[int, Tensor] = {}
+    for batch in batches_by_length(rows):
+        ids, mask = padded([rows[index] for index in batch])
+        # Normalised, since a few tokens have states that are many times larger than the rest.
+        states = normalize(states_after(model, layer, ids.to(device)).float().cpu(), dim=-1)
+        mask[:, : len(lead)] = False
+        means = (states * mask[..., None]).sum(1)
+        pooled |= dict(zip(batch, torch.stack([means, means], dim=1), strict=True))
+    return torch.stack([pooled[index] for index in range(len(rows))])
+
+
+def spelling_words(router: TopicRouter, tokenizer: Any) -> dict[str, int]:
+    """Spelling is repaired only for a sentence encoder, which knows few misspelt words."""
+    if router.encoder is None:
+        return {}
+    return known_words(tokenizer.get_vocab(), router.encoder.tokenizer.get_vocab())
+
+
+def fallback_name(config: MediatorConfig) -> str:
+    """An expert that stands in for the fallback alone answers under its own name."""
+    blended = list(config.fallback_blend or ())
+    return blended[0] if len(blended) == 1 else config.fallback
+
+
+def explanation(router: TopicRouter, reading: Reading | None, winner: int, last: int) -> str:
+    if reading is None:
+        return "the user has said nothing"
+    topics = router.settings["topics"]
+    name, figures = (
+        topics[reading.nearest]["name"],
+        f"{reading.score:.2f} where {reading.floor:.2f} is needed",
+    )
+    if winner == len(topics):
+        why = f"no expert is close; the nearest is {name}, with {figures}"
+    elif reading.score < reading.floor:
+        why = f"the system prompt or the earlier turns point to {topics[winner]['name']}"
+    else:
+        why = f"it is like the prompts of {name}, with {figures}"
+    return why + ("; the later turns follow it up" if reading.turn < last else "")
+
+
+def route_conversations(
+    router: TopicRouter,
+    config: MediatorConfig,
+    conversations: Sequence[Conversation],
+    embed: Embed,
+    words: dict[str, int],
+) -> Route:
+    names, topics = list(config.expert_names), router.topics
+    fallback = names.index(fallback_name(config))
+    in_its_place = torch.tensor(row_weights(config.fallback_blend or config.fallback, names))
+    weights, probabilities, reasons = [], [], []
+    # One at a time, so that neither padding nor neighbours can move a route.
+    for conversation in conversations:
+        belief, reading = router.follow(conversation, topics, embed, words)
+        own = router.by_member(belief, len(names), fallback)
+        leader, winner = int(own.argmax()), int(belief.argmax())
+        logits = own.log()
+        if leader == fallback:
+            weights.append(in_its_place)
+        else:
+            experts = logits.index_fill(0, torch.tensor(fallback), -torch.inf)
+            weights.append(blend(experts, logits[fallback], config.top_k, config.temperature))
+        probabilities.append(own)
+        has_topic = winner < len(topics) and topics[winner].name == names[leader] != "base"
+        reasons.append(
+            Reason(
+                leader=names[leader],
+                read=reading.text if reading else "",
+                turn=reading.turn if reading else -1,
+                fell_back=leader == fallback and not has_topic,
+                why=explanation(router, reading, winner, len(conversation.turns) - 1),
+            )
+        )
+    return Route(names, torch.stack(weights), torch.stack(probabilities), tuple(reasons))
