@@ -22,7 +22,7 @@ from mediator_hf.notes import Note
 from mediator_hf.options import CENTRE_ROUTER
 from mediator_hf.repository.licences import encoder_notice
 from mediator_hf.repository.router_report import EncoderReport
-from mediator_hf.routing.topics import public_prompts
+from mediator_hf.routing.public_text import public_prompts
 from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.loading import LICENCE_FILES
 from mediator_hf.runtime.sentence_encoder import SentenceEncoder

@@ -7,8 +7,11 @@ import torch
 
 from mediator_hf.runtime.conversations import Conversation
 from mediator_hf.runtime.topic_router import Topic
+from mediator_hf.runtime.topic_tracking import TopicTracker
 
-from .topics import GROUP, TopicFitter, public_prompts
+from .clusters import GROUP
+from .public_text import public_prompts
+from .topics import TopicFitter
 
 FOLDS = 5
 MOST_SCORED = 300
@@ -29,7 +32,7 @@ class Assessor:
         fitter, router = self.fitter, self.fitter.router
         # In one batch, which is quicker than each conversation's own.
         fitter.embed(["", *(text for own in conversations for text in fitter.excerpts_of(own))])
-        beliefs = (router.follow(own, topics, fitter.embed, fitter.words) for own in conversations)
+        beliefs = map(TopicTracker(router, topics, fitter.embed, fitter.words).follow, conversations)
         fallback = self.names.index(self.fallback)
         chances = (router.by_member(belief, len(self.names), fallback) for belief, _ in beliefs)
         return [self.names[int(own.argmax())] for own in chances]

@@ -19,10 +19,11 @@ from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder
 from mediator_hf.runtime.topic_router import Embed, Topic, TopicRouter
 
 from .assessment import Assessor
+from .background import background_directions, component_count
 from .fitting import FittedRouter, router_bytes
 from .forms import WRAPPED_SHARE
 from .rules import CENTRE_RULE, ENCODER_RULE
-from .topics import GROUP, MOST_CENTRES, TopicFitter, follow_ups, public_prompts, set_topics
+from .topics import MOST_CENTRES, TopicFitter, set_topics
 
 # One of the centre's layers in this many is run.
 DEPTH_DIVISOR = 7.5
@@ -32,10 +33,10 @@ TEMPERATURE = 1.0
 ENOUGH_BASE_PROMPTS = 20
 
 
-def statistics_bytes(width: int, topics: int) -> int:
-    """The most that a router takes without its encoder."""
-    directions = len(public_prompts()[0]) // GROUP + len(follow_ups()) + topics * (MOST_CENTRES + 1)
-    return 2 * width * (directions + 4) if topics else 0
+def statistics_bytes(dimensions: int, topics: int) -> int:
+    """The most that a router takes without its encoder, if its states have this many numbers."""
+    directions = background_directions(dimensions) + topics * (MOST_CENTRES + 2)
+    return dimensions * (directions + 4) + 4 * component_count(dimensions) if topics else 0
 
 
 def blank_router(job: Job, encoder: SentenceEncoder | None) -> TopicRouter:
@@ -44,8 +45,8 @@ def blank_router(job: Job, encoder: SentenceEncoder | None) -> TopicRouter:
         "kind": TopicRouter.kind,
         "classes": [],
         "topics": [],
-        "everyday": 0,
-        "follow_ups": 0,
+        "anchors": 0,
+        "components": 0,
         "boilerplate": [],
         "encoder": None,
     }

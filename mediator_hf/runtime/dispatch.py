@@ -13,7 +13,11 @@ from .excerpts import known_words
 from .routers import states_after
 from .routes import Reason, Route, row_weights
 from .sentence_encoder import batches_by_length, padded
-from .topic_router import Embed, Reading, TopicRouter, blend
+from .topic_router import Embed, TopicRouter
+from .topic_tracking import Reading, TopicTracker
+
+# A smaller share of a blend changes an answer without making it that expert's.
+SMALLEST_SHARE = 0.3
 
 
 def centre_states(
@@ -24,7 +28,7 @@ def centre_states(
     device: torch.device,
     texts: list[str],
 ) -> Tensor:
-    """[texts, 2, hidden]: the centre's mean state after `layer`, twice over."""
+    """[texts, 1, hidden]: the centre's mean state after `layer`."""
     lead, window = settings["lead"], settings["window"]
     encoded = (tokenizer.encode(" " + text, add_special_tokens=False) for text in texts)
     rows = [lead + ids[:window] for ids in encoded]
@@ -35,7 +39,7 @@ def centre_states(
         states = normalize(states_after(model, layer, ids.to(device)).float().cpu(), dim=-1)
         mask[:, : len(lead)] = False
         means = (states * mask[..., None]).sum(1)
-        pooled |= dict(zip(batch, torch.stack([means, means], dim=1), strict=True))
+        pooled |= dict(zip(batch, means[:, None], strict=True))
     return torch.stack([pooled[index] for index in range(len(rows))])
 
 
@@ -44,6 +48,15 @@ def spelling_words(router: TopicRouter, tokenizer: Any) -> dict[str, int]:
     if router.encoder is None:
         return {}
     return known_words(tokenizer.get_vocab(), router.encoder.tokenizer.get_vocab())
+
+
+def blend(logits: Tensor, fallback_logit: Tensor, top_k: int, temperature: float) -> Tensor:
+    """Weights for the best experts. One that the fallback beats has no part in them."""
+    top = logits.topk(min(top_k, len(logits)))
+    shares = ((top.values.double() - top.values[0]) / temperature).softmax(0).float()
+    least = SMALLEST_SHARE * 2 / max(2, top_k)
+    shares[1:] *= (shares[1:] >= least) & (top.values[1:] > fallback_logit)
+    return torch.zeros_like(logits).scatter(0, top.indices, shares / shares.sum())
 
 
 def fallback_name(config: MediatorConfig) -> str:
@@ -79,10 +92,11 @@ def route_conversations(
     names, topics = list(config.expert_names), router.topics
     fallback = names.index(fallback_name(config))
     in_its_place = torch.tensor(row_weights(config.fallback_blend or config.fallback, names))
+    tracker = TopicTracker(router, topics, embed, words)
     weights, probabilities, reasons = [], [], []
     # One at a time, so that neither padding nor neighbours can move a route.
     for conversation in conversations:
-        belief, reading = router.follow(conversation, topics, embed, words)
+        belief, reading = tracker.follow(conversation)
         own = router.by_member(belief, len(names), fallback)
         leader, winner = int(own.argmax()), int(belief.argmax())
         logits = own.log()

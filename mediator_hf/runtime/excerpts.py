@@ -4,11 +4,19 @@ import hashlib
 import re
 from collections.abc import Collection, Mapping
 from string import ascii_lowercase
+from typing import NamedTuple
 
-# Characters read at each end of a turn.
-WINDOW = 200
+# Characters read at each end of a turn, and the sentences there that are also read alone.
+WINDOW, SENTENCES = 200, 2
 SENTENCE_END = re.compile(r"(?<=[.?!:])\s+|\n|(?<=[。？！])(?=.)")  # noqa: RUF001
 WORD = re.compile(r"(?<![\w'’])[A-Za-z]{3,20}(?![\w'’])")  # noqa: RUF001
+
+
+class Excerpt(NamedTuple):
+    """`apart` says that it is from a short line at one end of a longer text."""
+
+    text: str
+    apart: bool = False
 
 
 def digest(text: str) -> str:
@@ -53,15 +61,19 @@ def respelt(text: str, words: Mapping[str, int]) -> str:
     return WORD.sub(repair, text) if words else text
 
 
-def excerpts(text: str, words: Mapping[str, int]) -> list[str]:
-    """Both ends together. A long turn adds its first and last sentences, where instructions go."""
-    found = [text if len(text) <= 2 * WINDOW else f"{text[:WINDOW]} {text[-WINDOW:]}"]
-    if len(text) > WINDOW or "\n" in text:
-        found += [SENTENCE_END.split(text[:WINDOW])[0], SENTENCE_END.split(text[-WINDOW:])[-1]]
-    return [respelt(" ".join(own.split()), words) for own in found]
+def both_ends(text: str, words: Mapping[str, int]) -> str:
+    ends = text if len(text) <= 2 * WINDOW else f"{text[:WINDOW]} {text[-WINDOW:]}"
+    return respelt(" ".join(ends.split()), words)
 
 
-def stand_apart(text: str) -> list[bool]:
-    """For each of the `excerpts`, whether it is from a short line at one end of a longer text."""
-    reach = min(WINDOW, len(text) // 2)
-    return [False, "\n" in text[:reach], "\n" in text[len(text) - reach :]]
+def excerpts(text: str, words: Mapping[str, int]) -> list[Excerpt]:
+    """Both ends together, and then the first and last sentences, where requests usually stand."""
+    found, reach = {both_ends(text, words): False}, min(WINDOW, len(text) // 2)
+    head, tail = text[:WINDOW], text[-WINDOW:]
+    first_line = head.split("\n")[0] if "\n" in head[:reach] else ""
+    last_line = tail.split("\n")[-1] if "\n" in tail[len(tail) - reach :] else ""
+    for end, step, line in ((head, 1, first_line), (tail, -1, last_line)):
+        sentences = [own for own in SENTENCE_END.split(end) if own.strip()]
+        for sentence in sentences[::step][:SENTENCES]:
+            found.setdefault(both_ends(sentence, words), sentence in line)
+    return [Excerpt(*own) for own in found.items()]

@@ -1,0 +1,69 @@
+"""Fits the part of a topic router that comes from public text, and is the same for any experts."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from mediator_hf.runtime.topic_router import TopicRouter
+
+from .clusters import GROUP, as_int8, group_means
+from .public_text import follow_ups, instructions, paraphrases, public_prompts
+
+MOST_COMPONENTS, DIMENSIONS_PER_COMPONENT = 128, 4
+PROBE_RIDGE = 0.003
+# Dates, places and pleasantries say little of a topic, so follow-ups weigh more in the covariance.
+FOLLOW_UP_WEIGHT = 0.5
+
+
+def component_count(dimensions: int) -> int:
+    return min(MOST_COMPONENTS, max(1, dimensions // DIMENSIONS_PER_COMPONENT))
+
+
+def background_directions(dimensions: int) -> int:
+    anchors = len(paraphrases()) + len(instructions()) + len(public_prompts()[0]) // GROUP
+    return anchors + component_count(dimensions) + 2
+
+
+def probe(positive: Tensor, negative: Tensor) -> Tensor:
+    """Ridge regression with an intercept, in which the two classes weigh the same."""
+    classes = [pad(own, (0, 1), value=1.0) for own in (positive, negative)]
+    moments = sum(own.T @ own / (2 * len(own)) for own in classes)
+    ridge = PROBE_RIDGE * torch.eye(positive.shape[1] + 1)
+    return torch.linalg.solve(moments + ridge, classes[0].mean(0) / 2)[:-1]
+
+
+def fit_components(router: TopicRouter, public: Tensor, continuing: Tensor) -> None:
+    weights = 1 / len(public), FOLLOW_UP_WEIGHT / len(continuing)
+    weighted = torch.cat([public * weights[0] ** 0.5, continuing * weights[1] ** 0.5])
+    _, singular, right = torch.linalg.svd(weighted, full_matrices=False)
+    count = component_count(public.shape[1])
+    router.components = as_int8(right[:count])
+    router.variances = (singular**2 * public.shape[1] / singular.square().sum())[:count].clone()
+
+
+def fit_background(router: TopicRouter, states: Callable[[Sequence[str]], Tensor]) -> None:
+    groups, everyday_texts = [*paraphrases(), *instructions()], public_prompts()[0]
+    pooled = states([*chain(*groups), *everyday_texts]), states(follow_ups())
+    router.mean = normalize(pooled[0], dim=-1).mean(0)
+    fit_components(router, *map(router.place, pooled))
+
+    public, continuing = map(router.place, pooled)
+    *grouped, everyday = public.split([*map(len, groups), len(everyday_texts)])
+    means = torch.stack([own.mean(0) for own in grouped])
+    router.anchors = as_int8(torch.cat([means, group_means(everyday, len(everyday))]))
+
+    requests, instructing = grouped[: len(paraphrases())], grouped[len(paraphrases()) :]
+    instruction = probe(torch.cat(instructing), torch.cat([*requests, everyday]))
+    router.probes = as_int8(torch.stack([probe(continuing, public), instruction]))
+    counts = {"anchors": len(router.anchors), "components": len(router.components)}
+    router.settings = router.settings | counts
+
+
+def discriminant(router: TopicRouter, vectors: Tensor) -> Tensor:
+    """Fisher's direction from public text to the vectors, with the covariance shrunk by half."""
+    # The vectors have been whitened by one such power, and so will those that it is applied to.
+    power = 1 - 2 * router.rule.whitening
+    return as_int8(router.whitened(vectors.mean(0, keepdim=True), power, ridge=1.0))[0]
