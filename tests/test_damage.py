@@ -5,8 +5,10 @@ import re
 import shutil
 
 import pytest
+import tiny
 import torch
 from oracles import edited, load
+from transformers import BertConfig, BertModel
 
 from mediator_hf import MediatorForCausalLM, RepositoryError
 
@@ -123,12 +125,14 @@ def test_a_router_that_holds_nan(source, tmp_path):
 
 
 GONE = object()
+NEW_FIELDS = ("prompt_forms", "expert_sampling", "shared_sampling")
+TOPIC_FIELDS = ("rule", "topics", "classes", "boilerplate", "encoder", "width", "window", "lead")
 
 
 @pytest.mark.parametrize(
     ("path", "value", "named"),
     [
-        ("format_version", 2, "format version 2"),
+        ("format_version", 3, "format version 3"),
         ("format_version", "1", "format version '1'"),
         ("text_config", GONE, "text_config"),
         ("text_config.model_type", "llama99", "llama99"),
@@ -164,6 +168,89 @@ GONE = object()
     ids=lambda value: "gone" if value is GONE else None,
 )
 def test_a_damaged_config(source, tmp_path, path, value, named):
+    refused(edited(source, tmp_path / "copy", setting(path, value)), named)
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        *((field, own) for field in NEW_FIELDS for own in (GONE, None, 0, [], "text")),
+        ("prompt_forms.0.chat", "yes"),
+        ("prompt_forms.0.wrapper", "no placeholder"),
+        ("prompt_forms.0.chat_template", GONE),
+        ("prompt_forms.0", {"chat": False, "chat_template": None, "wrapper": None}),
+        ("expert_sampling.0", {"temperature": "hot"}),
+        ("expert_sampling.0", {"temperature": float("nan")}),
+        ("shared_sampling", {"num_beams": 2}),
+        *(("fallback_blend", own) for own in ("math", {"nobody": 1}, {"math": -1}, {"math": 0})),
+        *((f"router.{field}", GONE) for field in TOPIC_FIELDS),
+        ("router.layers", 0),
+        ("router.lead", [10_000]),
+        ("router.classes", [0]),
+        ("router.rule.floor", "high"),
+        ("router.rule.floor", GONE),
+        ("router.topics", []),
+        ("router.topics.0.centres", 0),
+        ("router.topics.0.centres", 999),
+        ("router.topics.0.offset", None),
+        ("router.topics.0.system_digests", 5),
+        ("router.topics.0.system_signature", "not hex"),
+    ],
+    ids=lambda value: "gone" if value is GONE else None,
+)
+def test_a_damaged_field_of_format_2(tiny_merge, tmp_path, path, value):
+    folder = edited(tiny_merge("lossless"), tmp_path / "copy", setting(path, value))
+    refused(folder, path.split(".")[0])
+
+
+@pytest.fixture(scope="module")
+def with_encoder(tiny_merge, tmp_path_factory):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = BertConfig(vocab_size=tiny.VOCABULARY_SIZE, intermediate_size=64, **sizes)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        encoder = tiny.save(BertModel(config), tmp_path_factory.mktemp("encoder"))
+    return tiny_merge("lossless", router=encoder)
+
+
+@pytest.mark.parametrize(
+    ("key", "change"),
+    [
+        ("router.centres", None),
+        ("router.everyday", lambda tensor: tensor[:-1].clone()),
+        ("router.mean", lambda tensor: tensor + torch.inf),
+        ("router.encoder.vocabulary.codes", None),
+        ("router.encoder.vocabulary.steps", lambda tensor: tensor * torch.nan),
+        ("router.encoder.tokenizer_json", torch.zeros_like),
+    ],
+)
+def test_a_damaged_tensor_of_the_topic_router(with_encoder, tmp_path, key, change):
+    def edit(config, tensors):
+        tensor = tensors.pop(key)
+        tensors |= {key: change(tensor)} if change else {}
+
+    refused(edited(with_encoder, tmp_path / "copy", edit), "router")
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [("config", GONE), ("config.model_type", "bert99"), ("config.hidden_size", 8), ("common", "1")],
+    ids=lambda value: "gone" if value is GONE else None,
+)
+def test_a_damaged_description_of_the_encoder(with_encoder, tmp_path, path, value):
+    edit = setting(f"router.encoder.{path}", value)
+    refused(edited(with_encoder, tmp_path / "copy", edit), "router")
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("fault", ["missing", "truncated"])
+def test_a_damaged_tokenizer(tiny_merge, tmp_path, name, fault):
+    folder = shutil.copytree(tiny_merge("lossless"), tmp_path / "copy")
+    FILE_FAULTS[fault](folder / name)
+    refused(folder, "tokenizer")
+
+
+def setting(path, value):
     def edit(config, tensors):
         *parents, last = (int(step) if step.isdigit() else step for step in path.split("."))
         for step in parents:
@@ -173,4 +260,4 @@ def test_a_damaged_config(source, tmp_path, path, value, named):
         else:
             config[last] = value
 
-    refused(edited(source, tmp_path / "copy", edit), named)
+    return edit

@@ -132,7 +132,8 @@ def test_a_one_token_prompt(model, token):
     close(model(prompt).logits, model(prompt, route=route).logits)
 
 
-def test_a_prompt_past_the_window_is_routed_by_its_end(model):
+def test_a_prompt_past_the_window_is_routed_by_its_end(paper_model):
+    model = paper_model
     window = model.config.router["window"]
     ending = ids(PROMPTS[0] * 60)[:, -window:]
     assert ending.shape[1] == window

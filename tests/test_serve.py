@@ -6,13 +6,12 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import openai
-import published
 import pytest
-import tiny
-from transformers import AutoModelForCausalLM
+import speaking
 
 import mediator_hf
 from mediator_hf.cli import build_parser
@@ -27,10 +26,10 @@ def listener():
         yield own
 
 
-@pytest.fixture
-def client(listener, tmp_path):
-    folder, port, log = published.merged(), listener.getsockname()[1], tmp_path / "log"
-    listener.close()
+@contextmanager
+def running(folder, log):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
     command = [
         Path(sys.executable).with_name("mediator"),
         "serve",
@@ -54,40 +53,81 @@ def client(listener, tmp_path):
         server.kill()
 
 
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    with running(speaking.merged(), tmp_path_factory.mktemp("server") / "log") as own:
+        yield own
+
+
+def served(client, messages, model="merged", stream=False, **settings):
+    reply = client.chat.completions.create(
+        model=model, messages=messages, max_tokens=LENGTH, stream=stream, **settings
+    )
+    if not stream:
+        return whole(reply.choices[0].message.content)
+    pieces = [chunk.choices[0].delta.content for chunk in reply if chunk.choices]
+    assert len(pieces) > 2
+    return whole("".join(filter(None, pieces)))
+
+
+def own(expert, messages, **settings):
+    answer = speaking.own_answer(expert, messages, max_new_tokens=LENGTH, **settings)
+    return whole(speaking.TOKENIZER.decode(answer, skip_special_tokens=True))
+
+
+def whole(text):
+    """A stream holds back bytes that never become a character."""
+    return text.rstrip("\N{REPLACEMENT CHARACTER}")
+
+
 def test_concurrent_and_streamed_requests_get_their_own_experts(client):
-    tokenizer = tiny.tokenizer()
     cases = [(name, stream) for stream in (False, True) for name in ("math", "code")]
 
-    def messages(name):
-        return [{"role": "user", "content": tiny.prompts(name)[0]}]
-
-    def served(name, stream):
-        reply = client.chat.completions.create(
-            model=published.merged().name, messages=messages(name), max_tokens=LENGTH, stream=stream
-        )
-        if not stream:
-            return reply.choices[0].message.content
-        pieces = [chunk.choices[0].delta.content for chunk in reply if chunk.choices]
-        assert len(pieces) > 2
-        return "".join(filter(None, pieces))
-
-    def own(expert, name):
-        inputs = tokenizer.apply_chat_template(
-            messages(name), add_generation_prompt=True, return_tensors="pt"
-        )
-        model = AutoModelForCausalLM.from_pretrained(published.pool().experts[expert])
-        output = model.generate(**inputs, max_new_tokens=LENGTH)
-        return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-
-    def whole(text):
-        """A stream holds back bytes that never become a character."""
-        return text.rstrip("\N{REPLACEMENT CHARACTER}")
+    def ask(case):
+        return served(client, speaking.chat(case[0]), stream=case[1])
 
     with ThreadPoolExecutor(len(cases)) as threads:
-        replies = list(threads.map(served, *zip(*cases, strict=True)))
+        replies = list(threads.map(ask, cases))
     for (name, _), reply in zip(cases, replies, strict=True):
-        other = "code" if name == "math" else "math"
-        assert whole(reply) == whole(own(name, name)) != whole(own(other, name))
+        assert reply == own(name, speaking.chat(name)) != own("base", speaking.chat(name))
+
+
+def test_an_experts_name_forces_it_and_is_listed(client):
+    assert [model.id for model in client.models.list()] == ["merged", *speaking.MEMBERS]
+    messages = speaking.chat("math")
+    for name in ("code", "base"):
+        assert served(client, messages, name) == own(name, messages)
+    prompt = speaking.own_prompt("code", messages)
+    reply = client.completions.create(model="code", prompt=prompt, max_tokens=LENGTH)
+    assert whole(reply.choices[0].text) == own("code", messages)
+    reply = client.responses.create(model="code", input=messages, max_output_tokens=LENGTH)
+    assert whole(reply.output_text) == own("code", messages)
+    with pytest.raises(openai.BadRequestError, match=r"Unknown model 'poet'.*merged, math, code"):
+        served(client, messages, "poet")
+
+
+def test_an_expert_samples_in_its_own_way_unless_the_request_says_otherwise(client):
+    messages = speaking.chat("chat")
+    # The model's own value is a choice too, when a request makes it.
+    cases = [({}, {}), ({"temperature": 1.0},) * 2, ({"temperature": 0}, {"do_sample": False})]
+    expected = [own("chat", messages, **settings) for _, settings in cases]
+    assert [served(client, messages, seed=0, **asked) for asked, _ in cases] == expected
+    assert len(set(expected)) == len(cases)
+
+
+@pytest.mark.parametrize("config", ["{", "[1]", {"top_k": 1}], ids=repr)
+def test_a_bad_generation_config_is_the_requests_fault(client, config):
+    with pytest.raises(openai.BadRequestError, match="holds a JSON object"):
+        served(client, speaking.chat("math"), extra_body={"generation_config": config})
+
+
+def test_a_model_with_no_router_serves_its_experts_by_name(tmp_path):
+    folder, messages = speaking.merged(routed=False), speaking.chat("math")
+    with running(folder, tmp_path / "log") as client:
+        assert [model.id for model in client.models.list()] == list(speaking.MEMBERS)
+        assert served(client, messages, "code") == own("code", messages)
+        with pytest.raises(openai.BadRequestError, match=r"no router.*math, code, qa, chat, base"):
+            served(client, messages, folder.name)
 
 
 def test_the_default_address_is_loopback():
@@ -104,13 +144,11 @@ def test_the_default_address_is_loopback():
 )
 def test_bad_settings_are_refused_before_loading(listener, options, message):
     with pytest.raises(mediator_hf.OptionError, match=message):
-        mediator_hf.serve(published.merged(), port=listener.getsockname()[1], **options)
+        mediator_hf.serve(speaking.merged(), port=listener.getsockname()[1], **options)
 
 
 def test_what_cannot_be_served_says_why(listener, monkeypatch):
     port = listener.getsockname()[1]
-    with pytest.raises(mediator_hf.RouteError, match="has no router"):
-        mediator_hf.serve(published.merged(routed=False), port=port)
     monkeypatch.setattr(serving, "is_serve_available", lambda: False)
     with pytest.raises(mediator_hf.OptionError, match=r"pip install .\.\[serve\]"):
-        mediator_hf.serve(published.merged(), port=port)
+        mediator_hf.serve(speaking.merged(), port=port)

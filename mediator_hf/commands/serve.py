@@ -5,7 +5,9 @@ import argparse
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     default = "default: %(default)s"
-    parser.add_argument("model", metavar="DIR_OR_REPO", help="requests name the model this way too")
+    parser.add_argument(
+        "model", metavar="DIR_OR_REPO", help="requests name the model this way too, or an expert"
+    )
     parser.add_argument(
         "--host", default="127.0.0.1", help=f"the server has no authentication; {default}"
     )

@@ -13,7 +13,13 @@ from .models import LoadedModel
 from .tasks import Item
 
 # A repository's own sampling settings must not decide a score.
-GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "num_return_sequences": 1}
+GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+}
 TIMED_PROMPT, TIMED_TOKENS, TIMED_RUNS = 32, 24, 3
 
 

@@ -4,52 +4,69 @@ import functools
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer
 
 from .errors import RouteError
 from .routes import Route
 
 
 class History(NamedTuple):
-    """Of the last call: whether its caller chose the route, how many tokens that caller now has,
-    and the tokens that the model read in their place, if the prompt was reformatted."""
+    """Whether a caller chose the route, and whether the prompts were reformatted. After generate(),
+    also the tokens that it `returned`, and those that the model `read` in their place."""
 
     forced: bool = False
-    length: int | None = None
-    reformatted: Tensor | None = None
+    reformatted: bool = False
+    returned: list[list[int]] | None = None
+    read: list[list[int]] | None = None
 
 
 def history_of(cache: Any) -> History | None:
-    """None unless the cache holds something."""
+    """None unless the cache holds something. One from elsewhere is not routed again."""
     if cache is None or cache.get_seq_length() == 0:
         return None
-    return History(*getattr(cache, "mediator_history", ()))
+    return History(*getattr(cache, "mediator_history", History(forced=True)))
 
 
-def is_whole_prompt(prompts: Any, mask: Any, cache: Any, history: History | None) -> bool:
+def is_whole_prompt(prompts: Any, mask: Any, cache: Any) -> bool:
     """Whether these are token ids from the start, and not only those that the cache lacks."""
     if not isinstance(prompts, Tensor) or prompts.ndim != 2 or prompts.is_floating_point():
         return False
-    if history is None:
+    if (history := history_of(cache)) is None:
         return True
-    if isinstance(mask, Tensor) and mask[:, prompts.shape[1] :].any():
+    if not isinstance(mask, Tensor) or not mask[:, prompts.shape[1] :].any():
+        known = history.reformatted or history.read is not None
+        return known or prompts.shape[1] > cache.get_seq_length()
+    if history.reformatted:
+        raise RouteError(
+            "This cache holds a prompt that was put into its expert's form. Pass the whole "
+            "conversation, not only its new tokens, or load with reformat_prompts=False."
+        )
+    return False
+
+
+def is_stale(cache: Any, route: Route, ids: Tensor, reformatted: bool) -> bool:
+    """Whether the cache holds anything but the start of these ids, read on this route."""
+    if (history := history_of(cache)) is None:
         return False
-    return history.reformatted is not None or prompts.shape[1] > cache.get_seq_length()
-
-
-def holds_start_of(cache: Any, history: History, reformatted: Tensor | None) -> bool:
-    """As in transformers, a caller who passes its own tokens vouches that they match the cache."""
-    if history.reformatted is None or reformatted is None:
-        return history.reformatted is reformatted
+    _, weights = getattr(cache, "mediator_route", (None, route.weights))
+    if weights.shape not in (route.weights.shape, route.weights[:1].shape):
+        return True
+    if (weights - route.weights).abs().max() > 1e-6:
+        return True
+    if history.read is None:
+        # As in transformers, a caller who filled the cache by hand vouches for its tokens.
+        return history.reformatted or reformatted
     length = int(cache.get_seq_length())
-    held, start = history.reformatted[:, :length], reformatted[:, :length]
-    return length < reformatted.shape[1] and held.equal(start)
+    held = [row[:length] for row in history.read]
+    return length >= ids.shape[1] or held != ids[:, :length].tolist()
 
 
 def empty(cache: Any) -> None:
+    # In some versions of transformers, reset() only fills a growing layer with zeros.
+    for layer in getattr(cache, "layers", ()):
+        if isinstance(layer, DynamicLayer):
+            layer.keys, layer.values, layer.is_initialized = None, None, False
     cache.reset()
-    # In some versions of transformers, a dynamic cache keeps its length.
-    if length := cache.get_seq_length():
-        cache.crop(-length)
 
 
 class FollowsRows:

@@ -1,6 +1,7 @@
 """The config of a merged repository: a stock config, plus what is routed and how."""
 
 import math
+import re
 import reprlib
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -26,19 +27,63 @@ def distinct(check: Check) -> Check:
     return lambda value: list_of(check)(value) and 0 < len(set(value)) == len(value)
 
 
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def is_flag(value: Any) -> bool:
+    return isinstance(value, bool)
+
+
+def optional(check: Check) -> Check:
+    return lambda value: value is None or check(value)
+
+
+def record(**checks: Check) -> Check:
+    """An object whose fields pass these checks. An absent field counts as null."""
+    return lambda value: (
+        isinstance(value, dict) and all(check(value.get(key)) for key, check in checks.items())
+    )
+
+
 def is_form(form: Any) -> bool:
     if not isinstance(form, dict) or form.keys() != {"chat_template", "wrapper", "chat"}:
         return False
-    wrapper = form["wrapper"]
-    wraps = wrapper is None or (isinstance(wrapper, str) and "{prompt}" in wrapper)
-    return wraps and isinstance(form["chat_template"], str | None)
+    return record(
+        chat=is_flag,
+        chat_template=optional(is_text) if form["chat"] else is_text,
+        wrapper=optional(lambda text: is_text(text) and "{prompt}" in text),
+    )(form)
 
 
 def is_sampling(settings: Any) -> bool:
     return isinstance(settings, dict) and all(
-        name in SAMPLING_DEFAULTS and isinstance(value, int | float | None)
+        name in SAMPLING_DEFAULTS and (value in (None, True, False) or is_number(value))
         for name, value in settings.items()
     )
+
+
+def is_blend(blend: Any, names: Any) -> bool:
+    return (
+        isinstance(blend, dict)
+        and all(name in names and is_number(own) and own >= 0 for name, own in blend.items())
+        and (not blend or 0 < sum(blend.values()) < math.inf)
+    )
+
+
+is_topic = record(
+    name=is_text,
+    centres=whole_number(1),
+    offset=is_number,
+    spread=is_number,
+    gain=is_number,
+    system_digests=list_of(is_text),
+    system_signature=optional(lambda text: is_text(text) and re.fullmatch("[0-9a-f]+", text)),
+)
 
 
 def require(field: str, value: Any, check: Check, wanted: str) -> None:
@@ -138,13 +183,17 @@ class MediatorConfig(PreTrainedConfig):
                 f"config.json has format version {self.format_version!r}, but this code reads up "
                 f"to version {FORMAT_VERSION}. Upgrade mediator-hf."
             )
+        names = self.expert_names if isinstance(self.expert_names, list | tuple) else ()
         # Format 1 has none of these.
-        members = range(
-            len(self.expert_names) if isinstance(self.expert_names, list | tuple) else 0
-        )
-        self.prompt_forms = self.prompt_forms or [None for _ in members]
-        self.expert_sampling = self.expert_sampling or [{} for _ in members]
-        self.shared_sampling = self.shared_sampling or {}
+        if self.prompt_forms is None:
+            self.prompt_forms = [None for _ in names]
+        if self.expert_sampling is None:
+            self.expert_sampling = [{} for _ in names]
+        if self.shared_sampling is None:
+            self.shared_sampling = {}
+        # Here it is still the file's own. check_settings() sees what a user put in its place.
+        blend = optional(lambda value: is_blend(value, names))
+        require("fallback_blend", self.fallback_blend, blend, "weights by names in expert_names")
         if isinstance(self.text_config, dict):
             model_type = self.text_config.get("model_type")
             if model_type not in CONFIG_MAPPING:
@@ -173,27 +222,35 @@ class MediatorConfig(PreTrainedConfig):
         for name in ("reformat_prompts", "fast_kernels", "deltas_on_host"):
             if getattr(self, name) not in (True, False):
                 raise OptionError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        if self.fallback_blend is not None and not is_blend(self.fallback_blend, self.expert_names):
+            raise RouteError(
+                "fallback_blend must be None, or a dict from names to weights from 0 up that are "
+                f"not all 0; got {self.fallback_blend!r}. The experts are: "
+                f"{', '.join(self.expert_names)}."
+            )
+        if self.fallback_blend and self.router and self.router.get("kind") != "topic":
+            raise RouteError("This model's router cannot use fallback_blend. Run `mediator refit`.")
 
     def check_layout(self) -> None:
         """Check the fields that a merge wrote."""
         if not isinstance(self.text_config, PreTrainedConfig):
             raise RepositoryError("config.json lacks text_config.")
         experts, vocabulary = self.expert_names, self.text_config.get_text_config().vocab_size
-        is_name, is_token = lambda name: isinstance(name, str), whole_number(0, vocabulary - 1)
+        is_token = whole_number(0, vocabulary - 1)
 
         def for_each_expert(check: Check) -> Check:
             return list_of(check, len(experts))
 
-        require("expert_names", experts, distinct(is_name), "a list of different names")
+        require("expert_names", experts, distinct(is_text), "a list of different names")
         require("fallback", self.fallback, lambda name: name in experts, "one of expert_names")
-        require("tensor_names", self.tensor_names, distinct(is_name), "a list of different names")
-        specs = list_of(lambda spec: spec is None or is_name(spec), len(self.tensor_names))
+        require("tensor_names", self.tensor_names, distinct(is_text), "a list of different names")
+        specs = list_of(lambda spec: spec is None or is_text(spec), len(self.tensor_names))
         require("deltas", self.deltas, for_each_expert(specs), "one entry per expert and tensor")
         ends = for_each_expert(list_of(whole_number(0)))
         require("end_tokens", self.end_tokens, ends, "a list of token ids for each expert")
         spans = for_each_expert(list_of(list_of(whole_number(0, vocabulary), 2)))
         require("unknown_tokens", self.unknown_tokens, spans, "a list of ranges for each expert")
-        forms = for_each_expert(lambda form: form is None or is_form(form))
+        forms = for_each_expert(optional(is_form))
         require("prompt_forms", self.prompt_forms, forms, "a form or null for each expert")
         sampling = for_each_expert(is_sampling)
         require("expert_sampling", self.expert_sampling, sampling, "settings for each expert")
@@ -201,22 +258,33 @@ class MediatorConfig(PreTrainedConfig):
         if self.router is None:
             return
         require("router", self.router, lambda value: isinstance(value, dict), "an object or null")
-        classes = list_of(whole_number(0, len(experts) - 1))
-        require("router.classes", self.router.get("classes"), classes, "indices of experts")
-        if self.router.get("kind") == "topic":
-            return
-        runs = list_of(lambda run: list_of(is_token)(run) and len(run) > 0)
-
-        def is_frame(frame: Any) -> bool:
-            sides = ("openings", "closings")
-            return isinstance(frame, dict) and all(runs(frame.get(side)) for side in sides)
-
-        for key, check, wanted in (
-            ("layers", whole_number(1), "a number of layers"),
-            ("window", whole_number(1), "a number of tokens"),
-            ("classes", distinct(whole_number(0, len(experts) - 1)), "indices of experts"),
-            ("frames", list_of(is_frame), "a list of openings and closings"),
-            ("padding", list_of(whole_number(0)), "a list of token ids"),
-            ("lead", list_of(is_token), "a list of token ids"),
-        ):
+        require("router.kind", self.router.get("kind"), is_text, "a name")
+        for key, (check, wanted) in router_fields(self.router, len(experts), is_token).items():
             require(f"router.{key}", self.router.get(key), check, wanted)
+
+
+def router_fields(router: dict[str, Any], experts: int, is_token: Check) -> dict[str, Any]:
+    """For each field that no tensor's shape vouches for, a check and what it wants."""
+    is_class = whole_number(0, experts - 1)
+    reading = {
+        "layers": (whole_number(1), "a number of layers"),
+        "window": (whole_number(1), "a number of tokens"),
+        "lead": (list_of(is_token), "a list of token ids"),
+    }
+    if router.get("kind") == "topic":
+        return ({} if router.get("encoder") else reading) | {
+            "classes": (list_of(is_class), "indices of experts"),
+            "topics": (list_of(is_topic), "a list of topics"),
+            "boilerplate": (list_of(is_text), "a list of digests"),
+            "rule": (
+                lambda rule: isinstance(rule, dict) and all(map(is_number, rule.values())),
+                "numbers by name",
+            ),
+        }
+    runs = list_of(lambda run: list_of(is_token)(run) and len(run) > 0)
+    frames = list_of(record(openings=runs, closings=runs))
+    return reading | {
+        "classes": (distinct(is_class), "indices of experts"),
+        "frames": (frames, "a list of openings and closings"),
+        "padding": (list_of(whole_number(0)), "a list of token ids"),
+    }

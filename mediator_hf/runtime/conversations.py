@@ -1,6 +1,7 @@
 """Recovers a conversation from token ids, and writes it out again in an expert's own form."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -32,7 +33,8 @@ class PromptForm(TypedDict):
 class Conversation:
     """`turns` are (role, text), and `reply` is as much of the last answer as has been written.
 
-    `template` is the one whose markers were found, and is None for plain text.
+    `template` is the one whose markers were found, and is None for plain text. `thinking` is the
+    `enable_thinking` that it was given, if that shows. `exact` says that nothing was left out.
     """
 
     turns: Turns
@@ -40,6 +42,8 @@ class Conversation:
     reply: str = ""
     template: str | None = None
     wrapper: str | None = None
+    thinking: bool | None = None
+    exact: bool = False
 
 
 def unwrapped(text: str, wrapper: str) -> str | None:
@@ -51,15 +55,27 @@ def unwrapped(text: str, wrapper: str) -> str | None:
     return text[len(before) : len(text) - len(after)].strip()
 
 
+def rewrapped(text: str, form: PromptForm) -> str:
+    """A user's turn as the form's template must be given it, so that it is wrapped just once."""
+    if not (wrapper := form["wrapper"]):
+        return text
+    words = unwrapped(text, wrapper) or text
+    return wrapper.replace(PLACEHOLDER, words) if form["chat"] else words
+
+
+def with_system(system: str, turns: Turns) -> Turns:
+    return (("system", system), *turns) if system else turns
+
+
 class Markers:
     """The text that a chat template puts between turns, found by rendering known ones."""
 
     def __init__(self, reader: "ConversationReader", template: str) -> None:
-        def pieces(*roles: str) -> list[str]:
-            text = reader.render([(role, PROBE) for role in roles], template)
+        def pieces(*roles: str, thinking: bool | None = None) -> list[str]:
+            text = reader.render([(role, PROBE) for role in roles], template, thinking)
             return reader.normalised(text or "").split(PROBE)
 
-        self.template, self.opening, self.closing = template, "", ""
+        self.reader, self.template, self.opening, self.closing = reader, template, "", ""
         if len(found := pieces("user", "assistant", "user")) != 4:
             return
         start, to_reply, to_user, end = found
@@ -67,31 +83,53 @@ class Markers:
         backwards: list[Any] = [reader.atoms(text)[::-1] for text in (start, to_user)]
         self.opening = "".join(commonprefix(backwards)[::-1])
         self.closing = "".join(commonprefix([reader.atoms(to_reply), reader.atoms(end)]))
+        # After a default system prompt, even the first turn follows the end of another.
+        if (ending := reader.special.match(end)) and self.opening.startswith(ending[0]):
+            self.opening = self.opening.removeprefix(ending[0]).lstrip() or self.opening
         self.head = start.removesuffix(self.opening)
         self.around_reply = to_reply.removeprefix(self.closing), to_user.removesuffix(self.opening)
-        self.before_answer = end.removeprefix(self.closing)
+        ends = {own: pieces("user", thinking=own)[-1] for own in (None, False, True)}
+        self.before_answer = {own: text.removeprefix(self.closing) for own, text in ends.items()}
         before, between, *_ = [*pieces("system", "user"), "", ""]
         self.around_system = before, between.removesuffix(self.opening)
+        # Some templates mark a system prompt inside the first turn.
+        self.inner_system = before.removeprefix(start) if before.startswith(start) else ""
 
-    @property
-    def usable(self) -> bool:
-        return bool(self.opening.strip() and self.closing.strip())
+    def found_in(self, text: str) -> bool:
+        _, opened, last = text.rpartition(self.opening)
+        # Ordinary words such as "Question:" are a marker only with their counterpart.
+        return bool(opened and (self.closing in last or self.reader.special.search(opened)))
 
     def parse(self, text: str) -> Conversation:
         head, *exchanges = text.split(self.opening)
-        turns, answer = [], ""
-        for exchange in exchanges:
-            words, _, answer = exchange.partition(self.closing)
-            reply = answer.removeprefix(self.around_reply[0]).removesuffix(self.around_reply[1])
-            turns += [("user", words), ("assistant", reply)]
-        before, after = self.around_system
-        system = head.split(before, 1)[-1] if before else head
-        return Conversation(
-            tuple(turn for turn in turns[:-1] if turn != ("assistant", "")),
-            system="" if head.endswith(self.head) and self.head else system.removesuffix(after),
-            reply=answer.removeprefix(self.before_answer),
-            template=self.template,
-        )
+        (before, after), system, answer = self.around_system, "", ""
+        if self.reader.words(head) not in ("", self.reader.words(self.head)):
+            system = (head.split(before, 1)[-1] if before else head).removesuffix(after)
+        elif self.inner_system and after and exchanges[0].startswith(self.inner_system):
+            system, _, exchanges[0] = exchanges[0].removeprefix(self.inner_system).partition(after)
+        turns = []
+        for number, exchange in enumerate(exchanges, 1):
+            words, closed, answer = exchange.partition(self.closing)
+            turns.append(("user", words))
+            if closed and number < len(exchanges):
+                lead, trail = self.around_reply
+                turns.append(("assistant", answer.removesuffix(trail).removeprefix(lead)))
+        leads = {own: lead for own, lead in self.before_answer.items() if answer.startswith(lead)}
+        thinking = max(leads, key=lambda own: len(leads[own]), default=None)
+        reply = answer.removeprefix(leads.get(thinking, ""))
+        found = Conversation(tuple(turns), system, reply, self.template, thinking=thinking)
+        return replace(found, exact=self._accounts_for(text, found))
+
+    def _accounts_for(self, text: str, found: Conversation) -> bool:
+        """Whether the template writes the text again, but for start tokens and padding."""
+        reader, turns = self.reader, with_system(found.system, found.turns)
+        # Special tokens inside a turn are tool calls or roles that the markers do not cover.
+        if any(map(reader.special.search, [found.reply, *(words for _, words in turns)])):
+            return False
+        again = reader.normalised(reader.render(turns, self.template, found.thinking) or "")
+        head, _, body = text.partition(self.opening)
+        own_head, _, own_body = again.partition(self.opening)
+        return body == own_body + found.reply and reader.words(head) in ("", reader.words(own_head))
 
 
 class ConversationReader:
@@ -117,6 +155,9 @@ class ConversationReader:
     def atoms(self, text: str) -> Any:
         return re.findall(f"{self.special.pattern}|.", text, re.DOTALL)
 
+    def words(self, text: str) -> str:
+        return self.special.sub(" ", text).strip()
+
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
@@ -127,12 +168,15 @@ class ConversationReader:
         """As it comes back from token ids, since some tokenizers add or drop spaces."""
         return self.decode(self.encode(text))
 
-    def render(self, turns: Iterable[tuple[str, str]], template: str) -> str | None:
+    def render(
+        self, turns: Iterable[tuple[str, str]], template: str, thinking: bool | None = None
+    ) -> str | None:
+        """None if the template refuses these turns."""
         messages = [{"role": role, "content": text} for role, text in turns]
+        options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
+        options |= {} if thinking is None else {"enable_thinking": thinking}
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, chat_template=template, tokenize=False, add_generation_prompt=True
-            )
+            return self.tokenizer.apply_chat_template(messages, **options)
         except (TemplateError, TypeError):
             return None
 
@@ -140,60 +184,57 @@ class ConversationReader:
         # Some templates write today's date.
         if self._markers[0] != date.today():
             found = (Markers(self, template) for template in self.templates)
-            self._markers = date.today(), [own for own in found if own.usable]
+            usable = [own for own in found if own.opening.strip() and own.closing.strip()]
+            self._markers = date.today(), usable
         return self._markers[1]
 
     def parse(self, text: str) -> Conversation:
         """Text in no known form is a single user turn."""
-        for markers in self.markers():
-            _, opened, last = text.rpartition(markers.opening)
-            # Ordinary words such as "Question:" are a marker only with their counterpart.
-            if opened and (markers.closing in last or self.special.search(opened)):
-                return markers.parse(text)
-        return Conversation((("user", text),))
+        found = [markers.parse(text) for markers in self.markers() if markers.found_in(text)]
+        return max(found, key=lambda own: own.exact, default=Conversation((("user", text),)))
 
     def content(self, conversation: Conversation) -> Conversation:
         """The words alone, without special tokens or a known wrapper."""
         turns, used = [], self.written_by.get(conversation.template)
         for role, text in conversation.turns:
-            text = self.special.sub(" ", text).strip()
+            text = self.words(text)
             for wrapper in self.wrappers if role == "user" else ():
                 if inner := unwrapped(text, wrapper):
                     text, used = inner, wrapper
                     break
             turns.append((role, text))
-        system = self.special.sub(" ", conversation.system).strip()
+        system = self.words(conversation.system)
         return replace(conversation, turns=tuple(turns), system=system, wrapper=used)
 
     def reformatted(self, ids: list[int], form: PromptForm | None) -> list[int]:
         """The prompt in `form`. It stays as it is unless all of it can be accounted for."""
-        if form is None:
+        if form is None or (target := form["chat_template"] or self.default) is None:
             return ids
-        found, target = self.parse(self.decode(ids)), form["chat_template"] or self.default
-        wrapper = form["wrapper"] if form["chat"] else None
-        if found.template is None or target is None or (found.template == target and not wrapper):
+        text = self.decode(ids)
+        found = self.parse(text)
+        turns = tuple(
+            (role, rewrapped(words, form) if role == "user" else words)
+            for role, words in found.turns
+        )
+        if not found.exact or (found.template == target and turns == found.turns):
             return ids
-        system = self.special.sub("", found.system).strip() and found.system
-        opening = [("system", system)] if system else []
-        again = self.render([*opening, *found.turns], found.template)
-        # Special tokens inside a turn are tool calls or roles that the markers do not cover.
-        if again is None or any(self.special.search(text) for _, text in [*opening, *found.turns]):
+        written = self.render(with_system(found.system, turns), target, found.thinking)
+        if found.system.strip() not in (written or ""):
+            # Some templates refuse a system prompt, and some leave it out.
+            first = "user", f"{found.system}\n\n{turns[0][1]}"
+            written = self.render([first, *turns[1:]], target, found.thinking)
+        if not written or self.normalised(written) + found.reply == text:
             return ids
-        if not self.decode(ids).endswith(self.normalised(again + found.reply)):
-            return ids
-        turns = [
-            (role, self._rewrapped(text, form) if role == "user" else text)
-            for role, text in found.turns
-        ]
-        text = self.render([*opening, *turns], target)
-        if text is None and system:
-            # Some templates have no system role.
-            text = self.render([("user", f"{system}\n\n{turns[0][1]}"), *turns[1:]], target)
-        return ids if text is None else self.encode(text + found.reply)
+        # An answer that goes on keeps its own tokens, which its text alone may not give back.
+        asked = text.removesuffix(found.reply)
+        cut = bisect_left(range(len(ids)), len(asked), key=lambda n: len(self.decode(ids[:n])))
+        if self.decode(ids[:cut]) == asked:
+            return self._encode_as(written, form) + ids[cut:]
+        return self._encode_as(written + found.reply, form)
 
-    @staticmethod
-    def _rewrapped(text: str, form: PromptForm) -> str:
-        if not (wrapper := form["wrapper"]):
-            return text
-        words = unwrapped(text, wrapper) or text
-        return wrapper.replace(PLACEHOLDER, words) if form["chat"] else words
+    def _encode_as(self, text: str, form: PromptForm) -> list[int]:
+        """A plain prompt is split into tokens before its start token is added, which can matter."""
+        start = self.tokenizer.bos_token
+        if form["chat"] or not start or not text.startswith(start):
+            return self.encode(text)
+        return [self.tokenizer.bos_token_id, *self.encode(text.removeprefix(start))]

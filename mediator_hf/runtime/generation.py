@@ -17,7 +17,6 @@ from transformers import (
 )
 
 from .errors import RouteError
-from .routes import Route
 
 IGNORED_LABEL = -100
 CACHE_NAMES = ("cache", "past_key_values")
@@ -46,6 +45,28 @@ def setting(name: str, kwargs: dict[str, Any], default: GenerationConfig) -> Any
         return kwargs[name]
     value = getattr(kwargs.get("generation_config"), name, None)
     return getattr(default, name, None) if value is None else value
+
+
+def prompts_in(kwargs: dict[str, Any]) -> Any:
+    given = (kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))
+    return next((value for value in given if value is not None), None)
+
+
+def sequences_per_prompt(kwargs: dict[str, Any], default: GenerationConfig) -> int:
+    return max(setting(own, kwargs, default) or 1 for own in ("num_beams", "num_return_sequences"))
+
+
+def padding_mask(kwargs: dict[str, Any], default: GenerationConfig) -> Any:
+    """The caller's attention mask, else the one that generate() will infer, if any."""
+    mask, prompts = kwargs.get("attention_mask"), prompts_in(kwargs)
+    padding, ends = (setting(name, kwargs, default) for name in ("pad_token_id", "eos_token_id"))
+    if mask is not None or padding is None or prompts is None or prompts.ndim != 2:
+        return mask
+    return None if token_set(padding) <= token_set(ends) else prompts != padding
+
+
+def token_set(tokens: Any) -> set[int]:
+    return set() if tokens is None else set(torch.as_tensor(tokens).flatten().tolist())
 
 
 def with_settings(kwargs: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
@@ -116,19 +137,16 @@ class RowMinimumLength(LogitsProcessor):
 
 def stopping_arguments(
     end_tokens: Sequence[Sequence[int]],
-    route: Route,
-    prompt_length: int,
+    speakers: Sequence[Sequence[int]],
     kwargs: dict[str, Any],
     default: GenerationConfig,
 ) -> dict[str, Any]:
-    """Arguments for generate() that end each row where its leading expert would, unless the
+    """Arguments for generate() that end each row where one of its `speakers` would, unless the
     caller chose other end tokens than the model's."""
-    wanted = setting("eos_token_id", kwargs, default)
-    if wanted is None or not all(end_tokens):
+    wanted = token_set(setting("eos_token_id", kwargs, default))
+    if not all(end_tokens) or wanted != set().union(*end_tokens):
         return {}
-    if set(torch.as_tensor(wanted).flatten().tolist()) != set().union(*end_tokens):
-        return {}
-    row_ends = [list(end_tokens[expert]) for expert in route.weights.argmax(-1).tolist()]
+    row_ends = [list(dict.fromkeys(t for own in row for t in end_tokens[own])) for row in speakers]
     shared = [token for token in row_ends[0] if all(token in ends for ends in row_ends)]
     arguments: dict[str, Any] = {"eos_token_id": shared or None}
     if all(len(ends) == len(shared) for ends in row_ends):
@@ -141,7 +159,10 @@ def stopping_arguments(
     arguments["stopping_criteria"] = StoppingCriteriaList(criteria)
     shortest = setting("min_length", kwargs, default)
     if (new_tokens := setting("min_new_tokens", kwargs, default)) is not None:
-        shortest = prompt_length + new_tokens
+        prompts = prompts_in(kwargs)
+        # Embeddings take no place in the sequence, and a start token takes one.
+        taken = 1 if prompts is None else 0 if prompts.ndim == 3 else prompts.shape[1]
+        shortest = taken + new_tokens
     if shortest:
         processors = [*(kwargs.get("logits_processor") or ()), RowMinimumLength(table, shortest)]
         arguments["logits_processor"] = LogitsProcessorList(processors)

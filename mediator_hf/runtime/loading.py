@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import is_offline_mode, snapshot_download
 from transformers import AutoTokenizer
 from transformers.modeling_utils import load_state_dict
@@ -188,7 +189,21 @@ def check_loaded(model: Any, loading_info: dict[str, Any], folder: Path) -> None
         for key, buffer in model.router.named_buffers("router") if model.router else ():
             if buffer.isnan().any():
                 faults[key] = "holds NaN"
+            elif model.router.kind == "topic" and buffer.isinf().any():
+                faults[key] = "holds infinity"
     if faults:
         listed = [f"{describe_key(key, model.config)} {faults[key]}" for key in sorted(faults)[:3]]
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise RepositoryError(f"The repository is damaged: {'; '.join(listed)}{more}.")
+    if encoder := getattr(model.router, "encoder", None):
+        # It is unpacked on first use, which would otherwise be someone's first prompt.
+        with reading_config("router.encoder"), torch.device("cpu"):
+            encoder(["a"])
+
+
+def check_complete(path: Path) -> None:
+    """The config has defaults for format 1, which in a later format would hide a loss."""
+    saved = read_json(path) if path.exists() else {}
+    for field in ("prompt_forms", "expert_sampling", "shared_sampling"):
+        if saved.get("format_version", 1) > 1 and saved.get(field) is None:
+            raise RepositoryError(f"config.json lacks {field}.")

@@ -1,9 +1,9 @@
 """A stock causal language model, plus the deltas of the experts that a router picks."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,7 +18,7 @@ from .caches import (
     attached_route,
     empty,
     history_of,
-    holds_start_of,
+    is_stale,
     is_whole_prompt,
 )
 from .configuration_mediator import SETTINGS, MediatorConfig
@@ -31,6 +31,8 @@ from .generation import (
     mend_padding,
     named_arguments,
     prompt_mask,
+    prompts_in,
+    sequences_per_prompt,
     setting,
     stopping_arguments,
     unpadded,
@@ -40,6 +42,7 @@ from .loading import (
     CARD,
     GENERATION_CONFIG,
     SIDE_FILES,
+    check_complete,
     check_loaded,
     copy_files,
     fetch_side_files,
@@ -50,11 +53,11 @@ from .loading import (
     read_json,
     reading_config,
 )
-from .reformatting import Reformatted
+from .reformatting import Reformatted, reformat
 from .route_context import RouteContext, routed_by
 from .routed_modules import install_routing
 from .routers import Router, allow_exit, states_after
-from .routes import Route, RouteRequest, resolve_route
+from .routes import Route, RouteRequest, resolve_route, speakers
 from .sampling import sampling_arguments
 from .topic_router import TopicRouter
 
@@ -135,7 +138,15 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         if isinstance(self.router, TopicRouter):
             self.words = spelling_words(self.router, tokenizer)
 
+    @property
+    def _reads_text(self) -> bool:
+        """Never true of format 1."""
+        return isinstance(self.router, TopicRouter) or any(self.config.prompt_forms)
+
     def _reader(self) -> ConversationReader:
+        if self.reader is None and (source := self.config.name_or_path):
+            # The model was built from a repository's config, and given its weights by hand.
+            self.set_tokenizer(load_tokenizer(local_folder(source, {}), self.config, {}))
         if self.reader is None:
             raise RouteError("This model has no tokenizer to read with. Call set_tokenizer().")
         return self.reader
@@ -261,7 +272,8 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             output.loss = self.backbone.loss_function(
                 output.logits, labels, self.config.vocab_size, **extras
             )
-        attach_route(cache_in(output), chosen, History(earlier.forced or route is not None))
+        history = History(earlier.forced or route is not None, earlier.reformatted)
+        attach_route(cache_in(output), chosen, history)
         return output.to_tuple() if return_dict is False else output
 
     def generate(self, *args: Any, route: RouteRequest | None = None, **kwargs: Any) -> Any:
@@ -269,69 +281,76 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         kwargs, default = named_arguments(args, kwargs), self.generation_config
         if setting("cache_implementation", kwargs, default) == "paged":
             self.init_continuous_batching()
-        given = (kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))
-        prompts = next((value for value in given if value is not None), None)
-        if prompts is None:
-            # Generation from the start token alone.
-            prompts, route = torch.zeros(1, 1), self.config.fallback if route is None else route
-        counts = (setting(name, kwargs, default) for name in ("num_beams", "num_return_sequences"))
-        repeats, cache = max(count or 1 for count in counts), cache_in(kwargs)
-        mask, history = kwargs.get("attention_mask"), history_of(cache)
-        whole = is_whole_prompt(prompts, mask, cache, history)
-        # New turns are routed as they would be with no cache. An answer that goes on is not.
-        anew = (
-            isinstance(self.router, TopicRouter)
-            and route is None
-            and history is not None
-            and whole
-            and not history.forced
-            and prompts.shape[1] != history.length
-        )
-        chosen = self._choose_route(route, prompts, mask, None if anew else cache, None, repeats)
-        leaders = chosen.weights[::repeats].argmax(-1).tolist()
-        reformatted = self._reformatted(prompts, leaders, kwargs) if whole else None
-        fed = reformatted.ids if reformatted else None
-        if history is not None and whole:
-            held = attached_route(cache, chosen.names, len(chosen.weights)) if anew else None
-            moved = held is not None and not held.weights.equal(chosen.weights)
-            if moved or not holds_start_of(cache, history, fed):
-                empty(cache)
-        if reformatted is not None:
-            kwargs = with_settings(
-                reformatted.arguments(kwargs), reformatted.lengths(kwargs, default)
-            )
-        length = 0 if prompts.ndim == 3 else (prompts if fed is None else fed).shape[1]
-        stopping = stopping_arguments(self.config.end_tokens, chosen, length, kwargs, default)
-        sampling = sampling_arguments(self.config, leaders, kwargs | stopping, default)
-        forced = route is not None or (history is not None and history.forced)
-        attach_route(cache, chosen, History(forced))
-        with self._running(chosen, generating=True):
-            # Compiled graphs cannot see the route's context variable.
-            settings = stopping | sampling | {"disable_compile": True}
-            output = mend_padding(
-                self.backbone.generate(**with_settings(kwargs, settings)), stopping
-            )
-        read = shown = output if isinstance(output, Tensor) else output.sequences
-        if reformatted is not None:
-            shown = reformatted.restored(read)
-            output = shown if isinstance(output, Tensor) else replace(output, sequences=shown)
-        history = History(forced, shown.shape[1], None if reformatted is None else read)
-        attach_route(cache_in(output) if isinstance(output, dict) else cache, chosen, history)
+        if route is None:
+            # A generation config is all that some servers pass on.
+            route = getattr(kwargs.get("generation_config"), "route", None)
+        prompts, cache = prompts_in(kwargs), cache_in(kwargs)
+        # A draft model goes on from the tokens that its main model has, as they are.
+        as_text = self._reads_text and not setting("is_assistant", kwargs, default)
+        whole = as_text and is_whole_prompt(prompts, kwargs.get("attention_mask"), cache)
+        earlier = history_of(cache) or History()
+        chosen = self._route_for_answer(route, kwargs, whole, earlier)
+        rows = speakers(chosen, self.config.fallback, self.config.fallback_blend)
+        rows = rows[:: sequences_per_prompt(kwargs, default)]
+        reformatted = self._reformat(rows, kwargs) if whole else None
+        if reformatted:
+            kwargs = reformatted.arguments(kwargs, default)
+        if whole and is_stale(cache, chosen, prompts_in(kwargs), bool(reformatted)):
+            empty(cache)
+        history = History(earlier.forced or route is not None, bool(reformatted))
+        attach_route(cache, chosen, history)
+
+        output = self._write(chosen, rows, kwargs)
+
+        read = output if isinstance(output, Tensor) else output.sequences
+        returned = reformatted.restored(read) if reformatted else read
+        if whole:
+            history = history._replace(returned=returned.tolist(), read=read.tolist())
+        if isinstance(output, Tensor):
+            output = returned
+        else:
+            output.sequences, cache = returned, cache_in(output)
+        attach_route(cache, chosen, history)
         return output
 
-    def _reformatted(
-        self, prompts: Tensor, leaders: list[int], kwargs: dict[str, Any]
-    ) -> Reformatted | None:
-        """The prompts in their leading experts' forms, or None if they are in those already."""
-        forms = [self.config.prompt_forms[leader] for leader in leaders]
-        mask = kwargs.get("attention_mask")
-        plain = kwargs.get("position_ids") is None and getattr(mask, "ndim", 2) == 2
-        if not (self.config.reformat_prompts and plain and any(forms)):
+    def _route_for_answer(
+        self, request: RouteRequest | None, kwargs: dict[str, Any], whole: bool, earlier: History
+    ) -> Route:
+        """New turns are routed as they would be with no cache. An answer that goes on is not."""
+        prompts, cache, mask = prompts_in(kwargs), cache_in(kwargs), kwargs.get("attention_mask")
+        if prompts is None:
+            # Generation from the start token alone.
+            prompts = torch.zeros(1, 1)
+            request = self.config.fallback if request is None else request
+        follows_topic = whole and isinstance(self.router, TopicRouter) and not earlier.forced
+        if follows_topic and prompts.tolist() != earlier.returned:
+            cache = None
+        repeats = sequences_per_prompt(kwargs, self.generation_config)
+        return self._choose_route(request, prompts, mask, cache, None, repeats)
+
+    def _reformat(self, rows: list[list[int]], kwargs: dict[str, Any]) -> Reformatted | None:
+        forms = [self.config.prompt_forms[leader] for leader, *_ in rows]
+        if not self.config.reformat_prompts or not any(forms):
             return None
-        reader, given = self._reader(), unpadded(prompts, mask)
-        rows = [reader.reformatted(ids, form) for ids, form in zip(given, forms, strict=True)]
-        padding = self.generation_config.pad_token_id or 0
-        return None if rows == given else Reformatted(prompts, rows, padding)
+        context = getattr(self.config, "max_position_embeddings", None) or sys.maxsize
+        return reformat(self._reader(), forms, context, kwargs, self.generation_config)
+
+    def _write(self, route: Route, rows: list[list[int]], kwargs: dict[str, Any]) -> Any:
+        """Generate with the end tokens and the sampling settings of each row's own speakers."""
+        default, leaders = self.generation_config, [leader for leader, *_ in rows]
+        stopping = stopping_arguments(self.config.end_tokens, rows, kwargs, default)
+        sampling = sampling_arguments(self.config, leaders, kwargs | stopping, default)
+        # Compiled graphs cannot see the route's context variable.
+        kwargs = with_settings(kwargs, stopping | sampling | {"disable_compile": True})
+        with self._running(route, generating=True):
+            return mend_padding(self.backbone.generate(**kwargs), stopping)
+
+    def _prepare_generation_config(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        """Some versions' pipelines fold their arguments into a copy of the model's config here."""
+        config, rest = super()._prepare_generation_config(generation_config, *args, **kwargs)
+        if chosen := [name for name in kwargs if name in self.config.shared_sampling]:
+            config.chosen_settings = chosen
+        return config, rest
 
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return self.backbone.prepare_inputs_for_generation(*args, **kwargs)
@@ -359,9 +378,10 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         model.source_folder = folder = local_folder(source, kwargs)
         if kwargs.get("generation_config") is None:
             read_json(folder / GENERATION_CONFIG)
+        check_complete(folder / "config.json")
         check_loaded(model, info, folder)
         fetch_side_files(source, kwargs, folder)
-        if isinstance(model.router, TopicRouter) or any(model.config.prompt_forms):
+        if model._reads_text:
             model.set_tokenizer(load_tokenizer(folder, model.config, kwargs))
         model.config.update(settings)
         model.config.check_settings()

@@ -1,4 +1,4 @@
-"""Routes: how much of each expert a row gets, and how a cache remembers that."""
+"""Routes: how much of each expert a row gets."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -74,6 +74,18 @@ def row_weights(request: RowRequest, names: list[str]) -> list[float]:
     if not 0 < total < math.inf:
         raise RouteError("A route needs a weight above 0 for at least one expert.")
     return [float(shares.get(name, 0.0)) / total for name in names]
+
+
+def speakers(route: Route, fallback: str, blend: Mapping[str, float] | None) -> list[list[int]]:
+    """For each row, its leading expert. A `blend` that stands in for the fallback is led by the
+    fallback, and its members follow. By weights alone, so that a route passed back acts alike."""
+    rows = [[leader] for leader in route.weights.argmax(-1).tolist()]
+    if not blend or len(blend) == 1:
+        return rows
+    weights = torch.tensor(row_weights(blend, route.names), device=route.weights.device)
+    together = [route.names.index(name) for name in (fallback, *blend)]
+    blended = ((route.weights - weights).abs().amax(-1) < 1e-6).tolist()
+    return [together if is_blend else own for own, is_blend in zip(rows, blended, strict=True)]
 
 
 def resolve_route(request: RouteRequest, names: list[str], batch: int) -> Route:

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from .configuration_mediator import SAMPLING_DEFAULTS, MediatorConfig
 from .errors import OptionError
-from .generation import setting
+from .generation import for_each_sequence, padding_mask, setting
 
 # In the order in which generate() applies them, each with the value at which it does nothing.
 PENALTIES = {
@@ -25,58 +25,91 @@ WARPERS = {
 }
 
 
-class RowSampling(LogitsProcessor):
-    """Applies each row's settings. A greedy row is left with one token to sample."""
+class RowSteps(LogitsProcessor):
+    """Applies each row's own settings of some `kinds`, to its tokens after `starts` of padding."""
 
-    def __init__(self, rows: Sequence[dict[str, Any]], sampling: bool) -> None:
-        self.greedy = [sampling and not own["do_sample"] for own in rows]
+    def __init__(
+        self, rows: Sequence[dict[str, Any]], kinds: dict[str, Any], starts: Tensor
+    ) -> None:
+        self.starts = starts
         self.steps = [
             LogitsProcessorList(
                 kind(type(neutral)(own[name]))
-                for name, (kind, neutral) in (PENALTIES | WARPERS).items()
+                for name, (kind, neutral) in kinds.items()
                 if own.get(name) not in (None, neutral)
             )
             for own in rows
         ]
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        parts, count = [], len(self.steps)
-        rows = zip(input_ids.chunk(count), scores.chunk(count), strict=True)
-        for (ids, own), steps, greedy in zip(rows, self.steps, self.greedy, strict=True):
-            own = steps(ids, own)
-            if greedy:
-                own = torch.full_like(own, -torch.inf).scatter(1, own.argmax(1, keepdim=True), 0.0)
-            parts.append(own)
-        return torch.cat(parts)
+        count = len(self.steps)
+        rows = zip(
+            self.steps, self.starts, input_ids.chunk(count), scores.chunk(count), strict=True
+        )
+        return torch.cat([steps(ids[:, start:], own) for steps, start, ids, own in rows])
+
+
+class GreedyRows(LogitsProcessor):
+    """Leaves these rows just one token to sample."""
+
+    def __init__(self, greedy: Tensor) -> None:
+        self.greedy = greedy
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        best = torch.full_like(scores, -torch.inf).scatter(1, scores.argmax(1, keepdim=True), 0.0)
+        return torch.where(for_each_sequence(self.greedy, scores)[:, None], best, scores)
+
+
+def is_chosen(name: str, saved: Any, kwargs: dict[str, Any], default: GenerationConfig) -> bool:
+    """Whether the caller chose a setting, for which the repository has the value `saved`."""
+    config = kwargs.get("generation_config")
+    if name in kwargs or name in getattr(config, "chosen_settings", ()):
+        return True
+    # Only a config that was read from a file, or copied from the model's, has a version.
+    if getattr(config, name, None) is not None and not getattr(
+        config, "transformers_version", None
+    ):
+        return True
+    return setting(name, kwargs, default) not in (None, saved)
 
 
 def sampling_arguments(
     config: MediatorConfig, leaders: list[int], kwargs: dict[str, Any], default: GenerationConfig
 ) -> dict[str, Any]:
     """Arguments for generate() that fill in what the caller left to the model."""
-    given = {name: setting(name, kwargs, default) for name in SAMPLING_DEFAULTS}
-    # A config that still holds the merge's own value, as a pipeline's copy does, chose nothing.
-    left = [
-        name
-        for name, saved in config.shared_sampling.items()
-        if kwargs.get(name) is None and given[name] in (None, saved)
-    ]
+    shared = config.shared_sampling
+    left = [name for name in shared if not is_chosen(name, shared[name], kwargs, default)]
     if not left:
         return {}
+    given = {name: setting(name, kwargs, default) for name in SAMPLING_DEFAULTS}
     rows = []
     for leader in leaders:
         own = given | {name: config.expert_sampling[leader].get(name) for name in left}
-        own = {name: SAMPLING_DEFAULTS[name] if own[name] is None else own[name] for name in own}
-        rows.append({name: own[name] for name in own if own["do_sample"] or name not in WARPERS})
-    if all(own == rows[0] for own in rows):
+        own |= {n: SAMPLING_DEFAULTS[n] for n in own if own[n] is None and n not in kwargs}
         # generate() warns of a warper's setting beside greedy decoding, unless it is the default.
-        return {name: rows[0].get(name, SAMPLING_DEFAULTS[name]) for name in left}
-    sampling = any(own["do_sample"] for own in rows)
-    beams = (setting("num_beams", kwargs, default) or 1) > 1
-    if sampling and beams and not all(own["do_sample"] for own in rows):
+        rows.append(own if own["do_sample"] else own | {n: SAMPLING_DEFAULTS[n] for n in WARPERS})
+    if all(own == rows[0] for own in rows):
+        return {name: rows[0][name] for name in left if rows[0][name] != given[name]}
+    return mixed_arguments(rows, kwargs, default)
+
+
+def mixed_arguments(
+    rows: list[dict[str, Any]], kwargs: dict[str, Any], default: GenerationConfig
+) -> dict[str, Any]:
+    """Turns off generate()'s own steps, which treat all rows alike, and puts others in place."""
+    greedy = torch.tensor([not own["do_sample"] for own in rows])
+    mask = padding_mask(kwargs, default)
+    has_padding = getattr(mask, "ndim", 0) == 2 and kwargs.get("inputs_embeds") is None
+    starts = (
+        mask.long().argmax(1).cpu() if has_padding else torch.zeros(len(rows), dtype=torch.long)
+    )
+    steps = [RowSteps(rows, PENALTIES, starts), *(kwargs.get("logits_processor") or ())]
+    off = {name: neutral for name, (_, neutral) in PENALTIES.items()}
+    if greedy.all():
+        off |= {name: SAMPLING_DEFAULTS[name] for name in WARPERS}
+    elif (setting("num_beams", kwargs, default) or 1) > 1 and greedy.any():
         raise OptionError("Some of these rows' experts sample and some do not. Pass do_sample=.")
-    neutral = {name: value for name, (_, value) in (PENALTIES | WARPERS).items()}
-    if not sampling:
-        neutral |= {name: SAMPLING_DEFAULTS[name] for name in WARPERS}
-    steps = [*(kwargs.get("logits_processor") or ()), RowSampling(rows, sampling)]
-    return neutral | {"do_sample": sampling, "logits_processor": LogitsProcessorList(steps)}
+    else:
+        off |= {name: neutral for name, (_, neutral) in WARPERS.items()}
+        steps += [GreedyRows(greedy), RowSteps(rows, WARPERS, starts)]
+    return off | {"do_sample": not greedy.all(), "logits_processor": LogitsProcessorList(steps)}

@@ -1,18 +1,25 @@
 """serve(): runs transformers' own OpenAI-compatible server on a merged model."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from transformers.utils.import_utils import is_serve_available
 
 from mediator_hf.devices import usable_device
 from mediator_hf.repository.reader import MergedRepository
-from mediator_hf.runtime.errors import OptionError, RepositoryError, RouteError
+from mediator_hf.runtime.errors import OptionError, RepositoryError
+from mediator_hf.runtime.loading import GENERATION_CONFIG
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.validation import user_path
 
+from .expert_requests import ExpertRequests, ServedModels
+
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+# What the server allows a request that sets no limit, unless the model allows more.
+NEW_TOKENS = 1024
 
 
 def _introduce_model(passed_on: str = "") -> str:
@@ -29,6 +36,25 @@ class _Introducing(str):
 
     def __reduce__(self) -> tuple[Callable[[str], str], tuple[str]]:
         return _introduce_model, (str(self),)
+
+
+@contextmanager
+def _in_front_of_server(models: ServedModels) -> Iterator[None]:
+    """The server builds its app and runs it in one call, with no hook between the two."""
+    from transformers.cli.serving import server
+
+    stock = server.build_server
+
+    def build_server(*args: Any, **kwargs: Any) -> Any:
+        app = stock(*args, **kwargs)
+        app.add_middleware(ExpertRequests, models=models)
+        return app
+
+    server.build_server = build_server
+    try:
+        yield
+    finally:
+        server.build_server = stock
 
 
 def _check_address(host: str, port: int) -> None:
@@ -48,25 +74,25 @@ def serve(
     device: str = "auto",
     dtype: str = "auto",
 ) -> None:
-    """Serve until interrupted. Requests name the model exactly as it is given here."""
+    """Serve until interrupted. A request names the model as it is given here, or an expert."""
     if not is_serve_available():
         raise OptionError("serving needs the `serve` extra: in the clone, pip install '.[serve]'")
     if dtype not in DTYPES:
         raise OptionError(f"dtype is one of {', '.join(DTYPES)}; got {dtype!r}")
     if device != "auto":
         usable_device(device)
-    if MergedRepository(model).config().router is None:
-        raise RouteError(
-            f"{model} was merged without prompts, so it has no router; merge it with --prompts, "
-            "or export one expert and run `transformers serve` on that"
-        )
+    repository = MergedRepository(model)
+    config, defaults = repository.config(), repository.json(GENERATION_CONFIG)
     _check_address(host, port)
 
     from transformers.cli.serve import Serve
 
     _introduce_model()
     name = str(user_path(model)) if str(model).startswith("~") else str(model)
+    longest = max(NEW_TOKENS, defaults.get("max_new_tokens") or 0)
+    models = ServedModels(name, list(config.expert_names), config.router is not None, longest)
     try:
-        Serve(name, host=host, port=port, device=_Introducing(device), dtype=dtype)
+        with _in_front_of_server(models):
+            Serve(name, host=host, port=port, device=_Introducing(device), dtype=dtype)
     except RuntimeError as error:
         raise RepositoryError(f"cannot serve {model}: {error}") from error

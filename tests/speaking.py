@@ -1,0 +1,125 @@
+"""Tiny experts that each have a prompt form and sampling settings of their own, and their merge."""
+
+import atexit
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
+import tiny
+import torch
+from oracles import QUICK, load
+
+import mediator_hf
+
+TOKENIZER = tiny.tokenizer()
+PAD = TOKENIZER.pad_token_id
+LENGTH = {"max_new_tokens": 8}
+ZEPHYR = (
+    "{% for m in messages %}{{ '<|' + m.role + '|>\\n' + m.content + eos_token + '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+)
+# An exact system prompt routes decisively, however little a tiny router understands.
+SYSTEMS = {"math": "Do sums.", "code": "Write code!", "qa": "Be brief", "chat": "JUST TALK"}
+MEMBERS = (*SYSTEMS, "base")
+SAMPLING = {
+    "code": {"repetition_penalty": 1.8},
+    "qa": {"no_repeat_ngram_size": 1},
+    "chat": {"do_sample": True, "temperature": 0.3, "top_k": 30, "top_p": 0.9},
+}
+
+
+def chat(name, turns=1, seed=7):
+    """A conversation that is routed to `name`, with so many user turns."""
+    texts = tiny.prompts(name, 2 * turns - 1, seed)
+    spoken = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
+    return [{"role": "system", "content": SYSTEMS[name]}, *spoken]
+
+
+def own_prompt(expert, messages):
+    """Written out by hand: math has a wrapper, code another template, qa ChatML and a wrapper."""
+    text = ""
+    for role, words in ((turn["role"], turn["content"]) for turn in messages):
+        if expert == "math":
+            plain = {"system": f"{words}\n\n", "user": f"Question: {words}\nAnswer:"}
+            text += plain.get(role, f" {words.lstrip(' ')}\n\n")
+        elif expert == "code":
+            text += f"<|{role}|>\n{words}<|endoftext|>\n"
+        else:
+            words = f"Query: {words}" if (expert, role) == ("qa", "user") else words
+            text += f"<|im_start|>{role}\n{words}<|im_end|>\n"
+    return text + {"math": "", "code": "<|assistant|>\n"}.get(expert, "<|im_start|>assistant\n")
+
+
+def encoded(*texts):
+    return dict(TOKENIZER(list(texts), padding=True, padding_side="left", return_tensors="pt"))
+
+
+def asked(*chats):
+    """Conversations as a user of the merged model's tokenizer passes them."""
+    return encoded(*(own_prompt("base", messages) for messages in chats))
+
+
+def answers(model, inputs, **options):
+    """The new tokens of each sequence, after checking that the caller's prompts come first."""
+    torch.manual_seed(0)
+    limited = {"max_length", "generation_config"} & options.keys()
+    output = model.generate(**inputs, **({} if limited else LENGTH) | options)
+    output, given = getattr(output, "sequences", output), inputs["input_ids"]
+    repeated = given.repeat_interleave(len(output) // len(given), 0)
+    assert torch.equal(output[:, : given.shape[1]], repeated)
+    return [
+        [token for token in row if token != PAD] for row in output[:, given.shape[1] :].tolist()
+    ]
+
+
+def own_answers(expert, messages, family="llama", **options):
+    return answers(stock(expert, family), encoded(own_prompt(expert, messages)), **options)
+
+
+def own_answer(expert, messages, **options):
+    return own_answers(expert, messages, **options)[0]
+
+
+@functools.cache
+def _home():
+    home = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    return home
+
+
+@functools.cache
+def folders(family="llama"):
+    # Gemma's window is shorter than the prompts, so that its cache drops tokens.
+    base = tiny.base_model(family, **({"sliding_window": 16} if family == "gemma" else {}))
+    paths = {"base": tiny.save(base, _home() / family / "base")}
+    for name in SYSTEMS:
+        model, tokenizer = tiny.fine_tuned(base, name), tiny.tokenizer()
+        model.generation_config.update(**SAMPLING.get(name, {}))
+        model.generation_config._from_model_config = False
+        tokenizer.chat_template = ZEPHYR if name == "code" else tiny.CHATML
+        paths[name] = tiny.save(model, _home() / family / name, tokenizer)
+    return paths
+
+
+@functools.cache
+def stock(name, family="llama"):
+    return load(folders(family)[name])
+
+
+def training_rows(name):
+    chats = [chat(name, seed=seed) for seed in range(100, 130)]
+    if name == "math":
+        return [own_prompt(name, messages) for messages in chats]
+    if name == "qa":
+        chats = [[first, turn | {"content": "Query: " + turn["content"]}] for first, turn in chats]
+    return [{"messages": messages} for messages in chats]
+
+
+@functools.cache
+def merged(family="llama", routed=True):
+    experts, out = dict(folders(family)), _home() / family / ("merged" if routed else "forced")
+    prompts = {name: training_rows(name) for name in SYSTEMS} if routed else None
+    options = QUICK | {"recipe": "lossless", "top_k": 1, "prompts": prompts, "out": out}
+    mediator_hf.merge(base=experts.pop("base"), experts=experts, **options)
+    return out

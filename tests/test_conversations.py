@@ -1,0 +1,231 @@
+"""Conversations survive the trip through token ids, and from any template to any other."""
+
+import functools
+import itertools
+
+import pytest
+import tiny
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from speaking import ZEPHYR
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from mediator_hf.routing.forms import generic_wrapper, start_text, transcript_template
+from mediator_hf.runtime.conversations import ConversationReader
+
+SPECIALS = ["<|im_start|>", "<|im_end|>", "<|head|>", "<|/head|>", "<|eot|>", "<turn>", "</turn>"]
+SYSTEM = (
+    "{% set has = messages[0].role == 'system' %}{% set rest = messages[1:] if has else messages %}"
+    "{% set system = messages[0].content if has else '' %}"
+)
+CHATS = {
+    "chatml": tiny.CHATML,
+    "chatml with a default": (
+        "{% if messages[0].role != 'system' %}"
+        "{{ '<|im_start|>system\\nYou are Tiny.<|im_end|>\\n' }}{% endif %}" + tiny.CHATML
+    ),
+    "llama 3": SYSTEM
+    + (
+        "{{ bos_token + '<|head|>system<|/head|>\\n\\nToday: ' + strftime_now('%d %b %Y') }}"
+        "{{ '\\n\\n' + system + '<|eot|>' }}{% for m in rest %}"
+        "{{ '<|head|>' + m.role + '<|/head|>\\n\\n' + m.content | trim + '<|eot|>' }}{% endfor %}"
+        "{{ '<|head|>assistant<|/head|>\\n\\n' }}"
+    ),
+    "llama 2": SYSTEM
+    + (
+        "{% for m in rest %}{% if m.role == 'user' %}{{ bos_token + '[INST] ' }}"
+        "{% if has and loop.first %}{{ '<<SYS>>\\n' + system + '\\n<</SYS>>\\n\\n' }}{% endif %}"
+        "{{ m.content + ' [/INST]' }}{% else %}{{ ' ' + m.content + ' ' + eos_token }}{% endif %}"
+        "{% endfor %}"
+    ),
+    "mistral": (
+        "{{ bos_token }}{% for m in messages %}"
+        "{% if m.role == 'user' %}{{ '[INST] ' + m.content + ' [/INST]' }}"
+        "{% elif m.role == 'assistant' %}{{ ' ' + m.content + eos_token }}{% endif %}{% endfor %}"
+    ),
+    "gemma": (
+        "{{ bos_token }}{% for m in messages %}"
+        "{% if m.role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+        "{{ '<turn>' + m.role.replace('assistant', 'model') + '\\n' + m.content | trim }}"
+        "{{ '</turn>\\n' }}{% endfor %}{{ '<turn>model\\n' }}"
+    ),
+    "zephyr": ZEPHYR,
+    "thinking": tiny.CHATML
+    + "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}",
+}
+WRAPPERS = {
+    "question": "Question: {prompt}\nAnswer:",
+    "alpaca": "### Instruction:\n{prompt}\n\n### Response:\n",
+}
+STYLES = [*CHATS, *WRAPPERS]
+NO_SYSTEM = ("mistral", "gemma")
+KINDS = ("bytes", "sentencepiece", "legacy sentencepiece")
+
+# Small letters only, so that no marker turns up in a turn by chance.
+WORDS = st.text("abc xyz\n.?:{}é世", max_size=20).map(str.strip)
+SPOKEN = WORDS.filter(bool)
+CONVERSATIONS = st.builds(
+    lambda earlier, last: (
+        *itertools.chain(*((("user", a), ("assistant", b)) for a, b in earlier)),
+        ("user", last),
+    ),
+    st.lists(st.tuples(SPOKEN, WORDS), max_size=2),
+    SPOKEN,
+)
+
+
+def backend(kind):
+    if kind == "bytes":
+        return tiny.tokenizer().backend_tokenizer
+    pieces = ["▁", *map(chr, range(33, 127)), "▁Q", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    own = Tokenizer(models.BPE(vocabulary, [("▁", "Q")], byte_fallback=True))
+    if kind == "sentencepiece":
+        own.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    else:
+        # This kind adds a space after every special token.
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        own.normalizer = normalizers.Sequence(steps)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    own.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+    return own
+
+
+@functools.cache
+def tokenizer(kind, style):
+    own = backend(kind)
+    own.add_special_tokens(["<s>", "</s>", *SPECIALS])
+    if kind != "bytes":
+        start = [("<s>", own.token_to_id("<s>"))]
+        own.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=start)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=own, bos_token="<s>", eos_token="</s>", chat_template=CHATS.get(style)
+    )
+
+
+def form(kind, style):
+    if style in CHATS:
+        return {"chat_template": CHATS[style], "wrapper": None, "chat": True}
+    template = transcript_template(WRAPPERS[style], start_text(tokenizer(kind, style)))
+    return {"chat_template": template, "wrapper": WRAPPERS[style], "chat": False}
+
+
+@functools.cache
+def reader(kind, *styles):
+    """The first style is the tokenizer's own."""
+    return ConversationReader(tokenizer(kind, styles[0]), [form(kind, own) for own in styles])
+
+
+def written(kind, style, turns, system="", **options):
+    """Token ids as someone who uses that style would make them."""
+    own = tokenizer(kind, style)
+    if style in WRAPPERS:
+        text, gap = f"{system}\n\n" * bool(system), " " * (style == "question")
+        for role, words in turns:
+            text += WRAPPERS[style].format(prompt=words) if role == "user" else f"{gap}{words}\n\n"
+        return own.encode(text)
+    if system and style in NO_SYSTEM:
+        turns, system = [("user", f"{system}\n\n{turns[0][1]}"), *turns[1:]], ""
+    messages = [{"role": role, "content": words} for role, words in turns]
+    messages = [{"role": "system", "content": system}] * bool(system) + messages
+    options |= {"add_generation_prompt": True, "return_dict": False}
+    return own.apply_chat_template(messages, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("style", STYLES)
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(CONVERSATIONS, WORDS)
+def test_a_conversation_is_read_back_from_its_ids(kind, style, turns, system):
+    system, own = "" if style in NO_SYSTEM else system, reader(kind, style)
+    found = own.content(own.parse(own.decode(written(kind, style, turns, system))))
+    assert (found.turns, found.system, found.reply, found.exact) == (turns, system, "", True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("source", STYLES)
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.sampled_from(STYLES), CONVERSATIONS, WORDS)
+def test_any_form_becomes_any_other(kind, source, target, turns, system):
+    system, own = "" if source in NO_SYSTEM else system, reader(kind, source, target)
+    ids = own.reformatted(written(kind, source, turns, system), form(kind, target))
+    assert ids == written(kind, target, turns, system)
+
+
+@pytest.mark.parametrize("default", CHATS)
+@pytest.mark.parametrize("style", STYLES)
+def test_a_prompt_in_an_experts_own_form_is_read_and_left_alone(default, style):
+    turns = ("user", "a b"), ("assistant", "c"), ("user", "x y")
+    own, ids = reader("bytes", default, *STYLES), written("bytes", style, turns)
+    assert own.content(own.parse(own.decode(ids))).turns == turns
+    assert own.reformatted(ids, form("bytes", style)) == ids
+
+
+def test_the_switch_for_thinking_is_passed_on_and_is_not_part_of_the_answer():
+    turns, own = [("user", "a")], reader("bytes", "thinking", "question")
+    ids = written("bytes", "thinking", turns, enable_thinking=False)
+    assert own.reformatted(ids, form("bytes", "question")) == written("bytes", "question", turns)
+    wrapped = form("bytes", "thinking") | {"wrapper": "Q: {prompt}"}
+    expected = written("bytes", "thinking", [("user", "Q: a")], enable_thinking=False)
+    assert own.reformatted(ids, wrapped) == own.reformatted(expected, wrapped) == expected
+
+
+def test_an_unfinished_answer_keeps_its_own_tokens():
+    turns, own = [("user", "a")], reader("bytes", "chatml", "question")
+    # Letter by letter, and ending in half a character: its text would not give these back.
+    reply = [*(own.encode(letter)[0] for letter in " east in the rain"), own.encode("é")[0]]
+    ids = own.reformatted(written("bytes", "chatml", turns) + reply, form("bytes", "question"))
+    assert ids == written("bytes", "question", turns) + reply
+
+
+USER, ANSWER = "<|im_start|>user\nhi<|im_end|>\n", "<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "bare text",
+        "Question: one with no counterpart",
+        "A passage.\nQuestion: what?\nAnswer:",
+        USER,
+        USER + USER + ANSWER,
+        USER + ANSWER + "finished<|im_end|>\n",
+        "a preamble" + USER + ANSWER,
+        "a preamble<|im_start|>system\nYou are Tiny.<|im_end|>\n" + USER + ANSWER,
+        USER + ANSWER + "call<|im_end|>\n<|im_start|>tool\n4<|im_end|>\n" + ANSWER,
+        "<|im_start|>user\nan <|eot|> inside<|im_end|>\n" + ANSWER,
+    ],
+)
+@pytest.mark.parametrize("default", ["chatml", "chatml with a default"])
+def test_what_cannot_be_accounted_for_stays_as_given(default, text):
+    own = reader("bytes", default, "question", "zephyr")
+    assert own.reformatted(own.encode(text), form("bytes", "zephyr")) == own.encode(text)
+
+
+def test_a_chat_written_without_the_default_system_prompt_is_recognised():
+    own = reader("bytes", "chatml with a default", "question")
+    ids = own.reformatted(own.encode(USER + ANSWER), form("bytes", "question"))
+    assert own.decode(ids) == "Question: hi\nAnswer:"
+
+
+def test_a_wrapper_inside_a_chat_turn_is_not_doubled():
+    own, inner = reader("bytes", "chatml", "question"), "Question: hi\nAnswer:"
+    ids = own.reformatted(written("bytes", "chatml", [("user", inner)]), form("bytes", "question"))
+    assert own.decode(ids) == inner
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "stored"),
+    [
+        ("Question: {prompt}\nAnswer:",) * 2,
+        ("[INST] {prompt} [/INST]",) * 2,
+        ("You work for Acme.\n\n" + WRAPPERS["alpaca"], WRAPPERS["alpaca"]),
+        ("Q: Is the code 1234?\nA: yes\n\nQ: {prompt}\nA:", "Q: {prompt}\nA:"),
+        ("Acme ticket: {prompt}\nAcme says:", None),
+        ("{prompt}", None),
+    ],
+)
+def test_only_generic_labels_are_taken_from_prompts(wrapper, stored):
+    texts = [wrapper.format(prompt=prompt) for prompt in tiny.prompts("math", 20)]
+    assert generic_wrapper([*texts, "an odd one"]) == stored
