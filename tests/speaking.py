@@ -89,7 +89,7 @@ def _home():
 
 
 @functools.cache
-def folders(family="llama"):
+def folders(family):
     # Gemma's window is shorter than the prompts, so that its cache drops tokens.
     base = tiny.base_model(family, **({"sliding_window": 16} if family == "gemma" else {}))
     paths = {"base": tiny.save(base, _home() / family / "base")}
@@ -116,9 +116,10 @@ def training_rows(name):
     return [{"messages": messages} for messages in chats]
 
 
-@functools.cache
 def merged(family="llama", routed=True):
     experts, out = dict(folders(family)), _home() / family / ("merged" if routed else "forced")
+    if out.exists():
+        return out
     prompts = {name: training_rows(name) for name in SYSTEMS} if routed else None
     options = QUICK | {"recipe": "lossless", "top_k": 1, "prompts": prompts, "out": out}
     mediator_hf.merge(base=experts.pop("base"), experts=experts, **options)

@@ -124,9 +124,10 @@ def test_lengths_count_from_the_callers_prompt(model, name):
     assert answers(model, inputs, max_length=width + 5) == [expected[:5]]
     config = GenerationConfig(max_length=width + 5)
     assert answers(model, inputs, generation_config=config) == [expected[:5]]
-    ending = {"eos_token_id": expected[2]}
-    assert answers(model, inputs, min_length=width + 2, **ending) == [expected[:3]]
-    assert len(answers(model, inputs, min_length=width + 3, **ending)[0]) > 3
+    ending = {"eos_token_id": expected[0]}
+    assert answers(model, inputs, min_length=width, **ending) == [expected[:1]]
+    longer = own_answers(name, chat(name), min_new_tokens=1, **ending)
+    assert answers(model, inputs, min_length=width + 1, **ending) == longer != [expected[:1]]
 
 
 def test_a_longer_form_does_not_run_past_the_context():
@@ -201,11 +202,14 @@ def test_a_model_that_is_copied_saved_or_built_by_hand_still_reformats(model, tm
 
 @pytest.fixture
 def widths(model):
-    """How many tokens each forward pass of the backbone is given."""
+    """How many tokens each forward pass of the backbone is given, but for the router's."""
     seen = []
-    hook = model.backbone.register_forward_pre_hook(
-        lambda _, args, kwargs: seen.append(kwargs["input_ids"].shape[1]), with_kwargs=True
-    )
+
+    def record(module, args, kwargs):
+        if kwargs["use_cache"]:
+            seen.append(kwargs["input_ids"].shape[1])
+
+    hook = model.backbone.register_forward_pre_hook(record, with_kwargs=True)
     yield seen
     hook.remove()
 
@@ -254,6 +258,16 @@ def test_a_cache_of_another_or_the_same_conversation_does_no_harm(model, name):
         assert answer == own_answers(name, messages, **GREEDY)
 
 
+def test_a_batch_reuses_its_cache_while_its_rows_change_experts(model):
+    cache, chats = DynamicCache(), [chat("math"), chat("code", 2)]
+    for turn, names in enumerate([("math", "code"), ("math", "code"), ("qa", "math")]):
+        chats = [[chat(name)[0], *own[1:]] for name, own in zip(names, chats, strict=True)]
+        options = GREEDY | DIGITS | {"max_new_tokens": 4}
+        written = answers(model, asked(*chats), past_key_values=cache, **options)
+        assert written == [own_answer(*row, **options) for row in zip(names, chats, strict=True)]
+        chats = [follow_up(*row, turn) for row in zip(chats, written, strict=True)]
+
+
 def test_a_forced_route_stays_with_its_cache_until_another_is_forced(model):
     cache, messages = DynamicCache(), chat("math")
     for turn, (route, name) in enumerate([("chat", "chat"), (None, "chat"), ("base", "base")]):
@@ -287,7 +301,7 @@ def raw(tmp_path_factory):
     )
     prompts = {
         "math": [f"Acme's secret.\n\nQ: {text}\nA:" for text in tiny.prompts("math")],
-        "code": {"path": str(folder / "code.jsonl"), "template": "Ticket {prompt} =>"},
+        "code": {"source": str(folder / "code.jsonl"), "template": "Ticket {prompt} =>"},
     }
     options = QUICK | {"recipe": "lossless", "prompts": prompts, "out": folder / "merged"}
     mediator_hf.merge(base=paths.pop("base"), experts=paths, **options)

@@ -105,6 +105,8 @@ class Markers:
         (before, after), system, answer = self.around_system, "", ""
         if self.reader.words(head) not in ("", self.reader.words(self.head)):
             system = (head.split(before, 1)[-1] if before else head).removesuffix(after)
+            # SentencePiece puts a space before plain text.
+            system = system.removeprefix(" ")
         elif self.inner_system and after and exchanges[0].startswith(self.inner_system):
             system, _, exchanges[0] = exchanges[0].removeprefix(self.inner_system).partition(after)
         turns = []
@@ -129,7 +131,8 @@ class Markers:
         again = reader.normalised(reader.render(turns, self.template, found.thinking) or "")
         head, _, body = text.partition(self.opening)
         own_head, _, own_body = again.partition(self.opening)
-        return body == own_body + found.reply and reader.words(head) in ("", reader.words(own_head))
+        head, own_head = (reader.special.sub("", own).lstrip() for own in (head, own_head))
+        return body == own_body + found.reply and head in ("", own_head)
 
 
 class ConversationReader:
@@ -218,11 +221,11 @@ class ConversationReader:
         )
         if not found.exact or (found.template == target and turns == found.turns):
             return ids
-        written = self.render(with_system(found.system, turns), target, found.thinking)
-        if found.system.strip() not in (written or ""):
-            # Some templates refuse a system prompt, and some leave it out.
-            first = "user", f"{found.system}\n\n{turns[0][1]}"
-            written = self.render([first, *turns[1:]], target, found.thinking)
+        if found.system and not self._has_system_role(target):
+            turns = ("user", f"{found.system}\n\n{turns[0][1]}"), *turns[1:]
+        else:
+            turns = with_system(found.system, turns)
+        written = self.render(turns, target, found.thinking)
         if not written or self.normalised(written) + found.reply == text:
             return ids
         # An answer that goes on keeps its own tokens, which its text alone may not give back.
@@ -231,6 +234,10 @@ class ConversationReader:
         if self.decode(ids[:cut]) == asked:
             return self._encode_as(written, form) + ids[cut:]
         return self._encode_as(written + found.reply, form)
+
+    def _has_system_role(self, template: str) -> bool:
+        """Some templates refuse a system prompt, and some leave it out."""
+        return PROBE in (self.render([("system", PROBE), ("user", "a")], template) or "")
 
     def _encode_as(self, text: str, form: PromptForm) -> list[int]:
         """A plain prompt is split into tokens before its start token is added, which can matter."""
