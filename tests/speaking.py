@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -79,6 +80,19 @@ def own_answers(expert, messages, family="llama", **options):
 
 def own_answer(expert, messages, **options):
     return own_answers(expert, messages, **options)[0]
+
+
+def with_end_tokens(source, parent, expert, messages):
+    """A copy in which the others end at the first token of the expert's answer, and it at a later
+    one. Also that answer, up to its end."""
+    answer, folder = own_answer(expert, messages), shutil.copytree(source, parent / source.name)
+    first, last = list(dict.fromkeys(answer))[:2]
+    ends = [[last if name == expert else first] for name in MEMBERS]
+    changes = {"config": {"end_tokens": ends}, "generation_config": {"eos_token_id": [first, last]}}
+    for name, fields in changes.items():
+        path = folder / f"{name}.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    return folder, answer[: answer.index(last) + 1]
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import sys
 import hub_stand_in
 import published
 import pytest
+import tiny
 import torch
 import yaml
 from huggingface_hub import ModelCard
@@ -151,7 +152,8 @@ def test_side_files_that_cannot_be_fetched_only_warn(hub, monkeypatch):
     hub.add("me/merged", published.merged())
     monkeypatch.setattr(loading, "snapshot_download", refuse)
     with pytest.warns(UserWarning, match="may lack its tokenizer"):
-        AutoModelForCausalLM.from_pretrained("me/merged")
+        model = AutoModelForCausalLM.from_pretrained("me/merged")
+    assert model.reader.tokenizer.chat_template == tiny.CHATML
 
 
 def test_damage_on_the_hub_is_named(hub):

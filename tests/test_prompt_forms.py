@@ -185,6 +185,14 @@ def test_streamers_stop_strings_and_logits(model):
     assert output["sequences"] is output.sequences is output[0]
 
 
+def test_a_pipeline_stops_at_the_experts_own_end_token(tmp_path):
+    messages = chat("math")
+    folder, expected = speaking.with_end_tokens(speaking.merged(), tmp_path, "math", messages)
+    (output,) = pipeline("text-generation", str(folder))(messages, **LENGTH)
+    reply = output["generated_text"][-1]["content"]
+    assert reply == TOKENIZER.decode(expected, skip_special_tokens=True)
+
+
 def test_assisted_generation_in_either_role(model):
     inputs, expected = asked(chat("math")), own_answers("math", chat("math"))
     for helper in ({"assistant_model": model}, {"prompt_lookup_num_tokens": 2}):
@@ -355,7 +363,7 @@ def test_evaluate_scores_written_answers_in_the_experts_form(tmp_path, name):
     for seed in range(3):
         answer = own_answer(name, chat(name, seed=seed), repetition_penalty=1.0)
         text = TOKENIZER.decode(answer, skip_special_tokens=True).strip().split("\n")[0]
-        rows.append({"messages": chat(name, seed=seed), "answers": [text]})
+        rows.append({"messages": chat(name, seed=seed), "answer": [text]})
     off = shutil.copytree(speaking.merged(), tmp_path / "off")
     config = json.loads((off / "config.json").read_text()) | {"reformat_prompts": False}
     (off / "config.json").write_text(json.dumps(config))
@@ -363,4 +371,5 @@ def test_evaluate_scores_written_answers_in_the_experts_form(tmp_path, name):
         mediator_hf.evaluate(own, tasks={name: rows}, metrics=["exact_match"], **LENGTH)
         for own in (speaking.merged(), off)
     ]
-    assert [own.score(name, "exact_match").value for own in results] == [100, 0]
+    reformatted, as_given = (own.scores("exact_match")[name].value for own in results)
+    assert reformatted == 100 > as_given

@@ -1,5 +1,6 @@
 """`mediator serve`, with the real server and the real openai client."""
 
+import re
 import signal
 import socket
 import subprocess
@@ -48,7 +49,7 @@ def running(folder, log):
             yield client
         server.send_signal(signal.SIGINT)
         server.wait(60)
-        assert "Traceback" not in log.read_text()
+        assert not re.search("Traceback|to instantiate a model of type", log.read_text())
     finally:
         server.kill()
 
@@ -92,6 +93,7 @@ def test_concurrent_and_streamed_requests_get_their_own_experts(client):
         assert reply == own(name, speaking.chat(name)) != own("base", speaking.chat(name))
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_an_experts_name_forces_it_and_is_listed(client):
     assert [model.id for model in client.models.list()] == ["merged", *speaking.MEMBERS]
     messages = speaking.chat("math")
@@ -122,10 +124,13 @@ def test_a_bad_generation_config_is_the_requests_fault(client, config):
 
 
 def test_a_model_with_no_router_serves_its_experts_by_name(tmp_path):
-    folder, messages = speaking.merged(routed=False), speaking.chat("math")
+    source, messages = speaking.merged(routed=False), speaking.chat("math")
+    folder, answer = speaking.with_end_tokens(source, tmp_path, "code", messages)
     with running(folder, tmp_path / "log") as client:
         assert [model.id for model in client.models.list()] == list(speaking.MEMBERS)
-        assert served(client, messages, "code") == own("code", messages)
+        reply = client.chat.completions.create(model="code", messages=messages, max_tokens=LENGTH)
+        assert reply.usage.completion_tokens == len(answer)
+        assert whole(reply.choices[0].message.content) == whole(speaking.TOKENIZER.decode(answer))
         with pytest.raises(openai.BadRequestError, match=r"no router.*math, code, qa, chat, base"):
             served(client, messages, folder.name)
 

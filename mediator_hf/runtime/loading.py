@@ -73,18 +73,19 @@ def fetch_side_files(source: Any, arguments: dict[str, Any], folder: Path) -> No
     if Path(source).is_dir() or arguments.get("local_files_only") or is_offline_mode():
         return
     subfolder = Path(arguments.get("subfolder") or "")
+    location = {key: arguments.get(key) for key in ("cache_dir", "token")}
+    # The cache names each snapshot's folder after its commit.
+    location["revision"] = folder.parts[-1 - len(subfolder.parts)]
     try:
-        snapshot_download(
-            str(source),
-            # The cache names each snapshot's folder after its commit.
-            revision=folder.parts[-1 - len(subfolder.parts)],
-            allow_patterns=[(subfolder / pattern).as_posix() for pattern in SIDE_FILES],
-            cache_dir=arguments.get("cache_dir"),
-            token=arguments.get("token"),
-        )
+        patterns = [(subfolder / pattern).as_posix() for pattern in SIDE_FILES]
+        snapshot_download(str(source), allow_patterns=patterns, **location)
     except Exception as error:  # The client's errors share no base class.
         message = f"A saved copy of {source} may lack its tokenizer, card or licence: {error}"
         warnings.warn(message, stacklevel=2)
+        # A mirror may serve files that it cannot list, and the model reads prompts with these.
+        for name in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
+            with suppress(OSError):
+                cached_file(source, (subfolder / name).as_posix(), **location)
 
 
 def read_json(path: Path) -> dict[str, Any]:

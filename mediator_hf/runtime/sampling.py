@@ -46,7 +46,10 @@ class RowSteps(LogitsProcessor):
         rows = zip(
             self.steps, self.starts, input_ids.chunk(count), scores.chunk(count), strict=True
         )
-        return torch.cat([steps(ids[:, start:], own) for steps, start, ids, own in rows])
+        left = torch.cat([steps(ids[:, start:], own) for steps, start, ids, own in rows])
+        # As in generate(), the tokens that a caller allows outrank a ban on all of them.
+        allowed = scores.masked_fill(~scores.isneginf(), 0.0)
+        return torch.where(left.isneginf().all(1, keepdim=True), allowed, left)
 
 
 class GreedyRows(LogitsProcessor):

@@ -70,7 +70,10 @@ class ExpertRequests:
         except ClientDisconnect:
             return None
         except (OptionError, ValueError) as error:
-            return await JSONResponse({"detail": str(error)}, 400)(scope, receive, send)
+            # OpenAI's clients show `error.message`. The server's own refusals have `detail`.
+            fault = {"message": str(error), "type": "invalid_request_error"}
+            refusal = JSONResponse({"error": fault, "detail": str(error)}, 400)
+            return await refusal(scope, receive, send)
         unread = [{"type": "http.request", "body": content}]
 
         async def replay() -> Any:

@@ -9,10 +9,10 @@ from typing import Any
 from transformers.utils.import_utils import is_serve_available
 
 from mediator_hf.devices import usable_device
+from mediator_hf.registration import MediatorForCausalLM
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.loading import GENERATION_CONFIG
-from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.validation import user_path
 
 from .expert_requests import ExpertRequests, ServedModels
@@ -23,7 +23,8 @@ NEW_TOKENS = 1024
 
 
 def _introduce_model(passed_on: str = "") -> str:
-    """The server looks a model's class up by name on the transformers module."""
+    """The server reads the config with AutoConfig, which importing `registration` prepares, and
+    then looks the model's class up by name on the transformers module."""
     from transformers.cli.serving import model_manager
 
     setattr(model_manager.transformers, MediatorForCausalLM.__name__, MediatorForCausalLM)
