@@ -268,7 +268,7 @@ def test_a_cache_of_another_or_the_same_conversation_does_no_harm(model, name):
 
 def test_a_batch_reuses_its_cache_while_its_rows_change_experts(model):
     cache, chats = DynamicCache(), [chat("math"), chat("code", 2)]
-    for turn, names in enumerate([("math", "code"), ("math", "code"), ("qa", "math")]):
+    for turn, names in enumerate([("math", "code"), ("math", "code"), ("chat", "math")]):
         chats = [[chat(name)[0], *own[1:]] for name, own in zip(names, chats, strict=True)]
         options = GREEDY | DIGITS | {"max_new_tokens": 4}
         written = answers(model, asked(*chats), past_key_values=cache, **options)

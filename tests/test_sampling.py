@@ -96,6 +96,13 @@ def test_greedy_rows_stay_greedy_beside_a_sampled_one(model):
         answers(model, asked(*map(chat, names)), num_beams=2)
 
 
+def test_allowed_tokens_outrank_one_rows_ban_on_them(model):
+    # The prompt has this token, so qa's no_repeat_ngram_size bans it.
+    start = TOKENIZER.convert_tokens_to_ids("<|im_start|>")
+    only = {"prefix_allowed_tokens_fn": lambda *_: [start], "max_new_tokens": 2}
+    assert answers(model, asked(chat("qa"), chat("code")), **only) == [[start, start]] * 2
+
+
 def test_a_blend_has_its_leaders_settings(model):
     route, inputs = {"math": 0.4, "code": 0.6}, encoded("()()")
     expected = first_draw(model, inputs, route=route, repetition_penalty=1.8)

@@ -102,7 +102,9 @@ def test_an_experts_name_forces_it_and_is_listed(client):
     prompt = speaking.own_prompt("code", messages)
     reply = client.completions.create(model="code", prompt=prompt, max_tokens=LENGTH)
     assert whole(reply.choices[0].text) == own("code", messages)
-    reply = client.responses.create(model="code", input=messages, max_output_tokens=LENGTH)
+    reply = client.responses.create(
+        model="code", input=messages, max_output_tokens=LENGTH, stream=False
+    )
     assert whole(reply.output_text) == own("code", messages)
     with pytest.raises(openai.BadRequestError, match=r"Unknown model 'poet'.*merged, math, code"):
         served(client, messages, "poet")

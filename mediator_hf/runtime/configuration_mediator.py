@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from .errors import OptionError, RepositoryError, RouteError
 
-Check = Callable[[Any], bool]
+Check = Callable[[Any], object]
 
 
 def whole_number(lowest: int, highest: float = math.inf) -> Check:

@@ -90,7 +90,7 @@ class Markers:
         self.around_reply = to_reply.removeprefix(self.closing), to_user.removesuffix(self.opening)
         ends = {own: pieces("user", thinking=own)[-1] for own in (None, False, True)}
         self.before_answer = {own: text.removeprefix(self.closing) for own, text in ends.items()}
-        before, between, *_ = [*pieces("system", "user"), "", ""]
+        before, between = [*pieces("system", "user"), ""][:2]
         self.around_system = before, between.removesuffix(self.opening)
         # Some templates mark a system prompt inside the first turn.
         self.inner_system = before.removeprefix(start) if before.startswith(start) else ""

@@ -73,7 +73,7 @@ def fetch_side_files(source: Any, arguments: dict[str, Any], folder: Path) -> No
     if Path(source).is_dir() or arguments.get("local_files_only") or is_offline_mode():
         return
     subfolder = Path(arguments.get("subfolder") or "")
-    location = {key: arguments.get(key) for key in ("cache_dir", "token")}
+    location: dict[str, Any] = {key: arguments.get(key) for key in ("cache_dir", "token")}
     # The cache names each snapshot's folder after its commit.
     location["revision"] = folder.parts[-1 - len(subfolder.parts)]
     try:
@@ -108,7 +108,7 @@ def load_tokenizer(folder: Path, config: MediatorConfig, arguments: dict[str, An
     try:
         return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusted)
     except Exception as error:  # tokenizers raises nothing narrower
-        raise RepositoryError(f"The repository's tokenizer cannot be loaded: {error}") from error
+        raise RepositoryError(f"cannot read the tokenizer of {folder}: {error}") from error
 
 
 def stored_shapes(folder: Path) -> dict[str, Any]:

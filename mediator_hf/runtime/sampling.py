@@ -47,7 +47,7 @@ class RowSteps(LogitsProcessor):
             self.steps, self.starts, input_ids.chunk(count), scores.chunk(count), strict=True
         )
         left = torch.cat([steps(ids[:, start:], own) for steps, start, ids, own in rows])
-        # As in generate(), the tokens that a caller allows outrank a ban on all of them.
+        # The tokens that a caller allows outrank a ban on all of them.
         allowed = scores.masked_fill(~scores.isneginf(), 0.0)
         return torch.where(left.isneginf().all(1, keepdim=True), allowed, left)
 
