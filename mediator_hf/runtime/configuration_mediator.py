@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from .errors import OptionError, RepositoryError, RouteError
 
-Check = Callable[[Any], object]
+Check = Callable[[Any], bool]
 
 
 def whole_number(lowest: int, highest: float = math.inf) -> Check:
@@ -33,6 +33,10 @@ def is_number(value: Any) -> bool:
 
 def is_text(value: Any) -> bool:
     return isinstance(value, str)
+
+
+def is_hex(value: Any) -> bool:
+    return is_text(value) and re.fullmatch("[0-9a-f]+", value) is not None
 
 
 def is_flag(value: Any) -> bool:
@@ -82,7 +86,7 @@ is_topic = record(
     spread=is_number,
     gain=is_number,
     system_digests=list_of(is_text),
-    system_signature=optional(lambda text: is_text(text) and re.fullmatch("[0-9a-f]+", text)),
+    system_signature=optional(is_hex),
 )
 
 
