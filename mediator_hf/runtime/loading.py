@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import is_offline_mode, snapshot_download
 from transformers import AutoTokenizer
 from transformers.modeling_utils import load_state_dict
@@ -72,18 +73,19 @@ def fetch_side_files(source: Any, arguments: dict[str, Any], folder: Path) -> No
     if Path(source).is_dir() or arguments.get("local_files_only") or is_offline_mode():
         return
     subfolder = Path(arguments.get("subfolder") or "")
+    location: dict[str, Any] = {key: arguments.get(key) for key in ("cache_dir", "token")}
+    # The cache names each snapshot's folder after its commit.
+    location["revision"] = folder.parts[-1 - len(subfolder.parts)]
     try:
-        snapshot_download(
-            str(source),
-            # The cache names each snapshot's folder after its commit.
-            revision=folder.parts[-1 - len(subfolder.parts)],
-            allow_patterns=[(subfolder / pattern).as_posix() for pattern in SIDE_FILES],
-            cache_dir=arguments.get("cache_dir"),
-            token=arguments.get("token"),
-        )
+        patterns = [(subfolder / pattern).as_posix() for pattern in SIDE_FILES]
+        snapshot_download(str(source), allow_patterns=patterns, **location)
     except Exception as error:  # The client's errors share no base class.
         message = f"A saved copy of {source} may lack its tokenizer, card or licence: {error}"
         warnings.warn(message, stacklevel=2)
+        # A mirror may serve files that it cannot list, and the model reads prompts with these.
+        for name in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
+            with suppress(OSError):
+                cached_file(source, (subfolder / name).as_posix(), **location)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -106,7 +108,7 @@ def load_tokenizer(folder: Path, config: MediatorConfig, arguments: dict[str, An
     try:
         return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusted)
     except Exception as error:  # tokenizers raises nothing narrower
-        raise RepositoryError(f"The repository's tokenizer cannot be loaded: {error}") from error
+        raise RepositoryError(f"cannot read the tokenizer of {folder}: {error}") from error
 
 
 def stored_shapes(folder: Path) -> dict[str, Any]:
@@ -188,7 +190,21 @@ def check_loaded(model: Any, loading_info: dict[str, Any], folder: Path) -> None
         for key, buffer in model.router.named_buffers("router") if model.router else ():
             if buffer.isnan().any():
                 faults[key] = "holds NaN"
+            elif model.router.kind == "topic" and buffer.isinf().any():
+                faults[key] = "holds infinity"
     if faults:
         listed = [f"{describe_key(key, model.config)} {faults[key]}" for key in sorted(faults)[:3]]
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise RepositoryError(f"The repository is damaged: {'; '.join(listed)}{more}.")
+    if encoder := getattr(model.router, "encoder", None):
+        # It is unpacked on first use, which would otherwise be someone's first prompt.
+        with reading_config("router.encoder"), torch.device("cpu"):
+            encoder(["a"])
+
+
+def check_complete(path: Path) -> None:
+    """The config has defaults for format 1, which in a later format would hide a loss."""
+    saved = read_json(path) if path.exists() else {}
+    for field in ("prompt_forms", "expert_sampling", "shared_sampling"):
+        if saved.get("format_version", 1) > 1 and saved.get(field) is None:
+            raise RepositoryError(f"config.json lacks {field}.")
