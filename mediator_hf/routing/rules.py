@@ -1,13 +1,73 @@
-"""The constants of the topic router's decision, for each thing that it can read with."""
+"""The constants of the topic router's decision, for each thing that it can read with.
+
+They were fitted by gradient descent on validation data: folds of the benchmarks' training prompts,
+and model-written prompts and conversations.
+"""
 
 from dataclasses import replace
 
 from mediator_hf.runtime.topic_router import Rule
 
 ENCODER_RULE = Rule(
-    second_state=0.55, whitening=0.0, smoothing=0.6, anchor_temperature=0.03, discriminant=0.55, sharpness=22.0,
-    floor=-0.5, floor_spread=1.1, floor_anchors=0.72, floor_unclaimed=0.37, lowest_floor=0.05,
-    whole_short=-1.8, whole_long=1.8, sentence_apart=5.7, sentence_instruction=17.0, sentence_follow_up=-26.0, sentence_length=1.1,
-    stay=2.0, stay_follow_up=49.0, stay_anchors=-8.5, stay_echo=26.0, stay_length=-8.8, stay_question=1.9, stay_evidence=0.13, reply=0.69,
+    second_state=0.55,
+    whitening=0.0,
+    smoothing=0.6,
+    anchor_temperature=0.03,
+    discriminant=0.58,
+    sharpness=22.0,
+    offset_median=0.88,
+    offset_prompts=0.026,
+    offset_description=-0.06,
+    offset_general=-0.24,
+    general_kinship=1.45,
+    general_discriminant=0.53,
+    general_floor=0.15,
+    floor=-0.627,
+    floor_spread=1.17,
+    floor_anchors=0.89,
+    floor_unclaimed=0.33,
+    lowest_floor=0.05,
+    whole_short=-3.8,
+    whole_long=3.1,
+    sentence_apart=9.0,
+    sentence_instruction=18.0,
+    sentence_follow_up=-21.0,
+    sentence_length=3.3,
+    stay=2.6,
+    stay_follow_up=59.0,
+    stay_anchors=-10.6,
+    stay_echo=28.0,
+    stay_length=-10.8,
+    stay_question=2.0,
+    stay_evidence=0.08,
+    reply=0.7,
 )
-CENTRE_RULE = replace(ENCODER_RULE, second_state=0.0, whitening=0.5)
+# A language model's states vary far more in a few directions than in the rest, so they are whitened.
+CENTRE_RULE = replace(
+    ENCODER_RULE,
+    second_state=0.0,
+    whitening=0.5,
+    discriminant=1.4,
+    sharpness=17.5,
+    offset_median=1.64,
+    offset_prompts=0.0,
+    offset_general=-0.14,
+    general_kinship=2.0,
+    general_discriminant=1.0,
+    floor=-0.44,
+    floor_spread=2.85,
+    floor_anchors=1.0,
+    floor_unclaimed=-0.22,
+    whole_short=-4.2,
+    whole_long=1.3,
+    sentence_instruction=38.0,
+    sentence_follow_up=-57.0,
+    stay=3.0,
+    stay_follow_up=66.0,
+    stay_anchors=-9.0,
+    stay_echo=18.0,
+    stay_length=-4.0,
+    stay_question=3.1,
+    stay_evidence=0.4,
+    reply=0.9,
+)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from mediator_hf.options import BASE_NAME
 from mediator_hf.runtime.conversations import Conversation
 from mediator_hf.runtime.excerpts import both_ends, digest, excerpts
 from mediator_hf.runtime.topic_router import Embed, Topic, TopicRouter, directions
@@ -22,13 +23,10 @@ from .public_text import instructions, paraphrases, public_prompts
 MOST_CENTRES = 16
 # A centre is scaled so that its own prompts have this product with it.
 MEMBER_PRODUCT = 0.75
-# A topic's offset: this share of the anchors' median closeness, and a term in the log of its number
-# of prompts, since more of them cover more ground.
-MEDIAN_SHARE, OFFSET_PER_LOG, USUAL_PROMPTS, MOST_COUNTED = 0.5, 0.04, 30, 250
-# Prompts lie further from a description than from other prompts.
-DESCRIPTION_GAIN, DESCRIPTION_OFFSET = 1.0, 0.0
-# An expert is general if, with this many prompts, they are hardly more alike than everyday ones.
-GENERAL_PROMPTS, GENERAL_KINSHIP = 60, 1.45
+# More prompts cover more ground, up to about the larger number.
+USUAL_PROMPTS, MOST_COUNTED = 30, 250
+# It takes this many prompts to show that an expert is general.
+GENERAL_PROMPTS = 60
 # An expert is known by its system prompts if this share of its prompts has one.
 SYSTEM_SHARE, MOST_SYSTEMS = 0.5, 8
 # Clients send these whatever they want, so they tell nothing.
@@ -108,7 +106,7 @@ class TopicFitter:
                 discriminant=discriminant(router, vectors),
                 lengths=[round(MEMBER_PRODUCT / own, 2) for own in products.clamp(min=0.3).tolist()],
                 prompts=len(vectors),
-                general=self._is_general(vectors),
+                general=name != BASE_NAME and self._is_general(vectors),
             )
         return self.described(self._with_systems(topic, conversations), description)
 
@@ -123,24 +121,21 @@ class TopicFitter:
             if not topic.prompts:
                 topic = replace(topic, discriminant=discriminant(self.router, vector))
         middle, high = topic.closeness(self.anchors).quantile(torch.tensor([0.5, 0.9])).tolist()
-        gain, offset = DESCRIPTION_GAIN, DESCRIPTION_OFFSET
+        rule = self.router.rule
+        offset = rule.offset_median * middle + rule.offset_general * topic.general
         if topic.prompts:
-            gain = 1.0
-            offset = OFFSET_PER_LOG * math.log(min(topic.prompts, MOST_COUNTED) / USUAL_PROMPTS)
-        return replace(
-            topic,
-            description=description,
-            gain=gain,
-            offset=round(offset + MEDIAN_SHARE * middle, 4),
-            spread=round(high - middle, 4),
-        )
+            offset += rule.offset_prompts * math.log(min(topic.prompts, MOST_COUNTED) / USUAL_PROMPTS)
+        else:
+            offset += rule.offset_description
+        spread = round(high - middle, 4)
+        return replace(topic, description=description, offset=round(offset, 4), spread=spread)
 
     def _is_general(self, vectors: Tensor) -> bool:
         sample = vectors[:: max(1, len(vectors) // 100)][:100]
         if len(sample) < GENERAL_PROMPTS:
             return False
         public = self.router.place(self.states(public_prompts()[0][: len(sample)]))
-        return kinship(sample) < GENERAL_KINSHIP * kinship(public)
+        return kinship(sample) < self.router.rule.general_kinship * kinship(public)
 
     def _with_systems(self, topic: Topic, conversations: Sequence[Conversation]) -> Topic:
         """A wrapper with words of its own says as much about a prompt as a system prompt does."""

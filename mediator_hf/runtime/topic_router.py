@@ -32,6 +32,17 @@ class Rule:
     anchor_temperature: float
     discriminant: float  # its weight in a score, against closeness to the centres
     sharpness: float  # logits for each unit of score
+    # A new topic's offset: multiples of the anchors' median closeness and of the log of its number
+    # of prompts, and constants for having only a description and for being general.
+    offset_median: float
+    offset_prompts: float
+    offset_description: float
+    offset_general: float
+    # An expert is general if its prompts are less alike than this multiple of public ones. Then the
+    # discriminant weighs more and the floor is higher, since it can answer what is in doubt.
+    general_kinship: float
+    general_discriminant: float
+    general_floor: float
     # The score that an expert must exceed: a constant, plus multiples of the expert's spread, and
     # of the text's likeness to any anchors and to those that are far from every expert.
     floor: float
@@ -66,7 +77,7 @@ class Topic:
 
     Each of the `centres` is the mean of several prompts, and the `description` adds a last one.
     Their `lengths` make up for how much those prompts differ. The `discriminant` tells the prompts
-    from public text. `gain` and `offset` put its scores on other topics' scale, and `spread` is how
+    from public text. The `offset` puts its scores on other topics' scale, and `spread` is how
     far the 90th percentile of the anchors' closeness lies above the median.
     """
 
@@ -77,7 +88,6 @@ class Topic:
     prompts: int = 0
     offset: float = 0.0
     spread: float = 0.0
-    gain: float = 1.0
     general: bool = False
     description: str | None = None
     system_digests: list[str] = field(default_factory=list)

@@ -1,7 +1,10 @@
 """Follows the topic of a conversation from turn to turn, as a hidden Markov model does."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -16,7 +19,7 @@ from .topic_router import Embed, Topic, TopicRouter, directions
 MAX_TURNS = 12
 # An anchor counts less against the experts by this multiple of their closeness to it.
 CLAIM = 1.2
-SIGNATURE_BITS = 128
+SIGNATURE_BITS, SYSTEM_PARAGRAPHS = 128, 12
 # Logits that a system prompt adds: when it rules an expert in or out, when only one expert has
 # any, and between otherwise equal experts.
 DECISIVE, SUGGESTIVE, TIE_BREAK = 20.0, 8.0, 2.0
@@ -82,10 +85,9 @@ class TopicTracker:
         self.embed, self.words = embed, words
         self.anchors, self.probes = directions(router.anchors), directions(router.probes)
         self.discriminants = directions(torch.stack([own.discriminant for own in topics]))
-        self.gains, self.offsets, self.spreads = torch.tensor(
-            [(own.gain, own.offset, own.spread) for own in topics]
-        ).T
-        claims = (self._closeness(self.anchors) * self.gains - self.offsets).amax(1).relu()
+        self.offsets, self.spreads = torch.tensor([(own.offset, own.spread) for own in topics]).T
+        self.has_general = any(own.general for own in topics)
+        claims = (self._closeness(self.anchors) - self.offsets).amax(1).relu()
         self.unclaimed = (1 - CLAIM * claims).relu()
 
     def _closeness(self, vectors: Tensor) -> Tensor:
@@ -96,20 +98,22 @@ class TopicTracker:
             return {}
         rule, vectors = self.rule, self.router.place(self.embed(texts))
         smoothed = self.router.smoothed(vectors, self.anchors)
-        scores = self._closeness(smoothed) + rule.discriminant * vectors @ self.discriminants.T
-        scores = scores * self.gains - self.offsets
+        weight = rule.discriminant + rule.general_discriminant * self.has_general
+        scores = self._closeness(smoothed) + weight * vectors @ self.discriminants.T - self.offsets
         cosines = smoothed @ self.anchors.T
         anchored, unclaimed = (c.topk(2).values.mean(1) for c in (cosines, cosines * self.unclaimed))
         floors = rule.floor + rule.floor_spread * self.spreads[scores.argmax(1)]
         floors += rule.floor_anchors * anchored + rule.floor_unclaimed * unclaimed
-        numbers = torch.stack([floors.clamp(min=rule.lowest_floor), anchored], dim=1)
+        floors = floors.clamp(min=rule.lowest_floor) + rule.general_floor * self.has_general
+        numbers = torch.stack([floors, anchored], dim=1)
         numbers = torch.cat([numbers, vectors @ self.probes.T], dim=1)
         rows = zip(texts, vectors, scores, numbers.tolist(), strict=True)
         return {text: Evidence(vector, own, *rest) for text, vector, own, rest in rows}
 
     def follow(self, conversation: Conversation) -> tuple[Tensor, Reading | None]:
         """Log-probabilities of the topics and then of none, by filtering over the user's turns."""
-        turns, words = self.router.turns(conversation), self.words
+        conversation, words = self._with_system_apart(conversation), self.words
+        turns = self.router.turns(conversation)
         spoken = [index for index, (role, text) in enumerate(turns) if role == "user" and text]
         spoken = spoken[:1] + spoken[1:][1 - MAX_TURNS :]
         read = {index: excerpts(turns[index][1], words) for index in spoken}
@@ -143,6 +147,17 @@ class TopicTracker:
             ]
             belief = torch.logaddexp(kept, fresh).log_softmax(0)
         return belief, readings[int(belief.argmax())]
+
+    def _with_system_apart(self, conversation: Conversation) -> Conversation:
+        """Some chat templates put the system prompt at the head of a user turn, with no marker."""
+        known = {own for topic in self.topics for own in topic.system_digests}
+        turns = conversation.turns
+        for index, (role, text) in enumerate(turns if known and not conversation.system else ()):
+            for gap in islice(re.finditer("\n\n", text), SYSTEM_PARAGRAPHS * (role == "user")):
+                if digest(system := text[: gap.start()]) in known:
+                    rest = (*turns[:index], (role, text[gap.end() :]), *turns[index + 1 :])
+                    return replace(conversation, system=system, turns=rest)
+        return conversation
 
     def _logits(self, evidence: Evidence) -> Tensor:
         """Of each topic against none, and then 0 for none itself."""
