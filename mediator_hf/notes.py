@@ -1,9 +1,17 @@
 """The notes and warnings of a report."""
 
+import unicodedata
 from collections.abc import Iterable
 from typing import Self
 
 UNKNOWN_KIND = "unknown"
+
+
+def one_line(text: str, length: int | None = None) -> str:
+    """Safe for a terminal, which would obey control characters."""
+    shown = (" " if unicodedata.category(own) in ("Cc", "Cs") else own for own in text)
+    text = " ".join("".join(shown).split())
+    return text if length is None or len(text) <= length else f"{text[: length - 3]}..."
 
 
 class Note(str):

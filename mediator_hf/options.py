@@ -13,6 +13,7 @@ from pydantic import (
     field_validator,
 )
 
+from mediator_hf.notes import one_line
 from mediator_hf.prompts import Example, load_prompts
 from mediator_hf.prompts.source import PromptLayout, PromptSource
 from mediator_hf.recipe_file import read_recipe
@@ -62,12 +63,12 @@ def _known_recipe(name: str) -> str:
     return name
 
 
-def _one_line(text: str) -> str:
-    if not text.strip():
-        raise ValueError("it is empty; say in a few words what the expert is asked")
+def _description(text: str) -> str:
     if any("\ud800" <= character <= "\udfff" for character in text):
         raise ValueError("it is not valid UTF-8")
-    return " ".join(text.split())
+    if not one_line(text):
+        raise ValueError("it is empty; say in a few words what the expert is asked")
+    return one_line(text)
 
 
 def _dtype_name(dtype: object) -> str:
@@ -90,7 +91,7 @@ def _spelt_out(layers: object) -> object:
     return items
 
 
-Description = Annotated[str, Field(max_length=400), AfterValidator(_one_line)]
+Description = Annotated[str, Field(max_length=400), AfterValidator(_description)]
 RecipeName = Annotated[str, AfterValidator(_known_recipe)]
 Name = Annotated[str, AfterValidator(check_name)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
@@ -224,7 +225,8 @@ class MergeOptions(PromptLayout):
     def inputs(self) -> list[str]:
         """The recipe file and every model and prompts location, for `check_destination`."""
         prompts = [source.source for source in self.prompts.values()]
-        places = (self._recipe_file, self.base, self.router, *self.experts.values(), *prompts)
+        encoder = None if self.router == CENTRE_ROUTER else self.router
+        places = (self._recipe_file, self.base, encoder, *self.experts.values(), *prompts)
         return [place for place in places if place]
 
     def for_recipe(self, recipe: str) -> dict[str, Any]:

@@ -5,10 +5,10 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mediator_hf.routing.frames import chat_frame, wrapper_frame
 from oracles import NAMES, ids, load, shares
 
 from mediator_hf import merge
-from mediator_hf.routing.frames import chat_frame, wrapper_frame
 from mediator_hf.runtime.routers import content, trimmed_blend
 
 TOKENIZER = tiny.tokenizer()

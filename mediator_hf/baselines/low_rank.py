@@ -11,7 +11,7 @@ from mediator_hf.compression.svd import truncated_svd
 from mediator_hf.job.context import Job
 from mediator_hf.options import MergeOptions
 from mediator_hf.recipes.routed import RoutedRecipe
-from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.routing.fitting import FittedRouter, RouterFitter
 from mediator_hf.routing.mlp import fit_mlp_router
 from mediator_hf.runtime.deltas import Delta, Factors, Whole, factor_dtype
 
@@ -60,6 +60,9 @@ class LowRank(RoutedRecipe):
         return centre, deltas
 
     @classmethod
-    def fit_router(cls, job: Job, centre: Reader) -> FittedRouter:
-        fitted = fit_mlp_router(job, centre, cls.router_layers(job), confidence=0)
-        return replace(fitted, temperature=1.0)
+    def router_fitter(cls, job: Job) -> RouterFitter:
+        def fit(centre: Reader) -> FittedRouter:
+            fitted = fit_mlp_router(job, centre, cls.router_layers(job), confidence=0)
+            return replace(fitted, temperature=1.0)
+
+        return fit

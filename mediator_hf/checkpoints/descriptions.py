@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from ..notes import Note
+from ..notes import Note, one_line
 from ..runtime.errors import CheckpointError
 from .problems import reading
 from .sources import Source
@@ -17,19 +17,22 @@ BOILERPLATE = re.compile(
     r"|cite trl|was trained (with|from scratch)|made by mediator-hf|exported by mediator-hf",
     re.IGNORECASE,
 )
-MARKUP = re.compile(r"\A---\n.*?\n---|```.*?```|<!--.*?-->|<[^<>\n]*>|!\[[^\]\n]*\]\S*", re.DOTALL)
+MARKUP = re.compile(
+    r"\A---\n.*?\n---|```.*?(?:```|\Z)|<!--.*?(?:-->|\Z)|<[^<>\n]*>|!\[[^\[\]\n]*\]\S*", re.DOTALL
+)
 
 
 def card_description(source: Source) -> str | None:
     """The card's `description`, or else the first sentence of its own prose."""
-    paragraphs = [str(source.card().get("description") or "")]
+    stated = source.card().get("description")
+    paragraphs = [stated] if isinstance(stated, str) else []
     with suppress(CheckpointError), reading("README.md"):
         with (source.folder / "README.md").open(encoding="utf-8-sig") as card:
             text = MARKUP.sub("", card.read(READ_BYTES))
-        prose = re.sub(r"(?m)^\s*([#|>@]|[-*+] |\d+\. ).*$", "", text)
+        prose = re.sub(r"(?m)^[ \t]*([#|>@]|[-*+] |\d+\. ).*$", "", text)
         paragraphs += re.split(r"\n\s*\n", prose)
     for paragraph in paragraphs:
-        plain = " ".join(re.sub(r"\]\([^)\s]*\)|[\[\]*`]", "", paragraph).split())
+        plain = one_line(re.sub(r"\]\([^()\s]*\)|[\[\]*`]", "", paragraph))
         sentence = re.split(r"(?<=[.!?]) ", plain)[0][:LONGEST]
         if len(sentence.split()) >= FEWEST_WORDS and not BOILERPLATE.search(plain):
             return sentence

@@ -2,12 +2,19 @@
 
 import json
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, RepoFile, metadata_load, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    RepoFile,
+    metadata_load,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -134,6 +141,15 @@ def locate(spec: str, with_code: bool = False) -> Source:
         except LocalEntryNotFoundError:
             message = f"{not_found} (the Hub could not be reached)"
     raise CheckpointError(message)
+
+
+def cached(hub_id: str, names: Sequence[str]) -> Source | None:
+    """The cache's copy of a repository, if it has these files. The Hub is not asked."""
+    paths = [try_to_load_from_cache(hub_id, name) for name in names]
+    if not all(isinstance(path, str) for path in paths):
+        return None
+    folder = Path(str(paths[0])).parent
+    return Source(folder, _file_sizes(folder), hub_id, folder.name)
 
 
 class _NoBar(tqdm):

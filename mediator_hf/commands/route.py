@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 
+from mediator_hf.notes import one_line
 from mediator_hf.runtime.errors import OptionError, RouteError
 
 
@@ -36,21 +37,21 @@ def _show_route(location: str, text: str, chat: bool) -> None:
     import torch
     from tabulate import tabulate
 
-    from mediator_hf.evaluation.route_scores import one_line
+    from mediator_hf.evaluation.route_scores import reason_for, with_router
     from mediator_hf.prompts import Example, encode
-    from mediator_hf.repository.reader import MergedRepository
 
     if any("\ud800" <= character <= "\udfff" for character in text):
         raise RouteError("the prompt is not valid UTF-8")
-    merged = MergedRepository(location)
-    merged.config()  # refuses a model that is not routed
+    merged = with_router(location)
+    tokenizer = merged.tokenizer()
     example = Example(messages=({"role": "user", "content": text},)) if chat else Example(text)
-    if not (ids := encode(example, merged.tokenizer()).prompt):
+    if not (ids := encode(example, tokenizer).prompt):
         raise RouteError("the prompt is empty, so there is nothing to route on")
-    route = merged.load().route(torch.tensor([ids]))
+    model = merged.load()
+    route = model.route(torch.tensor([ids]))
     rows = zip(route.names, route.weights[0].tolist(), route.probabilities[0].tolist(), strict=True)
     best_first = sorted(rows, key=lambda row: row[1:], reverse=True)
     cells = [(name, f"{weight:.3f}", f"{chance:.3f}") for name, weight, chance in best_first]
     print(tabulate(cells, ["expert", "weight", "probability"], disable_numparse=True))
-    for reason in route.reasons:
-        print(f"\nread  {one_line(reason.read, 400)}\nwhy   {reason.why}")
+    reason = reason_for(model, route, ids, tokenizer)
+    print(f"\nread  {one_line(reason.read, 400)}\nwhy   {one_line(reason.why)}")

@@ -69,9 +69,10 @@ def compare(
         raise OptionError(f"two rows of the table would be named {repeated[0]!r}")
     for location in (others or {}).values():
         locate(str(location)).weight_files()
-    if not common.load_prompts() and (
-        calibrated := set(recipes) & set(READ_BY["calibration_tokens"])
-    ):
+    calibrated = set(recipes) & set(READ_BY["calibration_tokens"])
+    if special.get("describe") or common.describe:
+        calibrated -= set(READ_BY["describe"])
+    if not common.load_prompts() and calibrated:
         raise OptionError(f"comparing {', '.join(sorted(calibrated))} needs the experts' --prompts")
     checked = [checked_metadata(load_options(**own)) for own in by_recipe.values()]
     base, work = common.base or checked[0].base_source, user_path(work)

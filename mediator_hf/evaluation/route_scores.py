@@ -1,35 +1,37 @@
 """Scores a merged model's router on a file of labelled prompts and conversations."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from tabulate import tabulate
+from tqdm import tqdm
 
+from mediator_hf.notes import one_line
 from mediator_hf.options import BASE_NAME
-from mediator_hf.prompts import Example, encode
-from mediator_hf.prompts.example import to_example
+from mediator_hf.prompts import encode
+from mediator_hf.prompts.example import PROMPT_COLUMNS, to_example
 from mediator_hf.prompts.rows import as_columns, placed_rows
 from mediator_hf.prompts.source import PromptLayout
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.router_report import Rate
 from mediator_hf.runtime.dispatch import fallback_name
 from mediator_hf.runtime.errors import DataError, RouteError
-from mediator_hf.runtime.routes import Reason
-from mediator_hf.validation import choice
+from mediator_hf.runtime.routes import Reason, Route
+from mediator_hf.validation import choice, user_path
 
 LABEL_COLUMNS = ("expert", "label")
 MAX_ROWS = 100_000
-SHOWN_ROWS, SHOWN_CHARACTERS = 40, 70
+SHOWN_ROWS = 40
 
 
 @dataclass(frozen=True)
 class LabelledPrompt:
     place: str
-    example: Example
+    ids: list[int]
     expert: str | None
     kind: str | None
 
@@ -45,12 +47,6 @@ class RoutedPrompt:
     right: bool | None
 
 
-def one_line(text: str, length: int = SHOWN_CHARACTERS) -> str:
-    """Safe for a terminal, which would obey control characters."""
-    text = "".join(own if own.isprintable() else " " for own in " ".join(text.split()))
-    return text if len(text) <= length else f"{text[: length - 3]}..."
-
-
 @dataclass
 class RouteScores:
     rows: list[RoutedPrompt]
@@ -62,7 +58,7 @@ class RouteScores:
 
     def __str__(self) -> str:
         kinds = [kind for kind in dict.fromkeys(own.kind for own in self.rows) if kind]
-        rates = [("all", self.rate()), *((one_line(kind), self.rate(kind)) for kind in kinds)]
+        rates = [("all", self.rate()), *((one_line(kind, 40), self.rate(kind)) for kind in kinds)]
         headers = ("kind", "right leader (95% interval)")
         scores = tabulate([(k, str(rate)) for k, rate in rates], headers, disable_numparse=True)
         tables = [scores, self._confusion()] if self.rate().total else []
@@ -82,8 +78,8 @@ class RouteScores:
         for own in listed[:SHOWN_ROWS]:
             reason, label = own.reason, f", not {own.expert}" if own.expert else ""
             verb = "fell back to" if reason.fell_back else "went to"
-            lines.append(f"{one_line(own.place)} {verb} {reason.leader}{label}")
-            lines += [f"  read  {one_line(reason.read, 150)}", f"  why   {reason.why}"]
+            lines.append(one_line(f"{own.place.rpartition(', ')[2]} {verb} {reason.leader}{label}"))
+            lines += [f"  read  {one_line(reason.read, 150)}", f"  why   {one_line(reason.why)}"]
         if len(listed) > SHOWN_ROWS:
             lines.append(f"and {len(listed) - SHOWN_ROWS} more, which --json lists")
         return "\n".join(lines)
@@ -95,55 +91,76 @@ def _cell(columns: Mapping[str, Any], names: Sequence[str]) -> str | None:
     return next(filter(None, cells), None)
 
 
-def read_labelled(file: str | Path, names: Sequence[str], chat: bool) -> Iterator[LabelledPrompt]:
-    labels = {name.casefold(): name for name in (*names, BASE_NAME)}
-    for count, (place, row) in enumerate(placed_rows(str(file), None), 1):
+def _labelled(
+    place: str, row: Any, labels: Mapping[str, str], tokenizer: Any, chat: bool
+) -> LabelledPrompt | None:
+    columns = as_columns(place, row)
+    label = _cell(columns, LABEL_COLUMNS)
+    try:
+        if label is not None and label.casefold() not in labels:
+            raise DataError(f"the expert {choice(label, labels.values())}")
+        if not {str(name).strip().casefold() for name in columns} & {*PROMPT_COLUMNS}:
+            found = one_line(", ".join(map(str, columns)), 200) or "none"
+            raise DataError(f"it needs `prompt` or `messages`; its columns are {found}")
+        if (example := to_example(columns, PromptLayout(chat=chat))) is None:
+            if label is None:
+                return None
+            raise DataError("it has an expert, but no prompt and no turn of the user's")
+        ids = encode(example, tokenizer).prompt
+    except DataError as error:
+        raise DataError(f"{place}: {error}") from error
+    return LabelledPrompt(place, ids, label and labels[label.casefold()], _cell(columns, ["kind"]))
+
+
+def read_labelled(
+    file: str | Path, names: Sequence[str], tokenizer: Any, chat: bool = False
+) -> list[LabelledPrompt]:
+    """Every row is checked before any is routed."""
+    labels, prompts = {name.casefold(): name for name in (*names, BASE_NAME)}, []
+    for count, (place, row) in enumerate(placed_rows(str(user_path(file)), None), 1):
         if count > MAX_ROWS:
             raise DataError(f"{file} has more than {MAX_ROWS:,} rows")
-        if row is None:
-            continue
-        columns = as_columns(place, row)
-        try:
-            example = to_example(columns, PromptLayout(chat=chat))
-        except DataError as error:
-            raise DataError(f"{place}: {error}") from error
-        label = _cell(columns, LABEL_COLUMNS)
-        if label is not None and label.casefold() not in labels:
-            raise DataError(f"{place}: the expert {choice(label, labels.values())}")
-        if example is not None:
-            expert = label and labels[label.casefold()]
-            yield LabelledPrompt(place, example, expert, _cell(columns, ["kind"]))
+        if row not in (None, {}) and (prompt := _labelled(place, row, labels, tokenizer, chat)):
+            prompts.append(prompt)
+    if not prompts:
+        raise DataError(f"{file} holds no prompts")
+    return prompts
 
 
-def reason_for(model: Any, ids: list[int], tokenizer: Any) -> Reason:
-    """An older router gives no reasons, so those are read from its route."""
-    route = model.route(torch.tensor([ids], device=model.device))
+def reason_for(model: Any, route: Route, ids: list[int], tokenizer: Any) -> Reason:
+    """Only the topic router gives reasons, so another's are read from its route."""
     if route.reasons:
         return route.reasons[0]
-    [leader], chance = route.leaders, float(route.probabilities.max())
-    fell_back = leader == model.config.fallback == BASE_NAME
-    why = "it is like no expert's prompts" if fell_back else f"its probability is {chance:.2f}"
-    read = tokenizer.decode(model.router.tokens(ids), skip_special_tokens=True)
-    return Reason(leader, read.strip(), -1, fell_back, why)
+    [leader], config = route.leaders, model.config
+    has_prompts = config.expert_names.index(leader) in config.router["classes"]
+    why = f"its probability is {float(route.probabilities.max()):.2f}"
+    read = tokenizer.decode(model.router.tokens(ids), skip_special_tokens=True).strip()
+    return Reason(leader, read, -1, not has_prompts, why if has_prompts else "no expert is close")
 
 
 def score_prompts(model: Any, tokenizer: Any, prompts: Sequence[LabelledPrompt]) -> RouteScores:
+    # A router that never falls back names a fallback only because one must be named.
+    fallback = None if model.config.router.get("confidence") == 0 else fallback_name(model.config)
     rows = []
-    for own in prompts:
-        reason = reason_for(model, encode(own.example, tokenizer).prompt, tokenizer)
-        right = None if own.expert is None else own.expert == reason.leader
-        if own.expert == BASE_NAME:
-            right = reason.fell_back or reason.leader == fallback_name(model.config)
+    for own in tqdm(prompts, "Routing", leave=False, disable=None):
+        route = model.route(torch.tensor([own.ids], device=model.device))
+        reason = reason_for(model, route, own.ids, tokenizer)
+        wanted = fallback if own.expert == BASE_NAME else own.expert
+        right = None if own.expert is None else wanted == reason.leader
         rows.append(RoutedPrompt(own.place, own.expert, own.kind, reason, right))
     return RouteScores(rows)
 
 
+def with_router(model: str | Path) -> MergedRepository:
+    merged = MergedRepository(model)
+    if merged.config().router is None:
+        raise RouteError(f"{model} has no router; `mediator refit` gives it one")
+    return merged
+
+
 def score_routes(model: str | Path, file: str | Path, *, chat: bool = False) -> RouteScores:
     """Route every row of `file`. A row's `expert` is its label, and `base` stands for none."""
-    merged = MergedRepository(model)
-    config, tokenizer = merged.config(), merged.tokenizer()
-    if config.router is None:
-        raise RouteError(f"{model} has no router; `mediator refit` gives it one")
-    if not (prompts := list(read_labelled(file, config.expert_names, chat))):
-        raise DataError(f"{file} holds no prompts")
+    merged = with_router(model)
+    tokenizer = merged.tokenizer()
+    prompts = read_labelled(file, merged.config().expert_names, tokenizer, chat)
     return score_prompts(merged.load(), tokenizer, prompts)

@@ -12,6 +12,7 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 
 from mediator_hf.options import BASE_NAME, check_name
 from mediator_hf.repository.card import render
+from mediator_hf.repository.licences import ENCODER_NOTICE
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.shards import weight_bytes
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
@@ -85,7 +86,7 @@ def export(
     shares = [] if expert is None else row_weights(expert, names)
     mix = tuple((index, share) for index, share in enumerate(shares) if share)
     check_destination(out, [merged.source.folder], overwrite)
-    loaded, tokenizer, templates = merged.load(), merged.tokenizer(), merged.expert_templates()
+    tokenizer, templates, loaded = merged.tokenizer(), merged.expert_templates(), merged.load()
     # An expert that was trained on a wrapper gets a chat template that writes it.
     for name, form in zip(names, loaded.config.prompt_forms, strict=True):
         if form and form["wrapper"] and not form["chat"]:
@@ -108,6 +109,9 @@ def export(
             # This older file would override the end token that an expert brings.
             (place / SPECIAL_TOKENS_MAP_FILE).unlink(missing_ok=True)
             tokenizer.save_pretrained(place)
+            if place != folder / "router":
+                # A stock checkpoint holds none of the router's encoder.
+                (place / ENCODER_NOTICE).unlink(missing_ok=True)
         _write_card(merged, folder, report)
     return report
 

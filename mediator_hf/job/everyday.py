@@ -18,6 +18,16 @@ def everyday_prompts() -> list[str]:
     return [line.replace("\\n", "\n") for line in random.Random(0).sample(lines, len(lines))]
 
 
+def off_topic_samples(job: Job, count: int) -> list[Sample]:
+    """Everyday prompts, in the form in which the experts' own were given."""
+    chat = any(own.messages for examples in job.examples.values() for own in examples[:1])
+    layout = PromptLayout(template=job.options.template, chat=chat)
+    examples = (to_example({"prompt": text}, layout) for text in everyday_prompts()[:count])
+    templates = (expert.chat_template for expert in job.pool.experts.values())
+    template = None if job.pool.tokenizer.chat_template else next(filter(None, templates), None)
+    return [encode(own, job.pool.tokenizer, template) for own in examples if own is not None]
+
+
 def everyday_samples(job: Job, member: str) -> list[Sample]:
     """What a member with no prompts of its own is calibrated on."""
     checkpoint, texts, layout = job.members[member], everyday_prompts(), PromptLayout()

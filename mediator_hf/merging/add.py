@@ -10,6 +10,7 @@ import torch
 from mediator_hf.checkpoints.descriptions import card_description, described_note
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.compression.compressor import Compressor
+from mediator_hf.compression.encoders.encoder import module_bytes
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.job.everyday import everyday_prompts
@@ -23,8 +24,6 @@ from mediator_hf.repository.report import Report
 from mediator_hf.repository.router_report import WARNING_KINDS
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.repository.tensors import MergedTensors
-from mediator_hf.routing.fitting import router_bytes
-from mediator_hf.routing.topic_fitting import fit_topics
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.routers import GaussianRouter, Router
 from mediator_hf.runtime.topic_router import TopicRouter
@@ -32,13 +31,14 @@ from mediator_hf.validation import choice
 
 from .merge import expert_report
 from .new_expert import open_new_expert
-from .remove import forget_layer_bytes, stored_recipe
-from .router_changes import extend_gaussian, record_router, update_forms
+from .remove import average_share, forget_layer_bytes, stored_recipe
+from .router_changes import change_topics, extend_gaussian, record_router, update_forms
 
 # These default to what the model was merged with.
 INHERITED = ("budget", "calibration_tokens", "max_prompts", "seed")
 # Notes on the router, which stay true when an expert's weights are replaced.
-ROUTER_KINDS = (*WARNING_KINDS, "described", "stale_figures", "old_router")
+ROUTER_KINDS = (*WARNING_KINDS, "described", "stale_figures", "old_router", "prompts_lost")
+REMOVAL_KINDS = ("removed", "left_in_centre")
 
 
 class Addition:
@@ -62,9 +62,11 @@ class Addition:
         put = edit.replace if self.replaces else edit.insert
         put(self.name, specs, expert.end_tokens, unknown, form, sampling)
         router = edit.original.router()
-        before = router_bytes(router)
+        before = module_bytes(router)
         job = dataclasses.replace(self.job, stand_ins=self._route_to_it(router))
-        allowance = int(self.share * job.pool.model_bytes) - (router_bytes(router) - before)
+        if self.replaces and not job.examples:
+            job = self._in_stored_form(job)
+        allowance = int(self.share * job.pool.model_bytes) - (module_bytes(router) - before)
         conflicts = Compressor(job, self.writer).write_deltas(max(0, allowance))
         written = self.writer.written[self.name]
         specs += [written[name][0] if name in written else None for name in self.writer.indices]
@@ -82,11 +84,17 @@ class Addition:
             extend_gaussian(edit, job, router, self.name)
         if not isinstance(router, TopicRouter):
             return {}
-        blends = config.fallback_blend is not None
-        fitted = fit_topics(job, router, self.writer.centre, forms, config.fallback, blends)
-        fitted.report.encoder = edit.report.router.encoder if edit.report.router else None
-        record_router(edit, fitted, [self.name])
+        fitted = change_topics(edit, job, router, forms)
+        record_router(edit, fitted, [self.name], [self.name])
         return fitted.stand_ins
+
+    def _in_stored_form(self, job: Job) -> Job:
+        """With no prompts to show it, calibration takes the form that the model has stored."""
+        config = self.edit.config
+        if (form := config.prompt_forms[config.expert_names.index(self.name)]) is None:
+            return job
+        layout = {"template": form["wrapper"], "chat": form["chat"]}
+        return dataclasses.replace(job, options=job.options.model_copy(update=layout))
 
     def _record(self, conflicts: list[float]) -> None:
         """Put the expert into the report, the recipe and the chat templates."""
@@ -111,9 +119,11 @@ class Addition:
             layer.conflict = (1 - weight) * earlier + weight * (added.conflict or 0.0)
 
         text = f"{name} was added later, so it had no part in the centre."
-        if self.replaces:
+        if returns := any(own.kind == "removed" and name in own.experts for own in report.notes):
+            report.drop_notes(lambda note: note.kind in REMOVAL_KINDS and name in note.experts)
+        if self.replaces or returns:
             text = f"{name} was replaced. The centre may still hold a share of its earlier weights."
-        report.notes.append(Note(text, "replaced" if self.replaces else "added", [name]))
+        report.notes.append(Note(text, "replaced" if self.replaces or returns else "added", [name]))
         report.notes += job.pool.notes
         if job.options.base is None and entry.fidelity is not None:
             has_base = BASE_NAME in self.edit.config.expert_names
@@ -194,7 +204,7 @@ def _shares(report: Report, name: str, budget: float, asked: float | None) -> tu
     """What the expert may take, and the whole model's budget with it."""
     earlier = [own for own in report.experts if own.name == name]
     if not earlier:
-        share = asked or budget / len(report.experts)
+        share = asked or average_share(report, budget)
         return share, budget + share
     freed = max(0, budget + 1 - report.size) + earlier[0].bytes / report.model_bytes
     return asked or freed, budget + max(0, (asked or freed) - freed)
@@ -225,6 +235,8 @@ def _check_can_add(original: MergedTensors, options: MergeOptions, replace: bool
     ):
         raise OptionError("--describe would change nothing here; give it to `mediator refit`")
     if replace:
+        if (options.template or options.chat) and not options.prompts:
+            raise OptionError("--template and --chat say how to read --prompts; give those too")
         if name not in (experts := [own.name for own in original.report.experts]):
             raise OptionError(f"--replace: {choice(name, experts)}")
         return

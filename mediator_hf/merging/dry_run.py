@@ -78,7 +78,10 @@ def with_descriptions(
             "--prompts or --describe, or give none; only the fallback may go without"
         )
     notes = [described_note(name, str(line)) for name, line in lines.items()]
-    return options.model_copy(update={"describe": options.describe | lines}), notes
+    described = options.model_copy(update={"describe": options.describe | lines})
+    # The router has grown, and must still fit the budget.
+    recipe_class(options.recipe).check(described, metadata)
+    return described, notes
 
 
 def checked_prompts(options: MergeOptions, metadata: InputMetadata) -> dict[str, list[Example]]:
@@ -105,7 +108,7 @@ def estimate(options: MergeOptions, metadata: InputMetadata) -> Estimate:
         logits = 4 * options.calibration_tokens * config.vocab_size
         states = 4 * options.calibration_tokens * config.hidden_size
         memory += logits + states * (config.num_hidden_layers + 60)
-        scratch += logits * HELD_OUT_SHARE * len(options.prompts)
+        scratch += logits * HELD_OUT_SHARE * len({*options.prompts, *options.describe})
     return Estimate(
         base=metadata.base_source,
         model_bytes=model,

@@ -12,8 +12,9 @@ from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, CENTRE_ROUTER, REFIT_OPTIONS, MergeOptions, load_options
+from mediator_hf.recipe_table import READ_BY
 from mediator_hf.recipes.routed import RoutedRecipe
-from mediator_hf.recipes.topic_routed import SPARE_SHARE, TopicRouted, new_topic_router
+from mediator_hf.recipes.topic_routed import SPARE_SHARE, TopicRouted, topic_fitter
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.report import Report
@@ -21,19 +22,17 @@ from mediator_hf.repository.staging import check_destination, check_free_disk, s
 from mediator_hf.repository.tensors import MergedTensors, StoredRoute
 from mediator_hf.routing.fitting import FittedRouter
 from mediator_hf.routing.forms import Forms
-from mediator_hf.routing.topic_fitting import fit_topics
-from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
 
 from .remove import stored_recipe
-from .router_changes import record_router, update_forms
+from .router_changes import change_topics, record_router, update_forms
 
 # These default to what the model was merged with.
 INHERITED = ("recipe", "fallback", "budget", "max_prompts", "seed", "temperature")
 # Notes on the router that a new one makes untrue.
-NEW_ROUTER_KINDS = ("router_budget", "router_offline", "old_router")
+NEW_ROUTER_KINDS = ("router_budget", "router_offline", "old_router", "prompts_lost")
 
 
 def refit(
@@ -52,8 +51,8 @@ def refit(
     """
     if unknown := [key for key in options if key not in REFIT_OPTIONS]:
         raise OptionError(f"unknown option; {choice(unknown[0], REFIT_OPTIONS)}")
-    if not prompts and not describe:
-        raise OptionError("refit needs --prompts or --describe for at least one expert")
+    if not (prompts or describe or options.get("router")):
+        raise OptionError("refit needs --prompts, --describe or --router")
     original = MergedTensors(model, bool(options.get("trust_remote_code")))
     recipe = stored_recipe(original)
     if not issubclass(recipe, RoutedRecipe):
@@ -65,9 +64,11 @@ def refit(
     given |= {key: value for key, value in options.items() if value is not None}
     experts = {expert.name: original.name for expert in original.report.experts}
     chosen = load_options(**given, experts=experts, prompts=prompts, describe=describe)
-    kept = original.router()
-    if not isinstance(kept, TopicRouter) or chosen.router is not None:
-        chosen, kept = _for_a_new_router(original, chosen), None
+    changed = list(dict.fromkeys([*chosen.prompts, *chosen.describe]))
+    router = original.router() if chosen.router is None else None
+    kept = router if isinstance(router, TopicRouter) else None
+    if kept is None:
+        chosen = _for_a_new_router(original, chosen)
     device = Distributed().device(chosen.device)
     check_destination(out, [original.folder, *chosen.inputs()], overwrite)
     examples = chosen.load_prompts()
@@ -78,10 +79,9 @@ def refit(
         job = Job(
             recipe.resolve(chosen), pool, members, examples, folder, folder, device, Distributed()
         )
-        changed = list(dict.fromkeys([*examples, *chosen.describe]))
         forms = update_forms(edit, job, changed if kept else members)
         fitted = _fitted(job, edit, recipe, kept, forms)
-        record_router(edit, fitted, list(examples) if kept else members)
+        record_router(edit, fitted, changed, examples if kept else members)
         _record(edit, chosen, fitted, is_new=kept is None)
         return edit.write(folder, fitted.router)
 
@@ -92,10 +92,13 @@ def _for_a_new_router(original: MergedTensors, options: MergeOptions) -> MergeOp
     prompted = original.recipe.get("prompts", {})
     covered = {*options.prompts, *options.describe, *(lines.keys() - prompted), options.fallback}
     if missing := [name for name in options.experts if name not in covered]:
+        flags = "--prompts" + " or --describe" * (options.recipe in READ_BY["describe"])
         raise OptionError(
-            f"a new router needs --prompts or --describe for {', '.join(missing)} too, since the "
-            "model keeps no prompts"
+            f"a new router needs {flags} for {', '.join(missing)} too, since the model keeps no "
+            "prompts"
         )
+    if not (options.prompts or options.describe or lines):
+        raise OptionError("a new router needs --prompts or --describe for at least one expert")
     return options.model_copy(update={"describe": lines | options.describe})
 
 
@@ -124,36 +127,48 @@ def _stored_pool(original: MergedTensors) -> Pool:
 
 
 def _fitted(
-    job: Job, edit: RepositoryEdit, recipe: type[RoutedRecipe], kept: Any, forms: Forms
+    job: Job,
+    edit: RepositoryEdit,
+    recipe: type[RoutedRecipe],
+    kept: TopicRouter | None,
+    forms: Forms,
 ) -> FittedRouter:
-    centre, config, report = edit.original.centre, edit.config, edit.report
+    centre, report = edit.original.centre, edit.report
     if not issubclass(recipe, TopicRouted):
-        return recipe.fit_router(job, centre)
+        return recipe.router_fitter(job)(centre)
     if kept is not None:
-        blends = config.fallback_blend is not None
-        fitted = fit_topics(job, kept, centre, forms, config.fallback, blends)
-        fitted.report.encoder = report.router.encoder if report.router else None
-        return fitted
+        return change_topics(edit, job, kept, forms)
     budget = job.options.budget * report.model_bytes
     spare = max(
         SPARE_SHARE * budget, budget - sum(own.bytes for own in [report.base, *report.experts])
     )
-    return new_topic_router(job, centre, forms, recipe.blends_for(job), spare)
+    return topic_fitter(job, forms, recipe.blends_for(job), spare)(centre)
 
 
 def _record(
     edit: RepositoryEdit, options: MergeOptions, fitted: FittedRouter, is_new: bool
 ) -> None:
     config, report, recipe = edit.config, edit.report, edit.recipe
+    redescribed = set()
     for entry in report.experts:
-        entry.description = options.describe.get(entry.name, entry.description)
-    report.drop_notes(lambda note: note.kind == "described" and note.experts[0] in options.describe)
+        if (line := options.describe.get(entry.name, entry.description)) != entry.description:
+            entry.description = line
+            redescribed.add(entry.name)
+    report.drop_notes(lambda note: note.kind == "described" and note.experts[0] in redescribed)
+    report.drop_notes(
+        lambda note: note.kind == "prompts_lost" and {*note.experts} <= {*options.prompts}
+    )
     if is_new:
         report.drop_notes(lambda own: own.kind in NEW_ROUTER_KINDS and own not in fitted.notes)
-        config.format_version = FORMAT_VERSION
+        edit.upgrade()
         config.temperature = options.temperature or fitted.temperature
         edit.replace_encoder_notice(fitted.notice)
-        recipe.pop("prompts", None)
+        if lost := [name for name in recipe.pop("prompts", {}) if name not in options.prompts]:
+            text = (
+                f"The earlier router had prompts for {', '.join(lost)}, and this one has none. "
+                "`mediator refit --prompts` adds them."
+            )
+            report.warnings.append(Note(text, "prompts_lost", lost))
         recipe.pop("router", None)
         if (encoder := fitted.report.encoder) or options.router == CENTRE_ROUTER:
             recipe["router"] = (encoder.source or "path/to/encoder") if encoder else CENTRE_ROUTER
@@ -168,5 +183,6 @@ def _record(
     extra -= earlier.router.bytes if earlier.router else 0
     if "budget" in recipe and (share := extra / earlier.model_bytes) > recipe["budget"]:
         text = f"The new router overruns the budget of {recipe['budget']:g}, to {share:.3f}."
+        report.drop_notes(lambda note: note.kind == "over_budget")
         report.notes.append(Note(text, "over_budget"))
         recipe["budget"] = round(share + 0.001, 3)

@@ -73,6 +73,12 @@ def _check_can_remove(original: MergedTensors, name: str) -> None:
         )
 
 
+def average_share(report: Report, budget: float) -> float:
+    """An expert's part of the budget. The router's encoder takes the same for any number of them."""
+    encoder = report.router.encoder.bytes if report.router and report.router.encoder else 0
+    return max(0.0, budget - encoder / report.model_bytes) / len(report.experts)
+
+
 def forget_layer_bytes(edit: RepositoryEdit, name: str) -> None:
     layout = ParameterLayout.of(meta_model(edit.config.text_config))
     for layer, tensors in zip(edit.report.layers, layout.layers, strict=False):
@@ -85,7 +91,9 @@ def _forget(edit: RepositoryEdit, name: str) -> None:
     original, report, recipe = edit.original, edit.report, edit.recipe
     [entry] = (expert for expert in report.experts if expert.name == name)
     if "budget" in recipe:
-        recipe["budget"] = float(f"{recipe['budget'] * (1 - 1 / len(report.experts)):.6g}")
+        recipe["budget"] = float(
+            f"{recipe['budget'] - average_share(report, recipe['budget']):.6g}"
+        )
     report.experts.remove(entry)
     for by_name in (
         recipe["experts"],
@@ -100,13 +108,15 @@ def _forget(edit: RepositoryEdit, name: str) -> None:
     report.drop_notes(lambda note: name in note.experts)
 
     text = f"{name} was removed. The conflicts were measured while it was there."
+    report.notes.append(Note(text, "removed", [name]))
     if report.router:
         report.router.confusion.pop(name, None)
         report.router.examples.pop(name, None)
         if report.router.fallback == name:
             report.router.fallback, report.router.off_topic = fallback_name(edit.config), {}
-        text += " So were the router's figures."
-    report.notes.append(Note(text, "removed", [name]))
+        report.router.alike = [pair for pair in report.router.alike if name not in pair]
+        text = f"The router's figures were measured before {name} was removed."
+        report.notes.append(Note(text, "stale_figures", [name]))
     if not stored_recipe(original).centred_on_base and recipe.get("centre") != BASE_NAME:
         licence = f" (licence: {entry.license})" if entry.license else ""
         text = f"The centre may still hold a share of the weights of {name}{licence}."

@@ -11,7 +11,10 @@ from mediator_hf.repository.router_report import WARNING_KINDS
 from mediator_hf.routing.fitting import FittedRouter, prompt_features
 from mediator_hf.routing.forms import Forms, member_forms, supplied_chat_template, updated_form
 from mediator_hf.routing.gaussian import MOST_PROMPTS, fit_row, rivalry_warnings
+from mediator_hf.routing.overlap import alike_pairs
+from mediator_hf.routing.topic_fitting import fit_topics
 from mediator_hf.runtime.routers import GaussianRouter
+from mediator_hf.runtime.topic_router import TopicRouter
 
 
 def update_forms(edit: RepositoryEdit, job: Job, changed: Collection[str]) -> Forms:
@@ -24,19 +27,35 @@ def update_forms(edit: RepositoryEdit, job: Job, changed: Collection[str]) -> Fo
     return forms
 
 
-def record_router(edit: RepositoryEdit, fitted: FittedRouter, changed: Collection[str]) -> None:
-    """The experts that are not among `changed` keep the figures that they had."""
+def change_topics(
+    edit: RepositoryEdit, job: Job, router: TopicRouter, forms: Forms
+) -> FittedRouter:
+    """Fit the topics that the job has prompts or descriptions for, and keep the rest."""
+    config, earlier = edit.config, edit.report.router
+    blends = config.fallback_blend is not None
+    fitted = fit_topics(job, router, edit.original.centre, forms, config.fallback, blends)
+    fitted.report.encoder = earlier.encoder if earlier else None
+    fitted.report.alike = alike_pairs(router.topics)
+    return fitted
+
+
+def record_router(
+    edit: RepositoryEdit, fitted: FittedRouter, changed: Collection[str], prompted: Collection[str]
+) -> None:
+    """An expert keeps its earlier figures if the router still has its earlier prompts."""
     report, new = edit.report, fitted.report
     earlier = report.router.confusion if report.router else {}
-    kept = {name: row for name, row in earlier.items() if name not in changed}
+    kept = {name: row for name, row in earlier.items() if name not in prompted}
     new.confusion = kept | new.confusion
     stale = {*WARNING_KINDS, "stale_figures", "no_router"}
     report.drop_notes(lambda note: note.kind in stale)
     report.router, edit.config.fallback_blend = new, fitted.fallback_blend
-    report.warnings += new.warnings()
+    # The earlier figures may count prompts that went to an expert which is gone.
+    members = {*edit.config.expert_names}
+    report.warnings += [note for note in new.warnings() if {*note.experts} <= members]
     report.notes += fitted.notes
     if kept:
-        report.notes.append(_stale_figures(changed))
+        report.notes.append(_stale_figures(kept, changed))
 
 
 def extend_gaussian(edit: RepositoryEdit, job: Job, router: GaussianRouter, name: str) -> None:
@@ -54,14 +73,14 @@ def extend_gaussian(edit: RepositoryEdit, job: Job, router: GaussianRouter, name
     text = f"This router may send {name} few prompts. `mediator refit` gives it a better one."
     report.warnings.append(Note(text, "old_router", [name]))
     if report.router:
+        report.notes.append(_stale_figures(report.router.confusion, [name]))
         report.router.confusion[name] = row
-        report.notes.append(_stale_figures([name]))
 
 
-def _stale_figures(changed: Collection[str]) -> Note:
+def _stale_figures(kept: Collection[str], changed: Collection[str]) -> Note:
     return Note(
-        f"The other experts' figures were measured before the change to {', '.join(changed)}"
-        "; the model keeps no prompts to measure them again.",
+        f"The held-out figures of {', '.join(kept)} were measured before the change to "
+        f"{', '.join(changed)}; the model keeps no prompts to measure them again.",
         "stale_figures",
         changed,
     )

@@ -10,7 +10,7 @@ from mediator_hf.compression.encoders.encoder import ENTRY_BYTES
 from mediator_hf.options import BASE_NAME, MergeOptions
 from mediator_hf.runtime.errors import OptionError
 
-from .topic_routed import TopicRouted, least_router_bytes
+from .topic_routed import TopicRouted
 
 CENTRE_SAMPLE = 65_521
 # Kept back from the budget for the code, card and pictures: this many bytes, or a 25th if less.
@@ -36,11 +36,9 @@ class Auto(TopicRouted):
     can_grow = blends_fallback = True
 
     @classmethod
-    def check(cls, options: MergeOptions, metadata: InputMetadata) -> None:
-        super().check(options, metadata)
-        router = least_router_bytes(options, metadata)
+    def check_room(cls, options: MergeOptions, metadata: InputMetadata, router_bytes: int) -> None:
         tensors = len(list(meta_model(metadata.config).parameters()))
-        delta_allowance(options.budget, metadata.model_bytes, tensors, router)
+        delta_allowance(options.budget, metadata.model_bytes, tensors, router_bytes)
 
     @classmethod
     def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:

@@ -1,17 +1,17 @@
 """The published method: route the MLPs of the layers whose signs conflict most."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from torch import Tensor
 
 from mediator_hf.checkpoints import InputMetadata
-from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.compression.encoders.sparse import pack_sparse
 from mediator_hf.job.context import Job
 from mediator_hf.notes import Note
 from mediator_hf.options import MergeOptions
 from mediator_hf.repository.report import Report
-from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.routing.fitting import RouterFitter
 from mediator_hf.routing.mlp import WIDTH, fit_mlp_router
 from mediator_hf.runtime.deltas import Delta
 from mediator_hf.runtime.errors import OptionError
@@ -91,5 +91,5 @@ class Paper(RoutedRecipe):
             report.warnings.append(Note(text, "nothing_routed"))
 
     @classmethod
-    def fit_router(cls, job: Job, centre: Reader) -> FittedRouter:
-        return fit_mlp_router(job, centre)
+    def router_fitter(cls, job: Job) -> RouterFitter:
+        return partial(fit_mlp_router, job)

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from mediator_hf.checkpoints.streaming import Reader
+from mediator_hf.compression.encoders.encoder import module_bytes
 from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import FidelityScorer
 from mediator_hf.notes import Note
@@ -15,7 +15,7 @@ from mediator_hf.repository.licences import write_encoder_notice
 from mediator_hf.repository.report import Report
 from mediator_hf.repository.shards import finish_shards
 from mediator_hf.repository.writer import save_config_and_code, shared_sampling
-from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.routing.fitting import RouterFitter
 from mediator_hf.routing.forms import member_forms, supplied_chat_template
 
 from .recipe import Recipe
@@ -38,29 +38,35 @@ class RoutedRecipe(Recipe):
 
     @classmethod
     @abstractmethod
-    def fit_router(cls, job: Job, centre: Reader) -> FittedRouter: ...
+    def router_fitter(cls, job: Job) -> RouterFitter:
+        """Called before the centre is written, so that what can fail does so early."""
 
     def write_deltas(self, router_bytes: int) -> None:
         """Write the deltas that depend on the finished centre."""
 
     def run(self, report: Report) -> None:
         job, writer = self.job, self.writer
+        with job.timed("router"):
+            fit = self.router_fitter(job) if job.examples or job.options.describe else None
         with job.timed("centre"):
             self.write_centre()
         forms, fitted = member_forms(job), None
-        if job.examples or job.options.describe:
+        if fit is not None:
             with job.timed("router"):
-                fitted = self.fit_router(job, writer.centre)
+                fitted = fit(writer.centre)
                 writer.write_router(fitted.router)
             self.job = replace(job, stand_ins=fitted.stand_ins)
             report.router = fitted.report
             report.warnings += fitted.warnings
             report.notes += fitted.notes
         else:
-            text = "With no prompts or descriptions there is no router: pass route= to generate."
+            text = (
+                "With no prompts or descriptions there is no router: pass route= to generate, or "
+                "run `mediator refit`."
+            )
             report.notes.append(Note(text, "no_router"))
         with job.timed("deltas"):
-            self.write_deltas(report.router.bytes if report.router else 0)
+            self.write_deltas(module_bytes(fitted.router if fitted else None))
         with job.timed("fidelity"):
             report.conflict_measure = self.conflict_measure
             report.layers = writer.layer_reports(self.conflicts)

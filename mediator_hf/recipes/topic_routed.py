@@ -7,8 +7,9 @@ from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.compression.sentence_encoder import COARSE
 from mediator_hf.job.context import Job
 from mediator_hf.options import CENTRE_ROUTER, MergeOptions
-from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.routing.fitting import FittedRouter, RouterFitter
 from mediator_hf.routing.forms import Forms, member_forms
+from mediator_hf.routing.overlap import alike_pairs
 from mediator_hf.routing.topic_fitting import blank_router, fit_topics, statistics_bytes
 
 from .routed import RoutedRecipe
@@ -21,10 +22,10 @@ SPARE_SHARE = 0.1
 def least_router_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
     """About what the router will take, if the default's encoder can be left out."""
     topics = len({*options.prompts, *options.describe})
-    if not topics or options.router in (None, CENTRE_ROUTER):
+    if options.router in (None, CENTRE_ROUTER):
         return statistics_bytes(metadata.config.get_text_config().hidden_size, topics)
     source = EncoderSource(str(options.router))
-    return source.packed_bytes(COARSE) + statistics_bytes(source.config.hidden_size, topics)
+    return source.packed_bytes(COARSE) + statistics_bytes(source.width, topics)
 
 
 def spare_bytes(job: Job) -> float:
@@ -39,17 +40,25 @@ def spare_bytes(job: Job) -> float:
     return max(SPARE_SHARE * budget, (1 - SPARE_SHARE) * budget - 1.5 * needed)
 
 
-def new_topic_router(
-    job: Job, centre: Reader, forms: Forms, blends_fallback: bool, spare: float
-) -> FittedRouter:
-    budget = job.options.budget * job.pool.model_bytes
-    packed, notes = chosen_encoder(job.options.router, budget, spare)
-    router = blank_router(job, packed.encoder if packed else None)
-    fitted = fit_topics(job, router, centre, forms, job.fallback, blends_fallback)
-    fitted.notes += notes
-    if packed is not None:
-        fitted.report.encoder, fitted.notice = packed.origin, packed.notice
-    return fitted
+def topic_fitter(job: Job, forms: Forms, blends_fallback: bool, spare: float) -> RouterFitter:
+    """Packs the encoder now. `spare` is the bytes that the whole router may take to be finer."""
+    options, pool = job.options, job.pool
+    spare -= statistics_bytes(pool.config.hidden_size, len({*options.prompts, *options.describe}))
+    # In one process, so that all agree on whether the download worked.
+    packed, notes = job.distributed.on_main_process(
+        lambda: chosen_encoder(options.router, options.budget * pool.model_bytes, spare)
+    )
+
+    def fit(centre: Reader) -> FittedRouter:
+        router = blank_router(job, packed.encoder if packed else None)
+        fitted = fit_topics(job, router, centre, forms, job.fallback, blends_fallback)
+        fitted.report.alike = alike_pairs(router.topics)
+        fitted.warnings, fitted.notes = fitted.report.warnings(), fitted.notes + notes
+        if packed is not None:
+            fitted.report.encoder, fitted.notice = packed.origin, packed.notice
+        return fitted
+
+    return fit
 
 
 class TopicRouted(RoutedRecipe):
@@ -59,14 +68,18 @@ class TopicRouted(RoutedRecipe):
     @classmethod
     def check(cls, options: MergeOptions, metadata: InputMetadata) -> None:
         super().check(options, metadata)
-        if options.router not in (None, CENTRE_ROUTER):
-            EncoderSource(str(options.router))
+        cls.check_room(options, metadata, least_router_bytes(options, metadata))
+
+    @classmethod
+    def check_room(cls, options: MergeOptions, metadata: InputMetadata, router_bytes: int) -> None:
+        """Refuse a router that the recipe has no room for."""
 
     @classmethod
     def router_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
         """In models, with room for an encoder in its finer form."""
         fits = options.budget * metadata.model_bytes * LARGEST_SHARE >= DEFAULT_ENCODER_BYTES
-        default = DEFAULT_ENCODER_BYTES * (options.router is None and fits)
+        routes = bool(options.prompts or options.describe)
+        default = DEFAULT_ENCODER_BYTES * (options.router is None and fits and routes)
         return 2 * (least_router_bytes(options, metadata) + default) / metadata.model_bytes
 
     @classmethod
@@ -76,6 +89,5 @@ class TopicRouted(RoutedRecipe):
         return raw_base and cls.blends_fallback
 
     @classmethod
-    def fit_router(cls, job: Job, centre: Reader) -> FittedRouter:
-        forms, blends = member_forms(job), cls.blends_for(job)
-        return new_topic_router(job, centre, forms, blends, spare_bytes(job))
+    def router_fitter(cls, job: Job) -> RouterFitter:
+        return topic_fitter(job, member_forms(job), cls.blends_for(job), spare_bytes(job))

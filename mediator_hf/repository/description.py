@@ -1,6 +1,7 @@
 """Writes the files that describe a merge: its recipe, report, card and experts' templates."""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ def write_description(
 
     if templates:
         write(TEMPLATES_FILE, json.dumps(templates, indent=1))
-    write(RECIPE_FILE, yaml.safe_dump(recipe, sort_keys=False))
+    write(RECIPE_FILE, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True, width=math.inf))
     report.total_bytes = weight_bytes(folder)
     write_card(folder, report)
     write(REPORT_FILE, report.model_dump_json(indent=1))

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 
 from mediator_hf.checkpoints.tensor_files import TensorFiles
 from mediator_hf.options import BASE_NAME
+from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION, SAMPLING_DEFAULTS
 from mediator_hf.runtime.routers import Router
 
 from .description import write_description
@@ -66,6 +67,14 @@ class RepositoryEdit:
     def replace_encoder_notice(self, notice: str | None) -> None:
         self._notices = [notice]
 
+    def upgrade(self) -> None:
+        """To the current format. In format 1, every member samples by the shared settings."""
+        if self.config.format_version == 1:
+            shared = self.original.generation
+            own = {name: shared[name] for name in SAMPLING_DEFAULTS if shared.get(name) is not None}
+            self.config.expert_sampling = [dict(own) for _ in self.config.expert_names]
+        self.config.format_version = FORMAT_VERSION
+
     def delete(self, name: str) -> None:
         index = self.config.expert_names.index(name)
         for key in BY_MEMBER:
@@ -81,7 +90,12 @@ class RepositoryEdit:
         limit = shard_limit(self.report.model_bytes)
         # File by file, so that a shard of the centre alone comes out the same and uploads once.
         for number, shard in enumerate(self.original.shards):
-            write_shards(folder, f"carried-{number:05}", self._carried(shard), limit)
+            tensors, part = TensorFiles([shard]), f"carried-{number:05}"
+            keys = {key: new for key in tensors.headers if (new := self._new_key(key))}
+            if [*keys.values()] == [*tensors.headers] and shard.suffix == ".safetensors":
+                shutil.copyfile(shard, folder / f"{part}.safetensors")
+            else:
+                write_shards(folder, part, ((keys[key], tensors.read(key)) for key in keys), limit)
         if router is not None:
             self.config.router = router.settings
             write_shards(folder, "router", router.state_dict(prefix=ROUTER).items())
@@ -98,16 +112,14 @@ class RepositoryEdit:
         write_description(folder, self.report, self.recipe, self.templates)
         return self.report
 
-    def _carried(self, shard: Path) -> Iterator[tuple[str, Tensor]]:
-        tensors = TensorFiles([shard])
-        for key in tensors.headers:
-            if key.startswith("experts."):
-                _, member, rest = key.split(".", 2)
-                is_kept = self.original.config.expert_names[int(member)] not in self._replaced
-                for index in self.renumbered([int(member)]) if is_kept else ():
-                    yield f"experts.{index}.{rest}", tensors.read(key)
-            elif not key.startswith(ROUTER):
-                yield key, tensors.read(key)
+    def _new_key(self, key: str) -> str | None:
+        """None for a tensor that is left behind."""
+        if not key.startswith("experts."):
+            return None if key.startswith(ROUTER) else key
+        _, member, rest = key.split(".", 2)
+        name, names = self.original.config.expert_names[int(member)], self.config.expert_names
+        is_kept = name in names and name not in self._replaced
+        return f"experts.{names.index(name)}.{rest}" if is_kept else None
 
     def _write_generation_config(self, folder: Path) -> None:
         ends = sorted({token for own in self.config.end_tokens for token in own})

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from tabulate import tabulate
 
+from mediator_hf.notes import one_line
 from mediator_hf.runtime.errors import RepositoryError
 
 from .reader import MergedRepository
@@ -33,11 +34,16 @@ class Inspection(Report):
         settings = ", ".join(f"{key} {value}" for key, value in self.settings.items())
         sections = [
             super().__str__(),
+            self._purposes(),
             self._parent_table(),
             self._confusion_table(),
             self._layer_table(),
         ]
         return "\n\n".join(filter(None, [*sections, settings and f"Settings: {settings}"]))
+
+    def _purposes(self) -> str:
+        described = (own for own in self.experts if own.description)
+        return "\n".join(one_line(f"{own.name}: {own.description}") for own in described)
 
     def _layer_table(self) -> str:
         rows = [

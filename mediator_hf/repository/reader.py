@@ -78,8 +78,10 @@ class MergedRepository:
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         self.json("tokenizer_config.json")  # without it, transformers may make up an empty one
+        # Left to itself, transformers would read the config with a class that does not know it.
+        folder, config = self.source.folder, self.config()
         with _as_repository_error(), reading(f"the tokenizer of {self.name}"):
-            return AutoTokenizer.from_pretrained(self.source.folder, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
     def load(self) -> MediatorForCausalLM:
         """With this package's code, never the repository's."""

@@ -140,6 +140,11 @@ class Report(BaseModel):
                 "Held-out prompts are worded like the rest of their file. `mediator route --file` "
                 "scores others. Brackets hold 95% intervals."
             )
+        if unmeasured := self.unmeasured:
+            summary.append(
+                f"No prompts of {', '.join(unmeasured)} were held out, so how often they arrive is "
+                "not known. `mediator route --file` measures it."
+            )
         if self.layers:
             routed = sum(layer.routed for layer in self.layers)
             summary.append(
@@ -148,6 +153,14 @@ class Report(BaseModel):
         summary += [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
         tables = [self._expert_table()] if self.layers else []
         return "\n\n".join([*tables, "\n".join(summary)])
+
+    @property
+    def unmeasured(self) -> list[str]:
+        """The experts that the router can choose, but had too few prompts to hold any out."""
+        if (router := self.router) is None:
+            return []
+        known = {*router.confusion, router.fallback}
+        return [own.name for own in self.experts if own.name not in known]
 
     @property
     def reads_with(self) -> str:

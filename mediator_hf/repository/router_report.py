@@ -8,8 +8,10 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from mediator_hf.notes import Note
+from mediator_hf.options import BASE_NAME
 
 Z_95 = 1.959964
+TOPIC_KIND = "topic"
 WARNING_KINDS = ("confusable", "falls_back", "takes_off_topic")
 # The shares of prompts gone astray that earn a warning.
 CONFUSED_SHARE, LOST_SHARE, TAKEN_SHARE = 0.15, 0.3, 0.25
@@ -53,7 +55,8 @@ class RouterReport(BaseModel):
     """`confusion[expert][chosen]` counts where that expert's held-out prompts went.
 
     `off_topic` counts where prompts that were written for no expert went; the right place for them
-    is the `fallback`. `examples` are public prompts that reach each expert.
+    is the `fallback`. `examples` are public prompts that reach each expert. `alike` are the
+    pairs of experts that lie close together in the router.
     """
 
     kind: str
@@ -64,6 +67,7 @@ class RouterReport(BaseModel):
     off_topic: dict[str, int] = {}
     off_topic_source: str | None = None
     examples: dict[str, str] = {}
+    alike: list[tuple[str, str]] = []
 
     @property
     def accuracy(self) -> float | None:
@@ -80,41 +84,70 @@ class RouterReport(BaseModel):
         return Rate.of(name, self.off_topic)
 
     def warnings(self) -> list[Note]:
-        return [*self._confusable(), *self._astray()]
+        return [*self._confusable(), *self._alike(), *self._lost(), *self._greedy()]
+
+    @property
+    def _without_prompts(self) -> set[str]:
+        """A prompt that goes to one of these has fallen back."""
+        return {BASE_NAME, self.fallback or BASE_NAME} - self.confusion.keys()
 
     def _confusable(self) -> Iterator[Note]:
         chosen = (name for row in self.confusion.values() for name in row)
-        experts = [name for name in dict.fromkeys([*self.confusion, *chosen]) if name != "base"]
-        for pair in combinations(experts, 2):
+        names = dict.fromkeys([*self.confusion, *chosen])
+        for pair in combinations([own for own in names if own not in self._without_prompts], 2):
             moves = [
                 (Rate.of(to, self.confusion.get(of, {})), of, to) for of, to in (pair, pair[::-1])
             ]
             rate, source, target = max(moves, key=lambda move: move[0].share)
             if rate.share >= CONFUSED_SHARE and rate.hits > 1:
-                yield Note(
-                    f"the prompts of {pair[0]} and {pair[1]} are hard to tell apart: "
-                    f"{rate.share:.0%} of {source}'s go to {target}. If their subjects differ, add "
-                    "prompts that show how, and run `mediator refit`. If people ask both the same "
-                    "things, give each its own system prompt, or choose with route=.",
-                    "confusable",
-                    pair,
-                )
+                yield _confusable(pair, f"{rate.share:.0%} of {source}'s go to {target}")
 
-    def _astray(self) -> Iterator[Note]:
+    def _alike(self) -> Iterator[Note]:
+        """Where both experts have held-out prompts, those are the better evidence."""
+        counted = {frozenset(note.experts) for note in self._confusable()}
+        for pair in self.alike:
+            if frozenset(pair) not in counted and not {*pair} <= self.confusion.keys():
+                yield _confusable(pair, "what the router knows of them is nearly the same")
+
+    def _lost(self) -> Iterator[Note]:
         for name, row in self.confusion.items():
-            lost = Rate.of("base", row)
+            lost = Rate(sum(row.get(own, 0) for own in self._without_prompts), sum(row.values()))
             if lost.share >= LOST_SHARE and lost.hits > 1:
+                more = " and a --describe line" * (self.kind == TOPIC_KIND)
                 yield Note(
                     f"{lost.share:.0%} of {name}'s held-out prompts fall back. Give `mediator "
-                    f"refit` more of its prompts and a --describe line, or make it the --fallback.",
+                    f"refit` more of its prompts{more}, or merge again with --fallback {name}.",
                     "falls_back",
                     [name],
                 )
-        for name in self.off_topic:
-            if name != self.fallback and (share := self.taken(name).share) >= TAKEN_SHARE:
-                yield Note(
-                    f"{name} takes {share:.0%} of the {self.off_topic_source}. Give `mediator "
-                    "refit` more prompts that belong to no expert, as --prompts base=FILE.",
-                    "takes_off_topic",
-                    [name],
-                )
+
+    def _greedy(self) -> Iterator[Note]:
+        takers = [own for own in self.off_topic if own != self.fallback]
+        if not (takers := [own for own in takers if self.taken(own).share >= TAKEN_SHARE]):
+            return
+        if self.kind != TOPIC_KIND:
+            yield Note(
+                f"only {self.taken(self.fallback).share:.0%} of the {self.off_topic_source} fall "
+                "back, since this router learns only the experts' prompts. The auto recipe's "
+                "router also learns what belongs to none of them.",
+                "takes_off_topic",
+            )
+            return
+        for name in takers:
+            yield Note(
+                f"{name} takes {self.taken(name).share:.0%} of the {self.off_topic_source}. Give "
+                "`mediator refit` prompts that belong to no expert, as --prompts base=FILE. If it "
+                f"is meant to answer them, merge again with --fallback {name}.",
+                "takes_off_topic",
+                [name],
+            )
+
+
+def _confusable(pair: tuple[str, str], evidence: str) -> Note:
+    return Note(
+        f"the prompts of {pair[0]} and {pair[1]} are hard to tell apart: {evidence}. If their "
+        "subjects differ, give `mediator refit` prompts that show how. If people ask both the same "
+        "things, give each one's prompts a system prompt of its own, or choose with route=.",
+        "confusable",
+        pair,
+    )

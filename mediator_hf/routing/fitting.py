@@ -1,5 +1,6 @@
 """What fitting any router needs: the prompts' features, and an account of the result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -28,6 +29,10 @@ class FittedRouter:
     stand_ins: dict[str, list[str]] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     notice: str | None = None
+
+
+# Fits a router to the finished centre.
+RouterFitter = Callable[[Reader], FittedRouter]
 
 
 def router_bytes(router: Router | None) -> int:
@@ -63,17 +68,14 @@ def prompt_features(job: Job, centre: Reader, router: Router, prompts: list[list
     return by_length[torch.tensor([index for batch in batches for index in batch]).argsort()]
 
 
-def account(
-    job: Job, router: Router, temperature: float, labels: Tensor, weights: Tensor
-) -> FittedRouter:
+def leader_counts(job: Job, weights: Tensor) -> dict[str, int]:
+    counts = weights.argmax(-1).bincount(minlength=len(job.members))
+    return dict(zip(job.members, counts.tolist(), strict=True))
+
+
+def held_out_report(job: Job, router: Router, labels: Tensor, weights: Tensor) -> RouterReport:
     """`weights` are the routes of held-out prompts, and `labels` index `job.samples`."""
-    chosen = weights.argmax(-1)
     confusion = {
-        name: {
-            member: int(((labels == label) & (chosen == index)).sum())
-            for index, member in enumerate(job.members)
-        }
-        for label, name in enumerate(job.samples)
+        name: leader_counts(job, weights[labels == label]) for label, name in enumerate(job.samples)
     }
-    report = RouterReport(kind=router.kind, bytes=router_bytes(router), confusion=confusion)
-    return FittedRouter(router, temperature, report, report.warnings())
+    return RouterReport(kind=router.kind, bytes=router_bytes(router), confusion=confusion)

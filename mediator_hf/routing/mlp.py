@@ -6,20 +6,22 @@ from torch.nn.functional import cross_entropy
 
 from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.job.context import Job
+from mediator_hf.job.everyday import off_topic_samples
 from mediator_hf.runtime.routers import MlpRouter
 
 from .fitting import (
     FittedRouter,
-    account,
     classes_of,
     fallback_row,
+    held_out_report,
+    leader_counts,
     prompt_features,
 )
 
 LAYERS, WIDTH, DROPOUT, LEARNING_RATE = 9, 1280, 0.05, 3e-4
 TEMPERATURE, CONFIDENCE = 1.5, 0.5
 WINDOW, BATCH = 1024, 64
-HELD_OUT_EVERY = 5
+HELD_OUT_EVERY, OFF_TOPIC_PROMPTS = 5, 100
 # Training has converged when a round of steps lowers the loss by less than this.
 ROUND_STEPS, MOST_ROUNDS, CONVERGED = 50, 60, 1e-3
 
@@ -79,4 +81,12 @@ def fit_mlp_router(
         )
     )
     weights, _ = router.decide(features[held_out], fallback_row(job), 1, TEMPERATURE)
-    return account(job, router, TEMPERATURE, labels[held_out], weights)
+    report = held_out_report(job, router, labels[held_out], weights)
+    # With no confidence to reach, the router never falls back.
+    if confidence:
+        prompts = [sample.prompt for sample in off_topic_samples(job, OFF_TOPIC_PROMPTS)]
+        features = prompt_features(job, centre, router, prompts)
+        weights, _ = router.decide(features, fallback_row(job), 1, TEMPERATURE)
+        report.fallback, report.off_topic_source = job.fallback, "everyday prompts"
+        report.off_topic = leader_counts(job, weights)
+    return FittedRouter(router, TEMPERATURE, report, report.warnings())

@@ -23,10 +23,14 @@ ENTRY_BYTES = 200
 LEAST_GAIN = 0.03
 
 
+def module_bytes(module: torch.nn.Module | None) -> int:
+    """What its buffers take of a budget."""
+    return sum(buffer.nbytes + ENTRY_BYTES for buffer in module.buffers()) if module else 0
+
+
 def stored_bytes(kind: type[Delta], shape: torch.Size, size: int, dtype: torch.dtype) -> int:
     with torch.device("meta"):
-        blank = kind(shape, size, dtype)
-    return sum(buffer.nbytes + ENTRY_BYTES for buffer in blank.buffers())
+        return module_bytes(kind(shape, size, dtype))
 
 
 def linear_cost(kind: type[Delta], shape: torch.Size, dtype: torch.dtype) -> tuple[int, int]:

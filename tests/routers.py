@@ -1,0 +1,63 @@
+"""A tiny sentence encoder, and ways to look at a router that do not hang on its thresholds."""
+
+import string
+from pathlib import Path
+
+import tiny
+import torch
+import transformers
+import yaml
+from oracles import PROMPTS, batch, load
+
+from mediator_hf.routing.topic_fitting import statistics_bytes
+
+ENCODER_TERMS = "Use this encoder as you please."
+TINY_MODEL_BYTES = 526_080
+PROBES = [
+    *PROMPTS,
+    *tiny.prompts("math", 4, seed=8),
+    *tiny.prompts("chat", 2, seed=8),
+    "Who is he?",
+]
+
+
+def beside_router(share):
+    """A budget that leaves `share` after the router, which is large beside a tiny model."""
+    return round(share + statistics_bytes(64, 3) / TINY_MODEL_BYTES, 3)
+
+
+def save_encoder(folder, **changes):
+    """A random BERT that reads one character at a time, with a card and a licence."""
+    characters = string.ascii_letters + string.digits + string.punctuation
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *characters]
+    tokens += [f"##{own}" for own in characters]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": 128}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": len(tokens)}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = transformers.BertModel(transformers.BertConfig(**sizes | changes))
+    model.save_pretrained(folder)
+    transformers.BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained(folder)
+    Path(folder, "README.md").write_text("---\nlicense: mit\n---\n")
+    Path(folder, "LICENSE").write_text(ENCODER_TERMS)
+    return str(folder)
+
+
+def chances(folder, texts=PROBES):
+    """By member, the router's probability for each text."""
+    route = load(folder).route(**batch(texts))
+    return dict(zip(route.names, route.probabilities.T, strict=True))
+
+
+def nearest(model, texts):
+    """The likeliest expert for each text, whether or not it beats the fallback."""
+    route = model.route(**batch(texts))
+    beliefs = route.probabilities.clone()
+    if model.config.router.get("confidence") != 0:
+        beliefs[:, route.names.index(model.config.fallback)] = -1
+    return [route.names[index] for index in beliefs.argmax(1)]
+
+
+def recipe_of(folder):
+    return yaml.safe_load((folder / "recipe.yaml").read_bytes())
