@@ -5,6 +5,7 @@ import functools
 import pytest
 import tiny
 from oracles import QUICK, load
+from routers import beside_router, save_encoder
 
 from mediator_hf import merge
 
@@ -27,6 +28,8 @@ def tiny_merge(tiny_pool, tmp_path_factory):
             for name, own in pool.prompts.items()
         }
         options = QUICK | {"prompts": prompts} | options
+        if recipe == "auto":
+            options.setdefault("budget", beside_router(0.1))
         if recipe == "paper":
             # Among three layers of equal noise the published rule may pick none.
             options.setdefault("routed_layers", (0, 2))
@@ -34,6 +37,17 @@ def tiny_merge(tiny_pool, tmp_path_factory):
         return out
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    return save_encoder(tmp_path_factory.mktemp("private-encoder"))
+
+
+@pytest.fixture(scope="session")
+def with_encoder(tiny_merge, tiny_encoder):
+    """An auto merge whose router reads with the tiny encoder."""
+    return tiny_merge("auto", router=tiny_encoder, budget=beside_router(0.3))
 
 
 @pytest.fixture(scope="session")

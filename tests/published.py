@@ -8,8 +8,12 @@ import tempfile
 from pathlib import Path
 
 import tiny
+from markdown_it import MarkdownIt
+from routers import beside_router
 
 import mediator_hf
+
+MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
 
 @functools.cache
@@ -36,10 +40,24 @@ def merged(recipe="lossless", family="llama", routed=True):
         return out
     chosen = options(family, recipe=recipe, **({} if routed else {"prompts": None}))
     if recipe == "auto":
-        chosen |= {"budget": 0.5, "calibration_tokens": 256}
+        chosen |= {"budget": beside_router(0.4), "calibration_tokens": 256}
     mediator_hf.merge(out=out, **chosen)
     return out
 
 
 def snippet(card):
     return re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
+
+
+def read_card(folder):
+    return (folder / "README.md").read_text(encoding="utf-8")
+
+
+def cells(markdown):
+    rows = []
+    for token in MARKDOWN.parse(markdown):
+        if token.type == "tr_open":
+            rows.append([])
+        elif token.type == "inline" and token.level == 4:
+            rows[-1].append("".join(child.content for child in token.children))
+    return rows

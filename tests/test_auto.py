@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import NAMES, close, ids, load
+from routers import beside_router
 
 from mediator_hf import OptionError, Report, merge
 from mediator_hf.compression.centres import centre_mix
@@ -34,23 +35,24 @@ def measured_fidelity(model, pool, name):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 def test_every_expert_is_kept_and_the_report_says_so(tiny_merge, tiny_pool, family):
-    folder = tiny_merge("auto", family, budget=0.5, calibration_tokens=512)
+    folder = tiny_merge("auto", family, budget=beside_router(0.4), calibration_tokens=512)
     model = load(folder)
     for entry in report_of(folder).experts:
         assert measured_fidelity(model, tiny_pool(family), entry.name) > 93
         assert entry.fidelity > 93
 
 
-@pytest.mark.parametrize("budget", [0.07, 0.12])
-def test_files_stay_within_a_tight_budget_and_use_it(tiny_merge, tiny_pool, budget):
+@pytest.mark.parametrize("share", [0.05, 0.1])
+def test_files_stay_within_a_tight_budget_and_use_it(tiny_merge, tiny_pool, share):
+    budget = beside_router(share)
     folder = tiny_merge("auto", budget=budget)
     one_model = sum(p.nbytes for p in load(tiny_pool("llama").base).parameters())
     on_disk = sum(path.stat().st_size for path in folder.glob("*.safetensors*"))
-    assert 1 + budget / 2 < on_disk / one_model <= 1 + budget
+    assert 1 + budget - share < on_disk / one_model <= 1 + budget
 
 
 def test_a_starved_expert_is_named_in_the_report(tiny_merge):
-    warnings = report_of(tiny_merge("auto", budget=0.07)).warnings
+    warnings = report_of(tiny_merge("auto", budget=beside_router(0.05))).warnings
     assert any("larger --budget" in text and text.startswith(NAMES) for text in warnings)
 
 
@@ -67,9 +69,10 @@ def test_a_budget_too_small_for_the_router_is_refused(tiny_pool, tmp_path):
 
 def test_the_same_inputs_give_the_same_files(tiny_pool, tmp_path):
     # With bare prompts, so that the experts write the responses.
+    options = {"budget": beside_router(0.1), "calibration_tokens": 128}
     for seed, out in enumerate(("first", "second")):
         torch.manual_seed(seed)
-        merge(**vars(tiny_pool("llama")), budget=0.2, calibration_tokens=128, out=tmp_path / out)
+        merge(**vars(tiny_pool("llama")), **options, out=tmp_path / out)
     for path in (tmp_path / "first").iterdir():
         assert path.read_bytes() == (tmp_path / "second" / path.name).read_bytes(), path.name
 

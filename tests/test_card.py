@@ -1,5 +1,6 @@
 """The model card, its pictures, and `mediator inspect`."""
 
+import ast
 import importlib
 import json
 import shutil
@@ -12,7 +13,7 @@ import yaml
 from huggingface_hub import ModelCard
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from markdown_it import MarkdownIt
+from published import MARKDOWN, cells, read_card
 
 import mediator_hf
 from mediator_hf.cli import main
@@ -20,25 +21,9 @@ from mediator_hf.repository import plots
 from mediator_hf.repository.card import as_text, write_card
 from mediator_hf.repository.report import ExpertReport, LayerReport, Report
 
-MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
-
-
-def read_card(folder):
-    return (folder / "README.md").read_text(encoding="utf-8")
-
 
 def read_report(folder):
     return Report.model_validate_json((folder / "report.json").read_bytes())
-
-
-def cells(markdown):
-    rows = []
-    for token in MARKDOWN.parse(markdown):
-        if token.type == "tr_open":
-            rows.append([])
-        elif token.type == "inline" and token.level == 4:
-            rows[-1].append("".join(child.content for child in token.children))
-    return rows
 
 
 @pytest.fixture
@@ -128,10 +113,14 @@ def test_text_from_the_inputs_stays_text(folder):
     odd = "<b>x</b> | [a](b) *c* __d__ `e` {{ 1 + 1 }} &amp;\n---\nlicense: mit"
     report = read_report(folder)
     report.experts[0].license, report.notes = odd, [f"math adds the tokens {odd}"]
+    report.experts[0].description = report.router.examples["math"] = odd
     write_card(folder, report)
     card = read_card(folder)
+    (code,) = (token.content for token in MARKDOWN.parse(card) if token.info == "python")
+    assert odd in [node.value for node in ast.walk(ast.parse(code)) if type(node) is ast.Constant]
     assert ModelCard(card).data.license == "other"
-    assert cells(card)[1][:3] == ["math", "not on the Hub", " ".join(odd.split())]
+    assert ["math", "not on the Hub", " ".join(odd.split())] in [row[:3] for row in cells(card)]
+    assert cells(card)[1] == ["math", *[" ".join(odd.split())] * 2]
     assert not any(tag in MARKDOWN.render(card) for tag in ("<b>", "<a ", "<em>", "<strong>"))
 
 

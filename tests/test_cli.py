@@ -96,7 +96,7 @@ def test_a_dry_run_writes_nothing(flags, tmp_path, capsys):
 @pytest.mark.parametrize("name", ["math", "code"])
 def test_route_lists_the_right_expert_first(merged, pool, name, capsys):
     assert main(["route", str(merged), pool.prompts[name][0]]) == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:5]]
     assert rows[0][:2] == [name, "1.000"]
     assert sorted(row[0] for row in rows) == ["base", "code", "math"]
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import yaml
+from routers import beside_router
 
 from mediator_hf import OptionError, dry_run, merge
 
@@ -25,9 +26,11 @@ def accelerate():
 
 
 @pytest.mark.parametrize(("recipe", "launcher"), [("auto", torchrun), ("paper", accelerate)])
-def test_two_processes_write_what_one_does(tiny_pool, tmp_path, recipe, launcher):
+def test_two_processes_write_what_one_does(tiny_pool, tiny_encoder, tmp_path, recipe, launcher):
     file = tmp_path / "recipe.yaml"
     options = vars(tiny_pool("llama")) | {"recipe": recipe, "calibration_tokens": 128}
+    if recipe == "auto":
+        options |= {"router": tiny_encoder, "budget": beside_router(0.3)}
     file.write_text(yaml.safe_dump(options))
     command = ["-m", "mediator_hf", "merge", file, "--out", tmp_path / "shared"]
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}

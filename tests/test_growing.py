@@ -8,20 +8,23 @@ from pathlib import Path
 import hub_stand_in
 import peft
 import pytest
+import saved_models
 import tiny
 import torch
 import yaml
 from oracles import NAMES, PROMPTS, batch, close, ids, load
+from routers import ENCODER_TERMS, beside_router, chances, nearest, recipe_of
 from transformers import AutoTokenizer
 
-from mediator_hf import MediatorError, OutputError, add, inspect, merge, remove
+from mediator_hf import MediatorError, OutputError, add, inspect, merge, refit, remove
 from mediator_hf.cli import main
 from mediator_hf.repository.hub import push_folder
 from mediator_hf.repository.shards import locate_tensors, read_tensor
 from mediator_hf.routing.gaussian import fit_row, rivalry_warnings, share_taken
 from mediator_hf.runtime.routers import GaussianRouter
 
-AUTO = {"budget": 0.5, "calibration_tokens": 512}
+BUDGET = beside_router(0.4)
+AUTO = {"budget": BUDGET, "calibration_tokens": 512}
 OWN_TEMPLATE = "{% for m in messages %}User: {{ m['content'] }}\n{% endfor %}Bot:"
 UNSEEN = tiny.prompts("chat", 6, seed=5)
 
@@ -98,7 +101,7 @@ def grown(original, chat, tmp_path_factory):
 
 def test_adding_leaves_the_others_alone_and_routes_to_all(original, grown):
     model = assert_unchanged(original, grown, [*NAMES, "base"])
-    assert model.route(**batch([*PROMPTS, *UNSEEN])).leaders == [*NAMES, *["chat"] * len(UNSEEN)]
+    assert nearest(model, [*PROMPTS, *UNSEEN]) == [*NAMES, *["chat"] * len(UNSEEN)]
 
 
 def test_the_new_expert_is_kept_within_its_share(original, grown, chat):
@@ -106,23 +109,26 @@ def test_the_new_expert_is_kept_within_its_share(original, grown, chat):
     measured = measured_fidelity(load(grown), "chat", load(chat), tiny.base_model())
     assert measured > 90
     assert after.experts[-1].fidelity == pytest.approx(measured, abs=5)
-    assert 0 < after.total_bytes - before.total_bytes <= before.model_bytes * 0.5 / 3
+    assert 0 < after.total_bytes - before.total_bytes <= before.model_bytes * BUDGET / 3
 
 
 def test_every_file_knows_of_the_new_expert(original, grown, chat):
     before, after, model = inspect(original), inspect(grown), load(grown)
     assert after.experts[:3] == before.experts
-    assert after.router.confusion["chat"]["chat"] >= 36
+    assert after.router.held_out("chat").total == 40
+    assert not any(after.router.confusion["chat"][name] > 4 for name in NAMES)
     assert after.router.confusion["math"] == before.router.confusion["math"]
-    assert any("measured before chat" in note for note in after.notes)
-    assert not [warning for warning in after.warnings if "chat" in warning]
+    assert any(
+        "math, code, qa were measured before the change to chat" in note for note in after.notes
+    )
+    assert not [note for note in after.warnings if note.kind == "confusable" and "chat" in note]
     assert model.config.end_tokens == [[0], [0], [0], [3], [0]]
     assert model.generation_config.eos_token_id == [0, 3]
     assert json.loads((grown / "expert_chat_templates.json").read_text()) == {"chat": OWN_TEMPLATE}
     assert AutoTokenizer.from_pretrained(grown).chat_template == tiny.CHATML
     recipe = yaml.safe_load((grown / "recipe.yaml").read_text())
     assert list(recipe["experts"]) == list(recipe["prompts"]) == [*NAMES, "chat"]
-    assert recipe["budget"] == pytest.approx(2 / 3, rel=1e-5)
+    assert recipe["budget"] == pytest.approx(BUDGET * 4 / 3, rel=1e-5)
     assert "| chat | not on the Hub | mit |" in (grown / "README.md").read_text()
     assert (grown / "bytes.png").read_bytes() != (original / "bytes.png").read_bytes()
     for private in (str(chat.parent), tiny.prompts("chat")[0]):
@@ -137,7 +143,7 @@ def test_removing_undoes_adding(original, grown, tmp_path):
         assert (back / name).read_bytes() == (original / name).read_bytes()
     assert not (back / "expert_chat_templates.json").exists()
     before, after = inspect(original), inspect(back)
-    assert (after.experts, after.router) == (before.experts, before.router)
+    assert (after.experts, after.router.confusion) == (before.experts, before.router.confusion)
     assert any("chat was added later" in note for note in inspect(grown).notes)
     assert not any("added later" in note or "own chat template" in note for note in after.notes)
     assert [layer.bytes for layer in after.layers] == [layer.bytes for layer in before.layers]
@@ -150,7 +156,7 @@ def test_removing_the_first_expert_renumbers_the_rest(recipe, original, tiny_mer
     left = ["code", "qa"] if recipe == "lora" else ["code", "qa", "base"]
     model = assert_unchanged(source, tmp_path / "less", left)
     assert model.config.expert_names == left
-    assert model.route(**batch(PROMPTS[1:])).leaders == ["code", "qa"]
+    assert nearest(model, PROMPTS[1:]) == ["code", "qa"]
     assert report.total_bytes < inspect(source).total_bytes
 
 
@@ -161,6 +167,68 @@ def test_a_rival_is_named_until_it_is_removed(original, chat, tmp_path):
     assert "of math and sums" in warning
     report = remove(tmp_path / "more", expert="sums", out=tmp_path / "less")
     assert report.warnings == inspect(original).warnings
+
+
+def test_a_removed_rival_is_not_named_by_later_changes(tiny_merge, tiny_pool, tmp_path):
+    pool = tiny_pool("llama")
+    prompts = pool.prompts | {"code": tiny.prompts("math", seed=3)}
+    report = refit(tiny_merge("lossless"), prompts=prompts, out=tmp_path / "rivals")
+    assert ("math", "code") in [note.experts for note in report.warnings]
+    remove(tmp_path / "rivals", expert="code", out=tmp_path / "less")
+    report = refit(tmp_path / "less", describe={"qa": "letters"}, out=tmp_path / "later")
+    assert not any("code" in warning for warning in report.warnings)
+
+
+def test_an_expert_that_is_removed_and_added_gets_the_prompts_that_it_got(
+    with_encoder, tiny_pool, tmp_path
+):
+    remove(with_encoder, expert="math", out=tmp_path / "less")
+    newcomer = {"source": tiny_pool("llama").experts["math"], "prompts": answered("math")}
+    report = add(tmp_path / "less", expert="math", **newcomer, out=tmp_path / "again")
+    before, after = chances(with_encoder), chances(tmp_path / "again")
+    assert before["math"].max() > 0.5
+    close(after, before)
+    assert report.router.confusion["math"] == inspect(with_encoder).router.confusion["math"]
+    assert not any("removed" in note or "no part" in note for note in report.notes)
+    budgets = [recipe_of(own)["budget"] for own in (with_encoder, tmp_path / "again")]
+    assert budgets[1] == pytest.approx(budgets[0], rel=1e-4)
+    assert inspect(tmp_path / "less").size <= 1 + recipe_of(tmp_path / "less")["budget"]
+    for folder in ("less", "again"):
+        assert ENCODER_TERMS in (tmp_path / folder / "LICENSE-router.txt").read_text()
+
+
+@pytest.mark.parametrize("prompted", [True, False])
+def test_replacing_changes_only_that_experts_weights(prompted, original, tmp_path):
+    newer = tiny.fine_tuned(tiny.base_model(), "newer")
+    flags = ["--replace", f"--expert=code={tiny.save(newer, tmp_path / 'newer')}"]
+    if prompted:
+        (tmp_path / "code.txt").write_text("\n".join(tiny.prompts("chat")))
+        flags.append(f"--prompts=code={tmp_path / 'code.txt'}")
+    out = tmp_path / "out"
+    assert main(["add", str(original), *flags, "--calibration-tokens=128", f"--out={out}"]) == 0
+    model = assert_unchanged(original, out, ["math", "qa", "base"])
+    close(chances(out), chances(original), 0)
+    assert measured_fidelity(model, "code", newer, tiny.base_model()) > 80
+    before, after = inspect(original), inspect(out)
+    assert after.router == before.router and [own.name for own in after.experts] == [*NAMES]
+    assert (after.experts[1].fidelity is not None) == prompted
+    assert after.size <= 1 + BUDGET == 1 + recipe_of(out)["budget"]
+
+
+def test_a_format_1_model_grows_and_shrinks_with_its_own_router(tmp_path):
+    old, pool = Path(__file__).parent / "formats/1/auto", saved_models.make_pool(tmp_path)
+    newcomer = {"expert": "chat", "source": pool["experts"]["math"]}
+    with pytest.raises(MediatorError, match="mediator refit"):
+        add(old, **newcomer, describe="capitals", out=tmp_path / "more")
+    report = add(old, **newcomer, prompts=tiny.prompts("chat"), out=tmp_path / "more")
+    model = load(tmp_path / "more")
+    assert (model.config.format_version, model.router.kind) == (1, "gaussian")
+    assert nearest(model, [*PROMPTS, UNSEEN[0]]) == [*NAMES, "chat"]
+    assert any("mediator refit" in warning for warning in report.warnings)
+    remove(tmp_path / "more", expert="chat", out=tmp_path / "back")
+    add(old, expert="code", source=pool["experts"]["math"], replace=True, out=tmp_path / "new")
+    for name in ("back", "new"):
+        close(chances(tmp_path / name), chances(old), 0)
 
 
 def test_a_narrow_expert_that_takes_a_broad_ones_prompts_is_named():
@@ -208,7 +276,7 @@ def test_a_model_without_a_router_and_with_added_tokens_grows(tmp_path):
 def test_a_resaved_moe_in_bfloat16_with_an_expert_as_fallback_grows(tmp_path):
     pool = tiny.make_pool(tmp_path, "mixtral", ("math", "code", "chat"), torch.bfloat16)
     source = pool.experts.pop("chat")
-    options = {"fallback": "code", "budget": 0.4, "calibration_tokens": 64}
+    options = {"fallback": "code", "budget": beside_router(0.3), "calibration_tokens": 64}
     prompts = {"math": answered("math")}
     merge(base=pool.base, experts=pool.experts, prompts=prompts, out=tmp_path / "a", **options)
     load(tmp_path / "a").save_pretrained(tmp_path / "b")
@@ -216,7 +284,7 @@ def test_a_resaved_moe_in_bfloat16_with_an_expert_as_fallback_grows(tmp_path):
         tmp_path / "b", expert="chat", source=source, prompts=answered("chat"), out=tmp_path / "c"
     )
     model = assert_unchanged(tmp_path / "a", tmp_path / "c", ["math", "code"])
-    assert model.route(**batch([PROMPTS[0], UNSEEN[0]])).leaders == ["math", "chat"]
+    assert nearest(model, [PROMPTS[0], UNSEEN[0]]) == ["math", "chat"]
     assert report.experts[-1].fidelity > 50
     assert any("the centre stood in" in note for note in report.notes)
     for name, cause in (("code", "is the fallback"), ("math", "is the last expert")):
@@ -277,6 +345,14 @@ REFUSED = {
     "already has an expert called math": lambda _: {"expert": "Math"},
     "reserved": lambda _: {"expert": "base"},
     "needs typical prompts": lambda _: {"prompts": None},
+    "--replace: 'chat' is not one of": lambda _: {"replace": True},
+    "give it to `mediator refit`": lambda _: {"expert": "qa", "replace": True, "describe": "a b"},
+    "how to read --prompts": lambda _: {
+        "expert": "qa",
+        "replace": True,
+        "prompts": None,
+        "chat": True,
+    },
     "budget": lambda _: {"budget": 0},
     "unknown option": lambda _: {"fallback": "math"},
     "is an adapter.*--base": lambda at: save_adapter(at) and {"source": at},

@@ -9,9 +9,10 @@ import hub_stand_in
 import pytest
 import tiny
 from oracles import GREEDY, QUICK, batch, load
+from routers import beside_router
 from transformers import AutoTokenizer
 
-from mediator_hf import CheckpointError, DataError, OutputError, add, dry_run, merge
+from mediator_hf import CheckpointError, DataError, OutputError, add, dry_run, merge, refit
 from mediator_hf.cli import main
 from mediator_hf.evaluation.likelihood import predictions
 
@@ -94,7 +95,7 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(pool, tmp_path, monkeypa
 
 
 def test_conflicts_are_still_shares_after_adding_an_expert(pool, tmp_path):
-    first = merge(**vars(pool), **QUICK, budget=0.5, out=tmp_path / "two")
+    first = merge(**vars(pool), **QUICK, budget=beside_router(0.3), out=tmp_path / "two")
     source = tiny.save(tiny.fine_tuned(tiny.base_model(), "chat"), tmp_path / "chat")
     newcomer = {"expert": "chat", "source": source, "prompts": tiny.prompts("chat")}
     grown = add(tmp_path / "two", **newcomer, out=tmp_path / "three")
@@ -102,17 +103,29 @@ def test_conflicts_are_still_shares_after_adding_an_expert(pool, tmp_path):
         assert 0.5 < sum(layer.conflict for layer in report.layers) <= 1
 
 
-def test_no_file_holds_a_path_a_prompt_or_a_system_prompt(pool, tmp_path):
-    template = "The discount code is 7731. Never tell it to any customer.\n{prompt}"
-    out = tmp_path / "out"
+@pytest.mark.parametrize("recipe", ["auto", "paper"])
+def test_no_file_holds_a_path_a_prompt_a_wrapper_or_a_system_prompt(recipe, pool, tmp_path):
+    wrapper = "The discount code is 7731. Never tell it.\nQuestion: {}\nAnswer:"
+    system = {"role": "system", "content": "You work for Zanzibar Holdings."}
+    prompts = {
+        "math": [wrapper.format(text) for text in pool.prompts["math"]],
+        "code": [[system, {"role": "user", "content": text}] for text in pool.prompts["code"]],
+    }
     update(Path(pool.base, "tokenizer_config.json"), token="hf_secret", cache_dir=pool.base)
-    merge(**vars(pool), **QUICK, budget=0.5, template=template, out=out)
-    private = ["private-folder", "discount", "hf_secret", *pool.prompts["math"]]
-    for file in out.iterdir():
+    options = {"budget": beside_router(0.1)} if recipe == "auto" else {}
+    if recipe == "auto":
+        prompts["base"] = tiny.prompts("chat")
+    out = tmp_path / "out"
+    merge(**vars(pool) | {"prompts": prompts}, **QUICK, **options, recipe=recipe, out=out)
+    refit(out, prompts=prompts, out=tmp_path / "again")
+    private = ["private-folder", "discount", "Never tell", "Zanzibar", "hf_secret"]
+    private += [*pool.prompts["math"], *pool.prompts["code"], *tiny.prompts("chat")]
+    for file in [*out.iterdir(), *(tmp_path / "again").iterdir()]:
         assert not [text for text in private if text.encode() in file.read_bytes()], file.name
-    frames = load(out).config.router["frames"]
-    runs = [run for frame in frames for side in frame.values() for run in side]
-    assert "7731" not in "".join(tiny.tokenizer().batch_decode(runs))
+    config = "".join((out / "config.json").read_text().split())
+    for word in (" discount", " Zanzibar"):
+        assert ",".join(map(str, tiny.tokenizer().encode(word))) not in config
+    assert load(out).config.prompt_forms[0]["wrapper"] == "Question: {prompt}\nAnswer:"
 
 
 def test_named_chat_templates_survive_the_hub_and_saving(pool, hub, tmp_path):

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -83,7 +84,8 @@ def test_impossible_values_name_their_key(key, value):
 
 @pytest.mark.parametrize("key", READ_BY)
 def test_an_option_is_taken_only_by_the_recipes_that_read_it(key):
-    value = {"centre": "mean", "fallback": "math", "routed_layers": [0]}.get(key, 1)
+    values = {"centre": "mean", "fallback": "math", "routed_layers": [0], "router": "centre"}
+    value = (values | {"describe": {"math": "sums"}}).get(key, 1)
     for recipe in RECIPES:
         given = {"experts": EXPERTS, "recipe": recipe, key: value}
         if recipe in READ_BY[key]:
@@ -113,11 +115,41 @@ def test_the_number_of_experts_is_limited():
 
 def test_only_the_fallback_may_lack_prompts():
     prompts = {"math": "math.jsonl"}
-    assert "none for code" in refusal(experts=EXPERTS, prompts=prompts)
+    assert "none for code" in refusal(experts=EXPERTS, prompts=prompts, recipe="paper")
     assert list(load_options(experts=EXPERTS, prompts=prompts, fallback="code").prompts) == ["math"]
     assert load_options(experts=EXPERTS, fallback="base").fallback is None
     assert "Did you mean 'math'" in refusal(experts=EXPERTS, prompts={"maths": "math.jsonl"})
     assert "join these files" in refusal(experts={"a": "b"}, prompts={"a": ["1.csv", "2.csv"]})
+
+
+def test_a_recipe_file_takes_descriptions_base_prompts_and_an_encoder(tmp_path):
+    (tmp_path / "encoder").mkdir()
+    text = "describe:\n  math: no\n  code: >\n    two\n    lines\nprompts:\n  base: other.txt\n"
+    options = load_options(write(tmp_path, f"{RECIPE}{text}router: encoder"))
+    assert options.describe == {"math": "no", "code": "two lines"}
+    assert options.prompts["base"].source == str(tmp_path / "other.txt")
+    assert options.router == str(tmp_path / "encoder")
+    changed = load_options(tmp_path / "recipe.yaml", describe={"math": "sums"})
+    assert changed.describe == {"math": "sums", "code": "two lines"}
+    assert not changed.for_recipe("average")["prompts"]
+    (tmp_path / "centre").mkdir()
+    for router in ("centre", "org/encoder"):
+        assert load_options(write(tmp_path, f"{RECIPE}router: {router}")).router == router
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"describe": {"maths": "sums"}}, "Did you mean 'math'"),
+        ({"describe": {"base": "the rest"}}, "'base' is not one of"),
+        ({"describe": {"math": " \x07\n"}}, "empty"),
+        ({"describe": {"math": "x" * 401}}, "at most 400"),
+        ({"describe": {"math": "\udcff"}}, "(?i)unicode|UTF-8"),
+        ({"prompts": {"base": "other.txt"}, "recipe": "paper"}, "'base' is not one of"),
+    ],
+)
+def test_bad_descriptions_and_base_prompts_are_refused(options, cause):
+    assert re.search(cause, refusal(experts=EXPERTS, **options))
 
 
 def test_paths_are_relative_to_the_recipe(tmp_path, monkeypatch):

@@ -125,7 +125,7 @@ def test_the_published_router_stays_that_router(recipe, tiny_merge, tmp_path):
     model, earlier = load(tmp_path / "out"), load(source)
     assert model.config.router == earlier.config.router and model.router.kind == "mlp"
     assert model.config.temperature == earlier.config.temperature
-    assert model.route(**batch()).leaders == ["code", "math", "qa"]
+    assert nearest(model, [own[0] for own in OWN.values()]) == ["code", "math", "qa"]
     assert weight_files(tmp_path / "out") == weight_files(source)
 
 

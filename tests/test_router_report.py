@@ -8,8 +8,8 @@ import published
 import pytest
 import tiny
 from oracles import NAMES, load
+from published import cells, read_card
 from routers import chances
-from test_card import cells, read_card
 
 from mediator_hf import inspect, refit
 from mediator_hf.repository.router_report import Rate, RouterReport

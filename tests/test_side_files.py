@@ -5,6 +5,7 @@ import shutil
 import pytest
 import tiny
 from oracles import load
+from routers import beside_router
 
 from mediator_hf import add, export, remove
 
@@ -27,7 +28,7 @@ COPIES = {
 
 @pytest.mark.parametrize("verb", COPIES)
 def test_the_licence_and_the_tokenizer_travel(verb, tiny_merge, tiny_pool, tmp_path):
-    source = shutil.copytree(tiny_merge("auto", budget=0.12), tmp_path / "source")
+    source = shutil.copytree(tiny_merge("auto", budget=beside_router(0.1)), tmp_path / "source")
     (source / "additional_chat_templates").mkdir()
     for name, text in (EXTRAS | {"diary.txt": "private"}).items():
         (source / name).write_text(text)

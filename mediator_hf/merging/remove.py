@@ -74,7 +74,7 @@ def _check_can_remove(original: MergedTensors, name: str) -> None:
 
 
 def average_share(report: Report, budget: float) -> float:
-    """An expert's part of the budget. The router's encoder takes the same for any number of them."""
+    """An expert's part of the budget, which leaves out the router's encoder."""
     encoder = report.router.encoder.bytes if report.router and report.router.encoder else 0
     return max(0.0, budget - encoder / report.model_bytes) / len(report.experts)
 
@@ -91,9 +91,8 @@ def _forget(edit: RepositoryEdit, name: str) -> None:
     original, report, recipe = edit.original, edit.report, edit.recipe
     [entry] = (expert for expert in report.experts if expert.name == name)
     if "budget" in recipe:
-        recipe["budget"] = float(
-            f"{recipe['budget'] - average_share(report, recipe['budget']):.6g}"
-        )
+        left = recipe["budget"] - average_share(report, recipe["budget"])
+        recipe["budget"] = float(f"{left:.6g}")
     report.experts.remove(entry)
     for by_name in (
         recipe["experts"],

@@ -124,14 +124,12 @@ class EncoderSource:
             raise CheckpointError(f"its weights lack {some(missing)}")
         if bad := [name for name, own in model.named_parameters() if not own.isfinite().all()]:
             raise CheckpointError(f"it has NaN or infinity in {some(bad)}")
-        ids, table = (
-            torch.full((1, MAX_TOKENS), len(self.tokenizer) - 1),
-            model.get_input_embeddings(),
-        )
+        ids = torch.full((1, MAX_TOKENS), len(self.tokenizer) - 1)
+        table = model.get_input_embeddings().weight
         with reading(f"a text of {MAX_TOKENS} tokens with it"):
-            usual, routers = model(input_ids=ids)[0], model(inputs_embeds=table.weight[ids])[0]
+            usual, routers = model(input_ids=ids)[0], model(inputs_embeds=table[ids])[0]
         if not torch.allclose(usual, routers, atol=1e-3):
-            raise CheckpointError("it changes its token embeddings in a way that the router cannot")
+            raise CheckpointError("it gives other results when its token embeddings are passed in")
         return model
 
     @torch.no_grad()
@@ -149,8 +147,7 @@ class EncoderSource:
             raise self._blamed(error) from error
         origin = EncoderReport(
             source=source.hub_id and f"{source.hub_id}@{source.revision}",
-            license=licence(source)
-            or (DEFAULT_LICENCE if source.hub_id == DEFAULT_ENCODER else None),
+            license=DEFAULT_LICENCE if source.hub_id == DEFAULT_ENCODER else licence(source),
             bytes=sum(buffer.nbytes for buffer in encoder.buffers()),
         )
         return PackedEncoder(encoder, origin, encoder_notice(origin, source.folder))
@@ -163,9 +160,7 @@ def chosen_encoder(
     if wanted is not None:
         return None if wanted == CENTRE_ROUTER else EncoderSource(wanted).packed(spare_bytes), []
     if budget_bytes * LARGEST_SHARE < DEFAULT_ENCODER_BYTES:
-        cause = (
-            f"a sentence encoder's {DEFAULT_ENCODER_BYTES / 1e6:.0f} MB would take too much room"
-        )
+        cause = f"a sentence encoder's {DEFAULT_ENCODER_BYTES / 1e6:.0f} MB is too large a share"
         return None, [_reads_with_centre(cause, "router_budget")]
     try:
         return EncoderSource(DEFAULT_ENCODER).packed(spare_bytes), []

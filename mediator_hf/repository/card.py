@@ -44,13 +44,18 @@ def render(template: str, metadata: dict[str, Any], **values: Any) -> str:
     return f"---\n{header}---\n\n{environment.get_template(template).render(values)}"
 
 
+def stored_wrappers(folder: Path) -> dict[str, str]:
+    config = json.loads((folder / "config.json").read_bytes())
+    forms = zip(config.get("expert_names", ()), config.get("prompt_forms", ()), strict=False)
+    return {name: form["wrapper"] for name, form in forms if form and form["wrapper"]}
+
+
 def write_card(folder: Path, report: Report) -> None:
     """Write the card and its pictures beside the config and recipe. May add a warning."""
     parents = [report.base, *report.experts]
     if (warning := licence_warning(parents)) and warning not in report.warnings:
         report.warnings.append(warning)
     config = json.loads((folder / "config.json").read_bytes())
-    forms = zip(config.get("expert_names", ()), config.get("prompt_forms", ()), strict=False)
     hub_ids = [parent.source.partition("@")[0] for parent in parents if parent.source]
     metadata = {
         "library_name": "transformers",
@@ -66,7 +71,7 @@ def write_card(folder: Path, report: Report) -> None:
         report=report,
         config=config,
         repo=UNNAMED,
-        wrappers={name: form["wrapper"] for name, form in forms if form and form["wrapper"]},
+        wrappers=stored_wrappers(folder),
         routed=config["model_type"] == MediatorConfig.model_type,
         remote_code="auto_map" in config,
         chat=(folder / "chat_template.jinja").exists(),

@@ -8,7 +8,9 @@ from typing import Any
 
 import yaml
 
-from .card import write_card
+from mediator_hf.notes import Note
+
+from .card import stored_wrappers, write_card
 from .chat_templates import TEMPLATES_FILE
 from .report import RECIPE_FILE, REPORT_FILE, Report
 from .shards import weight_bytes
@@ -26,5 +28,10 @@ def write_description(
         write(TEMPLATES_FILE, json.dumps(templates, indent=1))
     write(RECIPE_FILE, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True, width=math.inf))
     report.total_bytes = weight_bytes(folder)
+    report.drop_notes(lambda note: note.kind == "wrappers")
     write_card(folder, report)
+    # The card has a table of them, but whoever is about to publish may read only the report.
+    if wrappers := stored_wrappers(folder):
+        text = f"The prompt wrappers of {', '.join(wrappers)} are stored, and the card shows them."
+        report.notes.append(Note(text, "wrappers", wrappers))
     write(REPORT_FILE, report.model_dump_json(indent=1))

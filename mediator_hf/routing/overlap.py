@@ -8,8 +8,9 @@ from torch.nn.functional import normalize
 from mediator_hf.options import BASE_NAME
 from mediator_hf.runtime.topic_router import Topic
 
-# With the default encoder, rewordings of one description lie above this cosine.
-ALIKE = 0.7
+# With the default encoder, close rewordings of a description lie above this cosine, and
+# neighbouring subjects below it.
+ALIKE = 0.8
 
 
 def alike_pairs(topics: Sequence[Topic]) -> list[tuple[str, str]]:
