@@ -55,8 +55,9 @@ def _located(location: str) -> Source:
         if found := cached(location, DEFAULT_FILES):
             return found
         with reading("it from the Hub"):
-            commit = HfApi().model_info(location, timeout=HUB_SECONDS).sha
-        location = f"{location}@{commit}"
+            HfApi().model_info(location, timeout=HUB_SECONDS)
+        # So that a folder with its owner's name is not taken for it.
+        location += "@main"
     source = locate(location)
     if source.hub_id and any(name.startswith(("LICEN", "NOTICE")) for name in source.sizes):
         with reading("its licence"):
