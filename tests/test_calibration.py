@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from oracles import close, ids, load
+from routers import beside_router
 from torch.nn.functional import kl_div
 
 from mediator_hf import merge
@@ -187,13 +188,14 @@ def test_calibration_keeps_more_of_an_expert_in_the_same_bytes(tmp_path):
     fresh = [ids(text) for text in tiny.prompts("math", 12, seed=5)]
 
     def size_and_loss(out, **options):
-        merge(**inputs, **options, out=out)
+        report = merge(**inputs, **options, out=out)
         model = load(out)
         with torch.no_grad():
             lost = sum(kl(expert(row).logits, model(row, route="math").logits) for row in fresh)
-        return sum(path.stat().st_size for path in out.glob("*.safetensors")), float(lost)
+        return report.experts[0].bytes / report.model_bytes, float(lost)
 
-    size, lost = size_and_loss(tmp_path / "calibrated", prompts={"math": texts}, budget=0.14)
+    budget = beside_router(0.1)
+    size, lost = size_and_loss(tmp_path / "calibrated", prompts={"math": texts}, budget=budget)
     # With no prompts there is nothing to calibrate on. It also has no router to pay for.
     plain_size, plain_lost = size_and_loss(tmp_path / "uncalibrated", budget=0.15)
     assert size <= plain_size

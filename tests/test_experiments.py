@@ -65,6 +65,6 @@ def test_every_experiment_runs_and_resumes(tmp_path, monkeypatch, capsys):
     assert ours == pytest.approx(theirs, abs=3)
 
     monkeypatch.delattr(result_cache, "merge")
-    monkeypatch.delattr(result_cache, "load_subject")
+    monkeypatch.delattr(result_cache, "load_model")
     assert experiments.main([*argv, "--parts", "layers"]) == 0
     assert capsys.readouterr().out in printed.out

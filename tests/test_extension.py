@@ -69,7 +69,7 @@ def test_notes_keep_their_kind_and_experts_whatever_they_say(tiny_merge, tmp_pat
 
     remove(folder, expert="math", out=tmp_path / "fewer")
     left = inspect(tmp_path / "fewer")
-    assert [note.kind for note in left.notes] == ["removed"]
+    assert [note.kind for note in left.notes] == ["removed", "stale_figures"]
     assert json.loads(left.to_json())["warnings"] == ["code is weak at math."]
 
 

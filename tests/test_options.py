@@ -117,7 +117,7 @@ def test_only_the_fallback_may_lack_prompts():
     prompts = {"math": "math.jsonl"}
     assert "none for code" in refusal(experts=EXPERTS, prompts=prompts, recipe="paper")
     assert list(load_options(experts=EXPERTS, prompts=prompts, fallback="code").prompts) == ["math"]
-    assert load_options(experts=EXPERTS, fallback="base").fallback is None
+    assert load_options(experts=EXPERTS, fallback="base").fallback == "base"
     assert "Did you mean 'math'" in refusal(experts=EXPERTS, prompts={"maths": "math.jsonl"})
     assert "join these files" in refusal(experts={"a": "b"}, prompts={"a": ["1.csv", "2.csv"]})
 

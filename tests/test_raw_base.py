@@ -41,7 +41,7 @@ def answering(folder):
 
 def test_the_blend_follows_the_experts_that_are_there(merged, models, tmp_path):
     assert answering(merged) == {"math": 0.5, "code": 0.5}
-    assert "an even blend of math, code." in read_card(merged)
+    assert "an even blend of code, math." in read_card(merged)
     newcomer = {"expert": "qa", "source": models["qa"], "prompts": tiny.prompts("chat", 12)}
     add(merged, **newcomer, **QUICK, template=WRAPPER, out=tmp_path / "more")
     assert answering(tmp_path / "more") == dict.fromkeys(NAMES, 0.33)
