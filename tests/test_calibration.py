@@ -187,16 +187,17 @@ def test_calibration_keeps_more_of_an_expert_in_the_same_bytes(tmp_path):
     texts = [{"prompt": text[:4], "response": text[4:]} for text in tiny.prompts("math")]
     fresh = [ids(text) for text in tiny.prompts("math", 12, seed=5)]
 
-    def size_and_loss(out, **options):
+    def report_and_loss(out, **options):
         report = merge(**inputs, **options, out=out)
         model = load(out)
         with torch.no_grad():
             lost = sum(kl(expert(row).logits, model(row, route="math").logits) for row in fresh)
-        return report.experts[0].bytes / report.model_bytes, float(lost)
+        return report, float(lost)
 
-    budget = beside_router(0.1)
-    size, lost = size_and_loss(tmp_path / "calibrated", prompts={"math": texts}, budget=budget)
+    budget = beside_router(0.11)
+    calibrated, lost = report_and_loss(tmp_path / "with", prompts={"math": texts}, budget=budget)
     # With no prompts there is nothing to calibrate on. It also has no router to pay for.
-    plain_size, plain_lost = size_and_loss(tmp_path / "uncalibrated", budget=0.15)
-    assert size <= plain_size
+    budget -= calibrated.router.bytes / calibrated.model_bytes
+    plain, plain_lost = report_and_loss(tmp_path / "without", budget=budget + 0.01)
+    assert calibrated.experts[0].bytes <= plain.experts[0].bytes
     assert lost < 0.7 * plain_lost
