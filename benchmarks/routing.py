@@ -52,19 +52,27 @@ class Bench:
         if not folder.exists():
             torch.manual_seed(number)
             config = LoraConfig(r=1, target_modules=["q_proj"], init_lora_weights=False)
-            get_peft_model(AutoModelForCausalLM.from_pretrained(CHAT), config).save_pretrained(folder)
+            get_peft_model(AutoModelForCausalLM.from_pretrained(CHAT), config).save_pretrained(
+                folder
+            )
         return str(folder)
 
     def drawn(self, count: int | None, seed: int) -> dict[str, list[Row]]:
         sample = random.Random(seed).sample
-        return {n: sample(own, min(len(own), count or MOST_PROMPTS)) for n, own in self.train.items()}
+        return {
+            n: sample(own, min(len(own), count or MOST_PROMPTS)) for n, own in self.train.items()
+        }
 
     def marks(self, method: str, count: int | None, seed: int) -> list[bool]:
         """For each test row, whether its leader is right."""
         path = self.work / f"{self.name}-{method}-{count}-{seed}.json"
         if not path.exists():
             drawn = self.drawn(count, seed)
-            found = self.classified(method, drawn) if method in BASELINES else self.routed(method, drawn)
+            found = (
+                self.classified(method, drawn)
+                if method in BASELINES
+                else self.routed(method, drawn)
+            )
             path.write_text(json.dumps(found))
         return json.loads(path.read_text())
 

@@ -33,7 +33,9 @@ def tf_idf(corpus: Sequence[str]) -> Features:
 
 @cache
 def _encoder() -> tuple[Any, Any]:
-    return AutoTokenizer.from_pretrained(DEFAULT_ENCODER), AutoModel.from_pretrained(DEFAULT_ENCODER)
+    return AutoTokenizer.from_pretrained(DEFAULT_ENCODER), AutoModel.from_pretrained(
+        DEFAULT_ENCODER
+    )
 
 
 @cache
@@ -87,4 +89,6 @@ class Classifier:
     def leader(self, user_turns: Sequence[str]) -> str:
         """That of the latest turn which has a topic, so that a follow-up keeps its expert."""
         logits = self.model.decision_function(self.features(user_turns))
-        return next((own for own in self._leaders(logits, self.offset)[::-1] if own != "base"), "base")
+        return next(
+            (own for own in self._leaders(logits, self.offset)[::-1] if own != "base"), "base"
+        )

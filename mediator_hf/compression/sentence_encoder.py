@@ -34,7 +34,7 @@ class Precision(NamedTuple):
     vocabulary_bits: int
 
 
-FINE, COARSE = Precision(8, 4), Precision(4, 2)
+FINE, MEDIUM, COARSE = Precision(8, 4), Precision(4, 4), Precision(4, 2)
 
 
 def gptq(weight: Tensor, moments: Tensor, bits: int) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """Chooses what the topic router reads with, and packs it to suit the budget."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from mediator_hf.compression.encoders.encoder import module_bytes
 from mediator_hf.compression.sentence_encoder import (
     COARSE,
     FINE,
+    MEDIUM,
     Precision,
     compressed_tokenizer,
     encoder_settings,
@@ -31,11 +33,14 @@ from mediator_hf.runtime.loading import LICENCE_FILES
 from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-# Its card says so, but a cached copy often lacks the card.
+# Twice as deep, and used when the deltas can spare its bytes.
+DEEPER_ENCODER = "sentence-transformers/all-MiniLM-L12-v2"
+DEFAULT_ENCODERS = (DEFAULT_ENCODER, DEEPER_ENCODER)
+# Their cards say so, but a cached copy often lacks the card.
 DEFAULT_LICENCE = "apache-2.0"
 DEFAULT_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
-# At its coarsest. Knowing it spares a small merge the download.
-DEFAULT_ENCODER_BYTES = 9_400_000
+# At their coarsest. Knowing it spares a small merge the download.
+DEFAULT_ENCODER_BYTES, DEEPER_ENCODER_BYTES = 9_400_000, 15_000_000
 # The default encoder is used if it takes no more than this share of the budget.
 LARGEST_SHARE = 0.5
 CALIBRATION_PROMPTS = 350
@@ -51,7 +56,7 @@ class PackedEncoder:
 
 def _located(location: str) -> Source:
     """A merge of local models must not hang on a network that drops its requests."""
-    if location == DEFAULT_ENCODER:
+    if location in DEFAULT_ENCODERS:
         if found := cached(location, DEFAULT_FILES):
             return found
         with reading("it from the Hub"):
@@ -136,7 +141,8 @@ class EncoderSource:
     @torch.no_grad()
     def packed(self, spare_bytes: float) -> PackedEncoder:
         """In more bits if those fit in the bytes that the deltas can spare."""
-        precision = FINE if self.packed_bytes(FINE) <= spare_bytes else COARSE
+        fitting = (own for own in (FINE, MEDIUM) if self.packed_bytes(own) <= spare_bytes)
+        precision = next(fitting, COARSE)
         texts, source = public_prompts()[0][:CALIBRATION_PROMPTS], self.source
         try:
             model = self._model()
@@ -148,7 +154,7 @@ class EncoderSource:
             raise self._blamed(error) from error
         origin = EncoderReport(
             source=source.hub_id and f"{source.hub_id}@{source.revision}",
-            license=DEFAULT_LICENCE if source.hub_id == DEFAULT_ENCODER else licence(source),
+            license=DEFAULT_LICENCE if source.hub_id in DEFAULT_ENCODERS else licence(source),
             bytes=sum(buffer.nbytes for buffer in encoder.buffers()),
         )
         return PackedEncoder(encoder, origin, encoder_notice(origin, source.folder))
@@ -163,11 +169,11 @@ def chosen_encoder(
     if budget_bytes * LARGEST_SHARE < DEFAULT_ENCODER_BYTES:
         cause = f"a sentence encoder's {DEFAULT_ENCODER_BYTES / 1e6:.0f} MB is too large a share"
         return None, [_reads_with_centre(cause, "router_budget")]
-    try:
-        return EncoderSource(DEFAULT_ENCODER).packed(spare_bytes), []
-    except CheckpointError:
-        cause = "the sentence encoder could not be downloaded or read"
-        return None, [_reads_with_centre(cause, "router_offline")]
+    for location in [DEEPER_ENCODER] * (spare_bytes >= DEEPER_ENCODER_BYTES) + [DEFAULT_ENCODER]:
+        with suppress(CheckpointError):
+            return EncoderSource(location).packed(spare_bytes), []
+    cause = "the sentence encoder could not be downloaded or read"
+    return None, [_reads_with_centre(cause, "router_offline")]
 
 
 def _reads_with_centre(cause: str, kind: str) -> Note:

@@ -13,10 +13,18 @@ from mediator_hf.routing.overlap import alike_pairs
 from mediator_hf.routing.topic_fitting import blank_router, fit_topics, statistics_bytes
 
 from .routed import RoutedRecipe
-from .router_encoder import DEFAULT_ENCODER_BYTES, LARGEST_SHARE, EncoderSource, chosen_encoder
+from .router_encoder import (
+    DEEPER_ENCODER_BYTES,
+    DEFAULT_ENCODER_BYTES,
+    LARGEST_SHARE,
+    EncoderSource,
+    chosen_encoder,
+)
 
 # Full fine-tunes can use any bytes that they get, so they spare only this share of the budget.
-SPARE_SHARE = 0.1
+SPARE_SHARE = 0.2
+# Of the budget, what is left for the encoder and adapters after the index and side files.
+USABLE_SHARE = 0.9
 
 
 def least_router_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
@@ -25,7 +33,7 @@ def least_router_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
     if options.router in (None, CENTRE_ROUTER):
         return statistics_bytes(metadata.config.get_text_config().hidden_size, topics)
     source = EncoderSource(str(options.router))
-    return source.packed_bytes(COARSE) + statistics_bytes(source.width, topics)
+    return source.packed_bytes(COARSE) + statistics_bytes(2 * source.width, topics)
 
 
 def spare_bytes(job: Job) -> float:
@@ -37,7 +45,7 @@ def spare_bytes(job: Job) -> float:
         if not factors:
             return SPARE_SHARE * budget
         needed += sum(left.numel() + right.numel() for left, right in factors) * pool.dtype.itemsize
-    return max(SPARE_SHARE * budget, (1 - SPARE_SHARE) * budget - 1.5 * needed)
+    return max(SPARE_SHARE * budget, USABLE_SHARE * budget - 1.1 * needed)
 
 
 def topic_fitter(job: Job, forms: Forms, blends_fallback: bool, spare: float) -> RouterFitter:
@@ -76,10 +84,10 @@ class TopicRouted(RoutedRecipe):
 
     @classmethod
     def router_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
-        """In models, with room for an encoder in its finer form."""
+        """In models, with room for an encoder in its finest form."""
         fits = options.budget * metadata.model_bytes * LARGEST_SHARE >= DEFAULT_ENCODER_BYTES
         routes = bool(options.prompts or options.describe)
-        default = DEFAULT_ENCODER_BYTES * (options.router is None and fits and routes)
+        default = DEEPER_ENCODER_BYTES * (options.router is None and fits and routes)
         return 2 * (least_router_bytes(options, metadata) + default) / metadata.model_bytes
 
     @classmethod

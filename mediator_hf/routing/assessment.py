@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from mediator_hf.runtime.conversations import Conversation
+from mediator_hf.runtime.excerpts import both_ends
 from mediator_hf.runtime.topic_router import Topic
 from mediator_hf.runtime.topic_tracking import TopicTracker
 
@@ -15,7 +16,7 @@ from .topics import TopicFitter
 
 FOLDS = 5
 MOST_SCORED = 300
-TRIED_EXAMPLES, LONGEST_EXAMPLE = 20, 160
+TRIED_EXAMPLES, EXAMPLE_MARGIN = 20, 0.1
 
 
 def asked(text: str) -> Conversation:
@@ -32,7 +33,9 @@ class Assessor:
         fitter, router = self.fitter, self.fitter.router
         # In one batch, which is quicker than each conversation's own.
         fitter.embed(["", *(text for own in conversations for text in fitter.excerpts_of(own))])
-        beliefs = map(TopicTracker(router, topics, fitter.embed, fitter.words).follow, conversations)
+        beliefs = map(
+            TopicTracker(router, topics, fitter.embed, fitter.words).follow, conversations
+        )
         fallback = self.names.index(self.fallback)
         chances = (router.by_member(belief, len(self.names), fallback) for belief, _ in beliefs)
         return [self.names[int(own.argmax())] for own in chances]
@@ -66,9 +69,18 @@ class Assessor:
 
     def example(self, topic: Topic) -> str | None:
         """A prompt that reaches the expert and may be published, as its own prompts may not."""
-        nearest = self.fitter.nearest_public(topic)[:TRIED_EXAMPLES]
-        texts = [text for text in nearest if len(text) <= LONGEST_EXAMPLE and "\n" not in text]
+        fitter, topics = self.fitter, self.fitter.router.topics
+        nearest = fitter.nearest_public(topic)[:TRIED_EXAMPLES]
+        public = [text for text in nearest if text[0].isupper() and text[-1] in ".?"]
+        read = [both_ends(text, fitter.words) for text in public]
+        seen = TopicTracker(fitter.router, topics, fitter.embed, fitter.words).evidence(read)
+        index = [own.name for own in topics].index(topic.name)
+        margins = [float(seen[text].scores[index]) - seen[text].floor for text in read]
+        ranked = sorted(zip(margins, public, strict=True), reverse=True)
+        # One that only just reaches the expert is more often a mistake than an example.
+        texts = [text for margin, text in ranked if margin >= EXAMPLE_MARGIN]
         texts += [topic.description] if topic.description else []
         texts.append(f"I have a question about {topic.name.replace('_', ' ')}.")
-        leaders = self.leaders([asked(text) for text in texts], self.fitter.router.topics)
+        texts += [text for margin, text in ranked if margin < EXAMPLE_MARGIN]
+        leaders = self.leaders([asked(text) for text in texts], topics)
         return next((t for t, own in zip(texts, leaders, strict=True) if own == topic.name), None)

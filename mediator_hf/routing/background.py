@@ -10,7 +10,7 @@ from torch.nn.functional import normalize, pad
 from mediator_hf.runtime.topic_router import TopicRouter
 
 from .clusters import GROUP, as_int8, group_means
-from .public_text import follow_ups, instructions, paraphrases, public_prompts
+from .public_text import anchor_texts, follow_ups
 
 MOST_COMPONENTS, DIMENSIONS_PER_COMPONENT = 128, 4
 PROBE_RIDGE = 0.003
@@ -23,7 +23,8 @@ def component_count(dimensions: int) -> int:
 
 
 def background_directions(dimensions: int) -> int:
-    anchors = len(paraphrases()) + len(instructions()) + len(public_prompts()[0]) // GROUP
+    texts = anchor_texts(dimensions)
+    anchors = len(texts.groups) + len(texts.everyday) // GROUP
     return anchors + component_count(dimensions) + 2
 
 
@@ -45,7 +46,8 @@ def fit_components(router: TopicRouter, public: Tensor, continuing: Tensor) -> N
 
 
 def fit_background(router: TopicRouter, states: Callable[[Sequence[str]], Tensor]) -> None:
-    groups, everyday_texts = [*paraphrases(), *instructions()], public_prompts()[0]
+    texts = anchor_texts(router.anchors.shape[1])
+    groups, everyday_texts = texts.groups, texts.everyday
     pooled = states([*chain(*groups), *everyday_texts]), states(follow_ups())
     router.mean = normalize(pooled[0], dim=-1).mean(0)
     fit_components(router, *map(router.place, pooled))
@@ -55,7 +57,7 @@ def fit_background(router: TopicRouter, states: Callable[[Sequence[str]], Tensor
     means = torch.stack([own.mean(0) for own in grouped])
     router.anchors = as_int8(torch.cat([means, group_means(everyday, len(everyday))]))
 
-    requests, instructing = grouped[: len(paraphrases())], grouped[len(paraphrases()) :]
+    requests, instructing = grouped[: len(texts.requests)], grouped[len(texts.requests) :]
     instruction = probe(torch.cat(instructing), torch.cat([*requests, everyday]))
     router.probes = as_int8(torch.stack([probe(continuing, public), instruction]))
     counts = {"anchors": len(router.anchors), "components": len(router.components)}

@@ -1,11 +1,26 @@
 """The text that every topic router is fitted against. A model wrote it for this package."""
 
+import math
 from importlib.resources import files
+from typing import NamedTuple
 
 from mediator_hf.job.everyday import everyday_prompts
 
 # One everyday prompt in this many is kept out of the router, to measure it with.
 HELD_OUT_EVERY = 6
+FULL_DIMENSIONS = 512
+
+
+class AnchorTexts(NamedTuple):
+    """Several ways to ask for each of many `requests`, and for things to do with a pasted text."""
+
+    requests: list[list[str]]
+    instructions: list[list[str]]
+    everyday: list[str]
+
+    @property
+    def groups(self) -> list[list[str]]:
+        return [*self.requests, *self.instructions]
 
 
 def _lines(name: str) -> list[str]:
@@ -19,14 +34,15 @@ def public_prompts() -> tuple[list[str], list[str]]:
     return fitting, prompts[::HELD_OUT_EVERY]
 
 
-def paraphrases() -> list[list[str]]:
-    """For each of many common needs, several ways to ask."""
-    return [line.split(" | ") for line in _lines("paraphrases.txt")]
+def _groups(name: str, step: int) -> list[list[str]]:
+    return [line.split(" | ") for line in _lines(name)[::step]]
 
 
-def instructions() -> list[list[str]]:
-    """The same for things to do with a pasted text."""
-    return [line.split(" | ") for line in _lines("instructions.txt")]
+def anchor_texts(dimensions: int) -> AnchorTexts:
+    """A narrow state tells few things apart, and belongs to a small model, so it gets a sample."""
+    step = math.ceil(FULL_DIMENSIONS / dimensions)
+    requests, instructions = _groups("paraphrases.txt", step), _groups("instructions.txt", step)
+    return AnchorTexts(requests, instructions, public_prompts()[0][::step])
 
 
 def follow_ups() -> list[str]:

@@ -18,7 +18,7 @@ from mediator_hf.runtime.topic_tracking import MAX_TURNS, SIGNATURE_BITS, signat
 from .background import discriminant, fit_background
 from .clusters import GROUP, as_int8, group_means
 from .forms import is_generic
-from .public_text import instructions, paraphrases, public_prompts
+from .public_text import anchor_texts, public_prompts
 
 MOST_CENTRES = 16
 # A centre is scaled so that its own prompts have this product with it.
@@ -104,7 +104,9 @@ class TopicFitter:
                 topic,
                 centres=centres,
                 discriminant=discriminant(router, vectors),
-                lengths=[round(MEMBER_PRODUCT / own, 2) for own in products.clamp(min=0.3).tolist()],
+                lengths=[
+                    round(MEMBER_PRODUCT / own, 2) for own in products.clamp(min=0.3).tolist()
+                ],
                 prompts=len(vectors),
                 general=name != BASE_NAME and self._is_general(vectors),
             )
@@ -116,7 +118,9 @@ class TopicFitter:
             topic = replace(topic, centres=topic.centres[:-1], lengths=topic.lengths[:-1])
         if description:
             vector = self.router.place(self.states([description]))
-            centres = torch.cat([topic.centres, as_int8(self.router.smoothed(vector, self.anchors))])
+            centres = torch.cat(
+                [topic.centres, as_int8(self.router.smoothed(vector, self.anchors))]
+            )
             topic = replace(topic, centres=centres, lengths=[*topic.lengths, 1.0])
             if not topic.prompts:
                 topic = replace(topic, discriminant=discriminant(self.router, vector))
@@ -124,7 +128,9 @@ class TopicFitter:
         rule = self.router.rule
         offset = rule.offset_median * middle + rule.offset_general * topic.general
         if topic.prompts:
-            offset += rule.offset_prompts * math.log(min(topic.prompts, MOST_COUNTED) / USUAL_PROMPTS)
+            offset += rule.offset_prompts * math.log(
+                min(topic.prompts, MOST_COUNTED) / USUAL_PROMPTS
+            )
         else:
             offset += rule.offset_description
         spread = round(high - middle, 4)
@@ -156,6 +162,6 @@ class TopicFitter:
 
     def nearest_public(self, topic: Topic) -> list[str]:
         """Public prompts, those most like the topic first."""
-        groups = [*paraphrases(), *instructions()]
+        groups = anchor_texts(self.anchors.shape[1]).groups
         order = topic.closeness(self.anchors[: len(groups)]).argsort(descending=True, stable=True)
         return [text for index in order.tolist() for text in groups[index]]

@@ -2,12 +2,14 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from string import ascii_lowercase
 from typing import NamedTuple
 
 # Characters read at each end of a turn, and the sentences there that are also read alone.
 WINDOW, SENTENCES = 200, 2
+LONGEST_SHORTHAND = 10
 SENTENCE_END = re.compile(r"(?<=[.?!:])\s+|\n|(?<=[。？！])(?=.)")  # noqa: RUF001
 WORD = re.compile(r"(?<![\w'’])[A-Za-z]{3,20}(?![\w'’])")  # noqa: RUF001
 
@@ -32,18 +34,25 @@ def without_lines(text: str, digests: Collection[str]) -> str:
 
 
 def known_words(*vocabularies: Mapping[str, int]) -> dict[str, int]:
-    """The tokenizers' whole words, ranked by token id, which runs roughly by frequency."""
-    found: list[str] = []
+    """The tokenizers' whole words, ranked by token id, which runs roughly by frequency.
+
+    Those that all of them have come first, since the rest are often just the starts of words.
+    """
+    found: Counter[str] = Counter()
     for vocabulary in vocabularies:
         space = next((mark for mark in "Ġ▁" if mark + "the" in vocabulary), "")
         word = re.compile(space + "[a-z]+")
         tokens = sorted(filter(word.fullmatch, vocabulary), key=vocabulary.__getitem__)
-        found += [token.removeprefix(space) for token in tokens]
-    return {word: rank for rank, word in enumerate(dict.fromkeys(found))}
+        found.update(token.removeprefix(space) for token in tokens)
+    return {word: rank for rank, (word, _) in enumerate(found.most_common())}
+
+
+def with_a_vowel(word: str) -> list[str]:
+    return [word[:at] + vowel + word[at:] for at in range(1, len(word) + 1) for vowel in "aeiou"]
 
 
 def respelt(text: str, words: Mapping[str, int]) -> str:
-    """Each unknown word is replaced by the commonest known one that is a single slip away."""
+    """Each unknown word is replaced by the commonest known one that is a slip or two vowels away."""
 
     def repair(match: re.Match[str]) -> str:
         word = match[0].lower()
@@ -55,7 +64,10 @@ def respelt(text: str, words: Mapping[str, int]) -> str:
         likely += [a + b[1:] for a, b in cuts if b[:1] == a[-1]]
         likely += [a + letter + b for a, b in cuts for letter in ascii_lowercase]
         others = [a + letter + b[1:] for a, b in cuts for letter in ("", *ascii_lowercase)]
-        known = [own for own in likely if own in words] or [own for own in others if own in words]
+        known = [own for own in likely if own in words]
+        if not known and len(word) <= LONGEST_SHORTHAND:
+            known = [own for one in with_a_vowel(word) for own in with_a_vowel(one) if own in words]
+        known = known or [own for own in others if own in words]
         return min(known, key=words.__getitem__, default=match[0])
 
     return WORD.sub(repair, text) if words else text

@@ -101,7 +101,9 @@ class TopicTracker:
         weight = rule.discriminant + rule.general_discriminant * self.has_general
         scores = self._closeness(smoothed) + weight * vectors @ self.discriminants.T - self.offsets
         cosines = smoothed @ self.anchors.T
-        anchored, unclaimed = (c.topk(2).values.mean(1) for c in (cosines, cosines * self.unclaimed))
+        anchored, unclaimed = (
+            c.topk(2).values.mean(1) for c in (cosines, cosines * self.unclaimed)
+        )
         floors = rule.floor + rule.floor_spread * self.spreads[scores.argmax(1)]
         floors += rule.floor_anchors * anchored + rule.floor_unclaimed * unclaimed
         floors = floors.clamp(min=rule.lowest_floor) + rule.general_floor * self.has_general
