@@ -8,27 +8,22 @@ the experts change.
 
 import argparse
 import json
-import random
-import re
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import hf_hub_download
 from matplotlib.figure import Figure
 from pools import BASE, LIGHT, POOLS, pool_options, sources
+from routing_sets import task_rows, user_turns
 from tabulate import tabulate
-from transformers import AutoTokenizer
 from variants import Caching, EvenSplit, NoCorrection, NoGrid, merge_variant
 
-from mediator_hf import MediatorForCausalLM, evaluate, merge
+from mediator_hf import evaluate, merge, score_routes
 from mediator_hf.evaluation.result_cache import write_json
 from mediator_hf.evaluation.results import Evaluation
 from mediator_hf.evaluation.scores import Score, difference, mean
-from mediator_hf.prompts import read_rows
 
 Rows = dict[str, int]
 
@@ -37,38 +32,8 @@ ROWS = {"math": 40, "code": 40, "qa": 300, "chat": 115}
 FEW_ROWS = {"math": 6, "code": 6, "qa": 40, "chat": 8}
 ABLATION_ROWS = {"math": 20, "code": 20, "qa": 100, "chat": 115}
 RESPONSE_TOKENS = 96
-BUDGETS = {"light": (0.05, 0.015), "mixed": (0.15, 0.06)}
+BUDGETS = {"light": (0.15, 0.015), "mixed": (0.15, 0.06)}
 LARGER = "HuggingFaceTB/SmolLM2-360M"
-ROUTER_ROWS = 400
-# A first sieve for technical prompts in chat.test.
-TECHNICAL = re.compile(
-    r"code|python|function|program|\d|equation|scien|algorithm|sql|java|math", re.I
-)
-# The rows on science, medicine, computing or mathematics that it lets through. Model-labelled,
-# without seeing where any one of them was routed.
-ALSO_TECHNICAL = {6, 10, 17, 25, 34, 36, 37, 43, 47, 65, 69, 73, 88, 95, 105}
-FOREIGN = [
-    "Combien coûte un billet de train pour Marseille ?",
-    "Pourquoi mon chat dort-il toute la journée ?",
-    "Welche Bücher sollte man einmal im Leben gelesen haben?",
-    "Kannst du mir beim Umzug helfen?",
-    "¿Qué me recomiendas para cenar con mis suegros?",
-    "Necesito ideas para decorar mi balcón.",
-    "Quanto dura il viaggio da Roma a Napoli?",
-    "Onde fica a melhor praia do Algarve?",
-    "Waarom is het in de winter zo vroeg donker?",
-    "Czy możesz opowiedzieć mi dowcip?",
-    "Hur bakar man kanelbullar?",
-    "Yarın hava nasıl olacak?",  # noqa: RUF001
-    "Как выбрать хороший чемодан?",
-    "我想学做饺子。",
-    "京都で紅葉がきれいな場所はどこですか。",
-    "생일 선물로 뭐가 좋을까요?",
-    "أين يمكنني شراء تذاكر المباراة؟",
-    "दिल्ली में घूमने की सबसे अच्छी जगह कौन सी है?",
-    "Di mana saya bisa menyewa sepeda?",
-    "Mikor nyit a múzeum vasárnap?",
-]
 
 
 class Bench:
@@ -136,12 +101,6 @@ class Bench:
     def mixed(self) -> list[dict[str, Any]]:
         return [self.scored(self.headline("mixed"), "mixed", forced=None)]
 
-    def paper(self) -> list[dict[str, Any]]:
-        folder = self.merged("paper", "light", recipe="paper", max_prompts=300)
-        layers = json.loads((folder / "report.json").read_text())["layers"]
-        routed = [index for index, layer in enumerate(layers) if layer["bytes"]]
-        return [self.scored(folder, "light", forced=None) | {"routed layers": routed}]
-
     def sweep(self) -> list[dict[str, Any]]:
         figure = Figure(figsize=(8, 3.4), layout="constrained")
         rows = []
@@ -197,41 +156,24 @@ class Bench:
         return [self.scored(folder, "chat", forced=FEW_ROWS, base=base, experts=expert)]
 
     def router(self) -> list[dict[str, Any]]:
-        folder = self.headline("light")
-        model = MediatorForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        tokenizer = AutoTokenizer.from_pretrained(folder)
-
-        def rows(name: str) -> list[Any]:
-            every = list(read_rows(self.data / f"{name}.test.jsonl"))
-            return random.Random(0).sample(every, min(ROUTER_ROWS, len(every)))
-
-        sets = {
-            name: [r["prompt"] for r in rows(name)] for name in (*LIGHT, "gsmplus", "humaneval")
-        }
-        chats = (row["messages"][0]["content"] for row in read_rows(self.data / "chat.test.jsonl"))
-        sieved = {row: text for row, text in enumerate(chats) if not TECHNICAL.search(text)}
-        off_topic = {
-            "non-technical chat": [sieved[row] for row in sieved if row not in ALSO_TECHNICAL],
-            "chat past the sieve alone": list(sieved.values()),
-        }
-        for name, texts in (off_topic | {"other languages": FOREIGN}).items():
-            sets[name] = texts
-            sets[f"{name}, wrapped"] = [f"Question: {text}\nAnswer:" for text in texts]
-        table = []
-        for name, texts in sets.items():
-            routes = [model.route(tokenizer.encode(text, return_tensors="pt")) for text in texts]
-            counts = Counter(route.leaders[0] for route in routes)
-            table.append(
-                {"prompts": name, "count": len(texts)} | {n: counts[n] for n in routes[0].names}
-            )
-        return table
+        """Where the light pool's model sends prompts that are put in its experts' wrapper."""
+        path = self.work / "router.jsonl"
+        rows = (
+            {"prompt": f"Question: {user_turns(row)[0]}\nAnswer:"}
+            | {key: row[key] for key in ("expert", "kind")}
+            for row in task_rows(self.data, LIGHT)[1]
+        )
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        scores = score_routes(self.headline("light"), path)
+        kinds = dict.fromkeys(row.kind for row in scores.rows)
+        return [{"kind": kind, "right": str(scores.rate(kind))} for kind in kinds]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("data", "experts", "work"):
         parser.add_argument(name, type=Path)
-    parts = ["light", "mixed", "paper", "router", "sweep", "ablation", "centres", "larger"]
+    parts = ["light", "mixed", "router", "sweep", "ablation", "centres", "larger"]
     parser.add_argument("parts", nargs="+", choices=parts)
     arguments = parser.parse_args()
     bench = Bench(arguments.data, arguments.experts, arguments.work)

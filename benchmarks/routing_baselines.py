@@ -14,7 +14,7 @@ from sklearn.pipeline import make_union
 from transformers import AutoModel, AutoTokenizer
 
 from mediator_hf.job.everyday import everyday_prompts
-from mediator_hf.recipes.router_encoder import DEFAULT_ENCODER
+from mediator_hf.recipes.router_encoder import DEEPER_ENCODER
 
 Features = Callable[[Sequence[str]], Any]
 
@@ -33,9 +33,7 @@ def tf_idf(corpus: Sequence[str]) -> Features:
 
 @cache
 def _encoder() -> tuple[Any, Any]:
-    return AutoTokenizer.from_pretrained(DEFAULT_ENCODER), AutoModel.from_pretrained(
-        DEFAULT_ENCODER
-    )
+    return AutoTokenizer.from_pretrained(DEEPER_ENCODER), AutoModel.from_pretrained(DEEPER_ENCODER)
 
 
 @cache
@@ -47,7 +45,7 @@ def _embedding(text: str) -> np.ndarray:
 
 
 def sentence_embeddings(corpus: Sequence[str]) -> Features:
-    """The router's default encoder, unquantised."""
+    """The encoder that the router uses on these sets, unquantised."""
     return lambda texts: np.stack([_embedding(text) for text in texts])
 
 

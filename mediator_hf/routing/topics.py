@@ -104,9 +104,7 @@ class TopicFitter:
                 topic,
                 centres=centres,
                 discriminant=discriminant(router, vectors),
-                lengths=[
-                    round(MEMBER_PRODUCT / own, 2) for own in products.clamp(min=0.3).tolist()
-                ],
+                lengths=[round(MEMBER_PRODUCT / max(own, 0.3), 2) for own in products.tolist()],
                 prompts=len(vectors),
                 general=name != BASE_NAME and self._is_general(vectors),
             )

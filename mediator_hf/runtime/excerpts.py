@@ -52,7 +52,7 @@ def with_a_vowel(word: str) -> list[str]:
 
 
 def respelt(text: str, words: Mapping[str, int]) -> str:
-    """Each unknown word is replaced by the commonest known one that is a slip or two vowels away."""
+    """Each unknown word becomes the commonest known one that is one slip or two vowels away."""
 
     def repair(match: re.Match[str]) -> str:
         word = match[0].lower()
