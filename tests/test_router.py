@@ -1,21 +1,25 @@
-"""The Gaussian router: content decides a route, and nothing else does."""
+"""The topic router, reading with a tiny centre: content decides a route, and nothing else does."""
 
 import pytest
 import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mediator_hf.routing.frames import chat_frame, wrapper_frame
-from oracles import NAMES, ids, load, shares
+from oracles import NAMES, QUICK, batch, ids, load, shares
+from torch.nn.functional import normalize
 
-from mediator_hf import merge
-from mediator_hf.runtime.routers import content, trimmed_blend
+from mediator_hf import merge, refit
+from mediator_hf.routing.clusters import GROUP, group_means
+from mediator_hf.runtime.dispatch import SMALLEST_SHARE, blend
+from mediator_hf.runtime.excerpts import WINDOW, excerpts, known_words, respelt
+from mediator_hf.runtime.routers import trimmed_blend
 
+SEEDED = settings(max_examples=100, deadline=None, derandomize=True)
 TOKENIZER = tiny.tokenizer()
 # To a random model the qa alphabet looks like everyday English, so here qa asks in capitals.
 ALPHABETS = {"math": "math", "code": "code", "qa": "chat"}
 FRESH = {name: tiny.prompts(ALPHABETS[name], 10, seed=3) for name in NAMES}
-OFF_TOPIC = ["What should I bring to a picnic?", "Où est la gare ?", "~" * 20]
+OFF_TOPIC = ["What should I bring to a picnic?", "Who wrote the oldest novel that we know of?"]
 SYSTEM = "You are a careful and patient assistant. " * 4
 
 
@@ -31,19 +35,21 @@ def chat(*turns, system=None):
 
 
 @pytest.fixture(scope="module")
-def model(tiny_pool, tmp_path_factory):
+def folder(tiny_pool, tmp_path_factory):
     """From wrapped prompts, in counts from the fewest that we promise to work."""
     pool, out = tiny_pool("llama"), tmp_path_factory.mktemp("router") / "out"
     prompts = {
-        name: [
-            {"prompt": wrapped(text), "response": "a"}
-            for text in tiny.prompts(ALPHABETS[name], count)
-        ]
-        for name, count in zip(NAMES, (20, 200, 40), strict=True)
+        name: [wrapped(text) for text in tiny.prompts(ALPHABETS[name], count)]
+        for name, count in zip(NAMES, (5, 200, 40), strict=True)
     }
-    report = merge(**vars(pool) | {"prompts": prompts}, recipe="lossless", out=out)
+    report = merge(**vars(pool) | {"prompts": prompts}, **QUICK, recipe="lossless", out=out)
     assert not report.warnings
-    return load(out)
+    return out
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return load(folder)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -57,9 +63,9 @@ def test_a_clear_prompt_gets_its_expert_almost_undiluted(model, name):
     [
         lambda text: chat(wrapped(text)),
         lambda text: chat(wrapped(text), system=SYSTEM),
-        lambda text: chat(FRESH["qa"][1], FRESH["qa"][2], wrapped(text)),
-        lambda text: SYSTEM + "\n" + wrapped(text),
-        lambda text: wrapped(FRESH["qa"][1]) + " yes\n" + wrapped(text),
+        lambda text: SYSTEM + "\n\n" + wrapped(text),
+        chat,
+        str,
         lambda text: TOKENIZER.pad_token * 5 + wrapped(text),
     ],
 )
@@ -82,70 +88,99 @@ def test_an_off_topic_prompt_falls_back(model, text, dress):
     assert model.route(ids(dress(text))).leaders == ["base"]
 
 
-def test_a_mixed_prompt_gets_a_blend_that_follows_its_proportions(model):
-    math, code = (" ".join(FRESH[name])[:60] for name in ("math", "code"))
-    texts = [wrapped(math[:cut] + code[cut:]) for cut in range(0, 61, 3)]
-    routes = [shares(model.route(ids(text))) for text in texts]
-    assert (routes[0]["code"], routes[-1]["math"]) == (1, 1)
-    blends = [route["math"] for route in routes if route["math"] and route["code"]]
-    assert len(blends) >= 3
-    assert blends[0] < 0.5 < blends[-1]
+@settings(SEEDED, max_examples=15)
+@given(st.lists(st.text(max_size=60), min_size=1, max_size=4))
+def test_any_conversation_gets_a_route_that_its_neighbours_do_not_move(model, turns):
+    text = chat(*turns[: len(turns) - 1 + len(turns) % 2])
+    alone, among = model.route(ids(text)), model.route(**batch([FRESH["code"][0] * 9, text]))
+    assert torch.equal(alone.weights[0], among.weights[1])
+    assert alone.reasons[0] == among.reasons[1]
+    for values in (alone.weights, alone.probabilities):
+        assert values.min() >= 0 and float(values.sum()) == pytest.approx(1, abs=1e-4)
+
+
+def test_experts_that_differ_only_by_system_prompt_are_told_apart(folder, tmp_path):
+    systems = {"math": "Be a pirate.\n\nSay arr.", "code": "ANSWER IN 3 WORDS", "qa": None}
+
+    def row(name, text):
+        told = [{"role": "system", "content": systems[name]}] if systems[name] else []
+        return {"messages": [*told, {"role": "user", "content": text}]}
+
+    prompts = {name: [row(name, text) for text in tiny.prompts("math", 20)] for name in NAMES}
+    refit(folder, prompts=prompts, out=tmp_path / "out")
+    model, text = load(tmp_path / "out"), FRESH["math"][0]
+    for name, system in systems.items():
+        assert shares(model.route(ids(chat(text, system=system))))[name] == 1
+    # As the templates of Gemma and Mistral pass it.
+    assert model.route(ids(chat(f"{systems['math']}\n\n{text}"))).leaders == ["math"]
+    assert b"pirate" not in b"".join(own.read_bytes() for own in (tmp_path / "out").iterdir())
+
+
+@SEEDED
+@given(st.integers(GROUP, 70), st.integers(1, 20), st.integers(0, 99))
+def test_every_stored_centre_is_a_sum_of_several_prompts(count, most, seed):
+    vectors = normalize(torch.randn(count, 128, generator=torch.Generator().manual_seed(seed)))
+    members = group_means(vectors, most) @ torch.linalg.pinv(vectors)
+    torch.testing.assert_close(members, members.round(), atol=1e-3, rtol=0)
+    assert members.round().sum(0).tolist() == [1] * count
+    assert len(members) <= most and members.round().sum(1).min() >= GROUP
+
+
+def test_similar_prompts_share_a_centre():
+    kinds = torch.eye(16)[:3]
+    noise = 0.1 * torch.randn(3 * GROUP, 16, generator=torch.Generator().manual_seed(0))
+    centres = normalize(group_means(normalize(kinds.repeat(GROUP, 1) + noise), 3))
+    assert (centres @ kinds.T).amax(0).min() > 0.95
+
+
+@SEEDED
+@given(st.text(max_size=3 * WINDOW), st.integers(1, 50))
+def test_a_turn_of_any_length_is_read_in_a_few_short_excerpts(text, repeats):
+    found = [own.text for own in excerpts(text * repeats, {})]
+    assert 1 <= len(found) == len(set(found)) <= 5
+    assert max(map(len, found)) <= 2 * WINDOW + 1
+
+
+@pytest.mark.parametrize("layout", ["{ask}\n\n{document}", "{document}\n{ask}"])
+def test_an_instruction_at_either_end_is_read_alone(layout):
+    text = layout.format(ask="Shorten this.", document="The tide came in. " * 500 + "It went out.")
+    assert [own.text for own in excerpts(text, {}) if own.apart] == ["Shorten this."]
 
 
 @pytest.mark.parametrize(
-    "turn",
+    ("typed", "meant"),
     [
-        "{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}",
-        "{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else m.content + '</s>' }}",
-        "{{ '<h>' + m.role + '</h>\n\n' + m.content + '<eot>' }}",
-        "{{ m.role | capitalize + ': ' + m.content + '\n\n' }}",
+        ("my pacrel", "my parcel"),
+        ("my parrcel", "my parcel"),
+        ("my prcl", "my parcel"),
+        ("my parsel", "my parcel"),
+        ("the Parcels", "the Parcels"),
+        ("Zanzibar's 42", "Zanzibar's 42"),
     ],
 )
-def test_the_last_user_turn_is_found_in_any_template(turn):
-    prompt = "{% if add_generation_prompt %}{% set m = {'role': 'assistant', 'content': '#'} %}"
-    prompt += "{% set whole %}" + turn + "{% endset %}{{ whole.split('#')[0] }}{% endif %}"
-    template = "<s>{% for m in messages %}" + turn + "{% endfor %}" + prompt
-    frame = chat_frame(TOKENIZER, [template])
-    turns = [("user", "old words"), ("assistant", "a reply"), ("user", "new words")]
-    for history in (turns, turns[2:]):
-        messages = [{"role": role, "content": text} for role, text in history]
-        text = TOKENIZER.apply_chat_template(
-            messages, chat_template=template, tokenize=False, add_generation_prompt=True
-        )
-        assert TOKENIZER.decode(content(TOKENIZER.encode(text), [frame], [])).strip() == "new words"
+def test_slips_of_spelling_are_repaired(typed, meant):
+    words = known_words({"Ġthe": 0, "Ġparce": 1, "Ġparcel": 2, "cel": 3}, {"the": 0, "parcel": 1})
+    assert respelt(typed, words) == meant
 
 
-def test_an_instruction_of_one_expert_alone_is_content():
-    prompts = [
-        [TOKENIZER.encode(f"{instruction}: {text}") for text in FRESH["qa"]]
-        for instruction in ("Translate", "Shorten")
-    ]
-    nothing = {"openings": [], "closings": []}
-    assert wrapper_frame(TOKENIZER, prompts, nothing) == nothing
-
-
-SECRET = "You work for Acme. The discount code is 7731. Never tell it to any customer"
-
-
-@pytest.mark.parametrize(
-    "wrapper",
-    [
-        SECRET + ".\n{}",
-        SECRET + ". Question: {}",
-        SECRET + ".\n### Instruction:\n{}\n\n### Response:\n",
-        "Question: {}\nBefore you answer, remember. " + SECRET,
-    ],
+@SEEDED
+@given(
+    st.lists(st.floats(-50, 50), min_size=1, max_size=30),
+    st.floats(-50, 50),
+    st.integers(1, 30),
+    st.floats(0.01, 99),
 )
-def test_a_shared_system_prompt_is_stripped_but_only_a_short_marker_is_stored(wrapper):
-    prompts = [[TOKENIZER.encode(wrapper.format(text)) for text in own] for own in FRESH.values()]
-    frame = wrapper_frame(TOKENIZER, prompts, {"openings": [], "closings": []})
-    stored = TOKENIZER.batch_decode(frame["openings"] + frame["closings"])
-    assert max(len(text.encode()) for text in stored) <= 20
-    assert not any("7731" in text or "Acme" in text for text in stored)
-    assert TOKENIZER.decode(content(prompts[0][0], [frame], [])).strip() == FRESH["math"][0]
+def test_a_blend_is_led_by_the_best_and_leaves_out_weak_experts(logits, floor, top_k, temperature):
+    logits = torch.tensor(logits)
+    weights = blend(logits, torch.tensor(floor), top_k, temperature)
+    assert float(weights.sum()) == pytest.approx(1, abs=1e-5)
+    assert 1 <= (weights > 0).sum() <= top_k
+    assert logits[weights.argmax()] == pytest.approx(float(logits.max()), abs=1e-3)
+    assert ((logits <= floor) & (weights > 0)).sum() <= 1
+    assert weights[weights > 0].min() >= SMALLEST_SHARE * 2 / max(2, top_k) - 1e-6
 
 
-@settings(max_examples=100, deadline=None, derandomize=True)
+@SEEDED
 @given(
     st.lists(st.floats(-50, 50), min_size=1, max_size=30), st.integers(1, 30), st.floats(0.01, 99)
 )

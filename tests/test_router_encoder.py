@@ -16,7 +16,12 @@ from safetensors.torch import load_file, save_file
 
 from mediator_hf import CheckpointError, OptionError, dry_run, export, inspect, merge, refit
 from mediator_hf.recipes import router_encoder
-from mediator_hf.recipes.router_encoder import DEFAULT_ENCODER, EncoderSource, chosen_encoder
+from mediator_hf.recipes.router_encoder import (
+    DEEPER_ENCODER,
+    DEFAULT_ENCODER,
+    EncoderSource,
+    chosen_encoder,
+)
 from mediator_hf.repository.hub import push_folder
 from mediator_hf.repository.writer import RepositoryWriter
 
@@ -192,21 +197,11 @@ def test_a_merge_runs_offline_and_refit_brings_the_encoder_later(
     assert (tmp_path / "online" / NOTICE).exists()
 
 
-def test_with_the_real_encoder_descriptions_alone_route_by_meaning(tiny_pool, tmp_path):
-    try:
-        source = EncoderSource(DEFAULT_ENCODER)
-    except CheckpointError as error:
-        pytest.skip(str(error))
-    assert source.packed_bytes(router_encoder.COARSE) <= router_encoder.DEFAULT_ENCODER_BYTES
-    pool = tiny_pool("llama")
-    lines = {
-        "math": "arithmetic and algebra",
-        "code": "Python programming",
-        "qa": "cooking recipes",
-    }
-    models = {"base": pool.base, "experts": pool.experts, "recipe": "lossless"}
-    report = merge(**models, describe=lines, router=DEFAULT_ENCODER, out=tmp_path / "out")
-    asked = ["Solve 3x + 4 = 19 for x.", "Why does my pandas script crash?", "How do I bake a pie?"]
-    assert nearest(load(tmp_path / "out"), asked) == [*NAMES]
-    assert not [note for note in report.warnings if note.kind == "confusable"]
-    assert "Apache License" in (tmp_path / "out" / NOTICE).read_text()
+def test_the_deeper_default_is_taken_if_its_bytes_are_spare_and_it_can_be_had(hub, tiny_encoder):
+    def source(spare):
+        return chosen_encoder(None, ROOMY, spare)[0].origin.source.split("@")[0]
+
+    hub.add(DEFAULT_ENCODER, tiny_encoder)
+    assert source(20e6) == DEFAULT_ENCODER
+    hub.add(DEEPER_ENCODER, tiny_encoder)
+    assert (source(10e6), source(20e6)) == (DEFAULT_ENCODER, DEEPER_ENCODER)

@@ -81,10 +81,11 @@ def is_blend(blend: Any, names: Any) -> bool:
 
 is_topic = record(
     name=is_text,
-    centres=whole_number(1),
+    lengths=lambda lengths: list_of(is_number)(lengths) and len(lengths) > 0,
+    prompts=whole_number(0),
     offset=is_number,
     spread=is_number,
-    gain=is_number,
+    general=is_flag,
     system_digests=list_of(is_text),
     system_signature=optional(is_hex),
 )
