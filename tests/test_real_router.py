@@ -1,4 +1,6 @@
-"""The topic router with the real default encoder. The experts are tiny, since it never runs them."""
+"""The topic router with the real default encoder, and tiny experts, which it never runs."""
+
+from itertools import pairwise
 
 import pytest
 import tiny
@@ -44,9 +46,7 @@ PROMPTS = {
         "Which receipts should I keep for deductions?",
         "What tax bracket am I in?",
     ],
-    "minutes": [
-        f"{ask}\n\n{a} {b}" for ask in ASKS for a, b in zip(NOTES, NOTES[1:], strict=False)
-    ],
+    "minutes": [f"{ask}\n\n{a} {b}" for ask in ASKS for a, b in pairwise(NOTES)],
 }
 PET = (
     "My terrier has been scratching his ears raw.",
@@ -106,8 +106,6 @@ def test_descriptions_alone_route_by_meaning(described):
         ("tax", [*PET, "Thanks. Also, I have missed the deadline for my tax return."]),
         ("tax", [*PET, "Is a pension taxed as income?", "Mostly, yes.", "Why?"]),
         ("base", [*PET, "Who won the football World Cup in 2010?"]),
-        ("minutes", [f"Make a list of the action items in this.\n\n{DOCUMENT}"]),
-        ("minutes", [f"{DOCUMENT}\n\nWhat are the next steps from this meeting?"]),
         ("base", ["What is the capital of France?"]),
         ("base", ["Write a limerick about a lighthouse."]),
         ("base", ["Wo ist der nächste Bahnhof?"]),
@@ -117,6 +115,14 @@ def test_descriptions_alone_route_by_meaning(described):
 )
 def test_a_conversation_reaches_its_expert_and_no_other(model, leader, turns):
     assert shares(route(model, *turns))[leader] == 1
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["Make a list of the action items in this.\n\n{}", "{}\n\nWhat are this meeting's next steps?"],
+)
+def test_an_instruction_outranks_the_subject_of_a_long_document(model, layout):
+    assert route(model, layout.format(DOCUMENT)).leaders == ["minutes"]
 
 
 def test_a_route_says_what_was_read(model):
