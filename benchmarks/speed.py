@@ -79,7 +79,8 @@ def with_experts(model: Any, count: int) -> Any:
     for number in range(count + 1 - len(config.expert_names)):
         crowded.experts.append(copy.deepcopy(model.experts[0]))
         config.expert_names.append(f"copy{number}")
-        for field in (config.deltas, config.end_tokens, config.unknown_tokens):
+        by_expert = config.deltas, config.end_tokens, config.unknown_tokens
+        for field in (*by_expert, config.prompt_forms, config.expert_sampling):
             field.append(field[0])
     return crowded
 
