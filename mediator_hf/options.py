@@ -222,11 +222,15 @@ class MergeOptions(PromptLayout):
         sources = {name: source.with_defaults(self) for name, source in self.prompts.items()}
         return load_prompts(sources, self.max_prompts, self.seed)
 
+    @property
+    def encoder(self) -> str | None:
+        """The sentence encoder that `router` names, if it names one."""
+        return None if self.router == CENTRE_ROUTER else self.router
+
     def inputs(self) -> list[str]:
         """The recipe file and every model and prompts location, for `check_destination`."""
         prompts = [source.source for source in self.prompts.values()]
-        encoder = None if self.router == CENTRE_ROUTER else self.router
-        places = (self._recipe_file, self.base, encoder, *self.experts.values(), *prompts)
+        places = (self._recipe_file, self.base, self.encoder, *self.experts.values(), *prompts)
         return [place for place in places if place]
 
     def for_recipe(self, recipe: str) -> dict[str, Any]:
@@ -246,7 +250,7 @@ class MergeOptions(PromptLayout):
         }
         if self.prompts:
             shown["prompts"] = {name: f"path/to/{name}.jsonl" for name in self.prompts}
-        if self.router not in (None, CENTRE_ROUTER):
+        if self.encoder:
             shown["router"] = hub_ids.get(ENCODER_KEY) or "path/to/encoder"
         # The layout belongs with the prompts, and trust in code is for each reader to give.
         hidden = {*shown, *PromptLayout.model_fields, "prompts", "device", "trust_remote_code"}

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import tiny
+from routers import save_encoder
 
 from mediator_hf.cli import main
 from mediator_hf.evaluation import result_cache
@@ -84,6 +85,17 @@ def test_compare_resumes_and_redoes_only_what_changed(compare, tmp_path, monkeyp
     assert "code fidelity" in capsys.readouterr().out
     assert main([*argv, "--limit", "2"]) == 0
     assert (built[4:], len(loaded)) == ([], 11)
+
+
+def test_a_changed_encoder_is_merged_again(pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(result_cache, "merge", lambda out, **_: None)
+    cache = result_cache.ResultCache(tmp_path / "work", pool.base)
+    encoder = save_encoder(tmp_path / "encoder")
+    options = {"experts": pool.experts, "prompts": pool.prompts, "router": encoder}
+    first = cache.build(**options)
+    assert cache.build(**options) == first
+    save_encoder(encoder, num_hidden_layers=1)
+    assert cache.build(**options) != first
 
 
 @pytest.mark.parametrize(

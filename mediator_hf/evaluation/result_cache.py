@@ -51,9 +51,10 @@ class ResultCache:
         options["base"] = self.base
         chosen = load_options(**options)
         chosen = recipe_class(chosen.recipe).resolve(chosen)
+        models = [self.base, *chosen.experts.values(), *filter(None, [chosen.encoder])]
         key = digest(
             chosen.model_dump(exclude={"base", "experts", "prompts"}),
-            [*chosen.experts, *map(fingerprint, [self.base, *chosen.experts.values()])],
+            [*chosen.experts, *map(fingerprint, models)],
             {name: list(map(astuple, own)) for name, own in chosen.load_prompts().items()},
         )
         out = self.folder / "models" / f"{chosen.recipe}-{key[:12]}"

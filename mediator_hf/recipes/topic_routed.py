@@ -6,7 +6,7 @@ from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.compression.sentence_encoder import COARSE
 from mediator_hf.job.context import Job
-from mediator_hf.options import CENTRE_ROUTER, MergeOptions
+from mediator_hf.options import MergeOptions
 from mediator_hf.routing.fitting import FittedRouter, RouterFitter
 from mediator_hf.routing.forms import Forms, member_forms
 from mediator_hf.routing.overlap import alike_pairs
@@ -30,9 +30,9 @@ USABLE_SHARE = 0.9
 def least_router_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
     """About what the router will take, if the default's encoder can be left out."""
     topics = len({*options.prompts, *options.describe})
-    if options.router in (None, CENTRE_ROUTER):
+    if options.encoder is None:
         return statistics_bytes(metadata.config.get_text_config().hidden_size, topics)
-    source = EncoderSource(str(options.router))
+    source = EncoderSource(options.encoder)
     return source.packed_bytes(COARSE) + statistics_bytes(2 * source.width, topics)
 
 
