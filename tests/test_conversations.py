@@ -11,7 +11,13 @@ from hypothesis import strategies as st
 from speaking import ZEPHYR
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from mediator_hf.routing.forms import generic_wrapper, start_text, transcript_template
+from mediator_hf.routing.forms import (
+    PLAIN_CHAT,
+    PLAIN_LABELS,
+    generic_wrapper,
+    start_text,
+    transcript_template,
+)
 from mediator_hf.runtime.conversations import ConversationReader
 
 SPECIALS = ["<|im_start|>", "<|im_end|>", "<|head|>", "<|/head|>", "<|eot|>", "<turn>", "</turn>"]
@@ -162,6 +168,100 @@ def test_a_prompt_in_an_experts_own_form_is_read_and_left_alone(default, style):
     assert own.reformatted(ids, form("bytes", style)) == ids
 
 
+ROLES = {"s": "system", "u": "user", "a": "assistant"}
+# Roles in an unusual order, each with a text of its own, and the same as questions and answers.
+UNUSUAL = {
+    "a0 u1": "u1",
+    "s0 a1 u2 a3 u4": "s0 u2 a3 u4",
+    "a0 a1 u2": "u2",
+    "a0 s1 u2": "s1 u2",
+    "u0 u1": "u0+1",
+    "u0 u1 a2 a3 u4": "u0+1 a2+3 u4",
+    "s0 s1 u2": "s0+1 u2",
+    "s0 u1 a2 s3 u4": "s0+3 u1 a2 u4",
+    "u0 s1 u2": "s1 u0+2",
+    "s0 u1 s2": "s0+2 u1",
+}
+
+
+def scripted(script):
+    return tuple(
+        (ROLES[turn[0]], "\n\n".join(f"text {number}" for number in turn[1:].split("+")))
+        for turn in script.split()
+    )
+
+
+def as_questions(kind, script, style="question"):
+    turns = scripted(UNUSUAL[script])
+    system = dict(turns).get("system", "")
+    return written(kind, style, turns[bool(system) :], system)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("style", [*CHATS, "supplied"])
+def test_greetings_repeated_roles_and_later_system_turns_are_turns(kind, style):
+    if style == "supplied":
+        plain = tokenizer(kind, "question")
+        template = transcript_template(PLAIN_CHAT, start_text(plain), PLAIN_LABELS)
+        forms = [form(kind, "chatml") | {"chat_template": template}, form(kind, "question")]
+        own = ConversationReader(plain, forms)
+    else:
+        own, template = reader(kind, style, "question"), CHATS[style]
+    # The other templates leave no trace of such a system turn's role.
+    marks_system = style not in (*NO_SYSTEM, "llama 2")
+    for script in (script for script in UNUSUAL if marks_system or "s" not in script):
+        messages = scripted(script)
+        ids = own.encode(own.render(messages, template))
+        found = own.content(own.parse(own.decode(ids)))
+        assert found.turns == tuple(turn for turn in messages if turn[0] != "system"), script
+        system = {"s0": "text 0", "a0 s1": "text 1"}
+        assert found.system == system.get(script[:2], system.get(script[:5], "")), script
+        assert (found.messages, found.reply, found.exact) == (messages, "", True), script
+        assert own.reformatted(ids, form(kind, "question")) == as_questions(kind, script), script
+
+
+@pytest.mark.parametrize("script", UNUSUAL)
+def test_a_chat_template_keeps_the_unusual_turns_that_it_can_write(script):
+    strict = form("bytes", "zephyr") | {
+        "chat_template": "{% for m in messages if m.role != 'system' %}"
+        "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('Alternate') }}"
+        "{% endif %}{% endfor %}{% if messages[1:] | selectattr('role', 'eq', 'system') | list %}"
+        "{{ raise_exception('One system prompt') }}{% endif %}" + ZEPHYR
+    }
+    own = reader("bytes", "chatml", "zephyr", "gemma", "llama 2")
+    ids = written("bytes", "chatml", scripted(script))
+    assert own.reformatted(ids, form("bytes", "chatml")) == ids
+    kept = written("bytes", "zephyr", scripted(script))
+    assert own.reformatted(ids, form("bytes", "zephyr")) == kept
+    assert own.reformatted(ids, strict) == as_questions("bytes", script, "zephyr")
+    for style in ("gemma", "llama 2") * ("s" in script):
+        assert own.reformatted(ids, form("bytes", style)) == as_questions("bytes", script, style)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(st.data())
+def test_markers_in_any_order_are_read_and_lose_no_question(style, data):
+    own = reader("bytes", style, "question", "gemma")
+    chat = own.decode(written("bytes", style, scripted("u0 a0 u0"), "text 0"))
+    pieces = st.sampled_from([*chat.split("text 0"), *SPECIALS[:2], "</s>", "[INST] ", "\n", "a"])
+    before, after = (data.draw(st.lists(pieces, max_size=5).map("".join)) for _ in range(2))
+    asked = own.decode(written("bytes", style, [("user", "my question")]))
+    for text in (before + after, before + asked):
+        assert own.content(own.parse(text)).turns[-1][0] == "user"
+        for target in ("question", "gemma"):
+            again = own.decode(own.reformatted(own.encode(text), form("bytes", target)))
+            assert ("my question" in again) == ("my question" in text)
+
+
+def test_joined_turns_are_wrapped_once_and_an_answer_goes_on():
+    own, turns = reader("bytes", "chatml", "question"), [("user", "Question: a\nAnswer:")] * 2
+    ids = written("bytes", "chatml", [("assistant", "Hello"), *turns]) + own.encode(" so")
+    assert own.decode(own.reformatted(ids, form("bytes", "question"))) == (
+        "Question: a\n\na\nAnswer: so"
+    )
+
+
 def test_the_switch_for_thinking_is_passed_on_and_is_not_part_of_the_answer():
     turns, own = [("user", "a")], reader("bytes", "thinking", "question")
     ids = written("bytes", "thinking", turns, enable_thinking=False)
@@ -189,7 +289,7 @@ USER, ANSWER = "<|im_start|>user\nhi<|im_end|>\n", "<|im_start|>assistant\n"
         "Question: one with no counterpart",
         "A passage.\nQuestion: what?\nAnswer:",
         USER,
-        USER + USER + ANSWER,
+        USER + ANSWER + "finished<|im_end|>\n" + ANSWER,
         USER + ANSWER + "finished<|im_end|>\n",
         "a preamble" + USER + ANSWER,
         "a preamble<|im_start|>system\nYou are Tiny.<|im_end|>\n" + USER + ANSWER,

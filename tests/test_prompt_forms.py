@@ -243,6 +243,22 @@ def test_a_chat_loop_reuses_its_cache(model, widths, name):
         messages = follow_up(messages, answer, turn)
 
 
+def test_a_greeted_chat_gets_its_form_with_a_cache_as_without(model):
+    system, first = chat("math")
+    more, options = chat("math", seed=8)[-1], DIGITS | GREEDY | {"max_new_tokens": 4}
+    messages = [system, {"role": "assistant", "content": "Hello!"}, first, more]
+    regular = [system, first | {"content": f"{first['content']}\n\n{more['content']}"}]
+    cache = DynamicCache()
+    for turn in range(3):
+        (answer,) = answers(model, asked(messages), past_key_values=cache, **options)
+        assert answer == own_answer("math", regular, **options)
+        assert [answer] == answers(model, asked(messages), **options)
+        messages, regular = (follow_up(own, answer, turn) for own in (messages, regular))
+        if turn == 1:
+            messages.insert(-1, {"role": "system", "content": "Be quick."})
+            regular[0] = system | {"content": system["content"] + "\n\nBe quick."}
+
+
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("family", ["llama", "gemma"])
 def test_each_new_turn_is_routed_again(monkeypatch, family, static):

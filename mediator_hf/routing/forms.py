@@ -28,6 +28,12 @@ GENERIC_OPENING = re.compile(rf"(?:^|(?<=\s))(?=\S){_LABEL}\s{{0,2}}", re.IGNORE
 GENERIC_CLOSING = re.compile(rf"\s{{1,3}}{_LABEL}\s{{0,2}}\Z", re.IGNORECASE)
 # For a model with no chat template, so that it can take chat messages at all.
 PLAIN_CHAT = f"User: {PLACEHOLDER}\nAssistant:"
+# Without these, a greeting would read as the system prompt, and a later system turn as an answer.
+PLAIN_LABELS = (
+    "{% if message.role == 'system' and not loop.first %}{{ 'System: ' }}"
+    "{% elif message.role == 'assistant' and (loop.first or loop.previtem.role != 'user') %}"
+    "{{ 'Assistant:' }}{% endif %}"
+)
 
 
 def usual_start(texts: Sequence[str]) -> str:
@@ -50,7 +56,7 @@ def generic_wrapper(texts: Sequence[str]) -> str | None:
     return "".join([*openings[-1:], PLACEHOLDER, closing[0] if closing else ""])
 
 
-def transcript_template(wrapper: str, start: str = "") -> str:
+def transcript_template(wrapper: str, start: str = "", before_turn: str = "") -> str:
     """A chat template that writes each exchange as the wrapper followed by its answer."""
 
     def literal(text: str) -> str:
@@ -59,7 +65,7 @@ def transcript_template(wrapper: str, start: str = "") -> str:
     user = " + message.content + ".join(map(literal, wrapper.split(PLACEHOLDER)))
     gap = "" if wrapper[-1].isspace() else " "
     return (
-        f"{{{{ {literal(start)} }}}}{{% for message in messages %}}"
+        f"{{{{ {literal(start)} }}}}{{% for message in messages %}}{before_turn}"
         f"{{% if message.role == 'user' %}}{{{{ {user} }}}}"
         f"{{% elif message.role == 'system' %}}{{{{ message.content + '\\n\\n' }}}}"
         f"{{% else %}}{{{{ {literal(gap)} + message.content.lstrip(' ') + '\\n\\n' }}}}"
@@ -137,4 +143,4 @@ def supplied_chat_template(tokenizer: Any, forms: Forms) -> str | None:
         f and (f["wrapper"] or f["chat"]) for f in forms.values()
     ):
         return None
-    return transcript_template(PLAIN_CHAT, start_text(tokenizer))
+    return transcript_template(PLAIN_CHAT, start_text(tokenizer), PLAIN_LABELS)

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from itertools import groupby, product, takewhile
 from os.path import commonprefix
 from typing import Any, TypedDict
 
@@ -13,6 +14,7 @@ from jinja2 import TemplateError
 PLACEHOLDER = "{prompt}"
 # Stands for each turn's text when a template is rendered to find its markers.
 PROBE = "Xqprobe"
+ROLES = ("system", "user", "assistant")
 
 Turns = tuple[tuple[str, str], ...]
 
@@ -33,6 +35,9 @@ class PromptForm(TypedDict):
 class Conversation:
     """`turns` are (role, text), and `reply` is as much of the last answer as has been written.
 
+    `turns` are the user's and the assistant's, in any order, and end with the user's. `messages`
+    are all the turns that were found, with the system prompt and any later system turns in place.
+
     `template` is the one whose markers were found, and is None for plain text. `thinking` is the
     `enable_thinking` that it was given, if that shows. `exact` says that nothing was left out.
     """
@@ -44,6 +49,7 @@ class Conversation:
     wrapper: str | None = None
     thinking: bool | None = None
     exact: bool = False
+    messages: Turns = ()
 
 
 def unwrapped(text: str, wrapper: str) -> str | None:
@@ -55,16 +61,34 @@ def unwrapped(text: str, wrapper: str) -> str | None:
     return text[len(before) : len(text) - len(after)].strip()
 
 
-def rewrapped(text: str, form: PromptForm) -> str:
-    """A user's turn as the form's template must be given it, so that it is wrapped just once."""
+def rewrapped(turns: Turns, form: PromptForm) -> Turns:
+    """As the form's template must be given them, so that the user's are wrapped just once."""
     if not (wrapper := form["wrapper"]):
-        return text
-    words = unwrapped(text, wrapper) or text
-    return wrapper.replace(PLACEHOLDER, words) if form["chat"] else words
+        return turns
+    around = wrapper if form["chat"] else PLACEHOLDER
+    return tuple(
+        (role, around.replace(PLACEHOLDER, unwrapped(text, wrapper) or text))
+        if role == "user"
+        else (role, text)
+        for role, text in turns
+    )
 
 
 def with_system(system: str, turns: Turns) -> Turns:
     return (("system", system), *turns) if system else turns
+
+
+def alternating(messages: Turns, wrapper: str | None) -> Turns:
+    """One system prompt, and then the user and the assistant by turns, starting with the user."""
+    system = "\n\n".join(text for role, text in messages if role == "system")
+    spoken = (
+        (role, (role == "user" and wrapper and unwrapped(text, wrapper)) or text)
+        for role, text in messages
+        if role != "system"
+    )
+    runs = groupby(spoken, key=lambda turn: turn[0])
+    turns = tuple((role, "\n\n".join(text for _, text in run)) for role, run in runs)
+    return with_system(system, turns[1:] if turns[0][0] == "assistant" else turns)
 
 
 class Markers:
@@ -86,14 +110,34 @@ class Markers:
         # After a default system prompt, even the first turn follows the end of another.
         if (ending := reader.special.match(end)) and self.opening.startswith(ending[0]):
             self.opening = self.opening.removeprefix(ending[0]).lstrip() or self.opening
-        self.head = start.removesuffix(self.opening)
-        self.around_reply = to_reply.removeprefix(self.closing), to_user.removesuffix(self.opening)
+        # The marker's leading space may be one that a tokenizer adds only after special tokens.
+        again = pieces("user", "user")[1:2]
+        if again and not again[0].endswith(self.opening) and self.opening.lstrip() in again[0]:
+            self.opening = self.opening.lstrip()
+        self.head, self.lead = start.removesuffix(self.opening), to_reply.removeprefix(self.closing)
         ends = {own: pieces("user", thinking=own)[-1] for own in (None, False, True)}
         self.before_answer = {own: text.removeprefix(self.closing) for own, text in ends.items()}
         before, between = [*pieces("system", "user"), ""][:2]
         self.around_system = before, between.removesuffix(self.opening)
         # Some templates mark a system prompt inside the first turn.
         self.inner_system = before.removeprefix(start) if before.startswith(start) else ""
+        self.greeting = pieces("assistant", "user")[0].removeprefix(self.head)
+        self.greeting = self.greeting.removesuffix(self.lead)
+
+        # What ends each role's turn if the user is next, and else what leads to which role.
+        self.endings = {"system": self.around_system[1]}
+        self.endings["assistant"] = to_user.removesuffix(self.opening)
+        if again and again[0].endswith(self.opening):
+            self.endings["user"] = again[0].removesuffix(self.opening)
+        self.gaps: dict[str, dict[str, str]] = {role: {} for role in ROLES}
+        self.gaps["user"][self.closing] = "assistant"
+        for role, following in product(ROLES, ("assistant", "system")):
+            roles = ["user", *[role] * (role != "user"), following, "user"]
+            if len(found := pieces(*roles)) == len(roles) + 1:
+                gap = found[-3].removesuffix(self.lead if following == "assistant" else "")
+                # A system turn that is written like an answer is read as one.
+                if gap.strip() not in ("", *map(str.strip, self.gaps[role])):
+                    self.gaps[role][gap] = following
 
     def found_in(self, text: str) -> bool:
         _, opened, last = text.rpartition(self.opening)
@@ -102,37 +146,74 @@ class Markers:
 
     def parse(self, text: str) -> Conversation:
         head, *exchanges = text.split(self.opening)
-        (before, after), system, answer = self.around_system, "", ""
-        if self.reader.words(head) not in ("", self.reader.words(self.head)):
-            system = (head.split(before, 1)[-1] if before else head).removesuffix(after)
-            # SentencePiece puts a space before plain text.
-            system = system.removeprefix(" ")
-        elif self.inner_system and after and exchanges[0].startswith(self.inner_system):
+        messages, after = self._before_the_user(head), self.around_system[1]
+        if self.inner_system and after and exchanges[0].startswith(self.inner_system):
             system, _, exchanges[0] = exchanges[0].removeprefix(self.inner_system).partition(after)
-        turns = []
-        for number, exchange in enumerate(exchanges, 1):
-            words, closed, answer = exchange.partition(self.closing)
-            turns.append(("user", words))
-            if closed and number < len(exchanges):
-                lead, trail = self.around_reply
-                turns.append(("assistant", answer.removesuffix(trail).removeprefix(lead)))
+            messages.insert(0, ("system", system))
+        for exchange in exchanges[:-1]:
+            messages += self._turns("user", exchange)
+        messages += self._turns("user", exchanges[-1], last=True)
+        answer = messages.pop()[1] if messages[-1][0] == "assistant" else ""
         leads = {own: lead for own, lead in self.before_answer.items() if answer.startswith(lead)}
         thinking = max(leads, key=lambda own: len(leads[own]), default=None)
         reply = answer.removeprefix(leads.get(thinking, ""))
-        found = Conversation(tuple(turns), system, reply, self.template, thinking=thinking)
+        turns = tuple(own for own in messages if own[0] != "system")
+        early = takewhile(lambda own: own[0] != "user", messages)
+        system = next((words for role, words in early if role == "system"), "")
+        said = tuple(own for own in messages if own != ("system", ""))
+        found = Conversation(turns, system, reply, self.template, thinking=thinking, messages=said)
         return replace(found, exact=self._accounts_for(text, found))
+
+    def _before_the_user(self, head: str) -> list[tuple[str, str]]:
+        """Any system prompt and greeting. The template's own default is neither."""
+        words, (before, after) = self.reader.words, self.around_system
+        if words(head) in (unsaid := ("", words(self.head))):
+            return []
+        if self.greeting.strip():
+            earlier, marked, greeting = head.partition(self.greeting)
+            if marked and words(earlier) in unsaid:
+                return self._turns("assistant", greeting)
+        elif self.reader.special.search(ending := self.endings["assistant"]):
+            # Nothing marks the start of an answer here, but a token marks its end.
+            if head.endswith(ending) and not (after.strip() and after in head):
+                return self._turns("assistant", head.removeprefix(self.head))
+        # SentencePiece puts a space before plain text.
+        system = (head.split(before, 1)[-1] if before else head).removeprefix(" ")
+        return self._turns("system", system)
+
+    def _turns(self, role: str, text: str, last: bool = False) -> list[tuple[str, str]]:
+        """Splits a text that starts in a turn of `role`, and runs up to the user's next one.
+
+        In the `last` such text, all that follows the start of an answer is that answer.
+        """
+        turns, at = [], 0
+        while not (last and role == "assistant"):
+            gaps = self.gaps[role]
+            ending = "" if last and role == "user" else self.endings.get(role, "")
+            # A turn lacks its ending if the text only looks like this template's.
+            end = rf"(?P<end>(?:{re.escape(ending)})?\Z)"
+            marks = [end, *map(re.escape, sorted(gaps, key=len, reverse=True))]
+            found = next(re.compile("|".join(marks)).finditer(text, at))
+            lead = self.lead if role == "assistant" else ""
+            turns.append((role, text[at : found.start()].removeprefix(lead)))
+            if found["end"] is not None:
+                return turns
+            role, at = gaps[found[0]], found.end()
+        return [*turns, (role, text[at:])]
 
     def _accounts_for(self, text: str, found: Conversation) -> bool:
         """Whether the template writes the text again, but for start tokens and padding."""
-        reader, turns = self.reader, with_system(found.system, found.turns)
+        reader, turns = self.reader, found.messages
         # Special tokens inside a turn are tool calls or roles that the markers do not cover.
         if any(map(reader.special.search, [found.reply, *(words for _, words in turns)])):
             return False
         again = reader.normalised(reader.render(turns, self.template, found.thinking) or "")
         head, _, body = text.partition(self.opening)
         own_head, _, own_body = again.partition(self.opening)
-        head, own_head = (reader.special.sub("", own).lstrip() for own in (head, own_head))
-        return body == own_body + found.reply and head in ("", own_head)
+        heads = head, own_head, self.head
+        head, own_head, default = (reader.special.sub("", own).lstrip() for own in heads)
+        allowed = "", own_head, own_head.removeprefix(default).lstrip()
+        return body == own_body + found.reply and head in allowed
 
 
 class ConversationReader:
@@ -215,16 +296,14 @@ class ConversationReader:
             return ids
         text = self.decode(ids)
         found = self.parse(text)
-        turns = tuple(
-            (role, rewrapped(words, form) if role == "user" else words)
-            for role, words in found.turns
-        )
-        if not found.exact or (found.template == target and turns == found.turns):
+        turns = rewrapped(found.messages, form)
+        if not found.exact or (found.template == target and turns == found.messages):
             return ids
-        if found.system and not self._has_system_role(target):
-            turns = ("user", f"{found.system}\n\n{turns[0][1]}"), *turns[1:]
-        else:
-            turns = with_system(found.system, turns)
+        regular = rewrapped(alternating(found.messages, form["wrapper"]), form)
+        if regular != turns and not (form["chat"] and self._can_write(turns, target)):
+            turns = regular
+        if turns[0][0] == "system" and not self._has_system_role(target):
+            turns = ("user", f"{turns[0][1]}\n\n{turns[1][1]}"), *turns[2:]
         written = self.render(turns, target, found.thinking)
         if not written or self.normalised(written) + found.reply == text:
             return ids
@@ -234,6 +313,11 @@ class ConversationReader:
         if self.decode(ids[:cut]) == asked:
             return self._encode_as(written, form) + ids[cut:]
         return self._encode_as(written + found.reply, form)
+
+    def _can_write(self, turns: Turns, template: str) -> bool:
+        """Some templates refuse roles in an unusual order, and some lose or mislabel a turn."""
+        probes = tuple((role, PROBE) for role, _ in turns)
+        return self.parse(self.normalised(self.render(probes, template) or "")).messages == probes
 
     def _has_system_role(self, template: str) -> bool:
         """Some templates refuse a system prompt, and some leave it out."""
