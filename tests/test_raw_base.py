@@ -55,6 +55,13 @@ def test_bare_prompts_later_do_not_lose_the_wrapper(merged, tmp_path):
     assert load(tmp_path).config.prompt_forms == load(merged).config.prompt_forms
 
 
+def test_an_expert_that_is_replaced_by_a_chat_model_leaves_the_blend(merged, tiny_pool, tmp_path):
+    newer = {"source": tiny_pool("llama").experts["math"], "prompts": OWN["math"], "chat": True}
+    add(merged, expert="math", replace=True, **newer, **QUICK, out=tmp_path)
+    assert load(tmp_path).config.prompt_forms[0]["chat_template"] == tiny.CHATML
+    assert answering(tmp_path) == {"base": 1}
+
+
 def test_conversations_are_scored_and_a_blend_counts_as_falling_back(merged, tmp_path):
     row = {"expert": "base", "messages": [{"role": "user", "content": OFF_TOPIC}]}
     (tmp_path / "rows.jsonl").write_text(json.dumps(row))

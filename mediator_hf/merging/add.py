@@ -24,6 +24,7 @@ from mediator_hf.repository.report import Report
 from mediator_hf.repository.router_report import WARNING_KINDS
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.repository.tensors import MergedTensors
+from mediator_hf.routing.topic_fitting import chat_models, fallback_blend
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.routers import GaussianRouter, Router
 from mediator_hf.runtime.topic_router import TopicRouter
@@ -32,7 +33,7 @@ from mediator_hf.validation import choice
 from .merge import expert_report
 from .new_expert import open_new_expert
 from .remove import average_share, forget_layer_bytes, stored_recipe
-from .router_changes import change_topics, extend_gaussian, record_router, update_forms
+from .router_changes import add_form, change_topics, extend_gaussian, record_router
 
 # These default to what the model was merged with.
 INHERITED = ("budget", "calibration_tokens", "max_prompts", "seed")
@@ -61,6 +62,10 @@ class Addition:
         sampling = expert.sampling if config.format_version > 1 else {}
         put = edit.replace if self.replaces else edit.insert
         put(self.name, specs, expert.end_tokens, unknown, form, sampling)
+        if self.replaces:
+            edit.report.drop_notes(
+                lambda own: self.name in own.experts and own.kind not in ROUTER_KINDS
+            )
         router = edit.original.router()
         before = module_bytes(router)
         job = dataclasses.replace(self.job, stand_ins=self._route_to_it(router))
@@ -77,8 +82,11 @@ class Addition:
     def _route_to_it(self, router: Router | None) -> dict[str, list[str]]:
         """Extend the router, unless the expert is in it. Returns the job's `stand_ins`."""
         job, edit, config = self.job, self.edit, self.edit.config
-        forms = update_forms(edit, job, [self.name]) if config.format_version > 1 else {}
+        forms = add_form(edit, job, self.name) if config.format_version > 1 else {}
         if self.replaces:
+            if isinstance(router, TopicRouter) and config.fallback_blend is not None:
+                # An expert that has become a chat model, or ceased to be one, changes the blend.
+                config.fallback_blend = fallback_blend(router.topics, chat_models(forms))
             return {} if job.samples or router is None else {self.name: everyday_prompts()}
         if isinstance(router, GaussianRouter):
             extend_gaussian(edit, job, router, self.name)
@@ -106,7 +114,6 @@ class Addition:
             entry.description, report.experts[index] = report.experts[index].description, entry
             forget_layer_bytes(self.edit, name)
             self.edit.templates.pop(name, None)
-            report.drop_notes(lambda note: name in note.experts and note.kind not in ROUTER_KINDS)
         else:
             report.experts.append(entry)
         self.writer.describe_members([entry])

@@ -27,7 +27,7 @@ from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
 
 from .remove import stored_recipe
-from .router_changes import change_topics, record_router, update_forms
+from .router_changes import change_topics, record_router, refit_forms
 
 # These default to what the model was merged with.
 INHERITED = ("recipe", "fallback", "budget", "max_prompts", "seed", "temperature")
@@ -79,7 +79,7 @@ def refit(
         job = Job(
             recipe.resolve(chosen), pool, members, examples, folder, folder, device, Distributed()
         )
-        forms = update_forms(edit, job, changed if kept else members)
+        forms = refit_forms(edit, job)
         fitted = _fitted(job, edit, recipe, kept, forms)
         record_router(edit, fitted, changed, examples if kept else members)
         _record(edit, chosen, fitted, is_new=kept is None)

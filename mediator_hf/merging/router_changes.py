@@ -6,10 +6,20 @@ import torch
 
 from mediator_hf.job.context import Job
 from mediator_hf.notes import Note
+from mediator_hf.options import BASE_NAME
 from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.router_report import WARNING_KINDS
 from mediator_hf.routing.fitting import FittedRouter, prompt_features
-from mediator_hf.routing.forms import Forms, member_forms, supplied_chat_template, updated_form
+from mediator_hf.routing.forms import (
+    Forms,
+    commonest_plain_form,
+    given_layout,
+    in_words,
+    member_forms,
+    refitted_form,
+    replaced_form,
+    supplied_chat_template,
+)
 from mediator_hf.routing.gaussian import MOST_PROMPTS, fit_row, rivalry_warnings
 from mediator_hf.routing.overlap import alike_pairs
 from mediator_hf.routing.topic_fitting import fit_topics
@@ -17,14 +27,54 @@ from mediator_hf.runtime.routers import GaussianRouter
 from mediator_hf.runtime.topic_router import TopicRouter
 
 
-def update_forms(edit: RepositoryEdit, job: Job, changed: Collection[str]) -> Forms:
-    """Every member's form, after taking those of `changed` from the job's prompts."""
-    config, found = edit.config, member_forms(job)
-    forms: Forms = dict(zip(config.expert_names, config.prompt_forms, strict=True))
-    forms |= {name: updated_form(forms[name], found[name]) for name in found if name in changed}
-    config.prompt_forms = list(forms.values())
-    edit.chat_template = supplied_chat_template(job.pool.tokenizer, forms)
+def refit_forms(edit: RepositoryEdit, job: Job) -> Forms:
+    """Every member's form. A stored one changes only by --template or --chat."""
+    stored, found = _stored_forms(edit), member_forms(job)
+    forms = {
+        name: refitted_form(own, found[name], given_layout(job.options, name))
+        for name, own in stored.items()
+    }
+    if BASE_NAME in forms and (base := forms[BASE_NAME]) and not base["chat"]:
+        # It borrows a form that the experts have, and not one that only these prompts show.
+        forms[BASE_NAME] = stored[BASE_NAME] or commonest_plain_form(forms | {BASE_NAME: None})
+    _store_forms(edit, job, forms)
+    for name in (own for own in job.examples if own != BASE_NAME):
+        kept, shown = forms[name], found[name]
+        if kept and shown and shown["wrapper"] not in (None, kept["wrapper"]):
+            text = (
+                f"{name} keeps its prompt form, although its new prompts are in another wrapper. "
+                "`mediator refit --template` changes the form."
+            )
+            edit.report.notes.append(Note(text, "prompt_form", [name]))
     return forms
+
+
+def add_form(edit: RepositoryEdit, job: Job, name: str) -> Forms:
+    """Every member's form, now that `name` has the job's weights."""
+    forms, found = _stored_forms(edit), member_forms(job)[name]
+    forms[name] = replaced_form(forms[name], found, name in job.examples)
+    _store_forms(edit, job, forms)
+    return forms
+
+
+def _stored_forms(edit: RepositoryEdit) -> Forms:
+    return dict(zip(edit.config.expert_names, edit.config.prompt_forms, strict=True))
+
+
+def _store_forms(edit: RepositoryEdit, job: Job, forms: Forms) -> None:
+    edit.report.drop_notes(lambda note: note.kind == "prompt_form")
+    for name, old in _stored_forms(edit).items():
+        if (
+            old
+            and (new := forms[name])
+            and (old["chat"], old["wrapper"]) != (new["chat"], new["wrapper"])
+        ):
+            same = in_words(old) == in_words(new)
+            change = "its wrapper" if same else f"from {in_words(old)} to {in_words(new)}"
+            text = f"The prompt form of {name} changed {change}."
+            edit.report.notes.append(Note(text, "prompt_form", [name]))
+    edit.config.prompt_forms = list(forms.values())
+    edit.chat_template = supplied_chat_template(job.pool.tokenizer, forms)
 
 
 def change_topics(

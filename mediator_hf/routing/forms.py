@@ -8,7 +8,7 @@ from os.path import commonprefix
 from typing import Any
 
 from mediator_hf.job.context import Job
-from mediator_hf.options import BASE_NAME
+from mediator_hf.options import BASE_NAME, MergeOptions
 from mediator_hf.prompts import Example
 from mediator_hf.prompts.source import PromptLayout
 from mediator_hf.repository.chat_templates import default_template
@@ -115,26 +115,47 @@ def is_generic(wrapper: str | None) -> bool:
     )
 
 
+def given_layout(options: MergeOptions, name: str) -> PromptLayout:
+    """--template and --chat are for the experts that have prompts or a description."""
+    if name != BASE_NAME and (source := options.prompts.get(name)) is not None:
+        return source.with_defaults(options)
+    return options if name in options.describe else PromptLayout()
+
+
 def member_forms(job: Job) -> Forms:
-    options, tokenizer, forms = job.options, job.pool.tokenizer, {}
+    tokenizer, forms = job.pool.tokenizer, {}
     for name, member in job.members.items():
-        source, is_base = options.prompts.get(name), name == BASE_NAME
-        # --template is for the experts that have prompts or a description.
-        layout = options if name in options.describe else PromptLayout()
-        if source is not None and not is_base:
-            layout = source.with_defaults(options)
-        examples = [] if is_base else job.examples.get(name, [])
+        layout = given_layout(job.options, name)
+        examples = [] if name == BASE_NAME else job.examples.get(name, [])
         forms[name] = prompt_form(examples, layout, member.chat_template, tokenizer)
     if BASE_NAME in forms:
         forms[BASE_NAME] = forms[BASE_NAME] or commonest_plain_form(forms)
     return forms
 
 
-def updated_form(old: PromptForm | None, new: PromptForm | None) -> PromptForm | None:
-    """Later prompts are often bare, which does not mean that the expert has lost its wrapper."""
-    if old is None or new is None or new["wrapper"] or not old["wrapper"]:
-        return new or old
-    return {**new, "wrapper": old["wrapper"]} if old["chat"] and new["chat"] else old
+def refitted_form(
+    stored: PromptForm | None, found: PromptForm | None, layout: PromptLayout
+) -> PromptForm | None:
+    """The weights stay, so later prompts do not show what they were trained on. Flags may say."""
+    if stored is None or layout.template or (layout.chat and not stored["chat"]):
+        return found
+    return stored
+
+
+def replaced_form(
+    stored: PromptForm | None, found: PromptForm | None, has_prompts: bool
+) -> PromptForm | None:
+    """New weights take the form of their prompts. With none, only a chat template is theirs."""
+    if stored is None or has_prompts:
+        return found
+    if stored["chat"] and found is not None:
+        return {**found, "wrapper": stored["wrapper"]}
+    return stored
+
+
+def in_words(form: PromptForm) -> str:
+    """The wrapper is left out, since it may be one that is no longer published."""
+    return ("chat" if form["chat"] else "plain text") + " in a wrapper" * bool(form["wrapper"])
 
 
 def supplied_chat_template(tokenizer: Any, forms: Forms) -> str | None:

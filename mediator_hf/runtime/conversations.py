@@ -175,7 +175,8 @@ class Markers:
                 return self._turns("assistant", greeting)
         elif self.reader.special.search(ending := self.endings["assistant"]):
             # Nothing marks the start of an answer here, but a token marks its end.
-            if head.endswith(ending) and not (after.strip() and after in head):
+            has_system = after.strip() and after in head
+            if head.endswith(ending) and not has_system:
                 return self._turns("assistant", head.removeprefix(self.head))
         # SentencePiece puts a space before plain text.
         system = (head.split(before, 1)[-1] if before else head).removeprefix(" ")

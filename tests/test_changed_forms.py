@@ -1,0 +1,92 @@
+"""refit keeps an expert's prompt form unless it is told another, and new weights bring theirs."""
+
+import json
+
+import pytest
+import tiny
+from oracles import QUICK
+from routers import beside_router
+
+from mediator_hf import add, merge, refit
+
+QUESTION, TICKET, SHORT = "Question: {prompt}\nAnswer:", "Ticket {prompt} =>", "Q: {prompt}\nA:"
+BARE = tiny.prompts("math", 8)
+WRAPPED = [SHORT.format(prompt=text) for text in BARE]
+CHATS = [[{"role": "user", "content": text}] for text in BARE]
+STORED = {
+    "math": (False, QUESTION),
+    "code": (True, None),
+    "qa": (True, TICKET),
+    "base": (True, None),
+}
+
+
+def forms(folder):
+    config = json.loads((folder / "config.json").read_text())
+    return dict(zip(config["expert_names"], config["prompt_forms"], strict=True))
+
+
+def kinds(folder):
+    return {name: (own["chat"], own["wrapper"]) for name, own in forms(folder).items()}
+
+
+def noted(report):
+    return [note for note in report.notes if note.kind == "prompt_form"]
+
+
+@pytest.fixture(scope="module")
+def merged(tiny_pool, tmp_path_factory):
+    pool, out = tiny_pool("llama"), tmp_path_factory.mktemp("forms") / "out"
+    prompts = {
+        name: {"rows": tiny.prompts(name, 8), "chat": STORED[name][0], "template": STORED[name][1]}
+        for name in pool.experts
+    }
+    merge(**vars(pool) | {"prompts": prompts}, **QUICK, budget=beside_router(0.1), out=out)
+    assert kinds(out) == STORED
+    return out
+
+
+@pytest.mark.parametrize(
+    ("prompts", "router"), [(BARE, None), (CHATS, None), (WRAPPED, None), (WRAPPED, "centre")]
+)
+def test_refit_keeps_every_form(merged, prompts, router, tmp_path):
+    report = refit(merged, prompts=dict.fromkeys(STORED, prompts), router=router, out=tmp_path)
+    assert forms(tmp_path) == forms(merged)
+    told = [note.experts[0] for note in noted(report) if "keeps its prompt form" in note]
+    assert told == ["math", "code", "qa"] * (prompts is WRAPPED)
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes"),
+    [
+        ({"template": SHORT}, {"math": (False, SHORT), "qa": (False, SHORT)}),
+        ({"chat": True}, {"math": (True, None)}),
+        ({"chat": True, "template": SHORT}, {"math": (True, SHORT), "qa": (True, SHORT)}),
+    ],
+)
+def test_refits_flags_change_the_forms_of_the_named_experts(merged, flags, changes, tmp_path):
+    given = {"prompts": {"math": BARE, "base": BARE}, "describe": {"qa": "capital letters"}}
+    report = refit(merged, **given, **flags, out=tmp_path)
+    assert kinds(tmp_path) == STORED | changes
+    assert [note.experts[0] for note in noted(report)] == [*changes]
+
+
+@pytest.mark.parametrize(
+    ("name", "prompts", "form", "change"),
+    [
+        ("math", CHATS, (True, None), "from plain text in a wrapper to chat"),
+        ("math", WRAPPED, (False, SHORT), "its wrapper"),
+        ("code", WRAPPED, (False, SHORT), "from chat to plain text in a wrapper"),
+        ("qa", CHATS, (True, None), "from chat in a wrapper to chat"),
+        ("math", None, STORED["math"], None),
+        ("qa", None, STORED["qa"], None),
+    ],
+)
+def test_new_weights_take_the_form_of_their_prompts(merged, name, prompts, form, change, tmp_path):
+    tokenizer, out = tiny.tokenizer(), tmp_path / "out"
+    tokenizer.chat_template = "{% for m in messages %}User: {{ m.content }}\n{% endfor %}Bot:"
+    source = tiny.save(tiny.fine_tuned(tiny.base_model(), "newer"), tmp_path / "newer", tokenizer)
+    report = add(merged, expert=name, source=source, prompts=prompts, replace=True, out=out)
+    assert kinds(out) == STORED | {name: form}
+    assert (forms(out)[name]["chat_template"] == tokenizer.chat_template) == form[0]
+    assert noted(report) == [f"The prompt form of {name} changed {change}."] * bool(change)
