@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 from oracles import NAMES, PROMPTS, batch, close, load
-from routers import chances, nearest, recipe_of
+from routers import chances, nearest, recipe_of, save_encoder
 from safetensors import safe_open
 
 from mediator_hf import MediatorError, inspect, refit
@@ -95,6 +95,22 @@ def test_a_model_without_a_router_gets_one_and_then_another_encoder(tiny_encoder
         assert (model.router.encoder is None) == (name == "one")
         assert weight_files(tmp_path / name) == weight_files(source)
         assert "route=" not in published.snippet((tmp_path / name / "README.md").read_text())
+
+
+def test_a_router_that_overruns_the_budget_earns_a_warning(tiny_merge, tmp_path):
+    source, large = tiny_merge("auto"), save_encoder(tmp_path / "large", intermediate_size=2048)
+    before, budget = inspect(source), recipe_of(source)["budget"]
+    report = refit(source, prompts=OWN, router=large, out=tmp_path / "over")
+    [warning] = (own for own in report.warnings if own.kind == "over_budget")
+    on_disk = sum(path.stat().st_size for path in (tmp_path / "over").glob("*.safetensors*"))
+    extra, raised = on_disk - before.model_bytes, recipe_of(tmp_path / "over")["budget"]
+    assert budget < extra / before.model_bytes <= raised < extra / before.model_bytes + 0.001
+    assert f"grew by {(on_disk - before.total_bytes) / 1e6:.2f} MB" in warning
+    assert f"budget of {budget} ({budget * before.model_bytes / 1e6:.2f} MB)" in warning
+    assert f"to {raised} ({extra / 1e6:.2f} MB)" in warning
+    assert f"Warning: {warning}" in str(inspect(tmp_path / "over"))
+    report = refit(tmp_path / "over", prompts=OWN, router="centre", out=tmp_path / "back")
+    assert "over_budget" not in kinds(report) and report.size <= 1 + budget
 
 
 def test_format_1_is_upgraded_and_samples_as_it_did(tmp_path):

@@ -1,5 +1,6 @@
 """refit(): a merged model with a new router, and the same weights."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from mediator_hf.recipes.topic_routed import SPARE_SHARE, TopicRouted, topic_fit
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.report import Report
+from mediator_hf.repository.shards import weight_bytes
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.repository.tensors import MergedTensors, StoredRoute
 from mediator_hf.routing.fitting import FittedRouter
@@ -83,7 +85,9 @@ def refit(
         fitted = _fitted(job, edit, recipe, kept, forms)
         record_router(edit, fitted, changed, examples if kept else members)
         _record(edit, chosen, fitted, is_new=kept is None)
-        return edit.write(folder, fitted.router)
+        edit.write_model(folder, fitted.router)
+        _check_budget(edit, weight_bytes(folder))
+        return edit.describe(folder)
 
 
 def _for_a_new_router(original: MergedTensors, options: MergeOptions) -> MergeOptions:
@@ -178,11 +182,19 @@ def _record(
     ):
         if new:
             recipe[key] = recipe.get(key, {}) | new
-    earlier = edit.original.report
-    extra = earlier.total_bytes - earlier.model_bytes + fitted.report.bytes
-    extra -= earlier.router.bytes if earlier.router else 0
-    if "budget" in recipe and (share := extra / earlier.model_bytes) > recipe["budget"]:
-        text = f"The new router overruns the budget of {recipe['budget']:g}, to {share:.3f}."
-        report.drop_notes(lambda note: note.kind == "over_budget")
-        report.notes.append(Note(text, "over_budget"))
-        recipe["budget"] = round(share + 0.001, 3)
+
+
+def _check_budget(edit: RepositoryEdit, total_bytes: int) -> None:
+    """The deltas are copied as they are, so they cannot make room for a larger router."""
+    earlier, budget = edit.original.report, edit.recipe.get("budget")
+    extra, grown = total_bytes - earlier.model_bytes, total_bytes - earlier.total_bytes
+    if budget is None or grown <= 0 or (share := extra / earlier.model_bytes) <= budget:
+        return
+    edit.recipe["budget"] = raised = math.ceil(1000 * share) / 1000
+    text = (
+        f"The router grew by {grown / 1e6:,.2f} MB, which takes the model over its budget of "
+        f"{budget:g} ({budget * earlier.model_bytes / 1e6:,.2f} MB) to {raised:g} "
+        f"({extra / 1e6:,.2f} MB). The saved recipe has the larger budget. To stay within "
+        f"{budget:g}, merge again with this router, or refit with a smaller one."
+    )
+    edit.report.warnings.append(Note(text, "over_budget"))

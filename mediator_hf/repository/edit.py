@@ -50,6 +50,8 @@ class RepositoryEdit:
         # The card works this one out afresh.
         stale = licence_warning([self.report.base, *self.report.experts])
         self.report.drop_notes(lambda note: note == stale)
+        # The refit that gave this one also raised the recipe's budget.
+        self.report.drop_notes(lambda note: note.kind == "over_budget")
 
     def insert(self, name: str, *entries: Any) -> None:
         """After the other experts and before the base. `entries` follow BY_MEMBER."""
@@ -86,6 +88,10 @@ class RepositoryEdit:
         return [new.index(old[member]) for member in members if old[member] in new]
 
     def write(self, folder: Path, router: Router | None) -> Report:
+        self.write_model(folder, router)
+        return self.describe(folder)
+
+    def write_model(self, folder: Path, router: Router | None) -> None:
         """A new expert's deltas must already be in `folder`."""
         limit = shard_limit(self.report.model_bytes)
         # File by file, so that a shard of the centre alone comes out the same and uploads once.
@@ -109,6 +115,8 @@ class RepositoryEdit:
             (folder / CHAT_TEMPLATE_FILE).write_text(self.chat_template, encoding="utf-8")
         self._write_generation_config(folder)
         save_config_and_code(self.config, folder)
+
+    def describe(self, folder: Path) -> Report:
         write_description(folder, self.report, self.recipe, self.templates)
         return self.report
 
