@@ -121,6 +121,52 @@ def test_a_card_gives_its_first_sentence_of_prose(card, line, tmp_path):
     assert card_description(locate(str(tmp_path))) == expected
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Answers questions on U.S. Federal tax law.",
+        "Answers tax questions for people in the U.S.",
+        "Explains non-U.S. Visa rules (e.g. The Schengen code) to Ph.D. students.",
+        "Support for Acme Inc. Routers, modems etc. and their firmware.",
+        "Writes like Dr. Seuss or J. R. R. Tolkien.",
+        "Writes servers in Node.js.",
+        "It is fine-tuned on a medical dataset.",
+        "A fine-tuned version of lab/Base-7B for drafting contracts.",
+        "Répond aux questions de droit fiscal.",
+    ],
+)
+def test_a_description_is_one_whole_sentence(line, tmp_path):
+    card = f"This is a LoRA adapter. {line} It achieves the following results:"
+    (tmp_path / "README.md").write_text(card, encoding="utf-8")
+    assert card_description(locate(str(tmp_path))) == line
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "This model is a fine-tuned version of Zorro on an unknown dataset.",
+        "This model is a finetuned version of [lab/base](https://a.b/c) on the generator dataset.",
+        "It achieves the following results on the evaluation set:",
+        "This is a LoRA adapter for Llama-3.2-1B-Instruct.",
+        "This repository contains the weights of our fine tuned Mistral 7B model.",
+        "This is a merge of pre-trained language models created using mergekit.",
+        "This model was trained using AutoTrain. For more information, please visit AutoTrain.",
+        "Trained for 3 epochs with a learning rate of 2e-4. Released under the MIT license.",
+        "This model card has been generated automatically. You should probably proofread it.",
+    ],
+)
+def test_a_sentence_that_could_be_about_any_model_is_passed_over(sentence, tmp_path):
+    (tmp_path / "README.md").write_text(f"---\ndescription: '{sentence}'\n---\n{sentence}")
+    assert card_description(locate(str(tmp_path))) is None
+    (tmp_path / "README.md").write_text(f"{sentence}\n\nIt translates recipes into French.")
+    assert card_description(locate(str(tmp_path))) == "It translates recipes into French."
+
+
+def test_a_long_sentence_is_cut_between_words(tmp_path):
+    (tmp_path / "README.md").write_text("refunds " * 10_000)
+    assert card_description(locate(str(tmp_path))) == " ".join(["refunds"] * 37)
+
+
 def test_a_hub_experts_card_supplies_the_line(models, tmp_path):
     card = {"README.md": f"Sums such as {LINES['math']}".encode()}
     with hub_stand_in.running(tmp_path / "home") as hub:
