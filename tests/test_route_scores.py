@@ -91,6 +91,21 @@ def test_rows_without_labels_are_listed_and_not_scored(with_encoder, tmp_path):
     assert str(scores).startswith("line 1 ") and "\nline 3 " in str(scores)
 
 
+def test_missing_labels_are_reported_with_the_fields_that_are_read(with_encoder, tmp_path, capsys):
+    rows = [{"intent": "math", "prompt": MATH}, {"intent": "code", "prompt": CODE}]
+    command = ["route", str(with_encoder), "--file", str(written(tmp_path / "rows.jsonl", rows))]
+    said = (
+        "No row has a label, so nothing was scored. The right expert is read from a field or "
+        "column named `expert` or `label`.\n"
+    )
+    assert main(command) == 0 and capsys.readouterr().out.endswith(said)
+    assert main([*command, "--json"]) == 0
+    shown = capsys.readouterr()
+    assert len(json.loads(shown.out)) == 2 and shown.err.endswith(said)
+    some = written(tmp_path / "some.jsonl", [*rows, {"label": "math", "prompt": MATH}])
+    assert "no label were not scored: 2 of 3." in str(score_routes(with_encoder, some))
+
+
 def test_a_router_that_never_falls_back_gets_no_credit_for_base(tiny_merge, tmp_path):
     rows = [{"expert": "base", "prompt": text} for text in PROMPTS]
     assert score_routes(tiny_merge("lora"), written(tmp_path / "rows.jsonl", rows)).rate() == (0, 3)

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import sys
 
 from mediator_hf.notes import one_line
 from mediator_hf.runtime.errors import OptionError, RouteError
@@ -31,6 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     scores = mediator_hf.score_routes(arguments.model, arguments.file, chat=arguments.chat)
     print(json.dumps(dataclasses.asdict(scores)["rows"], indent=1) if arguments.json else scores)
+    if arguments.json and scores.unscored:
+        print(scores.unscored, file=sys.stderr)
 
 
 def _show_route(location: str, text: str, chat: bool) -> None:

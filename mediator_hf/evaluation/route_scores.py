@@ -62,7 +62,20 @@ class RouteScores:
         headers = ("kind", "right leader (95% interval)")
         scores = tabulate([(k, str(rate)) for k, rate in rates], headers, disable_numparse=True)
         tables = [scores, self._confusion()] if self.rate().total else []
-        return "\n\n".join(filter(None, [*tables, self._listing()]))
+        return "\n\n".join(filter(None, [*tables, self._listing(), self.unscored]))
+
+    @property
+    def unscored(self) -> str:
+        """Says how many rows have no label, if any."""
+        if not (count := sum(own.expert is None for own in self.rows)):
+            return ""
+        fields = " or ".join(f"`{name}`" for name in LABEL_COLUMNS)
+        lacking = (
+            "No row has a label, so nothing was scored."
+            if count == len(self.rows)
+            else f"Rows with no label were not scored: {count:,} of {len(self.rows):,}."
+        )
+        return f"{lacking} The right expert is read from a field or column named {fields}."
 
     def _confusion(self) -> str:
         counts = Counter((own.expert, own.reason.leader) for own in self.rows if own.expert)
