@@ -18,7 +18,7 @@ from published import MARKDOWN, cells, read_card
 import mediator_hf
 from mediator_hf.cli import main
 from mediator_hf.repository import plots
-from mediator_hf.repository.card import as_text, write_card
+from mediator_hf.repository.card import as_note, as_text, write_card
 from mediator_hf.repository.report import ExpertReport, LayerReport, Report
 
 
@@ -129,6 +129,44 @@ def test_text_from_the_inputs_stays_text(folder):
 def test_any_text_survives_a_table_cell(text):
     table = f"| a | b |\n|---|---|\n| {as_text(text)} | end |"
     assert cells(table)[1] == [" ".join(text.split()), "end"]
+    assert as_note(text) == as_text(text)
+
+
+def test_commands_in_notes_are_code_and_nothing_else_is(folder):
+    report, commands = read_report(folder), ["mediator refit", "mediator refit --router a/b_c-v2"]
+    quoted = "`rm x` and `mediator <b>` and *c*"
+    report.warnings = [f"Give `{commands[0]}` more, as {quoted} says."]
+    report.notes = [f"math adds the tokens {quoted}. Run `{commands[1]}`."]
+    report.experts[0].description = "Explains `mediator merge` to people."
+    write_card(folder, report)
+    page = MARKDOWN.render(read_card(folder))
+    quoted = quoted.replace("<b>", "&lt;b&gt;")
+    assert f"<li>Give <code>{commands[0]}</code> more, as {quoted} says.</li>" in page
+    assert f"<li>math adds the tokens {quoted}. Run <code>{commands[1]}</code>.</li>" in page
+    assert "<td>Explains `mediator merge` to people.</td>" in page
+
+
+def test_an_example_stands_for_a_missing_description_which_only_the_report_asks_for(folder):
+    report = read_report(folder)
+    report.warnings, report.router.examples = [], {"math": "What is *2*?", "code": "Sort a list."}
+    assert "--describe" not in str(report)
+    report.router.kind = "topic"
+    write_card(folder, report)
+    assert cells(read_card(folder))[:3] == [
+        ["Expert", "A prompt that reaches it"],
+        ["math", "What is *2*?"],
+        ["code", "Sort a list."],
+    ]
+    report.experts[1].description = "Python"
+    write_card(folder, report)
+    assert cells(read_card(folder))[1:3] == [
+        ["math", 'Prompts like "What is *2*?"', "What is *2*?"],
+        ["code", "Python", "Sort a list."],
+    ]
+    assert "describe" not in read_card(folder)
+    assert 'no description of math. To give one, pass --describe math="one line"' in str(report)
+    report.experts[0].description = "Sums"
+    assert "--describe" not in str(report)
 
 
 def test_the_pictures_do_not_depend_on_the_users_settings(folder):

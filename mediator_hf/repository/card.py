@@ -17,12 +17,20 @@ from .report import RECIPE_FILE, Report
 
 # Stands in the usage snippet until a push knows the repository's name.
 UNNAMED = '"path/to/this-model"'
+MARKUP = r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)"
+# Notes quote the inputs' text too, so only this much of their Markdown is taken to be ours.
+COMMAND = r"(?<!\S)`mediator [a-z]+(?: --[a-z-]+(?: \w[\w./=-]*)?)*`(?!`)"
 
 
 def as_text(value: object) -> str:
     """One line of Markdown that shows `value` literally, also in a table's cell."""
-    markup = r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)"
-    return re.sub(markup, r"\\\g<0>", " ".join(str(value).split()))
+    return re.sub(MARKUP, r"\\\g<0>", " ".join(str(value).split()))
+
+
+def as_note(note: str) -> str:
+    """As `as_text`, but the commands that it names are shown as code."""
+    pattern = f"(?P<command>{COMMAND})|{MARKUP}"
+    return re.sub(pattern, lambda own: own["command"] or "\\" + own[0], " ".join(note.split()))
 
 
 def as_literal(text: str) -> str:
@@ -39,6 +47,7 @@ def render(template: str, metadata: dict[str, Any], **values: Any) -> str:
         keep_trailing_newline=True,
     )
     environment.filters["text"] = as_text
+    environment.filters["note"] = as_note
     environment.filters["literal"] = as_literal
     header = yaml.safe_dump({k: v for k, v in metadata.items() if v}, sort_keys=False)
     return f"---\n{header}---\n\n{environment.get_template(template).render(values)}"

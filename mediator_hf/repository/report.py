@@ -18,7 +18,7 @@ from tabulate import tabulate
 from mediator_hf.notes import UNKNOWN_KIND, Note
 
 from .format_1_notes import classified
-from .router_report import RouterReport
+from .router_report import TOPIC_KIND, RouterReport
 
 RECIPE_FILE = "recipe.yaml"
 REPORT_FILE = "report.json"
@@ -144,6 +144,12 @@ class Report(BaseModel):
             summary.append(
                 f"No prompts of {', '.join(unmeasured)} were held out, so how often they arrive is "
                 "not known. `mediator route --file` measures it."
+            )
+        undescribed = [own.name for own in self.experts if not own.description]
+        if undescribed and self.router and self.router.kind == TOPIC_KIND:
+            summary.append(
+                f"The card has no description of {', '.join(undescribed)}. To give one, pass "
+                f'--describe {undescribed[0]}="one line" to `mediator merge` or `mediator refit`.'
             )
         if self.layers:
             routed = sum(layer.routed for layer in self.layers)
