@@ -71,8 +71,8 @@ def test_base_prompts_draw_their_like_to_the_fallback(with_encoder, tmp_path):
     report = refit(tmp_path / "broad", prompts={"base": some(2)}, out=tmp_path / "out")
     before, after = (chances(tmp_path / name, some(3))["base"] for name in ("broad", "out"))
     assert after.mean() > max(0.5, before.mean())
-    assert report.router.off_topic_source == "base prompts"
-    assert report.router.taken("base").total == 30
+    assert report.router.base_rate.total == 30 < report.router.taken("base").total
+    assert f"base prompts, held out, {report.router.base_rate} fall back" in str(report)
     assert recipe_of(tmp_path / "out")["prompts"]["base"] == "path/to/base.jsonl"
 
     report = refit(tmp_path / "out", prompts=OWN, router="centre", out=tmp_path / "centre")

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from mediator_hf import merge, refit
 from mediator_hf.routing.clusters import GROUP, group_means
 from mediator_hf.runtime.dispatch import SMALLEST_SHARE, blend
-from mediator_hf.runtime.excerpts import WINDOW, excerpts, known_words, respelt
+from mediator_hf.runtime.excerpts import WINDOW, excerpts, known_words, respelt, with_repairs
 from mediator_hf.runtime.routers import trimmed_blend
 
 SEEDED = settings(max_examples=100, deadline=None, derandomize=True)
@@ -136,7 +136,7 @@ def test_similar_prompts_share_a_centre():
 @SEEDED
 @given(st.text(max_size=3 * WINDOW), st.integers(1, 50))
 def test_a_turn_of_any_length_is_read_in_a_few_short_excerpts(text, repeats):
-    found = [own.text for own in excerpts(text * repeats, {})]
+    found = [own.text for own in excerpts(text * repeats)]
     assert 1 <= len(found) == len(set(found)) <= 5
     assert max(map(len, found)) <= 2 * WINDOW + 1
 
@@ -144,7 +144,7 @@ def test_a_turn_of_any_length_is_read_in_a_few_short_excerpts(text, repeats):
 @pytest.mark.parametrize("layout", ["{ask}\n\n{document}", "{document}\n{ask}"])
 def test_an_instruction_at_either_end_is_read_alone(layout):
     text = layout.format(ask="Shorten this.", document="The tide came in. " * 500 + "It went out.")
-    assert [own.text for own in excerpts(text, {}) if own.apart] == ["Shorten this."]
+    assert [own.text for own in excerpts(text) if own.apart] == ["Shorten this."]
 
 
 @pytest.mark.parametrize(
@@ -155,12 +155,16 @@ def test_an_instruction_at_either_end_is_read_alone(layout):
         ("my prcl", "my parcel"),
         ("my parsel", "my parcel"),
         ("the Parcels", "the Parcels"),
+        ("Pacrel lost", "parcel lost"),
+        ("my PRCL at Parsel", "my PRCL at Parsel"),
         ("Zanzibar's 42", "Zanzibar's 42"),
     ],
 )
 def test_slips_of_spelling_are_repaired(typed, meant):
     words = known_words({"Ġthe": 0, "Ġparce": 1, "Ġparcel": 2, "cel": 3}, {"the": 0, "parcel": 1})
     assert respelt(typed, words) == meant
+    read = with_repairs(excerpts(typed), words)
+    assert [own.text for own in read] == list(dict.fromkeys([typed, meant]))
 
 
 @SEEDED

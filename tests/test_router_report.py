@@ -75,6 +75,28 @@ def test_the_remedy_for_experts_that_get_the_same_prompts_works(with_encoder, tm
     assert not confusable(refit(tmp_path / "same", prompts=told, out=tmp_path / "told"))
 
 
+def test_a_rate_that_rests_on_a_system_prompt_says_so(with_encoder, tmp_path):
+    system = {"role": "system", "content": "You are the code desk."}
+    told = [[system, {"role": "user", "content": t}] for t in tiny.prompts("math", seed=3)]
+    report = refit(with_encoder, prompts={"code": told}, out=tmp_path / "told")
+    [warning] = (note for note in report.warnings if note.kind == "needs_system")
+    assert warning.experts == ("code",) and report.router.held_out("code").share > 0.9
+    assert "reach it without that" in warning and "of everyday prompts that have it" in warning
+    assert warning in refit(tmp_path / "told", describe={"qa": "Why"}, out=tmp_path / "b").warnings
+
+
+def test_repeats_of_a_prompt_are_held_out_as_one(with_encoder, tmp_path):
+    texts = tiny.prompts("qa", 12)
+    repeats = [variant for text in texts for variant in (text, text.upper(), f"{text} !")]
+    longer = [
+        [{"role": role, "content": own} for role, own in [("user", text), *turns]]
+        for text in texts
+        for turns in [[("assistant", "Yes."), ("user", "Go on.")]]
+    ]
+    report = refit(with_encoder, prompts={"qa": [*repeats, *longer]}, out=tmp_path)
+    assert report.router.held_out("qa").total == len(texts)
+
+
 @pytest.mark.parametrize("recipe", ["lossless", "paper"])
 def test_each_expert_has_both_rates_with_intervals(recipe, tiny_merge):
     folder = tiny_merge(recipe)
@@ -107,7 +129,8 @@ def test_the_card_leads_with_purposes_and_examples_that_arrive(with_encoder, tmp
     card = read_card(tmp_path)
     assert re.search(r"\n# .*\n\n\| Expert \| What it is for \|", card)
     rows = cells(card)[1:4]
-    assert [row[:2] for row in rows] == [[n, lines.get(n, "not described")] for n in NAMES]
+    for name, row in zip(NAMES, rows, strict=True):
+        assert row[:2] == [name, lines.get(name, f'Prompts like "{row[2]}"')]
     examples = {name: example for name, _, example in rows if example != "-"}
     found = chances(tmp_path, [*examples.values()])
     assert [max(found, key=lambda n: found[n][row]) for row in range(len(examples))] == [*examples]

@@ -111,8 +111,10 @@ def _forget(edit: RepositoryEdit, name: str) -> None:
     if report.router:
         report.router.confusion.pop(name, None)
         report.router.examples.pop(name, None)
+        report.router.system_reliance.pop(name, None)
         if report.router.fallback == name:
             report.router.fallback, report.router.off_topic = fallback_name(edit.config), {}
+            report.router.base_prompts = {}
         report.router.alike = [pair for pair in report.router.alike if name not in pair]
         text = f"The router's figures were measured before {name} was removed."
         report.notes.append(Note(text, "stale_figures", [name]))

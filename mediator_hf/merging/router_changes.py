@@ -97,6 +97,11 @@ def record_router(
     earlier = report.router.confusion if report.router else {}
     kept = {name: row for name, row in earlier.items() if name not in prompted}
     new.confusion = kept | new.confusion
+    if report.router:
+        reliance = report.router.system_reliance
+        new.system_reliance |= {name: reliance[name] for name in reliance if name not in prompted}
+        if BASE_NAME not in prompted:
+            new.base_prompts = report.router.base_prompts
     stale = {*WARNING_KINDS, "stale_figures", "no_router"}
     report.drop_notes(lambda note: note.kind in stale)
     report.router, edit.config.fallback_blend = new, fitted.fallback_blend

@@ -133,8 +133,10 @@ class Report(BaseModel):
             router = self.router
             summary.append(
                 f"Router: reads with {self.reads_with}. {router.taken(router.fallback)} "
-                f"{router.off_topic_source} fall back to {router.fallback}."
+                f"everyday prompts fall back to {router.fallback}."
             )
+        if self.router and self.router.base_prompts:
+            summary.append(f"Of the base prompts, held out, {self.router.base_rate} fall back.")
         if self.router and self.router.confusion:
             summary.append(
                 "Held-out prompts are worded like the rest of their file. `mediator route --file` "

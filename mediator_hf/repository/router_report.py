@@ -12,7 +12,7 @@ from mediator_hf.options import BASE_NAME
 
 Z_95 = 1.959964
 TOPIC_KIND = "topic"
-WARNING_KINDS = ("confusable", "falls_back", "takes_off_topic")
+WARNING_KINDS = ("confusable", "falls_back", "takes_off_topic", "needs_system")
 # The shares of prompts gone astray that earn a warning.
 CONFUSED_SHARE, LOST_SHARE, TAKEN_SHARE = 0.15, 0.3, 0.25
 
@@ -51,12 +51,20 @@ class EncoderReport(BaseModel):
     bytes: int = 0
 
 
+class SystemReliance(BaseModel):
+    """Where an expert's prompts go without its system prompt, and everyday ones go with it."""
+
+    held_out_without: dict[str, int]
+    off_topic_with: dict[str, int]
+
+
 class RouterReport(BaseModel):
     """`confusion[expert][chosen]` counts where that expert's held-out prompts went.
 
-    `off_topic` counts where prompts that were written for no expert went; the right place for them
-    is the `fallback`. `examples` are public prompts that reach each expert. `alike` are the
-    pairs of experts that lie close together in the router.
+    `off_topic` counts where everyday prompts, written for no expert, went; the right place for them
+    is the `fallback`. `base_prompts` counts the same for the held-out prompts that were given for
+    the base. `examples` are public prompts that reach each expert. `alike` are the pairs of experts
+    that lie close together in the router.
     """
 
     kind: str
@@ -65,7 +73,8 @@ class RouterReport(BaseModel):
     encoder: EncoderReport | None = None
     fallback: str | None = None
     off_topic: dict[str, int] = {}
-    off_topic_source: str | None = None
+    base_prompts: dict[str, int] = {}
+    system_reliance: dict[str, SystemReliance] = {}
     examples: dict[str, str] = {}
     alike: list[tuple[str, str]] = []
 
@@ -83,8 +92,12 @@ class RouterReport(BaseModel):
         """Of the off-topic prompts."""
         return Rate.of(name, self.off_topic)
 
+    @property
+    def base_rate(self) -> Rate:
+        return Rate.of(self.fallback, self.base_prompts)
+
     def warnings(self) -> list[Note]:
-        return [*self._confusable(), *self._alike(), *self._lost(), *self._greedy()]
+        return [*self._confusable(), *self._alike(), *self._lost(), *self._greedy(), *self._told()]
 
     @property
     def _without_prompts(self) -> set[str]:
@@ -121,13 +134,32 @@ class RouterReport(BaseModel):
                     [name],
                 )
 
+    def _told(self) -> Iterator[Note]:
+        # If each expert has its own, choosing the expert is what they are for.
+        all_told = self.confusion.keys() <= self.system_reliance.keys() and len(self.confusion) > 1
+        for name, own in self.system_reliance.items():
+            without, taken = Rate.of(name, own.held_out_without), Rate.of(name, own.off_topic_with)
+            findings = []
+            if without.total and self.held_out(name).share - without.share >= CONFUSED_SHARE:
+                findings.append(f"only {without.share:.0%} of its prompts reach it without that")
+            if name != self.fallback and not all_told and taken.share >= TAKEN_SHARE:
+                findings.append(f"it takes {taken.share:.0%} of everyday prompts that have it")
+            if findings:
+                yield Note(
+                    f"{name} is recognised by its system prompt or wrapper: "
+                    f"{', and '.join(findings)}. Send it only with prompts for {name}, or give "
+                    "`mediator refit` prompts without it.",
+                    "needs_system",
+                    [name],
+                )
+
     def _greedy(self) -> Iterator[Note]:
         takers = [own for own in self.off_topic if own != self.fallback]
         if not (takers := [own for own in takers if self.taken(own).share >= TAKEN_SHARE]):
             return
         if self.kind != TOPIC_KIND:
             yield Note(
-                f"only {self.taken(self.fallback).share:.0%} of the {self.off_topic_source} fall "
+                f"only {self.taken(self.fallback).share:.0%} of the everyday prompts fall "
                 "back, since this router learns only the experts' prompts. The auto recipe's "
                 "router also learns what belongs to none of them.",
                 "takes_off_topic",
@@ -135,7 +167,7 @@ class RouterReport(BaseModel):
             return
         for name in takers:
             yield Note(
-                f"{name} takes {self.taken(name).share:.0%} of the {self.off_topic_source}. Give "
+                f"{name} takes {self.taken(name).share:.0%} of the everyday prompts. Give "
                 "`mediator refit` prompts that belong to no expert, as --prompts base=FILE. If it "
                 f"is meant to answer them, merge again with --fallback {name}.",
                 "takes_off_topic",

@@ -24,7 +24,7 @@ def component_count(dimensions: int) -> int:
 
 def background_directions(dimensions: int) -> int:
     texts = anchor_texts(dimensions)
-    anchors = len(texts.groups) + len(texts.everyday) // GROUP
+    anchors = len(texts.groups) + len(texts.everyday) // GROUP + len(texts.follow_ups) // GROUP
     return anchors + component_count(dimensions) + 2
 
 
@@ -56,11 +56,13 @@ def fit_background(router: TopicRouter, states: Callable[[Sequence[str]], Tensor
     *grouped, everyday = public.split([*map(len, groups), len(everyday_texts)])
     means = torch.stack([own.mean(0) for own in grouped])
     router.anchors = as_int8(torch.cat([means, group_means(everyday, len(everyday))]))
+    sample = router.place(states(texts.follow_ups))
+    router.follow_ups = as_int8(group_means(sample, len(sample)))
 
     requests, instructing = grouped[: len(texts.requests)], grouped[len(texts.requests) :]
     instruction = probe(torch.cat(instructing), torch.cat([*requests, everyday]))
     router.probes = as_int8(torch.stack([probe(continuing, public), instruction]))
-    counts = {"anchors": len(router.anchors), "components": len(router.components)}
+    counts = {name: len(getattr(router, name)) for name in ("anchors", "follow_ups", "components")}
     router.settings = router.settings | counts
 
 

@@ -87,6 +87,6 @@ def fit_mlp_router(
         prompts = [sample.prompt for sample in off_topic_samples(job, OFF_TOPIC_PROMPTS)]
         features = prompt_features(job, centre, router, prompts)
         weights, _ = router.decide(features, fallback_row(job), 1, TEMPERATURE)
-        report.fallback, report.off_topic_source = job.fallback, "everyday prompts"
+        report.fallback = job.fallback
         report.off_topic = leader_counts(job, weights)
     return FittedRouter(router, TEMPERATURE, report, report.warnings())

@@ -17,6 +17,7 @@ class AnchorTexts(NamedTuple):
     requests: list[list[str]]
     instructions: list[list[str]]
     everyday: list[str]
+    follow_ups: list[str]
 
     @property
     def groups(self) -> list[list[str]]:
@@ -42,7 +43,7 @@ def anchor_texts(dimensions: int) -> AnchorTexts:
     """A narrow state tells few things apart, and belongs to a small model, so it gets a sample."""
     step = math.ceil(FULL_DIMENSIONS / dimensions)
     requests, instructions = _groups("paraphrases.txt", step), _groups("instructions.txt", step)
-    return AnchorTexts(requests, instructions, public_prompts()[0][::step])
+    return AnchorTexts(requests, instructions, public_prompts()[0][::step], follow_ups()[::step])
 
 
 def follow_ups() -> list[str]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
@@ -29,8 +30,6 @@ from .topics import MOST_CENTRES, TopicFitter, set_topics
 DEPTH_DIVISOR = 7.5
 MOST_PROMPTS = 500
 TEMPERATURE = 1.0
-# With fewer prompts of its own than this, the base is measured on everyday ones.
-ENOUGH_BASE_PROMPTS = 20
 
 
 def statistics_bytes(dimensions: int, topics: int) -> int:
@@ -46,6 +45,7 @@ def blank_router(job: Job, encoder: SentenceEncoder | None) -> TopicRouter:
         "classes": [],
         "topics": [],
         "anchors": 0,
+        "follow_ups": 0,
         "components": 0,
         "boilerplate": [],
         "encoder": None,
@@ -81,7 +81,12 @@ def conversation_of(example: Example, reader: ConversationReader) -> Conversatio
     turns = [(turn["role"], turn["content"]) for turn in example.messages]
     last = max(index for index, (role, _) in enumerate(turns) if role == "user")
     spoken = tuple(turn for turn in turns[: last + 1] if turn[0] in ("user", "assistant"))
-    system = turns[0][1] if turns[0][0] in ("system", "developer") else ""
+    early = takewhile(lambda turn: turn[0] != "user", turns)
+    system = next((text for role, text in early if role in ("system", "developer")), "")
+    if system and reader.default:
+        told, untold = [("system", system), ("user", "a")], [("user", "a")]
+        # The template's own default cannot be told from no system prompt at all.
+        system *= reader.render(told, reader.default) != reader.render(untold, reader.default)
     return reader.content(Conversation(spoken, system))
 
 
@@ -130,8 +135,7 @@ def fit_topics(
     if topics.keys() <= job.examples.keys():
         prompted = (own for name, own in given.items() if own and name != BASE_NAME)
         router.settings["boilerplate"] = boilerplate(prompted)
-    embed = embedding(job, router, centre)
-    fitter = TopicFitter(router, embed, spelling_words(router, job.pool.tokenizer))
+    fitter = TopicFitter(router, embedding(job, router, centre))
     for name, own in given.items():
         earlier = topics.get(name)
         description = descriptions.get(name, earlier.description if earlier else None)
@@ -146,10 +150,9 @@ def fit_topics(
 
     blend = fallback_blend(ordered, chat_models(forms)) if blends_fallback else None
     answering = next(iter(blend)) if blend and len(blend) == 1 else fallback
-    assessor = Assessor(fitter, names, answering)
+    assessor = Assessor(fitter, spelling_words(router, job.pool.tokenizer), names, answering)
     rows = {name: assessor.held_out(name, own) for name, own in given.items()}
     on_base_prompts = rows.pop(BASE_NAME, None) or {}
-    enough = sum(on_base_prompts.values()) >= ENOUGH_BASE_PROMPTS
     experts = [own for own in ordered if own.name != BASE_NAME]
     examples = {own.name: assessor.example(own) for own in experts}
     report = RouterReport(
@@ -157,8 +160,13 @@ def fit_topics(
         bytes=router_bytes(router),
         confusion={name: row for name, row in rows.items() if row},
         fallback=answering,
-        off_topic=on_base_prompts if enough else assessor.off_topic(),
-        off_topic_source="base prompts" if enough else "everyday prompts",
+        off_topic=assessor.off_topic(),
+        base_prompts=on_base_prompts,
+        system_reliance={
+            own.name: assessor.reliance(own.name, given[own.name])
+            for own in experts
+            if own.system_signature and given.get(own.name)
+        },
         examples={name: text for name, text in examples.items() if text},
     )
     stand_ins = {

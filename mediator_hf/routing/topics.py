@@ -1,8 +1,9 @@
 """Fits one topic for each expert."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.functional import normalize
 from mediator_hf.options import BASE_NAME
 from mediator_hf.runtime.conversations import Conversation
 from mediator_hf.runtime.excerpts import both_ends, digest, excerpts
-from mediator_hf.runtime.topic_router import Embed, Topic, TopicRouter, directions
+from mediator_hf.runtime.topic_router import Embed, Rule, Topic, TopicRouter, directions
 from mediator_hf.runtime.topic_tracking import MAX_TURNS, SIGNATURE_BITS, signature
 
 from .background import discriminant, fit_background
@@ -23,8 +24,7 @@ from .public_text import anchor_texts, public_prompts
 MOST_CENTRES = 16
 # A centre is scaled so that its own prompts have this product with it.
 MEMBER_PRODUCT = 0.75
-# More prompts cover more ground, up to about the larger number.
-USUAL_PROMPTS, MOST_COUNTED = 30, 250
+USUAL_PROMPTS = 30
 # It takes this many prompts to show that an expert is general.
 GENERAL_PROMPTS = 60
 # An expert is known by its system prompts if this share of its prompts has one.
@@ -42,6 +42,22 @@ def kinship(vectors: Tensor) -> float:
     return float((vectors @ vectors.T).fill_diagonal_(-1).amax(1).mean())
 
 
+def own_system(conversation: Conversation) -> str:
+    """A wrapper with words of its own says as much about a prompt as a system prompt does."""
+    wrapper = conversation.wrapper
+    text = conversation.system or (wrapper if wrapper and not is_generic(wrapper) else "")
+    return "" if digest(text) in STOCK_SYSTEMS else text
+
+
+def offset(rule: Rule, topic: Topic, median: float, high: float) -> float:
+    """`median` and `high`, the 90th percentile, are of the anchors' closeness to the topic."""
+    breadth = rule.offset_median * median + rule.offset_spread * (high - median)
+    if not topic.prompts:
+        return breadth + rule.offset_description
+    few = math.log(max(1, USUAL_PROMPTS / topic.prompts))
+    return breadth + rule.offset_few * few + rule.offset_general * topic.general
+
+
 def set_topics(router: TopicRouter, topics: Sequence[Topic], classes: Sequence[int]) -> None:
     saved = [asdict(own) for own in topics]
     router.centres = torch.cat([own.pop("centres") for own in saved])
@@ -52,8 +68,8 @@ def set_topics(router: TopicRouter, topics: Sequence[Topic], classes: Sequence[i
 class TopicFitter:
     """Reads each text once, however often it is asked for."""
 
-    def __init__(self, router: TopicRouter, embed: Embed, words: Mapping[str, int]) -> None:
-        self.router, self._embed, self.words = router, embed, words
+    def __init__(self, router: TopicRouter, embed: Embed) -> None:
+        self.router, self._embed = router, embed
         self._states: dict[str, Tensor] = {}
         # A router that has its background keeps it, so that its other topics stay as they are.
         if not len(router.anchors):
@@ -66,18 +82,33 @@ class TopicFitter:
         return torch.stack([self._states[text] for text in texts])
 
     def states(self, texts: Sequence[str]) -> Tensor:
-        return self.embed([both_ends(text.strip(), self.words) for text in texts])
+        return self.embed([both_ends(text.strip()) for text in texts])
 
-    def excerpts_of(self, conversation: Conversation) -> tuple[str, ...]:
-        turns = [text for role, text in self.router.turns(conversation) if role == "user" and text]
-        return tuple(own.text for text in turns[:MAX_TURNS] for own in excerpts(text, self.words))
+    def user_turns(self, conversation: Conversation) -> list[str]:
+        turns = self.router.turns(conversation)
+        return [text for role, text in turns if role == "user" and text][:MAX_TURNS]
+
+    def distinct(self, conversations: Sequence[Conversation]) -> list[Conversation]:
+        """Without repeats, which would vouch for each other when held out, and stand out in a mean.
+
+        Case and punctuation make no difference, and the start of a longer dialogue is a repeat.
+        """
+        by_words: dict[tuple[str, ...], Conversation] = {}
+        for own in sorted(conversations, key=lambda own: (own.turns, own.system)):
+            read = (both_ends(text).casefold() for text in self.user_turns(own))
+            by_words[tuple(" ".join(re.findall(r"\w+", text)) or text for text in read)] = own
+        starts = {words[:length] for words in by_words for length in range(len(words))}
+        return [by_words[words] for words in sorted(by_words.keys() - starts)]
 
     def example_vectors(self, conversations: Sequence[Conversation]) -> Tensor:
         """One vector for each distinct example, weighted to what resembles the other examples.
 
         That picks the instruction out of a document, and the request out of a dialogue.
         """
-        distinct = sorted(set(map(self.excerpts_of, conversations)) - {()}) or [("",)]
+        distinct = [
+            [excerpt.text for text in self.user_turns(own) for excerpt in excerpts(text)] or [""]
+            for own in self.distinct(conversations)
+        ]
         placed = self.router.place(self.embed([text for own in distinct for text in own]))
         pieces = placed.split([len(own) for own in distinct])
         vectors = normalize(torch.stack([piece.mean(0) for piece in pieces]))
@@ -122,17 +153,11 @@ class TopicFitter:
             topic = replace(topic, centres=centres, lengths=[*topic.lengths, 1.0])
             if not topic.prompts:
                 topic = replace(topic, discriminant=discriminant(self.router, vector))
-        middle, high = topic.closeness(self.anchors).quantile(torch.tensor([0.5, 0.9])).tolist()
-        rule = self.router.rule
-        offset = rule.offset_median * middle + rule.offset_general * topic.general
-        if topic.prompts:
-            offset += rule.offset_prompts * math.log(
-                min(topic.prompts, MOST_COUNTED) / USUAL_PROMPTS
-            )
-        else:
-            offset += rule.offset_description
-        spread = round(high - middle, 4)
-        return replace(topic, description=description, offset=round(offset, 4), spread=spread)
+        shift = offset(self.router.rule, topic, *self.anchor_quantiles(topic))
+        return replace(topic, description=description, offset=round(shift, 4))
+
+    def anchor_quantiles(self, topic: Topic) -> list[float]:
+        return topic.closeness(self.anchors).quantile(torch.tensor([0.5, 0.9])).tolist()
 
     def _is_general(self, vectors: Tensor) -> bool:
         sample = vectors[:: max(1, len(vectors) // 100)][:100]
@@ -142,12 +167,7 @@ class TopicFitter:
         return kinship(sample) < self.router.rule.general_kinship * kinship(public)
 
     def _with_systems(self, topic: Topic, conversations: Sequence[Conversation]) -> Topic:
-        """A wrapper with words of its own says as much about a prompt as a system prompt does."""
-        told = (
-            own.system or (own.wrapper if own.wrapper and not is_generic(own.wrapper) else "")
-            for own in conversations
-        )
-        systems = sorted(text for text in told if text and digest(text) not in STOCK_SYSTEMS)
+        systems = sorted(filter(None, map(own_system, conversations)))
         if not systems or len(systems) < SYSTEM_SHARE * len(conversations):
             return topic
         usual = Counter(map(digest, systems)).most_common(MOST_SYSTEMS)

@@ -73,10 +73,12 @@ def explanation(router: TopicRouter, reading: Reading | None, winner: int, last:
         topics[reading.nearest]["name"],
         f"{reading.score:.2f} where {reading.floor:.2f} is needed",
     )
-    if winner == len(topics):
+    if winner == len(topics) and reading.score >= reading.floor:
+        why = f"the system prompt or the other text read points away from {name}"
+    elif winner == len(topics):
         why = f"no expert is close; the nearest is {name}, with {figures}"
     elif reading.score < reading.floor:
-        why = f"the system prompt or the earlier turns point to {topics[winner]['name']}"
+        why = f"the system prompt or the other text read points to {name}"
     else:
         why = f"it is like the prompts of {name}, with {figures}"
     return why + ("; the later turns follow it up" if reading.turn < last else "")

@@ -11,14 +11,17 @@ from typing import NamedTuple
 WINDOW, SENTENCES = 200, 2
 LONGEST_SHORTHAND = 10
 SENTENCE_END = re.compile(r"(?<=[.?!:])\s+|\n|(?<=[。？！])(?=.)")  # noqa: RUF001
-WORD = re.compile(r"(?<![\w'’])[A-Za-z]{3,20}(?![\w'’])")  # noqa: RUF001
+# Capitals mark a name or an acronym, except at the very start.
+WORD = re.compile(r"(?:\A[A-Z]|(?<![\w'’])[a-z])[a-z]{2,19}(?![\w'’])")  # noqa: RUF001
 
 
 class Excerpt(NamedTuple):
     """`apart` says that it is from a short line at one end of a longer text."""
 
     text: str
+    whole: bool = False
     apart: bool = False
+    repaired: bool = False
 
 
 def digest(text: str) -> str:
@@ -73,19 +76,27 @@ def respelt(text: str, words: Mapping[str, int]) -> str:
     return WORD.sub(repair, text) if words else text
 
 
-def both_ends(text: str, words: Mapping[str, int]) -> str:
+def both_ends(text: str) -> str:
     ends = text if len(text) <= 2 * WINDOW else f"{text[:WINDOW]} {text[-WINDOW:]}"
-    return respelt(" ".join(ends.split()), words)
+    return " ".join(ends.split())
 
 
-def excerpts(text: str, words: Mapping[str, int]) -> list[Excerpt]:
+def excerpts(text: str) -> list[Excerpt]:
     """Both ends together, and then the first and last sentences, where requests usually stand."""
-    found, reach = {both_ends(text, words): False}, min(WINDOW, len(text) // 2)
+    whole, reach = both_ends(text), min(WINDOW, len(text) // 2)
+    found = {whole: Excerpt(whole, whole=True)}
     head, tail = text[:WINDOW], text[-WINDOW:]
     first_line = head.split("\n")[0] if "\n" in head[:reach] else ""
     last_line = tail.split("\n")[-1] if "\n" in tail[len(tail) - reach :] else ""
     for end, step, line in ((head, 1, first_line), (tail, -1, last_line)):
         sentences = [own for own in SENTENCE_END.split(end) if own.strip()]
         for sentence in sentences[::step][:SENTENCES]:
-            found.setdefault(both_ends(sentence, words), sentence in line)
-    return [Excerpt(*own) for own in found.items()]
+            own = Excerpt(both_ends(sentence), apart=sentence in line)
+            found.setdefault(own.text, own)
+    return list(found.values())
+
+
+def with_repairs(typed: list[Excerpt], words: Mapping[str, int]) -> list[Excerpt]:
+    """An unknown word may be a slip or a rare word, so an excerpt with one is read both ways."""
+    twins = ((own, respelt(own.text, words)) for own in typed)
+    return typed + [own._replace(text=new, repaired=True) for own, new in twins if new != own.text]

@@ -32,10 +32,12 @@ class Rule:
     anchor_temperature: float
     discriminant: float  # its weight in a score, against closeness to the centres
     sharpness: float  # logits for each unit of score
-    # A new topic's offset: multiples of the anchors' median closeness and of the log of its number
-    # of prompts, and constants for having only a description and for being general.
+    # A new topic's offset: multiples of the anchors' median closeness, of how far their 90th
+    # percentile lies above that, and of the log of how many times fewer prompts it has than usual,
+    # and constants for having only a description and for being general.
     offset_median: float
-    offset_prompts: float
+    offset_spread: float
+    offset_few: float
     offset_description: float
     offset_general: float
     # An expert is general if its prompts are less alike than this multiple of public ones. Then the
@@ -43,30 +45,24 @@ class Rule:
     general_kinship: float
     general_discriminant: float
     general_floor: float
-    # The score that an expert must exceed: a constant, plus multiples of the expert's spread, and
-    # of the text's likeness to any anchors and to those that are far from every expert.
-    floor: float
-    floor_spread: float
-    floor_anchors: float
-    floor_unclaimed: float
-    lowest_floor: float
+    floor: float  # the score that one of three topics must exceed
     # The logit that an excerpt holds the turn's request: for the whole of a short turn or a long
-    # one, and for a sentence by whether it stands apart, by the two probes and by its length.
+    # one, for a sentence by whether it stands apart, by the two probes and by its length, and for
+    # either with its spelling repaired.
     whole_short: float
     whole_long: float
     sentence_apart: float
     sentence_instruction: float
     sentence_follow_up: float
     sentence_length: float
+    repaired: float
     # The logit that a turn only continues the last topic: a constant, plus multiples of the
-    # follow-up probe, its likeness to anchors and to the last reply, its length, whether the reply
-    # asked a question, and its own evidence for that topic.
+    # follow-up probe, of how much nearer it is to public follow-ups than to the anchors, of its
+    # likeness to the last reply, and of its own evidence for that topic.
     stay: float
     stay_follow_up: float
-    stay_anchors: float
+    stay_nearer: float
     stay_echo: float
-    stay_length: float
-    stay_question: float
     stay_evidence: float
     reply: float  # the weight of an earlier reply's evidence, against a user's
 
@@ -77,8 +73,7 @@ class Topic:
 
     Each of the `centres` is the mean of several prompts, and the `description` adds a last one.
     Their `lengths` make up for how much those prompts differ. The `discriminant` tells the prompts
-    from public text. The `offset` puts its scores on other topics' scale, and `spread` is how
-    far the 90th percentile of the anchors' closeness lies above the median.
+    from public text. The `offset` puts its scores on other topics' scale.
     """
 
     name: str
@@ -87,7 +82,6 @@ class Topic:
     lengths: list[float]
     prompts: int = 0
     offset: float = 0.0
-    spread: float = 0.0
     general: bool = False
     description: str | None = None
     system_digests: list[str] = field(default_factory=list)
@@ -104,19 +98,20 @@ class Topic:
 class TopicRouter(Router):
     """Reads with its own `encoder`, or if that is None with the centre's first `layers`.
 
-    The `anchors` are means of public prompts, and the `probes` detect a follow-up and an
-    instruction. The principal `components` of public text, with their `variances`, whiten a state
-    and give a new topic its discriminant.
+    The `anchors` are means of public prompts, and the `follow_ups` of public follow-ups. The
+    `probes` detect a follow-up and an instruction. The principal `components` of public text, with
+    their `variances`, whiten a state and give a new topic its discriminant.
 
-    Its settings add the `rule`, the `topics`, the `width` of a state, how many `anchors` and
-    `components` there are, and the digests of the `boilerplate` lines that all experts' prompts
-    carry. Directions are stored as int8.
+    Its settings add the `rule`, the `topics`, the `width` of a state, how many `anchors`,
+    `follow_ups` and `components` there are, and the digests of the `boilerplate` lines that all
+    experts' prompts carry. Directions are stored as int8.
     """
 
     kind = "topic"
     mean: Tensor
     variances: Tensor
     anchors: Tensor
+    follow_ups: Tensor
     components: Tensor
     probes: Tensor
     centres: Tensor
@@ -130,6 +125,7 @@ class TopicRouter(Router):
         self.allocate(mean=(states, width), variances=(settings["components"],))
         counts = {
             "anchors": settings["anchors"],
+            "follow_ups": settings["follow_ups"],
             "components": settings["components"],
             "probes": 2,
             "centres": sum(len(own["lengths"]) for own in settings["topics"]),

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .conversations import Conversation
-from .excerpts import WINDOW, Excerpt, both_ends, digest, excerpts
+from .excerpts import WINDOW, Excerpt, both_ends, digest, excerpts, with_repairs
 from .topic_router import Embed, Topic, TopicRouter, directions
 
 # User turns read: the first, and the latest ones.
 MAX_TURNS = 12
-# An anchor counts less against the experts by this multiple of their closeness to it.
-CLAIM = 1.2
+# With more topics than this, one is likelier to be close by chance, so the floor rises.
+USUAL_TOPICS = 3
 SIGNATURE_BITS, SYSTEM_PARAGRAPHS = 128, 12
 # Logits that a system prompt adds: when it rules an expert in or out, when only one expert has
 # any, and between otherwise equal experts.
@@ -38,14 +38,17 @@ class Reading(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """What one text says: its `scores` by topic, its likeness to the anchors, and the probes."""
+    """What one text says: its `closeness` and `discriminants` by topic, and the probes.
+
+    `nearer` is how much more it is like public follow-ups than like public requests.
+    """
 
     vector: Tensor
-    scores: Tensor
-    floor: float
-    anchored: float
+    closeness: Tensor
+    discriminants: Tensor
     follow_up: float
     instruction: float
+    nearer: float
 
 
 def signature(vector: Tensor) -> int:
@@ -77,78 +80,84 @@ def log_length(text: str) -> float:
     return math.log(min(max(len(text), 5), 150) / 37)
 
 
+def nearest_two(vectors: Tensor, anchors: Tensor) -> Tensor:
+    return (vectors @ anchors.T).topk(2).values.mean(1)
+
+
 class TopicTracker:
     def __init__(
         self, router: TopicRouter, topics: Sequence[Topic], embed: Embed, words: Mapping[str, int]
     ) -> None:
         self.router, self.rule, self.topics = router, router.rule, topics
         self.embed, self.words = embed, words
-        self.anchors, self.probes = directions(router.anchors), directions(router.probes)
+        self.anchors, self.follow_ups = directions(router.anchors), directions(router.follow_ups)
+        self.probes = directions(router.probes)
         self.discriminants = directions(torch.stack([own.discriminant for own in topics]))
-        self.offsets, self.spreads = torch.tensor([(own.offset, own.spread) for own in topics]).T
+        self.offsets = torch.tensor([own.offset for own in topics])
         self.has_general = any(own.general for own in topics)
-        claims = (self._closeness(self.anchors) - self.offsets).amax(1).relu()
-        self.unclaimed = (1 - CLAIM * claims).relu()
 
-    def _closeness(self, vectors: Tensor) -> Tensor:
-        return torch.stack([own.closeness(vectors) for own in self.topics], dim=1)
+    @property
+    def floor(self) -> float:
+        crowding = math.log(len(self.topics) / USUAL_TOPICS) / self.rule.sharpness
+        return self.rule.floor + self.rule.general_floor * self.has_general + crowding
+
+    def scores(self, evidence: Evidence) -> Tensor:
+        weight = self.rule.discriminant + self.rule.general_discriminant * self.has_general
+        return evidence.closeness + weight * evidence.discriminants - self.offsets
+
+    def read(self, text: str) -> list[Excerpt]:
+        return with_repairs(excerpts(text), self.words)
 
     def evidence(self, texts: list[str]) -> dict[str, Evidence]:
         if not texts:
             return {}
-        rule, vectors = self.rule, self.router.place(self.embed(texts))
+        vectors = self.router.place(self.embed(texts))
         smoothed = self.router.smoothed(vectors, self.anchors)
-        weight = rule.discriminant + rule.general_discriminant * self.has_general
-        scores = self._closeness(smoothed) + weight * vectors @ self.discriminants.T - self.offsets
-        cosines = smoothed @ self.anchors.T
-        anchored, unclaimed = (
-            c.topk(2).values.mean(1) for c in (cosines, cosines * self.unclaimed)
-        )
-        floors = rule.floor + rule.floor_spread * self.spreads[scores.argmax(1)]
-        floors += rule.floor_anchors * anchored + rule.floor_unclaimed * unclaimed
-        floors = floors.clamp(min=rule.lowest_floor) + rule.general_floor * self.has_general
-        numbers = torch.stack([floors, anchored], dim=1)
-        numbers = torch.cat([numbers, vectors @ self.probes.T], dim=1)
-        rows = zip(texts, vectors, scores, numbers.tolist(), strict=True)
-        return {text: Evidence(vector, own, *rest) for text, vector, own, rest in rows}
+        closeness = torch.stack([own.closeness(smoothed) for own in self.topics], dim=1)
+        nearer = nearest_two(vectors, self.follow_ups) - nearest_two(vectors, self.anchors)
+        numbers = torch.cat([vectors @ self.probes.T, nearer[:, None]], dim=1).tolist()
+        rows = zip(texts, vectors, closeness, vectors @ self.discriminants.T, numbers, strict=True)
+        return {text: Evidence(v, close, own, *rest) for text, v, close, own, rest in rows}
 
     def follow(self, conversation: Conversation) -> tuple[Tensor, Reading | None]:
         """Log-probabilities of the topics and then of none, by filtering over the user's turns."""
-        conversation, words = self._with_system_apart(conversation), self.words
+        conversation = self._with_system_apart(conversation)
         turns = self.router.turns(conversation)
         spoken = [index for index, (role, text) in enumerate(turns) if role == "user" and text]
         spoken = spoken[:1] + spoken[1:][1 - MAX_TURNS :]
-        read = {index: excerpts(turns[index][1], words) for index in spoken}
-        replies = {index: both_ends(turns[index - 1][1], words) for index in spoken[1:]}
+        read = {index: self.read(turns[index][1]) for index in spoken}
+        # Of two user turns in a row, the first stands in for the reply.
+        replies = {index: both_ends(turns[index - 1][1]) for index in spoken[1:]}
         system = conversation.system or conversation.wrapper or ""
-        signed = any(own.system_signature for own in self.topics)
-        told = [both_ends(system, words)] if signed else []
+        told = [both_ends(system)] if any(own.system_signature for own in self.topics) else []
         texts = {*told, *replies.values(), *(own.text for i in spoken for own in read[i])}
         seen = self.evidence(sorted(texts))
         prior = system_logits(system, signature(seen[told[0]].vector) if told else 0, self.topics)
         belief = pad(prior - SUGGESTIVE - TIE_BREAK, (0, 1)).log_softmax(0)
-        readings: list[Reading | None] = [None] * len(belief)
+        # For each topic and for none, the turn and the excerpt that would have set it.
+        sources: list[tuple[int, str]] = []
         for index in spoken:
             pieces = [seen[own.text] for own in read[index]]
-            attention = self._attention(read[index], pieces, len(turns[index][1]) > WINDOW)
-            by_piece = attention[:, None] + torch.stack([self._logits(own) for own in pieces])
+            long = len(turns[index][1]) > WINDOW
+            attention = torch.stack([self._attention(own, seen, long) for own in read[index]])
+            by_piece = attention.log_softmax(0) + torch.stack([self._logits(own) for own in pieces])
             fresh = by_piece.logsumexp(0)
-            kept = torch.full_like(fresh, -torch.inf)
+            latest = [(index, read[index][best].text) for best in by_piece.argmax(0).tolist()]
             if index in replies:
-                reply = seen[replies[index]]
-                kept = (belief + self.rule.reply * self._logits(reply).relu()).log_softmax(0)
-                kept += self._staying(read[index][0].text, pieces[0], replies[index], reply)
-                kept += self.rule.stay_evidence * fresh.relu()
-            fresh = fresh + pad(prior, (0, 1))
-            nearest = int(fresh[:-1].argmax())
-            best = int(by_piece[:, fresh.argmax()].argmax())
-            score, floor = float(pieces[best].scores[nearest]), pieces[best].floor
-            own = Reading(index, read[index][best].text, nearest, score, floor)
-            readings = [
-                old if stays else own for old, stays in zip(readings, kept > fresh, strict=True)
-            ]
-            belief = torch.logaddexp(kept, fresh).log_softmax(0)
-        return belief, readings[int(belief.argmax())]
+                kept = self._kept(belief, pieces[0], seen[replies[index]], fresh)
+                fresh = fresh + pad(prior, (0, 1))
+                choices = zip(sources, latest, kept > fresh, strict=True)
+                sources = [old if stays else new for old, new, stays in choices]
+                belief = torch.logaddexp(kept, fresh).log_softmax(0)
+            else:
+                sources, belief = latest, (fresh + pad(prior, (0, 1))).log_softmax(0)
+        if not sources:
+            return belief, None
+        winner = int(belief.argmax())
+        turn, text = sources[winner]
+        scores = self.scores(seen[text])
+        nearest = winner if winner < len(scores) else int(scores.argmax())
+        return belief, Reading(turn, text, nearest, scores[nearest].item(), self.floor)
 
     def _with_system_apart(self, conversation: Conversation) -> Conversation:
         """Some chat templates put the system prompt at the head of a user turn, with no marker."""
@@ -163,28 +172,30 @@ class TopicTracker:
 
     def _logits(self, evidence: Evidence) -> Tensor:
         """Of each topic against none, and then 0 for none itself."""
-        return pad(self.rule.sharpness * (evidence.scores - evidence.floor), (0, 1))
+        return pad(self.rule.sharpness * (self.scores(evidence) - self.floor), (0, 1))
 
-    def _attention(self, read: Sequence[Excerpt], pieces: Sequence[Evidence], long: bool) -> Tensor:
-        """The log-probability that each excerpt holds the request."""
-        rule = self.rule
-        sentences = [
-            rule.sentence_apart * excerpt.apart
-            + rule.sentence_instruction * own.instruction * long
-            + rule.sentence_follow_up * own.follow_up
-            + rule.sentence_length * log_length(excerpt.text)
-            for excerpt, own in zip(read[1:], pieces[1:], strict=True)
-        ]
-        whole = rule.whole_long if long else rule.whole_short
-        return torch.tensor([whole, *sentences]).log_softmax(0)
+    def _attention(self, excerpt: Excerpt, seen: Mapping[str, Evidence], long: bool) -> Tensor:
+        """The logit that the excerpt holds the request."""
+        rule, own = self.rule, seen[excerpt.text]
+        if excerpt.whole:
+            logit = rule.whole_long if long else rule.whole_short
+        else:
+            logit = (
+                rule.sentence_apart * excerpt.apart
+                + rule.sentence_instruction * (own.instruction * long)
+                + rule.sentence_follow_up * own.follow_up
+                + rule.sentence_length * log_length(excerpt.text)
+            )
+        return torch.as_tensor(logit + rule.repaired * excerpt.repaired)[None]
 
-    def _staying(self, text: str, turn: Evidence, reply_text: str, reply: Evidence) -> float:
+    def _kept(self, belief: Tensor, turn: Evidence, reply: Evidence, fresh: Tensor) -> Tensor:
+        """For each topic and for none, the logit that the turn continues it."""
         rule = self.rule
-        return (
+        staying = (
             rule.stay
             + rule.stay_follow_up * turn.follow_up
-            + rule.stay_anchors * turn.anchored
+            + rule.stay_nearer * turn.nearer
             + rule.stay_echo * float(turn.vector @ reply.vector)
-            + rule.stay_length * log_length(text)
-            + rule.stay_question * reply_text.endswith("?")
         )
+        discussed = (belief + rule.reply * self._logits(reply).relu()).log_softmax(0)
+        return discussed + staying + rule.stay_evidence * fresh.relu()

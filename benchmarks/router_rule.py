@@ -1,0 +1,136 @@
+"""Fits the router's constants on validation data: python benchmarks/router_rule.py DATA MODEL
+
+MODEL is any merge whose router reads in the way that the constants are for. The script scores the
+present constants, and prints better ones for `mediator_hf/routing/rules.py`.
+"""
+
+import argparse
+import random
+from collections import defaultdict
+from dataclasses import asdict, replace
+from functools import cache, partial
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from validation_sets import Trial, trials
+
+from mediator_hf.routing.rules import CENTRE_RULE, ENCODER_RULE
+from mediator_hf.routing.topics import TopicFitter, offset
+from mediator_hf.runtime.conversations import Conversation
+from mediator_hf.runtime.dispatch import centre_states, spelling_words
+from mediator_hf.runtime.topic_router import Rule
+from mediator_hf.runtime.topic_tracking import Evidence, TopicTracker
+
+# These shape the stored vectors, so no gradient reaches them.
+FIXED = ("second_state", "whitening", "smoothing", "anchor_temperature", "general_kinship")
+BATCH, RATE = 96, 0.01
+# Caps a row's loss, since some labels are debatable.
+LABEL_NOISE = 0.02
+
+
+class CachingTracker(TopicTracker):
+    """The shipped tracker, which reads each text once and takes constants that have gradients."""
+
+    def __init__(self, fitter: TopicFitter, words: dict[str, int], trial: Trial) -> None:
+        topics = [fitter.topic(n, own, trial.descriptions.get(n)) for n, own in trial.train.items()]
+        super().__init__(fitter.router, topics, fitter.embed, words)
+        self.quantiles = [fitter.anchor_quantiles(own) for own in topics]
+        self.read = cache(self.read)
+        self.seen: dict[str, Evidence] = {}
+
+    def evidence(self, texts: list[str]) -> dict[str, Evidence]:
+        self.seen |= super().evidence([text for text in texts if text not in self.seen])
+        return self.seen
+
+    def use(self, rule: Rule) -> None:
+        offsets = (
+            offset(rule, t, *own) for t, own in zip(self.topics, self.quantiles, strict=True)
+        )
+        self.rule, self.offsets = rule, torch.stack(list(map(torch.as_tensor, offsets)))
+
+    def chances(self, conversation: Conversation, name: str) -> tuple[Tensor, bool]:
+        """The probability of the right leader, and whether it leads."""
+        names = ["base" if own.general else own.name for own in self.topics] + ["base"]
+        belief = self.follow(conversation)[0].exp()
+        right = torch.tensor([own == name for own in names])
+        return belief[right].sum(), bool(right[belief.argmax()])
+
+
+Row = tuple[CachingTracker, Conversation, str]
+Cells = dict[tuple[str, str, float], list[Row]]
+
+
+def opened(folder: Path) -> tuple[TopicFitter, dict[str, int], Rule]:
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    router, tokenizer = model.router, AutoTokenizer.from_pretrained(folder)
+    if router.encoder:
+        embed, rule = router.encoder, ENCODER_RULE
+    else:
+        centre = model.backbone, model.router_exit[0], tokenizer, router.settings, model.device
+        embed, rule = partial(centre_states, *centre), CENTRE_RULE
+    return TopicFitter(router, embed), spelling_words(router, tokenizer), rule
+
+
+@torch.no_grad()
+def prepared(data: Path, fitter: TopicFitter, words: dict[str, int]) -> Cells:
+    cells: Cells = defaultdict(list)
+    for trial in trials(data):
+        tracker = CachingTracker(fitter, words, trial)
+        for kind, by_expert in trial.test.items():
+            rows = [(tracker, row, name) for name, own in by_expert.items() for row in own]
+            turns = (text for _, row, _ in rows for _, text in row.turns)
+            tracker.evidence([own.text for text in turns for own in tracker.read(text)])
+            cells[trial.group, kind, trial.weight] += rows
+    return cells
+
+
+@torch.no_grad()
+def scored(cells: Cells, rule: Rule) -> list[float]:
+    for tracker in {row[0] for rows in cells.values() for row in rows}:
+        tracker.use(rule)
+    return [100 * mean(t.chances(c, n)[1] for t, c, n in rows) for rows in cells.values()]
+
+
+def fitted(cells: Cells, start: Rule, steps: int) -> Rule:
+    """Each constant moves in proportion to its size, and each cell is drawn by its weight."""
+    values = {name: own for name, own in asdict(start).items() if name not in FIXED}
+    first, draw = torch.tensor(list(values.values())), random.Random(0)
+    moves = torch.zeros_like(first, requires_grad=True)
+    optimiser = torch.optim.Adam([moves], RATE)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, steps)
+    for _ in range(steps):
+        now = dict(zip(values, first + moves * first.abs().clamp(min=0.3), strict=True))
+        keys = draw.choices(list(cells), [weight for *_, weight in cells], k=BATCH)
+        rows = [draw.choice(cells[key]) for key in keys]
+        for tracker in {row[0] for row in rows}:
+            tracker.use(replace(start, **now))
+        chances = torch.stack([tracker.chances(row, name)[0] for tracker, row, name in rows])
+        optimiser.zero_grad()
+        (chances + LABEL_NOISE).log().mean().neg().backward()
+        optimiser.step()
+        schedule.step()
+    return replace(start, **{name: float(f"{own.item():.3g}") for name, own in now.items()})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--steps", type=int, default=800)
+    arguments = parser.parse_args()
+    fitter, words, start = opened(arguments.model)
+    cells = prepared(arguments.data, fitter, words)
+    rule = fitted(cells, start, arguments.steps)
+    columns = zip(cells.items(), scored(cells, start), scored(cells, rule), strict=True)
+    table = [(group, kind, len(rows), *own) for ((group, kind, _), rows), *own in columns]
+    print(tabulate(table, ["set", "kind", "rows", "present", "fitted"], "github", ".1f"))
+    print(rule)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""What the router's constants are fitted on: train files and model-written sets, no test file."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+from routing_sets import TECHNICAL, labelled, user_turns
+
+from mediator_hf.prompts import read_rows
+from mediator_hf.runtime.conversations import Conversation
+
+FOLDER = Path(__file__).with_name("validation")
+DESKS = ("telecom", "clinic", "software", "insurer")
+FOLDS = 10
+TASK_PROMPTS, TASK_ROWS = 400, 70
+
+ByExpert = dict[str, list[Conversation]]
+
+
+@dataclass
+class Trial:
+    """One router, and the rows to ask it by kind. Trials of one `group` are scored together."""
+
+    group: str
+    weight: float
+    train: ByExpert
+    test: dict[str, ByExpert]
+    descriptions: dict[str, str] = field(default_factory=dict)
+
+
+def conversation(row: str | list[str]) -> Conversation:
+    texts = [row] if isinstance(row, str) else row
+    return Conversation(tuple((("user", "assistant")[n % 2], t) for n, t in enumerate(texts)))
+
+
+def conversations(rows: dict[str, list]) -> ByExpert:
+    return {name: list(map(conversation, own)) for name, own in rows.items()}
+
+
+def written(name: str) -> tuple[ByExpert, dict[str, ByExpert], dict[str, str]]:
+    found = yaml.safe_load((FOLDER / f"{name}.yaml").read_bytes())
+    test = {kind: conversations(rows) for kind, rows in found["test"].items()}
+    return conversations(found.get("train", {})), test, found["descriptions"]
+
+
+def train_file(data: Path, name: str) -> ByExpert:
+    rows = defaultdict(list)
+    for row in read_rows(data / "routing" / f"{name}.train.jsonl"):
+        turns = [turn["content"] for turn in row["messages"]]
+        rows[row["expert"]].append(turns[: len(turns) - 1 + len(turns) % 2])
+    return conversations(rows)
+
+
+def sizes(
+    group: str, weight: float, train: ByExpert, test: dict[str, ByExpert], lines: dict[str, str]
+) -> Iterator[Trial]:
+    """With all the prompts, with five, and with a description alone."""
+    yield Trial(group, weight, train, test)
+    five = {name: random.Random(0).sample(own, 5) for name, own in train.items()}
+    yield Trial(f"{group}, 5 prompts", weight / 6, five, test)
+    yield Trial(f"{group}, described", weight / 6, {name: [] for name in train}, test, lines)
+
+
+def folds(group: str, weight: float, train: ByExpert) -> Iterator[Trial]:
+    for fold in range(FOLDS):
+        rest = {n: [c for i, c in enumerate(own) if i % FOLDS != fold] for n, own in train.items()}
+        yield Trial(
+            group, weight, rest, {"folds": {n: own[fold::FOLDS] for n, own in train.items()}}
+        )
+
+
+def halves(train: ByExpert) -> Iterator[Trial]:
+    """The other experts' prompts are off topic, and by other authors than the public texts."""
+    names = list(train)
+    for kept in (names[:4], names[4:]):
+        others = [row for name in names if name not in kept for row in train[name]]
+        test = {"other experts'": {"base": others}}
+        yield Trial("intents", 1.0, {name: train[name] for name in kept}, test)
+
+
+def tasks(data: Path) -> Iterator[Trial]:
+    def prompts(name: str) -> list[str]:
+        rows = list(read_rows(data / f"{name}.train.jsonl"))
+        if name != "chat":
+            rows = labelled(name, "", [row["prompt"] for row in rows])
+        return [
+            user_turns(row)[0] for row in random.Random(0).sample(rows, TASK_PROMPTS + TASK_ROWS)
+        ]
+
+    every = {name: prompts(name) for name in ("math", "code", "qa", "chat")}
+    train = conversations({name: own[:TASK_PROMPTS] for name, own in every.items()})
+    held_out = {name: own[TASK_PROMPTS:] for name, own in every.items()}
+    plain = [text for text in held_out.pop("chat") if not TECHNICAL.search(text)]
+    _, test, lines = written("tasks")
+    test["own"] = conversations(held_out)
+    test["off topic"]["base"] += map(conversation, plain)
+    light = {name: train[name] for name in held_out}
+    yield from sizes("light", 1.0, light, test, lines)
+    yield Trial("light, 30 prompts", 0.2, {name: own[:30] for name, own in light.items()}, test)
+    yield Trial("mixed", 0.7, train, test)
+
+
+def trials(data: Path) -> Iterator[Trial]:
+    for name in DESKS:
+        yield from sizes("desks", 1.0, *written(name))
+    for name in ("intents", "dialogues"):
+        train = train_file(data, name)
+        yield from sizes(name, 1.0, train, *written(name)[1:])
+        yield from folds(name, 1.0, train)
+    yield from halves(train_file(data, "intents"))
+    yield from tasks(data)
