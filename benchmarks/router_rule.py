@@ -39,7 +39,7 @@ class CachingTracker(TopicTracker):
     def __init__(self, fitter: TopicFitter, words: dict[str, int], trial: Trial) -> None:
         topics = [fitter.topic(n, own, trial.descriptions.get(n)) for n, own in trial.train.items()]
         super().__init__(fitter.router, topics, fitter.embed, words)
-        self.quantiles = [fitter.anchor_quantiles(own) for own in topics]
+        self.breadths = [fitter.breadth(own) for own in topics]
         self.read = cache(self.read)
         self.seen: dict[str, Evidence] = {}
 
@@ -48,9 +48,7 @@ class CachingTracker(TopicTracker):
         return self.seen
 
     def use(self, rule: Rule) -> None:
-        offsets = (
-            offset(rule, t, *own) for t, own in zip(self.topics, self.quantiles, strict=True)
-        )
+        offsets = (offset(rule, *own) for own in zip(self.topics, self.breadths, strict=True))
         self.rule, self.offsets = rule, torch.stack(list(map(torch.as_tensor, offsets)))
 
     def chances(self, conversation: Conversation, name: str) -> tuple[Tensor, bool]:
@@ -77,7 +75,9 @@ def opened(folder: Path) -> tuple[TopicFitter, dict[str, int], Rule]:
 
 
 @torch.no_grad()
-def prepared(data: Path, fitter: TopicFitter, words: dict[str, int]) -> Cells:
+def prepared(
+    data: Path, fitter: TopicFitter, words: dict[str, int], off_topic_weight: float
+) -> Cells:
     cells: Cells = defaultdict(list)
     for trial in trials(data):
         tracker = CachingTracker(fitter, words, trial)
@@ -85,7 +85,8 @@ def prepared(data: Path, fitter: TopicFitter, words: dict[str, int]) -> Cells:
             rows = [(tracker, row, name) for name, own in by_expert.items() for row in own]
             turns = (text for _, row, _ in rows for _, text in row.turns)
             tracker.evidence([own.text for text in turns for own in tracker.read(text)])
-            cells[trial.group, kind, trial.weight] += rows
+            weight = trial.weight * (off_topic_weight if [*by_expert] == ["base"] else 1)
+            cells[trial.group, kind, weight] += rows
     return cells
 
 
@@ -122,9 +123,10 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("model", type=Path)
     parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--off-topic-weight", type=float, default=0.7, help="against other kinds")
     arguments = parser.parse_args()
     fitter, words, start = opened(arguments.model)
-    cells = prepared(arguments.data, fitter, words)
+    cells = prepared(arguments.data, fitter, words, arguments.off_topic_weight)
     rule = fitted(cells, start, arguments.steps)
     columns = zip(cells.items(), scored(cells, start), scored(cells, rule), strict=True)
     table = [(group, kind, len(rows), *own) for ((group, kind, _), rows), *own in columns]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from string import ascii_lowercase, digits, printable
 
 import yaml
 from routing_sets import TECHNICAL, labelled, user_turns
@@ -81,6 +82,27 @@ def halves(train: ByExpert) -> Iterator[Trial]:
         yield Trial("intents", 1.0, {name: train[name] for name in kept}, test)
 
 
+def fewer(train: ByExpert, test: dict[str, ByExpert], count: int) -> Trial:
+    """With one or two experts, which have few rivals or none."""
+    kept = list(train)[:count]
+    rows = {
+        kind: {name: own for name, own in test[kind].items() if name in (*kept, "base")}
+        for kind in ("reworded", "off topic")
+    }
+    return Trial(f"desks, {count} of 3", 0.15, {name: train[name] for name in kept}, rows)
+
+
+def unlike_any_desk(data: Path, seed: str) -> dict[str, ByExpert]:
+    """Prompts that people wrote, and nonsense. Both lie far from the public texts."""
+    draw, rows = random.Random(seed), read_rows(data / "chat.train.jsonl")
+    asked = [text for row in rows if "\n" not in (text := user_turns(row)[0])]
+    letters = [
+        draw.choice([printable, ascii_lowercase + " " * 5, digits, "?!.~"]) for _ in range(20)
+    ]
+    nonsense = ["".join(draw.choices(own, k=draw.randint(3, 60))).strip() for own in letters]
+    return {"unlike": conversations({"base": [*draw.sample(asked, 60), *nonsense]})}
+
+
 def tasks(data: Path) -> Iterator[Trial]:
     def prompts(name: str) -> list[str]:
         rows = list(read_rows(data / f"{name}.train.jsonl"))
@@ -105,7 +127,9 @@ def tasks(data: Path) -> Iterator[Trial]:
 
 def trials(data: Path) -> Iterator[Trial]:
     for name in DESKS:
-        yield from sizes("desks", 1.0, *written(name))
+        train, test, lines = written(name)
+        yield from sizes("desks", 1.0, train, test | unlike_any_desk(data, name), lines)
+        yield from (fewer(train, test, count) for count in (1, 2))
     for name in ("intents", "dialogues"):
         train = train_file(data, name)
         yield from sizes(name, 1.0, train, *written(name)[1:])

@@ -155,6 +155,7 @@ def test_an_instruction_at_either_end_is_read_alone(layout):
         ("my prcl", "my parcel"),
         ("my parsel", "my parcel"),
         ("the Parcels", "the Parcels"),
+        ("MY PACREL", "my parcel"),
         ("Pacrel lost", "parcel lost"),
         ("my PRCL at Parsel", "my PRCL at Parsel"),
         ("Zanzibar's 42", "Zanzibar's 42"),

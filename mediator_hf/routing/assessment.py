@@ -92,7 +92,7 @@ class Assessor:
         tracker = self.tracker(topics)
         seen = tracker.evidence(public)
         index = [own.name for own in topics].index(topic.name)
-        margins = [float(tracker.scores(seen[text])[index]) - tracker.floor for text in public]
+        margins = [float(tracker.scores(seen[t])[index]) - tracker.floor(seen[t]) for t in public]
         ranked = sorted(zip(margins, public, strict=True), reverse=True)
         # One that only just reaches the expert is more often a mistake than an example.
         texts = [text for margin, text in ranked if margin >= EXAMPLE_MARGIN]

@@ -1,10 +1,10 @@
 """Fits one topic for each expert."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,6 @@ from .public_text import anchor_texts, public_prompts
 MOST_CENTRES = 16
 # A centre is scaled so that its own prompts have this product with it.
 MEMBER_PRODUCT = 0.75
-USUAL_PROMPTS = 30
 # It takes this many prompts to show that an expert is general.
 GENERAL_PROMPTS = 60
 # An expert is known by its system prompts if this share of its prompts has one.
@@ -49,13 +48,26 @@ def own_system(conversation: Conversation) -> str:
     return "" if digest(text) in STOCK_SYSTEMS else text
 
 
-def offset(rule: Rule, topic: Topic, median: float, high: float) -> float:
-    """`median` and `high`, the 90th percentile, are of the anchors' closeness to the topic."""
-    breadth = rule.offset_median * median + rule.offset_spread * (high - median)
-    if not topic.prompts:
-        return breadth + rule.offset_description
-    few = math.log(max(1, USUAL_PROMPTS / topic.prompts))
-    return breadth + rule.offset_few * few + rule.offset_general * topic.general
+class Breadth(NamedTuple):
+    """How readily other texts come close to a topic.
+
+    `median` and `high`, the 90th percentile, are of the anchors' closeness to it. `instruction` is
+    that probe's score for its centres.
+    """
+
+    median: float
+    high: float
+    instruction: float
+
+
+def offset(rule: Rule, topic: Topic, breadth: Breadth) -> float:
+    return (
+        rule.offset_median * breadth.median
+        + rule.offset_spread * (breadth.high - breadth.median)
+        + rule.offset_instruction * max(0.0, breadth.instruction)
+        + rule.offset_description * (not topic.prompts)
+        + rule.offset_general * topic.general
+    )
 
 
 def set_topics(router: TopicRouter, topics: Sequence[Topic], classes: Sequence[int]) -> None:
@@ -153,11 +165,13 @@ class TopicFitter:
             topic = replace(topic, centres=centres, lengths=[*topic.lengths, 1.0])
             if not topic.prompts:
                 topic = replace(topic, discriminant=discriminant(self.router, vector))
-        shift = offset(self.router.rule, topic, *self.anchor_quantiles(topic))
+        shift = offset(self.router.rule, topic, self.breadth(topic))
         return replace(topic, description=description, offset=round(shift, 4))
 
-    def anchor_quantiles(self, topic: Topic) -> list[float]:
-        return topic.closeness(self.anchors).quantile(torch.tensor([0.5, 0.9])).tolist()
+    def breadth(self, topic: Topic) -> Breadth:
+        median, high = topic.closeness(self.anchors).quantile(torch.tensor([0.5, 0.9])).tolist()
+        middle = normalize(directions(topic.centres).mean(0), dim=0)
+        return Breadth(median, high, float(middle @ directions(self.router.probes)[1]))
 
     def _is_general(self, vectors: Tensor) -> bool:
         sample = vectors[:: max(1, len(vectors) // 100)][:100]

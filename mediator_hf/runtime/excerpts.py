@@ -21,7 +21,6 @@ class Excerpt(NamedTuple):
     text: str
     whole: bool = False
     apart: bool = False
-    repaired: bool = False
 
 
 def digest(text: str) -> str:
@@ -73,7 +72,7 @@ def respelt(text: str, words: Mapping[str, int]) -> str:
         known = known or [own for own in others if own in words]
         return min(known, key=words.__getitem__, default=match[0])
 
-    return WORD.sub(repair, text) if words else text
+    return WORD.sub(repair, text.lower() if text.isupper() else text) if words else text
 
 
 def both_ends(text: str) -> str:
@@ -99,4 +98,4 @@ def excerpts(text: str) -> list[Excerpt]:
 def with_repairs(typed: list[Excerpt], words: Mapping[str, int]) -> list[Excerpt]:
     """An unknown word may be a slip or a rare word, so an excerpt with one is read both ways."""
     twins = ((own, respelt(own.text, words)) for own in typed)
-    return typed + [own._replace(text=new, repaired=True) for own, new in twins if new != own.text]
+    return typed + [own._replace(text=new) for own, new in twins if new != own.text]

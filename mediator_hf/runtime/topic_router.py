@@ -31,31 +31,32 @@ class Rule:
     smoothing: float
     anchor_temperature: float
     discriminant: float  # its weight in a score, against closeness to the centres
+    rivals: float  # the weight against a topic of a text's being like the other topics too
     sharpness: float  # logits for each unit of score
     # A new topic's offset: multiples of the anchors' median closeness, of how far their 90th
-    # percentile lies above that, and of the log of how many times fewer prompts it has than usual,
-    # and constants for having only a description and for being general.
+    # percentile lies above that, and of the instruction probe, since any request is a little like
+    # an instruction; and constants for having only a description and for being general.
     offset_median: float
     offset_spread: float
-    offset_few: float
+    offset_instruction: float
     offset_description: float
     offset_general: float
     # An expert is general if its prompts are less alike than this multiple of public ones. Then the
-    # discriminant weighs more and the floor is higher, since it can answer what is in doubt.
+    # discriminant's weight and the floor change, since it can answer what is in doubt.
     general_kinship: float
     general_discriminant: float
     general_floor: float
-    floor: float  # the score that one of three topics must exceed
+    # The score that a topic must exceed: a constant, plus a multiple of the text's likeness to the
+    # anchors.
+    floor: float
+    floor_anchors: float
     # The logit that an excerpt holds the turn's request: for the whole of a short turn or a long
-    # one, for a sentence by whether it stands apart, by the two probes and by its length, and for
-    # either with its spelling repaired.
+    # one, and for a sentence by whether it stands apart and by the two probes.
     whole_short: float
     whole_long: float
     sentence_apart: float
     sentence_instruction: float
     sentence_follow_up: float
-    sentence_length: float
-    repaired: float
     # The logit that a turn only continues the last topic: a constant, plus multiples of the
     # follow-up probe, of how much nearer it is to public follow-ups than to the anchors, of its
     # likeness to the last reply, and of its own evidence for that topic.

@@ -1,6 +1,5 @@
 """Follows the topic of a conversation from turn to turn, as a hidden Markov model does."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,8 +16,6 @@ from .topic_router import Embed, Topic, TopicRouter, directions
 
 # User turns read: the first, and the latest ones.
 MAX_TURNS = 12
-# With more topics than this, one is likelier to be close by chance, so the floor rises.
-USUAL_TOPICS = 3
 SIGNATURE_BITS, SYSTEM_PARAGRAPHS = 128, 12
 # Logits that a system prompt adds: when it rules an expert in or out, when only one expert has
 # any, and between otherwise equal experts.
@@ -38,17 +35,19 @@ class Reading(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """What one text says: its `closeness` and `discriminants` by topic, and the probes.
+    """What one text says: its `closeness`, `discriminants` and `rivals` by topic, and the probes.
 
-    `nearer` is how much more it is like public follow-ups than like public requests.
+    `anchored` is its likeness to public requests, and `continuing` to public follow-ups.
     """
 
     vector: Tensor
     closeness: Tensor
     discriminants: Tensor
+    rivals: Tensor
     follow_up: float
     instruction: float
-    nearer: float
+    anchored: float
+    continuing: float
 
 
 def signature(vector: Tensor) -> int:
@@ -75,13 +74,17 @@ def system_logits(text: str, bits: int, topics: Sequence[Topic]) -> Tensor:
     return -behind * has + ahead * (bonus if singled_out else TIE_BREAK * ~has.all())
 
 
-def log_length(text: str) -> float:
-    """0 for a usual short request."""
-    return math.log(min(max(len(text), 5), 150) / 37)
-
-
 def nearest_two(vectors: Tensor, anchors: Tensor) -> Tensor:
     return (vectors @ anchors.T).topk(2).values.mean(1)
+
+
+def rival_directions(discriminants: Tensor) -> Tensor:
+    """For each topic, the others' mean discriminant without what it shares with the topic's own.
+
+    A text that is a little like every topic is about none, but alike topics must not cancel out.
+    """
+    others = (discriminants.sum(0) - discriminants) / max(1, len(discriminants) - 1)
+    return others - (others * discriminants).sum(1, keepdim=True) * discriminants
 
 
 class TopicTracker:
@@ -93,17 +96,20 @@ class TopicTracker:
         self.anchors, self.follow_ups = directions(router.anchors), directions(router.follow_ups)
         self.probes = directions(router.probes)
         self.discriminants = directions(torch.stack([own.discriminant for own in topics]))
+        self.rivals = rival_directions(self.discriminants)
         self.offsets = torch.tensor([own.offset for own in topics])
         self.has_general = any(own.general for own in topics)
 
-    @property
-    def floor(self) -> float:
-        crowding = math.log(len(self.topics) / USUAL_TOPICS) / self.rule.sharpness
-        return self.rule.floor + self.rule.general_floor * self.has_general + crowding
+    def floor(self, evidence: Evidence) -> float:
+        rule = self.rule
+        general = rule.general_floor * self.has_general
+        return rule.floor + rule.floor_anchors * evidence.anchored + general
 
     def scores(self, evidence: Evidence) -> Tensor:
-        weight = self.rule.discriminant + self.rule.general_discriminant * self.has_general
-        return evidence.closeness + weight * evidence.discriminants - self.offsets
+        rule = self.rule
+        weight = rule.discriminant + rule.general_discriminant * self.has_general
+        linear = weight * evidence.discriminants - rule.rivals * evidence.rivals
+        return evidence.closeness + linear - self.offsets
 
     def read(self, text: str) -> list[Excerpt]:
         return with_repairs(excerpts(text), self.words)
@@ -114,10 +120,15 @@ class TopicTracker:
         vectors = self.router.place(self.embed(texts))
         smoothed = self.router.smoothed(vectors, self.anchors)
         closeness = torch.stack([own.closeness(smoothed) for own in self.topics], dim=1)
-        nearer = nearest_two(vectors, self.follow_ups) - nearest_two(vectors, self.anchors)
-        numbers = torch.cat([vectors @ self.probes.T, nearer[:, None]], dim=1).tolist()
-        rows = zip(texts, vectors, closeness, vectors @ self.discriminants.T, numbers, strict=True)
-        return {text: Evidence(v, close, own, *rest) for text, v, close, own, rest in rows}
+        by_topic = zip(
+            closeness, vectors @ self.discriminants.T, vectors @ self.rivals.T, strict=True
+        )
+        public = [nearest_two(vectors, own) for own in (self.anchors, self.follow_ups)]
+        numbers = torch.column_stack([vectors @ self.probes.T, *public]).tolist()
+        return {
+            text: Evidence(vector, *own, *rest)
+            for text, vector, own, rest in zip(texts, vectors, by_topic, numbers, strict=True)
+        }
 
     def follow(self, conversation: Conversation) -> tuple[Tensor, Reading | None]:
         """Log-probabilities of the topics and then of none, by filtering over the user's turns."""
@@ -157,7 +168,7 @@ class TopicTracker:
         turn, text = sources[winner]
         scores = self.scores(seen[text])
         nearest = winner if winner < len(scores) else int(scores.argmax())
-        return belief, Reading(turn, text, nearest, scores[nearest].item(), self.floor)
+        return belief, Reading(turn, text, nearest, scores[nearest].item(), self.floor(seen[text]))
 
     def _with_system_apart(self, conversation: Conversation) -> Conversation:
         """Some chat templates put the system prompt at the head of a user turn, with no marker."""
@@ -172,7 +183,7 @@ class TopicTracker:
 
     def _logits(self, evidence: Evidence) -> Tensor:
         """Of each topic against none, and then 0 for none itself."""
-        return pad(self.rule.sharpness * (self.scores(evidence) - self.floor), (0, 1))
+        return pad(self.rule.sharpness * (self.scores(evidence) - self.floor(evidence)), (0, 1))
 
     def _attention(self, excerpt: Excerpt, seen: Mapping[str, Evidence], long: bool) -> Tensor:
         """The logit that the excerpt holds the request."""
@@ -184,9 +195,8 @@ class TopicTracker:
                 rule.sentence_apart * excerpt.apart
                 + rule.sentence_instruction * (own.instruction * long)
                 + rule.sentence_follow_up * own.follow_up
-                + rule.sentence_length * log_length(excerpt.text)
             )
-        return torch.as_tensor(logit + rule.repaired * excerpt.repaired)[None]
+        return torch.as_tensor(logit)[None]
 
     def _kept(self, belief: Tensor, turn: Evidence, reply: Evidence, fresh: Tensor) -> Tensor:
         """For each topic and for none, the logit that the turn continues it."""
@@ -194,7 +204,7 @@ class TopicTracker:
         staying = (
             rule.stay
             + rule.stay_follow_up * turn.follow_up
-            + rule.stay_nearer * turn.nearer
+            + rule.stay_nearer * (turn.continuing - turn.anchored)
             + rule.stay_echo * float(turn.vector @ reply.vector)
         )
         discussed = (belief + rule.reply * self._logits(reply).relu()).log_softmax(0)
