@@ -73,13 +73,11 @@ def folds(group: str, weight: float, train: ByExpert) -> Iterator[Trial]:
         )
 
 
-def halves(train: ByExpert) -> Iterator[Trial]:
-    """The other experts' prompts are off topic, and by other authors than the public texts."""
-    names = list(train)
-    for kept in (names[:4], names[4:]):
-        others = [row for name in names if name not in kept for row in train[name]]
-        test = {"other experts'": {"base": others}}
-        yield Trial("intents", 1.0, {name: train[name] for name in kept}, test)
+def left_out(train: ByExpert) -> Iterator[Trial]:
+    """Each expert's prompts in turn are off topic. People wrote them, unlike the public texts."""
+    for name, own in train.items():
+        rest = {other: train[other] for other in train if other != name}
+        yield Trial("intents", 1.0, rest, {"expert left out": {"base": own}})
 
 
 def fewer(train: ByExpert, test: dict[str, ByExpert], count: int) -> Trial:
@@ -134,5 +132,5 @@ def trials(data: Path) -> Iterator[Trial]:
         train = train_file(data, name)
         yield from sizes(name, 1.0, train, *written(name)[1:])
         yield from folds(name, 1.0, train)
-    yield from halves(train_file(data, "intents"))
+    yield from left_out(train_file(data, "intents"))
     yield from tasks(data)

@@ -1,5 +1,6 @@
 """Follows the topic of a conversation from turn to turn, as a hidden Markov model does."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -103,7 +104,9 @@ class TopicTracker:
     def floor(self, evidence: Evidence) -> float:
         rule = self.rule
         general = rule.general_floor * self.has_general
-        return rule.floor + rule.floor_anchors * evidence.anchored + general
+        # The topics share one prior, since one of many is often close by chance.
+        crowding = math.log(len(self.topics)) / rule.sharpness
+        return rule.floor + rule.floor_anchors * evidence.anchored + general + crowding
 
     def scores(self, evidence: Evidence) -> Tensor:
         rule = self.rule
