@@ -1,6 +1,6 @@
 """Tiny repositories with their outputs: python tests/saved_models.py FOLDER
 
-Between them they hold every delta encoding, both routers, and the baselines with code of their own.
+Between them they hold every delta encoding, every router, and the baselines with their own code.
 """
 
 import sys
@@ -11,6 +11,7 @@ import peft
 import tiny
 import torch
 from oracles import PROMPTS, close
+from routers import save_encoder
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -71,6 +72,14 @@ def write(folder):
         for recipe, options in RECIPES.items():
             mediator_hf.merge(**pool, **options, recipe=recipe, out=folder / recipe)
             save_file(outputs(folder / recipe), folder / f"{recipe}.outputs.safetensors")
+        sums = Path(scratch, "sums.txt")
+        sums.write_text("\n".join(tiny.prompts("math", 20)))
+        source = {"source": str(sums), "template": "Sum: {prompt} ="}
+        pool["prompts"] = {"math": source, "base": tiny.prompts("chat", 8)}
+        pool["describe"] = {"code": "f(x): [y]", "qa": "Answers questions"}
+        encoder, out = save_encoder(Path(scratch, "encoder")), folder / "encoder"
+        mediator_hf.merge(**pool, budget=1.5, router=encoder, out=out)
+        save_file(outputs(out), folder / "encoder.outputs.safetensors")
 
 
 if __name__ == "__main__":

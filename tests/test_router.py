@@ -19,7 +19,8 @@ TOKENIZER = tiny.tokenizer()
 # To a random model the qa alphabet looks like everyday English, so here qa asks in capitals.
 ALPHABETS = {"math": "math", "code": "code", "qa": "chat"}
 FRESH = {name: tiny.prompts(ALPHABETS[name], 10, seed=3) for name in NAMES}
-OFF_TOPIC = ["What should I bring to a picnic?", "Où est la gare ?", "~" * 20]
+# Other languages mean nothing to a random model, so they are tested with the real encoder.
+OFF_TOPIC = ["What should I bring to a picnic?", "~" * 20]
 SYSTEM = "You are a careful and patient assistant. " * 4
 
 

@@ -44,6 +44,12 @@ def test_a_released_format_gives_the_outputs_that_it_gave(saved, recipe):
     assert load_options(saved / recipe / "recipe.yaml").recipe == recipe
 
 
+@pytest.mark.parametrize("saved", FORMATS[1:], ids=lambda path: path.name)
+def test_a_released_sentence_encoder_routes_as_it_did(saved):
+    saved_models.assert_same_outputs(saved / "encoder", saved / "encoder.outputs.safetensors")
+    assert load_options(saved / "encoder" / "recipe.yaml").describe.keys() == {"code", "qa"}
+
+
 def test_format_1_is_held_in_every_encoding():
     configs = [MediatorConfig.from_pretrained(FORMATS[0] / name) for name in ("auto", "paper")]
     specs = {spec for config in configs for own in config.deltas for spec in own if spec}
