@@ -1,6 +1,7 @@
 """Changing and exporting a merge whose base has no chat template, so a blend answers for it."""
 
 import json
+import statistics
 
 import pytest
 import tiny
@@ -48,6 +49,20 @@ def test_the_blend_follows_the_experts_that_are_there(merged, models, tmp_path):
     remove(merged, expert="math", out=tmp_path / "less")
     assert answering(tmp_path / "less") == {"base": 1}
     assert "cannot place go to base." in read_card(tmp_path / "less")
+
+
+def test_an_unusual_prompt_is_led_by_its_expert_and_shared_with_the_others(merged):
+    model, usual = load(merged), tiny.prompts("math", 20, seed=5)
+    unusual = [f"{text} {OFF_TOPIC[:length]}" for text in usual[:4] for length in range(5, 40, 5)]
+
+    def maths(texts):
+        routes = [model.route(ids(text)) for text in texts]
+        return [shares(own)["math"] for own in routes if own.reasons[0].leader == "math"]
+
+    assert statistics.median(maths(usual)) == 1
+    assert 0.5 < min(maths(unusual)) < 0.9
+    model.config.top_k = 1
+    assert set(maths(unusual)) == {1}
 
 
 def test_bare_prompts_later_do_not_lose_the_wrapper(merged, tmp_path):

@@ -1,5 +1,7 @@
 """The topic router, reading with a tiny centre: content decides a route, and nothing else does."""
 
+from dataclasses import replace
+
 import pytest
 import tiny
 import torch
@@ -10,9 +12,11 @@ from torch.nn.functional import normalize
 
 from mediator_hf import merge, refit
 from mediator_hf.routing.clusters import GROUP, group_means
-from mediator_hf.runtime.dispatch import SMALLEST_SHARE, blend
+from mediator_hf.runtime.conversations import Conversation
+from mediator_hf.runtime.dispatch import SMALLEST_SHARE, blend, hedged
 from mediator_hf.runtime.excerpts import WINDOW, excerpts, known_words, respelt, with_repairs
 from mediator_hf.runtime.routers import trimmed_blend
+from mediator_hf.runtime.topic_tracking import OWN_FORM, form_logits
 
 SEEDED = settings(max_examples=100, deadline=None, derandomize=True)
 TOKENIZER = tiny.tokenizer()
@@ -127,6 +131,22 @@ def test_every_stored_centre_is_a_sum_of_several_prompts(count, most, seed):
     assert len(members) <= most and members.round().sum(1).min() >= GROUP
 
 
+@pytest.mark.parametrize(
+    ("others_wrapped", "form", "lead"),
+    [
+        (True, {"template": "chat"}, OWN_FORM),
+        (True, {"template": "chat", "wrapper": "Q: {prompt}"}, -OWN_FORM),
+        (True, {}, 0),
+        (False, {"template": "chat"}, 0),
+    ],
+)
+def test_a_form_counts_only_where_it_sets_a_general_expert_apart(model, others_wrapped, form, lead):
+    first, *rest = (replace(own, wrapped=others_wrapped) for own in model.router.topics)
+    topics = [replace(first, general=True, wrapped=False), *rest]
+    logits = form_logits(Conversation((), **form), topics)
+    assert (logits[0] - logits[1:]).tolist() == [lead] * 3 and logits.max() == 0
+
+
 def test_similar_prompts_share_a_centre():
     kinds = torch.eye(16)[:3]
     noise = 0.1 * torch.randn(3 * GROUP, 16, generator=torch.Generator().manual_seed(0))
@@ -184,6 +204,19 @@ def test_a_blend_is_led_by_the_best_and_leaves_out_weak_experts(logits, floor, t
     assert logits[weights.argmax()] == pytest.approx(float(logits.max()), abs=1e-3)
     assert ((logits <= floor) & (weights > 0)).sum() <= 1
     assert weights[weights > 0].min() >= SMALLEST_SHARE * 2 / max(2, top_k) - 1e-6
+
+
+@pytest.mark.parametrize(
+    ("fallback", "margin", "expected"),
+    [
+        ([0.5, 0.5, 0.0], 9.0, [1.0, 0.0, 0.0]),
+        ([0.5, 0.5, 0.0], 2.0, [0.75, 0.25, 0.0]),
+        ([0.0, 0.0, 1.0], 2.0, [1.0, 0.0, 0.0]),
+        ([0.0, 0.5, 0.5], 2.0, [1.0, 0.0, 0.0]),
+    ],
+)
+def test_only_an_expert_of_the_fallbacks_blend_is_moved_towards_it(fallback, margin, expected):
+    assert hedged(torch.eye(3)[0], torch.tensor(fallback), margin, 4.0).tolist() == expected
 
 
 @SEEDED

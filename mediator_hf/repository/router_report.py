@@ -147,8 +147,8 @@ class RouterReport(BaseModel):
             if findings:
                 yield Note(
                     f"{name} is recognised by its system prompt or wrapper: "
-                    f"{', and '.join(findings)}. Send it only with prompts for {name}, or give "
-                    "`mediator refit` prompts without it.",
+                    f"{', and '.join(findings)}. Send that with prompts for {name} and with no "
+                    "others, or give `mediator refit` prompts without it.",
                     "needs_system",
                     [name],
                 )

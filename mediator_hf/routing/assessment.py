@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from mediator_hf.repository.router_report import SystemReliance
 from mediator_hf.runtime.conversations import Conversation
@@ -18,40 +20,58 @@ from .topics import TopicFitter, own_system
 FOLDS = 5
 MOST_SCORED = 300
 TRIED_EXAMPLES, EXAMPLE_MARGIN = 20, 0.1
+# The share of an expert's held-out prompts that lie under its usual margin.
+UNUSUAL_SHARE = 0.05
+# Keeps a margin finite when the fallback's probability underflows.
+LARGEST_MARGIN = 30.0
 
 
-def asked(text: str) -> Conversation:
-    return Conversation((("user", text.strip()),))
+class HeldOut(NamedTuple):
+    """Where an expert's prompts went, and by how many logits nearly all beat the fallback."""
+
+    counts: dict[str, int]
+    usual_margin: float
 
 
+@dataclass
 class Assessor:
-    """`names` are the members, and `fallback` is the one that takes prompts with no topic."""
+    """`names` are the members, and `fallback` is the one that takes prompts with no topic.
 
-    def __init__(
-        self, fitter: TopicFitter, words: Mapping[str, int], names: Sequence[str], fallback: str
-    ) -> None:
-        self.fitter, self.words, self.names, self.fallback = fitter, words, list(names), fallback
+    Public prompts are asked as chat messages, if there is a `chat_template`.
+    """
+
+    fitter: TopicFitter
+    words: Mapping[str, int]
+    names: list[str]
+    fallback: str
+    chat_template: str | None
+
+    def asked(self, text: str, system: str = "") -> Conversation:
+        return Conversation((("user", text.strip()),), system, template=self.chat_template)
 
     def tracker(self, topics: Sequence[Topic]) -> TopicTracker:
         return TopicTracker(self.fitter.router, topics, self.fitter.embed, self.words)
 
-    def leaders(self, conversations: Sequence[Conversation], topics: Sequence[Topic]) -> list[str]:
+    def chances(self, conversations: Sequence[Conversation], topics: Sequence[Topic]) -> Tensor:
+        """[conversations, members]"""
         fitter, router, tracker = self.fitter, self.fitter.router, self.tracker(topics)
         # In one batch, which is quicker than each conversation's own.
         turns = (text for own in conversations for text in fitter.user_turns(own))
         fitter.embed(["", *(own.text for text in turns for own in tracker.read(text))])
         beliefs = map(tracker.follow, conversations)
         fallback = self.names.index(self.fallback)
-        chances = (router.by_member(belief, len(self.names), fallback) for belief, _ in beliefs)
-        return [self.names[int(own.argmax())] for own in chances]
+        return torch.stack([router.by_member(own, len(self.names), fallback) for own, _ in beliefs])
 
-    def counted(self, leaders: Sequence[str]) -> dict[str, int]:
-        return dict.fromkeys(self.names, 0) | Counter(leaders)
+    def leaders(self, chances: Tensor) -> list[str]:
+        return [self.names[index] for index in chances.argmax(1).tolist()]
+
+    def counted(self, chances: Tensor) -> dict[str, int]:
+        return dict.fromkeys(self.names, 0) | Counter(self.leaders(chances))
 
     def held_out(
         self, name: str, conversations: Sequence[Conversation], bare: bool = False
-    ) -> dict[str, int] | None:
-        """Where a topic's prompts go when it is fitted without them; None if it can spare none.
+    ) -> HeldOut:
+        """Where a topic's prompts go when it is fitted without them, if it can spare any.
 
         They are asked without their system prompts and wrappers if `bare`.
         """
@@ -59,29 +79,34 @@ class Assessor:
         [description] = (own.description for own in topics if own.name == name)
         distinct = fitter.distinct(conversations)
         if len(distinct) <= GROUP:
-            return None
+            return HeldOut({}, 0.0)
         order = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(0)).tolist()
-        shuffled, leaders = [distinct[index] for index in order], []
-        scored = [Conversation(own.turns) if bare else own for own in shuffled[:MOST_SCORED]]
+        shuffled, by_fold = [distinct[index] for index in order], []
+        scored = shuffled[:MOST_SCORED]
+        if bare:
+            scored = [Conversation(own.turns, template=self.chat_template) for own in scored]
         folds = FOLDS if len(shuffled) > 2 * FOLDS else len(shuffled)
         for fold in range(folds):
             rest = [own for index, own in enumerate(shuffled) if index % folds != fold]
             refitted = fitter.topic(name, rest, description)
             trial = [refitted if own.name == name else own for own in topics]
-            leaders += self.leaders(scored[fold::folds], trial)
-        return self.counted(leaders)
+            by_fold.append(self.chances(scored[fold::folds], trial))
+        chances = torch.cat(by_fold)
+        margins = (chances.amax(1) / chances[:, self.names.index(self.fallback)]).log()
+        usual = margins.clamp(max=LARGEST_MARGIN).quantile(UNUSUAL_SHARE)
+        return HeldOut(self.counted(chances), round(float(usual), 2))
 
     def off_topic(self, system: str = "") -> dict[str, int]:
         """Where the everyday prompts that the router never saw go."""
-        held_out = [replace(asked(text), system=system) for text in public_prompts()[1]]
-        return self.counted(self.leaders(held_out, self.fitter.router.topics))
+        held_out = [self.asked(text, system) for text in public_prompts()[1]]
+        return self.counted(self.chances(held_out, self.fitter.router.topics))
 
     def reliance(self, name: str, conversations: Sequence[Conversation]) -> SystemReliance:
         """For an expert that is known by a system prompt or a wrapper, how much that decides."""
         told = Counter(filter(None, map(own_system, conversations)))
         return SystemReliance(
-            held_out_without=self.held_out(name, conversations, bare=True) or {},
-            off_topic_with=self.off_topic(told.most_common(1)[0][0]),
+            held_out_without=self.held_out(name, conversations, bare=True).counts,
+            off_topic_with=self.off_topic(told.most_common(1)[0][0]) if told else {},
         )
 
     def example(self, topic: Topic) -> str | None:
@@ -99,5 +124,5 @@ class Assessor:
         texts += [topic.description] if topic.description else []
         texts.append(f"I have a question about {topic.name.replace('_', ' ')}.")
         texts += [text for margin, text in ranked if margin < EXAMPLE_MARGIN]
-        leaders = self.leaders([asked(text) for text in texts], topics)
+        leaders = self.leaders(self.chances([self.asked(text) for text in texts], topics))
         return next((t for t, own in zip(texts, leaders, strict=True) if own == topic.name), None)

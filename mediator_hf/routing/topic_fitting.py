@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -74,6 +74,11 @@ def embedding(job: Job, router: TopicRouter, centre: Reader) -> Embed:
     return partial(centre_states, model, layer, job.pool.tokenizer, router.settings, job.device)
 
 
+def chat_template(reader: ConversationReader) -> str | None:
+    """One that is not just an expert's wrapper."""
+    return next((own for own in reader.templates if own not in reader.written_by), None)
+
+
 def conversation_of(example: Example, reader: ConversationReader) -> Conversation:
     """As the model will read it from token ids: up to the last user turn, and without wrappers."""
     if example.messages is None:
@@ -87,7 +92,7 @@ def conversation_of(example: Example, reader: ConversationReader) -> Conversatio
         told, untold = [("system", system), ("user", "a")], [("user", "a")]
         # The template's own default cannot be told from no system prompt at all.
         system *= reader.render(told, reader.default) != reader.render(untold, reader.default)
-    return reader.content(Conversation(spoken, system))
+    return reader.content(Conversation(spoken, system, template=chat_template(reader)))
 
 
 def boilerplate(by_expert: Iterable[Sequence[Conversation]]) -> list[str]:
@@ -150,10 +155,16 @@ def fit_topics(
 
     blend = fallback_blend(ordered, chat_models(forms)) if blends_fallback else None
     answering = next(iter(blend)) if blend and len(blend) == 1 else fallback
-    assessor = Assessor(fitter, spelling_words(router, job.pool.tokenizer), names, answering)
-    rows = {name: assessor.held_out(name, own) for name, own in given.items()}
-    on_base_prompts = rows.pop(BASE_NAME, None) or {}
+    words = spelling_words(router, job.pool.tokenizer)
+    assessor = Assessor(fitter, words, names, answering, chat_template(reader))
+    held_out = {name: assessor.held_out(name, own) for name, own in given.items() if own}
+    for name, found in held_out.items():
+        topics[name] = replace(topics[name], usual_margin=found.usual_margin)
+    set_topics(router, [topics[own.name] for own in ordered], router.settings["classes"])
+    rows = {name: found.counts for name, found in held_out.items()}
+    on_base_prompts = rows.pop(BASE_NAME, {})
     experts = [own for own in ordered if own.name != BASE_NAME]
+    has_general = any(own.general for own in experts)
     examples = {own.name: assessor.example(own) for own in experts}
     report = RouterReport(
         kind=router.kind,
@@ -165,7 +176,7 @@ def fit_topics(
         system_reliance={
             own.name: assessor.reliance(own.name, given[own.name])
             for own in experts
-            if own.system_signature and given.get(own.name)
+            if given.get(own.name) and (own.system_signature or (own.wrapped and has_general))
         },
         examples={name: text for name, text in examples.items() if text},
     )

@@ -84,7 +84,9 @@ is_topic = record(
     lengths=lambda lengths: list_of(is_number)(lengths) and len(lengths) > 0,
     prompts=whole_number(0),
     offset=is_number,
+    usual_margin=is_number,
     general=is_flag,
+    wrapped=is_flag,
     system_digests=list_of(is_text),
     system_signature=optional(is_hex),
 )

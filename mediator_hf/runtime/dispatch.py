@@ -59,6 +59,16 @@ def blend(logits: Tensor, fallback_logit: Tensor, top_k: int, temperature: float
     return torch.zeros_like(logits).scatter(0, top.indices, shares / shares.sum())
 
 
+def hedged(weights: Tensor, fallback_blend: Tensor, margin: float, usual_margin: float) -> Tensor:
+    """A prompt that is less clear than the leader's own is moved towards the fallback's blend.
+
+    It may be from a task that no expert knows, where their blend does better than any one of them.
+    """
+    if margin >= usual_margin or fallback_blend[weights.argmax()] < fallback_blend.max():
+        return weights
+    return torch.lerp(fallback_blend, weights, margin / usual_margin)
+
+
 def fallback_name(config: MediatorConfig) -> str:
     """An expert that stands in for the fallback alone answers under its own name."""
     blended = list(config.fallback_blend or ())
@@ -95,6 +105,7 @@ def route_conversations(
     fallback = names.index(fallback_name(config))
     in_its_place = torch.tensor(row_weights(config.fallback_blend or config.fallback, names))
     tracker = TopicTracker(router, topics, embed, words)
+    usual_margins = dict.fromkeys(names, 0.0) | {own.name: own.usual_margin for own in topics}
     weights, probabilities, reasons = [], [], []
     # One at a time, so that neither padding nor neighbours can move a route.
     for conversation in conversations:
@@ -106,7 +117,11 @@ def route_conversations(
             weights.append(in_its_place)
         else:
             experts = logits.index_fill(0, torch.tensor(fallback), -torch.inf)
-            weights.append(blend(experts, logits[fallback], config.top_k, config.temperature))
+            chosen = blend(experts, logits[fallback], config.top_k, config.temperature)
+            if config.top_k > 1:
+                margin = float(logits[leader] - logits[fallback])
+                chosen = hedged(chosen, in_its_place, margin, usual_margins[names[leader]])
+            weights.append(chosen)
         probabilities.append(own)
         has_topic = winner < len(topics) and topics[winner].name == names[leader] != "base"
         reasons.append(

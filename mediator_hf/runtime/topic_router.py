@@ -74,7 +74,8 @@ class Topic:
 
     Each of the `centres` is the mean of several prompts, and the `description` adds a last one.
     Their `lengths` make up for how much those prompts differ. The `discriminant` tells the prompts
-    from public text. The `offset` puts its scores on other topics' scale.
+    from public text. The `offset` puts its scores on other topics' scale. Nearly all of its
+    held-out prompts beat the fallback by `usual_margin` logits, and most were `wrapped` or not.
     """
 
     name: str
@@ -83,7 +84,9 @@ class Topic:
     lengths: list[float]
     prompts: int = 0
     offset: float = 0.0
+    usual_margin: float = 0.0
     general: bool = False
+    wrapped: bool = False
     description: str | None = None
     system_digests: list[str] = field(default_factory=list)
     system_signature: str | None = None

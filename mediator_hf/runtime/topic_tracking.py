@@ -23,6 +23,8 @@ SIGNATURE_BITS, SYSTEM_PARAGRAPHS = 128, 12
 DECISIVE, SUGGESTIVE, TIE_BREAK = 20.0, 8.0, 2.0
 # Two system prompts are alike if at most this share of their signatures' bits differ.
 ALIKE, LOGITS_PER_DISTANCE = 0.25, 40.0
+# Logits for a general expert when a prompt comes in its form, or against it in another's.
+OWN_FORM = 6.0
 
 
 class Reading(NamedTuple):
@@ -73,6 +75,20 @@ def system_logits(text: str, bits: int, topics: Sequence[Topic]) -> Tensor:
     ahead = has & (behind == 0)
     singled_out = ahead.sum() == 1 and len(topics) > 1
     return -behind * has + ahead * (bonus if singled_out else TIE_BREAK * ~has.all())
+
+
+def form_logits(conversation: Conversation, topics: Sequence[Topic]) -> Tensor:
+    """For each topic and for none, what a chat message or a wrapper says.
+
+    A general expert's subjects overlap everyone's, so its form is what sets its prompts apart.
+    """
+    general = torch.tensor([*(own.general and not own.wrapped for own in topics), False])
+    if not (general.any() and any(own.wrapped for own in topics)):
+        return torch.zeros(len(general))
+    if conversation.wrapper:
+        return -OWN_FORM * general
+    # The others lose it, so that a follow-up is no likelier to leave its topic.
+    return -OWN_FORM * (~general & (conversation.template is not None))
 
 
 def nearest_two(vectors: Tensor, anchors: Tensor) -> Tensor:
@@ -148,6 +164,7 @@ class TopicTracker:
         seen = self.evidence(sorted(texts))
         prior = system_logits(system, signature(seen[told[0]].vector) if told else 0, self.topics)
         belief = pad(prior - SUGGESTIVE - TIE_BREAK, (0, 1)).log_softmax(0)
+        prior = pad(prior, (0, 1)) + form_logits(conversation, self.topics)
         # For each topic and for none, the turn and the excerpt that would have set it.
         sources: list[tuple[int, str]] = []
         for index in spoken:
@@ -159,12 +176,12 @@ class TopicTracker:
             latest = [(index, read[index][best].text) for best in by_piece.argmax(0).tolist()]
             if index in replies:
                 kept = self._kept(belief, pieces[0], seen[replies[index]], fresh)
-                fresh = fresh + pad(prior, (0, 1))
+                fresh = fresh + prior
                 choices = zip(sources, latest, kept > fresh, strict=True)
                 sources = [old if stays else new for old, new, stays in choices]
                 belief = torch.logaddexp(kept, fresh).log_softmax(0)
             else:
-                sources, belief = latest, (fresh + pad(prior, (0, 1))).log_softmax(0)
+                sources, belief = latest, (fresh + prior).log_softmax(0)
         if not sources:
             return belief, None
         winner = int(belief.argmax())
