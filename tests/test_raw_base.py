@@ -65,6 +65,12 @@ def test_an_unusual_prompt_is_led_by_its_expert_and_shared_with_the_others(merge
     assert set(maths(unusual)) == {1}
 
 
+def test_base_prompts_go_to_the_expert_that_answers_for_the_base(merged, tmp_path):
+    refit(merged, prompts={"base": tiny.prompts("chat", 20)}, out=tmp_path)
+    route = load(tmp_path, fallback_blend={"code": 1}).route(ids(tiny.prompts("chat", seed=4)[0]))
+    assert shares(route)["code"] == 1 and route.reasons[0].fell_back
+
+
 def test_bare_prompts_later_do_not_lose_the_wrapper(merged, tmp_path):
     refit(merged, prompts={"math": OWN["math"]}, out=tmp_path)
     assert load(tmp_path).config.prompt_forms == load(merged).config.prompt_forms

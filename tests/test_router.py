@@ -141,9 +141,9 @@ def test_every_stored_centre_is_a_sum_of_several_prompts(count, most, seed):
     ],
 )
 def test_a_form_counts_only_where_it_sets_a_general_expert_apart(model, others_wrapped, form, lead):
-    first, *rest = (replace(own, wrapped=others_wrapped) for own in model.router.topics)
-    topics = [replace(first, general=True, wrapped=False), *rest]
-    logits = form_logits(Conversation((), **form), topics)
+    first, *rest = model.router.topics
+    topics, wrapped = [replace(first, general=True), *rest], NAMES[1:] * others_wrapped
+    logits = form_logits(Conversation((), **form), topics, wrapped)
     assert (logits[0] - logits[1:]).tolist() == [lead] * 3 and logits.max() == 0
 
 

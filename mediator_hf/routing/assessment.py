@@ -45,12 +45,13 @@ class Assessor:
     names: list[str]
     fallback: str
     chat_template: str | None
+    wrapped: list[str]
 
     def asked(self, text: str, system: str = "") -> Conversation:
         return Conversation((("user", text.strip()),), system, template=self.chat_template)
 
     def tracker(self, topics: Sequence[Topic]) -> TopicTracker:
-        return TopicTracker(self.fitter.router, topics, self.fitter.embed, self.words)
+        return TopicTracker(self.fitter.router, topics, self.fitter.embed, self.words, self.wrapped)
 
     def chances(self, conversations: Sequence[Conversation], topics: Sequence[Topic]) -> Tensor:
         """[conversations, members]"""

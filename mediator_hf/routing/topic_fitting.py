@@ -13,7 +13,7 @@ from mediator_hf.options import BASE_NAME
 from mediator_hf.prompts import Example
 from mediator_hf.repository.router_report import RouterReport
 from mediator_hf.runtime.conversations import Conversation, ConversationReader, PromptForm
-from mediator_hf.runtime.dispatch import centre_states, spelling_words
+from mediator_hf.runtime.dispatch import centre_states, spelling_words, wrapped_names
 from mediator_hf.runtime.excerpts import digest
 from mediator_hf.runtime.routers import allow_exit
 from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder
@@ -156,7 +156,8 @@ def fit_topics(
     blend = fallback_blend(ordered, chat_models(forms)) if blends_fallback else None
     answering = next(iter(blend)) if blend and len(blend) == 1 else fallback
     words = spelling_words(router, job.pool.tokenizer)
-    assessor = Assessor(fitter, words, names, answering, chat_template(reader))
+    wrapped = wrapped_names(forms.items())
+    assessor = Assessor(fitter, words, names, answering, chat_template(reader), wrapped)
     held_out = {name: assessor.held_out(name, own) for name, own in given.items() if own}
     for name, found in held_out.items():
         topics[name] = replace(topics[name], usual_margin=found.usual_margin)
@@ -176,7 +177,8 @@ def fit_topics(
         system_reliance={
             own.name: assessor.reliance(own.name, given[own.name])
             for own in experts
-            if given.get(own.name) and (own.system_signature or (own.wrapped and has_general))
+            if given.get(own.name)
+            and (own.system_signature or (own.name in wrapped and has_general))
         },
         examples={name: text for name, text in examples.items() if text},
     )

@@ -150,7 +150,6 @@ class TopicFitter:
                 lengths=[round(MEMBER_PRODUCT / max(own, 0.3), 2) for own in products.tolist()],
                 prompts=len(vectors),
                 general=name != BASE_NAME and self._is_general(vectors),
-                wrapped=2 * sum(bool(own.wrapper) for own in conversations) > len(conversations),
             )
         return self.described(self._with_systems(topic, conversations), description)
 

@@ -86,7 +86,6 @@ is_topic = record(
     offset=is_number,
     usual_margin=is_number,
     general=is_flag,
-    wrapped=is_flag,
     system_digests=list_of(is_text),
     system_signature=optional(is_hex),
 )

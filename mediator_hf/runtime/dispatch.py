@@ -1,6 +1,6 @@
 """Turns token ids into a route with the topic router, and says why."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from .configuration_mediator import MediatorConfig
-from .conversations import Conversation
+from .conversations import Conversation, PromptForm
 from .excerpts import known_words
 from .routers import states_after
 from .routes import Reason, Route, row_weights
@@ -69,6 +69,10 @@ def hedged(weights: Tensor, fallback_blend: Tensor, margin: float, usual_margin:
     return torch.lerp(fallback_blend, weights, margin / usual_margin)
 
 
+def wrapped_names(forms: Iterable[tuple[str, PromptForm | None]]) -> list[str]:
+    return [name for name, form in forms if form and form["wrapper"]]
+
+
 def fallback_name(config: MediatorConfig) -> str:
     """An expert that stands in for the fallback alone answers under its own name."""
     blended = list(config.fallback_blend or ())
@@ -104,7 +108,8 @@ def route_conversations(
     names, topics = list(config.expert_names), router.topics
     fallback = names.index(fallback_name(config))
     in_its_place = torch.tensor(row_weights(config.fallback_blend or config.fallback, names))
-    tracker = TopicTracker(router, topics, embed, words)
+    wrapped = wrapped_names(zip(names, config.prompt_forms, strict=True))
+    tracker = TopicTracker(router, topics, embed, words, wrapped)
     usual_margins = dict.fromkeys(names, 0.0) | {own.name: own.usual_margin for own in topics}
     weights, probabilities, reasons = [], [], []
     # One at a time, so that neither padding nor neighbours can move a route.

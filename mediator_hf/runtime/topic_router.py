@@ -75,7 +75,7 @@ class Topic:
     Each of the `centres` is the mean of several prompts, and the `description` adds a last one.
     Their `lengths` make up for how much those prompts differ. The `discriminant` tells the prompts
     from public text. The `offset` puts its scores on other topics' scale. Nearly all of its
-    held-out prompts beat the fallback by `usual_margin` logits, and most were `wrapped` or not.
+    held-out prompts beat the fallback by `usual_margin` logits.
     """
 
     name: str
@@ -86,7 +86,6 @@ class Topic:
     offset: float = 0.0
     usual_margin: float = 0.0
     general: bool = False
-    wrapped: bool = False
     description: str | None = None
     system_digests: list[str] = field(default_factory=list)
     system_signature: str | None = None
@@ -174,8 +173,10 @@ class TopicRouter(Router):
         return [(role, without_lines(text, boilerplate)) for role, text in conversation.turns]
 
     def by_member(self, belief: Tensor, members: int, fallback: int) -> Tensor:
-        """Probabilities for the members, where having no topic counts for the fallback."""
-        classes = torch.tensor([*self.settings["classes"], fallback])
+        """Probabilities for the members. The base's topic and none count for the `fallback`."""
+        pairs = zip(self.settings["topics"], self.settings["classes"], strict=True)
+        owners = [fallback if topic["name"] == "base" else member for topic, member in pairs]
+        classes = torch.tensor([*owners, fallback])
         return torch.zeros(members).index_add_(0, classes, belief.exp())
 
 

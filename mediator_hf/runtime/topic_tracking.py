@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -77,13 +77,15 @@ def system_logits(text: str, bits: int, topics: Sequence[Topic]) -> Tensor:
     return -behind * has + ahead * (bonus if singled_out else TIE_BREAK * ~has.all())
 
 
-def form_logits(conversation: Conversation, topics: Sequence[Topic]) -> Tensor:
+def form_logits(
+    conversation: Conversation, topics: Sequence[Topic], wrapped: Collection[str]
+) -> Tensor:
     """For each topic and for none, what a chat message or a wrapper says.
 
     A general expert's subjects overlap everyone's, so its form is what sets its prompts apart.
     """
-    general = torch.tensor([*(own.general and not own.wrapped for own in topics), False])
-    if not (general.any() and any(own.wrapped for own in topics)):
+    general = torch.tensor([*(own.general and own.name not in wrapped for own in topics), False])
+    if not (general.any() and any(own.name in wrapped for own in topics)):
         return torch.zeros(len(general))
     if conversation.wrapper:
         return -OWN_FORM * general
@@ -105,11 +107,18 @@ def rival_directions(discriminants: Tensor) -> Tensor:
 
 
 class TopicTracker:
+    """`wrapped` names the experts that were trained with a wrapper."""
+
     def __init__(
-        self, router: TopicRouter, topics: Sequence[Topic], embed: Embed, words: Mapping[str, int]
+        self,
+        router: TopicRouter,
+        topics: Sequence[Topic],
+        embed: Embed,
+        words: Mapping[str, int],
+        wrapped: Collection[str] = (),
     ) -> None:
         self.router, self.rule, self.topics = router, router.rule, topics
-        self.embed, self.words = embed, words
+        self.embed, self.words, self.wrapped = embed, words, wrapped
         self.anchors, self.follow_ups = directions(router.anchors), directions(router.follow_ups)
         self.probes = directions(router.probes)
         self.discriminants = directions(torch.stack([own.discriminant for own in topics]))
@@ -164,7 +173,7 @@ class TopicTracker:
         seen = self.evidence(sorted(texts))
         prior = system_logits(system, signature(seen[told[0]].vector) if told else 0, self.topics)
         belief = pad(prior - SUGGESTIVE - TIE_BREAK, (0, 1)).log_softmax(0)
-        prior = pad(prior, (0, 1)) + form_logits(conversation, self.topics)
+        prior = pad(prior, (0, 1)) + form_logits(conversation, self.topics, self.wrapped)
         # For each topic and for none, the turn and the excerpt that would have set it.
         sources: list[tuple[int, str]] = []
         for index in spoken:
