@@ -110,8 +110,9 @@ def test_a_stranger_runs_whatever_was_pushed_or_refreshed(hub, tmp_path):
     pushed = hub.repositories["me/pushed"].files
     assert pushed.keys() >= {name for name in local | EXTRAS if "safetensors" not in name}
     assert "## Experts" in pushed["README.md"].decode()
+    example = mediator_hf.inspect(tmp_path / "out").router.examples["math"]
     inputs = AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(
-        [{"role": "user", "content": "What is 12 times 3?"}],
+        [{"role": "user", "content": example}],
         add_generation_prompt=True,
         return_tensors="pt",
     )
