@@ -91,6 +91,8 @@ def explanation(router: TopicRouter, reading: Reading | None, winner: int, last:
         why = f"the system prompt or the other text read points away from {name}"
     elif winner == len(topics):
         why = f"no expert is close; the nearest is {name}, with {figures}"
+    elif reading.score < reading.floor and topics[winner]["general"]:
+        why = f"no other expert is close enough, and {name} is a general one"
     elif reading.score < reading.floor:
         why = f"the system prompt or the other text read points to {name}"
     else:
