@@ -4,21 +4,26 @@ OLDEST := .venv-oldest
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-versions lint
+.PHONY: demo test test-all test-versions lint
 
 demo: $(INSTALLED)
 	$(BIN)/mediator demo --overwrite
 
 # Tiny models gain nothing from threads, so two processes with one thread each are faster.
+PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+	$(PYTEST) -m "not slow"
+
+test-all: $(INSTALLED)
+	$(PYTEST)
 
 # The tests under the oldest supported transformers and the newest. Each opens what the other saved.
 test-versions: $(INSTALLED)
 	$(BIN)/python -m pip install --upgrade 'transformers<6'
 	$(MAKE) $(OLDEST)/.installed VENV=$(OLDEST) PINS=transformers==5.17.0
-	OTHER_PYTHON=$(BIN)/python $(MAKE) test VENV=$(OLDEST)
-	OTHER_PYTHON=$(OLDEST)/bin/python $(MAKE) test
+	OTHER_PYTHON=$(BIN)/python $(MAKE) test-all VENV=$(OLDEST)
+	OTHER_PYTHON=$(OLDEST)/bin/python $(MAKE) test-all
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import copy
 import json
 import shutil
 
+import pytest
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
@@ -15,6 +16,10 @@ PROMPTS = [tiny.prompts(name, 1, seed=7)[0] for name in NAMES]
 MIXED = ["code", {"math": 0.7, "qa": 0.3}, "base"]
 QUICK = {"calibration_tokens": 64}
 GREEDY = {"max_new_tokens": 6, "do_sample": False}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def load(folder, **options):

@@ -5,7 +5,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracles import NAMES, close, ids, load
+from oracles import NAMES, close, ids, load, slow
 from routers import beside_router
 
 from mediator_hf import OptionError, Report, merge
@@ -33,7 +33,7 @@ def measured_fidelity(model, pool, name):
     return 100 * (1 - lost / sum(divergence(expert(x).logits, base(x).logits) for x in rows))
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", slow("gpt2"), "mixtral"])
 def test_every_expert_is_kept_and_the_report_says_so(tiny_merge, tiny_pool, family):
     folder = tiny_merge("auto", family, budget=beside_router(0.4), calibration_tokens=512)
     model = load(folder)

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import yaml
+from oracles import slow
 from routers import beside_router
 
 from mediator_hf import OptionError, dry_run, merge
@@ -25,7 +26,7 @@ def accelerate():
     return ["accelerate.commands.launch", "--multi_gpu", "--num_processes=2", *address]
 
 
-@pytest.mark.parametrize(("recipe", "launcher"), [("auto", torchrun), ("paper", accelerate)])
+@pytest.mark.parametrize(("recipe", "launcher"), [("auto", torchrun), slow("paper", accelerate)])
 def test_two_processes_write_what_one_does(tiny_pool, tiny_encoder, tmp_path, recipe, launcher):
     file = tmp_path / "recipe.yaml"
     options = vars(tiny_pool("llama")) | {"recipe": recipe, "calibration_tokens": 128}

@@ -34,6 +34,7 @@ def write_data(folder):
             (folder / f"{task}.{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
 
+@pytest.mark.slow
 def test_every_experiment_runs_and_resumes(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     experiments = importlib.import_module("experiments")

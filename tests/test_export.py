@@ -9,6 +9,7 @@ import published
 import pytest
 import tiny
 import torch
+from oracles import slow
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
@@ -116,7 +117,7 @@ def test_full_rank_adapters_are_exact_and_share_one_base(family, tmp_path):
     assert kl(load(pool.experts["math"])(IDS), model.merge_and_unload()(IDS)) < 1e-6
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", slow("qwen2"), "gpt2"])
 def test_adapters_of_an_auto_merge_match_the_routed_model(family, tmp_path):
     merged = published.merged("auto", family)
     assert main(["export", str(merged), "--format", "peft", "--out", str(tmp_path)]) == 0

@@ -49,6 +49,7 @@ def test_lossless_is_each_expert_and_each_blend(family, tiny_pool, tiny_merge):
         assert torch.equal(model.route(ids(prompt)).weights[0], routes.weights[row])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", OTHERS)
 def test_other_families_work(model_type, tmp_path, monkeypatch):
     pool = pool_of(monkeypatch, tmp_path, model_type, OTHERS[model_type])

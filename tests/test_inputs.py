@@ -9,6 +9,7 @@ import peft
 import pytest
 import tiny
 import torch
+from oracles import slow
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
@@ -293,6 +294,9 @@ def divergence(expert, other):
 
 
 @pytest.mark.parametrize("recipe", ["paper", "auto"])
+@pytest.mark.parametrize(
+    "inputs", [name if name == "added_tokens" else slow(name) for name in CASES], indirect=True
+)
 def test_lossy_recipes_keep_each_expert_and_its_tokens(inputs, recipe):
     model, tokenizer = inputs.merge(recipe)
     for name, own_tokenizer in inputs.tokenizers.items():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from oracles import slow
 
 ROOT = Path(__file__).parent.parent
 USE = """
@@ -40,7 +41,7 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, slow(git_url)])
 def test_an_installed_package_merges_and_generates(source, tiny_pool, tmp_path):
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--target", site, source(tmp_path))

@@ -11,6 +11,7 @@ from mediator_hf import merge
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.slow
 def test_smollm2_and_its_instruct_version(tmp_path):
     out = tmp_path / "merged"
     turns = [

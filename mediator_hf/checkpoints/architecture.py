@@ -10,11 +10,13 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.initialization import no_init_weights
 
 
 def meta_model(config: PreTrainedConfig) -> PreTrainedModel:
     """The stock causal LM in fp32, with meta parameters, its ties and real buffers."""
-    with init_empty_weights(include_buffers=False):
+    # Drawing random weights is slow even on the meta device.
+    with init_empty_weights(include_buffers=False), no_init_weights():
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
         )
