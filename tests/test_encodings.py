@@ -72,11 +72,11 @@ def test_products_and_lookups(encoding, height, width, rank, transposed, tokens,
     delta, centre, dense = made(encoding, (height, width), seed, rank)
     x = torch.randn(tokens, height if transposed else width)
     expected = x @ (dense if transposed else dense.T)
-    close(delta.product(transposed, x)(x, centre), expected)
+    close(delta.product(transposed, x)(x), expected)
     if prepared := delta.decoding_product(transposed, x):
         # The 4-bit kernel works in bfloat16.
         tolerance = 0.03 if encoding in ("int4", "grid") else 1e-4
-        assert relative_error(prepared[0](x, centre), expected) < tolerance
+        assert relative_error(prepared[0](x), expected) < tolerance
     rows = torch.randint(height, (2, tokens))
     close(delta.lookup(rows, centre), dense[rows], 1e-5)
 
@@ -138,9 +138,9 @@ def test_generate_reads_the_prompt_with_kernels_and_forward_without(packed, enco
 def test_the_int4_kernel_is_optional(packed, monkeypatch):
     folder, _ = packed("int4")
     expected = step_logits(load(folder, fast_kernels=False), "math")
-    if deltas.kernel_works():
+    if deltas.int4_matrix_works():
         assert not torch.equal(step_logits(load(folder), "math"), expected)
-    monkeypatch.setattr(deltas, "kernel_works", lambda: False)
+    monkeypatch.setattr(deltas, "int4_matrix_works", lambda: False)
     close(step_logits(load(folder), "math"), expected, 1e-5)
 
 

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from .errors import RepositoryError
+from .gpu_kernel import gpu_kernel_takes, packed_matmul
 
-# Maps inputs [tokens, in] and the centre's weight to the change in a linear layer's output.
-Product = Callable[[Tensor, Tensor], Tensor]
+# Maps inputs [tokens, in] to what a delta adds to a linear layer's output.
+Product = Callable[[Tensor], Tensor]
 
 
 class KeepDtype(nn.Module):
@@ -89,6 +90,14 @@ class Delta(KeepDtype):
         """Rows of the difference, for an embedding."""
         raise NotImplementedError
 
+    def rows(self, start: int, stop: int) -> "Delta":
+        """The same for some rows alone, such as one matrix of a stack."""
+        raise NotImplementedError
+
+    def _with_rows(self, height: int, size: int, **changed: Tensor) -> Self:
+        stored: dict[str, Any] = self._buffers | changed
+        return type(self)(torch.Size((height, self.width)), size, self.dtype, **stored)
+
     def damage(self) -> str | None:
         """What is wrong with the loaded buffers, if anything."""
         for name, buffer in self.named_buffers():
@@ -124,8 +133,12 @@ class Whole(Delta):
         return self.tensor.to(centre.device, torch.float32) - centre.float()
 
     def product(self, transposed: bool, like: Tensor) -> Product:
+        """The tensor's own product. The caller scales the centre's down, to make room for it."""
         own = as_linear(self.tensor.to(like), transposed)
-        return lambda x, centre: linear(x, own) - linear(x, as_linear(centre, transposed))
+        return lambda x: linear(x, own)
+
+    def rows(self, start: int, stop: int) -> Self:
+        return self._with_rows(stop - start, 0, tensor=self.tensor.flatten(0, -2)[start:stop])
 
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
         own = self.tensor[ids.to(self.tensor.device)]
@@ -152,7 +165,7 @@ class LowRankProduct:
         pair = (right.T, left.T) if transposed else (left, right)
         return cls(*(factor.to(like.device, dtype) for factor in pair))
 
-    def __call__(self, x: Tensor, centre: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         return x.to(self.down.dtype) @ self.down.T @ self.up.T
 
 
@@ -189,6 +202,9 @@ class Factors(Delta):
 
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
         return (self.left[ids.to(self.left.device)].float() @ self.right.float()).to(centre.device)
+
+    def rows(self, start: int, stop: int) -> Self:
+        return self._with_rows(stop - start, self.size, left=self.left[start:stop])
 
 
 # The longest block whose count of entries always fits in a byte.
@@ -229,7 +245,7 @@ class Sparse(Delta):
         if like.device.type not in ("cpu", "cuda"):
             # No sparse products elsewhere.
             dense = self.dense(like)
-            return lambda x, centre: x.float() @ (dense if transposed else dense.T)
+            return lambda x: x.float() @ (dense if transposed else dense.T)
         _, columns = self.positions(self.counts, self.offsets)
         with warnings.catch_warnings(action="ignore"):  # torch calls CSR a beta
             matrix = torch.sparse_csr_tensor(
@@ -242,7 +258,7 @@ class Sparse(Delta):
         if transposed:
             matrix = matrix.t().to_sparse_csr()
 
-        def apply(x: Tensor, centre: Tensor) -> Tensor:
+        def apply(x: Tensor) -> Tensor:
             if len(x) == 1:
                 return torch.mv(matrix, x[0].float())[None]
             return (matrix @ x.T.float().contiguous()).T
@@ -264,6 +280,13 @@ class Sparse(Delta):
         rows[self.positions(counts, self.offsets[entries])] = self.values[entries].float()
         return rows.view(*ids.shape, self.width).to(centre.device)
 
+    def rows(self, start: int, stop: int) -> Self:
+        first, last = self.row_starts()[[start, stop]].tolist()
+        entries = {"values": self.values[first:last], "offsets": self.offsets[first:last]}
+        return self._with_rows(
+            stop - start, last - first, counts=self.counts[start:stop], **entries
+        )
+
     def damage(self) -> str | None:
         if (total := int(self.counts.sum())) != self.size:
             return f"counts add up to {total}, not {self.size}"
@@ -281,6 +304,8 @@ MIDPOINT = 7.5
 STEPS_PER_OCTAVE = 8
 # Up to this rank, unpacked factors are about as fast as the kernel, exact, and run on any device.
 LARGEST_PLAIN_RANK = 40
+# A lookup of more rows than this is no decoding step, and can afford to unpack a factor.
+FEW_ROWS = 256
 
 
 def unpack_planes(packed: Tensor, bits: int, length: int) -> Tensor:
@@ -320,7 +345,7 @@ class Int4Matrix:
 
 
 @functools.cache
-def kernel_works() -> bool:
+def int4_matrix_works() -> bool:
     codes = (torch.arange(160 * 32, device="cpu") % 13).view(160, 32)
     try:
         matrix = Int4Matrix(codes, torch.ones(160, device="cpu"))
@@ -330,8 +355,8 @@ def kernel_works() -> bool:
     return torch.equal(result.float(), codes.T.float() - MIDPOINT)
 
 
-def kernel_takes(like: Tensor, inputs: int, outputs: int) -> bool:
-    return like.device.type == "cpu" and inputs % 32 == outputs % 16 == 0 and kernel_works()
+def int4_matrix_takes(like: Tensor, inputs: int, outputs: int) -> bool:
+    return like.device.type == "cpu" and inputs % 32 == outputs % 16 == 0 and int4_matrix_works()
 
 
 class Int4Factors(Delta):
@@ -379,7 +404,7 @@ class Int4Factors(Delta):
         )
         strengths = self.strengths.to(like.device)
 
-        def apply(x: Tensor, centre: Tensor) -> Tensor:
+        def apply(x: Tensor) -> Tensor:
             down, up = levels(first, 4, len(inputs)), levels(second, 4, len(outputs))
             return ((x.float() * inputs) @ down.T * strengths @ up).mul_(outputs)
 
@@ -394,7 +419,17 @@ class Int4Factors(Delta):
             path = LowRankProduct.of(*self.factors(), transposed, like)
             return path, path.nbytes
         (first, inputs), (second, outputs) = self.sides(transposed)
-        if not kernel_takes(like, len(inputs), len(outputs)):
+        if gpu_kernel_takes(like):
+            first, inputs, second, outputs, strengths = (
+                own.to(like.device) for own in (first, inputs, second, outputs, self.strengths)
+            )
+
+            def apply(x: Tensor) -> Tensor:
+                inner = packed_matmul(x * inputs, first, 4, len(inputs), False).mul_(strengths)
+                return packed_matmul(inner, second, 4, len(outputs), True).mul_(outputs)
+
+            return apply, self.nbytes
+        if not int4_matrix_takes(like, len(inputs), len(outputs)):
             return self.product(transposed, like), self.nbytes
         # The rank is the second product's inner size, which the kernel wants in multiples of 32.
         spare = -self.size % 32
@@ -402,15 +437,26 @@ class Int4Factors(Delta):
         second = pad(unpack_planes(second, 4, len(outputs)), (0, 0, 0, spare))
         down, up = Int4Matrix(first, pad(self.strengths, (0, spare))), Int4Matrix(second.T, outputs)
         inputs = inputs.bfloat16()
-        return lambda x, centre: up(down(x.bfloat16() * inputs)), down.nbytes + up.nbytes
+        return lambda x: up(down(x.bfloat16() * inputs)), down.nbytes + up.nbytes
 
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
         wanted, half = ids.flatten().to(self.left.device), self.left.shape[1]
         codes = (self.left[:, wanted % half] >> (wanted // half * 4)) & 15
         left = (codes.T - MIDPOINT) * self.strengths * channel_scales(self.exponents[wanted, None])
-        rows = left @ levels(self.right, 4, self.width)
+        if gpu_kernel_takes(left) and len(wanted) <= FEW_ROWS:
+            rows = packed_matmul(left, self.right, 4, self.width, True)
+        else:
+            rows = left @ levels(self.right, 4, self.width)
         rows *= channel_scales(self.exponents[self.height :])
         return rows.view(*ids.shape, self.width).to(centre.device)
+
+    def rows(self, start: int, stop: int) -> Self:
+        count, half = stop - start, self.left.shape[1]
+        wanted = torch.arange(start, stop, device=self.left.device)
+        codes = ((self.left[:, wanted % half] >> (wanted // half * 4)) & 15).byte()
+        low, high = pad(codes, (0, count % 2)).chunk(2, dim=1)
+        exponents = torch.cat([self.exponents[start:stop], self.exponents[self.height :]])
+        return self._with_rows(count, self.size, left=low | high << 4, exponents=exponents)
 
 
 def unshifted_planes(packed: Tensor, bits: int) -> Tensor:
@@ -449,6 +495,10 @@ class Grid(Delta):
     def dense(self, centre: Tensor) -> Tensor:
         return self.lookup(torch.arange(self.height), centre).view(self.shape)
 
+    def rows(self, start: int, stop: int) -> Self:
+        own = {"codes": self.codes[start:stop], "steps": self.steps[start:stop]}
+        return self._with_rows(stop - start, self.size, **own)
+
     def sides(self, transposed: bool, device: torch.device) -> list[Tensor]:
         """The scales of the inputs, then of the outputs."""
         sides = [channel_scales(self.exponents).to(device), self.steps.float().to(device)]
@@ -457,15 +507,13 @@ class Grid(Delta):
     def product(self, transposed: bool, like: Tensor) -> Product:
         codes, (inputs, outputs) = self.codes.to(like.device), self.sides(transposed, like.device)
         if transposed:
-            return lambda x, centre: ((x * inputs) @ levels(codes, self.size, self.width)).mul_(
-                outputs
-            )
+            return lambda x: ((x * inputs) @ levels(codes, self.size, self.width)).mul_(outputs)
         # Shifting and centring the inputs costs far less than doing so to every code.
         midpoint, length = (2**self.size - 1) / 2, codes.shape[1]
         places = torch.arange(self.width, device=like.device) // length * self.size
         shifted = inputs / 2**places
 
-        def apply(x: Tensor, centre: Tensor) -> Tensor:
+        def apply(x: Tensor) -> Tensor:
             scaled, offsets = x * shifted, (x * inputs).sum(1, keepdim=True).mul_(-midpoint)
             # In pieces, so that a head's codes are never all unpacked.
             pieces = [
@@ -478,9 +526,12 @@ class Grid(Delta):
 
     def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int]:
         inputs, outputs = self.sides(transposed, like.device)
-        if not kernel_takes(like, len(inputs), len(outputs)):
+        if gpu_kernel_takes(like):
+            packed = self.codes.to(like.device), self.size, self.width, transposed
+            return lambda x: packed_matmul(x * inputs, *packed).mul_(outputs), self.nbytes
+        if not int4_matrix_takes(like, len(inputs), len(outputs)):
             return self.product(transposed, like), self.nbytes
         # As 4-bit codes, whose levels lie around 7.5.
         codes = unpack_planes(self.codes, self.size, self.width) + (8 - 2 ** (self.size - 1))
         matrix, inputs = Int4Matrix(as_linear(codes, transposed), outputs), inputs.bfloat16()
-        return lambda x, centre: matrix(x.bfloat16() * inputs), matrix.nbytes
+        return lambda x: matrix(x.bfloat16() * inputs), matrix.nbytes

@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,14 @@ PRODUCT_CACHE_SHARE = 0.2
 
 # (expert, weight) pairs.
 Mix = tuple[tuple[int, float], ...]
+
+
+class Matrix(NamedTuple):
+    """A tensor, or a range of its `rows`, as a linear layer's weight."""
+
+    tensor: str
+    transposed: bool = False
+    rows: tuple[int, int] | None = None
 
 
 def blended(centre: Tensor, parts: Sequence[tuple[Delta, float]]) -> Tensor:
@@ -56,6 +64,13 @@ class LruCache:
             return {expert: entries[expert] for expert in experts}
 
 
+class Derived(dict[Any, Any]):
+    """Holds views of the deltas, and pointers to them, which a copy of the model must not share."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Derived, ()
+
+
 class Experts(nn.ModuleList):
     """Deltas by expert and tensor index. Keys that spelled out the tensors' names would be caught
     by transformers' checkpoint conversion patterns."""
@@ -82,6 +97,14 @@ class Experts(nn.ModuleList):
         """`tensor` is the index into the config's tensor_names, as text."""
         return self._modules[str(expert)]._modules.get(tensor)  # type: ignore[return-value]
 
+    def delta_of(self, expert: int, matrix: Matrix) -> Delta | None:
+        delta = self.delta(expert, matrix.tensor)
+        if delta is None or matrix.rows is None:
+            return delta
+        if (delta, matrix.rows) not in self.slices:
+            self.slices[delta, matrix.rows] = delta.rows(*matrix.rows)
+        return self.slices[delta, matrix.rows]
+
     def parts(self, mix: Mix, tensor: str) -> list[tuple[Delta, float]]:
         found = ((self.delta(expert, tensor), weight) for expert, weight in mix)
         return [(delta, weight) for delta, weight in found if delta is not None]
@@ -96,6 +119,7 @@ class Experts(nn.ModuleList):
     def clear_caches(self) -> None:
         """What was derived from tensors must not outlive a change to them."""
         self.products, self.folds = LruCache(), LruCache()
+        self.slices, self.kernel_layers = Derived(), Derived()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def stay_on_host(tensor: Tensor) -> Tensor:

@@ -53,13 +53,15 @@ from .loading import (
     read_json,
     reading_config,
 )
+from .packing import Packing, find_packing
 from .reformatting import Reformatted, reformat
 from .route_context import RouteContext, routed_by
-from .routed_modules import install_routing
+from .routed_modules import check_reached, find_sites, install_hooks, install_routing
 from .routers import Router, allow_exit, states_after
 from .routes import Route, RouteRequest, resolve_route, speakers
 from .sampling import sampling_arguments
 from .topic_router import TopicRouter
+from .wrappers import check_prompt_learning
 
 # Offloading moves the shared weights in and out around each module, so threads must take turns.
 OFFLOAD_LOCK = threading.RLock()
@@ -92,7 +94,9 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         )
         self.experts = Experts(config, self.backbone)
         with reading_config("tensor_names"):
-            install_routing(self.backbone, config)
+            self.sites = find_sites(self.backbone, config)
+        install_hooks(self.backbone)
+        install_routing(self.backbone, self.sites)
         self.router: Router | None = None
         if config.router is not None:
             with reading_config("router"):
@@ -151,20 +155,35 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             raise RouteError("This model has no tokenizer to read with. Call set_tokenizer().")
         return self.reader
 
-    @contextmanager
-    def _running(self, route: Route | None, generating: bool = False) -> Iterator[None]:
-        """Run the backbone on a route, or as the plain centre."""
+    @property
+    def _offloaded(self) -> bool:
         places = set(getattr(self, "hf_device_map", {}).values())
-        offloaded = "disk" in places or ("cpu" in places and len(places) > 1)
-        context = None
-        if route is not None:
-            context = RouteContext(self.config, self.experts, route.weights, self.dtype, generating)
-        with OFFLOAD_LOCK if offloaded else nullcontext(), routed_by(context):
+        return "disk" in places or ("cpu" in places and len(places) > 1)
+
+    def route_context(self, weights: Tensor, generating: bool = False) -> RouteContext:
+        """Inside `routed_by` of this, the backbone follows `weights` [sequences, experts]."""
+        install_routing(self.backbone, self.sites)
+        parts = self.config, self.experts, weights, self.dtype
+        return RouteContext(*parts, generating, self._offloaded)
+
+    @contextmanager
+    def _running(self, context: RouteContext | None) -> Iterator[None]:
+        """Run the backbone on routes, or as the plain centre."""
+        with OFFLOAD_LOCK if self._offloaded else nullcontext(), routed_by(context):
             yield
+        if context is not None:
+            check_reached(context, self.backbone, self.sites)
 
     @torch.no_grad()
-    def route(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Route:
-        """Choose the experts for each row of prompts."""
+    def route(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> Route:
+        """Choose the experts for each row of prompts, or for each sequence of packed rows."""
+        if packing := find_packing(input_ids, attention_mask, position_ids):
+            return self.route(packing.unpacked(input_ids), packing.unpacked(packing.real))
         config, router = self.config, self.router
         config.check_settings()
         if router is None:
@@ -238,6 +257,18 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             route = self.route(inputs, attention_mask)
         return route.repeated(repeats)
 
+    def _route_packed(
+        self, request: Any, inputs: Tensor, packing: Packing, labels: Tensor | None
+    ) -> Route:
+        """A route for each sequence. The caller may also give one for each row."""
+        rows = getattr(request, "weights", request)
+        if isinstance(rows, list | tuple | Tensor) and len(rows) == len(inputs):
+            by_row = resolve_route(request, list(self.config.expert_names), len(inputs))
+            return Route(by_row.names, *[by_row.weights[packing.rows]] * 2)
+        labels = None if labels is None else packing.unpacked_labels(labels)
+        unpacked = packing.unpacked(inputs), packing.unpacked(packing.real)
+        return self._choose_route(request, *unpacked, None, labels)
+
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -254,7 +285,19 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         inputs = inputs_embeds if input_ids is None else input_ids
         if inputs is None:
             raise RouteError("Pass input_ids, or inputs_embeds with route=.")
-        chosen = self._choose_route(route, inputs, attention_mask, cache_in(kwargs), labels)
+        # As in transformers, a row that fills a cache is one sequence.
+        cached = cache_in(kwargs) is not None or kwargs.get("use_cache")
+        if packing := None if cached else find_packing(inputs, attention_mask, position_ids):
+            chosen = self._route_packed(route, inputs, packing, labels)
+            kwargs["use_cache"] = False
+            if position_ids is not None and getattr(attention_mask, "ndim", 0) == 2:
+                # transformers keeps sequences apart only when there is no mask.
+                position_ids = position_ids * packing.real.to(position_ids.device)
+                attention_mask = None
+        else:
+            chosen = self._choose_route(route, inputs, attention_mask, cache_in(kwargs), labels)
+        context = self.route_context(chosen.weights)
+        context.set_routes(chosen.weights, packing and packing.lengths)
         earlier = history_of(cache_in(kwargs)) or History()
         return_dict = kwargs.pop("return_dict", None)
         # Not every backbone takes every one of these.
@@ -262,7 +305,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         kwargs |= {name: value for name, value in given.items() if value is not None}
         if isinstance(logits_to_keep, Tensor) or logits_to_keep:
             kwargs["logits_to_keep"] = logits_to_keep
-        with self._running(chosen):
+        with self._running(context):
             output = self.backbone(
                 input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **kwargs
             )
@@ -279,6 +322,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
     def generate(self, *args: Any, route: RouteRequest | None = None, **kwargs: Any) -> Any:
         """Route once, then run the backbone's own generate(), which takes the other arguments."""
         kwargs, default = named_arguments(args, kwargs), self.generation_config
+        check_prompt_learning(self)
         if setting("cache_implementation", kwargs, default) == "paged":
             self.init_continuous_batching()
         if route is None:
@@ -342,7 +386,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         sampling = sampling_arguments(self.config, leaders, kwargs | stopping, default)
         # Compiled graphs cannot see the route's context variable.
         kwargs = with_settings(kwargs, stopping | sampling | {"disable_compile": True})
-        with self._running(route, generating=True):
+        with self._running(self.route_context(route.weights, generating=True)):
             return mend_padding(self.backbone.generate(**kwargs), stopping)
 
     def _prepare_generation_config(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -356,9 +400,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         return self.backbone.prepare_inputs_for_generation(*args, **kwargs)
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
-        raise OptionError(
-            "Continuous batching packs all prompts in one row, which cannot be routed."
-        )
+        raise OptionError("Continuous batching would mix up the routes here. Use `mediator serve`.")
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:

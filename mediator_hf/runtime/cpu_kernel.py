@@ -1,0 +1,161 @@
+"""Applies packed deltas on a CPU, for any mix of routes, in one native call for each layer.
+
+Small torch operations cost more to start than to run. The kernel is compiled once for a machine, as
+torch.compile would do it. Where that fails, the callers use torch's operations.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import HF_MODULES_CACHE, logging
+
+from .cpu_kernel_source import SOURCE
+from .deltas import Delta, Grid, Int4Factors
+
+FLAGS = ("-O2", "-ftree-vectorize", "-fopenmp", "-ffp-contract=fast", "-shared", "-fPIC")
+# By what torch has found the processor to have.
+INSTRUCTION_FLAGS = {
+    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),
+    "AVX2": ("-mavx2", "-mfma"),
+}
+DTYPES = (torch.float32, torch.bfloat16)
+# A row must fill one vector.
+SHORTEST_ROW = 16
+# Up to here, reading the centre's weight takes longer than multiplying by it, so the kernel does.
+FEW_TOKENS = 16
+
+
+def compiled(folder: Path) -> Path:
+    flags = [*FLAGS, *INSTRUCTION_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())]
+    identity = repr((SOURCE, flags, platform.machine(), platform.system(), platform.libc_ver()))
+    path = folder / f"kernel-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            built, compiler = Path(scratch, path.name), shlex.split(os.environ.get("CC", "cc"))
+            command = [*compiler, *flags, "-x", "c", "-", "-o", str(built), "-lm"]
+            subprocess.run(command, input=SOURCE.encode(), capture_output=True, check=True)
+            built.replace(path)
+    return path
+
+
+@functools.cache
+def kernel() -> Any:
+    """The native function, or None."""
+    try:
+        function = ctypes.CDLL(
+            str(compiled(Path(HF_MODULES_CACHE, "mediator_kernels")))
+        ).apply_layer
+    except (OSError, subprocess.CalledProcessError) as error:
+        logging.get_logger("transformers").warning(
+            "Mediator will run more slowly on this CPU: its kernel needs a C compiler with OpenMP "
+            f"and a writable HF_MODULES_CACHE. {error}"
+        )
+        return None
+    function.argtypes = [*[c_void_p] * 5, c_int64, c_void_p, *[c_int64] * 3]
+    return function
+
+
+def kernel_takes(x: Tensor) -> bool:
+    """Whether these inputs are plain numbers on a CPU, of which no gradient is wanted."""
+    plain = type(x) is Tensor and x.is_cpu and x.dtype in DTYPES and not x.requires_grad
+    return plain and not torch.is_autocast_enabled("cpu") and kernel() is not None
+
+
+class DeltaStruct(ctypes.Structure):
+    """The source's `Delta`. It keeps its tensors alive."""
+
+    _fields_ = (
+        *((name, c_int64) for name in ("bits", "rank", "outliers")),
+        *((name, c_void_p) for name in ("first", "second", "input_exponents", "input_steps")),
+        *((name, c_void_p) for name in ("output_exponents", "output_steps", "strengths")),
+        *((name, c_void_p) for name in ("corrections", "places")),
+    )
+
+    def __init__(self, bits: int = 0, rank: int = 0, outliers: int = 0, **tensors: Tensor) -> None:
+        self.tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        addresses = {name: tensor.data_ptr() for name, tensor in self.tensors.items()}
+        super().__init__(bits, rank, outliers, **addresses)
+
+
+class LayerStruct(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("inputs", "outputs", "transposed", "experts")),
+        ("deltas", c_void_p),
+    )
+
+
+def described(delta: Delta | None, transposed: bool) -> DeltaStruct | None:
+    """None if the kernel cannot read the delta."""
+    rows, columns = ("input", "output") if transposed else ("output", "input")
+    tensors: dict[str, Any]
+    if isinstance(delta, Grid):
+        bits, rank = delta.size, 0
+        tensors = {"first": delta.codes, f"{rows}_steps": delta.steps.float()}
+        tensors[f"{columns}_exponents"] = delta.exponents
+    elif isinstance(delta, Int4Factors) and delta.size:
+        bits, rank, sides = 4, delta.size, {rows: delta.left, columns: delta.right}
+        tensors = {"first": sides["input"], "second": sides["output"]}
+        tensors["strengths"] = delta.strengths.float()
+        tensors[f"{rows}_exponents"] = delta.exponents[: delta.height]
+        tensors[f"{columns}_exponents"] = delta.exponents[delta.height :]
+    else:
+        return None
+    wide = all(own.shape[1] >= SHORTEST_ROW for own in tensors.values() if own.ndim == 2)
+    return DeltaStruct(bits, rank, **tensors) if wide and tensors["first"].is_cpu else None
+
+
+class KernelLayer:
+    """One linear layer's deltas by expert, as pointers to their stored buffers. It has no route."""
+
+    def __init__(
+        self, deltas: Sequence[DeltaStruct | None], inputs: int, outputs: int, transposed: bool
+    ) -> None:
+        self.deltas, self.inputs, self.outputs = deltas, inputs, outputs
+        self.experts = {expert for expert, delta in enumerate(deltas) if delta is not None}
+        self.array = (DeltaStruct * len(deltas))(*(own or DeltaStruct() for own in deltas))
+        sizes = inputs, outputs, transposed, len(deltas)
+        self.struct = LayerStruct(*sizes, ctypes.addressof(self.array))
+        self.address = ctypes.addressof(self.struct)
+
+    def linear(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, gates: Tensor
+    ) -> Tensor:
+        """The product with `weight` [outputs, inputs] and with the deltas, plus `bias`."""
+        y = x.new_empty((*x.shape[:-1], self.outputs))
+        self._run(x, weight, bias, y, gates)
+        return y
+
+    def add(self, y: Tensor, x: Tensor, gates: Tensor) -> None:
+        """Add the deltas' products to a contiguous `y`."""
+        self._run(x.to(y.dtype), None, None, y, gates)
+
+    def _run(self, x: Tensor, weight: Any, bias: Any, y: Tensor, gates: Tensor) -> None:
+        x, tokens, units = x.contiguous(), y.numel() // self.outputs, gates.shape[0]
+        if x.numel() != tokens * self.inputs or tokens % units:
+            raise ValueError(f"A layer of {self.inputs} inputs was given {list(x.shape)}.")
+        if kernel()(
+            self.address,
+            x.data_ptr(),
+            None if weight is None else weight.data_ptr(),
+            None if bias is None else bias.data_ptr(),
+            y.data_ptr(),
+            tokens,
+            gates.data_ptr(),
+            tokens // units,
+            x.dtype is torch.bfloat16,
+            torch.get_num_threads(),
+        ):
+            raise MemoryError("The CPU kernel could not allocate its working memory.")

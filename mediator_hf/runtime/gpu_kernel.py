@@ -1,0 +1,66 @@
+"""Multiplies by packed codes on a GPU, with no unpacked copy of them. torch ships with Triton."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TOKEN_BLOCK, OUTPUT_BLOCK, INNER_BLOCK = 16, 32, 128
+# Triton's language, once it is imported. A kernel finds its names among the module's.
+tl: Any = None
+
+
+def multiply(  # type: ignore[no-untyped-def]
+    x, codes, y, tokens, inputs, outputs, length,
+    BITS: "tl.constexpr", TRANSPOSED: "tl.constexpr",
+    TOKENS: "tl.constexpr", OUTPUTS: "tl.constexpr", INNER: "tl.constexpr",
+):  # fmt: skip
+    """Column c of a row of codes is in byte c % length, and in plane c // length of that byte."""
+    token = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    output = (tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
+    sums = tl.zeros((TOKENS, OUTPUTS), dtype=tl.float32)
+    for start in range(0, inputs, INNER):
+        inner = start + tl.arange(0, INNER)
+        present = (token < tokens) & (inner[None, :] < inputs)
+        values = tl.load(x + token * inputs + inner[None, :], mask=present, other=0.0)
+        if TRANSPOSED:
+            row, column = inner[:, None], output
+        else:
+            row, column = output, inner[:, None]
+        present = (inner[:, None] < inputs) & (output < outputs)
+        packed = tl.load(codes + row.to(tl.int64) * length + column % length, mask=present, other=0)
+        top = (1 << BITS) - 1
+        levels = ((packed.to(tl.int32) >> (column // length * BITS)) & top).to(tl.float32) - top / 2
+        sums += tl.dot(values, levels)
+    tl.store(y + token * outputs + output, sums, mask=(token < tokens) & (output < outputs))
+
+
+@functools.cache
+def gpu_kernel() -> Any:
+    global tl
+    try:
+        import triton
+        import triton.language
+    except ImportError:
+        return None
+    tl = triton.language
+    return triton.jit(multiply)
+
+
+def gpu_kernel_takes(x: Tensor) -> bool:
+    # Triton's interpreter runs the same kernel on a CPU.
+    return (x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1") and gpu_kernel() is not None
+
+
+def packed_matmul(x: Tensor, codes: Tensor, bits: int, width: int, transposed: bool) -> Tensor:
+    """x @ levels.T in float32, or x @ levels if `transposed`. The levels are [len(codes), width]."""
+    x, outputs = x.float().contiguous(), width if transposed else len(codes)
+    y = x.new_empty(len(x), outputs)
+    grid = -(-outputs // OUTPUT_BLOCK), -(-len(x) // TOKEN_BLOCK)
+    sizes = len(x), x.shape[1], outputs, codes.shape[1]
+    blocks = TOKEN_BLOCK, OUTPUT_BLOCK, INNER_BLOCK
+    with torch.cuda.device_of(x):
+        gpu_kernel()[grid](x, codes, y, *sizes, bits, transposed, *blocks)
+    return y

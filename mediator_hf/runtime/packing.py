@@ -1,0 +1,51 @@
+"""Rows that hold several sequences, which their position_ids mark by starting again."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from .generation import IGNORED_LABEL
+
+
+class Packing(NamedTuple):
+    """The sequences' `lengths` and `rows`, and the tokens that are `real`. Padding counts towards
+    a neighbour's length."""
+
+    lengths: list[int]
+    rows: Tensor
+    real: Tensor
+
+    def unpacked(self, values: Tensor, padding: int = 0) -> Tensor:
+        """One sequence a row, padded on the right."""
+        pieces = values.flatten(0, 1).split(self.lengths)
+        return pad_sequence(list(pieces), batch_first=True, padding_value=padding)
+
+    def unpacked_labels(self, labels: Tensor) -> Tensor:
+        """A sequence's first token is never scored, which does not make that token a prompt."""
+        rows = self.unpacked(labels, IGNORED_LABEL)
+        if rows.shape[1] > 1:
+            rows[:, 0] = rows[:, 1]
+        return rows
+
+
+def find_packing(inputs: Any, attention_mask: Any, position_ids: Any) -> Packing | None:
+    if not all(isinstance(own, Tensor) for own in (inputs, position_ids)) or inputs.ndim < 2:
+        return None
+    shape = inputs.shape[:2]
+    if position_ids.shape not in (shape, (1, shape[1])) or shape[1] < 2:
+        return None
+    positions, real = position_ids.cpu().expand(shape), torch.ones(shape, dtype=torch.bool)
+    if getattr(attention_mask, "shape", None) == shape:
+        real = attention_mask.bool().cpu()
+    starts = torch.zeros_like(real)
+    for row, own in enumerate(real):
+        columns = own.nonzero()[:, 0]
+        starts[row, columns[1:]] = positions[row, columns].diff() <= 0
+    if not starts.any():
+        return None
+    starts[:, 0] = True
+    places = starts.flatten().nonzero()[:, 0]
+    lengths = places.diff(append=places.new_tensor([starts.numel()]))
+    return Packing(lengths.tolist(), places // shape[1], real)

@@ -1,0 +1,87 @@
+"""The quantisers and adapters under which every delta still applies. Others are refused by name."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from .errors import OptionError
+from .routed_linear import is_plain
+
+QUANTIZERS = ("bitsandbytes", "torchao")
+ADVICE = (
+    "Use bitsandbytes or torchao, or export an expert with `mediator export` and quantise that."
+)
+QUANTIZED_LINEARS = ("bitsandbytes.Linear4bit", "bitsandbytes.Linear8bitLt")
+# Each calls the layer that it wraps, and adds to its output.
+LORA_LAYERS = ("Linear", "Embedding", "Linear4bit", "Linear8bitLt", "TorchaoLoraLinear")
+
+
+def class_name(instance: Any) -> str:
+    kind = type(instance)
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+
+
+def check_quantizer(settings: Any) -> None:
+    """`settings` is a quantization_config, as an object or as saved."""
+    if settings is None:
+        return
+    values = settings if isinstance(settings, dict) else vars(settings)
+    method = values.get("quant_method") or getattr(settings, "quant_method", None)
+    if method is None and (values.get("load_in_4bit") or values.get("load_in_8bit")):
+        return
+    if (name := getattr(method, "value", method)) not in QUANTIZERS:
+        raise OptionError(f"Quantising with {name} could lose the experts' deltas. {ADVICE}")
+
+
+def without_adapter(module: Any, name: str) -> Any:
+    """The layer inside a PEFT wrapper, or the module itself."""
+    if not type(module).__module__.startswith("peft."):
+        return module
+    is_lora = ".lora." in type(module).__module__ and type(module).__name__ in LORA_LAYERS
+    variants = [*getattr(module, "lora_variant", {}).values()]
+    if variants or not is_lora:
+        kind = type(variants[0] if variants else module)
+        raise OptionError(
+            f"{name} is wrapped in {kind.__module__}.{kind.__name__}, which would not see its delta. "
+            "Only plain LoRA adapters work on a merged model. Merge this one as an expert instead."
+        )
+    return module.base_layer
+
+
+def check_layer(
+    module: nn.Module, name: str, stock: type, linear: bool, parameters: Iterable[str]
+) -> None:
+    if not hasattr(type(module), "stock_forward"):
+        known = type(module) is stock or (linear and type(module) is nn.Linear)
+        if not known and not (linear and class_name(module) in QUANTIZED_LINEARS):
+            raise OptionError(f"{class_name(module)} would lose the delta of {name}. {ADVICE}")
+        if "forward" in vars(module):
+            raise OptionError(
+                f"{name} was replaced and hooked after loading, and has lost its delta."
+            )
+    for own in parameters:
+        value = module._parameters.get(own)
+        if is_plain(value):
+            continue
+        if value is None:
+            raise OptionError(
+                f"{class_name(module)} hides {name}.{own}, whose delta would be lost."
+            )
+        multiplied = linear or isinstance(module, nn.Linear)
+        if not multiplied or class_name(value).partition(".")[0] not in QUANTIZERS:
+            raise OptionError(
+                f"{name}.{own} is a {class_name(value)}, to which no delta can be added. Only "
+                "linear layers may be quantised, with bitsandbytes or torchao."
+            )
+
+
+def check_prompt_learning(model: nn.Module) -> None:
+    """PEFT puts virtual tokens in through a method that the backbone's generate() never calls."""
+    owner = getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", None)
+    config = getattr(owner, "active_peft_config", None)
+    if config is not None and config.is_prompt_learning:
+        raise OptionError(
+            f"generate() would ignore a {type(config).__name__} adapter. Only plain LoRA adapters "
+            "work on a merged model."
+        )
