@@ -1,24 +1,39 @@
-"""`mediator serve`, with the real server and the real openai client."""
+"""`mediator serve` as the real openai client sees it, with stock models as the oracles."""
 
+import http.client
+import json
 import re
-import signal
 import socket
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
 import openai
 import pytest
 import speaking
+import torch
+from oracles import blend, load
+from prometheus_client.parser import text_string_to_metric_families
+from servers import (
+    BATCHES,
+    LENGTH,
+    PATIENCE,
+    connect,
+    in_process,
+    in_subprocess,
+    own,
+    served,
+    text,
+    wait_until,
+)
 
 import mediator_hf
 from mediator_hf.cli import build_parser
-from mediator_hf.serving import server as serving
+from mediator_hf.serving import app, server
+from mediator_hf.serving.quantization import METHODS, quantization_config
 
-LENGTH = 12
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
+MATH = speaking.chat("math")
+CHAT = "/v1/chat/completions"
 
 
 @pytest.fixture
@@ -27,65 +42,65 @@ def listener():
         yield own
 
 
-@contextmanager
-def running(folder, log):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [
-        Path(sys.executable).with_name("mediator"),
-        "serve",
-        folder.name,
-        "--port",
-        str(port),
-    ]
-    with log.open("w") as output:
-        server = subprocess.Popen(command, cwd=folder.parent, stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + 300
-        while f"running on http://127.0.0.1:{port}" not in log.read_text():
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.1)
-        with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused") as client:
-            yield client
-        server.send_signal(signal.SIGINT)
-        server.wait(60)
-        assert not re.search("Traceback|to instantiate a model of type", log.read_text())
-    finally:
-        server.kill()
+@pytest.fixture(scope="module")
+def model():
+    return load(speaking.merged())
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
-    with running(speaking.merged(), tmp_path_factory.mktemp("server") / "log") as own:
+def client(model):
+    with in_process(model) as own:
         yield own
 
 
-def served(client, messages, model="merged", stream=False, **settings):
-    reply = client.chat.completions.create(
-        model=model, messages=messages, max_tokens=LENGTH, stream=stream, **settings
+def connection(client):
+    return http.client.HTTPConnection("127.0.0.1", client.base_url.port, timeout=PATIENCE)
+
+
+def fetch(client, path, body=None, **headers):
+    link = connection(client)
+    try:
+        link.request("GET" if body is None else "POST", path, body, headers)
+        reply = link.getresponse()
+        return reply.status, reply.read().decode()
+    finally:
+        link.close()
+
+
+def metric(client, name, **labels):
+    families = text_string_to_metric_families(fetch(client, "/metrics")[1])
+    samples = [sample for family in families for sample in family.samples]
+    return sum(
+        sample.value
+        for sample in samples
+        if sample.name == f"mediator_{name}" and labels.items() <= sample.labels.items()
     )
-    if not stream:
-        return whole(reply.choices[0].message.content)
-    pieces = [chunk.choices[0].delta.content for chunk in reply if chunk.choices]
-    assert len(pieces) > 2
-    return whole("".join(filter(None, pieces)))
 
 
-def own(expert, messages, **settings):
-    answer = speaking.own_answer(expert, messages, max_new_tokens=LENGTH, **settings)
-    return whole(speaking.TOKENIZER.decode(answer, skip_special_tokens=True))
+def configured(**settings):
+    return {"extra_body": {"generation_config": json.dumps(settings)}}
 
 
-def whole(text):
-    """A stream holds back bytes that never become a character."""
-    return text.rstrip("\N{REPLACEMENT CHARACTER}")
+def test_the_command_serves_behind_a_key(tmp_path):
+    log, flags = tmp_path / "log", ("--kv-cache-tokens", "640")
+    with in_subprocess(speaking.merged(), log, *flags, key="k", MEDIATOR_API_KEY="k") as client:
+        assert served(client, MATH) == own("math", MATH)
+        with (
+            connect(client.base_url.port, "kk") as other,
+            pytest.raises(openai.AuthenticationError),
+        ):
+            served(other, MATH)
+        paths = ("/health", "/metrics", "/v1/models")
+        assert [fetch(client, path)[0] for path in paths] == [200, 401, 401]
+        assert fetch(client, "/metrics", Authorization="Bearer k")[0] == 200
+    assert ("KV cache of 640 tokens" if BATCHES else "not batched") in log.read_text()
 
 
 def test_concurrent_and_streamed_requests_get_their_own_experts(client):
-    cases = [(name, stream) for stream in (False, True) for name in ("math", "code")]
+    cases = [(name, stream) for stream in (False, True) for name in speaking.SYSTEMS]
 
     def ask(case):
-        return served(client, speaking.chat(case[0]), stream=case[1])
+        return served(client, speaking.chat(case[0]), stream=case[1], seed=0)
 
     with ThreadPoolExecutor(len(cases)) as threads:
         replies = list(threads.map(ask, cases))
@@ -93,21 +108,50 @@ def test_concurrent_and_streamed_requests_get_their_own_experts(client):
         assert reply == own(name, speaking.chat(name)) != own("base", speaking.chat(name))
 
 
-@pytest.mark.filterwarnings("ignore:deprecated")
 def test_an_experts_name_forces_it_and_is_listed(client):
     assert [model.id for model in client.models.list()] == ["merged", *speaking.MEMBERS]
-    messages = speaking.chat("math")
+    assert client.models.retrieve("qa").id == "qa"
     for name in ("code", "base"):
-        assert served(client, messages, name) == own(name, messages)
-    prompt = speaking.own_prompt("code", messages)
-    reply = client.completions.create(model="code", prompt=prompt, max_tokens=LENGTH)
-    assert whole(reply.choices[0].text) == own("code", messages)
-    reply = client.responses.create(
-        model="code", input=messages, max_output_tokens=LENGTH, stream=False
-    )
-    assert whole(reply.output_text) == own("code", messages)
+        assert served(client, MATH, name) == own(name, MATH)
+    prompt = speaking.own_prompt("code", MATH)
+    reply = client.completions.create(model="code", prompt=prompt, max_tokens=LENGTH, suffix="!")
+    assert reply.choices[0].text == own("code", MATH) + "!"
+    reply = client.responses.create(model="code", input=MATH, max_output_tokens=LENGTH)
+    assert reply.output_text == own("code", MATH)
     with pytest.raises(openai.BadRequestError, match=r"Unknown model 'poet'.*merged, math, code"):
-        served(client, messages, "poet")
+        served(client, MATH, "poet")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_every_reply_names_its_experts(client, stream):
+    prompt, options = speaking.own_prompt("math", MATH), {"model": "merged", "stream": stream}
+    replies = [
+        client.chat.completions.create(messages=MATH, max_tokens=3, **options),
+        client.completions.create(prompt=prompt, max_tokens=3, **options),
+        client.responses.create(input=MATH, max_output_tokens=3, **options),
+    ]
+    if stream:
+        *chunks, events = map(list, replies)
+        responses = [event.response for event in events if hasattr(event, "response")]
+        replies = [*chunks[0], *chunks[1], *responses]
+        assert responses[-1].output_text == own("math", MATH, max_new_tokens=3)
+    for reply in replies:
+        assert (reply.model, reply.expert, reply.route) == ("merged", "math", {"math": 1.0})
+
+
+def test_a_route_blends(client):
+    stock = blend(
+        {name: speaking.stock(name) for name in speaking.MEMBERS}, {"math": 0.75, "qa": 0.25}
+    )
+    prompt = speaking.encoded(speaking.own_prompt("math", MATH))
+    expected = text(speaking.answers(stock, prompt, max_new_tokens=LENGTH)[0])
+    route = {"qa": 1, "math": 3}
+    reply = client.chat.completions.create(
+        model="merged", messages=MATH, max_tokens=LENGTH, extra_body={"route": route}
+    )
+    assert reply.choices[0].message.content == expected != own("math", MATH)
+    assert list(reply.route.items()) == [("math", 0.75), ("qa", 0.25)]
+    assert served(client, MATH, **configured(route=route)) == expected
 
 
 def test_an_expert_samples_in_its_own_way_unless_the_request_says_otherwise(client):
@@ -119,22 +163,199 @@ def test_an_expert_samples_in_its_own_way_unless_the_request_says_otherwise(clie
     assert len(set(expected)) == len(cases)
 
 
-@pytest.mark.parametrize("config", ["{", "[1]", {"top_k": 1}], ids=repr)
-def test_a_bad_generation_config_is_the_requests_fault(client, config):
-    with pytest.raises(openai.BadRequestError, match="holds a JSON object"):
-        served(client, speaking.chat("math"), extra_body={"generation_config": config})
+def first_token():
+    return speaking.own_answer("math", MATH)[0]
+
+
+SETTINGS = {
+    "temperature": lambda: ({"temperature": 0.9}, {"do_sample": True, "temperature": 0.9}),
+    "top_p": lambda: ({"temperature": 1, "top_p": 0.5}, {"do_sample": True, "top_p": 0.5}),
+    "penalty": lambda: ({"frequency_penalty": -0.7}, {"repetition_penalty": 0.3}),
+    "bias": lambda: ({"logit_bias": {"70": 3}}, {"sequence_bias": [[[70], 3.0]]}),
+    "suppress": lambda: (None, {"suppress_tokens": [first_token()]}),
+    "bad words": lambda: (None, {"bad_words_ids": [speaking.own_answer("math", MATH)[:2]]}),
+    "end": lambda: (None, {"eos_token_id": first_token()}),
+    "beams": lambda: (None, {"num_beams": 3}),
+    "sampled beams": lambda: (None, {"num_beams": 2, "do_sample": True}),
+    "typical": lambda: (None, {"do_sample": True, "typical_p": 0.6}),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_settings_mean_what_they_mean_to_generate(client, name):
+    fields, settings = SETTINGS[name]()
+    expected = own("math", MATH, **settings)
+    assert expected != own("math", MATH)
+    assert served(client, MATH, seed=0, **fields or configured(**settings)) == expected
+
+
+def test_a_minimum_length_outlasts_the_end_token(client):
+    settings = {"eos_token_id": first_token(), "min_new_tokens": 4}
+    assert served(client, MATH, **configured(**settings)) == own("math", MATH, **settings)
+
+
+def test_a_whole_generation_config_is_understood(client, model):
+    config = type(model.generation_config)(repetition_penalty=0.3, use_cache=True, num_beams=1)
+    whole = {"generation_config": config.to_json_string(use_diff=False)}
+    assert served(client, MATH, extra_body=whole) == own("math", MATH, repetition_penalty=0.3)
+
+
+def test_sampling_without_a_seed_varies(client):
+    assert served(client, MATH, temperature=2) != served(client, MATH, temperature=2)
+
+
+def test_the_context_bounds_the_answer(client):
+    prompt, options = "a" + "\n" * 500, {"model": "math", "logit_bias": {"0": -100}}
+    for limit in ({}, {"max_tokens": 10**30}):
+        reply = client.completions.create(prompt=prompt, **options, **limit)
+        assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (512, "length")
+    with pytest.raises(openai.BadRequestError, match=r"512 tokens.*context holds 512"):
+        client.completions.create(prompt=prompt + "\n" * 11, **options)
+
+
+def chat_body(**fields):
+    return json.dumps({"messages": MATH, "max_tokens": 2} | fields)
+
+
+BAD_BODIES = [
+    ("{", "JSON object"),
+    ("[1]", "JSON object"),
+    ("[" * 5000, "JSON object"),
+    (b"\xff", "JSON object"),
+    ('{"messages": [{"role": "user", "content": "\\ud800"}]}', "JSON object"),
+    ("{}", "messages: Field required"),
+    (chat_body(messages=[]), "messages: .* at least 1"),
+    (chat_body(messages=[{"role": "user", "content": [3]}]), "messages.0.content"),
+    (chat_body(max_tokens=0), "max_tokens"),
+    (chat_body(temperature=float("nan")), "temperature"),
+    (chat_body(seed=2**64), "seed"),
+    (chat_body(stop=["a"] * 65), "stop: .* at most 64"),
+    (chat_body(logit_bias={"320": 1}), "token 320 is not among"),
+    (chat_body(route="poet"), "Unknown expert 'poet'"),
+    (chat_body(route={"math": -1}), "weight of 'math'"),
+    (chat_body(chat_template_kwargs={"chat_template": "x"}), "cannot set chat_template"),
+    *((chat_body(generation_config=own), "holds a JSON object") for own in ("{", "[1]", {"a": 1})),
+    (chat_body(generation_config='{"num_beams": 17}'), "generation_config.num_beams"),
+    (chat_body(generation_config='{"custom_generate": "."}'), "custom_generate: .* cannot set"),
+    (chat_body(generation_config='{"num_return_sequences": 2}', stream=True), "num_return_seq"),
+]
+
+
+@pytest.mark.parametrize(("body", "message"), BAD_BODIES, ids=range(len(BAD_BODIES)))
+def test_a_bad_body_is_the_requests_fault(client, body, message):
+    status, reply = fetch(client, CHAT, body)
+    reply = json.loads(reply)
+    assert (status, reply["error"]["type"]) == (400, "invalid_request_error")
+    assert reply["detail"] == reply["error"]["message"]
+    assert re.search(message, reply["detail"])
+
+
+def test_a_misspelt_field_is_refused_and_an_idle_one_is_not(client):
+    status, reply = fetch(client, CHAT, chat_body(rout="math"))
+    assert status == 422 and "rout" in reply
+    assert fetch(client, CHAT, chat_body(user="me", presence_penalty=0, n=1))[0] == 200
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_an_oversized_body_is_refused_before_it_ends(client, declared):
+    link, size = connection(client), 2**20 + 1
+    link.putrequest("POST", CHAT)
+    link.putheader(*("Content-Length", size) if declared else ("Transfer-Encoding", "chunked"))
+    link.endheaders(None if declared else b"%x\r\n%s\r\n" % (size, b" " * size))
+    assert link.getresponse().status == 413
+    link.close()
+
+
+def test_a_stalled_upload_and_a_crowd_are_turned_away(client, monkeypatch):
+    monkeypatch.setattr(app, "MAX_REQUESTS", 0)
+    assert fetch(client, CHAT, chat_body())[0] == 429
+    monkeypatch.setattr(app, "UPLOAD_SECONDS", 0.01)
+    assert fetch(client, CHAT, "{", **{"Content-Length": "2"})[0] == 408
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_beams": 2}], ids=["batched", "alone"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_ends_its_answer(client, model, stream, settings):
+    link, passes = connection(client), []
+
+    def cancelled():
+        return metric(client, "requests_total", expert="qa", finish_reason="cancelled")
+
+    def leave(*_):
+        passes.append(1)
+        if len(passes) == 2:
+            link.close()
+            wait_until(lambda: cancelled() == before + 1)
+
+    before, body = cancelled(), chat_body(model="qa", max_tokens=200, stream=stream)
+    body = json.loads(body) | configured(min_new_tokens=200, **settings)["extra_body"]
+    with model.backbone.register_forward_hook(leave):
+        link.request("POST", CHAT, json.dumps(body))
+        wait_until(lambda: cancelled() == before + 1)
+        # An answer that went on would take its own passes while this one is written.
+        served(client, MATH, "math")
+        assert len(passes) == 2 + LENGTH
+    assert not client.app.engine.live
+
+
+def test_metrics_count_by_expert(client):
+    names = ("requests_total", "prompt_tokens_total", "generation_tokens_total")
+    names += ("route_weight_total", "time_to_first_token_seconds_count", "requests_in_progress")
+
+    def counts():
+        return torch.tensor([[metric(client, n, expert=e) for n in names] for e in ("code", "qa")])
+
+    before, errors = counts(), metric(client, "errors_total", status="400")
+    served(client, MATH, max_tokens=3, extra_body={"route": {"code": 3, "qa": 1}})
+    read = len(speaking.TOKENIZER.encode(speaking.own_prompt("code", MATH)))
+    assert (counts() - before).tolist() == [[1, read, 3, 0.75, 1, 0], [0, 0, 0, 0.25, 0, 0]]
+    fetch(client, CHAT, "{")
+    assert metric(client, "errors_total", status="400") == errors + 1
 
 
 def test_a_model_with_no_router_serves_its_experts_by_name(tmp_path):
-    source, messages = speaking.merged(routed=False), speaking.chat("math")
-    folder, answer = speaking.with_end_tokens(source, tmp_path, "code", messages)
-    with running(folder, tmp_path / "log") as client:
+    source = speaking.merged(routed=False)
+    folder, answer = speaking.with_end_tokens(source, tmp_path, "code", MATH)
+    model = load(folder)
+    model.set_tokenizer(speaking.TOKENIZER)
+    with in_process(model) as client:
         assert [model.id for model in client.models.list()] == list(speaking.MEMBERS)
-        reply = client.chat.completions.create(model="code", messages=messages, max_tokens=LENGTH)
-        assert reply.usage.completion_tokens == len(answer)
-        assert whole(reply.choices[0].message.content) == whole(speaking.TOKENIZER.decode(answer))
+        reply = client.chat.completions.create(model="code", messages=MATH, max_tokens=LENGTH)
+        assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (
+            len(answer),
+            "stop",
+        )
+        assert reply.choices[0].message.content == text(answer)
         with pytest.raises(openai.BadRequestError, match=r"no router.*math, code, qa, chat, base"):
-            served(client, messages, folder.name)
+            served(client, MATH)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_a_quantised_server_answers_as_the_quantised_model(method, tmp_path):
+    config = quantization_config(method, "cpu", torch.float32)
+    quantised = load(speaking.merged(), quantization_config=config, device_map="cpu")
+    # Long enough for rounding to 4 bits to show in the tokens.
+    settings = {"max_new_tokens": 64, "min_new_tokens": 64}
+    expected = text(speaking.answers(quantised, speaking.asked(MATH), **settings)[0])
+    if "4bit" in method:
+        assert expected != own("math", MATH, **settings)
+    flags = ("--quantization", method, "--device", "cpu")
+    with in_subprocess(speaking.merged(), tmp_path / "log", *flags) as client:
+        assert served(client, MATH, max_tokens=64, **configured(**settings)) == expected
+    assert ("not batched" not in (tmp_path / "log").read_text()) == BATCHES
+
+
+@pytest.mark.slow
+def test_a_merge_that_was_saved_quantised_is_served(tmp_path):
+    config = quantization_config("bnb-4bit", "cpu", torch.float32)
+    quantised = load(speaking.merged(), quantization_config=config, device_map="cpu")
+    quantised.save_pretrained(tmp_path / "merged")
+    expected = text(speaking.answers(quantised, speaking.asked(MATH), max_new_tokens=LENGTH)[0])
+    with in_subprocess(tmp_path / "merged", tmp_path / "log", "--device", "cpu") as client:
+        assert served(client, MATH) == expected != own("math", MATH)
+    with pytest.raises(mediator_hf.OptionError, match="saved quantised"):
+        mediator_hf.serve(tmp_path / "merged", quantization="bnb-8bit")
 
 
 def test_the_default_address_is_loopback():
@@ -147,6 +368,9 @@ def test_the_default_address_is_loopback():
         ({}, r"cannot listen on 127.0.0.1, port \d+"),
         ({"dtype": "half-ish"}, "dtype is one of"),
         ({"device": "abacus"}, "abacus cannot be used"),
+        ({"quantization": "3bit"}, "quantization is one of bnb-8bit"),
+        ({"kv_cache_tokens": -1}, "kv_cache_tokens is 0, or"),
+        ({"api_key": ""}, "API key is empty"),
     ],
 )
 def test_bad_settings_are_refused_before_loading(listener, options, message):
@@ -155,7 +379,6 @@ def test_bad_settings_are_refused_before_loading(listener, options, message):
 
 
 def test_what_cannot_be_served_says_why(listener, monkeypatch):
-    port = listener.getsockname()[1]
-    monkeypatch.setattr(serving, "is_serve_available", lambda: False)
+    monkeypatch.setattr(server, "LIBRARIES", ("an_absent_library",))
     with pytest.raises(mediator_hf.OptionError, match=r"pip install .\.\[serve\]"):
-        mediator_hf.serve(speaking.merged(), port=port)
+        mediator_hf.serve(speaking.merged(), port=listener.getsockname()[1])

@@ -1,4 +1,4 @@
-"""Serve a merged model behind an OpenAI-compatible endpoint, with transformers' own server."""
+"""Serve a merged model behind an OpenAI-compatible endpoint, with continuous batching."""
 
 import argparse
 
@@ -9,11 +9,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="DIR_OR_REPO", help="requests name the model this way too, or an expert"
     )
     parser.add_argument(
-        "--host", default="127.0.0.1", help=f"the server has no authentication; {default}"
+        "--host", default="127.0.0.1", help=f"set an API key before you change it; {default}"
     )
     parser.add_argument("--port", type=int, default=8000, help=default)
     parser.add_argument("--device", default="auto", help=f"such as cpu or cuda:0; {default}")
     parser.add_argument("--dtype", default="auto", help=f"such as float32 or bfloat16; {default}")
+    parser.add_argument(
+        "--quantization",
+        metavar="METHOD",
+        help="quantise the centre as it loads: bnb-8bit, bnb-4bit, torchao-8bit or torchao-4bit",
+    )
+    parser.add_argument(
+        "--kv-cache-tokens",
+        type=int,
+        metavar="N",
+        help="the size of the batch's KV cache, or 0 for no batching; default: up to 16384, or "
+        "65536 on CUDA, as memory allows",
+    )
+    parser.add_argument(
+        "--api-key", metavar="KEY", help="what requests must send; default: $MEDIATOR_API_KEY"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -25,4 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         port=arguments.port,
         device=arguments.device,
         dtype=arguments.dtype,
+        quantization=arguments.quantization,
+        kv_cache_tokens=arguments.kv_cache_tokens,
+        api_key=arguments.api_key,
     )

@@ -1,70 +1,29 @@
-"""serve(): runs transformers' own OpenAI-compatible server on a merged model."""
+"""serve(): checks its options, loads a merged model and answers requests until interrupted."""
 
+import importlib.util
+import os
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from transformers.utils.import_utils import is_serve_available
+import torch
 
 from mediator_hf.devices import usable_device
-from mediator_hf.registration import MediatorForCausalLM
+from mediator_hf.registration import MediatorConfig, MediatorForCausalLM
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.runtime.errors import OptionError, RepositoryError
-from mediator_hf.runtime.loading import GENERATION_CONFIG
 from mediator_hf.validation import user_path
 
-from .expert_requests import ExpertRequests, ServedModels
+from .quantization import quantization_config
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
-# What the server allows a request that sets no limit, unless the model allows more.
-NEW_TOKENS = 1024
-
-
-def _introduce_model(passed_on: str = "") -> str:
-    """The server reads the config with AutoConfig, which importing `registration` prepares, and
-    then looks the model's class up by name on the transformers module."""
-    from transformers.cli.serving import model_manager
-
-    setattr(model_manager.transformers, MediatorForCausalLM.__name__, MediatorForCausalLM)
-    return passed_on
-
-
-class _Introducing(str):
-    """Newer servers load the model in a spawned process, and offer no hook there. They pickle
-    their settings for it, so one setting introduces the model as it is unpickled."""
-
-    def __reduce__(self) -> tuple[Callable[[str], str], tuple[str]]:
-        return _introduce_model, (str(self),)
-
-
-@contextmanager
-def _in_front_of_server(models: ServedModels) -> Iterator[None]:
-    """The server builds its app and runs it in one call, with no hook between the two."""
-    from transformers.cli.serving import server
-
-    stock = server.build_server
-
-    def build_server(*args: Any, **kwargs: Any) -> Any:
-        app = stock(*args, **kwargs)
-        app.add_middleware(ExpertRequests, models=models)
-        return app
-
-    server.build_server = build_server
-    try:
-        yield
-    finally:
-        server.build_server = stock
-
-
-def _check_address(host: str, port: int) -> None:
-    """The server itself finds out only after it has loaded the model."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
-    except (OSError, OverflowError) as error:
-        raise OptionError(f"cannot listen on {host}, port {port}: {error}") from error
+LIBRARIES = ("openai", "prometheus_client", "starlette", "uvicorn")
+API_KEY_VARIABLE = "MEDIATOR_API_KEY"
+MIN_CACHE_TOKENS = 128
+# How long an interrupted server lets its answers go on.
+GRACE_SECONDS = 5
 
 
 def serve(
@@ -74,26 +33,83 @@ def serve(
     port: int = 8000,
     device: str = "auto",
     dtype: str = "auto",
+    quantization: str | None = None,
+    kv_cache_tokens: int | None = None,
+    api_key: str | None = None,
 ) -> None:
     """Serve until interrupted. A request names the model as it is given here, or an expert."""
-    if not is_serve_available():
+    if not all(map(importlib.util.find_spec, LIBRARIES)):
         raise OptionError("serving needs the `serve` extra: in the clone, pip install '.[serve]'")
     if dtype not in DTYPES:
         raise OptionError(f"dtype is one of {', '.join(DTYPES)}; got {dtype!r}")
-    if device != "auto":
-        usable_device(device)
+    place = _best_device() if device == "auto" else usable_device(device)
+    if kv_cache_tokens not in (None, 0) and not (
+        isinstance(kv_cache_tokens, int) and kv_cache_tokens >= MIN_CACHE_TOKENS
+    ):
+        raise OptionError(
+            f"kv_cache_tokens is 0, or a whole number from {MIN_CACHE_TOKENS} up; "
+            f"got {kv_cache_tokens!r}"
+        )
+    api_key = os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key
+    # An unset shell variable must not leave the server open.
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise OptionError("the API key is empty, or has white space at one end")
     repository = MergedRepository(model)
-    config, defaults = repository.config(), repository.json(GENERATION_CONFIG)
+    config, options = repository.config(), {"device_map": device, "dtype": dtype}
+    if quantization is not None:
+        options["quantization_config"] = _quantization(config, quantization, place, dtype)
     _check_address(host, port)
-
-    from transformers.cli.serve import Serve
-
-    _introduce_model()
+    tokenizer = repository.tokenizer()
     name = str(user_path(model)) if str(model).startswith("~") else str(model)
-    longest = max(NEW_TOKENS, defaults.get("max_new_tokens") or 0)
-    models = ServedModels(name, list(config.expert_names), config.router is not None, longest)
+    run(name, _load(repository, options), tokenizer, host, port, kv_cache_tokens, api_key)
+
+
+def _best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _quantization(config: MediatorConfig, method: str, device: torch.device, dtype: str) -> Any:
+    if getattr(config, "quantization_config", None):
+        raise OptionError("this merge was saved quantised, so serve it without `quantization`")
+    saved = config.dtype or torch.float32
+    return quantization_config(method, device, saved if dtype == "auto" else getattr(torch, dtype))
+
+
+def _check_address(host: str, port: int) -> None:
+    """uvicorn would find out only after the model has been loaded."""
     try:
-        with _in_front_of_server(models):
-            Serve(name, host=host, port=port, device=_Introducing(device), dtype=dtype)
-    except RuntimeError as error:
-        raise RepositoryError(f"cannot serve {model}: {error}") from error
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except (OSError, OverflowError) as error:
+        raise OptionError(f"cannot listen on {host}, port {port}: {error}") from error
+
+
+def _load(repository: MergedRepository, options: dict[str, Any]) -> MediatorForCausalLM:
+    repository.source.fetch_weights()
+    try:
+        return MediatorForCausalLM.from_pretrained(repository.source.folder, **options)
+    except (ImportError, RuntimeError) as error:
+        raise RepositoryError(f"cannot serve {repository.name}: {error}") from error
+
+
+def run(
+    name: str,
+    model: Any,
+    tokenizer: Any,
+    host: str,
+    port: int,
+    kv_cache_tokens: int | None = None,
+    api_key: str | None = None,
+) -> None:
+    """Serve a loaded model, merged or stock."""
+    import uvicorn
+
+    from .app import Application
+    from .dispatch import Dispatcher, MergeDispatcher
+    from .transformers_engine.engine import TransformersEngine
+
+    kind = MergeDispatcher if isinstance(model, MediatorForCausalLM) else Dispatcher
+    with closing(TransformersEngine(model, tokenizer, kv_cache_tokens)) as engine:
+        print(engine.summary, file=sys.stderr, flush=True)
+        app = Application(kind(name, model, tokenizer), engine, api_key)
+        uvicorn.run(app, host=host, port=port, timeout_graceful_shutdown=GRACE_SECONDS)

@@ -1,0 +1,227 @@
+"""The HTTP application: OpenAI's endpoints in front of a dispatcher and any engine."""
+
+import asyncio
+import hmac
+import json
+import logging
+import time
+import uuid
+from collections.abc import Coroutine
+from contextlib import aclosing
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from mediator_hf.runtime.errors import OptionError, RouteError
+
+from .answer import Answer
+from .dispatch import Dispatcher
+from .engine import Engine, Generation
+from .metrics import Metrics
+from .parsing import MessageParser, response_template
+from .replies import ChatReply, CompletionReply, Json, Reply, error_body
+from .requests import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    ConversationBody,
+    ResponseBody,
+    UnknownFieldError,
+)
+from .responses import ResponseReply
+
+logger = logging.getLogger(__name__)
+
+ENDPOINTS: dict[str, tuple[type[Body], type[Reply]]] = {
+    "/v1/chat/completions": (ChatBody, ChatReply),
+    "/v1/completions": (CompletionBody, CompletionReply),
+    "/v1/responses": (ResponseBody, ResponseReply),
+}
+MAX_REQUESTS = 1024
+UPLOAD_SECONDS = 60
+# A body may have so many bytes for each token of the context, or the minimum if that is more.
+BODY_BYTES_PER_TOKEN, MIN_BODY_BYTES = 16, 2**20
+FAILED = "The server failed on this request. Its log has the cause."
+
+
+class Application:
+    def __init__(self, dispatcher: Dispatcher, engine: Engine, api_key: str | None = None) -> None:
+        self.dispatcher, self.engine, self.api_key = dispatcher, engine, api_key
+        self.metrics = Metrics(dispatcher.experts)
+        self.template = response_template(dispatcher.tokenizer, dispatcher.text_config)
+        self.max_bytes = max(MIN_BODY_BYTES, BODY_BYTES_PER_TOKEN * dispatcher.context)
+        self.requests = 0
+        self.app = Starlette(
+            routes=[
+                Route("/health", self._health),
+                Route("/metrics", self._metrics),
+                Route("/v1/models", self._models, methods=["GET", "OPTIONS"]),
+                Route("/v1/models/{name:path}", self._model),
+                *(
+                    Route(path, Endpoint(self, *own), methods=["POST"])
+                    for path, own in ENDPOINTS.items()
+                ),
+            ],
+            exception_handlers={HTTPException: self._refuse},
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["path"] != "/health" and not self._admits(scope):
+            refusal = self.error("Send the API key as `Authorization: Bearer KEY`.", 401)
+            refusal.headers["WWW-Authenticate"] = "Bearer"
+            return await refusal(scope, receive, send)
+        return await self.app(scope, receive, send)
+
+    def _admits(self, scope: Scope) -> bool:
+        if self.api_key is None:
+            return True
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(key, self.api_key.encode())
+
+    def error(self, message: str, status: int) -> Response:
+        self.metrics.errors.labels(status).inc()
+        return JSONResponse(error_body(message, status), status)
+
+    async def _refuse(self, request: Request, error: Any) -> Response:
+        refusal = self.error(error.detail, error.status_code)
+        refusal.headers.update(error.headers or {})
+        return refusal
+
+    async def _health(self, request: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def _metrics(self, request: Request) -> Response:
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _models(self, request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [*map(_model_entry, self.dispatcher.names)]})
+
+    async def _model(self, request: Request) -> Response:
+        if (name := request.path_params["name"]) not in self.dispatcher.names:
+            raise HTTPException(404, "No model has this name. /v1/models lists them.")
+        return JSONResponse(_model_entry(name))
+
+    def parser(self, body: Body, generation: Generation) -> MessageParser | None:
+        if not self.template or not isinstance(body, ConversationBody):
+            return None
+        # Only the opening of the assistant's turn matters.
+        opening = self.dispatcher.tokenizer.decode(generation.prompt[-64:])
+        return MessageParser(self.template, opening, body.tools)
+
+
+def _model_entry(name: str) -> Json:
+    state = {"value": "loaded"}
+    return {"id": name, "object": "model", "created": 0, "owned_by": "", "status": state}
+
+
+class Endpoint:
+    """Speaks ASGI itself, so that one block holds an answer from its start to its last byte."""
+
+    def __init__(self, app: Application, body_type: type[Body], reply_type: type[Reply]) -> None:
+        self.app, self.body_type, self.reply_type = app, body_type, reply_type
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, request = self.app, Request(scope, receive)
+        try:
+            content = await _read(request, app.max_bytes)
+            if app.requests >= MAX_REQUESTS:
+                raise HTTPException(429, f"The server already has {MAX_REQUESTS} requests.")
+            app.requests += 1
+            try:
+                return await _while_connected(self._answer(request, content, send), receive)
+            finally:
+                app.requests -= 1
+        except ClientDisconnect:
+            return None
+        except HTTPException:
+            raise
+        except (OptionError, RouteError) as error:
+            refusal = app.error(str(error), 422 if isinstance(error, UnknownFieldError) else 400)
+        except Exception:
+            logger.exception("A request failed.")
+            refusal = app.error(FAILED, 500)
+        return await refusal(scope, receive, send)
+
+    async def _answer(self, request: Request, content: bytes, send: Send) -> None:
+        app, arrival = self.app, time.monotonic()
+        body = await asyncio.to_thread(self.body_type.parse, content)
+        generation = await app.dispatcher.dispatch(body)
+        request_id = request.headers.get("x-request-id", "")[:128] or str(uuid.uuid4())
+        async with aclosing(app.engine.generate(generation)) as tokens:
+            parser, keep_stop = app.parser(body, generation), body.include_stop_str_in_output
+            answer = Answer(generation, tokens, app.dispatcher.tokenizer, parser, keep_stop)
+            reply = self.reply_type(request_id, app.dispatcher.name, body, answer)
+            with app.metrics.track(answer, arrival):
+                await answer.start()
+                if body.stream:
+                    return await _stream(reply, send)
+                whole = await reply.whole()
+        response = Response(_json(whole), 200, {"x-request-id": request_id}, "application/json")
+        await response(request.scope, request.receive, send)
+
+
+def _json(value: Json) -> str:
+    # In ASCII, because some clients split a stream at every line break that Unicode has.
+    return json.dumps(value, separators=(",", ":"))
+
+
+async def _read(request: Request, limit: int) -> bytes:
+    too_large = HTTPException(413, f"The body is larger than {limit} bytes.")
+    if (declared := request.headers.get("content-length", "")).isdigit() and int(declared) > limit:
+        raise too_large
+    content = bytearray()
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for chunk in request.stream():
+                content += chunk
+                if len(content) > limit:
+                    raise too_large
+    except TimeoutError as error:
+        raise HTTPException(408, f"The body took more than {UPLOAD_SECONDS} seconds.") from error
+    return bytes(content)
+
+
+async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Once the body has been read, the only message left to receive says that the client left."""
+    tasks = [asyncio.ensure_future(work), asyncio.ensure_future(receive())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    if not tasks[0].cancelled():
+        tasks[0].result()
+
+
+async def _stream(reply: Reply, send: Send) -> None:
+    async def write(text: str, more: bool = True) -> None:
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+    headers = [
+        (b"content-type", b"text/event-stream; charset=utf-8"),
+        (b"cache-control", b"no-cache"),
+        (b"x-request-id", reply.id.encode("latin-1")),
+    ]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    try:
+        async for event in reply.events():
+            await write(_event(event))
+    except Exception as error:
+        # The status has been sent, so the stream itself must say so.
+        reply.answer.finish_reason = "error"
+        if not (expected := isinstance(error, OptionError)):
+            logger.exception("A request failed.")
+        await write("".join(map(_event, reply.failure(str(error) if expected else FAILED))))
+    await write(reply.last_event, more=False)
+
+
+def _event(event: Json) -> str:
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {_json(event)}\n\n"

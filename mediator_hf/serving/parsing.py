@@ -1,0 +1,94 @@
+"""Splits an answer into content, reasoning and tool calls, by the base family's conventions."""
+
+import json
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from transformers.cli.serving.utils import get_response_template
+from transformers.utils.chat_parsing import ResponseParser
+from transformers.utils.chat_parsing.response_templates import load_response_template
+
+CONTENT, REASONING, TOOL_CALL = "content", "reasoning_content", "tool_calls"
+# The kind of each field that templates name.
+KINDS = {
+    "content": CONTENT,
+    "tool_calls": TOOL_CALL,
+    **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), REASONING),
+}
+
+
+class Piece(NamedTuple):
+    """Some content or reasoning, or one whole call of the tool `name`, with JSON as its text."""
+
+    kind: str
+    text: str
+    name: str = ""
+
+
+def response_template(tokenizer: Any, text_config: Any) -> Any:
+    """The tokenizer's own template, else the one that transformers has for the family, if any."""
+    # Some versions want the model here, and others its config.
+    either = SimpleNamespace(config=text_config, model_type=text_config.model_type)
+    template = get_response_template(tokenizer, either)
+    return template and load_response_template(template)
+
+
+class MessageParser:
+    """From the first thing that cannot be parsed, such as a call cut short, all is content."""
+
+    def __init__(self, template: Any, prompt: str, tools: list[dict[str, Any]] | None) -> None:
+        # The prompt may have opened the reasoning. In an expert's own form it has no such marks.
+        prefix = prompt if template.start_anchor_re.search(prompt) else ""
+        try:
+            self.parser = ResponseParser(template, prefix=prefix, tools=tools)
+        except ValueError:
+            self.parser = ResponseParser(template, prefix="", tools=tools)
+        # The text that no piece has accounted for yet.
+        self.pending = ""
+        # White space around reasoning and calls is layout.
+        self.kind, self.at_start, self.space = CONTENT, False, ""
+
+    def feed(self, text: str, last: bool = False) -> list[Piece]:
+        self.pending += text
+        pieces: list[Piece] = []
+        if self.parser is not None:
+            try:
+                pieces.extend(self._pieces(self.parser.feed(text)))
+                if last:
+                    pieces.extend(self._pieces(self.parser.finalize()[1]))
+                return pieces
+            except (ValueError, TypeError, LookupError, RecursionError):
+                self.parser = None
+        rest, self.pending = self.pending, ""
+        return [*pieces, Piece(CONTENT, rest)] if rest else pieces
+
+    def _pieces(self, events: list[dict[str, Any]]) -> Iterator[Piece]:
+        for event in events:
+            kind = KINDS.get(event["field"])
+            if event["type"] == "region_chunk" and kind in (CONTENT, REASONING):
+                self.pending = self.pending.partition(event["text"])[2]
+                if text := self._trimmed(kind, event["text"]):
+                    yield Piece(kind, text)
+            elif event["type"] == "region_close" and kind != CONTENT:
+                if kind == TOOL_CALL:
+                    calls = event["value"]
+                    yield from [_call(own) for own in (calls if type(calls) is list else [calls])]
+                self.pending, self.at_start, self.space = "", True, ""
+
+    def _trimmed(self, kind: str, text: str) -> str:
+        self.at_start |= kind != self.kind
+        self.kind, text = kind, text.lstrip() if self.at_start else self.space + text
+        self.at_start &= not text
+        kept = text.rstrip() if kind == REASONING else text
+        self.space = text[len(kept) :]
+        return kept
+
+
+def _call(call: dict[str, Any]) -> Piece:
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    if not isinstance(name, str):
+        raise TypeError("A tool's name is a string.")
+    return Piece(
+        TOOL_CALL, arguments if isinstance(arguments, str) else json.dumps(arguments), name
+    )

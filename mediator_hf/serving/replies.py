@@ -1,0 +1,103 @@
+"""Writes an answer as a chat or text completion, whole or as a stream of events."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from .answer import Answer
+from .parsing import CONTENT, REASONING, TOOL_CALL, Piece
+
+Json = dict[str, Any]
+
+
+def error_body(message: str, status: int) -> Json:
+    """OpenAI's clients show `error.message`, and those of transformers' server read `detail`."""
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind}, "detail": message}
+
+
+class Reply:
+    """`head` is what every form of the reply starts with."""
+
+    last_event = ""
+
+    def __init__(self, request_id: str, model: str, body: Any, answer: Answer) -> None:
+        self.id, self.body, self.answer, self.created = request_id, body, answer, int(time.time())
+        generation = answer.generation
+        self.head = {"model": model, "expert": generation.expert, "route": generation.route}
+
+    async def whole(self) -> Json:
+        raise NotImplementedError
+
+    def events(self) -> AsyncIterator[Json]:
+        raise NotImplementedError
+
+    def failure(self, message: str) -> list[Json]:
+        """The events that end a stream that has failed."""
+        return [error_body(message, 500)]
+
+    def call_id(self, index: int) -> str:
+        return f"{self.id}_tool_call_{index}"
+
+
+class CompletionReply(Reply):
+    whole_object = chunk_object = "text_completion"
+    last_event = "data: [DONE]\n\n"
+
+    async def whole(self) -> Json:
+        choice = self._choice([piece async for piece in self.answer.pieces()])
+        reply = self._with(choice, self.answer.finish_reason)
+        return reply | {"object": self.whole_object, "usage": self._usage()}
+
+    async def events(self) -> AsyncIterator[Json]:
+        async for delta in self._deltas():
+            yield self._with(delta, self.answer.finish_reason)
+        if self.body.stream_options and self.body.stream_options.include_usage:
+            yield self._with({}, None) | {"choices": [], "usage": self._usage()}
+
+    def _choice(self, pieces: list[Piece]) -> Json:
+        return {"text": "".join(piece.text for piece in pieces) + (self.body.suffix or "")}
+
+    async def _deltas(self) -> AsyncIterator[Json]:
+        async for piece in self.answer.pieces():
+            yield {"text": piece.text}
+        yield {"text": self.body.suffix or ""}
+
+    def _with(self, choice: Json, finish_reason: str | None) -> Json:
+        choices = [{"index": 0, **choice, "finish_reason": finish_reason}]
+        about = {"id": self.id, "object": self.chunk_object, "created": self.created}
+        return about | self.head | {"choices": choices}
+
+    def _usage(self) -> Json:
+        read, written = len(self.answer.generation.prompt), self.answer.length
+        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+class ChatReply(CompletionReply):
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def _choice(self, pieces: list[Piece]) -> Json:
+        def of(kind: str) -> list[Piece]:
+            return [piece for piece in pieces if piece.kind == kind]
+
+        message: Json = {"role": "assistant", "content": "".join(own.text for own in of(CONTENT))}
+        if reasoning := of(REASONING):
+            message["reasoning_content"] = "".join(own.text for own in reasoning)
+        if calls := of(TOOL_CALL):
+            message["tool_calls"] = [self._call(*numbered) for numbered in enumerate(calls)]
+        return {"message": message}
+
+    async def _deltas(self) -> AsyncIterator[Json]:
+        yield {"delta": {"role": "assistant"}}
+        calls = 0
+        async for piece in self.answer.pieces():
+            if piece.kind == TOOL_CALL:
+                yield {"delta": {"tool_calls": [{"index": calls, **self._call(calls, piece)}]}}
+                calls += 1
+            else:
+                yield {"delta": {piece.kind: piece.text}}
+        yield {"delta": {}}
+
+    def _call(self, index: int, piece: Piece) -> Json:
+        function = {"name": piece.name, "arguments": piece.text}
+        return {"id": self.call_id(index), "type": "function", "function": function}

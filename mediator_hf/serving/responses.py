@@ -1,0 +1,130 @@
+"""Writes an answer in the form of OpenAI's Responses API."""
+
+from collections.abc import AsyncIterator, Iterator
+from itertools import count
+from typing import Any
+
+from .parsing import CONTENT, REASONING, TOOL_CALL, Piece
+from .replies import Json, Reply
+
+TEXT_TYPES = {CONTENT: "output_text", REASONING: "reasoning_text"}
+
+
+class ResponseReply(Reply):
+    """The output is a list of items. One is open at a time, and takes the pieces of its kind."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.output: list[Json] = []
+        self.open: list[Piece] = []
+        self.numbers = count()
+
+    async def whole(self) -> Json:
+        async for _ in self.events():
+            pass
+        return self._response("completed")
+
+    async def events(self) -> AsyncIterator[Json]:
+        yield self._event("created", response=self._response("queued"))
+        yield self._event("in_progress", response=self._response("in_progress"))
+        async for piece in self.answer.pieces():
+            for event in self._add(piece):
+                yield event
+        for event in self._finish():
+            yield event
+
+    def failure(self, message: str) -> list[Json]:
+        error = {"code": "server_error", "message": message}
+        return [
+            self._event("", **error) | {"type": "error"},
+            self._event("failed", response=self._response("failed") | {"error": error}),
+        ]
+
+    def _add(self, piece: Piece) -> Iterator[Json]:
+        if self.open and (piece.kind == TOOL_CALL or piece.kind != self.open[0].kind):
+            yield from self._close()
+        if not self.open:
+            item = self._item(piece._replace(text=""), "in_progress")
+            yield self._event("output_item.added", output_index=len(self.output), item=item)
+            if piece.kind == CONTENT:
+                yield self._part_event("content_part.added", piece, part=_part(CONTENT, ""))
+        self.open.append(piece)
+        if piece.text:
+            yield self._part_event(f"{_stem(piece)}.delta", piece, delta=piece.text)
+
+    def _close(self) -> Iterator[Json]:
+        whole = self.open[0]._replace(text="".join(piece.text for piece in self.open))
+        done = {"text": whole.text}
+        if whole.kind == TOOL_CALL:
+            done = {"name": whole.name, "arguments": whole.text}
+        yield self._part_event(f"{_stem(whole)}.done", whole, **done)
+        if whole.kind == CONTENT:
+            yield self._part_event("content_part.done", whole, part=_part(CONTENT, whole.text))
+        item = self._item(whole, "completed")
+        yield self._event("output_item.done", output_index=len(self.output), item=item)
+        self.output.append(item)
+        self.open = []
+
+    def _finish(self) -> Iterator[Json]:
+        if not self.open:
+            yield from self._add(Piece(CONTENT, ""))
+        yield from self._close()
+        yield self._event("completed", response=self._response("completed"))
+
+    def _item_id(self, piece: Piece) -> str:
+        if piece.kind == TOOL_CALL:
+            return self.call_id(sum(item["type"] == "function_call" for item in self.output))
+        return f"{'msg' if piece.kind == CONTENT else 'rs'}_{self.id}_{len(self.output)}"
+
+    def _item(self, piece: Piece, status: str) -> Json:
+        item = {"id": self._item_id(piece), "status": status}
+        if piece.kind == TOOL_CALL:
+            call = {"call_id": item["id"], "name": piece.name, "arguments": piece.text}
+            return {"type": "function_call", **item, **call}
+        content = [_part(piece.kind, piece.text)] if status == "completed" else []
+        if piece.kind == REASONING:
+            return {"type": "reasoning", **item, "summary": [], "content": content}
+        return {"type": "message", **item, "role": "assistant", "content": content}
+
+    def _event(self, event: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{event}", "sequence_number": next(self.numbers), **fields}
+
+    def _part_event(self, event: str, piece: Piece, /, **fields: Any) -> Json:
+        fields |= {"item_id": self._item_id(piece), "output_index": len(self.output)}
+        if piece.kind != TOOL_CALL:
+            fields["content_index"] = 0
+        if event.startswith("output_text"):
+            fields["logprobs"] = []
+        return self._event(event, **fields)
+
+    def _response(self, status: str) -> Json:
+        response = {
+            "id": f"resp_{self.id}",
+            "object": "response",
+            "created_at": self.created,
+            **self.head,
+            "status": status,
+            "output": list(self.output),
+            "tools": [],
+            "tool_choice": "auto",
+            "parallel_tool_calls": bool(self.body.parallel_tool_calls),
+        }
+        if status == "completed":
+            read, written = len(self.answer.generation.prompt), self.answer.length
+            response["usage"] = {
+                "input_tokens": read,
+                "output_tokens": written,
+                "total_tokens": read + written,
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": 0},
+            }
+        return response
+
+
+def _stem(piece: Piece) -> str:
+    return TEXT_TYPES.get(piece.kind, "function_call_arguments")
+
+
+def _part(kind: str, text: str) -> Json:
+    part: Json = {"type": TEXT_TYPES[kind], "text": text}
+    return part | {"annotations": []} if kind == CONTENT else part

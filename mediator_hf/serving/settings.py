@@ -1,0 +1,147 @@
+"""The generation settings that a request may choose, with their limits."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from transformers import GenerationConfig
+
+MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_BEAMS, MAX_TOKEN_LIST = 64, 256, 16, 4096
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=1e-3, le=1e3)]
+Bias = Annotated[float, Field(ge=-1e30, le=1e30)]
+Temperature = Annotated[float, Field(ge=0)]
+Length = Annotated[int, Field(ge=1)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Beams = Annotated[int, Field(ge=1, le=MAX_BEAMS)]
+Ngram = Annotated[int, Field(ge=0, le=64)]
+Phrase = Annotated[list[Count], Field(min_length=1, max_length=64)]
+Tokens = Annotated[list[Count], Field(max_length=MAX_TOKEN_LIST), BeforeValidator(_listed)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOP_STRINGS),
+    BeforeValidator(_listed),
+]
+
+# These say how generate() works or what else it returns, which is the server's business.
+IGNORED = (
+    "max_length",
+    "use_cache",
+    "cache_implementation",
+    "cache_config",
+    "max_cache_len",
+    "compile_config",
+    "disable_compile",
+    "low_memory",
+    "prefill_chunk_size",
+    "output_attentions",
+    "output_hidden_states",
+    "output_scores",
+    "output_logits",
+    "return_dict_in_generate",
+    "bos_token_id",
+    "pad_token_id",
+    "decoder_start_token_id",
+    "transformers_version",
+    "_from_model_config",
+)
+# The values at which settings do nothing.
+NEUTRAL: dict[str, Any] = GenerationConfig._get_default_generation_params() | {
+    "min_new_tokens": 0,
+    "guidance_scale": 1.0,
+    "renormalize_logits": False,
+    "token_healing": False,
+    "is_assistant": False,
+}
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Watermark(Strict):
+    greenlist_ratio: Share = 0.25
+    bias: Bias = 2.0
+    hashing_key: Seed = 15485863
+    seeding_scheme: str = "lefthash"
+    context_width: Ngram = 1
+
+
+class Settings(Strict):
+    """Arguments of generate(), by its names. Any other could run code or take all the memory."""
+
+    route: str | dict[str, float] | None = None
+    seed: Seed | None = None
+    max_new_tokens: Length | None = None
+    min_new_tokens: Count | None = None
+    min_length: Count | None = None
+    max_time: Annotated[float, Field(gt=0)] | None = None
+    stop_strings: StopStrings | None = None
+    eos_token_id: Annotated[list[int], BeforeValidator(_listed)] | None = None
+
+    do_sample: bool | None = None
+    temperature: Temperature | None = None
+    top_k: Count | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    top_h: Share | None = None
+    typical_p: Share | None = None
+    epsilon_cutoff: Share | None = None
+    eta_cutoff: Share | None = None
+
+    repetition_penalty: Penalty | None = None
+    encoder_repetition_penalty: Penalty | None = None
+    no_repeat_ngram_size: Ngram | None = None
+    encoder_no_repeat_ngram_size: Ngram | None = None
+    sequence_bias: Annotated[list[tuple[Phrase, Bias]], Field(max_length=MAX_TOKEN_LIST)] = []
+    bad_words_ids: Annotated[list[Phrase], Field(max_length=MAX_TOKEN_LIST)] = []
+    suppress_tokens: Tokens = []
+    begin_suppress_tokens: Tokens = []
+    forced_bos_token_id: Count | None = None
+    forced_eos_token_id: Tokens = []
+    exponential_decay_length_penalty: tuple[Count, Penalty] | None = None
+    renormalize_logits: bool | None = None
+    remove_invalid_values: bool | None = None
+    guidance_scale: Bias | None = None
+    token_healing: bool | None = None
+    watermarking_config: Watermark | None = None
+
+    num_beams: Beams | None = None
+    num_return_sequences: Beams | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | str | None = None
+    prompt_lookup_num_tokens: Ngram | None = None
+    max_matching_ngram_size: Ngram | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_idle(cls, given: Any) -> Any:
+        """A whole GenerationConfig, written as JSON, holds many entries that ask for nothing."""
+        if not isinstance(given, dict):
+            return given
+        return {
+            name: value
+            for name, value in given.items()
+            if value is not None and name not in IGNORED
+            if name in cls.model_fields or value != NEUTRAL.get(name)
+        }
+
+    def chosen(self) -> dict[str, Any]:
+        return {name: value for name, value in self.model_dump().items() if value not in (None, [])}
+
+
+def token_ids(settings: dict[str, Any]) -> Iterator[tuple[str, int]]:
+    """Each token id that indexes the scores, with the setting that names it."""
+    for phrase, _ in settings.get("sequence_bias", ()):
+        yield from (("logit_bias or sequence_bias", token) for token in phrase)
+    for phrase in settings.get("bad_words_ids", ()):
+        yield from (("bad_words_ids", token) for token in phrase)
+    for name in ("forced_bos_token_id", "forced_eos_token_id"):
+        yield from ((name, token) for token in _listed(settings.get(name, [])))

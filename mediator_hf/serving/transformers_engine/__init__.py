@@ -1,0 +1,1 @@
+"""The engine that runs the model in this process, with transformers."""

@@ -1,0 +1,31 @@
+"""The stock model inside a merge, and the way to run it on some routes. A stock model is its own
+backbone, and has no routes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+
+
+class Backbone:
+    def __init__(self, model: Any) -> None:
+        self.merge = model if isinstance(model, MediatorForCausalLM) else None
+        self.model = model if self.merge is None else model.backbone
+        places = set(getattr(model, "hf_device_map", {}).values())
+        self.on_one_device = len(places) <= 1 and "disk" not in places
+        self.device = torch.device("cpu") if model.device.type == "meta" else model.device
+
+    def weights(self, routes: list[dict[str, float]]) -> torch.Tensor:
+        names = self.merge.config.expert_names if self.merge else ()
+        return torch.tensor([[route.get(name, 0.0) for name in names] for route in routes])
+
+    def context(self, routes: list[dict[str, float]]) -> Any:
+        return self.merge and self.merge.route_context(self.weights(routes), generating=True)
+
+    @contextmanager
+    def running(self, context: Any) -> Iterator[None]:
+        with self.merge._running(context) if self.merge else nullcontext(), torch.no_grad():
+            yield

@@ -1,0 +1,100 @@
+"""Writes one answer with generate(), for the settings and models that cannot join a batch."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers import StoppingCriteriaList
+
+from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
+from mediator_hf.runtime.errors import OptionError
+from mediator_hf.runtime.sampling import WARPERS
+
+from .backbone import Backbone
+from .sequence import Sequence
+
+
+class DrawingFrom(TorchFunctionMode):
+    """generate() draws from the process's generator. This gives one thread another."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self.generator = generator
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own = {"generator": self.generator} if func is torch.multinomial else {}
+        return func(*args, **(kwargs or {}) | own)
+
+
+class Streamer:
+    def __init__(self, sequence: Sequence) -> None:
+        self.sequence, self.has_prompt = sequence, False
+
+    def put(self, tokens: Tensor) -> None:
+        for token in tokens.flatten().tolist() if self.has_prompt else ():
+            if not self.sequence.over:
+                self.sequence.write(token)
+        self.has_prompt = True
+
+    def end(self) -> None:
+        pass
+
+
+def write_alone(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
+    if sequence.over:
+        return
+    try:
+        _generate(backbone, tokenizer, sequence)
+    except ValueError as error:
+        sequence.end(OptionError(f"generation_config: {error}"))
+    except Exception as error:
+        sequence.end(error)
+    sequence.end()
+
+
+def _generate(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
+    generation, settings = sequence.generation, dict(sequence.generation.settings)
+    ids = torch.tensor([sequence.tokens], device=backbone.device)
+    if not settings["do_sample"]:
+        # generate() would warn of them.
+        settings |= {name: SAMPLING_DEFAULTS[name] for name in WARPERS}
+    if shortest := settings.get("min_new_tokens"):
+        settings["min_new_tokens"] = min(
+            max(shortest - len(sequence.written), 0), sequence.remaining
+        )
+    # Which of several rows is the answer is known only at the end.
+    streams = max(settings.get(name, 1) for name in ("num_beams", "num_return_sequences")) == 1
+    stop = [] if streams else generation.stop
+
+    def is_over(rows: Tensor, scores: Any, **_: Any) -> Tensor:
+        # A character has at most four bytes, and a token at least one.
+        start = max(ids.shape[1], rows.shape[1] - 4 * max(map(len, stop), default=0))
+        texts = tokenizer.batch_decode(rows[:, start:]) if stop else [""] * len(rows)
+        over = [sequence.over or any(own in text for own in stop) for text in texts]
+        return torch.tensor(over, device=rows.device)
+
+    # The mode slows every operation a little, so only a seed is worth it.
+    seeded = settings["do_sample"] and generation.seed is not None
+    drawing = DrawingFrom(sequence.generator) if seeded else nullcontext()
+    streamer = Streamer(sequence)
+    with backbone.running(backbone.context([generation.route])), drawing:
+        rows = backbone.model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=sequence.remaining,
+            max_length=None,
+            eos_token_id=generation.end_tokens or None,
+            stop_strings=None,
+            stopping_criteria=StoppingCriteriaList([is_over]),
+            streamer=streamer if streams else None,
+            tokenizer=tokenizer,
+            return_dict_in_generate=False,
+            # Compiled graphs cannot see the route.
+            disable_compile=True,
+            **settings,
+        )
+    if not streams:
+        streamer.put(ids)
+        streamer.put(rows[0, ids.shape[1] :])

@@ -1,0 +1,125 @@
+"""The server on a loopback port, in this process or in its own, and the answers it must give."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import openai
+import pytest
+import speaking
+import transformers
+import uvicorn
+from packaging.version import Version
+
+from mediator_hf.serving.app import Application
+from mediator_hf.serving.dispatch import MergeDispatcher
+from mediator_hf.serving.transformers_engine.engine import TransformersEngine
+
+LENGTH = 12
+PATIENCE = 120
+BATCHES = Version(transformers.__version__) >= Version("5.27")
+needs_batching = pytest.mark.skipif(not BATCHES, reason="this transformers is served unbatched")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def connect(port, key="unused"):
+    address = f"http://127.0.0.1:{port}/v1"
+    return openai.OpenAI(base_url=address, api_key=key, max_retries=0, timeout=PATIENCE)
+
+
+@contextmanager
+def in_process(model, engine=None, api_key=None):
+    """A client, whose `app` is the application that it talks to."""
+    tokenizer = model.reader.tokenizer
+    engine = engine or TransformersEngine(model, tokenizer)
+    app = Application(MergeDispatcher("merged", model, tokenizer), engine, api_key)
+    server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None))
+    thread = threading.Thread(target=server.run, daemon=True)
+    with closing(engine):
+        thread.start()
+        wait_until(lambda: server.started)
+        try:
+            with connect(server.servers[0].sockets[0].getsockname()[1]) as client:
+                client.app = app
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join(PATIENCE)
+
+
+@contextmanager
+def in_subprocess(folder, log, *flags, key="unused", **environment):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [Path(sys.executable).with_name("mediator"), "serve", folder.name, *flags]
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            [*command, "--port", str(port)],
+            cwd=folder.parent,
+            stdout=output,
+            stderr=output,
+            env=os.environ | environment,
+        )
+    try:
+        wait_until(lambda: server.poll() is not None or "running on http" in log.read_text())
+        assert server.poll() is None, log.read_text()
+        with connect(port, key) as client:
+            yield client
+        server.send_signal(signal.SIGINT)
+        server.wait(PATIENCE)
+        assert not re.search("Traceback|to instantiate a model of type", log.read_text())
+    finally:
+        server.kill()
+
+
+def served(client, messages, model="merged", stream=False, **settings):
+    reply = client.chat.completions.create(
+        model=model, messages=messages, stream=stream, **{"max_tokens": LENGTH} | settings
+    )
+    if not stream:
+        return reply.choices[0].message.content
+    pieces = [chunk.choices[0].delta.content for chunk in reply if chunk.choices]
+    assert len(pieces) > 2
+    return "".join(filter(None, pieces))
+
+
+def text(tokens):
+    return speaking.TOKENIZER.decode(tokens, skip_special_tokens=True)
+
+
+def own(expert, messages, **settings):
+    """What the stock fine-tune writes, in its own form and with the seed 0."""
+    return text(speaking.own_answer(expert, messages, **{"max_new_tokens": LENGTH} | settings))
+
+
+class Scripted:
+    """An engine that writes what it is told to: tokens, and perhaps then a failure."""
+
+    def __init__(self):
+        self.script, self.asked = [], []
+
+    def say(self, words, end=True):
+        self.script = speaking.TOKENIZER.encode(words) + [speaking.TOKENIZER.eos_token_id] * end
+
+    async def generate(self, generation):
+        self.asked.append(generation)
+        for step in self.script:
+            if isinstance(step, Exception):
+                raise step
+            yield step
+
+    def close(self):
+        pass
