@@ -330,30 +330,34 @@ def test_a_model_with_no_router_serves_its_experts_by_name(tmp_path):
             served(client, MATH)
 
 
+def quantised(method):
+    config = quantization_config(method, "cpu", torch.float32)
+    return load(speaking.merged(), quantization_config=config, device_map="cpu")
+
+
+def assert_answers_as(client, model, rounding_shows):
+    """Only the centre is quantised, and these experts are stored whole, so `base` must answer."""
+    settings = {"max_new_tokens": 64, "min_new_tokens": 64}
+    expected = text(speaking.answers(model, speaking.asked(MATH), route="base", **settings)[0])
+    assert served(client, MATH, "base", max_tokens=64, **configured(**settings)) == expected
+    assert not rounding_shows or expected != own("base", MATH, **settings)
+    assert served(client, MATH, "math") == own("math", MATH)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_quantised_server_answers_as_the_quantised_model(method, tmp_path):
-    config = quantization_config(method, "cpu", torch.float32)
-    quantised = load(speaking.merged(), quantization_config=config, device_map="cpu")
-    # Long enough for rounding to 4 bits to show in the tokens.
-    settings = {"max_new_tokens": 64, "min_new_tokens": 64}
-    expected = text(speaking.answers(quantised, speaking.asked(MATH), **settings)[0])
-    if "4bit" in method:
-        assert expected != own("math", MATH, **settings)
     flags = ("--quantization", method, "--device", "cpu")
     with in_subprocess(speaking.merged(), tmp_path / "log", *flags) as client:
-        assert served(client, MATH, max_tokens=64, **configured(**settings)) == expected
+        assert_answers_as(client, quantised(method), "4bit" in method)
     assert ("not batched" not in (tmp_path / "log").read_text()) == BATCHES
 
 
 @pytest.mark.slow
 def test_a_merge_that_was_saved_quantised_is_served(tmp_path):
-    config = quantization_config("bnb-4bit", "cpu", torch.float32)
-    quantised = load(speaking.merged(), quantization_config=config, device_map="cpu")
-    quantised.save_pretrained(tmp_path / "merged")
-    expected = text(speaking.answers(quantised, speaking.asked(MATH), max_new_tokens=LENGTH)[0])
+    (model := quantised("bnb-4bit")).save_pretrained(tmp_path / "merged")
     with in_subprocess(tmp_path / "merged", tmp_path / "log", "--device", "cpu") as client:
-        assert served(client, MATH) == expected != own("math", MATH)
+        assert_answers_as(client, model, True)
     with pytest.raises(mediator_hf.OptionError, match="saved quantised"):
         mediator_hf.serve(tmp_path / "merged", quantization="bnb-8bit")
 

@@ -7,7 +7,7 @@ import logging
 import time
 import uuid
 from collections.abc import Coroutine
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -47,6 +47,8 @@ MAX_REQUESTS = 1024
 UPLOAD_SECONDS = 60
 # A body may have so many bytes for each token of the context, or the minimum if that is more.
 BODY_BYTES_PER_TOKEN, MIN_BODY_BYTES = 16, 2**20
+# Larger ones are tokenised in turn, so that they cannot take every thread from the small ones.
+LARGE_BODY_BYTES = 2**16
 FAILED = "The server failed on this request. Its log has the cause."
 
 
@@ -57,6 +59,7 @@ class Application:
         self.template = response_template(dispatcher.tokenizer, dispatcher.text_config)
         self.max_bytes = max(MIN_BODY_BYTES, BODY_BYTES_PER_TOKEN * dispatcher.context)
         self.requests = 0
+        self.large_bodies = asyncio.Lock()
         self.app = Starlette(
             routes=[
                 Route("/health", self._health),
@@ -150,8 +153,9 @@ class Endpoint:
 
     async def _answer(self, request: Request, content: bytes, send: Send) -> None:
         app, arrival = self.app, time.monotonic()
-        body = await asyncio.to_thread(self.body_type.parse, content)
-        generation = await app.dispatcher.dispatch(body)
+        async with app.large_bodies if len(content) > LARGE_BODY_BYTES else nullcontext():
+            body = await asyncio.to_thread(self.body_type.parse, content)
+            generation = await app.dispatcher.dispatch(body)
         request_id = request.headers.get("x-request-id", "")[:128] or str(uuid.uuid4())
         async with aclosing(app.engine.generate(generation)) as tokens:
             parser, keep_stop = app.parser(body, generation), body.include_stop_str_in_output

@@ -58,7 +58,7 @@ class MessageParser:
                 if last:
                     pieces.extend(self._pieces(self.parser.finalize()[1]))
                 return pieces
-            except (ValueError, TypeError, LookupError, RecursionError):
+            except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
                 self.parser = None
         rest, self.pending = self.pending, ""
         return [*pieces, Piece(CONTENT, rest)] if rest else pieces

@@ -145,6 +145,9 @@ class Body(BaseModel):
             "stop_strings": self.stop,
         }
         chosen |= {name: value for name, value in fields.items() if value is not None}
+        if "sequence_bias" in chosen:
+            # In a list, some versions of transformers refuse the token 0.
+            chosen["sequence_bias"] = {tuple(ids): bias for ids, bias in chosen["sequence_bias"]}
         if chosen.get("temperature", 1.0) < GREEDY_BELOW:
             chosen |= {"do_sample": False, "temperature": 1.0}
         elif self.temperature is not None:

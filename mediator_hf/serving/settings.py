@@ -139,7 +139,7 @@ class Settings(Strict):
 
 def token_ids(settings: dict[str, Any]) -> Iterator[tuple[str, int]]:
     """Each token id that indexes the scores, with the setting that names it."""
-    for phrase, _ in settings.get("sequence_bias", ()):
+    for phrase in settings.get("sequence_bias", ()):
         yield from (("logit_bias or sequence_bias", token) for token in phrase)
     for phrase in settings.get("bad_words_ids", ()):
         yield from (("bad_words_ids", token) for token in phrase)

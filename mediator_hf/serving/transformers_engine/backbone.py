@@ -29,3 +29,8 @@ class Backbone:
     def running(self, context: Any) -> Iterator[None]:
         with self.merge._running(context) if self.merge else nullcontext(), torch.no_grad():
             yield
+
+    def warm_up(self) -> None:
+        """Some quantisers repack their weights on first use, which threads must not do at once."""
+        with self.running(None):
+            self.model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=self.device))

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from queue import SimpleQueue
 
 import psutil
@@ -92,7 +93,10 @@ class Batcher:
             # A step's length is what a prompt adds to the others' wait for their next token.
             step_tokens = 256 if self.device.type == "cpu" else 1024
             self.batch = PagedBatch(backbone, self.cache_tokens, step_tokens)
-            _check(self.batch, route)
+            with ExitStack() as on_failure:
+                on_failure.callback(self.batch.restore_attention)
+                _check(self.batch, route)
+                on_failure.pop_all()
         except CannotBatchError:
             raise
         except Exception as error:
@@ -113,6 +117,7 @@ class Batcher:
     def close(self) -> None:
         self.arrivals.put(None)
         self.thread.join()
+        self.batch.restore_attention()
 
     def _run(self) -> None:
         try:

@@ -21,6 +21,7 @@ class TransformersEngine:
 
     def __init__(self, model: Any, tokenizer: Any, cache_tokens: int | None = None) -> None:
         self.backbone, self.tokenizer = Backbone(model), tokenizer
+        self.backbone.warm_up()
         self.threads = ThreadPoolExecutor(SOLO_THREADS, "generate")
         self.live: set[Sequence] = set()
         self.batcher: Batcher | None = None

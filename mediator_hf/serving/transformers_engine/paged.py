@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from . import attention
 from .backbone import Backbone
 from .sequence import Sequence
 
@@ -46,15 +47,14 @@ class PagedBatch:
             use_cuda_graph=False,
             use_async_batching=False,
         )
-        attention = model.config._attn_implementation
+        self.attention = model.config._attn_implementation
         try:
             idle = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
             self.manager = model.init_continuous_batching(idle, config)
             self.manager.warmup()
         finally:
             # The router and generate() run the same model, and need its usual masks.
-            if model.config._attn_implementation != attention:
-                model.set_attn_implementation(attention)
+            self.restore_attention()
         self.processor = self.manager.batch_processor
         self.sequences: dict[str, Sequence] = {}
         self.names: dict[Sequence, str] = {}
@@ -64,6 +64,12 @@ class PagedBatch:
         self.hooks_called: set[str] = set()
         self._keep_routes_apart(self.processor.cache)
         self._put_short_prompts_first(self.processor.scheduler)
+        if self.attention == "sdpa" and backbone.device.type == "cpu":
+            model.set_attn_implementation(attention.NAME)
+
+    def restore_attention(self) -> None:
+        if self.backbone.model.config._attn_implementation != self.attention:
+            self.backbone.model.set_attn_implementation(self.attention)
 
     def _keep_routes_apart(self, cache: Any) -> None:
         search, mark = cache.search_prefix_match, cache.mark_complete_blocks

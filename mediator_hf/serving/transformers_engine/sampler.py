@@ -7,6 +7,7 @@ import transformers
 from torch import Tensor
 
 from mediator_hf.runtime.errors import OptionError
+from mediator_hf.runtime.generation import RowMinimumLength
 from mediator_hf.runtime.sampling import PENALTIES, WARPERS
 
 from ..settings import NEUTRAL
@@ -43,7 +44,7 @@ class Sampler:
             self.steps.append(transformers.NoBadWordsLogitsProcessor(banned, ends))
         if (shortest := settings.get("min_new_tokens")) and len(ends):
             length = len(generation.prompt) + shortest
-            self.steps.append(transformers.MinLengthLogitsProcessor(length, ends, device))
+            self.steps.append(RowMinimumLength(ends[None], length))
         if suppressed := settings.get("suppress_tokens"):
             self.steps.append(transformers.SuppressTokensLogitsProcessor(suppressed, device))
         if self.samples:
