@@ -4,7 +4,7 @@ OLDEST := .venv-oldest
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-all test-versions lint
+.PHONY: demo test test-all test-gpu test-gpu-kernel test-versions lint
 
 demo: $(INSTALLED)
 	$(BIN)/mediator demo --overwrite
@@ -17,6 +17,17 @@ test: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(PYTEST)
+
+# The GPU tests and the speed benchmark. Add MERGE=DIR to time a merge of the mixed pool as well.
+test-gpu: $(INSTALLED)
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device.")'
+	$(BIN)/python -m pytest tests/test_devices.py
+	$(BIN)/python benchmarks/speed.py $(MERGE) --encodings --device cuda
+
+# The GPU's kernel on a CPU, in Triton's interpreter.
+test-gpu-kernel: $(INSTALLED)
+	$(BIN)/python -m pip install triton
+	TRITON_INTERPRET=1 $(PYTEST) tests/test_devices.py -k "unpacks or gpu_kernel"
 
 # The tests under the oldest supported transformers and the newest. Each opens what the other saved.
 test-versions: $(INSTALLED)

@@ -156,3 +156,15 @@ def with_random_deltas(source, folder, encoding, base):
                 tensors |= {f"experts.{expert}.{index}.{k}": v for k, v in stored.items()}
 
     return edited(source, folder, edit), members
+
+
+def packed_row(texts=PROMPTS):
+    sequences = [ids(text)[0] for text in texts]
+    positions = [torch.arange(len(own)) for own in sequences]
+    return {"input_ids": torch.cat(sequences)[None], "position_ids": torch.cat(positions)[None]}
+
+
+@torch.no_grad()
+def assert_packed_rows_match(model, members, texts=PROMPTS):
+    alone = [blend(members, r)(ids(text)).logits for text, r in zip(texts, MIXED, strict=True)]
+    close(model(**packed_row(texts), route=MIXED).logits, torch.cat(alone, dim=1))

@@ -19,7 +19,7 @@ from oracles import (
 )
 
 from mediator_hf.compression.encoders.sparse import pack_sparse
-from mediator_hf.runtime import deltas, experts
+from mediator_hf.runtime import cpu_kernel, deltas, experts
 from mediator_hf.runtime.deltas import Delta, Whole
 
 # The one name for the cache that every supported version of transformers takes.
@@ -72,13 +72,17 @@ def test_products_and_lookups(encoding, height, width, rank, transposed, tokens,
     delta, centre, dense = made(encoding, (height, width), seed, rank)
     x = torch.randn(tokens, height if transposed else width)
     expected = x @ (dense if transposed else dense.T)
-    close(delta.product(transposed, x)(x), expected)
+    # A tensor that is stored whole takes the centre's place.
+    replaced = x @ (centre if transposed else centre.T) * (encoding == "whole")
+    close(delta.product(transposed, x)(x), expected + replaced)
     if prepared := delta.decoding_product(transposed, x):
         # The 4-bit kernel works in bfloat16.
         tolerance = 0.03 if encoding in ("int4", "grid") else 1e-4
         assert relative_error(prepared[0](x), expected) < tolerance
     rows = torch.randint(height, (2, tokens))
     close(delta.lookup(rows, centre), dense[rows], 1e-5)
+    start, stop = int(rows.min()), int(rows.max()) + 1
+    close(delta.rows(start, stop).dense(centre[start:stop]), dense[start:stop], 1e-5)
 
 
 @quick
@@ -101,6 +105,11 @@ def packed(tiny_merge, tmp_path_factory):
     return build
 
 
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setattr(cpu_kernel, "kernel", lambda: None)
+
+
 def step_logits(model, route):
     """The logits of one decoding step, on tokens that no rounding can change."""
     inputs = batch()["input_ids"][:, -8:]
@@ -115,6 +124,9 @@ def test_an_encoding_on_every_tensor_of_a_model(packed, encoding, family):
     folder, members = packed(encoding, family)
     plain, fast = load(folder, fast_kernels=False), load(folder)
     assert_rows_match(plain, members)
+    if cpu_kernel.kernel() and encoding != "grid":
+        # The tiny grids are too narrow for it.
+        assert_rows_match(fast, members)
     for route in ("math", MIXED[1], MIXED):
         expected = step_logits(plain, route)
         effect = (expected - step_logits(plain, "base")).norm()
@@ -122,7 +134,7 @@ def test_an_encoding_on_every_tensor_of_a_model(packed, encoding, family):
 
 
 @pytest.mark.parametrize("encoding", PACKED)
-def test_generate_reads_the_prompt_with_kernels_and_forward_without(packed, encoding):
+def test_with_no_compiler_only_generate_rounds(packed, encoding, no_compiler):
     folder, _ = packed(encoding)
     plain, fast = load(folder, fast_kernels=False), load(folder)
     inputs, first = batch(), {"max_new_tokens": 1, "output_logits": True}
@@ -135,7 +147,7 @@ def test_generate_reads_the_prompt_with_kernels_and_forward_without(packed, enco
     close(fast(**inputs, route=MIXED).logits, plain(**inputs, route=MIXED).logits, 1e-4)
 
 
-def test_the_int4_kernel_is_optional(packed, monkeypatch):
+def test_torchs_int4_kernel_is_optional(packed, monkeypatch, no_compiler):
     folder, _ = packed("int4")
     expected = step_logits(load(folder, fast_kernels=False), "math")
     if deltas.int4_matrix_works():
@@ -170,7 +182,7 @@ def test_folded_weights_do_not_outlive_a_cast_or_new_weights(tiny_merge, tiny_po
 
 
 @pytest.mark.parametrize("encoding", PACKED)
-def test_evicted_products_are_rebuilt(packed, encoding, monkeypatch):
+def test_evicted_products_are_rebuilt(packed, encoding, monkeypatch, no_compiler):
     folder, _ = packed(encoding)
     monkeypatch.setattr(experts, "PRODUCT_CACHE_SHARE", 1e-6)
     model = load(folder)

@@ -6,7 +6,18 @@ import pytest
 import tiny
 import torch
 import transformers
-from oracles import NAMES, PROMPTS, QUICK, assert_rows_match, batch, ids, load, stock_members
+from oracles import (
+    NAMES,
+    PROMPTS,
+    QUICK,
+    assert_packed_rows_match,
+    assert_rows_match,
+    batch,
+    ids,
+    load,
+    stock_members,
+    with_random_deltas,
+)
 
 from mediator_hf import CheckpointError, merge
 from mediator_hf.checkpoints import meta_model
@@ -29,6 +40,8 @@ OTHERS = {
     "deepseek_v3": SMALL | LATENT | {"intermediate_size": 48, "num_key_value_heads": 2},
     "qwen3_moe": GATED | {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2},
 }
+# Their stock attention does not keep packed sequences apart.
+IGNORE_PACKING = ("bloom",)
 
 
 def pool_of(monkeypatch, folder, model_type, fields):
@@ -58,6 +71,12 @@ def test_other_families_work(model_type, tmp_path, monkeypatch):
     model = load(tmp_path / "merged")
     assert_rows_match(model, stock_members(pool))
     assert model.route(**batch()).names == [*NAMES, "base"]
+    folder, members = with_random_deltas(
+        tmp_path / "merged", tmp_path / "copy", "int4", load(pool.base)
+    )
+    assert_rows_match(load(folder, fast_kernels=False), members)
+    if model_type not in IGNORE_PACKING:
+        assert_packed_rows_match(load(folder), members)
 
 
 # Beside the others: a norm with one row a head, and an activation that has parameters.

@@ -24,7 +24,7 @@ from transformers.utils import HF_MODULES_CACHE, logging
 from .cpu_kernel_source import SOURCE
 from .deltas import Delta, Grid, Int4Factors
 
-FLAGS = ("-O2", "-ftree-vectorize", "-fopenmp", "-ffp-contract=fast", "-shared", "-fPIC")
+FLAGS = ("-O2", "-ftree-vectorize", "-fopenmp", "-ffp-contract=off", "-shared", "-fPIC")
 # By what torch has found the processor to have.
 INSTRUCTION_FLAGS = {
     "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),

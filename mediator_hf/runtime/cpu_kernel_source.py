@@ -11,8 +11,10 @@ SOURCE = r"""
 #include <stdlib.h>
 #include <string.h>
 
-#ifdef __AVX512F__
+#ifdef __FMA__
 #include <immintrin.h>
+#endif
+#ifdef __AVX512F__
 enum { LANES = 16, ROW_TILE = 4 };
 #else
 enum { LANES = 8, ROW_TILE = 2 };
@@ -88,6 +90,17 @@ INLINE Floats decode(Ints codes, int plane, int bits) {
     return __builtin_convertvector(codes >> plane * bits & top, Floats) - top / 2.0f;
 }
 
+/* Written out, since a compiler left to choose fuses some tiles' products and not others. */
+INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+#if defined __AVX512F__
+    return _mm512_fmadd_ps(a, b, sum);
+#elif defined __FMA__
+    return _mm256_fmadd_ps(a, b, sum);
+#else
+    return a * b + sum;
+#endif
+}
+
 INLINE float total(Floats sums) {
 #ifdef __AVX512F__
     return _mm512_reduce_add_ps(sums);
@@ -110,8 +123,9 @@ INLINE void dot_tile(int bits, int count, const uint8_t *codes, int64_t length, 
         UNROLL for (int plane = 0; plane < planes_of(bits); plane++) \
             UNROLL for (int r = 0; r < ROW_TILE; r++) { \
                 Floats levels = (Floats)((Ints)decode(loaded[r], plane, bits) & (kept)); \
+                const float *own = x + plane * length + at; \
                 UNROLL for (int t = 0; t < count; t++) \
-                    sums[r][t] += levels * *(const Floats *)(x + t * stride + plane * length + at);\
+                    sums[r][t] = multiply_add(levels, *(Floats *)(own + t * stride), sums[r][t]); \
             } \
     }
     int64_t at = 0, ahead = ROW_TILE * bytes + 4096;
@@ -140,8 +154,10 @@ INLINE void sum_tile(int bits, int count, const uint8_t *codes, int64_t length, 
         for (int64_t row = 0; row < rank; row++) {
             Ints loaded = load(codes + row * length, at, bits);
             UNROLL for (int plane = 0; plane < planes_of(bits); plane++)
-                UNROLL for (int t = 0; t < count; t++)
-                    sums[plane][t] += decode(loaded, plane, bits) * x[t * stride + row];
+                UNROLL for (int t = 0; t < count; t++) {
+                    Floats factor = x[t * stride + row] - (Floats){0};
+                    sums[plane][t] = multiply_add(decode(loaded, plane, bits), factor, sums[plane][t]);
+                }
         }
         UNROLL for (int plane = 0; plane < planes_of(bits); plane++)
             UNROLL for (int t = 0; t < count; t++) {

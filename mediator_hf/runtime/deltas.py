@@ -304,8 +304,8 @@ MIDPOINT = 7.5
 STEPS_PER_OCTAVE = 8
 # Up to this rank, unpacked factors are about as fast as the kernel, exact, and run on any device.
 LARGEST_PLAIN_RANK = 40
-# A lookup of more rows than this is no decoding step, and can afford to unpack a factor.
-FEW_ROWS = 256
+# More tokens than this are a prompt and no decoding step, so unpacking once costs them little.
+MOST_DECODED = 256
 
 
 def unpack_planes(packed: Tensor, bits: int, length: int) -> Tensor:
@@ -320,6 +320,10 @@ def channel_scales(exponents: Tensor) -> Tensor:
 def levels(packed: Tensor, bits: int, length: int) -> Tensor:
     """The codes in fp32, centred on zero."""
     return unpack_planes(packed, bits, length).float().sub_((2**bits - 1) / 2)
+
+
+def while_decoding(packed: Product, delta: Delta, transposed: bool) -> Product:
+    return lambda x: packed(x) if len(x) <= MOST_DECODED else delta.product(transposed, x)(x)
 
 
 class Int4Matrix:
@@ -428,7 +432,7 @@ class Int4Factors(Delta):
                 inner = packed_matmul(x * inputs, first, 4, len(inputs), False).mul_(strengths)
                 return packed_matmul(inner, second, 4, len(outputs), True).mul_(outputs)
 
-            return apply, self.nbytes
+            return while_decoding(apply, self, transposed), self.nbytes
         if not int4_matrix_takes(like, len(inputs), len(outputs)):
             return self.product(transposed, like), self.nbytes
         # The rank is the second product's inner size, which the kernel wants in multiples of 32.
@@ -443,7 +447,7 @@ class Int4Factors(Delta):
         wanted, half = ids.flatten().to(self.left.device), self.left.shape[1]
         codes = (self.left[:, wanted % half] >> (wanted // half * 4)) & 15
         left = (codes.T - MIDPOINT) * self.strengths * channel_scales(self.exponents[wanted, None])
-        if gpu_kernel_takes(left) and len(wanted) <= FEW_ROWS:
+        if gpu_kernel_takes(left) and len(wanted) <= MOST_DECODED:
             rows = packed_matmul(left, self.right, 4, self.width, True)
         else:
             rows = left @ levels(self.right, 4, self.width)
@@ -528,7 +532,11 @@ class Grid(Delta):
         inputs, outputs = self.sides(transposed, like.device)
         if gpu_kernel_takes(like):
             packed = self.codes.to(like.device), self.size, self.width, transposed
-            return lambda x: packed_matmul(x * inputs, *packed).mul_(outputs), self.nbytes
+
+            def apply(x: Tensor) -> Tensor:
+                return packed_matmul(x * inputs, *packed).mul_(outputs)
+
+            return while_decoding(apply, self, transposed), self.nbytes
         if not int4_matrix_takes(like, len(inputs), len(outputs)):
             return self.product(transposed, like), self.nbytes
         # As 4-bit codes, whose levels lie around 7.5.

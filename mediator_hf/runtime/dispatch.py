@@ -114,9 +114,12 @@ def route_conversations(
     tracker = TopicTracker(router, topics, embed, words, wrapped)
     usual_margins = dict.fromkeys(names, 0.0) | {own.name: own.usual_margin for own in topics}
     weights, probabilities, reasons = [], [], []
-    # One at a time, so that neither padding nor neighbours can move a route.
-    for conversation in conversations:
-        belief, reading = tracker.follow(conversation)
+    if router.encoder is None:
+        # The centre may compute in 16 bits, where neighbours could move a route.
+        followed = list(map(tracker.follow, conversations))
+    else:
+        followed = tracker.follow_all(conversations)
+    for conversation, (belief, reading) in zip(conversations, followed, strict=True):
         own = router.by_member(belief, len(names), fallback)
         leader, winner = int(own.argmax()), int(belief.argmax())
         logits = own.log()

@@ -1,22 +1,22 @@
 """Multiplies by packed codes on a GPU, with no unpacked copy of them. torch ships with Triton."""
 
-import functools
 import os
-from typing import Any
 
 import torch
 from torch import Tensor
 
+try:
+    import triton
+    import triton.language as tl
+except ImportError:
+    triton = None
+
 TOKEN_BLOCK, OUTPUT_BLOCK, INNER_BLOCK = 16, 32, 128
-# Triton's language, once it is imported. A kernel finds its names among the module's.
-tl: Any = None
 
 
 def multiply(  # type: ignore[no-untyped-def]
-    x, codes, y, tokens, inputs, outputs, length,
-    BITS: "tl.constexpr", TRANSPOSED: "tl.constexpr",
-    TOKENS: "tl.constexpr", OUTPUTS: "tl.constexpr", INNER: "tl.constexpr",
-):  # fmt: skip
+    x, codes, y, tokens, inputs, outputs, length, BITS, TRANSPOSED, TOKENS, OUTPUTS, INNER
+):
     """Column c of a row of codes is in byte c % length, and in plane c // length of that byte."""
     token = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
     output = (tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
@@ -37,21 +37,16 @@ def multiply(  # type: ignore[no-untyped-def]
     tl.store(y + token * outputs + output, sums, mask=(token < tokens) & (output < outputs))
 
 
-@functools.cache
-def gpu_kernel() -> Any:
-    global tl
-    try:
-        import triton
-        import triton.language
-    except ImportError:
-        return None
-    tl = triton.language
-    return triton.jit(multiply)
+if triton is not None:
+    constants = ("BITS", "TRANSPOSED", "TOKENS", "OUTPUTS", "INNER")
+    # Not in the signature, which must be readable without Triton.
+    multiply.__annotations__ = dict.fromkeys(constants, tl.constexpr)
+    kernel = triton.jit(multiply)
 
 
 def gpu_kernel_takes(x: Tensor) -> bool:
     # Triton's interpreter runs the same kernel on a CPU.
-    return (x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1") and gpu_kernel() is not None
+    return (x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1") and triton is not None
 
 
 def packed_matmul(x: Tensor, codes: Tensor, bits: int, width: int, transposed: bool) -> Tensor:
@@ -62,5 +57,5 @@ def packed_matmul(x: Tensor, codes: Tensor, bits: int, width: int, transposed: b
     sizes = len(x), x.shape[1], outputs, codes.shape[1]
     blocks = TOKEN_BLOCK, OUTPUT_BLOCK, INNER_BLOCK
     with torch.cuda.device_of(x):
-        gpu_kernel()[grid](x, codes, y, *sizes, bits, transposed, *blocks)
+        kernel[grid](x, codes, y, *sizes, bits, transposed, *blocks)
     return y

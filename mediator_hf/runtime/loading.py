@@ -199,7 +199,7 @@ def check_loaded(model: Any, loading_info: dict[str, Any], folder: Path) -> None
     if encoder := getattr(model.router, "encoder", None):
         # It is unpacked on first use, which would otherwise be someone's first prompt.
         with reading_config("router.encoder"), torch.device("cpu"):
-            encoder(["a"])
+            encoder(["a"], model.config.fast_kernels)
 
 
 def check_complete(path: Path) -> None:

@@ -54,6 +54,7 @@ from .loading import (
     reading_config,
 )
 from .packing import Packing, find_packing
+from .placement import LOADING, check_arguments, loading
 from .reformatting import Reformatted, reformat
 from .route_context import RouteContext, routed_by
 from .routed_modules import check_reached, find_sites, install_hooks, install_routing
@@ -61,7 +62,7 @@ from .routers import Router, allow_exit, states_after
 from .routes import Route, RouteRequest, resolve_route, speakers
 from .sampling import sampling_arguments
 from .topic_router import TopicRouter
-from .wrappers import check_prompt_learning
+from .wrappers import check_prompt_learning, check_quantizer
 
 # Offloading moves the shared weights in and out around each module, so threads must take turns.
 OFFLOAD_LOCK = threading.RLock()
@@ -76,6 +77,8 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         "MlpRouter",
         "TopicRouter",
     ]
+    # PEFT renames the keys of an adapter of the base by this.
+    _checkpoint_conversion_mapping: ClassVar[dict[str, str]] = {r"^(?!backbone\.)": "backbone."}
     # The backbone checks these for itself.
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
 
@@ -96,7 +99,6 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         with reading_config("tensor_names"):
             self.sites = find_sites(self.backbone, config)
         install_hooks(self.backbone)
-        install_routing(self.backbone, self.sites)
         self.router: Router | None = None
         if config.router is not None:
             with reading_config("router"):
@@ -109,6 +111,11 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         # Where saving finds the tokenizer, card and licence.
         self.source_folder: Path | None = None
         self.post_init()
+        if load := LOADING.get():
+            check_quantizer(getattr(config, "quantization_config", None))
+            load.set_aside(self)
+        else:
+            install_routing(self.backbone, self.sites)
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
@@ -213,7 +220,8 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
     ) -> Route:
         reader = self._reader()
         conversations = [reader.content(reader.parse(reader.decode(ids))) for ids in prompts]
-        embed = router.encoder or partial(
+        embed = router.encoder and partial(router.encoder, fast_kernels=self.config.fast_kernels)
+        embed = embed or partial(
             centre_states,
             self.backbone,
             self.router_exit[0],
@@ -407,16 +415,16 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         """As usual, except that a missing or damaged tensor is an error."""
         if pretrained_model_name_or_path is None:
             raise OptionError("Give a folder or a Hub id, or use the model's load_state_dict().")
-        if kwargs.get("offload_buffers"):
-            raise OptionError(
-                "offload_buffers=True would put the deltas out of reach. Leave it out."
-            )
+        check_arguments(kwargs)
+        check_quantizer(kwargs.get("quantization_config"))
         # transformers would hand top_k and temperature to sampling as well.
         settings = {name: kwargs.pop(name) for name in SETTINGS if name in kwargs}
         source, wants_info = pretrained_model_name_or_path, kwargs.get("output_loading_info")
         kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        with naming_damage(source, kwargs):
+        with naming_damage(source, kwargs), loading(settings.get("deltas_on_host")) as load:
             model, info = super().from_pretrained(source, *args, **kwargs)
+            load.restore(model, info)
+        install_routing(model.backbone, model.sites)
         model.source_folder = folder = local_folder(source, kwargs)
         if kwargs.get("generation_config") is None:
             read_json(folder / GENERATION_CONFIG)
@@ -427,10 +435,23 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             model.set_tokenizer(load_tokenizer(folder, model.config, kwargs))
         model.config.update(settings)
         model.config.check_settings()
-        model.experts.on_host = model.config.deltas_on_host
-        if model.config.deltas_on_host:
-            model.experts.cpu()
         return (model, info) if wants_info else model
+
+    @staticmethod
+    def _load_pretrained_model(
+        model: Any,
+        state_dict: Any,
+        checkpoint_files: Any,
+        load_config: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """By now a quantiser has replaced its layers, and accelerate has not yet hooked them."""
+        if (load := LOADING.get()) and not load.files:
+            load.planned(checkpoint_files, load_config)
+            install_routing(model.backbone, model.sites)
+        given = model, state_dict, checkpoint_files, load_config
+        return PreTrainedModel._load_pretrained_model(*given, *args, **kwargs)
 
     def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         """Save a whole repository: the tokenizer, card, licence and recipe come along."""

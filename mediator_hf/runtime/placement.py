@@ -14,7 +14,6 @@ import torch
 from torch import nn
 from transformers.modeling_utils import load_state_dict
 
-from .deltas import Whole
 from .errors import OptionError
 
 SET_ASIDE = ("experts", "router")
@@ -76,8 +75,12 @@ class Load:
             *(rf"^(backbone\.)?{name}\." for name in self.modules),
         }
 
-    def planned(self, files: list[str], device_map: dict[str, Any] | None) -> None:
+    def planned(self, files: list[str], load_config: Any) -> None:
         """The device map is final. It is changed in place, since transformers dispatches by it."""
+        device_map, self.mapped = (
+            load_config.device_map,
+            not getattr(load_config, "disable_mmap", False),
+        )
         self.files, self.device_map = files, dict(device_map or {})
         for block in self.blocks:
             delattr(block, STAND_IN)
@@ -110,8 +113,8 @@ class Load:
                 module, name = missing.pop(key)
                 if tensor.shape != (blank := module._buffers[name]).shape:
                     mismatched.add((key, tensor.shape, blank.shape))
-                dtype = model.dtype if isinstance(module, Whole) else blank.dtype
-                module._buffers[name] = tensor.to(self.device_of(key, model.config), dtype)
+                device = self.device_of(key, model.config)
+                module._buffers[name] = tensor.to(device, blank.dtype, copy=not self.mapped)
         found = {"missing_keys": missing, "unexpected_keys": unknown, "mismatched_keys": mismatched}
         for kind, keys in found.items():
             loading_info[kind] = {*loading_info[kind], *keys}

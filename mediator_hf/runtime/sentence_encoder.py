@@ -11,8 +11,10 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, AutoModel
 
+from .cpu_kernel import SHORTEST_ROW, DeltaStruct, KernelLayer, kernel
 from .deltas import KeepDtype, levels
 from .errors import RepositoryError
+from .experts import Derived
 
 MAX_TOKENS = 128
 MAX_TOKENIZER_BYTES = 200_000_000
@@ -56,6 +58,38 @@ class PackedTensor(KeepDtype):
         return self.rows(...).put_(self.places.long().cpu(), self.outliers.float().cpu())
 
 
+class PackedLinear(nn.Module):
+    """Multiplies by a packed matrix in the CPU kernel, which needs no unpacked copy."""
+
+    def __init__(self, packed: PackedTensor, bias: Tensor | None) -> None:
+        super().__init__()
+        rows, width = packed.shape
+        places = packed.places.cpu()
+        corrections = packed.outliers.float().cpu() - packed.rows(...).take(places.long())
+        if (places < 0).any():
+            raise IndexError("an outlier's place is negative")
+        tensors = {
+            "first": packed.codes.cpu(),
+            "input_steps": torch.ones(width, dtype=torch.float32),
+            "output_steps": packed.steps.float().cpu(),
+            "places": places,
+            "corrections": corrections,
+        }
+        delta = DeltaStruct(packed.bits, 0, len(places), **tensors)
+        self.layer = KernelLayer([delta], width, rows, transposed=False)
+        self.bias = torch.zeros(rows, dtype=torch.float32) if bias is None else bias
+        self.gates = torch.ones(1, 1, dtype=torch.float32)
+
+    @staticmethod
+    def replaces(module: nn.Module, packed: PackedTensor) -> bool:
+        if type(module) is not nn.Linear or packed.bits not in (1, 2, 4, 8):
+            return False
+        return module.weight.shape == packed.shape and packed.codes.shape[1] >= SHORTEST_ROW
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer.linear(x.float(), None, self.bias, self.gates)
+
+
 class SentenceEncoder(KeepDtype):
     """Runs on the CPU in float32, so that a route does not depend on the model's device or dtype.
 
@@ -72,6 +106,8 @@ class SentenceEncoder(KeepDtype):
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__()
         self.settings = settings
+        # The stock model, with and without the kernel. torch must not register and save it.
+        self.stock_models = Derived()
         self.tensors: Any = nn.ModuleList(
             PackedTensor(*own) for own in settings["tensors"].values()
         )
@@ -86,8 +122,8 @@ class SentenceEncoder(KeepDtype):
             self.register_buffer(name, torch.zeros(shape, dtype=dtype))
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        for unpacked in ("tokenizer", "_stock"):
-            vars(self).pop(unpacked, None)
+        vars(self).pop("tokenizer", None)
+        self.stock_models.clear()
         super()._load_from_state_dict(*args, **kwargs)
 
     @functools.cached_property
@@ -102,9 +138,9 @@ class SentenceEncoder(KeepDtype):
         tokenizer.enable_truncation(MAX_TOKENS)
         return tokenizer
 
-    @functools.cached_property
-    def _stock(self) -> tuple[nn.Module]:
-        """The unpacked layers, in a tuple so that torch does not register and save them."""
+    def _stock_model(self, with_kernel: bool) -> nn.Module:
+        if with_kernel in self.stock_models:
+            return self.stock_models[with_kernel]
         config = CONFIG_MAPPING[self.settings["config"]["model_type"]](**self.settings["config"])
         # Token embeddings are looked up in packed form, so the stock table can be tiny.
         config.vocab_size = (config.pad_token_id or 0) + 1
@@ -113,7 +149,13 @@ class SentenceEncoder(KeepDtype):
             model = AutoModel.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
             for name, packed in zip(self.settings["tensors"], self.tensors, strict=True):
                 model.get_parameter(name).copy_(packed.dense())
-        return (model,)
+            for name, packed in zip(self.settings["tensors"], self.tensors, strict=True):
+                owner, _, parameter = name.rpartition(".")
+                module = model.get_submodule(owner)
+                if with_kernel and parameter == "weight" and PackedLinear.replaces(module, packed):
+                    model.set_submodule(owner, PackedLinear(packed, module.bias))
+        self.stock_models[with_kernel] = model
+        return model
 
     def token_embeddings(self, ids: Tensor) -> Tensor:
         rows = self.vocabulary.rows(ids.to(self.common_ids.device)) + self.vocabulary_mean.cpu()
@@ -122,13 +164,14 @@ class SentenceEncoder(KeepDtype):
         exact = self.common_rows[place.to(self.common_rows.device)].float().cpu()
         return torch.where((common[place] == ids)[..., None], exact, rows)
 
-    def forward(self, texts: Sequence[str]) -> Tensor:
+    def forward(self, texts: Sequence[str], fast_kernels: bool = True) -> Tensor:
         """[texts, 2, width]: the mean states of the last layer and of the middle one."""
         rows = [self.tokenizer.encode(text).ids or [0] for text in texts]
+        model = self._stock_model(fast_kernels and kernel() is not None)
         pooled: dict[int, Tensor] = {}
         for batch in batches_by_length(rows):
             ids, mask = padded([rows[index] for index in batch])
-            states = self._stock[0](
+            states = model(
                 inputs_embeds=self.token_embeddings(ids),
                 attention_mask=mask.long(),
                 output_hidden_states=True,

@@ -53,6 +53,23 @@ class Evidence(NamedTuple):
     continuing: float
 
 
+class Passages(NamedTuple):
+    """What is `read` of a conversation's user turns, the `replies` before them, both by turn, and
+    what is `told` by the `system` prompt, if any expert has one."""
+
+    conversation: Conversation
+    turns: list[tuple[str, str]]
+    read: dict[int, list[Excerpt]]
+    replies: dict[int, str]
+    system: str
+    told: list[str]
+
+    @property
+    def texts(self) -> set[str]:
+        excerpts = (own.text for turn in self.read.values() for own in turn)
+        return {*self.told, *self.replies.values(), *excerpts}
+
+
 def signature(vector: Tensor) -> int:
     """A SimHash: similar texts share most of its bits, which are too few to give a text back."""
     sums = pad(vector, (0, -len(vector) % SIGNATURE_BITS)).view(-1, SIGNATURE_BITS).sum(0)
@@ -160,6 +177,17 @@ class TopicTracker:
 
     def follow(self, conversation: Conversation) -> tuple[Tensor, Reading | None]:
         """Log-probabilities of the topics and then of none, by filtering over the user's turns."""
+        return self.follow_all([conversation])[0]
+
+    def follow_all(
+        self, conversations: Sequence[Conversation]
+    ) -> list[tuple[Tensor, Reading | None]]:
+        """The same for several conversations, whose texts are embedded together."""
+        chosen = [self._passages(own) for own in conversations]
+        seen = self.evidence(sorted({text for own in chosen for text in own.texts}))
+        return [self._filtered(own, seen) for own in chosen]
+
+    def _passages(self, conversation: Conversation) -> Passages:
         conversation = self._with_system_apart(conversation)
         turns = self.router.turns(conversation)
         spoken = [index for index, (role, text) in enumerate(turns) if role == "user" and text]
@@ -169,14 +197,18 @@ class TopicTracker:
         replies = {index: both_ends(turns[index - 1][1]) for index in spoken[1:]}
         system = conversation.system or conversation.wrapper or ""
         told = [both_ends(system)] if any(own.system_signature for own in self.topics) else []
-        texts = {*told, *replies.values(), *(own.text for i in spoken for own in read[i])}
-        seen = self.evidence(sorted(texts))
+        return Passages(conversation, turns, read, replies, system, told)
+
+    def _filtered(
+        self, passages: Passages, seen: Mapping[str, Evidence]
+    ) -> tuple[Tensor, Reading | None]:
+        conversation, turns, read, replies, system, told = passages
         prior = system_logits(system, signature(seen[told[0]].vector) if told else 0, self.topics)
         belief = pad(prior - SUGGESTIVE - TIE_BREAK, (0, 1)).log_softmax(0)
         prior = pad(prior, (0, 1)) + form_logits(conversation, self.topics, self.wrapped)
         # For each topic and for none, the turn and the excerpt that would have set it.
         sources: list[tuple[int, str]] = []
-        for index in spoken:
+        for index in read:
             pieces = [seen[own.text] for own in read[index]]
             long = len(turns[index][1]) > WINDOW
             attention = torch.stack([self._attention(own, seen, long) for own in read[index]])

@@ -1,0 +1,80 @@
+"""A PEFT adapter of the base, put on the merge, against the same adapter on a stock expert."""
+
+import peft
+import pytest
+import tiny
+import torch
+from oracles import GREEDY, batch, close, load, with_random_deltas
+
+from mediator_hf import OptionError
+
+
+@pytest.fixture(scope="module")
+def merged(tiny_merge, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapted") / "merged"
+    return with_random_deltas(tiny_merge("lossless"), folder, "int4", tiny.base_model())
+
+
+def saved_adapter(folder, config):
+    torch.manual_seed(0)
+    peft.get_peft_model(tiny.base_model(), config).save_pretrained(folder)
+    return folder
+
+
+def lora(**options):
+    options = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"} | options
+    return peft.LoraConfig(r=4, init_lora_weights=False, **options)
+
+
+def through_peft(model, adapter):
+    return peft.PeftModel.from_pretrained(model, adapter)
+
+
+def through_transformers(model, adapter):
+    model.load_adapter(adapter)
+    return model
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("attach", [through_peft, through_transformers])
+def test_a_lora_adapter_adds_to_the_routed_expert(merged, tmp_path, attach):
+    folder, members = merged
+    adapter = saved_adapter(tmp_path / "adapter", lora())
+    expert = tiny.save(members["code"], tmp_path / "expert")
+    stock, model = through_peft(load(expert), adapter), attach(load(folder), adapter)
+    expected = stock(**batch()).logits
+    assert not torch.allclose(expected, members["code"](**batch()).logits, atol=0.1)
+    close(model(**batch(), route="code").logits, expected)
+    answer = model.generate(**batch(), route="code", **GREEDY)
+    assert torch.equal(answer, stock.generate(**batch(), **GREEDY))
+
+
+def test_a_lora_adapter_learns_as_on_the_expert(merged, tmp_path):
+    folder, members = merged
+    adapter, gradients = saved_adapter(tmp_path / "adapter", lora()), []
+    expert = tiny.save(members["qa"], tmp_path / "expert")
+    for source, route in ((expert, {}), (folder, {"route": "qa"})):
+        model = peft.PeftModel.from_pretrained(load(source), adapter, is_trainable=True)
+        model(**batch(), labels=batch()["input_ids"], **route).loss.backward()
+        gradients.append([own.grad for own in model.parameters() if own.requires_grad])
+    close(*gradients)
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        (lora(use_dora=True), "Dora"),
+        (lora(modules_to_save=["norm"]), "ModulesToSaveWrapper"),
+        (
+            peft.IA3Config(
+                task_type="CAUSAL_LM", target_modules=["v_proj"], feedforward_modules=[]
+            ),
+            "ia3",
+        ),
+        (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PromptTuning"),
+    ],
+)
+def test_other_adapters_are_refused_by_name(merged, tmp_path, config, name):
+    model = through_peft(load(merged[0]), saved_adapter(tmp_path, config))
+    with pytest.raises(OptionError, match=name):
+        model.generate(**batch(), route="code", **GREEDY)

@@ -1,0 +1,87 @@
+"""Sequences packed into a row give what each gives alone."""
+
+import pytest
+import tiny
+import torch
+from oracles import (
+    MIXED,
+    NAMES,
+    PROMPTS,
+    assert_packed_rows_match,
+    batch,
+    blend,
+    close,
+    ids,
+    load,
+    packed_row,
+    slow,
+    stock_members,
+    with_random_deltas,
+)
+
+from mediator_hf import RouteError
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "mixtral", slow("qwen2")])
+@pytest.mark.parametrize("encoding", ["whole", "int4", slow("sparse")])
+def test_each_sequence_is_its_stock_blend(tiny_merge, tiny_pool, tmp_path, family, encoding):
+    folder, members = tiny_merge("lossless", family), stock_members(tiny_pool(family))
+    if encoding != "whole":
+        base = tiny.base_model(family)
+        folder, members = with_random_deltas(folder, tmp_path / "copy", encoding, base)
+    assert_packed_rows_match(load(folder), members)
+
+
+def test_the_router_reads_each_sequence(lossless_model):
+    route = lossless_model.route(**packed_row())
+    assert len(set(route.leaders)) == 3
+    close(route.weights, lossless_model.route(**batch()).weights, 1e-6)
+    alone = torch.cat([lossless_model(ids(prompt)).logits for prompt in PROMPTS], dim=1)
+    close(lossless_model(**packed_row()).logits, alone)
+    close(lossless_model(**packed_row(), route=route).logits, alone)
+
+
+@pytest.mark.parametrize("kept", [1, 30, torch.tensor([40, 0, 3])])
+def test_the_head_follows_the_positions_that_it_is_given(lossless_model, kept):
+    every = lossless_model(**packed_row(), route=MIXED).logits
+    expected = every[:, -kept:] if isinstance(kept, int) else every[:, kept]
+    close(lossless_model(**packed_row(), route=MIXED, logits_to_keep=kept).logits, expected)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_several_padded_rows(lossless_model, tiny_pool, side):
+    rows, members = [packed_row(), packed_row(PROMPTS[:2])], stock_members(tiny_pool("llama"))
+    rows = [own | {"attention_mask": torch.ones_like(own["input_ids"])} for own in rows]
+    pad = torch.nn.utils.rnn.pad_sequence
+    inputs = {key: pad([own[key][0] for own in rows], True, 0, side) for key in rows[0]}
+    prompts, real = [*PROMPTS, *PROMPTS[:2]], inputs["attention_mask"].bool()
+    by_row = ["math"] * 3 + ["qa"] * 2
+    for route, meant in ((["math", "qa"], by_row), ([*MIXED, "qa", "math"],) * 2):
+        alone = [blend(members, r)(ids(p)).logits[0] for p, r in zip(prompts, meant, strict=True)]
+        close(lossless_model(**inputs, route=route).logits[real], torch.cat(alone))
+    with pytest.raises(RouteError, match="3 rows"):
+        lossless_model(**inputs, route=MIXED)
+
+
+def test_answers_are_hidden_from_the_router(lossless_model):
+    answers = [ids(tiny.prompts(name, 9, seed=3)[0] * 4) for name in NAMES[::-1]]
+    sequences = [torch.cat([ids(p), a], dim=1) for p, a in zip(PROMPTS, answers, strict=True)]
+    labels = [own.clone() for own in sequences]
+    for own, prompt in zip(labels, PROMPTS, strict=True):
+        own[:, : ids(prompt).shape[1]] = -100
+    alone = [lossless_model(s, labels=own).logits for s, own in zip(sequences, labels, strict=True)]
+    assert not torch.allclose(alone[0], lossless_model(sequences[0]).logits, atol=1e-2)
+    positions = torch.cat([torch.arange(own.shape[1]) for own in sequences])[None]
+    inputs = {"input_ids": torch.cat(sequences, dim=1), "position_ids": positions}
+    close(lossless_model(**inputs, labels=torch.cat(labels, dim=1)).logits, torch.cat(alone, dim=1))
+    # As a flattening collator writes them when everything is scored.
+    flattened = inputs["input_ids"].masked_fill(positions == 0, -100)
+    close(lossless_model(**inputs, labels=flattened).logits, lossless_model(**inputs).logits)
