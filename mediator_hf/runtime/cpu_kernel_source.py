@@ -156,7 +156,8 @@ INLINE void sum_tile(int bits, int count, const uint8_t *codes, int64_t length, 
             UNROLL for (int plane = 0; plane < planes_of(bits); plane++)
                 UNROLL for (int t = 0; t < count; t++) {
                     Floats factor = x[t * stride + row] - (Floats){0};
-                    sums[plane][t] = multiply_add(decode(loaded, plane, bits), factor, sums[plane][t]);
+                    Floats levels = decode(loaded, plane, bits);
+                    sums[plane][t] = multiply_add(levels, factor, sums[plane][t]);
                 }
         }
         UNROLL for (int plane = 0; plane < planes_of(bits); plane++)

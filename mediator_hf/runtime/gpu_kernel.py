@@ -14,34 +14,36 @@ except ImportError:
 TOKEN_BLOCK, OUTPUT_BLOCK, INNER_BLOCK = 16, 32, 128
 
 
-def multiply(  # type: ignore[no-untyped-def]
-    x, codes, y, tokens, inputs, outputs, length, BITS, TRANSPOSED, TOKENS, OUTPUTS, INNER
-):
-    """Column c of a row of codes is in byte c % length, and in plane c // length of that byte."""
-    token = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-    output = (tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
-    sums = tl.zeros((TOKENS, OUTPUTS), dtype=tl.float32)
-    for start in range(0, inputs, INNER):
-        inner = start + tl.arange(0, INNER)
-        present = (token < tokens) & (inner[None, :] < inputs)
-        values = tl.load(x + token * inputs + inner[None, :], mask=present, other=0.0)
-        if TRANSPOSED:
-            row, column = inner[:, None], output
-        else:
-            row, column = output, inner[:, None]
-        present = (inner[:, None] < inputs) & (output < outputs)
-        packed = tl.load(codes + row.to(tl.int64) * length + column % length, mask=present, other=0)
-        top = (1 << BITS) - 1
-        levels = ((packed.to(tl.int32) >> (column // length * BITS)) & top).to(tl.float32) - top / 2
-        sums += tl.dot(values, levels)
-    tl.store(y + token * outputs + output, sums, mask=(token < tokens) & (output < outputs))
-
-
 if triton is not None:
-    constants = ("BITS", "TRANSPOSED", "TOKENS", "OUTPUTS", "INNER")
-    # Not in the signature, which must be readable without Triton.
-    multiply.__annotations__ = dict.fromkeys(constants, tl.constexpr)
-    kernel = triton.jit(multiply)
+
+    @triton.jit
+    def multiply(  # type: ignore[no-untyped-def]
+        x, codes, y, tokens, inputs, outputs, length,
+        BITS: tl.constexpr, TRANSPOSED: tl.constexpr,
+        TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INNER: tl.constexpr,
+    ):  # fmt: skip
+        """Column c of a row of codes is in plane c // length of byte c % length."""
+        token = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+        output = (tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
+        sums = tl.zeros((TOKENS, OUTPUTS), dtype=tl.float32)
+        for start in range(0, inputs, INNER):
+            inner = start + tl.arange(0, INNER)
+            present = (token < tokens) & (inner[None, :] < inputs)
+            values = tl.load(x + token * inputs + inner[None, :], mask=present, other=0.0)
+            if TRANSPOSED:
+                row, column = inner[:, None], output
+            else:
+                row, column = output, inner[:, None]
+            present = (inner[:, None] < inputs) & (output < outputs)
+            packed = tl.load(
+                codes + row.to(tl.int64) * length + column % length, mask=present, other=0
+            )
+            top = (1 << BITS) - 1
+            levels = ((packed.to(tl.int32) >> (column // length * BITS)) & top).to(
+                tl.float32
+            ) - top / 2
+            sums += tl.dot(values, levels)
+        tl.store(y + token * outputs + output, sums, mask=(token < tokens) & (output < outputs))
 
 
 def gpu_kernel_takes(x: Tensor) -> bool:
@@ -50,12 +52,12 @@ def gpu_kernel_takes(x: Tensor) -> bool:
 
 
 def packed_matmul(x: Tensor, codes: Tensor, bits: int, width: int, transposed: bool) -> Tensor:
-    """x @ levels.T in float32, or x @ levels if `transposed`. The levels are [len(codes), width]."""
+    """x @ levels.T in float32, or x @ levels if `transposed`. A row has `width` levels."""
     x, outputs = x.float().contiguous(), width if transposed else len(codes)
     y = x.new_empty(len(x), outputs)
     grid = -(-outputs // OUTPUT_BLOCK), -(-len(x) // TOKEN_BLOCK)
     sizes = len(x), x.shape[1], outputs, codes.shape[1]
     blocks = TOKEN_BLOCK, OUTPUT_BLOCK, INNER_BLOCK
     with torch.cuda.device_of(x):
-        kernel[grid](x, codes, y, *sizes, bits, transposed, *blocks)
+        multiply[grid](x, codes, y, *sizes, bits, transposed, *blocks)
     return y

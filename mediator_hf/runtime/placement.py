@@ -26,8 +26,8 @@ def check_arguments(arguments: dict[str, Any]) -> None:
         raise OptionError("offload_buffers=True would put the deltas out of reach. Leave it out.")
     if given := [name for name in PARALLEL_ARGUMENTS if arguments.get(name) is not None]:
         raise OptionError(
-            f"A merged model cannot be sharded with {given[0]}= in transformers. Use device_map= to "
-            "spread its layers over devices. For tensor parallelism, export it for vLLM: see "
+            f"A merged model cannot be sharded with {given[0]}= in transformers. Use device_map= "
+            "to spread its layers over devices. For tensor parallelism, export it for vLLM: see "
             "`mediator export --help`."
         )
 

@@ -31,7 +31,7 @@ class Gate:
 class Layout:
     """Cuts a module's input into equal units, of which number u follows `mixes[index[u]]`.
 
-    A unit is the whole batch if that has one route. Otherwise it is a row, or a token of packed rows.
+    A unit is the whole batch if that has one route, else a row, or a token of packed rows.
     """
 
     def __init__(self, mixes: list[Mix], index: Tensor, experts: int) -> None:

@@ -43,8 +43,8 @@ def without_adapter(module: Any, name: str) -> Any:
     if variants or not is_lora:
         kind = type(variants[0] if variants else module)
         raise OptionError(
-            f"{name} is wrapped in {kind.__module__}.{kind.__name__}, which would not see its delta. "
-            "Only plain LoRA adapters work on a merged model. Merge this one as an expert instead."
+            f"{name} is wrapped in {kind.__module__}.{kind.__name__}, which would not see its "
+            "delta. Only plain LoRA adapters work on a merged model."
         )
     return module.base_layer
 
