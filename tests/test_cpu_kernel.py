@@ -12,11 +12,11 @@ from mediator_hf.runtime.deltas import Delta
 from mediator_hf.runtime.sentence_encoder import PackedLinear, PackedTensor
 
 needs_kernel = pytest.mark.skipif(cpu_kernel.kernel() is None, reason="needs a C compiler")
-quick = settings(max_examples=30, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 # Whole vectors, and every kind of remainder.
 sizes = st.sampled_from([121, 128, 129, 135, 192, 255, 300])
 # A grid's bits are 1 + rank % 2.
-kinds = st.tuples(st.sampled_from(["int4", "grid"]), st.sampled_from([1, 2, 7, 33, 70]))
+kinds = st.tuples(st.sampled_from(["int4", "grid", "factors"]), st.sampled_from([1, 2, 7, 33, 70]))
 
 
 @pytest.fixture
@@ -31,6 +31,10 @@ def layer_of(experts, shape, transposed):
     structs, matrices = [], []
     for seed, (encoding, rank) in enumerate(experts):
         spec, stored, dense = random_delta(encoding, shape, seed, rank)
+        if encoding == "factors" and rank % 2:
+            spec = spec.replace("float32", "bfloat16")
+            stored = {name: own.bfloat16() for name, own in stored.items()}
+            dense = stored["left"].float() @ stored["right"].float()
         structs.append(described(Delta.from_spec(spec, torch.Size(shape), **stored), transposed))
         matrices.append(dense.T if transposed else dense)
     outputs, inputs = matrices[0].shape

@@ -22,7 +22,7 @@ from torch import Tensor
 from transformers.utils import HF_MODULES_CACHE, logging
 
 from .cpu_kernel_source import SOURCE
-from .deltas import Delta, Grid, Int4Factors
+from .deltas import Delta, Factors, Grid, Int4Factors
 
 FLAGS = ("-O2", "-ftree-vectorize", "-fopenmp", "-ffp-contract=off", "-shared", "-fPIC")
 # By what torch has found the processor to have.
@@ -111,6 +111,11 @@ def described(delta: Delta | None, transposed: bool) -> DeltaStruct | None:
         tensors["strengths"] = delta.strengths.float()
         tensors[f"{rows}_exponents"] = delta.exponents[: delta.height]
         tensors[f"{columns}_exponents"] = delta.exponents[delta.height :]
+    elif isinstance(delta, Factors) and delta.size and delta.dtype in DTYPES:
+        # The one copy: the left factor is stored with one component a column.
+        bits, rank, sides = 8 * delta.dtype.itemsize, delta.size, {rows: delta.left.T}
+        sides[columns] = delta.right
+        tensors = {"first": sides["input"], "second": sides["output"]}
     else:
         return None
     wide = all(own.shape[1] >= SHORTEST_ROW for own in tensors.values() if own.ndim == 2)

@@ -26,8 +26,9 @@ enum { TOKEN_TILE = 4, RANK_TILE = 32, CHUNK = 16, PADDING = 16, PARALLEL_WORK =
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-/* One expert's delta: a grid if `rank` is 0, and nothing if `bits` is. Each side has `steps`, or
-   else `exponents`. `corrections` are added to a grid at the flat indices in `places`. */
+/* One expert's delta: two factors with one component a row, or a grid if `rank` is 0, or nothing
+   if `bits` is. Each side may have `steps` or `exponents`. `corrections` are added to a grid at
+   the flat indices in `places`. */
 typedef struct { const uint8_t *exponents; const float *steps; } Scales;
 typedef struct {
     int64_t bits, rank, outliers;
@@ -59,6 +60,7 @@ __attribute__((constructor)) static void fill_powers(void) {
 static const int32_t TAIL[32] = {[16 ... 31] = -1};
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int planes_of(int bits) { return bits < 8 ? 8 / bits : 1; }
+INLINE int width_of(int bits) { return bits < 8 ? 1 : bits / 8; }
 INLINE int64_t length_of(int64_t size, int bits) {
     return (size + planes_of(bits) - 1) / planes_of(bits);
 }
@@ -113,7 +115,7 @@ INLINE float total(Floats sums) {
 INLINE void dot_tile(int bits, int count, const uint8_t *codes, int64_t length, int64_t start,
                      int64_t stop, const float *x, int64_t stride, const float *scales,
                      float *const *out) {
-    int64_t width = bits < 8 ? 1 : bits / 8, bytes = length * width;
+    int64_t width = width_of(bits), bytes = length * width;
     const uint8_t *rows[ROW_TILE];
     Floats sums[ROW_TILE][TOKEN_TILE] = {0};
     UNROLL for (int r = 0; r < ROW_TILE; r++) rows[r] = codes + least(start + r, stop - 1) * bytes;
@@ -146,13 +148,14 @@ INLINE void dot_tile(int bits, int count, const uint8_t *codes, int64_t length, 
 INLINE void sum_tile(int bits, int count, const uint8_t *codes, int64_t length, int64_t rank,
                      int64_t start, int64_t stop, const float *x, int64_t stride,
                      const float *scales, float *const *out) {
+    int64_t width = width_of(bits);
     for (int64_t from = start; from < stop; from += LANES) {
         int64_t at = least(from, length - LANES);
         Floats sums[8][TOKEN_TILE] = {0};
-        UNROLL for (int line = 0; line < RANK_TILE * LANES; line += 64)
-            __builtin_prefetch(codes + RANK_TILE * (length + from) + line, 0, 2);
+        UNROLL for (int line = 0; line < RANK_TILE * LANES * width; line += 64)
+            __builtin_prefetch(codes + RANK_TILE * (length + from) * width + line, 0, 2);
         for (int64_t row = 0; row < rank; row++) {
-            Ints loaded = load(codes + row * length, at, bits);
+            Ints loaded = load(codes + row * length * width, at, bits);
             UNROLL for (int plane = 0; plane < planes_of(bits); plane++)
                 UNROLL for (int t = 0; t < count; t++) {
                     Floats factor = x[t * stride + row] - (Floats){0};
@@ -176,35 +179,33 @@ INLINE void sum_tile(int bits, int count, const uint8_t *codes, int64_t length, 
     case 2: tile(bits, 2, __VA_ARGS__); break; \
     case 3: tile(bits, 3, __VA_ARGS__); break; \
     default: tile(bits, 4, __VA_ARGS__); }
-#define DOT_CASE(bits) case bits: \
-    for (int64_t row = start; row < stop; row += ROW_TILE) \
+#define ARGUMENTS const uint8_t *codes, int64_t rows, int64_t size, const float *x, \
+    int64_t stride, int count, const float *scales, float *const *out, int part, int parts
+
+/* Both kinds take `part` of `parts` equal shares of the outputs. */
+#define DOT_ROWS(bits) static void dot_rows_##bits(ARGUMENTS) { \
+    int64_t length = length_of(size, bits), stop = rows * (part + 1) / parts; \
+    for (int64_t row = rows * part / parts; row < stop; row += ROW_TILE) \
         for (int t = 0; t < count; t += TOKEN_TILE) \
             BY_COUNT(dot_tile, bits, codes, length, row, stop, x + t * stride, stride, scales, \
-                     out + t) \
-    break;
-#define SUM_CASE(bits) case bits: \
-    for (int64_t row = 0; row < rank; row += RANK_TILE) \
+                     out + t) }
+#define SUM_ROWS(bits) static void sum_rows_##bits(ARGUMENTS) { \
+    int64_t length = length_of(size, bits), blocks = (length + LANES - 1) / LANES; \
+    int64_t start = blocks * part / parts * LANES, stop = blocks * (part + 1) / parts * LANES; \
+    for (int64_t row = 0; row < rows; row += RANK_TILE) \
         for (int t = 0; t < count; t += TOKEN_TILE) \
-            BY_COUNT(sum_tile, bits, codes + row * length, length, least(rank - row, RANK_TILE), \
-                     start, stop, x + t * stride + row, stride, scales, out + t) \
-    break;
+            BY_COUNT(sum_tile, bits, codes + row * length * width_of(bits), length, \
+                     least(rows - row, RANK_TILE), start, stop, x + t * stride + row, stride, \
+                     scales, out + t) }
+DOT_ROWS(1) DOT_ROWS(2) DOT_ROWS(4) DOT_ROWS(8) DOT_ROWS(16) DOT_ROWS(32)
+SUM_ROWS(1) SUM_ROWS(2) SUM_ROWS(4) SUM_ROWS(16) SUM_ROWS(32)
 
-/* Both take `part` of `parts` equal shares of the outputs. */
-static __attribute__((noinline)) void dot_rows(
-    int bits, const uint8_t *codes, int64_t rows, int64_t size, const float *x, int64_t stride,
-    int count, const float *scales, float *const *out, int part, int parts) {
-    int64_t length = length_of(size, bits);
-    int64_t start = rows * part / parts, stop = rows * (part + 1) / parts;
-    switch (bits) { DOT_CASE(1) DOT_CASE(2) DOT_CASE(4) DOT_CASE(8) DOT_CASE(16) DOT_CASE(32) }
-}
-
-static __attribute__((noinline)) void sum_rows(
-    int bits, const uint8_t *codes, int64_t rank, int64_t size, const float *x, int64_t stride,
-    int count, const float *scales, float *const *out, int part, int parts) {
-    int64_t length = length_of(size, bits), blocks = (length + LANES - 1) / LANES;
-    int64_t start = blocks * part / parts * LANES, stop = blocks * (part + 1) / parts * LANES;
-    switch (bits) { SUM_CASE(1) SUM_CASE(2) SUM_CASE(4) }
-}
+/* By bits. */
+static void (*const dot_rows[])(ARGUMENTS) = {
+    [1] = dot_rows_1, [2] = dot_rows_2, [4] = dot_rows_4, [8] = dot_rows_8, [16] = dot_rows_16,
+    [32] = dot_rows_32};
+static void (*const sum_rows[])(ARGUMENTS) = {
+    [1] = sum_rows_1, [2] = sum_rows_2, [4] = sum_rows_4, [16] = sum_rows_16, [32] = sum_rows_32};
 
 static void widen(const void *values, int64_t start, int64_t size, int half, float *restrict out) {
     if (!half) memcpy(out, (const float *)values + start, 4 * size);
@@ -226,6 +227,7 @@ static void narrow(const float *restrict sums, int64_t size, int half, void *out
 
 static void read_scales(Scales scales, int64_t size, float *restrict out) {
     if (scales.steps) memcpy(out, scales.steps, 4 * size);
+    else if (!scales.exponents) for (int64_t i = 0; i < size; i++) out[i] = 1;
     else for (int64_t i = 0; i < size; i++) out[i] = POWERS[scales.exponents[i]];
     memset(out + size, 0, 4 * PADDING);
 }
@@ -280,7 +282,7 @@ static void run_chunk(const Call *call, int64_t first, int count, float *sums, f
         if (part == 0) memset(rows[t] + outputs, 0, 4 * PADDING);
     }
     if (call->weight)
-        dot_rows(call->half ? 16 : 32, call->weight, outputs, inputs, x, stride, count, NULL, rows,
+        dot_rows[call->half ? 16 : 32](call->weight, outputs, inputs, x, stride, count, NULL, rows,
                  part, parts);
     float *own = inner;
     for (int expert = 0; expert < layer->experts; expert++) {
@@ -289,7 +291,7 @@ static void run_chunk(const Call *call, int64_t first, int count, float *sums, f
         if (!group.count || (!delta->rank && layer->transposed)) continue;
         gather(delta, &group, x, inputs, scales, scaled);
         if (!delta->rank) {
-            dot_rows(delta->bits, delta->first, outputs, inputs, scaled, stride, group.count,
+            dot_rows[delta->bits](delta->first, outputs, inputs, scaled, stride, group.count,
                      delta->output.steps, group.sums, part, parts);
             add_outliers(delta, &group, scaled, inputs, start, stop);
             continue;
@@ -300,7 +302,7 @@ static void run_chunk(const Call *call, int64_t first, int count, float *sums, f
             for (int64_t r = delta->rank * part / parts; r < delta->rank * (part + 1) / parts; r++)
                 own[r] = 0;
         }
-        dot_rows(4, delta->first, delta->rank, inputs, scaled, stride, group.count,
+        dot_rows[delta->bits](delta->first, delta->rank, inputs, scaled, stride, group.count,
                  delta->strengths, components, part, parts);
     }
     own = inner;
@@ -314,10 +316,10 @@ static void run_chunk(const Call *call, int64_t first, int count, float *sums, f
         if (!delta->rank) gather(delta, &group, x, inputs, scales, scaled);
         read_scales(delta->output, outputs, scales);
         if (delta->rank)
-            sum_rows(4, delta->second, delta->rank, outputs, own, delta->rank, group.count, scales,
-                     group.sums, part, parts);
+            sum_rows[bits](delta->second, delta->rank, outputs, own, delta->rank, group.count,
+                     scales, group.sums, part, parts);
         else
-            sum_rows(bits, delta->first, inputs, outputs, scaled, stride, group.count, scales,
+            sum_rows[bits](delta->first, inputs, outputs, scaled, stride, group.count, scales,
                      group.sums, part, parts);
         own += group.count * delta->rank;
     }

@@ -67,10 +67,10 @@ class LazyWeight:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        x, weight, *rest = (*args, None, None)
+        x, weight, bias = [*args, None, None, None][:3]
         if isinstance(x, Tensor) and isinstance(weight, cls) and weight.ndim == 2 and not kwargs:
-            if function is linear and not isinstance(rest[0] if rest else None, cls):
-                return weight.linear(*args[:1], *args[2:])
+            if function is linear and not isinstance(bias, cls):
+                return weight.linear(x, bias)
             if function.__name__ in ("matmul", "__matmul__", "mm"):
                 return weight.T.linear(x)
         args, kwargs = tree_map_only(cls, cls.built, (args, kwargs or {}))

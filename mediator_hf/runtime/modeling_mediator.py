@@ -272,7 +272,8 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         rows = getattr(request, "weights", request)
         if isinstance(rows, list | tuple | Tensor) and len(rows) == len(inputs):
             by_row = resolve_route(request, list(self.config.expert_names), len(inputs))
-            return Route(by_row.names, *[by_row.weights[packing.rows]] * 2)
+            weights = by_row.weights[packing.rows]
+            return Route(by_row.names, weights, weights)
         labels = None if labels is None else packing.unpacked_labels(labels)
         unpacked = packing.unpacked(inputs), packing.unpacked(packing.real)
         return self._choose_route(request, *unpacked, None, labels)

@@ -100,7 +100,8 @@ class Load:
 
     def restore(self, model: Any, loading_info: dict[str, Any]) -> None:
         """Put the experts and the router back with their tensors, and list what does not fit."""
-        missing, unknown, mismatched = {}, set(), set()
+        missing: dict[str, tuple[Any, str]] = {}
+        unknown, mismatched = set(), set()
         for name, root in self.modules.items():
             model.add_module(name, root)
             for prefix, module in root.named_modules(prefix=name):

@@ -70,7 +70,6 @@ class PackedLinear(nn.Module):
             raise IndexError("an outlier's place is negative")
         tensors = {
             "first": packed.codes.cpu(),
-            "input_steps": torch.ones(width, dtype=torch.float32),
             "output_steps": packed.steps.float().cpu(),
             "places": places,
             "corrections": corrections,
