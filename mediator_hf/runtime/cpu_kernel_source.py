@@ -144,6 +144,10 @@ INLINE void dot_tile(int bits, int count, const uint8_t *codes, int64_t length, 
                 out[t][start + r] += total(sums[r][t]) * (scales ? scales[start + r] : 1);
 }
 
+static __attribute__((noinline)) void add_lanes(float *target, Floats change, int first) {
+    for (int i = first; i < LANES; i++) target[i] += change[i];
+}
+
 /* out[token] += scales * (sum over `rank` rows of x[token][row] * its levels), in some columns. */
 INLINE void sum_tile(int bits, int count, const uint8_t *codes, int64_t length, int64_t rank,
                      int64_t start, int64_t stop, const float *x, int64_t stride,
@@ -168,7 +172,7 @@ INLINE void sum_tile(int bits, int count, const uint8_t *codes, int64_t length, 
                 Floats change = sums[plane][t] * *(const Floats *)(scales + plane * length + at);
                 float *target = out[t] + plane * length + at;
                 if (at == from) *(Floats *)target += change;
-                else for (int i = from - at; i < LANES; i++) target[i] += change[i];
+                else add_lanes(target, change, from - at);
             }
     }
 }

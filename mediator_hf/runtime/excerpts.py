@@ -65,7 +65,7 @@ def respelt(text: str, words: Mapping[str, int]) -> str:
         likely = [a + b[1] + b[0] + b[2:] for a, b in cuts if len(b) > 1]
         likely += [a + b[1:] for a, b in cuts if b[:1] == a[-1]]
         likely += [a + letter + b for a, b in cuts for letter in ascii_lowercase]
-        others = [a + letter + b[1:] for a, b in cuts for letter in ("", *ascii_lowercase)]
+        others = (a + letter + b[1:] for a, b in cuts for letter in ("", *ascii_lowercase))
         known = [own for own in likely if own in words]
         if not known and len(word) <= LONGEST_SHORTHAND:
             known = [own for one in with_a_vowel(word) for own in with_a_vowel(one) if own in words]

@@ -229,7 +229,9 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             router.settings,
             device,
         )
-        with self._running(None), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        # Entering a device slows every operation down.
+        on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+        with self._running(None), on_cpu, torch.autocast("cpu", enabled=False):
             return route_conversations(router, self.config, conversations, embed, self.words)
 
     def _input_device(self, input_ids: Tensor) -> torch.device:

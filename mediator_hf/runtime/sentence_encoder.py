@@ -19,6 +19,8 @@ from .experts import Derived
 MAX_TOKENS = 128
 MAX_TOKENIZER_BYTES = 200_000_000
 BATCH_TOKENS = 1024
+# Starting another batch costs about as much as this many tokens.
+MOST_PADDING = 16
 
 
 class PackedTensor(KeepDtype):
@@ -185,7 +187,9 @@ def batches_by_length(rows: Sequence[Sequence[int]]) -> list[list[int]]:
     """The rows' indices, in groups that need little padding."""
     batches: list[list[int]] = []
     for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
-        if not batches or (len(batches[-1]) + 1) * len(rows[index]) > BATCH_TOKENS:
+        batch, length = batches[-1] if batches else [], len(rows[index])
+        padding = sum(length - len(rows[own]) for own in batch)
+        if not batch or padding > MOST_PADDING or (len(batch) + 1) * length > BATCH_TOKENS:
             batches.append([])
         batches[-1].append(index)
     return batches
