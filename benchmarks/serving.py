@@ -9,9 +9,12 @@ and so come from the cache, only if the files run out.
 import argparse
 import json
 import multiprocessing
+import os
+import signal
 import socket
 import statistics
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -66,8 +69,10 @@ def server(folder: str, plain: bool, dtype: str) -> Iterator[openai.OpenAI]:
                 time.sleep(0.5)
         yield client
     finally:
-        process.terminate()
-        process.join()
+        if process.is_alive():
+            os.kill(process.pid, signal.SIGINT)
+        process.join(30)
+        process.kill()
 
 
 def read_prompts(files: list[Path]) -> Iterator[Prompt]:
@@ -118,6 +123,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dtype", default="bfloat16")
     options = parser.parse_args()
+    # The openai client calls the endpoint for plain text deprecated.
+    warnings.filterwarnings("ignore", "deprecated")
     many, prompts = options.clients, read_prompts(options.prompts)
     # One client asks each file's expert once, and each of the many asks twice.
     requests = {1: len(options.prompts), many: 2 * many}

@@ -197,6 +197,15 @@ def test_every_family_is_served(family, tmp_path, monkeypatch):
 
 
 @needs_batching
+def test_a_sliding_window_is_kept_in_a_batch():
+    stock, prompts = tiny.base_model("mistral", sliding_window=16), [SHARED, "12", SHARED[:14]]
+    expected = [alone(stock, own) for own in prompts]
+    with harness(stock) as server:
+        assert server.run(*(completion("merged", own) for own in prompts)) == expected
+    assert [1, 1, 1] in server.steps
+
+
+@needs_batching
 def test_a_model_that_ignores_the_packing_is_not_batched():
     stock = tiny.base_model()
     with harness(stock) as server:

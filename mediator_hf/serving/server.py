@@ -65,7 +65,8 @@ def serve(
 
 
 def _best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return found or torch.device("cpu")
 
 
 def _quantization(config: MediatorConfig, method: str, device: torch.device, dtype: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 NAME = "sdpa_by_sequence"
@@ -23,18 +24,29 @@ def attend(
     if not packed or kwargs.get("position_bias") is not None:
         return STOCK(module, query, key, value, attention_mask, **kwargs)
     queries, keys = ([slice(*pair) for pair in pairwise(own.tolist())] for own in bounds)
-    outputs = [
-        STOCK(
-            module,
-            query[:, :, q],
-            key[:, :, k],
-            value[:, :, k],
-            attention_mask[..., q, k],
-            **kwargs,
-        )
-        for q, k in zip(queries, keys, strict=True)
-    ]
-    return torch.cat([output for output, _ in outputs], dim=1), None
+    # The sequences that are decoding come first. A sliding window may hide some of their keys.
+    count = next((n for n, own in enumerate(queries) if own.stop != n + 1), len(queries))
+    outputs = []
+    if count and attention_mask[..., :count, :].eq(0).sum() == keys[count - 1].stop:
+        outputs = [_decode(query[:, :, :count], key, value, keys, kwargs.get("scaling"))]
+        queries, keys = queries[count:], keys[count:]
+    for q, k in zip(queries, keys, strict=True):
+        own = query[:, :, q], key[:, :, k], value[:, :, k], attention_mask[..., q, k]
+        outputs.append(STOCK(module, *own, **kwargs)[0])
+    return torch.cat(outputs, dim=1), None
+
+
+def _decode(
+    query: Tensor, key: Tensor, value: Tensor, keys: list[slice], scale: float | None
+) -> Tensor:
+    """For sequences of one query that sees all its keys. The query heads that share a key head
+    take the place of tokens, so that no key is repeated."""
+    _, heads, count, width = query.shape
+    grouped = query.transpose(1, 2).reshape(count, key.shape[1], -1, width)
+    sizes = [own.stop - own.start for own in keys]
+    parts = zip(grouped.split(1), key.split(sizes, 2), value.split(sizes, 2), strict=False)
+    outputs = [scaled_dot_product_attention(*own, scale=scale) for own in parts]
+    return torch.cat(outputs).reshape(1, count, heads, -1)
 
 
 AttentionInterface.register(NAME, attend)
