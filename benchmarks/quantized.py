@@ -53,15 +53,19 @@ def response_logits(model: Any, rows: list[Row], **options: Any) -> Tensor:
     return torch.cat([one(*row) for row in rows])
 
 
+def parts(tensor: Any) -> list[Tensor]:
+    if tensor.is_sparse_csr:
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    # torchao's subclasses only wrap other tensors.
+    return [] if hasattr(tensor, "__tensor_flatten__") or tensor.is_meta else [tensor]
+
+
 def live_bytes() -> int:
     """Of every tensor in the process, so that caches and the router count as well as weights."""
     gc.collect()
     found = (own for own in gc.get_objects() if issubclass(type(own), Tensor))
-    # torchao's subclasses only wrap other tensors.
-    plain = (own for own in found if not hasattr(own, "__tensor_flatten__") and not own.is_meta)
-    return sum(
-        {own.untyped_storage().data_ptr(): own.untyped_storage().nbytes() for own in plain}.values()
-    )
+    storages = (part.untyped_storage() for own in found for part in parts(own))
+    return sum({own.data_ptr(): own.nbytes() for own in storages}.values())
 
 
 def loaded(source: Any, method: str | None) -> Any:
