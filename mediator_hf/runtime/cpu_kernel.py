@@ -39,6 +39,8 @@ FEW_TOKENS = 16
 
 def compiled(folder: Path) -> Path:
     flags = [*FLAGS, *INSTRUCTION_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())]
+    if "-mavx512f" in flags and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)():
+        flags.append("-DHAS_BFLOAT16")
     identity = repr((SOURCE, flags, platform.machine(), platform.system(), platform.libc_ver()))
     path = folder / f"kernel-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
     if not path.exists():

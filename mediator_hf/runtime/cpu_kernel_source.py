@@ -11,6 +11,12 @@ SOURCE = r"""
 #include <stdlib.h>
 #include <string.h>
 
+#if defined HAS_BFLOAT16 && __GNUC__ >= 10
+#pragma GCC target("avx512bf16")
+#define MULTIPLIES_PAIRS 1
+#else
+#define MULTIPLIES_PAIRS 0
+#endif
 #ifdef __FMA__
 #include <immintrin.h>
 #endif
@@ -20,6 +26,8 @@ enum { LANES = 16, ROW_TILE = 4 };
 enum { LANES = 8, ROW_TILE = 2 };
 #endif
 enum { TOKEN_TILE = 4, RANK_TILE = 32, CHUNK = 16, PADDING = 16, PARALLEL_WORK = 100000 };
+/* In place of a number of bits: two bfloat16 values in each lane, on both sides of a product. */
+enum { PAIRS = 33 };
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
 
@@ -67,7 +75,7 @@ INLINE int64_t length_of(int64_t size, int bits) {
 
 /* Element `at` onwards of a row, each in its own lane. 16 bits are bfloat16, and 32 float32. */
 INLINE Ints load(const uint8_t *row, int64_t at, int bits) {
-    if (bits == 32) return *(const Ints *)(row + 4 * at);
+    if (bits >= 32) return *(const Ints *)(row + 4 * at);
 #ifdef __AVX512F__
     if (bits == 16) return (Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256((void *)(row + 2 * at)));
     return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((void *)(row + at)));
@@ -80,7 +88,7 @@ INLINE Ints load(const uint8_t *row, int64_t at, int bits) {
 }
 
 INLINE Floats decode(Ints codes, int plane, int bits) {
-    if (bits >= 16) return (Floats)(codes << (32 - bits));
+    if (bits >= 16) return (Floats)(bits == 16 ? codes << 16 : codes);
     int top = (1 << bits) - 1;
 #ifdef __AVX512F__
     if (bits <= 4) {
@@ -93,7 +101,10 @@ INLINE Floats decode(Ints codes, int plane, int bits) {
 }
 
 /* Written out, since a compiler left to choose fuses some tiles' products and not others. */
-INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+INLINE Floats multiply_add(int bits, Floats a, Floats b, Floats sum) {
+#if MULTIPLIES_PAIRS
+    if (bits == PAIRS) return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#endif
 #if defined __AVX512F__
     return _mm512_fmadd_ps(a, b, sum);
 #elif defined __FMA__
@@ -126,8 +137,8 @@ INLINE void dot_tile(int bits, int count, const uint8_t *codes, int64_t length, 
             UNROLL for (int r = 0; r < ROW_TILE; r++) { \
                 Floats levels = (Floats)((Ints)decode(loaded[r], plane, bits) & (kept)); \
                 const float *own = x + plane * length + at; \
-                UNROLL for (int t = 0; t < count; t++) \
-                    sums[r][t] = multiply_add(levels, *(Floats *)(own + t * stride), sums[r][t]); \
+                UNROLL for (int t = 0; t < count; t++, own += stride) \
+                    sums[r][t] = multiply_add(bits, levels, *(Floats *)own, sums[r][t]); \
             } \
     }
     int64_t at = 0, ahead = ROW_TILE * bytes + 4096;
@@ -164,7 +175,7 @@ INLINE void sum_tile(int bits, int count, const uint8_t *codes, int64_t length, 
                 UNROLL for (int t = 0; t < count; t++) {
                     Floats factor = x[t * stride + row] - (Floats){0};
                     Floats levels = decode(loaded, plane, bits);
-                    sums[plane][t] = multiply_add(levels, factor, sums[plane][t]);
+                    sums[plane][t] = multiply_add(bits, levels, factor, sums[plane][t]);
                 }
         }
         UNROLL for (int plane = 0; plane < planes_of(bits); plane++)
@@ -201,7 +212,7 @@ INLINE void sum_tile(int bits, int count, const uint8_t *codes, int64_t length, 
             BY_COUNT(sum_tile, bits, codes + row * length * width_of(bits), length, \
                      least(rows - row, RANK_TILE), start, stop, x + t * stride + row, stride, \
                      scales, out + t) }
-DOT_ROWS(1) DOT_ROWS(2) DOT_ROWS(4) DOT_ROWS(8) DOT_ROWS(16) DOT_ROWS(32)
+DOT_ROWS(1) DOT_ROWS(2) DOT_ROWS(4) DOT_ROWS(8) DOT_ROWS(16) DOT_ROWS(32) DOT_ROWS(PAIRS)
 SUM_ROWS(1) SUM_ROWS(2) SUM_ROWS(4) SUM_ROWS(16) SUM_ROWS(32)
 
 /* By bits. */
@@ -285,7 +296,11 @@ static void run_chunk(const Call *call, int64_t first, int count, float *sums, f
         else widen(call->y, (first + t) * outputs + start, stop - start, call->half, mine);
         if (part == 0) memset(rows[t] + outputs, 0, 4 * PADDING);
     }
-    if (call->weight)
+    if (call->weight && call->half && MULTIPLIES_PAIRS && inputs % 2 == 0 && inputs >= 2 * LANES) {
+        const float *pairs = (const float *)call->x + first * inputs / 2;
+        dot_rows_PAIRS(call->weight, outputs, inputs / 2, pairs, inputs / 2, count, NULL, rows,
+                       part, parts);
+    } else if (call->weight)
         dot_rows[call->half ? 16 : 32](call->weight, outputs, inputs, x, stride, count, NULL, rows,
                  part, parts);
     float *own = inner;

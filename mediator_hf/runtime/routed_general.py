@@ -76,9 +76,9 @@ def grouped(context: RouteContext, layout: Layout, module: Any) -> Forward:
     return partial(by_groups, list(zip(units, forwards, strict=True)))
 
 
-def stacked(context: RouteContext, layout: Layout, module: Any, x: Tensor) -> Forward:
+def stacked(context: RouteContext, layout: Layout, module: Any, shape: list[int]) -> Forward:
     """One pass with every unit's own vectors side by side, for a module that broadcasts them."""
-    shape, parameters = (len(layout), *[1] * (x.ndim - 2), -1), {}
+    parameters = {}
     for name, tensor in module.routed.items():
         own = [context.replacement(tensor, getattr(module, name), mix) for mix in layout.mixes]
         parameters[name] = layout.by_unit(own).view(shape)
@@ -104,22 +104,6 @@ def broadcasts(module: Any, x: Tensor) -> bool:
     return known[x.ndim]
 
 
-def plan_general(context: RouteContext, module: Any, args: Any, kwargs: Any) -> Forward:
-    layout = context.head_layout if module.is_head else context.layout
-    small = all(getattr(module, name).ndim == 1 for name in module.routed)
-    one_input = len(args) == 1 and not kwargs and len(args[0]) == len(layout)
-    if layout.uniform:
-        plan = on_mix(context, module, layout.mixes[0])
-    elif small and one_input and broadcasts(module, args[0]):
-        plan = stacked(context, layout, module, args[0])
-    else:
-        plan = grouped(context, layout, module)
-    context.reached.add(module)
-    if not context.offloaded:
-        context.plans[module] = plan
-    return plan
-
-
 def token_axis(value: Any, batch: int, tokens: int) -> int | None:
     """Where the tokens lie in [batch, ...]. Heads may come first, but in memory tokens do."""
     if not isinstance(value, Tensor) or value.ndim < 3 or len(value) != batch:
@@ -128,10 +112,8 @@ def token_axis(value: Any, batch: int, tokens: int) -> int | None:
     return max(axes, key=value.stride, default=None)
 
 
-def token_by_token(context: RouteContext, module: Any, args: Any, kwargs: Any) -> Any:
-    """Give the module each token of packed rows as a row of its own."""
-    batch = context.shape[0]
-    tokens = len(context.head_layout if module.is_head else context.layout) // batch
+def token_by_token(forward: Forward, batch: int, tokens: int, *args: Any, **kwargs: Any) -> Any:
+    """Give `forward` each token of packed rows as a row of its own."""
     axes: dict[int, int] = {}
 
     def split(value: Any) -> Any:
@@ -145,16 +127,47 @@ def token_by_token(context: RouteContext, module: Any, args: Any, kwargs: Any) -
             return value
         return value.select(axis, 0).unflatten(0, (batch, tokens)).movedim(1, axis)
 
-    args, kwargs = [split(v) for v in args], {name: split(v) for name, v in kwargs.items()}
-    plan = context.plans.get(module) or plan_general(context, module, args, kwargs)
-    output = plan(*args, **kwargs)
+    output = forward(*map(split, args), **{name: split(own) for name, own in kwargs.items()})
     return join(output) if isinstance(output, Tensor) else tuple(map(join, output))
+
+
+def unit_shape(context: RouteContext, layout: Layout, x: Tensor) -> list[int] | None:
+    """The shape in which one vector a unit broadcasts over `x`, if there is one."""
+    shape = [len(x), *[1] * (x.ndim - 2), -1]
+    if len(x) == len(layout):
+        return shape
+    batch = context.shape[0]
+    if context.packed and (axis := token_axis(x, batch, len(layout) // batch)) is not None:
+        shape[axis] = x.shape[axis]
+        return shape
+    return None
+
+
+def plan_general(context: RouteContext, module: Any, args: Any, kwargs: Any) -> Forward:
+    layout = context.head_layout if module.is_head else context.layout
+    plan: Forward
+    if layout.uniform:
+        plan = on_mix(context, module, layout.mixes[0])
+    elif (
+        len(args) == 1
+        and not kwargs
+        and all(getattr(module, name).ndim == 1 for name in module.routed)
+        and (shape := unit_shape(context, layout, args[0]))
+        and broadcasts(module, args[0])
+    ):
+        plan = stacked(context, layout, module, shape)
+    else:
+        plan, batch = grouped(context, layout, module), context.shape[0]
+        if context.packed:
+            plan = partial(token_by_token, plan, batch, len(layout) // batch)
+    context.reached.add(module)
+    if not context.offloaded:
+        context.plans[module] = plan
+    return plan
 
 
 def general_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     context = ACTIVE.get()
     if context is None:
         return self.stock_forward(*args, **kwargs)
-    if context.packed:
-        return token_by_token(context, self, args, kwargs)
     return (context.plans.get(self) or plan_general(context, self, args, kwargs))(*args, **kwargs)
