@@ -153,7 +153,7 @@ class MediatorConfig(PreTrainedConfig):
         top_k: How many experts a prompt may blend.
         temperature: Divides the router's logits before blending.
         fold_cache: How many routes to keep folded into full copies of the weights.
-        fast_kernels: Decode with packed kernels where there are any.
+        fast_kernels: Multiply by packed deltas directly. On a CPU this compiles a kernel once.
         deltas_on_host: Keep deltas in host memory when the model moves to an accelerator.
     """
 
