@@ -2,6 +2,7 @@
 
 import copy
 
+import hub_stand_in
 import pytest
 import tiny
 import torch
@@ -21,7 +22,7 @@ from oracles import (
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from mediator_hf import OptionError
+from mediator_hf import OptionError, RepositoryError, export, inspect, remove
 from mediator_hf.serving.quantization import quantization_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:MatMul8bitLt")
@@ -114,6 +115,20 @@ def test_a_quantized_merge_is_saved_and_loaded(tiny_merge, tmp_path, method):
     assert len(quantized_layers(again)) == len(quantized_layers(model))
     close(again.experts.state_dict(), model.experts.state_dict(), 0)
     close([again(**batch(), route=route).logits for route in (MIXED, None)], expected)
+
+
+@torch.no_grad()
+def test_a_pushed_copy_loads_and_says_that_it_is_quantized(tiny_merge, tmp_path):
+    model = quantized(tiny_merge("auto"), "bnb-4bit")
+    with hub_stand_in.running(tmp_path / "home") as hub:
+        model.push_to_hub("me/small")
+        again = load("me/small", device_map="cpu")
+        close(again(**batch(), route=MIXED).logits, model(**batch(), route=MIXED).logits)
+        assert hub.repositories["me/small"].files["README.md"].count(b"is quantised") == 1
+        assert inspect("me/small").warnings[-1].kind == "quantized"
+        for verb in (export, remove):
+            with pytest.raises(RepositoryError, match="saved quantised"):
+                verb("me/small", expert="math", out=tmp_path / "out")
 
 
 @torch.no_grad()

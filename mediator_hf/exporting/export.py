@@ -82,6 +82,7 @@ def export(
     _check_choices(expert, centre, format, rank, lora_only)
     merged = MergedRepository(model)
     names = list(merged.config().expert_names)
+    merged.check_unquantized()
     _check_names(names)
     shares = [] if expert is None else row_weights(expert, names)
     mix = tuple((index, share) for index, share in enumerate(shares) if share)

@@ -7,8 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 from tabulate import tabulate
 
-from mediator_hf.notes import one_line
+from mediator_hf.notes import Note, one_line
 from mediator_hf.runtime.errors import RepositoryError
+from mediator_hf.runtime.loading import QUANTIZED
 
 from .reader import MergedRepository
 from .report import REPORT_FILE, Report
@@ -85,8 +86,11 @@ def inspect(model: str | Path) -> Inspection:
     config = merged.config() if merged.is_routed else None
     settings = {key: getattr(config, key) for key in SETTINGS} if config else {}
     try:
-        return Inspection.model_validate(merged.json(REPORT_FILE) | {"settings": settings})
+        inspection = Inspection.model_validate(merged.json(REPORT_FILE) | {"settings": settings})
     except ValidationError as error:
         fault = error.errors()[0]
         field = ".".join(map(str, fault["loc"]))
         raise RepositoryError(f"{REPORT_FILE} is damaged: {field}: {fault['msg']}") from None
+    if getattr(config, "quantization_config", None):
+        inspection.warnings.append(Note(QUANTIZED, "quantized"))
+    return inspection

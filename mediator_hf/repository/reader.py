@@ -72,6 +72,14 @@ class MergedRepository:
         config.check_layout()
         return config
 
+    def check_unquantized(self) -> None:
+        """For work that reads the centre's weights as numbers."""
+        if self.json("config.json").get("quantization_config"):
+            raise RepositoryError(
+                f"{self.name} was saved quantised, so its centre cannot be read. Use the merge "
+                "that it was made from, and quantise the result."
+            )
+
     def expert_templates(self) -> dict[str, str]:
         """By expert, the chat templates that differ from the tokenizer's."""
         return self.json(TEMPLATES_FILE) if self.has(TEMPLATES_FILE) else {}

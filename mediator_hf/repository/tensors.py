@@ -36,6 +36,7 @@ class MergedTensors:
         self.trust_remote_code = trust_remote_code
         self.merged = merged = MergedRepository(model)
         self.name, self.folder = merged.name, merged.source.folder
+        merged.check_unquantized()
         merged.fetch([*CARRIED_FILES, RECIPE_FILE])
         saved_report = merged.json(REPORT_FILE)
         with reading(REPORT_FILE, RepositoryError):

@@ -1,6 +1,7 @@
 """The files around a merged model: checking what was loaded, and carrying the rest along."""
 
 import json
+import re
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
 CARD = "README.md"
+QUANTIZED = "This copy is quantised. Its sizes and fidelities are those of the merge before that."
 # Every copy of the weights takes these along, an export too.
 TOKENIZER_FILES = (
     "tokenizer*",
@@ -161,6 +163,15 @@ def name_in_card(folder: Path, repo_id: str) -> None:
     if (card := folder / CARD).exists():
         text = card.read_text(encoding="utf-8")
         card.write_text(text.replace('"path/to/this-model"', json.dumps(repo_id)), encoding="utf-8")
+
+
+def note_quantization(folder: Path, config: MediatorConfig) -> None:
+    """Say under the card's title that its figures no longer hold."""
+    if getattr(config, "quantization_config", None) and (card := folder / CARD).exists():
+        text = card.read_text(encoding="utf-8")
+        if QUANTIZED not in text:
+            noted = re.sub(r"(?m)^# .*", rf"\g<0>\n\n> {QUANTIZED}", text, count=1)
+            card.write_text(noted, encoding="utf-8")
 
 
 def describe_key(key: str, config: MediatorConfig) -> str:

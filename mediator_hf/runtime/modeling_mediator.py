@@ -50,6 +50,7 @@ from .loading import (
     local_folder,
     name_in_card,
     naming_damage,
+    note_quantization,
     read_json,
     reading_config,
 )
@@ -462,6 +463,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         folder, pushing = Path(save_directory), kwargs.get("push_to_hub")
         if self.source_folder is not None and not pushing and not folder.is_file():
             copy_files(SIDE_FILES, self.source_folder, folder)
+            note_quantization(folder, self.config)
         super().save_pretrained(save_directory, *args, **kwargs)
 
     def _upload_modified_files(
@@ -473,6 +475,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             copy_files(SIDE_FILES, self.source_folder, folder, overwrite=False)
             copy_files([CARD], self.source_folder, folder)
             name_in_card(folder, repo_id)
+            note_quantization(folder, self.config)
         return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
 
 
