@@ -1,12 +1,14 @@
 """The native CPU kernel against each delta's dense meaning."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import close, random_delta
 
-from mediator_hf.runtime import cpu_kernel
+from mediator_hf.runtime import cpu_kernel, routed_linear
 from mediator_hf.runtime.cpu_kernel import KernelLayer, described
 from mediator_hf.runtime.deltas import Delta
 from mediator_hf.runtime.sentence_encoder import PackedLinear, PackedTensor
@@ -65,6 +67,9 @@ def test_any_mix_of_deltas(experts, shape, transposed, rows_and_tokens, dtype):
     expected = y + change
     layer.add(y, x, gates)
     close(y.double(), expected, tolerance)
+    for expert, matrix in enumerate(matrices):
+        found = functools.reduce(torch.mm, [own.float() for own in layer.unpacked(expert, 0.7)])
+        assert (found - 0.7 * matrix.T).norm() < 2**-7 * matrix.norm()
 
 
 @needs_kernel
@@ -80,6 +85,24 @@ def test_a_token_depends_on_neither_neighbours_nor_threads(threads, transposed):
         for tokens in (5, 40, 200):
             together = layer.linear(x[:tokens], weight, None, gates[:tokens])
             assert torch.equal(together, alone[:tokens])
+
+
+@needs_kernel
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_long_prompt_in_bfloat16_is_multiplied_by_unpacked_deltas(transposed, monkeypatch):
+    monkeypatch.setattr(routed_linear, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(KernelLayer, "add", None)
+    layer, matrices = layer_of(
+        [("int4", 33), ("grid", 1), ("factors", 2), ("grid", 2)], (135, 192), transposed
+    )
+    torch.manual_seed(0)
+    x, gates = torch.randn(2, 64, layer.inputs).bfloat16(), torch.tensor([[0.5, 0.3, 0.2, 0.0]])
+    weight, bias = 0.02 * torch.randn(layer.outputs, layer.inputs), torch.randn(layer.outputs)
+    weight, bias, plan = weight.bfloat16(), bias.bfloat16(), routed_linear.DeltaPlan(gates, layer)
+    centre = torch.nn.functional.linear(x, weight, bias)
+    change = torch.einsum("e,eoi,rti->rto", gates[0], matrices, x.float())
+    for found in (plan.linear(x, weight, bias), plan.add(centre.clone(), x)):
+        assert (found - centre.float() - change).norm() < 0.03 * change.norm()
 
 
 @needs_kernel

@@ -13,7 +13,7 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from ctypes import c_int64, c_void_p
+from ctypes import c_float, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +30,24 @@ INSTRUCTION_FLAGS = {
     "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),
     "AVX2": ("-mavx2", "-mfma"),
 }
+OUT_OF_MEMORY = "The CPU kernel could not allocate its working memory."
 DTYPES = (torch.float32, torch.bfloat16)
 # A row must fill one vector.
 SHORTEST_ROW = 16
 # Up to here, reading the centre's weight takes longer than multiplying by it, so the kernel does.
 FEW_TOKENS = 16
+# From here, it pays to unpack a delta for torch's bfloat16 products, where the processor has them.
+MANY_TOKENS = 128
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+    return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
 def compiled(folder: Path) -> Path:
     flags = [*FLAGS, *INSTRUCTION_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())]
-    if "-mavx512f" in flags and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)():
+    if "-mavx512f" in flags and has_bfloat16():
         flags.append("-DHAS_BFLOAT16")
     identity = repr((SOURCE, flags, platform.machine(), platform.system(), platform.libc_ver()))
     path = folder / f"kernel-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
@@ -55,19 +63,18 @@ def compiled(folder: Path) -> Path:
 
 @functools.cache
 def kernel() -> Any:
-    """The native function, or None."""
+    """The native library, or None."""
     try:
-        function = ctypes.CDLL(
-            str(compiled(Path(HF_MODULES_CACHE, "mediator_kernels")))
-        ).apply_layer
+        library = ctypes.CDLL(str(compiled(Path(HF_MODULES_CACHE, "mediator_kernels"))))
     except (OSError, subprocess.CalledProcessError) as error:
         logging.get_logger("transformers").warning(
             "Mediator will run more slowly on this CPU: its kernel needs a C compiler with OpenMP "
             f"and a writable HF_MODULES_CACHE. {error}"
         )
         return None
-    function.argtypes = [*[c_void_p] * 5, c_int64, c_void_p, *[c_int64] * 3]
-    return function
+    library.apply_layer.argtypes = [*[c_void_p] * 5, c_int64, c_void_p, *[c_int64] * 3]
+    library.unpack_delta.argtypes = [c_void_p, c_int64, c_float, c_void_p, c_void_p]
+    return library
 
 
 def kernel_takes(x: Tensor) -> bool:
@@ -131,6 +138,7 @@ class KernelLayer:
         self, deltas: Sequence[DeltaStruct | None], inputs: int, outputs: int, transposed: bool
     ) -> None:
         self.deltas, self.inputs, self.outputs = deltas, inputs, outputs
+        self.transposed = transposed
         self.experts = {expert for expert, delta in enumerate(deltas) if delta is not None}
         self.array = (DeltaStruct * len(deltas))(*(own or DeltaStruct() for own in deltas))
         sizes = inputs, outputs, transposed, len(deltas)
@@ -149,11 +157,31 @@ class KernelLayer:
         """Add the deltas' products to a contiguous `y`."""
         self._run(x.to(y.dtype), None, None, y, gates)
 
+    def unpacked(self, expert: int, gate: float) -> list[Tensor]:
+        """One or two bfloat16 matrices whose product is `gate` * delta, as [inputs, outputs]."""
+        delta: Any = self.deltas[expert]
+        if delta.bits > 4:
+            return [
+                (delta.tensors["first"] * gate).bfloat16().T,
+                delta.tensors["second"].bfloat16(),
+            ]
+        sizes = self.inputs, self.outputs
+        shapes = [(delta.rank, size) for size in sizes]
+        shapes = shapes if delta.rank else [sizes if self.transposed else sizes[::-1]]
+        first, *rest = parts = [
+            torch.empty(own, dtype=torch.bfloat16, device="cpu") for own in shapes
+        ]
+        if kernel().unpack_delta(
+            self.address, expert, gate, first.data_ptr(), parts[-1].data_ptr()
+        ):
+            raise MemoryError(OUT_OF_MEMORY)
+        return [first if self.transposed and not rest else first.T, *rest]
+
     def _run(self, x: Tensor, weight: Any, bias: Any, y: Tensor, gates: Tensor) -> None:
         x, tokens, units = x.contiguous(), y.numel() // self.outputs, gates.shape[0]
         if x.numel() != tokens * self.inputs or tokens % units:
             raise ValueError(f"A layer of {self.inputs} inputs was given {list(x.shape)}.")
-        if kernel()(
+        if kernel().apply_layer(
             self.address,
             x.data_ptr(),
             None if weight is None else weight.data_ptr(),
@@ -165,4 +193,4 @@ class KernelLayer:
             x.dtype is torch.bfloat16,
             torch.get_num_threads(),
         ):
-            raise MemoryError("The CPU kernel could not allocate its working memory.")
+            raise MemoryError(OUT_OF_MEMORY)

@@ -384,4 +384,37 @@ int apply_layer(const Layer *layer, const void *x, const void *weight, const voi
     free(memory);
     return 0;
 }
+
+/* Writes gate * row scales * levels * column scales, in bfloat16. */
+static int unpack(int bits, const uint8_t *codes, int64_t rows, int64_t size, const float *by_row,
+                  Scales by_column, float gate, uint16_t *out) {
+    float *scales = malloc(8 * (size + PADDING));
+    if (!scales) return 1;
+    float *row = scales + size + PADDING;
+    read_scales(by_column, size, scales);
+    int64_t length = length_of(size, bits);
+    int top = (1 << bits) - 1;
+    for (int64_t r = 0; r < rows; r++, codes += length) {
+        float scale = gate * (by_row ? by_row[r] : 1);
+        for (int plane = 0, shift = 0; plane < planes_of(bits); plane++, shift += bits)
+            for (int64_t i = 0, at = plane * length; i < length; i++, at++)
+                row[at] = ((codes[i] >> shift & top) - top / 2.0f) * scales[at] * scale;
+        narrow(row, size, 1, out, r * size);
+    }
+    free(scales);
+    return 0;
+}
+
+/* A delta of up to 4 bits, as its two factors or as its grid. Returns as apply_layer does. */
+int unpack_delta(const Layer *layer, int64_t expert, float gate, void *first, void *second) {
+    const Delta *own = layer->deltas + expert;
+    int64_t bits = own->bits, rank = own->rank, inputs = layer->inputs, outputs = layer->outputs;
+    if (rank)
+        return unpack(bits, own->first, rank, inputs, own->strengths, own->input, gate, first)
+            || unpack(bits, own->second, rank, outputs, NULL, own->output, 1, second);
+    if (layer->transposed)
+        return unpack(bits, own->first, inputs, outputs, own->input.steps, own->output, gate,
+                      first);
+    return unpack(bits, own->first, outputs, inputs, own->output.steps, own->input, gate, first);
+}
 """

@@ -53,24 +53,32 @@ def with_a_vowel(word: str) -> list[str]:
     return [word[:at] + vowel + word[at:] for at in range(1, len(word) + 1) for vowel in "aeiou"]
 
 
-def respelt(text: str, words: Mapping[str, int]) -> str:
-    """Each unknown word becomes the commonest known one that is one slip or two vowels away."""
+def repaired(typed: str, words: Mapping[str, int]) -> str:
+    """An unknown word becomes the commonest known one that is one slip or two vowels away."""
+    word = typed.lower()
+    if word in words or word.removesuffix("s") in words:
+        return typed
+    # A first letter is seldom wrong.
+    cuts = [(word[:at], word[at:]) for at in range(1, len(word) + 1)]
+    likely = [a + b[1] + b[0] + b[2:] for a, b in cuts if len(b) > 1]
+    likely += [a + b[1:] for a, b in cuts if b[:1] == a[-1]]
+    likely += [a + letter + b for a, b in cuts for letter in ascii_lowercase]
+    others = (a + letter + b[1:] for a, b in cuts for letter in ("", *ascii_lowercase))
+    known = [own for own in likely if own in words]
+    if not known and len(word) <= LONGEST_SHORTHAND:
+        known = [own for one in with_a_vowel(word) for own in with_a_vowel(one) if own in words]
+    known = known or [own for own in others if own in words]
+    return min(known, key=words.__getitem__, default=typed)
+
+
+def respelt(text: str, words: Mapping[str, int], repairs: dict[str, str] | None = None) -> str:
+    """`repairs` remembers them for other texts that have the same words."""
+    known = {} if repairs is None else repairs
 
     def repair(match: re.Match[str]) -> str:
-        word = match[0].lower()
-        if word in words or word.removesuffix("s") in words:
-            return match[0]
-        # A first letter is seldom wrong.
-        cuts = [(word[:at], word[at:]) for at in range(1, len(word) + 1)]
-        likely = [a + b[1] + b[0] + b[2:] for a, b in cuts if len(b) > 1]
-        likely += [a + b[1:] for a, b in cuts if b[:1] == a[-1]]
-        likely += [a + letter + b for a, b in cuts for letter in ascii_lowercase]
-        others = (a + letter + b[1:] for a, b in cuts for letter in ("", *ascii_lowercase))
-        known = [own for own in likely if own in words]
-        if not known and len(word) <= LONGEST_SHORTHAND:
-            known = [own for one in with_a_vowel(word) for own in with_a_vowel(one) if own in words]
-        known = known or [own for own in others if own in words]
-        return min(known, key=words.__getitem__, default=match[0])
+        if match[0] not in known:
+            known[match[0]] = repaired(match[0], words)
+        return known[match[0]]
 
     return WORD.sub(repair, text.lower() if text.isupper() else text) if words else text
 
@@ -97,5 +105,6 @@ def excerpts(text: str) -> list[Excerpt]:
 
 def with_repairs(typed: list[Excerpt], words: Mapping[str, int]) -> list[Excerpt]:
     """An unknown word may be a slip or a rare word, so an excerpt with one is read both ways."""
-    twins = ((own, respelt(own.text, words)) for own in typed)
+    repairs: dict[str, str] = {}
+    twins = ((own, respelt(own.text, words, repairs)) for own in typed)
     return typed + [own._replace(text=new) for own, new in twins if new != own.text]

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from .cpu_kernel import FEW_TOKENS, SHORTEST_ROW, KernelLayer, described, kernel_takes
+from .cpu_kernel import (
+    FEW_TOKENS,
+    MANY_TOKENS,
+    SHORTEST_ROW,
+    KernelLayer,
+    described,
+    has_bfloat16,
+    kernel_takes,
+)
 from .deltas import Delta, LowRankProduct, Product, Whole, as_linear
 from .experts import Matrix
 from .route_context import ACTIVE, Gate, Layout, RouteContext
@@ -133,9 +141,21 @@ class DeltaPlan(NamedTuple):
                 by_unit(flat, self.kept).mul_(self.kept)
             for term in self.terms:
                 term(flat, inputs)
+        if unpacked := self.unpacked(x) if y.dtype is x.dtype else None:
+            return add_products(y, x, unpacked)
         if self.kernel:
             self.kernel.add(y, x, self.gates)
         return y
+
+    def unpacked(self, x: Tensor) -> list[list[Tensor]] | None:
+        """The kernel's deltas in bfloat16, if one route has tokens enough to pay for that."""
+        kernel = self.kernel
+        if not kernel or x.numel() < MANY_TOKENS * kernel.inputs or len(self.gates) > 1:
+            return None
+        if x.dtype is not torch.bfloat16 or not has_bfloat16():
+            return None
+        gates = enumerate(self.gates[0].tolist())
+        return [kernel.unpacked(e, gate) for e, gate in gates if gate and e in kernel.experts]
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The whole layer, for a centre's `weight` [outputs, inputs] that is not quantised."""
@@ -149,7 +169,21 @@ class DeltaPlan(NamedTuple):
             and (bias is None or is_dense(bias, x, (kernel.outputs,)))
         ):
             return kernel.linear(x, weight, bias, self.gates)
+        if not self.terms and (unpacked := self.unpacked(x)):
+            # A grid is as large as the weight, so one product serves both.
+            weight = sum((own[0].T for own in unpacked if len(own) == 1), weight)
+            return add_products(
+                linear(x, weight, bias), x, [own for own in unpacked if len(own) > 1]
+            )
         return self.add(linear(x, weight, bias), x)
+
+
+def add_products(y: Tensor, x: Tensor, deltas: list[list[Tensor]]) -> Tensor:
+    """Each delta is one matrix or two factors, by which `x` is multiplied in turn."""
+    y, inputs = y.contiguous(), x.reshape(-1, x.shape[-1])
+    for *down, up in deltas:
+        y.view(len(inputs), -1).addmm_(inputs @ down[0] if down else inputs, up)
+    return y
 
 
 def is_dense(tensor: Tensor, x: Tensor, shape: tuple[int, ...]) -> bool:
