@@ -64,6 +64,11 @@ def test_a_lora_adapter_learns_as_on_the_expert(merged, tmp_path):
     ("config", "name"),
     [
         (lora(use_dora=True), "Dora"),
+        (lora(bias="all"), "bias='all'"),
+        (lora(alpha_pattern={"^model.layers.0.mlp.up_proj": 64}), "alpha_pattern"),
+        (lora(exclude_modules=r"model\.layers\.0\..*"), "exclude_modules"),
+        (lora(target_modules=["lm_head"]), "head"),
+        (peft.LoraConfig(init_lora_weights="olora", task_type="CAUSAL_LM"), "olora"),
         (lora(modules_to_save=["norm"]), "ModulesToSaveWrapper"),
         (
             peft.IA3Config(
@@ -78,3 +83,13 @@ def test_other_adapters_are_refused_by_name(merged, tmp_path, config, name):
     model = through_peft(load(merged[0]), saved_adapter(tmp_path, config))
     with pytest.raises(OptionError, match=name):
         model.generate(**batch(), route="code", **GREEDY)
+
+
+def test_a_merged_adapter_works_unless_folding_would_lose_it(merged, tmp_path):
+    model = through_peft(load(merged[0]), saved_adapter(tmp_path, lora()))
+    expected = model(**batch(), route="code").logits
+    model.merge_adapter()
+    close(model(**batch(), route="code").logits, expected)
+    model.config.fold_cache = 1
+    with pytest.raises(OptionError, match="fold_cache"):
+        model(**batch(), route="code")

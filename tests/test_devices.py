@@ -1,6 +1,7 @@
 """A GPU gives the CPU's results. Without one, those tests skip; `make test-gpu` runs them."""
 
 import os
+import weakref
 
 import pytest
 import tiny
@@ -179,7 +180,8 @@ def test_a_device_map_may_name_the_experts_and_the_router_or_not(tiny_merge, tmp
     layers = {f"backbone.model.{part}": "cpu" for part in parts} | {"backbone.lm_head": "cpu"}
     layers["backbone.model.layers.1"] = "disk"
     for extra in ({}, {"experts": "cpu", "router": "cpu"}):
-        model = load(folder, device_map=layers | extra, offload_folder=tmp_path)
+        model = load(folder, device_map=(given := layers | extra), offload_folder=tmp_path)
+        assert given == layers | extra
         close(model(**batch()).logits, load(folder)(**batch()).logits)
 
 
@@ -190,14 +192,17 @@ def test_tensor_parallelism_is_refused_at_load(tiny_merge, option):
 
 
 class NewTensors(TorchDispatchMode):
-    """The most elements of any tensor that an operation allocates."""
+    """The tensors that operations allocate, and the most elements that any has."""
 
-    largest = 0
+    def __init__(self):
+        super().__init__()
+        self.largest, self.made = 0, []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor) and not function.is_view:
             self.largest = max(self.largest, result.numel())
+            self.made.append(weakref.ref(result))
         return result
 
 
@@ -207,9 +212,16 @@ def test_a_mixture_of_experts_is_never_copied(encoded, encoding):
     model = load(encoded(encoding, "mixtral"))
     stack = model.backbone.model.layers[0].mlp.experts.down_proj
     inputs = batch()["input_ids"][:, -2:]
+
+    def no_matrix_is_held(tokens, scores):
+        held = [own for made in new.made if (own := made()) is not None]
+        shapes = {own.shape for own in held if not own.is_sparse_csr}
+        assert stack.shape[1:] not in shapes
+        return scores
+
     for route in ("math", MIXED[1], MIXED):
         with NewTensors() as new:
-            model.generate(inputs, route=route, **GREEDY)
+            model.generate(inputs, route=route, logits_processor=[no_matrix_is_held], **GREEDY)
         assert 0 < new.largest < stack.numel()
 
 

@@ -40,7 +40,7 @@ OTHERS = {
     "deepseek_v3": SMALL | LATENT | {"intermediate_size": 48, "num_key_value_heads": 2},
     "qwen3_moe": GATED | {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2},
 }
-# Their stock attention does not keep packed sequences apart.
+# They take no position_ids.
 IGNORE_PACKING = ("bloom",)
 
 

@@ -85,3 +85,21 @@ def test_answers_are_hidden_from_the_router(lossless_model):
     # As a flattening collator writes them when everything is scored.
     flattened = inputs["input_ids"].masked_fill(positions == 0, -100)
     close(lossless_model(**inputs, labels=flattened).logits, lossless_model(**inputs).logits)
+
+
+def test_padding_is_never_seen_whatever_its_positions(lossless_model):
+    tokens, mask = torch.arange(10, 18)[None], torch.tensor([[0, 1, 1, 1, 0, 1, 1, 1]])
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3]])
+    found = lossless_model(tokens, mask, positions, route=["math", "qa"]).logits
+    for part, route in ((slice(1, 4), "math"), (slice(5, 8), "qa")):
+        alone = lossless_model(tokens[:, part], position_ids=positions[:, part], route=route)
+        close(found[:, part], alone.logits)
+    with pytest.raises(RouteError, match="inside a sequence"):
+        lossless_model(tokens, mask, torch.tensor([[0, 0, 1, 2, 9, 3, 0, 1]]), route="qa")
+
+
+def test_positions_that_merely_repeat_are_not_packing(lossless_model, tiny_pool):
+    tokens = torch.arange(10, 18)[None]
+    inputs = {"attention_mask": torch.ones_like(tokens), "position_ids": tokens // 2 - 5}
+    expected = load(tiny_pool("llama").experts["qa"])(tokens, **inputs).logits
+    close(lossless_model(tokens, **inputs, route="qa").logits, expected)

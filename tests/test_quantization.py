@@ -113,6 +113,8 @@ def test_a_quantized_merge_is_saved_and_loaded(tiny_merge, tmp_path, method):
     expected = [model(**batch(), route=route).logits for route in (MIXED, None)]
     again = load(tmp_path, device_map="cpu")
     assert len(quantized_layers(again)) == len(quantized_layers(model))
+    # torchao takes minutes over a real merge's list of deltas.
+    assert "experts." not in str(getattr(again.hf_quantizer, "metadata", ""))
     close(again.experts.state_dict(), model.experts.state_dict(), 0)
     close([again(**batch(), route=route).logits for route in (MIXED, None)], expected)
 
@@ -142,7 +144,8 @@ def test_quantizing_and_dequantizing_after_loading(tiny_merge, tmp_path):
     expected = quantized(folder, "torchao-8bit")(**batch(), route=MIXED).logits
     close(model(**batch(), route=MIXED).logits, expected)
 
-    model = quantized(folder, "bnb-4bit")
+    source, base = tiny_merge("lossless", "gpt2"), tiny.base_model("gpt2")
+    model = quantized(with_random_deltas(source, tmp_path / "gpt2", "int4", base)[0], "bnb-4bit")
     restored = copy.deepcopy(model)
     restored.dequantize()
     assert not quantized_layers(restored)

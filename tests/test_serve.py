@@ -250,6 +250,19 @@ def test_a_bad_body_is_the_requests_fault(client, body, message):
     assert re.search(message, reply["detail"])
 
 
+def test_what_other_clients_send(client):
+    ready = client.post(f"{client.base_url.join('/load_model')}", body={}, cast_to=str)
+    assert '"status":"ready"' in ready
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "not JSON"}}
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "user", "content": "a"}]
+    options = {"max_tokens": 1, "extra_body": {"generation_config": '{"route": ["code"]}'}}
+    assert (
+        client.chat.completions.create(model="merged", messages=turns, **options).expert == "code"
+    )
+    with pytest.raises(openai.BadRequestError, match="keeps no conversations"):
+        client.responses.create(model="merged", input="a", previous_response_id="resp_1")
+
+
 def test_a_misspelt_field_is_refused_and_an_idle_one_is_not(client):
     status, reply = fetch(client, CHAT, chat_body(rout="math"))
     assert status == 422 and "rout" in reply

@@ -12,13 +12,15 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from ctypes import c_float, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from transformers.utils import HF_MODULES_CACHE, logging
 
 from .cpu_kernel_source import SOURCE
@@ -80,7 +82,9 @@ def kernel() -> Any:
 def kernel_takes(x: Tensor) -> bool:
     """Whether these inputs are plain numbers on a CPU, of which no gradient is wanted."""
     plain = type(x) is Tensor and x.is_cpu and x.dtype in DTYPES and not x.requires_grad
-    return plain and not torch.is_autocast_enabled("cpu") and kernel() is not None
+    # A tracer sees only torch's operations.
+    watched = torch.jit.is_tracing() or is_in_torch_dispatch_mode()
+    return plain and not (watched or torch.is_autocast_enabled("cpu")) and kernel() is not None
 
 
 class DeltaStruct(ctypes.Structure):
@@ -95,8 +99,19 @@ class DeltaStruct(ctypes.Structure):
 
     def __init__(self, bits: int = 0, rank: int = 0, outliers: int = 0, **tensors: Tensor) -> None:
         self.tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
-        addresses = {name: tensor.data_ptr() for name, tensor in self.tensors.items()}
-        super().__init__(bits, rank, outliers, **addresses)
+        super().__init__(bits, rank, outliers)
+        self.addresses: list[int] = []
+        self.follow()
+
+    def follow(self) -> bool:
+        """Point at the tensors, and say if they had moved, as they do into shared memory."""
+        addresses = [tensor.data_ptr() for tensor in self.tensors.values()]
+        if addresses == self.addresses:
+            return False
+        for name, address in zip(self.tensors, addresses, strict=True):
+            setattr(self, name, address)
+        self.addresses = addresses
+        return True
 
 
 class LayerStruct(ctypes.Structure):
@@ -138,12 +153,19 @@ class KernelLayer:
         self, deltas: Sequence[DeltaStruct | None], inputs: int, outputs: int, transposed: bool
     ) -> None:
         self.deltas, self.inputs, self.outputs = deltas, inputs, outputs
-        self.transposed = transposed
+        self.transposed, self.lock = transposed, threading.Lock()
         self.experts = {expert for expert, delta in enumerate(deltas) if delta is not None}
         self.array = (DeltaStruct * len(deltas))(*(own or DeltaStruct() for own in deltas))
         sizes = inputs, outputs, transposed, len(deltas)
         self.struct = LayerStruct(*sizes, ctypes.addressof(self.array))
         self.address = ctypes.addressof(self.struct)
+
+    def follow(self, experts: Iterable[int]) -> None:
+        """Call this before each use of these experts."""
+        with self.lock:
+            for expert in experts:
+                if (delta := self.deltas[expert]) is not None and delta.follow():
+                    self.array[expert] = delta
 
     def linear(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, gates: Tensor

@@ -1,5 +1,6 @@
 """A stock causal language model, plus the deltas of the experts that a router picks."""
 
+import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -63,7 +64,7 @@ from .routers import Router, allow_exit, states_after
 from .routes import Route, RouteRequest, resolve_route, speakers
 from .sampling import sampling_arguments
 from .topic_router import TopicRouter
-from .wrappers import check_prompt_learning, check_quantizer
+from .wrappers import check_adapters, check_prompt_learning, check_quantizer
 
 # Offloading moves the shared weights in and out around each module, so threads must take turns.
 OFFLOAD_LOCK = threading.RLock()
@@ -100,6 +101,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         with reading_config("tensor_names"):
             self.sites = find_sites(self.backbone, config)
         install_hooks(self.backbone)
+        self.takes_positions = "position_ids" in inspect.signature(self.backbone.forward).parameters
         self.router: Router | None = None
         if config.router is not None:
             with reading_config("router"):
@@ -170,6 +172,7 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
 
     def route_context(self, weights: Tensor, generating: bool = False) -> RouteContext:
         """Inside `routed_by` of this, the backbone follows `weights` [sequences, experts]."""
+        check_adapters(self)
         install_routing(self.backbone, self.sites)
         parts = self.config, self.experts, weights, self.dtype
         return RouteContext(*parts, generating, self._offloaded)
@@ -268,6 +271,17 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
             route = self.route(inputs, attention_mask)
         return route.repeated(repeats)
 
+    def _packing(
+        self, inputs: Tensor, mask: Any, position_ids: Any, kwargs: dict[str, Any]
+    ) -> Packing | None:
+        """Only where the backbone's attention will keep the sequences apart."""
+        # A caller's own 4-D mask goes with a cache, unless they say otherwise.
+        use_cache = kwargs.get("use_cache")
+        use_cache = getattr(mask, "ndim", 0) == 4 if use_cache is None else use_cache
+        if position_ids is None or use_cache or cache_in(kwargs) is not None:
+            return None
+        return find_packing(inputs, mask, position_ids) if self.takes_positions else None
+
     def _route_packed(
         self, request: Any, inputs: Tensor, packing: Packing, labels: Tensor | None
     ) -> Route:
@@ -297,14 +311,12 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         inputs = inputs_embeds if input_ids is None else input_ids
         if inputs is None:
             raise RouteError("Pass input_ids, or inputs_embeds with route=.")
-        # As in transformers, a row that fills a cache is one sequence.
-        cached = cache_in(kwargs) is not None or kwargs.get("use_cache")
-        if packing := None if cached else find_packing(inputs, attention_mask, position_ids):
+        if packing := self._packing(inputs, attention_mask, position_ids, kwargs):
             chosen = self._route_packed(route, inputs, packing, labels)
             kwargs["use_cache"] = False
             if position_ids is not None and getattr(attention_mask, "ndim", 0) == 2:
                 # transformers keeps sequences apart only when there is no mask.
-                position_ids = position_ids * packing.real.to(position_ids.device)
+                position_ids = packing.without_mask(position_ids)
                 attention_mask = None
         else:
             chosen = self._choose_route(route, inputs, attention_mask, cache_in(kwargs), labels)
@@ -420,6 +432,9 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
         if pretrained_model_name_or_path is None:
             raise OptionError("Give a folder or a Hub id, or use the model's load_state_dict().")
         check_arguments(kwargs)
+        if isinstance(kwargs.get("device_map"), dict):
+            # Loading changes it.
+            kwargs["device_map"] = dict(kwargs["device_map"])
         check_quantizer(kwargs.get("quantization_config"))
         # transformers would hand top_k and temperature to sampling as well.
         settings = {name: kwargs.pop(name) for name in SETTINGS if name in kwargs}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from .errors import RouteError
 from .generation import IGNORED_LABEL
 
 
@@ -22,12 +23,26 @@ class Packing(NamedTuple):
         pieces = values.flatten(0, 1).split(self.lengths)
         return pad_sequence(list(pieces), batch_first=True, padding_value=padding)
 
+    def without_mask(self, position_ids: Tensor) -> Tensor:
+        """Positions under which no sequence sees padding: each pad takes the next token's."""
+        width = self.real.shape[1]
+        columns = torch.arange(width).masked_fill(~self.real, width - 1)
+        following = columns.flip(1).cummin(1).values.flip(1).to(position_ids.device)
+        return position_ids.expand_as(following).gather(1, following)
+
     def unpacked_labels(self, labels: Tensor) -> Tensor:
         """A sequence's first token is never scored, which does not make that token a prompt."""
         rows = self.unpacked(labels, IGNORED_LABEL)
         if rows.shape[1] > 1:
             rows[:, 0] = rows[:, 1]
         return rows
+
+
+def sequence_starts(positions: Tensor) -> Tensor | None:
+    """Where a row's positions start again. None if they do anything else but count up."""
+    restarts = positions.diff() != 1
+    firsts = positions[1:][restarts]
+    return restarts if ((firsts == 0) | (firsts == positions[:1])).all() else None
 
 
 def find_packing(inputs: Any, attention_mask: Any, position_ids: Any) -> Packing | None:
@@ -39,12 +54,17 @@ def find_packing(inputs: Any, attention_mask: Any, position_ids: Any) -> Packing
     positions, real = position_ids.cpu().expand(shape), torch.ones(shape, dtype=torch.bool)
     if getattr(attention_mask, "shape", None) == shape:
         real = attention_mask.bool().cpu()
-    starts = torch.zeros_like(real)
+    starts, holes = torch.zeros_like(real), False
     for row, own in enumerate(real):
         columns = own.nonzero()[:, 0]
-        starts[row, columns[1:]] = positions[row, columns].diff() <= 0
+        if (restarts := sequence_starts(positions[row, columns])) is None:
+            return None
+        starts[row, columns[1:]] = restarts
+        holes |= bool(((columns.diff() > 1) & ~restarts).any())
     if not starts.any():
         return None
+    if holes:
+        raise RouteError("In packed rows, attention_mask cannot hide a token inside a sequence.")
     starts[:, 0] = True
     places = starts.flatten().nonzero()[:, 0]
     lengths = places.diff(append=places.new_tensor([starts.numel()]))

@@ -4,6 +4,7 @@ While transformers plans, loads and dispatches the backbone, the experts and the
 aside, and each layer carries an empty buffer as large as its deltas.
 """
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,11 +83,22 @@ class Load:
             not getattr(load_config, "disable_mmap", False),
         )
         self.files, self.device_map = files, dict(device_map or {})
+        self.trim_metadata(load_config.hf_quantizer)
         for block in self.blocks:
             delattr(block, STAND_IN)
         for name in self.device_map:
             if device_map and (name.partition(".")[0] in SET_ASIDE or name.endswith(STAND_IN)):
                 del device_map[name]
+
+    @staticmethod
+    def trim_metadata(quantizer: Any) -> None:
+        """torchao reads all of it for every layer, in time that grows with its square."""
+        metadata = getattr(quantizer, "metadata", None) or {}
+        if "tensor_names" in metadata:
+            names = json.loads(metadata["tensor_names"])
+            aside = {name for name in names if name.partition(".")[0] in SET_ASIDE}
+            quantizer.metadata = {key: own for key, own in metadata.items() if key not in aside}
+            quantizer.metadata["tensor_names"] = json.dumps([n for n in names if n not in aside])
 
     def device_of(self, key: str, config: Any) -> Any:
         """The router runs on the host, and the deltas of an offloaded layer wait there."""

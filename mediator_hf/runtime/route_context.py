@@ -118,6 +118,7 @@ class RouteContext:
     def packed(self) -> bool:
         return bool(self.lengths) and not self.uniform
 
+    @torch.compiler.disable
     def begin(self, batch: int, tokens: int, kept: int | Tensor | None = None) -> None:
         """Note the shape of the next forward pass, and the positions that its head will see."""
         self.shape, self.decoding = (batch, tokens), tokens == 1
@@ -168,7 +169,10 @@ class RouteContext:
             kept[tensor] = blended(source, self.experts.parts(mix, tensor))
         return kept[tensor].to(centre.device)
 
-    def embed(self, tensor: str, centre: Tensor, ids: Tensor) -> Tensor:
+    @torch.compiler.disable
+    def embed(self, module: Any, ids: Tensor) -> Tensor:
+        tensor, centre = module.routed["weight"], module.weight
+        self.reached.add(module)
         if self.replaces(tensor):
             return self.replacement(tensor, centre, self.mixes[0])[ids]
         layout = self.layout

@@ -143,6 +143,7 @@ def unit_shape(context: RouteContext, layout: Layout, x: Tensor) -> list[int] | 
     return None
 
 
+@torch.compiler.disable
 def plan_general(context: RouteContext, module: Any, args: Any, kwargs: Any) -> Forward:
     layout = context.head_layout if module.is_head else context.layout
     plan: Forward

@@ -116,6 +116,7 @@ class DeltaPlan(NamedTuple):
         learning = torch.is_grad_enabled()
         if context.config.fast_kernels and not learning and kernel_takes(x):
             kernel = kernel_layer(context, matrix)
+            kernel.follow(left)
             left = [expert for expert in left if expert not in kernel.experts]
             kernel = kernel if len(left) < len(layout.chosen) else None
         products, kept = [], None
@@ -210,11 +211,12 @@ class LinearPlan(NamedTuple):
     shifts: Tensor | None
 
 
+@torch.compiler.disable
 def plan_linear(context: RouteContext, module: Any, x: Tensor) -> LinearPlan:
     layout = context.head_layout if module.is_head else context.layout
     plain, weight, deltas = is_plain(module.weight), None, DeltaPlan(layout.weights)
     if (tensor := module.routed.get("weight")) is not None:
-        if context.replaces(tensor, foldable=plain):
+        if context.replaces(tensor, foldable=plain and module.is_conv1d == module.transposed):
             like = module.weight if plain else x
             weight = as_linear(
                 context.replacement(tensor, like, layout.mixes[0]), module.transposed
@@ -247,7 +249,7 @@ def linear_forward(self: Any, x: Tensor) -> Tensor:
     if weight is not None:
         y = linear(x, weight, bias)
     elif plain:
-        y = deltas.linear(x, as_linear(self._parameters["weight"], self.transposed), bias)
+        y = deltas.linear(x, as_linear(self._parameters["weight"], self.is_conv1d), bias)
     else:
         y = deltas.add(self.stock_forward(x), x)
     if shifts is not None and y.numel():

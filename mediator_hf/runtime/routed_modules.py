@@ -5,8 +5,10 @@ accelerate's offloading wraps `forward`, so inside it the weights are always pre
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -16,7 +18,7 @@ from .errors import OptionError
 from .route_context import ACTIVE, RouteContext
 from .routed_general import general_forward
 from .routed_linear import linear_forward
-from .wrappers import check_layer, class_name, without_adapter
+from .wrappers import check_layer, check_wrapper, class_name
 
 LINEAR_FORWARDS = (nn.Linear.forward, Conv1D.forward)
 
@@ -41,15 +43,14 @@ class RoutedEmbedding(nn.Embedding):
         context = ACTIVE.get()
         if context is None:
             return super().forward(input)
-        context.reached.add(self)
-        return context.embed(self.routed["weight"], self.weight, input)
+        return context.embed(self, input)
 
 
 @functools.cache
 def routed_class(stock: Any, linear: bool) -> type:
     # A Hub kernel would replace our forward with one that knows nothing of deltas.
     members: dict[str, Any] = {"kernel_layer_name": Absent(), "__module__": stock.__module__}
-    members["stock_forward"] = stock.forward
+    members |= {"stock_forward": stock.forward, "is_conv1d": issubclass(stock, Conv1D)}
     if issubclass(stock, nn.Embedding):
         bases = (RoutedEmbedding,) if stock is nn.Embedding else (stock, RoutedEmbedding)
         return type(stock.__name__, bases, members)
@@ -57,11 +58,13 @@ def routed_class(stock: Any, linear: bool) -> type:
     return type(stock.__name__, (stock,), members)
 
 
-def note_shape(backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def note_shape(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if (context := ACTIVE.get()) is not None:
         inputs = args[0] if args else kwargs.get("input_ids")
         batch, tokens = (kwargs["inputs_embeds"] if inputs is None else inputs).shape[:2]
         context.begin(batch, tokens, kwargs.get("logits_to_keep"))
+        if inputs is None:
+            context.reached.add(backbone.get_input_embeddings())
 
 
 def hide_unknown_tokens(backbone: nn.Module, args: tuple[Any, ...], output: Any) -> None:
@@ -72,7 +75,8 @@ def hide_unknown_tokens(backbone: nn.Module, args: tuple[Any, ...], output: Any)
 
 class Site(NamedTuple):
     """A module that has deltas, as the stock model builds it. `routed` maps the names of its
-    parameters to their indices in the config's tensor_names, as text."""
+    parameters to their indices in the config's tensor_names, as text. Its deltas stay `transposed`
+    if a quantiser turns a Conv1D into a linear layer."""
 
     routed: dict[str, str]
     stock_class: type
@@ -105,21 +109,31 @@ def install_hooks(backbone: PreTrainedModel) -> None:
     backbone.register_forward_hook(hide_unknown_tokens)
 
 
-def module_at(backbone: nn.Module, name: str) -> Any:
-    module: Any = backbone
+def module_at(backbone: Any, name: str) -> Any:
+    """It may lie inside wrappers, such as torch.compile's. None if its layer has been removed."""
+    module = backbone
     for part in name.split("."):
-        if part not in module._modules:
-            raise OptionError(
-                f"{class_name(module)} has replaced {name}, whose delta would be lost."
-            )
-        module = module._modules[part]
-    return without_adapter(module, name)
+        if part in module._modules:
+            module = module._modules[part]
+        elif isinstance(module, nn.ModuleList):
+            return None
+        elif owner := next((own for own in module.modules() if part in own._modules), None):
+            module = owner._modules[part]
+        else:
+            kind = class_name(module)
+            raise OptionError(f"{kind} has replaced {name}, whose delta would be lost.")
+    if hasattr(type(module), "stock_forward"):
+        return module
+    check_wrapper(module, name)
+    return next((own for own in module.modules() if hasattr(type(own), "stock_forward")), module)
 
 
+@torch.compiler.disable
 def install_routing(backbone: PreTrainedModel, sites: dict[str, Site]) -> None:
     """Safe to repeat, since a quantiser or an adapter may replace modules at any time."""
     for name, site in sites.items():
-        module = module_at(backbone, name)
+        if (module := module_at(backbone, name)) is None:
+            continue
         check_layer(module, name, site.stock_class, site.linear, site.routed)
         if not hasattr(type(module), "stock_forward"):
             stock: type = type(module)
@@ -128,12 +142,20 @@ def install_routing(backbone: PreTrainedModel, sites: dict[str, Site]) -> None:
             module.is_head = site.is_head
 
 
+@torch.compiler.disable
 def check_reached(context: RouteContext, backbone: PreTrainedModel, sites: dict[str, Site]) -> None:
     """Fused code may read a module's weight and never call the module."""
-    if 0 < len(context.reached) < len(sites):
-        name = next(name for name in sites if module_at(backbone, name) not in context.reached)
-        parent = backbone.get_submodule(name.rpartition(".")[0])
-        raise OptionError(
-            f"{name} was never called, so its delta was lost. Something has replaced its forward "
-            f"or that of {class_name(parent)}."
-        )
+    depth = getattr(backbone.config.get_text_config(), "num_hidden_layers", math.inf)
+    for name in sites if 0 < len(context.reached) < len(sites) else ():
+        # An early exit lowers the config's number of layers.
+        layer = next((int(part) for part in name.split(".") if part.isdigit()), -1)
+        if layer < depth and (own := module_at(backbone, name)) and own not in context.reached:
+            raise OptionError(
+                f"{name} was never called, so its delta was lost. Something has replaced its "
+                f"forward or that of {class_name(parent_of(backbone, name))}."
+            )
+
+
+def parent_of(backbone: nn.Module, name: str) -> nn.Module:
+    module = module_at(backbone, name)
+    return next(own for own in backbone.modules() if module in own._modules.values())

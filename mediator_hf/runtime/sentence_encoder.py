@@ -88,6 +88,7 @@ class PackedLinear(nn.Module):
         return module.weight.shape == packed.shape and packed.codes.shape[1] >= SHORTEST_ROW
 
     def forward(self, x: Tensor) -> Tensor:
+        self.layer.follow([0])
         return self.layer.linear(x.float(), None, self.bias, self.gates)
 
 

@@ -13,8 +13,10 @@ ADVICE = (
     "Use bitsandbytes or torchao, or export an expert with `mediator export` and quantise that."
 )
 QUANTIZED_LINEARS = ("bitsandbytes.Linear4bit", "bitsandbytes.Linear8bitLt")
+# Others change the base's weights, which here are not the base's.
+LORA_STARTS = (True, False, "gaussian", "orthogonal", "eva")
 # Each calls the layer that it wraps, and adds to its output.
-LORA_LAYERS = ("Linear", "Embedding", "Linear4bit", "Linear8bitLt", "TorchaoLoraLinear")
+LORA_LAYERS = ("Linear", "Linear4bit", "Linear8bitLt", "TorchaoLoraLinear")
 
 
 def class_name(instance: Any) -> str:
@@ -34,10 +36,9 @@ def check_quantizer(settings: Any) -> None:
         raise OptionError(f"Quantising with {name} could lose the experts' deltas. {ADVICE}")
 
 
-def without_adapter(module: Any, name: str) -> Any:
-    """The layer inside a PEFT wrapper, or the module itself."""
+def check_wrapper(module: Any, name: str) -> None:
     if not type(module).__module__.startswith("peft."):
-        return module
+        return
     is_lora = ".lora." in type(module).__module__ and type(module).__name__ in LORA_LAYERS
     variants = [*getattr(module, "lora_variant", {}).values()]
     if variants or not is_lora:
@@ -46,7 +47,6 @@ def without_adapter(module: Any, name: str) -> Any:
             f"{name} is wrapped in {kind.__module__}.{kind.__name__}, which would not see its "
             "delta. Only plain LoRA adapters work on a merged model."
         )
-    return module.base_layer
 
 
 def check_layer(
@@ -74,6 +74,37 @@ def check_layer(
                 f"{name}.{own} is a {class_name(value)}, to which no delta can be added. Only "
                 "linear layers may be quantised, with bitsandbytes or torchao."
             )
+
+
+def lora_fault(config: Any) -> str | None:
+    """What in a LoraConfig would act on a merge otherwise than it does on the base."""
+    if getattr(config, "bias", "none") != "none":
+        return f"bias={config.bias!r} would replace the centre's biases"
+    if (start := getattr(config, "init_lora_weights", True)) not in LORA_STARTS:
+        return f"init_lora_weights={start!r} changes the centre's weights"
+    for field in ("rank_pattern", "alpha_pattern", "exclude_modules"):
+        value = getattr(config, field, None) or ()
+        anchored = [value] if isinstance(value, str) else [own for own in value if own[:1] == "^"]
+        for pattern in anchored:
+            if "backbone" not in pattern and not pattern.lstrip("^(").startswith(".*"):
+                return f"{field} has {pattern!r}, but modules' names here start with 'backbone.'"
+    return None
+
+
+def check_adapters(model: Any) -> None:
+    if not (configs := getattr(model, "peft_config", None)):
+        return
+    faults = [lora_fault(config) for config in configs.values()]
+    if hasattr(model.get_output_embeddings(), "base_layer"):
+        faults.append("an adapter of the head brings the base's head with it")
+    specs = (spec for own in model.config.deltas for spec in own)
+    is_merged = any(getattr(own, "merged_adapters", None) for own in model.backbone.modules())
+    if is_merged and (
+        model.config.fold_cache or all(not s or s.startswith("whole") for s in specs)
+    ):
+        faults.append("once merged into the centre, it is lost under fold_cache or whole experts")
+    if fault := next(filter(None, faults), None):
+        raise OptionError(f"This adapter does not work on a merged model: {fault}.")
 
 
 def check_prompt_learning(model: nn.Module) -> None:

@@ -63,6 +63,7 @@ class Application:
         self.app = Starlette(
             routes=[
                 Route("/health", self._health),
+                Route("/load_model", self._load_model, methods=["POST"]),
                 Route("/metrics", self._metrics),
                 Route("/v1/models", self._models, methods=["GET", "OPTIONS"]),
                 Route("/v1/models/{name:path}", self._model),
@@ -98,6 +99,11 @@ class Application:
 
     async def _health(self, request: Request) -> Response:
         return JSONResponse({"status": "ok"})
+
+    async def _load_model(self, request: Request) -> Response:
+        """`transformers chat` waits for this event."""
+        event = {"status": "ready", "model": self.dispatcher.name, "cached": True}
+        return Response(_event(event), media_type="text/event-stream")
 
     async def _metrics(self, request: Request) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)

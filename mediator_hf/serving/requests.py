@@ -48,12 +48,18 @@ def _text_of(content: Any) -> Any:
 Text = Annotated[str, BeforeValidator(_text_of)]
 
 
+def _arguments_of(value: Any) -> Any:
+    """A model may have written anything there, and its client sends that back."""
+    try:
+        return from_json(value or "{}") if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
 class Function(BaseModel):
     name: str
     # Chat templates expect the arguments themselves, where the API has them as JSON.
-    arguments: Annotated[
-        Any, BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
-    ]
+    arguments: Annotated[Any, BeforeValidator(_arguments_of)]
 
 
 class ToolCall(BaseModel):
@@ -246,6 +252,13 @@ class ResponseBody(ConversationBody):
     instructions: str | None = None
     max_output_tokens: Length | None = None
     parallel_tool_calls: bool | None = None
+    previous_response_id: str | None = None
+
+    @field_validator("previous_response_id")
+    @classmethod
+    def _refuse_history(cls, earlier: str | None) -> None:
+        if earlier:
+            raise ValueError("the server keeps no conversations, so send the whole one as input")
 
     @property
     def length(self) -> int | None:

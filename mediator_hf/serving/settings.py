@@ -13,6 +13,10 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _only_row(route: Any) -> Any:
+    return route[0] if isinstance(route, list) and len(route) == 1 else route
+
+
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=1e-3, le=1e3)]
@@ -77,7 +81,7 @@ class Watermark(Strict):
 class Settings(Strict):
     """Arguments of generate(), by its names. Any other could run code or take all the memory."""
 
-    route: str | dict[str, float] | None = None
+    route: Annotated[str | dict[str, float] | None, BeforeValidator(_only_row)] = None
     seed: Seed | None = None
     max_new_tokens: Length | None = None
     min_new_tokens: Count | None = None
@@ -110,12 +114,11 @@ class Settings(Strict):
     renormalize_logits: bool | None = None
     remove_invalid_values: bool | None = None
     guidance_scale: Bias | None = None
-    token_healing: bool | None = None
     watermarking_config: Watermark | None = None
 
     num_beams: Beams | None = None
     num_return_sequences: Beams | None = None
-    length_penalty: float | None = None
+    length_penalty: Annotated[float, Field(ge=-10, le=10)] | None = None
     early_stopping: bool | str | None = None
     prompt_lookup_num_tokens: Ngram | None = None
     max_matching_ngram_size: Ngram | None = None

@@ -12,7 +12,8 @@ from .batcher import Batcher, CannotBatchError
 from .sequence import Output, Sequence
 from .solo import write_alone
 
-SOLO_THREADS = 8
+# Enough that a short answer seldom waits for long ones. Each has a KV cache of its own.
+SOLO_THREADS = 64
 
 
 class TransformersEngine:
