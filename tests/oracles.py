@@ -113,8 +113,8 @@ def random_delta(encoding, shape, seed=0, rank=5):
         bits = 1 + rank % 2
         codes, length = integers(0, 2**bits, height, width), -(-width * bits // 8)
         planes = torch.zeros(height, length, dtype=torch.uint8)
-        for column in range(width):
-            planes[:, column % length] += codes[:, column] << (column // length * bits)
+        for plane, part in enumerate(codes.split(length, dim=1)):
+            planes[:, : part.shape[1]] += part << (plane * bits)
         steps, exponents = (0.02 * normal(height)).bfloat16(), integers(0, 12, width)
         matrix = (
             steps.float()[:, None] * (codes - (2**bits - 1) / 2) * 2 ** (-exponents.float() / 8)

@@ -1,5 +1,7 @@
 """Each delta encoding against its dense meaning, and each fast path against the plain one."""
 
+import functools
+
 import pytest
 import tiny
 import torch
@@ -97,6 +99,7 @@ def test_sparse_packing_keeps_exactly_the_chosen_entries(height, width, density,
 
 @pytest.fixture(scope="module")
 def packed(tiny_merge, tmp_path_factory):
+    @functools.cache
     def build(encoding, family="llama"):
         folder = tmp_path_factory.mktemp(encoding) / "merged"
         source = tiny_merge("lossless", family)

@@ -148,4 +148,7 @@ def test_the_command_prints_the_route_and_no_warning(with_encoder):
     command = [sys.executable, "-c", script, "route", with_encoder, "--chat", OFF_TOPIC]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert f"read  {OFF_TOPIC}\nwhy   " in done.stdout
-    assert not [line for line in done.stderr.splitlines() if line and "Loading weights" not in line]
+    # transformers imports torchao wherever it is installed, and that prints its own complaints.
+    others = ("Loading weights", "torchao", "register_constant")
+    lines = filter(None, done.stderr.splitlines())
+    assert not [line for line in lines if not any(own in line for own in others)]

@@ -19,7 +19,7 @@ from .experts import Derived
 MAX_TOKENS = 128
 MAX_TOKENIZER_BYTES = 200_000_000
 BATCH_TOKENS = 1024
-# Starting another batch costs about as much as this many tokens.
+# Starting another batch of the encoder costs about as much as this many tokens.
 MOST_PADDING = 16
 
 
@@ -171,7 +171,7 @@ class SentenceEncoder(KeepDtype):
         rows = [self.tokenizer.encode(text).ids or [0] for text in texts]
         model = self._stock_model(fast_kernels and kernel() is not None)
         pooled: dict[int, Tensor] = {}
-        for batch in batches_by_length(rows):
+        for batch in batches_by_length(rows, MOST_PADDING):
             ids, mask = padded([rows[index] for index in batch])
             states = model(
                 inputs_embeds=self.token_embeddings(ids),
@@ -184,15 +184,20 @@ class SentenceEncoder(KeepDtype):
         return torch.stack([pooled[index] for index in range(len(rows))])
 
 
-def batches_by_length(rows: Sequence[Sequence[int]]) -> list[list[int]]:
+def batches_by_length(
+    rows: Sequence[Sequence[int]], most_padding: float = math.inf
+) -> list[list[int]]:
     """The rows' indices, in groups that need little padding."""
     batches: list[list[int]] = []
+    tokens = 0
     for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
         batch, length = batches[-1] if batches else [], len(rows[index])
-        padding = sum(length - len(rows[own]) for own in batch)
-        if not batch or padding > MOST_PADDING or (len(batch) + 1) * length > BATCH_TOKENS:
+        padding = len(batch) * length - tokens
+        if not batch or padding > most_padding or (len(batch) + 1) * length > BATCH_TOKENS:
             batches.append([])
+            tokens = 0
         batches[-1].append(index)
+        tokens += length
     return batches
 
 
