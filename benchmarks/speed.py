@@ -131,7 +131,7 @@ def pool_times(arguments: argparse.Namespace, dtype: str) -> dict[str, str]:
     ):
         run = partial(generate, auto, ids, new, route=route)
         contenders |= kernel_variants(case, run, device) if new > 1 else {case: run}
-        if new == 1 and arguments.peers and device == "cpu":
+        if route == "chat" and new == 1 and arguments.peers and device == "cpu":
             contenders[f"{case}, never unpacked"] = without(
                 routed_linear, "MANY_TOKENS", 10**9, run
             )

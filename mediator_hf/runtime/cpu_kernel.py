@@ -40,6 +40,8 @@ SHORTEST_ROW = 16
 FEW_TOKENS = 16
 # From here, it pays to unpack a delta for torch's bfloat16 products, where the processor has them.
 MANY_TOKENS = 128
+# torch generates code for each new shape of product, so unpacked ranks are padded to few values.
+RANK_STEP = 64
 
 
 @functools.cache
@@ -179,25 +181,25 @@ class KernelLayer:
         """Add the deltas' products to a contiguous `y`."""
         self._run(x.to(y.dtype), None, None, y, gates)
 
+    def is_light(self, expert: int) -> bool:
+        """Whether the delta's rank is so low that unpacking it would never pay."""
+        delta = self.deltas[expert]
+        return delta is None or 0 < delta.rank <= RANK_STEP
+
     def unpacked(self, expert: int, gate: float) -> list[Tensor]:
         """One or two bfloat16 matrices whose product is `gate` * delta, as [inputs, outputs]."""
         delta: Any = self.deltas[expert]
+        sizes, rank = (self.inputs, self.outputs), delta.rank + -delta.rank % RANK_STEP
+        shapes = [(rank, size) for size in sizes]
+        shapes = shapes if rank else [sizes if self.transposed else sizes[::-1]]
+        parts = [torch.zeros(own, dtype=torch.bfloat16, device="cpu") for own in shapes]
+        first, last = parts[0], parts[-1]
         if delta.bits > 4:
-            return [
-                (delta.tensors["first"] * gate).bfloat16().T,
-                delta.tensors["second"].bfloat16(),
-            ]
-        sizes = self.inputs, self.outputs
-        shapes = [(delta.rank, size) for size in sizes]
-        shapes = shapes if delta.rank else [sizes if self.transposed else sizes[::-1]]
-        first, *rest = parts = [
-            torch.empty(own, dtype=torch.bfloat16, device="cpu") for own in shapes
-        ]
-        if kernel().unpack_delta(
-            self.address, expert, gate, first.data_ptr(), parts[-1].data_ptr()
-        ):
+            first[: delta.rank] = delta.tensors["first"] * gate
+            last[: delta.rank] = delta.tensors["second"]
+        elif kernel().unpack_delta(self.address, expert, gate, first.data_ptr(), last.data_ptr()):
             raise MemoryError(OUT_OF_MEMORY)
-        return [first if self.transposed and not rest else first.T, *rest]
+        return [first if self.transposed and not rank else first.T, *parts[1:]]
 
     def _run(self, x: Tensor, weight: Any, bias: Any, y: Tensor, gates: Tensor) -> None:
         x, tokens, units = x.contiguous(), y.numel() // self.outputs, gates.shape[0]

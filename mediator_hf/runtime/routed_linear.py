@@ -155,8 +155,10 @@ class DeltaPlan(NamedTuple):
             return None
         if x.dtype is not torch.bfloat16 or not has_bfloat16():
             return None
-        gates = enumerate(self.gates[0].tolist())
-        return [kernel.unpacked(e, gate) for e, gate in gates if gate and e in kernel.experts]
+        gates = {e: gate for e, gate in enumerate(self.gates[0].tolist()) if gate}
+        if all(map(kernel.is_light, gates)):
+            return None
+        return [kernel.unpacked(e, gate) for e, gate in gates.items() if e in kernel.experts]
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The whole layer, for a centre's `weight` [outputs, inputs] that is not quantised."""
