@@ -443,9 +443,14 @@ class Int4Factors(Delta):
         inputs = inputs.bfloat16()
         return lambda x: up(down(x.bfloat16() * inputs)), down.nbytes + up.nbytes
 
+    def left_codes(self, rows: Tensor) -> Tensor:
+        """[rank, len(rows)]: the left factor's codes for some rows of the matrix."""
+        half = self.left.shape[1]
+        return (self.left[:, rows % half] >> (rows // half * 4)) & 15
+
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
-        wanted, half = ids.flatten().to(self.left.device), self.left.shape[1]
-        codes = (self.left[:, wanted % half] >> (wanted // half * 4)) & 15
+        wanted = ids.flatten().to(self.left.device)
+        codes = self.left_codes(wanted)
         left = (codes.T - MIDPOINT) * self.strengths * channel_scales(self.exponents[wanted, None])
         if gpu_kernel_takes(left) and len(wanted) <= MOST_DECODED:
             rows = packed_matmul(left, self.right, 4, self.width, True)
@@ -455,9 +460,8 @@ class Int4Factors(Delta):
         return rows.view(*ids.shape, self.width).to(centre.device)
 
     def rows(self, start: int, stop: int) -> Self:
-        count, half = stop - start, self.left.shape[1]
-        wanted = torch.arange(start, stop, device=self.left.device)
-        codes = ((self.left[:, wanted % half] >> (wanted // half * 4)) & 15).byte()
+        count = stop - start
+        codes = self.left_codes(torch.arange(start, stop, device=self.left.device)).byte()
         low, high = pad(codes, (0, count % 2)).chunk(2, dim=1)
         exponents = torch.cat([self.exponents[start:stop], self.exponents[self.height :]])
         return self._with_rows(count, self.size, left=low | high << 4, exponents=exponents)

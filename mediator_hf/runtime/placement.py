@@ -78,10 +78,8 @@ class Load:
 
     def planned(self, files: list[str], load_config: Any) -> None:
         """The device map is final. It is changed in place, since transformers dispatches by it."""
-        device_map, self.mapped = (
-            load_config.device_map,
-            not getattr(load_config, "disable_mmap", False),
-        )
+        device_map = load_config.device_map
+        self.mapped = not getattr(load_config, "disable_mmap", False)
         self.files, self.device_map = files, dict(device_map or {})
         self.trim_metadata(load_config.hf_quantizer)
         for block in self.blocks:

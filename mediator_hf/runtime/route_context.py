@@ -148,6 +148,14 @@ class RouteContext:
         # Beams repeat each prompt's route.
         return self.sequences.repeat_interleave(batch // len(self.sequences))
 
+    def layout_of(self, module: Any) -> Layout:
+        return self.head_layout if module.is_head else self.layout
+
+    def keep_plan(self, module: nn.Module, plan: Any) -> None:
+        self.reached.add(module)
+        if not self.offloaded:
+            self.plans[module] = plan
+
     def deltas(self, tensor: str) -> list[tuple[int, Delta]]:
         """The chosen experts that change this tensor, and how."""
         found = ((expert, self.experts.delta(expert, tensor)) for expert in self.chosen)

@@ -145,7 +145,7 @@ def unit_shape(context: RouteContext, layout: Layout, x: Tensor) -> list[int] | 
 
 @torch.compiler.disable
 def plan_general(context: RouteContext, module: Any, args: Any, kwargs: Any) -> Forward:
-    layout = context.head_layout if module.is_head else context.layout
+    layout = context.layout_of(module)
     plan: Forward
     if layout.uniform:
         plan = on_mix(context, module, layout.mixes[0])
@@ -161,9 +161,7 @@ def plan_general(context: RouteContext, module: Any, args: Any, kwargs: Any) -> 
         plan, batch = grouped(context, layout, module), context.shape[0]
         if context.packed:
             plan = partial(token_by_token, plan, batch, len(layout) // batch)
-    context.reached.add(module)
-    if not context.offloaded:
-        context.plans[module] = plan
+    context.keep_plan(module, plan)
     return plan
 
 

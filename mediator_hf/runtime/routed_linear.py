@@ -215,7 +215,7 @@ class LinearPlan(NamedTuple):
 
 @torch.compiler.disable
 def plan_linear(context: RouteContext, module: Any, x: Tensor) -> LinearPlan:
-    layout = context.head_layout if module.is_head else context.layout
+    layout = context.layout_of(module)
     plain, weight, deltas = is_plain(module.weight), None, DeltaPlan(layout.weights)
     if (tensor := module.routed.get("weight")) is not None:
         if context.replaces(tensor, foldable=plain and module.is_conv1d == module.transposed):
@@ -237,9 +237,7 @@ def plan_linear(context: RouteContext, module: Any, x: Tensor) -> LinearPlan:
             present = bias.float() if deltas.kept is None else deltas.kept * bias
             shifts = layout.by_unit(biases)[:, None].float() - present
     plan = LinearPlan(plain, weight, bias, deltas, shifts)
-    context.reached.add(module)
-    if not context.offloaded:
-        context.plans[module] = plan
+    context.keep_plan(module, plan)
     return plan
 
 

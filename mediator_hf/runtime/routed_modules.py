@@ -18,7 +18,7 @@ from .errors import OptionError
 from .route_context import ACTIVE, RouteContext
 from .routed_general import general_forward
 from .routed_linear import linear_forward
-from .wrappers import check_layer, check_wrapper, class_name
+from .wrappers import check_layer, check_wrapper, class_name, is_routed
 
 LINEAR_FORWARDS = (nn.Linear.forward, Conv1D.forward)
 
@@ -122,10 +122,10 @@ def module_at(backbone: Any, name: str) -> Any:
         else:
             kind = class_name(module)
             raise OptionError(f"{kind} has replaced {name}, whose delta would be lost.")
-    if hasattr(type(module), "stock_forward"):
+    if is_routed(module):
         return module
     check_wrapper(module, name)
-    return next((own for own in module.modules() if hasattr(type(own), "stock_forward")), module)
+    return next(filter(is_routed, module.modules()), module)
 
 
 @torch.compiler.disable
@@ -135,7 +135,7 @@ def install_routing(backbone: PreTrainedModel, sites: dict[str, Site]) -> None:
         if (module := module_at(backbone, name)) is None:
             continue
         check_layer(module, name, site.stock_class, site.linear, site.routed)
-        if not hasattr(type(module), "stock_forward"):
+        if not is_routed(module):
             stock: type = type(module)
             module.__class__ = routed_class(stock, site.linear)
             module.routed, module.transposed = site.routed, site.transposed

@@ -25,6 +25,15 @@ WARPERS = {
 }
 
 
+def processors(settings: dict[str, Any], kinds: dict[str, Any]) -> LogitsProcessorList:
+    """Those of the `kinds` that these settings switch on."""
+    return LogitsProcessorList(
+        kind(type(neutral)(settings[name]))
+        for name, (kind, neutral) in kinds.items()
+        if settings.get(name) not in (None, neutral)
+    )
+
+
 class RowSteps(LogitsProcessor):
     """Applies each row's own settings of some `kinds`, to its tokens after `starts` of padding."""
 
@@ -32,14 +41,7 @@ class RowSteps(LogitsProcessor):
         self, rows: Sequence[dict[str, Any]], kinds: dict[str, Any], starts: Tensor
     ) -> None:
         self.starts = starts
-        self.steps = [
-            LogitsProcessorList(
-                kind(type(neutral)(own[name]))
-                for name, (kind, neutral) in kinds.items()
-                if own.get(name) not in (None, neutral)
-            )
-            for own in rows
-        ]
+        self.steps = [processors(own, kinds) for own in rows]
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         count = len(self.steps)

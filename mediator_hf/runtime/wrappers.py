@@ -24,6 +24,10 @@ def class_name(instance: Any) -> str:
     return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
 
 
+def is_routed(module: nn.Module) -> bool:
+    return hasattr(type(module), "stock_forward")
+
+
 def check_quantizer(settings: Any) -> None:
     """`settings` is a quantization_config, as an object or as saved."""
     if settings is None:
@@ -52,7 +56,7 @@ def check_wrapper(module: Any, name: str) -> None:
 def check_layer(
     module: nn.Module, name: str, stock: type, linear: bool, parameters: Iterable[str]
 ) -> None:
-    if not hasattr(type(module), "stock_forward"):
+    if not is_routed(module):
         known = type(module) is stock or (linear and type(module) is nn.Linear)
         if not known and not (linear and class_name(module) in QUANTIZED_LINEARS):
             raise OptionError(f"{class_name(module)} would lose the delta of {name}. {ADVICE}")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.generation import RowMinimumLength
-from mediator_hf.runtime.sampling import PENALTIES, WARPERS
+from mediator_hf.runtime.sampling import PENALTIES, WARPERS, processors
 
 from ..settings import NEUTRAL
 from .sequence import Sequence
@@ -28,18 +28,11 @@ class Sampler:
         self.sequence, self.samples = sequence, bool(settings["do_sample"])
         ends = torch.tensor(generation.end_tokens, dtype=torch.long, device=device)
 
-        def steps(kinds: dict[str, Any]) -> list[Any]:
-            return [
-                kind(type(neutral)(settings[name]))
-                for name, (kind, neutral) in kinds.items()
-                if settings[name] not in (None, neutral)
-            ]
-
         # In the order of generate().
         self.steps = []
         if biases := settings.get("sequence_bias"):
             self.steps.append(transformers.SequenceBiasLogitsProcessor(biases))
-        self.steps += steps(PENALTIES)
+        self.steps += processors(settings, PENALTIES)
         if banned := settings.get("bad_words_ids"):
             self.steps.append(transformers.NoBadWordsLogitsProcessor(banned, ends))
         if (shortest := settings.get("min_new_tokens")) and len(ends):
@@ -48,7 +41,7 @@ class Sampler:
         if suppressed := settings.get("suppress_tokens"):
             self.steps.append(transformers.SuppressTokensLogitsProcessor(suppressed, device))
         if self.samples:
-            self.steps += steps(WARPERS)
+            self.steps += processors(settings, WARPERS)
         self.ids = torch.tensor([sequence.tokens], device=device)
 
     def __call__(self, scores: Tensor) -> int:
