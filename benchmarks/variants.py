@@ -13,8 +13,8 @@ from mediator_hf import Report, merge
 from mediator_hf.compression.compressor import LARGEST_SHARE, Compressor
 from mediator_hf.compression.planner import Candidate
 from mediator_hf.compression.rescaling import NO_CORRECTION, ScaleCorrection
+from mediator_hf.compression.target_compressor import TargetCompressor
 from mediator_hf.job.context import Job
-from mediator_hf.repository.writer import RepositoryWriter
 from mediator_hf.runtime.deltas import Delta
 
 
@@ -32,10 +32,11 @@ class Caching(Compressor):
 
     store: ClassVar[Path]
 
-    def __init__(self, job: Job, writer: RepositoryWriter) -> None:
-        super().__init__(job, writer)
+    def __init__(self, job: Job, *others: Any) -> None:
+        super().__init__(job, *others)
         options = job.options
         text = f"{options.calibration_tokens}-{options.max_prompts}" if job.samples else "none"
+        text += "-low-rank" if options.target else ""
         self.cache_folder = self.store / "-".join([options.centre, *job.members, text])
         self.cache_folder.mkdir(parents=True, exist_ok=True)
 
@@ -51,6 +52,10 @@ class Caching(Compressor):
         price = functools.partial(super().candidates, member)
         every = cached(self.cache_folder / f"{member}.candidates", price)
         return {name: [c for c in own if self.allows(name, c)] for name, own in every.items()}
+
+
+class CachingForTarget(Caching, TargetCompressor):
+    """The two engines reach the same tensors of a Llama, so they can share its candidates."""
 
 
 class EvenSplit(Caching):
@@ -84,5 +89,7 @@ class NoGrid(Caching):
 
 def merge_variant(variant: type[Caching], store: Path, **options: Any) -> Report | None:
     Caching.store = store
-    with mock.patch("mediator_hf.recipes.auto.Compressor", variant):
+    with mock.patch.multiple(
+        "mediator_hf.recipes.auto", Compressor=variant, TargetCompressor=CachingForTarget
+    ):
         return merge(**options)

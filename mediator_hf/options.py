@@ -25,6 +25,7 @@ CENTRE_ROUTER = "centre"
 # Where `published` looks for the encoder's Hub id. No expert can have this name.
 ENCODER_KEY = "(encoder)"
 MAX_EXPERTS = 256
+CENTRES = ("auto", "median", "mean", "base")
 
 # The options of a merge that `add` and `refit` pass on.
 ADD_OPTIONS = (
@@ -135,8 +136,17 @@ class MergeOptions(PromptLayout):
         description="layers to route, counted from 0, such as 0-2,5; by default chosen by conflict",
     )
     density: float | None = Field(None, gt=0, le=1, description="share of a delta's entries kept")
-    centre: Literal["auto", "median", "mean", "base"] = Field(
-        "auto", description="the weights that all experts share"
+    centre: str = Field(
+        "auto",
+        description=f"the weights that all experts share: {', '.join(CENTRES)}, or an expert's name",
+    )
+    target: Literal["vllm", "llama.cpp"] | None = Field(
+        None, description="plan only deltas that this engine runs exactly"
+    )
+    max_rank: int | None = Field(
+        None,
+        ge=1,
+        description="the highest rank of a delta for the target; by default the merge chooses",
     )
     calibration_tokens: int = Field(
         3072, ge=1, le=10_000_000, description="tokens of each expert's prompts to calibrate on"
@@ -181,6 +191,20 @@ class MergeOptions(PromptLayout):
             if name not in names:
                 raise ValueError(choice(name, names))
         return name
+
+    @field_validator("centre")
+    @classmethod
+    def _known_centre(cls, centre: str, info: ValidationInfo) -> str:
+        if centre not in (names := [*CENTRES, *info.data.get("experts", [centre])]):
+            raise ValueError(choice(centre, names))
+        return centre
+
+    @field_validator("max_rank")
+    @classmethod
+    def _for_a_target(cls, rank: int | None, info: ValidationInfo) -> int | None:
+        if rank is not None and info.data.get("target", "") is None:
+            raise ValueError("it needs a target")
+        return rank
 
     @field_validator("describe")
     @classmethod

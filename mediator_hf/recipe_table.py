@@ -16,7 +16,7 @@ _ROUTED = (*_CALIBRATED, "top_k", "temperature")
 _BY_TOPIC = (*_ROUTED, "fallback", "describe", "router")
 
 RECIPES = {
-    "auto": RecipeRow("recipes.auto:Auto", (*_BY_TOPIC, "budget", "centre")),
+    "auto": RecipeRow("recipes.auto:Auto", (*_BY_TOPIC, "budget", "centre", "target", "max_rank")),
     "paper": RecipeRow("recipes.paper:Paper", (*_ROUTED, "fallback", "routed_layers", "density")),
     "lossless": RecipeRow("recipes.lossless:Lossless", _BY_TOPIC),
     "average": RecipeRow("baselines.average:Average"),

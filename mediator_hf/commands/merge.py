@@ -14,7 +14,8 @@ from ._flags import SWITCHES, add_describe_flag, add_option_flag, add_output_fla
 def _help(key: str) -> str:
     field = MergeOptions.model_fields[key]
     text = str(field.description)
-    choices = [value for value in get_args(field.annotation) if isinstance(value, str)]
+    kinds = (field.annotation, *get_args(field.annotation))
+    choices = [value for kind in kinds for value in get_args(kind) if isinstance(value, str)]
     choices = list(RECIPES) if key == "recipe" else choices
     text += f": {', '.join(choices)}" if choices else ""
     text += "" if field.default is None or key in SWITCHES else f" (default {field.default})"

@@ -1,6 +1,6 @@
 """Turns the members' differences from a finished centre into deltas that fit a budget."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -45,6 +45,9 @@ TRIAL_SHARE = 0.125
 SURPRISE = 4.0
 # Below this, per token, a divergence is mostly the rounding of the calibration.
 SMALLEST_DIVERGENCE = 1e-3
+
+# By member and then by tensor, the candidate that was chosen.
+Plan = dict[str, dict[str, Candidate]]
 
 
 def layer_conflicts(members: list[CandidatesByTensor], layers: list[list[str]]) -> list[float]:
@@ -135,13 +138,17 @@ class Compressor:
         calibration.run(text, job.options.seed, shared, noise)
         return max(calibration.divergence, SMALLEST_DIVERGENCE)
 
+    def plan(
+        self, hulls: Mapping[str, CandidatesByTensor], budget: int, priorities: Mapping[str, float]
+    ) -> Plan:
+        return plan(hulls, budget, LEAST_GAIN / self.job.pool.model_bytes, priorities)
+
     def write_deltas(self, budget: int) -> list[float]:
         """Write deltas of at most `budget` bytes, and return each layer's share of the conflict."""
         job, members = self.job, list(self.job.members)
-        least_gain = LEAST_GAIN / job.pool.model_bytes
         hulls = dict(zip(members, job.distributed.map(self.hulls, members), strict=True))
         priorities = {BASE_NAME: BASE_PRIORITY}
-        first = plan(hulls, budget, least_gain, priorities)
+        first = self.plan(hulls, budget, priorities)
         tried = [name for name in members if name in {*job.samples, *job.stand_ins} and hulls[name]]
         trials = job.distributed.map(
             lambda m: self.trial(m, first[m]), tried, "Trying the plan" if tried else None
@@ -151,7 +158,7 @@ class Compressor:
             # Predictions are too hopeful for some experts, which should then get more.
             predicted = predicted_loss(hulls[member], first[member])
             priorities[member] = min(max(loss / max(predicted, 1e-6), 1 / SURPRISE), SURPRISE)
-        chosen = plan(hulls, budget, least_gain, priorities)
+        chosen = self.plan(hulls, budget, priorities)
         self.writer.write_deltas(lambda m: self.deltas(m, chosen[m], corrections[m]))
         return layer_conflicts(list(hulls.values()), job.layout.layers)
 

@@ -11,6 +11,8 @@ from mediator_hf.checkpoints.descriptions import card_description, described_not
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.compression.compressor import Compressor
 from mediator_hf.compression.encoders.encoder import module_bytes
+from mediator_hf.compression.target_compressor import TargetCompressor
+from mediator_hf.compression.targets import Blends
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.job.everyday import everyday_prompts
@@ -36,7 +38,7 @@ from .remove import average_share, forget_layer_bytes, stored_recipe
 from .router_changes import add_form, change_topics, extend_gaussian, record_router
 
 # These default to what the model was merged with.
-INHERITED = ("budget", "calibration_tokens", "max_prompts", "seed")
+INHERITED = ("budget", "calibration_tokens", "max_prompts", "seed", "target", "max_rank")
 # Notes on the router, which stay true when an expert's weights are replaced.
 ROUTER_KINDS = (*WARNING_KINDS, "described", "stale_figures", "old_router", "prompts_lost")
 REMOVAL_KINDS = ("removed", "left_in_centre")
@@ -72,12 +74,26 @@ class Addition:
         if self.replaces and not job.examples:
             job = self._in_stored_form(job)
         allowance = int(self.share * job.pool.model_bytes) - (module_bytes(router) - before)
-        conflicts = Compressor(job, self.writer).write_deltas(max(0, allowance))
+        conflicts = self._compressor(job).write_deltas(max(0, allowance))
         written = self.writer.written[self.name]
         specs += [written[name][0] if name in written else None for name in self.writer.indices]
         self._record(conflicts)
         shutil.rmtree(job.scratch)
         return edit.write(job.folder, router)
+
+    def _compressor(self, job: Job) -> Compressor:
+        if not job.options.target:
+            return Compressor(job, self.writer)
+        config = self.edit.config
+        ranks = {
+            expert: {
+                name: int(spec.split(":")[1])
+                for name, spec in zip(config.tensor_names, specs, strict=False)
+                if spec
+            }
+            for expert, specs in zip(config.expert_names, config.deltas, strict=True)
+        }
+        return TargetCompressor(job, self.writer, Blends.of(config), ranks)
 
     def _route_to_it(self, router: Router | None) -> dict[str, list[str]]:
         """Extend the router, unless the expert is in it. Returns the job's `stand_ins`."""
@@ -117,7 +133,9 @@ class Addition:
         else:
             report.experts.append(entry)
         self.writer.describe_members([entry])
-        report.record_fidelities(FidelityScorer(job).fidelities(self.writer), Auto.remedy)
+        report.record_fidelities(
+            FidelityScorer(job).fidelities(self.writer), Auto.remedy_for(job.options)
+        )
         # A layer's conflict is a mean over the members.
         weight = 1 / len(self.edit.config.expert_names)
         for layer, added in zip(report.layers, self.writer.layer_reports(conflicts), strict=False):

@@ -5,7 +5,7 @@ from pathlib import Path
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.checkpoints.layout import ParameterLayout
 from mediator_hf.notes import Note
-from mediator_hf.options import BASE_NAME
+from mediator_hf.options import BASE_NAME, CENTRES
 from mediator_hf.recipe_table import READ_BY, RECIPES, recipe_class
 from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.edit import RepositoryEdit
@@ -103,6 +103,8 @@ def _forget(edit: RepositoryEdit, name: str) -> None:
         by_name.pop(name, None)
     if recipe.get("chat_template_from") == name:
         del recipe["chat_template_from"]
+    if recipe.get("centre") == name and name not in CENTRES:
+        del recipe["centre"]
     forget_layer_bytes(edit, name)
     report.drop_notes(lambda note: name in note.experts)
 

@@ -7,7 +7,11 @@ from mediator_hf.checkpoints import InputMetadata, meta_model
 from mediator_hf.compression.centres import centre_mix
 from mediator_hf.compression.compressor import Compressor
 from mediator_hf.compression.encoders.encoder import ENTRY_BYTES
-from mediator_hf.options import BASE_NAME, MergeOptions
+from mediator_hf.compression.target_compressor import TargetCompressor
+from mediator_hf.compression.targets import TARGETS, Blends
+from mediator_hf.notes import Note
+from mediator_hf.options import BASE_NAME, CENTRES, MergeOptions
+from mediator_hf.repository.report import Report
 from mediator_hf.runtime.errors import OptionError
 
 from .topic_routed import TopicRouted
@@ -36,6 +40,22 @@ class Auto(TopicRouted):
     can_grow = blends_fallback = True
 
     @classmethod
+    def check(cls, options: MergeOptions, metadata: InputMetadata) -> None:
+        super().check(options, metadata)
+        if options.target:
+            TARGETS[options.target].adaptable(meta_model(metadata.config))
+
+    @classmethod
+    def remedy_for(cls, options: MergeOptions) -> str:
+        if not options.target:
+            return cls.remedy
+        return (
+            f"{TARGETS[options.target].title} runs only low-rank deltas, and a long fine-tune does "
+            "not fit in those. A larger --budget helps a little. `--centre {name}` keeps it whole, "
+            "at the cost of the experts that were not tuned from it."
+        )
+
+    @classmethod
     def check_room(cls, options: MergeOptions, metadata: InputMetadata, router_bytes: int) -> None:
         tensors = len(list(meta_model(metadata.config).parameters()))
         delta_allowance(options.budget, metadata.model_bytes, tensors, router_bytes)
@@ -53,6 +73,8 @@ class Auto(TopicRouted):
 
     def centre(self, name: str) -> Tensor:
         job = self.job
+        if job.options.centre not in CENTRES:
+            return job.read(job.pool.experts[job.options.centre], name)
         experts, base = list(job.pool.experts.values()), job.read(job.pool.base, name)
         # Any other centre would spoil an adapter's low rank.
         if job.options.centre == "auto" and any(expert.factors(name) for expert in experts):
@@ -72,4 +94,20 @@ class Auto(TopicRouted):
     def write_deltas(self, router_bytes: int) -> None:
         budget, pool = self.job.options.budget, self.job.pool
         allowance = delta_allowance(budget, pool.model_bytes, len(pool.shapes), router_bytes)
-        self.conflicts = Compressor(self.job, self.writer).write_deltas(allowance)
+        self.conflicts = self.compressor().write_deltas(allowance)
+
+    def compressor(self) -> Compressor:
+        job = self.job
+        if not job.options.target:
+            return Compressor(job, self.writer)
+        blends = Blends(job.options.top_k, job.fallback, self.fallback_blend or ())
+        return TargetCompressor(job, self.writer, blends)
+
+    def run(self, report: Report) -> None:
+        super().run(report)
+        if target := self.job.options.target:
+            text = (
+                f"{TARGETS[target].title} runs these deltas exactly: `mediator serve DIR --engine "
+                f"{target}`."
+            )
+            report.notes.append(Note(text, "target"))

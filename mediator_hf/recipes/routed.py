@@ -11,6 +11,7 @@ from mediator_hf.compression.encoders.encoder import module_bytes
 from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import FidelityScorer
 from mediator_hf.notes import Note
+from mediator_hf.options import MergeOptions
 from mediator_hf.repository.licences import write_encoder_notice
 from mediator_hf.repository.report import Report
 from mediator_hf.repository.shards import finish_shards
@@ -24,13 +25,13 @@ from .recipe import Recipe
 class RoutedRecipe(Recipe):
     distributed = True
     conflict_measure: ClassVar[str | None] = None
-    # What to advise when an expert's fidelity is low.
     remedy: ClassVar[str] = "The auto recipe usually keeps more."
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.writer, self.scorer = job.repository_writer(), FidelityScorer(job)
         self.conflicts: list[float] | None = None
+        self.fallback_blend: dict[str, float] | None = None
 
     @abstractmethod
     def write_centre(self) -> None:
@@ -44,6 +45,11 @@ class RoutedRecipe(Recipe):
     def write_deltas(self, router_bytes: int) -> None:
         """Write the deltas that depend on the finished centre."""
 
+    @classmethod
+    def remedy_for(cls, options: MergeOptions) -> str:
+        """What to advise when the fidelity of the expert `{name}` is low."""
+        return cls.remedy
+
     def run(self, report: Report) -> None:
         job, writer = self.job, self.writer
         with job.timed("router"):
@@ -56,7 +62,7 @@ class RoutedRecipe(Recipe):
                 fitted = fit(writer.centre)
                 writer.write_router(fitted.router)
             self.job = replace(job, stand_ins=fitted.stand_ins)
-            report.router = fitted.report
+            self.fallback_blend, report.router = fitted.fallback_blend, fitted.report
             report.warnings += fitted.warnings
             report.notes += fitted.notes
         else:
@@ -71,14 +77,14 @@ class RoutedRecipe(Recipe):
             report.conflict_measure = self.conflict_measure
             report.layers = writer.layer_reports(self.conflicts)
             writer.describe_members([*report.experts, report.base])
-            report.record_fidelities(self.scorer.fidelities(writer), self.remedy)
+            report.record_fidelities(self.scorer.fidelities(writer), self.remedy_for(job.options))
 
         def finish() -> None:
             finish_shards(job.folder)
             config = writer.config(
                 fitted.router if fitted else None,
                 fallback=job.fallback,
-                fallback_blend=fitted and fitted.fallback_blend,
+                fallback_blend=self.fallback_blend,
                 prompt_forms=list(forms.values()),
                 top_k=job.options.top_k,
                 temperature=job.options.temperature or (fitted.temperature if fitted else 1.0),

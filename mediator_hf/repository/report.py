@@ -110,7 +110,8 @@ class Report(BaseModel):
                 continue
             entry.fidelity = fidelity
             if fidelity < LOW_FIDELITY:
-                text = f"{entry.name} has a fidelity of only {fidelity:.0f}. {remedy}"
+                text = f"{entry.name} has a fidelity of only {fidelity:.0f}. "
+                text += remedy.format(name=entry.name)
                 self.warnings.append(Note(text, "low_fidelity", [entry.name]))
 
     def drop_notes(self, stale: Callable[[Note], bool]) -> None:

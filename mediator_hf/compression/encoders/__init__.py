@@ -8,7 +8,7 @@ from torch import Tensor
 from mediator_hf.compression.planner import Candidate
 from mediator_hf.compression.rescaling import ScaleCorrection
 from mediator_hf.compression.sensitivity import Sensitivity, as_matrix
-from mediator_hf.runtime.deltas import Delta
+from mediator_hf.runtime.deltas import Delta, Factors, Int4Factors, Whole
 
 from .encoder import Encoder, ExpertTensor, Pricing
 from .factors import FactorsEncoder
@@ -22,6 +22,8 @@ ENCODERS: dict[str, Encoder] = {
     encoder.delta_class.encoding: encoder
     for encoder in (WholeEncoder(), FactorsEncoder(), Int4Encoder(), SparseEncoder(), GridEncoder())
 }
+# Their candidates' setting is the rank.
+LOW_RANK = (Factors.encoding, Int4Factors.encoding)
 
 
 def _cache_file(cache: Path, encoding: str) -> Path:
@@ -29,17 +31,24 @@ def _cache_file(cache: Path, encoding: str) -> Path:
 
 
 def price(
-    tensor: ExpertTensor, sensitivity: Sensitivity, most_share: float, cache: Path
+    tensor: ExpertTensor,
+    sensitivity: Sensitivity,
+    most_share: float,
+    cache: Path,
+    max_rank: int | None = None,
 ) -> list[Candidate]:
     """The ways to store a delta. Nothing is fitted to more than `most_share` of the tensor's bytes.
 
-    What was fitted waits in files whose names start with `cache`.
+    What was fitted waits in files whose names start with `cache`. With a `max_rank`, only
+    factors up to that rank are fitted.
     """
-    pricing = Pricing(tensor, tensor.difference(), sensitivity, most_share)
+    pricing = Pricing(tensor, tensor.difference(), sensitivity, most_share, max_rank)
     matrix = as_matrix(pricing.delta)
     squared_error = float(sensitivity.whiten(matrix).norm()) ** 2
     pricing.candidates.append(Candidate(0, sensitivity.length(squared_error)))
     for encoding, encoder in ENCODERS.items():
+        if max_rank is not None and encoding not in (Whole.encoding, *LOW_RANK):
+            continue
         if encoder.takes_vectors or min(matrix.shape) > 1:
             fitted: dict[str, Tensor] = {}
             pricing.candidates += list(encoder.candidates(pricing, fitted))

@@ -86,6 +86,7 @@ class Pricing:
     delta: Tensor
     sensitivity: Sensitivity
     most_share: float
+    max_rank: int | None = None
     candidates: list[Candidate] = field(default_factory=list)
 
     @property

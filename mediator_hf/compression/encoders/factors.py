@@ -11,6 +11,8 @@ from .encoder import Encoder, ExpertTensor, Pricing, stored_bytes
 
 
 class FactorsEncoder(Encoder):
+    """A candidate's setting is its rank."""
+
     delta_class = Factors
 
     def candidates(self, pricing: Pricing, fitted: dict[str, Tensor]) -> Iterator[Candidate]:
@@ -18,7 +20,7 @@ class FactorsEncoder(Encoder):
         if tensor.factors:
             rank = len(tensor.factors[1])
             size = stored_bytes(Factors, tensor.shape, rank, factor_dtype(tensor.dtype))
-            yield Candidate(size, 0.0, Factors.encoding, keep=True)
+            yield Candidate(size, 0.0, Factors.encoding, rank, keep=True)
 
     def encode(
         self, tensor: ExpertTensor, candidate: Candidate, fitted: Mapping[str, Tensor]

@@ -115,9 +115,12 @@ class Int4Encoder(Encoder):
 
     def candidates(self, pricing: Pricing, fitted: dict[str, Tensor]) -> Iterator[Candidate]:
         tensor, sensitivity = pricing.tensor, pricing.sensitivity
+        if pricing.max_rank == 0:
+            return
         fit = LowRankFit(pricing.delta, sensitivity, tensor.job.options.seed)
         fixed, each = linear_cost(Int4Factors, fit.shape, torch.float32)
         most = min(int((pricing.most_bytes - fixed) / each), 2 * min(fit.residual.shape))
+        most = min(most, pricing.max_rank or most)
         gain, least_gain = fit.errors[0], LEAST_GAIN / tensor.whole_bytes
         while fit.rank < most and gain > least_gain * each * fit.errors[0]:
             fit.grow(most - fit.rank)
@@ -125,7 +128,7 @@ class Int4Encoder(Encoder):
         if fit.rank:
             fitted |= fit.delta().state_dict()
         for rank, squared_error in enumerate(fit.errors):
-            if rank and (rank < RANK_STEP or rank % RANK_STEP == 0):
+            if rank and (rank < RANK_STEP or rank % RANK_STEP == 0 or rank == pricing.max_rank):
                 error = sensitivity.length(squared_error)
                 yield Candidate(fixed + rank * each, error, Int4Factors.encoding, rank)
 

@@ -1,0 +1,88 @@
+"""Plans only the deltas that another engine runs exactly."""
+
+import sys
+from bisect import bisect_right
+from collections.abc import Mapping
+from functools import cache, cached_property
+
+from mediator_hf.checkpoints import meta_model
+from mediator_hf.job.context import Job
+from mediator_hf.repository.writer import RepositoryWriter
+
+from .compressor import LARGEST_SHARE, Compressor, Plan
+from .encoders import LOW_RANK, price
+from .planner import Candidate, CandidatesByTensor, lower_hull, predicted_loss
+from .sensitivity import Sensitivity
+from .targets import TARGETS, Blends, Ranks
+
+# A smaller slot is preferred while it loses an expert no more than this share of its fidelity.
+SLOT_TOLERANCE = 0.005
+
+
+class TargetCompressor(Compressor):
+    """`fixed` has the ranks of the experts that are in the model already."""
+
+    def __init__(
+        self, job: Job, writer: RepositoryWriter, blends: Blends, fixed: Ranks | None = None
+    ) -> None:
+        super().__init__(job, writer)
+        self.target, self.blends, self.fixed = TARGETS[str(job.options.target)], blends, fixed or {}
+        limits = (job.options.max_rank, *self.target.slot_ranks[-1:], sys.maxsize)
+        self.max_rank = min(filter(None, limits))
+
+    @cached_property
+    def adaptable(self) -> set[str]:
+        return self.target.adaptable(meta_model(self.job.pool.config))
+
+    def price(self, member: str, name: str, sensitivity: Sensitivity) -> list[Candidate]:
+        tensor, share = self.tensor(member, name), LARGEST_SHARE * self.job.options.budget
+        max_rank = self.max_rank if name in self.adaptable else 0
+        found = price(tensor, sensitivity, share, self.cache(member, name), max_rank)
+        return found[:1] + [c for c in found if c.encoding in LOW_RANK and c.setting <= max_rank]
+
+    def hulls(self, member: str) -> dict[str, list[Candidate]]:
+        """Every candidate, since the hull depends on the limit on rank."""
+        return self.candidates(member)
+
+    def plan(
+        self, hulls: Mapping[str, CandidatesByTensor], budget: int, priorities: Mapping[str, float]
+    ) -> Plan:
+        @cache
+        def up_to(rank: int) -> Plan:
+            limited = {
+                member: {
+                    name: lower_hull([own for own in candidates if own.setting <= rank])
+                    for name, candidates in by_tensor.items()
+                }
+                for member, by_tensor in hulls.items()
+            }
+            return Compressor.plan(self, limited, budget, priorities)
+
+        def for_slot(slot: int) -> Plan:
+            """The engine pads every matrix to the slot's rank, so one limit serves them all."""
+            ranks = range(1, min(slot, self.max_rank) + 1)
+            return up_to(bisect_right(ranks, slot, key=lambda rank: self._blend_rank(up_to(rank))))
+
+        def losses(chosen: Plan) -> list[float]:
+            return [priorities.get(m, 1.0) * predicted_loss(hulls[m], chosen[m]) for m in hulls]
+
+        if not (slots := self.target.slot_ranks):
+            return up_to(self.max_rank)
+        best = for_slot(slots[-1])
+        for slot in () if self.job.options.max_rank else slots:
+            chosen = for_slot(slot)
+            extra = max(
+                own - least for own, least in zip(losses(chosen), losses(best), strict=True)
+            )
+            if extra <= SLOT_TOLERANCE and _kept(chosen) >= _kept(best):
+                return chosen
+        return best
+
+    def _blend_rank(self, chosen: Plan) -> int:
+        ranks = {m: {name: c.setting for name, c in own.items()} for m, own in chosen.items()}
+        return self.blends.rank({**self.fixed, **ranks})
+
+
+def _kept(chosen: Plan) -> int:
+    """How many matrices of adapters stay exactly as they were trained."""
+    return sum(candidate.keep for own in chosen.values() for candidate in own.values())
