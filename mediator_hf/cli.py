@@ -45,12 +45,22 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = build_parser()
+    parser.set_defaults(takes_other_flags=lambda _: False)
+    arguments, others = parser.parse_known_args(argv)
+    if others and not arguments.takes_other_flags(arguments):
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    arguments.other_flags = [flag for flag in others if flag != "--"]
+    return arguments
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal that lacks a character must not lose the report of a finished merge.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        arguments = build_parser().parse_args(argv)
+        arguments = parse(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
     try:

@@ -138,7 +138,7 @@ class MergeOptions(PromptLayout):
     density: float | None = Field(None, gt=0, le=1, description="share of a delta's entries kept")
     centre: str = Field(
         "auto",
-        description=f"the weights that all experts share: {', '.join(CENTRES)}, or an expert's name",
+        description=f"the weights that all experts share: {', '.join(CENTRES)}, or an expert",
     )
     target: Literal["vllm", "llama.cpp"] | None = Field(
         None, description="plan only deltas that this engine runs exactly"
@@ -146,7 +146,7 @@ class MergeOptions(PromptLayout):
     max_rank: int | None = Field(
         None,
         ge=1,
-        description="the highest rank of a delta for the target; by default the merge chooses",
+        description="with a target, the highest rank of a delta",
     )
     calibration_tokens: int = Field(
         3072, ge=1, le=10_000_000, description="tokens of each expert's prompts to calibrate on"

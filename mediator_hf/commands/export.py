@@ -1,4 +1,4 @@
-"""Write an expert, a blend or the centre as a stock checkpoint, or all experts as PEFT adapters."""
+"""Write an expert, a blend or the centre as a stock checkpoint, or all experts as adapters."""
 
 import argparse
 
@@ -19,17 +19,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--centre", action="store_true", help="write the shared weights alone")
     parser.add_argument(
         "--format",
-        choices=("transformers", "peft"),
+        choices=("transformers", "peft", "vllm", "gguf"),
         default="transformers",
-        help="peft writes base/, adapters/NAME/ and router/",
+        help="all but the first write the centre, an adapter for each expert, and the router",
     )
-    peft = parser.add_argument_group("with --format peft")
-    peft.add_argument(
-        "--rank", type=int, help="for deltas that are not low rank (default: as much as they need)"
+    adapters = parser.add_argument_group("with adapters")
+    adapters.add_argument(
+        "--rank",
+        type=int,
+        help="for deltas that are not low rank, and in vllm and gguf the limit for all (default: "
+        "as much as they need)",
     )
-    peft.add_argument(
+    adapters.add_argument(
         "--lora-only", action="store_true", help="omit the deltas that need modules_to_save"
     )
+    adapters.add_argument("--quantization", metavar="TYPE", help="for gguf, such as Q8_0 or Q4_K_M")
 
 
 def _blend(choices: list[str]) -> dict[str, float]:
@@ -59,6 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
         format=arguments.format,
         rank=arguments.rank,
         lora_only=arguments.lora_only,
+        quantization=arguments.quantization,
         overwrite=arguments.overwrite,
     )
     print(report)

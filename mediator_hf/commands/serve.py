@@ -1,4 +1,7 @@
-"""Serve a merged model behind an OpenAI-compatible endpoint, with continuous batching."""
+"""Serve a merged model behind an OpenAI-compatible endpoint, with continuous batching.
+
+With --engine vllm or llama.cpp, any other flags after DIR_OR_REPO go to that engine's server.
+"""
 
 import argparse
 
@@ -9,6 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="DIR_OR_REPO", help="requests name the model this way too, or an expert"
     )
     parser.add_argument(
+        "--engine",
+        choices=("transformers", "vllm", "llama.cpp"),
+        default="transformers",
+        help=default,
+    )
+    parser.set_defaults(takes_other_flags=lambda arguments: arguments.engine != "transformers")
+    parser.add_argument(
         "--host", default="127.0.0.1", help=f"set an API key before you change it; {default}"
     )
     parser.add_argument("--port", type=int, default=8000, help=default)
@@ -17,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quantization",
         metavar="METHOD",
-        help="quantise the centre as it loads: bnb-8bit, bnb-4bit, torchao-8bit or torchao-4bit",
+        help="quantise the centre as it loads: bnb-8bit, bnb-4bit, torchao-8bit or torchao-4bit; "
+        "for vllm one of its methods, and for llama.cpp a GGUF type such as Q4_K_M",
     )
     parser.add_argument(
         "--kv-cache-tokens",
@@ -36,6 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     mediator_hf.serve(
         arguments.model,
+        engine=arguments.engine,
+        engine_flags=arguments.other_flags,
         host=arguments.host,
         port=arguments.port,
         device=arguments.device,

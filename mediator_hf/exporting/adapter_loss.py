@@ -1,5 +1,6 @@
 """Measures what an adapter loses against the routed model, and finds a rank that loses little."""
 
+import sys
 from functools import cached_property
 
 import torch
@@ -10,7 +11,8 @@ from mediator_hf.job.fidelity import divergence
 from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 
-from .adapters import Adapter
+from .adapters import Adapter, AdapterLimits
+from .report import AdapterReport
 
 ROWS, TOKENS = 4, 64
 FIRST_RANK = 64
@@ -60,15 +62,23 @@ class RoutedExpert:
         """KL a token from the routed expert to other weights, in fp32."""
         return divergence(self.teacher, self.logits(read)) / len(self.teacher)
 
-    def close_adapter(self, lora_only: bool) -> Adapter:
+    def close_adapter(self, limits: AdapterLimits) -> Adapter:
         """Doubles the rank until truncating costs little. No rank makes up for what is omitted."""
-        rank, tolerated = FIRST_RANK, TOLERATED
-        adapter = Adapter.of(self.model, self.expert, rank, lora_only)
+        highest = limits.max_rank or sys.maxsize
+        rank, tolerated = min(FIRST_RANK, highest), TOLERATED
+        adapter = Adapter.of(self.model, self.expert, rank, limits)
         if adapter.truncated and adapter.omitted:
             tolerated += self.loss(
                 lambda name: (adapter if name in adapter.omitted else self).weight(name)
             )
-        while adapter.truncated and self.loss(adapter.weight) > tolerated:
-            rank *= 2
-            adapter = Adapter.of(self.model, self.expert, rank, lora_only)
+        while adapter.truncated and rank < highest and self.loss(adapter.weight) > tolerated:
+            rank = min(2 * rank, highest)
+            adapter = Adapter.of(self.model, self.expert, rank, limits)
         return adapter
+
+    def report(self, adapter: Adapter, size: int) -> AdapterReport:
+        report = AdapterReport(size, adapter.truncated, adapter.omitted, rank=adapter.rank)
+        if adapter.truncated or adapter.omitted:
+            report.kl = self.loss(adapter.weight)
+            report.centre_kl = self.loss(Adapter(self.model).weight)
+        return report

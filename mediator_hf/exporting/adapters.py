@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -11,14 +13,22 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from mediator_hf.compression.svd import randomized_svd
-from mediator_hf.runtime.deltas import Delta
+from mediator_hf.runtime.deltas import Delta, Int4Factors
 from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 
-PREFIX = "base_model.model."
+PREFIX, WEIGHTS_FILE = "base_model.model.", "adapter_model.safetensors"
 LORA_MODULES = (nn.Linear, Conv1D, nn.Embedding)
 
 Factors = tuple[Tensor, Tensor]
+
+
+class AdapterLimits(NamedTuple):
+    """The tensors that an adapter may change, and its highest rank. None is no limit."""
+
+    tensors: Collection[str] | None = None
+    max_rank: int | None = None
+    lora_only: bool = True
 
 
 @dataclass
@@ -35,31 +45,53 @@ class Adapter:
     omitted: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, model: MediatorForCausalLM, expert: int, rank: int, lora_only: bool) -> "Adapter":
+    def of(
+        cls, model: MediatorForCausalLM, expert: int, rank: int, limits: AdapterLimits
+    ) -> "Adapter":
         adapter = cls(model)
         for index, name in enumerate(model.config.tensor_names):
             if (delta := model.experts.delta(expert, str(index))) is not None:
-                adapter._add(name, delta, rank, lora_only)
+                adapter._add(name, delta, rank, limits)
         return adapter
 
-    def _add(self, name: str, delta: Delta, rank: int, lora_only: bool) -> None:
+    def _add(self, name: str, delta: Delta, rank: int, limits: AdapterLimits) -> None:
         backbone = self.model.backbone
         owner, _, own = name.rpartition(".")
         module, centre = backbone.get_submodule(owner), backbone.get_parameter(name)
-        if isinstance(module, LORA_MODULES) and own == "weight":
-            if exact := getattr(delta, "factors", None):
-                factors = exact()
-            else:
-                factors = randomized_svd(delta.dense(centre), rank)
-                self.truncated += [name] if rank < min(centre.shape) else []
+        if limits.tensors is not None and name not in limits.tensors:
+            self.omitted.append(name)
+        elif isinstance(module, LORA_MODULES) and own == "weight":
+            factors = self._factors(name, delta, rank, limits.max_rank)
             aliases = [a for a, first in backbone.all_tied_weights_keys.items() if first == name]
             self.factors |= {n.removesuffix(".weight"): factors for n in [name, *aliases]}
-        elif lora_only or isinstance(module, LORA_MODULES) or _has_inner_weights(module):
+        elif limits.lora_only or isinstance(module, LORA_MODULES) or _has_inner_weights(module):
             # A copy would have to include the matrices that LoRA is there to avoid.
             self.omitted.append(name)
         else:
             copy = self.copies.setdefault(owner, dict(module.state_dict()))
             copy[own] = blended(centre, [(delta, 1.0)])
+
+    def _factors(self, name: str, delta: Delta, rank: int, max_rank: int | None) -> Factors:
+        centre, exact = self.model.backbone.get_parameter(name), getattr(delta, "factors", None)
+        if exact and delta.size <= (max_rank or delta.size):
+            return exact()
+        rank = max_rank if exact and max_rank else rank
+        if rank < min(centre.shape):
+            self.truncated.append(name)
+            if isinstance(delta, Int4Factors):
+                # Its leading components were fitted to matter most, which an SVD cannot know.
+                left, right = delta.factors()
+                return left[:, :rank], right[:rank]
+        return randomized_svd(delta.dense(centre), rank)
+
+    @property
+    def rank(self) -> int:
+        return max((len(right) for _, right in self.factors.values()), default=0)
+
+    @property
+    def changes_tied(self) -> bool:
+        tied = self.model.backbone.all_tied_weights_keys
+        return any(f"{owner}.weight" in tied for owner in self.factors)
 
     def weight(self, name: str) -> Tensor:
         """A tensor of the centre with this adapter applied."""
@@ -71,7 +103,7 @@ class Adapter:
             return centre.float().addmm(*self.factors[owner])
         return centre
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         backbone = self.model.backbone
         factors = self.factors or _no_change(backbone)
         tensors = {
@@ -80,30 +112,51 @@ class Adapter:
             for own, tensor in copy.items()
         }
         for owner, pair in factors.items():
-            for key, tensor in _lora_tensors(backbone.get_submodule(owner), *pair).items():
-                tensors[f"{PREFIX}{owner}.{key}"] = tensor
-        ranks = {re.escape(owner): len(right) for owner, (_, right) in factors.items()}
-        top = max(ranks.values())
-        lower = {pattern: rank for pattern, rank in ranks.items() if rank != top}
-        # Alpha equals the rank everywhere, so the scale is 1 even where patterns are ignored.
-        config = {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "inference_mode": True,
-            "bias": "none",
-            "r": top,
-            "lora_alpha": top,
-            "rank_pattern": lower,
-            "alpha_pattern": lower,
-            "fan_in_fan_out": any(isinstance(backbone.get_submodule(o), Conv1D) for o in factors),
-            "target_modules": list(factors),
-            "modules_to_save": list(self.copies) or None,
-        }
-        folder.mkdir(parents=True)
-        (folder / "adapter_config.json").write_text(json.dumps(config, indent=1), encoding="utf-8")
-        # Copies, since a tied head shares its factors and safetensors refuses shared memory.
-        apart = {k: t.clone(memory_format=torch.contiguous_format) for k, t in tensors.items()}
-        save_file(apart, folder / "adapter_model.safetensors", {"format": "pt"})
+            module = backbone.get_submodule(owner)
+            for key, tensor in _lora_tensors(module, *_balanced(*pair)).items():
+                tensors[f"{PREFIX}{owner}.{key}"] = tensor.to(dtype)
+        ranks = {owner: len(right) for owner, (_, right) in factors.items()}
+        transposed = any(isinstance(backbone.get_submodule(owner), Conv1D) for owner in factors)
+        write_adapter(folder, tensors, ranks, transposed, self.copies)
+
+
+def write_adapter(
+    folder: Path,
+    tensors: Mapping[str, Tensor],
+    ranks: Mapping[str, int],
+    transposed: bool = False,
+    copied: Collection[str] = (),
+) -> None:
+    """`ranks` has the rank of each module that has factors."""
+    top = max(ranks.values())
+    lower = {re.escape(owner): rank for owner, rank in ranks.items() if rank != top}
+    # Alpha equals the rank everywhere, so the scale is 1 even where patterns are ignored.
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "inference_mode": True,
+        "bias": "none",
+        "r": top,
+        "lora_alpha": top,
+        "rank_pattern": lower,
+        "alpha_pattern": lower,
+        "fan_in_fan_out": transposed,
+        "target_modules": list(ranks),
+        "modules_to_save": list(copied) or None,
+    }
+    folder.mkdir(parents=True)
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=1), encoding="utf-8")
+    # Copies, since a tied head shares its factors and safetensors refuses shared memory.
+    apart = {key: own.clone(memory_format=torch.contiguous_format) for key, own in tensors.items()}
+    save_file(apart, folder / WEIGHTS_FILE, {"format": "pt"})
+
+
+def _balanced(left: Tensor, right: Tensor) -> Factors:
+    """Each component's two halves of about one size, so that neither underflows in float16. Powers
+    of two change no digits."""
+    ratios = (right.norm(dim=1) / left.norm(dim=0)).log2().nan_to_num(0.0, 0.0, 0.0)
+    scales = (ratios / 2).round().exp2()
+    return left * scales, right / scales[:, None]
 
 
 def _has_inner_weights(module: nn.Module) -> bool:

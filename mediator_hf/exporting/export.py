@@ -1,15 +1,15 @@
-"""export(): a merged model as stock checkpoints or PEFT adapters, which need no remote code."""
+"""export(): a merged model as a stock checkpoint, or as adapters for PEFT, vLLM or llama.cpp."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from tabulate import tabulate
 from transformers import PreTrainedTokenizerBase
 from transformers.tokenization_utils_base import SPECIAL_TOKENS_MAP_FILE
 from transformers.utils import CHAT_TEMPLATE_FILE
 
+from mediator_hf.checkpoints import meta_model
+from mediator_hf.compression.targets import TARGETS
 from mediator_hf.options import BASE_NAME, check_name
 from mediator_hf.repository.card import render
 from mediator_hf.repository.licences import ENCODER_NOTICE
@@ -23,43 +23,17 @@ from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routes import row_weights
 
 from .adapter_loss import RoutedExpert
-from .adapters import Adapter
+from .adapters import Adapter, AdapterLimits
+from .engine_adapters import EngineAdapters
+from .gguf_format import check_tools, write_gguf
+from .manifest import ADAPTERS, ENGINE_FORMATS, ROUTER
+from .report import ExportReport
 from .standalone_router import write_standalone_router
 from .stock import adopt_conventions, leader, own_generation_config, write_stock
+from .vllm_format import write_vllm
 
-FORMATS = ("transformers", "peft")
-
-
-@dataclass
-class AdapterReport:
-    """`kl` and `centre_kl` are per token from the routed expert, and None for an exact adapter."""
-
-    bytes: int
-    truncated: list[str]
-    omitted: list[str]
-    kl: float | None = None
-    centre_kl: float | None = None
-
-
-@dataclass
-class ExportReport:
-    """`bytes` is the size of the stock checkpoint's weights."""
-
-    contents: str
-    bytes: int
-    adapters: dict[str, AdapterReport] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        summary = f"{self.contents}, as a stock checkpoint: {self.bytes / 1e6:,.1f} MB."
-        if not self.adapters:
-            return summary
-        rows = [
-            (name, f"{own.bytes / 1e6:,.2f}", len(own.truncated), len(own.omitted))
-            + (("exact", "-") if own.kl is None else (f"{own.kl:.2g}", f"{own.centre_kl:.2g}"))
-            for name, own in self.adapters.items()
-        ]
-        headers = ("adapter", "MB", "truncated", "omitted", "KL a token", "without adapter")
-        return f"{summary}\n\n{tabulate(rows, headers, disable_numparse=True)}"
+ENGINES = {format: engine for engine, format in ENGINE_FORMATS.items()}
+FORMATS = ("transformers", "peft", *ENGINES)
 
 
 def export(
@@ -71,6 +45,7 @@ def export(
     format: str = "transformers",
     rank: int | None = None,
     lora_only: bool = False,
+    quantization: str | None = None,
     overwrite: bool = False,
 ) -> ExportReport:
     """Write one `expert`, a blend of them by weight, or the `centre` as a stock checkpoint.
@@ -78,12 +53,19 @@ def export(
     With format="peft", write base/, adapters/NAME/ and router/ instead. A delta that is not low
     rank is then cut to `rank`, by default one that is measured to lose little. `lora_only` omits
     the deltas that would need `modules_to_save`.
+
+    With format="vllm" or "gguf", write all that `serve` needs for that engine. `rank` then limits
+    every delta, and `quantization` names a GGUF type such as Q4_K_M.
     """
-    _check_choices(expert, centre, format, rank, lora_only)
+    _check_choices(expert, centre, format, rank, lora_only, quantization)
+    if format == "gguf":
+        check_tools(quantization)
     merged = MergedRepository(model)
     names = list(merged.config().expert_names)
     merged.check_unquantized()
     _check_names(names)
+    if format in ENGINES:
+        TARGETS[ENGINES[format]].adaptable(meta_model(merged.config().text_config))
     shares = [] if expert is None else row_weights(expert, names)
     mix = tuple((index, share) for index, share in enumerate(shares) if share)
     check_destination(out, [merged.source.folder], overwrite)
@@ -92,42 +74,62 @@ def export(
     for name, form in zip(names, loaded.config.prompt_forms, strict=True):
         if form and form["wrapper"] and not form["chat"]:
             templates[name] = form["chat_template"]
-    check_free_disk(out, sum(parameter.nbytes for parameter in loaded.backbone.parameters()))
+    copies = 1 + 2 * (format == "gguf")
+    check_free_disk(out, copies * sum(own.nbytes for own in loaded.backbone.parameters()))
+
+    def save_tokenizer(place: Path) -> None:
+        merged.copy_files(place)
+        # This older file would override the end token that an expert brings.
+        (place / SPECIAL_TOKENS_MAP_FILE).unlink(missing_ok=True)
+        tokenizer.save_pretrained(place)
+        if place.name != ROUTER:
+            # A stock checkpoint holds none of the router's encoder.
+            (place / ENCODER_NOTICE).unlink(missing_ok=True)
+
     with staged(out, overwrite) as folder, torch.no_grad():
-        if format == "peft":
-            report = _write_peft(loaded, tokenizer, templates, folder, rank, lora_only)
-            models = [folder / name for name in ("base", "router") if (folder / name).exists()]
-            merged.copy_files(folder, LICENCE_FILES)
-        else:
+        merged.copy_files(folder, LICENCE_FILES)
+        if format == "transformers":
             write_stock(loaded, mix, folder)
             if mix:
                 template = templates.get(names[leader(mix)])
-                ends = loaded.config.end_tokens[leader(mix)]
-                adopt_conventions(tokenizer, ends, template)
-            report, models = ExportReport(_describe(mix, names), weight_bytes(folder)), [folder]
-        for place in models:
-            merged.copy_files(place)
-            # This older file would override the end token that an expert brings.
-            (place / SPECIAL_TOKENS_MAP_FILE).unlink(missing_ok=True)
-            tokenizer.save_pretrained(place)
-            if place != folder / "router":
-                # A stock checkpoint holds none of the router's encoder.
-                (place / ENCODER_NOTICE).unlink(missing_ok=True)
+                adopt_conventions(tokenizer, loaded.config.end_tokens[leader(mix)], template)
+            report = ExportReport(_describe(mix, names), weight_bytes(folder))
+            save_tokenizer(folder)
+        elif format == "peft":
+            report = _write_peft(loaded, tokenizer, templates, folder, rank, lora_only)
+            save_tokenizer(folder / "base")
+        elif format == "vllm":
+            report = write_vllm(EngineAdapters(loaded, ENGINES[format], tokenizer, rank), folder)
+            save_tokenizer(folder)
+        else:
+            adapters = EngineAdapters(loaded, ENGINES[format], tokenizer, rank)
+            report = write_gguf(adapters, folder, save_tokenizer, quantization)
+        # The server takes each expert's form and settings from there, even with no router.
+        if format in ENGINES or (format == "peft" and loaded.router is not None):
+            write_standalone_router(loaded, tokenizer, folder / ROUTER)
+            save_tokenizer(folder / ROUTER)
         _write_card(merged, folder, report)
     return report
 
 
 def _check_choices(
-    expert: object, centre: bool, format: str, rank: int | None, lora_only: bool
+    expert: object,
+    centre: bool,
+    format: str,
+    rank: int | None,
+    lora_only: bool,
+    quantization: object,
 ) -> None:
     if format not in FORMATS:
         raise OptionError(f"format is one of {', '.join(FORMATS)}; got {format!r}")
-    if (expert is not None) + centre + (format == "peft") != 1:
-        raise OptionError("choose one of --expert NAME, --centre and --format peft")
-    if format != "peft" and (rank is not None or lora_only):
-        raise OptionError("--rank and --lora-only are for --format peft")
+    if (expert is not None) + centre + (format != "transformers") != 1:
+        raise OptionError("choose one of --expert NAME, --centre and --format peft, vllm or gguf")
+    if format == "transformers" and (rank is not None or lora_only):
+        raise OptionError("--rank and --lora-only are for --format peft, vllm or gguf")
     if rank is not None and (type(rank) is not int or rank < 1):
         raise OptionError(f"rank is a whole number of at least 1; got {rank!r}")
+    if quantization is not None and (format != "gguf" or not isinstance(quantization, str)):
+        raise OptionError("--quantization is for --format gguf, and names a type such as Q4_K_M")
 
 
 def _check_names(names: list[str]) -> None:
@@ -153,28 +155,19 @@ def _write_peft(
     rank: int | None,
     lora_only: bool,
 ) -> ExportReport:
-    tied = {name.removesuffix(".weight") for name in model.backbone.all_tied_weights_keys}
-    reports, untie = {}, False
+    reports, untie, limits = {}, False, AdapterLimits(lora_only=lora_only)
     for expert, name in enumerate(model.config.expert_names):
         routed = RoutedExpert(model, expert, tokenizer.encode("\n"))
-        place = folder / "adapters" / name
-        adapter = (
-            Adapter.of(model, expert, rank, lora_only) if rank else routed.close_adapter(lora_only)
-        )
+        place = folder / ADAPTERS / name
+        adapter = Adapter.of(model, expert, rank, limits) if rank else routed.close_adapter(limits)
         adapter.save(place)
         own_generation_config(model, expert).save_pretrained(place)
         if name in templates:
             (place / CHAT_TEMPLATE_FILE).write_text(templates[name], encoding="utf-8")
-        report = AdapterReport(weight_bytes(place), adapter.truncated, adapter.omitted)
-        if adapter.truncated or adapter.omitted:
-            report.kl = routed.loss(adapter.weight)
-            report.centre_kl = routed.loss(Adapter(model).weight)
-        reports[name] = report
+        reports[name] = routed.report(adapter, weight_bytes(place))
         # Merging such an adapter into a tied base would add its delta twice.
-        untie |= bool(tied & adapter.factors.keys())
+        untie |= adapter.changes_tied
     write_stock(model, (), folder / "base", untie)
-    if model.router is not None:
-        write_standalone_router(model, tokenizer, folder / "router")
     return ExportReport("The centre", weight_bytes(folder / "base"), reports)
 
 

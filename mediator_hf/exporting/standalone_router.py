@@ -17,8 +17,8 @@ from mediator_hf.runtime.routers import states_after
 def write_standalone_router(model: MediatorForCausalLM, tokenizer: Any, folder: Path) -> None:
     """A Mediator repository without deltas or later layers, whose route() is the model's."""
     folder.mkdir()
-    # A router with its own encoder reads none, but a model must have one.
-    layers = model.config.router["layers"]
+    # A router may read none, but a model must have one.
+    layers = model.config.router["layers"] if model.config.router else 0
     _write(model, folder, max(1, layers))
     tokenizer.save_pretrained(folder)
     if layers and not _reads_alike(model, MediatorForCausalLM.from_pretrained(folder)):

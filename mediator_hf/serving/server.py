@@ -4,7 +4,9 @@ import importlib.util
 import os
 import socket
 import sys
-from contextlib import closing
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,13 @@ from mediator_hf.devices import usable_device
 from mediator_hf.registration import MediatorConfig, MediatorForCausalLM
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.runtime.errors import OptionError, RepositoryError
-from mediator_hf.validation import user_path
+from mediator_hf.validation import choice, user_path
 
+from .launching import exiting_on_sigterm, is_export, stopped
 from .quantization import quantization_config
+from .vllm_engine.launch import serve_on_vllm
 
+ENGINES = ("transformers", "vllm", "llama.cpp")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 LIBRARIES = ("openai", "prometheus_client", "starlette", "uvicorn")
 API_KEY_VARIABLE = "MEDIATOR_API_KEY"
@@ -29,6 +34,7 @@ GRACE_SECONDS = 5
 def serve(
     model: str | Path,
     *,
+    engine: str = "transformers",
     host: str = "127.0.0.1",
     port: int = 8000,
     device: str = "auto",
@@ -36,32 +42,72 @@ def serve(
     quantization: str | None = None,
     kv_cache_tokens: int | None = None,
     api_key: str | None = None,
+    engine_flags: Sequence[str] = (),
 ) -> None:
-    """Serve until interrupted. A request names the model as it is given here, or an expert."""
-    if not all(map(importlib.util.find_spec, LIBRARIES)):
+    """Serve until interrupted. A request names the model as it is given here, or an expert.
+
+    For vllm and llama.cpp, `model` may be an export, and `engine_flags` go to the engine's server.
+    """
+    if engine not in ENGINES:
+        raise OptionError(f"engine: {choice(engine, ENGINES)}")
+    if not all(map(importlib.util.find_spec, LIBRARIES + ("aiohttp",) * (engine == "llama.cpp"))):
         raise OptionError("serving needs the `serve` extra: in the clone, pip install '.[serve]'")
     if dtype not in DTYPES:
         raise OptionError(f"dtype is one of {', '.join(DTYPES)}; got {dtype!r}")
-    place = _best_device() if device == "auto" else usable_device(device)
-    if kv_cache_tokens not in (None, 0) and not (
-        isinstance(kv_cache_tokens, int) and kv_cache_tokens >= MIN_CACHE_TOKENS
-    ):
-        raise OptionError(
-            f"kv_cache_tokens is 0, or a whole number from {MIN_CACHE_TOKENS} up; "
-            f"got {kv_cache_tokens!r}"
-        )
+    if isinstance(engine_flags, str):
+        raise OptionError("engine_flags is a list, with an item for each flag and each value")
+    flags = [*map(str, engine_flags)]
     api_key = os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key
     # An unset shell variable must not leave the server open.
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise OptionError("the API key is empty, or has white space at one end")
+    name = str(user_path(model)) if str(model).startswith("~") else str(model)
+    if engine == "transformers":
+        if flags:
+            raise OptionError(f"only --engine vllm and llama.cpp take other flags, as {flags[0]}")
+        repository, options = _checked(model, device, dtype, quantization, kv_cache_tokens)
+        _check_address(host, port)
+        tokenizer = repository.tokenizer()
+        run(name, _load(repository, options), tokenizer, host, port, kv_cache_tokens, api_key)
+        return
+    given = {"--device": device != "auto", "--kv-cache-tokens": kv_cache_tokens is not None}
+    given["--dtype"] = dtype != "auto" and engine == "llama.cpp"
+    if unused := [flag for flag in given if given[flag]]:
+        raise OptionError(f"{unused[0]} is not for --engine {engine}; use that engine's own flags")
+    _check_address(host, port)
+    with exiting_on_sigterm():
+        if engine == "vllm":
+            own = [f"--host={host}", f"--port={port}"] + [f"--dtype={dtype}"] * (dtype != "auto")
+            own += [f"--quantization={quantization}"] * (quantization is not None)
+            serve_on_vllm(model, name, [*own, *flags], api_key)
+        else:
+            from .llama_cpp_engine.launch import SERVER, llama_cpp_application
+
+            with llama_cpp_application(model, name, flags, quantization, api_key) as (app, process):
+                _listen(app, host, port, until=process.wait)
+                if process.poll():
+                    raise stopped(SERVER, process)
+
+
+def _checked(
+    model: str | Path, device: str, dtype: str, quantization: str | None, cache_tokens: int | None
+) -> tuple[MergedRepository, dict[str, Any]]:
+    """The merge, and the arguments that transformers loads it with."""
+    place = _best_device() if device == "auto" else usable_device(device)
+    if cache_tokens not in (None, 0) and not (
+        isinstance(cache_tokens, int) and cache_tokens >= MIN_CACHE_TOKENS
+    ):
+        raise OptionError(
+            f"kv_cache_tokens is 0, or a whole number from {MIN_CACHE_TOKENS} up; "
+            f"got {cache_tokens!r}"
+        )
+    if is_export(model):
+        raise OptionError(f"{model} is an export for another engine; name that with --engine")
     repository = MergedRepository(model)
     config, options = repository.config(), {"device_map": device, "dtype": dtype}
     if quantization is not None:
         options["quantization_config"] = _quantization(config, quantization, place, dtype)
-    _check_address(host, port)
-    tokenizer = repository.tokenizer()
-    name = str(user_path(model)) if str(model).startswith("~") else str(model)
-    run(name, _load(repository, options), tokenizer, host, port, kv_cache_tokens, api_key)
+    return repository, options
 
 
 def _best_device() -> torch.device:
@@ -103,8 +149,6 @@ def run(
     api_key: str | None = None,
 ) -> None:
     """Serve a loaded model, merged or stock."""
-    import uvicorn
-
     from .app import Application
     from .dispatch import Dispatcher, MergeDispatcher
     from .transformers_engine.engine import TransformersEngine
@@ -113,4 +157,21 @@ def run(
     with closing(TransformersEngine(model, tokenizer, kv_cache_tokens)) as engine:
         print(engine.summary, file=sys.stderr, flush=True)
         app = Application(kind(name, model, tokenizer), engine, api_key)
-        uvicorn.run(app, host=host, port=port, timeout_graceful_shutdown=GRACE_SECONDS)
+        _listen(app, host, port)
+
+
+def _listen(app: Any, host: str, port: int, until: Callable[[], object] | None = None) -> None:
+    """Answer requests until a signal arrives, or `until` returns."""
+    import uvicorn
+
+    options = {"host": host, "port": port, "timeout_graceful_shutdown": GRACE_SECONDS}
+    server = uvicorn.Server(uvicorn.Config(app, **options))  # type: ignore[arg-type]
+
+    def watch() -> None:
+        if until is not None:
+            until()
+            server.should_exit = True
+
+    threading.Thread(target=watch, daemon=True).start()
+    with suppress(KeyboardInterrupt):
+        server.run()

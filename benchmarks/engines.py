@@ -1,0 +1,105 @@
+"""What vLLM and llama.cpp cost in fidelity: python benchmarks/engines.py DATA EXPERTS WORK PART...
+
+`light` and `mixed` score a merge for each target, and `centre` one with `chat` as its centre.
+`rounding` measures what vLLM's rounded blends lose. No engine is needed. WORK is as in fidelity.py.
+"""
+
+import argparse
+import json
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from fidelity import Bench
+from tabulate import tabulate
+
+from mediator_hf import MediatorForCausalLM
+from mediator_hf.compression.targets import TARGETS
+from mediator_hf.job.fidelity import divergence
+from mediator_hf.serving.vllm_engine.rounding import rounded_route
+
+TASKS = ("math", "code", "qa", "gsmplus", "humaneval", "mmlu", "winogrande")
+ROUTED_ROWS, SCORED_ROWS, SCORED_TOKENS = 100, 8, 32
+STEPS = (1, 2, 4, 10)
+
+
+class EngineBench(Bench):
+    def targets(self, pool: str) -> list[dict[str, Any]]:
+        folders = [self.variant(target, pool, target=target) for target in TARGETS]
+        return [self.scored(own, pool, forced=None) for own in [*folders, self.headline(pool)]]
+
+    def light(self) -> list[dict[str, Any]]:
+        return self.targets("light")
+
+    def mixed(self) -> list[dict[str, Any]]:
+        return self.targets("mixed")
+
+    def centre(self) -> list[dict[str, Any]]:
+        folder = self.variant("vllm-centre-chat", "mixed", target="vllm", centre="chat")
+        return [self.scored(folder, "mixed", forced=None)]
+
+    @torch.no_grad()
+    def rounding(self) -> list[dict[str, Any]]:
+        """On the first blended prompts of each test file, and the answers of the exact blend."""
+        folder = self.variant("vllm", "light", target="vllm")
+        model = MediatorForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        tokenizer, blend = model.reader.tokenizer, model.config.fallback_blend
+        routes, changed = [], 0
+        losses: dict[Any, list[float]] = defaultdict(list)
+        for task in TASKS:
+            lines = (self.data / f"{task}.test.jsonl").read_bytes().splitlines()[:ROUTED_ROWS]
+            scored = 0
+            for line in lines:
+                ids = torch.tensor([tokenizer.encode(json.loads(line)["prompt"])])
+                found = model.route(ids)
+                shares = zip(found.names, found.weights[0].tolist(), strict=True)
+                routes.append(route := {name: weight for name, weight in shares if weight})
+                finest = rounded_route(route, blend, STEPS[-1])
+                if all(abs(finest.get(name, 0) - route[name]) < 1e-5 for name in route):
+                    continue
+                changed, scored = changed + 1, scored + 1
+                if scored <= SCORED_ROWS:
+                    rivals = {steps: rounded_route(route, blend, steps) for steps in STEPS}
+                    for key, loss in _losses(model, ids, route, rivals | {"base": "base"}).items():
+                        losses[key].append(loss)
+        print(f"Rounding changes {changed} of {len(routes)}; {len(losses['base'])} were scored.")
+        return [
+            {
+                "steps": steps,
+                "distinct routes": len(
+                    {frozenset(rounded_route(own, blend, steps).items()) for own in routes}
+                ),
+                "KL a token": statistics.mean(losses[steps]),
+                "worst prompt": max(losses[steps]),
+                "points of fidelity": 100 * sum(losses[steps]) / sum(losses["base"]),
+            }
+            for steps in STEPS
+        ]
+
+
+def _losses(model: Any, ids: torch.Tensor, route: Any, rivals: dict[Any, Any]) -> dict[Any, float]:
+    text = model.generate(ids, route=route, max_new_tokens=SCORED_TOKENS, do_sample=False)
+    answer = text.shape[1] - ids.shape[1]
+
+    def logits(own: Any) -> torch.Tensor:
+        return model(text[:, :-1], route=own, logits_to_keep=answer).logits[0]
+
+    exact = logits(route)
+    return {key: divergence(exact, logits(own)) / answer for key, own in rivals.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("data", "experts", "work"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("parts", nargs="+", choices=["light", "mixed", "centre", "rounding"])
+    arguments = parser.parse_args()
+    bench = EngineBench(arguments.data, arguments.experts, arguments.work)
+    for part in arguments.parts:
+        print(f"\n{part}\n\n{tabulate(getattr(bench, part)(), 'keys', 'github')}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

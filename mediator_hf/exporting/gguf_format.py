@@ -1,0 +1,106 @@
+"""Writes the centre and adapters as GGUF files, through llama.cpp's own converters."""
+
+import importlib.util
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mediator_hf.runtime.errors import OptionError, OutputError
+from mediator_hf.validation import choice
+
+from . import llama_cpp
+from .engine_adapters import EngineAdapters
+from .manifest import GGUF_MODEL, Manifest
+from .report import ExportReport
+from .stock import write_stock
+
+MODEL_CONVERTER, ADAPTER_CONVERTER = "convert_hf_to_gguf.py", "convert_lora_to_gguf.py"
+FLOAT_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+# llama-perplexity scores the second half of each window.
+WINDOW = 64
+
+
+def check_tools(quantization: str | None) -> None:
+    if not all(map(importlib.util.find_spec, ("gguf", "sentencepiece"))):
+        raise OptionError("GGUF needs the `gguf` extra: in the clone, pip install '.[gguf]'")
+    for name in (MODEL_CONVERTER, ADAPTER_CONVERTER):
+        llama_cpp.find(name)
+    if quantization is not None:
+        llama_cpp.find("llama-perplexity")
+        if quantization.upper() not in (types := llama_cpp.quantization_types()):
+            raise OptionError(f"quantization: {choice(quantization, types)}")
+
+
+def write_gguf(
+    adapters: EngineAdapters,
+    folder: Path,
+    save_tokenizer: Callable[[Path], None],
+    quantization: str | None,
+) -> ExportReport:
+    """The unquantised files are made in a folder of their own, and then moved or quantised."""
+    from .gguf_adapters import GgufAdapter
+
+    model, work = adapters.model, folder / "work"
+    manifest = Manifest(engine="llama.cpp", adapters=[*adapters.changing], probes=[])
+    stock, plain = work / "stock", work / GGUF_MODEL
+    # llama.cpp would take an adapter of a tied embedding for one of the head too, and abort.
+    write_stock(model, (), stock, any(own.changes_tied for own in adapters.changing.values()))
+    save_tokenizer(stock)
+    written = ("--outtype", FLOAT_TYPES[model.dtype], "--model-name", "centre", "--outfile", plain)
+    llama_cpp.output_of(MODEL_CONVERTER, stock, *written)
+
+    dtype = "float32" if model.dtype == torch.float32 else "float16"
+    probes: dict[str, Any] = defaultdict(dict)
+    for name, adapter in adapters.changing.items():
+        peft, converted = work / "peft" / name, work / "converted.gguf"
+        adapter.save(peft)
+        flags = ("--outtype", "f32", "--base", stock, "--outfile", converted)
+        llama_cpp.output_of(ADAPTER_CONVERTER, peft, *flags)
+        own = GgufAdapter.read(converted)
+        if len(own.factors) < len(adapter.factors):
+            raise OutputError(f"llama.cpp's {ADAPTER_CONVERTER} left out matrices of {name}")
+        own.write(manifest.adapter(folder, name), dtype, quantize=quantization is not None)
+        if quantization:
+            own.write(manifest.adapter(work, name), dtype)
+        for kind, factors in own.probes().items():
+            probes[kind] |= factors
+        shutil.rmtree(peft)
+    for kind, factors in probes.items():
+        GgufAdapter(own.architecture, factors).write(manifest.probe(folder, kind), dtype)
+    manifest.probes = sorted(probes)
+    manifest.write(folder)
+
+    shutil.rmtree(stock)
+    if quantization:
+        llama_cpp.output_of("llama-quantize", plain, folder / GGUF_MODEL, quantization.upper())
+    else:
+        plain.rename(folder / GGUF_MODEL)
+    sizes = {name: manifest.adapter(folder, name).stat().st_size for name in manifest.adapters}
+    report = adapters.report((folder / GGUF_MODEL).stat().st_size, sizes)
+    report.written_as = f"GGUF in {(quantization or FLOAT_TYPES[model.dtype]).upper()}"
+    for name, entry in report.adapters.items() if quantization else ():
+        text = "\n".join(adapters.tokenizer.batch_decode(adapters.experts[name].text.tolist()))
+        entry.quantization_kl = _divergence(manifest, name, text, work, folder)
+    shutil.rmtree(work)
+    return report
+
+
+def _divergence(manifest: Manifest, expert: str, text: str, plain: Path, quantized: Path) -> float:
+    """KL a token, in llama.cpp itself, from the expert in one folder to that in the other."""
+    (plain / "text").write_text(text, encoding="utf-8")
+
+    def score(folder: Path, *flags: object) -> str:
+        if expert in manifest.adapters:
+            flags += ("--lora", llama_cpp.listed([manifest.adapter(folder, expert)]))
+        flags += ("--ctx-size", WINDOW, "--kl-divergence-base", plain / "logits")
+        return llama_cpp.output_of("llama-perplexity", "--model", folder / GGUF_MODEL, *flags)
+
+    score(plain, "--file", plain / "text")
+    if not (found := re.search(r"Mean\s+KLD:\s*(-?[\d.]+)", score(quantized, "--kl-divergence"))):
+        raise OutputError(f"llama.cpp's llama-perplexity could not score {expert}")
+    return max(0.0, float(found[1]))

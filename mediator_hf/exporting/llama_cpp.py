@@ -1,0 +1,61 @@
+"""Finds and runs llama.cpp's programs and converters."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from mediator_hf.runtime.errors import OptionError, OutputError
+
+CHECKOUT_VARIABLE = "LLAMA_CPP"
+HOME = "https://github.com/ggml-org/llama.cpp"
+
+
+def find(name: str) -> Path:
+    """In the checkout that $LLAMA_CPP names, in its build, or on the PATH."""
+    places = os.get_exec_path()
+    if checkout := os.environ.get(CHECKOUT_VARIABLE):
+        root = Path(checkout).expanduser()
+        places = [str(root), str(root / "build" / "bin"), *places]
+    is_script = name.endswith(".py")
+    if found := shutil.which(name, os.R_OK if is_script else os.X_OK, os.pathsep.join(places)):
+        return Path(found).absolute()
+    if is_script:
+        raise OptionError(
+            f"GGUF files are written by llama.cpp's {name}, which was not found. Clone {HOME}, "
+            f"and set {CHECKOUT_VARIABLE} to that folder."
+        )
+    raise OptionError(f"{name} is not on the PATH. Install llama.cpp, from {HOME}.")
+
+
+def output_of(name: str, *arguments: object, check: bool = True) -> str:
+    command = [*([sys.executable] if name.endswith(".py") else []), find(name), *arguments]
+    try:
+        done = subprocess.run(
+            [*map(str, command)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+    except OSError as error:
+        raise OptionError(f"cannot run {name}: {error}") from error
+    if check and done.returncode:
+        last = done.stdout.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        raise OutputError(f"llama.cpp's {name} failed: {last}")
+    return done.stdout
+
+
+def listed(paths: Iterable[Path]) -> str:
+    """As one argument, which llama.cpp reads as a row of CSV."""
+    return ",".join('"' + str(path).replace('"', '""') + '"' for path in paths)
+
+
+def quantization_types() -> list[str]:
+    """As llama-quantize lists them."""
+    usage = output_of("llama-quantize", "--help", check=False)
+    return re.findall(r"^\s*\d+\s+or\s+(\w+)\s*:", usage, re.MULTILINE)

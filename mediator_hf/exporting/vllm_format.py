@@ -1,0 +1,69 @@
+"""Writes the centre and adapters in the form that vLLM loads, with the flags that it needs."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+import yaml
+from torch import Tensor
+
+from mediator_hf.repository.shards import weight_bytes
+from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+
+from .adapters import Adapter, Factors
+from .engine_adapters import EngineAdapters
+from .manifest import PROBE_SCALE, Manifest
+from .report import ExportReport
+from .stock import write_stock
+
+OPTIONS_FILE = "vllm.yaml"
+
+
+def write_vllm(adapters: EngineAdapters, folder: Path) -> ExportReport:
+    model, changing = adapters.model, adapters.changing
+    owners = sorted({owner for adapter in changing.values() for owner in adapter.factors})
+    probes = _probes(model, owners)
+    slot = adapters.target.slot_rank(adapters.blend_rank())
+    manifest = Manifest(engine="vllm", adapters=[*changing], probes=[*probes], max_lora_rank=slot)
+    write_stock(model, (), folder)
+    for name, adapter in changing.items():
+        adapter.save(manifest.adapter(folder, name), model.dtype)
+    for kind, probe in probes.items():
+        probe.save(manifest.probe(folder, kind), model.dtype)
+    manifest.write(folder)
+    options = manifest.vllm_options()
+    text = yaml.safe_dump({"enable-lora": bool(options)} | options, sort_keys=False)
+    (folder / OPTIONS_FILE).write_text(text, encoding="utf-8")
+
+    sizes = {name: weight_bytes(manifest.adapter(folder, name)) for name in changing}
+    report = adapters.report(weight_bytes(folder), sizes)
+    if options:
+        slot_bytes = slot * _channels(model, manifest.probes) * model.dtype.itemsize
+        report.notes.insert(
+            0,
+            f"vLLM pads each of its {options['max-loras']} slots to rank {slot}, which the widest "
+            f"blend needs. A slot takes about {slot_bytes / 1e6:,.1f} MB.",
+        )
+    return report
+
+
+def _kind(owner: str) -> str:
+    return owner.rpartition(".")[2]
+
+
+def _channels(model: MediatorForCausalLM, kinds: list[str]) -> int:
+    modules = model.backbone.named_modules()
+    return sum(sum(module.weight.shape) for name, module in modules if _kind(name) in kinds)
+
+
+def _probes(model: MediatorForCausalLM, owners: list[str]) -> dict[str, Adapter]:
+    generator = torch.Generator().manual_seed(0)
+
+    def signs(*shape: int) -> Tensor:
+        return PROBE_SCALE * torch.randn(shape, generator=generator).sign()
+
+    by_kind: dict[str, dict[str, Factors]] = defaultdict(dict)
+    for owner in owners:
+        rows, columns = model.backbone.get_submodule(owner).weight.shape
+        by_kind[_kind(owner)][owner] = signs(rows, 1), signs(1, columns)
+    return {kind: Adapter(model, factors) for kind, factors in by_kind.items()}

@@ -1,0 +1,82 @@
+"""What starting vLLM and llama.cpp have in common."""
+
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mediator_hf.exporting.export import export
+from mediator_hf.exporting.manifest import ENGINE_FORMATS, MANIFEST_FILE
+from mediator_hf.runtime.errors import OptionError
+from mediator_hf.validation import user_path
+
+# How long an engine may take to stop before it is killed.
+STOP_SECONDS = 30
+
+
+def flag_name(flag: str) -> str:
+    """Both engines read underscores as hyphens."""
+    return flag.partition("=")[0].replace("_", "-")
+
+
+def refuse_flags(flags: Sequence[str], reasons: Mapping[tuple[str, ...], str]) -> None:
+    for name in map(flag_name, flags):
+        for names, reason in reasons.items():
+            if name in names:
+                raise OptionError(f"{name} {reason}; leave it out")
+
+
+def is_export(model: str | Path) -> bool:
+    return (user_path(model) / MANIFEST_FILE).exists()
+
+
+@contextmanager
+def exported(model: str | Path, engine: str, quantization: str | None = None) -> Iterator[Path]:
+    """`model` itself if it is an export, or else an export that lasts as long as the block."""
+    if is_export(model):
+        yield user_path(model).absolute()
+        return
+    with tempfile.TemporaryDirectory(prefix="mediator-") as parent:
+        out, format = Path(parent) / "export", ENGINE_FORMATS[engine]
+        report = export(model, out=out, format=format, quantization=quantization)
+        advice = f"To start sooner, serve the output of `mediator export --format {format}`."
+        print(report, advice, sep="\n", file=sys.stderr, flush=True)
+        yield out
+
+
+@contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """By default the signal would leave the engine running, and a temporary export on the disk."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+def stopped(title: str, process: subprocess.Popen[bytes]) -> OptionError:
+    return OptionError(f"{title} stopped with status {process.poll()}. Its output has the cause.")
+
+
+@contextmanager
+def running(command: Sequence[object], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    try:
+        process = subprocess.Popen([*map(str, command)], stdin=subprocess.DEVNULL, **options)
+    except OSError as error:
+        raise OptionError(f"cannot run {command[0]}: {error}") from error
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()

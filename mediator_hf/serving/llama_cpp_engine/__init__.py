@@ -1,0 +1,1 @@
+"""Runs an export in a llama-server of its own."""

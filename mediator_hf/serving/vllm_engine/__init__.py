@@ -1,0 +1,1 @@
+"""Runs an export inside stock vLLM, as an endpoint plugin."""

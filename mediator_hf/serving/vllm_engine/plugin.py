@@ -1,0 +1,66 @@
+"""The endpoint plugin that `VLLM_PLUGINS=mediator vllm serve EXPORT` loads.
+
+If importing this file failed, vLLM would go on and serve the bare centre. So all else is imported
+once the plugin runs.
+"""
+
+import sys
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mediator_hf.runtime.errors import MediatorError, OptionError
+
+# vLLM's other POST routes would answer from the centre, with no expert.
+VLLM_POSTS = ("/tokenize", "/detokenize", "/ping")
+
+
+class Plugin:
+    name, required_tasks = "mediator", None
+
+    def attach_router(self, app: Any) -> None:
+        """As the innermost middleware, so that vLLM's API key and CORS settings apply."""
+        app.add_middleware(lambda app: partial(self._handle, app))
+
+    async def _handle(self, vllm_app: Any, scope: Any, receive: Any, send: Any) -> None:
+        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        answers = scope.get("method") == "POST" and path not in VLLM_POSTS
+        app = self.application if answers or path.startswith("/v1/models") else vllm_app
+        await app(scope, receive, send)
+
+    async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
+        try:
+            self.application = await _application(engine_client, args)
+        except MediatorError as error:
+            raise SystemExit(f"mediator: error: {error}") from None
+
+
+async def _application(client: Any, args: Namespace) -> Any:
+    from prometheus_client import REGISTRY
+
+    from mediator_hf.exporting.manifest import Manifest
+
+    from ..app import Application
+    from ..export_dispatch import ExportDispatcher
+    from .engine import VllmEngine
+    from .launch import check_lora_config, check_version
+    from .rounding import rounded_route
+
+    check_version()
+    if client is None:
+        raise OptionError("the plugin needs vLLM's engine, which this server lacks")
+    folder, names = Path(args.model).absolute(), args.served_model_name or [args.model]
+    manifest = Manifest.read(folder, "vllm")
+    check_lora_config(client.vllm_config.lora_config, manifest, folder)
+    dispatcher = ExportDispatcher(names, folder, "vLLM", client.model_config.max_model_len)
+    blend = dispatcher.config.fallback_blend
+    dispatcher.rounded = lambda route: rounded_route(route, blend, manifest.blend_steps)
+    engine = VllmEngine(client, folder, manifest)
+    shares = {name: own / sum(blend.values()) for name, own in (blend or {}).items()}
+    await engine.start([dispatcher.rounded(shares)] if shares else [])
+    for note in dispatcher.notes():
+        print(note, file=sys.stderr, flush=True)
+    application = Application(dispatcher, engine)
+    REGISTRY.register(application.metrics.registry)
+    return application
