@@ -3,8 +3,9 @@ VENV ?= .venv
 OLDEST := .venv-oldest
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+ENGINES ?= .engines
 
-.PHONY: demo test test-all test-gpu test-gpu-kernel test-versions lint
+.PHONY: demo test test-all test-engines test-gpu test-gpu-kernel test-versions lint
 
 demo: $(INSTALLED)
 	$(BIN)/mediator demo --overwrite
@@ -17,6 +18,15 @@ test: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(PYTEST)
+
+# Real merges on vLLM and llama.cpp, which get an environment of their own.
+test-engines: $(ENGINES)/.installed
+	PATH="$(abspath $(ENGINES))/vllm/bin:$$PATH:$(abspath $(ENGINES))/llama.cpp/bin" \
+	LLAMA_CPP="$(abspath $(ENGINES))/converters" $(ENGINES)/vllm/bin/python -m pytest -rP tests/engines
+
+$(ENGINES)/.installed: tests/engines/install.sh
+	PYTHON=$(PYTHON) $< "$(abspath $(ENGINES))"
+	touch $@
 
 # The GPU tests and the speed benchmark. Add MERGE=DIR to time a merge of the mixed pool as well.
 test-gpu: $(INSTALLED)

@@ -1,0 +1,123 @@
+"""Tiny models of several families on each engine, and the ways in which vLLM is started."""
+
+import functools
+import importlib.metadata
+import sys
+
+import psutil
+import pytest
+import tiny
+import torch
+import transformers
+from engine_agreement import FLAGS, FLOAT32_FLAGS, ask, encoded, greedy, routed_command, server
+from oracles import load
+
+import mediator_hf
+
+# llama.cpp's converter takes only tokenizers that it knows, and vLLM only heads of 32 or more.
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
+SIZES = {"vocab_size": 49152, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.1}
+DECODER = SIZES | {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256}
+DECODER |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
+CONFIGS = {
+    "llama": transformers.LlamaConfig(**DECODER, tie_word_embeddings=False),
+    "mistral": transformers.MistralConfig(**DECODER, tie_word_embeddings=True),
+    "qwen2": transformers.Qwen2Config(**DECODER, tie_word_embeddings=True),
+    "qwen3": transformers.Qwen3Config(**DECODER, head_dim=32, tie_word_embeddings=True),
+    "granite": transformers.GraniteConfig(
+        **DECODER, tie_word_embeddings=True, embedding_multiplier=3.0, logits_scaling=2.0
+    ),
+    "gpt2": transformers.GPT2Config(**SIZES, n_layer=2, n_embd=128, n_head=4, n_positions=512),
+}
+PROMPT = {"prompt": "The quick brown fox jumps over the lazy dog, and then"}
+ROUTES = ["math", "code", "base", {"math": 0.75, "code": 0.25}]
+
+
+@pytest.fixture(scope="module")
+def merged(tmp_path_factory):
+    @functools.cache
+    def folder(family, engine):
+        home, tokenizer = (
+            tmp_path_factory.mktemp(family),
+            transformers.AutoTokenizer.from_pretrained(TOKENIZER),
+        )
+        torch.manual_seed(0)
+        base = transformers.AutoModelForCausalLM.from_config(CONFIGS[family])
+        experts = {
+            name: tiny.save(tiny.fine_tuned(base, name), home / name, tokenizer)
+            for name in ("math", "code")
+        }
+        base, out = tiny.save(base, home / "base", tokenizer), home / "merged"
+        mediator_hf.merge(base=base, experts=experts, target=engine, max_rank=6, out=out)
+        return out
+
+    return folder
+
+
+def assert_answers_as_transformers(client, name, folder):
+    model, tokenizer = load(folder), transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    wanted = [greedy(model, tokenizer, encoded(tokenizer, PROMPT), route=own) for own in ROUTES]
+    assert len(set(wanted)) == len(ROUTES)
+    assert [ask(client, name, PROMPT, extra_body={"route": own})[1] for own in ROUTES] == wanted
+
+
+@pytest.mark.parametrize(
+    ("engine", "family"),
+    [
+        (engine, family)
+        for engine in FLAGS
+        for family in CONFIGS
+        if (engine, family) != ("vllm", "gpt2")
+    ],
+)
+def test_a_merge_is_served_with_one_command(merged, engine, family):
+    folder = merged(family, engine)
+    with server(routed_command(engine, folder, *FLOAT32_FLAGS[engine])) as client:
+        children = client.process.children(recursive=True)
+        assert_answers_as_transformers(client, folder, folder)
+    assert children and not psutil.wait_procs(children, timeout=60)[1]
+
+
+@pytest.fixture(scope="module")
+def export(merged):
+    folder = merged("llama", "vllm")
+    mediator_hf.export(folder, out=folder.with_name("export"), format="vllm")
+    return folder.with_name("export")
+
+
+@pytest.fixture(scope="module")
+def official(tmp_path_factory):
+    """An environment in which the CPU build has the name that the `vllm` command looks up."""
+    record = tmp_path_factory.mktemp("path") / "vllm-0.dist-info"
+    record.mkdir()
+    version = importlib.metadata.version(importlib.metadata.packages_distributions()["vllm"][0])
+    (record / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    return {"PYTHONPATH": str(record.parent)}
+
+
+def plain_vllm(export, *flags):
+    program = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", export]
+    return [*program, *FLAGS["vllm"], *FLOAT32_FLAGS["vllm"], *flags]
+
+
+def test_a_plain_vllm_serve_loads_the_plugin(merged, export, official):
+    command = plain_vllm(export, "--config", export / "vllm.yaml")
+    with server(command, VLLM_PLUGINS="mediator", **official) as client:
+        assert_answers_as_transformers(client, export, merged("llama", "vllm"))
+
+
+def test_the_plugin_notices_deltas_that_vllm_would_skip(export, official):
+    flags = ["--enable-lora", "--lora-target-modules", "o_proj", "qkv_proj", "gate_up_proj"]
+    with (
+        pytest.raises(RuntimeError, match=r"mediator: error: vLLM would ignore .* down_proj"),
+        server(plain_vllm(export, *flags), VLLM_PLUGINS="mediator", **official),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("flag", ["--tensor-parallel-size=2", "--data-parallel-size=2"])
+def test_vllm_runs_it_in_several_processes(merged, export, official, flag):
+    command = routed_command("vllm", export, *FLOAT32_FLAGS["vllm"], flag)
+    with server(command, **official) as client:
+        for _ in range(3):
+            assert_answers_as_transformers(client, export, merged("llama", "vllm"))
