@@ -281,9 +281,9 @@ def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
         wanted = {"temperature": 0.3, "top_k": 30, "top_p": 0.9, "stop_token_ids": [0]}
         assert params.items() > (wanted | {"ignore_eos": True, "seed": 2**63 - 1}).items()
 
-        reply, _, params, adapter = chat("qa", route={"qa": 0.3, "code": 0.7})
-        assert reply["route"] == {"code": 0.75, "qa": 0.25}
-        assert (adapter.name, params["temperature"]) == ("code=0.75,qa=0.25", 0)
+        reply, _, params, adapter = chat("qa", route={"qa": 0.32, "code": 0.68})
+        assert reply["route"] == {"code": 0.7, "qa": 0.3}
+        assert (adapter.name, params["temperature"]) == ("code=0.7,qa=0.3", 0)
         assert chat("qa", model="base")[-1] is None
         assert (
             "at most"

@@ -34,7 +34,7 @@ class Manifest(BaseModel):
     adapters: list[FileName]
     probes: list[FileName]
     max_lora_rank: int = Field(default=8, ge=1)
-    blend_steps: int = Field(default=4, ge=1, le=1000)
+    blend_steps: int = Field(default=10, ge=1, le=1000)
     max_blends: int = Field(default=32, ge=1)
 
     @classmethod

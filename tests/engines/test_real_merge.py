@@ -111,7 +111,7 @@ def test_a_cached_prompt_stays_with_its_expert(model, client):
 
 
 def test_experts_and_blends_answer_side_by_side(model, export, client):
-    routes = [*SKILLS, "chat", {"sql": 0.75, "stock": 0.25}, {"stock": 0.5, "helpdesk": 0.5}]
+    routes = [*SKILLS, "chat", {"sql": 0.7, "stock": 0.3}, {"stock": 0.5, "helpdesk": 0.5}]
     prompt = PROMPTS[30]
     with ThreadPoolExecutor(len(routes)) as threads:
         replies = threads.map(

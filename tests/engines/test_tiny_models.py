@@ -30,7 +30,7 @@ CONFIGS = {
     "gpt2": transformers.GPT2Config(**SIZES, n_layer=2, n_embd=128, n_head=4, n_positions=512),
 }
 PROMPT = {"prompt": "The quick brown fox jumps over the lazy dog, and then"}
-ROUTES = ["math", "code", "base", {"math": 0.75, "code": 0.25}]
+ROUTES = ["math", "code", "base", {"math": 0.7, "code": 0.3}]
 
 
 @pytest.fixture(scope="module")
