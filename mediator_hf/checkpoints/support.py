@@ -1,21 +1,25 @@
-"""Refuses a model that the runtime could not route, by watching it run with blank weights."""
+"""Finds how the runtime can route a model, by watching it run with blank weights."""
 
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import Cache, PreTrainedConfig
+from torch.utils._pytree import tree_leaves
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.generation import CACHE_NAMES
 from mediator_hf.runtime.routers import decoder_layers
 
-from .streaming import parameter_names, streamed_model
+from .streaming import on_borrowing, parameter_names, streamed_model
 
 # Different primes, so that a leading axis shows what it counts.
 BATCH, TOKENS = 2, 3
+
+_found: dict[str, list[str]] = {}
 
 
 class Unsupported(Exception):
@@ -23,18 +27,24 @@ class Unsupported(Exception):
 
 
 class BorrowedWeights(TorchFunctionMode):
-    """A parameter is a placeholder outside its own module, where no delta would reach it."""
+    """Notes the parameters that are computed with outside their own module's forward."""
 
-    def __init__(self, names: dict[int, str]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.names = names
+        self.lent: dict[int, tuple[str, Tensor]] = {}
+        self.used: set[str] = set()
+
+    def lend(self, name: str, tensor: Tensor) -> Tensor:
+        # The tensor is kept, so that no other gets its id.
+        self.lent[id(tensor)] = name, tensor
+        return tensor
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ not in ("__get__", "is_floating_point", "size"):
-            for value in (*args, *(kwargs or {}).values()):
-                if id(value) in self.names:
-                    raise Unsupported(f"{self.names[id(value)]} is used outside its own module")
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(result, bool | int | torch.Size | torch.dtype | torch.device):
+            values = tree_leaves((args, kwargs))
+            self.used |= {self.lent[id(own)][0] for own in values if id(own) in self.lent}
+        return result
 
 
 class WatchedEmbedding(nn.Embedding):
@@ -59,52 +69,64 @@ def _has_rows(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim > 1 and len(value) in (BATCH, BATCH * TOKENS)
 
 
-def _fault(module: nn.Module, inputs: list[Any], output: Any) -> str | None:
+def _is_regular(module: nn.Module, inputs: list[Any], output: Any) -> bool:
+    """Whether this call could have been made for some rows alone."""
     if any(next(child.parameters(), None) is not None for child in module.children()):
-        return "has parameters beside submodules that have their own"
+        return False
     if isinstance(module, WatchedEmbedding):
-        return None if module.reached else "looks up its rows in its own way"
+        return module.reached
     if any(isinstance(value, Cache) for value in inputs):
-        return "keeps state in the cache"
+        return False
     outputs = output if isinstance(output, tuple) else (output,)
-    if not all(map(_has_rows, [*outputs, *(v for v in inputs if isinstance(v, Tensor))])):
-        return "does not keep the rows of a batch apart"
-    return None
+    return all(map(_has_rows, [*outputs, *(v for v in inputs if isinstance(v, Tensor))]))
 
 
-def _probe(config: PreTrainedConfig) -> None:
-    blank = meta_model(config)
-    shapes = {name: tensor.shape for name, tensor in blank.state_dict().items()}
+def _probe(config: PreTrainedConfig) -> list[str]:
+    shapes = {name: tensor.shape for name, tensor in meta_model(config).state_dict().items()}
     model = streamed_model(config, lambda name: torch.zeros(shapes[name]), torch.device("cpu"))
     decoder_layers(model)
     _watch_lookups(model)
-    unseen = {module: next(iter(own.values())) for module, own in parameter_names(model).items()}
-    labels = dict(unseen)
+    names, borrowed = parameter_names(model), BorrowedWeights()
+    regular: dict[nn.Module, bool] = {}
 
     def inspect(module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        unseen.pop(module, None)
-        if fault := _fault(module, [*args, *kwargs.values()], output):
-            raise Unsupported(f"the module of {labels[module]} {fault}")
+        own = _is_regular(module, [*args, *kwargs.values()], output)
+        regular[module] = regular.get(module, True) and own
 
-    for module in labels:
+    for module in names:
         module.register_forward_hook(inspect, with_kwargs=True)
-    placeholders = {id(parameter): name for name, parameter in model.named_parameters()}
-    with torch.no_grad(), BorrowedWeights(placeholders):
-        ids = torch.ones(BATCH, TOKENS, dtype=torch.long)
-        output = model(input_ids=ids, use_cache=True)
-        if unseen:
-            raise Unsupported(f"{next(iter(unseen.values()))} is not used for every token")
-        # Some models decode along another path than they read a prompt.
-        cache = {name: value for name, value in output.items() if name in CACHE_NAMES}
-        model(input_ids=ids[:, :1], use_cache=True, **cache)
+    on_borrowing(model, borrowed.lend)
+    with torch.no_grad(), borrowed:
+        _read_and_decode(model)
+    found = borrowed.used | {
+        name for module, own in names.items() if not regular.get(module) for name in own.values()
+    }
+    # Blank weights send every token to the same few of a layer's experts, which then look regular.
+    kinds = {_kind(name) for name in found}
+    return [name for name, _ in model.named_parameters() if _kind(name) in kinds]
 
 
-def check_supported(config: PreTrainedConfig) -> None:
-    try:
-        if not type(config).__module__.startswith("transformers."):
-            raise Unsupported("its code is not part of transformers")
-        _probe(config)
-    except (Unsupported, LookupError, RuntimeError) as error:
-        raise CheckpointError(
-            f"models of type {config.model_type!r} cannot be routed: {error}"
-        ) from error
+def _kind(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".", name)
+
+
+def _read_and_decode(model: PreTrainedModel) -> None:
+    """Some models decode along another path than they read a prompt."""
+    ids = torch.full((BATCH, TOKENS + 1), 2)
+    output = model(input_ids=ids[:, :TOKENS], use_cache=True)
+    if cache := {name: value for name, value in output.items() if name in CACHE_NAMES}:
+        model(input_ids=ids[:, TOKENS:], use_cache=True, **cache)
+
+
+def irregular_tensors(config: PreTrainedConfig) -> list[str]:
+    """The parameters whose deltas need a pass for each route. Refuses what cannot be routed."""
+    if (key := config.to_json_string()) not in _found:
+        try:
+            if not type(config).__module__.startswith("transformers."):
+                raise Unsupported("its code is not part of transformers")
+            _found[key] = _probe(config)
+        except (Unsupported, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"models of type {config.model_type!r} cannot be routed: {error}"
+            ) from error
+    return _found[key]

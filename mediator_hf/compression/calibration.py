@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from mediator_hf.checkpoints.streaming import parameter_names
+from mediator_hf.checkpoints.streaming import on_borrowing, parameter_names
 from mediator_hf.devices import has_native_bfloat16
 from mediator_hf.job.batches import PackedBatch
 from mediator_hf.job.fidelity import divergence
@@ -144,6 +144,7 @@ class Calibration:
         for module in self.names:
             module.register_forward_pre_hook(self._watch_parameters)
             module.register_forward_hook(self._watch_output)
+        on_borrowing(self.model, self._watched)
         for layer in decoder_layers(self.model)[1]:
             layer.forward = partial(self._recomputed, layer.forward)
         with quick_products(packed_batch.input_ids.device):
@@ -157,27 +158,38 @@ class Calibration:
         )
         del reference
         logits.backward(gradients)
+        # Some of their modules never ran.
+        for name in list(self.pending):
+            self._report(name, self.pending.pop(name))
 
     @staticmethod
-    def _recomputed(forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Keep only a layer's input, and read its weights again on the way back."""
-        return checkpoint(lambda x: forward(x, *args, **kwargs), hidden, use_reentrant=True)
+    def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Keep only a layer's inputs, and read its weights again on the way back."""
+
+        def run(*values: Any) -> Any:
+            return forward(
+                *values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))
+            )
+
+        return checkpoint(run, *args, *kwargs.values(), use_reentrant=True)
+
+    def _watched(self, name: str, parameter: Tensor) -> Tensor:
+        if not torch.is_grad_enabled() or name not in self.wanted:
+            return parameter
+        leaf = parameter.detach().requires_grad_()
+        leaf.register_hook(lambda gradient: self._record(name, parameter_moments(gradient)))
+        return leaf
 
     def _watch_parameters(self, module: Any, args: Any) -> None:
         by_output = is_linear(module) or type(module).forward is nn.Embedding.forward
         for own, name in self.names[module].items():
-            if (
-                torch.is_grad_enabled()
-                and name in self.wanted
-                and not (by_output and own == "weight")
-            ):
-                leaf = module._parameters[own] = module._parameters[own].detach().requires_grad_()
-                leaf.register_hook(lambda g, name=name: self._record(name, parameter_moments(g)))
+            if not (by_output and own == "weight"):
+                module._parameters[own] = self._watched(name, module._parameters[own])
 
     def _watch_output(self, module: Any, args: Any, output: Any) -> Any:
         if not torch.is_grad_enabled():
             return None
-        embeds = isinstance(module, nn.Embedding)
+        embeds = isinstance(module, nn.Embedding) and isinstance(output, Tensor)
         if embeds and not output.requires_grad:
             output = output.detach().requires_grad_()
         name = self.names[module].get("weight")
@@ -203,6 +215,9 @@ class Calibration:
         self._record(name, moments)
 
     def _record(self, name: str, moments: Moments) -> None:
+        # A module that runs several times is judged by its last run.
+        if self.uses[name] <= 0 or not math.isfinite(moments.total):
+            return
         # Each factor's trace becomes `total`, so that the uses of a tied tensor add up by effect.
         for factor in ("rows", "columns"):
             values = getattr(moments, factor)
@@ -213,7 +228,10 @@ class Calibration:
         self.uses[name] -= 1
         if self.uses[name]:
             self.pending[name] = moments
-            return
+        else:
+            self._report(name, moments)
+
+    def _report(self, name: str, moments: Moments) -> None:
         strength = moments.total / self.positions / 2
         self.listener(
             name,

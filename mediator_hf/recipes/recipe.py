@@ -6,7 +6,7 @@ from typing import ClassVar
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from mediator_hf.checkpoints import InputMetadata
-from mediator_hf.checkpoints.support import check_supported
+from mediator_hf.checkpoints.support import irregular_tensors
 from mediator_hf.job.context import Job
 from mediator_hf.options import MergeOptions
 from mediator_hf.repository.report import Report
@@ -33,7 +33,7 @@ class Recipe(ABC):
     @classmethod
     def check(cls, options: MergeOptions, metadata: InputMetadata) -> None:
         """Refuse what the recipe cannot merge."""
-        check_supported(metadata.config)
+        irregular_tensors(metadata.config)
 
     @classmethod
     @abstractmethod

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+from mediator_hf.checkpoints.support import irregular_tensors
 from mediator_hf.compression.encoders.encoder import module_bytes
 from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import FidelityScorer
@@ -86,6 +87,7 @@ class RoutedRecipe(Recipe):
                 fallback=job.fallback,
                 fallback_blend=self.fallback_blend,
                 prompt_forms=list(forms.values()),
+                irregular_tensors=irregular_tensors(job.pool.config),
                 top_k=job.options.top_k,
                 temperature=job.options.temperature or (fitted.temperature if fitted else 1.0),
             )

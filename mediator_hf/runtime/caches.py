@@ -20,9 +20,25 @@ class History(NamedTuple):
     read: list[list[int]] | None = None
 
 
+def length_of(cache: Any) -> int | None:
+    """How many tokens it has read, unless it has only recurrent states, which do not say."""
+    try:
+        return int(cache.get_seq_length())
+    except (AttributeError, ValueError):
+        return None
+
+
+def is_empty(cache: Any) -> bool:
+    if cache is None or (length := length_of(cache)) == 0:
+        return True
+    return (
+        length is None and hasattr(cache, "has_previous_state") and not cache.has_previous_state()
+    )
+
+
 def history_of(cache: Any) -> History | None:
     """None unless the cache holds something. One from elsewhere is not routed again."""
-    if cache is None or cache.get_seq_length() == 0:
+    if is_empty(cache):
         return None
     return History(*getattr(cache, "mediator_history", History(forced=True)))
 
@@ -35,7 +51,7 @@ def is_whole_prompt(prompts: Any, mask: Any, cache: Any) -> bool:
         return True
     if not isinstance(mask, Tensor) or not mask[:, prompts.shape[1] :].any():
         known = history.reformatted or history.read is not None
-        return known or prompts.shape[1] > cache.get_seq_length()
+        return known or prompts.shape[1] > (length_of(cache) or 0)
     if history.reformatted:
         raise RouteError(
             "This cache holds a prompt that was put into its expert's form. Pass the whole "
@@ -56,7 +72,8 @@ def is_stale(cache: Any, route: Route, ids: Tensor, reformatted: bool) -> bool:
     if history.read is None:
         # As in transformers, a caller who filled the cache by hand vouches for its tokens.
         return history.reformatted or reformatted
-    length = int(cache.get_seq_length())
+    # generate() has read all but the last token that it wrote.
+    length = length_of(cache) or len(history.read[0]) - 1
     held = [row[:length] for row in history.read]
     return length >= ids.shape[1] or held != ids[:, :length].tolist()
 
@@ -110,7 +127,8 @@ def blank_cache(stock: type) -> Any:
 
 
 def attach_route(cache: Any, route: Route, history: History) -> None:
-    if cache is None:
+    # A bare list of states cannot carry a route.
+    if not hasattr(cache, "__dict__"):
         return
     # A plain tuple, so that a pickled cache does not need this module.
     cache.mediator_history = tuple(history)
@@ -127,7 +145,7 @@ def attach_route(cache: Any, route: Route, history: History) -> None:
 def attached_route(cache: Any, names: list[str], rows: int) -> Route | None:
     """The route of a cache of `rows` rows, or None if it holds nothing."""
     # The route outlives reset(), so it counts only on a cache that holds something.
-    if cache is None or cache.get_seq_length() == 0:
+    if is_empty(cache):
         return None
     own_names, weights = getattr(cache, "mediator_route", (None, None))
     if weights is None or own_names != names:

@@ -19,11 +19,11 @@ from transformers import (
 from .errors import RouteError
 
 IGNORED_LABEL = -100
-CACHE_NAMES = ("cache", "past_key_values")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 
 
 def cache_in(values: Any) -> Any:
-    """The cache among arguments or outputs. transformers has two names for it."""
+    """The cache among arguments or outputs. transformers has several names for it."""
     # An output warns when it is so much as asked for the older name.
     caches = (value for name, value in values.items() if name in CACHE_NAMES)
     return next((cache for cache in caches if cache is not None), None)

@@ -75,3 +75,12 @@ class LazyWeight:
                 return weight.T.linear(x)
         args, kwargs = tree_map_only(cls, cls.built, (args, kwargs or {}))
         return function(*args, **kwargs)
+
+
+def _on_the_blend(operator: str) -> Any:
+    return lambda self, *args: getattr(self.built(), operator)(*args)
+
+
+# Python looks for these on the class alone.
+for _name in "add radd sub rsub mul rmul truediv rtruediv matmul pow neg len iter".split():
+    setattr(LazyWeight, f"__{_name}__", _on_the_blend(f"__{_name}__"))

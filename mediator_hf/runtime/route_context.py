@@ -113,6 +113,17 @@ class RouteContext:
         self.folds = self.experts.cached_weights(self.chosen[0], limit) if self.folding else {}
         self.vectors = {mix: self.vectors.get(mix, {}) for mix in self.mixes}
         self.seen: Any = None
+        self.lent: dict[tuple[nn.Module, str], Any] = {}
+        changed = (self.deltas(tensor) for tensor in self.experts.irregular)
+        self.needs_passes = not self.uniform and any(changed)
+        self.passes = [self._alone(mix) for mix in self.mixes] if self.needs_passes else []
+
+    def _alone(self, mix: Mix) -> "RouteContext":
+        weights = [dict(mix).get(expert, 0.0) for expert in range(len(self.experts))]
+        parts = self.config, self.experts, torch.tensor([weights], device="cpu"), self.dtype
+        context = RouteContext(*parts, self.generating, self.offloaded)
+        context.reached = self.reached
+        return context
 
     @property
     def packed(self) -> bool:
@@ -142,6 +153,10 @@ class RouteContext:
                 total = sum(self.lengths)
                 raise RouteError(f"The routes cover {total} tokens, not {batch * tokens}.")
             return self.sequences.repeat_interleave(self.sequences.new_tensor(self.lengths))
+        return self.row_routes(batch)
+
+    def row_routes(self, batch: int) -> Tensor:
+        """For each row, the index of its mix."""
         if batch % len(self.sequences):
             rows = len(self.sequences)
             raise RouteError(f"The route has {rows} rows, but the batch has {batch}.")
@@ -179,7 +194,7 @@ class RouteContext:
 
     @torch.compiler.disable
     def embed(self, module: Any, ids: Tensor) -> Tensor:
-        tensor, centre = module.routed["weight"], module.weight
+        tensor, centre = module.routed["weight"], module._parameters["weight"]
         self.reached.add(module)
         if self.replaces(tensor):
             return self.replacement(tensor, centre, self.mixes[0])[ids]

@@ -11,36 +11,61 @@ from torch import Tensor, nn
 from .experts import Matrix, Mix
 from .lazy_weight import LazyWeight
 from .route_context import ACTIVE, Layout, RouteContext
+from .routed_linear import centre_of, is_plain
 
 Forward = Callable[..., Any]
+# Their filters are short, and go to kernels that need a real tensor.
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def with_parameters(module: nn.Module, parameters: dict[str, Any]) -> Any:
     twin = object.__new__(type(module))
     twin.__dict__.update(module.__dict__, _parameters={**module._parameters, **parameters})
+    twin.__dict__["is_twin"] = True
     return twin
 
 
 def is_large(module: nn.Module, parameter: Tensor) -> bool:
+    if isinstance(module, CONVOLUTIONS):
+        return False
     return parameter.ndim > 2 or (parameter.ndim == 2 and isinstance(module, nn.Linear))
+
+
+def parameter_on_mix(context: RouteContext, module: Any, name: str, mix: Mix) -> Any:
+    tensor, centre = module.routed[name], centre_of(module, name)
+    if not context.experts.parts(mix, tensor):
+        return centre
+    if not is_large(module, centre) or context.replaces(tensor):
+        return context.replacement(tensor, centre, mix)
+    layout = Layout([mix], context.sequences, len(context.experts))
+    return LazyWeight(context, layout, Matrix(tensor), centre, {})
+
+
+def lend(self: Any, name: str) -> Any:
+    """An irregular module's __getattr__. Whoever reads a parameter gets the route's."""
+    value, context, own = nn.Module.__getattr__(self, name), ACTIVE.get(), vars(self)
+    if context is None or not context.uniform or "is_twin" in own or name not in own["routed"]:
+        return value
+    # A quantised layer reads its own parameters, and its deltas are added to the result.
+    if not all(is_plain(each) for each in self._parameters.values() if each is not None):
+        return value
+    if value.is_meta:
+        return value
+    if (lent := context.lent.get((self, name))) is None:
+        lent = parameter_on_mix(context, self, name, context.mixes[0])
+        small = value.ndim < 2 or isinstance(lent, LazyWeight) or isinstance(self, CONVOLUTIONS)
+        if small and not context.offloaded:
+            context.lent[self, name] = lent
+    return lent
 
 
 def on_mix(context: RouteContext, module: Any, mix: Mix) -> Forward:
     """The module's forward on one route."""
-    parameters: dict[str, Any] = {}
-    forward, layout = type(module).stock_forward, None
-    for name, tensor in module.routed.items():
-        centre = getattr(module, name)
-        if not context.experts.parts(mix, tensor):
-            continue
-        if not is_large(module, centre) or context.replaces(tensor):
-            parameters[name] = context.replacement(tensor, centre, mix)
-            continue
-        layout = layout or Layout([mix], context.sequences, len(context.experts))
-        parameters[name] = LazyWeight(context, layout, Matrix(tensor), centre, {})
-        if centre.ndim > 2:
-            # Only the plain loop over a layer's experts takes their matrices one at a time.
-            forward = inspect.unwrap(forward)
+    parameters = {name: parameter_on_mix(context, module, name, mix) for name in module.routed}
+    forward = type(module).stock_forward
+    if any(isinstance(own, LazyWeight) and own.ndim > 2 for own in parameters.values()):
+        # Only the plain loop over a layer's experts takes their matrices one at a time.
+        forward = inspect.unwrap(forward)
     return partial(forward, with_parameters(module, parameters))
 
 
@@ -80,7 +105,7 @@ def stacked(context: RouteContext, layout: Layout, module: Any, shape: list[int]
     """One pass with every unit's own vectors side by side, for a module that broadcasts them."""
     parameters = {}
     for name, tensor in module.routed.items():
-        own = [context.replacement(tensor, getattr(module, name), mix) for mix in layout.mixes]
+        own = [context.replacement(tensor, centre_of(module, name), mix) for mix in layout.mixes]
         parameters[name] = layout.by_unit(own).view(shape)
     return with_parameters(module, parameters).stock_forward
 
@@ -91,7 +116,7 @@ def broadcasts(module: Any, x: Tensor) -> bool:
     if x.ndim not in known:
         sample = torch.arange(2 * x.shape[-1], device=x.device).sin().to(x.dtype)
         sample = sample.view(2, *[1] * (x.ndim - 2), -1).expand(2, *[2] * (x.ndim - 2), -1)
-        vectors = {name: getattr(module, name) for name in module.routed}
+        vectors = {name: centre_of(module, name) for name in module.routed}
         rows = [{name: own + shift for name, own in vectors.items()} for shift in (1, 2)]
         shape = (2, *[1] * (x.ndim - 2), -1)
         both = {name: torch.stack([row[name] for row in rows]).view(shape) for name in vectors}
@@ -152,7 +177,7 @@ def plan_general(context: RouteContext, module: Any, args: Any, kwargs: Any) -> 
     elif (
         len(args) == 1
         and not kwargs
-        and all(getattr(module, name).ndim == 1 for name in module.routed)
+        and all(centre_of(module, name).ndim == 1 for name in module.routed)
         and (shape := unit_shape(context, layout, args[0]))
         and broadcasts(module, args[0])
     ):

@@ -200,6 +200,11 @@ def is_plain(weight: Any) -> bool:
     return type(weight) in (nn.Parameter, Tensor) and weight.is_floating_point()
 
 
+def centre_of(module: nn.Module, name: str) -> Any:
+    """A parameter without its deltas, which an irregular module's attribute would have."""
+    return module._parameters[name] if name in module._parameters else getattr(module, name)
+
+
 class LinearPlan(NamedTuple):
     """A `weight` and a `bias` to use in place of the centre's, and `shifts` of each unit's bias.
 
@@ -216,16 +221,17 @@ class LinearPlan(NamedTuple):
 @torch.compiler.disable
 def plan_linear(context: RouteContext, module: Any, x: Tensor) -> LinearPlan:
     layout = context.layout_of(module)
-    plain, weight, deltas = is_plain(module.weight), None, DeltaPlan(layout.weights)
+    centre = centre_of(module, "weight")
+    plain, weight, deltas = is_plain(centre), None, DeltaPlan(layout.weights)
     if (tensor := module.routed.get("weight")) is not None:
         if context.replaces(tensor, foldable=plain and module.is_conv1d == module.transposed):
-            like = module.weight if plain else x
+            like = centre if plain else x
             weight = as_linear(
                 context.replacement(tensor, like, layout.mixes[0]), module.transposed
             )
         else:
             deltas = DeltaPlan.of(context, layout, Matrix(tensor, module.transposed), x)
-    bias, shifts = module.bias, None
+    bias, shifts = centre_of(module, "bias"), None
     if bias is not None and ("bias" in module.routed or deltas.kept is not None):
         tensor = module.routed.get("bias")
         biases = [

@@ -16,7 +16,8 @@ from transformers.pytorch_utils import Conv1D
 from .configuration_mediator import MediatorConfig
 from .errors import OptionError
 from .route_context import ACTIVE, RouteContext
-from .routed_general import general_forward
+from .route_passes import call_by_route, passing_class
+from .routed_general import general_forward, lend
 from .routed_linear import linear_forward
 from .wrappers import check_layer, check_wrapper, class_name, is_routed
 
@@ -47,14 +48,18 @@ class RoutedEmbedding(nn.Embedding):
 
 
 @functools.cache
-def routed_class(stock: Any, linear: bool) -> type:
+def routed_class(stock: Any, linear: bool, irregular: bool, leaf: bool) -> type:
     # A Hub kernel would replace our forward with one that knows nothing of deltas.
     members: dict[str, Any] = {"kernel_layer_name": Absent(), "__module__": stock.__module__}
     members |= {"stock_forward": stock.forward, "is_conv1d": issubclass(stock, Conv1D)}
+    if irregular:
+        members["__getattr__"] = lend
     if issubclass(stock, nn.Embedding):
         bases = (RoutedEmbedding,) if stock is nn.Embedding else (stock, RoutedEmbedding)
         return type(stock.__name__, bases, members)
-    members["forward"] = linear_forward if linear else general_forward
+    # A twin would lose whatever state a larger module keeps on itself.
+    if leaf:
+        members["forward"] = linear_forward if linear else general_forward
     return type(stock.__name__, (stock,), members)
 
 
@@ -83,6 +88,7 @@ class Site(NamedTuple):
     linear: bool
     transposed: bool
     is_head: bool
+    irregular: bool
 
 
 def find_sites(backbone: PreTrainedModel, config: MediatorConfig) -> dict[str, Site]:
@@ -94,13 +100,18 @@ def find_sites(backbone: PreTrainedModel, config: MediatorConfig) -> dict[str, S
     for alias, name in backbone.all_tied_weights_keys.items():
         if name in indices:
             indices[alias] = indices[name]
+    irregular_indices = {
+        indices[n] for n in getattr(config, "irregular_tensors", ()) if n in indices
+    }
     sites: dict[str, Site] = {}
     head = backbone.get_output_embeddings()
     for name, index in indices.items():
         owner, _, parameter = name.rpartition(".")
         module = backbone.get_submodule(owner)
-        site = Site({}, type(module), is_linear(module), isinstance(module, Conv1D), module is head)
-        sites.setdefault(owner, site).routed[parameter] = index
+        own = (f"{owner}.{other}".lstrip(".") for other in module._parameters)
+        irregular = any(indices.get(other) in irregular_indices for other in own)
+        kind = type(module), is_linear(module), isinstance(module, Conv1D), module is head
+        sites.setdefault(owner, Site({}, *kind, irregular)).routed[parameter] = index
     return sites
 
 
@@ -112,7 +123,7 @@ def install_hooks(backbone: PreTrainedModel) -> None:
 def module_at(backbone: Any, name: str) -> Any:
     """It may lie inside wrappers, such as torch.compile's. None if its layer has been removed."""
     module = backbone
-    for part in name.split("."):
+    for part in filter(None, name.split(".")):
         if part in module._modules:
             module = module._modules[part]
         elif isinstance(module, nn.ModuleList):
@@ -137,9 +148,13 @@ def install_routing(backbone: PreTrainedModel, sites: dict[str, Site]) -> None:
         check_layer(module, name, site.stock_class, site.linear, site.routed)
         if not is_routed(module):
             stock: type = type(module)
-            module.__class__ = routed_class(stock, site.linear)
+            leaf = not site.irregular or site.linear or not module._modules
             module.routed, module.transposed = site.routed, site.transposed
             module.is_head = site.is_head
+            module.__class__ = routed_class(stock, site.linear, site.irregular, leaf)
+    irregular = any(site.irregular for site in sites.values())
+    if irregular and type(backbone).__call__ is not call_by_route:
+        backbone.__class__ = passing_class(type(backbone))
 
 
 @torch.compiler.disable
@@ -149,6 +164,8 @@ def check_reached(context: RouteContext, backbone: PreTrainedModel, sites: dict[
     for name in sites if 0 < len(context.reached) < len(sites) else ():
         # An early exit lowers the config's number of layers.
         layer = next((int(part) for part in name.split(".") if part.isdigit()), -1)
+        if sites[name].irregular:
+            continue
         if layer < depth and (own := module_at(backbone, name)) and own not in context.reached:
             raise OptionError(
                 f"{name} was never called, so its delta was lost. Something has replaced its "

@@ -22,10 +22,11 @@ class Reached(Exception):
 def decoder_layers(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
     """The name and contents of the list of decoder layers."""
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count:
-            return name, module
-    raise LookupError(f"{type(model).__name__} has no list of decoder layers")
+    lists = [own for own in model.named_modules() if isinstance(own[1], nn.ModuleList)]
+    if not (lists := [own for own in lists if len(own[1]) == count] or lists):
+        raise LookupError(f"{type(model).__name__} has no list of decoder layers")
+    # A vision tower may be as deep, and some models keep a list for each part of a layer.
+    return max(lists, key=lambda own: sum(weight.numel() for weight in own[1].parameters()))
 
 
 def exit_if_asked(layer: nn.Module, args: Any, output: Any) -> None:

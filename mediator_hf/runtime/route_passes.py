@@ -1,0 +1,90 @@
+"""Runs a batch once for each of its routes, where one pass cannot give each row its own weights.
+
+That is so when a route changes an irregular tensor: one that the stock code reads from outside its
+module, or applies to rows that it has mixed or gathered. Every pass takes the whole batch, so nothing
+need be known of the inputs' or the cache's layout. Each row then keeps its own pass's results.
+"""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from .errors import RouteError
+from .generation import CACHE_NAMES
+from .route_context import ACTIVE, routed_by
+
+
+def fields_of(value: Any) -> Any:
+    """What may hold tensors inside a cache or an output, as a list or a dict."""
+    if isinstance(value, list | dict):
+        return value
+    if isinstance(value, Tensor | nn.Module | PreTrainedConfig | type) or callable(value):
+        return {}
+    return getattr(value, "__dict__", {})
+
+
+def keys_of(fields: Any) -> list[Any]:
+    return list(fields if isinstance(fields, dict) else range(len(fields)))
+
+
+def cloned(value: Any) -> Any:
+    """deepcopy would refuse tensors that have gradients, and copy the config."""
+    if isinstance(value, Tensor):
+        return value.clone()
+    if type(value) is tuple:
+        return tuple(map(cloned, value))
+    if not fields_of(value) and not isinstance(value, list | dict):
+        return value
+    fields = fields_of(twin := copy.copy(value))
+    for key in keys_of(fields):
+        fields[key] = cloned(fields[key])
+    return twin
+
+
+def with_rows(value: Any, other: Any, rows: Tensor) -> Any:
+    """`value`, with `other`'s in the `rows` of each tensor. Containers are changed in place."""
+    if isinstance(value, Tensor):
+        if value.shape == other.shape and value.ndim and len(value) % len(rows) == 0:
+            chosen = rows.to(value.device).repeat_interleave(len(value) // len(rows))
+            return torch.where(chosen.view(-1, *[1] * (value.ndim - 1)), other, value)
+        if value.ndim and not torch.equal(value, other):
+            raise RouteError("This model mixes the rows of a batch. Give them all the same route.")
+        return value
+    if type(value) is tuple:
+        return tuple(with_rows(own, theirs, rows) for own, theirs in zip(value, other, strict=True))
+    fields, others = fields_of(value), fields_of(other)
+    for key in keys_of(fields):
+        fields[key] = with_rows(fields[key], others[key], rows)
+    return value
+
+
+def call_by_route(self: Any, *args: Any, **kwargs: Any) -> Any:
+    call, context = functools.partial(nn.Module.__call__, self), ACTIVE.get()
+    if context is None or not context.needs_passes:
+        return call(*args, **kwargs)
+    if context.packed:
+        raise RouteError("In this model, sequences that share a row must have the same route.")
+    inputs = args[0] if args else kwargs.get("input_ids")
+    routes = context.row_routes(len(kwargs["inputs_embeds"] if inputs is None else inputs))
+    output = None
+    for number, own in enumerate(context.passes):
+        # The last pass fills the caller's cache, and the others' rows are then put into it.
+        spare = CACHE_NAMES if own is not context.passes[-1] else ()
+        with routed_by(own):
+            found = call(*args, **{k: cloned(v) if k in spare else v for k, v in kwargs.items()})
+        output = found if output is None else with_rows(found, output, routes < number)
+    if (labels := kwargs.get("labels")) is not None:
+        extras = {k: kwargs[k] for k in ("num_items_in_batch", "shift_labels") if k in kwargs}
+        output.loss = self.loss_function(output.logits, labels, output.logits.shape[-1], **extras)
+    return output
+
+
+@functools.cache
+def passing_class(stock: type) -> type:
+    """It overrides __call__, since generate() reads the signature of forward."""
+    members = {"__call__": call_by_route, "__module__": stock.__module__}
+    return type(stock.__name__, (stock,), members)
