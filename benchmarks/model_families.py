@@ -56,7 +56,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     for model_type in arguments.types:
-        with contextlib.redirect_stderr(io.StringIO()):
+        with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
             found = outcomes(model_type, recipes, arguments.verbose)
         passed.update(step for step, text in found.items() if text.startswith("ok"))
         print(

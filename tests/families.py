@@ -71,9 +71,9 @@ FIELDS = {
         "attn_config": {"kv_n_heads": 1, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": WIDTH, "ffn_hidden_size": WIDTH, "moe_top_k": 2},
     },
-    "dots3_note_text": {"per_layer_config": {}},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n_text": {"intermediate_size": 2 * WIDTH},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": HYBRID,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"index_num_heads": 1, "index_layers": [1], "kv_source_layers": [0, 1, 2, 3]},
@@ -142,8 +142,10 @@ def tiny_model(model_type):
 
 @torch.no_grad()
 def generates(model):
-    """Raises the stock class's own error if it cannot run at this size."""
-    model.generate(IDS, attention_mask=MASK, **STEPS)
+    """Raises the stock class's own error if it cannot run a batch at this size."""
+    together = model.generate(IDS, attention_mask=MASK, **STEPS).logits[-1]
+    other = model.generate(IDS[[0, 2, 2, 2, 2]], attention_mask=MASK, **STEPS).logits[-1]
+    same_logits(together[0], other[0], "the rows of its batch affect each other")
     assert model(IDS).logits.isfinite().all(), "its logits are not finite"
 
 
@@ -179,7 +181,7 @@ def pool_of(base, folder):
     """Two experts change every tensor, and one only the matrices, as an adapter would."""
     experts = {name: tiny.fine_tuned(base, name) for name in ("math", "code", "qa")}
     for (_, module), original in zip(experts["qa"].named_modules(), base.modules(), strict=True):
-        if not isinstance(module, torch.nn.Linear):
+        if not isinstance(module, torch.nn.Linear | transformers.Conv1D):
             for own, kept in zip(module.parameters(False), original.parameters(False), strict=True):
                 own.data.copy_(kept)
     paths = {name: tiny.save(model, folder / name) for name, model in experts.items()}

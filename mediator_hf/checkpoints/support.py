@@ -1,17 +1,17 @@
 """Finds how the runtime can route a model, by watching it run with blank weights."""
 
 import re
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
-from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.runtime.errors import CheckpointError
-from mediator_hf.runtime.generation import CACHE_NAMES
 from mediator_hf.runtime.routers import decoder_layers
 
 from .streaming import on_borrowing, parameter_names, streamed_model
@@ -53,7 +53,8 @@ class WatchedEmbedding(nn.Embedding):
     reached = False
 
     def forward(self, input: Tensor) -> Tensor:
-        self.reached = True
+        # The runtime can repeat one row of positions for the whole batch, but not add the axis.
+        self.reached = input.ndim > 1
         return super().forward(input)
 
 
@@ -112,10 +113,10 @@ def _kind(name: str) -> str:
 
 def _read_and_decode(model: PreTrainedModel) -> None:
     """Some models decode along another path than they read a prompt."""
-    ids = torch.full((BATCH, TOKENS + 1), 2)
-    output = model(input_ids=ids[:, :TOKENS], use_cache=True)
-    if cache := {name: value for name, value in output.items() if name in CACHE_NAMES}:
-        model(input_ids=ids[:, TOKENS:], use_cache=True, **cache)
+    ids = torch.full((BATCH, TOKENS), 2)
+    with warnings.catch_warnings(action="ignore"):
+        model.generation_config = GenerationConfig(max_new_tokens=2, pad_token_id=0)
+        model.generate(ids, attention_mask=torch.ones_like(ids))
 
 
 def irregular_tensors(config: PreTrainedConfig) -> list[str]:

@@ -16,6 +16,7 @@ from mediator_hf.compression.svd import randomized_svd
 from mediator_hf.runtime.deltas import Delta, Int4Factors
 from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+from mediator_hf.runtime.routed_modules import tied_names
 
 PREFIX, WEIGHTS_FILE = "base_model.model.", "adapter_model.safetensors"
 LORA_MODULES = (nn.Linear, Conv1D, nn.Embedding)
@@ -62,7 +63,7 @@ class Adapter:
             self.omitted.append(name)
         elif isinstance(module, LORA_MODULES) and own == "weight":
             factors = self._factors(name, delta, rank, limits.max_rank)
-            aliases = [a for a, first in backbone.all_tied_weights_keys.items() if first == name]
+            aliases = [a for a, first in tied_names(backbone).items() if first == name]
             self.factors |= {n.removesuffix(".weight"): factors for n in [name, *aliases]}
         elif limits.lora_only or isinstance(module, LORA_MODULES) or _has_inner_weights(module):
             # A copy would have to include the matrices that LoRA is there to avoid.

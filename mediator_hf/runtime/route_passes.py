@@ -62,6 +62,16 @@ def with_rows(value: Any, other: Any, rows: Tensor) -> Any:
     return value
 
 
+def kept_tensors(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
+    """A few models keep their recurrent state on their modules, and not in the cache."""
+    return {
+        (module, name): value
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if type(value) is Tensor
+    }
+
+
 def call_by_route(self: Any, *args: Any, **kwargs: Any) -> Any:
     call, context = functools.partial(nn.Module.__call__, self), ACTIVE.get()
     if context is None or not context.needs_passes:
@@ -70,13 +80,17 @@ def call_by_route(self: Any, *args: Any, **kwargs: Any) -> Any:
         raise RouteError("In this model, sequences that share a row must have the same route.")
     inputs = args[0] if args else kwargs.get("input_ids")
     routes = context.row_routes(len(kwargs["inputs_embeds"] if inputs is None else inputs))
-    output = None
+    results, before = None, kept_tensors(self)
     for number, own in enumerate(context.passes):
         # The last pass fills the caller's cache, and the others' rows are then put into it.
         spare = CACHE_NAMES if own is not context.passes[-1] else ()
         with routed_by(own):
-            found = call(*args, **{k: cloned(v) if k in spare else v for k, v in kwargs.items()})
-        output = found if output is None else with_rows(found, output, routes < number)
+            output = call(*args, **{k: cloned(v) if k in spare else v for k, v in kwargs.items()})
+        states = {key: v for key, v in kept_tensors(self).items() if v is not before.get(key)}
+        found = output, states
+        results = found if results is None else with_rows(found, results, routes < number)
+        for module, name in states:
+            vars(module)[name] = before.get((module, name)) if spare else states[module, name]
     if (labels := kwargs.get("labels")) is not None:
         extras = {k: kwargs[k] for k in ("num_items_in_batch", "shift_labels") if k in kwargs}
         output.loss = self.loss_function(output.logits, labels, output.logits.shape[-1], **extras)

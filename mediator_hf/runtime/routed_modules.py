@@ -57,10 +57,17 @@ def routed_class(stock: Any, linear: bool, irregular: bool, leaf: bool) -> type:
     if issubclass(stock, nn.Embedding):
         bases = (RoutedEmbedding,) if stock is nn.Embedding else (stock, RoutedEmbedding)
         return type(stock.__name__, bases, members)
-    # A twin would lose whatever state a larger module keeps on itself.
+    # An irregular module may keep state on itself, which a twin would lose.
     if leaf:
         members["forward"] = linear_forward if linear else general_forward
     return type(stock.__name__, (stock,), members)
+
+
+def holds_experts(module: nn.Module) -> bool:
+    """Such a module needs a forward of ours, to take its matrices one at a time."""
+    stacked = any(own.ndim > 2 for own in module.parameters(recurse=False))
+    # transformers wraps the forward of the layers that it can run as one grouped product.
+    return stacked and hasattr(type(module).forward, "__wrapped__")
 
 
 def note_shape(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -91,13 +98,24 @@ class Site(NamedTuple):
     irregular: bool
 
 
+def tied_names(model: PreTrainedModel) -> dict[str, str]:
+    """Each later name of a tied parameter, with the first, under which it is stored. transformers'
+    own table may point the other way."""
+    ties, firsts = model.all_tied_weights_keys, dict[str, str]()
+    return {
+        name: first
+        for name, _ in model.named_parameters(remove_duplicate=False)
+        if (first := firsts.setdefault(ties.get(name, name), name)) != name
+    }
+
+
 def find_sites(backbone: PreTrainedModel, config: MediatorConfig) -> dict[str, Site]:
     indices = {
         name: str(index)
         for index, name in enumerate(config.tensor_names)
         if any(specs[index] for specs in config.deltas)
     }
-    for alias, name in backbone.all_tied_weights_keys.items():
+    for alias, name in tied_names(backbone).items():
         if name in indices:
             indices[alias] = indices[name]
     irregular_indices = {
@@ -148,7 +166,7 @@ def install_routing(backbone: PreTrainedModel, sites: dict[str, Site]) -> None:
         check_layer(module, name, site.stock_class, site.linear, site.routed)
         if not is_routed(module):
             stock: type = type(module)
-            leaf = not site.irregular or site.linear or not module._modules
+            leaf = not site.irregular or site.linear or holds_experts(module)
             module.routed, module.transposed = site.routed, site.transposed
             module.is_head = site.is_head
             module.__class__ = routed_class(stock, site.linear, site.irregular, leaf)
