@@ -25,10 +25,12 @@ CENTRE_ROUTER = "centre"
 # Where `published` looks for the encoder's Hub id. No expert can have this name.
 ENCODER_KEY = "(encoder)"
 MAX_EXPERTS = 256
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 CENTRES = ("auto", "median", "mean", "base")
 
 # The options of a merge that `add` and `refit` pass on.
 ADD_OPTIONS = (
+    "adapter_base",
     *PromptLayout.model_fields,
     "calibration_tokens",
     "max_prompts",
@@ -49,7 +51,7 @@ REFIT_OPTIONS = (
 
 def check_name(name: str) -> str:
     """Names become file names, tensor names and card metadata, so they are kept plain."""
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
+    if not NAME.fullmatch(name):
         raise ValueError(
             "a name has 1 to 64 ASCII letters, digits, _ or -, and starts with a letter or digit"
         )
@@ -112,6 +114,11 @@ class MergeOptions(PromptLayout):
         None, description="the base model; by default the one that the experts' metadata names"
     )
     experts: dict[Name, Location] = Field(min_length=1, max_length=MAX_EXPERTS)
+    adapter_base: dict[str, Location] = Field(
+        default_factory=dict,
+        description="the expert, or base, that an adapter was trained on; by default the one that "
+        "its config names",
+    )
     fallback: str | None = Field(
         None,
         description="who answers prompts unlike any expert's; by default the base, or in "
@@ -206,7 +213,7 @@ class MergeOptions(PromptLayout):
             raise ValueError("it needs a target")
         return rank
 
-    @field_validator("describe")
+    @field_validator("describe", "adapter_base")
     @classmethod
     def _of_experts(cls, lines: dict[str, str], info: ValidationInfo) -> dict[str, str]:
         experts = info.data.get("experts", lines)
@@ -255,6 +262,8 @@ class MergeOptions(PromptLayout):
         """The recipe file and every model and prompts location, for `check_destination`."""
         prompts = [source.source for source in self.prompts.values()]
         places = (self._recipe_file, self.base, self.encoder, *self.experts.values(), *prompts)
+        # `add` takes a folder for an adapter's parent, where a merge takes a name.
+        places += tuple(own for own in self.adapter_base.values() if not NAME.fullmatch(own))
         return [place for place in places if place]
 
     def for_recipe(self, recipe: str) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from mediator_hf.runtime.errors import CheckpointError
 UP = "model.layers.1.mlp.up_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
 LORA = "base_model.model.model.layers.1.mlp.up_proj.lora_{}.weight"
+TOKENS = "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta"
 
 
 @pytest.fixture(scope="module")
@@ -176,7 +177,10 @@ def test_modelling_code_never_runs(math, trusted):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"v_head.weight": torch.ones(1, 64)}, "no place for: v_head.weight"),
+        ({f"{UP}_scale": torch.ones(1)}, f"no place for: {UP}_scale"),
+        ({UP.replace(".1.", ".3."): torch.ones(128, 64)}, "no place for: model.layers.3"),
+        ({"lm_head.bias": torch.ones(320)}, "no place for: lm_head.bias"),
+        ({f"module.{UP}": torch.ones(128, 64)}, f"are both {UP}"),
         ({UP: None}, f"lacks the tensors {UP}"),
         ({UP: torch.ones(64, 128)}, rf"{UP} is \[64, 128\], not \[128, 64\]"),
         ({UP: torch.ones(128, 64, dtype=torch.int8)}, f"quantized .{UP} is torch.int8"),
@@ -240,11 +244,20 @@ def test_the_survey_estimates_sizes(clean):
         ({"peft_type": "PROMPT_TUNING"}, "peft_type=PROMPT_TUNING"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
         ({"alora_invocation_tokens": [3]}, "alora_invocation_tokens"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
+        ({"r": 0}, "rank below 1"),
+        ({"tensors": {"transformer.h.0.c_fc.lora_A.weight": torch.ones(2)}}, "match no layer"),
+        (
+            {"tensors": {LORA.format(f"A.{own}"): torch.ones(2, 64) for own in ("one", "two")}},
+            r"several adapters \(one, two\)",
+        ),
+        (
+            {"trainable_token_indices": [3, 999], "tensors": {TOKENS: torch.ones(2, 64)}},
+            "trains token 999, but .* has 320 rows",
+        ),
         ({"use_future_lora": True}, "use_future_lora"),
         ({"r": 8}, r"up_proj are .*\[2, 64\].* call for .*\[8, 64\]"),
         ({"tensors": {LORA.format("A"): torch.ones(2, 64)}}, "up_proj are .* call for"),
-        ({"tensors": {"base_model.model.score.weight": torch.ones(2)}}, "match no layer.*score"),
+        ({"tensors": {"base_model.model.score.weight": torch.ones(2)}}, "no tensors for .* score"),
         ({"tensors": {}}, "holds no tensors"),
     ],
 )

@@ -13,6 +13,7 @@ import tiny
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mediator_hf.checkpoints import open_pool, read_metadata
 from mediator_hf.runtime.errors import CheckpointError
@@ -38,6 +39,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         files = {file.name: file.read_bytes() for file in folder.iterdir()}
         tags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        if verb == "resolve" and name not in files:
+            headers = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit_of(folder)}
+            return self.reply(404, b"{}", headers)
         if verb == "resolve":
             headers = {"ETag": f'"{tags[name]}"', "X-Repo-Commit": commit_of(folder)}
             return self.reply(200, files[name], headers)
@@ -102,6 +106,19 @@ def test_weights_are_fetched_after_the_survey_at_the_revision(inputs, hub, monke
     cached = read_metadata("lab/base", {"code": "lab/tuned@v2"})
     assert cached.download_bytes == 0
     assert torch.equal(open_pool(cached).experts["code"].read(NORM), code.read(NORM))
+
+
+def test_what_from_pretrained_cached_opens_offline(inputs, hub, tmp_path, monkeypatch):
+    folder = Path(tiny.save(tiny.base_model(), tmp_path / "sharded", max_shard_size="200KB"))
+    (folder / "README.md").write_text("from_pretrained never fetches this.")
+    hub.repositories["lab/sharded"] = {"main": folder}
+    stock = AutoModelForCausalLM.from_pretrained("lab/sharded")
+    AutoTokenizer.from_pretrained("lab/sharded")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for spec in ("lab/sharded", f"lab/sharded@{commit_of(folder)}"):
+        base = open_pool(read_metadata(spec, inputs.experts)).base
+        assert (base.hub_id, base.revision) == ("lab/sharded", commit_of(folder))
+        assert torch.equal(base.read(NORM), stock.get_parameter(NORM))
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ def test_help_imports_nothing_heavy():
 def test_flags_mean_the_same_as_keywords():
     typed = ["merge", "--expert", "a=x=y", "--recipe", "paper", "--routed-layers", "2, 0"]
     typed += ["--template", r"Q: {prompt}\nA:", "--chat", "--density", "0.1"]
+    typed += ["--adapter-base", "a=base"]
     assert load_options(**given_options(build_parser().parse_args(typed))) == load_options(
         experts={"a": "x=y"},
         recipe="paper",
@@ -54,6 +55,7 @@ def test_flags_mean_the_same_as_keywords():
         template="Q: {prompt}\nA:",
         chat=True,
         density=0.1,
+        adapter_base={"a": "base"},
     )
 
 
@@ -69,6 +71,8 @@ def test_flags_mean_the_same_as_keywords():
         ("merge --out o --expert a=b --recipe papre", "Did you mean 'paper'"),
         ("merge --out o --expert a=b --private", "--push-to-hub"),
         ("merge --out o --expert a=./gone --base ./gone", "gone"),
+        ("merge --out o --expert a=b --adapter-base b", "NAME=EXPERT"),
+        ("merge --out o --expert a=b --adapter-base c=a", "'c' is not one of a"),
         ("merge gone.yaml --out o", "gone.yaml"),
         ("route ./gone text", "neither a folder nor"),
     ],

@@ -9,16 +9,16 @@ from ..runtime.errors import CheckpointError
 from .problems import reading
 
 # The other initialisations (PiSSA, OLoRA, CorDA, LoftQ, ...) rewrite the base's weights.
-_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
-_UNSUPPORTED = (
-    "alora_invocation_tokens",
-    "layer_replication",
-    "lora_bias",
-    "target_parameters",
-    "trainable_token_indices",
+_PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_UNSUPPORTED = ("alora_invocation_tokens", "layer_replication", "lora_bias")
+# PEFT names each new variant use_NAME or NAME_config; any but these is refused unseen. An
+# initialisation's config does nothing unless init_lora_weights selects it.
+_SUPPORTED = (
+    "use_rslora",
+    "use_dora",
+    "runtime_config",
+    *(f"{start}_config" for start in ("eva", "loftq", "corda", "astra", "lora_ga")),
 )
-# PEFT names each new variant use_NAME or NAME_config; any but these is refused unseen.
-_SUPPORTED = ("use_rslora", "use_dora", "eva_config", "runtime_config")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class AdapterOptions:
     dora: bool
     modules_to_save: list[str]
     keeps_tying: bool
+    target_parameters: list[str]
+    trained_tokens: dict[str, list[int]]  # by the end of a module's name; "" stands for any
 
     def rank_of(self, module: str) -> int:
         matches = (rank for key, rank in self.rank_pattern.items() if key.match(module))
@@ -41,6 +43,14 @@ class AdapterOptions:
         matches = (alpha for key, alpha in self.alpha_pattern.items() if key.match(module))
         rank = self.rank_of(module)
         return next(matches, self.alpha) / (math.sqrt(rank) if self.rank_stabilized else rank)
+
+    def targets(self, parameter: str) -> bool:
+        return any(f".{parameter}".endswith(f".{own}") for own in self.target_parameters)
+
+    def tokens_of(self, module: str) -> list[int]:
+        """A tied head that the config does not list has the tokens of the embedding."""
+        listed = (own for end, own in self.trained_tokens.items() if module.endswith(end))
+        return next(listed, next(iter(self.trained_tokens.values()), []))
 
     def saves_copy_of(self, name: str) -> bool:
         module = name.rpartition(".")[0]
@@ -59,6 +69,13 @@ def parse_adapter_options(stored: dict[str, Any]) -> AdapterOptions:
         return {re.compile(rf"(.*\.)?({key})$"): float(value) for key, value in entries}
 
     with reading("adapter_config.json"):
+        tokens = stored.get("trainable_token_indices") or stored.get("token_indices") or {}
+        tokens = tokens if isinstance(tokens, dict) else {"": tokens}
+        if any(int(index) < 0 for indices in tokens.values() for index in indices):
+            raise CheckpointError("its trainable token indices include a negative one")
+        ranks = [int(stored.get("r", 8)), *(stored.get("rank_pattern") or {}).values()]
+        if min(map(int, ranks)) < 1:
+            raise CheckpointError("its config has a rank below 1")
         return AdapterOptions(
             base=str(stored.get("base_model_name_or_path") or "") or None,
             rank=int(stored.get("r", 8)),
@@ -69,11 +86,13 @@ def parse_adapter_options(stored: dict[str, Any]) -> AdapterOptions:
             dora=bool(stored.get("use_dora")),
             modules_to_save=list(stored.get("modules_to_save") or []),
             keeps_tying=bool(stored.get("ensure_weight_tying")),
+            target_parameters=[str(name) for name in stored.get("target_parameters") or []],
+            trained_tokens={end: list(map(int, indices)) for end, indices in tokens.items()},
         )
 
 
 def _unsupported_variants(stored: dict[str, Any]) -> list[str]:
-    if stored.get("peft_type") != "LORA":
+    if stored.get("peft_type") not in ("LORA", "TRAINABLE_TOKENS"):
         return [f"peft_type={stored.get('peft_type')}"]
     variants = [
         key
@@ -82,6 +101,6 @@ def _unsupported_variants(stored: dict[str, Any]) -> list[str]:
         and key not in _SUPPORTED
         and (key in _UNSUPPORTED or key.startswith("use_") or key.endswith("_config"))
     ]
-    if (start := stored.get("init_lora_weights", True)) not in _PLAIN_INITIALISATIONS:
+    if str(start := stored.get("init_lora_weights", True)).lower() not in _PLAIN_INITIALISATIONS:
         variants.append(f"init_lora_weights={start}")
     return variants

@@ -1,7 +1,8 @@
 """Every check that needs only configs and tokenizers, run before any weights are fetched."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,12 +13,16 @@ from mediator_hf.notes import Note
 from ..runtime.errors import CheckpointError, OptionError
 from .adapter_options import AdapterOptions, parse_adapter_options
 from .architecture import Architecture, largest_layer_bytes, total_bytes
+from .composite import causal_config, is_composite, towers
 from .configs import differences, load_config
 from .conversation import chat_templates, choose_template
-from .members import BASE, Member, agreed_base, load_generation_config
+from .members import BASE, Member, load_generation_config
+from .parents import agreed_base, check_adapter_bases, lineage, parent_notes, parent_of
 from .problems import Problems, reading
+from .shared_tokenizer import added_word_notes, choose_tokenizer
 from .sources import Source, locate
-from .tokenizer_info import TokenizerInfo, load_tokenizer
+from .tokenizer_files import load_on_parent, load_tokenizer
+from .tokenizer_info import TokenizerInfo, other_readings
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -37,6 +42,7 @@ class InputMetadata:
     template_owner: str
     members: dict[str, Member] = field(repr=False)  # the base first
     architecture: Architecture = field(repr=False)
+    # The merged tokenizer starts from this one, which has the ids of the base's.
     base_tokenizer: PreTrainedTokenizerBase = field(repr=False)
 
     @property
@@ -56,19 +62,26 @@ def read_metadata(
     trust_remote_code: bool = False,
     chat_template_from: str | None = None,
     dtype: str | None = None,
+    adapter_base: Mapping[str, str] | None = None,
+    keep_tokenizer: bool = False,
 ) -> InputMetadata:
-    """Check the inputs against each other. One CheckpointError lists every problem."""
+    """Check the inputs against each other. One CheckpointError lists every problem.
+
+    With `keep_tokenizer`, text is split as the base does even if no expert does so.
+    """
     if dtype is not None and dtype not in DTYPES:
         raise OptionError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     if BASE in experts:
         raise OptionError(f"an expert cannot be called {BASE!r}")
-    inputs = _Inputs(trust_remote_code)
+    adapter_base = adapter_base or {}
+    check_adapter_bases(adapter_base, experts)
+    inputs = _Inputs(trust_remote_code, adapter_base)
     for name, spec in experts.items():
         inputs.locate(name, str(spec))
     notes = []
     if base is None:
         with inputs.problems.of(BASE):
-            base = agreed_base(inputs.sources)
+            base = agreed_base(inputs.sources, adapter_base)
             notes.append(Note("The base was taken from the experts' metadata.", "inferred_base"))
     if base is not None:
         inputs.locate(BASE, str(base))
@@ -83,6 +96,8 @@ def read_metadata(
                 template_owner, template_notes = choose_template(members, chat_template_from)
     problems.raise_any()
 
+    tokenizer, tokenizer_notes = choose_tokenizer(members, inputs.base_tokenizer, keep_tokenizer)
+    tokenizer_notes += added_word_notes(members, inputs.base_tokenizer)
     config = members[BASE].config
     shapes = architecture.shapes(
         max(member.config.get_text_config().vocab_size for member in members.values()),
@@ -97,23 +112,38 @@ def read_metadata(
         largest_layer_bytes=largest_layer_bytes(shapes),
         download_bytes=sum(downloads.values()),
         adapters=set(inputs.adapters),
-        notes=[*notes, *template_notes, *inputs.notes],
+        notes=[*notes, *template_notes, *inputs.notes, *tokenizer_notes, *_tower_notes(members)],
         dtype=chosen_dtype,
         template_owner=template_owner,
         members={name: members[name] for name in (BASE, *experts)},
         architecture=architecture,
-        base_tokenizer=inputs.base_tokenizer,
+        base_tokenizer=tokenizer,
     )
+
+
+def _tower_notes(members: Mapping[str, Member]) -> list[Note]:
+    owners = [n for n, m in members.items() if is_composite(m.saved_config) and not m.adapter]
+    return [
+        Note(
+            f"Only the language model was merged. The merge leaves out the "
+            f"{towers(members[name].saved_config)} of {'the base' if name == BASE else name}, and "
+            "so reads text only.",
+            "tower_left_out",
+            [] if name == BASE else [name],
+        )
+        for name in ([BASE] if BASE in owners else owners)
+    ]
 
 
 class _Inputs:
     """Loads what it can of each input. Only those with nothing missing become members."""
 
-    def __init__(self, trust_remote_code: bool) -> None:
-        self.trust_remote_code = trust_remote_code
+    def __init__(self, trust_remote_code: bool, adapter_base: Mapping[str, str]) -> None:
+        self.trust_remote_code, self.adapter_base = trust_remote_code, adapter_base
         self.problems = Problems()
         self.notes: list[Note] = []
         self.sources: dict[str, Source] = {}
+        self.saved_configs: dict[str, PreTrainedConfig] = {}
         self.configs: dict[str, PreTrainedConfig] = {}
         self.adapters: dict[str, AdapterOptions] = {}
         self.members: dict[str, Member] = {}
@@ -126,10 +156,14 @@ class _Inputs:
     def load(self, names: list[str]) -> None:
         for name in filter(self.sources.__contains__, names):
             self._load_config(name, self.sources[name])
-        # Adapters come last, since they inherit from a full checkpoint.
-        for name in [*self.configs, *self.adapters]:
+        parents = dict.fromkeys(self.configs, BASE)
+        for name in self.adapters:
             with self.problems.of(name):
-                self._load_member(name, self.sources[name])
+                parents[name] = self._parent(name)
+        # Each inherits from its parent, so that comes first.
+        for name in sorted(parents, key=lambda name: len(lineage(name, parents))):
+            with self.problems.of(name):
+                self._load_member(name, self.sources[name], parents[name])
         if BASE in self.members:
             # Keep the user's order, which breaks ties between chat templates.
             self.members = {name: self.members[name] for name in names if name in self.members}
@@ -143,25 +177,40 @@ class _Inputs:
             if source.is_adapter:
                 self.adapters[name] = parse_adapter_options(source.json("adapter_config.json"))
             elif "config.json" in source.sizes or not self.problems.blames(name):
-                self.configs[name] = load_config(source)
-                if source.json("config.json").get("auto_map"):
-                    self.notes.append(
-                        Note(
-                            f"{name} ships its own modelling code; the stock class was used.",
-                            "own_code",
-                            [name],
-                        )
-                    )
+                self.saved_configs[name] = load_config(source)
+                self.configs[name] = causal_config(self.saved_configs[name])
+                self._note_what_is_unused(name, source)
+            if name in self.adapter_base and name in self.configs:
+                raise CheckpointError("is a full model, but --adapter-base is for adapters")
         if name in self.configs and BASE in self.configs:
-            self.problems.add(name, differences(self.configs[name], self.configs[BASE]))
+            with self.problems.of(name):
+                self.problems.add(name, differences(self.configs[name], self.configs[BASE]))
 
-    def _load_member(self, name: str, source: Source) -> None:
-        parent_name = self._parent(name)
-        config = self.configs.get(name) or self.configs.get(parent_name)
-        if config is None:
-            return
-        tokenizer = load_tokenizer(source, config, self.trust_remote_code)
+    def _note_what_is_unused(self, name: str, source: Source) -> None:
+        if source.json("config.json").get("auto_map"):
+            text = f"{name} ships its own modelling code; the stock class was used."
+            self.notes.append(Note(text, "own_code", [name]))
+        if source.has_adapter:
+            text = (
+                f"{name} holds both full weights and an adapter; only the full weights were used."
+            )
+            self.notes.append(Note(text, "unused_adapter", [] if name == BASE else [name]))
+
+    def _load_member(self, name: str, source: Source, parent_name: str) -> None:
         base, parent = self.members.get(BASE), self.members.get(parent_name)
+        adapter = self.adapters.get(name)
+        if not adapter:
+            config, saved = self.configs[name], self.saved_configs[name]
+        elif parent:
+            config, saved = parent.config, parent.saved_config
+        else:
+            return
+        load = partial(load_tokenizer, source, saved, self.trust_remote_code)
+        if (tokenizer := load()) is None and parent:
+            load = partial(
+                load_on_parent, source, parent.load_tokenizer, saved, self.trust_remote_code
+            )
+            tokenizer = load()
         if name == BASE:
             if tokenizer is None:
                 raise CheckpointError("has no tokenizer files")
@@ -169,49 +218,33 @@ class _Inputs:
         elif base is None or parent is None:
             return
         elif tokenizer is None:
-            tokenizer_info = parent.tokenizer_info
+            tokenizer_info, load = parent.tokenizer_info, partial(parent.load_tokenizer)
         else:
-            tokenizer_info = TokenizerInfo.of(tokenizer, base.tokenizer_info)
-            self.problems.add(name, tokenizer_info.conflicts(base.tokenizer_info))
-            if tokenizer_info.probe != base.tokenizer_info.probe:
-                self.notes.append(
-                    Note(
-                        f"The tokenizer of {name} splits or frames text differently from the "
-                        "base's, which was kept.",
-                        "tokenizer",
-                        [name],
-                    )
-                )
-        if parent and name in self.adapters and "generation_config.json" not in source.sizes:
+            tokenizer_info = self._compared(name, tokenizer, base.tokenizer_info)
+        if parent and adapter and "generation_config.json" not in source.sizes:
             generation_config = parent.generation_config
         else:
-            generation_config = load_generation_config(source, config)
-        adapter = self.adapters.get(name)
+            generation_config = load_generation_config(source, saved)
         self.members[name] = Member(
-            source, config, tokenizer_info, generation_config, adapter, parent_name
+            source, config, saved, tokenizer_info, load, generation_config, adapter, parent_name
         )
 
+    def _compared(
+        self, name: str, tokenizer: PreTrainedTokenizerBase, base: TokenizerInfo
+    ) -> TokenizerInfo:
+        own = TokenizerInfo.of(tokenizer, base)
+        self.problems.add(name, own.conflicts(base))
+        shared = {text for text in own.added | base.added if text in own.ids and text in base.ids}
+        with reading("the tokenizer"):
+            return replace(own, readings=other_readings(tokenizer, self.base_tokenizer, shared))
+
     def _parent(self, name: str) -> str:
-        """The full checkpoint that an adapter says it was trained on, or else the base."""
-        claim = self.adapters[name].base if name in self.adapters else None
-        if claim is None:
-            return BASE
-        parent = next((full for full in self.configs if self.sources[full].is_named(claim)), None)
-        if parent is None:
-            self.notes.append(
-                Note(
-                    f"The adapter {name} gives its base under another name. It was applied to this "
-                    "base, which is right only if the two are the same model.",
-                    "adapter_base",
-                    [name],
-                )
-            )
-        elif parent != BASE:
-            self.notes.append(
-                Note(
-                    f"The adapter {name} was applied to {parent}, its own base.",
-                    "adapter_base",
-                    [name],
-                )
-            )
-        return parent or BASE
+        if name in self.adapter_base:
+            if name in lineage(name, self.adapter_base):
+                raise CheckpointError("--adapter-base leads from it back to itself")
+            parent = self.adapter_base[name]
+            notes = parent_notes(name, parent)
+        else:
+            parent, notes = parent_of(name, self.adapters[name].base, self.sources)
+        self.notes += notes
+        return parent

@@ -10,19 +10,25 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 from mediator_hf.notes import Note
 
 from ..runtime.configuration_mediator import SAMPLING_DEFAULTS
+from ..runtime.errors import CheckpointError
 from .adapters import AdapterWeights
 from .aligned import AlignedCheckpoint, Alignment
 from .architecture import set_tying, total_bytes
-from .checkpoint import Checkpoint
-from .configs import length_is_only_a_limit
+from .checkpoint import Checkpoint, Origin
+from .composite import is_composite
+from .configs import keep_longest_limit
 from .conversation import chat_templates, end_tokens
 from .distance import MAX_DISTANCE, distances, sample_matrices
+from .generation_settings import agreed_settings, lost_settings
+from .left_out import left_out_notes
 from .members import BASE, licence
 from .metadata import InputMetadata
+from .parents import lineage
 from .problems import Problems, some
 from .tensor_files import TensorFiles
+from .tokenizer_files import savable
 from .vocabulary import Vocabulary
-from .weights import FullWeights, Weights, vocabulary_rows
+from .weights import InputWeights, SavedWeights, Weights, vocabulary_rows
 
 
 @dataclass
@@ -51,7 +57,9 @@ def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
     tokenizer_infos = {name: member.tokenizer_info for name, member in members.items()}
     vocabulary = Vocabulary(metadata.base_tokenizer, tokenizer_infos, row_counts)
     alignment = Alignment(weights, vocabulary, architecture.vocabulary_tensors)
-    experts = {name: _checkpoint(name, metadata, vocabulary, alignment) for name in members}
+    experts = {
+        name: _checkpoint(name, metadata, weights, vocabulary, alignment) for name in members
+    }
     stops = sorted({token for checkpoint in experts.values() for token in checkpoint.end_tokens})
     base = experts.pop(BASE)
 
@@ -60,6 +68,7 @@ def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
     )
     shapes = architecture.shapes(vocabulary.size, tied)
     notes = [*metadata.notes, *_vocabulary_notes(metadata, vocabulary, row_counts)]
+    notes += left_out_notes(weights)
     if architecture.aliases and not tied and getattr(metadata.config, "tie_word_embeddings", False):
         notes.append(
             Note(
@@ -74,7 +83,12 @@ def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
 
     dtype = metadata.dtype or _commonest_dtype(weights[BASE])
     tokenizer = _tokenizer(metadata, vocabulary)
-    generation_config = copy.deepcopy(members[BASE].generation_config)
+    settings = {name: members[name].generation_config for name in experts}
+    same_ids = all(map(vocabulary.keeps_ids, experts))
+    generation_config = agreed_settings(
+        members[BASE].generation_config, settings.values(), same_ids
+    )
+    notes += lost_settings(generation_config, settings)
     generation_config.eos_token_id = stops or None
     if generation_config.pad_token_id is None:
         generation_config.pad_token_id = tokenizer.pad_token_id
@@ -92,31 +106,56 @@ def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
     )
 
 
-def _open_weights(metadata: InputMetadata) -> dict[str, Weights]:
-    problems = Problems()
-    weights: dict[str, Weights] = {}
-    for name in sorted(metadata.members, key=metadata.adapters.__contains__):
+def _open_weights(metadata: InputMetadata) -> dict[str, InputWeights]:
+    problems, architecture = Problems(), metadata.architecture
+    parents = {name: member.parent for name, member in metadata.members.items()}
+    weights: dict[str, InputWeights] = {}
+    for name in sorted(parents, key=lambda name: len(lineage(name, parents))):
         member = metadata.members[name]
         with problems.of(name):
             files = TensorFiles(member.source.fetch_weights())
             if member.adapter is None:
-                configs = (member.config, metadata.config)
+                configs = (member.config, member.saved_config, metadata.config)
                 may_tie = any(getattr(config, "tie_word_embeddings", False) for config in configs)
-                weights[name] = FullWeights(files, metadata.architecture, may_tie)
+                weights[name] = SavedWeights(files, architecture, may_tie, member.saved_config)
+                if member.source.has_adapter and name != BASE and BASE in weights:
+                    _check_finished(weights[name], weights[BASE], [*architecture.tensors])
             elif parent := weights.get(member.parent):
-                weights[name] = AdapterWeights(files, metadata.architecture, member.adapter, parent)
+                weights[name] = AdapterWeights(files, architecture, member.adapter, parent)
     problems.raise_any()
-    return weights
+    return {name: weights[name] for name in metadata.members}
+
+
+def _check_finished(own: Weights, base: Weights, names: list[str]) -> None:
+    if all(torch.equal(own.read(name).float(), base.read(name).float()) for name in names):
+        raise CheckpointError(
+            "its full weights are the base's, so the fine-tune must be the adapter beside them; "
+            "give a folder that holds the adapter alone"
+        )
+
+
+def _origin(name: str, metadata: InputMetadata, weights: dict[str, InputWeights]) -> Origin:
+    member, own = metadata.members[name], weights[name]
+    source = member.source
+    if isinstance(own, SavedWeights):
+        plain = not own.is_wrapped and "adapter_config.json" not in source.sizes
+        return Origin(source.folder, member.load_tokenizer, loads_as_saved=plain)
+    return Origin(source.folder, member.load_tokenizer, _origin(member.parent, metadata, weights))
 
 
 def _checkpoint(
-    name: str, metadata: InputMetadata, vocabulary: Vocabulary, alignment: Alignment
+    name: str,
+    metadata: InputMetadata,
+    weights: dict[str, InputWeights],
+    vocabulary: Vocabulary,
+    alignment: Alignment,
 ) -> Checkpoint:
     member, base = metadata.members[name], metadata.members[BASE]
     return AlignedCheckpoint(
         name=name,
         alignment=alignment,
         adapts_base=member.adapter is not None and member.parent == BASE,
+        origin=_origin(name, metadata, weights),
         hub_id=member.source.hub_id,
         revision=member.source.revision,
         license=licence(member.source),
@@ -194,7 +233,7 @@ def _commonest_dtype(weights: Weights) -> torch.dtype:
 
 
 def _tokenizer(metadata: InputMetadata, vocabulary: Vocabulary) -> PreTrainedTokenizerBase:
-    tokenizer = vocabulary.tokenizer
+    tokenizer = savable(vocabulary.tokenizer)
     owner, base = metadata.members[metadata.template_owner], metadata.members[BASE]
     templates = chat_templates(owner.tokenizer_info, base.tokenizer_info)
     tokenizer.chat_template = (
@@ -206,6 +245,10 @@ def _tokenizer(metadata: InputMetadata, vocabulary: Vocabulary) -> PreTrainedTok
     # A tokenizer saves whatever it was once loaded with.
     for private in ("token", "use_auth_token", "cache_dir"):
         tokenizer.init_kwargs.pop(private, None)
+    if any(is_composite(member.saved_config) for member in metadata.members.values()):
+        # AutoProcessor would look for the files of a tower that is not there.
+        tokenizer.init_kwargs.pop("processor_class", None)
+        tokenizer._processor_class = None
     return tokenizer
 
 
@@ -218,7 +261,5 @@ def _config(
     config.dtype = text.dtype = dtype
     config.name_or_path = text.name_or_path = ""
     set_tying(config, tied)
-    if length_is_only_a_limit(text):
-        configs = [member.config.get_text_config() for member in metadata.members.values()]
-        text.max_position_embeddings = max(own.max_position_embeddings for own in configs)
+    keep_longest_limit(config, [member.config for member in metadata.members.values()])
     return config

@@ -1,7 +1,9 @@
 """Where a checkpoint's files are: a local folder, or a Hub repository pinned to one commit."""
 
+import itertools
 import json
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,11 +27,13 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils import tqdm, validate_repo_id
 from transformers.utils import CHAT_TEMPLATE_DIR
 
+from ..notes import one_line
 from ..runtime.errors import CheckpointError
 from ..validation import user_path
 from .problems import reading, some
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 _SMALL_FILES = (
     *TOKENIZER_FILES,
     "*config.json",
@@ -38,11 +42,14 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "merges.txt",
     "*.jinja",
+    PROCESSOR_TEMPLATE_FILE,
     "README.md",
 )
 # In order of preference. Each may be split into shards that NAME.index.json lists.
 _MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_LARGEST_HEAD = 1_000_000
+_MOST_FOLDERS = 2000
 GGUF_ADVICE = "GGUF cannot be merged; supply the safetensors checkpoint that it was made from"
 
 
@@ -56,12 +63,26 @@ class Source:
     revision: str | None = None
 
     @property
+    def location(self) -> str:
+        return self.hub_id or str(self.folder)
+
+    @property
+    def has_adapter(self) -> bool:
+        return "adapter_config.json" in self.sizes and bool(self._bytes_of(_ADAPTER_FILES))
+
+    @property
     def is_adapter(self) -> bool:
+        """Finished weights outrank an adapter, or an adapter's config, that is left beside them."""
         if "adapter_config.json" not in self.sizes:
             return False
-        # A model whose adapter was merged into it often keeps the adapter's config.
-        has_weights = any(name.startswith(_ADAPTER_FILES) for name in self.sizes)
-        return has_weights or "config.json" not in self.sizes
+        if "config.json" not in self.sizes:
+            return True
+        # trl saves a value head alone as pytorch_model.bin.
+        return self._bytes_of(_MODEL_FILES) < min(self._bytes_of(_ADAPTER_FILES), _LARGEST_HEAD)
+
+    def _bytes_of(self, choices: Sequence[str]) -> int:
+        shapes = [re.escape(name).replace(r"\.", r"(-\d+-of-\d+)?\.") for name in choices]
+        return sum(n for name, n in self.sizes.items() if re.fullmatch("|".join(shapes), name))
 
     def is_named(self, spec: str) -> bool:
         if self.hub_id:
@@ -80,20 +101,38 @@ class Source:
 
     def weight_files(self) -> list[str]:
         choices = _ADAPTER_FILES if self.is_adapter else _MODEL_FILES
+        faults = []
         for name in choices:
             if name in self.sizes:
                 return [name]
             if (index := f"{name}.index.json") in self.sizes:
                 with reading(index):
                     shards = sorted(set(self.json(index)["weight_map"].values()))
-                if missing := [str(shard) for shard in shards if shard not in self.sizes]:
-                    raise CheckpointError(f"{index} lists missing shards: {some(missing)}")
-                return shards
+                if not (missing := [str(shard) for shard in shards if shard not in self.sizes]):
+                    return shards
+                # A cache may hold the index of one format and the shards of the other.
+                faults.append(f"{index} lists missing shards: {some(missing)}")
+        if faults:
+            raise CheckpointError(faults[0])
         if any(name.lower().endswith(".gguf") for name in self.sizes):
             raise CheckpointError(GGUF_ADVICE)
+        advice = ""
+        if inside := self._checkpoints_inside():
+            advice = f"; give one of the checkpoints inside it, latest first: {some(inside, 8)}"
         raise CheckpointError(
-            f"found no weights ({' or '.join(choices)}) in {self.hub_id or self.folder}"
+            f"found no weights ({' or '.join(choices)}) in {self.location}{advice}"
         )
+
+    def _checkpoints_inside(self) -> list[str]:
+        """The folders, up to three deep, in which a trainer has saved a model or an adapter."""
+        found: list[str] = []
+        for root, folders, files in itertools.islice(os.walk(self.folder), _MOST_FOLDERS):
+            place = Path(root).relative_to(self.folder)
+            if place.parts and any(f.startswith((*_MODEL_FILES, *_ADAPTER_FILES)) for f in files):
+                found.append(one_line(str(place), 200))
+                folders.clear()
+            folders[:] = [own for own in folders if len(place.parts) < 3 and own[0] != "."]
+        return sorted(found, key=_natural_order, reverse=True)
 
     def download_bytes(self) -> int:
         wanted = self.weight_files()
@@ -143,9 +182,9 @@ def locate(spec: str, with_code: bool = False) -> Source:
     raise CheckpointError(message)
 
 
-def cached(hub_id: str, names: Sequence[str]) -> Source | None:
+def cached(hub_id: str, names: Sequence[str], revision: str | None = None) -> Source | None:
     """The cache's copy of a repository, if it has these files. The Hub is not asked."""
-    paths = [try_to_load_from_cache(hub_id, name) for name in names]
+    paths = [try_to_load_from_cache(hub_id, name, revision=revision) for name in names]
     if not all(isinstance(path, str) for path in paths):
         return None
     folder = Path(str(paths[0])).parent
@@ -161,15 +200,22 @@ class _NoBar(tqdm):
 
 def _from_hub(hub_id: str, revision: str | None, with_code: bool) -> Source:
     patterns = [*_SMALL_FILES, *(["*.py"] if with_code else [])]
-    folder = Path(
-        snapshot_download(
-            hub_id,
-            revision=revision,
-            allow_patterns=patterns,
-            ignore_patterns="*/*",
-            tqdm_class=_NoBar,
+    try:
+        folder = Path(
+            snapshot_download(
+                hub_id,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns="*/*",
+                tqdm_class=_NoBar,
+            )
         )
-    )
+    except LocalEntryNotFoundError:
+        # from_pretrained caches only what it reads, which the client calls incomplete.
+        for config in ("config.json", "adapter_config.json"):
+            if source := cached(hub_id, [config], revision):
+                return source
+        raise
     commit = folder.name
     sizes = _file_sizes(folder) if folder.is_dir() else {}
     # Offline, the cache is all there is.
@@ -181,6 +227,10 @@ def _from_hub(hub_id: str, revision: str | None, with_code: bool) -> Source:
         templates = f"{CHAT_TEMPLATE_DIR}/*.jinja"
         snapshot_download(hub_id, revision=commit, allow_patterns=templates, tqdm_class=_NoBar)
     return Source(folder, sizes, hub_id, commit)
+
+
+def _natural_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 def _file_sizes(folder: Path) -> dict[str, int]:

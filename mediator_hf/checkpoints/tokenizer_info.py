@@ -1,14 +1,13 @@
 """What a merge needs to know of one checkpoint's tokenizer."""
 
-import fnmatch
-from dataclasses import dataclass
+import string
+from dataclasses import dataclass, field
 
-import transformers
-from transformers import AddedToken, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AddedToken, PreTrainedTokenizerBase
 
-from ..runtime.errors import CheckpointError
-from .problems import reading
-from .sources import TOKENIZER_FILES, Source
+from .tokenizer_files import load_tokenizer
+
+__all__ = ["TokenizerInfo", "load_tokenizer"]
 
 _PROBE = "It's 12345 o'clock,  naïve 世界!\n\tdef f(x): return x**2"
 
@@ -19,7 +18,8 @@ class TokenizerInfo:
     added: dict[str, AddedToken]
     special: dict[str, str]  # by role, such as "eos_token"
     chat_templates: dict[str, str]  # by name; the usual one is "default"
-    probe: list[str]  # how it splits a sample, with the tokens that it puts around any text
+    # Sample texts that it splits or frames otherwise than the base's does, with its tokens.
+    readings: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -32,7 +32,6 @@ class TokenizerInfo:
             added={token.content: token for token in tokenizer.added_tokens_decoder.values()},
             special={k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)},
             chat_templates={"default": templates} if isinstance(templates, str) else templates,
-            probe=tokenizer.convert_ids_to_tokens(tokenizer(_PROBE)["input_ids"]),
         )
 
     def conflicts(self, base: "TokenizerInfo") -> list[str]:
@@ -47,19 +46,21 @@ class TokenizerInfo:
         return []
 
 
-def load_tokenizer(
-    source: Source, config: PreTrainedConfig, trust_remote_code: bool
-) -> PreTrainedTokenizerBase | None:
-    """None if it has no tokenizer files, from which AutoTokenizer would make an empty one."""
-    if not any(fnmatch.filter(source.sizes, pattern) for pattern in TOKENIZER_FILES):
-        return None
-    with reading("the tokenizer"):
-        settings = "tokenizer_config.json"
-        stored = source.json(settings) if settings in source.sizes else {}
-        stock = hasattr(transformers, str(stored.get("tokenizer_class")))
-        if stored.get("auto_map") and not (stock or trust_remote_code):
-            raise CheckpointError("its tokenizer's own code runs only with --trust-remote-code")
-        # The config selects per-model corrections, and an adapter's folder has none.
-        return AutoTokenizer.from_pretrained(
-            source.folder, config=config, trust_remote_code=trust_remote_code
-        )
+def split(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[str]]:
+    """The tokens of each text, with those that the tokenizer puts around any text."""
+    encoded = tokenizer(texts, verbose=False)["input_ids"]
+    return [tokenizer.convert_ids_to_tokens(ids) for ids in encoded]
+
+
+def other_readings(
+    tokenizer: PreTrainedTokenizerBase, base: PreTrainedTokenizerBase, shared: set[str]
+) -> dict[str, list[str]]:
+    """Where the two disagree, on a sample and around each `shared` token that either has added."""
+    texts, moved = [_PROBE], {*tokenizer.get_added_vocab()} ^ {*base.get_added_vocab()}
+    for token in sorted(shared):
+        texts += [f"a {token} b", f"a{token}b"]
+        # An ordinary token that became an added one shows only beside the right neighbours.
+        if token in moved:
+            texts += [f"{own}{token}{own}" for own in string.ascii_letters + string.digits]
+    pairs = zip(texts, split(tokenizer, texts), split(base, texts), strict=True)
+    return {text: ours for text, ours, theirs in pairs if ours != theirs}

@@ -63,6 +63,10 @@ class Vocabulary:
         same_size = self._row_counts[name] == self.size
         return same_size and torch.equal(self.rows[name], torch.arange(self.size))
 
+    def keeps_ids(self, name: str) -> bool:
+        rows = self.rows[name]
+        return bool(((rows == torch.arange(self.size)) | (rows == ABSENT)).all())
+
     def merged_ids(self, name: str, own_ids: list[int]) -> list[int]:
         rows = self.rows[name]
         return [int(i) for own in own_ids if own != ABSENT for i in (rows == own).nonzero()]

@@ -1,22 +1,19 @@
 """A full checkpoint's tensors under their names in memory, as transformers would load them."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import WeightConverter, dot_natural_key
 
 from ..runtime.errors import CheckpointError
 from .architecture import Architecture
+from .names import InputRenamer, Renamer
 from .problems import reading, some
 from .tensor_files import TensorFiles
 
@@ -35,46 +32,54 @@ class Weights(Protocol):
     def same(self, name: str, other: str) -> bool: ...
 
 
-class Renamer:
-    """transformers' own mapping from names on disk to names in memory."""
+class InputWeights(Weights, Protocol):
+    """`left_out` reads the tensors that were saved beside the language model."""
 
-    def __init__(self, architecture: Architecture) -> None:
-        mapping = get_model_conversion_mapping(architecture.model)
-        self._renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
-        self._converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
-        self._prefix = architecture.model.base_model_prefix
-        self._tensors = architecture.tensors
-
-    def __call__(self, key: str) -> tuple[str, str | None]:
-        """The name in memory and, if the tensor must be converted, the pattern that says so."""
-        name, pattern = rename_source_key(
-            key, self._renamings, self._converters, self._prefix, self._tensors
-        )
-        return (
-            (key, None) if name not in self._tensors and key in self._tensors else (name, pattern)
-        )
-
-    def converter(self, pattern: str) -> WeightConverter:
-        return next(entry for entry in self._converters if pattern in entry.source_patterns)
+    rename: InputRenamer
+    may_tie: bool
+    left_out: dict[str, Callable[[], Tensor]]
 
 
 @dataclass
-class _Group:
+class Group:
     """Tensors on disk that are converted together, such as the experts of one MoE layer."""
 
     name: str
     converter: WeightConverter | None
     keys: dict[str, str | None] = field(default_factory=dict)
 
+    def convert(self, model: PreTrainedModel, load: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        if self.converter is None:
+            key, *others = self.keys
+            if others:
+                raise CheckpointError(f"{key} and {others[0]} are both {self.name}")
+            return {self.name: load(key)}
+        converter = copy.deepcopy(self.converter)
+        for key, pattern in self.keys.items():
+            converter.add_tensor(self.name, key, pattern, load(key))
+        results = converter.convert(self.name, model=model, config=model.config)
+        return {name: t[0] if isinstance(t, list) else t for name, t in results.items()}
+
 
 class FullWeights:
-    def __init__(self, files: TensorFiles, architecture: Architecture, may_tie: bool) -> None:
-        self._files, self._model = files, architecture.model
+    def __init__(
+        self,
+        files: TensorFiles,
+        architecture: Architecture,
+        may_tie: bool,
+        rename: Renamer | None = None,
+    ) -> None:
+        self._files, self._model, self.may_tie = files, architecture.model, may_tie
         self.headers: dict[str, Tensor] = {}
-        self._origins: dict[str, tuple[_Group, str]] = {}
-        for group in _groups(files, architecture):
+        self.left_out: dict[str, Callable[[], Tensor]] = {}
+        self._origins: dict[str, tuple[Group, str]] = {}
+        rename = rename or Renamer(architecture)
+        for group in groups(files.headers, rename):
+            if rename.is_spare(group.name):
+                self.left_out[group.name] = partial(files.read, next(iter(group.keys)))
+                continue
             with reading(group.name):
-                converted = self._convert(group, files.headers.__getitem__)
+                converted = group.convert(self._model, files.headers.__getitem__)
             self.headers |= converted
             self._origins |= {name: (group, name) for name in converted}
         for pair in architecture.aliases.items() if may_tie else ():
@@ -86,7 +91,7 @@ class FullWeights:
 
     def read(self, name: str) -> Tensor:
         group, stored_name = self._origins[name]
-        return self._convert(group, self._files.read)[stored_name].contiguous()
+        return group.convert(self._model, self._files.read)[stored_name].contiguous()
 
     def factors(self, name: str) -> None:
         return None
@@ -96,28 +101,26 @@ class FullWeights:
             self.read(name), self.read(other)
         )
 
-    def _convert(self, group: _Group, load: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        if group.converter is None:
-            key, *others = group.keys
-            if others:
-                raise CheckpointError(f"{key} and {others[0]} are both {group.name}")
-            return {group.name: load(key)}
-        converter = copy.deepcopy(group.converter)
-        for key, pattern in group.keys.items():
-            converter.add_tensor(group.name, key, pattern, load(key))
-        results = converter.convert(group.name, model=self._model, config=self._model.config)
-        return {name: t[0] if isinstance(t, list) else t for name, t in results.items()}
+
+class SavedWeights(FullWeights):
+    """A checkpoint as a trainer left it, which may wrap the language model or add to it."""
+
+    def __init__(
+        self, files: TensorFiles, architecture: Architecture, may_tie: bool, saved: PreTrainedConfig
+    ) -> None:
+        self.rename = InputRenamer(architecture, saved, files.headers)
+        super().__init__(files, architecture, may_tie, self.rename)
+        self.is_wrapped = any(map(self.rename.is_wrapped, files.headers))
 
 
-def _groups(files: TensorFiles, architecture: Architecture) -> list[_Group]:
-    rename = Renamer(architecture)
-    groups: dict[str, _Group] = {}
+def groups(keys: Iterable[str], rename: Renamer) -> list[Group]:
+    found: dict[str, Group] = {}
     # The natural order stacks MoE expert 2 before expert 10.
-    for key in sorted(files.headers, key=dot_natural_key):
+    for key in sorted(keys, key=dot_natural_key):
         name, pattern = rename(key)
-        group = _Group(name, rename.converter(pattern) if pattern else None)
-        groups.setdefault(name, group).keys[key] = pattern
-    return list(groups.values())
+        group = Group(name, rename.converter(pattern) if pattern else None)
+        found.setdefault(name, group).keys[key] = pattern
+    return list(found.values())
 
 
 def vocabulary_rows(headers: dict[str, Tensor], architecture: Architecture) -> int:

@@ -6,12 +6,17 @@ from typing import Any
 from mediator_hf.runtime.errors import OptionError
 
 SWITCHES = ("chat", "allow_distant", "trust_remote_code")
-FORMS = {"--describe": 'NAME=TEXT, such as math="maths word problems"'}
+FORMS = {
+    "--describe": 'NAME=TEXT, such as math="maths word problems"',
+    "--adapter-base": "NAME=EXPERT, such as math=chat",
+}
 
 
 def add_option_flag(group: argparse._ActionsContainer, key: str, text: str | None) -> None:
     """The flag of one option of a merge. Unless it is typed, its value is None."""
     kind: dict[str, Any] = {"action": "store_true"} if key in SWITCHES else {}
+    if key == "adapter_base":
+        kind = {"action": "append", "metavar": "NAME=EXPERT"}
     if key == "template":
         # Shells pass \n on as two characters.
         kind["type"] = lambda typed: typed.replace("\\n", "\n")

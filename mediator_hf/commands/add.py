@@ -7,6 +7,11 @@ from mediator_hf.runtime.errors import OptionError
 
 from ._flags import add_describe_flag, add_option_flag, add_output_flags, named_values
 
+HELP = {
+    "adapter_base": "what the adapter was trained on: base, an expert that came from the Hub, or "
+    "that model's folder or Hub id"
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR_OR_REPO", help="a model merged with the auto recipe")
@@ -37,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_output_flags(parser)
     shared = parser.add_argument_group("as for merge")
     for key in ADD_OPTIONS:
-        add_option_flag(shared, key, MergeOptions.model_fields[key].description)
+        add_option_flag(shared, key, HELP.get(key, MergeOptions.model_fields[key].description))
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -52,6 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
         if strangers := [other for other in values if other != name]:
             raise OptionError(f"{flag} names {strangers[0]}, but the new expert is {name}")
     options = {key: getattr(arguments, key) for key in ADD_OPTIONS}
+    options["adapter_base"] = named_values("--adapter-base", arguments.adapter_base or [])
     report = mediator_hf.add(
         arguments.model,
         expert=name,

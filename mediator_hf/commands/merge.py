@@ -18,7 +18,8 @@ def _help(key: str) -> str:
     choices = [value for kind in kinds for value in get_args(kind) if isinstance(value, str)]
     choices = list(RECIPES) if key == "recipe" else choices
     text += f": {', '.join(choices)}" if choices else ""
-    text += "" if field.default is None or key in SWITCHES else f" (default {field.default})"
+    if field.default is not None and not field.default_factory and key not in SWITCHES:
+        text += f" (default {field.default})"
     return text + (f" [{', '.join(READ_BY[key])}]" if key in READ_BY else "")
 
 
@@ -56,6 +57,7 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
         ("experts", "--expert"),
         ("prompts", "--prompts"),
         ("describe", "--describe"),
+        ("adapter_base", "--adapter-base"),
     ):
         if key in given:
             given[key] = named_values(flag, given[key])

@@ -13,16 +13,21 @@ from transformers import GenerationConfig
 from mediator_hf.checkpoints import Checkpoint, InputMetadata, Pool, open_pool, read_metadata
 from mediator_hf.checkpoints.configs import differences
 from mediator_hf.checkpoints.distance import MAX_DISTANCE, distances, sample_matrices
+from mediator_hf.checkpoints.generation_settings import lost_settings
+from mediator_hf.checkpoints.parents import is_copy
 from mediator_hf.checkpoints.problems import Problems, some
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.checkpoints.tokenizer_info import TokenizerInfo
-from mediator_hf.options import BASE_NAME, MergeOptions
+from mediator_hf.options import BASE_NAME, NAME, MergeOptions
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.shards import finish_shards, shard_limit, write_shards
 from mediator_hf.repository.tensors import MergedTensors, StoredRoute
 from mediator_hf.runtime.errors import CheckpointError, OptionError
+from mediator_hf.validation import choice
 
 REMEDY = "merge all the experts again"
+# In the pool, the model that a new adapter was trained on. No expert can have this name.
+PARENT = "the parent model"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -53,16 +58,22 @@ class Widened(Checkpoint):
 def open_new_expert(original: MergedTensors, options: MergeOptions, scratch: Path) -> Pool:
     """A pool of one expert, in the merged model's vocabulary, shapes and dtype."""
     [(name, source)] = options.experts.items()
-    if options.base is None and locate(source).is_adapter:
+    parent = _parent_location(original, options)
+    if options.base is None and parent is None and locate(source).is_adapter:
         raise OptionError(
             f"{name} is an adapter, which needs the exact weights that it was trained on; "
-            f"pass --base {original.report.base.source or 'MODEL'}"
+            f"pass --base {original.report.base.source or 'MODEL'}, or --adapter-base {name}=MODEL "
+            "if that was not the base"
         )
     stand_in = scratch / BASE_NAME
     if options.base is None:
         _describe_stand_in(original, stand_in)
     metadata = read_metadata(
-        options.base or str(stand_in), options.experts, trust_remote_code=options.trust_remote_code
+        options.base or str(stand_in),
+        options.experts | ({PARENT: parent} if parent else {}),
+        trust_remote_code=options.trust_remote_code,
+        adapter_base={name: PARENT} if parent else options.adapter_base,
+        keep_tokenizer=True,
     )
     _check_descriptions(original, metadata)
     if options.base is None:
@@ -75,7 +86,10 @@ def open_new_expert(original: MergedTensors, options: MergeOptions, scratch: Pat
     )
     _check_weights(original, pool, name)
     # The others describe the base, or choices that the first merge has made already.
-    notes = [note for note in pool.notes if name in note.experts and note.kind != "chat_template"]
+    settled = ("chat_template", "generation_settings", "length_limit")
+    notes = [note for note in pool.notes if name in note.experts and note.kind not in settled]
+    shared = GenerationConfig.from_dict(original.generation)
+    notes += lost_settings(shared, {name: metadata.members[name].generation_config})
     return replace(
         pool,
         config=original.config.text_config,
@@ -86,6 +100,39 @@ def open_new_expert(original: MergedTensors, options: MergeOptions, scratch: Pat
         experts={name: _widened(original, pool, pool.experts[name])},
         notes=notes,
     )
+
+
+def _parent_location(original: MergedTensors, options: MergeOptions) -> str | None:
+    """Where to find what a new adapter was trained on, unless that is the base.
+
+    The merged model holds its experts only approximately, so their own files are needed.
+    """
+    [(name, location)] = options.experts.items()
+    sources = {own.name: own.source for own in original.report.experts if own.name != name}
+    given = options.adapter_base.get(name)
+    if given is None:
+        source = locate(location)
+        stored = source.json("adapter_config.json") if source.is_adapter else {}
+        claim = str(stored.get("base_model_name_or_path") or "")
+        if not claim or is_copy(claim, options.base or original.report.base.source or ""):
+            return None
+        alike = [own for own, place in sources.items() if is_copy(claim, place or own)]
+        if len(alike) > 1:
+            raise OptionError(
+                f"{name} may have been trained on any of {some(alike)}; pass --adapter-base "
+                f"{name}=EXPERT"
+            )
+        given = alike[0] if alike else BASE_NAME
+    if given == BASE_NAME:
+        return None
+    if given in sources and not sources[given]:
+        raise OptionError(
+            f"{name} needs the exact weights of {given}, which came from a local folder; pass "
+            f"--adapter-base {name}=./FOLDER, or {name}=base if it was trained on the base"
+        )
+    if given not in sources and NAME.fullmatch(given) and not Path(given).is_dir():
+        raise OptionError(f"adapter_base: {choice(given, [*sources, BASE_NAME])}")
+    return sources.get(given) or given
 
 
 def _describe_stand_in(original: MergedTensors, folder: Path) -> None:

@@ -1,0 +1,88 @@
+"""The generation settings that a merged model holds once, for all of its experts."""
+
+import copy
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from transformers import GenerationConfig
+
+from ..notes import Note, one_line
+from ..runtime.configuration_mediator import SAMPLING_DEFAULTS
+
+# These change how an answer is computed or returned but not its tokens, or are merged elsewhere.
+_IGNORED = re.compile(
+    r"_.*|transformers_version|(pad|bos|eos|decoder_start)_token_id|.*cache.*|output_.*|.*compile.*"
+    r"|return_dict_in_generate|.*assistant.*|target_lookbehind|prompt_lookup_num_tokens|use_mtp"
+    r"|max_matching_ngram_size|speculation_type|continuous_batching_config|low_memory"
+    r"|prefill_chunk_size"
+)
+_LIMITS = ("max_length", "max_new_tokens")
+# With these, a plain call to generate() would fail or return another number of rows.
+_NEVER_ADOPTED = ("stop_strings", "token_healing", "num_return_sequences")
+_HOLD_TOKEN_IDS = re.compile(r".*(_ids?|suppress_tokens)|sequence_bias")
+
+
+def other_settings(config: GenerationConfig) -> dict[str, Any]:
+    """Those that it sets, less the sampling settings, which each expert keeps for itself."""
+    neutral = GenerationConfig._get_default_generation_params()
+    return {
+        name: value
+        for name in vars(GenerationConfig())
+        if name not in SAMPLING_DEFAULTS and not _IGNORED.fullmatch(name)
+        if (value := getattr(config, name, None)) not in (None, [], neutral.get(name))
+    }
+
+
+def agreed_settings(
+    base: GenerationConfig, experts: Collection[GenerationConfig], same_ids: bool
+) -> GenerationConfig:
+    """The base's config, with whatever all the experts set otherwise but alike."""
+    shared, own = copy.deepcopy(base), [other_settings(config) for config in experts]
+    # The merge's do_sample may end up as any input's, and the config must be valid with each.
+    modes = {bool(config.do_sample) for config in (base, *experts)}
+    names = {name for settings in (other_settings(base), *own) for name in settings}
+    # The others are judged against num_beams.
+    for name in sorted(names, key=lambda name: (name != "num_beams", name)):
+        value = own[0].get(name) if own else None
+        if not own or any(settings.get(name) != value for settings in own):
+            continue
+        if value is None and name in _LIMITS:
+            continue
+        if value is not None and (
+            name in _NEVER_ADOPTED or (_HOLD_TOKEN_IDS.fullmatch(name) and not same_ids)
+        ):
+            continue
+        if all(_is_valid(other_settings(shared) | {name: value}, mode) for mode in modes):
+            setattr(shared, name, copy.deepcopy(value))
+    return shared
+
+
+def _is_valid(settings: dict[str, Any], do_sample: bool) -> bool:
+    trial = GenerationConfig()
+    vars(trial).update(settings, do_sample=do_sample)
+    try:
+        trial.validate(strict=True)
+    except ValueError:
+        return False
+    return True
+
+
+def lost_settings(shared: GenerationConfig, experts: Mapping[str, GenerationConfig]) -> list[Note]:
+    kept, notes = other_settings(shared), []
+    for expert, config in experts.items():
+        own = other_settings(config)
+        lost = [
+            name
+            for name in sorted(own.keys() | kept.keys())
+            if own.get(name) != kept.get(name) and (name in own or name not in _LIMITS)
+        ]
+        if lost:
+            listed = ", ".join(f"{name}={one_line(repr(own.get(name)), 60)}" for name in lost)
+            text = (
+                f"Alone, {expert} generates with {listed}. The merged model does not keep that for "
+                "one expert; pass it to generate()."
+            )
+            kind = "length_limit" if set(lost) <= set(_LIMITS) else "generation_settings"
+            notes.append(Note(text, kind, [expert]))
+    return notes

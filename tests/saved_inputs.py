@@ -1,0 +1,59 @@
+"""Saves inputs as trainers do, and compares what a pool reads with the model that was saved."""
+
+import copy
+import json
+from pathlib import Path
+
+import peft
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from mediator_hf.checkpoints import open_pool, read_metadata
+
+IDS = torch.tensor([[3, 4, *range(20, 300, 23)]])
+
+
+def pool_of(base, options=None, **experts):
+    return open_pool(read_metadata(base and str(base), experts, **options or {}))
+
+
+@torch.no_grad()
+def assert_reads(pool, name, original, ids=IDS):
+    """The stock class, filled from the pool, has the logits of `original`."""
+    model = AutoModelForCausalLM.from_config(pool.config, dtype=torch.float32).eval()
+    expert = pool.experts[name]
+    model.load_state_dict({key: expert.read(key) for key in pool.shapes}, strict=False)
+    expected = original.eval()(input_ids=ids, use_cache=False).logits
+    torch.testing.assert_close(model(ids, use_cache=False).logits, expected, atol=2e-4, rtol=2e-4)
+    for key in pool.shapes:
+        if factors := expert.factors(key):
+            rebuilt = pool.base.read(key) + factors[0] @ factors[1]
+            torch.testing.assert_close(rebuilt, expert.read(key))
+
+
+@torch.no_grad()
+def save_adapter(model, folder, config=None, trained_on=None, **options):
+    torch.manual_seed(1)
+    options = {"r": 2, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj"]} | options
+    adapted = peft.get_peft_model(copy.deepcopy(model), config or peft.LoraConfig(**options))
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter += 0.05 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder)
+    edit_json(Path(folder, "adapter_config.json"), base_model_name_or_path=trained_on)
+    return adapted.eval()
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def rewrite(folder, rename=str, tensors=None, extra=None):
+    [path] = Path(folder).glob("*.safetensors")
+    tensors = (load_file(path) if tensors is None else tensors) | (extra or {})
+    save_file({rename(key): value.clone() for key, value in tensors.items()}, path)
+
+
+def notes_of(pool, kind):
+    return [note for note in pool.notes if note.kind == kind]
