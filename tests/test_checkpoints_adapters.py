@@ -9,7 +9,7 @@ import tiny
 import torch
 import transformers as tf
 from oracles import close, load, slow
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from saved_inputs import IDS, assert_reads, edit_json, notes_of, pool_of, rewrite, save_adapter
 
 from mediator_hf import CheckpointError, OptionError, add, merge
@@ -55,6 +55,17 @@ def check(tmp_path, base, adapted, ids=IDS):
 def test_lora_on_parameters_equals_peft(tmp_path, family, options):
     base = moe(family)
     check(tmp_path, base, save_adapter(base, tmp_path / "math", **options))
+
+
+def test_a_stack_that_an_earlier_peft_took_the_other_way_round(tmp_path):
+    base = moe("mixtral")
+    adapted = save_adapter(base, tmp_path / "math", target_parameters=["experts.down_proj"])
+    tensors = load_file(tmp_path / "math" / "adapter_model.safetensors")
+    a, b = (f"base_model.model.model.layers.0.mlp.experts.lora_{own}.weight" for own in "AB")
+    down, up = tensors[a].view(3, 2, 16), tensors[b].view(32, 2, 3)
+    tensors[a], tensors[b] = up.permute(2, 1, 0).reshape(6, 32), down.permute(2, 1, 0).flatten(1)
+    rewrite(tmp_path / "math", tensors={key: own.contiguous() for key, own in tensors.items()})
+    check(tmp_path, base, adapted)
 
 
 def test_lora_on_single_moe_experts_from_transformers_4_equals_peft(tmp_path):

@@ -36,6 +36,7 @@ LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key
 LINEAR |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 GLM_MOE = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+PER_LAYER = {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8}
 FAMILIES = {
     "gemma3": (TEXT, VISION),
     "mistral3": (TEXT, VISION | {"head_dim": 8}),
@@ -48,6 +49,7 @@ FAMILIES = {
     "qwen3_vl_moe": (THREE_AXES | MOE, QWEN_VISION),
     "glm4v": (TEXT | {"rope_parameters": HALF_ROPE}, QWEN_VISION),
     "glm4v_moe": (TEXT | GLM_MOE | {"rope_parameters": HALF_ROPE}, QWEN_VISION),
+    "gemma4": (TEXT | PER_LAYER, VISION | {"num_key_value_heads": 2, "head_dim": 8}),
     "llava": (TEXT, VISION),
     "idefics3": (TEXT, VISION),
 }
@@ -90,7 +92,9 @@ def test_every_way_of_saving_an_expert_is_read(tmp_path, family):
         tiny.save(model, tmp_path / name)
     rewrite(tmp_path / "state_dict", tensors=originals["state_dict"].state_dict())
     for name, model in {"lora": base, **text_adapters}.items():
-        originals[name] = save_adapter(model, tmp_path / name, trained_on=str(tmp_path / "base"))
+        # PEFT cannot adapt the layers of this one tower.
+        targets = r"(?!.*vision).*[qv]_proj" if family == "gemma4" else ["q_proj", "v_proj"]
+        originals[name] = save_adapter(model, tmp_path / name, target_modules=targets)
 
     pool = pool_of(tmp_path / "base", **{name: tmp_path / name for name in originals})
     assert not pool.config.sub_configs

@@ -98,13 +98,13 @@ class AdapterWeights:
         for entry in parse_adapter_keys(self._files.headers):
             trained = self._trained_name(entry)
             name, conversion = self.rename(trained)
-            # A converter that only reorders a tensor's axes leaves it under its own name.
-            is_former = conversion and trained.endswith(".weight") and entry.kind == "lora"
+            # A stack of experts has its present name, even where a converter would transpose it.
+            is_former = conversion and trained.endswith((".weight", ".bias"))
             if self.rename.is_spare(name) and (
                 self.rename.is_tower(name) or self.rename.is_head(name)
             ):
                 self._leave_out(name, entry)
-            elif is_former and not self._options.dora:
+            elif is_former and entry.kind == "lora" and not self._options.dora:
                 self._add_lora(self._former, trained, entry, trained)
             elif is_former or name not in self._architecture.tensors:
                 homeless.append(name if entry.kind == "whole" else entry.path)

@@ -95,7 +95,8 @@ def savable(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
         and isinstance(parameter.default, bool)
         and value != parameter.default
     ]
-    if not (forgotten and isinstance(tokenizer, transformers.TokenizersBackend)):
+    stock = type(tokenizer).__module__.startswith("transformers.")
+    if not (forgotten and stock and isinstance(tokenizer, transformers.TokenizersBackend)):
         return tokenizer
     kept = (
         "chat_template",
