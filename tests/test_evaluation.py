@@ -337,3 +337,19 @@ def test_a_task_skips_empty_rows_as_a_prompts_file_does():
     rows = rows_of("math")
     clean, gappy = (PromptSource(rows=own) for own in (rows, [None, *rows]))
     assert read_task(gappy, None, 0) == read_task(clean, None, 0)
+
+
+def test_inputs_that_only_a_merge_reads_are_scored(pool, tmp_path):
+    from saved_inputs import rewrite, save_adapter
+
+    chat = AutoModelForCausalLM.from_pretrained(pool.experts["math"])
+    adapted = save_adapter(chat, tmp_path / "lora")
+    rewrite(tiny.save(chat, tmp_path / "compiled"), lambda key: f"_orig_mod.{key}")
+    (row,) = rows_of("math", 1)
+    options = {"tasks": {"math": [row]}, "base": pool.base, "experts": {"math": tmp_path / "lora"}}
+    options["adapter_base"] = {"math": pool.experts["math"]}
+    for name, original in {"lora": adapted, "compiled": chat}.items():
+        loss = evaluate(tmp_path / name, **options).scores("loss")["math"].value
+        assert loss * len(TOKENIZER.encode(row["response"])) == pytest.approx(
+            -total(original, **row)
+        )

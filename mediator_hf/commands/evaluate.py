@@ -63,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TASK=MODEL",
         help="the fine-tune to measure fidelity to on that task; repeat it",
     )
+    add_option_flag(parser, "adapter_base", "what an adapter was trained on, as for merge")
     parser.add_argument("--base", help="the experts' base; by default their metadata names it")
     parser.add_argument("--cache", metavar="DIR", help="keep the experts' predictions for reuse")
     parser.add_argument(
@@ -88,6 +89,7 @@ def run(arguments: argparse.Namespace) -> None:
     layout = {key: getattr(arguments, key) for key in PromptLayout.model_fields}
     options["tasks"] = {name: {"source": own, **layout} for name, own in options["tasks"].items()}
     options["experts"] = named_values("--expert", arguments.expert)
+    options["adapter_base"] = named_values("--adapter-base", arguments.adapter_base or [])
     for key in ("base", "cache", "seed", "device", "dtype", "trust_remote_code"):
         options[key] = getattr(arguments, key)
     routes = arguments.route

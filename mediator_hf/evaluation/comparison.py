@@ -80,6 +80,9 @@ def compare(
     settings = load_settings(
         tasks={name: validated(PromptSource, t).with_defaults(layout) for name, t in tasks.items()},
         experts={name: model for name, model in common.experts.items() if name in tasks},
+        adapter_base={
+            name: common.experts.get(parent, parent) for name, parent in common.adapter_base.items()
+        },
         base=base,
         **common.model_dump(include={"seed", "device", "trust_remote_code"}),
         **scoring,

@@ -1,5 +1,6 @@
 """Loads any causal language model, or adapter, together with its tokenizer."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,8 +14,16 @@ from transformers import (
 
 import mediator_hf.baselines.registration
 import mediator_hf.registration  # noqa: F401
-from mediator_hf.checkpoints import Checkpoint, Pool, meta_model, open_pool, read_metadata
+from mediator_hf.checkpoints import (
+    Checkpoint,
+    InputMetadata,
+    Pool,
+    meta_model,
+    open_pool,
+    read_metadata,
+)
 from mediator_hf.checkpoints.sources import locate
+from mediator_hf.options import BASE_NAME
 from mediator_hf.prompts import Example, Sample, encode
 from mediator_hf.runtime.errors import CheckpointError, MediatorError
 
@@ -73,14 +82,37 @@ def load_member(pool: Pool, checkpoint: Checkpoint, settings: Settings) -> Loade
     return LoadedModel(model.to(settings.device), pool.tokenizer)
 
 
+def input_metadata(settings: Settings, models: dict[str, str]) -> InputMetadata:
+    """`adapter_base` gives an adapter's parent as base, as an expert's name, or as a location."""
+    models, parents = dict(models), {}
+    for name in [*models]:
+        if (parent := settings.adapter_base.get(name)) is not None:
+            location = settings.experts.get(parent, parent)
+            parents[name] = next((own for own in models if models[own] == location), parent)
+            if parents[name] not in (*models, BASE_NAME):
+                parents[name] = f"the parent of {name}"
+                models[parents[name]] = location
+    trust = settings.trust_remote_code
+    return read_metadata(settings.base, models, trust_remote_code=trust, adapter_base=parents)
+
+
+def _load_as_merged(location: str, settings: Settings, is_adapter: bool) -> LoadedModel:
+    """For an input that AutoModelForCausalLM cannot load as it was saved."""
+    name = next((own for own, place in settings.experts.items() if place == location), "model")
+    settings = settings if is_adapter else settings.model_copy(update={"base": location})
+    pool = open_pool(input_metadata(settings, {name: location}), allow_distant=True)
+    return load_member(pool, pool.experts[name], settings)
+
+
 def load_model(location: str, settings: Settings) -> LoadedModel:
     trust = settings.trust_remote_code
     source = locate(location, with_code=trust)
-    if source.is_adapter:
-        pool = open_pool(
-            read_metadata(settings.base, {"adapter": location}, trust_remote_code=trust)
-        )
-        return load_member(pool, pool.experts["adapter"], settings)
+    stored = source.json("config.json") if "config.json" in source.sizes else {}
+    has_tower = "vision_config" in stored or "audio_config" in stored
+    if source.is_adapter or (
+        stored.get("model_type") != "mediator" and (source.has_adapter or has_tower)
+    ):
+        return _load_as_merged(location, settings, source.is_adapter)
     source.fetch_weights()
     try:
         model, info = AutoModelForCausalLM.from_pretrained(
@@ -93,6 +125,8 @@ def load_model(location: str, settings: Settings) -> LoadedModel:
         cause = str(error).partition("\n")[0]
         raise CheckpointError(f"cannot load {location}: {cause}") from error
     if missing := sorted(info["missing_keys"]):
+        with suppress(CheckpointError):  # A training wrapper may have renamed them.
+            return _load_as_merged(location, settings, is_adapter=False)
         raise CheckpointError(f"{location} lacks {len(missing)} tensors, such as {missing[0]}")
     return LoadedModel(model.to(settings.device), tokenizer)
 

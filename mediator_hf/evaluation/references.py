@@ -8,13 +8,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from mediator_hf.checkpoints import open_pool, read_metadata
+from mediator_hf.checkpoints import open_pool
 from mediator_hf.job.fidelity import divergence
 from mediator_hf.prompts import Sample
 from mediator_hf.runtime.errors import CheckpointError
 
 from .likelihood import predictions
-from .models import LoadedModel, fingerprint, load_member
+from .models import LoadedModel, fingerprint, input_metadata, load_member
 from .settings import Settings
 from .tasks import Item, digest
 
@@ -41,8 +41,7 @@ class ExpertReference:
 class References:
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.settings, self.folder = settings, folder
-        trust = settings.trust_remote_code
-        metadata = read_metadata(settings.base, settings.experts, trust_remote_code=trust)
+        metadata = input_metadata(settings, settings.experts)
         self.pool = open_pool(metadata, allow_distant=True)
         self.base = settings.base or metadata.base_source
         self.vocabulary = self.pool.tokenizer.get_vocab()

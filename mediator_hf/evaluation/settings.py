@@ -22,6 +22,7 @@ class Settings(BaseModel):
     tasks: dict[Name, PromptSource] = Field(min_length=1)
     experts: dict[Name, Location] = {}
     base: Location | None = None
+    adapter_base: dict[Name, str] = {}
     run_code: bool = False
     metrics: list[Metric] | None = Field(None, min_length=1)
     limit: Count | dict[str, Count] | None = None
