@@ -53,8 +53,9 @@ class WatchedEmbedding(nn.Embedding):
     reached = False
 
     def forward(self, input: Tensor) -> Tensor:
-        # The runtime can repeat one row of positions for the whole batch, but not add the axis.
-        self.reached = input.ndim > 1
+        # One row of positions is repeated for the batch, which a subclass may not expect.
+        subclassed = type(self).forward is not WatchedEmbedding.forward
+        self.reached = input.ndim > 1 and (len(input) == BATCH or not subclassed)
         return super().forward(input)
 
 

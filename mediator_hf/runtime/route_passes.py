@@ -84,13 +84,14 @@ def call_by_route(self: Any, *args: Any, **kwargs: Any) -> Any:
     for number, own in enumerate(context.passes):
         # The last pass fills the caller's cache, and the others' rows are then put into it.
         spare = CACHE_NAMES if own is not context.passes[-1] else ()
+        for (module, name), state in before.items():
+            vars(module)[name] = state.clone() if spare else state
         with routed_by(own):
             output = call(*args, **{k: cloned(v) if k in spare else v for k, v in kwargs.items()})
-        states = {key: v for key, v in kept_tensors(self).items() if v is not before.get(key)}
-        found = output, states
+        found = output, (states := kept_tensors(self))
         results = found if results is None else with_rows(found, results, routes < number)
         for module, name in states:
-            vars(module)[name] = before.get((module, name)) if spare else states[module, name]
+            vars(module)[name] = None if spare else states[module, name]
     if (labels := kwargs.get("labels")) is not None:
         extras = {k: kwargs[k] for k in ("num_items_in_batch", "shift_labels") if k in kwargs}
         output.loss = self.loss_function(output.logits, labels, output.logits.shape[-1], **extras)
