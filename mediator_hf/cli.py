@@ -6,11 +6,15 @@ import importlib.metadata
 import io
 import os
 import pkgutil
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from mediator_hf import commands
+from mediator_hf.notes import printable
 from mediator_hf.runtime.errors import MediatorError
 
 
@@ -55,6 +59,41 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
+class Terminated(KeyboardInterrupt):
+    """Unwinds as Ctrl-C does, so that all that cleans up after that cleans up after this."""
+
+
+@contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """By default these end the process at once, which leaves a half-written folder behind."""
+    process, received = os.getpid(), list[int]()
+
+    def unwind(number: int, _: object) -> None:
+        if os.getpid() != process:
+            # A forked worker has nothing of its own to clean up.
+            os._exit(128 + number)
+        # A scheduler may send it again while the cleaning goes on.
+        if not isinstance(sys.exception(), Terminated):
+            received.append(number)
+            raise Terminated(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    numbers = [own for own in numbers if is_main and signal.getsignal(own) is signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, unwind)
+    try:
+        yield
+    except Exception as error:
+        # Native code and imports may turn it into an error of their own.
+        if received:
+            raise Terminated(received[0]) from error
+        raise
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal that lacks a character must not lose the report of a finished merge.
@@ -64,10 +103,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
-        return arguments.run(arguments) or 0
+        with unwinding_on_signals():
+            return arguments.run(arguments) or 0
     except MediatorError as error:
-        print(f"mediator: error: {error}", file=sys.stderr)
+        print(f"mediator: error: {printable(str(error))}", file=sys.stderr)
         return 1
+    except Terminated as stop:
+        print("mediator: terminated", file=sys.stderr)
+        return 128 + stop.args[0]
     except KeyboardInterrupt:
         print("mediator: interrupted", file=sys.stderr)
         return 130

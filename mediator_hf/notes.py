@@ -5,12 +5,23 @@ from collections.abc import Iterable
 from typing import Self
 
 UNKNOWN_KIND = "unknown"
+DIRECTION_CONTROLS = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
+
+
+def _is_control(character: str) -> bool:
+    """A terminal obeys these, or reverses the text that follows them."""
+    reverses = unicodedata.bidirectional(character) in DIRECTION_CONTROLS
+    return reverses or unicodedata.category(character) in ("Cc", "Cs")
+
+
+def printable(text: str) -> str:
+    """Safe for a terminal, with its lines kept."""
+    return "".join(" " if own != "\n" and _is_control(own) else own for own in text)
 
 
 def one_line(text: str, length: int | None = None) -> str:
-    """Safe for a terminal, which would obey control characters."""
-    shown = (" " if unicodedata.category(own) in ("Cc", "Cs") else own for own in text)
-    text = " ".join("".join(shown).split())
+    """Safe for a terminal, on one line."""
+    text = " ".join(printable(text).split())
     return text if length is None or len(text) <= length else f"{text[: length - 3]}..."
 
 

@@ -28,6 +28,7 @@ class Refusal(Exception):
 @dataclass
 class Repository:
     private: bool = False
+    gated: bool = False
     branches: dict = field(default_factory=dict)
     commits: dict = field(default_factory=dict)
 
@@ -67,6 +68,11 @@ class Handler(BaseHTTPRequestHandler):
         except Refusal as refusal:
             status, code = refusal.args
             content, self.extra = {"error": code}, self.extra | {"X-Error-Code": code}
+        if fault := next((own for own in self.server.faults if own[0] in path), None):
+            self.server.faults.remove(fault)
+            if fault[1] is None:
+                return
+            status = fault[1]
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
         for header in (self.extra | {"Content-Length": len(content)}).items():
@@ -115,7 +121,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def batch(self, name):
         objects = json.loads(self.body)["objects"]
-        for entry in objects:
+        for entry in (entry for entry in objects if entry["oid"] not in self.server.blobs):
             entry["actions"] = {"upload": {"href": f"{self.server.endpoint}/upload/{entry['oid']}"}}
         return {"transfer": "basic", "objects": objects}
 
@@ -143,7 +149,8 @@ class Handler(BaseHTTPRequestHandler):
     def info(self, name, revision):
         repository, sha, files = self.find(name, revision)
         siblings = [{"rfilename": path} for path in files]
-        return {"id": name, "sha": sha, "private": repository.private, "siblings": siblings}
+        access = {"private": repository.private, "gated": repository.gated and "manual"}
+        return {"id": name, "sha": sha, "siblings": siblings} | access
 
     def tree(self, name, revision, folder):
         return [
@@ -161,13 +168,18 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    """The user "me" belongs to "lab". `role` is the token's; a `full` Hub refuses commits."""
+    """The user "me" belongs to "lab". `role` is the token's; a `full` Hub refuses commits.
+
+    Each of `faults` is part of a path and a status, and spoils the reply to one such request after
+    it was carried out. With no status, the connection is dropped.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.blobs, self.requests = {}, {}, []
         self.role, self.full = "write", False
+        self.faults = []
 
     def add(self, name, folder, branch="main", **extra_files):
         paths = filter(Path.is_file, Path(folder).rglob("*"))

@@ -79,7 +79,7 @@ def assert_rows_match(model, members, routes=MIXED):
 
 def edited(source, folder, edit):
     """A copy of a repository after `edit(config, tensors)`, with its weights in one file."""
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*", "checksums*"))
     config = json.loads((source / "config.json").read_text())
     tensors = {k: v for path in source.glob("*.safetensors") for k, v in load_file(path).items()}
     edit(config, tensors)

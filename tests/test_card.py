@@ -91,10 +91,12 @@ def test_a_baseline_with_its_own_code_asks_for_trust(tmp_path):
 @pytest.mark.parametrize(
     ("licences", "tag", "differ"),
     [
-        (["apache-2.0", "Apache-2.0", None], "apache-2.0", False),
+        (["apache-2.0", "Apache-2.0", "apache-2.0"], "apache-2.0", False),
+        (["apache-2.0", "apache-2.0", None], None, False),
+        (["mit", "unknown", "mit"], None, False),
         (["apache-2.0", "mit", "mit"], "other", True),
-        (["Our own terms", None, None], "other", False),
-        (["mit, gemma", None, None], "other", False),
+        (["Our own terms"] * 3, "other", False),
+        (["mit, gemma"] * 3, "other", False),
     ],
 )
 def test_licences(folder, licences, tag, differ):
@@ -118,7 +120,7 @@ def test_text_from_the_inputs_stays_text(folder):
     card = read_card(folder)
     (code,) = (token.content for token in MARKDOWN.parse(card) if token.info == "python")
     assert odd in [node.value for node in ast.walk(ast.parse(code)) if type(node) is ast.Constant]
-    assert ModelCard(card).data.license == "other"
+    assert ModelCard(card).data.license is None
     assert ["math", "not on the Hub", " ".join(odd.split())] in [row[:3] for row in cells(card)]
     assert cells(card)[1] == ["math", *[" ".join(odd.split())] * 2]
     assert not any(tag in MARKDOWN.render(card) for tag in ("<b>", "<a ", "<em>", "<strong>"))

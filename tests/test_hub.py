@@ -14,11 +14,12 @@ import pytest
 import tiny
 import torch
 import yaml
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mediator_hf
 from mediator_hf.cli import main
+from mediator_hf.repository import hub as hub_client
 from mediator_hf.repository.hub import push_folder
 from mediator_hf.runtime import loading
 
@@ -27,6 +28,10 @@ import json, sys
 sys.modules["mediator_hf"] = None
 from transformers import AutoModelForCausalLM
 AutoModelForCausalLM.from_pretrained("me/licensed", trust_remote_code=True).push_to_hub("me/pushed")
+try:
+    AutoModelForCausalLM.from_pretrained("me/mixed", trust_remote_code=True)
+except OSError as error:
+    print("REFUSED", error)
 for snippet in json.load(sys.stdin):
     exec(snippet)
     assert type(model).__module__.startswith("transformers_modules")
@@ -90,6 +95,10 @@ def test_a_stranger_runs_whatever_was_pushed_or_refreshed(hub, tmp_path):
     mediator_hf.merge(out=tmp_path / "out", push_to_hub="me/merged", **published.options())
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     hub.add("me/licensed", tmp_path / "out", **EXTRAS)
+    own, other = (
+        min(f.glob("*.safetensors")) for f in (tmp_path / "out", published.merged("paper"))
+    )
+    hub.add("me/mixed", tmp_path / "out", **{own.name: other.read_bytes()})
     hub.add("me/refreshed", outdated(tmp_path / "old"))
     assert mediator_hf.refresh("me/refreshed") == ["retired.py", "routes.py"]
 
@@ -110,6 +119,9 @@ def test_a_stranger_runs_whatever_was_pushed_or_refreshed(hub, tmp_path):
     pushed = hub.repositories["me/pushed"].files
     assert pushed.keys() >= {name for name in local | EXTRAS if "safetensors" not in name}
     assert "## Experts" in pushed["README.md"].decode()
+    for name in ("merged", "pushed", "refreshed"):
+        assert mediator_hf.inspect(f"me/{name}", verify=True).verified_files > 30
+    assert "REFUSED The repository is damaged: model-00001" in done.stdout
     example = mediator_hf.inspect(tmp_path / "out").router.examples["math"]
     inputs = AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(
         [{"role": "user", "content": example}],
@@ -169,18 +181,21 @@ def test_a_model_pushes_its_side_files(hub, tmp_path, in_save):
     hub.add("me/merged", published.merged(), **EXTRAS)
     model = AutoModelForCausalLM.from_pretrained("me/merged")
     if in_save:
+        model.save_pretrained(tmp_path / "saved")
         model.save_pretrained(tmp_path / "saved", push_to_hub=True, repo_id="me/copy")
     else:
         model.push_to_hub("me/copy")
     source, pushed = (hub.repositories[name].files for name in ("me/merged", "me/copy"))
     assert pushed.keys() >= {name for name in source if "safetensors" not in name}
     assert '"me/copy"' in pushed["README.md"].decode()
+    assert mediator_hf.inspect("me/copy", verify=True).verified_files == len(pushed) - 1
+    assert AutoModelForCausalLM.from_pretrained("me/copy").config.shard_ids
 
 
 def test_merging_hub_ids_at_a_revision_credits_and_pins_them(hub, tmp_path, capsys):
     inputs = published.pool()
     mit, gemma = ({"README.md": f"---\nlicense: {n}\n---\n".encode()} for n in ("mit", "gemma"))
-    hub.add("lab/base", inputs.base, **mit)
+    hub.add("lab/base", inputs.base, **mit, LICENSE=b"Terms")
     hub.add("lab/tuned", inputs.experts["math"], **mit)
     commit = hub.add("lab/tuned", inputs.experts["code"], "v2", **gemma)
     models = ["--base", "lab/base", "--expert", "math=lab/tuned", "--expert", "code=lab/tuned@v2"]
@@ -190,7 +205,7 @@ def test_merging_hub_ids_at_a_revision_credits_and_pins_them(hub, tmp_path, caps
 
     pushed = hub.repositories["me/both"]
     card = ModelCard(pushed.files["README.md"].decode())
-    assert pushed.private
+    assert pushed.private and pushed.files["LICENSE"] == b"Terms"
     assert (card.data.base_model, card.data.license) == (["lab/base", "lab/tuned"], "other")
     assert f"[lab/tuned](https://huggingface.co/lab/tuned/tree/{commit})" in card.text
     assert yaml.safe_load(pushed.files["recipe.yaml"])["experts"]["code"] == f"lab/tuned@{commit}"
@@ -265,6 +280,45 @@ def test_a_private_push_never_lands_in_a_public_repository(hub):
     with pytest.raises(mediator_hf.OutputError, match="exists and is public"):
         push_folder(published.merged("paper"), "me/open", private=True)
     assert not hub.blobs
+
+
+@pytest.mark.parametrize(
+    ("kind", "part"), [("private", "base"), ("gated", "math"), ("private", "cached")]
+)
+def test_restricted_weights_go_public_only_when_allowed(hub, tmp_path, kind, part):
+    inputs = published.pool()
+    hub.add("lab/base", inputs.base)
+    hub.add("lab/math", inputs.experts["math"])
+    name = "lab/base" if part == "base" else "lab/math"
+    setattr(hub.repositories[name], kind, True)
+    math = snapshot_download("lab/math") if part == "cached" else "lab/math"
+    options = {"base": "lab/base", "experts": {"math": math}, "recipe": "average"}
+    options |= {"out": tmp_path / "out", "overwrite": True}
+    with pytest.raises(
+        mediator_hf.OutputError, match=rf"{name}\) is {kind}.*--allow-private-inputs"
+    ):
+        mediator_hf.merge(**options, push_to_hub="open")
+    assert "me/open" not in hub.repositories and not (tmp_path / "out").exists()
+    if part == "base":
+        mediator_hf.merge(**options, push_to_hub="closed", private=True)
+        mediator_hf.merge(**options, push_to_hub="closed")
+        mediator_hf.merge(**options, push_to_hub="open", allow_private_inputs=True)
+        assert [hub.repositories[f"me/{n}"].private for n in ("closed", "open")] == [True, False]
+
+
+def test_a_push_outlives_dropped_connections_and_sends_each_shard_once(hub, monkeypatch):
+    monkeypatch.setattr(hub_client, "RETRY_PAUSES", (0, 0, 0))
+    folder = published.merged()
+    hub.add("me/merged", folder, **{"model.safetensors": b"earlier"})
+    hub.faults = [("/repos/create", None), ("/commit/", None), ("/commit/", 502)]
+    push_folder(folder, "me/merged", private=False)
+    assert not hub.faults and hub.repositories["me/merged"].files.keys() == contents(folder).keys()
+    uploads = [path for path in hub.requests if path.startswith("/upload/")]
+    assert len(uploads) == len(list(folder.glob("*.safetensors")))
+
+    hub.faults = [("/commit/", None)] * 4
+    with pytest.raises(mediator_hf.OutputError, match="intact in"):
+        push_folder(folder, "me/merged", private=False)
 
 
 def test_a_failed_push_keeps_the_merge_and_says_so(hub, tmp_path):

@@ -8,25 +8,28 @@ import sys
 from pathlib import Path
 
 import numpy
+import published
 import pytest
 import tiny
 from safetensors.numpy import save_file
 
 import mediator_hf
+from mediator_hf.cli import main
+from mediator_hf.repository import staging
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.runtime.errors import OutputError
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if path.name != "checksums.json")
 
 
 @pytest.fixture
 def out(tmp_path):
     """An output that holds an earlier result, alone in its parent folder."""
     folder = tmp_path / "results" / "out[1]"
-    folder.mkdir(parents=True)
-    (folder / "old").write_text("precious")
+    with staged(folder) as new:
+        (new / "old").write_text("precious")
     return folder
 
 
@@ -61,6 +64,7 @@ def test_an_input_is_never_replaced(out, tmp_path):
     for given in (out, out / "old", out / "inner", tmp_path / "link", tmp_path / "snapshot"):
         with pytest.raises(OutputError, match="contains the input"):
             check_destination(out, ["org/model", str(given)], overwrite=True)
+    (out / "inner").unlink()
     check_destination(out, ["org/model", str(out.parent)], overwrite=True)
 
 
@@ -102,6 +106,7 @@ def small_disk():
     "write",
     [
         lambda path: path.write_bytes(bytes(9999)),
+        lambda path: tiny.tokenizer().backend_tokenizer.save(str(path)),
         lambda path: save_file({"w": numpy.ones(999)}, path),
     ],
 )
@@ -133,6 +138,35 @@ def test_a_live_run_is_not_cleaned_up_or_allowed_to_overwrite_another(tmp_path):
             (fast / "fast").touch()
         (slow / "slow").touch()
     assert (names(tmp_path), names(out)) == (["out"], ["fast"])
+
+
+def test_a_failure_removes_the_parent_folders_that_it_made(tmp_path):
+    with pytest.raises(KeyboardInterrupt), staged(tmp_path / "a" / "b" / "out"):
+        raise KeyboardInterrupt
+    assert names(tmp_path) == []
+
+
+@pytest.mark.parametrize("verb", [["remove", "--expert=math"], ["export", "--centre"]])
+def test_sigterm_gives_one_line_and_leaves_nothing(out, verb, monkeypatch, capsys):
+    def terminating(work):
+        def terminate(*arguments, **options):
+            # The default action would end the test run.
+            assert callable(signal.getsignal(signal.SIGTERM))
+            signal.raise_signal(signal.SIGTERM)
+            return work(*arguments, **options)
+
+        return terminate
+
+    source = published.merged()
+    monkeypatch.setattr(staging, "_flush", terminating(staging._flush))
+    monkeypatch.setattr(staging, "_discard", terminating(staging._discard))
+    capsys.readouterr()
+    assert main([*verb, str(source), f"--out={out}", "--overwrite"]) == 143
+    said = [line for line in capsys.readouterr().err.splitlines() if line and "%|" not in line]
+    assert said == ["mediator: terminated"]
+    assert_untouched(out)
+    assert names(out.parent) == [out.name]
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
 
 MERGE_UNTIL_KILLED = """

@@ -1,10 +1,23 @@
 """A stock model whose MLPs are replaced. It ships with btx and wemoe repositories."""
 
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+import transformers
+from packaging.version import Version
+from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import (
+
+# This file ships without the runtime, so it checks the version and the shards for itself.
+OLDEST_TRANSFORMERS = "5.17"
+if Version(transformers.__version__).release < Version(OLDEST_TRANSFORMERS).release:
+    raise ImportError(
+        f"This model needs transformers {OLDEST_TRANSFORMERS} or later, but "
+        f"{transformers.__version__} is installed. Run `pip install -U transformers`."
+    )
+
+from transformers import (  # noqa: E402
     CONFIG_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
@@ -13,6 +26,13 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+
+
+def shard_id(file: str) -> str | None:
+    if not file.endswith(".safetensors"):
+        return None
+    with safe_open(file, "pt") as shard:
+        return (shard.metadata() or {}).get("shard_id")
 
 
 class GatedConfig(PreTrainedConfig):
@@ -24,6 +44,7 @@ class GatedConfig(PreTrainedConfig):
     text_config: Any = None
     expert_names: Any = ()
     mlps: Any = ()
+    shard_ids: Any = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         if isinstance(self.text_config, dict):
@@ -46,6 +67,18 @@ class GatedModel(PreTrainedModel, GenerationMixin):
         for name in config.mlps:
             self.backbone.set_submodule(name, self.gated(self.backbone.get_submodule(name)))
         self.post_init()
+
+    @staticmethod
+    def _load_pretrained_model(
+        model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        found = {file: shard_id(str(file)) for file in checkpoint_files or ()}
+        # An earlier release's shards have no ids, and nor have those of save_pretrained.
+        for file, own in found.items() if any(found.values()) else ():
+            if own not in (model.config.shard_ids or [None]):
+                raise OSError(f"{Path(file).name} and config.json are from different merges.")
+        given = model, state_dict, checkpoint_files
+        return PreTrainedModel._load_pretrained_model(*given, *args, **kwargs)
 
     def gated(self, mlp: nn.Module) -> nn.Module:
         raise NotImplementedError

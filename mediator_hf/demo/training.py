@@ -16,6 +16,7 @@ from transformers import (
 )
 
 from mediator_hf.devices import has_native_bfloat16
+from mediator_hf.repository.staging import naming_full_disk
 from mediator_hf.runtime.generation import IGNORED_LABEL
 
 
@@ -58,7 +59,7 @@ def fine_tune(
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     rows = list(itertools.islice(packed_steps(pairs, tokenizer, tokens_per_step, seed), steps))
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+    with naming_full_disk(out), tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         arguments = TrainingArguments(
             output_dir=scratch,
             max_steps=steps,

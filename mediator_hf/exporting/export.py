@@ -16,6 +16,7 @@ from mediator_hf.repository.licences import ENCODER_NOTICE
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.shards import weight_bytes
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
+from mediator_hf.repository.verification import check_intact
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.experts import Mix
 from mediator_hf.runtime.loading import CARD, LICENCE_FILES
@@ -69,6 +70,7 @@ def export(
     shares = [] if expert is None else row_weights(expert, names)
     mix = tuple((index, share) for index, share in enumerate(shares) if share)
     check_destination(out, [merged.source.folder], overwrite)
+    check_intact(merged)
     tokenizer, templates, loaded = merged.tokenizer(), merged.expert_templates(), merged.load()
     # An expert that was trained on a wrapper gets a chat template that writes it.
     for name, form in zip(names, loaded.config.prompt_forms, strict=True):
@@ -174,7 +176,8 @@ def _write_peft(
 def _write_card(merged: MergedRepository, folder: Path, report: ExportReport) -> None:
     """The licence and the parents still apply."""
     inherited = merged.source.card()
-    keys = ("library_name", "pipeline_tag", "license", "base_model", "base_model_relation")
+    keys = ["library_name", "pipeline_tag", "license", "license_name", "license_link"]
+    keys += ["base_model", "base_model_relation"]
     card = render(
         "exported.md.jinja",
         {key: inherited.get(key) for key in keys},

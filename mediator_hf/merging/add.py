@@ -54,6 +54,7 @@ class Addition:
         )
         [(self.name, self.expert)] = job.members.items()
         self.replaces = self.name in edit.config.expert_names
+        self.terms = edit.licences.take(self.name, locate(job.options.experts[self.name]))
 
     def grow(self) -> Report:
         edit, expert, config = self.edit, self.expert, self.edit.config
@@ -124,7 +125,7 @@ class Addition:
         """Put the expert into the report, the recipe and the chat templates."""
         name, expert, job = self.name, self.expert, self.job
         report, recipe = self.edit.report, self.edit.recipe
-        entry = expert_report(name, expert, job.options.describe.get(name))
+        entry = expert_report(name, expert, job.options.describe.get(name), **self.terms)
         if self.replaces:
             index = [own.name for own in report.experts].index(name)
             entry.description, report.experts[index] = report.experts[index].description, entry
@@ -214,6 +215,7 @@ def add(
     check_destination(out, [original.folder, *chosen.inputs()], overwrite)
     examples = chosen.load_prompts()
     check_free_disk(out, _disk_bytes(original, chosen, share))
+    original.check_intact()
     with staged(out, overwrite) as folder, torch.no_grad():
         scratch = folder / "scratch"
         scratch.mkdir()

@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 
-from mediator_hf.checkpoints import Checkpoint, open_pool
+from mediator_hf.checkpoints import Checkpoint, InputMetadata, open_pool
+from mediator_hf.checkpoints.sources import Source, locate
 from mediator_hf.job.context import Job, members_of
 from mediator_hf.job.distributed import Distributed, process_group
-from mediator_hf.options import BASE_NAME, ENCODER_KEY, load_options
+from mediator_hf.options import BASE_NAME, ENCODER_KEY, MergeOptions, load_options
 from mediator_hf.recipe_table import recipe_class
 from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.chat_templates import expert_templates
 from mediator_hf.repository.description import write_description
-from mediator_hf.repository.hub import check_can_push, push_folder
+from mediator_hf.repository.hub import check_can_push, must_stay_private, push_folder
+from mediator_hf.repository.input_licences import LicenceFiles
 from mediator_hf.repository.report import ExpertReport, Report
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.validation import user_path
@@ -30,12 +32,14 @@ def merge(
     overwrite: bool = False,
     push_to_hub: str | None = None,
     private: bool = False,
+    allow_private_inputs: bool = False,
     **options: Any,
 ) -> Report | None:
     """Merge fine-tunes into one repository at `out`, and publish it if `push_to_hub` names one.
 
     `options` are the keys of a recipe file, and override it. Under torchrun or accelerate launch
-    every process must call this, and only the first gets the report.
+    every process must call this, and only the first gets the report. A private or gated input is
+    published in a public repository only with `allow_private_inputs`.
     """
     chosen = load_options(recipe_file, **options)
     recipe_type: type[Recipe] = recipe_class(chosen.recipe)
@@ -48,6 +52,12 @@ def merge(
         metadata = checked_metadata(chosen)
         # Only now are these known: a base that metadata names, and the folders of the Hub's cache.
         distributed.on_main_process(lambda: check_destination(out, metadata.folders, overwrite))
+        if push_to_hub and not (private or allow_private_inputs):
+            private = distributed.on_main_process(
+                lambda: must_stay_private(push_to_hub, _published_inputs(chosen, metadata))
+            )
+        licences = LicenceFiles()
+        terms = {name: licences.take(name, own.source) for name, own in metadata.members.items()}
         examples = checked_prompts(chosen, metadata)
         chosen, described = with_descriptions(chosen, metadata)
         distributed.on_main_process(
@@ -63,7 +73,7 @@ def merge(
         job = Job(
             chosen, pool, members_of(chosen, pool), examples, folder, scratch, device, workers
         )
-        recipe, report = recipe_type(job), _blank_report(job)
+        recipe, report = recipe_type(job), _blank_report(job, terms)
         report.notes += described
         with torch.no_grad():
             recipe.run(report)
@@ -73,6 +83,7 @@ def merge(
         report.seconds = job.seconds
         recipe.tokenizer().save_pretrained(folder)
         recipe.generation_config().save_pretrained(folder)
+        licences.write(folder)
         sources = {entry.name: entry.source for entry in [report.base, *report.experts]}
         if report.router and report.router.encoder:
             sources[ENCODER_KEY] = report.router.encoder.source
@@ -82,13 +93,21 @@ def merge(
     return report
 
 
-def _blank_report(job: Job) -> Report:
+def _published_inputs(options: MergeOptions, metadata: InputMetadata) -> dict[str, Source]:
+    """The models whose weights the merge holds. Of the prompts it holds only statistics."""
+    inputs = {name: member.source for name, member in metadata.members.items()}
+    if options.encoder:
+        inputs["the router's encoder"] = locate(options.encoder)
+    return inputs
+
+
+def _blank_report(job: Job, terms: dict[str, dict[str, Any]]) -> Report:
     pool = job.pool
     return Report(
         recipe=job.options.recipe,
-        base=expert_report(BASE_NAME, pool.base),
+        base=expert_report(BASE_NAME, pool.base, **terms[BASE_NAME]),
         experts=[
-            expert_report(name, own, job.options.describe.get(name))
+            expert_report(name, own, job.options.describe.get(name), **terms[name])
             for name, own in pool.experts.items()
         ],
         model_bytes=pool.model_bytes,
@@ -97,10 +116,10 @@ def _blank_report(job: Job) -> Report:
 
 
 def expert_report(
-    name: str, checkpoint: Checkpoint, description: str | None = None
+    name: str, checkpoint: Checkpoint, description: str | None = None, **terms: Any
 ) -> ExpertReport:
     revision = f"@{checkpoint.revision}" if checkpoint.revision else ""
     source = checkpoint.hub_id and checkpoint.hub_id + revision
     return ExpertReport(
-        name=name, description=description, source=source, license=checkpoint.license
+        name=name, description=description, source=source, license=checkpoint.license, **terms
     )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import GenerationConfig
@@ -67,14 +67,15 @@ def refit(
     experts = {expert.name: original.name for expert in original.report.experts}
     chosen = load_options(**given, experts=experts, prompts=prompts, describe=describe)
     changed = list(dict.fromkeys([*chosen.prompts, *chosen.describe]))
-    router = original.router() if chosen.router is None else None
-    kept = router if isinstance(router, TopicRouter) else None
-    if kept is None:
+    keeps = chosen.router is None and (original.config.router or {}).get("kind") == TopicRouter.kind
+    if not keeps:
         chosen = _for_a_new_router(original, chosen)
     device = Distributed().device(chosen.device)
     check_destination(out, [original.folder, *chosen.inputs()], overwrite)
     examples = chosen.load_prompts()
     check_free_disk(out, original.weight_bytes)
+    original.check_intact()
+    kept = cast(TopicRouter, original.router()) if keeps else None
     with staged(out, overwrite) as folder, torch.no_grad():
         edit, pool = RepositoryEdit(original), _stored_pool(original)
         members = {name: pool.experts.get(name, pool.base) for name in edit.config.expert_names}

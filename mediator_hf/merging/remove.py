@@ -9,6 +9,7 @@ from mediator_hf.options import BASE_NAME, CENTRES
 from mediator_hf.recipe_table import READ_BY, RECIPES, recipe_class
 from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.edit import RepositoryEdit
+from mediator_hf.repository.licences import licence_label
 from mediator_hf.repository.report import Report
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.repository.tensors import MergedTensors
@@ -35,6 +36,7 @@ def remove(model: str | Path, *, expert: str, out: str | Path, overwrite: bool =
     _check_can_remove(original, expert)
     check_destination(out, [original.folder], overwrite)
     check_free_disk(out, original.weight_bytes)
+    original.check_intact()
     edit, router = RepositoryEdit(original), original.router()
     edit.delete(expert)
     if edit.config.fallback == expert:
@@ -121,6 +123,8 @@ def _forget(edit: RepositoryEdit, name: str) -> None:
         text = f"The router's figures were measured before {name} was removed."
         report.notes.append(Note(text, "stale_figures", [name]))
     if not stored_recipe(original).centred_on_base and recipe.get("centre") != BASE_NAME:
-        licence = f" (licence: {entry.license})" if entry.license else ""
+        licence = f" (licence: {label})" if (label := licence_label(entry)) else ""
         text = f"The centre may still hold a share of the weights of {name}{licence}."
         report.notes.append(Note(text, "left_in_centre", [name]))
+    else:
+        edit.licences.drop(entry, [report.base, *report.experts])

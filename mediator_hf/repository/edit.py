@@ -13,10 +13,13 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 from mediator_hf.checkpoints.tensor_files import TensorFiles
 from mediator_hf.options import BASE_NAME
 from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION, SAMPLING_DEFAULTS
+from mediator_hf.runtime.loading import TOKENIZER_FILES
 from mediator_hf.runtime.routers import Router
+from mediator_hf.runtime.shard_ids import shard_id
 
 from .description import write_description
-from .licences import licence_warning, write_encoder_notice
+from .input_licences import LicenceFiles
+from .licences import ENCODER_NOTICE, write_encoder_notice
 from .report import Report
 from .shards import finish_shards, shard_limit, write_shards
 from .tensors import ROUTER, MergedTensors
@@ -43,13 +46,13 @@ class RepositoryEdit:
             original.report.model_copy(deep=True),
             dict(original.templates),
         )
+        self.licences = LicenceFiles.in_folder(original.folder)
         # For a tokenizer that has none.
         self.chat_template: str | None = None
         self._replaced: set[str] = set()
         self._notices: list[str | None] = []
         # The card works this one out afresh.
-        stale = licence_warning([self.report.base, *self.report.experts])
-        self.report.drop_notes(lambda note: note == stale)
+        self.report.drop_notes(lambda note: note.kind == "licences")
         # The refit that gave this one also raised the recipe's budget.
         self.report.drop_notes(lambda note: note.kind == "over_budget")
 
@@ -98,7 +101,7 @@ class RepositoryEdit:
         for number, shard in enumerate(self.original.shards):
             tensors, part = TensorFiles([shard]), f"carried-{number:05}"
             keys = {key: new for key in tensors.headers if (new := self._new_key(key))}
-            if [*keys.values()] == [*tensors.headers] and shard.suffix == ".safetensors":
+            if [*keys.values()] == [*tensors.headers] and shard_id(shard):
                 shutil.copyfile(shard, folder / f"{part}.safetensors")
             else:
                 write_shards(folder, part, ((keys[key], tensors.read(key)) for key in keys), limit)
@@ -108,7 +111,8 @@ class RepositoryEdit:
             if self.report.router:
                 self.report.router.bytes = sum(buffer.nbytes for buffer in router.buffers())
         finish_shards(folder)
-        self.original.merged.copy_files(folder)
+        self.original.merged.copy_files(folder, (*TOKENIZER_FILES, ENCODER_NOTICE))
+        self.licences.write(folder)
         for notice in self._notices:
             write_encoder_notice(folder, notice)
         if self.chat_template:

@@ -9,6 +9,7 @@ SENTENCES = {
     "low_fidelity": r"(\S+) has a fidelity",
     "confusable": r"the prompts of (\S+) and (\S+) are",
     "chat_template": r"Kept the chat template .* used by (.*);",
+    "licences": r"The licences differ",
     "no_router": r"With no prompts there is no router",
     "stale_figures": r"The router's figures for earlier experts were measured before (\S+)",
     "unknown": r"(?:(?:The adapter|The tokenizer of|For the fidelity of) )?([\w-]+),? ",

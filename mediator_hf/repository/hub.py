@@ -1,44 +1,35 @@
 """Publishes a finished folder on the Hub, in one commit."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from fnmatch import fnmatch
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from mediator_hf import runtime
-from mediator_hf.runtime.errors import MediatorError, OptionError, OutputError
-from mediator_hf.runtime.loading import CARD, SIDE_FILES
+from mediator_hf.checkpoints.sources import Source
+from mediator_hf.runtime.checksums import (
+    CHECKSUMS,
+    checksums_file,
+    content_checksum,
+    read_checksums,
+)
+from mediator_hf.runtime.errors import MediatorError, OptionError, OutputError, RepositoryError
+from mediator_hf.runtime.loading import CARD
 
 from .card import named
-from .licences import ENCODER_NOTICE
+from .ownership import MERGE_FILES, code_names, matches, retired_code
 from .report import REPORT_FILE
 
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
-USUAL_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "additional_chat_templates/*",
-)
-# Shipped code that earlier releases had. Add the old name whenever a runtime file loses it.
-RETIRED_CODE = frozenset({
-    "cached_route.py", "call_inputs.py", "config_checks.py", "delta.py", "delta_factors.py",
-    "delta_grid.py", "delta_int4.py", "delta_sparse.py", "delta_whole.py", "early_exit.py",
-    "framing.py", "int4_kernel.py", "repository.py", "router.py", "router_gaussian.py",
-    "router_mlp.py", "steered_modules.py", "steering.py", "stopping.py", "terms.py",
-})  # fmt: skip
+# Seconds to wait before each further attempt at a push.
+RETRY_PAUSES = (1, 3, 10, 30)
+PASSING_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
-
-def retired_code(names: Iterable[str]) -> set[str]:
-    """An earlier release's files among `names`. A few alone, such as router.py, are the owner's."""
-    found = set(names) & RETIRED_CODE
-    return found if 2 * len(found) > len(RETIRED_CODE) else set()
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -106,37 +97,98 @@ def check_can_push(repo_id: str, private: bool = False) -> None:
         _replaceable_files(repo_id, private)
 
 
-def _is_written_by_merges(name: str) -> bool:
-    package = Path(runtime.__file__).parents[1]
-    code = [*package.glob("runtime/*.py"), *package.glob("baselines/modeling_*.py")]
-    # A licence, or a name that only fits a wide pattern such as *.model, may be the owner's.
-    exact = [own for own in SIDE_FILES if "*" not in own]
-    patterns = (
-        *WEIGHT_FILES,
-        *exact,
-        ENCODER_NOTICE,
-        *USUAL_TOKENIZER_FILES,
-        *(file.name for file in code),
+def _hub_id(source: Source) -> str | None:
+    """Also of a folder in the Hub's cache, which is models--OWNER--NAME/snapshots/COMMIT."""
+    kind, *names = source.folder.parent.parent.name.split("--")
+    is_cached = kind == "models" and source.folder.parent.name == "snapshots"
+    return source.hub_id or ("/".join(names) if is_cached else None)
+
+
+def _restriction(hub_id: str) -> str | None:
+    with hub_errors(f"find out whether {hub_id} is public"):
+        try:
+            info = HfApi().model_info(hub_id)
+        except RepositoryNotFoundError:
+            return "private"
+    return "private" if info.private else "gated" if info.gated else None
+
+
+def must_stay_private(repo_id: str, inputs: Mapping[str, Source]) -> bool:
+    """Whether an input is private or gated. If so, a public or new `repo_id` is refused."""
+    ids = {name: hub_id for name, source in inputs.items() if (hub_id := _hub_id(source))}
+    found = {hub_id: _restriction(hub_id) for hub_id in dict.fromkeys(ids.values())}
+    restricted = [f"{name} ({own}) is {found[own]}" for name, own in ids.items() if found[own]]
+    if not restricted:
+        return False
+    with hub_errors(f"look up {repo_id}"), suppress(RepositoryNotFoundError):
+        if HfApi().model_info(check_login(repo_id)).private:
+            return True
+    raise OutputError(
+        f"{' and '.join(restricted)}, but {repo_id} would be public; pass --private, or "
+        "--allow-private-inputs if you may publish those weights"
     )
-    # fnmatch alone lets * reach into the owner's folders.
-    return any(fnmatch(name, own) and name.count("/") == own.count("/") for own in patterns)
+
+
+def _may_pass(error: BaseException) -> bool:
+    """A lost connection has a different class in each of the client's transports."""
+    if isinstance(error, HfHubHTTPError):
+        status = error.response.status_code
+        return status in PASSING_STATUSES or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    if isinstance(error, MediatorError | ValueError | FileNotFoundError | PermissionError):
+        return False
+    return error.__cause__ is None or _may_pass(error.__cause__)
+
+
+def _retrying(attempt: Callable[[], None]) -> None:
+    for pause in RETRY_PAUSES:
+        try:
+            return attempt()
+        except Exception as error:
+            if not _may_pass(error):
+                raise
+        logger.warning("The upload was cut off. Trying again in %d s.", pause)
+        time.sleep(pause)
+    return attempt()
+
+
+def _earlier_files(repo_id: str, present: list[str]) -> set[str]:
+    """Those that an earlier merge put into the repository."""
+    usual = (*MERGE_FILES, *code_names())
+    earlier = {name for name in present if matches(name, usual)} | retired_code(present)
+    if CHECKSUMS in present:
+        folder = Path(HfApi().hf_hub_download(repo_id, CHECKSUMS)).parent
+        with suppress(RepositoryError):
+            earlier |= read_checksums(folder).keys() & present
+    return earlier
+
+
+def _uploads(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
+    paths = filter(Path.is_file, sorted(folder.rglob("*")))
+    files: dict[str, Path | bytes] = {path.relative_to(folder).as_posix(): path for path in paths}
+    files[CARD] = card = named((folder / CARD).read_text(encoding="utf-8"), repo_id).encode()
+    if checksums := read_checksums(folder):
+        files[CHECKSUMS] = checksums_file(checksums | {CARD: content_checksum(card)})
+    return files
 
 
 def push_folder(folder: Path, repo_id: str, private: bool) -> None:
     """Upload `folder`, and delete what only an earlier merge had. Other files stay."""
-    advice = f"The merged model is intact in {folder}; `hf upload` can publish it later."
-    files = {
-        path.relative_to(folder).as_posix(): path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-    }
-    with hub_errors(f"publish {repo_id}", advice):
+    additions: dict[str, CommitOperationAdd] = {}
+
+    # The Hub keeps the large files of an attempt that failed, and does not ask for them again.
+    def attempt() -> None:
         api = HfApi()
         # None leaves the choice to the owner's default, which may be private.
-        repo_id = api.create_repo(repo_id, private=private or None, exist_ok=True).repo_id
-        present = _replaceable_files(repo_id, private)
-        earlier = {*filter(_is_written_by_merges, present), *retired_code(present)}
-        stale = map(CommitOperationDelete, sorted(earlier - files.keys()))
-        card = named(files[CARD].read_text(encoding="utf-8"), repo_id).encode()
-        new = [CommitOperationAdd(name, card if name == CARD else p) for name, p in files.items()]
-        api.create_commit(repo_id, [*stale, *new], commit_message="Upload the merged model")
+        full_id = api.create_repo(repo_id, private=private or None, exist_ok=True).repo_id
+        # Looked up each time, since a commit may have landed even though its reply was lost.
+        earlier = _earlier_files(full_id, _replaceable_files(full_id, private))
+        for name, content in _uploads(folder, full_id).items():
+            if name not in additions:  # making one hashes its file
+                additions[name] = CommitOperationAdd(name, content)
+        stale = map(CommitOperationDelete, sorted(earlier - additions.keys()))
+        operations = [*stale, *additions.values()]
+        api.create_commit(full_id, operations, commit_message="Upload the merged model")
+
+    advice = f"The merged model is intact in {folder}; `hf upload` can publish it later."
+    with hub_errors(f"publish {repo_id}", advice):
+        _retrying(attempt)

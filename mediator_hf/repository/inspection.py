@@ -7,10 +7,12 @@ from typing import Any
 from pydantic import ValidationError
 from tabulate import tabulate
 
-from mediator_hf.notes import Note, one_line
+from mediator_hf.notes import Note, one_line, printable
 from mediator_hf.runtime.errors import RepositoryError
-from mediator_hf.runtime.loading import QUANTIZED
+from mediator_hf.runtime.saving import QUANTIZED
 
+from . import verification
+from .licences import licence_label
 from .reader import MergedRepository
 from .report import REPORT_FILE, Report
 
@@ -18,9 +20,13 @@ SETTINGS = ("format_version", "fallback", "top_k", "temperature")
 
 
 class Inspection(Report):
-    """The merge's report, with the `settings` of a routed model's config."""
+    """The merge's report, with the `settings` of a routed model's config.
+
+    After verifying, `verified_files` counts the files whose hashes were compared.
+    """
 
     settings: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies defaults
+    verified_files: int | None = None
 
     def to_json(self) -> str:
         """The fields, and the figures that follow from them."""
@@ -39,8 +45,10 @@ class Inspection(Report):
             self._parent_table(),
             self._confusion_table(),
             self._layer_table(),
+            settings and f"Settings: {settings}",
+            "" if self.verified_files is None else verification.verdict(self.verified_files),
         ]
-        return "\n\n".join(filter(None, [*sections, settings and f"Settings: {settings}"]))
+        return printable("\n\n".join(filter(None, sections)))
 
     def _purposes(self) -> str:
         described = (own for own in self.experts if own.description)
@@ -62,7 +70,7 @@ class Inspection(Report):
             (
                 parent.name,
                 parent.source,
-                parent.license,
+                licence_label(parent),
                 ", ".join(f"{n} {kind}" for kind, n in parent.tensors_by_encoding.items()) or None,
             )
             for parent in [*self.experts, self.base]
@@ -80,9 +88,13 @@ class Inspection(Report):
         return tabulate(rows, headers, disable_numparse=[0])
 
 
-def inspect(model: str | Path) -> Inspection:
-    """Describe a merged folder or Hub repository. No weights are loaded or downloaded."""
+def inspect(model: str | Path, verify: bool = False) -> Inspection:
+    """Describe a merged folder or Hub repository. No weights are read, unless to `verify` them.
+
+    With `verify`, any file that differs from what was written raises a RepositoryError.
+    """
     merged = MergedRepository(model)
+    verified = verification.verify(merged) if verify else None
     config = merged.config() if merged.is_routed else None
     settings = {key: getattr(config, key) for key in SETTINGS} if config else {}
     try:
@@ -91,6 +103,8 @@ def inspect(model: str | Path) -> Inspection:
         fault = error.errors()[0]
         field = ".".join(map(str, fault["loc"]))
         raise RepositoryError(f"{REPORT_FILE} is damaged: {field}: {fault['msg']}") from None
+    verification.check_present(merged)
+    inspection.verified_files = verified
     if getattr(config, "quantization_config", None):
         inspection.warnings.append(Note(QUANTIZED, "quantized"))
     return inspection

@@ -1,9 +1,10 @@
 """What the parents' licences mean for a merge's card."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from mediator_hf.notes import Note
+from mediator_hf.notes import Note, one_line
 from mediator_hf.runtime.loading import LICENCE_FILES
 
 from .report import ExpertReport
@@ -18,24 +19,75 @@ USUAL_LICENCES = frozenset({
     "cc0-1.0", "cc-by-4.0", "cc-by-sa-4.0", "cc-by-nc-4.0", "cc-by-nc-sa-4.0", "gemma",
     "llama2", "llama3", "llama3.1", "llama3.2", "llama3.3", "llama4",
 })  # fmt: skip
+# What it takes as a licence's name, and as its link.
+HUB_NAME, HUB_LINK = r"[a-z0-9.+-]+", r"https://\S+|LICENSE(\.md)?"
 
 
-def _holders(parents: Sequence[ExpertReport]) -> dict[str, list[ExpertReport]]:
-    holders: dict[str, list[ExpertReport]] = {}
-    for parent in parents:
-        if parent.license:
-            holders.setdefault(" ".join(parent.license.lower().split()), []).append(parent)
-    return holders
+def _tag(parent: ExpertReport) -> str | None:
+    tag = " ".join((parent.license or "").lower().split())
+    return None if tag in ("", "unknown") else tag
 
 
-def licence_tag(parents: Sequence[ExpertReport]) -> str | None:
-    """The `license` of the card's metadata: the one that the parents agree on, else "other"."""
+def _texts(parent: ExpertReport) -> set[str]:
+    """Inputs with the same text share a file, so the names stand for the texts."""
+    return {name for name in parent.license_files if name.startswith(("LICEN", "COPYING"))}
+
+
+def _states_terms(parent: ExpertReport) -> bool:
+    return bool(_tag(parent) or parent.license_name or parent.license_link or _texts(parent))
+
+
+def _same_terms(first: ExpertReport, second: ExpertReport) -> bool:
+    tags = {_tag(first), _tag(second)}
+    if None not in tags and tags != {"other"}:
+        return len(tags) == 1
+    own, other = (((p.license_name or "").lower(), _texts(p)) for p in (first, second))
+    if agreements := [a == b for a, b in zip(own, other, strict=True) if a and b]:
+        return all(agreements)
+    # The link counts last, since each repository may link to its own copy of one licence.
+    return first.license_link == second.license_link and bool(first.license_link or own == other)
+
+
+def _holders(parents: Sequence[ExpertReport]) -> list[list[ExpertReport]]:
+    """The parents that state a licence, in a group for each licence."""
+    groups: list[list[ExpertReport]] = []
+    for parent in filter(_states_terms, parents):
+        group = next((own for own in groups if all(_same_terms(p, parent) for p in own)), None)
+        if group is None:
+            groups.append(group := [])
+        group.append(parent)
+    return groups
+
+
+def licence_label(parent: ExpertReport) -> str | None:
+    """What people call it. "other" alone would not tell two custom licences apart."""
+    if (tag := _tag(parent)) not in (None, "other"):
+        return parent.license
+    return parent.license_name or parent.license_link or min(_texts(parent), default=tag)
+
+
+def without_licence(parents: Sequence[ExpertReport]) -> list[str]:
+    return [parent.name for parent in parents if not _states_terms(parent)]
+
+
+def licence_metadata(parents: Sequence[ExpertReport]) -> dict[str, str | None]:
+    """The card's fields. They speak for the whole merge, so all parents must state the licence."""
     holders = _holders(parents)
-    if not holders:
-        return None
-    (licence, own), *others = holders.items()
-    listed = licence in USUAL_LICENCES or (any(p.source for p in own) and "," not in licence)
-    return licence if listed and not others else "other"
+    if len(holders) > 1:
+        return {"license": "other"}
+    if without_licence(parents):
+        return {}
+    tag = next(filter(None, map(_tag, parents)), "other")
+    from_hub = any(p.source and _tag(p) == tag for p in parents) and re.fullmatch(HUB_NAME, tag)
+    is_listed = tag in USUAL_LICENCES or from_hub
+    names = [own.license_name or "" for own in parents] + [tag] * (not is_listed and tag != "other")
+    slugs = (re.sub(r"[^a-z0-9.]+", "-", name.lower()).strip("-") for name in names)
+    links = (own.license_link for own in parents if re.fullmatch(HUB_LINK, own.license_link or ""))
+    return {
+        "license": tag if is_listed else "other",
+        "license_name": next(filter(None, slugs), None),
+        "license_link": next(links, None),
+    }
 
 
 def licence_warning(parents: Sequence[ExpertReport]) -> Note | None:
@@ -43,11 +95,11 @@ def licence_warning(parents: Sequence[ExpertReport]) -> Note | None:
     if len(holders) < 2:
         return None
     listed = "; ".join(
-        f"{licence} for {', '.join(parent.name for parent in own)}"
-        for licence, own in holders.items()
+        f"{one_line(licence_label(own[0]) or '')} for {', '.join(parent.name for parent in own)}"
+        for own in holders
     )
     text = f"The licences differ ({listed}). Check that they allow this merge and your use of it."
-    return Note(text, "licences", (parent.name for parent in parents if parent.license))
+    return Note(text, "licences", (parent.name for parent in parents if _states_terms(parent)))
 
 
 def encoder_notice(encoder: EncoderReport, folder: Path) -> str:

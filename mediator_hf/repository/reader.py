@@ -22,7 +22,7 @@ CARRIED_FILES = (*TOKENIZER_FILES, *LICENCE_FILES)
 
 
 @contextmanager
-def _as_repository_error() -> Iterator[None]:
+def as_repository_error() -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
@@ -34,7 +34,7 @@ class MergedRepository:
 
     def __init__(self, model: str | Path, with_code: bool = False) -> None:
         self.name = str(model)
-        with _as_repository_error():
+        with as_repository_error():
             self.source: Source = locate(self.name, with_code)
 
     def has(self, name: str) -> bool:
@@ -43,7 +43,7 @@ class MergedRepository:
     def fetch(self, patterns: Sequence[str]) -> None:
         """Download the files that match, if the repository is on the Hub."""
         if hub_id := self.source.hub_id:
-            with _as_repository_error(), reading(hub_id):
+            with as_repository_error(), reading(hub_id):
                 snapshot_download(hub_id, revision=self.source.revision, allow_patterns=[*patterns])
 
     def copy_files(self, folder: Path, patterns: Sequence[str] = CARRIED_FILES) -> None:
@@ -54,7 +54,7 @@ class MergedRepository:
         source = self.source
         if not self.has(name):
             raise RepositoryError(f"{self.name} has no {name}; was it made by `mediator merge`?")
-        with _as_repository_error():
+        with as_repository_error():
             if source.hub_id:
                 with reading(name):
                     hf_hub_download(source.hub_id, name, revision=source.revision)
@@ -88,11 +88,11 @@ class MergedRepository:
         self.json("tokenizer_config.json")  # without it, transformers may make up an empty one
         # Left to itself, transformers would read the config with a class that does not know it.
         folder, config = self.source.folder, self.config()
-        with _as_repository_error(), reading(f"the tokenizer of {self.name}"):
+        with as_repository_error(), reading(f"the tokenizer of {self.name}"):
             return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
     def load(self) -> MediatorForCausalLM:
         """With this package's code, never the repository's."""
-        with _as_repository_error():
+        with as_repository_error():
             self.source.fetch_weights()
         return MediatorForCausalLM.from_pretrained(self.source.folder)

@@ -8,10 +8,13 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from mediator_hf.runtime import modeling_mediator
+from mediator_hf.runtime.checksums import CHECKSUMS, checksums_file, content_checksum
 from mediator_hf.runtime.errors import OutputError
 
-from .hub import check_login, hub_errors, retired_code
+from .hub import check_login, hub_errors
+from .ownership import retired_code
 from .reader import MergedRepository
+from .verification import stored_checksums
 
 ENTRY = Path(modeling_mediator.__file__)
 
@@ -38,11 +41,17 @@ def refresh(model: str | Path) -> list[str]:
     with suppress(OSError, UnicodeError):
         earlier.update(_shipped_code(folder))
     unused = sorted(earlier - code.keys())
+    changed = sorted([*new, *unused])
+    # The other files keep their hashes, so that any damage to them still shows.
+    if stored := stored_checksums(merged):
+        checksums = {name: own for name, own in stored.items() if name not in unused}
+        checksums |= {name: content_checksum(content) for name, content in code.items()}
+        new |= {CHECKSUMS: checksums_file(checksums)} if checksums != stored else {}
     if (new or unused) and merged.source.hub_id:
         _commit(merged, merged.source.hub_id, new, unused)
     elif new or unused:
         _replace(folder, new, unused)
-    return sorted([*new, *unused])
+    return changed
 
 
 def _commit(

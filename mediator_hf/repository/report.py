@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     Field,
     GetPydanticSchema,
     PlainSerializer,
@@ -15,7 +16,7 @@ from pydantic import (
 )
 from tabulate import tabulate
 
-from mediator_hf.notes import UNKNOWN_KIND, Note
+from mediator_hf.notes import UNKNOWN_KIND, Note, one_line, printable
 
 from .format_1_notes import classified
 from .router_report import TOPIC_KIND, RouterReport
@@ -38,6 +39,10 @@ SavedNote = Annotated[
 ]
 
 
+# Text from an input's card, which may hold anything.
+Line = Annotated[str, BeforeValidator(lambda own: one_line(own) if isinstance(own, str) else own)]
+
+
 class NoteDetails(BaseModel):
     text: str
     kind: str
@@ -45,12 +50,18 @@ class NoteDetails(BaseModel):
 
 
 class ExpertReport(BaseModel):
-    """`source` is a Hub id, never a local path. `fidelity` is measured on held-out prompts."""
+    """`source` is a Hub id, never a local path. `fidelity` is measured on held-out prompts.
+
+    `license_files` are in the merge. `license_link` is an address, or one of those.
+    """
 
     name: str
     description: str | None = None
     source: str | None = None
-    license: str | None = None
+    license: Line | None = None
+    license_name: Line | None = None
+    license_link: Line | None = None
+    license_files: list[Line] = []
     bytes: int = 0
     bytes_by_part: dict[str, int] = {}
     tensors_by_encoding: dict[str, int] = {}
@@ -161,7 +172,7 @@ class Report(BaseModel):
             )
         summary += [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
         tables = [self._expert_table()] if self.layers else []
-        return "\n\n".join([*tables, "\n".join(summary)])
+        return printable("\n\n".join([*tables, "\n".join(summary)]))
 
     @property
     def unmeasured(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Writes a checkpoint's safetensors files piece by piece, and reads tensors back from them."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -9,18 +10,23 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-# A shard is held in memory until it is written. Larger models get larger ones, to keep them few.
+from mediator_hf.runtime.loading import INDEX, WEIGHTS
+from mediator_hf.runtime.shard_ids import join_shards, read_header, shard_id
+
+# A part is held in memory until it is written. Larger models get larger ones, to keep them few.
 SMALLEST_SHARD = 128_000_000
 MOST_SHARDS = 200
-INDEX = "model.safetensors.index.json"
+# The parts are then joined, on disk, into files of up to this size.
+LARGEST_SHARD = 5_000_000_000
 
 
 def shard_limit(model_bytes: int) -> int:
+    """The most that writing holds in memory."""
     return max(SMALLEST_SHARD, model_bytes // MOST_SHARDS)
 
 
 def shard_groups(shapes: Mapping[str, torch.Size], dtype: torch.dtype) -> list[list[str]]:
-    """Runs of tensor names that each fill about one shard."""
+    """Runs of tensor names that each fill about one part."""
     sizes = {name: shape.numel() * dtype.itemsize for name, shape in shapes.items()}
     limit, room = shard_limit(sum(sizes.values())), 0
     groups: list[list[str]] = []
@@ -69,11 +75,32 @@ def read_tensor(path: Path, key: str) -> Tensor:
         return shard.get_tensor(key)
 
 
+def _owner(part: Path) -> str:
+    """The router and each expert get their own files, so that an edit leaves the others alone."""
+    found = (re.match(r"router\.|experts\.\d+\.|", key) for key in read_header(part)[0])
+    owners = {match[0] for match in found if match}
+    return owners.pop() if len(owners) == 1 else ""
+
+
+def _join_parts(folder: Path) -> None:
+    """A file that has an id is a finished shard, which an edit has carried over."""
+    groups: dict[str, list[list[Path]]] = {}
+    for part in sorted(folder.glob("*.safetensors")):
+        if shard_id(part) is None:
+            own = groups.setdefault(_owner(part), [])
+            if not own or sum(path.stat().st_size for path in [*own[-1], part]) > LARGEST_SHARD:
+                own.append([])
+            own[-1].append(part)
+    for parts in (parts for own in groups.values() for parts in own):
+        join_shards(parts, parts[-1])
+
+
 def finish_shards(folder: Path) -> None:
-    """Give the files the names and the index that transformers expects."""
+    """Join the parts into shards with ids, under the names and index that transformers expects."""
+    _join_parts(folder)
     parts = sorted(folder.glob("*.safetensors"))
     if len(parts) == 1:
-        parts[0].rename(folder / "model.safetensors")
+        parts[0].rename(folder / WEIGHTS)
         return
     size = sum(part.stat().st_size for part in parts)
     for number, part in enumerate(parts, 1):

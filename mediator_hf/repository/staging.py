@@ -10,16 +10,21 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from itertools import islice, takewhile
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
 
+from mediator_hf.notes import one_line
+from mediator_hf.runtime.checksums import write_checksums
 from mediator_hf.runtime.errors import MediatorError, OutputError
 from mediator_hf.validation import user_path
 
+from .ownership import foreign_files
+
 MARK = ".mediator-partial-"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NAMED_FILES = 3
 
 
 def _resolve(path: str | Path) -> Path:
@@ -39,6 +44,16 @@ def _check_replaceable(out: Path, overwrite: bool) -> None:
         raise OutputError(
             f"{out} holds the current folder or is a mount point, so it cannot be replaced; "
             "choose a new folder inside it"
+        )
+    with _as_output_error(out):
+        foreign = [*islice(foreign_files(out), NAMED_FILES + 1)]
+    if foreign:
+        named = one_line(", ".join(foreign[:NAMED_FILES])) + " and more" * (
+            len(foreign) > NAMED_FILES
+        )
+        raise OutputError(
+            f"{out} already exists and holds what mediator-hf did not write ({named}), so it "
+            "cannot be replaced; choose another folder, or move that away"
         )
     if not overwrite and any(out.iterdir()):
         raise OutputError(f"{out} already exists; pass --overwrite to replace it")
@@ -84,7 +99,17 @@ def _discard(work: Path, out: Path) -> None:
     """Delete a work folder, but first put back an old output that is waiting in it."""
     if (work / "old").exists() and (work / "new").exists() and not out.exists():
         (work / "old").rename(out)
-    shutil.rmtree(work, ignore_errors=True)
+    try:
+        shutil.rmtree(work, ignore_errors=True)
+    except KeyboardInterrupt:
+        shutil.rmtree(work, ignore_errors=True)
+        raise
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
 
 
 def _clear_leftovers(out: Path) -> None:
@@ -112,11 +137,25 @@ def _flush(folder: Path) -> None:
                 os.fsync(file.fileno())
 
 
-def _is_disk_full(error: BaseException) -> bool:
-    if isinstance(error, OSError):
-        return error.errno in DISK_FULL
-    # safetensors reports I/O failures as text.
-    return "os error" in str(error) and any(os.strerror(code) in str(error) for code in DISK_FULL)
+def _is_disk_full(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    # safetensors and tokenizers report I/O failures as text, the latter in a bare Exception.
+    return (
+        (isinstance(error, OSError) and error.errno in DISK_FULL)
+        or any(f"(os error {code})" in str(error) for code in DISK_FULL)
+        or _is_disk_full(error.__cause__)
+    )
+
+
+@contextlib.contextmanager
+def naming_full_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if _is_disk_full(error):
+            raise OutputError(f"ran out of disk space while writing {out}") from error
+        raise
 
 
 @contextlib.contextmanager
@@ -131,25 +170,28 @@ def _as_output_error(out: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def staged(out: str | Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yield an empty folder beside `out` that takes its place when the block succeeds."""
+    """Yield an empty folder beside `out` that takes its place when the block succeeds.
+
+    Its files are then listed with their checksums, which also tells a later run that they are ours.
+    """
     out = _resolve(out)
     with contextlib.ExitStack() as cleanup:
         with _as_output_error(out):
             _clear_leftovers(out)
             _check_replaceable(out, overwrite)
+            new_parents = [*takewhile(lambda parent: not parent.exists(), out.parents)]
+            cleanup.callback(_remove_if_empty, new_parents)
             out.parent.mkdir(parents=True, exist_ok=True)
             work = Path(tempfile.mkdtemp(prefix=f".{out.name}{MARK}", dir=out.parent))
             cleanup.callback(_discard, work, out)
             cleanup.enter_context(FileLock(work / "lock"))
             (work / "started").touch()
             (work / "new").mkdir()
-        try:
+        with naming_full_disk(out):
             yield work / "new"
-        except (OSError, SafetensorError) as error:
-            if _is_disk_full(error):
-                raise OutputError(f"ran out of disk space while writing {out}") from error
-            raise
-        with _as_output_error(out):
+        with _as_output_error(out), naming_full_disk(out):
+            files = (path for path in (work / "new").rglob("*") if path.is_file())
+            write_checksums(work / "new", [f.relative_to(work / "new").as_posix() for f in files])
             _share_weights(work / "new")
             _flush(work / "new")
             _check_replaceable(out, overwrite)

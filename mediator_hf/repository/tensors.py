@@ -25,6 +25,7 @@ from mediator_hf.runtime.routers import Router
 
 from .reader import CARRIED_FILES, MergedRepository
 from .report import RECIPE_FILE, REPORT_FILE, Report
+from .verification import check_intact, check_present
 
 CENTRE, ROUTER = "backbone.", "router."
 
@@ -37,8 +38,9 @@ class MergedTensors:
         self.merged = merged = MergedRepository(model)
         self.name, self.folder = merged.name, merged.source.folder
         merged.check_unquantized()
-        merged.fetch([*CARRIED_FILES, RECIPE_FILE])
         saved_report = merged.json(REPORT_FILE)
+        check_present(merged)
+        merged.fetch([*CARRIED_FILES, RECIPE_FILE])
         with reading(REPORT_FILE, RepositoryError):
             self.report = Report.model_validate(saved_report)
         with reading(RECIPE_FILE, RepositoryError):
@@ -46,6 +48,13 @@ class MergedTensors:
             self.recipe["experts"] = dict(self.recipe["experts"])
         self.generation = merged.json("generation_config.json")
         self.templates = merged.expert_templates()
+
+    def check_intact(self) -> None:
+        """Reads every file, so call it after the quick checks."""
+        check_intact(self.merged)
+        # An earlier release's tokenizer has no checksum, and an edit may have broken any.
+        if self.trust_remote_code or "auto_map" not in self.merged.json("tokenizer_config.json"):
+            _ = self.tokenizer
 
     @cached_property
     def config(self) -> MediatorConfig:

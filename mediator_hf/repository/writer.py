@@ -18,6 +18,7 @@ from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routers import Router
+from mediator_hf.runtime.shard_ids import shard_ids
 
 from .report import ExpertReport, LayerReport
 from .shards import locate_tensors, read_tensor, shard_groups, shard_limit, write_shards
@@ -194,6 +195,8 @@ def stored_as(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
 
 
 def save_config_and_code(config: MediatorConfig, folder: Path) -> None:
+    """The shards must be finished."""
+    config.shard_ids = shard_ids(folder.glob("*.safetensors"))
     config.architectures = [MediatorForCausalLM.__name__]
     # It reads only the object's class and module, so the model need not be built.
     custom_object_save(object.__new__(MediatorForCausalLM), folder, config=config)

@@ -6,9 +6,13 @@ import reprlib
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
-
 from .errors import OptionError, RepositoryError, RouteError
+from .versions import check_transformers
+
+# transformers imports this file first, and an old one lacks the names below.
+check_transformers()
+
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig  # noqa: E402
 
 Check = Callable[[Any], bool]
 
@@ -142,6 +146,7 @@ class MediatorConfig(PreTrainedConfig):
         fallback: Who answers prompts that are unlike any expert's.
         tensor_names: The centre's parameters. A delta's key holds an index into this list.
         deltas: For each expert and tensor, "encoding:size:dtype" or None.
+        shard_ids: The ids that the weight files hold, or None if an earlier release wrote them.
         router: The router's kind and sizes, or None if the merge had no prompts.
         end_tokens: For each expert, the ids at which it stops.
         unknown_tokens: For each expert, the half-open ranges of ids that it never had.
@@ -168,6 +173,7 @@ class MediatorConfig(PreTrainedConfig):
     fallback: str = "base"
     tensor_names: Any = ()
     deltas: Any = ()
+    shard_ids: Any = None
     router: Any = None
     end_tokens: Any = ()
     unknown_tokens: Any = ()
@@ -251,6 +257,7 @@ class MediatorConfig(PreTrainedConfig):
         require("tensor_names", self.tensor_names, distinct(is_text), "a list of different names")
         specs = list_of(lambda spec: spec is None or is_text(spec), len(self.tensor_names))
         require("deltas", self.deltas, for_each_expert(specs), "one entry per expert and tensor")
+        require("shard_ids", self.shard_ids, optional(list_of(is_text)), "a list of ids")
         ends = for_each_expert(list_of(whole_number(0)))
         require("end_tokens", self.end_tokens, ends, "a list of token ids for each expert")
         spans = for_each_expert(list_of(list_of(whole_number(0, vocabulary), 2)))

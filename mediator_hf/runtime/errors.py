@@ -27,3 +27,7 @@ class RepositoryError(MediatorError, OSError):
 
 class RouteError(MediatorError, ValueError):
     """A route is invalid, or cannot be worked out from the call."""
+
+
+class VersionError(MediatorError, ImportError):
+    """The installed transformers is older than this code supports."""

@@ -1,7 +1,6 @@
-"""The files around a merged model: checking what was loaded, and carrying the rest along."""
+"""The files around a merged model: finding them, and checking what was loaded."""
 
 import json
-import re
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator
@@ -22,7 +21,6 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
 CARD = "README.md"
-QUANTIZED = "This copy is quantised. Its sizes and fidelities are those of the merge before that."
 # Every copy of the weights takes these along, an export too.
 TOKENIZER_FILES = (
     "tokenizer*",
@@ -36,7 +34,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*",
 )
-LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*")
+LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*", "COPYING*")
 # With those that describe the merge: all but the weights, the code and the two configs.
 SIDE_FILES = (
     CARD,
@@ -50,12 +48,18 @@ SIDE_FILES = (
 )
 
 
-def copy_files(patterns: Iterable[str], source: Path, target: Path, overwrite: bool = True) -> None:
-    for path in {path for pattern in patterns for path in source.glob(pattern) if path.is_file()}:
-        copy = target / path.relative_to(source)
+def copy_files(
+    patterns: Iterable[str], source: Path, target: Path, overwrite: bool = True
+) -> list[str]:
+    """Returns the names of the files that match."""
+    paths = (path for pattern in patterns for path in source.glob(pattern) if path.is_file())
+    names = sorted({path.relative_to(source).as_posix() for path in paths})
+    for name in names:
+        path, copy = source / name, target / name
         if not copy.exists() or (overwrite and not copy.samefile(path)):
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
+    return names
 
 
 def local_folder(source: Any, arguments: dict[str, Any]) -> Path:
@@ -156,22 +160,6 @@ def reading_config(field: str) -> Iterator[None]:
         yield
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise RepositoryError(f"config.json: {field} does not fit this model: {error!r}") from error
-
-
-def name_in_card(folder: Path, repo_id: str) -> None:
-    """Make the card's usage example load the repository that it is published in."""
-    if (card := folder / CARD).exists():
-        text = card.read_text(encoding="utf-8")
-        card.write_text(text.replace('"path/to/this-model"', json.dumps(repo_id)), encoding="utf-8")
-
-
-def note_quantization(folder: Path, config: MediatorConfig) -> None:
-    """Say under the card's title that its figures no longer hold."""
-    if getattr(config, "quantization_config", None) and (card := folder / CARD).exists():
-        text = card.read_text(encoding="utf-8")
-        if QUANTIZED not in text:
-            noted = re.sub(r"(?m)^# .*", rf"\g<0>\n\n> {QUANTIZED}", text, count=1)
-            card.write_text(noted, encoding="utf-8")
 
 
 def describe_key(key: str, config: MediatorConfig) -> str:

@@ -40,18 +40,13 @@ from .generation import (
     with_settings,
 )
 from .loading import (
-    CARD,
     GENERATION_CONFIG,
-    SIDE_FILES,
     check_complete,
     check_loaded,
-    copy_files,
     fetch_side_files,
     load_tokenizer,
     local_folder,
-    name_in_card,
     naming_damage,
-    note_quantization,
     read_json,
     reading_config,
 )
@@ -63,6 +58,8 @@ from .routed_modules import check_reached, find_sites, install_hooks, install_ro
 from .routers import Router, allow_exit, states_after
 from .routes import Route, RouteRequest, resolve_route, speakers
 from .sampling import sampling_arguments
+from .saving import SavedAsRepository
+from .shard_ids import check_shard_ids
 from .topic_router import TopicRouter
 from .wrappers import check_adapters, check_prompt_learning, check_quantizer
 
@@ -70,7 +67,7 @@ from .wrappers import check_adapters, check_prompt_learning, check_quantizer
 OFFLOAD_LOCK = threading.RLock()
 
 
-class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
+class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
     config_class = MediatorConfig
     base_model_prefix = "backbone"
     _no_split_modules: ClassVar[list[str]] = [
@@ -111,8 +108,6 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
                     self.router_exit = (allow_exit(self.backbone, config.router["layers"]),)
         self.reader: ConversationReader | None = None
         self.words: dict[str, int] = {}
-        # Where saving finds the tokenizer, card and licence.
-        self.source_folder: Path | None = None
         self.post_init()
         if load := LOADING.get():
             check_quantizer(getattr(config, "quantization_config", None))
@@ -467,31 +462,11 @@ class MediatorForCausalLM(PreTrainedModel, GenerationMixin):
     ) -> Any:
         """By now a quantiser has replaced its layers, and accelerate has not yet hooked them."""
         if (load := LOADING.get()) and not load.files:
+            check_shard_ids(map(Path, checkpoint_files), model.config.shard_ids)
             load.planned(checkpoint_files, load_config)
             install_routing(model.backbone, model.sites)
         given = model, state_dict, checkpoint_files, load_config
         return PreTrainedModel._load_pretrained_model(*given, *args, **kwargs)
-
-    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-        """Save a whole repository: the tokenizer, card, licence and recipe come along."""
-        # A push adds them later, since it uploads only what changes after it starts.
-        folder, pushing = Path(save_directory), kwargs.get("push_to_hub")
-        if self.source_folder is not None and not pushing and not folder.is_file():
-            copy_files(SIDE_FILES, self.source_folder, folder)
-            note_quantization(folder, self.config)
-        super().save_pretrained(save_directory, *args, **kwargs)
-
-    def _upload_modified_files(
-        self, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self.source_folder is not None:
-            folder = Path(working_dir)
-            # The caller's own files stay. The card is a blank that transformers has just written.
-            copy_files(SIDE_FILES, self.source_folder, folder, overwrite=False)
-            copy_files([CARD], self.source_folder, folder)
-            name_in_card(folder, repo_id)
-            note_quantization(folder, self.config)
-        return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
 
 
 MediatorConfig.register_for_auto_class()
