@@ -74,6 +74,7 @@ def test_no_licence_is_claimed_for_an_expert_that_states_none(tmp_path):
     assert "No licence is stated for math" in read_card(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_an_added_experts_licence_stays_while_its_weights_may(tmp_path):
     source = licensed(tmp_path, "math", ACME, LICENSE="Pay us.")
     prompts = tiny.prompts("chat", 8)

@@ -45,7 +45,7 @@ def update(path, **fields):
 def test_a_base_that_only_metadata_names_is_never_replaced(pool):
     update(Path(pool.experts["math"], "config.json"), _name_or_path=pool.base)
     before = Path(pool.base, "model.safetensors").read_bytes()
-    with pytest.raises(OutputError, match="is or contains the input"):
+    with pytest.raises(OutputError, match="did not write"):
         merge(experts=pool.experts, recipe="lossless", out=pool.base, overwrite=True)
     assert Path(pool.base, "model.safetensors").read_bytes() == before
 
@@ -168,7 +168,7 @@ def test_a_dry_run_refuses_the_outputs_that_a_merge_would(pool, tmp_path):
         dry_run(**vars(pool), recipe="lossless", out=pool.experts["math"], overwrite=True)
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken" / "config.json").write_text("{}")
-    with pytest.raises(OutputError, match="--overwrite"):
+    with pytest.raises(OutputError, match="did not write"):
         dry_run(**vars(pool), recipe="lossless", out=tmp_path / "taken")
 
 

@@ -71,7 +71,9 @@ OUTPUTS = {
 OWN_FILES = ("notes.txt", "LICENSE", "handler.py", ".git/HEAD", "adapters/own/adapter_config.json")
 
 
-@pytest.mark.parametrize("kind", OUTPUTS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k in ("stock", "vllm"))) for k in OUTPUTS]
+)
 def test_an_output_is_replaced_unless_it_holds_something_else(kind, tmp_path):
     out = tmp_path / "out"
     OUTPUTS[kind](out)
@@ -104,6 +106,18 @@ def test_links_and_files_that_arrive_during_the_run_are_kept(tmp_path):
     (out / "README.md").unlink()
     (out / "README.md").symlink_to(tmp_path / "card")
     assert_refused(out, "README.md")
+
+
+def test_an_export_that_was_trained_in_place_is_kept_but_a_damaged_merge_is_not(tmp_path):
+    export(published.merged(), expert="math", out=tmp_path / "stock")
+    tiny.base_model(seed=5).save_pretrained(tmp_path / "stock")
+    assert_refused(tmp_path / "stock", r"\(model.safetensors\)")
+    folder = shutil.copytree(published.merged(), tmp_path / "merged")
+    first, second, *_ = folder.glob("*.safetensors")
+    first.write_bytes(first.read_bytes()[:-9])
+    second.write_bytes(b"")
+    with pytest.raises(OutputError, match="pass --overwrite"):
+        check_destination(folder, [], overwrite=False)
 
 
 def test_saving_among_other_files_does_not_claim_them(tmp_path):

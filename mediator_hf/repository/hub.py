@@ -186,7 +186,7 @@ def push_folder(folder: Path, repo_id: str, private: bool) -> None:
             if name not in additions:  # making one hashes its file
                 additions[name] = CommitOperationAdd(name, content)
         stale = map(CommitOperationDelete, sorted(earlier - additions.keys()))
-        operations = [*stale, *additions.values()]
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [*stale, *additions.values()]
         api.create_commit(full_id, operations, commit_message="Upload the merged model")
 
     advice = f"The merged model is intact in {folder}; `hf upload` can publish it later."

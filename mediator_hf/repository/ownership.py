@@ -9,12 +9,21 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from mediator_hf import runtime
-from mediator_hf.runtime.checksums import CHECKSUMS, read_checksums
-from mediator_hf.runtime.loading import CARD, GENERATION_CONFIG, INDEX, SIDE_FILES, WEIGHTS
+from mediator_hf.runtime.checksums import CHECKSUMS, Checksum, file_checksum, read_checksums
+from mediator_hf.runtime.loading import (
+    CARD,
+    GENERATION_CONFIG,
+    INDEX,
+    LICENCE_FILES,
+    SIDE_FILES,
+    WEIGHTS,
+)
+from mediator_hf.runtime.shard_ids import shard_id
 
 from .licences import ENCODER_NOTICE
 from .report import REPORT_FILE
 
+WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 # A licence, or a name that only fits a wide pattern such as *.model, may be the owner's.
 MERGE_FILES = (
     WEIGHTS,
@@ -122,15 +131,34 @@ def _earlier_patterns(folder: Path) -> list[str]:
     ]
 
 
-def _ownership(folder: Path) -> Callable[[str], bool]:
-    listed: set[str] = set()
+def _was_swapped(path: Path, stored: Checksum, listed_at: float) -> bool:
+    """Whether the owner's weights or licence took our file's name, as by training an export."""
+    if not path.name.endswith(WEIGHT_SUFFIXES) and not matches(path.name, LICENCE_FILES):
+        return False
+    status = path.stat()
+    # Spares hashing a large file that nobody has touched.
+    if max(status.st_mtime, status.st_ctime) < listed_at:
+        return False
     with suppress(OSError):
-        listed = set(read_checksums(folder))
+        return shard_id(path) is None and file_checksum(path) != stored
+    return False
+
+
+def _ownership(folder: Path) -> Callable[[str], bool]:
+    listed: dict[str, Checksum] = {}
+    with suppress(OSError):
+        listed = read_checksums(folder)
     patterns = [CHECKSUMS] if listed else _earlier_patterns(folder)
-    litter = LITTER if patterns else ()
-    return lambda name: (
-        name in listed or matches(name, patterns) or matches(name.rpartition("/")[2], litter)
-    )
+
+    def is_ours(name: str) -> bool:
+        if name in listed:
+            return not _was_swapped(
+                folder / name, listed[name], (folder / CHECKSUMS).stat().st_mtime
+            )
+        is_litter = bool(patterns) and matches(name.rpartition("/")[2], LITTER)
+        return is_litter or matches(name, patterns)
+
+    return is_ours
 
 
 def foreign_files(folder: Path) -> Iterator[str]:

@@ -190,9 +190,9 @@ def staged(out: str | Path, overwrite: bool = False) -> Iterator[Path]:
         with naming_full_disk(out):
             yield work / "new"
         with _as_output_error(out), naming_full_disk(out):
+            _share_weights(work / "new")
             files = (path for path in (work / "new").rglob("*") if path.is_file())
             write_checksums(work / "new", [f.relative_to(work / "new").as_posix() for f in files])
-            _share_weights(work / "new")
             _flush(work / "new")
             _check_replaceable(out, overwrite)
             if out.exists():

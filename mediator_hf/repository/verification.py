@@ -13,10 +13,9 @@ from mediator_hf.runtime.loading import CARD, GENERATION_CONFIG, INDEX, TOKENIZE
 from mediator_hf.runtime.shard_ids import check_shard_ids
 
 from .chat_templates import TEMPLATES_FILE
-from .ownership import matches
+from .ownership import WEIGHT_SUFFIXES, matches
 from .reader import MergedRepository, as_repository_error
 
-WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 # The model answers otherwise, or not at all, without one of these.
 NEEDED_FILES = ("*.safetensors", INDEX, GENERATION_CONFIG, TEMPLATES_FILE, *TOKENIZER_FILES)
 # The verbs write these afresh, so a change to one goes no further.
@@ -78,7 +77,8 @@ def _compare(
     merged: MergedRepository, checksums: dict[str, Checksum]
 ) -> tuple[list[str], list[str]]:
     """The files that are missing and those that were edited. Damage is an error."""
-    folder, missing, edited, damaged = merged.source.folder, [], [], []
+    folder = merged.source.folder
+    missing, edited, damaged = list[str](), list[str](), list[str]()
     if checksums:
         merged.fetch([*checksums])
     for name, stored in checksums.items():
