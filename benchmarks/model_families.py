@@ -1,7 +1,8 @@
-"""Merges a tiny model of every causal LM in transformers: python benchmarks/model_families.py [TYPE...]
+"""Merges a tiny model of every causal LM type: python benchmarks/model_families.py [TYPE...]
 
-A family passes `lossless` if the merge equals each expert alone, in a mixed batch and while decoding.
-It passes `auto` if the merge equals stock models that hold its deltas. tests/families.py has both.
+A family passes `lossless` if the merge equals each expert alone, in a mixed batch and while
+decoding. It passes `auto` if the merge equals stock models that hold its deltas in the same way.
+tests/families.py has both checks.
 """
 
 import argparse

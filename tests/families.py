@@ -23,7 +23,7 @@ SIZES = {
     r"(^|_)vocab_size(_per_layer_input)?$": tiny.VOCABULARY_SIZE,
     r"(bos|eos|decoder_start)_token_id|(bos|eos)_index": 0,
     r"pad_token_id|pad_index": 1,
-    r"(image|video|audio|vision|boi|eoi|boa|eoa)\w*_(id|index)$": tiny.VOCABULARY_SIZE - 1,
+    r"(image|video|audio|vision|[be]o[ia])\w*_(id|index)$": tiny.VOCABULARY_SIZE - 1,
     r"nextn|mtp|num_kv_shared_layers": 0,
     r"^(num_(hidden_|decoder_|encoder_)?|n_|decoder_|encoder_)(layers?|blocks)$|^depth$": LAYERS,
     r"first_k_dense|num_dense_layers|^n_groups?$|num_expert_group$|topk_group|mamba_n_?groups|num_expert_groups": 1,
@@ -92,7 +92,7 @@ FIELDS = {
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
     "zamba": SHARED_BLOCKS | {"attention_hidden_size": 64},
-    "zamba2": SHARED_BLOCKS | {"hybrid_layer_ids": [1, 3]},
+    "zamba2": SHARED_BLOCKS | {"hybrid_layer_ids": [1, 3], "attention_hidden_size": 64},
     "zaya": {"num_experts_per_tok": 1},
 }
 
@@ -161,7 +161,7 @@ def assert_equals_experts(merged, experts):
 
     Each stock expert gets the same padded batch, since some families let padding through.
     """
-    names, inputs = [*experts], dict(input_ids=IDS, attention_mask=MASK)
+    names, inputs = [*experts], {"input_ids": IDS, "attention_mask": MASK}
     rows = [names[row % len(names)] for row in range(len(IDS))]
 
     def both(model, **route):
@@ -193,7 +193,8 @@ def pool_of(base, folder):
 
 
 def check_lossless(pool, out):
-    merge(base=pool.base, experts=pool.experts, recipe="lossless", out=out)
+    report = merge(base=pool.base, experts=pool.experts, recipe="lossless", out=out)
+    assert not report.warnings, report.warnings
     stock = {name: load(path) for name, path in (pool.experts | {"base": pool.base}).items()}
     merged = load(out)
     assert_equals_experts(merged, stock)
@@ -203,6 +204,7 @@ def check_lossless(pool, out):
 def check_auto(pool, out):
     """The routed model equals stock models that hold its decoded deltas, and those help."""
     report = merge(**vars(pool), budget=1.5, calibration_tokens=128, out=out)
+    assert not (own := [text for text in report.warnings if text.kind == "self_check"]), own
     merged, stock = load(out, fast_kernels=False), {}
     for name in ("math", "code"):
         export(out, expert=name, out=out.with_name(f"exported {name}"))

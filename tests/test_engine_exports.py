@@ -147,6 +147,7 @@ def test_a_gguf_export_has_all_that_the_server_needs(tiny_merge, checkout, tmp_p
     out = tmp_path / "out"
     report = export(tiny_merge("lossless"), out=out, format="gguf", rank=2)
     files = {"README.md", "adapters", "engine.json", "model.gguf", "probes", "router"}
+    files.add("checksums.json")
     assert {path.name for path in out.iterdir()} == files
     assert (out / "model.gguf").read_text() == "False", "an adapted embedding must be untied"
     assert {"token_embd", "lm_head", "q_proj"} < set(Manifest.read(out, "llama.cpp").probes)

@@ -1,7 +1,10 @@
 """Lossless merges give each expert's own logits, whatever the architecture."""
 
+import functools
 import re
+from pathlib import Path
 
+import families
 import pytest
 import tiny
 import torch
@@ -13,16 +16,18 @@ from oracles import (
     assert_packed_rows_match,
     assert_rows_match,
     batch,
+    close,
     ids,
     load,
+    slow,
     stock_members,
     with_random_deltas,
 )
 
-from mediator_hf import CheckpointError, merge
+from mediator_hf import merge
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.checkpoints.layout import ParameterLayout
-from mediator_hf.checkpoints.support import check_supported
+from mediator_hf.checkpoints.support import _probe, irregular_tensors
 
 TOKENS = {"vocab_size": tiny.VOCABULARY_SIZE, "bos_token_id": 0, "eos_token_id": 0}
 SMALL = TOKENS | {"pad_token_id": 1, "initializer_range": 0.1}
@@ -122,15 +127,95 @@ def test_an_embedding_is_judged_by_whether_it_reaches_the_stock_lookup(monkeypat
         monkeypatch.setattr(transformers.LlamaModel, "__init__", build_and_swap)
 
     embed_with(Delegates)
-    check_supported(config)
+    assert _probe(config) == []
     embed_with(Indexes)
-    with pytest.raises(CheckpointError, match="looks up its rows in its own way"):
-        check_supported(config)
+    assert _probe(config) == ["model.embed_tokens.weight"]
 
 
-def test_mamba_is_refused_at_merge_time(tmp_path, monkeypatch):
-    fields = TOKENS | {"num_hidden_layers": 2, "hidden_size": 16, "state_size": 4}
-    pool = pool_of(monkeypatch, tmp_path, "mamba", fields)
-    with pytest.raises(CheckpointError, match="'mamba' cannot be routed"):
-        merge(base=pool.base, experts=pool.experts, recipe="lossless", out=tmp_path / "merged")
-    assert not (tmp_path / "merged").exists()
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_usual_families_need_one_pass_for_any_batch(family):
+    assert irregular_tensors(tiny.FAMILIES[family]) == []
+
+
+UNLIKE = {
+    "qwen3_5_text": "linear attention",
+    "lfm2": "short convolutions",
+    "mamba": "no attention at all",
+    "falcon_h1": "Mamba beside attention, and buffers that a parent fills",
+    "gpt_oss": "attention sinks, and experts with biases",
+    "llama4_text": "experts that all run in one product",
+    "jetmoe": "experts inside attention",
+    "gemma3n_text": "embeddings for each layer",
+    "recurrent_gemma": "state on its modules",
+    "camembert": "a tied head that comes first",
+    "bart": "layers that never run",
+    "moshi": "more embedding rows than tokens",
+}
+
+
+@pytest.fixture(scope="module")
+def family_pool(tmp_path_factory):
+    def pool(name):
+        return families.pool_of(families.tiny_model(name), tmp_path_factory.mktemp(name))
+
+    return functools.cache(pool)
+
+
+@pytest.mark.parametrize("model_type", UNLIKE)
+def test_unlike_families_equal_their_experts(model_type, family_pool, tmp_path):
+    families.check_lossless(family_pool(model_type), tmp_path / "merged")
+
+
+@pytest.mark.parametrize(
+    "model_type", [name if name == "qwen3_5_text" else slow(name) for name in UNLIKE]
+)
+def test_auto_keeps_the_experts_of_unlike_families(model_type, family_pool, tmp_path):
+    assert families.check_auto(family_pool(model_type), tmp_path / "merged") > 80
+
+
+@pytest.fixture(scope="module")
+def hybrid(family_pool):
+    pool = family_pool("qwen3_5_text")
+    out = Path(pool.base).with_name("merged")
+    merge(base=pool.base, experts=pool.experts, recipe="lossless", out=out)
+    return load(out), stock_members(pool)
+
+
+def test_a_hybrid_blends_and_searches_by_row(hybrid):
+    model, members = hybrid
+    assert_rows_match(model, members)
+    beams = {"num_beams": 3, "max_new_tokens": 4}
+    together = model.generate(**batch(), route=list(NAMES), **beams)
+    for row, name in enumerate(NAMES):
+        assert torch.equal(together[row], members[name].generate(**batch(), **beams)[row])
+
+
+def test_a_hybrid_gives_the_loss_of_each_rows_expert(hybrid):
+    model, members = hybrid
+    labels, names = families.IDS[:3], list(NAMES)
+    losses = [
+        members[name](row[None], labels=row[None]).loss
+        for name, row in zip(names, labels, strict=True)
+    ]
+    close(model(labels, labels=labels, route=names).loss, torch.stack(losses).mean())
+
+
+def test_only_deltas_on_irregular_tensors_cost_a_pass_for_each_route(hybrid):
+    model, passes = hybrid[0], []
+    with model.backbone.register_forward_hook(lambda *_: passes.append(1)):
+        model(families.IDS[:2], route=["qa", "base"])
+        assert len(passes) == 1
+        model(families.IDS[:3], route=["math", "base", "math"])
+        assert len(passes) == 1 + 2
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "mamba"])
+def test_a_recurrent_cache_keeps_its_routes_between_calls(model_type, family_pool, tmp_path):
+    pool, ids = family_pool(model_type), families.IDS[:3]
+    merge(base=pool.base, experts=pool.experts, recipe="lossless", out=tmp_path / "merged")
+    model = load(tmp_path / "merged")
+    with torch.no_grad():
+        first = model(ids[:, :-1], route=list(NAMES), use_cache=True)
+        cache = {name: own for name, own in first.items() if name != "logits"}
+        whole = model(ids, route=list(NAMES)).logits
+        close(model(ids[:, -1:], use_cache=True, **cache).logits[:, 0], whole[:, -1])

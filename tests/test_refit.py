@@ -123,7 +123,11 @@ def test_format_1_is_upgraded_and_samples_as_it_did(tmp_path):
     report = refit(old, prompts=OWN, out=tmp_path / "new")
     before, after = load(old), load(tmp_path / "new")
     assert (after.config.format_version, after.router.kind) == (2, "topic")
-    assert weight_files(tmp_path / "new") == weight_files(old)
+    kept = [
+        {key: own for key, own in model.state_dict().items() if not key.startswith("router.")}
+        for model in (before, after)
+    ]
+    torch.testing.assert_close(*kept, rtol=0, atol=0)
     assert nearest(after, PROMPTS[:2]) == ["math", "code"]
     assert report.router.off_topic and report.size <= 1 + recipe_of(tmp_path / "new")["budget"]
     written = []

@@ -44,7 +44,7 @@ class Architecture:
             if (first := first_names.setdefault(id(tensor), name)) != name
         }
         ends = [self.model.get_input_embeddings(), self.model.get_output_embeddings()]
-        rows = self.model.get_input_embeddings().weight.shape[0]
+        rows = self.rows = self.model.get_input_embeddings().weight.shape[0]
         by_token = {id(p) for end in ends if end for p in end.parameters() if len(p) == rows}
         self.vocabulary_tensors = [name for name, t in self.tensors.items() if id(t) in by_token]
 

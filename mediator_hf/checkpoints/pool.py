@@ -257,7 +257,8 @@ def _config(
 ) -> PreTrainedConfig:
     config = copy.deepcopy(metadata.config)
     text = config.get_text_config()
-    text.vocab_size = vocabulary_size
+    # A few families add rows of their own to what the config states.
+    text.vocab_size += vocabulary_size - metadata.architecture.rows
     config.dtype = text.dtype = dtype
     config.name_or_path = text.name_or_path = ""
     set_tying(config, tied)

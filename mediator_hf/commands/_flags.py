@@ -35,7 +35,7 @@ def add_describe_flag(group: argparse._ActionsContainer) -> None:
 
 def add_output_flags(group: argparse._ActionsContainer, required: bool = True) -> None:
     group.add_argument("--out", required=required, metavar="DIR", help="the folder to write")
-    group.add_argument("--overwrite", action="store_true", help="replace an existing folder")
+    group.add_argument("--overwrite", action="store_true", help="replace an earlier output")
 
 
 def named_values(flag: str, pairs: list[str]) -> dict[str, str]:

@@ -71,6 +71,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_argument("--push-to-hub", metavar="REPO", help="also publish it as OWNER/NAME")
     output.add_argument("--private", action="store_true", help="make that repository private")
     output.add_argument(
+        "--allow-private-inputs",
+        action="store_true",
+        help="publish in a public repository even if an input is private or gated",
+    )
+    output.add_argument(
         "--dry-run", action="store_true", help="check the inputs and estimate size, memory and disk"
     )
 
@@ -93,6 +98,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.recipe_file,
         push_to_hub=arguments.push_to_hub,
         private=arguments.private,
+        allow_private_inputs=arguments.allow_private_inputs,
         **options,
     )
     if report is not None:

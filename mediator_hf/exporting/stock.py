@@ -12,15 +12,14 @@ from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.writer import stored_as
 from mediator_hf.runtime.experts import Mix, blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+from mediator_hf.runtime.routed_modules import tied_names
 
 
 def mixed_weights(model: MediatorForCausalLM, mix: Mix) -> dict[str, Tensor]:
     """The stock state dict with the mix's deltas added, less the aliases of tied tensors."""
-    backbone = model.backbone
+    backbone, aliases = model.backbone, tied_names(model.backbone)
     weights = {
-        name: tensor
-        for name, tensor in backbone.state_dict().items()
-        if name not in backbone.all_tied_weights_keys
+        name: tensor for name, tensor in backbone.state_dict().items() if name not in aliases
     }
     for index, name in enumerate(model.config.tensor_names):
         if parts := model.experts.parts(mix, str(index)):
@@ -32,7 +31,7 @@ def mixed_weights(model: MediatorForCausalLM, mix: Mix) -> dict[str, Tensor]:
 def write_stock(model: MediatorForCausalLM, mix: Mix, folder: Path, untie: bool = False) -> None:
     """An empty mix is the centre. Stock code saves it, so the files have the stock names."""
     config, weights = copy.deepcopy(model.config.text_config), mixed_weights(model, mix)
-    for alias, name in model.backbone.all_tied_weights_keys.items():
+    for alias, name in tied_names(model.backbone).items():
         weights[alias] = weights[name].clone() if untie else weights[name]
     if untie:
         set_tying(config, False)

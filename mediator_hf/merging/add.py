@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mediator_hf.checkpoints import WARNING_KINDS as INPUT_WARNINGS
 from mediator_hf.checkpoints.descriptions import card_description, described_note
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.compression.compressor import Compressor
@@ -36,6 +37,7 @@ from .merge import expert_report
 from .new_expert import open_new_expert
 from .remove import average_share, forget_layer_bytes, stored_recipe
 from .router_changes import add_form, change_topics, extend_gaussian, record_router
+from .self_check import self_check
 
 # These default to what the model was merged with.
 INHERITED = ("budget", "calibration_tokens", "max_prompts", "seed", "target", "max_rank")
@@ -80,7 +82,9 @@ class Addition:
         specs += [written[name][0] if name in written else None for name in self.writer.indices]
         self._record(conflicts)
         shutil.rmtree(job.scratch)
-        return edit.write(job.folder, router)
+        edit.write_model(job.folder, router)
+        self_check(job, edit.report)
+        return edit.describe(job.folder)
 
     def _compressor(self, job: Job) -> Compressor:
         if not job.options.target:
@@ -150,7 +154,8 @@ class Addition:
         if self.replaces or returns:
             text = f"{name} was replaced. The centre may still hold a share of its earlier weights."
         report.notes.append(Note(text, "replaced" if self.replaces or returns else "added", [name]))
-        report.notes += job.pool.notes
+        for note in job.pool.notes:
+            (report.warnings if note.kind in INPUT_WARNINGS else report.notes).append(note)
         if job.options.base is None and entry.fidelity is not None:
             has_base = BASE_NAME in self.edit.config.expert_names
             zero = "this model's own base route" if has_base else "the centre"
@@ -166,6 +171,9 @@ class Addition:
             text = f"{name} has its own chat template, which the tokenizer lacks."
             report.notes.append(Note(text, "chat_template", [name]))
         recipe["experts"][name] = entry.source or f"path/to/{name}"
+        recipe.get("adapter_base", {}).pop(name, None)
+        if (parent := job.options.adapter_base.get(name)) in (*recipe["experts"], BASE_NAME):
+            recipe.setdefault("adapter_base", {})[name] = parent
         if job.examples and self.edit.config.router and not self.replaces:
             recipe.setdefault("prompts", {})[name] = f"path/to/{name}.jsonl"
         if job.options.describe:

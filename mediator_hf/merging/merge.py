@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from mediator_hf.checkpoints import Checkpoint, InputMetadata, open_pool
+from mediator_hf.checkpoints import WARNING_KINDS, Checkpoint, InputMetadata, open_pool
 from mediator_hf.checkpoints.sources import Source, locate
 from mediator_hf.job.context import Job, members_of
 from mediator_hf.job.distributed import Distributed, process_group
 from mediator_hf.options import BASE_NAME, ENCODER_KEY, MergeOptions, load_options
 from mediator_hf.recipe_table import recipe_class
 from mediator_hf.recipes.recipe import Recipe
+from mediator_hf.recipes.routed import RoutedRecipe
 from mediator_hf.repository.chat_templates import expert_templates
 from mediator_hf.repository.description import write_description
 from mediator_hf.repository.hub import check_can_push, must_stay_private, push_folder
@@ -23,6 +24,7 @@ from mediator_hf.repository.staging import check_destination, check_free_disk, s
 from mediator_hf.validation import user_path
 
 from .dry_run import checked_metadata, checked_prompts, estimate, with_descriptions
+from .self_check import self_check
 
 
 def merge(
@@ -84,6 +86,8 @@ def merge(
         recipe.tokenizer().save_pretrained(folder)
         recipe.generation_config().save_pretrained(folder)
         licences.write(folder)
+        if isinstance(recipe, RoutedRecipe):
+            self_check(job, report)
         sources = {entry.name: entry.source for entry in [report.base, *report.experts]}
         if report.router and report.router.encoder:
             sources[ENCODER_KEY] = report.router.encoder.source
@@ -111,7 +115,8 @@ def _blank_report(job: Job, terms: dict[str, dict[str, Any]]) -> Report:
             for name, own in pool.experts.items()
         ],
         model_bytes=pool.model_bytes,
-        notes=pool.notes,
+        notes=[note for note in pool.notes if note.kind not in WARNING_KINDS],
+        warnings=[note for note in pool.notes if note.kind in WARNING_KINDS],
     )
 
 

@@ -103,6 +103,8 @@ def _forget(edit: RepositoryEdit, name: str) -> None:
         edit.templates,
     ):
         by_name.pop(name, None)
+    if parents := recipe.pop("adapter_base", None):
+        recipe["adapter_base"] = dict(pair for pair in parents.items() if name not in pair)
     if recipe.get("chat_template_from") == name:
         del recipe["chat_template_from"]
     if recipe.get("centre") == name and name not in CENTRES:

@@ -145,6 +145,7 @@ class MediatorConfig(PreTrainedConfig):
         expert_names: Every name that a route can use, the fallback included.
         fallback: Who answers prompts that are unlike any expert's.
         tensor_names: The centre's parameters. A delta's key holds an index into this list.
+        irregular_tensors: Those that the stock code uses outside their module, or across rows.
         deltas: For each expert and tensor, "encoding:size:dtype" or None.
         shard_ids: The ids that the weight files hold, or None if an earlier release wrote them.
         router: The router's kind and sizes, or None if the merge had no prompts.
@@ -172,6 +173,7 @@ class MediatorConfig(PreTrainedConfig):
     expert_names: Any = ()
     fallback: str = "base"
     tensor_names: Any = ()
+    irregular_tensors: Any = ()
     deltas: Any = ()
     shard_ids: Any = None
     router: Any = None
@@ -255,6 +257,7 @@ class MediatorConfig(PreTrainedConfig):
         require("expert_names", experts, distinct(is_text), "a list of different names")
         require("fallback", self.fallback, lambda name: name in experts, "one of expert_names")
         require("tensor_names", self.tensor_names, distinct(is_text), "a list of different names")
+        require("irregular_tensors", self.irregular_tensors, list_of(is_text), "a list of names")
         specs = list_of(lambda spec: spec is None or is_text(spec), len(self.tensor_names))
         require("deltas", self.deltas, for_each_expert(specs), "one entry per expert and tensor")
         require("shard_ids", self.shard_ids, optional(list_of(is_text)), "a list of ids")

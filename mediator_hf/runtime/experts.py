@@ -79,7 +79,7 @@ class Experts(nn.ModuleList):
         super().__init__()
         self.on_host = config.deltas_on_host
         self.centre_size = sum(parameter.numel() for parameter in backbone.parameters())
-        irregular = set(getattr(config, "irregular_tensors", ()))
+        irregular = set(config.irregular_tensors)
         self.irregular = [str(n) for n, name in enumerate(config.tensor_names) if name in irregular]
         self.clear_caches()
         for specs in config.deltas:

@@ -82,5 +82,6 @@ def _on_the_blend(operator: str) -> Any:
 
 
 # Python looks for these on the class alone.
-for _name in "add radd sub rsub mul rmul truediv rtruediv matmul pow neg len iter".split():
+OPERATORS = "add radd sub rsub mul rmul truediv rtruediv matmul pow neg len iter"
+for _name in OPERATORS.split():
     setattr(LazyWeight, f"__{_name}__", _on_the_blend(f"__{_name}__"))

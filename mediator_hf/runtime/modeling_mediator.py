@@ -122,6 +122,10 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
     def _init_weights(self, module: torch.nn.Module) -> None:
         """Everything outside the backbone is loaded, or loading fails."""
 
+    def initialize_weights(self) -> None:
+        """For remote code, transformers would skip a module that fills its children's buffers."""
+        self.backbone.initialize_weights()
+
     @property
     def generation_config(self) -> GenerationConfig:
         return self.backbone.generation_config

@@ -1,8 +1,8 @@
 """Runs a batch once for each of its routes, where one pass cannot give each row its own weights.
 
 That is so when a route changes an irregular tensor: one that the stock code reads from outside its
-module, or applies to rows that it has mixed or gathered. Every pass takes the whole batch, so nothing
-need be known of the inputs' or the cache's layout. Each row then keeps its own pass's results.
+module, or applies to rows that it has mixed or gathered. Every pass takes the whole batch, so
+the layout of the inputs does not matter. Each row then keeps its own pass's results.
 """
 
 import copy

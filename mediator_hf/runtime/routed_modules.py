@@ -118,9 +118,7 @@ def find_sites(backbone: PreTrainedModel, config: MediatorConfig) -> dict[str, S
     for alias, name in tied_names(backbone).items():
         if name in indices:
             indices[alias] = indices[name]
-    irregular_indices = {
-        indices[n] for n in getattr(config, "irregular_tensors", ()) if n in indices
-    }
+    irregular_indices = {indices[n] for n in config.irregular_tensors if n in indices}
     sites: dict[str, Site] = {}
     head = backbone.get_output_embeddings()
     for name, index in indices.items():

@@ -1,0 +1,51 @@
+"""Loads an input as its own user would: with transformers and PEFT, and none of our readers."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from mediator_hf.notes import one_line
+
+from .checkpoint import Origin
+
+
+class NotLoadableError(Exception):
+    """Our readers take some files that those libraries do not."""
+
+
+def load_original(origin: Origin, dtype: torch.dtype) -> Any:
+    """A checkpoint with a tower has two classes, and an adapter may have been trained on either."""
+    causes = []
+    for auto_class in (AutoModelForCausalLM, AutoModelForImageTextToText):
+        try:
+            return _load(origin, auto_class, dtype).eval()
+        except Exception as error:  # Both libraries raise every kind.
+            causes.append(error)
+    raise NotLoadableError(one_line(str(causes[0]), 160)) from causes[0]
+
+
+def _load(origin: Origin, auto_class: Any, dtype: torch.dtype) -> Any:
+    if origin.parent is not None:
+        parent = _load(origin.parent, auto_class, dtype)
+        return _adapted(parent.merge_and_unload() if origin.parent.is_adapter else parent, origin)
+    if not origin.loads_as_saved:
+        raise NotLoadableError("transformers would not read its weights as they are saved")
+    model, info = auto_class.from_pretrained(
+        origin.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(info["missing_keys"]):
+        raise NotLoadableError(f"transformers finds no {missing[0]} in it")
+    return model
+
+
+def _adapted(parent: Any, origin: Origin) -> Any:
+    from peft import PeftConfig, PeftModel
+
+    if (tokens := len(origin.load_tokenizer())) > len(parent.get_input_embeddings().weight):
+        parent.resize_token_embeddings(tokens, mean_resizing=False)
+    model = PeftModel(parent, PeftConfig.from_pretrained(str(origin.folder)))
+    result = model.load_adapter(str(origin.folder), "default", torch_device="cpu")
+    if unread := [*result.missing_keys, *result.unexpected_keys]:
+        raise NotLoadableError(f"PEFT does not match {unread[0]}")
+    return model

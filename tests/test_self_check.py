@@ -1,0 +1,105 @@
+"""A merge notices by itself when an expert does not come out as it went in."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+from oracles import QUICK, load
+from peft import LoraConfig, get_peft_model
+
+import mediator_hf
+from mediator_hf.checkpoints.adapters import AdapterWeights
+from mediator_hf.runtime import routed_modules
+
+
+@pytest.fixture(scope="module")
+def base(tiny_pool):
+    return tiny_pool("llama").base
+
+
+@pytest.fixture(scope="module")
+def adapter(base, tmp_path_factory):
+    torch.manual_seed(0)
+    config = LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    get_peft_model(load(base), config).save_pretrained(folder := tmp_path_factory.mktemp("lora"))
+    return folder
+
+
+def findings(report, kind="self_check"):
+    return [own for own in [*report.warnings, *report.notes] if own.kind == kind]
+
+
+def merged(base, experts, tmp_path, **options):
+    options = {"recipe": "lossless"} | options
+    return mediator_hf.merge(base=base, experts=experts, out=tmp_path / "merged", **options)
+
+
+def test_heavy_compression_is_no_finding(tiny_pool, adapter, tmp_path):
+    pool = tiny_pool("llama")
+    experts = {"math": pool.experts["math"], "lora": adapter}
+    report = merged(
+        pool.base, experts, tmp_path, recipe="auto", budget=0.04, dtype="bfloat16", **QUICK
+    )
+    assert findings(report) == findings(report, "unchecked") == []
+
+
+def skip_adapters(monkeypatch):
+    monkeypatch.setattr(AdapterWeights, "read", lambda self, name: self.parent.read(name))
+    monkeypatch.setattr(AdapterWeights, "factors", lambda self, name: None)
+
+
+def test_a_wrongly_applied_adapter_is_a_warning(base, adapter, tmp_path, monkeypatch):
+    skip_adapters(monkeypatch)
+    report = merged(
+        base, {"math": adapter}, tmp_path, prompts={"math": tiny.prompts("math")}, **QUICK
+    )
+    assert report.experts[0].fidelity == 100
+    [warning] = findings(report)
+    assert warning in report.warnings and warning.experts == ("math",)
+    assert "% from the original and" in warning
+    assert warning in json.loads((tmp_path / "merged" / "report.json").read_text())["warnings"]
+
+
+def test_an_added_expert_is_checked_too(tiny_merge, base, adapter, tmp_path, monkeypatch):
+    model = tiny_merge("auto")
+    skip_adapters(monkeypatch)
+    options = {"source": adapter, "base": base, "prompts": tiny.prompts("chat")}
+    [warning] = findings(mediator_hf.add(model, expert="chat", out=tmp_path / "more", **options))
+    assert warning.startswith("chat differs")
+
+
+def test_a_delta_that_the_runtime_loses_is_a_warning(tiny_pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(routed_modules, "tied_names", lambda model: {})
+    pool = tiny_pool("llama")
+    [warning] = findings(merged(pool.base, {"qa": pool.experts["qa"]}, tmp_path))
+    assert "from the reloaded model" in warning
+
+
+def test_a_token_that_only_the_expert_keeps_whole_is_a_warning(tiny_pool, tmp_path):
+    pool, tokenizer = tiny_pool("llama"), tiny.tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["a"]})
+    own = tiny.save(load(pool.experts["qa"]), tmp_path / "qa", tokenizer)
+    report = merged(pool.base, pool.experts | {"qa": own}, tmp_path)
+    [warning] = report.warnings
+    assert warning.startswith("qa does not read text as it did alone. In '")
+    assert findings(report, "tokenizer") == []
+
+
+def test_a_template_that_the_merge_cannot_write_is_a_warning(tiny_pool, tmp_path):
+    pool, experts = tiny_pool("llama"), {}
+    # The first has no marks by which a conversation could be read back and put in another form.
+    templates = {"math": "{% for m in messages %}{{ m.content }}{% endfor %}", "qa": tiny.CHATML}
+    for name, template in templates.items():
+        (tokenizer := tiny.tokenizer()).chat_template = template
+        experts[name] = tiny.save(load(pool.experts[name]), tmp_path / name, tokenizer)
+    [warning] = findings(merged(pool.base, experts, tmp_path, chat_template_from="math"))
+    assert warning.experts == ("qa",) and "it would get <|im_start|>" in warning
+
+
+def test_what_could_not_be_compared_is_said(base, adapter, tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1))
+    [note] = findings(merged(base, {"math": adapter}, tmp_path), "unchecked")
+    assert "free memory" in note and str(Path(base).parent) not in note
