@@ -5,6 +5,8 @@
 
 import os
 import re
+import reprlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,14 @@ import yaml
 
 from mediator_hf.prompts.source import HUB_ID, is_file_name
 from mediator_hf.runtime.errors import OptionError
+from mediator_hf.validation import printable
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 16
 MAX_VALUES = 100_000
+MAX_CHARACTERS = 10 * MAX_BYTES
+TYPED_TAGS = ("bool", "int", "float")
+MAX_TYPED_CHARACTERS = 100
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -25,40 +31,99 @@ class _TextLoader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in found if tag.endswith((":null", ":merge"))]
         for first, found in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+    yaml_constructors = {  # noqa: RUF012
+        tag: construct
+        for tag, construct in yaml.SafeLoader.yaml_constructors.items()
+        if tag is None or tag.rpartition(":")[2] in (*TYPED_TAGS, "str", "null", "seq", "map")
+    }
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """PyYAML trusts a tag, and fails in its own ways on a value that does not fit it."""
+        if (kind := node.tag.rpartition(":")[2]) not in TYPED_TAGS:
+            return super().construct_object(node, deep)
+        if isinstance(node, yaml.ScalarNode) and len(node.value) <= MAX_TYPED_CHARACTERS:
+            with suppress(LookupError, ValueError, ArithmeticError):
+                return super().construct_object(node, deep)
+        shown = reprlib.repr(node.value) if isinstance(node, yaml.ScalarNode) else "this"
+        raise _refusal(f"{shown} is not a valid !!{kind}", node.start_mark)
 
 
 def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-def _check_depth(text: str) -> None:
-    depth = 0
+def _check_events(text: str) -> None:
+    """Before nodes are built, which takes a level of Python's stack for each level of nesting."""
+    depth = values = 0
     for event in yaml.parse(text, _TextLoader):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
+        values += isinstance(event, yaml.NodeEvent)
         if depth > MAX_DEPTH:
             raise _refusal(f"nested more than {MAX_DEPTH} deep", event.start_mark)
+        # A mapping's keys are events too.
+        if values > 2 * MAX_VALUES:
+            raise _refusal(f"over {MAX_VALUES:,} values", event.start_mark)
 
 
-def _check_nodes(root: yaml.Node) -> None:
-    """Refuse repeated keys, and aliases that expand past the limit or without end."""
-    pending, count = [root], 0
-    while pending:
-        node = pending.pop()
-        children = node.value if isinstance(node, yaml.SequenceNode) else []
-        if isinstance(node, yaml.MappingNode):
-            keys = set()
-            for key, value in node.value:
-                if not isinstance(key, yaml.ScalarNode):
-                    raise _refusal("a key must be plain text", key.start_mark)
-                if key.value in keys:
-                    raise _refusal(f"the key {key.value!r} appears twice", key.start_mark)
-                keys.add(key.value)
-                children.append(value)
-        count += len(children)
-        if count > MAX_VALUES:
+def _values(node: yaml.MappingNode) -> list[yaml.Node]:
+    keys = set()
+    for key, _ in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise _refusal("a key must be plain text", key.start_mark)
+        if key.value in keys:
+            raise _refusal(f"the key {key.value[:80]!r} appears twice", key.start_mark)
+        keys.add(key.value)
+    return [value for _, value in node.value]
+
+
+def _expanded(root: yaml.Node) -> list[yaml.Node]:
+    """Every node, once for each use. Refuses aliases that expand past a limit or without end."""
+    nodes, characters = [(root, 0)], 0
+    for node, depth in nodes:
+        if isinstance(node, yaml.ScalarNode):
+            characters += len(node.value)
+        elif isinstance(node, yaml.MappingNode):
+            nodes += [(value, depth + 1) for value in _values(node)]
+            characters += sum(len(key.value) for key, _ in node.value)
+        else:
+            nodes += [(item, depth + 1) for item in node.value]
+        if len(nodes) > MAX_VALUES:
             raise _refusal(f"over {MAX_VALUES:,} values with aliases expanded", node.start_mark)
-        pending += children
+        if characters > MAX_CHARACTERS:
+            problem = f"over {MAX_CHARACTERS:,} characters with aliases expanded"
+            raise _refusal(problem, node.start_mark)
+        if depth > MAX_DEPTH:
+            problem = f"nested more than {MAX_DEPTH} deep with aliases expanded"
+            raise _refusal(problem, node.start_mark)
+    return [node for node, _ in nodes]
+
+
+def _break_template_lines(node: yaml.MappingNode) -> None:
+    """As in --template, \\n is a line break, unless the style has its own way to write one."""
+    for index, (key, value) in enumerate(node.value):
+        if key.value != "template" or not isinstance(value, yaml.ScalarNode):
+            continue
+        if value.style != '"' and not (value.style == "|" and "\n" in value.value.strip()):
+            text = value.value.replace("\\n", "\n")
+            node.value[index] = key, yaml.ScalarNode(value.tag, text, value.start_mark, style='"')
+
+
+def _advice(error: yaml.MarkedYAMLError, text: str) -> str:
+    """For slips that cannot be seen, or that YAML's own words do not explain."""
+    line = error.problem_mark.line if error.problem_mark else 0
+    near = "\n".join(text.splitlines()[max(0, line - 1) : line + 1])
+    if not isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError):
+        return ""
+    if "\xa0" in near:
+        return "; a no-break space stands here or on the line above, where YAML needs a plain one"
+    if "'\\t'" in str(error.problem):
+        return "; indent with spaces, not tabs"
+    if "escape" in str(error.problem):
+        return "; put a value with backslashes, such as a Windows path, in single quotes"
+    if "template" in near or "mapping values" in str(error.problem):
+        return "; check the indentation, and put a value with ': ' or braces in straight quotes"
+    return ""
 
 
 def _parse(path: Path) -> object:
@@ -68,11 +133,13 @@ def _parse(path: Path) -> object:
         if len(content) > MAX_BYTES:
             raise OptionError(f"{path}: a recipe may have at most {MAX_BYTES:,} bytes")
         text = content.decode("utf-8-sig")
-        _check_depth(text)
+        _check_events(text)
         loader = _TextLoader(text)
         if (root := loader.get_single_node()) is None:
             return None
-        _check_nodes(root)
+        for node in _expanded(root):
+            if isinstance(node, yaml.MappingNode):
+                _break_template_lines(node)
         return loader.construct_document(root)
     except OSError as error:
         raise OptionError(f"cannot read the recipe {path}: {error.strerror}") from error
@@ -80,8 +147,11 @@ def _parse(path: Path) -> object:
         raise OptionError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise OptionError(f"{path}{line}: {error.problem}") from error
-    except (yaml.YAMLError, ValueError) as error:
+        problem = printable(str(error.problem)[:300])
+        raise OptionError(f"{path}{line}: {problem}{_advice(error, text)}") from error
+    except OptionError:
+        raise
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise OptionError(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from error
 
 
@@ -89,6 +159,11 @@ def _anchor(place: object, recipe: Path) -> object:
     """A path is relative to the recipe. What looks like a Hub id and is not there stays an id."""
     if not isinstance(place, str) or not place:
         return place
+    if any(own < " " or "\ud800" <= own <= "\udfff" for own in place.rstrip("\n")):
+        raise OptionError(
+            f"{recipe}: {reprlib.repr(place)} holds a control character. Put a value with "
+            "backslashes, such as a Windows path, in single quotes"
+        )
     beside = recipe.absolute().parent / os.path.expanduser(place)
     if os.path.exists(beside) or is_file_name(place) or not re.fullmatch(HUB_ID, place):
         return str(beside)

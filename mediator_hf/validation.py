@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from mediator_hf.runtime.errors import OptionError
 
 MAX_PROBLEMS_SHOWN = 20
+MAX_LISTED = 2000
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -37,7 +38,14 @@ def choice(given: object, allowed: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in allowed}
     nearest = difflib.get_close_matches(str(given).lower()[:100], by_lower_case, n=1)
     hint = f". Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
-    return f"{reprlib.repr(given)} is not one of {', '.join(by_lower_case.values())}{hint}"
+    names = ", ".join(by_lower_case.values())
+    names = names if len(names) <= MAX_LISTED else f"{names[:MAX_LISTED]}..."
+    return printable(f"{reprlib.repr(given)} is not one of {names}{hint}")
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, since a terminal would obey them."""
+    return "".join(own if own.isprintable() else repr(own)[1:-1] for own in text)
 
 
 def _describe(problem: Mapping[str, Any], model: type[BaseModel], nested: type[BaseModel]) -> str:
@@ -53,10 +61,11 @@ def _describe(problem: Mapping[str, Any], model: type[BaseModel], nested: type[B
             cause = str(problem["ctx"]["error"])
         case "missing":
             cause = "this option is required"
+        case _ if problem["input"] is None:
+            cause = "it has no value"
         case _:
             cause = f"{problem['msg']}, got {reprlib.repr(problem['input'])}"
-    shown = key if key.isprintable() else repr(key)
-    return f"{shown}: {cause}" if key else cause
+    return printable(f"{key}: {cause}" if key else cause)
 
 
 def validated(

@@ -85,9 +85,10 @@ def test_impossible_values_name_their_key(key, value):
 @pytest.mark.parametrize("key", READ_BY)
 def test_an_option_is_taken_only_by_the_recipes_that_read_it(key):
     values = {"centre": "mean", "fallback": "math", "routed_layers": [0], "router": "centre"}
-    value = (values | {"describe": {"math": "sums"}}).get(key, 1)
+    value = (values | {"describe": {"math": "sums"}, "target": "vllm"}).get(key, 1)
     for recipe in RECIPES:
         given = {"experts": EXPERTS, "recipe": recipe, key: value}
+        given |= {"target": "vllm"} if key == "max_rank" else {}
         if recipe in READ_BY[key]:
             options = load_options(**given)
             assert getattr(options, key) == value
@@ -179,11 +180,22 @@ BROKEN = {
     "line 4: the key 'math' appears twice": RECIPE + "  math: org/other\n",
     "line 2: found character '\\t'": "experts:\n\tmath: a\n",
     "nested more than": "a: " + "[" * 50_000,
-    "aliases expanded": ALIAS_BOMB,
-    "values with aliases": "a: &a [*a]",
+    "with aliases expanded": ALIAS_BOMB,
+    "deep with aliases": "a: &a [*a]",
     "at most 1,000,000 bytes": "#" * 1_000_001,
     "could not determine a constructor": "experts: !!python/name:os.getcwd",
     "a YAML mapping": "",
+    "line 4: 'maybe' is not a valid !!bool": RECIPE + "chat: !!bool maybe",
+    "'' is not a valid !!int": RECIPE + "seed: !!int",
+    "is not a valid !!float": RECIPE + "budget: !!float " + "1:" * 1000 + "1",
+    "this is not a valid !!bool": RECIPE + "chat: !!bool [a]",
+    "2002:timestamp": RECIPE + "seed: !!timestamp soon",
+    "characters with aliases": f"a: &a {'x' * 20_000}\nb: [{'*a, ' * 600}]",
+    "Windows path": 'base: "C:\\Users\\me"',
+    "control character": 'base: "models\\test\\base"',
+    "no-break space": "base:\xa0a\nexperts:\n  a: b",
+    "straight quotes": RECIPE + "template: Question: {prompt}",
+    "describe.math: it has no value": RECIPE + "describe:\n  math:\n",
     "not UTF-8": RECIPE.encode("utf-16"),
 }
 
@@ -193,6 +205,28 @@ def test_a_broken_recipe_names_the_file_and_the_cause(tmp_path, cause):
     message = refusal(write(tmp_path, BROKEN[cause]))
     assert "recipe.yaml" in message
     assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("typed", "template"),
+    [
+        (r"'Q {prompt}\nA'", "Q {prompt}\nA"),
+        (r"Q {prompt}\nA", "Q {prompt}\nA"),
+        (r'"Q {prompt}\nA"', "Q {prompt}\nA"),
+        (">-\n      Q {prompt}\\nA", "Q {prompt}\nA"),
+        (r'"{prompt} \\neq"', r"{prompt} \neq"),
+        ("|-\n      {prompt}\n      \\neq", "{prompt}\n\\neq"),
+    ],
+)
+def test_a_template_breaks_lines_as_the_flag_does(tmp_path, typed, template):
+    own = f"prompts:\n  math:\n    source: m.txt\n    template: {typed}\n"
+    options = load_options(write(tmp_path, f"{RECIPE}{own}template: {typed}\n"))
+    assert options.template == options.prompts["math"].template == template
+
+
+def test_tags_that_fit_their_values_are_read(tmp_path):
+    options = load_options(write(tmp_path, RECIPE + "chat: !!bool yes\nbudget: !!float 0.2"))
+    assert (options.chat, options.budget) == (True, 0.2)
 
 
 def test_a_missing_recipe_is_named(tmp_path):

@@ -13,7 +13,9 @@ from tqdm import tqdm
 from mediator_hf.notes import one_line
 from mediator_hf.options import BASE_NAME
 from mediator_hf.prompts import encode
-from mediator_hf.prompts.example import PROMPT_COLUMNS, to_example
+from mediator_hf.prompts.columns import folded, is_blank
+from mediator_hf.prompts.encoding import check_rows
+from mediator_hf.prompts.example import has_prompt_column, to_example
 from mediator_hf.prompts.rows import as_columns, placed_rows
 from mediator_hf.prompts.source import PromptLayout
 from mediator_hf.repository.reader import MergedRepository
@@ -99,20 +101,19 @@ class RouteScores:
 
 
 def _cell(columns: Mapping[str, Any], names: Sequence[str]) -> str | None:
-    folded = {str(name).strip().casefold(): value for name, value in columns.items()}
-    cells = (str(folded[name]).strip() for name in names if folded.get(name) is not None)
-    return next(filter(None, cells), None)
+    row = folded(columns)
+    return next((str(row[name]).strip() for name in names if not is_blank(row.get(name))), None)
 
 
 def _labelled(
-    place: str, row: Any, labels: Mapping[str, str], tokenizer: Any, chat: bool
+    place: str, row: Any, labels: Mapping[str, str], tokenizer: Any, chat: bool, rows: int | None
 ) -> LabelledPrompt | None:
     columns = as_columns(place, row)
-    label = _cell(columns, LABEL_COLUMNS)
     try:
+        label = _cell(columns, LABEL_COLUMNS)
         if label is not None and label.casefold() not in labels:
             raise DataError(f"the expert {choice(label, labels.values())}")
-        if not {str(name).strip().casefold() for name in columns} & {*PROMPT_COLUMNS}:
+        if not has_prompt_column(columns):
             found = one_line(", ".join(map(str, columns)), 200) or "none"
             raise DataError(f"it needs `prompt` or `messages`; its columns are {found}")
         if (example := to_example(columns, PromptLayout(chat=chat))) is None:
@@ -120,20 +121,28 @@ def _labelled(
                 return None
             raise DataError("it has an expert, but no prompt and no turn of the user's")
         ids = encode(example, tokenizer).prompt
+        if rows is not None:
+            check_rows(ids, tokenizer, rows, "its prompt")
     except DataError as error:
         raise DataError(f"{place}: {error}") from error
     return LabelledPrompt(place, ids, label and labels[label.casefold()], _cell(columns, ["kind"]))
 
 
 def read_labelled(
-    file: str | Path, names: Sequence[str], tokenizer: Any, chat: bool = False
+    file: str | Path,
+    names: Sequence[str],
+    tokenizer: Any,
+    chat: bool = False,
+    rows: int | None = None,
 ) -> list[LabelledPrompt]:
-    """Every row is checked before any is routed."""
+    """Every row is checked before any is routed. `rows` is the length of the model's embedding."""
     labels, prompts = {name.casefold(): name for name in (*names, BASE_NAME)}, []
     for count, (place, row) in enumerate(placed_rows(str(user_path(file)), None), 1):
         if count > MAX_ROWS:
             raise DataError(f"{file} has more than {MAX_ROWS:,} rows")
-        if row not in (None, {}) and (prompt := _labelled(place, row, labels, tokenizer, chat)):
+        if row in (None, {}):
+            continue
+        if prompt := _labelled(place, row, labels, tokenizer, chat, rows):
             prompts.append(prompt)
     if not prompts:
         raise DataError(f"{file} holds no prompts")
@@ -174,6 +183,7 @@ def with_router(model: str | Path) -> MergedRepository:
 def score_routes(model: str | Path, file: str | Path, *, chat: bool = False) -> RouteScores:
     """Route every row of `file`. A row's `expert` is its label, and `base` stands for none."""
     merged = with_router(model)
-    tokenizer = merged.tokenizer()
-    prompts = read_labelled(file, merged.config().expert_names, tokenizer, chat)
+    tokenizer, config = merged.tokenizer(), merged.config()
+    rows = config.text_config.get_text_config().vocab_size
+    prompts = read_labelled(file, config.expert_names, tokenizer, chat, rows)
     return score_prompts(merged.load(), tokenizer, prompts)

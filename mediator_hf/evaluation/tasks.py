@@ -3,13 +3,14 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mediator_hf.prompts import Example, PromptSource
+from mediator_hf.prompts.columns import folded, is_blank, text_of
 from mediator_hf.prompts.example import to_example
 from mediator_hf.prompts.loading import laid_out
-from mediator_hf.prompts.rows import placed_rows
+from mediator_hf.prompts.rows import source_rows
 from mediator_hf.runtime.errors import DataError
 
 
@@ -28,44 +29,40 @@ class Item:
     completes_prompt: bool = False
 
     @property
+    def content(self) -> list[object]:
+        return [self.example.content, self.choices, self.answers, self.tests, self.completes_prompt]
+
+    @property
     def response(self) -> str:
-        """The text that `encode` makes the response."""
-        if self.example.messages is None:
-            return self.example.response or ""
-        reply = ""
-        for turn in reversed(self.example.messages):
-            if turn["role"] == "user":
-                break
-            reply = turn["content"] if turn["role"] == "assistant" else reply
-        return reply
+        return self.example.reply
 
 
 def _texts(row: Mapping[str, Any], column: str) -> tuple[str, ...]:
     """A list, which a table's cell holds as JSON."""
-    values = row.get(column) or []
+    values = [] if is_blank(row.get(column)) else row[column] or []
     try:
         values = json.loads(values) if isinstance(values, str) else values
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise DataError(f"{column!r} must hold a list of texts, written as JSON") from error
     if not isinstance(values, list | tuple) or not all(
         isinstance(value, str | int | float) and str(value) for value in values
     ):
         raise DataError(f"{column!r} must hold a list of texts, none of them empty")
-    return tuple(map(str, values))
+    return tuple(text_of(value, column) for value in values)
 
 
 def _answers(row: Mapping[str, Any]) -> tuple[str, ...]:
     answer = row.get("answer")
     if isinstance(answer, list | Mapping):
         return _texts(row, "answer")
-    return (str(answer),) if answer is not None and str(answer).strip() else ()
+    return () if is_blank(answer) else (str(answer),)
 
 
 def _item(columns: Mapping[str, Any], source: PromptSource) -> Item | None:
     example = to_example(columns, source)
     if example is None:
         return None
-    row = {str(name).strip().casefold(): value for name, value in columns.items()}
+    row = folded(columns)
     if choices := _texts(row, "choices"):
         item = Item(example, choices)
         if item.response.strip() not in [text.strip() for text in choices]:
@@ -83,10 +80,8 @@ def _item(columns: Mapping[str, Any], source: PromptSource) -> Item | None:
 
 
 def _items(source: PromptSource) -> Iterator[Item]:
-    listed = ((f"item {number}", row) for number, row in enumerate(source.rows or [], 1))
-    rows = placed_rows(source.source, source.split or "test") if source.source else listed
-    for place, row in rows:
-        if row is None:
+    for place, row in source_rows(source, "test"):
+        if is_blank(row):
             continue
         columns, layout = laid_out(place, row, source)
         try:
@@ -94,12 +89,12 @@ def _items(source: PromptSource) -> Iterator[Item]:
         except DataError as error:
             raise DataError(f"{place}: {error}") from error
         if item is not None:
-            yield item
+            yield replace(item, example=item.example.at(place))
 
 
 def read_task(source: PromptSource, limit: int | None, seed: int) -> dict[str, Item]:
     """Distinct rows by their seeded hashes, lowest first: a smaller limit takes a prefix."""
-    items = {digest(seed, astuple(item)): item for item in _items(source)}
+    items = {digest(seed, item.content): item for item in _items(source)}
     if not items:
         raise DataError(f"{source.source or 'the list'} has no rows")
     return {key: items[key] for key in sorted(items)[:limit]}

@@ -13,7 +13,8 @@ from torch import Tensor
 from mediator_hf.checkpoints import Checkpoint, Pool, meta_model
 from mediator_hf.checkpoints.layout import ParameterLayout
 from mediator_hf.options import BASE_NAME, MergeOptions
-from mediator_hf.prompts import Example, Sample, encode
+from mediator_hf.prompts import Example, Sample, encode_all
+from mediator_hf.prompts.encoding import check_rows
 from mediator_hf.repository.writer import RepositoryWriter
 
 from .distributed import Distributed
@@ -43,6 +44,19 @@ class Job:
     stand_ins: Mapping[str, list[str]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        """Text that the model cannot read is refused now, and not in the middle of the work."""
+        tokenizer = self.pool.tokenizer
+        for name in self.examples.keys() - self.samples.keys():
+            encode_all(name, self.examples[name], tokenizer, None, rows=self.embedding_rows)
+        for name, line in self.options.describe.items():
+            ids = tokenizer.encode(line, add_special_tokens=False)
+            check_rows(ids, tokenizer, self.embedding_rows, f"the description of {name}")
+
+    @property
+    def embedding_rows(self) -> int:
+        return self.pool.config.get_text_config().vocab_size
+
     @cached_property
     def layout(self) -> ParameterLayout:
         return ParameterLayout.of(meta_model(self.pool.config))
@@ -59,10 +73,14 @@ class Job:
             if (expert := self.pool.experts.get(name)) is None:
                 continue
             end_token = next(iter(expert.end_tokens), None)
-            samples[name] = [
-                encode(example, self.pool.tokenizer, expert.chat_template, end_token)
-                for example in examples
-            ]
+            samples[name] = encode_all(
+                name,
+                examples,
+                self.pool.tokenizer,
+                expert.chat_template,
+                end_token,
+                self.embedding_rows,
+            )
         return samples
 
     def repository_writer(self) -> RepositoryWriter:

@@ -1,6 +1,9 @@
 """The checks that need no weights, and what a merge is expected to take."""
 
-from dataclasses import dataclass, replace
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +12,17 @@ from mediator_hf.checkpoints.descriptions import card_description, described_not
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.job.fidelity import HELD_OUT_SHARE
 from mediator_hf.notes import Note
-from mediator_hf.options import MergeOptions, load_options
-from mediator_hf.prompts import Example, encode
+from mediator_hf.options import BASE_NAME, MergeOptions, load_options
+from mediator_hf.prompts import Example, encode_all, summaries
 from mediator_hf.recipe_table import READ_BY, recipe_class
 from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.shards import shard_limit
 from mediator_hf.repository.staging import check_destination
-from mediator_hf.runtime.errors import DataError, OptionError
+from mediator_hf.runtime.errors import OptionError
 from mediator_hf.validation import user_path
 
 # Python, torch and transformers before any weights.
 RUNTIME_BYTES = 600_000_000
-TRIED_PROMPTS = 20
 
 
 @dataclass
@@ -34,12 +36,14 @@ class Estimate:
     disk_bytes: int
     download_bytes: int
     notes: list[Note]
+    warnings: list[Note] = field(default_factory=list)
 
     def __str__(self) -> str:
         return "\n".join(
             [
                 f"The inputs pass every check that needs no weights. Base: {self.base}",
                 *self.notes,
+                *(f"Warning: {warning}" for warning in self.warnings),
                 f"Expected size: up to about {self.output_bytes / 1e6:,.1f} MB, "
                 f"{self.output_bytes / self.model_bytes:.2f}x one model",
                 f"Expected memory: about {self.memory_bytes / 1e9:,.1f} GB",
@@ -49,7 +53,26 @@ class Estimate:
         )
 
 
+def announce(lines: Iterable[str]) -> None:
+    """Tell the user now, while there is still time to stop. Under torchrun, only once."""
+    if os.environ.get("RANK", "0") == "0":
+        for line in lines:
+            print(line, file=sys.stderr, flush=True)
+
+
+def budget_warnings(budget: float) -> list[Note]:
+    """A budget of more than a whole model is usually a percentage."""
+    if budget <= 1:
+        return []
+    text = (
+        f"A budget of {budget:g} means {budget:g} models: the deltas may take {budget:g} times the "
+        f"size of one model. For {budget:g}%, give {budget / 100:g}."
+    )
+    return [Note(text, "large_budget")]
+
+
 def checked_metadata(options: MergeOptions) -> InputMetadata:
+    announce(f"Warning: {warning}" for warning in budget_warnings(options.budget))
     metadata = read_metadata(
         options.base,
         options.experts,
@@ -85,16 +108,31 @@ def with_descriptions(
 
 
 def checked_prompts(options: MergeOptions, metadata: InputMetadata) -> dict[str, list[Example]]:
-    """The experts' examples. A few of each are encoded, to find a template that cannot be used."""
-    examples = options.load_prompts()
+    """The experts' examples. All are encoded, to find any that the model could not read."""
+    examples, rows = options.load_prompts(), _known_rows(metadata)
+    announce(summaries(examples))
     for name, own in examples.items():
         template = metadata.chat_template(name) or metadata.chat_template(metadata.template_owner)
-        try:
-            for example in own[:TRIED_PROMPTS]:
-                encode(example, metadata.base_tokenizer, template)
-        except DataError as error:
-            raise DataError(f"prompts for {name}: {error}") from error
+        encode_all(name, own, metadata.base_tokenizer, template, rows=rows)
     return examples
+
+
+def _known_rows(metadata: InputMetadata) -> int | None:
+    """The base's tokens below this id have a row in some input.
+
+    None if an adapter may bring rows, since only its weights show them. The job checks again.
+    """
+    base = metadata.members[BASE_NAME].tokenizer_info.ids
+    rows = 0
+    for member in metadata.members.values():
+        count, own = member.config.get_text_config().vocab_size, member.tokenizer_info
+        moved = [base[text] + 1 for text in own.added if text in base and own.ids[text] < count]
+        rows = max(rows, count, *moved)
+    # An adapter that is smaller than a 16-bit embedding holds none.
+    embedding_bytes = 2 * rows * metadata.config.get_text_config().hidden_size
+    adapters = (metadata.members[name].source for name in metadata.adapters)
+    sizes = (sum(own.sizes[file] for file in own.weight_files()) for own in adapters)
+    return None if any(size >= embedding_bytes for size in sizes) else rows
 
 
 def estimate(options: MergeOptions, metadata: InputMetadata) -> Estimate:
@@ -117,6 +155,7 @@ def estimate(options: MergeOptions, metadata: InputMetadata) -> Estimate:
         disk_bytes=round(output + scratch),
         download_bytes=metadata.download_bytes,
         notes=metadata.notes,
+        warnings=budget_warnings(options.budget),
     )
 
 

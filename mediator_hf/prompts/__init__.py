@@ -1,8 +1,8 @@
 """Experts' prompts: from files, Hub data sets and lists to token ids."""
 
-from mediator_hf.prompts.encoding import Sample, encode
+from mediator_hf.prompts.encoding import Sample, encode, encode_all
 from mediator_hf.prompts.example import Example
-from mediator_hf.prompts.loading import load_prompts, read_examples
+from mediator_hf.prompts.loading import load_prompts, read_examples, summaries
 from mediator_hf.prompts.rows import read_rows
 from mediator_hf.prompts.source import PromptSource
 
@@ -11,7 +11,9 @@ __all__ = [
     "PromptSource",
     "Sample",
     "encode",
+    "encode_all",
     "load_prompts",
     "read_examples",
     "read_rows",
+    "summaries",
 ]

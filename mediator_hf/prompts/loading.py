@@ -4,10 +4,13 @@ import hashlib
 import heapq
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from mediator_hf.prompts.example import Example, to_example
-from mediator_hf.prompts.rows import Rows, as_columns, placed_rows
+from mediator_hf.notes import one_line
+from mediator_hf.prompts.columns import is_blank, listed
+from mediator_hf.prompts.example import Example, Usage, to_example
+from mediator_hf.prompts.rows import as_columns, source_rows
 from mediator_hf.prompts.source import PromptSource
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.validation import validated
@@ -15,23 +18,44 @@ from mediator_hf.validation import validated
 MIN_PROMPTS = 4
 
 
-def _examples(source: PromptSource) -> Iterator[Example]:
-    rows: Rows
-    if source.source is None:
-        rows = ((f"item {number}", row) for number, row in enumerate(source.rows or [], 1))
-    else:
-        rows = placed_rows(source.source, source.split)
-    for place, row in rows:
-        if isinstance(row, Example):
-            yield row
-        elif row is not None:
+@dataclass
+class Tally:
+    """What was read from one source."""
+
+    read: int = 0
+    skipped: int = 0
+    first_skipped: str = ""
+    usage: Usage = field(default_factory=Usage)
+
+    def __str__(self) -> str:
+        text = f"{self.read:,} rows read, {self.skipped:,} skipped"
+        if self.skipped:
+            text += f" for having no prompt (the first is {self.first_skipped.rpartition(', ')[2]})"
+        text += f"; columns used: {listed(self.usage.columns) or 'none'}"
+        roles = listed(f"{name} as {role}" for name, role in self.usage.roles.items())
+        return text + (f"; roles taken: {roles}" if roles else "")
+
+
+class Examples(list[Example]):
+    """One source's sample, with a line that says how the source was read."""
+
+    summary = ""
+
+
+def _examples(source: PromptSource, tally: Tally) -> Iterator[Example]:
+    for place, row in source_rows(source):
+        tally.read += 1
+        example = row if isinstance(row, Example) else None
+        if example is None and not is_blank(row):
             columns, layout = laid_out(place, row, source)
             try:
-                example = to_example(columns, layout)
+                example = to_example(columns, layout, tally.usage)
             except DataError as error:
                 raise DataError(f"{place}: {error}") from error
-            if example is not None:
-                yield example
+        if example is None:
+            tally.skipped, tally.first_skipped = tally.skipped + 1, tally.first_skipped or place
+        else:
+            yield example.at(place)
 
 
 def laid_out(place: str, row: Any, source: PromptSource) -> tuple[Mapping[str, Any], PromptSource]:
@@ -50,7 +74,7 @@ def sample(examples: Iterable[Example], limit: int | None, seed: int) -> list[Ex
     kept: dict[int, Example] = {}
     largest_first: list[int] = []
     for example in examples:
-        content = json.dumps([seed, example.prompt, example.response, example.messages])
+        content = json.dumps([seed, *example.content])
         key = int.from_bytes(hashlib.blake2b(content.encode(), digest_size=16).digest())
         if key not in kept:
             kept[key] = example
@@ -67,24 +91,39 @@ def read_examples(
     spec = validated(PromptSource, source)
     if layout:
         spec = spec.with_defaults(validated(PromptSource, {"rows": [], **layout}))
-    return sample(_examples(spec), limit, seed)
+    return sample(_examples(spec, Tally()), limit, seed)
+
+
+def _load(name: str, source: PromptSource, limit: int, seed: int) -> Examples:
+    tally, origin = Tally(), one_line(source.source or "the list")
+    examples = Examples(sample(_examples(source, tally), limit, seed))
+    if len(examples) < MIN_PROMPTS:
+        raise DataError(
+            f"{origin} has {len(examples)} distinct prompts ({tally}); "
+            f"at least {MIN_PROMPTS} are needed, and 20 or more route well"
+        )
+    examples.summary = (
+        f"Prompts for {name}, from {origin}: {tally}; {len(examples):,} distinct prompts kept."
+    )
+    return examples
 
 
 def load_prompts(
     sources: Mapping[str, PromptSource], limit: int, seed: int
 ) -> dict[str, list[Example]]:
     """Every expert's examples. One error reports all the sources that cannot be used."""
-    loaded, problems = {}, []
+    loaded: dict[str, list[Example]] = {}
+    problems = []
     for name, source in sources.items():
         try:
-            loaded[name] = sample(_examples(source), limit, seed)
-            if len(loaded[name]) < MIN_PROMPTS:
-                raise DataError(
-                    f"{source.source or 'the list'} has {len(loaded[name])} distinct prompts; "
-                    f"at least {MIN_PROMPTS} are needed, and 20 or more route well"
-                )
+            loaded[name] = _load(name, source, limit, seed)
         except DataError as error:
             problems.append(f"prompts for {name}: {error}")
     if problems:
         raise DataError("\n".join(problems))
     return loaded
+
+
+def summaries(loaded: Mapping[str, list[Example]]) -> list[str]:
+    """For each source that `load_prompts` read: its rows read and skipped, and the columns used."""
+    return [own.summary for own in loaded.values() if isinstance(own, Examples)]

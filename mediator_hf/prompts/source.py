@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from mediator_hf.prompts.by_column import rows_within
 from mediator_hf.validation import Location
 
 PLACEHOLDER = "{prompt}"
@@ -57,11 +58,31 @@ class PromptSource(PromptLayout):
     def _from_shorthand(cls, value: object) -> object:
         if isinstance(value, str | os.PathLike):
             return {"source": value}
-        if isinstance(value, Iterable) and not isinstance(value, Mapping | BaseModel):
-            return {"rows": list(value)}
-        if not isinstance(value, Mapping | BaseModel):
+        if isinstance(value, BaseModel):
+            return value
+        if isinstance(value, Mapping):
+            is_columns = value and not value.keys() & cls.model_fields.keys()
+            if not (is_columns and all(map(_is_column, value.values()))):
+                return value
+        elif not isinstance(value, Iterable) and not hasattr(value, "to_pylist"):
             raise ValueError("give a file, a Hub data set or a list of prompts")
-        return value
+        return {"rows": value}
+
+    @field_validator("rows", mode="before")
+    @classmethod
+    def _by_row(cls, rows: Any) -> object:
+        """Iterating over a data frame or a mapping of columns would give only their names."""
+        if hasattr(rows, "to_pylist"):
+            return rows.to_pylist()
+        if hasattr(rows, "columns") and hasattr(rows, "to_dict"):
+            rows = {name: rows[name] for name in rows.columns}
+        if isinstance(rows, Mapping):
+            columns = {
+                name: _cells(own) if _is_column(own) and not isinstance(own, Mapping) else own
+                for name, own in rows.items()
+            }
+            return list(rows_within(columns) or [rows])
+        return list(rows) if _is_column(rows) else rows
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -77,6 +98,17 @@ class PromptSource(PromptLayout):
     def with_defaults(self, defaults: PromptLayout) -> Self:
         unset = [key for key in PromptLayout.model_fields if getattr(self, key) is None]
         return self.model_copy(update={key: getattr(defaults, key) for key in unset})
+
+
+def _is_column(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
+def _cells(column: Any) -> list[Any]:
+    cells = [own.tolist() if hasattr(own, "tolist") else own for own in column]
+    # The empty cells of a pandas column may be NA, which is neither true nor false.
+    gaps = column.isna() if hasattr(column, "isna") else [False] * len(cells)
+    return [None if gap else cell for cell, gap in zip(cells, gaps, strict=True)]
 
 
 def _is_bare_file_name(text: str) -> bool:

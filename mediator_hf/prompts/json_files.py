@@ -1,0 +1,92 @@
+"""Streams the rows of JSON and JSON Lines files."""
+
+import json
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import IO
+
+from mediator_hf.prompts.columns import MAX_DEPTH
+from mediator_hf.prompts.lines import Rows, most_rows, open_file, text_rows, too_repetitive
+from mediator_hf.runtime.errors import DataError
+
+# One item may be a whole data set that is stored by column.
+MAX_ITEM_CHARACTERS = 100_000_000
+MAX_ITEM_VALUES = 2_000_000
+CHUNK_CHARACTERS = 65536
+
+
+def json_lines(path: Path) -> Rows:
+    for count, (place, line) in enumerate(text_rows(path)):
+        if count == 0 and line.strip() in ("[", "{"):
+            yield from json_items(path)
+            return
+        try:
+            row = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise DataError(
+                f"{place}: not valid JSON ({error.msg}, column {error.colno}). JSON Lines has one "
+                "row a line; an array of rows belongs in a .json file"
+            ) from error
+        except (RecursionError, ValueError) as error:
+            raise DataError(f"{place}: nested too deeply, or a number is too long") from error
+        yield place, row
+
+
+class _Items:
+    """Builds items from bare events. ijson.items keeps a path for each level: quadratic memory."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self.file, self.characters = file, 0
+
+    def chunks(self) -> Iterator[bytes]:
+        # The parser scans an unfinished string again for each chunk, so the chunks grow with it.
+        while chunk := self.file.read(max(CHUNK_CHARACTERS, min(self.characters // 8, 1 << 22))):
+            self.characters += len(chunk)
+            if self.characters > MAX_ITEM_CHARACTERS:
+                raise DataError(f"longer than {MAX_ITEM_CHARACTERS:,} characters; use JSON Lines")
+            yield chunk.encode()
+
+    def __iter__(self) -> Iterator[object]:
+        import ijson
+
+        builder, depth, values, in_array = ijson.ObjectBuilder(), 0, 0, False
+        for event, value in ijson.basic_parse(ijson.from_iter(self.chunks()), multiple_values=True):
+            if depth == 0 and event == ("end_array" if in_array else "start_array"):
+                in_array = not in_array
+                continue
+            depth += (event in ("start_map", "start_array")) - (event in ("end_map", "end_array"))
+            values += 1
+            if depth > MAX_DEPTH:
+                raise DataError(f"nested more than {MAX_DEPTH} deep")
+            if values > MAX_ITEM_VALUES:
+                raise DataError(f"more than {MAX_ITEM_VALUES:,} values; use JSON Lines")
+            builder.event(event, float(value) if isinstance(value, Decimal) else value)
+            if depth == 0:
+                yield builder.value
+                builder, values, self.characters = ijson.ObjectBuilder(), 0, 0
+
+
+def json_items(path: Path) -> Rows:
+    """An array of rows, or rows one after another, as `datasets` writes under this suffix."""
+    import ijson
+
+    number, most = 0, most_rows(path)
+    with open_file(path, "rt", encoding="utf-8-sig") as file:
+        try:
+            for number, row in enumerate(_Items(file), 1):
+                if number > most:
+                    break
+                yield f"{path}, item {number}", row
+        except DataError as error:
+            raise DataError(f"{path}, item {number + 1}: {error}") from error
+        except UnicodeDecodeError:
+            raise
+        except (ijson.JSONError, ArithmeticError, ValueError) as error:
+            cause = error.args[0] if isinstance(error, ijson.JSONError) else "a number is too long"
+            cause = cause.decode(errors="replace") if isinstance(cause, bytes) else str(cause)
+            raise DataError(
+                f"{path}, at item {number + 1}: not valid JSON ({cause.splitlines()[0]})"
+            ) from error
+    if number > most:
+        raise too_repetitive(path)

@@ -1,0 +1,53 @@
+"""Opens a file, gzipped or not, and reads its lines within limits."""
+
+import gzip
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from mediator_hf.runtime.errors import DataError
+
+MAX_LINE_CHARACTERS = 16_000_000
+# A file may have this many rows, and one more for each of its bytes.
+FREE_ROWS = 250_000
+
+Rows = Iterator[tuple[str, Any]]
+
+
+def open_file(path: Path, mode: str, **options: Any) -> IO[Any]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, mode, **options)
+
+
+def most_rows(path: Path) -> float:
+    """Compression lets a tiny file repeat one row for hours. A pipe has no size to go by."""
+    return FREE_ROWS + path.stat().st_size if path.is_file() else float("inf")
+
+
+def too_repetitive(path: Path) -> DataError:
+    return DataError(
+        f"{path} unpacks to more than {most_rows(path):,} rows, more than it has bytes, so nearly "
+        "all are repeats or blank; remove those"
+    )
+
+
+def lines(path: Path) -> Iterator[str]:
+    most = most_rows(path)
+    with open_file(path, "rt", encoding="utf-8-sig") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise DataError(
+                    f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters"
+                )
+            if "\0" in line:
+                raise DataError(f"{path}, line {number}: a NUL character; save it as UTF-8 text")
+            if number > most:
+                raise too_repetitive(path)
+            # Files that were joined keep their byte-order marks.
+            yield line.removeprefix("\ufeff")
+
+
+def text_rows(path: Path) -> Rows:
+    for number, line in enumerate(lines(path), 1):
+        if line.strip():
+            yield f"{path}, line {number}", line.rstrip()

@@ -1,0 +1,64 @@
+"""Streams the rows of a Parquet file, unless its footer shows that it would fill the memory."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from mediator_hf.notes import one_line
+from mediator_hf.prompts.lines import Rows, most_rows, open_file, too_repetitive
+from mediator_hf.runtime.errors import DataError
+
+BATCH_ROWS = 64
+# Real text packs to about a fifth. These are allowed beyond the ratio.
+MAX_RATIO = 1000
+FREE_BYTES = 64_000_000
+FREE_VALUES = 2_000_000
+
+
+def without_padding(value: Any) -> Any:
+    """Arrow gives each nested mapping the keys of all the others, with None where it had none."""
+    if isinstance(value, list):
+        return [without_padding(own) for own in value] if _is_nested(value) else value
+    if not isinstance(value, dict):
+        return value
+    kept = (key for key in value if value[key] is not None or key in ("content", "value"))
+    return {key: without_padding(value[key]) for key in kept}
+
+
+def _is_nested(values: list[Any]) -> bool:
+    return bool(values) and isinstance(values[0], dict | list)
+
+
+def _batch_rows(path: Path, footer: Any) -> int:
+    groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+    if sum(group.num_rows for group in groups) > most_rows(path):
+        raise too_repetitive(path)
+    chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+    size, unpacked = path.stat().st_size, sum(own.total_uncompressed_size for own in chunks)
+    values = max((own.num_values for own in chunks), default=0)
+    if unpacked > FREE_BYTES + MAX_RATIO * size or values > FREE_VALUES + 10 * size:
+        raise DataError(
+            f"{path} has {size:,} bytes, but unpacks to {unpacked:,}, with {values:,} values in "
+            "one column; remove the repeats"
+        )
+    # One huge value in a dictionary is copied for every row of a batch.
+    return 1 if unpacked > 10 * size else BATCH_ROWS
+
+
+def parquet_rows(path: Path) -> Rows:
+    import pyarrow.parquet
+
+    with open_file(path, "rb") as file:
+        try:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            batches = table.iter_batches(_batch_rows(path, table.metadata), use_threads=False)
+            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+            for number, row in enumerate(rows, 1):
+                yield f"{path}, row {number}", {k: without_padding(v) for k, v in row.items()}
+        except DataError:
+            raise
+        except (
+            Exception
+        ) as error:  # Damage surfaces in Thrift, in Arrow or in a value's conversion.
+            cause = one_line(str(error)[:1000], 300)
+            raise DataError(f"{path} is not a readable Parquet file: {cause}") from error

@@ -1,0 +1,97 @@
+"""Brings tools, calls and results from the usual spellings into the one that templates know."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from mediator_hf.prompts.columns import is_blank, json_of, parsed
+from mediator_hf.runtime.errors import DataError
+
+Turn = dict[str, Any]
+
+ID_KEYS = ("tool_call_id", "tool_use_id", "toolUseId", "call_id", "id")
+ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
+SCHEMA_KEYS = ("parameters", "input_schema")
+# A part of a turn's content has one of these as its type, or as its only key.
+CALL_PARTS = ("tool_use", "tool_call", "function_call", "functionCall", "toolUse")
+RESULT_PARTS = (
+    *("tool_result", "function_call_output", "function_response", "functionResponse"),
+    "toolResult",
+)
+
+
+def first_of(fields: Mapping[str, Any], keys: Sequence[str]) -> Any:
+    return next((fields[key] for key in keys if fields.get(key) is not None), None)
+
+
+def part_of(part: Mapping[str, Any], kinds: Sequence[str]) -> Mapping[str, Any] | None:
+    """The call or result in a part of a turn, if it is of one of these kinds."""
+    inner = first_of(part, kinds)
+    return inner if isinstance(inner, Mapping) else part if part.get("type") in kinds else None
+
+
+def _listed(value: object, column: str) -> list[Any]:
+    value = json.loads(json_of(parsed(value), column))
+    return [parsed(own) for own in (value if isinstance(value, list) else [value])]
+
+
+def _call(given: object) -> dict[str, Any]:
+    call = given if isinstance(given, dict) else {}
+    function = parsed(call.get("function"))
+    function = function if isinstance(function, dict) else call
+    if not isinstance(function.get("name"), str):
+        raise DataError("each tool call needs the name of its function")
+    # Chat templates expect the arguments themselves, where OpenAI's API has them as JSON.
+    arguments = parsed(first_of(function, ARGUMENT_KEYS))
+    identity = first_of(call, ID_KEYS)
+    return ({} if identity is None else {"id": identity}) | {
+        "type": "function",
+        "function": {
+            "name": function["name"],
+            "arguments": {} if is_blank(arguments) else arguments,
+        },
+    }
+
+
+def calls_of(value: object) -> list[dict[str, Any]]:
+    """One call or several, nested under `function` or flat, and perhaps written as JSON."""
+    calls = [_call(own) for own in _listed(value, "tool_calls")]
+    return json.loads(json_of(calls, "tool_calls"))
+
+
+def _tool(tool: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    declared = first_of(tool, ("functionDeclarations", "function_declarations"))
+    for own in declared if isinstance(declared, list) else [tool]:
+        if not isinstance(own, dict) or "function" in own or "name" not in own:
+            yield own
+            continue
+        function = {
+            "parameters" if key in SCHEMA_KEYS else key: value
+            for key, value in own.items()
+            if key != "type"
+        }
+        yield {"type": "function", "function": function}
+
+
+def tools_of(value: object) -> tuple[dict[str, Any], ...]:
+    """The tools' descriptions. Under the same name, some data sets only list their names."""
+    given = [own for own in _listed(value, "tools") if isinstance(own, dict)]
+    return tuple(json.loads(json_of([tool for own in given for tool in _tool(own)], "tools")))
+
+
+def spellings(turns: Sequence[Turn]) -> Iterator[list[Turn]]:
+    """Some templates want a call's arguments as JSON, or see a call only if content is None."""
+    yield list(turns)
+    if any("tool_calls" in turn for turn in turns):
+        for as_json, as_none in ((True, False), (False, True), (True, True)):
+            yield [_respelt(turn, as_json, as_none) for turn in turns]
+
+
+def _respelt(turn: Turn, as_json: bool, as_none: bool) -> Turn:
+    if "tool_calls" not in turn:
+        return turn
+    calls = json.loads(json.dumps(turn["tool_calls"]))
+    for function in (call["function"] for call in calls):
+        if as_json and not isinstance(function["arguments"], str):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return turn | {"tool_calls": calls, "content": turn["content"] or (None if as_none else "")}

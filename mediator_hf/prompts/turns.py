@@ -1,0 +1,195 @@
+"""Reads a conversation in any of the usual spellings as turns with `role` and `content`."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mediator_hf.prompts.columns import (
+    fold,
+    folded,
+    is_blank,
+    json_of,
+    listed,
+    parsed,
+    text_of,
+)
+from mediator_hf.prompts.tool_calls import (
+    CALL_PARTS,
+    ID_KEYS,
+    RESULT_PARTS,
+    Turn,
+    calls_of,
+    first_of,
+    part_of,
+)
+from mediator_hf.runtime.errors import DataError
+
+Messages = tuple[Turn, ...]
+
+MAX_TURNS = 10_000
+ROLE_NAMES = {
+    "system": "system system_prompt",
+    "developer": "developer",
+    "user": "user human prompter customer client patient student usr question prompt input "
+    "instruction query",
+    "assistant": "assistant gpt chatgpt model bot chatbot ai agent bing bard asst answer "
+    "response output reply completion",
+    "tool_call": "tool_call tool_calls function_call",
+    "tool": "tool function observation ipython tool_response tool_result tool_results "
+    "function_response function_result",
+}
+ROLES = {name: role for role, names in ROLE_NAMES.items() for name in names.split()}
+ROLE_KEYS = ("role", "from", "speaker", "author", "sender", "type")
+CONTENT_KEYS = ("content", "value", "text", "message", "utterance", "parts")
+CALL_KEYS = ("tool_calls", "toolcalls", "tool_call", "function_call")
+# What chat templates read. Other fields, such as times, would make equal conversations differ.
+KEPT_KEYS = (
+    *("name", "reasoning_content", "reasoning", "thinking", "tool_plan", "tool_responses"),
+    *("tools", "functions", "function_calls"),
+)
+SHAPE = "each turn of a conversation needs role and content, or from and value"
+
+
+def _is_parts(content: object) -> bool:
+    return isinstance(content, list) and all(isinstance(own, Mapping | str) for own in content)
+
+
+def _joined(parts: list[Any]) -> str:
+    texts = (own if isinstance(own, str) else own.get("text") or "" for own in parts)
+    return text_of("".join(text_of(own, "content") for own in texts), "content")
+
+
+def _result(fields: Mapping[str, Any]) -> Turn:
+    """A tool may answer with any JSON, where other turns have text."""
+    content = first_of(fields, (*CONTENT_KEYS, "output", "response", "result"))
+    if content is None or isinstance(content, str):
+        text = text_of(content or "", "content")
+    elif _is_parts(content) and content and all(_is_text_part(own) for own in content):
+        text = _joined(content)
+    else:
+        text = json_of(content, "content")
+    named = {"tool_call_id": first_of(fields, ID_KEYS), "name": fields.get("name")}
+    kept = {key: text_of(value, key) for key, value in named.items() if not is_blank(value)}
+    return {"role": "tool", "content": text} | kept
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and "text" in part and part.keys() <= {"type", "text"}
+
+
+def _spoken(role: str, fields: Mapping[str, Any]) -> Iterator[Turn]:
+    content, calls, results = first_of(fields, CONTENT_KEYS), [], []
+    if role == "tool_call":
+        role = "assistant"
+        if isinstance(parsed(content), list | Mapping):
+            content, calls = None, calls_of(content)
+    if _is_parts(content):
+        for part in (own for own in content if isinstance(own, Mapping)):
+            if call := part_of(part, CALL_PARTS):
+                calls += calls_of(call)
+            elif result := part_of(part, RESULT_PARTS):
+                results.append(_result(result))
+        content = _joined(content)
+    given = next((fields[key] for key in CALL_KEYS if not is_blank(fields.get(key))), None)
+    # Some libraries write a call both among the parts and beside them.
+    calls = calls if given is None else calls_of(given)
+    turn: Turn = {"role": role, "content": "" if content is None else text_of(content, "content")}
+    for key in KEPT_KEYS:
+        if not is_blank(fields.get(key)):
+            turn[key] = json.loads(json_of(fields[key], key))
+    yield from results
+    if turn["content"] or calls or not results:
+        yield turn | ({"tool_calls": calls} if calls else {})
+
+
+def _turns(given: object) -> Iterator[Turn]:
+    """One stored turn may hold a whole exchange, or the results of several calls."""
+    if isinstance(given, list | tuple) and len(given) == 2:
+        first, second = given
+        is_role = isinstance(first, str) and first in ("system", "user", "human", "assistant", "ai")
+        given = {first: second} if is_role else {"user": first, "assistant": second}
+    if not isinstance(given, Mapping):
+        raise DataError(SHAPE)
+    fields = folded(given)
+    if "role" not in fields and fields.get("type") == "reasoning":
+        return
+    if "role" not in fields and fields.get("type") in CALL_PARTS:
+        yield {"role": "assistant", "content": "", "tool_calls": calls_of(given)}
+    elif "role" not in fields and fields.get("type") in RESULT_PARTS:
+        yield _result(given)
+    elif (name := first_of(fields, ROLE_KEYS)) not in (None, ""):
+        name = name.get("role") if isinstance(name, Mapping) else name
+        role = fold(text_of(name, "role"))
+        if (role := ROLES.get(role, role)) == "tool":
+            yield _result(fields)
+        elif fields.keys() & {*CONTENT_KEYS, *CALL_KEYS}:
+            yield from _spoken(role, fields)
+        else:
+            raise DataError(SHAPE)
+    elif speakers := [(ROLES[key], text) for key, text in fields.items() if key in ROLES]:
+        for role, text in sorted(speakers, key=lambda own: list(ROLE_NAMES).index(own[0])):
+            if not is_blank(text):
+                yield from _turns({"role": role, "value": text})
+    else:
+        raise DataError(SHAPE)
+
+
+def _with_calls_joined(turns: Iterator[Turn]) -> list[Turn]:
+    """Calls that are stored one to a turn were made together."""
+    joined: list[Turn] = []
+    for count, turn in enumerate(turns, 1):
+        if count > MAX_TURNS:
+            raise DataError(f"the conversation has more than {MAX_TURNS:,} turns")
+        is_bare_call = "tool_calls" in turn and not turn["content"]
+        if is_bare_call and joined and joined[-1]["role"] == turn["role"]:
+            joined[-1].setdefault("tool_calls", []).extend(turn["tool_calls"])
+        else:
+            joined.append(turn)
+    return joined
+
+
+def _guessed_roles(turns: list[Turn]) -> dict[str, str]:
+    """In a conversation between two, a speaker with an unknown name has the role that is left."""
+    roles = dict.fromkeys(turn["role"] for turn in turns)
+    speakers = [role for role in roles if role not in ("system", "developer", "tool")]
+    unknown = [role for role in speakers if role not in ROLES]
+    if len(speakers) > 2 and "user" not in speakers:
+        raise DataError(f"none of the roles {listed(speakers)} is known as the user's")
+    # What comes before the user's first turn may be a template's own role, such as a document.
+    if len(speakers) > 2 or "user" in speakers[1:]:
+        return {}
+    left = [role for role in ("user", "assistant") if role not in speakers]
+    return dict(zip(unknown, left, strict=False))
+
+
+def messages_of(value: object, column: str, guessed: dict[str, str] | None = None) -> Messages:
+    """`guessed` is told which role was given to each unknown name."""
+    if isinstance(given := parsed(value), str):
+        raise DataError(f"{column!r} must hold a list of turns, written as JSON")
+    if isinstance(given, Mapping):
+        columns = folded(given)
+        if _holds_lists(columns):
+            if len({len(own) for own in columns.values()}) > 1:
+                raise DataError(f"the lists under {column!r} differ in length")
+            rows = zip(*columns.values(), strict=True)
+            given = [dict(zip(columns, row, strict=True)) for row in rows]
+    if not isinstance(given, list | tuple):
+        raise DataError(f"{column!r} must hold a list of turns")
+    turns = _with_calls_joined(turn for own in given for turn in _turns(own))
+    roles = _guessed_roles(turns)
+    if guessed is not None:
+        guessed |= roles
+    return tuple(turn | {"role": roles.get(turn["role"], turn["role"])} for turn in turns)
+
+
+def is_turns(value: object) -> bool:
+    """Whether a cell is a list of turns, under a name that does not say so."""
+    value = parsed(value)
+    first = value[0] if isinstance(value, list) and value else value
+    names = {fold(key) for key in first} if isinstance(first, Mapping) else set()
+    is_list = isinstance(value, list) or (bool(names) and _holds_lists(first))
+    return is_list and bool(names & {"role", "from", "speaker"} and names & {*CONTENT_KEYS})
+
+
+def _holds_lists(columns: Mapping[str, Any]) -> bool:
+    return all(isinstance(own, list) for own in columns.values())
