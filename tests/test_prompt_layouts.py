@@ -157,7 +157,7 @@ def test_tool_calls_reach_the_template_whole(spelling):
     [
         "{% if m.tool_calls %}{{ f.name }} {{ f.arguments | tojson }}{% endif %}",
         "{% if m.tool_calls %}{{ f.name + ' ' + f.arguments }}{% endif %}",
-        "{% if m.content is none %}{{ f.name + ' ' + f.arguments }}{% endif %}",
+        "{% if m.content is not string %}{{ f.name + ' ' + f.arguments }}{% endif %}",
     ],
     ids=["arguments as a mapping", "arguments as text", "no content"],
 )
@@ -218,6 +218,7 @@ def parquet(column):
 REFUSED = {
     "line 2: a quote opens here and closes on line 4": ("p.tsv", 'prompt\n"a\nb\n5"\nc\n'),
     "line 2: a quote opens here": ("p.tsv", 'prompt\tanswer\n"a\tb\nc\nd"\te\n'),
+    "line 3: a quote opens here": ("p.csv", 'prompt,answer\nx,y\n"a,b\nc,d\n5",e\n'),
     "no prompt among the columns why, label": ("p.csv", "why,label\nhow,question\nwho,text\n"),
     "line 1: a Markdown fence": ("p.csv", "```csv\nprompt,id\na,1\n```\n"),
     "columns differ in length": ("p.json", '{"prompt": ["a", "b"], "response": ["c"]}'),
@@ -226,6 +227,8 @@ REFUSED = {
     "item 1: nested more than 64 deep": ("p.json", "[" * 100_000),
     "item 2: nested more than 64 deep": ("p.json", '["a", ' + '{"a":' * 100_000),
     "'context' is nested": ("p.jsonl", f'{{"prompt": "a", "context": {"[" * 99}{"]" * 99}}}'),
+    "item 1: not valid JSON .*overflow": ("p.json", f"[{'9' * 5000}]"),
+    "null in place of NaN": ("p.json", '[{"prompt": "a", "input": NaN}]'),
     "more than 10,000 columns": ("p.csv", "prompt" + "," * 20_000),
     "repeats or blank": ("p.txt.gz", gzip.compress(b"\n" * 1_000_000)),
     "more than it has bytes": ("p.parquet", parquet(pyarrow.nulls(1_000_000, "string"))),

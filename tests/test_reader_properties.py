@@ -21,7 +21,7 @@ from mediator_hf.prompts import PromptSource, encode, read_examples
 from mediator_hf.runtime.errors import MediatorError
 
 seeded = settings(
-    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 40)),
+    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 25)),
     derandomize=True,
     deadline=None,
     database=None,

@@ -80,12 +80,14 @@ def text_of(value: object, column: str) -> str:
 
 def json_of(value: object, column: str) -> str:
     """Any value as JSON, within the limits on length and depth."""
-    pending = [(value, 0)]
+    pending, count = [(value, 0)], 0
     while pending:
         own, depth = pending.pop()
         if depth > MAX_DEPTH:
             raise DataError(f"{column!r} is nested more than {MAX_DEPTH} deep")
         if isinstance(own, dict | list | tuple):
+            if (count := count + len(own)) > MAX_CHARACTERS // 2:
+                raise DataError(f"{column!r} is longer than {MAX_CHARACTERS:,} characters")
             parts = own.values() if isinstance(own, dict) else own
             pending += [(part, depth + 1) for part in parts]
     return text_of(json.dumps(value, ensure_ascii=False, skipkeys=True, default=_plain), column)

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from decimal import Decimal
 from pathlib import Path
 from typing import IO
 
+from mediator_hf.notes import one_line
 from mediator_hf.prompts.columns import MAX_DEPTH
 from mediator_hf.prompts.lines import Rows, most_rows, open_file, text_rows, too_repetitive
 from mediator_hf.runtime.errors import DataError
@@ -51,17 +51,18 @@ class _Items:
         import ijson
 
         builder, depth, values, in_array = ijson.ObjectBuilder(), 0, 0, False
-        for event, value in ijson.basic_parse(ijson.from_iter(self.chunks()), multiple_values=True):
+        # Without use_float, a number of thousands of digits crashes ijson's C parser.
+        chunks = ijson.from_iter(self.chunks())
+        for event, value in ijson.basic_parse(chunks, multiple_values=True, use_float=True):
+            if (values := values + 1) > MAX_ITEM_VALUES:
+                raise DataError(f"more than {MAX_ITEM_VALUES:,} values; use JSON Lines")
             if depth == 0 and event == ("end_array" if in_array else "start_array"):
                 in_array = not in_array
                 continue
             depth += (event in ("start_map", "start_array")) - (event in ("end_map", "end_array"))
-            values += 1
             if depth > MAX_DEPTH:
                 raise DataError(f"nested more than {MAX_DEPTH} deep")
-            if values > MAX_ITEM_VALUES:
-                raise DataError(f"more than {MAX_ITEM_VALUES:,} values; use JSON Lines")
-            builder.event(event, float(value) if isinstance(value, Decimal) else value)
+            builder.event(event, value)
             if depth == 0:
                 yield builder.value
                 builder, values, self.characters = ijson.ObjectBuilder(), 0, 0
@@ -80,13 +81,12 @@ def json_items(path: Path) -> Rows:
                 yield f"{path}, item {number}", row
         except DataError as error:
             raise DataError(f"{path}, item {number + 1}: {error}") from error
-        except UnicodeDecodeError:
-            raise
-        except (ijson.JSONError, ArithmeticError, ValueError) as error:
-            cause = error.args[0] if isinstance(error, ijson.JSONError) else "a number is too long"
-            cause = cause.decode(errors="replace") if isinstance(cause, bytes) else str(cause)
+        except ijson.JSONError as error:
+            # After its first line, the parser quotes the text around the fault.
+            cause, _, near = str(error).partition("\n")
+            advice = "; write null in place of NaN" * ("NaN" in near)
             raise DataError(
-                f"{path}, at item {number + 1}: not valid JSON ({cause.splitlines()[0]})"
+                f"{path}, at item {number + 1}: not valid JSON ({one_line(cause, 200)}){advice}"
             ) from error
     if number > most:
         raise too_repetitive(path)

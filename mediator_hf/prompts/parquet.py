@@ -1,6 +1,6 @@
 """Streams the rows of a Parquet file, unless its footer shows that it would fill the memory."""
 
-import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ BATCH_ROWS = 64
 MAX_RATIO = 1000
 FREE_BYTES = 64_000_000
 FREE_VALUES = 2_000_000
+FREE_COPIED_BYTES = 1_000_000_000
 
 
 def without_padding(value: Any) -> Any:
@@ -45,15 +46,22 @@ def _batch_rows(path: Path, footer: Any) -> int:
     return 1 if unpacked > 10 * size else BATCH_ROWS
 
 
+def _rows(path: Path, table: Any) -> Iterator[dict[str, Any]]:
+    """The footer counts a repeated value once, so its copies are counted as they are made."""
+    left = FREE_COPIED_BYTES + MAX_RATIO * path.stat().st_size
+    for batch in table.iter_batches(_batch_rows(path, table.metadata), use_threads=False):
+        if (left := left - batch.nbytes) < 0:
+            raise DataError(f"{path} unpacks to over {MAX_RATIO:,} times its size; remove repeats")
+        yield from batch.to_pylist()
+
+
 def parquet_rows(path: Path) -> Rows:
     import pyarrow.parquet
 
     with open_file(path, "rb") as file:
         try:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            batches = table.iter_batches(_batch_rows(path, table.metadata), use_threads=False)
-            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            for number, row in enumerate(rows, 1):
+            for number, row in enumerate(_rows(path, table), 1):
                 yield f"{path}, row {number}", {k: without_padding(v) for k, v in row.items()}
         except DataError:
             raise

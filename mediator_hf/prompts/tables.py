@@ -6,12 +6,14 @@ import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from mediator_hf.prompts.columns import fold, listed
 from mediator_hf.prompts.lines import MAX_LINE_CHARACTERS, Rows, lines
 from mediator_hf.prompts.source import format_of
 from mediator_hf.runtime.errors import DataError
+from mediator_hf.validation import printable
 
 MAX_TITLE_LINES = 20
 MAX_COLUMNS = 10_000
@@ -26,6 +28,7 @@ class QuotingError(DataError):
 
 @dataclass(frozen=True)
 class Header:
+    path: Path
     number: int
     text: str
     delimiter: str
@@ -39,6 +42,20 @@ class Header:
     def filled(self) -> int:
         return sum(map(bool, self.names))
 
+    @cached_property
+    def separators(self) -> int:
+        return self.text.count(self.delimiter)
+
+    def split_lines(self) -> Records:
+        """The header and the lines below it, with quotes taken as text."""
+        for number, line in enumerate(lines(self.path), 1):
+            if number >= self.number and line.strip():
+                yield number, line.removesuffix("\n").split(self.delimiter)
+
+    @cached_property
+    def is_even(self) -> bool:
+        return all(len(cells) == self.separators + 1 for _, cells in self.split_lines())
+
 
 def _header(path: Path, known: Collection[str]) -> Header:
     """The first line with text, unless that is a title or comment above one with a known name."""
@@ -50,35 +67,38 @@ def _header(path: Path, known: Collection[str]) -> Header:
             delimiters = declared[1]
             continue
         # Only the header can tell the delimiter: prompts are full of commas and semicolons.
-        own = Header(number, text, max(delimiters, key=text.count))
+        own = Header(path, number, text, max(delimiters, key=text.count))
         first = first or own
         if own.filled > widest and any(name in known for name in own.names):
             return own
         if text.startswith("```"):
             raise DataError(f"{path}, line {number}: a Markdown fence; remove it and its partner")
         widest = max(widest, 0 if text.startswith("#") else own.filled)
-    return first or Header(1, "", delimiters[0])
+    return first or Header(path, 1, "", delimiters[0])
 
 
 def _fuses_rows(typed: list[str], cells: list[str], header: Header) -> bool:
-    """Whether the lines of one record of a TSV would make whole rows if quotes were mere text."""
-    tabs = header.text.count("\t")
-    if header.delimiter != "\t" or header.text.startswith('"'):
+    """Whether the lines of one record would make whole rows if its quotes were mere text."""
+    if header.text.startswith('"') or '"' not in typed[0]:
         return False
+    filled, tabs = [line for line in typed if line.strip()], header.separators
+    if header.delimiter != "\t":
+        # Commas are common in text, so only the whole file can show this.
+        return len(filled) > 1 and tabs > 0 and header.is_even
     if len(typed) == 1:
         return len(cells) <= tabs == typed[0].count("\t")
-    filled = [line for line in typed if line.strip()]
     if not tabs:
         # Only a program doubles its quotes.
         return len(filled) > 1 and not any('""' in line for line in filled)
-    # A leading tab is more likely indented code than an empty first cell.
-    whole = sum(line.count("\t") == tabs and line[0] != "\t" for line in filled)
+    # A line whose only tabs lead it is more likely indented code than a row.
+    rows = (line for line in filled if "\t" in line.lstrip("\t"))
+    whole = sum(line.rstrip().count("\t") <= tabs <= line.count("\t") for line in rows)
     return whole >= 2 and 2 * whole >= len(filled)
 
 
-def _quoted(path: Path, header: Header) -> Records:
+def _quoted(header: Header) -> Records:
     typed: list[str] = []
-    number = header.number
+    path, number = header.path, header.number
 
     def watched() -> Iterator[str]:
         length = 0
@@ -99,38 +119,32 @@ def _quoted(path: Path, header: Header) -> Records:
                 raise QuotingError(
                     f"{path}, line {number}: a quote opens here and closes on line "
                     f"{number + len(typed) - 1}, which joins what look like separate rows. If it "
-                    "is stray, remove it; if the cell has several lines, save the file as CSV"
+                    "is stray, remove it; if it is meant, quote the header too"
                 )
             yield number, cells
             number += len(typed)
             typed.clear()
     except csv.Error as error:
-        raise QuotingError(f"{path}, line {number}: unbalanced quotes ({error!s:.80})") from error
+        cause = printable(str(error))
+        raise QuotingError(f"{path}, line {number}: unbalanced quotes ({cause})") from error
 
 
-def _split(path: Path, header: Header) -> Records:
-    for number, line in itertools.islice(enumerate(lines(path), 1), header.number - 1, None):
-        if line.strip():
-            yield number, line.removesuffix("\n").split("\t")
-
-
-def _records(path: Path, header: Header) -> Records:
+def _records(header: Header) -> Records:
     """Many TSV files have no quoting. One is read so if only that gives rows of even width."""
-    if header.delimiter == "\t" and "\t" in header.text and '"' not in header.text:
+    if header.delimiter == "\t" and header.separators and '"' not in header.text:
         try:
-            deque(_quoted(path, header), maxlen=0)
+            deque(_quoted(header), maxlen=0)
         except QuotingError:
-            width = header.text.count("\t") + 1
-            if any(len(cells) != width for _, cells in _split(path, header)):
+            if not header.is_even:
                 raise
-            return _split(path, header)
-    return _quoted(path, header)
+            return header.split_lines()
+    return _quoted(header)
 
 
 def table_rows(path: Path, known: Collection[str]) -> Rows:
     """`known` are the lower-case names by which the header is found under a title."""
     found, header = _header(path, known), list[str]()
-    for number, cells in _records(path, found):
+    for number, cells in _records(found):
         place = f"{path}, line {number}"
         if not "".join(cells).strip():
             continue

@@ -80,7 +80,7 @@ def tools_of(value: object) -> tuple[dict[str, Any], ...]:
 
 
 def spellings(turns: Sequence[Turn]) -> Iterator[list[Turn]]:
-    """Some templates want a call's arguments as JSON, or see a call only if content is None."""
+    """Some templates want a call's arguments as JSON, or see a call only if it has no content."""
     yield list(turns)
     if any("tool_calls" in turn for turn in turns):
         for as_json, as_none in ((True, False), (False, True), (True, True)):

@@ -51,6 +51,8 @@ SHAPE = "each turn of a conversation needs role and content, or from and value"
 
 
 def _is_parts(content: object) -> bool:
+    if isinstance(content, list) and len(content) > MAX_TURNS:
+        raise DataError(f"a turn has more than {MAX_TURNS:,} parts")
     return isinstance(content, list) and all(isinstance(own, Mapping | str) for own in content)
 
 
