@@ -243,4 +243,4 @@ def to_example(
     # As for any expert whose form is plain text, the system prompt stands before the wrapper.
     prompt = "\n\n".join(filter(None, [system, *earlier, prompt]))
     reply = row.reply(column)
-    return Example(prompt, reply and reply["content"])
+    return Example(prompt, reply["content"] if reply else None)
