@@ -86,7 +86,11 @@ def test_the_other_verbs_name_it_too(cause, models, merged, tmp_path):
     assert not out.exists()
 
 
-def test_a_description_with_a_rowless_token_is_refused(merged, tmp_path):
+def test_a_described_expert_with_a_rowless_token_is_refused(models, merged, tmp_path):
+    expert = Path(shutil.copytree(models["experts"]["math"], tmp_path / "math"))
+    (expert / "chat_template.jinja").write_text("<fill>" + tiny.CHATML)
+    with pytest.raises(DataError, match=r"'<fill>' .* the chat template of math"):
+        dry_run(base=models["base"], experts={"math": expert}, describe={"math": "sums"})
     with pytest.raises(DataError, match=r"'<fill>' .* the description of math"):
         refit(merged, describe={"math": "sums with <fill>"}, out=tmp_path / "out")
 

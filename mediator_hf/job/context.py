@@ -14,7 +14,7 @@ from mediator_hf.checkpoints import Checkpoint, Pool, meta_model
 from mediator_hf.checkpoints.layout import ParameterLayout
 from mediator_hf.options import BASE_NAME, MergeOptions
 from mediator_hf.prompts import Example, Sample, encode_all
-from mediator_hf.prompts.encoding import check_rows
+from mediator_hf.prompts.encoding import check_description
 from mediator_hf.repository.writer import RepositoryWriter
 
 from .distributed import Distributed
@@ -23,6 +23,12 @@ from .distributed import Distributed
 def members_of(options: MergeOptions, pool: Pool) -> dict[str, Checkpoint]:
     """Everyone whom a route can name: the experts, then the base if it is the fallback."""
     return pool.experts | ({} if options.fallback in pool.experts else {BASE_NAME: pool.base})
+
+
+def stands_in_chat(options: MergeOptions, name: str) -> bool:
+    """Whether everyday prompts stand in for the expert's, in its chat template if it has one."""
+    is_chat = not options.template if options.chat is None else options.chat
+    return is_chat and name not in options.prompts
 
 
 @dataclass(frozen=True)
@@ -50,8 +56,9 @@ class Job:
         for name in self.examples.keys() - self.samples.keys():
             encode_all(name, self.examples[name], tokenizer, None, rows=self.embedding_rows)
         for name, line in self.options.describe.items():
-            ids = tokenizer.encode(line, add_special_tokens=False)
-            check_rows(ids, tokenizer, self.embedding_rows, f"the description of {name}")
+            template = self.pool.experts[name].chat_template
+            template = template if stands_in_chat(self.options, name) else None
+            check_description(name, line, tokenizer, template, self.embedding_rows)
 
     @property
     def embedding_rows(self) -> int:

@@ -9,11 +9,13 @@ from typing import Any
 
 from mediator_hf.checkpoints import InputMetadata, read_metadata
 from mediator_hf.checkpoints.descriptions import card_description, described_note
+from mediator_hf.job.context import stands_in_chat
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.job.fidelity import HELD_OUT_SHARE
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, MergeOptions, load_options
 from mediator_hf.prompts import Example, encode_all, summaries
+from mediator_hf.prompts.encoding import check_description
 from mediator_hf.recipe_table import READ_BY, recipe_class
 from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.shards import shard_limit
@@ -114,6 +116,10 @@ def checked_prompts(options: MergeOptions, metadata: InputMetadata) -> dict[str,
     for name, own in examples.items():
         template = metadata.chat_template(name) or metadata.chat_template(metadata.template_owner)
         encode_all(name, own, metadata.base_tokenizer, template, rows=rows)
+    if rows is not None:
+        for name, line in options.describe.items():
+            template = metadata.chat_template(name) if stands_in_chat(options, name) else None
+            check_description(name, line, metadata.base_tokenizer, template, rows)
     return examples
 
 

@@ -106,6 +106,21 @@ def encode(
     return Sample(prompt, ids)
 
 
+def check_description(
+    name: str, line: str, tokenizer: "PreTrainedTokenizerBase", chat_template: str | None, rows: int
+) -> None:
+    """`chat_template` is that of an expert whose everyday prompts will be written in it."""
+    ids = tokenizer.encode(line, add_special_tokens=False)
+    check_rows(ids, tokenizer, rows, f"the description of {name}")
+    if chat_template:
+        try:
+            chat = Example(messages=({"role": "user", "content": line},))
+            ids = encode(chat, tokenizer, chat_template).prompt
+        except DataError:
+            return  # That is for whoever needs the template to report.
+        check_rows(ids, tokenizer, rows, f"the chat template of {name}")
+
+
 def encode_all(
     name: str,
     examples: Sequence[Example],
