@@ -94,6 +94,8 @@ def test_data_stored_by_column_or_under_a_key(rows, tmp_path):
 @pytest.mark.parametrize("row", [CHATS[0], {"prompt": [USER], "completion": [REPLY]}])
 def test_a_file_of_one_conversation_is_not_taken_for_columns(row, tmp_path):
     assert read_examples(write(tmp_path, "p.json", json.dumps(row))) == [CHAT]
+    tagged = write(tmp_path, "p.json", '{"body": "a", "tags": ["b", "c"]}')
+    assert read_examples(tagged, column="body") == [Example("a")]
 
 
 ARGUMENTS, SCHEMA = {"city": "Oslo"}, {"type": "object"}

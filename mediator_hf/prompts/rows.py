@@ -25,14 +25,15 @@ from mediator_hf.runtime.errors import DataError
 MAX_HUB_ROWS = 100_000
 
 
-def _unpacked(path: Path, rows: Rows, split: str | None) -> Rows:
+def _unpacked(path: Path, rows: Rows, split: str | None, column: str | None) -> Rows:
     """A JSON file's only value may hold all of its rows."""
     start = list(itertools.islice(rows, 2))
     only = start[0][1] if len(start) == 1 else None
     within: Iterator[Any] | None = None
     try:
         if isinstance(only, Mapping):
-            within = rows_within(only, split)
+            is_row = any(column == name and isinstance(own, str) for name, own in only.items())
+            within = None if is_row else rows_within(only, split)
         elif isinstance(only, list) and format_of(path) != ".json" and not is_turns(only):
             within = iter(only)
     except DataError as error:
@@ -46,9 +47,9 @@ def _file(path: Path, split: str | None, column: str | None) -> Rows:
     try:
         match format_of(path):
             case ".jsonl" | ".ndjson":
-                yield from _unpacked(path, json_lines(path), split)
+                yield from _unpacked(path, json_lines(path), split, column)
             case ".json":
-                yield from _unpacked(path, json_items(path), split)
+                yield from _unpacked(path, json_items(path), split, column)
             case ".csv" | ".tsv":
                 yield from table_rows(path, [fold(column)] if column else PROMPT_COLUMNS)
             case ".parquet":
