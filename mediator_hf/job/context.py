@@ -13,7 +13,8 @@ from torch import Tensor
 from mediator_hf.checkpoints import Checkpoint, Pool, meta_model
 from mediator_hf.checkpoints.layout import ParameterLayout
 from mediator_hf.options import BASE_NAME, MergeOptions
-from mediator_hf.prompts import Example, Sample, encode
+from mediator_hf.prompts import Example, Sample, encode_all
+from mediator_hf.prompts.encoding import check_description
 from mediator_hf.repository.writer import RepositoryWriter
 
 from .distributed import Distributed
@@ -22,6 +23,12 @@ from .distributed import Distributed
 def members_of(options: MergeOptions, pool: Pool) -> dict[str, Checkpoint]:
     """Everyone whom a route can name: the experts, then the base if it is the fallback."""
     return pool.experts | ({} if options.fallback in pool.experts else {BASE_NAME: pool.base})
+
+
+def stands_in_chat(options: MergeOptions, name: str) -> bool:
+    """Whether everyday prompts stand in for the expert's, in its chat template if it has one."""
+    is_chat = not options.template if options.chat is None else options.chat
+    return is_chat and name not in options.prompts
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,20 @@ class Job:
     stand_ins: Mapping[str, list[str]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        """Text that the model cannot read is refused now, and not in the middle of the work."""
+        tokenizer = self.pool.tokenizer
+        for name in self.examples.keys() - self.samples.keys():
+            encode_all(name, self.examples[name], tokenizer, None, rows=self.embedding_rows)
+        for name, line in self.options.describe.items():
+            template = self.pool.experts[name].chat_template
+            template = template if stands_in_chat(self.options, name) else None
+            check_description(name, line, tokenizer, template, self.embedding_rows)
+
+    @property
+    def embedding_rows(self) -> int:
+        return self.pool.config.get_text_config().vocab_size
+
     @cached_property
     def layout(self) -> ParameterLayout:
         return ParameterLayout.of(meta_model(self.pool.config))
@@ -59,10 +80,14 @@ class Job:
             if (expert := self.pool.experts.get(name)) is None:
                 continue
             end_token = next(iter(expert.end_tokens), None)
-            samples[name] = [
-                encode(example, self.pool.tokenizer, expert.chat_template, end_token)
-                for example in examples
-            ]
+            samples[name] = encode_all(
+                name,
+                examples,
+                self.pool.tokenizer,
+                expert.chat_template,
+                end_token,
+                self.embedding_rows,
+            )
         return samples
 
     def repository_writer(self) -> RepositoryWriter:
