@@ -91,6 +91,8 @@ def _spelt_out(layers: object) -> object:
         if span and int(span[1]) > int(span[2]):
             raise ValueError(f"the range {item} runs backwards")
         items += range(int(span[1]), int(span[2]) + 1) if span else [item]
+        if len(items) > 10_000:
+            raise ValueError("it lists more than 10,000 layers")
     return items
 
 

@@ -26,7 +26,7 @@ SIZES = {
     r"(image|video|audio|vision|[be]o[ia])\w*_(id|index)$": tiny.VOCABULARY_SIZE - 1,
     r"nextn|mtp|num_kv_shared_layers": 0,
     r"^(num_(hidden_|decoder_|encoder_)?|n_|decoder_|encoder_)(layers?|blocks)$|^depth$": LAYERS,
-    r"first_k_dense|num_dense_layers|^n_groups?$|num_expert_group$|topk_group|mamba_n_?groups|num_expert_groups": 1,
+    r"first_k_dense|num_dense_layers|(^n|expert|topk)_groups?$|mamba_n_?groups": 1,
     r"experts_per_tok|moe_topk|moe_k$|^top_k|^moe_top_k|num_selected": 2,
     r"shared_experts?$": 1,
     r"experts$|expert_num$": 4,

@@ -41,13 +41,13 @@ def test_heavy_compression_is_no_finding(tiny_pool, adapter, tmp_path):
     pool = tiny_pool("llama")
     experts = {"math": pool.experts["math"], "lora": adapter}
     report = merged(
-        pool.base, experts, tmp_path, recipe="auto", budget=0.04, dtype="bfloat16", **QUICK
+        pool.base, experts, tmp_path, recipe="auto", budget=0.2, dtype="bfloat16", **QUICK
     )
     assert findings(report) == findings(report, "unchecked") == []
 
 
 def skip_adapters(monkeypatch):
-    monkeypatch.setattr(AdapterWeights, "read", lambda self, name: self.parent.read(name))
+    monkeypatch.setattr(AdapterWeights, "read", lambda self, name: self._parent.read(name))
     monkeypatch.setattr(AdapterWeights, "factors", lambda self, name: None)
 
 

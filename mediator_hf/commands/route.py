@@ -48,7 +48,8 @@ def _show_route(location: str, text: str, chat: bool) -> None:
     merged = with_router(location)
     tokenizer = merged.tokenizer()
     example = Example(messages=({"role": "user", "content": text},)) if chat else Example(text)
-    if not (ids := encode(example, tokenizer).prompt):
+    size = merged.config().text_config.get_text_config().vocab_size
+    if not (ids := encode(example, tokenizer, rows=size).prompt):
         raise RouteError("the prompt is empty, so there is nothing to route on")
     model = merged.load()
     route = model.route(torch.tensor([ids]))

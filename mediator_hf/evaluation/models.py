@@ -60,7 +60,8 @@ class LoadedModel:
 
     def sample(self, example: Example, template: str | None, most: int | None) -> Sample:
         """Token ids that fit the context. The response has no end token, and at most `most`."""
-        sample = encode(example, self.tokenizer, template)
+        rows = self.model.config.get_text_config().vocab_size
+        sample = encode(example, self.tokenizer, template, rows=rows)
         response = sample.response[:most][
             : max(self.context // 2, self.context - len(sample.prompt))
         ]

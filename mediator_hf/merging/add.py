@@ -20,6 +20,7 @@ from mediator_hf.job.everyday import everyday_prompts
 from mediator_hf.job.fidelity import HELD_OUT_SHARE, FidelityScorer
 from mediator_hf.notes import Note
 from mediator_hf.options import ADD_OPTIONS, BASE_NAME, MAX_EXPERTS, MergeOptions, load_options
+from mediator_hf.prompts import summaries
 from mediator_hf.recipes.auto import Auto
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.edit import EditWriter, RepositoryEdit
@@ -33,6 +34,7 @@ from mediator_hf.runtime.routers import GaussianRouter, Router
 from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
 
+from .dry_run import announce, budget_warnings
 from .merge import expert_report
 from .new_expert import open_new_expert
 from .remove import average_share, forget_layer_bytes, stored_recipe
@@ -221,7 +223,9 @@ def add(
 
     device = Distributed().device(chosen.device)
     check_destination(out, [original.folder, *chosen.inputs()], overwrite)
+    announce(f"Warning: {own}" for own in budget_warnings(asked.budget))
     examples = chosen.load_prompts()
+    announce(summaries(examples))
     check_free_disk(out, _disk_bytes(original, chosen, share))
     original.check_intact()
     with staged(out, overwrite) as folder, torch.no_grad():

@@ -81,6 +81,7 @@ def checked_metadata(options: MergeOptions) -> InputMetadata:
         trust_remote_code=options.trust_remote_code,
         chat_template_from=options.chat_template_from,
         dtype=options.dtype,
+        adapter_base=options.adapter_base,
     )
     recipe_class(options.recipe).check(options, metadata)
     return metadata

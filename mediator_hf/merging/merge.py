@@ -23,7 +23,7 @@ from mediator_hf.repository.report import ExpertReport, Report
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.validation import user_path
 
-from .dry_run import checked_metadata, checked_prompts, estimate, with_descriptions
+from .dry_run import budget_warnings, checked_metadata, checked_prompts, estimate, with_descriptions
 from .self_check import self_check
 
 
@@ -77,6 +77,7 @@ def merge(
         )
         recipe, report = recipe_type(job), _blank_report(job, terms)
         report.notes += described
+        report.warnings += budget_warnings(chosen.budget)
         with torch.no_grad():
             recipe.run(report)
         if not distributed.is_main_process:

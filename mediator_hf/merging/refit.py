@@ -13,6 +13,7 @@ from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, CENTRE_ROUTER, REFIT_OPTIONS, MergeOptions, load_options
+from mediator_hf.prompts import summaries
 from mediator_hf.recipe_table import READ_BY
 from mediator_hf.recipes.routed import RoutedRecipe
 from mediator_hf.recipes.topic_routed import SPARE_SHARE, TopicRouted, topic_fitter
@@ -28,6 +29,7 @@ from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
 
+from .dry_run import announce
 from .remove import stored_recipe
 from .router_changes import change_topics, record_router, refit_forms
 
@@ -73,6 +75,7 @@ def refit(
     device = Distributed().device(chosen.device)
     check_destination(out, [original.folder, *chosen.inputs()], overwrite)
     examples = chosen.load_prompts()
+    announce(summaries(examples))
     check_free_disk(out, original.weight_bytes)
     original.check_intact()
     kept = cast(TopicRouter, original.router()) if keeps else None
