@@ -16,7 +16,7 @@ LAYERS, WIDTH, HEADS = 4, 32, 2
 IDS = torch.arange(40, 75).view(5, 7)
 MASK = (torch.arange(7) >= torch.tensor([0, 2, 0, 1, 0])[:, None]).long()
 STEPS = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "pad_token_id": 1}
-STEPS |= {"output_logits": True, "return_dict_in_generate": True}
+STEPS |= {"eos_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
 LARGEST = 4_000_000
 # By the name of a field that holds a whole number. The first match counts.
 SIZES = {
@@ -178,12 +178,14 @@ def assert_equals_experts(merged, experts):
 
 
 def pool_of(base, folder):
-    """Two experts change every tensor, and one only the matrices, as an adapter would."""
+    """math changes every tensor, qa the linear layers as an adapter would, and code one matrix."""
     experts = {name: tiny.fine_tuned(base, name) for name in ("math", "code", "qa")}
     for (_, module), original in zip(experts["qa"].named_modules(), base.modules(), strict=True):
         if not isinstance(module, torch.nn.Linear | transformers.Conv1D):
             for own, kept in zip(module.parameters(False), original.parameters(False), strict=True):
                 own.data.copy_(kept)
+    experts["code"], changed = copy.deepcopy(base), experts["code"].get_input_embeddings()
+    experts["code"].get_input_embeddings().weight.data.copy_(changed.weight)
     paths = {name: tiny.save(model, folder / name) for name, model in experts.items()}
     prompts = {
         name: [{"prompt": own, "response": own[:6]} for own in tiny.prompts(name, 8)]
@@ -199,6 +201,7 @@ def check_lossless(pool, out):
     merged = load(out)
     assert_equals_experts(merged, stock)
     assert_equals_experts(merged, {name: stock[name] for name in ("qa", "base")})
+    assert_equals_experts(merged, {name: stock[name] for name in ("code", "base")})
 
 
 def check_auto(pool, out):
@@ -206,7 +209,7 @@ def check_auto(pool, out):
     report = merge(**vars(pool), budget=1.5, calibration_tokens=128, out=out)
     assert not (own := [text for text in report.warnings if text.kind == "self_check"]), own
     merged, stock = load(out, fast_kernels=False), {}
-    for name in ("math", "code"):
+    for name in ("math", "qa"):
         export(out, expert=name, out=out.with_name(f"exported {name}"))
         stock[name] = load(out.with_name(f"exported {name}"))
     assert_equals_experts(merged, stock)

@@ -196,6 +196,8 @@ class RouteContext:
     def embed(self, module: Any, ids: Tensor) -> Tensor:
         tensor, centre = module.routed["weight"], module._parameters["weight"]
         self.reached.add(module)
+        if not self.deltas(tensor):
+            return centre[ids]
         if self.replaces(tensor):
             return self.replacement(tensor, centre, self.mixes[0])[ids]
         layout = self.layout

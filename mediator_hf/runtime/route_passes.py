@@ -72,6 +72,11 @@ def kept_tensors(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
     }
 
 
+def keep_tensors(model: nn.Module, states: dict[tuple[nn.Module, str], Tensor]) -> None:
+    for (module, name), state in (dict.fromkeys(kept_tensors(model)) | states).items():
+        vars(module)[name] = state
+
+
 def call_by_route(self: Any, *args: Any, **kwargs: Any) -> Any:
     call, context = functools.partial(nn.Module.__call__, self), ACTIVE.get()
     if context is None or not context.needs_passes:
@@ -80,18 +85,18 @@ def call_by_route(self: Any, *args: Any, **kwargs: Any) -> Any:
         raise RouteError("In this model, sequences that share a row must have the same route.")
     inputs = args[0] if args else kwargs.get("input_ids")
     routes = context.row_routes(len(kwargs["inputs_embeds"] if inputs is None else inputs))
-    results, before = None, kept_tensors(self)
+    given = {name: kwargs.pop(name) for name in CACHE_NAMES if name in kwargs}, kept_tensors(self)
+    results = None
     for number, own in enumerate(context.passes):
         # The last pass fills the caller's cache, and the others' rows are then put into it.
-        spare = CACHE_NAMES if own is not context.passes[-1] else ()
-        for (module, name), state in before.items():
-            vars(module)[name] = state.clone() if spare else state
+        caches, states = given if own is context.passes[-1] else cloned(given)
+        keep_tensors(self, states)
         with routed_by(own):
-            output = call(*args, **{k: cloned(v) if k in spare else v for k, v in kwargs.items()})
-        found = output, (states := kept_tensors(self))
+            output = call(*args, **kwargs, **caches)
+        # Not every model returns its cache.
+        found = kept_tensors(self), output, caches
         results = found if results is None else with_rows(found, results, routes < number)
-        for module, name in states:
-            vars(module)[name] = None if spare else states[module, name]
+    keep_tensors(self, found[0])
     if (labels := kwargs.get("labels")) is not None:
         extras = {k: kwargs[k] for k in ("num_items_in_batch", "shift_labels") if k in kwargs}
         output.loss = self.loss_function(output.logits, labels, output.logits.shape[-1], **extras)

@@ -223,7 +223,9 @@ def plan_linear(context: RouteContext, module: Any, x: Tensor) -> LinearPlan:
     layout = context.layout_of(module)
     centre = centre_of(module, "weight")
     plain, weight, deltas = is_plain(centre), None, DeltaPlan(layout.weights)
-    if (tensor := module.routed.get("weight")) is not None:
+    # An irregular layer comes here in a mixed batch only if none of its routes changes it.
+    routed = {name: tensor for name, tensor in module.routed.items() if context.deltas(tensor)}
+    if (tensor := routed.get("weight")) is not None:
         if context.replaces(tensor, foldable=plain and module.is_conv1d == module.transposed):
             like = centre if plain else x
             weight = as_linear(
@@ -232,8 +234,8 @@ def plan_linear(context: RouteContext, module: Any, x: Tensor) -> LinearPlan:
         else:
             deltas = DeltaPlan.of(context, layout, Matrix(tensor, module.transposed), x)
     bias, shifts = centre_of(module, "bias"), None
-    if bias is not None and ("bias" in module.routed or deltas.kept is not None):
-        tensor = module.routed.get("bias")
+    if bias is not None and ("bias" in routed or deltas.kept is not None):
+        tensor = routed.get("bias")
         biases = [
             context.replacement(tensor, bias, mix) if tensor else bias for mix in layout.mixes
         ]
