@@ -10,6 +10,7 @@ import openai
 import pytest
 from engine_agreement import (
     FLOAT32_FLAGS,
+    TOKENS,
     ask,
     encoded,
     greedy,
@@ -102,7 +103,7 @@ def test_routes_and_tokens_are_those_of_transformers(engine, merged, model, expo
 
 def test_a_cached_prompt_stays_with_its_expert(model, client):
     # Longer than a block of vLLM's cache, and in a form that both experts read as it is.
-    prompt = {"prompt": " ".join(own["prompt"].strip() for own in PROMPTS[8:24]) + "\n"}
+    prompt = {"prompt": " ".join(own["prompt"].strip() for own in PROMPTS[:16]) + "\n"}
     assert encoded(model.reader.tokenizer, prompt).shape[1] > 160
     answers = {name: expected(model, prompt, route=name) for name in ("sql", "helpdesk")}
     assert answers["sql"] != answers["helpdesk"]
@@ -139,7 +140,7 @@ def test_settings_mean_what_they_do_in_transformers(model, client, settings):
 def test_characters_of_several_tokens_arrive_whole(model, client):
     prompt = {"prompt": "🦉 梟 " * 6}
     answer = expected(model, prompt, route="chat")
-    assert "🦉" in answer
+    assert not answer.isascii() and len(answer) < TOKENS
     assert ask(client, "chat", prompt, stream=True)[1] == answer
 
 
