@@ -12,7 +12,7 @@ from oracles import load
 from saved_inputs import IDS, assert_reads, edit_json, notes_of, pool_of, rewrite, save_adapter
 from tokenizers import AddedToken, processors
 
-from mediator_hf import CheckpointError, merge
+from mediator_hf import CheckpointError, MediatorError, merge
 from mediator_hf.checkpoints import read_metadata
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -193,7 +193,7 @@ def test_an_added_word_is_shown_as_the_others_would_have_read_it(clean, math):
     assert "code will get 'xyz' as one unknown token, and not as x y z" in note
 
 
-def test_generation_settings_are_kept_if_shared_and_named_if_not(clean, math, tmp_path):
+def test_an_experts_rarer_generation_settings_are_kept_or_named(clean, math, tmp_path):
     options = {"max_new_tokens": 6}
     plain = load(math).generate(IDS, **options)
     edit_json(math / "generation_config.json", suppress_tokens=[int(plain[0, -6])], num_beams=2)
@@ -201,7 +201,16 @@ def test_generation_settings_are_kept_if_shared_and_named_if_not(clean, math, tm
     answer = load(tmp_path / "out").generate(IDS, route="math", **options)
     assert answer.tolist() == load(math).generate(IDS, **options).tolist() != plain.tolist()
 
-    pool = pool_of(clean.base, math=math, code=clean.experts["code"])
-    [note] = notes_of(pool, "generation_settings")
-    assert "math generates with num_beams=2, suppress_tokens=" in note
-    assert pool.generation_config.suppress_tokens is None
+    edit_json(math / "generation_config.json", stop_strings=["zzz"])
+    experts = {"math": math, "code": clean.experts["code"]}
+    report = merge(base=clean.base, experts=experts, recipe="lossless", out=tmp_path / "both")
+    [warning] = report.warnings
+    assert "math generates with stop_strings=['zzz']. " in warning
+    model = load(tmp_path / "both")
+    assert model.generate(IDS, route="math", **options).tolist() == answer.tolist()
+    code = load(experts["code"]).generate(IDS, **options)
+    assert model.generate(IDS, route="code", **options).tolist() == code.tolist()
+    mine = {"num_beams": 1, "suppress_tokens": None}
+    assert model.generate(IDS, route="math", **options, **mine).tolist() == plain.tolist()
+    with pytest.raises(MediatorError, match="differ in num_beams"):
+        model.generate(IDS.repeat(2, 1), route=["math", "code"], **options)

@@ -1,14 +1,14 @@
-"""The generation settings that a merged model holds once, for all of its experts."""
+"""The generation settings that a merged model holds for each expert, and once for them all."""
 
 import copy
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from transformers import GenerationConfig
 
 from ..notes import Note, one_line
-from ..runtime.configuration_mediator import SAMPLING_DEFAULTS
+from ..runtime.configuration_mediator import SAMPLING_DEFAULTS, WHOLE_BATCH_SETTINGS
 
 # These change how an answer is computed or returned but not its tokens, or are merged elsewhere.
 _IGNORED = re.compile(
@@ -31,6 +31,16 @@ def other_settings(config: GenerationConfig) -> dict[str, Any]:
         for name in vars(GenerationConfig())
         if name not in SAMPLING_DEFAULTS and not _IGNORED.fullmatch(name)
         if (value := getattr(config, name, None)) not in (None, [], neutral.get(name))
+    }
+
+
+def own_settings(config: GenerationConfig, same_ids: bool) -> dict[str, Any]:
+    """Those that an expert keeps for itself."""
+    usual = {name: getattr(config, name) for name in SAMPLING_DEFAULTS}
+    return {name: value for name, value in usual.items() if value is not None} | {
+        name: value
+        for name, value in other_settings(config).items()
+        if name in WHOLE_BATCH_SETTINGS and (same_ids or not _HOLD_TOKEN_IDS.fullmatch(name))
     }
 
 
@@ -68,10 +78,15 @@ def _is_valid(settings: dict[str, Any], do_sample: bool) -> bool:
     return True
 
 
-def lost_settings(shared: GenerationConfig, experts: Mapping[str, GenerationConfig]) -> list[Note]:
-    kept, notes = other_settings(shared), []
+def lost_settings(
+    shared: GenerationConfig,
+    experts: Mapping[str, GenerationConfig],
+    same_ids: Callable[[str], bool],
+) -> list[Note]:
+    notes = []
     for expert, config in experts.items():
-        own = other_settings(config)
+        own, kept = other_settings(config), own_settings(config, same_ids(expert))
+        kept = {name: kept[name] for name in kept if name in own} | other_settings(shared)
         lost = [
             name
             for name in sorted(own.keys() | kept.keys())

@@ -9,7 +9,6 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 
 from mediator_hf.notes import Note
 
-from ..runtime.configuration_mediator import SAMPLING_DEFAULTS
 from ..runtime.errors import CheckpointError
 from .adapters import AdapterWeights
 from .aligned import AlignedCheckpoint, Alignment
@@ -19,7 +18,7 @@ from .composite import is_composite
 from .configs import keep_longest_limit
 from .conversation import chat_templates, end_tokens
 from .distance import MAX_DISTANCE, distances, sample_matrices
-from .generation_settings import agreed_settings, lost_settings
+from .generation_settings import agreed_settings, lost_settings, own_settings
 from .left_out import left_out_notes
 from .members import BASE, licence
 from .metadata import InputMetadata
@@ -88,7 +87,7 @@ def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
     generation_config = agreed_settings(
         members[BASE].generation_config, settings.values(), same_ids
     )
-    notes += lost_settings(generation_config, settings)
+    notes += lost_settings(generation_config, settings, vocabulary.keeps_ids)
     generation_config.eos_token_id = stops or None
     if generation_config.pad_token_id is None:
         generation_config.pad_token_id = tokenizer.pad_token_id
@@ -160,11 +159,7 @@ def _checkpoint(
         revision=member.source.revision,
         license=licence(member.source),
         chat_template=metadata.chat_template(name),
-        sampling={
-            key: value
-            for key in SAMPLING_DEFAULTS
-            if (value := getattr(member.generation_config, key)) is not None
-        },
+        sampling=own_settings(member.generation_config, vocabulary.keeps_ids(name)),
         end_tokens=vocabulary.merged_ids(name, end_tokens(member, base)),
         unknown_tokens=vocabulary.unknown_ranges(name),
     )

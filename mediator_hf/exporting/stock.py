@@ -10,6 +10,7 @@ from mediator_hf.checkpoints import meta_model
 from mediator_hf.checkpoints.architecture import set_tying
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.writer import stored_as
+from mediator_hf.runtime.configuration_mediator import WHOLE_BATCH_SETTINGS
 from mediator_hf.runtime.experts import Mix, blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routed_modules import tied_names
@@ -56,6 +57,8 @@ def own_generation_config(model: MediatorForCausalLM, expert: int) -> Generation
     generation.update(
         **{name: config.expert_sampling[expert].get(name) for name in config.shared_sampling}
     )
+    own = config.expert_sampling[expert]
+    generation.update(**{name: own[name] for name in own if name in WHOLE_BATCH_SETTINGS})
     if ends := list(config.end_tokens[expert]):
         generation.eos_token_id = ends
     if unknown := [token for span in config.unknown_tokens[expert] for token in range(*span)]:

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from mediator_hf.checkpoints import Checkpoint
 from mediator_hf.checkpoints.streaming import streamed_model
+from mediator_hf.checkpoints.support import irregular_tensors
 from mediator_hf.prompts import Sample
 
 from .context import Job
@@ -96,11 +97,14 @@ def with_responses(job: Job, expert: Checkpoint, samples: list[Sample], width: i
     ]
 
 
-def pack(samples: Sequence[Sample], width: int, device: torch.device) -> PackedBatch:
-    """As many rows as `width` calls for, filled evenly so that little is padding."""
+def pack(
+    samples: Sequence[Sample], width: int, device: torch.device, apart: bool = False
+) -> PackedBatch:
+    """As many rows as `width` calls for, filled evenly so that little is padding, or else one for
+    each sample."""
     # The last token is only ever predicted.
     runs = [((sample.prompt + sample.response)[:-1], len(sample.prompt)) for sample in samples]
-    count = max(1, sum(len(tokens) for tokens, _ in runs) // width)
+    count = len(runs) if apart else max(1, sum(len(tokens) for tokens, _ in runs) // width)
     rows: list[list[tuple[int, int, bool]]] = [[] for _ in range(min(count, len(runs)))]
     for tokens, prompt in sorted(runs, key=lambda run: -len(run[0])):
         min(rows, key=len).extend((token, at, at >= prompt - 1) for at, token in enumerate(tokens))
@@ -116,9 +120,9 @@ def packed_batch(
     job: Job, expert: Checkpoint, samples: Iterable[Sample], tokens: int
 ) -> PackedBatch:
     width = job.context_length(ROW_TOKENS)
-    return pack(
-        with_responses(job, expert, first_tokens(samples, tokens, width), width), width, job.device
-    )
+    answered = with_responses(job, expert, first_tokens(samples, tokens, width), width)
+    # A recurrence or a convolution would run on from one sample into the next.
+    return pack(answered, width, job.device, apart=bool(irregular_tensors(job.pool.config)))
 
 
 def split_samples(job: Job, member: str) -> tuple[list[Sample], list[Sample]]:

@@ -57,7 +57,7 @@ from .route_context import RouteContext, routed_by
 from .routed_modules import check_reached, find_sites, install_hooks, install_routing
 from .routers import Router, allow_exit, states_after
 from .routes import Route, RouteRequest, resolve_route, speakers
-from .sampling import sampling_arguments
+from .sampling import sampling_arguments, whole_batch_arguments
 from .saving import SavedAsRepository
 from .shard_ids import check_shard_ids
 from .topic_router import TopicRouter
@@ -405,6 +405,8 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
     def _write(self, route: Route, rows: list[list[int]], kwargs: dict[str, Any]) -> Any:
         """Generate with the end tokens and the sampling settings of each row's own speakers."""
         default, leaders = self.generation_config, [leader for leader, *_ in rows]
+        if own := whole_batch_arguments(self.config, leaders, kwargs, default):
+            kwargs = with_settings(kwargs, own)
         stopping = stopping_arguments(self.config.end_tokens, rows, kwargs, default)
         sampling = sampling_arguments(self.config, leaders, kwargs | stopping, default)
         # Compiled graphs cannot see the route's context variable.

@@ -43,7 +43,8 @@ def parameter_on_mix(context: RouteContext, module: Any, name: str, mix: Mix) ->
 
 def lend(self: Any, name: str) -> Any:
     """An irregular module's __getattr__. Whoever reads a parameter gets the route's."""
-    value, context, own = nn.Module.__getattr__(self, name), ACTIVE.get(), vars(self)
+    value: Any = nn.Module.__getattr__(self, name)
+    context, own = ACTIVE.get(), vars(self)
     if context is None or not context.uniform or "is_twin" in own or name not in own["routed"]:
         return value
     # A quantised layer reads its own parameters, and its deltas are added to the result.

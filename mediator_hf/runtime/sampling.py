@@ -78,6 +78,23 @@ def is_chosen(name: str, saved: Any, kwargs: dict[str, Any], default: Generation
     return setting(name, kwargs, default) not in (None, saved)
 
 
+def whole_batch_arguments(
+    config: MediatorConfig, leaders: list[int], kwargs: dict[str, Any], default: GenerationConfig
+) -> dict[str, Any]:
+    """The leaders' rarer settings, such as num_beams, which generate() applies to every row."""
+    rows = [config.expert_sampling[leader] for leader in leaders]
+    names = sorted({name for own in rows for name in own} - SAMPLING_DEFAULTS.keys())
+    neutral = GenerationConfig._get_default_generation_params() if names else {}
+    left = [name for name in names if not is_chosen(name, neutral.get(name), kwargs, default)]
+    for name in left:
+        if any(own.get(name) != rows[0].get(name) for own in rows):
+            raise OptionError(
+                f"The experts of these rows differ in {name}, which holds for a whole batch. Pass "
+                f"{name}=, or generate for each of them apart."
+            )
+    return {name: rows[0][name] for name in left}
+
+
 def sampling_arguments(
     config: MediatorConfig, leaders: list[int], kwargs: dict[str, Any], default: GenerationConfig
 ) -> dict[str, Any]:

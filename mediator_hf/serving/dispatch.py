@@ -12,7 +12,7 @@ from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.generation import stopping_arguments, token_set
 from mediator_hf.runtime.routes import Route, resolve_route, speakers
-from mediator_hf.runtime.sampling import sampling_arguments
+from mediator_hf.runtime.sampling import sampling_arguments, whole_batch_arguments
 
 from .engine import Generation
 from .requests import Body, CompletionBody, ConversationBody
@@ -153,6 +153,7 @@ class MergeDispatcher(Dispatcher):
         if config.reformat_prompts and (form := config.prompt_forms[leader]):
             reformatted = self.reader.reformatted(prompt, form)
             prompt = reformatted if len(reformatted) < self.context else prompt
+        chosen = chosen | whole_batch_arguments(config, [leader], chosen, self.defaults)
         chosen = chosen | stopping_arguments(config.end_tokens, rows, chosen, self.defaults)
         chosen |= sampling_arguments(config, [leader], chosen, self.defaults)
         shares = sorted(

@@ -85,6 +85,8 @@ class Batcher:
     ) -> None:
         if not backbone.on_one_device:
             raise CannotBatchError("the model is not on one device")
+        if backbone.merge and backbone.merge.config.irregular_tensors:
+            raise CannotBatchError("some of its layers cannot keep packed requests apart")
         self.device, self.hand_over = backbone.device, hand_over
         route = {backbone.merge.config.expert_names[0]: 1.0} if backbone.merge else {}
         try:
