@@ -119,16 +119,19 @@ def output_gradients_(
     return logits
 
 
-def quick_products(device: torch.device) -> torch.autocast:
+def quick_products(device: torch.device, wanted: bool = True) -> torch.autocast:
     """bfloat16 is precise enough for statistics."""
-    native = has_native_bfloat16(device)
+    native = wanted and has_native_bfloat16(device)
     return torch.autocast(device.type, torch.bfloat16, enabled=native, cache_enabled=False)
 
 
 class Calibration:
     """Hands each tensor's sensitivity to a listener in the backward pass, then drops it."""
 
-    def __init__(self, model: PreTrainedModel, wanted: set[str], listener: Listener) -> None:
+    def __init__(
+        self, model: PreTrainedModel, wanted: set[str], listener: Listener, regular: bool = True
+    ) -> None:
+        self.regular = regular
         self.model, self.wanted, self.listener = model, wanted, listener
         self.names = parameter_names(model)
         self.uses = Counter(name for own in self.names.values() for name in own.values())
@@ -147,7 +150,8 @@ class Calibration:
         on_borrowing(self.model, self._watched)
         for layer in decoder_layers(self.model)[1]:
             layer.forward = partial(self._recomputed, layer.forward)
-        with quick_products(packed_batch.input_ids.device):
+        # Recurrences, and experts that are written by hand, do not all survive autocast.
+        with quick_products(packed_batch.input_ids.device, self.regular):
             reference = packed_batch.logits(shared)
             with torch.enable_grad():
                 logits = packed_batch.logits(self.model)

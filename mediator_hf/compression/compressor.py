@@ -10,6 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from mediator_hf.checkpoints.streaming import streamed_model
+from mediator_hf.checkpoints.support import irregular_tensors
 from mediator_hf.job.batches import packed_batch, split_samples
 from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import divergence, member_logits
@@ -134,7 +135,7 @@ class Compressor:
             for read in (checkpoint.read, self.writer.centre)
         )
         noise = min(max(NOISE_PER_DISTANCE * distance, LEAST_NOISE), MOST_NOISE)
-        calibration = Calibration(own, names, listen)
+        calibration = Calibration(own, names, listen, not irregular_tensors(job.pool.config))
         calibration.run(text, job.options.seed, shared, noise)
         return max(calibration.divergence, SMALLEST_DIVERGENCE)
 

@@ -43,6 +43,17 @@ def allow_exit(model: PreTrainedModel, layers: int) -> nn.Module:
 
 def states_after(model: PreTrainedModel, layer: nn.Module, input_ids: Tensor) -> Tensor:
     """[batch, tokens, hidden]. Padding on the right is harmless, since attention is causal."""
+    states, (batch, tokens) = _output_of(model, layer, input_ids), input_ids.shape
+    if states.ndim == 3:
+        # A model may put learned tokens before the prompt.
+        return states[:, -tokens:]
+    # Others carry several streams, along the first axis or the third.
+    if states.shape[:2] == states.shape[1:3]:
+        return states_after(model, layer, input_ids.repeat(2, 1))[:batch]
+    return states.mean(2 if states.shape[:2] == (batch, tokens) else 0)
+
+
+def _output_of(model: PreTrainedModel, layer: nn.Module, input_ids: Tensor) -> Tensor:
     token = EXIT_AFTER.set(layer)
     try:
         model(input_ids=input_ids, use_cache=False)
