@@ -25,8 +25,12 @@ def decoder_layers(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
     lists = [own for own in model.named_modules() if isinstance(own[1], nn.ModuleList)]
     if not (lists := [own for own in lists if len(own[1]) == count] or lists):
         raise LookupError(f"{type(model).__name__} has no list of decoder layers")
-    # A vision tower may be as deep, and some models keep a list for each part of a layer.
-    return max(lists, key=lambda own: sum(weight.numel() for weight in own[1].parameters()))
+
+    # A tower's list is nested further, and some models keep a list for each part of a layer.
+    def rank(own: tuple[str, nn.ModuleList]) -> tuple[int, int]:
+        return -own[0].count("."), sum(weight.numel() for weight in own[1].parameters())
+
+    return max(lists, key=rank)
 
 
 def exit_if_asked(layer: nn.Module, args: Any, output: Any) -> None:
