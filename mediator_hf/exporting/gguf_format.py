@@ -23,6 +23,17 @@ MODEL_CONVERTER, ADAPTER_CONVERTER = "convert_hf_to_gguf.py", "convert_lora_to_g
 FLOAT_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 # llama-perplexity scores the second half of each window.
 WINDOW = 64
+# The converter refuses a tokenizer whose way of splitting words it has not seen. Our server gives
+# llama.cpp token ids, so any way will do.
+WITH_ANY_TOKENIZER = """
+import os, sys
+del sys.argv[0]
+sys.path[0] = os.path.dirname(sys.argv[0])
+import convert_hf_to_gguf as converter
+for kind in converter.ModelBase.__subclasses__():
+    kind.get_vocab_base_pre = lambda self, tokenizer: "default"
+converter.main()
+"""
 
 
 def check_tools(quantization: str | None) -> None:
@@ -51,8 +62,7 @@ def write_gguf(
     # llama.cpp would take an adapter of a tied embedding for one of the head too, and abort.
     write_stock(model, (), stock, any(own.changes_tied for own in adapters.changing.values()))
     save_tokenizer(stock)
-    written = ("--outtype", FLOAT_TYPES[model.dtype], "--model-name", "centre", "--outfile", plain)
-    llama_cpp.output_of(MODEL_CONVERTER, stock, *written)
+    notes = _convert_model(stock, FLOAT_TYPES[model.dtype], plain)
 
     dtype = "float32" if model.dtype == torch.float32 else "float16"
     probes: dict[str, Any] = defaultdict(dict)
@@ -82,12 +92,26 @@ def write_gguf(
         plain.rename(folder / GGUF_MODEL)
     sizes = {name: manifest.adapter(folder, name).stat().st_size for name in manifest.adapters}
     report = adapters.report((folder / GGUF_MODEL).stat().st_size, sizes)
+    report.notes += notes
     report.written_as = f"GGUF in {(quantization or FLOAT_TYPES[model.dtype]).upper()}"
     for name, entry in report.adapters.items() if quantization else ():
         text = "\n".join(adapters.tokenizer.batch_decode(adapters.experts[name].text.tolist()))
         entry.quantization_kl = _divergence(manifest, name, text, work, folder)
     shutil.rmtree(work)
     return report
+
+
+def _convert_model(stock: Path, float_type: str, out: Path) -> list[str]:
+    """Returns notes for the report."""
+    arguments = (stock, "--outtype", float_type, "--model-name", "centre", "--outfile", out)
+    try:
+        llama_cpp.output_of(MODEL_CONVERTER, *arguments)
+    except OutputError as error:
+        if "pre-tokenizer was not recognized" not in str(error):
+            raise
+        llama_cpp.output_of(MODEL_CONVERTER, *arguments, runner=WITH_ANY_TOKENIZER)
+        return ["llama.cpp does not know this tokenizer. Use the files through `mediator serve`."]
+    return []
 
 
 def _divergence(manifest: Manifest, expert: str, text: str, plain: Path, quantized: Path) -> float:

@@ -31,8 +31,10 @@ def find(name: str) -> Path:
     raise OptionError(f"{name} is not on the PATH. Install llama.cpp, from {HOME}.")
 
 
-def output_of(name: str, *arguments: object, check: bool = True) -> str:
-    command = [*([sys.executable] if name.endswith(".py") else []), find(name), *arguments]
+def output_of(name: str, *arguments: object, check: bool = True, runner: str | None = None) -> str:
+    """A `runner` is Python code that runs the script, and gets its path before the arguments."""
+    python = [sys.executable, *(("-c", runner) if runner else ())] if name.endswith(".py") else []
+    command = [*python, find(name), *arguments]
     try:
         done = subprocess.run(
             [*map(str, command)],

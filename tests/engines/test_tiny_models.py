@@ -14,8 +14,9 @@ from oracles import load
 
 import mediator_hf
 
-# llama.cpp's converter takes only tokenizers that it knows, and vLLM only heads of 32 or more.
+# With random weights, this vocabulary also gives answers that are not valid UTF-8.
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
+# vLLM takes only heads of 32 channels or more.
 SIZES = {"vocab_size": 49152, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.1}
 DECODER = SIZES | {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256}
 DECODER |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
@@ -27,7 +28,9 @@ CONFIGS = {
     "granite": transformers.GraniteConfig(
         **DECODER, tie_word_embeddings=True, embedding_multiplier=3.0, logits_scaling=2.0
     ),
-    "gpt2": transformers.GPT2Config(**SIZES, n_layer=2, n_embd=128, n_head=4, n_positions=512),
+    "gpt2": transformers.GPT2Config(
+        **SIZES, n_layer=2, n_embd=128, n_head=4, n_positions=512, n_ctx=512
+    ),
 }
 PROMPT = {"prompt": "The quick brown fox jumps over the lazy dog, and then"}
 ROUTES = ["math", "code", "base", {"math": 0.7, "code": 0.3}]
@@ -91,7 +94,7 @@ def official(tmp_path_factory):
     record = tmp_path_factory.mktemp("path") / "vllm-0.dist-info"
     record.mkdir()
     version = importlib.metadata.version(importlib.metadata.packages_distributions()["vllm"][0])
-    (record / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    (record / "METADATA").write_text(f"Name: vllm\nVersion: {version.partition('+')[0]}+cpu\n")
     return {"PYTHONPATH": str(record.parent)}
 
 

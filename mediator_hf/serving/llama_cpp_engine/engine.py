@@ -18,6 +18,8 @@ Json = dict[str, Any]
 
 # In the order of generate().
 SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
+# The default parser of a reply fails on a stray byte. This one reads nothing.
+NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
 
 
 class LlamaServer:
@@ -133,6 +135,7 @@ class LlamaCppEngine:
             "seed": -1
             if generation.seed is None
             else (generation.seed + len(written)) % (2**32 - 1),
+            "chat_parser": NO_PARSER,
             "response_fields": ["stop", "stop_type", "tokens_predicted"],
         }
 
