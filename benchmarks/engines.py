@@ -1,6 +1,6 @@
 """What vLLM and llama.cpp cost in fidelity: python benchmarks/engines.py DATA EXPERTS WORK PART...
 
-`light` and `mixed` score a merge for each target, and `centre` one with `chat` as its centre.
+`light` and `mixed` score a merge for each target.
 `rounding` measures what vLLM's rounded blends lose. No engine is needed. WORK is as in fidelity.py.
 """
 
@@ -35,10 +35,6 @@ class EngineBench(Bench):
 
     def mixed(self) -> list[dict[str, Any]]:
         return self.targets("mixed")
-
-    def centre(self) -> list[dict[str, Any]]:
-        folder = self.variant("vllm-centre-chat", "mixed", target="vllm", centre="chat")
-        return [self.scored(folder, "mixed", forced=None)]
 
     @torch.no_grad()
     def rounding(self) -> list[dict[str, Any]]:
@@ -94,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("data", "experts", "work"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("parts", nargs="+", choices=["light", "mixed", "centre", "rounding"])
+    parser.add_argument("parts", nargs="+", choices=["light", "mixed", "rounding"])
     arguments = parser.parse_args()
     bench = EngineBench(arguments.data, arguments.experts, arguments.work)
     for part in arguments.parts:

@@ -104,7 +104,10 @@ class Adapter:
             return centre.float().addmm(*self.factors[owner])
         return centre
 
-    def save(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+    def save(
+        self, folder: Path, dtype: torch.dtype = torch.float32, as_stored: bool = False
+    ) -> None:
+        """`as_stored` leaves a Conv1D's factors in its weight's orientation, unlike PEFT."""
         backbone = self.model.backbone
         factors = self.factors or _no_change(backbone)
         tensors = {
@@ -114,7 +117,7 @@ class Adapter:
         }
         for owner, pair in factors.items():
             module = backbone.get_submodule(owner)
-            for key, tensor in _lora_tensors(module, *_balanced(*pair)).items():
+            for key, tensor in _lora_tensors(module, *_balanced(*pair), as_stored).items():
                 tensors[f"{PREFIX}{owner}.{key}"] = tensor.to(dtype)
         ranks = {owner: len(right) for owner, (_, right) in factors.items()}
         transposed = any(isinstance(backbone.get_submodule(owner), Conv1D) for owner in factors)
@@ -164,10 +167,12 @@ def _has_inner_weights(module: nn.Module) -> bool:
     return any("." in name for name, _ in module.named_parameters())
 
 
-def _lora_tensors(module: nn.Module, left: Tensor, right: Tensor) -> dict[str, Tensor]:
+def _lora_tensors(
+    module: nn.Module, left: Tensor, right: Tensor, as_stored: bool
+) -> dict[str, Tensor]:
     if isinstance(module, nn.Embedding):
         return {"lora_embedding_A": left.T, "lora_embedding_B": right.T}
-    if isinstance(module, Conv1D):
+    if isinstance(module, Conv1D) and not as_stored:
         left, right = right.T, left.T
     return {"lora_A.weight": right, "lora_B.weight": left}
 

@@ -68,7 +68,8 @@ def write_gguf(
     probes: dict[str, Any] = defaultdict(dict)
     for name, adapter in adapters.changing.items():
         peft, converted = work / "peft" / name, work / "converted.gguf"
-        adapter.save(peft)
+        # The converter transposes them as it does the model's weights.
+        adapter.save(peft, as_stored=True)
         flags = ("--outtype", "f32", "--base", stock, "--outfile", converted)
         llama_cpp.output_of(ADAPTER_CONVERTER, peft, *flags)
         own = GgufAdapter.read(converted)
