@@ -217,6 +217,10 @@ def test_vllm_starts_with_the_plugin_and_the_users_flags(exported, tmp_path, mon
     assert (environment["VLLM_PLUGINS"], environment["VLLM_API_KEY"]) == ("chip,mediator", "k")
 
 
+class Overloaded(Exception):
+    http_status = 429
+
+
 class VllmClient:
     """Its scores show which adapter it was given, unless it `skips` that one."""
 
@@ -231,6 +235,8 @@ class VllmClient:
 
     async def generate(self, prompt, params, request_id, lora_request):
         self.asked.append((prompt["prompt_token_ids"], params, lora_request))
+        if params.get("max_tokens") == 77:
+            raise Overloaded("The queue is full.")
         applied = lora_request and lora_request.name != f"probe of {self.skips}"
         logprobs = [{5: SimpleNamespace(logprob=-1.0 if applied else -2.0)}]
         for tokens in (TOKENIZER.encode("ab"), [*TOKENIZER.encode("c"), 0]):
@@ -248,7 +254,10 @@ def plugin_app(exported, tmp_path, monkeypatch):
         return SimpleNamespace(name=name, number=number, path=type(exported)(path))
 
     params = {"SamplingParams": dict, "RequestOutputKind": SimpleNamespace(DELTA=1)}
-    modules = {"exceptions": {"VLLMValidationError": ValueError}, "sampling_params": params}
+    modules = {
+        "exceptions": {"VLLMValidationError": ValueError, "GracefulHTTPError": Overloaded},
+        "sampling_params": params,
+    }
     for name, members in (modules | {"lora.request": {"LoRARequest": lora_request}}).items():
         monkeypatch.setitem(sys.modules, f"vllm.{name}", SimpleNamespace(**members))
     monkeypatch.setattr("prometheus_client.REGISTRY", SimpleNamespace(register=id))
@@ -292,6 +301,9 @@ def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
             ]
         )
 
+        assert (
+            http.post("/v1/completions", json={"prompt": "a", "max_tokens": 77}).status_code == 429
+        )
         assert len(http.get("/v1/models").json()["data"]) == 6
         assert http.post("/tokenize").text == http.get("/metrics").text == "vLLM"
         assert http.post("/v1/messages").status_code == 404

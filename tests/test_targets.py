@@ -1,5 +1,6 @@
 """Merges that are planned for another engine, and an expert as the centre."""
 
+import dataclasses
 import itertools
 import json
 
@@ -14,7 +15,7 @@ from peft import LoraConfig, get_peft_model
 
 import mediator_hf
 from mediator_hf import OptionError, export, merge
-from mediator_hf.compression.targets import Blends
+from mediator_hf.compression.targets import TARGETS, Blends
 from mediator_hf.exporting.manifest import ENGINE_FORMATS
 
 MATRICES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -97,6 +98,19 @@ def test_an_added_expert_is_planned_for_the_same_target(tiny_pool, tmp_path):
     mediator_hf.add(tmp_path / "merged", expert="chat", source=source, out=out)
     assert max(int(rank) for expert, *_, rank in deltas(out) if expert == "chat") == 5
     assert export(out, out=tmp_path / "out", format="vllm").adapters["chat"].kl is None
+
+
+def test_an_added_expert_gets_the_rank_that_the_slot_has_left(tiny_pool, tmp_path, monkeypatch):
+    pool, first = tiny_pool("llama"), tmp_path / "merged"
+    merged(pool, first, target="vllm", max_rank=4)
+    options = {"expert": "chat", "source": pool.experts["qa"]}
+    monkeypatch.setitem(TARGETS, "vllm", dataclasses.replace(TARGETS["vllm"], slot_ranks=(7,)))
+    monkeypatch.setattr(Blends, "matrix_rank", lambda self, ranks: ranks["math"] + ranks["chat"])
+    mediator_hf.add(first, **options, out=tmp_path / "more")
+    assert {rank for expert, *_, rank in deltas(tmp_path / "more") if expert == "chat"} == {"3"}
+    monkeypatch.setitem(TARGETS, "vllm", dataclasses.replace(TARGETS["vllm"], slot_ranks=(4,)))
+    with pytest.raises(OptionError, match="fill vLLM's largest slot"):
+        mediator_hf.add(first, **options, out=tmp_path / "full")
 
 
 @pytest.mark.parametrize(

@@ -197,6 +197,8 @@ class Calibration:
         if embeds and not output.requires_grad:
             output = output.detach().requires_grad_()
         name = self.names[module].get("weight")
+        if not getattr(output, "requires_grad", False):
+            return None
         if name in self.wanted and is_linear(module):
             inputs = [args[0].detach()]
             output.register_hook(

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.job.context import Job
 from mediator_hf.repository.writer import RepositoryWriter
+from mediator_hf.runtime.errors import OptionError
 
 from .compressor import LARGEST_SHARE, Compressor, Plan
 from .encoders import LOW_RANK, price
@@ -48,10 +49,16 @@ class TargetCompressor(Compressor):
         self, hulls: Mapping[str, CandidatesByTensor], budget: int, priorities: Mapping[str, float]
     ) -> Plan:
         @cache
-        def up_to(rank: int) -> Plan:
+        def up_to(rank: int, slot: int | None = None) -> Plan:
             limited = {
                 member: {
-                    name: lower_hull([own for own in candidates if own.setting <= rank])
+                    name: lower_hull(
+                        [
+                            c
+                            for c in candidates
+                            if c.setting <= rank and self._fits(member, name, c.setting, slot)
+                        ]
+                    )
                     for name, candidates in by_tensor.items()
                 }
                 for member, by_tensor in hulls.items()
@@ -60,6 +67,8 @@ class TargetCompressor(Compressor):
 
         def for_slot(slot: int) -> Plan:
             """The engine pads every matrix to the slot's rank, so one limit serves them all."""
+            if self.fixed:
+                return up_to(self.max_rank, slot)
             ranks = range(1, min(slot, self.max_rank) + 1)
             return up_to(bisect_right(ranks, slot, key=lambda rank: self._blend_rank(up_to(rank))))
 
@@ -69,6 +78,14 @@ class TargetCompressor(Compressor):
         if not (slots := self.target.slot_ranks):
             return up_to(self.max_rank)
         best = for_slot(slots[-1])
+        if self.fixed and not any(
+            self._fits(m, n, 1, slots[-1])
+            for m in hulls
+            for n in self.adaptable & self.job.layout.parts.keys()
+        ):
+            raise OptionError(
+                f"the other experts fill {self.target.title}'s largest slot; merge them all again"
+            )
         for slot in () if self.job.options.max_rank else slots:
             chosen = for_slot(slot)
             extra = max(
@@ -78,9 +95,16 @@ class TargetCompressor(Compressor):
                 return chosen
         return best
 
+    def _fits(self, member: str, name: str, rank: int, slot: int | None) -> bool:
+        """Whether the experts that are there already leave room for this rank."""
+        if slot is None or not rank:
+            return True
+        ranks = {expert: own.get(name, 0) for expert, own in self.fixed.items()}
+        return self.blends.matrix_rank(ranks | {member: rank}) <= slot
+
     def _blend_rank(self, chosen: Plan) -> int:
         ranks = {m: {name: c.setting for name, c in own.items()} for m, own in chosen.items()}
-        return self.blends.rank({**self.fixed, **ranks})
+        return self.blends.rank(ranks)
 
 
 def _kept(chosen: Plan) -> int:

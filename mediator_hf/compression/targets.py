@@ -83,9 +83,9 @@ class Blends:
         """The highest rank of any matrix in any of them."""
         tensors = {name for own in ranks.values() for name in own}
         columns = ({expert: own.get(name, 0) for expert, own in ranks.items()} for name in tensors)
-        return max(map(self._rank_of_matrix, columns), default=0)
+        return max(map(self.matrix_rank, columns), default=0)
 
-    def _rank_of_matrix(self, ranks: Mapping[str, int]) -> int:
+    def matrix_rank(self, ranks: Mapping[str, int]) -> int:
         blend = self.fallback_blend
         others = (rank for name, rank in ranks.items() if name not in (*blend, self.fallback))
         hedged = sum(ranks[name] for name in blend) + _sum_of_largest(others, self.top_k - 1)

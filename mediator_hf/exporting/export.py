@@ -31,7 +31,7 @@ from .manifest import ADAPTERS, ENGINE_FORMATS, ROUTER
 from .report import ExportReport
 from .standalone_router import write_standalone_router
 from .stock import adopt_conventions, leader, own_generation_config, write_stock
-from .vllm_format import write_vllm
+from .vllm_format import check_vocabulary, write_vllm
 
 ENGINES = {format: engine for engine, format in ENGINE_FORMATS.items()}
 FORMATS = ("transformers", "peft", *ENGINES)
@@ -67,6 +67,8 @@ def export(
     _check_names(names)
     if format in ENGINES:
         TARGETS[ENGINES[format]].adaptable(meta_model(merged.config().text_config))
+    if format == "vllm":
+        check_vocabulary(merged.config())
     shares = [] if expert is None else row_weights(expert, names)
     mix = tuple((index, share) for index, share in enumerate(shares) if share)
     check_destination(out, [merged.source.folder], overwrite)

@@ -8,6 +8,8 @@ import yaml
 from torch import Tensor
 
 from mediator_hf.repository.shards import weight_bytes
+from mediator_hf.runtime.configuration_mediator import MediatorConfig
+from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 
 from .adapters import Adapter, Factors
@@ -17,6 +19,17 @@ from .report import ExportReport
 from .stock import write_stock
 
 OPTIONS_FILE = "vllm.yaml"
+# A request with more biased or banned tokens would stop vLLM's worker.
+MAX_BIASES = 1024
+
+
+def check_vocabulary(config: MediatorConfig) -> None:
+    for name, spans in zip(config.expert_names, config.unknown_tokens, strict=True):
+        if (count := sum(stop - start for start, stop in spans)) > MAX_BIASES:
+            raise OptionError(
+                f"{name} lacks {count:,} tokens that other experts added, and vLLM can keep it "
+                f"from writing only {MAX_BIASES:,}. Use another engine."
+            )
 
 
 def write_vllm(adapters: EngineAdapters, folder: Path) -> ExportReport:

@@ -1,5 +1,6 @@
 """What starting vLLM and llama.cpp have in common."""
 
+import ctypes
 import signal
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from mediator_hf.validation import user_path
 
 # How long an engine may take to stop before it is killed.
 STOP_SECONDS = 30
+PR_SET_PDEATHSIG = 1
 
 
 def flag_name(flag: str) -> str:
@@ -68,6 +71,9 @@ def stopped(title: str, process: subprocess.Popen[bytes]) -> OptionError:
 
 @contextmanager
 def running(command: Sequence[object], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    if sys.platform == "linux":
+        # The engine stops even if this process is killed.
+        options["preexec_fn"] = partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGTERM)
     try:
         process = subprocess.Popen([*map(str, command)], stdin=subprocess.DEVNULL, **options)
     except OSError as error:

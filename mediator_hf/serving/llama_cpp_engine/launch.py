@@ -71,7 +71,9 @@ def llama_cpp_application(
         manifest, key = Manifest.read(folder, TITLE), secrets.token_hex()
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        command = [llama_cpp.find(SERVER), *flags, *server_flags(folder, manifest, port)]
+        # By default several requests share one context, and all fail when it is full.
+        slots = () if "LLAMA_ARG_N_PARALLEL" in os.environ else ("--parallel", 1)
+        command = [llama_cpp.find(SERVER), *slots, *flags, *server_flags(folder, manifest, port)]
         with running(command, env={**os.environ, "LLAMA_API_KEY": key}) as process:
             server = LlamaServer(f"http://127.0.0.1:{port}", key, manifest)
             context = asyncio.run(_start(server, process))

@@ -7,11 +7,13 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from vllm.exceptions import VLLMValidationError
+from starlette.exceptions import HTTPException
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from mediator_hf.exporting.manifest import Manifest
+from mediator_hf.exporting.vllm_format import MAX_BIASES
 from mediator_hf.runtime.errors import OptionError
 
 from ..engine import Generation
@@ -19,8 +21,8 @@ from ..export_dispatch import token_biases
 from ..probing import PROMPT, TOP, check_adapted
 from .blends import BlendStore
 
-# More of either would stop vLLM's worker.
-MAX_BIASES, MAX_END_TOKENS = 1024, 128
+# vLLM adds the centre's end tokens, and its worker stops if there are then more than 128.
+MAX_END_TOKENS = 64
 
 
 def lora_request(name: str, folder: Path) -> LoRARequest:
@@ -99,6 +101,8 @@ class VllmEngine:
                             raise RuntimeError("vLLM gave up the request.")
                         for token in output.outputs[0].token_ids:
                             yield token
+        except GracefulHTTPError as error:
+            raise HTTPException(error.http_status, str(error)) from error
         except VLLMValidationError as error:
             raise OptionError(f"vLLM refuses the request: {error}") from error
 
