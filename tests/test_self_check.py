@@ -103,3 +103,29 @@ def test_what_could_not_be_compared_is_said(base, adapter, tmp_path, monkeypatch
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1))
     [note] = findings(merged(base, {"math": adapter}, tmp_path), "unchecked")
     assert "free memory" in note and str(Path(base).parent) not in note
+
+
+def test_tools_that_only_the_experts_template_writes_are_a_warning(tiny_pool, tmp_path):
+    pool, tokenizer = tiny_pool("llama"), tiny.tokenizer()
+    tokenizer.chat_template = "{% if tools %}{{ tools | tojson }}{% endif %}" + tiny.CHATML
+    own = tiny.save(load(pool.experts["qa"]), tmp_path / "qa", tokenizer)
+    [warning] = findings(merged(pool.base, pool.experts | {"qa": own}, tmp_path))
+    assert warning.startswith("qa does not read text")
+
+
+def test_an_adapter_with_a_padded_embedding_is_compared(base, tmp_path):
+    (model := load(base)).resize_token_embeddings(384, mean_resizing=False)
+    config = LoraConfig(target_modules=["v_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    get_peft_model(model, config).save_pretrained(tmp_path / "wide")
+    report = merged(base, {"wide": tmp_path / "wide"}, tmp_path)
+    assert findings(report) == findings(report, "unchecked") == []
+
+
+def test_a_check_that_fails_keeps_the_merge(base, adapter, tmp_path, monkeypatch):
+    def fail(self):
+        raise OSError(f"no {tmp_path}/file here")
+
+    monkeypatch.setattr("mediator_hf.merging.self_check.SelfCheck.run", fail)
+    [warning] = findings(merged(base, {"math": adapter}, tmp_path))
+    assert warning == "The merge could not be reloaded and checked: no ... here."
+    assert load(tmp_path / "merged").config.expert_names == ["math", "base"]

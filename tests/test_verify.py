@@ -199,3 +199,13 @@ def test_an_old_transformers_is_told_the_version_that_the_card_states(folder):
     project = Path(mediator_hf.__file__).parents[1] / "pyproject.toml"
     assert f'"transformers>={OLDEST_TRANSFORMERS},' in project.read_text()
     assert modeling_gated.OLDEST_TRANSFORMERS == OLDEST_TRANSFORMERS
+
+
+@pytest.mark.parametrize(
+    "name", ["adapter_config.json", "special_tokens_map.json", "checksums.json"]
+)
+def test_a_file_that_changes_loading_cannot_come_or_go_unseen(tiny_merge, tmp_path, name):
+    path = shutil.copytree(tiny_merge("lossless"), tmp_path / "copy") / name
+    path.unlink() if path.exists() else path.write_text("{}")
+    with pytest.raises(RepositoryError, match=name):
+        inspect(path.parent, verify=True)

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from transformers import GenerationConfig
@@ -79,25 +79,22 @@ def _is_valid(settings: dict[str, Any], do_sample: bool) -> bool:
 
 
 def lost_settings(
-    shared: GenerationConfig,
-    experts: Mapping[str, GenerationConfig],
-    same_ids: Callable[[str], bool],
+    shared: GenerationConfig, expert: str, config: GenerationConfig, stored: Mapping[str, Any]
 ) -> list[Note]:
-    notes = []
-    for expert, config in experts.items():
-        own, kept = other_settings(config), own_settings(config, same_ids(expert))
-        kept = {name: kept[name] for name in kept if name in own} | other_settings(shared)
-        lost = [
-            name
-            for name in sorted(own.keys() | kept.keys())
-            if own.get(name) != kept.get(name) and (name in own or name not in _LIMITS)
-        ]
-        if lost:
-            listed = ", ".join(f"{name}={one_line(repr(own.get(name)), 60)}" for name in lost)
-            text = (
-                f"Alone, {expert} generates with {listed}. The merged model does not keep that for "
-                "one expert; pass it to generate()."
-            )
-            kind = "length_limit" if set(lost) <= set(_LIMITS) else "generation_settings"
-            notes.append(Note(text, kind, [expert]))
-    return notes
+    """`stored` are the settings that the expert keeps for itself."""
+    own = other_settings(config)
+    kept = {name: stored[name] for name in stored if name in own} | other_settings(shared)
+    lost = [
+        name
+        for name in sorted(own.keys() | kept.keys())
+        if own.get(name) != kept.get(name) and (name in own or name not in _LIMITS)
+    ]
+    if not lost:
+        return []
+    listed = ", ".join(f"{name}={one_line(repr(own.get(name)), 60)}" for name in lost)
+    text = (
+        f"Alone, {expert} generates with {listed}. The merged model does not keep that for one "
+        "expert; pass it to generate()."
+    )
+    kind = "length_limit" if set(lost) <= set(_LIMITS) else "generation_settings"
+    return [Note(text, kind, [expert])]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from mediator_hf.notes import one_line
@@ -14,15 +15,15 @@ class NotLoadableError(Exception):
     """Our readers take some files that those libraries do not."""
 
 
-def load_original(origin: Origin, dtype: torch.dtype) -> Any:
+def original_logits(origin: Origin, dtype: torch.dtype, ids: Tensor) -> Tensor:
     """A checkpoint with a tower has two classes, and an adapter may have been trained on either."""
     causes = []
     for auto_class in (AutoModelForCausalLM, AutoModelForImageTextToText):
         try:
-            return _load(origin, auto_class, dtype).eval()
+            return _load(origin, auto_class, dtype).eval()(input_ids=ids, return_dict=True).logits
         except Exception as error:  # Both libraries raise every kind.
             causes.append(error)
-    raise NotLoadableError(one_line(str(causes[0]), 160)) from causes[0]
+    raise NotLoadableError(one_line(str(causes[0]).partition("\n")[0], 160)) from causes[0]
 
 
 def _load(origin: Origin, auto_class: Any, dtype: torch.dtype) -> Any:
@@ -40,9 +41,13 @@ def _load(origin: Origin, auto_class: Any, dtype: torch.dtype) -> Any:
 
 
 def _adapted(parent: Any, origin: Origin) -> Any:
-    from peft import PeftConfig, PeftModel
+    from peft import PeftConfig, PeftModel, load_peft_weights
 
-    if (tokens := len(origin.load_tokenizer())) > len(parent.get_input_embeddings().weight):
+    rows, width = parent.get_input_embeddings().weight.shape
+    saved = load_peft_weights(str(origin.folder), device="cpu")
+    # A whole embedding in the adapter shows to what size the trainer resized it.
+    sizes = [len(own) for own in saved.values() if own.shape[1:] == (width,) and len(own) >= rows]
+    if (tokens := max(sizes, default=len(origin.load_tokenizer()))) > rows:
         parent.resize_token_embeddings(tokens, mean_resizing=False)
     model = PeftModel(parent, PeftConfig.from_pretrained(str(origin.folder)))
     result = model.load_adapter(str(origin.folder), "default", torch_device="cpu")

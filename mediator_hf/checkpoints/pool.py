@@ -87,7 +87,8 @@ def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
     generation_config = agreed_settings(
         members[BASE].generation_config, settings.values(), same_ids
     )
-    notes += lost_settings(generation_config, settings, vocabulary.keeps_ids)
+    for name, expert in experts.items():
+        notes += lost_settings(generation_config, name, settings[name], expert.sampling)
     generation_config.eos_token_id = stops or None
     if generation_config.pad_token_id is None:
         generation_config.pad_token_id = tokenizer.pad_token_id

@@ -89,7 +89,9 @@ def open_new_expert(original: MergedTensors, options: MergeOptions, scratch: Pat
     settled = ("chat_template", "generation_settings", "length_limit")
     notes = [note for note in pool.notes if name in note.experts and note.kind not in settled]
     shared = GenerationConfig.from_dict(original.generation)
-    notes += lost_settings(shared, {name: metadata.members[name].generation_config})
+    notes += lost_settings(
+        shared, name, metadata.members[name].generation_config, pool.experts[name].sampling
+    )
     return replace(
         pool,
         config=original.config.text_config,

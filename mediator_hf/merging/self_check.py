@@ -5,11 +5,13 @@ measures that. On either side of it nothing may differ: the original must equal 
 the reloaded model must equal its stored weights.
 """
 
+import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -18,7 +20,7 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers.utils import logging
 
-from mediator_hf.checkpoints.originals import NotLoadableError, load_original
+from mediator_hf.checkpoints.originals import NotLoadableError, original_logits
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
 from mediator_hf.job.context import Job
 from mediator_hf.notes import Note, one_line
@@ -54,7 +56,7 @@ class SelfCheck:
     def run(self) -> None:
         job, model = self.job, None
         needed = 2.5 * job.pool.model_bytes * self.dtype.itemsize / job.pool.dtype.itemsize
-        if needed < psutil.virtual_memory().available:
+        if needed < _free_memory():
             model = MediatorForCausalLM.from_pretrained(job.folder, dtype=self.dtype)
         else:
             self._unchecked("the experts", [], f"that takes {needed / 1e9:.0f} GB of free memory")
@@ -107,17 +109,23 @@ class SelfCheck:
             "its stored weights",
             "the reloaded model",
         )
+        read = self._logits(expert.read, ids)
+        if self.job.options.recipe == "lossless" and self.job.pool.dtype == torch.float32:
+            compare(
+                read[:, columns],
+                stored[:, columns],
+                list(known),
+                "its own weights",
+                "the stored ones",
+            )
         try:
             assert expert.origin is not None
-            original = load_original(expert.origin, self.dtype)
-            alone = original(input_ids=torch.tensor([own.convert_tokens_to_ids(tokens)])).logits[0]
+            own_ids = torch.tensor([own.convert_tokens_to_ids(tokens)])
+            alone = original_logits(expert.origin, self.dtype, own_ids)[0]
         except NotLoadableError as error:
-            # Its message may hold a local path, and the report is published.
-            cause = str(error) if "/" not in str(error) else "it does not load as it was saved"
-            return self._unchecked(name, [name], cause.rstrip("."))
-        del original
+            return self._unchecked(name, [name], _cause(error))
         shared = {t: n for t, n in own.get_vocab().items() if t in known and n < alone.shape[-1]}
-        read = self._logits(expert.read, ids)[:, [known[token] for token in shared]]
+        read = read[:, [known[token] for token in shared]]
         return compare(
             alone[:, list(shared.values())], read, list(shared), "the original", "the merge"
         )
@@ -162,6 +170,20 @@ class SelfCheck:
         )
 
 
+def _cause(error: Exception) -> str:
+    """Without the words that may be local paths, since the report is published."""
+    return re.sub(r"\S*[/\\]\S*", "...", one_line(str(error), 200)).rstrip(".:") or repr(error)
+
+
+def _free_memory() -> float:
+    """psutil knows nothing of a container's limit."""
+    free: float = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
+
+
 def _stored_weight(model: MediatorForCausalLM, expert: str, name: str) -> Tensor:
     config, (owner, _, own) = model.config, name.rpartition(".")
     centre = getattr(model.backbone.get_submodule(owner), own)
@@ -189,4 +211,9 @@ def _quietly() -> Iterator[None]:
 def self_check(job: Job, report: Report) -> None:
     """Add a warning to the report for each expert that the merge in the job's folder gets wrong."""
     with job.timed("check"), torch.no_grad(), torch.random.fork_rng(devices=[]), _quietly():
-        SelfCheck(job, report).run()
+        try:
+            SelfCheck(job, report).run()
+        except Exception as error:
+            # Hours of work must not go with it, but it may mean that the merge is unusable.
+            text = f"The merge could not be reloaded and checked: {_cause(error)}."
+            report.warnings.append(Note(text, "self_check"))

@@ -1,6 +1,7 @@
 """Finds text that reaches an expert in the merge as other tokens than it would get alone."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mediator_hf.job.everyday import everyday_prompts
@@ -12,6 +13,11 @@ from mediator_hf.runtime.errors import DataError
 MOST_TEXTS, MOST_CHATS = 100, 12
 # Tokens on each side of the first difference.
 SHOWN = 4
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A city"}}}
+TOOL = {
+    "type": "function",
+    "function": {"name": "clock", "description": "The time", "parameters": PARAMETERS},
+}
 
 
 def sample_texts(examples: Sequence[Example], tokenizer: Any) -> list[str]:
@@ -29,7 +35,7 @@ def sample_texts(examples: Sequence[Example], tokenizer: Any) -> list[str]:
     ]
 
 
-def sample_chats(examples: Sequence[Example]) -> list[Example]:
+def sample_chats(examples: Sequence[Example], with_tools: bool) -> list[Example]:
     question, answer, follow_up = "What is the time?", "It is noon.", "And in Oslo?"
     turns = [("user", question), ("assistant", answer), ("user", follow_up)]
     chats = (turns[:1], turns, [("system", "Be brief."), *turns[:1]])
@@ -37,6 +43,7 @@ def sample_chats(examples: Sequence[Example]) -> list[Example]:
         Example(messages=tuple({"role": role, "content": text} for role, text in chat))
         for chat in chats
     ]
+    usual += [replace(usual[0], tools=(TOOL,))] if with_tools else []
     return [own for own in examples if own.messages][:MOST_CHATS] + usual
 
 
@@ -55,7 +62,7 @@ def _readings(
         return
     form = form and {**form, "wrapper": None}
     reader = ConversationReader(merged, [form])
-    for chat in sample_chats(examples):
+    for chat in sample_chats(examples, "tools" in str(own.chat_template)):
         try:
             alone, given = (encode(chat, each).prompt for each in (own, merged))
         except DataError:

@@ -20,6 +20,8 @@ from .reader import MergedRepository, as_repository_error
 NEEDED_FILES = ("*.safetensors", INDEX, GENERATION_CONFIG, TEMPLATES_FILE, *TOKENIZER_FILES)
 # The verbs write these afresh, so a change to one goes no further.
 REWRITTEN_FILES = (CARD, "*.py", "*.png", INDEX)
+# transformers reads these if they are there.
+READ_ON_LOADING = ("adapter_*", *TOKENIZER_FILES)
 REMEDY = "Copy or download it again."
 
 logger = logging.getLogger(__name__)
@@ -118,6 +120,11 @@ def verify(merged: MergedRepository) -> int:
     if merged.has("config.json") or not checksums:
         check_present(merged)
         _check_shards(merged, checksums)
+    if not checksums and merged.json("config.json").get("shard_ids"):
+        _refuse_missing(merged, [CHECKSUMS])
+    unlisted = (name for name in merged.source.sizes if checksums and name not in checksums)
+    if added := _listed(name for name in unlisted if matches(name, READ_ON_LOADING)):
+        raise RepositoryError(f"{merged.name} has gained {added}, which changes how it loads.")
     if edited:
         raise RepositoryError(
             f"{merged.name} has changes to {_listed(edited)} since it was written. Its weights "
