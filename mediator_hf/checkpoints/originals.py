@@ -51,6 +51,6 @@ def _adapted(parent: Any, origin: Origin) -> Any:
         parent.resize_token_embeddings(tokens, mean_resizing=False)
     model = PeftModel(parent, PeftConfig.from_pretrained(str(origin.folder)))
     result = model.load_adapter(str(origin.folder), "default", torch_device="cpu")
-    if unread := [*result.missing_keys, *result.unexpected_keys]:
-        raise NotLoadableError(f"PEFT does not match {unread[0]}")
+    if result.missing_keys:
+        raise NotLoadableError(f"PEFT finds no {result.missing_keys[0]} in it")
     return model

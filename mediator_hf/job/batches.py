@@ -34,14 +34,16 @@ class PackedBatch:
 
     def logits(self, model: PreTrainedModel) -> Tensor:
         """[scored positions, vocabulary]. The head runs on nothing else."""
+        # A head that predicts several tokens at once has a further axis, and runs on everything.
         hook = model.get_output_embeddings().register_forward_pre_hook(
-            lambda head, args: args[0][self.scored][None]
+            lambda head, args: args[0][self.scored][None] if args[0].ndim == 3 else None
         )
         # Restarting positions keep samples from seeing each other, in the models that take them.
         positioned = "position_ids" in inspect.signature(model.forward).parameters
         positions = {"position_ids": self.position_ids} if positioned else {}
         try:
-            return model(input_ids=self.input_ids, use_cache=False, **positions).logits[0]
+            logits = model(input_ids=self.input_ids, use_cache=False, **positions).logits
+            return logits[self.scored] if logits.shape[:2] == self.scored.shape else logits[0]
         finally:
             hook.remove()
 
