@@ -218,5 +218,5 @@ def check_auto(pool, out):
         export(out, expert=name, out=out.with_name(f"exported {name}"))
         stock[name] = load(out.with_name(f"exported {name}"))
     assert_equals_experts(merged, stock)
-    assert merged.generate(IDS, attention_mask=MASK, max_new_tokens=2).shape == (len(IDS), 9)
+    assert merged.generate(IDS, attention_mask=MASK, **STEPS).sequences.shape == (len(IDS), 10)
     return min(expert.fidelity for expert in report.experts)

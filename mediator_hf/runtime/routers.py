@@ -49,9 +49,10 @@ def states_after(model: PreTrainedModel, layer: nn.Module, input_ids: Tensor) ->
     """[batch, tokens, hidden]. Padding on the right is harmless, since attention is causal."""
     states, (batch, tokens) = _output_of(model, layer, input_ids), input_ids.shape
     if states.ndim == 3:
-        # A model may put learned tokens before the prompt.
-        return states[:, -tokens:]
-    # Others carry several streams, along the first axis or the third.
+        # A model may put learned tokens before the prompt, or carry several streams side by side.
+        states, hidden = states[:, -tokens:], model.config.get_text_config().hidden_size
+        return states if states.shape[-1] == hidden else states.unflatten(-1, (-1, hidden)).mean(2)
+    # Others have an axis for their streams, which is the first or the third.
     if states.shape[:2] == states.shape[1:3]:
         return states_after(model, layer, input_ids.repeat(2, 1))[:batch]
     return states.mean(2 if states.shape[:2] == (batch, tokens) else 0)
