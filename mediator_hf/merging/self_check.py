@@ -18,6 +18,7 @@ import psutil
 import torch
 from torch import Tensor
 from tqdm import tqdm
+from transformers import AutoTokenizer
 from transformers.utils import logging
 
 from mediator_hf.checkpoints.originals import NotLoadableError, original_logits
@@ -47,8 +48,9 @@ TOKENIZER_KINDS = ("tokenizer", "added_words")
 
 class SelfCheck:
     def __init__(self, job: Job, report: Report) -> None:
-        self.job, self.report, self.repository = job, report, MergedRepository(job.folder)
-        self.config, self.tokenizer = self.repository.config(), self.repository.tokenizer()
+        self.job, self.report, self.config = job, report, MergedRepository(job.folder).config()
+        self.trust = {"trust_remote_code": job.options.trust_remote_code}
+        self.tokenizer = AutoTokenizer.from_pretrained(job.folder, config=self.config, **self.trust)
         small = job.pool.model_bytes <= LARGEST_IN_FLOAT32 * job.pool.dtype.itemsize
         self.dtype = torch.float32 if small else job.pool.dtype
         self.tolerance = TOLERANCE_FLOAT32 if self.dtype == torch.float32 else TOLERANCE_16_BITS
@@ -57,7 +59,7 @@ class SelfCheck:
         job, model = self.job, None
         needed = 2.5 * job.pool.model_bytes * self.dtype.itemsize / job.pool.dtype.itemsize
         if needed < _free_memory():
-            model = MediatorForCausalLM.from_pretrained(job.folder, dtype=self.dtype)
+            model = MediatorForCausalLM.from_pretrained(job.folder, dtype=self.dtype, **self.trust)
         else:
             self._unchecked("the experts", [], f"that takes {needed / 1e9:.0f} GB of free memory")
         for name in tqdm(job.pool.experts, "Checking the result"):

@@ -280,7 +280,12 @@ class MediatorConfig(PreTrainedConfig):
         require("prompt_forms", self.prompt_forms, forms, "a form or null for each expert")
         sampling = for_each_expert(is_sampling)
         require("expert_sampling", self.expert_sampling, sampling, "settings for each expert")
-        require("shared_sampling", self.shared_sampling, is_sampling, "sampling settings")
+        require(
+            "shared_sampling",
+            self.shared_sampling,
+            lambda own: is_sampling(own) and own.keys() <= SAMPLING_DEFAULTS.keys(),
+            "sampling settings",
+        )
         if self.router is None:
             return
         require("router", self.router, lambda value: isinstance(value, dict), "an object or null")

@@ -28,8 +28,8 @@ def check_arguments(arguments: dict[str, Any]) -> None:
     if given := [name for name in PARALLEL_ARGUMENTS if arguments.get(name) is not None]:
         raise OptionError(
             f"A merged model cannot be sharded with {given[0]}= in transformers. Use device_map= "
-            "to spread its layers over devices. For tensor parallelism, run `mediator serve DIR "
-            "--engine vllm`."
+            "to spread its layers over devices. For tensor parallelism, serve it on vLLM, with "
+            "`mediator serve DIR --engine vllm`."
         )
 
 
