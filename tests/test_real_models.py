@@ -74,6 +74,7 @@ def first_layers(source, folder):
     return folder
 
 
+@pytest.mark.slow
 def test_auto_keeps_the_instruct_version_in_a_small_budget(tmp_path):
     base, expert = first_layers(BASE, tmp_path / "base"), first_layers(INSTRUCT, tmp_path / "chat")
     seen = conversations("algebra chess cooking music geology law painting sailing")

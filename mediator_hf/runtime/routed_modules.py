@@ -170,8 +170,8 @@ def install_routing(backbone: PreTrainedModel, sites: dict[str, Site]) -> None:
             module.__class__ = routed_class(stock, site.linear, site.irregular, leaf)
     irregular = any(site.irregular for site in sites.values())
     if irregular and type(backbone).__call__ is not call_by_route:
-        stock = type(backbone)
-        backbone.__class__ = passing_class(stock)
+        model_class: type = type(backbone)
+        backbone.__class__ = passing_class(model_class)
 
 
 @torch.compiler.disable
