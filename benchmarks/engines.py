@@ -4,16 +4,13 @@
 `rounding` measures what vLLM's rounded blends lose. No engine is needed. WORK is as in fidelity.py.
 """
 
-import argparse
 import json
 import statistics
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import torch
-from fidelity import Bench
-from tabulate import tabulate
+from fidelity import Bench, run_parts
 
 from mediator_hf import MediatorForCausalLM
 from mediator_hf.compression.targets import TARGETS
@@ -86,16 +83,5 @@ def _losses(model: Any, ids: torch.Tensor, route: Any, rivals: dict[Any, Any]) -
     return {key: divergence(exact, logits(own)) / answer for key, own in rivals.items()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("data", "experts", "work"):
-        parser.add_argument(name, type=Path)
-    parser.add_argument("parts", nargs="+", choices=["light", "mixed", "rounding"])
-    arguments = parser.parse_args()
-    bench = EngineBench(arguments.data, arguments.experts, arguments.work)
-    for part in arguments.parts:
-        print(f"\n{part}\n\n{tabulate(getattr(bench, part)(), 'keys', 'github')}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(EngineBench, ["light", "mixed", "rounding"], __doc__)

@@ -169,17 +169,18 @@ class Bench:
         return [{"kind": kind, "right": str(scores.rate(kind))} for kind in kinds]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_parts(kind: type[Bench], parts: list[str], description: str | None) -> None:
+    """Print the table of each part that the command line names."""
+    parser = argparse.ArgumentParser(description=description)
     for name in ("data", "experts", "work"):
         parser.add_argument(name, type=Path)
-    parts = ["light", "mixed", "router", "sweep", "ablation", "centres", "larger"]
     parser.add_argument("parts", nargs="+", choices=parts)
     arguments = parser.parse_args()
-    bench = Bench(arguments.data, arguments.experts, arguments.work)
+    bench = kind(arguments.data, arguments.experts, arguments.work)
     for part in arguments.parts:
         print(f"\n{part}\n\n{tabulate(getattr(bench, part)(), 'keys', 'github')}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    parts = ["light", "mixed", "router", "sweep", "ablation", "centres", "larger"]
+    run_parts(Bench, parts, __doc__)

@@ -62,13 +62,14 @@ def export(
     if format == "gguf":
         check_tools(quantization)
     merged = MergedRepository(model)
-    names = list(merged.config().expert_names)
+    config = merged.config()
+    names = list(config.expert_names)
     merged.check_unquantized()
     _check_names(names)
     if format in ENGINES:
-        TARGETS[ENGINES[format]].adaptable(meta_model(merged.config().text_config))
+        TARGETS[ENGINES[format]].adaptable(meta_model(config.text_config))
     if format == "vllm":
-        check_vocabulary(merged.config())
+        check_vocabulary(config)
     shares = [] if expert is None else row_weights(expert, names)
     mix = tuple((index, share) for index, share in enumerate(shares) if share)
     check_destination(out, [merged.source.folder], overwrite)

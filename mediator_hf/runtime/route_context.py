@@ -115,8 +115,8 @@ class RouteContext:
         self.seen: Any = None
         self.lent: dict[tuple[nn.Module, str], Any] = {}
         changed = (self.deltas(tensor) for tensor in self.experts.irregular)
-        self.needs_passes = not self.uniform and any(changed)
-        self.passes = [self._alone(mix) for mix in self.mixes] if self.needs_passes else []
+        needs_passes = not self.uniform and any(changed)
+        self.passes = [self._alone(mix) for mix in self.mixes] if needs_passes else []
 
     def _alone(self, mix: Mix) -> "RouteContext":
         weights = [dict(mix).get(expert, 0.0) for expert in range(len(self.experts))]
@@ -196,7 +196,7 @@ class RouteContext:
     def embed(self, module: Any, ids: Tensor) -> Tensor:
         tensor, centre = module.routed["weight"], module._parameters["weight"]
         self.reached.add(module)
-        if not self.deltas(tensor):
+        if not (deltas := self.deltas(tensor)):
             return centre[ids]
         if self.replaces(tensor):
             return self.replacement(tensor, centre, self.mixes[0])[ids]
@@ -206,7 +206,7 @@ class RouteContext:
             ids = ids.expand(self.shape[0], -1)
         by_unit = ids.reshape(len(layout), -1)
         vectors = centre[by_unit].float()
-        for expert, delta in self.deltas(tensor):
+        for expert, delta in deltas:
             gate = layout.gate(expert, vectors.device)
             if gate.same:
                 vectors.add_(delta.lookup(by_unit, centre), alpha=gate.first)

@@ -79,7 +79,7 @@ def keep_tensors(model: nn.Module, states: dict[tuple[nn.Module, str], Tensor]) 
 
 def call_by_route(self: Any, *args: Any, **kwargs: Any) -> Any:
     call, context = functools.partial(nn.Module.__call__, self), ACTIVE.get()
-    if context is None or not context.needs_passes:
+    if context is None or not context.passes:
         return call(*args, **kwargs)
     if context.packed:
         raise RouteError("In this model, sequences that share a row must have the same route.")
