@@ -102,18 +102,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = parse(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
+    if getattr(arguments, "streams_weights", False):
+        # Huge pages spare the page faults of each large tensor. torch reads this at its first one.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1" if sys.platform == "linux" else "0")
     try:
         with unwinding_on_signals():
             return arguments.run(arguments) or 0
     except MediatorError as error:
         print(f"mediator: error: {printable(str(error))}", file=sys.stderr)
         return 1
-    except Terminated as stop:
-        print("mediator: terminated", file=sys.stderr)
-        return 128 + stop.args[0]
-    except KeyboardInterrupt:
-        print("mediator: interrupted", file=sys.stderr)
-        return 130
+    except KeyboardInterrupt as stop:
+        terminated = isinstance(stop, Terminated)
+        notes = map(printable, getattr(stop, "__notes__", ()))
+        said = "terminated" if terminated else "interrupted"
+        print(f"mediator: {said}", *notes, sep="\n", file=sys.stderr)
+        return 128 + stop.args[0] if terminated else 130
     except BrokenPipeError:
         # The reader, such as `head`, has gone; Python's last flush would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,11 +1,30 @@
-"""What a device can do."""
+"""Which device to use, what it can do, and how much memory it has free."""
 
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
 import torch
+from torch import Tensor
 
 from mediator_hf.runtime.errors import OptionError
 
+BEST = "auto"
+CPU = torch.device("cpu")
+# A cache of weights may take this share of the free memory.
+CACHE_SHARE = 0.5
+# Each new shape of a bfloat16 product is compiled first, which a smaller matrix never repays.
+SMALLEST_IN_BFLOAT16 = 2**16
+
+
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or CPU
+
 
 def usable_device(name: str) -> torch.device:
+    name = str(best_device()) if name == BEST else name
     try:
         torch.zeros(1, device=name).item()
     except (AssertionError, ImportError, RuntimeError) as error:
@@ -14,9 +33,72 @@ def usable_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def free_memory(device: torch.device = CPU) -> int:
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    if device.type == "xpu":
+        return torch.xpu.mem_get_info(device)[0]
+    # Apple's GPUs share the host's memory.
+    free: int = psutil.virtual_memory().available
+    # psutil knows nothing of a container's limit.
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limit = int(Path("/sys/fs/cgroup", file).read_text())
+            free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
+
+
+def cache_bytes(device: torch.device) -> int:
+    return int(CACHE_SHARE * free_memory(device))
+
+
 def has_native_bfloat16(device: torch.device) -> bool:
     """Without it, bfloat16 products are far slower than fp32."""
     if device.type == "cpu":
         features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
         return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def quick_dtype(matrix: Tensor) -> torch.dtype:
+    """For products with a matrix that need only three digits."""
+    quick = matrix.numel() >= SMALLEST_IN_BFLOAT16 and has_native_bfloat16(matrix.device)
+    return torch.bfloat16 if quick else torch.float32
+
+
+def for_linalg(matrix: Tensor) -> Tensor:
+    """In float32, and on the CPU unless its device has all of torch.linalg, which mps lacks."""
+    return matrix.float() if matrix.is_cuda else matrix.cpu().float()
+
+
+@contextmanager
+def _bfloat16_allowed() -> Iterator[None]:
+    products = torch.backends.mkldnn.matmul
+    before, products.fp32_precision = products.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+@functools.cache
+def _onednn_keeps_float32() -> bool:
+    """Only processors with a matrix unit take up the offer to round."""
+    values = torch.linspace(1, 2, 512 * 512).view(512, 512)
+    with _bfloat16_allowed():
+        return torch.equal(values @ torch.eye(512), values)
+
+
+@contextmanager
+def quick_float32() -> Iterator[None]:
+    """Hand float32 products to oneDNN, which on AMD processors is twice as fast as MKL.
+
+    torch does so only where rounding to bfloat16 is allowed, so a check makes sure of no rounding.
+    """
+    has_matrix_unit = getattr(torch.cpu, "get_capabilities", dict)().get("amx_bf16")
+    if has_matrix_unit or not (has_native_bfloat16(CPU) and _onednn_keeps_float32()):
+        yield
+        return
+    with _bfloat16_allowed():
+        yield

@@ -26,6 +26,8 @@ CENTRE_ROUTER = "centre"
 ENCODER_KEY = "(encoder)"
 MAX_EXPERTS = 256
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+# The calibration tokens, where neither the options nor the recipe choose.
+USUAL_TOKENS = 3072
 CENTRES = ("auto", "median", "mean", "base")
 
 # The options of a merge that `add` and `refit` pass on.
@@ -136,6 +138,12 @@ class MergeOptions(PromptLayout):
     budget: float = Field(
         0.15, gt=0, le=MAX_EXPERTS, description="deltas plus router, as a share of one model's size"
     )
+    fidelity: float | None = Field(
+        None,
+        lt=100,
+        description="make the smallest merge that keeps this much of every expert, such as 99; a "
+        "budget is then a ceiling",
+    )
     top_k: int = Field(2, ge=1, le=MAX_EXPERTS + 1, description="experts blended for one prompt")
     temperature: float | None = Field(
         None, gt=0, description="softens the blend; by default the recipe chooses"
@@ -157,15 +165,21 @@ class MergeOptions(PromptLayout):
         ge=1,
         description="with a target, the highest rank of a delta",
     )
-    calibration_tokens: int = Field(
-        3072, ge=1, le=10_000_000, description="tokens of each expert's prompts to calibrate on"
+    calibration_tokens: int | None = Field(
+        None,
+        ge=1,
+        le=10_000_000,
+        description="tokens of each expert's prompts to calibrate on; by default auto chooses for "
+        f"each expert, and the others take {USUAL_TOKENS}",
     )
     max_prompts: int = Field(2000, ge=4, le=1_000_000, description="prompts sampled per expert")
     steps: int | None = Field(None, ge=0, description="training steps")
     scale: float | None = Field(None, gt=0, description="weight of the task vectors")
     rank: int | None = Field(None, ge=1, description="rank kept of each delta")
     seed: int = Field(0, ge=0, lt=2**32, description="seeds sampling and training")
-    device: str = Field("cpu", description="the torch device for the arithmetic, such as cuda")
+    device: str = Field(
+        "auto", description="the torch device for the arithmetic; auto is the best that has room"
+    )
     dtype: Dtype | None = Field(None, description="of the saved weights; by default the base's")
     chat_template_from: str | None = Field(
         None, description="the expert (or base) whose chat template is kept"
@@ -208,6 +222,13 @@ class MergeOptions(PromptLayout):
             raise ValueError(choice(centre, names))
         return centre
 
+    @field_validator("fidelity")
+    @classmethod
+    def _in_points(cls, fidelity: float | None) -> float | None:
+        if fidelity is not None and not fidelity > 1:
+            raise ValueError("it is in points, above 1 and below 100; for 99%, give 99")
+        return fidelity
+
     @field_validator("max_rank")
     @classmethod
     def _for_a_target(cls, rank: int | None, info: ValidationInfo) -> int | None:
@@ -248,12 +269,17 @@ class MergeOptions(PromptLayout):
     @classmethod
     def _device_name(cls, device: object) -> str:
         if not re.fullmatch(r"[a-z]+(:\d+)?", str(device)):
-            raise ValueError(f"{device!r} is not a device such as cpu, cuda, cuda:1 or mps")
+            raise ValueError(f"{device!r} is not a device such as auto, cpu, cuda, cuda:1 or mps")
         return str(device)
 
     def load_prompts(self) -> dict[str, list[Example]]:
         sources = {name: source.with_defaults(self) for name, source in self.prompts.items()}
         return load_prompts(sources, self.max_prompts, self.seed)
+
+    @property
+    def has_budget(self) -> bool:
+        """With a `fidelity`, the default budget limits nothing."""
+        return self.fidelity is None or "budget" in self.model_fields_set
 
     @property
     def encoder(self) -> str | None:
@@ -289,6 +315,7 @@ class MergeOptions(PromptLayout):
             shown["router"] = hub_ids.get(ENCODER_KEY) or "path/to/encoder"
         # The layout belongs with the prompts, and trust in code is for each reader to give.
         hidden = {*shown, *PromptLayout.model_fields, "prompts", "device", "trust_remote_code"}
+        hidden |= set() if self.has_budget else {"budget"}
         for key, value in self.model_dump(exclude=hidden, exclude_none=True).items():
             if self.recipe in READ_BY.get(key, RECIPES) and value is not False and value != {}:
                 shown[key] = value

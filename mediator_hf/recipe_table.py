@@ -16,7 +16,9 @@ _ROUTED = (*_CALIBRATED, "top_k", "temperature")
 _BY_TOPIC = (*_ROUTED, "fallback", "describe", "router")
 
 RECIPES = {
-    "auto": RecipeRow("recipes.auto:Auto", (*_BY_TOPIC, "budget", "centre", "target", "max_rank")),
+    "auto": RecipeRow(
+        "recipes.auto:Auto", (*_BY_TOPIC, "budget", "fidelity", "centre", "target", "max_rank")
+    ),
     "paper": RecipeRow("recipes.paper:Paper", (*_ROUTED, "fallback", "routed_layers", "density")),
     "lossless": RecipeRow("recipes.lossless:Lossless", _BY_TOPIC),
     "average": RecipeRow("baselines.average:Average"),
@@ -25,6 +27,7 @@ RECIPES = {
     "adamerging": RecipeRow("baselines.adamerging:AdaMerging", (*_CALIBRATED, "steps", "scale")),
     "twin": RecipeRow("baselines.twin:Twin", (*_ROUTED, "scale", "rank")),
     "lora": RecipeRow("baselines.lora:Lora", (*_ROUTED, "rank")),
+    "bitdelta": RecipeRow("baselines.bitdelta:BitDelta", (*_BY_TOPIC, "steps")),
     "btx": RecipeRow("baselines.btx:Btx", (*_CALIBRATED, "top_k", "steps")),
     "wemoe": RecipeRow("baselines.wemoe:Wemoe", (*_CALIBRATED, "steps", "scale")),
 }

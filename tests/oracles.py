@@ -110,7 +110,7 @@ def random_delta(encoding, shape, seed=0, rank=5):
         stored = {"values": matrix[rows, columns], "offsets": (columns % 255).byte()}
         return f"sparse:{len(rows)}:float32", stored | {"counts": counts.byte()}, matrix.view(shape)
     if encoding == "grid":
-        bits = 1 + rank % 2
+        bits = 4 if rank % 4 == 3 else 1 + rank % 2
         codes, length = integers(0, 2**bits, height, width), -(-width * bits // 8)
         planes = torch.zeros(height, length, dtype=torch.uint8)
         for plane, part in enumerate(codes.split(length, dim=1)):

@@ -1,5 +1,7 @@
 """The auto recipe, end to end and part by part."""
 
+from types import SimpleNamespace
+
 import pytest
 import tiny
 import torch
@@ -10,8 +12,10 @@ from routers import beside_router
 
 from mediator_hf import OptionError, Report, merge
 from mediator_hf.compression.centres import centre_mix
-from mediator_hf.compression.encoders.grid import fit_grid
+from mediator_hf.compression.encoders.encoder import Pricing
+from mediator_hf.compression.encoders.grid import fit_grid, predicted_errors
 from mediator_hf.compression.encoders.int4 import LowRankFit, leading_components
+from mediator_hf.compression.moments import SecondMoment
 from mediator_hf.compression.rescaling import fit_correction
 from mediator_hf.compression.sensitivity import KroneckerFactor, Sensitivity
 
@@ -119,11 +123,11 @@ def test_every_prefix_of_a_low_rank_fit_has_the_error_it_promises(height, width,
 
     def side(size):
         seen = torch.randn(40, size, generator=generator) * torch.rand(size, generator=generator)
-        return KroneckerFactor(seen.T @ seen if correlated else seen.square().sum(0))
+        return KroneckerFactor.of(SecondMoment.of(seen, torch.ones(40), correlated), 12)
 
     delta = torch.randn(height, width, generator=generator)
     sensitivity = Sensitivity(side(height), side(width), 1.0)
-    fit = LowRankFit(delta, sensitivity, seed)
+    fit = LowRankFit(delta.shape, sensitivity.whiten(delta), sensitivity, seed)
     fit.grow(100), fit.grow(100)
     for rank in (1, fit.rank // 2, fit.rank):
         missed = delta - leading_components(delta.shape, rank, fit.delta().state_dict()).dense(
@@ -134,21 +138,43 @@ def test_every_prefix_of_a_low_rank_fit_has_the_error_it_promises(height, width,
     assert fit.errors[-1] < 0.6 * fit.errors[0]
 
 
-@pytest.mark.parametrize(("bits", "best_scalar_error"), [(1, 0.363), (2, 0.119)])
-def test_a_grid_has_the_error_it_promises_and_feedback_lowers_it(bits, best_scalar_error):
+def grid_errors(delta, sensitivity, bits):
+    """The share of the delta's cost that a fitted grid leaves, and the share that was predicted."""
+    missed = delta - fit_grid(delta, sensitivity, bits).dense(delta)
+    tensor = SimpleNamespace(sensitivity=sensitivity, difference=lambda: delta)
+    whole = float(sensitivity.whiten(delta).float().square().sum())
+    actual = float(sensitivity.whiten(missed).float().square().sum())
+    return actual / whole, predicted_errors(Pricing(tensor, 0))[bits] / whole
+
+
+# Max's figures for the best even quantiser of a Gaussian. The larger matrix is fitted in bfloat16.
+@pytest.mark.parametrize(("bits", "best_scalar_error"), [(1, 0.363), (2, 0.119), (4, 0.0115)])
+@pytest.mark.parametrize("height", [50, 300])
+def test_a_grid_uses_each_correlated_side_and_has_about_the_predicted_error(
+    bits, best_scalar_error, height
+):
     generator = torch.Generator().manual_seed(0)
-    delta = torch.randn(50, 301, generator=generator)
-    inputs = torch.randn(400, 8, generator=generator) @ torch.randn(8, 301, generator=generator)
-    shares = []
-    for moments in (torch.ones(301), inputs.T @ inputs):
-        sensitivity = Sensitivity(KroneckerFactor(torch.ones(50)), KroneckerFactor(moments), 1.0)
-        grid, error = fit_grid(delta, sensitivity, bits)
-        missed = sensitivity.whiten(delta - grid.dense(delta))
-        assert float(missed.square().sum()) == pytest.approx(error, rel=1e-3)
-        shares.append(error / float(sensitivity.whiten(delta).square().sum()))
-    # Max's figures for the best even quantiser of a Gaussian.
-    assert shares[0] == pytest.approx(best_scalar_error, rel=0.1)
-    assert shares[1] < 0.7 * shares[0]
+    delta = torch.randn(height, 301, generator=generator)
+
+    def side(size):
+        seen = torch.randn(400, 8, generator=generator) @ torch.randn(8, size, generator=generator)
+        return KroneckerFactor.of(SecondMoment.of(seen / seen.std(0), torch.ones(400)), 16)
+
+    rows, columns = KroneckerFactor.even(height), KroneckerFactor.even(301)
+    sides = [(rows, columns), (rows, side(301)), (side(height), side(301))]
+    found = [grid_errors(delta, Sensitivity(*own, 1.0), bits) for own in sides]
+    (plain, _), (one_side, _), (both, _) = found
+    assert plain == pytest.approx(best_scalar_error, rel=0.1)
+    assert both < 0.6 * one_side < 0.6**2 * plain
+    assert all(0.6 < actual / predicted < 1.5 for actual, predicted in found), found
+
+
+def test_a_grid_of_a_mostly_unchanged_tensor_is_not_predicted_to_be_good():
+    generator = torch.Generator().manual_seed(0)
+    delta = torch.randn(64, 200, generator=generator)
+    delta *= torch.rand(64, 200, generator=generator) < 0.1
+    actual, predicted = grid_errors(delta, Sensitivity.even(delta.shape), 1)
+    assert actual > 0.8 and predicted == pytest.approx(actual, rel=0.05)
 
 
 def test_the_scale_correction_finds_a_known_shrinkage():

@@ -1,6 +1,8 @@
 """The auto recipe's gradients and K-FAC factors against autograd, and what they gain a merge."""
 
 import math
+import tempfile
+from pathlib import Path
 
 import pytest
 import tiny
@@ -9,11 +11,12 @@ from oracles import close, ids, load
 from routers import beside_router
 from torch.nn.functional import kl_div
 
-from mediator_hf import merge
+from mediator_hf import devices, merge
 from mediator_hf.checkpoints.streaming import streamed_model
-from mediator_hf.compression import calibration
+from mediator_hf.compression import moments, sensitivity
 from mediator_hf.compression.calibration import CHUNK, Calibration, output_gradients_
-from mediator_hf.compression.sensitivity import DAMPING, FLOOR
+from mediator_hf.compression.effort import Effort
+from mediator_hf.compression.sensitivity import DAMPING, FLOOR, KroneckerFactor
 from mediator_hf.job.batches import PackedBatch
 
 CPU = torch.device("cpu")
@@ -22,7 +25,9 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def in_float32(monkeypatch):
     """Some CPUs would calibrate in bfloat16, which is too coarse to compare with an oracle."""
-    monkeypatch.setattr(calibration, "has_native_bfloat16", lambda device: False)
+    monkeypatch.setattr(devices, "has_native_bfloat16", lambda device: False)
+    # With no ridge and every direction kept, a factor is the damped moment itself.
+    monkeypatch.setattr(sensitivity, "RIDGE", 1e-5)
 
 
 def seeded(seed=0):
@@ -53,7 +58,7 @@ def test_without_noise_each_chunk_gets_the_gradient_of_the_divergence():
 def test_gradients_have_the_divergence_as_mean_and_the_fisher_as_covariance(ratio):
     expert, shared = torch.randn(2, 6, generator=seeded(1))
     fisher = torch.autograd.functional.hessian(lambda own: kl(expert, own), expert)
-    draws = (200 * CHUNK, 1)
+    draws = (2000 * CHUNK, 1)
     found = output_gradients_(expert.repeat(draws), shared.repeat(draws), ratio, seeded())
     # The two terms share the Fisher's trace, in the proportion 1 to ratio squared.
     share = 1 / (1 + ratio**2)
@@ -75,15 +80,16 @@ def text_batch(count, width=12):
     return PackedBatch(rows, positions, positions >= width // 3)
 
 
-def calibrated(expert, shared, text, ratio):
+def calibrated(expert, shared, batches, ratio):
     own, centre = (
         streamed_model(model.config, model.state_dict().__getitem__, CPU)
         for model in (expert, shared)
     )
     found = {}
-    run = Calibration(own, set(dict(expert.named_parameters())), found.__setitem__)
-    run.run(text, 0, centre, ratio)
-    return found, run.divergence
+    names, effort = set(dict(expert.named_parameters())), Effort(0, 1000, ratio)
+    with tempfile.TemporaryDirectory() as folder:
+        run = Calibration(own, names, effort, found.__setitem__, Path(folder))
+        return found, run.run(batches, 0, centre, torch.float32)
 
 
 def token_gradients(model, text, logit_gradients):
@@ -143,7 +149,7 @@ def as_dense(factor):
 def test_factors_are_the_second_moments_of_the_gradients_that_autograd_finds(family, in_float32):
     shared = tiny.base_model(family, **({"n_inner": 128} if family == "gpt2" else {}))
     expert, text, ratio = tiny.fine_tuned(shared, "math"), text_batch(20), 0.5
-    found, divergence = calibrated(expert, shared, text, ratio)
+    found, divergence = calibrated(expert, shared, [text], ratio)
     assert found.keys() == dict(expert.named_parameters()).keys()
 
     with torch.no_grad():
@@ -161,12 +167,50 @@ def test_factors_are_the_second_moments_of_the_gradients_that_autograd_finds(fam
         assert found[name].strength == pytest.approx(float(trace) / len(own) / 2, rel=1e-3), name
 
 
+def test_several_batches_give_the_factors_of_one(in_float32, monkeypatch):
+    # Gradients that depend on each position alone, so that batches differ in nothing else.
+    monkeypatch.setattr(
+        "mediator_hf.compression.calibration.output_gradients_",
+        lambda own, shared, *_: own.softmax(-1) - shared.softmax(-1),
+    )
+    shared = tiny.base_model()
+    expert, text = tiny.fine_tuned(shared, "math"), text_batch(12)
+    parts = [
+        PackedBatch(*(own[rows] for own in vars(text).values()))
+        for rows in ([0], [1, 2], [*range(3, 12)])
+    ]
+    (whole, first), (summed, second) = (
+        calibrated(expert, shared, own, 0) for own in ([text], parts)
+    )
+    assert first == pytest.approx(second, rel=1e-3) and whole.keys() == summed.keys()
+    for name in (name for name, own in expert.named_parameters() if own.ndim == 2):
+        assert summed[name].strength == pytest.approx(whole[name].strength, rel=1e-3)
+        for side in ("rows", "columns"):
+            found, wanted = (as_dense(getattr(own[name], side)) for own in (summed, whole))
+            assert unit(found).dist(unit(wanted)) < 2e-3, name
+
+
+@pytest.mark.parametrize("widest", [4096, 40])
+def test_a_few_directions_hold_the_strong_correlations_of_any_width(widest, monkeypatch):
+    monkeypatch.setattr(moments, "WIDEST_FORMED", widest)
+    generator = seeded()
+    strong = torch.randn(3, 60, generator=generator)
+    vectors = torch.randn(300, 3, generator=generator) @ strong
+    vectors += 0.1 * torch.randn(300, 60, generator=generator)
+    first, second = (moments.SecondMoment.of(own, torch.ones(150)) for own in vectors.split(150))
+    factor = KroneckerFactor.of(first + second, 8)
+    wanted = damped(vectors.T @ vectors)
+    assert as_dense(factor).dist(wanted) < (0.03 if widest > 60 else 0.3) * wanted.norm()
+    close(as_dense(factor).diag(), wanted.diag(), 1e-4)
+    close(factor.unwhiten(factor.whiten(strong)), strong, 1e-3)
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_fisher_term_predicts_the_divergence_that_a_random_error_causes(family):
     shared = tiny.base_model(family)
     expert, text, generator = tiny.fine_tuned(shared, "math"), text_batch(40), seeded()
-    found, _ = calibrated(expert, shared, text, ratio=100.0)
+    found, _ = calibrated(expert, shared, [text], ratio=100.0)
     clean = text.logits(expert).double()
     for name, parameter in expert.named_parameters():
         if parameter.ndim == 2:

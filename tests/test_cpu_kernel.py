@@ -17,7 +17,7 @@ needs_kernel = pytest.mark.skipif(cpu_kernel.kernel() is None, reason="needs a C
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 # Whole vectors, and every kind of remainder.
 sizes = st.sampled_from([121, 128, 129, 135, 192, 255, 300])
-# A grid's bits are 1 + rank % 2.
+# A grid's bits follow from the rank: 2, 1, 4, 2 and 1.
 kinds = st.tuples(st.sampled_from(["int4", "grid", "factors"]), st.sampled_from([1, 2, 7, 33, 70]))
 
 

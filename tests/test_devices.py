@@ -108,7 +108,9 @@ def test_no_decoding_step_unpacks_a_delta(encoded, encoding, family, monkeypatch
 
 @needs_triton
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("encoding", "rank"), [("grid", 0), ("grid", 1), ("int4", 45)])
+@pytest.mark.parametrize(
+    ("encoding", "rank"), [("grid", 0), ("grid", 1), ("grid", 3), ("int4", 45)]
+)
 @pytest.mark.parametrize(("shape", "tokens"), [((33, 259), 1), ((160, 7), 19)])
 def test_the_gpu_kernel(encoding, rank, shape, tokens, transposed):
     spec, stored, dense = random_delta(encoding, shape, rank=rank)

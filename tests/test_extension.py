@@ -13,9 +13,8 @@ from pydantic import ValidationError
 
 from mediator_hf import Report, dry_run, inspect, merge, remove
 from mediator_hf.baselines.static import StaticRecipe, write_static
-from mediator_hf.compression.encoders import ENCODERS, encode
+from mediator_hf.compression.encoders import ENCODERS, encoder_of
 from mediator_hf.compression.planner import Candidate
-from mediator_hf.compression.rescaling import NO_CORRECTION
 from mediator_hf.notes import Note
 from mediator_hf.recipe_table import RECIPES, RecipeRow, recipe_class
 from mediator_hf.recipes.recipe import Recipe
@@ -52,10 +51,10 @@ def test_every_recipe_states_its_size_and_can_run(name):
     assert not recipe_class(name).__abstractmethods__
 
 
-def test_every_encoding_has_one_encoder_and_others_are_refused(tmp_path):
+def test_every_encoding_has_one_encoder_and_others_are_refused():
     assert ENCODERS.keys() == Delta.encodings.keys()
     with pytest.raises(ValueError, match="no encoder for 'int3'"):
-        encode(None, Candidate(1, 0.0, "int3"), NO_CORRECTION, tmp_path / "cache")
+        encoder_of(Candidate(1, 0.0, "int3"))
 
 
 def test_notes_keep_their_kind_and_experts_whatever_they_say(tiny_merge, tmp_path):

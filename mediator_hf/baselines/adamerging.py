@@ -6,13 +6,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.checkpoints.streaming import streamed_model
+from mediator_hf.job.work import Work
 from mediator_hf.options import MergeOptions
 from mediator_hf.prompts import Sample
 from mediator_hf.repository.report import Report
 
 from .static import StaticRecipe, task_vectors, with_buffers, write_static
-from .training import LEARNING_RATE, prompt_entropy, response_loss, steps_of, train, training_memory
+from .training import (
+    LEARNING_RATE,
+    prompt_entropy,
+    response_loss,
+    steps_of,
+    train,
+    training_memory,
+    training_work,
+)
 
 START = 0.3
 PUBLISHED_STEPS, HIGHEST_RATE = 500, 1e-2
@@ -32,6 +42,12 @@ class AdaMerging(StaticRecipe):
     @classmethod
     def extra_memory(cls, options: MergeOptions) -> float:
         return training_memory(options)
+
+    @classmethod
+    def work(
+        cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
+    ) -> dict[str, Work]:
+        return super().work(options, metadata) | training_work(options, metadata)
 
     def run(self, report: Report) -> None:
         job = self.job

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from mediator_hf.checkpoints import InputMetadata, meta_model
 from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.job.context import Job
+from mediator_hf.job.work import Work
 from mediator_hf.options import MergeOptions
 from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.shards import finish_shards, shard_limit, write_shards
@@ -24,13 +25,19 @@ from mediator_hf.runtime.shard_ids import shard_ids
 
 from .modeling_gated import GatedModel
 from .static import with_buffers
-from .training import training_memory
+from .training import training_memory, training_work
 
 
 class GatedRecipe(Recipe):
     @classmethod
     def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
         return len(options.experts)
+
+    @classmethod
+    def work(
+        cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
+    ) -> dict[str, Work]:
+        return super().work(options, metadata) | training_work(options, metadata)
 
     @classmethod
     def extra_memory(cls, options: MergeOptions) -> float:

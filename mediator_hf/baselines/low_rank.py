@@ -9,6 +9,7 @@ from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.compression.svd import truncated_svd
 from mediator_hf.job.context import Job
+from mediator_hf.job.work import Sizes, Work
 from mediator_hf.options import MergeOptions
 from mediator_hf.recipes.routed import RoutedRecipe
 from mediator_hf.routing.fitting import FittedRouter, RouterFitter
@@ -27,6 +28,14 @@ class LowRank(RoutedRecipe):
     @classmethod
     def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
         return len(options.experts)
+
+    @classmethod
+    def work(
+        cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
+    ) -> dict[str, Work]:
+        sizes = Sizes.of(metadata)
+        svd = Work(exact=12.0 * sizes.parameters * sizes.width) + sizes.reading(6)
+        return super().work(options, metadata) | {"centre": svd * len(options.experts)}
 
     @abstractmethod
     def centre(self, name: str) -> Tensor: ...

@@ -8,11 +8,17 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.checkpoints.streaming import streamed_model
+from mediator_hf.checkpoints.tensor_files import TensorFiles
+from mediator_hf.devices import cache_bytes
 from mediator_hf.job.context import Job
+from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
+from mediator_hf.options import USUAL_TOKENS, MergeOptions
+from mediator_hf.progress import stage
 from mediator_hf.repository.report import Report
-from mediator_hf.repository.shards import locate_tensors, read_tensor, write_shards
+from mediator_hf.repository.shards import part_files, write_shards
 from mediator_hf.runtime.errors import OptionError
 
 from .static import StaticRecipe, task_vectors, with_buffers, write_static
@@ -22,7 +28,6 @@ DENSITY, TAIL, TINY = 0.1, 1e-4, 1e-12
 SCALES = (0.8, 1.0, 1.2, 1.4, 1.6, 1.8, 2.0, 2.2)
 # Quantiles are over a whole model. They are taken from this many entries, to spare memory.
 SAMPLED_ENTRIES = 4_000_000
-KEPT_BYTES = 1_500_000_000
 
 
 def min_max(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
@@ -82,27 +87,38 @@ def best_scale(loss: Callable[[float], float]) -> float:
 
 
 class Pcb(StaticRecipe):
+    @classmethod
+    def work(
+        cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
+    ) -> dict[str, Work]:
+        sizes, experts = Sizes.of(metadata), len(options.experts)
+        tokens = (options.calibration_tokens or USUAL_TOKENS) * experts * (options.scale is None)
+        return {
+            "balance": sizes.reading(60 * experts),
+            "search": sizes.forward(tokens) * (len(SCALES) / 2),
+            "weights": sizes.reading(5),
+        }
+
     def run(self, report: Report) -> None:
         job = self.job
         if job.options.scale is None and not job.examples:
             raise OptionError("pcb searches for its scale on prompts: give --prompts, or --scale")
-        with job.timed("balance"):
+        with job.timed("balance"), stage("balance", "Balancing"):
             write_shards(job.scratch, "pcb", merged_vectors(job))
-        places = locate_tensors(job.scratch)
+        vectors = TensorFiles(part_files(job.scratch, "pcb"))
 
         def merged(scale: float) -> Callable[[str], Tensor]:
             return lambda name: (
-                job.read(job.pool.base, name)
-                + scale * read_tensor(places[name], name).to(job.device)
+                job.read(job.pool.base, name) + scale * vectors.read(name).to(job.device)
             )
 
         def loss(scale: float) -> float:
             read = with_buffers(job, merged(scale))
-            model = streamed_model(job.pool.config, read, job.device, KEPT_BYTES)
+            model = streamed_model(job.pool.config, read, job.device, cache_bytes(job.device))
             return fmean(float(response_loss(model, batch, job)) for batch in batches)
 
         if (chosen := job.options.scale) is None:
-            with job.timed("search"):
+            with job.timed("search"), stage("search", "Searching for the scale"):
                 batches = rounds(job, responses=True)
                 chosen = best_scale(loss)
             report.notes.append(Note(f"The search chose the scale {chosen}.", "search"))

@@ -1,20 +1,26 @@
 """Task vectors, and writing a stock checkpoint from a formula, one shard at a time."""
 
 import copy
-from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 from transformers.core_model_loading import revert_weight_conversion
 
 from mediator_hf.checkpoints import InputMetadata, meta_model
 from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.job.context import Job
 from mediator_hf.options import MergeOptions
+from mediator_hf.progress import stage, track
 from mediator_hf.recipes.formulas import running_mean
 from mediator_hf.recipes.recipe import Recipe
-from mediator_hf.repository.shards import finish_shards, shard_groups, shard_limit, write_shards
+from mediator_hf.repository.shards import (
+    finish_shards,
+    part_files,
+    shard_groups,
+    shard_limit,
+    write_shards,
+)
 from mediator_hf.repository.writer import stored_as
 
 
@@ -63,13 +69,17 @@ def write_static(job: Job, merged: Reader) -> None:
     model = meta_model(pool.config)
     read = with_buffers(job, lambda name: stored_as(merged(name), pool.dtype, name))
 
-    def entries() -> Iterator[tuple[str, Tensor]]:
-        for names in tqdm(shard_groups(pool.shapes, pool.dtype), "Merging", disable=None):
-            # Other tools expect the names on disk, which are not always those in memory.
-            yield from revert_weight_conversion(model, {name: read(name) for name in names}).items()
+    def write(part: str, names: list[str]) -> None:
+        # Other tools expect the names on disk, which are not always those in memory.
+        tensors = revert_weight_conversion(model, {name: read(name) for name in names})
+        write_shards(job.folder, part, tensors.items(), shard_limit(pool.model_bytes))
 
-    with job.timed("weights"):
-        write_shards(job.folder, "part", entries(), shard_limit(pool.model_bytes))
+    with job.timed("weights"), stage("weights"):
+        for number, names in enumerate(track(shard_groups(pool.shapes, pool.dtype), "Merging")):
+            part = f"part-{number:05}"
+            job.pieces.once(
+                part, partial(write, part, names), partial(part_files, job.folder, part)
+            )
         finish_shards(job.folder)
     config = copy.deepcopy(pool.config)
     config.architectures = [type(model).__name__]

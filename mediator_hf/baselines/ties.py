@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from mediator_hf.checkpoints import InputMetadata
+from mediator_hf.job.work import Sizes, Work
+from mediator_hf.options import MergeOptions
 from mediator_hf.recipes.formulas import largest
 from mediator_hf.repository.report import Report
 
@@ -21,6 +24,12 @@ def ties(vectors: Tensor, density: float) -> Tensor:
 
 
 class Ties(StaticRecipe):
+    @classmethod
+    def work(
+        cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
+    ) -> dict[str, Work]:
+        return {"weights": Sizes.of(metadata).reading(3 + 40 * len(options.experts))}
+
     def run(self, report: Report) -> None:
         job = self.job
 

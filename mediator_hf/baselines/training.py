@@ -9,13 +9,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from tqdm import tqdm
 from transformers import PreTrainedModel
 
+from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.job.batches import ROW_TOKENS, first_tokens, pack, with_responses
 from mediator_hf.job.context import Job
+from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
-from mediator_hf.options import MergeOptions
+from mediator_hf.options import USUAL_TOKENS, MergeOptions
+from mediator_hf.progress import stage, track
 from mediator_hf.prompts import Sample
 from mediator_hf.repository.report import Report
 from mediator_hf.runtime.errors import OptionError
@@ -25,11 +27,19 @@ Point = TypeVar("Point")
 STEPS, STEPS_BETWEEN_CHECKS = 50, 5
 LEARNING_RATE = 1e-3
 PACKED_TOKENS = 1024
+# What an estimate of the time takes a sample to have.
+STEP_TOKENS = 120
 
 
 def training_memory(options: MergeOptions) -> float:
     """In models: every expert in fp32, the merged weights and their gradients."""
     return 2 * (len(options.experts) + 3)
+
+
+def training_work(options: MergeOptions, metadata: InputMetadata) -> dict[str, Work]:
+    sizes, experts = Sizes.of(metadata), len(options.experts)
+    step = sizes.forward(STEP_TOKENS * experts) * 3 + sizes.reading(2 * experts)
+    return {"training": step * (STEPS if options.steps is None else options.steps)}
 
 
 def steps_of(job: Job) -> int:
@@ -43,7 +53,7 @@ def rounds(job: Job, responses: bool) -> list[list[Sample]]:
     """Batches of one sample from each expert, out of its first `calibration_tokens` tokens."""
     width, groups = job.context_length(ROW_TOKENS), []
     for name, samples in job.samples.items():
-        taken = first_tokens(samples, job.options.calibration_tokens, width)
+        taken = first_tokens(samples, job.options.calibration_tokens or USUAL_TOKENS, width)
         expert = job.pool.experts[name]
         groups.append(with_responses(job, expert, taken, width) if responses else taken)
     count = max(map(len, groups), default=0)
@@ -111,7 +121,7 @@ def train(
     optimizer = torch.optim.Adam(trained, learning_rate)
 
     def taken() -> Iterator[int]:
-        for step in tqdm(range(steps), "Training", disable=None):
+        for step in track(range(steps), "Training"):
             optimizer.zero_grad()
             with torch.enable_grad():
                 for loss in losses(batches[step % len(batches)]):
@@ -119,7 +129,7 @@ def train(
             optimizer.step()
             yield step + 1
 
-    with job.timed("training"), torch.no_grad():
+    with job.timed("training"), stage("training"), torch.no_grad():
         if watched and job.options.steps is None:
             answered = rounds(job, responses=True)
             kept = best_step(taken(), trained, lambda: fmean(map(float, map(watched, answered))))

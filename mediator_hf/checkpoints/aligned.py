@@ -20,6 +20,7 @@ class Alignment:
         self, weights: Mapping[str, Weights], vocabulary: Vocabulary, vocabulary_tensors: list[str]
     ) -> None:
         self._weights, self._vocabulary = weights, vocabulary
+        self._checked: set[tuple[str, str]] = set()
         self._by_token = {
             name: VocabularyTensor(vocabulary, functools.partial(self._read_own, name=name))
             for name in vocabulary_tensors
@@ -44,7 +45,11 @@ class Alignment:
         return left[rows] * (rows >= 0).unsqueeze(1), right
 
     def _read_own(self, owner: str, name: str) -> Tensor:
-        return _finite(self._weights[owner].read(name), owner, name)
+        tensor = self._weights[owner].read(name)
+        if (owner, name) not in self._checked:
+            _finite(tensor, owner, name)
+            self._checked.add((owner, name))
+        return tensor
 
 
 @dataclass(kw_only=True, eq=False)

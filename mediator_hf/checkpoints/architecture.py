@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 
-def meta_model(config: PreTrainedConfig) -> PreTrainedModel:
+def meta_model(config: PreTrainedConfig, **options: str) -> PreTrainedModel:
     """The stock causal LM in fp32, with meta parameters, its ties and real buffers."""
     # Drawing random weights is slow even on the meta device.
     with init_empty_weights(include_buffers=False), no_init_weights():
         model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
+            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False, **options
         )
     # Inside the context, assigning a parameter copies it, which undoes the ties.
     model.tie_weights()

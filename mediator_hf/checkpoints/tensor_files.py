@@ -6,25 +6,33 @@ import zipfile
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from ..runtime.errors import CheckpointError
+from ..runtime.shard_ids import read_header
 from .problems import reading
 
 
 class TensorFiles:
-    """A file is mapped only for the length of one read, so memory does not grow with use."""
+    """A file is open only for the length of one read, so memory does not grow with use.
+
+    The safetensors library would parse the header at each read, which takes longer than the read.
+    """
 
     def __init__(self, paths: list[Path]) -> None:
         self.headers: dict[str, Tensor] = {}  # meta tensors: a shape and a dtype
         self._paths: dict[str, Path] = {}
+        self._offsets: dict[str, int] = {}
         self._scratch: list[tempfile.TemporaryDirectory[str]] = []
         for path in paths:
             with reading(path.name):
                 if path.suffix == ".safetensors":
                     headers = load_state_dict(str(path), map_location="meta")
+                    entries, _, start = read_header(path)
+                    self._offsets |= {
+                        k: start + own["data_offsets"][0] for k, own in entries.items()
+                    }
                 else:
                     path = path if zipfile.is_zipfile(path) else self._mappable_copy(path)
                     headers = {key: value.to("meta") for key, value in _unpickle(path).items()}
@@ -36,12 +44,14 @@ class TensorFiles:
     def read(self, key: str) -> Tensor:
         path = self._paths[key]
         with reading(f"{key} from {path.name}"):
-            if path.suffix == ".safetensors":
-                with safe_open(path, framework="pt") as file:
-                    mapped = file.get_tensor(key)
-            else:
-                mapped = _unpickle(path)[key].detach()
-            return mapped.clone(memory_format=torch.contiguous_format)
+            if key not in self._offsets:
+                return _unpickle(path)[key].detach().clone(memory_format=torch.contiguous_format)
+            data = torch.empty(self.headers[key].nbytes, dtype=torch.uint8, device="cpu")
+            with path.open("rb") as file:
+                file.seek(self._offsets[key])
+                if file.readinto(data.numpy().data) != len(data):
+                    raise CheckpointError(f"{path.name} ends before its tensor {key} does")
+            return data.view(self.headers[key].dtype).view(self.headers[key].shape)
 
     def _mappable_copy(self, path: Path) -> Path:
         """Files from before torch 1.6 can only be loaded whole, so do that just once."""

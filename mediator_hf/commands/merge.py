@@ -65,6 +65,7 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(streams_weights=True)
     add_option_flags(parser)
     output = parser.add_argument_group("output")
     add_output_flags(output, required=False)
@@ -76,7 +77,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="publish in a public repository even if an input is private or gated",
     )
     output.add_argument(
-        "--dry-run", action="store_true", help="check the inputs and estimate size, memory and disk"
+        "--dry-run",
+        action="store_true",
+        help="check the inputs and estimate size, memory, disk and time",
     )
 
 

@@ -16,7 +16,7 @@ NO_CORRECTION: ScaleCorrection = (0.0, 0.0)
 PROBES: tuple[ScaleCorrection, ScaleCorrection] = ((0.1, 0.0), (0.0, 0.7))
 # In probes. Further out, the logits no longer move in a straight line.
 REACH = 2.5
-CHUNK = 64
+CHUNK = 16
 
 
 def newton_step(teacher: Tensor, student: Tensor, moved: Sequence[Tensor]) -> Tensor:

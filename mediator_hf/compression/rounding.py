@@ -1,16 +1,24 @@
-"""Rounds vectors to a few levels, with error feedback as in GPTQ, a block of channels at a time."""
+"""Rounds a matrix to a few levels, so that its errors fall where they cost the least.
+
+This is ADMM between two sets: the matrices on the grid, and those that do what the original does.
+Unlike GPTQ it weighs both sides of the matrix, and every entry can make up for every other.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from mediator_hf.devices import quick_dtype
 from mediator_hf.runtime.deltas import STEPS_PER_OCTAVE
 
 from .sensitivity import KroneckerFactor
 
-# By bits, the distance between levels in standard deviations: near the best for a Gaussian, which
-# feedback widens, and then for longer tails.
-STEP_CHOICES = {1: (1.7,), 2: (1.08,), 4: (0.34, 0.42, 0.55, 0.8)}
+# By bits, the distance between levels in standard deviations: near the best for a Gaussian, and
+# then for longer tails.
+STEP_CHOICES = {1: (1.85,), 2: (1.04,), 4: (0.32, 0.42, 0.55, 0.8)}
+# The pull towards the grid in the first step and in the last, against the typical cost of an error.
+FIRST_PENALTY, LAST_PENALTY = 0.75, 1.7
+OVER_RELAXATION = 1.3
 
 
 def exponents_for(sizes: Tensor) -> Tensor:
@@ -20,35 +28,86 @@ def exponents_for(sizes: Tensor) -> Tensor:
 
 
 def nearest_levels(values: Tensor, bits: int) -> Tensor:
+    return _to_levels_(values.clone(), bits)
+
+
+def _to_levels_(values: Tensor, bits: int) -> Tensor:
     top = (2**bits - 1) / 2
-    return values.floor().add_(0.5).clamp_(-top, top)
+    return values.floor_().add_(0.5).clamp_(-top, top)
 
 
-def rounded(vectors: Tensor, scales: Tensor, side: KroneckerFactor, bits: int = 4) -> Tensor:
-    """Levels that, times `scales`, point as nearly along `vectors` as `side` measures."""
-    units = normalize(vectors / scales, dim=1, eps=1e-30) * len(scales) ** 0.5
+def in_steps(vectors: Tensor, scales: Tensor, side: KroneckerFactor, bits: int) -> Tensor:
+    """The vectors over the channels' `scales`, each in units of the step that suits it."""
+    units = normalize(vectors / scales, dim=1, eps=1e-30).mul_(len(scales) ** 0.5)
+    if len(choices := STEP_CHOICES[bits]) == 1:
+        return units.div_(choices[0])
     costs = (scales * side.scales).square()
-    steps = units.new_tensor(STEP_CHOICES[bits])
     errors = [
-        (nearest_levels(units / step, bits) * step - units).square() @ costs for step in steps
+        _to_levels_(units / own, bits).mul_(own).sub_(units).square_() @ costs for own in choices
     ]
-    units /= steps[torch.stack(errors).argmin(0), None]
-    if side.factor is None:
+    return units.div_(units.new_tensor(choices)[torch.stack(errors).argmin(0), None])
+
+
+def _cheap_part_(
+    errors: Tensor, columns: KroneckerFactor, rows: KroneckerFactor | None, penalty: float
+) -> Tensor:
+    """Keep a share penalty / (penalty + cost) of the errors in each direction."""
+
+    def kept(cost: Tensor) -> Tensor:
+        return penalty / (penalty + cost)
+
+    plain, dtype = penalty / (penalty + 1), errors.dtype
+    by_column, along = kept(columns.eigenvalues) - plain, errors @ columns.directions.T
+    if rows is None:
+        return errors.addmm_(along.mul_(by_column.to(dtype)), columns.directions, beta=plain)
+    by_row = kept(rows.eigenvalues[:, None]) - plain
+    both = kept(rows.eigenvalues[:, None] * columns.eigenvalues) - plain - by_row - by_column
+    across = (rows.directions @ errors).mul_(by_row.to(dtype))
+    corner = (rows.directions @ along).mul_(both.to(dtype))
+    along.mul_(by_column.to(dtype)).addmm_(rows.directions.T, corner)
+    return errors.addmm_(along, columns.directions, beta=plain).addmm_(rows.directions.T, across)
+
+
+def rounded(
+    units: Tensor,
+    bits: int,
+    iterations: int,
+    columns: tuple[Tensor, KroneckerFactor],
+    rows: tuple[Tensor, KroneckerFactor] | None = None,
+) -> Tensor:
+    """Levels near `units`. A side is what its channels are multiplied by, and what they cost.
+
+    Without `rows`, each row is rounded on its own.
+    """
+    sides = [columns, rows] if rows and len(rows[1].directions) else [columns]
+    if not any(len(factor.directions) for _, factor in sides):
         return nearest_levels(units, bits)
-    # Error feedback: channels that are yet to be rounded make up for those that have been.
-    units, scales = units.index_select(1, side.order), scales[side.order]
-    levels, missed = torch.empty_like(units), torch.empty_like(units)
-    for start, stop, absorb in side.feedback:
-        own, own_scales = units[:, start:stop], scales[start:stop]
-        levels[:, start:stop] = nearest_levels(
-            own.addcdiv(missed[:, stop:] @ absorb, own_scales), bits
-        )
-        missed[:, start:stop] = (own - levels[:, start:stop]) * own_scales
-    return torch.empty_like(levels).index_copy_(1, side.order, levels)
+    dtype = quick_dtype(units)
+    steps = [
+        normalize(own * factor.scales, dim=0, eps=1e-30).clamp(min=1e-12) for own, factor in sides
+    ]
+    step = (steps[0] if len(sides) == 1 else steps[0] * steps[1][:, None]).to(dtype)
+    factors = [
+        KroneckerFactor(own.scales, own.directions.to(dtype), own.eigenvalues) for _, own in sides
+    ]
+    typical = factors[0].geometric_mean * (factors[1].geometric_mean if len(sides) > 1 else 1)
+    growth = (LAST_PENALTY / FIRST_PENALTY) ** (1 / iterations)
+    target = units.to(dtype)
+    position, levels, errors = target.clone(), torch.empty_like(target), torch.empty_like(target)
+    for iteration in range(iterations):
+        dual = position.sub_(_to_levels_(levels.copy_(position), bits))
+        torch.sub(levels, target, out=errors).sub_(dual).mul_(step)
+        penalty = typical * FIRST_PENALTY * growth**iteration
+        _cheap_part_(errors, factors[0], factors[1] if len(sides) > 1 else None, penalty)
+        faithful = torch.addcdiv(target, errors, step, out=errors)
+        torch.add(levels.lerp_(faithful, OVER_RELAXATION), dual, alpha=1 / growth, out=position)
+    return _to_levels_(position, bits).float()
 
 
 def pack_planes(codes: Tensor, bits: int) -> Tensor:
     """Each row is cut into 8 / bits equal parts, and part k goes in bits k * bits and up."""
     parts = pad(codes, (0, -codes.shape[1] % (8 // bits))).chunk(8 // bits, dim=1)
-    shifted = [part << (k * bits) for k, part in enumerate(parts)]
-    return torch.stack(shifted).sum(0, dtype=torch.uint8)
+    packed = parts[0].clone(memory_format=torch.contiguous_format)
+    for k, part in enumerate(parts[1:], 1):
+        packed.add_(part, alpha=2 ** (k * bits))
+    return packed

@@ -4,63 +4,98 @@ To second order, an error E costs a divergence of tr(E' G E A) / 2, where A is t
 the tensor's inputs and G that of the gradients at its outputs (K-FAC).
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-# Correlations seen in a few thousand tokens are trusted this far, and no channel counts as unused.
-DAMPING, FLOOR = 0.2, 0.03
-FEEDBACK_BLOCKS = 16
+from mediator_hf.devices import for_linalg, quick_dtype
+
+from .moments import SecondMoment
+
+# Correlations seen in a sample are trusted this far, and no channel counts as unused.
+DAMPING, FLOOR = 0.15, 0.03
+# Outweighs the rounding of bfloat16 products, which can make a moment indefinite.
+RIDGE = 0.02
 
 
+@dataclass(frozen=True)
 class KroneckerFactor:
-    """The weights and correlations of a matrix's rows, or of its columns."""
+    """The weights and correlations of a matrix's rows, or of its columns. Its trace is 1.
 
-    def __init__(self, moments: Tensor) -> None:
-        """`moments` is a full matrix, or its diagonal."""
-        diagonal = moments if moments.ndim == 1 else moments.diag()
+    Once the channels are multiplied by `scales`, the orthonormal `directions` cost their
+    `eigenvalues` and every other direction costs 1. So whitening takes two thin products, where a
+    full factor would take a square one.
+    """
+
+    scales: Tensor
+    directions: Tensor
+    eigenvalues: Tensor
+
+    @classmethod
+    def of(cls, moment: SecondMoment, rank: int) -> Self:
+        """With at most `rank` directions."""
+        diagonal = moment.diagonal
         variances = diagonal + FLOOR * diagonal.mean() + torch.finfo(torch.float32).tiny
-        self.scales = (variances / variances.sum()).sqrt()
-        self.factor: Tensor | None = None
-        if moments.ndim == 2:
-            # Rounding runs backwards, so the channels that matter most go first.
-            self.order = variances.argsort(stable=True)
-            inverse = variances.rsqrt()
-            correlations = (moments * inverse * inverse[:, None])[self.order][:, self.order]
-            correlations.mul_(1 - DAMPING).fill_diagonal_(1.0)
-            self.factor = torch.linalg.cholesky(correlations).mul_(self.scales[self.order, None])
+        shares = variances / variances.sum()
+        if not moment.is_correlated:
+            return cls(shares.sqrt(), shares.new_zeros(0, len(shares)), shares.new_zeros(0))
+        root = _nystrom_root(moment, variances.rsqrt(), min(rank, len(shares)))
+        root *= (1 - DAMPING) ** 0.5
+        # What the directions leave of each channel's variance counts as uncorrelated.
+        unexplained = (1 - root.square().sum(0)).clamp(min=DAMPING)
+        root *= unexplained.rsqrt()
+        excess, turn = (own.to(root) for own in torch.linalg.eigh(for_linalg(root @ root.T)))
+        directions = normalize(turn.T @ root, dim=1)
+        return cls((shares * unexplained).sqrt(), directions, 1 + excess.clamp(min=0))
+
+    @classmethod
+    def even(cls, size: int) -> Self:
+        return cls.of(SecondMoment(torch.ones(size)), 0)
+
+    def to(self, device: torch.device | str) -> Self:
+        return replace(self, **{name: own.to(device) for name, own in vars(self).items()})
+
+    @property
+    def geometric_mean(self) -> float:
+        """Of the costs of all directions."""
+        return float((self.eigenvalues.log().sum() / len(self.scales)).exp())
+
+    def stretch_(self, vectors: Tensor, power: float) -> Tensor:
+        """Multiply each direction's part of the row vectors by a power of its eigenvalue."""
+        if not len(self.directions):
+            return vectors
+        directions = self.directions.to(vectors.dtype)
+        parts = (vectors @ directions.T).mul_((self.eigenvalues**power - 1).to(vectors.dtype))
+        return vectors.addmm_(parts, directions)
 
     def whiten(self, vectors: Tensor) -> Tensor:
         """Row vectors, in coordinates where their squared length is their cost."""
-        if self.factor is None:
-            return vectors * self.scales
-        return vectors.index_select(1, self.order) @ self.factor
+        return self.stretch_(vectors * self.scales, 0.5)
 
     def unwhiten(self, vectors: Tensor) -> Tensor:
-        if self.factor is None:
-            return vectors / self.scales
-        ordered = torch.linalg.solve_triangular(self.factor, vectors, upper=False, left=False)
-        return torch.empty_like(ordered).index_copy_(1, self.order, ordered)
-
-    @cached_property
-    def feedback(self) -> list[tuple[int, int, Tensor]]:
-        """Per block of ordered channels, last first: how it best absorbs later ones' errors."""
-        assert self.factor is not None
-        size = len(self.factor)
-        width = -(-size // FEEDBACK_BLOCKS)
-        blocks = []
-        for start in reversed(range(0, size, width)):
-            stop = min(size, start + width)
-            own, later = self.factor[start:stop, start:stop], self.factor[stop:, start:stop]
-            absorb = torch.linalg.solve_triangular(own, later, upper=False, left=False)
-            blocks.append((start, stop, absorb))
-        return blocks
+        return self.stretch_(vectors.clone(), -0.5).div_(self.scales)
 
 
-@dataclass
+def _nystrom_root(moment: SecondMoment, scales: Tensor, rank: int) -> Tensor:
+    """[rank, channels], whose square is the leading part of the scaled moment and never more."""
+
+    def times(vectors: Tensor) -> Tensor:
+        return moment.times(vectors * scales).mul_(scales)
+
+    start = torch.randn(rank, len(scales), generator=torch.Generator().manual_seed(0)).to(scales)
+    basis = torch.linalg.qr(for_linalg(times(start)).T).Q.T.to(scales)
+    image = times(basis)
+    core, ridge = for_linalg(image @ basis.T), RIDGE
+    identity = torch.eye(rank, device=core.device)
+    while (found := torch.linalg.cholesky_ex(core + ridge * identity)).info and ridge < len(scales):
+        ridge *= 4
+    return torch.linalg.solve_triangular(found.L, identity, upper=False).to(scales) @ image
+
+
+@dataclass(frozen=True)
 class Sensitivity:
     """An error costs `strength` times its squared norm after whitening."""
 
@@ -69,28 +104,36 @@ class Sensitivity:
     strength: float
 
     @classmethod
-    def even(cls, matrix: Tensor) -> Self:
+    def even(cls, shape: torch.Size) -> Self:
         """With nothing to calibrate on, the cost is the plain squared error."""
-        height, width = matrix.shape
-        return cls(
-            KroneckerFactor(matrix.new_ones(height)),
-            KroneckerFactor(matrix.new_ones(width)),
-            height * width,
-        )
+        height, width = shape[:-1].numel(), shape[-1:].numel()
+        return cls(KroneckerFactor.even(height), KroneckerFactor.even(width), height * width)
+
+    def to(self, device: torch.device | str) -> Self:
+        return replace(self, rows=self.rows.to(device), columns=self.columns.to(device))
 
     def length(self, squared_norm: float) -> float:
         """The root of the divergence that a whitened error of this squared norm causes."""
         return (self.strength * squared_norm) ** 0.5
 
-    def whiten(self, matrix: Tensor) -> Tensor:
-        return self.whiten_rows(self.columns.whiten(matrix))
+    def scaled(self, matrix: Tensor) -> Tensor:
+        """The first half of whitening, in a dtype for quick products."""
+        return (
+            (matrix * self.columns.scales).mul_(self.rows.scales[:, None]).to(quick_dtype(matrix))
+        )
 
-    def whiten_rows(self, by_column: Tensor) -> Tensor:
-        """Finish a matrix whose columns are whitened. It may be overwritten."""
-        if self.rows.factor is None:
-            return by_column.mul_(self.rows.scales[:, None])
-        return self.rows.factor.T @ by_column.index_select(0, self.rows.order)
+    def stretch_(self, scaled: Tensor) -> Tensor:
+        """The second half."""
+        return self.rows.stretch_(self.columns.stretch_(scaled, 0.5).T, 0.5).T
+
+    def whiten(self, matrix: Tensor) -> Tensor:
+        return self.stretch_(self.scaled(matrix))
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1] if tensor.ndim else 1)
+
+
+def squared_norm(matrix: Tensor) -> float:
+    """Row by row, since one long sum loses digits."""
+    return float(torch.linalg.vector_norm(matrix, dim=-1).float().square().sum())

@@ -42,8 +42,9 @@ def gptq(weight: Tensor, moments: Tensor, bits: int) -> dict[str, Tensor]:
     order = moments.diag().argsort(descending=True, stable=True)
     moments = (moments / moments.diag().median().clamp(min=1e-12))[order][:, order].double()
     damped = moments + DAMPING * torch.eye(len(order))
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped))
-    feedback = torch.linalg.cholesky(inverse, upper=True).float()
+    # The upper Cholesky factor of the inverse, from that of the matrix in reverse order.
+    root = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1).float()
+    feedback = torch.linalg.solve_triangular(root, torch.eye(len(order)), upper=True).contiguous()
 
     columns = weight[:, order].T.contiguous()
     typical = columns.abs().median(0).values.clamp(min=1e-12)
@@ -65,9 +66,8 @@ def gptq(weight: Tensor, moments: Tensor, bits: int) -> dict[str, Tensor]:
             kept = torch.where(exact[index], own, nearest_levels(own, bits))
             missed[index - start] = (own - kept) / feedback[index, index]
             columns[index] = kept
-            columns[index + 1 : stop] -= (
-                feedback[index, index + 1 : stop, None] * missed[index - start]
-            )
+            later = slice(index + 1, stop)
+            columns[later].addr_(feedback[index, later], missed[index - start], alpha=-1)
         columns[stop:] -= feedback[start:stop, stop:].T @ missed
     rounded, exact = (own[order.argsort()].T for own in (columns, exact))
     return _codes(nearest_levels(rounded, bits), steps, bits) | {
@@ -95,11 +95,15 @@ def rounded_rows(rows: Tensor, bits: int) -> dict[str, Tensor]:
 def input_moments(model: PreTrainedModel, rows: Sequence[list[int]]) -> dict[str, Tensor]:
     """By weight, the second moments of each linear layer's inputs."""
     moments: dict[str, Any] = {}
+    # Queries, keys and values have the same inputs.
+    latest: list[Tensor] = []
 
     def watch(name: str, module: nn.Module) -> Any:
         def add(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            tokens = inputs[0].flatten(0, -2)
-            moments[name] = moments.get(name, 0) + tokens.T @ tokens
+            if not latest or latest[0] is not inputs[0]:
+                tokens = inputs[0].flatten(0, -2)
+                latest[:] = inputs[0], tokens.T @ tokens
+            moments[name] = moments.get(name, 0) + latest[1]
 
         return module.register_forward_pre_hook(add)
 

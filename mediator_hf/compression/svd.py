@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from mediator_hf.devices import for_linalg
+
 
 def truncated_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """(left, right) of the nearest matrix of that rank. A Gram matrix is the quick way there."""
     if matrix.shape[0] < matrix.shape[1]:
         left, right = truncated_svd(matrix.T, rank)
         return right.T, left.T
-    directions = torch.linalg.eigh(matrix.T @ matrix).eigenvectors[:, -rank:]
+    directions = torch.linalg.eigh(for_linalg(matrix.T @ matrix)).eigenvectors[:, -rank:].to(matrix)
     return matrix @ directions, directions.T
 
 
@@ -25,9 +27,17 @@ def randomized_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 def leading_directions(matrix: Tensor, start: Tensor, passes: int = 2) -> tuple[Tensor, Tensor]:
     """Left and right singular vectors as rows, by subspace iteration from the rows of `start`."""
-    right = start
-    for _ in range(passes):
-        left = torch.linalg.qr(matrix @ right.T).Q.T
-        right = left @ matrix
-    turn = torch.linalg.eigh(right @ right.T).eigenvectors.flip(1).T
-    return turn @ left, normalize(turn @ right, dim=1, eps=1e-30)
+
+    def orthonormal(vectors: Tensor) -> Tensor:
+        return torch.linalg.qr(for_linalg(vectors).T).Q.T.to(matrix)
+
+    # QR is the slow part, so only the shorter side's vectors get it.
+    is_tall = matrix.shape[0] >= matrix.shape[1]
+    wide, start = (matrix.T if is_tall else matrix), start.to(matrix)
+    short = start if is_tall else orthonormal(start @ matrix.T)
+    for _ in range(passes - (not is_tall)):
+        short = orthonormal(short @ wide @ wide.T)
+    long = (short @ wide).float()
+    turn = torch.linalg.eigh(for_linalg(long @ long.T)).eigenvectors.flip(1).T.to(long)
+    short, long = turn @ short.float(), normalize(turn @ long, dim=1, eps=1e-30)
+    return (long, short) if is_tall else (short, long)

@@ -3,6 +3,7 @@
 import sys
 from bisect import bisect_right
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, cached_property
 
 from mediator_hf.checkpoints import meta_model
@@ -10,10 +11,11 @@ from mediator_hf.job.context import Job
 from mediator_hf.repository.writer import RepositoryWriter
 from mediator_hf.runtime.errors import OptionError
 
-from .compressor import LARGEST_SHARE, Compressor, Plan
-from .encoders import LOW_RANK, price
-from .planner import Candidate, CandidatesByTensor, lower_hull, predicted_loss
-from .sensitivity import Sensitivity
+from .compressor import Compressor, Plan
+from .encoders import LOW_RANK
+from .encoders.encoder import ExpertTensor, Pricing
+from .fidelity_search import FidelitySearch
+from .planner import CandidatesByTensor, lower_hull, predicted_loss
 from .targets import TARGETS, Blends, Ranks
 
 # A smaller slot is preferred while it loses an expert no more than this share of its fidelity.
@@ -26,8 +28,8 @@ class TargetCompressor(Compressor):
     def __init__(
         self, job: Job, writer: RepositoryWriter, blends: Blends, fixed: Ranks | None = None
     ) -> None:
-        super().__init__(job, writer)
-        self.target, self.blends, self.fixed = TARGETS[str(job.options.target)], blends, fixed or {}
+        super().__init__(job, writer, blends)
+        self.target, self.fixed = TARGETS[str(job.options.target)], fixed or {}
         limits = (job.options.max_rank, *self.target.slot_ranks[-1:], sys.maxsize)
         self.max_rank = min(filter(None, limits))
 
@@ -35,15 +37,26 @@ class TargetCompressor(Compressor):
     def adaptable(self) -> set[str]:
         return self.target.adaptable(meta_model(self.job.pool.config))
 
-    def price(self, member: str, name: str, sensitivity: Sensitivity) -> list[Candidate]:
-        tensor, share = self.tensor(member, name), LARGEST_SHARE * self.job.options.budget
-        max_rank = self.max_rank if name in self.adaptable else 0
-        found = price(tensor, sensitivity, share, self.cache(member, name), max_rank)
-        return found[:1] + [c for c in found if c.encoding in LOW_RANK and c.setting <= max_rank]
+    def can_blend(self, chosen: Plan) -> bool:
+        runs = all(
+            own.encoding in LOW_RANK and name in self.adaptable and own.setting <= self.max_rank
+            for by_tensor in chosen.values()
+            for name, own in by_tensor.items()
+            if own.encoding
+        )
+        return runs and self._blend_rank(chosen) <= max(self.target.slot_ranks, default=sys.maxsize)
 
-    def hulls(self, member: str) -> dict[str, list[Candidate]]:
-        """Every candidate, since the hull depends on the limit on rank."""
-        return self.candidates(member)
+    def pricing(self, likely_bytes: float, tensor: ExpertTensor) -> Pricing:
+        max_rank = self.max_rank if tensor.name in self.adaptable else 0
+        return replace(super().pricing(likely_bytes, tensor), max_rank=max_rank)
+
+    def hulls(self, name: str, likely_bytes: float) -> CandidatesByTensor:
+        """Every candidate that the engine runs, since the hull depends on the limit on rank."""
+        return {
+            tensor: own[:1]
+            + [c for c in own if c.encoding in LOW_RANK and tensor in self.adaptable]
+            for tensor, own in self.candidates(name, likely_bytes).items()
+        }
 
     def plan(
         self, hulls: Mapping[str, CandidatesByTensor], budget: int, priorities: Mapping[str, float]
@@ -86,7 +99,8 @@ class TargetCompressor(Compressor):
             raise OptionError(
                 f"the other experts fill {self.target.title}'s largest slot; merge them all again"
             )
-        for slot in () if self.job.options.max_rank else slots:
+        kept_rank = self._blend_rank({}) if self.kept else 0
+        for slot in () if self.job.options.max_rank else [s for s in slots if s >= kept_rank]:
             chosen = for_slot(slot)
             extra = max(
                 own - least for own, least in zip(losses(chosen), losses(best), strict=True)
@@ -103,8 +117,23 @@ class TargetCompressor(Compressor):
         return self.blends.matrix_rank(ranks | {member: rank}) <= slot
 
     def _blend_rank(self, chosen: Plan) -> int:
-        ranks = {m: {name: c.setting for name, c in own.items()} for m, own in chosen.items()}
-        return self.blends.rank(ranks)
+        every = self.kept | chosen
+        ranks = {m: {name: c.setting for name, c in own.items()} for m, own in every.items()}
+        return self.blends.rank({**self.fixed, **ranks})
+
+
+class TargetFidelitySearch(TargetCompressor, FidelitySearch):
+    """The smallest such deltas that keep a fidelity."""
+
+
+def compressor_for(
+    job: Job, writer: RepositoryWriter, blends: Blends, fixed: Ranks | None = None
+) -> Compressor:
+    """The one that the job's options ask for."""
+    searches = job.options.fidelity is not None
+    if job.options.target:
+        return (TargetFidelitySearch if searches else TargetCompressor)(job, writer, blends, fixed)
+    return (FidelitySearch if searches else Compressor)(job, writer, blends)
 
 
 def _kept(chosen: Plan) -> int:

@@ -15,7 +15,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from mediator_hf.devices import has_native_bfloat16
+from mediator_hf.devices import best_device, has_native_bfloat16
 from mediator_hf.repository.staging import naming_full_disk
 from mediator_hf.runtime.generation import IGNORED_LABEL
 
@@ -52,9 +52,7 @@ def fine_tune(
 
     `mixed_precision` runs the products in bf16 where the hardware has them.
     """
-    device = torch.device("cpu")
-    if torch.accelerator.is_available():
-        device = torch.accelerator.current_accelerator() or device
+    device = best_device()
     tokenizer = AutoTokenizer.from_pretrained(base)
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     rows = list(itertools.islice(packed_steps(pairs, tokenizer, tokens_per_step, seed), steps))

@@ -7,6 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from mediator_hf.checkpoints.sources import locate
+from mediator_hf.devices import BEST
 from mediator_hf.merging.dry_run import checked_metadata
 from mediator_hf.options import BASE_NAME, MergeOptions, load_options
 from mediator_hf.prompts import PromptSource
@@ -84,7 +85,9 @@ def compare(
             name: common.experts.get(parent, parent) for name, parent in common.adapter_base.items()
         },
         base=base,
-        **common.model_dump(include={"seed", "device", "trust_remote_code"}),
+        **common.model_dump(include={"seed", "trust_remote_code"}),
+        # Scoring holds whole models, so it takes a GPU only when told to.
+        **({} if common.device == BEST else {"device": common.device}),
         **scoring,
     )
     evaluator = Evaluator(settings, Path(settings.cache or work / "references"))

@@ -10,18 +10,21 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from mediator_hf.checkpoints import Checkpoint
-from mediator_hf.checkpoints.streaming import streamed_model
+from mediator_hf.checkpoints.streaming import products_in, streamed_model
 from mediator_hf.checkpoints.support import irregular_tensors
+from mediator_hf.devices import cache_bytes
 from mediator_hf.prompts import Sample
 
 from .context import Job
 from .everyday import everyday_samples
 
-ROW_TOKENS = 256
+ROW_TOKENS, SHORTEST_ROW = 256, 128
 # Many short responses show more of an expert than a few long ones.
 RESPONSE_TOKENS = 96
 WRITTEN_TOKENS = 32
-WRITING_MEMORY = 1_500_000_000
+WRITTEN_AT_ONCE = 96
+# A batch's activations and logits are in memory together.
+BATCH_TOKENS = 3072
 
 
 @dataclass
@@ -56,12 +59,17 @@ def clipped(sample: Sample, width: int) -> Sample:
     return Sample(prompt if len(prompt) <= room else prompt[:1] + prompt[1 - room :], response)
 
 
+def length(sample: Sample) -> int:
+    """Once it has a response."""
+    return len(sample.prompt) + (len(sample.response) or WRITTEN_TOKENS)
+
+
 def first_tokens(samples: Iterable[Sample], tokens: int, width: int) -> list[Sample]:
     """The first samples that come to about `tokens` tokens, once they all have responses."""
     taken = []
     for sample in samples:
         taken.append(clipped(sample, width))
-        tokens -= len(taken[-1].prompt) + (len(taken[-1].response) or WRITTEN_TOKENS)
+        tokens -= length(taken[-1])
         if tokens <= 0:
             break
     return taken
@@ -69,11 +77,27 @@ def first_tokens(samples: Iterable[Sample], tokens: int, width: int) -> list[Sam
 
 def with_responses(job: Job, expert: Checkpoint, samples: list[Sample], width: int) -> list[Sample]:
     """Let the expert write the responses that are missing."""
-    prompts = [sample.prompt for sample in samples if not sample.response]
-    if not prompts:
+    missing = [index for index, sample in enumerate(samples) if not sample.response]
+    if not missing:
         return samples
-    model = streamed_model(job.pool.config, expert.read, job.device, WRITING_MEMORY)
+    # Each token takes every weight, so as many are kept as there is room for.
+    room, dtype = cache_bytes(job.device) // job.distributed.size, job.quick_dtype
+    model = streamed_model(job.pool.config, expert.read, job.device, room, dtype)
     model.generation_config = GenerationConfig()
+    missing.sort(key=lambda index: len(samples[index].prompt))
+    answered = list(samples)
+    for start in range(0, len(missing), WRITTEN_AT_ONCE):
+        group = missing[start : start + WRITTEN_AT_ONCE]
+        with products_in(dtype, job.device):
+            written = _responses(job, model, expert, [samples[i].prompt for i in group], width)
+        for index, response in zip(group, written, strict=True):
+            answered[index] = Sample(samples[index].prompt, response)
+    return answered
+
+
+def _responses(
+    job: Job, model: PreTrainedModel, expert: Checkpoint, prompts: list[list[int]], width: int
+) -> list[list[int]]:
     longest = max(map(len, prompts))
     ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
     mask = torch.arange(longest) >= torch.tensor([longest - len(p) for p in prompts])[:, None]
@@ -93,20 +117,20 @@ def with_responses(job: Job, expert: Checkpoint, samples: list[Sample], width: i
         ends = (index + 1 for index, token in enumerate(tokens) if token in expert.end_tokens)
         return tokens[: next(ends, None)]
 
-    responses = map(until_end, written[:, longest:].tolist())
-    return [
-        sample if sample.response else Sample(sample.prompt, next(responses)) for sample in samples
-    ]
+    return [until_end(tokens) for tokens in written[:, longest:].tolist()]
 
 
 def pack(
     samples: Sequence[Sample], width: int, device: torch.device, apart: bool = False
 ) -> PackedBatch:
-    """As many rows as `width` calls for, filled evenly so that little is padding, or else one for
-    each sample."""
+    """Rows about as long as the longest sample, since attention's cost grows with their length.
+
+    They are filled evenly so that little is padding, unless the samples must stay `apart`.
+    """
     # The last token is only ever predicted.
     runs = [((sample.prompt + sample.response)[:-1], len(sample.prompt)) for sample in samples]
-    count = len(runs) if apart else max(1, sum(len(tokens) for tokens, _ in runs) // width)
+    lengths = [len(tokens) for tokens, _ in runs]
+    count = len(runs) if apart else max(1, sum(lengths) // max(*lengths, min(width, SHORTEST_ROW)))
     rows: list[list[tuple[int, int, bool]]] = [[] for _ in range(min(count, len(runs)))]
     for tokens, prompt in sorted(runs, key=lambda run: -len(run[0])):
         min(rows, key=len).extend((token, at, at >= prompt - 1) for at, token in enumerate(tokens))
@@ -118,13 +142,15 @@ def pack(
     return PackedBatch(ids.contiguous(), positions.contiguous(), scored.bool())
 
 
-def packed_batch(
-    job: Job, expert: Checkpoint, samples: Iterable[Sample], tokens: int
-) -> PackedBatch:
-    width = job.context_length(ROW_TOKENS)
-    answered = with_responses(job, expert, first_tokens(samples, tokens, width), width)
+def packed_batch(job: Job, samples: Sequence[Sample]) -> PackedBatch:
     # A recurrence or a convolution would run on from one sample into the next.
-    return pack(answered, width, job.device, apart=bool(irregular_tensors(job.pool.config)))
+    apart = bool(irregular_tensors(job.pool.config))
+    return pack(samples, job.context_length(ROW_TOKENS), job.device, apart)
+
+
+def packed_batches(job: Job, samples: Sequence[Sample]) -> list[PackedBatch]:
+    count = min(len(samples), max(1, round(sum(map(length, samples)) / BATCH_TOKENS)))
+    return [packed_batch(job, samples[index::count]) for index in range(count)]
 
 
 def split_samples(job: Job, member: str) -> tuple[list[Sample], list[Sample]]:
@@ -132,3 +158,21 @@ def split_samples(job: Job, member: str) -> tuple[list[Sample], list[Sample]]:
     samples = job.samples.get(member) or everyday_samples(job, member)
     held_out = max(1, len(samples) // 4)
     return samples[:-held_out], samples[-held_out:]
+
+
+def calibration_samples(
+    job: Job, member: str, tokens: int, trial_tokens: int
+) -> tuple[list[Sample], list[Sample]]:
+    """Those to fit the deltas to, and others to try them on, since they fit the first too well."""
+    samples, width = split_samples(job, member)[0], job.context_length(ROW_TOKENS)
+    spared = max(1, len(samples) // 4)
+    trial = first_tokens(samples[: -spared - 1 : -1], trial_tokens, width) if trial_tokens else []
+    fitting = first_tokens(samples[: len(samples) - len(trial)] or samples, tokens, width)
+    answered = with_responses(job, job.members[member], fitting + trial, width)
+    return answered[: len(fitting)], answered[len(fitting) :]
+
+
+def held_out_samples(job: Job, member: str, tokens: int) -> list[Sample]:
+    width = job.context_length(ROW_TOKENS)
+    samples = first_tokens(split_samples(job, member)[1], tokens, width)
+    return with_responses(job, job.members[member], samples, width)

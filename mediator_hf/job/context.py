@@ -1,23 +1,28 @@
 """Everything that a recipe needs."""
 
+import copy
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from mediator_hf.checkpoints import Checkpoint, Pool, meta_model
 from mediator_hf.checkpoints.layout import ParameterLayout
+from mediator_hf.checkpoints.support import irregular_tensors
+from mediator_hf.devices import has_native_bfloat16
 from mediator_hf.options import BASE_NAME, MergeOptions
 from mediator_hf.prompts import Example, Sample, encode_all
 from mediator_hf.prompts.encoding import check_description
 from mediator_hf.repository.writer import RepositoryWriter
 
 from .distributed import Distributed
+from .pieces import Pieces
 
 
 def members_of(options: MergeOptions, pool: Pool) -> dict[str, Checkpoint]:
@@ -69,6 +74,19 @@ class Job:
         return ParameterLayout.of(meta_model(self.pool.config))
 
     @property
+    def pieces(self) -> Pieces:
+        return Pieces(self.scratch, self.folder)
+
+    @property
+    def quick_dtype(self) -> torch.dtype:
+        """For passes that need only statistics or text.
+
+        Recurrences, and experts that are written by hand, do not all survive autocast.
+        """
+        quick = has_native_bfloat16(self.device) and not irregular_tensors(self.pool.config)
+        return torch.bfloat16 if quick else torch.float32
+
+    @property
     def fallback(self) -> str:
         return self.options.fallback or BASE_NAME
 
@@ -90,10 +108,15 @@ class Job:
             )
         return samples
 
+    def with_stand_ins(self, stand_ins: Mapping[str, list[str]]) -> Self:
+        """A copy that keeps what has been worked out, such as the token ids."""
+        changed = copy.copy(self)
+        object.__setattr__(changed, "stand_ins", stand_ins)
+        return changed
+
     def repository_writer(self) -> RepositoryWriter:
-        return RepositoryWriter(
-            self.folder, self.pool, self.members, self.layout, self.device, self.distributed
-        )
+        places = self.folder, self.pool, self.members, self.layout
+        return RepositoryWriter(*places, self.device, self.distributed, self.pieces.once)
 
     def context_length(self, wanted: int) -> int:
         """`wanted`, or the model's own limit if that is less."""

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from tqdm import tqdm
 
-from mediator_hf.devices import usable_device
-from mediator_hf.runtime.errors import MediatorError
+from mediator_hf.devices import BEST, CPU, best_device, free_memory, usable_device
+from mediator_hf.progress import track
+from mediator_hf.runtime.errors import MediatorError, OptionError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -33,12 +33,15 @@ class Distributed:
         return self.rank == 0
 
     def map(
-        self, work: Callable[[Item], Result], items: Sequence[Item], title: str | None = None
+        self,
+        work: Callable[[Item], Result],
+        items: Sequence[Item],
+        title: str | None = None,
+        costs: Sequence[float] | None = None,
     ) -> list[Result]:
         """Deal out the items. Every process gets all results in order, or the same error."""
-        own = tqdm(
-            items[self.rank :: self.size], title, disable=not (title and self.is_main_process)
-        )
+        dealt = slice(self.rank, None, self.size)
+        own = track(items[dealt], title, costs and costs[dealt]) if title else items[dealt]
         if self.size == 1:
             return [work(item) for item in own]
         outcome: list[Result] | MediatorError
@@ -57,11 +60,28 @@ class Distributed:
         """The main process works, and everyone gets its result."""
         return self.map(lambda _: work(), [None])[0]
 
-    def device(self, name: str) -> torch.device:
-        """`cuda` without a number means this process's own card."""
+    def device(self, name: str, needed_bytes: int = 0) -> torch.device:
+        """`cuda` without a number means this process's own card.
+
+        The best device is passed over for the CPU if any process would lack memory on it.
+        """
+        if name == BEST:
+            return self._best_device(needed_bytes)
         if self.size > 1 and name != "cpu" and ":" not in name:
             name = f"{name}:{os.environ.get('LOCAL_RANK', 0)}"
         return usable_device(name)
+
+    def _best_device(self, needed_bytes: int) -> torch.device:
+        device, sharing = best_device(), 1
+        if self.size > 1 and device != CPU:
+            cards = torch.accelerator.device_count()
+            device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)) % cards)
+            sharing = -(-int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // cards)
+        try:
+            fits = free_memory(usable_device(str(device))) >= sharing * needed_bytes
+        except OptionError:
+            fits = False
+        return device if all(self.map(lambda _: fits, range(self.size))) else CPU
 
 
 @contextmanager

@@ -1,23 +1,29 @@
 """Measures on held-out prompts how much of each expert a merge has kept."""
 
+from collections.abc import Collection
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
+from mediator_hf.options import USUAL_TOKENS, MergeOptions
+from mediator_hf.prompts import Sample
 from mediator_hf.repository.writer import RepositoryWriter
 
-from .batches import PackedBatch, packed_batch, split_samples
+from .batches import PackedBatch, held_out_samples, packed_batch
 from .context import Job
 
 # Of the calibration tokens.
-HELD_OUT_SHARE = 0.2
+HELD_OUT_SHARE, EXACT_SHARE = 0.2, 0.125
+# A fidelity that was asked for is aimed at, and checked, on this many times the tokens.
+TARGET_FACTOR = 4
 # A divergence this small, per token, is rounding noise.
 NEGLIGIBLE = 1e-6
-CHUNK = 64
+CHUNK = 32
 
 
+@torch.no_grad()
 def divergence(teacher_logits: Tensor, student_logits: Tensor) -> float:
     """KL(teacher || student), summed over positions."""
     total = 0.0
@@ -25,8 +31,13 @@ def divergence(teacher_logits: Tensor, student_logits: Tensor) -> float:
         teacher_logits.split(CHUNK), student_logits.split(CHUNK), strict=True
     ):
         teacher, student = teacher.float().log_softmax(-1), student.float().log_softmax(-1)
-        total += float((teacher.exp() * (teacher - student)).nan_to_num(nan=0.0).sum())
+        total += float(student.sub_(teacher).mul_(teacher.exp_()).nan_to_num_(nan=0.0).sum().neg())
     return total
+
+
+def measuring_tokens(options: MergeOptions, share: float) -> int:
+    tokens = share * (options.calibration_tokens or USUAL_TOKENS)
+    return max(1, round(tokens * (1 if options.fidelity is None else TARGET_FACTOR)))
 
 
 def fidelity(merged_divergence: float, base_divergence: float) -> float:
@@ -39,7 +50,7 @@ def fidelity(merged_divergence: float, base_divergence: float) -> float:
 @torch.no_grad()
 def member_logits(job: Job, member: str, read: Reader, text: PackedBatch) -> Tensor:
     """The logits of some weights on a member's route, which hides the tokens that it never had."""
-    logits = text.logits(streamed_model(job.pool.config, read, job.device))
+    logits = text.logits(streamed_model(job.pool.config, read, job.device, short_rows=True))
     for start, stop in job.members[member].unknown_tokens:
         logits[:, start:stop] = -torch.inf
     return logits
@@ -50,18 +61,22 @@ class FidelityScorer:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        # Those that were stored as they are, so that a few tokens show all there is to see.
+        self.exact: Collection[str] = ()
 
     def _reference(self, expert: str) -> tuple[PackedBatch, Tensor, float]:
-        job, path = self.job, self.job.scratch / f"{expert}.held-out"
-        if not path.exists():
-            checkpoint, (_, samples) = job.members[expert], split_samples(job, expert)
-            tokens = round(job.options.calibration_tokens * HELD_OUT_SHARE)
-            held_out = packed_batch(job, checkpoint, samples, tokens)
-            teacher = member_logits(job, expert, checkpoint.read, held_out)
-            base = member_logits(job, expert, job.pool.base.read, held_out)
-            torch.save((vars(held_out), teacher, divergence(teacher, base) / len(teacher)), path)
-        fields, teacher, base_divergence = torch.load(path, job.device, mmap=True)
-        return PackedBatch(**fields), teacher, base_divergence
+        job = self.job
+
+        def measure() -> tuple[list[Sample], Tensor, float]:
+            share = HELD_OUT_SHARE * (EXACT_SHARE if expert in self.exact else 1)
+            samples = held_out_samples(job, expert, measuring_tokens(job.options, share))
+            text = packed_batch(job, samples)
+            teacher = member_logits(job, expert, job.members[expert].read, text)
+            base = member_logits(job, expert, job.pool.base.read, text)
+            return samples, teacher, divergence(teacher, base) / len(teacher)
+
+        samples, teacher, base_divergence = job.pieces.once(f"{expert}.held-out", measure)
+        return packed_batch(job, samples), teacher.to(job.device), base_divergence
 
     def base_divergence(self, expert: str) -> float:
         """How far the base is from the expert, per token: the whole of what there is to keep."""
@@ -76,6 +91,9 @@ class FidelityScorer:
             merged = self.divergence(expert, partial(writer.weight, expert))
             return round(fidelity(merged, self.base_divergence(expert)), 2)
 
+        def measure_once(expert: str) -> float:
+            return self.job.pieces.once(f"{expert}.fidelity", partial(measure, expert))
+
         experts = list(self.job.samples)
-        title = "Measuring fidelity" if experts else None
-        return dict(zip(experts, self.job.distributed.map(measure, experts, title), strict=True))
+        measured = self.job.distributed.map(measure_once, experts, "Measuring fidelity")
+        return dict(zip(experts, measured, strict=True))

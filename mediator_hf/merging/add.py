@@ -1,7 +1,6 @@
 """add(): one more fine-tune in an auto model, without the other experts' checkpoints or prompts."""
 
 import dataclasses
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +10,25 @@ from mediator_hf.checkpoints import WARNING_KINDS as INPUT_WARNINGS
 from mediator_hf.checkpoints.descriptions import card_description, described_note
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.compression.compressor import Compressor
+from mediator_hf.compression.effort import calibration_bytes
 from mediator_hf.compression.encoders.encoder import module_bytes
-from mediator_hf.compression.target_compressor import TargetCompressor
+from mediator_hf.compression.target_compressor import compressor_for
 from mediator_hf.compression.targets import Blends
+from mediator_hf.devices import quick_float32
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.job.everyday import everyday_prompts
-from mediator_hf.job.fidelity import HELD_OUT_SHARE, FidelityScorer
+from mediator_hf.job.fidelity import HELD_OUT_SHARE, FidelityScorer, measuring_tokens
 from mediator_hf.notes import Note
 from mediator_hf.options import ADD_OPTIONS, BASE_NAME, MAX_EXPERTS, MergeOptions, load_options
+from mediator_hf.progress import showing_progress, stage
 from mediator_hf.prompts import summaries
-from mediator_hf.recipes.auto import Auto
+from mediator_hf.recipes.auto import NO_LIMIT, Auto
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.edit import EditWriter, RepositoryEdit
 from mediator_hf.repository.report import Report
 from mediator_hf.repository.router_report import WARNING_KINDS
-from mediator_hf.repository.staging import check_destination, check_free_disk, staged
+from mediator_hf.repository.staging import check_destination, check_free_disk, scratch_of, staged
 from mediator_hf.repository.tensors import MergedTensors
 from mediator_hf.routing.topic_fitting import chat_models, fallback_blend
 from mediator_hf.runtime.errors import OptionError, RepositoryError
@@ -34,8 +36,9 @@ from mediator_hf.runtime.routers import GaussianRouter, Router
 from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
 
-from .dry_run import announce, budget_warnings
+from .dry_run import announce, budget_warnings, chosen_device
 from .merge import expert_report
+from .needs import working_memory
 from .new_expert import open_new_expert
 from .remove import average_share, forget_layer_bytes, stored_recipe
 from .router_changes import add_form, change_topics, extend_gaussian, record_router
@@ -45,6 +48,7 @@ from .self_check import self_check
 INHERITED = ("budget", "calibration_tokens", "max_prompts", "seed", "target", "max_rank")
 # Notes on the router, which stay true when an expert's weights are replaced.
 ROUTER_KINDS = (*WARNING_KINDS, "described", "stale_figures", "old_router", "prompts_lost")
+STAGE_COSTS = {"survey": 1, "calibration": 10, "trial": 7, "writing": 1, "fidelity": 2, "check": 2}
 REMOVAL_KINDS = ("removed", "left_in_centre")
 
 
@@ -53,9 +57,8 @@ class Addition:
 
     def __init__(self, job: Job, edit: RepositoryEdit, share: float) -> None:
         self.job, self.edit, self.share = job, edit, share
-        self.writer = EditWriter(
-            job.folder, job.pool, job.members, job.layout, job.device, job.distributed, edit
-        )
+        places = job.folder, job.pool, job.members, job.layout
+        self.writer = EditWriter(*places, job.device, job.distributed, job.pieces.once, edit)
         [(self.name, self.expert)] = job.members.items()
         self.replaces = self.name in edit.config.expert_names
         self.terms = edit.licences.take(self.name, locate(job.options.experts[self.name]))
@@ -75,22 +78,21 @@ class Addition:
             )
         router = edit.original.router()
         before = module_bytes(router)
-        job = dataclasses.replace(self.job, stand_ins=self._route_to_it(router))
+        job = self.job.with_stand_ins(self._route_to_it(router))
         if self.replaces and not job.examples:
             job = self._in_stored_form(job)
         allowance = int(self.share * job.pool.model_bytes) - (module_bytes(router) - before)
-        conflicts = self._compressor(job).write_deltas(max(0, allowance))
+        compressor = self._compressor(job)
+        compressor.write_deltas(NO_LIMIT if job.options.fidelity else max(0, allowance))
+        edit.report.notes += compressor.notes
         written = self.writer.written[self.name]
         specs += [written[name][0] if name in written else None for name in self.writer.indices]
-        self._record(conflicts)
-        shutil.rmtree(job.scratch)
+        self._record(compressor.conflicts)
         edit.write_model(job.folder, router)
         self_check(job, edit.report)
         return edit.describe(job.folder)
 
     def _compressor(self, job: Job) -> Compressor:
-        if not job.options.target:
-            return Compressor(job, self.writer)
         config = self.edit.config
         ranks = {
             expert: {
@@ -100,7 +102,11 @@ class Addition:
             }
             for expert, specs in zip(config.expert_names, config.deltas, strict=True)
         }
-        return TargetCompressor(job, self.writer, Blends.of(config), ranks)
+        compressor = compressor_for(job, self.writer, Blends.of(config), ranks)
+        if config.format_version == 1:
+            # Code that reads only format 1 knows no larger ones.
+            compressor.most_grid_bits = 2
+        return compressor
 
     def _route_to_it(self, router: Router | None) -> dict[str, list[str]]:
         """Extend the router, unless the expert is in it. Returns the job's `stand_ins`."""
@@ -127,7 +133,7 @@ class Addition:
         layout = {"template": form["wrapper"], "chat": form["chat"]}
         return dataclasses.replace(job, options=job.options.model_copy(update=layout))
 
-    def _record(self, conflicts: list[float]) -> None:
+    def _record(self, conflicts: list[float] | None) -> None:
         """Put the expert into the report, the recipe and the chat templates."""
         name, expert, job = self.name, self.expert, self.job
         report, recipe = self.edit.report, self.edit.recipe
@@ -140,15 +146,17 @@ class Addition:
         else:
             report.experts.append(entry)
         self.writer.describe_members([entry])
-        report.record_fidelities(
-            FidelityScorer(job).fidelities(self.writer), Auto.remedy_for(job.options)
-        )
+        with stage("fidelity"):
+            fidelities = FidelityScorer(job).fidelities(self.writer)
+        report.record_fidelities(fidelities, Auto.remedy_for(job.options), job.options.fidelity)
         # A layer's conflict is a mean over the members.
         weight = 1 / len(self.edit.config.expert_names)
         for layer, added in zip(report.layers, self.writer.layer_reports(conflicts), strict=False):
             layer.bytes += added.bytes
-            earlier = layer.conflict or 0.0
-            layer.conflict = (1 - weight) * earlier + weight * (added.conflict or 0.0)
+            if added.conflict is not None:
+                earlier = added.conflict if layer.conflict is None else layer.conflict
+                layer.conflict = (1 - weight) * earlier + weight * added.conflict
+                report.conflict_measure = Auto.conflict_measure
 
         text = f"{name} was added later, so it had no part in the centre."
         if returns := any(own.kind == "removed" and name in own.experts for own in report.notes):
@@ -180,7 +188,10 @@ class Addition:
             recipe.setdefault("prompts", {})[name] = f"path/to/{name}.jsonl"
         if job.options.describe:
             recipe["describe"] = recipe.get("describe", {}) | job.options.describe
-        recipe["budget"] = job.options.budget
+        if job.options.fidelity is None:
+            recipe["budget"] = job.options.budget
+        else:
+            recipe.pop("budget", None)
 
 
 def add(
@@ -213,6 +224,9 @@ def add(
     original = MergedTensors(model, asked.trust_remote_code)
     _check_can_add(original, asked, replace)
     inherited = {key: original.recipe.get(key) for key in INHERITED}
+    # The other experts' fidelity is the default, as long as there are prompts to measure it on.
+    inherited["fidelity"] = original.recipe.get("fidelity") if prompts and not budget else None
+    inherited["budget"] = inherited["budget"] or max(original.report.size - 1, 1e-6)
     chosen = load_options(**inherited | given)
     notes: list[Note] = []
     if original.config.router and not (replace or chosen.prompts or chosen.describe):
@@ -221,16 +235,22 @@ def add(
     # Tensors are fitted as far as the whole model's budget suggests, as in a merge.
     chosen = chosen.model_copy(update={"budget": float(f"{total:.6g}")})
 
-    device = Distributed().device(chosen.device)
+    device = chosen_device(
+        Distributed(), chosen.device, working_memory(chosen, original.config.text_config)
+    )
     check_destination(out, [original.folder, *chosen.inputs()], overwrite)
     announce(f"Warning: {own}" for own in budget_warnings(asked.budget))
     examples = chosen.load_prompts()
     announce(summaries(examples))
     check_free_disk(out, _disk_bytes(original, chosen, share))
     original.check_intact()
-    with staged(out, overwrite) as folder, torch.no_grad():
-        scratch = folder / "scratch"
-        scratch.mkdir()
+    with (
+        showing_progress(STAGE_COSTS),
+        staged(out, overwrite) as folder,
+        torch.no_grad(),
+        quick_float32(),
+    ):
+        scratch = scratch_of(folder)
         pool = open_new_expert(original, chosen, scratch)
         # The base, if it is a member, keeps the deltas that it has.
         job = Job(chosen, pool, pool.experts, examples, folder, scratch, device, Distributed())
@@ -293,6 +313,7 @@ def _check_can_add(original: MergedTensors, options: MergeOptions, replace: bool
 
 def _disk_bytes(original: MergedTensors, options: MergeOptions, share: float) -> int:
     """The new repository, then the stand-in for the base, fitted deltas and held-out logits."""
-    models = min(1, share) + (options.base is None) + min(1, 3 * options.budget)
-    logits = 4 * options.calibration_tokens * HELD_OUT_SHARE * original.config.vocab_size
-    return round(original.weight_bytes + models * original.report.model_bytes + logits)
+    models = min(1, share) + (options.base is None) + min(1, 5 * share)
+    logits = 4 * measuring_tokens(options, HELD_OUT_SHARE) * original.config.vocab_size
+    factors = calibration_bytes(options, original.config.text_config)
+    return round(original.weight_bytes + models * original.report.model_bytes + logits + factors)

@@ -7,29 +7,39 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from mediator_hf.checkpoints import InputMetadata, read_metadata
 from mediator_hf.checkpoints.descriptions import card_description, described_note
+from mediator_hf.devices import BEST, CPU, best_device
 from mediator_hf.job.context import stands_in_chat
 from mediator_hf.job.distributed import Distributed
-from mediator_hf.job.fidelity import HELD_OUT_SHARE
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, MergeOptions, load_options
 from mediator_hf.prompts import Example, encode_all, summaries
 from mediator_hf.prompts.encoding import check_description
 from mediator_hf.recipe_table import READ_BY, recipe_class
-from mediator_hf.recipes.recipe import Recipe
-from mediator_hf.repository.shards import shard_limit
 from mediator_hf.repository.staging import check_destination
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.validation import user_path
 
-# Python, torch and transformers before any weights.
-RUNTIME_BYTES = 600_000_000
+from . import needs
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(10, round(seconds, -1)):.0f} seconds"
 
 
 @dataclass
 class Estimate:
-    """Rough upper figures in bytes. `disk_bytes` is beside the output, scratch files included."""
+    """Rough upper figures in bytes. `disk_bytes` is beside the output, scratch files included.
+
+    `seconds` is the time on `device` if every full fine-tune is a long one, and `least_seconds` if
+    none is.
+    """
 
     base: str
     model_bytes: int
@@ -39,8 +49,13 @@ class Estimate:
     download_bytes: int
     notes: list[Note]
     warnings: list[Note] = field(default_factory=list)
+    device: str = "cpu"
+    seconds: float = 0.0
+    least_seconds: float = 0.0
 
     def __str__(self) -> str:
+        least, most = duration(self.least_seconds), duration(self.seconds)
+        time = most if least == most else f"{least} for short fine-tunes, and {most} for long ones"
         return "\n".join(
             [
                 f"The inputs pass every check that needs no weights. Base: {self.base}",
@@ -51,6 +66,7 @@ class Estimate:
                 f"Expected memory: about {self.memory_bytes / 1e9:,.1f} GB",
                 f"Expected disk: {self.disk_bytes / 1e6:,.1f} MB beside the output, "
                 f"and {self.download_bytes / 1e6:,.1f} MB to download",
+                f"Expected time on {self.device}, downloads aside: about {time}",
             ]
         )
 
@@ -142,27 +158,32 @@ def _known_rows(metadata: InputMetadata) -> int | None:
     return None if any(size >= embedding_bytes for size in sizes) else rows
 
 
+def chosen_device(distributed: Distributed, name: str, needed_bytes: int) -> torch.device:
+    device = distributed.device(name, needed_bytes)
+    if name == BEST and (best := best_device()) != CPU:
+        cause = (
+            f"{best} lacks {needed_bytes / 1e9:.1f} GB of free memory; --device {best} overrides"
+        )
+        announce([f"Working on {device}" + (f", since {cause}." if device == CPU else ".")])
+    return device
+
+
 def estimate(options: MergeOptions, metadata: InputMetadata) -> Estimate:
-    config, model = metadata.config.get_text_config(), metadata.model_bytes
-    recipe: type[Recipe] = recipe_class(options.recipe)
-    output = round(model * (1 + recipe.extra_size(options, metadata)))
-    memory = RUNTIME_BYTES + shard_limit(model) + 6 * metadata.largest_layer_bytes
-    memory += round(model * recipe.extra_memory(options))
-    scratch = model * recipe.scratch_size(options)
-    if options.prompts or options.describe:
-        logits = 4 * options.calibration_tokens * config.vocab_size
-        states = 4 * options.calibration_tokens * config.hidden_size
-        memory += logits + states * (config.num_hidden_layers + 60)
-        scratch += logits * HELD_OUT_SHARE * len({*options.prompts, *options.describe})
+    memory = needs.memory_bytes(options, metadata)
+    device = chosen_device(Distributed(), options.device, memory)
+    least_seconds, seconds = needs.seconds(options, metadata, device)
     return Estimate(
         base=metadata.base_source,
-        model_bytes=model,
-        output_bytes=output,
+        model_bytes=metadata.model_bytes,
+        output_bytes=needs.output_bytes(options, metadata),
         memory_bytes=memory,
-        disk_bytes=round(output + scratch),
+        disk_bytes=needs.disk_bytes(options, metadata),
         download_bytes=metadata.download_bytes,
         notes=metadata.notes,
         warnings=budget_warnings(options.budget),
+        device=str(device),
+        seconds=seconds,
+        least_seconds=least_seconds,
     )
 
 
@@ -173,7 +194,7 @@ def dry_run(
     overwrite: bool = False,
     **options: Any,
 ) -> Estimate:
-    """Check the inputs, and `out` if it is given, and estimate size, memory and disk."""
+    """Check the inputs, and `out` if it is given, and estimate size, memory, disk and time."""
     chosen = load_options(recipe_file, **options)
     Distributed().device(chosen.device)
     metadata = checked_metadata(chosen)

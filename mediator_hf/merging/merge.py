@@ -1,6 +1,5 @@
 """merge(): check everything, run a recipe, and put the finished repository in place."""
 
-import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,13 @@ import torch
 
 from mediator_hf.checkpoints import WARNING_KINDS, Checkpoint, InputMetadata, open_pool
 from mediator_hf.checkpoints.sources import Source, locate
+from mediator_hf.devices import quick_float32
 from mediator_hf.job.context import Job, members_of
 from mediator_hf.job.distributed import Distributed, process_group
+from mediator_hf.job.pieces import Pieces
+from mediator_hf.job.work import USUAL_RATES
 from mediator_hf.options import BASE_NAME, ENCODER_KEY, MergeOptions, load_options
+from mediator_hf.progress import showing_progress
 from mediator_hf.recipe_table import recipe_class
 from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.recipes.routed import RoutedRecipe
@@ -20,10 +23,25 @@ from mediator_hf.repository.description import write_description
 from mediator_hf.repository.hub import check_can_push, must_stay_private, push_folder
 from mediator_hf.repository.input_licences import LicenceFiles
 from mediator_hf.repository.report import ExpertReport, Report
-from mediator_hf.repository.staging import check_destination, check_free_disk, staged
+from mediator_hf.repository.staging import (
+    check_destination,
+    check_free_disk,
+    has_stopped_run,
+    scratch_of,
+    staged,
+)
 from mediator_hf.validation import user_path
 
-from .dry_run import budget_warnings, checked_metadata, checked_prompts, estimate, with_descriptions
+from .dry_run import (
+    announce,
+    budget_warnings,
+    checked_metadata,
+    checked_prompts,
+    chosen_device,
+    with_descriptions,
+)
+from .needs import disk_bytes, memory_bytes
+from .resuming import fingerprint
 from .self_check import self_check
 
 
@@ -41,13 +59,14 @@ def merge(
 
     `options` are the keys of a recipe file, and override it. Under torchrun or accelerate launch
     every process must call this, and only the first gets the report. A private or gated input is
-    published in a public repository only with `allow_private_inputs`.
+    published in a public repository only with `allow_private_inputs`. A merge that was
+    interrupted or killed resumes when it is called again with the same inputs and options.
     """
     chosen = load_options(recipe_file, **options)
     recipe_type: type[Recipe] = recipe_class(chosen.recipe)
     chosen, out = recipe_type.resolve(chosen), user_path(out)
     with process_group() as distributed, ExitStack() as stack:
-        device = distributed.device(chosen.device)
+        distributed.device(chosen.device)
         distributed.on_main_process(lambda: check_destination(out, chosen.inputs(), overwrite))
         if push_to_hub:
             distributed.on_main_process(lambda: check_can_push(push_to_hub, private))
@@ -62,39 +81,61 @@ def merge(
         terms = {name: licences.take(name, own.source) for name, own in metadata.members.items()}
         examples = checked_prompts(chosen, metadata)
         chosen, described = with_descriptions(chosen, metadata)
-        distributed.on_main_process(
-            lambda: check_free_disk(out, estimate(chosen, metadata).disk_bytes)
-        )
+        distributed.on_main_process(lambda: check_free_disk(out, disk_bytes(chosen, metadata)))
+        device = chosen_device(distributed, chosen.device, memory_bytes(chosen, metadata))
         pool = open_pool(metadata, allow_distant=chosen.allow_distant)
-        folder = distributed.on_main_process(lambda: stack.enter_context(staged(out, overwrite)))
-        scratch = folder / "scratch"
-        distributed.on_main_process(scratch.mkdir)
+        key = distributed.on_main_process(lambda: fingerprint(chosen, metadata, examples, device))
+        folder = distributed.on_main_process(lambda: _work_folder(stack, out, overwrite, key))
         if not (recipe_type.distributed or distributed.is_main_process):
             return None
         workers = distributed if recipe_type.distributed else Distributed()
-        job = Job(
-            chosen, pool, members_of(chosen, pool), examples, folder, scratch, device, workers
-        )
+        members = members_of(chosen, pool)
+        job = Job(chosen, pool, members, examples, folder, scratch_of(folder), device, workers)
         recipe, report = recipe_type(job), _blank_report(job, terms)
         report.notes += described
         report.warnings += budget_warnings(chosen.budget)
-        with torch.no_grad():
-            recipe.run(report)
-        if not distributed.is_main_process:
-            return None
-        shutil.rmtree(scratch)
-        report.seconds = job.seconds
-        recipe.tokenizer().save_pretrained(folder)
-        recipe.generation_config().save_pretrained(folder)
-        licences.write(folder)
-        if isinstance(recipe, RoutedRecipe):
-            self_check(job, report)
-        sources = {entry.name: entry.source for entry in [report.base, *report.experts]}
-        if report.router and report.router.encoder:
-            sources[ENCODER_KEY] = report.router.encoder.source
-        write_description(folder, report, chosen.published(sources), expert_templates(pool))
+        costs = {
+            name: own.seconds(USUAL_RATES) for name, own in recipe.work(chosen, metadata).items()
+        }
+        with showing_progress(costs, distributed.is_main_process), quick_float32():
+            report = _with_weights(recipe, report)
+            if not distributed.is_main_process:
+                return None
+            report.seconds = job.seconds
+            recipe.tokenizer().save_pretrained(folder)
+            recipe.generation_config().save_pretrained(folder)
+            licences.write(folder)
+            if isinstance(recipe, RoutedRecipe):
+                self_check(job, report)
+            sources = {entry.name: entry.source for entry in [report.base, *report.experts]}
+            if report.router and report.router.encoder:
+                sources[ENCODER_KEY] = report.router.encoder.source
+            write_description(folder, report, chosen.published(sources), expert_templates(pool))
+            stack.close()
     if push_to_hub:
         push_folder(out, push_to_hub, private)
+    return report
+
+
+def _work_folder(stack: ExitStack, out: Path, overwrite: bool, key: str) -> Path:
+    was_stopped = has_stopped_run(out)
+    folder = stack.enter_context(staged(out, overwrite, key))
+    if Pieces(scratch_of(folder), folder).recover():
+        announce(["Resuming the merge that was stopped."])
+    elif was_stopped:
+        announce(["Starting afresh: the stopped merge left no work for these inputs and options."])
+    return folder
+
+
+def _with_weights(recipe: Recipe, report: Report) -> Report:
+    """The report, once the recipe has written the weights and the config."""
+    job, piece = recipe.job, "weights"
+    if job.distributed.on_main_process(lambda: job.pieces.has(piece)):
+        return job.pieces.get(piece)
+    with torch.no_grad():
+        recipe.run(report)
+    if job.distributed.is_main_process:
+        job.pieces.put(piece, report, [path for path in job.folder.rglob("*") if path.is_file()])
     return report
 
 

@@ -9,10 +9,12 @@ import torch
 from transformers import GenerationConfig
 
 from mediator_hf.checkpoints import Checkpoint, Pool
+from mediator_hf.devices import quick_float32
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, CENTRE_ROUTER, REFIT_OPTIONS, MergeOptions, load_options
+from mediator_hf.progress import showing_progress, stage
 from mediator_hf.prompts import summaries
 from mediator_hf.recipe_table import READ_BY
 from mediator_hf.recipes.routed import RoutedRecipe
@@ -21,7 +23,7 @@ from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.report import Report
 from mediator_hf.repository.shards import weight_bytes
-from mediator_hf.repository.staging import check_destination, check_free_disk, staged
+from mediator_hf.repository.staging import check_destination, check_free_disk, scratch_of, staged
 from mediator_hf.repository.tensors import MergedTensors, StoredRoute
 from mediator_hf.routing.fitting import FittedRouter
 from mediator_hf.routing.forms import Forms
@@ -79,14 +81,27 @@ def refit(
     check_free_disk(out, original.weight_bytes)
     original.check_intact()
     kept = cast(TopicRouter, original.router()) if keeps else None
-    with staged(out, overwrite) as folder, torch.no_grad():
+    with (
+        showing_progress({"router": 1}),
+        staged(out, overwrite) as folder,
+        torch.no_grad(),
+        quick_float32(),
+    ):
         edit, pool = RepositoryEdit(original), _stored_pool(original)
         members = {name: pool.experts.get(name, pool.base) for name in edit.config.expert_names}
         job = Job(
-            recipe.resolve(chosen), pool, members, examples, folder, folder, device, Distributed()
+            recipe.resolve(chosen),
+            pool,
+            members,
+            examples,
+            folder,
+            scratch_of(folder),
+            device,
+            Distributed(),
         )
         forms = refit_forms(edit, job)
-        fitted = _fitted(job, edit, recipe, kept, forms)
+        with stage("router", "Fitting the router"):
+            fitted = _fitted(job, edit, recipe, kept, forms)
         record_router(edit, fitted, changed, examples if kept else members)
         _record(edit, chosen, fitted, is_new=kept is None)
         edit.write_model(folder, fitted.router)

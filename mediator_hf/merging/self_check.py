@@ -5,29 +5,31 @@ measures that. On either side of it nothing may differ: the original must equal 
 the reloaded model must equal its stored weights.
 """
 
+import gc
 import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
-from tqdm import tqdm
 from transformers import AutoTokenizer
 from transformers.utils import logging
 
+from mediator_hf.checkpoints.checkpoint import Origin
 from mediator_hf.checkpoints.originals import NotLoadableError, original_logits
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
+from mediator_hf.devices import free_memory
 from mediator_hf.job.context import Job
 from mediator_hf.notes import Note, one_line
+from mediator_hf.progress import no_library_bars, part, stage, track
 from mediator_hf.prompts import Example, encode
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.report import Report
+from mediator_hf.repository.shards import weight_bytes
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
@@ -40,6 +42,8 @@ TEXT = (
 TOKENS = 64
 # Larger models run in their own 16 bits, from mapped files, and so need a wider tolerance.
 LARGEST_IN_FLOAT32 = 400_000_000
+# Of the merge's size, the memory that loading and running one model takes.
+MEMORY_FACTOR = 1.5
 # KL a token.
 TOLERANCE_FLOAT32, TOLERANCE_16_BITS = 1e-4, 0.03
 # The warnings that already say that an expert reads text otherwise.
@@ -51,23 +55,31 @@ class SelfCheck:
         self.job, self.report, self.config = job, report, MergedRepository(job.folder).config()
         self.trust = {"trust_remote_code": job.options.trust_remote_code}
         self.tokenizer = AutoTokenizer.from_pretrained(job.folder, config=self.config, **self.trust)
+        self.vocabulary = self.tokenizer.get_vocab()
         small = job.pool.model_bytes <= LARGEST_IN_FLOAT32 * job.pool.dtype.itemsize
         self.dtype = torch.float32 if small else job.pool.dtype
         self.tolerance = TOLERANCE_FLOAT32 if self.dtype == torch.float32 else TOLERANCE_16_BITS
 
     def run(self) -> None:
-        job, model = self.job, None
-        needed = 2.5 * job.pool.model_bytes * self.dtype.itemsize / job.pool.dtype.itemsize
-        if needed < _free_memory():
-            model = MediatorForCausalLM.from_pretrained(job.folder, dtype=self.dtype, **self.trust)
-        else:
-            self._unchecked("the experts", [], f"that takes {needed / 1e9:.0f} GB of free memory")
-        for name in tqdm(job.pool.experts, "Checking the result"):
-            if (origin := job.pool.experts[name].origin) is not None:
-                own = origin.load_tokenizer()
-                self._check_text(name, own)
-                if model is not None:
-                    self._check_scores(name, own, model)
+        job = self.job
+        origins = {name: own.origin for name, own in job.pool.experts.items() if own.origin}
+        tokens = {}
+        for name, origin in origins.items():
+            own = origin.load_tokenizer()
+            self._check_text(name, own)
+            tokens[name] = self._tokens(name, own)
+        # The merge and the originals are in memory one at a time.
+        widening = self.dtype.itemsize / job.pool.dtype.itemsize
+        if (needed := MEMORY_FACTOR * weight_bytes(job.folder) * widening) >= free_memory():
+            cause = f"that takes {needed / 1e9:.0f} GB of free memory"
+            return self._unchecked("the experts", [], cause)
+        with part(0, 0.5):
+            stored = self._check_reloaded(tokens)
+        with part(0.5, 1):
+            for name in track(list(origins)):
+                gc.collect()
+                self._check_original(name, origins[name], tokens[name], stored.get(name))
+        return None
 
     def _warn(self, name: str, text: str) -> None:
         self.report.warnings.append(Note(text, "self_check", [name]))
@@ -88,49 +100,65 @@ class SelfCheck:
             self.report.notes = [note for note in self.report.notes if not says_so(note)]
             self._warn(name, f"{name} does not read text as it did alone. {example}")
 
-    def _check_scores(self, name: str, own: Any, model: MediatorForCausalLM) -> None:
-        expert, ours = self.job.pool.experts[name], self.tokenizer.get_vocab()
-        tokens = self._tokens(name, own)
-        ids = torch.tensor([[ours[token] for token in tokens]])
-        hidden = {token for span in expert.unknown_tokens for token in range(*span)}
+    def _known(self, name: str) -> dict[str, int]:
+        """The ids of the tokens that have a score on the expert's route."""
+        spans, rows = self.job.pool.experts[name].unknown_tokens, self.config.vocab_size
+        hidden = {token for span in spans for token in range(*span)}
+        return {t: n for t, n in self.vocabulary.items() if n < rows and n not in hidden}
 
-        def compare(first: Tensor, second: Tensor, names: list[str], *who: str) -> None:
-            if example := self._difference(first, second, tokens, names, *who):
-                self._warn(
-                    name, f"{name} differs in a way that compression does not explain. {example}"
-                )
+    def _ids(self, tokens: list[str]) -> Tensor:
+        return torch.tensor([[self.vocabulary[token] for token in tokens]])
 
-        routed = model(ids, route=name).logits[0]
-        known = {t: n for t, n in ours.items() if n < routed.shape[-1] and n not in hidden}
-        stored = self._logits(partial(_stored_weight, model, name), ids)
-        columns = list(known.values())
-        compare(
-            stored[:, columns],
-            routed[:, columns],
-            list(known),
-            "its stored weights",
-            "the reloaded model",
-        )
-        read = self._logits(expert.read, ids)
-        if self.job.options.recipe == "lossless" and self.job.pool.dtype == torch.float32:
-            compare(
-                read[:, columns],
-                stored[:, columns],
-                list(known),
-                "its own weights",
-                "the stored ones",
+    def _compare(
+        self, name: str, tokens: list[str], scored: list[str], scores: dict[str, Tensor]
+    ) -> None:
+        if example := self._difference(*scores.values(), tokens, scored, *scores):
+            text = f"{name} differs in a way that compression does not explain. {example}"
+            self._warn(name, text)
+
+    def _check_reloaded(self, tokens: dict[str, list[str]]) -> dict[str, Tensor]:
+        """Returns the scores of the stored weights, where those should be the expert's own."""
+        job, exact = self.job, {}
+        model = MediatorForCausalLM.from_pretrained(job.folder, dtype=self.dtype, **self.trust)
+        for name in track(list(tokens)):
+            ids = self._ids(tokens[name])
+            routed = model(ids, route=name).logits[0]
+            known = {t: n for t, n in self._known(name).items() if n < routed.shape[-1]}
+            stored, columns = (
+                self._logits(partial(_stored_weight, model, name), ids),
+                [*known.values()],
             )
+            scores = {
+                "its stored weights": stored[:, columns],
+                "the reloaded model": routed[:, columns],
+            }
+            self._compare(name, tokens[name], list(known), scores)
+            if job.options.recipe == "lossless" and job.pool.dtype == torch.float32:
+                exact[name] = stored
+        return exact
+
+    def _check_original(
+        self, name: str, origin: Origin, tokens: list[str], stored: Tensor | None
+    ) -> None:
+        read, own = (
+            self._logits(self.job.pool.experts[name].read, self._ids(tokens)),
+            origin.load_tokenizer(),
+        )
+        known = {t: n for t, n in self._known(name).items() if n < read.shape[-1]}
+        if stored is not None:
+            columns = [*known.values()]
+            scores = {"its own weights": read[:, columns], "the stored ones": stored[:, columns]}
+            self._compare(name, tokens, list(known), scores)
         try:
-            assert expert.origin is not None
-            own_ids = torch.tensor([own.convert_tokens_to_ids(tokens)])
-            alone = original_logits(expert.origin, self.dtype, own_ids)[0]
+            alone = original_logits(
+                origin, self.dtype, torch.tensor([own.convert_tokens_to_ids(tokens)])
+            )[0]
         except NotLoadableError as error:
             return self._unchecked(name, [name], _cause(error))
         shared = {t: n for t, n in own.get_vocab().items() if t in known and n < alone.shape[-1]}
         read = read[:, [known[token] for token in shared]]
-        return compare(
-            alone[:, list(shared.values())], read, list(shared), "the original", "the merge"
-        )
+        scores = {"the original": alone[:, [*shared.values()]], "the merge": read}
+        return self._compare(name, tokens, list(shared), scores)
 
     def _tokens(self, name: str, own: Any) -> list[str]:
         """A public text in the expert's own template, and its added tokens, whose rows are new."""
@@ -142,7 +170,7 @@ class SelfCheck:
         except DataError:
             ids = own.encode(TEXT)
         tokens = [*own.convert_ids_to_tokens(ids), *list(own.get_added_vocab())[-4:]]
-        unknown, ours = self.job.pool.experts[name].unknown_tokens, self.tokenizer.get_vocab()
+        unknown, ours = self.job.pool.experts[name].unknown_tokens, self.vocabulary
         return [
             token
             for token in tokens
@@ -177,15 +205,6 @@ def _cause(error: Exception) -> str:
     return re.sub(r"\S*[/\\]\S*", "...", one_line(str(error), 200)).rstrip(".:") or repr(error)
 
 
-def _free_memory() -> float:
-    """psutil knows nothing of a container's limit."""
-    free: float = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return free
-
-
 def _stored_weight(model: MediatorForCausalLM, expert: str, name: str) -> Tensor:
     config, (owner, _, own) = model.config, name.rpartition(".")
     centre = getattr(model.backbone.get_submodule(owner), own)
@@ -198,21 +217,24 @@ def _stored_weight(model: MediatorForCausalLM, expert: str, name: str) -> Tensor
 @contextmanager
 def _quietly() -> Iterator[None]:
     """What the libraries say of the originals is not about the merge."""
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
-    logging.disable_progress_bar()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), no_library_bars():
             yield
     finally:
         logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def self_check(job: Job, report: Report) -> None:
     """Add a warning to the report for each expert that the merge in the job's folder gets wrong."""
-    with job.timed("check"), torch.no_grad(), torch.random.fork_rng(devices=[]), _quietly():
+    with (
+        job.timed("check"),
+        stage("check", "Checking the result"),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        _quietly(),
+    ):
         try:
             SelfCheck(job, report).run()
         except Exception as error:

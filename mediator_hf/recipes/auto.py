@@ -5,10 +5,14 @@ from torch import Tensor
 
 from mediator_hf.checkpoints import InputMetadata, meta_model
 from mediator_hf.compression.centres import centre_mix
-from mediator_hf.compression.compressor import Compressor
+from mediator_hf.compression.effort import BASE_SHARE, LONG_DISTANCE, Effort, calibration_bytes
 from mediator_hf.compression.encoders.encoder import ENTRY_BYTES
-from mediator_hf.compression.target_compressor import TargetCompressor
+from mediator_hf.compression.member import TRIAL_SHARE
+from mediator_hf.compression.target_compressor import compressor_for
 from mediator_hf.compression.targets import TARGETS, Blends
+from mediator_hf.job.batches import BATCH_TOKENS
+from mediator_hf.job.fidelity import measuring_tokens
+from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, CENTRES, MergeOptions
 from mediator_hf.repository.report import Report
@@ -19,6 +23,7 @@ from .topic_routed import TopicRouted
 CENTRE_SAMPLE = 65_521
 # Kept back from the budget for the code, card and pictures: this many bytes, or a 25th if less.
 SIDE_FILES = 400_000
+NO_LIMIT = 2**62
 
 
 def delta_allowance(budget: float, model_bytes: int, tensors: int, router_bytes: int) -> int:
@@ -42,11 +47,15 @@ class Auto(TopicRouted):
     @classmethod
     def check(cls, options: MergeOptions, metadata: InputMetadata) -> None:
         super().check(options, metadata)
+        if options.fidelity and not options.prompts:
+            raise OptionError("fidelity: it is measured on the experts' prompts; give --prompts")
         if options.target:
             TARGETS[options.target].adaptable(meta_model(metadata.config))
 
     @classmethod
     def remedy_for(cls, options: MergeOptions) -> str:
+        if not (options.target or options.has_budget):
+            return "More prompts help, and so does asking for a little more."
         if not options.target:
             return cls.remedy
         return (
@@ -58,15 +67,44 @@ class Auto(TopicRouted):
     @classmethod
     def check_room(cls, options: MergeOptions, metadata: InputMetadata, router_bytes: int) -> None:
         tensors = len(list(meta_model(metadata.config).parameters()))
-        delta_allowance(options.budget, metadata.model_bytes, tensors, router_bytes)
+        if options.has_budget:
+            delta_allowance(options.budget, metadata.model_bytes, tensors, router_bytes)
 
     @classmethod
     def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
-        return min(options.budget, len(options.experts) + 1)
+        if options.has_budget:
+            return min(options.budget, len(options.experts) + 1)
+        # Four bits a weight keep nearly all of any fine-tune.
+        return len(options.experts) / 4 + cls.router_size(options, metadata)
 
     @classmethod
-    def scratch_size(cls, options: MergeOptions) -> float:
-        return (len(options.experts) + 1) * min(1, 3 * options.budget)
+    def scratch_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
+        members = len(options.experts) + 1
+        fitted = min(members, 5 * options.budget) if options.fidelity is None else members / 2
+        factors = calibration_bytes(options, metadata.config) / metadata.model_bytes
+        return fitted + members * factors * bool(options.prompts or options.describe)
+
+    @classmethod
+    def work(
+        cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
+    ) -> dict[str, Work]:
+        sizes, has_text = Sizes.of(metadata), bool(options.prompts or options.describe)
+        full = len(options.experts) - len(metadata.adapters)
+        effort = Effort.of(options, metadata.config, sizes.parameters, LONG_DISTANCE * is_long)
+        members = full + BASE_SHARE * (full > 0 and options.centre != "base")
+        thin = Work(quick=2.0 * sizes.parameters * effort.rank)
+        pricing = thin * 30 + sizes.reading(10) + Work(calls=3000 * sizes.tensors)
+        batches = sizes.reading(3 * effort.tokens / BATCH_TOKENS)
+        calibration = sizes.forward(effort.tokens, quick=True) * 5 + batches
+        grids = (thin * 24 + sizes.reading(20)) * is_long
+        trial = sizes.forward(measuring_tokens(options, TRIAL_SHARE)) * 5 + sizes.reading(12)
+        trials = (trial * has_text + grids) * (1 if options.fidelity is None else 3)
+        return super().work(options, metadata, is_long) | {
+            "survey": sizes.reading(2 * len(options.experts) + 2),
+            "calibration": (calibration * has_text + pricing) * members,
+            "trial": trials * full,
+            "writing": sizes.reading(members) + grids * (0.1 * full),
+        }
 
     def write_centre(self) -> None:
         self.writer.write_centre(lambda name: (self.centre(name), {}))
@@ -75,6 +113,8 @@ class Auto(TopicRouted):
         job = self.job
         if job.options.centre not in CENTRES:
             return job.read(job.pool.experts[job.options.centre], name)
+        if job.options.centre == "base":
+            return job.pool.base.read(name)
         experts, base = list(job.pool.experts.values()), job.read(job.pool.base, name)
         # Any other centre would spoil an adapter's low rank.
         if job.options.centre == "auto" and any(expert.factors(name) for expert in experts):
@@ -92,16 +132,16 @@ class Auto(TopicRouted):
         return centre
 
     def write_deltas(self, router_bytes: int) -> None:
-        budget, pool = self.job.options.budget, self.job.pool
-        allowance = delta_allowance(budget, pool.model_bytes, len(pool.shapes), router_bytes)
-        self.conflicts = self.compressor().write_deltas(allowance)
-
-    def compressor(self) -> Compressor:
-        job = self.job
-        if not job.options.target:
-            return Compressor(job, self.writer)
-        blends = Blends(job.options.top_k, job.fallback, self.fallback_blend or ())
-        return TargetCompressor(job, self.writer, blends)
+        job, options, pool = self.job, self.job.options, self.job.pool
+        allowance = NO_LIMIT
+        if options.has_budget:
+            tensors = len(pool.shapes)
+            allowance = delta_allowance(options.budget, pool.model_bytes, tensors, router_bytes)
+        blends = Blends(options.top_k, job.fallback, self.fallback_blend or ())
+        compressor = compressor_for(job, self.writer, blends)
+        compressor.write_deltas(allowance)
+        self.conflicts, self.notes = compressor.conflicts, compressor.notes
+        self.scorer.exact = compressor.kept
 
     def run(self, report: Report) -> None:
         super().run(report)

@@ -8,8 +8,10 @@ from torch import Tensor
 from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.compression.encoders.sparse import pack_sparse
 from mediator_hf.job.context import Job
+from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
 from mediator_hf.options import MergeOptions
+from mediator_hf.progress import part
 from mediator_hf.repository.report import Report
 from mediator_hf.routing.fitting import RouterFitter
 from mediator_hf.routing.mlp import WIDTH, fit_mlp_router
@@ -43,17 +45,30 @@ class Paper(RoutedRecipe):
         share = 1 / 3 if routed is None else len(routed) / layers
         return members * share * (options.density or DENSITY) * 1.5 + head / metadata.model_bytes
 
+    @classmethod
+    def work(
+        cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
+    ) -> dict[str, Work]:
+        denoising = Sizes.of(metadata).reading(3 + 25 * len(options.experts))
+        return super().work(options, metadata) | {"centre": denoising}
+
     def write_centre(self) -> None:
         job = self.job
-        self.conflicts = job.distributed.map(
-            self.layer_conflict, job.layout.layers, "Measuring conflict"
-        )
+
+        def conflict(layer: int) -> float:
+            measure = partial(self.layer_conflict, job.layout.layers[layer])
+            return job.pieces.once(f"conflict-{layer}", measure)
+
+        with part(0, 0.4):
+            every = range(len(job.layout.layers))
+            self.conflicts = job.distributed.map(conflict, every, "Measuring conflict")
         layers = job.options.routed_layers
         layers = conflicted_layers(self.conflicts) if layers is None else layers
         routed = {name for layer in layers for name in job.layout.mlp(layer)}
-        self.writer.write_centre(
-            lambda name: (self.route if name in routed else self.average)(name)
-        )
+        with part(0.4, 1):
+            self.writer.write_centre(
+                lambda name: (self.route if name in routed else self.average)(name)
+            )
 
     def denoised(self, name: str, base: Tensor) -> Iterator[Tensor]:
         for expert in self.job.pool.experts.values():

@@ -8,6 +8,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.checkpoints.support import irregular_tensors
 from mediator_hf.job.context import Job
+from mediator_hf.job.work import Sizes, Work
 from mediator_hf.options import MergeOptions
 from mediator_hf.repository.report import Report
 
@@ -46,9 +47,16 @@ class Recipe(ABC):
         return 0
 
     @classmethod
-    def scratch_size(cls, options: MergeOptions) -> float:
+    def scratch_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
         """What it keeps on disk while it runs, in models."""
         return 0
+
+    @classmethod
+    def work(
+        cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
+    ) -> dict[str, Work]:
+        """By stage of the progress, about what it takes if the fine-tunes are long, or short."""
+        return {"weights": Sizes.of(metadata).reading(3 + 2 * len(options.experts))}
 
     @abstractmethod
     def run(self, report: Report) -> None:

@@ -25,6 +25,7 @@ from mediator_hf.compression.sentence_encoder import (
 )
 from mediator_hf.notes import Note
 from mediator_hf.options import CENTRE_ROUTER
+from mediator_hf.progress import no_library_bars
 from mediator_hf.repository.licences import encoder_notice
 from mediator_hf.repository.router_report import EncoderReport
 from mediator_hf.routing.public_text import public_prompts
@@ -118,10 +119,12 @@ class EncoderSource:
 
     def _model(self) -> Any:
         self.source.fetch_weights()
-        with reading("its weights"), torch.random.fork_rng(devices=[]):
+        with reading("its weights"), no_library_bars(), torch.random.fork_rng(devices=[]):
             model, info = AutoModel.from_pretrained(
                 self.source.folder,
                 dtype=torch.float32,
+                # On short texts it is several times quicker than the fused kind.
+                attn_implementation="eager",
                 trust_remote_code=False,
                 output_loading_info=True,
             )

@@ -1,18 +1,26 @@
 """What auto and lossless share: a topic router, with an encoder that suits the budget."""
 
+from functools import partial
 from typing import ClassVar
 
 from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.compression.sentence_encoder import COARSE
 from mediator_hf.job.context import Job
+from mediator_hf.job.work import Sizes, Work
 from mediator_hf.options import MergeOptions
 from mediator_hf.routing.fitting import FittedRouter, RouterFitter
 from mediator_hf.routing.forms import Forms, member_forms
 from mediator_hf.routing.overlap import alike_pairs
-from mediator_hf.routing.topic_fitting import blank_router, fit_topics, statistics_bytes
+from mediator_hf.routing.topic_fitting import (
+    DEPTH_DIVISOR,
+    MOST_PROMPTS,
+    blank_router,
+    fit_topics,
+    statistics_bytes,
+)
 
-from .routed import RoutedRecipe
+from .routed import PROMPT_TOKENS, RoutedRecipe
 from .router_encoder import (
     DEEPER_ENCODER_BYTES,
     DEFAULT_ENCODER_BYTES,
@@ -25,6 +33,9 @@ from .router_encoder import (
 SPARE_SHARE = 0.2
 # Of the budget, what is left for the encoder and adapters after the index and side files.
 USABLE_SHARE = 0.9
+# For an estimate of the time: the public text that every router reads, and the default encoder.
+PUBLIC_TOKENS = 40_000
+ENCODER_TOKEN, ENCODER_PACKING = Work(quick=6e7), Work(exact=6e11, calls=1e6)
 
 
 def least_router_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
@@ -38,6 +49,8 @@ def least_router_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
 
 def spare_bytes(job: Job) -> float:
     """How much of the budget the deltas can do without."""
+    if job.options.fidelity is not None:
+        return 0
     budget, pool = job.options.budget * job.pool.model_bytes, job.pool
     needed = 0
     for expert in pool.experts.values():
@@ -53,9 +66,8 @@ def topic_fitter(job: Job, forms: Forms, blends_fallback: bool, spare: float) ->
     options, pool = job.options, job.pool
     spare -= statistics_bytes(pool.config.hidden_size, len({*options.prompts, *options.describe}))
     # In one process, so that all agree on whether the download worked.
-    packed, notes = job.distributed.on_main_process(
-        lambda: chosen_encoder(options.router, options.budget * pool.model_bytes, spare)
-    )
+    choose = partial(chosen_encoder, options.router, options.budget * pool.model_bytes, spare)
+    packed, notes = job.distributed.on_main_process(lambda: job.pieces.once("encoder", choose))
 
     def fit(centre: Reader) -> FittedRouter:
         router = blank_router(job, packed.encoder if packed else None)
@@ -89,6 +101,17 @@ class TopicRouted(RoutedRecipe):
         routes = bool(options.prompts or options.describe)
         default = DEEPER_ENCODER_BYTES * (options.router is None and fits and routes)
         return 2 * (least_router_bytes(options, metadata) + default) / metadata.model_bytes
+
+    @classmethod
+    def router_work(cls, options: MergeOptions, metadata: InputMetadata) -> dict[str, Work]:
+        if not (topics := len({*options.prompts, *options.describe})):
+            return {}
+        prompts = len(options.prompts) * min(options.max_prompts, MOST_PROMPTS)
+        tokens, scoring = PUBLIC_TOKENS + prompts * PROMPT_TOKENS, Work(calls=5e5 * (1 + topics))
+        fits = options.budget * metadata.model_bytes * LARGEST_SHARE >= DEFAULT_ENCODER_BYTES
+        if options.encoder or (fits and options.router is None):
+            return {"encoder": ENCODER_PACKING, "router": ENCODER_TOKEN * tokens + scoring}
+        return {"router": Sizes.of(metadata).forward(tokens) * (1 / DEPTH_DIVISOR) + scoring}
 
     @classmethod
     def blends_for(cls, job: Job) -> bool:

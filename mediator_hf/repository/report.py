@@ -115,15 +115,31 @@ class Report(BaseModel):
                 note.kind, note.experts = known.kind, tuple(known.experts)
         return report
 
-    def record_fidelities(self, fidelities: Mapping[str, float], remedy: str) -> None:
+    def record_fidelities(
+        self, fidelities: Mapping[str, float], remedy: str, wanted: float | None = None
+    ) -> None:
         for entry in self.experts:
             if (fidelity := fidelities.get(entry.name)) is None:
+                if (
+                    wanted
+                    and entry.fidelity is None
+                    and not self._warns("unmeasured_fidelity", entry)
+                ):
+                    text = (
+                        f"{entry.name} has no prompts, so whether it reaches a fidelity of "
+                        f"{wanted:g} was not measured."
+                    )
+                    self.warnings.append(Note(text, "unmeasured_fidelity", [entry.name]))
                 continue
             entry.fidelity = fidelity
-            if fidelity < LOW_FIDELITY:
-                text = f"{entry.name} has a fidelity of only {fidelity:.0f}. "
+            if fidelity < (wanted or LOW_FIDELITY):
+                short = f"{fidelity:g}, where {wanted:g} was asked for" if wanted else ""
+                text = f"{entry.name} has a fidelity of only {short or round(fidelity)}. "
                 text += remedy.format(name=entry.name)
                 self.warnings.append(Note(text, "low_fidelity", [entry.name]))
+
+    def _warns(self, kind: str, entry: ExpertReport) -> bool:
+        return any(own.kind == kind and entry.name in own.experts for own in self.warnings)
 
     def drop_notes(self, stale: Callable[[Note], bool]) -> None:
         self.notes = [note for note in self.notes if not stale(note)]

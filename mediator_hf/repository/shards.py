@@ -62,17 +62,16 @@ def write_shards(
         save_file(batch, folder / f"{part}-{number:05}.safetensors", {"format": "pt"})
 
 
+def part_files(folder: Path, part: str) -> list[Path]:
+    return sorted(folder.glob(f"{part}-*.safetensors"))
+
+
 def locate_tensors(folder: Path) -> dict[str, Path]:
     places: dict[str, Path] = {}
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as shard:
             places |= dict.fromkeys(shard.keys(), path)
     return places
-
-
-def read_tensor(path: Path, key: str) -> Tensor:
-    with safe_open(path, "pt") as shard:
-        return shard.get_tensor(key)
 
 
 def _owner(part: Path) -> str:

@@ -1,4 +1,7 @@
-"""Writes an output folder so that it appears whole or not at all."""
+"""Writes an output folder so that it appears whole or not at all.
+
+The work waits in a hidden folder beside the output, which a stopped run may leave for the next.
+"""
 
 # Unlike pathlib, os.path answers "no" for a name that is too long or not permitted.
 # ruff: noqa: PTH110, PTH112
@@ -9,11 +12,11 @@ import glob
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, takewhile
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from mediator_hf.notes import one_line
 from mediator_hf.runtime.checksums import write_checksums
@@ -85,9 +88,11 @@ def check_destination(out: str | Path, inputs: Iterable[str | Path], overwrite: 
 
 def check_free_disk(out: str | Path, needed_bytes: int) -> None:
     out = _resolve(out)
-    _clear_leftovers(out)
+    resumable = _clear_leftovers(out, lambda work: bool(_key_of(work)))
     folder = _nearest_existing(out)
-    free = shutil.disk_usage(folder).free
+    # What a stopped run has left is either used or removed.
+    files = (path for work in resumable for path in work.rglob("*") if path.is_file())
+    free = shutil.disk_usage(folder).free + sum(path.stat().st_size for path in files)
     if free < needed_bytes:
         raise OutputError(
             f"the output needs {needed_bytes / 1e6:,.0f} MB, "
@@ -95,10 +100,22 @@ def check_free_disk(out: str | Path, needed_bytes: int) -> None:
         )
 
 
-def _discard(work: Path, out: Path) -> None:
-    """Delete a work folder, but first put back an old output that is waiting in it."""
+def scratch_of(folder: Path) -> Path:
+    """Beside a staged folder, one for files that are not part of the output."""
+    return folder.with_name("scratch")
+
+
+def _put_back(work: Path, out: Path) -> None:
+    """An old output may be waiting in a work folder."""
     if (work / "old").exists() and (work / "new").exists() and not out.exists():
         (work / "old").rename(out)
+
+
+def _discard(work: Path, out: Path) -> None:
+    _put_back(work, out)
+    # First, so that a folder that is half deleted is never resumed.
+    with contextlib.suppress(OSError):
+        (work / "key").unlink()
     try:
         shutil.rmtree(work, ignore_errors=True)
     except KeyboardInterrupt:
@@ -112,13 +129,31 @@ def _remove_if_empty(folders: list[Path]) -> None:
             folder.rmdir()
 
 
-def _clear_leftovers(out: Path) -> None:
-    """A run holds its folder's lock while it lives, so a free lock marks a killed run."""
+def _key_of(work: Path) -> str | None:
+    """Only if the folder can be resumed. Another user's may hold anything, so it cannot."""
+    is_own = not hasattr(os, "getuid") or work.lstat().st_uid == os.getuid()
+    if is_own and (work / "new").is_dir() and (work / "key").exists():
+        return (work / "key").read_text("ascii", "replace")
+    return None
+
+
+def _clear_leftovers(out: Path, keeps: Callable[[Path], bool]) -> list[Path]:
+    """A run holds its folder's lock while it lives, so a free lock marks a stopped run."""
+    kept = []
     for started in out.parent.glob(f".{glob.escape(out.name)}{MARK}*/started"):
         with contextlib.suppress(Timeout, OSError):
             with FileLock(started.with_name("lock"), timeout=0):
                 pass
-            _discard(started.parent, out)
+            _put_back(started.parent, out)
+            if keeps(started.parent):
+                kept.append(started.parent)
+            else:
+                _discard(started.parent, out)
+    return kept
+
+
+def has_stopped_run(out: str | Path) -> bool:
+    return bool(_clear_leftovers(_resolve(out), lambda work: bool(_key_of(work))))
 
 
 def _share_weights(folder: Path) -> None:
@@ -168,25 +203,47 @@ def _as_output_error(out: Path) -> Iterator[None]:
         raise OutputError(f"cannot write {out}: {error.strerror or error}") from error
 
 
+def _claimed(resumable: list[Path], out: Path) -> tuple[Path, BaseFileLock]:
+    """A work folder and its lock. Another run may be the first to claim a stopped one's."""
+    for work in resumable:
+        with contextlib.suppress(Timeout):
+            return work, FileLock(work / "lock", timeout=0).acquire().lock
+    work = Path(tempfile.mkdtemp(prefix=f".{out.name}{MARK}", dir=out.parent))
+    return work, FileLock(work / "lock").acquire().lock
+
+
 @contextlib.contextmanager
-def staged(out: str | Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yield an empty folder beside `out` that takes its place when the block succeeds.
+def staged(out: str | Path, overwrite: bool = False, key: str | None = None) -> Iterator[Path]:
+    """Yield a folder beside `out` that takes its place when the block succeeds.
 
     Its files are then listed with their checksums, which also tells a later run that they are ours.
+    It starts empty, unless a run with the same `key` was interrupted or killed. It is then as that
+    run left it, and so is its scratch folder.
     """
     out = _resolve(out)
+
+    def leave(_: object, error: BaseException | None, __: object) -> None:
+        stopped = isinstance(error, KeyboardInterrupt) and _key_of(work)
+        if error is None or not (stopped and any((work / "scratch").iterdir())):
+            return _discard(work, out)
+        _put_back(work, out)
+        return error.add_note(f"Its work so far is in {work}. Run it again to resume.")
+
     with contextlib.ExitStack() as cleanup:
         with _as_output_error(out):
-            _clear_leftovers(out)
+            resumable = _clear_leftovers(out, lambda work: bool(key) and _key_of(work) == key)
             _check_replaceable(out, overwrite)
             new_parents = [*takewhile(lambda parent: not parent.exists(), out.parents)]
             cleanup.callback(_remove_if_empty, new_parents)
             out.parent.mkdir(parents=True, exist_ok=True)
-            work = Path(tempfile.mkdtemp(prefix=f".{out.name}{MARK}", dir=out.parent))
-            cleanup.callback(_discard, work, out)
-            cleanup.enter_context(FileLock(work / "lock"))
+            work, lock = _claimed(resumable, out)
+            cleanup.push(leave)
+            cleanup.callback(lock.release)
             (work / "started").touch()
-            (work / "new").mkdir()
+            for folder in ("new", "scratch"):
+                (work / folder).mkdir(exist_ok=True)
+            if key and _key_of(work) != key:
+                (work / "key").write_text(key, "ascii")
         with naming_full_disk(out):
             yield work / "new"
         with _as_output_error(out), naming_full_disk(out):

@@ -12,21 +12,23 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from mediator_hf.checkpoints import Checkpoint, Pool
 from mediator_hf.checkpoints.layout import ParameterLayout
+from mediator_hf.checkpoints.tensor_files import TensorFiles
 from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS, MediatorConfig
-from mediator_hf.runtime.deltas import Delta
+from mediator_hf.runtime.deltas import Delta, Whole
 from mediator_hf.runtime.errors import CheckpointError
-from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routers import Router
 from mediator_hf.runtime.shard_ids import shard_ids
 
 from .report import ExpertReport, LayerReport
-from .shards import locate_tensors, read_tensor, shard_groups, shard_limit, write_shards
+from .shards import part_files, shard_groups, shard_limit, write_shards
 
 # A parameter's centre, and the deltas of the members that have one.
 Split = Callable[[str], tuple[Tensor, Mapping[str, Delta]]]
 # A delta's spec and bytes, by member and then by tensor.
 Written = dict[str, dict[str, tuple[str, int]]]
+# Runs the work of that name, which writes those files, unless a stopped merge has finished it.
+Once = Callable[[str, Callable[[], Any], Callable[[], Iterable[Path]]], Any]
 
 
 class Processes(Protocol):
@@ -52,10 +54,13 @@ class RepositoryWriter:
     layout: ParameterLayout
     device: torch.device
     processes: Processes
+    once: Once
 
     def __post_init__(self) -> None:
         self.written: Written = {member: {} for member in self.members}
-        self.places: dict[str, Path] = {}
+        # The deltas of the part that is being written.
+        self._fresh: Written = {}
+        self.files = TensorFiles([])
         self.indices = {name: index for index, name in enumerate(self.layout.parts)}
 
     def prefix(self, member: str, name: str) -> str:
@@ -75,7 +80,10 @@ class RepositoryWriter:
                     yield from self._entries(member, name, delta)
 
         groups = shard_groups(pool.shapes, pool.dtype)
-        self._write({f"centre-{n:05}": entries(names) for n, names in enumerate(groups)}, "Merging")
+        self._write(
+            {f"centre-{n:05}": entries(names) for n, names in enumerate(groups)},
+            "Writing the centre",
+        )
 
     def write_deltas(self, deltas_of: Callable[[str], Iterator[tuple[str, Delta]]]) -> None:
         """`deltas_of(member)` yields tensor names with their deltas."""
@@ -91,18 +99,26 @@ class RepositoryWriter:
         self._write({"router": iter(router.state_dict(prefix="router.").items())}, None)
 
     def _entries(self, member: str, name: str, delta: Delta) -> Iterator[tuple[str, Tensor]]:
-        self.written[member][name] = delta.spec, delta.nbytes
+        self._fresh[member][name] = delta.spec, delta.nbytes
         yield from delta.state_dict(prefix=self.prefix(member, name)).items()
 
     def _write(self, parts: dict[str, Iterator[tuple[str, Tensor]]], title: str | None) -> None:
         limit = shard_limit(self.pool.model_bytes)
-        self.processes.map(
-            lambda part: write_shards(self.folder, part, parts[part], limit), [*parts], title
-        )
-        for written in self.processes.map(lambda _: self.written, range(self.processes.size)):
+
+        def write(part: str) -> Written:
+            self._fresh = {member: {} for member in self.members}
+            write_shards(self.folder, part, parts[part], limit)
+            return self._fresh
+
+        def write_once(part: str) -> Written:
+            return self.once(part, lambda: write(part), lambda: part_files(self.folder, part))
+
+        for written in self.processes.map(write_once, [*parts], title):
             for member, deltas in written.items():
                 self.written[member] |= deltas
-        self.places = self.processes.on_main_process(lambda: locate_tensors(self.folder))
+        self.files = self.processes.on_main_process(
+            lambda: TensorFiles(sorted(self.folder.glob("*.safetensors")))
+        )
 
     def _shared_buffer(self, name: str) -> Tensor:
         buffer = self.pool.base.read(name)
@@ -115,7 +131,7 @@ class RepositoryWriter:
         return buffer
 
     def centre(self, name: str) -> Tensor:
-        return read_tensor(self.places[f"backbone.{name}"], f"backbone.{name}")
+        return self.files.read(f"backbone.{name}")
 
     def weight(self, member: str, name: str) -> Tensor:
         """A tensor as the written model has it when forced to `member`."""
@@ -126,11 +142,8 @@ class RepositoryWriter:
         prefix = self.prefix(member, name)
         with torch.device("meta"):
             fields = Delta.from_spec(spec, centre.shape).layout()
-        stored = {
-            field: read_tensor(self.places[prefix + field], prefix + field) for field in fields
-        }
-        delta = Delta.from_spec(spec, centre.shape, **stored)
-        return blended(centre.to(self.device, torch.float32), [(delta, 1.0)])
+        stored = {field: self.files.read(prefix + field) for field in fields}
+        return with_delta(centre, Delta.from_spec(spec, centre.shape, **stored), self.device)
 
     def describe_members(self, entries: Iterable[ExpertReport]) -> None:
         """Fill in the sizes and encodings of those that are members."""
@@ -171,6 +184,14 @@ class RepositoryWriter:
             dtype=self.pool.dtype,
             **settings,
         )
+
+
+def with_delta(centre: Tensor, delta: Delta, device: torch.device) -> Tensor:
+    """As the runtime blends them in fp32, with one large tensor in place of three."""
+    if isinstance(delta, Whole):
+        return delta.tensor.to(device, torch.float32)
+    centre = centre.to(device)
+    return delta.to(device).dense(centre).add_(centre)
 
 
 def shared_sampling(

@@ -7,9 +7,14 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
+from mediator_hf.devices import CPU, SMALLEST_IN_BFLOAT16, cache_bytes, has_native_bfloat16
 from mediator_hf.job.context import Job
 from mediator_hf.options import BASE_NAME
+from mediator_hf.progress import part, track
 from mediator_hf.prompts import Example
 from mediator_hf.repository.router_report import RouterReport
 from mediator_hf.runtime.conversations import Conversation, ConversationReader, PromptForm
@@ -29,6 +34,9 @@ from .topics import MOST_CENTRES, TopicFitter, set_topics
 # One of the centre's layers in this many is run.
 DEPTH_DIVISOR = 7.5
 MOST_PROMPTS = 500
+# Reading long prompts takes most of the time, and each one shows more, so fewer of them are read.
+ENOUGH_PROMPTS, ENOUGH_CHARACTERS = 200, 50_000
+MANY_TEXTS = 32
 TEMPERATURE = 1.0
 
 
@@ -66,10 +74,19 @@ def blank_router(job: Job, encoder: SentenceEncoder | None) -> TopicRouter:
     return TopicRouter(settings, hidden_size)
 
 
+def encoder_states(encoder: SentenceEncoder, texts: list[str]) -> Tensor:
+    """The kernel suits one conversation. Hundreds of texts are quicker with unpacked weights."""
+    wide = encoder.vocabulary.shape[1] ** 2 >= SMALLEST_IN_BFLOAT16
+    if not (wide and has_native_bfloat16(CPU)) or len(texts) < MANY_TEXTS:
+        return encoder(texts)
+    with torch.autocast("cpu", torch.bfloat16):
+        return encoder(texts, fast_kernels=False).float()
+
+
 def embedding(job: Job, router: TopicRouter, centre: Reader) -> Embed:
     if router.encoder is not None:
-        return router.encoder
-    model = streamed_model(job.pool.config, centre, job.device, keep_bytes=300_000_000)
+        return partial(encoder_states, router.encoder)
+    model = streamed_model(job.pool.config, centre, job.device, cache_bytes(job.device))
     layer = allow_exit(model, router.settings["layers"])
     return partial(centre_states, model, layer, job.pool.tokenizer, router.settings, job.device)
 
@@ -93,6 +110,19 @@ def conversation_of(example: Example, reader: ConversationReader) -> Conversatio
         # The template's own default cannot be told from no system prompt at all.
         system *= reader.render(told, reader.default) != reader.render(untold, reader.default)
     return reader.content(Conversation(spoken, system, template=chat_template(reader)))
+
+
+def first_conversations(
+    examples: Sequence[Example], reader: ConversationReader
+) -> list[Conversation]:
+    taken: list[Conversation] = []
+    characters = 0
+    for example in examples[:MOST_PROMPTS]:
+        if len(taken) >= ENOUGH_PROMPTS and characters >= ENOUGH_CHARACTERS:
+            break
+        taken.append(conversation_of(example, reader))
+        characters += sum(len(text) for role, text in taken[-1].turns if role == "user")
+    return taken
 
 
 def boilerplate(by_expert: Iterable[Sequence[Conversation]]) -> list[str]:
@@ -133,21 +163,23 @@ def fit_topics(
     names, descriptions = list(forms), job.options.describe
     reader = ConversationReader(job.pool.tokenizer, forms.values())
     given = {
-        name: [conversation_of(own, reader) for own in job.examples.get(name, [])[:MOST_PROMPTS]]
+        name: first_conversations(job.examples.get(name, []), reader)
         for name in [*job.examples, *descriptions]
     }
     topics = {own.name: own for own in router.topics}
     if topics.keys() <= job.examples.keys():
         prompted = (own for name, own in given.items() if own and name != BASE_NAME)
         router.settings["boilerplate"] = boilerplate(prompted)
-    fitter = TopicFitter(router, embedding(job, router, centre))
-    for name, own in given.items():
-        earlier = topics.get(name)
-        description = descriptions.get(name, earlier.description if earlier else None)
-        if earlier and not own:
-            topics[name] = fitter.described(earlier, description)
-        else:
-            topics[name] = fitter.topic(name, own, description)
+    with part(0, 0.2):
+        fitter = TopicFitter(router, embedding(job, router, centre))
+    with part(0.2, 0.75):
+        for name, own in track(list(given.items())):
+            earlier = topics.get(name)
+            description = descriptions.get(name, earlier.description if earlier else None)
+            if earlier and not own:
+                topics[name] = fitter.described(earlier, description)
+            else:
+                topics[name] = fitter.topic(name, own, description)
     ordered = [topics[name] for name in dict.fromkeys([*names, BASE_NAME]) if name in topics]
     set_topics(
         router, ordered, [names.index(fallback if t.name == BASE_NAME else t.name) for t in ordered]

@@ -485,8 +485,8 @@ class Grid(Delta):
     exponents: Tensor
 
     def layout(self) -> dict[str, tuple[Any, torch.dtype]]:
-        if self.size not in (1, 2):
-            raise ValueError("a grid has 1 or 2 bits")
+        if self.size not in (1, 2, 4):
+            raise ValueError("a grid has 1, 2 or 4 bits")
         return {
             "codes": ((self.height, math.ceil(self.width * self.size / 8)), torch.uint8),
             "steps": ((self.height,), self.dtype),

@@ -93,7 +93,7 @@ def _checked(
     model: str | Path, device: str, dtype: str, quantization: str | None, cache_tokens: int | None
 ) -> tuple[MergedRepository, dict[str, Any]]:
     """The merge, and the arguments that transformers loads it with."""
-    place = _best_device() if device == "auto" else usable_device(device)
+    place = usable_device(device)
     if cache_tokens not in (None, 0) and not (
         isinstance(cache_tokens, int) and cache_tokens >= MIN_CACHE_TOKENS
     ):
@@ -108,11 +108,6 @@ def _checked(
     if quantization is not None:
         options["quantization_config"] = _quantization(config, quantization, place, dtype)
     return repository, options
-
-
-def _best_device() -> torch.device:
-    found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    return found or torch.device("cpu")
 
 
 def _quantization(config: MediatorConfig, method: str, device: torch.device, dtype: str) -> Any:

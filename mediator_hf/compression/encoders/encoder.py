@@ -1,9 +1,9 @@
 """What an encoder is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import ClassVar
 
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from mediator_hf.checkpoints import Checkpoint
 from mediator_hf.checkpoints.streaming import Reader
-from mediator_hf.compression.planner import Candidate
+from mediator_hf.compression.planner import Candidate, gain_per_byte
 from mediator_hf.compression.rescaling import ScaleCorrection
-from mediator_hf.compression.sensitivity import Sensitivity
+from mediator_hf.compression.sensitivity import Sensitivity, as_matrix
 from mediator_hf.job.context import Job
 from mediator_hf.runtime.deltas import Delta
 
@@ -28,6 +28,7 @@ def module_bytes(module: torch.nn.Module | None) -> int:
     return sum(buffer.nbytes + ENTRY_BYTES for buffer in module.buffers()) if module else 0
 
 
+@cache
 def stored_bytes(kind: type[Delta], shape: torch.Size, size: int, dtype: torch.dtype) -> int:
     with torch.device("meta"):
         return module_bytes(kind(shape, size, dtype))
@@ -39,6 +40,11 @@ def linear_cost(kind: type[Delta], shape: torch.Size, dtype: torch.dtype) -> tup
     return fixed, first - fixed
 
 
+def same_values(first: Tensor, second: Tensor) -> bool:
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    return torch.equal(first.to(dtype), second.to(dtype))
+
+
 @dataclass
 class ExpertTensor:
     """One tensor of one expert, beside the centre's."""
@@ -47,6 +53,11 @@ class ExpertTensor:
     checkpoint: Checkpoint
     name: str
     read_centre: Reader
+    read_sensitivity: Callable[[], Sensitivity]
+
+    @cached_property
+    def sensitivity(self) -> Sensitivity:
+        return self.read_sensitivity().to(self.job.device)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -61,18 +72,15 @@ class ExpertTensor:
         return self.shape.numel() * self.dtype.itemsize + ENTRY_BYTES
 
     def difference(self) -> Tensor:
-        centre = self.read_centre(self.name).to(self.job.device)
-        return self.job.read(self.checkpoint, self.name) - centre
+        own = self.checkpoint.read(self.name).to(self.job.device, torch.float32, copy=True)
+        return own.sub_(self.read_centre(self.name).to(self.job.device))
 
     @cached_property
     def factors(self) -> tuple[Tensor, Tensor] | None:
         """An adapter's own form of the delta, which holds only around the base."""
         factors, base = self.checkpoint.factors(self.name), self.job.pool.base
-        if factors and torch.equal(
-            self.read_centre(self.name).float(), base.read(self.name).float()
-        ):
-            return factors
-        return None
+        is_around_base = factors and same_values(self.read_centre(self.name), base.read(self.name))
+        return factors if is_around_base else None
 
 
 @dataclass
@@ -80,14 +88,37 @@ class Pricing:
     """The search for the ways to store one delta.
 
     `candidates` are those found so far. The first stores nothing, and has the delta's whole error.
+    No low-rank factors are fitted past `most_fitted` bytes, nor past `max_rank`, nor once a further
+    1% of the tensor's bytes would remove less than `least_gain` percent of its squared error.
     """
 
     tensor: ExpertTensor
-    delta: Tensor
-    sensitivity: Sensitivity
-    most_share: float
+    most_fitted: float
+    least_gain: float = LEAST_GAIN
     max_rank: int | None = None
+    most_grid_bits: int = 4
     candidates: list[Candidate] = field(default_factory=list)
+
+    @property
+    def sensitivity(self) -> Sensitivity:
+        return self.tensor.sensitivity
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        return as_matrix(self.tensor.difference())
+
+    @cached_property
+    def scaled(self) -> Tensor:
+        return self.sensitivity.scaled(self.matrix)
+
+    @cached_property
+    def whitened(self) -> Tensor:
+        return self.sensitivity.stretch_(self.scaled.clone())
+
+    def overtakes(self, before: Candidate, last: Candidate) -> bool:
+        """Whether a dearer candidate gains more per byte than going on in this way would."""
+        dearer = (own for own in self.candidates if own.bytes > last.bytes)
+        return any(gain_per_byte(last, own) > gain_per_byte(before, last) for own in dearer)
 
     @property
     def exact(self) -> Candidate:
@@ -98,7 +129,7 @@ class Pricing:
     @property
     def most_bytes(self) -> float:
         """Nothing larger is worth fitting."""
-        return min(self.most_share * self.tensor.whole_bytes, self.exact.bytes)
+        return min(self.most_fitted, self.exact.bytes)
 
 
 class Encoder(ABC):
@@ -107,6 +138,8 @@ class Encoder(ABC):
     delta_class: ClassVar[type[Delta]]
     # Vectors are too small to be worth approximating.
     takes_vectors: ClassVar[bool] = False
+    # Whether its errors are predicted and `encode` does the fitting, whose result is then kept.
+    fits_when_chosen: ClassVar[bool] = False
 
     @abstractmethod
     def candidates(self, pricing: Pricing, fitted: dict[str, Tensor]) -> Iterator[Candidate]:

@@ -1,68 +1,121 @@
-"""Fits a delta in one or two bits an entry."""
+"""Fits a delta in one, two or four bits an entry."""
 
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cosine_similarity
 
 from mediator_hf.compression.planner import Candidate
 from mediator_hf.compression.rescaling import ScaleCorrection
-from mediator_hf.compression.rounding import exponents_for, pack_planes, rounded
-from mediator_hf.compression.sensitivity import Sensitivity, as_matrix
+from mediator_hf.compression.rounding import (
+    exponents_for,
+    in_steps,
+    nearest_levels,
+    pack_planes,
+    rounded,
+)
+from mediator_hf.compression.sensitivity import Sensitivity, as_matrix, squared_norm
+from mediator_hf.devices import quick_dtype
 from mediator_hf.runtime.deltas import Delta, Grid, channel_scales
 
 from .encoder import Encoder, ExpertTensor, Pricing, stored_bytes
 
-# Rows are rounded apart from each other, so a head can go in pieces.
-ROWS_AT_ONCE = 4096
-# By bits, about the least share of the error that a grid can leave.
-BEST_SHARES = {1: 0.3, 2: 0.15}
+# Rows with no correlations are rounded apart, so they go in pieces that stay in the cache.
+ENTRIES_AT_ONCE = 2**20
+ITERATIONS = 8
+# By bits, the share of the error that the best even quantiser leaves of a Gaussian, and the share
+# of the whole delta that a few iterations leave on top of that.
+ERROR_SHARES = {1: (0.363, 0.011), 2: (0.119, 7e-4), 4: (0.0115, 5e-5)}
+SAMPLED_ROWS = 32
 
 
-def fit_grid(delta: Tensor, sensitivity: Sensitivity, bits: int) -> tuple[Grid, float]:
-    """The grid, and its whitened squared error."""
-    matrix, columns = as_matrix(delta), sensitivity.columns
-    exponents = exponents_for(matrix.norm(dim=0))
+def column_exponents(matrix: Tensor) -> Tensor:
+    return exponents_for(
+        torch.stack([own.square().sum(0) for own in matrix.split(256)]).sum(0).sqrt()
+    )
+
+
+def fit_grid(delta: Tensor, sensitivity: Sensitivity, bits: int) -> Grid:
+    matrix, rows, columns = as_matrix(delta), sensitivity.rows, sensitivity.columns
+    exponents = column_exponents(matrix)
     scales, midpoint = channel_scales(exponents), (2**bits - 1) / 2
-    codes, steps, missed = [], [], torch.empty_like(matrix)
-    for rows, own_missed in zip(
-        matrix.split(ROWS_AT_ONCE), missed.split(ROWS_AT_ONCE), strict=True
+    together = bool(len(rows.directions))
+    codes, steps = [], []
+    for wanted in matrix.split(
+        len(matrix) if together else max(256, ENTRIES_AT_ONCE // len(scales))
     ):
-        levels = rounded(rows, scales, columns, bits)
-        wanted, given = columns.whiten(rows), columns.whiten(levels * scales)
-        steps.append(((wanted * given).sum(1) / given.square().sum(1)).bfloat16())
+        units = in_steps(wanted, scales, columns, bits)
+        first_steps = (wanted / scales).norm(dim=1) / units.norm(dim=1).clamp(min=1e-30)
+        row_side = (first_steps, rows) if together else None
+        levels = rounded(units, bits, ITERATIONS, (scales, columns), row_side)
         codes.append(pack_planes((levels + midpoint).to(torch.uint8), bits))
-        torch.addcmul(wanted, given, steps[-1][:, None].float(), value=-1, out=own_missed)
-    stored = {"codes": torch.cat(codes), "steps": torch.cat(steps), "exponents": exponents}
-    error = float(sensitivity.whiten_rows(missed).norm()) ** 2
-    return Grid(delta.shape, bits, torch.bfloat16, **stored).cpu(), error
+        given = levels.mul_(scales).mul_(first_steps[:, None])
+        steps.append(first_steps * _best_row_scales(wanted, given, sensitivity, together))
+    stored = {"codes": torch.cat(codes), "steps": torch.cat(steps).bfloat16()}
+    return Grid(delta.shape, bits, torch.bfloat16, exponents=exponents, **stored).cpu()
+
+
+def _best_row_scales(
+    wanted: Tensor, given: Tensor, sensitivity: Sensitivity, together: bool
+) -> Tensor:
+    """By least squares. Rows that make up for each other's errors must keep one scale."""
+    columns = sensitivity.columns
+
+    def whiten(matrix: Tensor) -> Tensor:
+        if together:
+            return sensitivity.whiten(matrix)
+        return columns.stretch_((matrix * columns.scales).to(quick_dtype(matrix)), 0.5)
+
+    missed, given = whiten(wanted - given), whiten(given)
+    overlaps, squares = ((own * given).sum(1).float() for own in (missed, given))
+    ratios = overlaps.sum() / squares.sum() if together else overlaps / squares
+    return 1 + ratios.nan_to_num(0.0, 0.0, 0.0)
+
+
+def predicted_errors(pricing: Pricing) -> dict[int, float]:
+    """By bits, the whitened squared error that `fit_grid` would leave.
+
+    At best, rounding errors cost what the typical direction does, and not what the delta's own do.
+    """
+    rows, columns, matrix = pricing.sensitivity.rows, pricing.sensitivity.columns, pricing.matrix
+    typical = rows.geometric_mean * columns.geometric_mean * squared_norm(pricing.scaled)
+    whole, scales = squared_norm(pricing.whitened), channel_scales(column_exponents(matrix))
+    # A delta with long tails, or with many zeros, is rounded worse than a Gaussian.
+    sample = matrix[:: max(1, len(matrix) // SAMPLED_ROWS)]
+    errors = {}
+    for bits, (gaussian, unconverged) in ERROR_SHARES.items():
+        levels = nearest_levels(in_steps(sample, scales, columns, bits), bits)
+        cosines = cosine_similarity(
+            levels * scales * columns.scales, sample * columns.scales, eps=1e-30
+        )
+        weights = (sample * columns.scales).square().sum(1)
+        measured = float(((1 - cosines.square()) @ weights / weights.sum()).nan_to_num(0.0))
+        errors[bits] = max(gaussian, measured) * typical + unconverged * whole
+    return errors
 
 
 class GridEncoder(Encoder):
-    """A candidate's setting is its bits."""
+    """A candidate's setting is its bits. Only the grids that a plan chooses are ever fitted."""
 
     delta_class = Grid
+    fits_when_chosen = True
 
     def candidates(self, pricing: Pricing, fitted: dict[str, Tensor]) -> Iterator[Candidate]:
-        """A grid is fitted only where the other encodings leave it a chance."""
-        rivals, sensitivity = pricing.candidates, pricing.sensitivity
-        for bits, best_share in BEST_SHARES.items():
-            size = stored_bytes(Grid, pricing.delta.shape, bits, torch.bfloat16)
-            rival = min(own.error for own in rivals if own.bytes <= size)
-            if size <= pricing.most_bytes and rival > best_share * rivals[0].error:
-                grid, squared_error = fit_grid(pricing.delta, sensitivity, bits)
-                fitted |= grid.state_dict(prefix=f"{bits}.")
-                yield Candidate(size, sensitivity.length(squared_error), Grid.encoding, bits)
+        for bits, squared_error in predicted_errors(pricing).items():
+            size = stored_bytes(Grid, pricing.tensor.shape, bits, torch.bfloat16)
+            if bits <= pricing.most_grid_bits:
+                yield Candidate(
+                    size, pricing.sensitivity.length(squared_error), Grid.encoding, bits
+                )
 
     def encode(
         self, tensor: ExpertTensor, candidate: Candidate, fitted: Mapping[str, Tensor]
     ) -> Delta:
-        prefix = f"{candidate.setting}."
-        own = {key.removeprefix(prefix): fitted[key] for key in fitted if key.startswith(prefix)}
-        return Grid(tensor.shape, candidate.setting, torch.bfloat16, **own)
+        return fit_grid(tensor.difference(), tensor.sensitivity, candidate.setting)
 
     def corrected(self, delta: Delta, correction: ScaleCorrection) -> Delta:
         level, ramp = correction
         # A grid's shrinkage falls with each bit as its error does.
-        delta.steps = delta.get_buffer("steps") * (1 + level + ramp * 2 / 4**delta.size)
+        delta.steps = delta.get_buffer("steps") * (1 + level + ramp / 4**delta.size)
         return delta

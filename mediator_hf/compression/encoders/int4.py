@@ -7,12 +7,13 @@ from torch import Tensor
 
 from mediator_hf.compression.planner import Candidate
 from mediator_hf.compression.rescaling import ScaleCorrection
-from mediator_hf.compression.rounding import exponents_for, pack_planes, rounded
-from mediator_hf.compression.sensitivity import KroneckerFactor, Sensitivity, as_matrix
+from mediator_hf.compression.rounding import exponents_for, in_steps, nearest_levels, pack_planes
+from mediator_hf.compression.sensitivity import KroneckerFactor, Sensitivity, squared_norm
 from mediator_hf.compression.svd import leading_directions
+from mediator_hf.devices import for_linalg
 from mediator_hf.runtime.deltas import MIDPOINT, Delta, Int4Factors, channel_scales
 
-from .encoder import LEAST_GAIN, Encoder, ExpertTensor, Pricing, linear_cost
+from .encoder import Encoder, ExpertTensor, Pricing, linear_cost
 
 # Components are fitted in stages, each to what the rounded stages before it left. That gives the
 # leading ones more bits in effect, and any prefix of the components is itself a good fit.
@@ -33,21 +34,33 @@ def exponents_of(vectors: Tensor, side: KroneckerFactor) -> Tensor:
 
 def solved(gram: Tensor, targets: Tensor) -> Tensor:
     """Least squares, steady when components repeat each other."""
-    return torch.linalg.solve(gram + 1e-4 * torch.eye(len(gram), device=gram.device), targets)
+    steady = gram + 1e-4 * torch.eye(len(gram), device=gram.device)
+    return torch.linalg.inv(for_linalg(steady)).to(gram) @ targets
+
+
+def components(
+    white: Tensor, scales: Tensor, side: KroneckerFactor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Levels that point along whitened vectors, then those whitened to length 1, and that scale."""
+    levels = nearest_levels(in_steps(side.unwhiten(white), scales, side, 4), 4)
+    white = side.whiten(levels * scales)
+    norms = white.norm(dim=1)
+    return levels, white.div_(norms[:, None]), norms
 
 
 class LowRankFit:
     """Grows by stages. `errors[r]` is the whitened squared error with the first r components."""
 
-    def __init__(self, delta: Tensor, sensitivity: Sensitivity, seed: int) -> None:
-        self.shape, self.sensitivity = delta.shape, sensitivity
+    def __init__(
+        self, shape: torch.Size, whitened: Tensor, sensitivity: Sensitivity, seed: int
+    ) -> None:
+        self.shape, self.sensitivity = shape, sensitivity
         self.generator = torch.Generator().manual_seed(seed)
-        self.residual = sensitivity.whiten(as_matrix(delta))
-        self.norm = float(self.residual.norm())
-        self.residual /= self.norm or 1.0
+        self.norm = squared_norm(whitened) ** 0.5
+        self.residual = whitened / (self.norm or 1.0)
         self.errors = [self.norm**2]
         self.stages: list[tuple[Tensor, Tensor, Tensor]] = []
-        self.start = self.residual[:0]
+        self.start = self.residual[:0].float()
         left, self.start = self._directions(FIRST_STAGE + SMALLEST_LATER_STAGE)
         sides = ((left, sensitivity.rows), (self.start, sensitivity.columns))
         self.exponents = [exponents_of(vectors, side) for vectors, side in sides]
@@ -67,28 +80,23 @@ class LowRankFit:
         """Add one stage of at most `most` components."""
         wanted = max(SMALLEST_LATER_STAGE, round(GROWTH * self.rank)) if self.rank else FIRST_STAGE
         count = min(wanted, most, *self.residual.shape)
-        directions = self._directions(count)[1]
+        directions = self._directions(count)[1] if self.rank else self.start
         self.start = torch.cat([directions, self.start[len(directions) :]])[count:]
         rows, columns = self.sensitivity.rows, self.sensitivity.columns
         row_scales, column_scales = map(channel_scales, self.exponents)
 
-        right = rounded(columns.unwhiten(directions[:count]), column_scales, columns)
-        white_right = columns.whiten(right * column_scales)
-        right_norms = white_right.norm(dim=1)
-        white_right /= right_norms[:, None]
-        right_gram, projected = white_right @ white_right.T, white_right @ self.residual.T
-        left = rounded(rows.unwhiten(solved(right_gram, projected)), row_scales, rows)
-        white_left = rows.whiten(left * row_scales)
-        left_norms = white_left.norm(dim=1)
-        white_left /= left_norms[:, None]
+        right, white_right, right_norms = components(directions[:count], column_scales, columns)
+        right_gram, dtype = white_right @ white_right.T, self.residual.dtype
+        projected = (white_right.to(dtype) @ self.residual.T).float()
+        left, white_left, left_norms = components(solved(right_gram, projected), row_scales, rows)
 
         gram, overlaps = right_gram * (white_left @ white_left.T), (white_left * projected).sum(1)
         strengths = solved(gram, overlaps)
-        self.residual.addmm_(white_left.T * strengths, white_right, alpha=-1)
+        self.residual.addmm_((white_left.T * strengths).to(dtype), white_right.to(dtype), alpha=-1)
         gains = strengths * (2 * overlaps - (gram + gram.tril(-1) - gram.triu(1)) @ strengths)
-        self.errors += (
-            (self.errors[-1] - gains.double().cumsum(0) * self.norm**2).clamp(min=0).tolist()
-        )
+        # Counted back from the measured end, since small errors are lost in the rounding of gains.
+        still_to_gain = (gains.flip(0).cumsum(0).flip(0) - gains).clamp(min=0)
+        self.errors += ((squared_norm(self.residual) + still_to_gain) * self.norm**2).tolist()
         packed = [pack_planes((levels + MIDPOINT).to(torch.uint8), 4) for levels in (left, right)]
         self.stages.append((packed[0], packed[1], strengths * self.norm / left_norms / right_norms))
 
@@ -117,14 +125,19 @@ class Int4Encoder(Encoder):
         tensor, sensitivity = pricing.tensor, pricing.sensitivity
         if pricing.max_rank == 0:
             return
-        fit = LowRankFit(pricing.delta, sensitivity, tensor.job.options.seed)
+        fit = LowRankFit(tensor.shape, pricing.whitened, sensitivity, tensor.job.options.seed)
         fixed, each = linear_cost(Int4Factors, fit.shape, torch.float32)
         most = min(int((pricing.most_bytes - fixed) / each), 2 * min(fit.residual.shape))
         most = min(most, pricing.max_rank or most)
-        gain, least_gain = fit.errors[0], LEAST_GAIN / tensor.whole_bytes
-        while fit.rank < most and gain > least_gain * each * fit.errors[0]:
+        least_gain = pricing.least_gain / tensor.whole_bytes * each * fit.errors[0]
+        while fit.rank < most:
             fit.grow(most - fit.rank)
-            gain = fit.errors[-2] - fit.errors[-1]
+            before, last = (
+                Candidate(fixed + rank * each, sensitivity.length(fit.errors[rank]))
+                for rank in (fit.rank - 1, fit.rank)
+            )
+            if fit.errors[-2] - fit.errors[-1] <= least_gain or pricing.overtakes(before, last):
+                break
         if fit.rank:
             fitted |= fit.delta().state_dict()
         for rank, squared_error in enumerate(fit.errors):

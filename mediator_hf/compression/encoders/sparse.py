@@ -13,8 +13,8 @@ from mediator_hf.runtime.deltas import BLOCK, Delta, Sparse
 from .encoder import Encoder, ExpertTensor, Pricing, linear_cost
 
 DENSEST = 0.3
-# Dropping this many low bits of a float32 sorts scores into bins of half an octave.
-BIN_SHIFT = 22
+# Dropping this many low bits of a bfloat16 sorts sizes into bins of a quarter of an octave.
+BIN_SHIFT = 5
 
 
 def pack_sparse(difference: Tensor, kept: Tensor, dtype: torch.dtype) -> Sparse:
@@ -33,10 +33,9 @@ def pack_sparse(difference: Tensor, kept: Tensor, dtype: torch.dtype) -> Sparse:
     )
 
 
-def score_bins(delta: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """Each entry's cost if it is left out, ignoring correlations, and the bin of that cost."""
-    scores = (as_matrix(delta) * columns).mul_(rows[:, None]).square_().flatten()
-    return scores, scores.view(torch.int32) >> BIN_SHIFT
+def size_bins(scaled: Tensor) -> Tensor:
+    """The bin of each entry's size. Its square is the cost of leaving it out, if uncorrelated."""
+    return scaled.flatten().cpu().bfloat16().abs().view(torch.int16).bitwise_right_shift_(BIN_SHIFT)
 
 
 class SparseEncoder(Encoder):
@@ -45,12 +44,14 @@ class SparseEncoder(Encoder):
     delta_class = Sparse
 
     def candidates(self, pricing: Pricing, fitted: dict[str, Tensor]) -> Iterator[Candidate]:
-        delta, sensitivity = pricing.delta, pricing.sensitivity
-        fitted |= {"rows": sensitivity.rows.scales, "columns": sensitivity.columns.scales}
-        scores, bins = (tensor.cpu() for tensor in score_bins(delta, **fitted))
-        counts, costs = torch.bincount(bins), torch.bincount(bins, scores).double()
+        bins = size_bins(pricing.scaled)
+        counts = torch.bincount(bins)
+        middles = (2 * torch.arange(len(counts), dtype=torch.int16) + 1) << (BIN_SHIFT - 1)
+        costs = counts * middles.view(torch.bfloat16).double().square()
+        # The first bin holds the entries that did not change.
+        costs[0] = 0
         kept, left = counts.flip(0).cumsum(0).flip(0), (costs.cumsum(0) - costs) / costs.sum()
-        fixed, each = linear_cost(Sparse, delta.shape, pricing.tensor.dtype)
+        fixed, each = linear_cost(Sparse, pricing.tensor.shape, pricing.tensor.dtype)
         for edge in ((counts > 0) & (kept <= DENSEST * len(bins))).nonzero()[:, 0].tolist():
             error = pricing.candidates[0].error * max(float(left[edge]), 0.0) ** 0.5
             yield Candidate(fixed + each * int(kept[edge]), error, Sparse.encoding, edge)
@@ -59,5 +60,5 @@ class SparseEncoder(Encoder):
         self, tensor: ExpertTensor, candidate: Candidate, fitted: Mapping[str, Tensor]
     ) -> Delta:
         delta = tensor.difference()
-        _, bins = score_bins(delta, fitted["rows"].to(delta), fitted["columns"].to(delta))
-        return pack_sparse(delta, bins >= candidate.setting, tensor.dtype)
+        bins = size_bins(tensor.sensitivity.scaled(as_matrix(delta)))
+        return pack_sparse(delta.cpu(), bins >= candidate.setting, tensor.dtype)

@@ -1,0 +1,149 @@
+"""BitDelta (Liu et al., 2024): each matrix's signs, times one scale that is distilled."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+from transformers.pytorch_utils import Conv1D
+
+from mediator_hf.checkpoints import InputMetadata, meta_model
+from mediator_hf.checkpoints.streaming import products_in, streamed_model
+from mediator_hf.compression.encoders.encoder import same_values
+from mediator_hf.compression.rounding import pack_planes
+from mediator_hf.devices import cache_bytes
+from mediator_hf.job.batches import calibration_samples, packed_batch
+from mediator_hf.job.work import Sizes, Work
+from mediator_hf.notes import Note
+from mediator_hf.options import USUAL_TOKENS, MergeOptions
+from mediator_hf.progress import stage, track
+from mediator_hf.recipes.topic_routed import TopicRouted
+from mediator_hf.runtime.deltas import Delta, Factors, Grid, Whole, factor_dtype
+from mediator_hf.runtime.routed_modules import is_linear
+
+from .training import STEP_TOKENS, STEPS
+
+# On the logarithm of each scale. It falls to zero over the steps.
+LEARNING_RATE = 0.05
+
+
+def signs_and_scale(delta: Tensor) -> tuple[Tensor, float]:
+    """Where Δ is not negative, and the mean of |Δ|, which minimises the squared error."""
+    return delta >= 0, float(delta.abs().mean())
+
+
+def as_grid(signs: Tensor, scale: float) -> Grid:
+    """A grid's two levels are half a step on either side of zero."""
+    height, width = signs.shape
+    stored = {
+        "codes": pack_planes(signs.cpu().to(torch.uint8), 1),
+        "steps": torch.full([height], 2 * scale),
+        "exponents": torch.zeros(width, dtype=torch.uint8),
+    }
+    return Grid(signs.shape, 1, torch.float32, **stored)
+
+
+class BitDelta(TopicRouted):
+    """With auto's router, so that the two differ in their compression alone."""
+
+    centred_on_base = blends_fallback = True
+
+    @classmethod
+    def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
+        sizes = Sizes.of(metadata)
+        each = 1 / 16 + min(1, 2 * sizes.vocabulary * sizes.width / sizes.parameters)
+        return len(options.experts) * each + cls.router_size(options, metadata)
+
+    @classmethod
+    def extra_memory(cls, options: MergeOptions) -> float:
+        """The base and the signs, which the backward pass holds."""
+        return 0 if options.steps == 0 else 4
+
+    @classmethod
+    def work(
+        cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
+    ) -> dict[str, Work]:
+        sizes, full = Sizes.of(metadata), len(options.experts) - len(metadata.adapters)
+        steps = STEPS if options.steps is None else options.steps
+        each = sizes.forward(STEP_TOKENS, quick=True) * (5 * steps) + sizes.reading(12)
+        return super().work(options, metadata) | {"writing": each * full}
+
+    @cached_property
+    def matrices(self) -> set[str]:
+        """The linear layers' weights inside the decoder layers. The rest stay whole."""
+        modules = meta_model(self.job.pool.config).named_modules()
+        inner = {name for names in self.job.layout.layers for name in names}
+        return inner & {f"{name}.weight" for name, own in modules if is_linear(own)}
+
+    def write_centre(self) -> None:
+        self.writer.write_centre(lambda name: (self.job.pool.base.read(name), {}))
+
+    def write_deltas(self, router_bytes: int) -> None:
+        with stage("writing"):
+            self.writer.write_deltas(self.deltas)
+        if self.steps and (self.job.samples or self.job.stand_ins):
+            text = f"Each full fine-tune's scales were distilled for {self.steps} steps."
+            self.notes.append(Note(text, "training"))
+
+    @property
+    def steps(self) -> int:
+        return STEPS if self.job.options.steps is None else self.job.options.steps
+
+    def deltas(self, member: str) -> Iterator[tuple[str, Delta]]:
+        job, checkpoint, dtype = self.job, self.job.members[member], self.job.pool.dtype
+        signs, scales = {}, {}
+        for name in job.layout.parts:
+            own, centre = checkpoint.read(name), self.writer.centre(name)
+            if same_values(own, centre):
+                continue
+            # An adapter is smaller than its signs, and exact.
+            if (pair := checkpoint.factors(name)) and same_values(centre, job.pool.base.read(name)):
+                yield name, Factors.of(own.shape, *(f.to(factor_dtype(dtype)) for f in pair))
+            elif name in self.matrices:
+                signs[name], scales[name] = signs_and_scale(own.float() - centre)
+            else:
+                yield name, Whole.of(own.to(dtype))
+        if signs and self.steps and member in {*job.samples, *job.stand_ins}:
+            scales = self.distilled(member, signs, scales)
+        yield from ((name, as_grid(signs[name], scales[name])) for name in signs)
+
+    def distilled(
+        self, member: str, signs: dict[str, Tensor], scales: dict[str, float]
+    ) -> dict[str, float]:
+        """Adam on the squared error of the logits, one prompt a step."""
+        job, expert, dtype = self.job, self.job.members[member], self.job.quick_dtype
+        streamed = partial(streamed_model, job.pool.config, device=job.device, linear_dtype=dtype)
+        student = streamed(
+            lambda name: (self.writer.centre if name in signs else expert.read)(name),
+            keep_bytes=cache_bytes(job.device),
+        )
+        teacher = streamed(expert.read)
+        logarithms = {
+            name: torch.zeros((), device=job.device, requires_grad=True) for name in signs
+        }
+
+        def add_delta(name: str, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            matrix = signs[name].to(job.device, dtype).mul_(2).sub_(1)
+            product = inputs[0] @ (matrix if isinstance(module, Conv1D) else matrix.T)
+            return output + scales[name] * logarithms[name].exp() * product
+
+        for name in signs:
+            owner = student.get_submodule(name.removesuffix(".weight"))
+            owner.register_forward_hook(partial(add_delta, name))
+        tokens = job.options.calibration_tokens or max(USUAL_TOKENS, STEP_TOKENS * self.steps)
+        samples, _ = calibration_samples(job, member, tokens, 0)
+        optimizer = torch.optim.Adam(logarithms.values(), LEARNING_RATE)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
+        for step in track(range(self.steps), f"Distilling {member}"):
+            text = packed_batch(job, [samples[step % len(samples)]])
+            with products_in(dtype, job.device):
+                wanted = text.logits(teacher).float()
+                with torch.enable_grad():
+                    loss = mse_loss(text.logits(student).float(), wanted)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+        return {name: scales[name] * float(logarithms[name].exp()) for name in signs}

@@ -1,0 +1,67 @@
+"""How much calibration a member gets: more the further it has moved, and the smaller the model."""
+
+from typing import NamedTuple, Self
+
+from transformers import PreTrainedConfig
+
+from mediator_hf.checkpoints import meta_model
+from mediator_hf.job.batches import BATCH_TOKENS
+from mediator_hf.options import USUAL_TOKENS, MergeOptions
+
+from .moments import WIDEST_FORMED
+
+# A short fine-tune's delta is so near to low rank that more tokens than these change little.
+FEWEST_TOKENS = 1024
+# A fine-tune that lies this share of the centre's norm away from it gets the most.
+LONG_DISTANCE = 0.05
+# Beyond this many tokens for each channel, the correlations are known well enough.
+TOKENS_PER_CHANNEL = 40
+# Tokens times parameters: a few minutes on one core. It binds from about 140M parameters.
+MOST_WORK = 3.2e12
+TOKENS_PER_DIRECTION = 16
+FEWEST_DIRECTIONS, MOST_DIRECTIONS = 64, 768
+# The further an expert has moved, the more of its delta is drift that points every way, and the
+# more noise its calibration needs. This many times its relative distance, within these bounds.
+NOISE_PER_DISTANCE, LEAST_NOISE, MOST_NOISE = 25.0, 0.3, 2.0
+# The base has no skill to lose, and is calibrated on less.
+BASE_SHARE = 0.25
+
+
+class Effort(NamedTuple):
+    """`rank` is how many directions each K-FAC factor keeps."""
+
+    tokens: int
+    rank: int
+    noise_ratio: float
+
+    @classmethod
+    def of(
+        cls,
+        options: MergeOptions,
+        config: PreTrainedConfig,
+        parameters: int,
+        distance: float,
+        is_base: bool = False,
+    ) -> Self:
+        useful = TOKENS_PER_CHANNEL * config.get_text_config().hidden_size
+        most = min(useful, max(USUAL_TOKENS, MOST_WORK / parameters))
+        chosen = min(most, max(FEWEST_TOKENS, most * (distance / LONG_DISTANCE) ** 2))
+        tokens = round((options.calibration_tokens or chosen) * (BASE_SHARE if is_base else 1))
+        return cls(
+            tokens,
+            min(max(tokens // TOKENS_PER_DIRECTION, FEWEST_DIRECTIONS), MOST_DIRECTIONS),
+            min(max(NOISE_PER_DISTANCE * distance, LEAST_NOISE), MOST_NOISE),
+        )
+
+
+def calibration_bytes(options: MergeOptions, config: PreTrainedConfig) -> int:
+    """The most that one member's K-FAC factors, and the sums behind them, take on disk."""
+    shapes = [own.shape for own in meta_model(config).parameters()]
+    effort = Effort.of(options, config, sum(own.numel() for own in shapes), LONG_DISTANCE)
+    matrices = [own for own in shapes if len(own) == 2]
+    # The outputs of a layer that more than doubles its width count as uncorrelated.
+    sides = [width for _, width in matrices] + [
+        rows for rows, width in matrices if rows <= 2 * width
+    ]
+    summed = WIDEST_FORMED * (effort.tokens > BATCH_TOKENS)
+    return 4 * sum(side * (min(side, effort.rank) + min(side, summed)) for side in sides)

@@ -1,0 +1,114 @@
+"""Finds the fewest bytes at which each member keeps the fidelity that was asked for."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from mediator_hf.options import BASE_NAME
+from mediator_hf.progress import stage, track
+
+from .compressor import BASE_PRIORITY, Compressor, Corrections, Plan
+from .member import Choice
+from .planner import Candidate, CandidatesByTensor, predicted_loss
+from .rescaling import NO_CORRECTION, ScaleCorrection
+from .trial import Trial
+
+# A trial's text is a sample, so it must lose only this much of what is allowed.
+MARGIN = 0.85
+MOST_TRIALS = 6
+# The search ends when a size that fails is within this share of one that passes.
+TOLERANCE = 0.04
+# Of one model, the bytes for which factors are fitted at first, and the growth if they run short.
+FIRST_SHARE, GROWTH = 0.04, 3.0
+
+
+class Found(NamedTuple):
+    """`optimism` is the measured loss over the predicted one."""
+
+    size: int
+    correction: ScaleCorrection
+    round: int
+    optimism: float
+
+
+def size_of(chosen: Choice) -> int:
+    return sum(candidate.bytes for candidate in chosen.values())
+
+
+class FidelitySearch(Compressor):
+    """Each member is searched alone. If they overrun the budget together, they share it."""
+
+    def choose(self, shares: Mapping[str, float], budget: int) -> tuple[Plan, Corrections]:
+        job, names = self.job, list(shares)
+        # Whatever the last points cost, they were asked for.
+        self.least_gain *= self.allowed_loss(names[0]) / 10
+        self.all_hulls(dict.fromkeys(names, self.likely_bytes(0)))
+        with stage("trial"):
+            results = job.distributed.map(
+                lambda name: job.pieces.once(f"{name}.search", lambda: self.search(name, budget)),
+                names,
+                "Searching for the size",
+            )
+        found = dict(zip(names, results, strict=True))
+        hulls = {name: self.hulls_of_round(name, own.round) for name, own in found.items()}
+        chosen = {name: self.alone(name, hulls[name], own.size) for name, own in found.items()}
+        if sum(map(size_of, chosen.values())) > budget or not self.can_blend(chosen):
+            priorities = {
+                name: own.optimism / self.allowed_loss(name) for name, own in found.items()
+            }
+            chosen = self.plan(hulls, min(budget, sum(own.size for own in results)), priorities)
+        return chosen, {name: own.correction for name, own in found.items()}
+
+    def allowed_loss(self, name: str) -> float:
+        loss = MARGIN * (1 - (self.job.options.fidelity or 0) / 100)
+        return loss / BASE_PRIORITY if name == BASE_NAME else loss
+
+    def likely_bytes(self, round: int) -> float:
+        return FIRST_SHARE * GROWTH**round * self.job.pool.model_bytes
+
+    def hulls_of_round(self, name: str, round: int) -> CandidatesByTensor:
+        self.members[name].round = round
+        return self.hulls(name, self.likely_bytes(round))
+
+    def alone(self, name: str, hulls: CandidatesByTensor, size: int) -> dict[str, Candidate]:
+        return self.plan({name: hulls}, size, {})[name]
+
+    def size_for(self, name: str, hulls: CandidatesByTensor, loss: float, most: int) -> int:
+        """The fewest bytes whose predicted loss is at most this, to about 1%."""
+        sizes = [0, *(round(most * 0.99**step) for step in range(1000, -1, -1))]
+
+        def is_enough(size: int) -> bool:
+            return predicted_loss(hulls, self.alone(name, hulls, size)) <= loss
+
+        return sizes[min(bisect_left(sizes, True, key=is_enough), len(sizes) - 1)]
+
+    def search(self, name: str, budget: int) -> Found:
+        member, allowed = self.members[name], self.allowed_loss(name)
+        most, hulls = min(budget, member.survey.exact_bytes), self.hulls_of_round(name, 0)
+        if not member.has_own_text:
+            return Found(self.size_for(name, hulls, allowed, most), NO_CORRECTION, 0, 1.0)
+        trial, failed, optimism = Trial(member, against_base=True), -1, 1.0
+        passed: Found | None = None
+        for _ in track(range(MOST_TRIALS)):
+            size = self.size_for(name, hulls, allowed / optimism, most)
+            while size > 1.5 * self.likely_bytes(member.round):
+                hulls = self.hulls_of_round(name, member.round + 1)
+                size = self.size_for(name, hulls, allowed / optimism, most)
+            # Every trial must tell something new.
+            size = max(size, round(failed * (1 + TOLERANCE)))
+            size = min(size, round(passed.size * (1 - TOLERANCE)) if passed else most)
+            if size <= failed:
+                break
+            chosen = self.alone(name, hulls, size)
+            correction, loss = trial.run(chosen)
+            optimism = max(loss, 1e-9) / max(predicted_loss(hulls, chosen), 1e-9)
+            last = Found(size, correction, member.round, optimism)
+            if loss > allowed:
+                failed = size
+                continue
+            passed = last
+            if not size or loss > (1 - 2 * TOLERANCE) * allowed:
+                break
+        return passed or last._replace(
+            size=self.size_for(name, hulls, MARGIN * allowed / optimism, most)
+        )

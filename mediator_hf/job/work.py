@@ -1,0 +1,94 @@
+"""Counts the work in a stage of a merge, and times a short sample of each kind on a device."""
+
+import time
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from typing import NamedTuple, Self
+
+import torch
+
+from mediator_hf.checkpoints import InputMetadata
+from mediator_hf.devices import CPU, has_native_bfloat16, quick_float32
+
+PROBE_SECONDS = 0.15
+PROBE_WIDTH = 1024
+
+
+@dataclass(frozen=True)
+class Work:
+    """Floating-point operations in products that may be `quick` (bfloat16) or must be `exact`,
+    `entries` that the host reads and converts, and `calls` of small torch operations."""
+
+    quick: float = 0
+    exact: float = 0
+    entries: float = 0
+    calls: float = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def __mul__(self, times: float) -> "Work":
+        return Work(*(times * own for own in astuple(self)))
+
+    def seconds(self, rates: "Work") -> float:
+        """`rates` has how much of each kind is done in a second."""
+        return sum(own / rate for own, rate in zip(astuple(self), astuple(rates), strict=True))
+
+
+# Only their ratios matter, to divide a progress bar among the stages.
+USUAL_RATES = Work(quick=3e11, exact=1.5e11, entries=1e9, calls=2e5)
+
+
+class Sizes(NamedTuple):
+    """A model, by what its work depends on."""
+
+    parameters: int
+    tensors: int
+    width: int
+    vocabulary: int
+
+    @classmethod
+    def of(cls, metadata: InputMetadata) -> Self:
+        shapes = [own.shape for own in metadata.architecture.model.parameters()]
+        config = metadata.config.get_text_config()
+        return cls(
+            sum(own.numel() for own in shapes), len(shapes), config.hidden_size, config.vocab_size
+        )
+
+    def reading(self, times: float = 1) -> Work:
+        """Of every weight, or as much elementwise arithmetic."""
+        return Work(entries=self.parameters, calls=100 * self.tensors) * times
+
+    def forward(self, tokens: float, quick: bool = False) -> Work:
+        products = 2.0 * self.parameters * tokens
+        # Norms, attention and softmaxes.
+        entries = tokens * (5 * self.width * self.tensors + self.vocabulary)
+        on_device = (
+            Work(quick=products + 100 * entries) if quick else Work(exact=products + 50 * entries)
+        )
+        return on_device + self.reading()
+
+
+def _per_second(amount: float, run: Callable[[], torch.Tensor]) -> float:
+    # Reading a value waits for the device.
+    run().flatten()[0].item()
+    start, runs = time.perf_counter(), 0
+    while (spent := time.perf_counter() - start) < PROBE_SECONDS or not runs:
+        run().flatten()[0].item()
+        runs += 1
+    return amount * runs / spent
+
+
+def probed_rates(device: torch.device) -> Work:
+    """It takes about a second."""
+    width = PROBE_WIDTH * (1 if device == CPU else 4)
+    exact = torch.ones(width, width, device=device)
+    quick = exact.bfloat16() if has_native_bfloat16(device) else exact
+    stored, small = torch.ones(2**23, dtype=torch.bfloat16), exact[0, :64]
+    with quick_float32():
+        return Work(
+            quick=_per_second(2 * width**3, lambda: quick @ quick.T),
+            exact=_per_second(2 * width**3, lambda: exact @ exact.T),
+            entries=_per_second(len(stored), lambda: stored.clone().to(device, torch.float32)),
+            calls=_per_second(200, lambda: sum([small] * 200, small)),
+        )

@@ -1,0 +1,54 @@
+"""The size, memory, disk and time that a merge is expected to need."""
+
+import torch
+from transformers import PreTrainedConfig
+
+from mediator_hf.checkpoints import InputMetadata, meta_model
+from mediator_hf.checkpoints.architecture import largest_layer_bytes
+from mediator_hf.job.batches import BATCH_TOKENS
+from mediator_hf.job.fidelity import HELD_OUT_SHARE, measuring_tokens
+from mediator_hf.job.work import probed_rates
+from mediator_hf.options import MergeOptions
+from mediator_hf.recipe_table import recipe_class
+from mediator_hf.repository.shards import shard_limit
+
+# Python, torch and transformers before any weights.
+RUNTIME_BYTES = 600_000_000
+
+
+def output_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
+    extra = recipe_class(options.recipe).extra_size(options, metadata)
+    return round(metadata.model_bytes * (1 + extra))
+
+
+def working_memory(options: MergeOptions, config: PreTrainedConfig, has_text: bool = True) -> int:
+    """For the largest layer, and for one batch of calibration. Caches take only what is free."""
+    shapes = {name: own.shape for name, own in meta_model(config).named_parameters()}
+    text, tokens = (
+        config.get_text_config(),
+        min(options.calibration_tokens or BATCH_TOKENS, BATCH_TOKENS),
+    )
+    per_token = text.vocab_size + text.hidden_size * (text.num_hidden_layers + 60)
+    return RUNTIME_BYTES + 6 * largest_layer_bytes(shapes) + 4 * tokens * per_token * has_text
+
+
+def memory_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
+    held = metadata.model_bytes * recipe_class(options.recipe).extra_memory(options)
+    working = working_memory(options, metadata.config, bool(options.prompts or options.describe))
+    return working + shard_limit(metadata.model_bytes) + round(held)
+
+
+def disk_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
+    scratch = metadata.model_bytes * recipe_class(options.recipe).scratch_size(options, metadata)
+    logits = (
+        4 * measuring_tokens(options, HELD_OUT_SHARE) * metadata.config.get_text_config().vocab_size
+    )
+    scratch += logits * len({*options.prompts, *options.describe})
+    return output_bytes(options, metadata) + round(scratch)
+
+
+def seconds(options: MergeOptions, metadata: InputMetadata, device: torch.device) -> list[float]:
+    """If the full fine-tunes are short ones, and if they are long. Only weights would tell."""
+    rates, recipe = probed_rates(device), recipe_class(options.recipe)
+    stages = (recipe.work(options, metadata, is_long).values() for is_long in (False, True))
+    return [sum(work.seconds(rates) for work in own) for own in stages]

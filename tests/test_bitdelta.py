@@ -1,0 +1,30 @@
+"""The BitDelta baseline against a stock model with the formula's weights."""
+
+import pytest
+import tiny
+import torch
+from oracles import close, ids, load, slow
+
+from mediator_hf import merge
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["llama", slow("gpt2")])
+def test_inner_matrices_become_scaled_signs_and_distilling_helps(tiny_pool, tmp_path, family):
+    pool, rows = tiny_pool(family), [ids(text) for text in tiny.prompts("math", 12, seed=5)]
+    texts = [{"prompt": text[:4], "response": text[4:]} for text in tiny.prompts("math")]
+    options = {"base": pool.base, "experts": {"math": pool.experts["math"]}, "recipe": "bitdelta"}
+    merge(**options, out=tmp_path / "plain")
+    merge(**options, prompts={"math": texts}, steps=30, out=tmp_path / "distilled")
+    expert, signed, base = load(pool.experts["math"]), load(pool.experts["math"]), load(pool.base)
+    for name, weight in signed.named_parameters():
+        if weight.ndim == 2 and (".layers." in name or ".h." in name):
+            delta = weight - base.get_parameter(name)
+            weight += delta.abs().mean() * torch.where(delta < 0, -1, 1) - delta
+    plain, distilled = load(tmp_path / "plain"), load(tmp_path / "distilled")
+    close(plain(rows[0], route="math").logits, signed(rows[0]).logits)
+
+    def error(model):
+        return sum(model(row, route="math").logits.dist(expert(row).logits) ** 2 for row in rows)
+
+    assert error(distilled) < 0.9 * error(plain)

@@ -1,0 +1,171 @@
+"""A merge that was stopped goes on from its last finished piece, and writes the same files."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import tiny
+import yaml
+from oracles import slow
+from routers import beside_router
+
+from mediator_hf import merge
+from mediator_hf.cli import main
+from mediator_hf.job.pieces import Pieces
+from mediator_hf.merging import merge as merging
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    pool = tiny.make_pool(tmp_path_factory.mktemp("pool"), names=("math", "code"))
+    return vars(pool) | {"budget": beside_router(0.1), "calibration_tokens": 64}
+
+
+def files(folder):
+    return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+
+
+@pytest.fixture(scope="module")
+def unbroken(inputs, tmp_path_factory):
+    merge(**inputs, out=(out := tmp_path_factory.mktemp("unbroken") / "out"))
+    return files(out)
+
+
+class Recorder:
+    """Lists the pieces that are finished, and calls `stop` once after each one in `stops`."""
+
+    def __init__(self, monkeypatch, stops=(), stop=None):
+        self.names, self.stops, put = [], list(stops), Pieces.put
+
+        def recorded(pieces, name, *arguments):
+            put(pieces, name, *arguments)
+            self.names.append(name)
+            if self.stops and name == self.stops[0]:
+                del self.stops[0]
+                (stop or interrupt)()
+
+        monkeypatch.setattr(Pieces, "put", recorded)
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+def stopped_at(piece, monkeypatch, **options):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        Recorder(patch, [piece])
+        merge(**options)
+
+
+def test_a_merge_stopped_at_every_stage_does_no_piece_twice(
+    inputs, unbroken, tmp_path, monkeypatch, capsys
+):
+    stops = ["centre-00000", "fitted-router", "math.calibration", "code.3.priced-0", "math.trial"]
+    stops += ["expert-00000", "code.held-out", "weights"]
+    recorder, out = Recorder(monkeypatch, stops), tmp_path / "out"
+    for _ in stops:
+        with pytest.raises(KeyboardInterrupt):
+            merge(**inputs, out=out)
+        assert not out.exists()
+    merge(**inputs, out=out)
+    assert capsys.readouterr().err.count("Resuming the merge") == len(stops)
+    assert len(recorder.names) == len(set(recorder.names))
+    assert files(out) == unbroken and [*tmp_path.iterdir()] == [out]
+
+
+KILLED = """
+import json, os, signal, sys
+import mediator_hf
+
+def kill(event, arguments):
+    if event == "os.rename" and str(arguments[1]).endswith(sys.argv[2]):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill)
+mediator_hf.merge(**json.loads(sys.argv[1]))
+"""
+
+
+# In the middle of a calibration, and with the files half joined.
+@pytest.mark.parametrize("file", ["code.9.sensitivity.piece", slow("-of-00005.safetensors")])
+def test_a_killed_merge_resumes_in_another_process(inputs, unbroken, tmp_path, monkeypatch, file):
+    options = inputs | {"out": str(tmp_path / "out")}
+    killed = subprocess.run([sys.executable, "-c", KILLED, json.dumps(options), file])
+    assert killed.returncode == -signal.SIGKILL
+    recorder = Recorder(monkeypatch)
+    merge(**options)
+    assert "math.calibration" not in recorder.names and "weights" in recorder.names
+    assert files(tmp_path / "out") == unbroken and len([*tmp_path.iterdir()]) == 1
+
+
+def test_sigterm_keeps_the_work_and_says_how_to_go_on(
+    inputs, unbroken, tmp_path, monkeypatch, capsys
+):
+    (recipe := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(inputs, sort_keys=False))
+    command = ["merge", str(recipe), "--out", str(tmp_path / "out")]
+    Recorder(monkeypatch, ["math.survey"], lambda: signal.raise_signal(signal.SIGTERM))
+    assert main(command) == 143
+    *_, first, second = capsys.readouterr().err.splitlines()
+    assert first == "mediator: terminated" and second.endswith("Run it again to resume.")
+    assert main(command) == 0
+    assert "Resuming" in capsys.readouterr().err and files(tmp_path / "out") == unbroken
+
+
+def test_what_a_power_cut_spoiled_is_done_again(inputs, unbroken, tmp_path, monkeypatch):
+    stopped_at("math.trial", monkeypatch, **inputs, out=tmp_path / "out")
+    [piece] = tmp_path.glob("*/scratch/code.3.sensitivity.piece")
+    data, written = piece.read_bytes(), piece.stat()
+    piece.write_bytes(data[:200] + bytes(300) + data[500:])
+    os.utime(piece, ns=(written.st_atime_ns, written.st_mtime_ns))
+    next(tmp_path.glob("*/new/centre-*")).write_bytes(b"")
+    recorder = Recorder(monkeypatch)
+    merge(**inputs, out=tmp_path / "out")
+    assert {"centre-00000", "code.calibration"} <= set(recorder.names)
+    assert "math.calibration" not in recorder.names and files(tmp_path / "out") == unbroken
+
+
+@pytest.mark.parametrize("change", ["nothing", "option", "weights", "prompts", "owner"])
+def test_changed_inputs_or_options_start_afresh(inputs, tmp_path, monkeypatch, capsys, change):
+    own = shutil.copytree(inputs["experts"]["math"], tmp_path / "math")
+    (prompts := tmp_path / "math.txt").write_text("\n".join(tiny.prompts("math")))
+    options = inputs | {"experts": {"math": own}, "prompts": {"math": prompts}}
+    options["out"] = tmp_path / "merges" / "out"
+    stopped_at("centre-00000", monkeypatch, **options)
+    (own / "merge.log").write_text("Only a log has changed.")
+    if change == "option":
+        options["seed"] = 1
+    elif change == "weights":
+        shutil.copyfile(f"{inputs['experts']['code']}/model.safetensors", own / "model.safetensors")
+    elif change == "prompts":
+        prompts.write_text("\n".join(tiny.prompts("math", seed=1)))
+    elif change == "owner":
+        monkeypatch.setattr(os, "getuid", lambda real=os.getuid: real() + 1)
+    recorder = Recorder(monkeypatch, ["fitted-router"])
+    with pytest.raises(KeyboardInterrupt):
+        merge(**options)
+    assert ("centre-00000" in recorder.names) == (change != "nothing")
+    assert ("Starting afresh" in capsys.readouterr().err) == (change not in ("nothing", "owner"))
+    assert len([*tmp_path.glob("merges/*")]) == (change != "owner")
+
+
+@pytest.mark.parametrize(("recipe", "piece"), [("ties", "part-00000"), slow("paper", "conflict-1")])
+def test_other_recipes_resume_too(inputs, tmp_path, monkeypatch, recipe, piece):
+    options = {"base": inputs["base"], "experts": inputs["experts"], "recipe": recipe}
+    merge(**options, out=tmp_path / "unbroken")
+    stopped_at(piece, monkeypatch, **options, out=tmp_path / "out")
+    recorder = Recorder(monkeypatch)
+    merge(**options, out=tmp_path / "out")
+    assert piece not in recorder.names and files(tmp_path / "out") == files(tmp_path / "unbroken")
+
+
+def test_a_merge_that_fails_keeps_nothing(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(merging, "write_description", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        merge(
+            base=inputs["base"], experts=inputs["experts"], recipe="average", out=tmp_path / "out"
+        )
+    assert not any(tmp_path.iterdir())
