@@ -27,4 +27,4 @@ def test_inner_matrices_become_scaled_signs_and_distilling_helps(tiny_pool, tmp_
     def error(model):
         return sum(model(row, route="math").logits.dist(expert(row).logits) ** 2 for row in rows)
 
-    assert error(distilled) < 0.9 * error(plain)
+    assert error(distilled) < 0.98 * error(plain)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping
+from math import log
 from typing import NamedTuple
 
 from mediator_hf.options import BASE_NAME
@@ -26,6 +27,7 @@ class Found(NamedTuple):
     """`optimism` is the measured loss over the predicted one."""
 
     size: int
+    loss: float
     correction: ScaleCorrection
     round: int
     optimism: float
@@ -33,6 +35,24 @@ class Found(NamedTuple):
 
 def size_of(chosen: Choice) -> int:
     return sum(candidate.bytes for candidate in chosen.values())
+
+
+def next_size(predicted: int, failed: Found | None, passed: Found | None, allowed: float) -> int:
+    """Between a failure and a pass, the measured losses are a better guide than a prediction."""
+    if failed and passed:
+        share = log(failed.loss / allowed) / log(failed.loss / max(passed.loss, 1e-9))
+        low = max(failed.size, 1)
+        return round(low * (passed.size / low) ** min(max(share, 0.2), 0.8))
+    if failed:
+        return max(predicted, round(failed.size * (1 + 2 * TOLERANCE)) + 1)
+    return min(predicted, round(passed.size * (1 - 2 * TOLERANCE))) if passed else predicted
+
+
+def is_settled(failed: Found | None, passed: Found | None, allowed: float, most: int) -> bool:
+    if passed is None:
+        return failed is not None and failed.size >= most
+    is_close = passed.loss > (1 - 2 * TOLERANCE) * allowed
+    return is_close or passed.size * (1 - TOLERANCE) <= (failed.size if failed else 0)
 
 
 class FidelitySearch(Compressor):
@@ -86,29 +106,23 @@ class FidelitySearch(Compressor):
         member, allowed = self.members[name], self.allowed_loss(name)
         most, hulls = min(budget, member.survey.exact_bytes), self.hulls_of_round(name, 0)
         if not member.has_own_text:
-            return Found(self.size_for(name, hulls, allowed, most), NO_CORRECTION, 0, 1.0)
-        trial, failed, optimism = Trial(member, against_base=True), -1, 1.0
+            return Found(self.size_for(name, hulls, allowed, most), allowed, NO_CORRECTION, 0, 1.0)
+        trial, optimism = Trial(member, against_base=True), 1.0
+        failed: Found | None = None
         passed: Found | None = None
         for _ in track(range(MOST_TRIALS)):
             size = self.size_for(name, hulls, allowed / optimism, most)
-            while size > 1.5 * self.likely_bytes(member.round):
+            while size > 1.5 * self.likely_bytes(member.round) and not passed:
                 hulls = self.hulls_of_round(name, member.round + 1)
                 size = self.size_for(name, hulls, allowed / optimism, most)
-            # Every trial must tell something new.
-            size = max(size, round(failed * (1 + TOLERANCE)))
-            size = min(size, round(passed.size * (1 - TOLERANCE)) if passed else most)
-            if size <= failed:
-                break
+            size = min(next_size(size, failed, passed, allowed), most)
             chosen = self.alone(name, hulls, size)
             correction, loss = trial.run(chosen)
             optimism = max(loss, 1e-9) / max(predicted_loss(hulls, chosen), 1e-9)
-            last = Found(size, correction, member.round, optimism)
-            if loss > allowed:
-                failed = size
-                continue
-            passed = last
-            if not size or loss > (1 - 2 * TOLERANCE) * allowed:
+            found = Found(size, loss, correction, member.round, optimism)
+            failed, passed = (found, passed) if loss > allowed else (failed, found)
+            if is_settled(failed, passed, allowed, most):
                 break
-        return passed or last._replace(
-            size=self.size_for(name, hulls, MARGIN * allowed / optimism, most)
-        )
+        if passed:
+            return passed
+        return found._replace(size=self.size_for(name, hulls, MARGIN * allowed / optimism, most))

@@ -44,6 +44,8 @@ TOKENS = 64
 LARGEST_IN_FLOAT32 = 400_000_000
 # Of the merge's size, the memory that loading and running one model takes.
 MEMORY_FACTOR = 1.5
+# A model has cycles of references. Smaller ones can wait for Python to find those.
+WORTH_COLLECTING = 1_000_000_000
 # KL a token.
 TOLERANCE_FLOAT32, TOLERANCE_16_BITS = 1e-4, 0.03
 # The warnings that already say that an expert reads text otherwise.
@@ -77,7 +79,8 @@ class SelfCheck:
             stored = self._check_reloaded(tokens)
         with part(0.5, 1):
             for name in track(list(origins)):
-                gc.collect()
+                if needed > WORTH_COLLECTING:
+                    gc.collect()
                 self._check_original(name, origins[name], tokens[name], stored.get(name))
         return None
 
