@@ -1,10 +1,9 @@
 """Time and peak memory of merging, each in a fresh process.
 
-python benchmarks/merge_cost.py DATA EXPERTS WORK PART [PART ...] [--mergekit BIN_FOLDER]
+python benchmarks/merge_cost.py DATA EXPERTS WORK PART [PART ...] [--earlier CHECKOUT]
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import time
@@ -13,40 +12,59 @@ from typing import Any
 
 import torch
 import yaml
-from pools import BASE, LIGHT, pool_options, sources
+from peft import LoraConfig, get_peft_model
+from pools import BASE, LARGE_BASE, LIGHT, pool_options, sources
 from safetensors.torch import save_file
 from tabulate import tabulate
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from mediator_hf import dry_run, inspect
 from mediator_hf.checkpoints import meta_model
 
-MERGE = """
-import json, sys, mediator_hf
-report = mediator_hf.merge(**json.loads(sys.argv[1]), overwrite=True)
-print(json.dumps({stage: round(seconds, 1) for stage, seconds in report.seconds.items()}))
-"""
 # A child's peak starts at its parent's, so a small process stands between.
 WATCH = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
-LARGE = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24}
-LARGE |= {"num_attention_heads": 32, "num_key_value_heads": 32}
 
 
-def measured(name: str, command: list[Any]) -> dict[str, Any]:
+def measured(name: str, command: list[Any], folder: Path | None = None) -> dict[str, Any]:
     start = time.perf_counter()
     watched = [sys.executable, "-c", WATCH, *command]
-    *printed, kibibytes = subprocess.check_output(watched, text=True).splitlines()
-    stages = printed[-1] if printed and printed[-1].startswith("{") else ""
+    kibibytes = subprocess.check_output(watched, text=True, cwd=folder).splitlines()[-1]
     seconds, peak = round(time.perf_counter() - start, 1), round(int(kibibytes) * 1024 / 1e9, 2)
-    print(name, seconds, peak, stages, file=sys.stderr, flush=True)
-    return {"merge": name, "seconds": seconds, "peak GB": peak, "stages": stages}
+    print(name, seconds, peak, file=sys.stderr, flush=True)
+    return {"merge": name, "seconds": seconds, "peak GB": peak}
 
 
-def merged(name: str, out: Path, **options: Any) -> dict[str, Any]:
-    return measured(name, [sys.executable, "-c", MERGE, json.dumps(options | {"out": str(out)})])
+def merged(name: str, out: Path, checkout: Path | None = None, **options: Any) -> dict[str, Any]:
+    """Through the command, and with the code of another `checkout` if one is given."""
+    (recipe := out.with_name(f"{out.name}.yaml")).write_text(
+        yaml.safe_dump(options, sort_keys=False)
+    )
+    command = [sys.executable, "-m", "mediator_hf", "merge", recipe, "--out", out, "--overwrite"]
+    row, expected = measured(name, command, checkout), dry_run(recipe)
+    fidelities = [own.fidelity for own in inspect(out).experts if own.fidelity]
+    return row | {
+        "expected seconds": f"{expected.least_seconds:.0f} to {expected.seconds:.0f}",
+        "expected GB": round(expected.memory_bytes / 1e9, 1),
+        "fidelity": fidelities,
+    }
+
+
+def random_adapters(folder: Path) -> dict[str, str]:
+    """Of rank 8 on every linear layer. What they have learned has no bearing on the cost."""
+    config = LoraConfig(r=8, target_modules="all-linear")
+    for seed, name in enumerate(LIGHT):
+        if not (folder / name).exists():
+            torch.manual_seed(seed)
+            model = get_peft_model(AutoModelForCausalLM.from_pretrained(BASE), config)
+            for key, weight in model.named_parameters():
+                if "lora_B" in key:
+                    weight.data.normal_(0, 0.02)
+            model.save_pretrained(folder / name)
+    return {name: str(folder / name) for name in LIGHT}
 
 
 def random_pool(folder: Path, experts: int, **changes: Any) -> dict[str, Any]:
@@ -84,10 +102,13 @@ def peers(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     (work / "ties.yaml").write_text(yaml.safe_dump(ties))
     mergekit = [arguments.mergekit / "mergekit-yaml", work / "ties.yaml", work / "light-mergekit"]
     weights_only = options | {"recipe": "paper", "prompts": {}}
+    adapters = {"experts": random_adapters(work / "adapters")}
     return [
         measured("mergekit TIES", [*mergekit, "--no-write-model-card"]),
         merged("paper, weights", work / "timed-paper", **weights_only),
-        merged("auto at 0.05, whole", work / "timed-auto", budget=0.05, **options),
+        merged("auto at 0.05", work / "timed-small", budget=0.05, **options),
+        merged("auto", work / "timed-auto", **options),
+        merged("auto, three adapters", work / "timed-adapters", **options | adapters),
         measured("mergekit TIES, again", [*mergekit, "--no-write-model-card"]),
     ]
 
@@ -102,33 +123,28 @@ def growth(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     return rows
 
 
-def large_paper(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    """A quarter of the layers are routed, as the rule does on the light pool."""
-    work, rows = arguments.work, []
-    for name, folder, shape, routed in (("135M", "small", {}, 7), ("1.4B", "large", LARGE, 6)):
-        options = {"recipe": "paper", "routed_layers": list(range(routed))}
-        pool = random_pool(work / folder, 3, **shape)
-        rows.append(merged(f"paper, {name}", work / f"{folder}-out", **options, **pool))
-    return rows
-
-
-def large_auto(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    pool = random_pool(arguments.work / "large", 3, **LARGE)
-    data = [str(arguments.data / f"{task}.train.jsonl") for task in LIGHT]
-    little = {"calibration_tokens": 64, "max_prompts": 8}
-    little["prompts"] = dict(zip(pool["experts"], data, strict=True))
-    out = arguments.work / "large-out"
-    return [merged("auto, 1.4B", out, **pool, **little)]
+def instruct(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    """SmolLM2-1.7B with its Instruct version."""
+    options = {"base": LARGE_BASE, "experts": {"chat": f"{LARGE_BASE}-Instruct"}}
+    options |= {"prompts": {"chat": str(arguments.data / "chat.train.jsonl")}}
+    checkouts = {"now": None} | ({"earlier": arguments.earlier} if arguments.earlier else {})
+    return [
+        merged(name, arguments.work / f"1.7B-{name}", own, **options, centre="base", budget=0.1)
+        for name, own in checkouts.items()
+    ]
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (peers, growth, large_paper, large_auto)}
+    parts = {part.__name__: part for part in (peers, growth, instruct)}
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("data", "experts", "work"):
         parser.add_argument(name, type=Path)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--mergekit", type=Path, default=Path(sys.executable).parent)
+    parser.add_argument("--earlier", type=Path, help="a checkout to compare `instruct` with")
     arguments = parser.parse_args()
+    for name in ("data", "experts", "work"):
+        setattr(arguments, name, getattr(arguments, name).resolve())
     arguments.work.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts:
         print(f"\n{part}\n\n{tabulate(parts[part](arguments), 'keys', 'github')}", flush=True)

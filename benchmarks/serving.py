@@ -32,21 +32,20 @@ Prompt = dict[str, Any]
 
 
 def serve(folder: str, plain: bool, port: int, dtype: str) -> None:
+    """A merge or a stock checkpoint. `plain` serves a merge's centre alone."""
     import logging
 
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from mediator_hf import MediatorForCausalLM
-    from mediator_hf.repository.reader import MergedRepository
     from mediator_hf.serving.server import run
 
     logging.disable(logging.INFO)
-    model = MediatorForCausalLM.from_pretrained(folder, dtype=dtype, device_map="auto")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map="auto")
     if plain:
         stock = AutoModelForCausalLM.from_config(model.config.text_config, dtype=model.dtype)
         stock.load_state_dict(model.backbone.state_dict())
         model = stock.to(model.device).eval()
-    run("served", model, MergedRepository(folder).tokenizer(), HOST, port)
+    run("served", model, AutoTokenizer.from_pretrained(folder), HOST, port)
 
 
 @contextmanager

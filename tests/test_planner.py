@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mediator_hf.compression.planner import Candidate, lower_hull, plan, predicted_loss
+from mediator_hf.compression.planner import Candidate, Priority, lower_hull, plan, predicted_loss
 
 SEEDED = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 TOLERANCE = 1e-9
@@ -73,7 +73,9 @@ def hulls(pool):
 
 
 def planned(pool, budget, priorities):
-    chosen = plan(hulls(pool), budget, 0.0, priorities)
+    chosen = plan(
+        hulls(pool), budget, 0.0, {name: Priority(own) for name, own in priorities.items()}
+    )
     assert chosen.keys() == pool.keys()
     for name, own in pool.items():
         assert chosen[name].keys() == own.keys()
@@ -125,3 +127,16 @@ def test_a_step_that_does_not_fit_leaves_its_bytes_to_a_smaller_one():
 def test_a_step_that_buys_too_little_is_taken_only_if_it_is_to_be_kept(keep, budget, spent):
     candidates = [Candidate(0, 1.0), Candidate(1, 0.01), Candidate(51, 0.0, keep=keep)]
     assert plan({"e": {"w": candidates}}, budget, 1e-3, {})["e"]["w"].bytes == spent
+
+
+def test_a_surprising_loss_moves_bytes_from_the_embedding_to_the_layers():
+    layer = [Candidate(0, 1.0), Candidate(10, 0.2, "int4"), Candidate(20, 0.1, "int4")]
+    table = [Candidate(0, 0.05, alone=True), Candidate(10, 0.0, "grid", alone=True)]
+    own = {"layer": layer, "embedding": table}
+    first = plan({"e": own}, 20, 0.0, {})["e"]
+    assert [chosen.bytes for chosen in first.values()] == [10, 10]
+    priority = Priority.measured(own, first, loss=0.16)
+    assert priority == pytest.approx((1, 4)) and priority.loss(own, first) == pytest.approx(0.16)
+    second = plan({"e": own}, 20, 0.0, {"e": priority})["e"]
+    assert [chosen.bytes for chosen in second.values()] == [20, 0]
+    assert Priority.measured(own, first, loss=0.02) == pytest.approx((0.5, 1))

@@ -15,10 +15,10 @@ from .member import Member
 from .planner import (
     Candidate,
     CandidatesByTensor,
+    Priority,
     error_without_deltas,
     lower_hull,
     plan,
-    predicted_loss,
 )
 from .rescaling import NO_CORRECTION, ScaleCorrection
 from .survey import adapters_that_fit, likely_shares
@@ -30,7 +30,7 @@ LARGEST_SHARE = 1.8
 # The base has no skill to lose, and the centre is a fair stand-in for it.
 BASE_PRIORITY = 0.1
 # A trial is short, so it moves an expert's priority by at most this factor.
-SURPRISE = 4.0
+SURPRISE = 6.0
 
 # By member and then by tensor, the candidate that was chosen.
 Plan = dict[str, dict[str, Candidate]]
@@ -109,7 +109,7 @@ class Compressor:
     def choose(self, shares: Mapping[str, float], budget: int) -> tuple[Plan, Corrections]:
         """For the members that have `shares` of the budget, going by their distances."""
         hulls = self.all_hulls({name: share * budget for name, share in shares.items()})
-        priorities, corrections = {BASE_NAME: BASE_PRIORITY}, {}
+        priorities, corrections = {BASE_NAME: Priority(BASE_PRIORITY)}, {}
         first = self.plan(hulls, budget, priorities)
         tried = [name for name in shares if self.members[name].has_own_text]
         with stage("trial"):
@@ -123,8 +123,8 @@ class Compressor:
             )
         for name, (corrections[name], loss) in zip(tried, outcomes, strict=True):
             # Predictions are too hopeful for some experts, which should then get more.
-            predicted = predicted_loss(hulls[name], first[name])
-            priorities[name] = min(max(loss / max(predicted, 1e-6), 1 / SURPRISE), SURPRISE)
+            weight, surprise = Priority.measured(hulls[name], first[name], loss)
+            priorities[name] = Priority(max(weight, 1 / SURPRISE), min(surprise, SURPRISE))
         return self.plan(hulls, budget, priorities), corrections
 
     def all_hulls(self, likely_bytes: Mapping[str, float]) -> dict[str, CandidatesByTensor]:
@@ -153,6 +153,9 @@ class Compressor:
         return {tensor: lower_hull(own) for tensor, own in found.items()}
 
     def plan(
-        self, hulls: Mapping[str, CandidatesByTensor], budget: int, priorities: Mapping[str, float]
+        self,
+        hulls: Mapping[str, CandidatesByTensor],
+        budget: int,
+        priorities: Mapping[str, Priority],
     ) -> Plan:
         return plan(hulls, budget, self.least_gain / self.job.pool.model_bytes, priorities)

@@ -9,8 +9,7 @@ from mediator_hf.options import BASE_NAME
 from mediator_hf.progress import stage, track
 
 from .compressor import BASE_PRIORITY, Compressor, Corrections, Plan
-from .member import Choice
-from .planner import Candidate, CandidatesByTensor, predicted_loss
+from .planner import Candidate, CandidatesByTensor, Priority
 from .rescaling import NO_CORRECTION, ScaleCorrection
 from .trial import Trial
 
@@ -24,17 +23,14 @@ FIRST_SHARE, GROWTH = 0.04, 3.0
 
 
 class Found(NamedTuple):
-    """`optimism` is the measured loss over the predicted one."""
+    """One member's plan within `size` bytes, from that `round` of pricing, and its trial."""
 
     size: int
     loss: float
+    chosen: dict[str, Candidate]
     correction: ScaleCorrection
     round: int
-    optimism: float
-
-
-def size_of(chosen: Choice) -> int:
-    return sum(candidate.bytes for candidate in chosen.values())
+    priority: Priority
 
 
 def next_size(predicted: int, failed: Found | None, passed: Found | None, allowed: float) -> int:
@@ -71,12 +67,13 @@ class FidelitySearch(Compressor):
             )
         found = dict(zip(names, results, strict=True))
         hulls = {name: self.hulls_of_round(name, own.round) for name, own in found.items()}
-        chosen = {name: self.alone(name, hulls[name], own.size) for name, own in found.items()}
-        if sum(map(size_of, chosen.values())) > budget or not self.can_blend(chosen):
+        chosen = {name: own.chosen for name, own in found.items()}
+        if (size := sum(own.size for own in results)) > budget or not self.can_blend(chosen):
             priorities = {
-                name: own.optimism / self.allowed_loss(name) for name, own in found.items()
+                name: own.priority._replace(weight=own.priority.weight / self.allowed_loss(name))
+                for name, own in found.items()
             }
-            chosen = self.plan(hulls, min(budget, sum(own.size for own in results)), priorities)
+            chosen = self.plan(hulls, min(budget, size), priorities)
         return chosen, {name: own.correction for name, own in found.items()}
 
     def allowed_loss(self, name: str) -> float:
@@ -90,39 +87,42 @@ class FidelitySearch(Compressor):
         self.members[name].round = round
         return self.hulls(name, self.likely_bytes(round))
 
-    def alone(self, name: str, hulls: CandidatesByTensor, size: int) -> dict[str, Candidate]:
-        return self.plan({name: hulls}, size, {})[name]
+    def alone(
+        self, name: str, hulls: CandidatesByTensor, size: int, priority: Priority
+    ) -> dict[str, Candidate]:
+        return self.plan({name: hulls}, size, {name: priority})[name]
 
-    def size_for(self, name: str, hulls: CandidatesByTensor, loss: float, most: int) -> int:
-        """The fewest bytes whose predicted loss is at most this, to about 1%."""
+    def size_for(self, name: str, hulls: CandidatesByTensor, priority: Priority, most: int) -> int:
+        """The fewest bytes whose predicted loss is allowed, to about 1%."""
         sizes = [0, *(round(most * 0.99**step) for step in range(1000, -1, -1))]
 
         def is_enough(size: int) -> bool:
-            return predicted_loss(hulls, self.alone(name, hulls, size)) <= loss
+            chosen = self.alone(name, hulls, size, priority)
+            return priority.loss(hulls, chosen) <= self.allowed_loss(name)
 
         return sizes[min(bisect_left(sizes, True, key=is_enough), len(sizes) - 1)]
 
     def search(self, name: str, budget: int) -> Found:
-        member, allowed = self.members[name], self.allowed_loss(name)
+        member, allowed, priority = self.members[name], self.allowed_loss(name), Priority()
         most, hulls = min(budget, member.survey.exact_bytes), self.hulls_of_round(name, 0)
-        if not member.has_own_text:
-            return Found(self.size_for(name, hulls, allowed, most), allowed, NO_CORRECTION, 0, 1.0)
-        trial, optimism = Trial(member, against_base=True), 1.0
+        trial = Trial(member, against_base=True) if member.has_own_text else None
         failed: Found | None = None
         passed: Found | None = None
         for _ in track(range(MOST_TRIALS)):
-            size = self.size_for(name, hulls, allowed / optimism, most)
+            size = self.size_for(name, hulls, priority, most)
             while size > 1.5 * self.likely_bytes(member.round) and not passed:
                 hulls = self.hulls_of_round(name, member.round + 1)
-                size = self.size_for(name, hulls, allowed / optimism, most)
+                size = self.size_for(name, hulls, priority, most)
             size = min(next_size(size, failed, passed, allowed), most)
-            chosen = self.alone(name, hulls, size)
-            correction, loss = trial.run(chosen)
-            optimism = max(loss, 1e-9) / max(predicted_loss(hulls, chosen), 1e-9)
-            found = Found(size, loss, correction, member.round, optimism)
+            chosen = self.alone(name, hulls, size, priority)
+            correction, loss = trial.run(chosen) if trial else (NO_CORRECTION, allowed)
+            priority = Priority.measured(hulls, chosen, loss)
+            found = Found(size, loss, chosen, correction, member.round, priority)
             failed, passed = (found, passed) if loss > allowed else (failed, found)
             if is_settled(failed, passed, allowed, most):
                 break
         if passed:
             return passed
-        return found._replace(size=self.size_for(name, hulls, MARGIN * allowed / optimism, most))
+        # With no trial left, it errs on the large side.
+        size = min(round(self.size_for(name, hulls, priority, most) / MARGIN), most)
+        return found._replace(size=size, chosen=self.alone(name, hulls, size, priority))

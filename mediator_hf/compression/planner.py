@@ -9,6 +9,7 @@ import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,34 @@ def error_without_deltas(by_tensor: CandidatesByTensor) -> float:
     )
 
 
-def predicted_loss(by_tensor: CandidatesByTensor, chosen: Mapping[str, Candidate]) -> float:
+def predicted_loss(
+    by_tensor: CandidatesByTensor, chosen: Mapping[str, Candidate], surprise: float = 1.0
+) -> float:
     """The share of an expert's fidelity that these candidates should lose."""
     together = sum(candidate.error for candidate in chosen.values() if not candidate.alone)
-    return (together / error_without_deltas(by_tensor)) ** 2 + sum(
-        o.error for o in chosen.values() if o.alone
-    )
+    alone = sum(candidate.error for candidate in chosen.values() if candidate.alone)
+    return surprise * (together / error_without_deltas(by_tensor)) ** 2 + alone
+
+
+class Priority(NamedTuple):
+    """`weight` is how much an expert's fidelity counts. `surprise` is how much more its layers lose
+    than is predicted: their errors combine in ways that the embeddings' do not."""
+
+    weight: float = 1.0
+    surprise: float = 1.0
+
+    @classmethod
+    def measured(
+        cls, by_tensor: CandidatesByTensor, chosen: Mapping[str, Candidate], loss: float
+    ) -> "Priority":
+        """For an expert that had this `loss` with these candidates. The layers get most blame."""
+        alone = predicted_loss(by_tensor, chosen, 0.0)
+        together = max(predicted_loss(by_tensor, chosen) - alone, 1e-9)
+        weight = min(1.0, max(loss, 1e-9) / (alone + together))
+        return cls(weight, max(loss / weight - alone, together) / together)
+
+    def loss(self, by_tensor: CandidatesByTensor, chosen: Mapping[str, Candidate]) -> float:
+        return self.weight * predicted_loss(by_tensor, chosen, self.surprise)
 
 
 class UpgradeQueue:
@@ -94,9 +117,9 @@ def plan(
     by_expert: Mapping[str, CandidatesByTensor],
     budget: int,
     least_gain: float,
-    priorities: Mapping[str, float],
+    priorities: Mapping[str, Priority],
 ) -> dict[str, dict[str, Candidate]]:
-    """One candidate for each tensor of each expert. A priority that is not given is 1."""
+    """One candidate for each tensor of each expert."""
     queues = [
         UpgradeQueue(expert, own, alone)
         for expert, own in by_expert.items()
@@ -104,7 +127,8 @@ def plan(
     ]
 
     def worth(queue: UpgradeQueue) -> float:
-        return queue.next_gain() * priorities.get(queue.expert, 1.0)
+        priority = priorities.get(queue.expert, Priority())
+        return queue.next_gain() * priority.weight * (1 if queue.alone else priority.surprise)
 
     chosen = {
         expert: {name: candidates[0] for name, candidates in own.items()}

@@ -15,7 +15,7 @@ from .compressor import Compressor, Plan
 from .encoders import LOW_RANK
 from .encoders.encoder import ExpertTensor, Pricing
 from .fidelity_search import FidelitySearch
-from .planner import CandidatesByTensor, lower_hull, predicted_loss
+from .planner import CandidatesByTensor, Priority, lower_hull
 from .targets import TARGETS, Blends, Ranks
 
 # A smaller slot is preferred while it loses an expert no more than this share of its fidelity.
@@ -59,7 +59,10 @@ class TargetCompressor(Compressor):
         }
 
     def plan(
-        self, hulls: Mapping[str, CandidatesByTensor], budget: int, priorities: Mapping[str, float]
+        self,
+        hulls: Mapping[str, CandidatesByTensor],
+        budget: int,
+        priorities: Mapping[str, Priority],
     ) -> Plan:
         @cache
         def up_to(rank: int, slot: int | None = None) -> Plan:
@@ -86,7 +89,7 @@ class TargetCompressor(Compressor):
             return up_to(bisect_right(ranks, slot, key=lambda rank: self._blend_rank(up_to(rank))))
 
         def losses(chosen: Plan) -> list[float]:
-            return [priorities.get(m, 1.0) * predicted_loss(hulls[m], chosen[m]) for m in hulls]
+            return [priorities.get(m, Priority()).loss(hulls[m], chosen[m]) for m in hulls]
 
         if not (slots := self.target.slot_ranks):
             return up_to(self.max_rank)
