@@ -27,7 +27,8 @@ class Progress:
 
     def __init__(self, costs: Mapping[str, float], shown: bool) -> None:
         self.costs, self.shown = dict(costs), shown and not os.environ.get("TQDM_DISABLE")
-        self.span, self.done, self.title = (0.0, 1.0), 0.0, "Starting"
+        # Outside a stage, the span is empty and loops count for nothing.
+        self.span, self.done, self.title = (0.0, 0.0), 0.0, "Starting"
         self.started, self.logged = time.monotonic(), 0
         on_terminal = self.shown and sys.stderr.isatty()
         self.bar = tqdm(total=1000, bar_format=BAR, smoothing=0) if on_terminal else None

@@ -121,7 +121,7 @@ class Compressor:
                 "Trying the plan",
                 [shares[name] for name in tried],
             )
-        for name, (corrections[name], loss) in zip(tried, outcomes, strict=True):
+        for name, (corrections[name], loss, _) in zip(tried, outcomes, strict=True):
             # Predictions are too hopeful for some experts, which should then get more.
             weight, surprise = Priority.measured(hulls[name], first[name], loss)
             priorities[name] = Priority(max(weight, 1 / SURPRISE), min(surprise, SURPRISE))

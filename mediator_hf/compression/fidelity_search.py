@@ -13,8 +13,9 @@ from .planner import Candidate, CandidatesByTensor, Priority
 from .rescaling import NO_CORRECTION, ScaleCorrection
 from .trial import Trial
 
-# A trial's text is a sample, so it must lose only this much of what is allowed.
-MARGIN = 0.85
+# A trial's text is a sample, and so is the report's. So a loss counts as this many of its standard
+# errors more, and must still come to no more than this share of what is allowed.
+STANDARD_ERRORS, MARGIN = 2.0, 0.9
 MOST_TRIALS = 6
 # The search ends when a size that fails is within this share of one that passes.
 TOLERANCE = 0.04
@@ -115,7 +116,8 @@ class FidelitySearch(Compressor):
                 size = self.size_for(name, hulls, priority, most)
             size = min(next_size(size, failed, passed, allowed), most)
             chosen = self.alone(name, hulls, size, priority)
-            correction, loss = trial.run(chosen) if trial else (NO_CORRECTION, allowed)
+            correction, loss, error = trial.run(chosen) if trial else (NO_CORRECTION, allowed, 0.0)
+            loss += STANDARD_ERRORS * error
             priority = Priority.measured(hulls, chosen, loss)
             found = Found(size, loss, chosen, correction, member.round, priority)
             failed, passed = (found, passed) if loss > allowed else (failed, found)

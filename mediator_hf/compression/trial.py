@@ -3,10 +3,11 @@
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from mediator_hf.job.batches import packed_batch
-from mediator_hf.job.fidelity import divergence, member_logits
+from mediator_hf.job.fidelity import divergences, member_logits
 from mediator_hf.progress import counter, part
 from mediator_hf.repository.writer import with_delta
 
@@ -15,6 +16,8 @@ from .rescaling import PROBES, ScaleCorrection, fit_correction
 
 # Of a trial's time, for fitting the grids that its plan has chosen.
 FITTING_SHARE = 0.5
+# About the length of a response.
+NEIGHBOURS = 32
 
 
 class Outcome(NamedTuple):
@@ -22,6 +25,14 @@ class Outcome(NamedTuple):
 
     correction: ScaleCorrection
     loss: float
+    standard_error: float
+
+
+def ratio_and_error(lost: Tensor, whole: Tensor) -> tuple[float, float]:
+    """The ratio of the sums, and its standard error. Neighbouring positions count as one draw."""
+    ratio = float(lost.sum() / whole.sum())
+    deviations = torch.stack([own.sum() for own in (lost - ratio * whole).split(NEIGHBOURS)])
+    return ratio, float(deviations.norm() / whole.sum())
 
 
 class Trial:
@@ -38,11 +49,12 @@ class Trial:
         return self.logits(self.member.job.members[self.member.name].read)
 
     @cached_property
-    def whole(self) -> float:
+    def whole(self) -> Tensor:
+        """At each position, the divergence that there is to remove."""
         if not self.against_base:
-            return self.member.calibrated[1] * len(self.teacher)
-        found = divergence(self.teacher, self.logits(self.member.job.pool.base.read))
-        return max(found, SMALLEST_DIVERGENCE * len(self.teacher))
+            return torch.full([len(self.teacher)], self.member.calibrated[1])
+        found = divergences(self.teacher, self.logits(self.member.job.pool.base.read))
+        return found + max(0.0, SMALLEST_DIVERGENCE - float(found.mean()))
 
     def _weight(self, chosen: Choice, correction: ScaleCorrection, name: str) -> Tensor:
         member, centre = self.member, self.member.read_centre(name)
@@ -50,8 +62,7 @@ class Trial:
             return centre
         return with_delta(centre, member.delta(name, chosen[name], correction), member.job.device)
 
-    def run(self, chosen: Choice, correction: ScaleCorrection | None = None) -> Outcome:
-        """Without a `correction`, the best one is fitted."""
+    def run(self, chosen: Choice) -> Outcome:
         with part(0, FITTING_SHARE, f"Fitting the deltas of {self.member.name}"):
             self.member.fit(chosen)
         with part(FITTING_SHARE, 1, f"Trying the deltas of {self.member.name}"):
@@ -61,8 +72,7 @@ class Trial:
                 advance()
                 return self.logits(partial(self._weight, chosen, correction))
 
-            if correction is None:
-                correction, logits = fit_correction(self.teacher, student)
-            else:
-                logits = student(correction)
-            return Outcome(correction, divergence(self.teacher, logits) / self.whole)
+            correction, logits = fit_correction(self.teacher, student)
+            return Outcome(
+                correction, *ratio_and_error(divergences(self.teacher, logits), self.whole)
+            )

@@ -24,15 +24,19 @@ CHUNK = 32
 
 
 @torch.no_grad()
-def divergence(teacher_logits: Tensor, student_logits: Tensor) -> float:
-    """KL(teacher || student), summed over positions."""
-    total = 0.0
+def divergences(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
+    """KL(teacher || student) at each position, on the CPU."""
+    found = []
     for teacher, student in zip(
         teacher_logits.split(CHUNK), student_logits.split(CHUNK), strict=True
     ):
         teacher, student = teacher.float().log_softmax(-1), student.float().log_softmax(-1)
-        total += float(student.sub_(teacher).mul_(teacher.exp_()).nan_to_num_(nan=0.0).sum().neg())
-    return total
+        found.append(-student.sub_(teacher).mul_(teacher.exp_()).nan_to_num_(nan=0.0).sum(-1))
+    return torch.cat(found).cpu()
+
+
+def divergence(teacher_logits: Tensor, student_logits: Tensor) -> float:
+    return float(divergences(teacher_logits, student_logits).double().sum())
 
 
 def measuring_tokens(options: MergeOptions, share: float) -> int:
