@@ -20,7 +20,8 @@ SMALLEST_IN_BFLOAT16 = 2**16
 
 
 def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or CPU
+    # torch 2.6 has no `check_available`.
+    return (torch.accelerator.is_available() and torch.accelerator.current_accelerator()) or CPU
 
 
 def usable_device(name: str) -> torch.device:

@@ -108,6 +108,7 @@ def test_calibration_grows_with_the_distance_and_shrinks_with_the_model():
 @pytest.mark.parametrize(("free", "chosen"), [(10**12, "cuda"), (10**8, "cpu")])
 def test_the_default_device_is_the_best_that_has_room(tiny_pool, monkeypatch, capsys, free, chosen):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(distributed, "usable_device", torch.device)
     monkeypatch.setattr(distributed, "free_memory", lambda device: free)
     monkeypatch.setattr(needs, "probed_rates", lambda device: work.USUAL_RATES)
