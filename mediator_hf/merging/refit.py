@@ -31,7 +31,8 @@ from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
 
-from .dry_run import announce
+from .dry_run import announce, chosen_device
+from .needs import working_memory
 from .remove import stored_recipe
 from .router_changes import change_topics, record_router, refit_forms
 
@@ -74,7 +75,8 @@ def refit(
     keeps = chosen.router is None and (original.config.router or {}).get("kind") == TopicRouter.kind
     if not keeps:
         chosen = _for_a_new_router(original, chosen)
-    device = Distributed().device(chosen.device)
+    needed = working_memory(chosen, original.config.text_config, has_text=False)
+    device = chosen_device(Distributed(), chosen.device, needed)
     check_destination(out, [original.folder, *chosen.inputs()], overwrite)
     examples = chosen.load_prompts()
     announce(summaries(examples))
