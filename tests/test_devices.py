@@ -237,7 +237,7 @@ def test_deltas_on_host_stay_when_the_model_moves(tiny_merge):
 @needs_gpu
 @pytest.mark.parametrize("recipe", ["paper", "lossless"])
 def test_merging_on_a_gpu_writes_the_same_model(tiny_merge, recipe):
-    on_gpu, on_cpu = load(tiny_merge(recipe, device="cuda")), load(tiny_merge(recipe))
+    on_gpu, on_cpu = (load(tiny_merge(recipe, device=own)) for own in ("cuda", "cpu"))
     close(on_gpu(**batch(), route=MIXED).logits, on_cpu(**batch(), route=MIXED).logits, 2e-3)
     assert on_gpu.route(**batch()).leaders == on_cpu.route(**batch()).leaders
 
@@ -245,7 +245,7 @@ def test_merging_on_a_gpu_writes_the_same_model(tiny_merge, recipe):
 @needs_gpu
 def test_auto_on_a_gpu_keeps_as_much(tiny_merge):
     options = {"budget": 0.5, "calibration_tokens": 512}
-    folders = tiny_merge("auto", device="cuda", **options), tiny_merge("auto", **options)
+    folders = [tiny_merge("auto", device=own, **options) for own in ("cuda", "cpu")]
     on_gpu, on_cpu = ([own.fidelity for own in inspect(folder).experts] for folder in folders)
     assert on_gpu == pytest.approx(on_cpu, abs=2)
     assert_near(load(folders[0], device_map="cuda"), load(folders[0], fast_kernels=False))
