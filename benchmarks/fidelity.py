@@ -20,7 +20,7 @@ from routing_sets import task_rows, user_turns
 from tabulate import tabulate
 from variants import Caching, EvenSplit, NoCorrection, NoGrid, merge_variant
 
-from mediator_hf import evaluate, merge, score_routes
+from mediator_hf import evaluate, inspect, merge, score_routes
 from mediator_hf.evaluation.result_cache import write_json
 from mediator_hf.evaluation.results import Evaluation
 from mediator_hf.evaluation.scores import Score, difference, mean
@@ -100,6 +100,24 @@ class Bench:
 
     def mixed(self) -> list[dict[str, Any]]:
         return [self.scored(self.headline("mixed"), "mixed", forced=None)]
+
+    def long(self) -> list[dict[str, Any]]:
+        """With no encoder to pay for, `chat` gets about a tenth of one model."""
+        folder = self.variant("centre-router", "mixed", router="centre")
+        report = inspect(folder)
+        share = {"chat's bytes": f"{report.experts[-1].bytes / report.model_bytes:.2%}"}
+        forced = self.scores(folder, "mixed", ABLATION_ROWS)
+        return [
+            self.scored(folder, "mixed", ABLATION_ROWS)
+            | share
+            | {"chat": f"{forced['chat'].interval:.1f}"}
+        ]
+
+    def wanted(self) -> list[dict[str, Any]]:
+        """What `fidelity=99` gives on the test files."""
+        return [
+            self.scored(self.variant("fidelity-99", "light", fidelity=99), "light", ABLATION_ROWS)
+        ]
 
     def sweep(self) -> list[dict[str, Any]]:
         figure = Figure(figsize=(8, 3.4), layout="constrained")
@@ -182,5 +200,5 @@ def run_parts(kind: type[Bench], parts: list[str], description: str | None) -> N
 
 
 if __name__ == "__main__":
-    parts = ["light", "mixed", "router", "sweep", "ablation", "centres", "larger"]
+    parts = ["light", "mixed", "long", "wanted", "router", "sweep", "ablation", "centres", "larger"]
     run_parts(Bench, parts, __doc__)

@@ -119,7 +119,7 @@ def test_the_default_device_is_the_best_that_has_room(tiny_pool, monkeypatch, ca
 
 def test_the_expected_time_follows_the_probe_and_the_experts(tiny_pool, monkeypatch):
     pool = tiny_pool("llama")
-    probed = dry_run(**vars(pool))
+    probed = dry_run(**vars(pool), device="cpu")
     assert 0 < probed.least_seconds < probed.seconds and "Expected time on cpu" in str(probed)
 
     def seconds(speed, names):

@@ -18,8 +18,8 @@ LONG_DISTANCE = 0.05
 TOKENS_PER_CHANNEL = 40
 # Tokens times parameters: a few minutes on one core. It binds from about 140M parameters.
 MOST_WORK = 3.2e12
-TOKENS_PER_DIRECTION = 16
-FEWEST_DIRECTIONS, MOST_DIRECTIONS = 64, 768
+# The directions of a factor at the fewest tokens, at the most, and the tokens for each one more.
+FEWEST_DIRECTIONS, MOST_DIRECTIONS, TOKENS_PER_DIRECTION = 64, 768, 6
 # The further an expert has moved, the more of its delta is drift that points every way, and the
 # more noise its calibration needs. This many times its relative distance, within these bounds.
 NOISE_PER_DISTANCE, LEAST_NOISE, MOST_NOISE = 25.0, 0.3, 2.0
@@ -47,9 +47,11 @@ class Effort(NamedTuple):
         most = min(useful, max(USUAL_TOKENS, MOST_WORK / parameters))
         chosen = min(most, max(FEWEST_TOKENS, most * (distance / LONG_DISTANCE) ** 2))
         tokens = round((options.calibration_tokens or chosen) * (BASE_SHARE if is_base else 1))
+        rank = FEWEST_DIRECTIONS + max(0, tokens - FEWEST_TOKENS) // TOKENS_PER_DIRECTION
         return cls(
             tokens,
-            min(max(tokens // TOKENS_PER_DIRECTION, FEWEST_DIRECTIONS), MOST_DIRECTIONS),
+            # Products are quickest in whole tiles.
+            min(rank - rank % 32, MOST_DIRECTIONS),
             min(max(NOISE_PER_DISTANCE * distance, LEAST_NOISE), MOST_NOISE),
         )
 

@@ -161,9 +161,7 @@ def _known_rows(metadata: InputMetadata) -> int | None:
 def chosen_device(distributed: Distributed, name: str, needed_bytes: int) -> torch.device:
     device = distributed.device(name, needed_bytes)
     if name == BEST and (best := best_device()) != CPU:
-        cause = (
-            f"{best} lacks {needed_bytes / 1e9:.1f} GB of free memory; --device {best} overrides"
-        )
+        cause = f"{best} cannot give it {needed_bytes / 1e9:.1f} GB; --device {best} overrides"
         announce([f"Working on {device}" + (f", since {cause}." if device == CPU else ".")])
     return device
 

@@ -5,7 +5,6 @@ measures that. On either side of it nothing may differ: the original must equal 
 the reloaded model must equal its stored weights.
 """
 
-import gc
 import re
 import sys
 import warnings
@@ -22,7 +21,7 @@ from transformers.utils import logging
 from mediator_hf.checkpoints.checkpoint import Origin
 from mediator_hf.checkpoints.originals import NotLoadableError, original_logits
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
-from mediator_hf.devices import free_memory
+from mediator_hf.devices import free_memory, release_memory
 from mediator_hf.job.context import Job
 from mediator_hf.notes import Note, one_line
 from mediator_hf.progress import no_library_bars, part, stage, track
@@ -44,8 +43,6 @@ TOKENS = 64
 LARGEST_IN_FLOAT32 = 400_000_000
 # Of the merge's size, the memory that loading and running one model takes.
 MEMORY_FACTOR = 1.5
-# A model has cycles of references. Smaller ones can wait for Python to find those.
-WORTH_COLLECTING = 1_000_000_000
 # KL a token.
 TOLERANCE_FLOAT32, TOLERANCE_16_BITS = 1e-4, 0.03
 # The warnings that already say that an expert reads text otherwise.
@@ -70,6 +67,7 @@ class SelfCheck:
             own = origin.load_tokenizer()
             self._check_text(name, own)
             tokens[name] = self._tokens(name, own)
+        release_memory(job.pool.model_bytes)
         # The merge and the originals are in memory one at a time.
         widening = self.dtype.itemsize / job.pool.dtype.itemsize
         if (needed := MEMORY_FACTOR * weight_bytes(job.folder) * widening) >= free_memory():
@@ -79,8 +77,7 @@ class SelfCheck:
             stored = self._check_reloaded(tokens)
         with part(0.5, 1):
             for name in track(list(origins)):
-                if needed > WORTH_COLLECTING:
-                    gc.collect()
+                release_memory(job.pool.model_bytes)
                 self._check_original(name, origins[name], tokens[name], stored.get(name))
         return None
 
