@@ -102,9 +102,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = parse(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
-    if getattr(arguments, "streams_weights", False):
-        # Huge pages spare the page faults of each large tensor. torch reads this at its first one.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1" if sys.platform == "linux" else "0")
     try:
         with unwinding_on_signals():
             return arguments.run(arguments) or 0

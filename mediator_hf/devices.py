@@ -1,9 +1,6 @@
 """Which device to use, what it can do, and how much memory it has free."""
 
-import ctypes
 import functools
-import gc
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,8 +15,6 @@ BEST = "auto"
 CPU = torch.device("cpu")
 # A cache of weights may take this share of the free memory.
 CACHE_SHARE = 0.5
-# A smaller model's garbage is not worth the search.
-WORTH_RELEASING = 200_000_000
 # Each new shape of a bfloat16 product is compiled first, which a smaller matrix never repays.
 SMALLEST_IN_BFLOAT16 = 2**16
 
@@ -53,14 +48,6 @@ def free_memory(device: torch.device = CPU) -> int:
             limit = int(Path("/sys/fs/cgroup", file).read_text())
             free = min(free, limit - psutil.Process().memory_info().rss)
     return free
-
-
-def release_memory(model_bytes: int) -> None:
-    """After a large stage. A model has cycles, and glibc keeps what was freed in its heap."""
-    if model_bytes > WORTH_RELEASING:
-        gc.collect()
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
 
 
 def cache_bytes(device: torch.device) -> int:

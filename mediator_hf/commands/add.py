@@ -14,7 +14,6 @@ HELP = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(streams_weights=True)
     parser.add_argument("model", metavar="DIR_OR_REPO", help="a model merged with the auto recipe")
     parser.add_argument(
         "--expert",

@@ -65,7 +65,6 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(streams_weights=True)
     add_option_flags(parser)
     output = parser.add_argument_group("output")
     add_output_flags(output, required=False)

@@ -18,7 +18,6 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from mediator_hf.checkpoints.streaming import on_borrowing, parameter_names, products_in
-from mediator_hf.devices import release_memory
 from mediator_hf.job.batches import PackedBatch
 from mediator_hf.job.fidelity import divergence
 from mediator_hf.progress import counter, part, track
@@ -110,7 +109,6 @@ class Calibration:
                 self.advance = counter(len(self.wanted))
                 logits.backward(gradients)
             del logits, gradients
-            release_memory(sum(own.nbytes for own in self.model.parameters()) * (len(batches) > 1))
         # Some of their modules never ran, or not on the last batch.
         for (name, _), path in self.waiting.items():
             self._finish_use(name, _taken(path))

@@ -6,7 +6,7 @@ from transformers import PreTrainedConfig
 
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.job.batches import BATCH_TOKENS
-from mediator_hf.options import USUAL_TOKENS, MergeOptions
+from mediator_hf.options import MergeOptions
 
 from .moments import WIDEST_FORMED
 
@@ -18,8 +18,10 @@ LONG_DISTANCE = 0.05
 TOKENS_PER_CHANNEL = 40
 # Tokens times parameters: a few minutes on one core. It binds from about 140M parameters.
 MOST_WORK = 3.2e12
+# However large the model, a long fine-tune gets these.
+LARGE_MODEL_TOKENS = 2304
 # The directions of a factor at the fewest tokens, at the most, and the tokens for each one more.
-FEWEST_DIRECTIONS, MOST_DIRECTIONS, TOKENS_PER_DIRECTION = 64, 768, 6
+FEWEST_DIRECTIONS, MOST_DIRECTIONS, TOKENS_PER_DIRECTION = 64, 768, 5
 # The further an expert has moved, the more of its delta is drift that points every way, and the
 # more noise its calibration needs. This many times its relative distance, within these bounds.
 NOISE_PER_DISTANCE, LEAST_NOISE, MOST_NOISE = 25.0, 0.3, 2.0
@@ -44,7 +46,7 @@ class Effort(NamedTuple):
         is_base: bool = False,
     ) -> Self:
         useful = TOKENS_PER_CHANNEL * config.get_text_config().hidden_size
-        most = min(useful, max(USUAL_TOKENS, MOST_WORK / parameters))
+        most = min(useful, max(LARGE_MODEL_TOKENS, MOST_WORK / parameters))
         chosen = min(most, max(FEWEST_TOKENS, most * (distance / LONG_DISTANCE) ** 2))
         tokens = round((options.calibration_tokens or chosen) * (BASE_SHARE if is_base else 1))
         rank = FEWEST_DIRECTIONS + max(0, tokens - FEWEST_TOKENS) // TOKENS_PER_DIRECTION

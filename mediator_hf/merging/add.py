@@ -15,6 +15,7 @@ from mediator_hf.compression.encoders.encoder import module_bytes
 from mediator_hf.compression.target_compressor import compressor_for
 from mediator_hf.compression.targets import Blends
 from mediator_hf.devices import quick_float32
+from mediator_hf.heap import reusing_memory
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.job.everyday import everyday_prompts
@@ -83,7 +84,8 @@ class Addition:
             job = self._in_stored_form(job)
         allowance = int(self.share * job.pool.model_bytes) - (module_bytes(router) - before)
         compressor = self._compressor(job)
-        compressor.write_deltas(NO_LIMIT if job.options.fidelity else max(0, allowance))
+        with reusing_memory(job.pool.model_bytes):
+            compressor.write_deltas(NO_LIMIT if job.options.fidelity else max(0, allowance))
         edit.report.notes += compressor.notes
         written = self.writer.written[self.name]
         specs += [written[name][0] if name in written else None for name in self.writer.indices]

@@ -9,6 +9,7 @@ import torch
 from mediator_hf.checkpoints import WARNING_KINDS, Checkpoint, InputMetadata, open_pool
 from mediator_hf.checkpoints.sources import Source, locate
 from mediator_hf.devices import quick_float32
+from mediator_hf.heap import reusing_memory
 from mediator_hf.job.context import Job, members_of
 from mediator_hf.job.distributed import Distributed, process_group
 from mediator_hf.job.pieces import Pieces
@@ -132,7 +133,7 @@ def _with_weights(recipe: Recipe, report: Report) -> Report:
     job, piece = recipe.job, "weights"
     if job.distributed.on_main_process(lambda: job.pieces.has(piece)):
         return job.pieces.get(piece)
-    with torch.no_grad():
+    with torch.no_grad(), reusing_memory(job.pool.model_bytes):
         recipe.run(report)
     if job.distributed.is_main_process:
         job.pieces.put(piece, report, [path for path in job.folder.rglob("*") if path.is_file()])

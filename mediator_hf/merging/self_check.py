@@ -21,7 +21,8 @@ from transformers.utils import logging
 from mediator_hf.checkpoints.checkpoint import Origin
 from mediator_hf.checkpoints.originals import NotLoadableError, original_logits
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
-from mediator_hf.devices import free_memory, release_memory
+from mediator_hf.devices import free_memory
+from mediator_hf.heap import release_memory
 from mediator_hf.job.context import Job
 from mediator_hf.notes import Note, one_line
 from mediator_hf.progress import no_library_bars, part, stage, track
@@ -29,8 +30,8 @@ from mediator_hf.prompts import Example, encode
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.report import Report
 from mediator_hf.repository.shards import weight_bytes
+from mediator_hf.repository.writer import with_delta
 from mediator_hf.runtime.errors import DataError
-from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 
 from .text_check import different_reading
@@ -67,7 +68,6 @@ class SelfCheck:
             own = origin.load_tokenizer()
             self._check_text(name, own)
             tokens[name] = self._tokens(name, own)
-        release_memory(job.pool.model_bytes)
         # The merge and the originals are in memory one at a time.
         widening = self.dtype.itemsize / job.pool.dtype.itemsize
         if (needed := MEMORY_FACTOR * weight_bytes(job.folder) * widening) >= free_memory():
@@ -210,8 +210,9 @@ def _stored_weight(model: MediatorForCausalLM, expert: str, name: str) -> Tensor
     centre = getattr(model.backbone.get_submodule(owner), own)
     if name not in config.tensor_names:
         return centre
-    mix = ((config.expert_names.index(expert), 1.0),)
-    return blended(centre.float(), model.experts.parts(mix, str(config.tensor_names.index(name))))
+    index = str(config.tensor_names.index(name))
+    delta = model.experts.delta(config.expert_names.index(expert), index)
+    return centre if delta is None else with_delta(centre, delta, centre.device)
 
 
 @contextmanager

@@ -191,7 +191,13 @@ def with_delta(centre: Tensor, delta: Delta, device: torch.device) -> Tensor:
     if isinstance(delta, Whole):
         return delta.tensor.to(device, torch.float32)
     centre = centre.to(device)
-    return delta.to(device).dense(centre).add_(centre)
+    weight = delta.to(device).dense(centre).contiguous()
+    # In pieces, since adding another dtype first converts all of it.
+    for own, other in zip(
+        *(t.view(-1).split(2**18) for t in (weight, centre.contiguous())), strict=True
+    ):
+        own.add_(other)
+    return weight
 
 
 def shared_sampling(

@@ -23,7 +23,8 @@ from .encoder import Encoder, ExpertTensor, Pricing, stored_bytes
 
 # Rows with no correlations are rounded apart, so they go in pieces that stay in the cache.
 ENTRIES_AT_ONCE = 2**20
-ITERATIONS = 8
+# In a wide model they cost much more, and its fine-tunes lose less.
+ITERATIONS, WIDE_ITERATIONS, WIDE = 8, 6, 2048
 # By bits, the share of the error that the best even quantiser leaves of a Gaussian, and the share
 # of the whole delta that a few iterations leave on top of that.
 ERROR_SHARES = {1: (0.363, 0.011), 2: (0.119, 7e-4), 4: (0.0115, 5e-5)}
@@ -41,6 +42,7 @@ def fit_grid(delta: Tensor, sensitivity: Sensitivity, bits: int) -> Grid:
     exponents = column_exponents(matrix)
     scales, midpoint = channel_scales(exponents), (2**bits - 1) / 2
     together = bool(len(rows.directions))
+    iterations = WIDE_ITERATIONS if min(matrix.shape) >= WIDE else ITERATIONS
     codes, steps = [], []
     for wanted in matrix.split(
         len(matrix) if together else max(256, ENTRIES_AT_ONCE // len(scales))
@@ -48,7 +50,7 @@ def fit_grid(delta: Tensor, sensitivity: Sensitivity, bits: int) -> Grid:
         units = in_steps(wanted, scales, columns, bits)
         first_steps = (wanted / scales).norm(dim=1) / units.norm(dim=1).clamp(min=1e-30)
         row_side = (first_steps, rows) if together else None
-        levels = rounded(units, bits, ITERATIONS, (scales, columns), row_side)
+        levels = rounded(units, bits, iterations, (scales, columns), row_side)
         codes.append(pack_planes((levels + midpoint).to(torch.uint8), bits))
         given = levels.mul_(scales).mul_(first_steps[:, None])
         steps.append(first_steps * _best_row_scales(wanted, given, sensitivity, together))
