@@ -14,12 +14,13 @@ import torch
 import yaml
 from oracles import NAMES, PROMPTS, batch, close, ids, load
 from routers import ENCODER_TERMS, beside_router, chances, nearest, recipe_of
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from mediator_hf import MediatorError, OutputError, add, inspect, merge, refit, remove
 from mediator_hf.cli import main
 from mediator_hf.repository.hub import push_folder
-from mediator_hf.repository.shards import locate_tensors, read_tensor
+from mediator_hf.repository.shards import locate_tensors
 from mediator_hf.routing.gaussian import fit_row, rivalry_warnings, share_taken
 from mediator_hf.runtime.routers import GaussianRouter
 
@@ -34,7 +35,7 @@ def answered(name):
 
 
 def tensors(folder):
-    return {key: read_tensor(path, key) for key, path in locate_tensors(folder).items()}
+    return {key: load_file(path)[key] for key, path in locate_tensors(folder).items()}
 
 
 def with_token(model, token):
