@@ -100,7 +100,7 @@ def test_calibration_grows_with_the_distance_and_shrinks_with_the_model():
     small, large = LlamaConfig(hidden_size=576, num_attention_heads=9), LlamaConfig()
     assert Effort.of(options, small, 135e6, 0.003).tokens == 1024
     assert Effort.of(options, small, 135e6, 0.086).tokens == 23_040
-    assert Effort.of(options, large, 7e9, 0.086).tokens == 2304
+    assert Effort.of(options, large, 7e9, 0.086).tokens == 2560
     given = load_options(experts={"a": "a"}, calibration_tokens=500)
     assert {Effort.of(given, small, 135e6, own).tokens for own in (0.003, 0.086)} == {500}
 

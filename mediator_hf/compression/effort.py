@@ -19,7 +19,7 @@ TOKENS_PER_CHANNEL = 40
 # Tokens times parameters: a few minutes on one core. It binds from about 140M parameters.
 MOST_WORK = 3.2e12
 # However large the model, a long fine-tune gets these.
-LARGE_MODEL_TOKENS = 2304
+LARGE_MODEL_TOKENS = 2560
 # The directions of a factor at the fewest tokens, at the most, and the tokens for each one more.
 FEWEST_DIRECTIONS, MOST_DIRECTIONS, TOKENS_PER_DIRECTION = 64, 768, 5
 # The further an expert has moved, the more of its delta is drift that points every way, and the

@@ -9,7 +9,6 @@ from pathlib import Path
 from torch import Tensor
 
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
-from mediator_hf.heap import release_memory
 from mediator_hf.job.batches import calibration_samples, packed_batches
 from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import measuring_tokens
@@ -117,7 +116,6 @@ class Member:
         with tempfile.TemporaryDirectory(dir=job.scratch) as sums:
             calibration = Calibration(own, set(self.survey.exact), self.effort, keep, Path(sums))
             divergence = calibration.run(batches, job.options.seed, shared, dtype)
-        release_memory(job.pool.model_bytes)
         return found, max(divergence, SMALLEST_DIVERGENCE)
 
     def candidates(self, limits: Callable[[ExpertTensor], Pricing]) -> dict[str, list[Candidate]]:

@@ -12,8 +12,14 @@ WIDEST_FORMED = 4096
 CHUNK = 128
 
 
-def _column_squares(vectors: Tensor) -> Tensor:
-    return torch.stack([own.float().square().sum(0) for own in vectors.split(CHUNK)]).sum(0)
+def column_squares(vectors: Tensor) -> Tensor:
+    """Through one buffer, since many short-lived ones would fragment the heap."""
+    sums = torch.zeros_like(vectors[:CHUNK], dtype=torch.float32)
+    buffer = torch.empty_like(sums)
+    for rows in vectors.split(CHUNK):
+        wide = buffer[: len(rows)].copy_(rows)
+        sums[: len(rows)].addcmul_(wide, wide)
+    return sums.sum(0)
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class SecondMoment:
     def of(cls, vectors: Tensor, weights: Tensor, correlated: bool = True) -> "SecondMoment":
         dtype = quick_dtype(vectors)
         scaled = vectors.to(dtype) * weights.sqrt().to(dtype)[:, None]
-        diagonal = _column_squares(scaled)
+        diagonal = column_squares(scaled)
         return cls._compact(diagonal, scaled) if correlated else cls(diagonal)
 
     @classmethod
@@ -40,7 +46,7 @@ class SecondMoment:
         if width <= WIDEST_FORMED:
             return cls(diagonal, (vectors.T @ vectors).float())
         last = vectors[-WIDEST_FORMED:]
-        scales = (diagonal / _column_squares(last)).nan_to_num(0.0, 0.0).sqrt()
+        scales = (diagonal / column_squares(last)).nan_to_num(0.0, 0.0).sqrt()
         return cls(diagonal, vectors=last * scales.to(last))
 
     @property

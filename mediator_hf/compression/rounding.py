@@ -65,7 +65,8 @@ def _cheap_part_(
     across = (rows.directions @ errors).mul_(by_row.to(dtype))
     corner = (rows.directions @ along).mul_(both.to(dtype))
     along.mul_(by_column.to(dtype)).addmm_(rows.directions.T, corner)
-    return errors.addmm_(along, columns.directions, beta=plain).addmm_(rows.directions.T, across)
+    left, right = torch.cat([along, rows.directions.T], 1), torch.cat([columns.directions, across])
+    return errors.addmm_(left, right, beta=plain)
 
 
 def rounded(

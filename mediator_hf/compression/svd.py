@@ -25,7 +25,7 @@ def randomized_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     return left[:, :rank] * roots, (right[:, :rank] * roots).T
 
 
-def leading_directions(matrix: Tensor, start: Tensor, passes: int = 2) -> tuple[Tensor, Tensor]:
+def leading_directions(matrix: Tensor, start: Tensor, passes: int) -> tuple[Tensor, Tensor]:
     """Left and right singular vectors as rows, by subspace iteration from the rows of `start`."""
 
     def orthonormal(vectors: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ from .context import Job
 from .everyday import everyday_samples
 
 ROW_TOKENS, SHORTEST_ROW = 256, 128
+# In a row this long, attention takes about as long as the rest of a layer.
+ATTENTION_TOKENS = 2048
 # Many short responses show more of an expert than a few long ones.
 RESPONSE_TOKENS = 96
 WRITTEN_TOKENS = 32
@@ -130,10 +132,20 @@ def pack(
     # The last token is only ever predicted.
     runs = [((sample.prompt + sample.response)[:-1], len(sample.prompt)) for sample in samples]
     lengths = [len(tokens) for tokens, _ in runs]
-    count = len(runs) if apart else max(1, sum(lengths) // max(*lengths, min(width, SHORTEST_ROW)))
-    rows: list[list[tuple[int, int, bool]]] = [[] for _ in range(min(count, len(runs)))]
-    for tokens, prompt in sorted(runs, key=lambda run: -len(run[0])):
-        min(rows, key=len).extend((token, at, at >= prompt - 1) for at, token in enumerate(tokens))
+    most = max(1, sum(lengths) // max(*lengths, min(width, SHORTEST_ROW)))
+
+    def filled(count: int) -> list[list[tuple[int, int, bool]]]:
+        rows: list[list[tuple[int, int, bool]]] = [[] for _ in range(count)]
+        for tokens, prompt in sorted(runs, key=lambda run: -len(run[0])):
+            min(rows, key=len).extend((own, at, at >= prompt - 1) for at, own in enumerate(tokens))
+        return rows
+
+    def cost(rows: list[list[tuple[int, int, bool]]]) -> float:
+        longest = max(map(len, rows))
+        return len(rows) * longest * (1 + longest / ATTENTION_TOKENS)
+
+    counts = [len(runs)] if apart else range(max(1, most - 8, most // 2), most + 1)
+    rows = min(map(filled, counts), key=cost)
     longest = max(map(len, rows))
     padded = [
         row + [(row[-1][0], at % width, False) for at in range(longest - len(row))] for row in rows

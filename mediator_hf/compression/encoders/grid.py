@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
+from mediator_hf.compression.moments import column_squares
 from mediator_hf.compression.planner import Candidate
 from mediator_hf.compression.rescaling import ScaleCorrection
 from mediator_hf.compression.rounding import (
@@ -32,9 +33,7 @@ SAMPLED_ROWS = 32
 
 
 def column_exponents(matrix: Tensor) -> Tensor:
-    return exponents_for(
-        torch.stack([own.square().sum(0) for own in matrix.split(256)]).sum(0).sqrt()
-    )
+    return exponents_for(column_squares(matrix).sqrt())
 
 
 def fit_grid(delta: Tensor, sensitivity: Sensitivity, bits: int) -> Grid:

@@ -35,7 +35,8 @@ def pack_sparse(difference: Tensor, kept: Tensor, dtype: torch.dtype) -> Sparse:
 
 def size_bins(scaled: Tensor) -> Tensor:
     """The bin of each entry's size. Its square is the cost of leaving it out, if uncorrelated."""
-    return scaled.flatten().cpu().bfloat16().abs().view(torch.int16).bitwise_right_shift_(BIN_SHIFT)
+    sizes = scaled.flatten().abs().to("cpu", torch.bfloat16)
+    return sizes.view(torch.int16).bitwise_right_shift_(BIN_SHIFT)
 
 
 class SparseEncoder(Encoder):
