@@ -54,11 +54,15 @@ def cache_bytes(device: torch.device) -> int:
     return int(CACHE_SHARE * free_memory(device))
 
 
+def _cpu_has(feature: str) -> bool:
+    features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(features.get(feature))
+
+
 def has_native_bfloat16(device: torch.device) -> bool:
     """Without it, bfloat16 products are far slower than fp32."""
     if device.type == "cpu":
-        features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-        return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+        return _cpu_has("avx512_bf16") or _cpu_has("amx_bf16")
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
@@ -75,7 +79,7 @@ def for_linalg(matrix: Tensor) -> Tensor:
 
 @contextmanager
 def _bfloat16_allowed() -> Iterator[None]:
-    products = torch.backends.mkldnn.matmul
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, products.fp32_precision = products.fp32_precision, "bf16"
     try:
         yield
@@ -97,8 +101,7 @@ def quick_float32() -> Iterator[None]:
 
     torch does so only where rounding to bfloat16 is allowed, so a check makes sure of no rounding.
     """
-    has_matrix_unit = getattr(torch.cpu, "get_capabilities", dict)().get("amx_bf16")
-    if has_matrix_unit or not (has_native_bfloat16(CPU) and _onednn_keeps_float32()):
+    if _cpu_has("amx_bf16") or not (_cpu_has("avx512_bf16") and _onednn_keeps_float32()):
         yield
         return
     with _bfloat16_allowed():

@@ -102,8 +102,9 @@ def track(
 ) -> Iterator[Item]:
     """The items, each within its part of the current span."""
     ends = [0.0, *accumulate(costs or [1.0] * len(items))]
+    shares = [end / (ends[-1] or 1.0) for end in ends]
     for index, item in enumerate(items):
-        with part(*(end / (ends[-1] or 1.0) for end in ends[index : index + 2]), title):
+        with part(shares[index], shares[index + 1], title):
             yield item
 
 

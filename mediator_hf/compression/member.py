@@ -19,7 +19,7 @@ from mediator_hf.runtime.deltas import Delta
 
 from .calibration import Calibration
 from .effort import Effort
-from .encoders import EXACT, Fitted, encoder_of, price
+from .encoders import EXACT, encoder_of, price
 from .encoders.encoder import ExpertTensor, Pricing
 from .planner import Candidate
 from .rescaling import NO_CORRECTION, ScaleCorrection
@@ -35,6 +35,8 @@ PRICING_TOKENS = 1500
 
 # By tensor, the candidate that was chosen.
 Choice = Mapping[str, Candidate]
+# Sets how far a tensor is fitted.
+Limits = Callable[[ExpertTensor], Pricing]
 
 
 @dataclass
@@ -118,7 +120,7 @@ class Member:
             divergence = calibration.run(batches, job.options.seed, shared, dtype)
         return found, max(divergence, SMALLEST_DIVERGENCE)
 
-    def candidates(self, limits: Callable[[ExpertTensor], Pricing]) -> dict[str, list[Candidate]]:
+    def candidates(self, limits: Limits) -> dict[str, list[Candidate]]:
         """For each tensor in which the member differs from the centre."""
         calibrating = 1 - PRICING_TOKENS / self.cost
         with part(0, calibrating, f"Calibrating {self.name}"):
@@ -127,16 +129,15 @@ class Member:
         sizes = [self.job.pool.shapes[name].numel() for name in names]
         with part(calibrating, 1):
             for name in track(names, f"Compressing {self.name}", sizes):
-                own, _ = self._priced(name, lambda name=name: price(limits(self.tensor(name))))
+                own = self._priced(name, limits)
                 if name in calibrated and self.job.layout.parts[name] == "embeddings":
                     own = [replace(o, error=o.error**2 / whole, alone=True) for o in own]
                 candidates[name] = own
         return candidates
 
-    def _priced(
-        self, name: str, work: Callable[[], tuple[list[Candidate], Fitted]]
-    ) -> tuple[list[Candidate], Fitted]:
-        return self.job.pieces.once(self._piece(f"priced-{self.round}", name), work)
+    def _priced(self, name: str, limits: Limits) -> list[Candidate]:
+        piece = self._piece(f"priced-{self.round}", name)
+        return self.job.pieces.once(piece, lambda: price(limits(self.tensor(name))))[0]
 
     def delta(self, name: str, candidate: Candidate, correction: ScaleCorrection) -> Delta:
         encoder, fitted = encoder_of(candidate), dict[str, Tensor]()

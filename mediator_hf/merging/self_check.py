@@ -112,7 +112,8 @@ class SelfCheck:
     def _compare(
         self, name: str, tokens: list[str], scored: list[str], scores: dict[str, Tensor]
     ) -> None:
-        if example := self._difference(*scores.values(), tokens, scored, *scores):
+        first, second = scores.values()
+        if example := self._difference(first, second, tokens, scored, *scores):
             text = f"{name} differs in a way that compression does not explain. {example}"
             self._warn(name, text)
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -28,7 +28,6 @@ def module_bytes(module: torch.nn.Module | None) -> int:
     return sum(buffer.nbytes + ENTRY_BYTES for buffer in module.buffers()) if module else 0
 
 
-@cache
 def stored_bytes(kind: type[Delta], shape: torch.Size, size: int, dtype: torch.dtype) -> int:
     with torch.device("meta"):
         return module_bytes(kind(shape, size, dtype))
