@@ -5,7 +5,7 @@ import tiny
 import torch
 from oracles import close, ids, load, slow
 
-from mediator_hf import merge
+from mediator_hf import CheckpointError, merge
 
 
 @torch.no_grad()
@@ -28,3 +28,8 @@ def test_inner_matrices_become_scaled_signs_and_distilling_helps(tiny_pool, tmp_
         return sum(model(row, route="math").logits.dist(expert(row).logits) ** 2 for row in rows)
 
     assert error(distilled) < 0.98 * error(plain)
+
+
+def test_stacked_experts_are_refused_rather_than_stored_whole(tiny_pool, tmp_path):
+    with pytest.raises(CheckpointError, match="no rule for a stack of matrices"):
+        merge(**vars(tiny_pool("mixtral")), recipe="bitdelta", out=tmp_path / "out")

@@ -74,6 +74,18 @@ def test_only_what_does_not_fit_is_compressed(tiny_pool, adapters, priced, tmp_p
     assert priced == {"qa", "code"}
 
 
+def test_an_adapter_stays_whole_in_a_narrower_dtype_and_when_replaced(
+    tiny_pool, adapters, priced, tmp_path
+):
+    base, source = tiny_pool("llama").base, adapters["math"]
+    report = merge(base=base, experts={"math": source}, dtype="bfloat16", out=tmp_path / "a")
+    assert kept(report) == ["math"] and not report.base.bytes
+    recipe = tmp_path / "a" / "recipe.yaml"
+    recipe.write_text(recipe.read_text().replace("budget: 0.15", "budget: 0.001"))
+    add(tmp_path / "a", expert="math", source=source, base=base, replace=True, out=tmp_path / "b")
+    assert not priced
+
+
 def test_writing_responses_reads_the_expert_once_if_memory_is_free(
     tiny_pool, tmp_path, monkeypatch
 ):

@@ -1,22 +1,24 @@
 """A merge that was stopped goes on from its last finished piece, and writes the same files."""
 
+import errno
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy
 import pytest
 import tiny
 import yaml
 from oracles import slow
 from routers import beside_router
 
-from mediator_hf import merge
+from mediator_hf import OutputError, merge
 from mediator_hf.cli import main
 from mediator_hf.job.pieces import Pieces
-from mediator_hf.merging import merge as merging
 
 
 @pytest.fixture(scope="module")
@@ -162,10 +164,34 @@ def test_other_recipes_resume_too(inputs, tmp_path, monkeypatch, recipe, piece):
     assert piece not in recorder.names and files(tmp_path / "out") == files(tmp_path / "unbroken")
 
 
-def test_a_merge_that_fails_keeps_nothing(inputs, tmp_path, monkeypatch):
-    monkeypatch.setattr(merging, "write_description", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
+@pytest.mark.parametrize(
+    ("fault", "raised", "is_kept"),
+    [
+        (KeyboardInterrupt(), KeyboardInterrupt, True),
+        (RuntimeError("out of memory"), RuntimeError, True),
+        (OSError(errno.ENOSPC, "full"), OutputError, False),
+    ],
+)
+def test_a_fault_while_a_piece_is_written_keeps_the_work_unless_the_disk_is_full(
+    inputs, tmp_path, monkeypatch, fault, raised, is_kept
+):
+    def write_bytes(path, data, write=Path.write_bytes):
+        if path.name.startswith("weights."):
+            raise fault
+        return write(path, data)
+
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    with pytest.raises(raised):
         merge(
             base=inputs["base"], experts=inputs["experts"], recipe="average", out=tmp_path / "out"
         )
-    assert not any(tmp_path.iterdir())
+    assert any(tmp_path.iterdir()) == any(tmp_path.glob("*/scratch/part-00000.piece")) == is_kept
+
+
+def test_rows_may_hold_fields_that_are_not_json(inputs, tmp_path):
+    rows = [{"prompt": text, "id": numpy.int64(1)} for text in tiny.prompts("math", 8)]
+    experts = {"math": inputs["experts"]["math"]}
+    merge(
+        base=inputs["base"], experts=experts, prompts={"math": rows}, recipe="average", out=tmp_path
+    )
+    assert (tmp_path / "config.json").exists()

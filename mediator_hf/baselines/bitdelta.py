@@ -11,9 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from mediator_hf.checkpoints import InputMetadata, meta_model
 from mediator_hf.checkpoints.streaming import products_in, streamed_model
-from mediator_hf.compression.encoders.encoder import same_values
+from mediator_hf.compression.encoders.encoder import is_centre
 from mediator_hf.compression.rounding import pack_planes
-from mediator_hf.devices import cache_bytes
 from mediator_hf.job.batches import calibration_samples, packed_batch
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
@@ -21,12 +20,15 @@ from mediator_hf.options import USUAL_TOKENS, MergeOptions
 from mediator_hf.progress import stage, track
 from mediator_hf.recipes.topic_routed import TopicRouted
 from mediator_hf.runtime.deltas import Delta, Factors, Grid, Whole, factor_dtype
+from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.routed_modules import is_linear
 
 from .training import STEP_TOKENS, STEPS
 
 # On the logarithm of each scale. It falls to zero over the steps.
 LEARNING_RATE = 0.05
+# A tensor with three axes, one of them this short, is a convolution, which is small and kept whole.
+LONGEST_KERNEL = 8
 
 
 def signs_and_scale(delta: Tensor) -> tuple[Tensor, float]:
@@ -49,6 +51,15 @@ class BitDelta(TopicRouted):
     """With auto's router, so that the two differ in their compression alone."""
 
     centred_on_base = blends_fallback = True
+
+    @classmethod
+    def check(cls, options: MergeOptions, metadata: InputMetadata) -> None:
+        super().check(options, metadata)
+        for name, weight in metadata.architecture.model.named_parameters():
+            if weight.ndim == 3 and min(weight.shape[1:]) > LONGEST_KERNEL:
+                raise CheckpointError(
+                    f"bitdelta has no rule for a stack of matrices such as {name}"
+                )
 
     @classmethod
     def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
@@ -96,11 +107,11 @@ class BitDelta(TopicRouted):
         signs, scales = {}, {}
         for name in job.layout.parts:
             own, centre = checkpoint.read(name), self.writer.centre(name)
-            if same_values(own, centre):
-                continue
             # An adapter is smaller than its signs, and exact.
-            if (pair := checkpoint.factors(name)) and same_values(centre, job.pool.base.read(name)):
+            if (pair := checkpoint.factors(name)) and is_centre(job.pool.base.read(name), centre):
                 yield name, Factors.of(own.shape, *(f.to(factor_dtype(dtype)) for f in pair))
+            elif is_centre(own, centre):
+                continue
             elif name in self.matrices:
                 signs[name], scales[name] = signs_and_scale(own.float() - centre)
             else:
@@ -117,7 +128,7 @@ class BitDelta(TopicRouted):
         streamed = partial(streamed_model, job.pool.config, device=job.device, linear_dtype=dtype)
         student = streamed(
             lambda name: (self.writer.centre if name in signs else expert.read)(name),
-            keep_bytes=cache_bytes(job.device),
+            keep_bytes=job.cache_bytes,
         )
         teacher = streamed(expert.read)
         logarithms = {

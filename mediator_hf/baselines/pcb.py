@@ -11,7 +11,6 @@ from torch import Tensor
 from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.checkpoints.streaming import streamed_model
 from mediator_hf.checkpoints.tensor_files import TensorFiles
-from mediator_hf.devices import cache_bytes
 from mediator_hf.job.context import Job
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
@@ -114,7 +113,7 @@ class Pcb(StaticRecipe):
 
         def loss(scale: float) -> float:
             read = with_buffers(job, merged(scale))
-            model = streamed_model(job.pool.config, read, job.device, cache_bytes(job.device))
+            model = streamed_model(job.pool.config, read, job.device, job.cache_bytes)
             return fmean(float(response_loss(model, batch, job)) for batch in batches)
 
         if (chosen := job.options.scale) is None:

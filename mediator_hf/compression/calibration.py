@@ -20,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from mediator_hf.checkpoints.streaming import on_borrowing, parameter_names, products_in
 from mediator_hf.job.batches import PackedBatch
 from mediator_hf.job.fidelity import divergence
+from mediator_hf.job.pieces import save
 from mediator_hf.progress import counter, part, track
 from mediator_hf.runtime.routed_modules import is_linear
 from mediator_hf.runtime.routers import decoder_layers
@@ -178,7 +179,7 @@ class Calibration:
         if use in self.waiting:
             moments += _taken(self.waiting[use])
         if not self.is_last_batch:
-            torch.save(moments, self.waiting.setdefault(use, self.folder / str(len(self.waiting))))
+            save(moments, self.waiting.setdefault(use, self.folder / str(len(self.waiting))))
             return
         self.waiting.pop(use, None)
         self._finish_use(name, moments)

@@ -31,6 +31,8 @@ LARGEST_SHARE = 1.8
 BASE_PRIORITY = 0.1
 # A trial is short, so it moves an expert's priority by at most this factor.
 SURPRISE = 6.0
+# An engine's smaller slot is preferred while it loses an expert at most this share of its fidelity.
+SLOT_TOLERANCE = 0.005
 
 # By member and then by tensor, the candidate that was chosen.
 Plan = dict[str, dict[str, Candidate]]
@@ -62,7 +64,7 @@ class Compressor:
         self.kept: Plan = {}
         self.conflicts: list[float] | None = None
         self.notes: list[Note] = []
-        self.least_gain = LEAST_GAIN
+        self.least_gain, self.slot_tolerance = LEAST_GAIN, SLOT_TOLERANCE
         self.most_grid_bits = 4
         self.typical_bytes = fmean(
             [

@@ -58,8 +58,8 @@ class Effort(NamedTuple):
         )
 
 
-def calibration_bytes(options: MergeOptions, config: PreTrainedConfig) -> int:
-    """The most that one member's K-FAC factors, and the sums behind them, take on disk."""
+def calibration_bytes(options: MergeOptions, config: PreTrainedConfig, members: int = 1) -> int:
+    """The most that the members' K-FAC factors, and the sums behind one's, take on disk."""
     shapes = [own.shape for own in meta_model(config).parameters()]
     effort = Effort.of(options, config, sum(own.numel() for own in shapes), LONG_DISTANCE)
     matrices = [own for own in shapes if len(own) == 2]
@@ -68,4 +68,4 @@ def calibration_bytes(options: MergeOptions, config: PreTrainedConfig) -> int:
         rows for rows, width in matrices if rows <= 2 * width
     ]
     summed = WIDEST_FORMED * (effort.tokens > BATCH_TOKENS)
-    return 4 * sum(side * (min(side, effort.rank) + min(side, summed)) for side in sides)
+    return 4 * sum(side * (members * min(side, effort.rank) + min(side, summed)) for side in sides)

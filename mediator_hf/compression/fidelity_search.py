@@ -59,6 +59,7 @@ class FidelitySearch(Compressor):
         job, names = self.job, list(shares)
         # Whatever the last points cost, they were asked for.
         self.least_gain *= self.allowed_loss(names[0]) / 10
+        self.slot_tolerance = min(self.slot_tolerance, self.allowed_loss(names[0]) / 10)
         self.all_hulls(dict.fromkeys(names, self.likely_bytes(0)))
         with stage("trial"):
             results = job.distributed.map(
@@ -76,6 +77,11 @@ class FidelitySearch(Compressor):
             }
             chosen = self.plan(hulls, min(budget, size), priorities)
         return chosen, {name: own.correction for name, own in found.items()}
+
+    def can_keep(self, adapters: list[str]) -> bool:
+        """A large adapter may reach the fidelity in far fewer bytes."""
+        is_small = self.members[adapters[-1]].survey.exact_bytes <= self.likely_bytes(0)
+        return is_small and super().can_keep(adapters)
 
     def allowed_loss(self, name: str) -> float:
         loss = MARGIN * (1 - (self.job.options.fidelity or 0) / 100)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from mediator_hf.options import BASE_NAME
 
 from .encoders import exact_candidate
-from .encoders.encoder import ExpertTensor, same_values
+from .encoders.encoder import ExpertTensor, is_centre
 from .planner import Candidate
 
 # Entries of each tensor from which a distance is estimated.
@@ -29,7 +29,8 @@ class Survey(NamedTuple):
         exact, apart, whole = {}, 0.0, 0.0
         for tensor in tensors:
             own, centre = tensor.checkpoint.read(tensor.name), tensor.read_centre(tensor.name)
-            if same_values(own, centre):
+            # An adapter's change counts even if it is smaller than that rounding.
+            if is_centre(own, centre) and not (tensor.factors and tensor.factors[0].any()):
                 continue
             exact[tensor.name] = exact_candidate(tensor)
             # An odd step, so that the sample does not stay in a few columns.

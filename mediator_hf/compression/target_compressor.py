@@ -18,9 +18,6 @@ from .fidelity_search import FidelitySearch
 from .planner import CandidatesByTensor, Priority, lower_hull
 from .targets import TARGETS, Blends, Ranks
 
-# A smaller slot is preferred while it loses an expert no more than this share of its fidelity.
-SLOT_TOLERANCE = 0.005
-
 
 class TargetCompressor(Compressor):
     """`fixed` has the ranks of the experts that are in the model already."""
@@ -108,7 +105,7 @@ class TargetCompressor(Compressor):
             extra = max(
                 own - least for own, least in zip(losses(chosen), losses(best), strict=True)
             )
-            if extra <= SLOT_TOLERANCE and _kept(chosen) >= _kept(best):
+            if extra <= self.slot_tolerance and _kept(chosen) >= _kept(best):
                 return chosen
         return best
 

@@ -12,7 +12,6 @@ from transformers import GenerationConfig, PreTrainedModel
 from mediator_hf.checkpoints import Checkpoint
 from mediator_hf.checkpoints.streaming import products_in, streamed_model
 from mediator_hf.checkpoints.support import irregular_tensors
-from mediator_hf.devices import cache_bytes
 from mediator_hf.prompts import Sample
 
 from .context import Job
@@ -83,8 +82,8 @@ def with_responses(job: Job, expert: Checkpoint, samples: list[Sample], width: i
     if not missing:
         return samples
     # Each token takes every weight, so as many are kept as there is room for.
-    room, dtype = cache_bytes(job.device) // job.distributed.size, job.quick_dtype
-    model = streamed_model(job.pool.config, expert.read, job.device, room, dtype)
+    dtype = job.quick_dtype
+    model = streamed_model(job.pool.config, expert.read, job.device, job.cache_bytes, dtype)
     model.generation_config = GenerationConfig()
     missing.sort(key=lambda index: len(samples[index].prompt))
     answered = list(samples)

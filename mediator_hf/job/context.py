@@ -15,7 +15,7 @@ from torch import Tensor
 from mediator_hf.checkpoints import Checkpoint, Pool, meta_model
 from mediator_hf.checkpoints.layout import ParameterLayout
 from mediator_hf.checkpoints.support import irregular_tensors
-from mediator_hf.devices import has_native_bfloat16
+from mediator_hf.devices import cache_bytes, has_native_bfloat16
 from mediator_hf.options import BASE_NAME, MergeOptions
 from mediator_hf.prompts import Example, Sample, encode_all
 from mediator_hf.prompts.encoding import check_description
@@ -76,6 +76,11 @@ class Job:
     @property
     def pieces(self) -> Pieces:
         return Pieces(self.scratch, self.folder)
+
+    @property
+    def cache_bytes(self) -> int:
+        """What this process may fill with weights right now."""
+        return cache_bytes(self.device) // self.distributed.size
 
     @property
     def quick_dtype(self) -> torch.dtype:

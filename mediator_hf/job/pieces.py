@@ -1,5 +1,6 @@
 """Keeps each finished piece of a merge's work on disk, so that a stopped merge can resume."""
 
+import io
 import os
 import zipfile
 from collections.abc import Callable, Iterable
@@ -76,10 +77,14 @@ class Pieces:
 
     def _write(self, name: str, value: object) -> None:
         unfinished = self.folder / f"{name}.{os.getpid()}.unfinished"
-        # Through a Python file, so that a full disk raises an OSError.
-        with unfinished.open("wb") as file:
-            torch.save(value, file)
+        save(value, unfinished)
         unfinished.replace(self._path(name))
+
+
+def save(value: object, path: Path) -> None:
+    """torch would turn a full disk or an interrupt, while it writes, into an error of its own."""
+    torch.save(value, buffer := io.BytesIO())
+    path.write_bytes(buffer.getbuffer())
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

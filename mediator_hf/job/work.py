@@ -12,6 +12,8 @@ from mediator_hf.devices import CPU, has_native_bfloat16, quick_float32
 
 PROBE_SECONDS = 0.15
 PROBE_WIDTH = 1024
+# Reading a weight from its file into a new tensor takes about as long as this many plain copies.
+COPIES_PER_READ = 7
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Work:
 
 
 # Only their ratios matter, to divide a progress bar among the stages.
-USUAL_RATES = Work(quick=3e11, exact=1.5e11, entries=1e9, calls=2e5)
+USUAL_RATES = Work(quick=3e11, exact=1.5e11, entries=5e8, calls=2e5)
 
 
 class Sizes(NamedTuple):
@@ -84,11 +86,12 @@ def probed_rates(device: torch.device) -> Work:
     width = PROBE_WIDTH * (1 if device == CPU else 4)
     exact = torch.ones(width, width, device=device)
     quick = exact.bfloat16() if has_native_bfloat16(device) else exact
-    stored, small = torch.ones(2**23, dtype=torch.bfloat16), exact[0, :64]
+    stored, small = torch.ones(2**24, dtype=torch.bfloat16), exact[0, :64]
+    widened = torch.empty(len(stored), device=device)
     with quick_float32():
         return Work(
             quick=_per_second(2 * width**3, lambda: quick @ quick.T),
             exact=_per_second(2 * width**3, lambda: exact @ exact.T),
-            entries=_per_second(len(stored), lambda: stored.clone().to(device, torch.float32)),
+            entries=_per_second(len(stored) / COPIES_PER_READ, lambda: widened.copy_(stored)),
             calls=_per_second(200, lambda: sum([small] * 200, small)),
         )

@@ -85,7 +85,8 @@ class Addition:
         allowance = int(self.share * job.pool.model_bytes) - (module_bytes(router) - before)
         compressor = self._compressor(job)
         with reusing_memory(job.pool.model_bytes):
-            compressor.write_deltas(NO_LIMIT if job.options.fidelity else max(0, allowance))
+            is_limited = job.options.fidelity is None or "budget" in edit.recipe
+            compressor.write_deltas(max(0, allowance) if is_limited else NO_LIMIT)
         edit.report.notes += compressor.notes
         written = self.writer.written[self.name]
         specs += [written[name][0] if name in written else None for name in self.writer.indices]
@@ -150,7 +151,7 @@ class Addition:
         self.writer.describe_members([entry])
         with stage("fidelity"):
             fidelities = FidelityScorer(job).fidelities(self.writer)
-        report.record_fidelities(fidelities, Auto.remedy_for(job.options), job.options.fidelity)
+        report.record_fidelities(fidelities, Auto.remedy_for(job.options), recipe.get("fidelity"))
         # A layer's conflict is a mean over the members.
         weight = 1 / len(self.edit.config.expert_names)
         for layer, added in zip(report.layers, self.writer.layer_reports(conflicts), strict=False):
@@ -190,10 +191,8 @@ class Addition:
             recipe.setdefault("prompts", {})[name] = f"path/to/{name}.jsonl"
         if job.options.describe:
             recipe["describe"] = recipe.get("describe", {}) | job.options.describe
-        if job.options.fidelity is None:
+        if "budget" in recipe:
             recipe["budget"] = job.options.budget
-        else:
-            recipe.pop("budget", None)
 
 
 def add(
@@ -233,7 +232,7 @@ def add(
     notes: list[Note] = []
     if original.config.router and not (replace or chosen.prompts or chosen.describe):
         chosen, notes = _described_by_card(original, chosen)
-    share, total = _shares(original.report, expert, chosen.budget, budget and asked.budget)
+    share, total = _shares(original, expert, chosen.budget, budget and asked.budget)
     # Tensors are fitted as far as the whole model's budget suggests, as in a merge.
     chosen = chosen.model_copy(update={"budget": float(f"{total:.6g}")})
 
@@ -261,13 +260,16 @@ def add(
         return Addition(job, edit, share).grow()
 
 
-def _shares(report: Report, name: str, budget: float, asked: float | None) -> tuple[float, float]:
+def _shares(
+    original: MergedTensors, name: str, budget: float, asked: float | None
+) -> tuple[float, float]:
     """What the expert may take, and the whole model's budget with it."""
-    earlier = [own for own in report.experts if own.name == name]
-    if not earlier:
+    report, config = original.report, original.config
+    if name not in config.expert_names:
         share = asked or average_share(report, budget)
         return share, budget + share
-    freed = max(0, budget + 1 - report.size) + earlier[0].bytes / report.model_bytes
+    replaced_bytes = sum(module_bytes(original.delta(name, own)) for own in config.tensor_names)
+    freed = max(0, budget + 1 - report.size) + replaced_bytes / report.model_bytes
     return asked or freed, budget + max(0, (asked or freed) - freed)
 
 

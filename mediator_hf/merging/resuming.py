@@ -28,7 +28,7 @@ def fingerprint(
     package = Path(mediator_hf.runtime.__file__).parents[1]
     code = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".txt", ".jinja"))
     facts = (
-        options.model_dump_json(exclude={"device"}),
+        options.model_dump_json(exclude={"device", "prompts"}),
         options.has_budget,
         device.type,
         [*map(_identity, sources)],

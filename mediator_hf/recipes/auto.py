@@ -81,8 +81,11 @@ class Auto(TopicRouted):
     def scratch_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
         members = len(options.experts) + 1
         fitted = min(members, 5 * options.budget) if options.fidelity is None else members / 2
-        factors = calibration_bytes(options, metadata.config) / metadata.model_bytes
-        return fitted + members * factors * bool(options.prompts or options.describe)
+        if not (options.prompts or options.describe):
+            return fitted
+        # An adapter is usually kept as it is, and otherwise gets a small calibration.
+        full = len(options.experts) - len(metadata.adapters)
+        return fitted + calibration_bytes(options, metadata.config, full) / metadata.model_bytes
 
     @classmethod
     def work(

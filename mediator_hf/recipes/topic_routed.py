@@ -111,7 +111,8 @@ class TopicRouted(RoutedRecipe):
         fits = options.budget * metadata.model_bytes * LARGEST_SHARE >= DEFAULT_ENCODER_BYTES
         if options.encoder or (fits and options.router is None):
             return {"encoder": ENCODER_PACKING, "router": ENCODER_TOKEN * tokens + scoring}
-        return {"router": Sizes.of(metadata).forward(tokens) * (1 / DEPTH_DIVISOR) + scoring}
+        # The head never runs, and the prompts' sentences are short.
+        return {"router": Sizes.of(metadata).forward(tokens) * (0.5 / DEPTH_DIVISOR) + scoring}
 
     @classmethod
     def blends_for(cls, job: Job) -> bool:

@@ -217,13 +217,14 @@ def staged(out: str | Path, overwrite: bool = False, key: str | None = None) -> 
     """Yield a folder beside `out` that takes its place when the block succeeds.
 
     Its files are then listed with their checksums, which also tells a later run that they are ours.
-    It starts empty, unless a run with the same `key` was interrupted or killed. It is then as that
+    It starts empty, unless a run with the same `key` was stopped or crashed. It is then as that
     run left it, and so is its scratch folder.
     """
     out = _resolve(out)
 
     def leave(_: object, error: BaseException | None, __: object) -> None:
-        stopped = isinstance(error, KeyboardInterrupt) and _key_of(work)
+        # Our own errors would only come again. Others, such as a lost process, may not.
+        stopped = not isinstance(error, MediatorError) and _key_of(work)
         if error is None or not (stopped and any((work / "scratch").iterdir())):
             return _discard(work, out)
         _put_back(work, out)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
-from mediator_hf.devices import cache_bytes
 from mediator_hf.job.context import Job
 from mediator_hf.notes import Note
 from mediator_hf.repository.router_report import RouterReport
@@ -50,7 +49,7 @@ def fallback_row(job: Job) -> Tensor:
 
 def prompt_features(job: Job, centre: Reader, router: Router, prompts: list[list[int]]) -> Tensor:
     """Features [prompts, features] exactly as the runtime computes them, from the centre."""
-    model = streamed_model(job.pool.config, centre, job.device, cache_bytes(job.device))
+    model = streamed_model(job.pool.config, centre, job.device, job.cache_bytes)
     last_layer = allow_exit(model, router.settings["layers"])
     # A prompt that is all frame still needs a row.
     rows = [router.tokens(prompt) or router.settings["lead"] + prompt[-1:] for prompt in prompts]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
-from mediator_hf.devices import CPU, SMALLEST_IN_BFLOAT16, cache_bytes, has_native_bfloat16
+from mediator_hf.devices import CPU, SMALLEST_IN_BFLOAT16, has_native_bfloat16
 from mediator_hf.job.context import Job
 from mediator_hf.options import BASE_NAME
 from mediator_hf.progress import part, track
@@ -86,7 +86,7 @@ def encoder_states(encoder: SentenceEncoder, texts: list[str]) -> Tensor:
 def embedding(job: Job, router: TopicRouter, centre: Reader) -> Embed:
     if router.encoder is not None:
         return partial(encoder_states, router.encoder)
-    model = streamed_model(job.pool.config, centre, job.device, cache_bytes(job.device))
+    model = streamed_model(job.pool.config, centre, job.device, job.cache_bytes)
     layer = allow_exit(model, router.settings["layers"])
     return partial(centre_states, model, layer, job.pool.tokenizer, router.settings, job.device)
 

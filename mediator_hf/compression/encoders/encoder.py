@@ -39,9 +39,9 @@ def linear_cost(kind: type[Delta], shape: torch.Size, dtype: torch.dtype) -> tup
     return fixed, first - fixed
 
 
-def same_values(first: Tensor, second: Tensor) -> bool:
-    dtype = torch.promote_types(first.dtype, second.dtype)
-    return torch.equal(first.to(dtype), second.to(dtype))
+def is_centre(tensor: Tensor, centre: Tensor) -> bool:
+    """Once it is rounded as the centre was."""
+    return torch.equal(tensor.to(centre.dtype), centre)
 
 
 @dataclass
@@ -78,7 +78,7 @@ class ExpertTensor:
     def factors(self) -> tuple[Tensor, Tensor] | None:
         """An adapter's own form of the delta, which holds only around the base."""
         factors, base = self.checkpoint.factors(self.name), self.job.pool.base
-        is_around_base = factors and same_values(self.read_centre(self.name), base.read(self.name))
+        is_around_base = factors and is_centre(base.read(self.name), self.read_centre(self.name))
         return factors if is_around_base else None
 
 
