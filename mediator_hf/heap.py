@@ -10,8 +10,11 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
+
 # A smaller model gains nothing from either.
 SMALLEST_MODEL = 200_000_000
+SMALLEST_LIMIT = 2_000_000_000
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 REUSING = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1}
 # Where glibc's own thresholds settle in any program that uses tensors.
@@ -29,6 +32,12 @@ def release_memory(model_bytes: int) -> None:
         gc.collect()
     if glibc := _glibc(model_bytes):
         glibc.malloc_trim(0)
+
+
+def limit_heap(model_bytes: int) -> None:
+    """Freed blocks fragment over a long stage. They go back once they outweigh the model."""
+    if psutil.Process().memory_info().rss > max(model_bytes, SMALLEST_LIMIT):
+        release_memory(model_bytes)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from mediator_hf.checkpoints.streaming import on_borrowing, parameter_names, products_in
+from mediator_hf.heap import limit_heap
 from mediator_hf.job.batches import PackedBatch
 from mediator_hf.job.fidelity import divergence
 from mediator_hf.job.pieces import save
@@ -110,6 +111,7 @@ class Calibration:
                 self.advance = counter(len(self.wanted))
                 logits.backward(gradients)
             del logits, gradients
+            limit_heap(self.model.num_parameters() * torch.bfloat16.itemsize)
         # Some of their modules never ran, or not on the last batch.
         for (name, _), path in self.waiting.items():
             self._finish_use(name, _taken(path))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
+from mediator_hf.heap import limit_heap
 from mediator_hf.options import USUAL_TOKENS, MergeOptions
 from mediator_hf.prompts import Sample
 from mediator_hf.repository.writer import RepositoryWriter
@@ -54,6 +55,7 @@ def fidelity(merged_divergence: float, base_divergence: float) -> float:
 @torch.no_grad()
 def member_logits(job: Job, member: str, read: Reader, text: PackedBatch) -> Tensor:
     """The logits of some weights on a member's route, which hides the tokens that it never had."""
+    limit_heap(job.pool.model_bytes)
     logits = text.logits(streamed_model(job.pool.config, read, job.device, short_rows=True))
     for start, stop in job.members[member].unknown_tokens:
         logits[:, start:stop] = -torch.inf
