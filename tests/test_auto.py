@@ -71,6 +71,7 @@ def test_a_budget_too_small_for_the_router_is_refused(tiny_pool, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_same_inputs_give_the_same_files(tiny_pool, tmp_path):
     # With bare prompts, so that the experts write the responses.
     options = {"budget": beside_router(0.1), "calibration_tokens": 128}

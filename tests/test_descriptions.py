@@ -12,7 +12,7 @@ from mediator_hf import OptionError, add, dry_run, inspect, merge, refit
 from mediator_hf.checkpoints.descriptions import card_description
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.cli import main
-from mediator_hf.compression.compressor import Compressor
+from mediator_hf.compression.member import Member
 from mediator_hf.job.batches import split_samples
 from mediator_hf.options import load_options
 
@@ -38,19 +38,19 @@ def models(tiny_pool):
 @pytest.fixture(scope="module")
 def described(models, tmp_path_factory):
     """The folder, and the prompts that each member was calibrated on."""
-    out, calibrate, seen = tmp_path_factory.mktemp("described") / "out", Compressor.calibrate, {}
+    out, calibrate, seen = tmp_path_factory.mktemp("described") / "out", Member._calibrate, {}
 
-    def watched(self, member, *others):
-        samples = split_samples(self.job, member)[0]
-        seen[member] = [tiny.tokenizer().decode(own.prompt) for own in samples[:3]]
-        return calibrate(self, member, *others)
+    def watched(member):
+        samples = split_samples(member.job, member.name)[0]
+        seen[member.name] = [tiny.tokenizer().decode(own.prompt) for own in samples[:3]]
+        return calibrate(member)
 
     flags = [f"--base={models['base']}", f"--budget={beside_router(0.2)}", f"--out={out}"]
     flags += ["--calibration-tokens=64", r"--template=Ticket: {prompt}\nReply:"]
     flags += [f"--expert={name}={path}" for name, path in models["experts"].items()]
     flags += [f"--describe={name}={line}" for name, line in LINES.items()]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Compressor, "calibrate", watched)
+        patch.setattr(Member, "_calibrate", watched)
         assert main(["merge", *flags]) == 0
     return out, seen
 

@@ -52,13 +52,14 @@ def test_the_merge_reaches_the_fidelity_and_a_smaller_one_does_not(
     assert "where 95 was asked for. It needs a larger --budget." in warning
 
 
-@pytest.mark.parametrize("wanted", [99.9, slow(60)])
+@pytest.mark.parametrize("wanted", [slow(99.9), slow(60)])
 def test_the_default_budget_is_no_limit(options, at_95, tiny_pool, tmp_path, wanted):
     report = merge(**options, fidelity=wanted, out=tmp_path / "out")
     assert 100 - on_new_prompts(tmp_path / "out", tiny_pool("llama")) < 1.1 * (100 - wanted)
     assert (report.experts[0].bytes > inspect(at_95).experts[0].bytes) == (wanted > 95)
 
 
+@pytest.mark.slow
 def test_an_added_expert_gets_the_same_fidelity(at_95, tiny_pool, tmp_path):
     pool = tiny_pool("llama")
     new = {"expert": "code", "source": pool.experts["code"], "prompts": answered("code")}

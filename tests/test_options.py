@@ -85,7 +85,7 @@ def test_impossible_values_name_their_key(key, value):
 @pytest.mark.parametrize("key", READ_BY)
 def test_an_option_is_taken_only_by_the_recipes_that_read_it(key):
     values = {"centre": "mean", "fallback": "math", "routed_layers": [0], "router": "centre"}
-    value = (values | {"describe": {"math": "sums"}, "target": "vllm"}).get(key, 1)
+    value = (values | {"describe": {"math": "sums"}, "target": "vllm", "fidelity": 99}).get(key, 1)
     for recipe in RECIPES:
         given = {"experts": EXPERTS, "recipe": recipe, key: value}
         given |= {"target": "vllm"} if key == "max_rank" else {}

@@ -93,7 +93,8 @@ mediator_hf.merge(**json.loads(sys.argv[1]))
 
 
 # In the middle of a calibration, and with the files half joined.
-@pytest.mark.parametrize("file", ["code.9.sensitivity.piece", slow("-of-00005.safetensors")])
+@pytest.mark.parametrize("file", ["code.9.sensitivity.piece", "-of-00005.safetensors"])
+@pytest.mark.slow
 def test_a_killed_merge_resumes_in_another_process(inputs, unbroken, tmp_path, monkeypatch, file):
     options = inputs | {"out": str(tmp_path / "out")}
     killed = subprocess.run([sys.executable, "-c", KILLED, json.dumps(options), file])
