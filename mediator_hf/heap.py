@@ -14,7 +14,7 @@ import psutil
 
 # A smaller model gains nothing from either.
 SMALLEST_MODEL = 200_000_000
-SMALLEST_LIMIT = 2_000_000_000
+SMALLEST_LIMIT = 3_000_000_000
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 REUSING = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1}
 # Where glibc's own thresholds settle in any program that uses tensors.
@@ -27,8 +27,8 @@ def _glibc(model_bytes: int) -> ctypes.CDLL | None:
 
 
 def release_memory(model_bytes: int) -> None:
-    if model_bytes >= SMALLEST_MODEL:
-        # A model has cycles of references.
+    # A model has cycles of references. The search for them is slow beside a small one's work.
+    if model_bytes >= 5 * SMALLEST_MODEL:
         gc.collect()
     if glibc := _glibc(model_bytes):
         glibc.malloc_trim(0)

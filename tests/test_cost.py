@@ -110,7 +110,7 @@ def test_writing_responses_reads_the_expert_once_if_memory_is_free(
 def test_calibration_grows_with_the_distance_and_shrinks_with_the_model():
     options = load_options(experts={"a": "a"})
     small, large = LlamaConfig(hidden_size=576, num_attention_heads=9), LlamaConfig()
-    assert Effort.of(options, small, 135e6, 0.003).tokens == 1024
+    assert Effort.of(options, small, 135e6, 0.003).tokens == 768
     assert Effort.of(options, small, 135e6, 0.086).tokens == 23_040
     assert Effort.of(options, large, 7e9, 0.086).tokens == 2560
     given = load_options(experts={"a": "a"}, calibration_tokens=500)

@@ -11,7 +11,7 @@ from mediator_hf.options import MergeOptions
 from .moments import WIDEST_FORMED
 
 # A short fine-tune's delta is so near to low rank that more tokens than these change little.
-FEWEST_TOKENS = 1024
+FEWEST_TOKENS = 768
 # A fine-tune that lies this share of the centre's norm away from it gets the most.
 LONG_DISTANCE = 0.05
 # Beyond this many tokens for each channel, the correlations are known well enough.
@@ -20,8 +20,9 @@ TOKENS_PER_CHANNEL = 40
 MOST_WORK = 3.2e12
 # However large the model, a long fine-tune gets these.
 LARGE_MODEL_TOKENS = 2560
-# The directions of a factor at the fewest tokens, at the most, and the tokens for each one more.
-FEWEST_DIRECTIONS, MOST_DIRECTIONS, TOKENS_PER_DIRECTION = 64, 768, 5
+# A factor keeps the fewest directions up to so many tokens, and then one more for every few.
+FEWEST_DIRECTIONS, MOST_DIRECTIONS = 64, 768
+NEEDED_FOR_FEWEST, TOKENS_PER_DIRECTION = 1024, 5
 # The further an expert has moved, the more of its delta is drift that points every way, and the
 # more noise its calibration needs. This many times its relative distance, within these bounds.
 NOISE_PER_DISTANCE, LEAST_NOISE, MOST_NOISE = 25.0, 0.3, 2.0
@@ -49,7 +50,7 @@ class Effort(NamedTuple):
         most = min(useful, max(LARGE_MODEL_TOKENS, MOST_WORK / parameters))
         chosen = min(most, max(FEWEST_TOKENS, most * (distance / LONG_DISTANCE) ** 2))
         tokens = round((options.calibration_tokens or chosen) * (BASE_SHARE if is_base else 1))
-        rank = FEWEST_DIRECTIONS + max(0, tokens - FEWEST_TOKENS) // TOKENS_PER_DIRECTION
+        rank = FEWEST_DIRECTIONS + max(0, tokens - NEEDED_FOR_FEWEST) // TOKENS_PER_DIRECTION
         return cls(
             tokens,
             # Products are quickest in whole tiles.

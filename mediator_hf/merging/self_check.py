@@ -30,6 +30,7 @@ from mediator_hf.prompts import Example, encode
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.report import Report
 from mediator_hf.repository.shards import weight_bytes
+from mediator_hf.repository.tensors import StoredWeights
 from mediator_hf.repository.writer import with_delta
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
@@ -63,11 +64,11 @@ class SelfCheck:
     def run(self) -> None:
         job = self.job
         origins = {name: own.origin for name, own in job.pool.experts.items() if own.origin}
-        tokens = {}
+        tokens, vocabularies = {}, {}
         for name, origin in origins.items():
             own = origin.load_tokenizer()
             self._check_text(name, own)
-            tokens[name] = self._tokens(name, own)
+            tokens[name], vocabularies[name] = self._tokens(name, own), own.get_vocab()
         # The merge and the originals are in memory one at a time.
         widening = self.dtype.itemsize / job.pool.dtype.itemsize
         if (needed := MEMORY_FACTOR * weight_bytes(job.folder) * widening) >= free_memory():
@@ -78,7 +79,9 @@ class SelfCheck:
         with part(0.5, 1):
             for name in track(list(origins)):
                 release_memory(job.pool.model_bytes)
-                self._check_original(name, origins[name], tokens[name], stored.get(name))
+                self._check_original(
+                    name, origins[name], tokens[name], vocabularies[name], stored.get(name)
+                )
         return None
 
     def _warn(self, name: str, text: str) -> None:
@@ -117,18 +120,19 @@ class SelfCheck:
             text = f"{name} differs in a way that compression does not explain. {example}"
             self._warn(name, text)
 
+    def _routed_logits(self, tokens: dict[str, list[str]]) -> dict[str, Tensor]:
+        model = MediatorForCausalLM.from_pretrained(self.job.folder, dtype=self.dtype, **self.trust)
+        return {name: model(self._ids(own), route=name).logits[0] for name, own in tokens.items()}
+
     def _check_reloaded(self, tokens: dict[str, list[str]]) -> dict[str, Tensor]:
         """Returns the scores of the stored weights, where those should be the expert's own."""
-        job, exact = self.job, {}
-        model = MediatorForCausalLM.from_pretrained(job.folder, dtype=self.dtype, **self.trust)
-        for name in track(list(tokens)):
+        job, exact, weights = self.job, {}, StoredWeights(MergedRepository(self.job.folder))
+        for name, routed in track(list(self._routed_logits(tokens).items())):
+            release_memory(job.pool.model_bytes)
             ids = self._ids(tokens[name])
-            routed = model(ids, route=name).logits[0]
             known = {t: n for t, n in self._known(name).items() if n < routed.shape[-1]}
-            stored, columns = (
-                self._logits(partial(_stored_weight, model, name), ids),
-                [*known.values()],
-            )
+            stored = self._logits(partial(_stored_weight, weights, name), ids)
+            columns = [*known.values()]
             scores = {
                 "its stored weights": stored[:, columns],
                 "the reloaded model": routed[:, columns],
@@ -139,12 +143,14 @@ class SelfCheck:
         return exact
 
     def _check_original(
-        self, name: str, origin: Origin, tokens: list[str], stored: Tensor | None
+        self,
+        name: str,
+        origin: Origin,
+        tokens: list[str],
+        vocabulary: dict[str, int],
+        stored: Tensor | None,
     ) -> None:
-        read, own = (
-            self._logits(self.job.pool.experts[name].read, self._ids(tokens)),
-            origin.load_tokenizer(),
-        )
+        read = self._logits(self.job.pool.experts[name].read, self._ids(tokens))
         known = {t: n for t, n in self._known(name).items() if n < read.shape[-1]}
         if stored is not None:
             columns = [*known.values()]
@@ -152,11 +158,11 @@ class SelfCheck:
             self._compare(name, tokens, list(known), scores)
         try:
             alone = original_logits(
-                origin, self.dtype, torch.tensor([own.convert_tokens_to_ids(tokens)])
+                origin, self.dtype, torch.tensor([[vocabulary[token] for token in tokens]])
             )[0]
         except NotLoadableError as error:
             return self._unchecked(name, [name], _cause(error))
-        shared = {t: n for t, n in own.get_vocab().items() if t in known and n < alone.shape[-1]}
+        shared = {t: n for t, n in vocabulary.items() if t in known and n < alone.shape[-1]}
         read = read[:, [known[token] for token in shared]]
         scores = {"the original": alone[:, [*shared.values()]], "the merge": read}
         return self._compare(name, tokens, list(shared), scores)
@@ -206,13 +212,9 @@ def _cause(error: Exception) -> str:
     return re.sub(r"\S*[/\\]\S*", "...", one_line(str(error), 200)).rstrip(".:") or repr(error)
 
 
-def _stored_weight(model: MediatorForCausalLM, expert: str, name: str) -> Tensor:
-    config, (owner, _, own) = model.config, name.rpartition(".")
-    centre = getattr(model.backbone.get_submodule(owner), own)
-    if name not in config.tensor_names:
-        return centre
-    index = str(config.tensor_names.index(name))
-    delta = model.experts.delta(config.expert_names.index(expert), index)
+def _stored_weight(weights: StoredWeights, expert: str, name: str) -> Tensor:
+    centre = weights.centre(name)
+    delta = weights.delta(expert, name) if name in weights.config.tensor_names else None
     return centre if delta is None else with_delta(centre, delta, centre.device)
 
 

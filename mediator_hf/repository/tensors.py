@@ -30,50 +30,15 @@ from .verification import check_intact, check_present
 CENTRE, ROUTER = "backbone.", "router."
 
 
-class MergedTensors:
-    """The small files are read at once, and the weights when first needed."""
+class StoredWeights:
+    """The centre and the deltas of a folder that has its config and weights, if nothing else."""
 
-    def __init__(self, model: str | Path, trust_remote_code: bool = False) -> None:
-        self.trust_remote_code = trust_remote_code
-        self.merged = merged = MergedRepository(model)
-        self.name, self.folder = merged.name, merged.source.folder
-        merged.check_unquantized()
-        saved_report = merged.json(REPORT_FILE)
-        check_present(merged)
-        merged.fetch([*CARRIED_FILES, RECIPE_FILE])
-        with reading(REPORT_FILE, RepositoryError):
-            self.report = Report.model_validate(saved_report)
-        with reading(RECIPE_FILE, RepositoryError):
-            self.recipe: dict[str, Any] = yaml.safe_load((self.folder / RECIPE_FILE).read_bytes())
-            self.recipe["experts"] = dict(self.recipe["experts"])
-        self.generation = merged.json("generation_config.json")
-        self.templates = merged.expert_templates()
-
-    def check_intact(self) -> None:
-        """Reads every file, so call it after the quick checks."""
-        check_intact(self.merged)
-        # An earlier release's tokenizer has no checksum, and an edit may have broken any.
-        if self.trust_remote_code or "auto_map" not in self.merged.json("tokenizer_config.json"):
-            _ = self.tokenizer
+    def __init__(self, merged: MergedRepository) -> None:
+        self.merged = merged
 
     @cached_property
     def config(self) -> MediatorConfig:
-        config = self.merged.config()
-        experts = {name for name in config.expert_names if name != BASE_NAME}
-        if not experts == {e.name for e in self.report.experts} == set(self.recipe["experts"]):
-            raise RepositoryError(
-                f"{self.name}: config.json, {REPORT_FILE} and {RECIPE_FILE} name different experts"
-            )
-        return config
-
-    @cached_property
-    def tokenizer(self) -> PreTrainedTokenizerBase:
-        tokenizer = load_tokenizer(
-            self.merged.source, self.config.text_config, self.trust_remote_code
-        )
-        if tokenizer is None:
-            raise RepositoryError(f"{self.name} has no tokenizer files")
-        return tokenizer
+        return self.merged.config()
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -119,6 +84,52 @@ class MergedTensors:
             if not fields:
                 raise LookupError("it is missing")
             return Delta.from_spec(spec, self.shapes[name], **fields)
+
+
+class MergedTensors(StoredWeights):
+    """The small files are read at once, and the weights when first needed."""
+
+    def __init__(self, model: str | Path, trust_remote_code: bool = False) -> None:
+        self.trust_remote_code = trust_remote_code
+        super().__init__(merged := MergedRepository(model))
+        self.name, self.folder = merged.name, merged.source.folder
+        merged.check_unquantized()
+        saved_report = merged.json(REPORT_FILE)
+        check_present(merged)
+        merged.fetch([*CARRIED_FILES, RECIPE_FILE])
+        with reading(REPORT_FILE, RepositoryError):
+            self.report = Report.model_validate(saved_report)
+        with reading(RECIPE_FILE, RepositoryError):
+            self.recipe: dict[str, Any] = yaml.safe_load((self.folder / RECIPE_FILE).read_bytes())
+            self.recipe["experts"] = dict(self.recipe["experts"])
+        self.generation = merged.json("generation_config.json")
+        self.templates = merged.expert_templates()
+
+    def check_intact(self) -> None:
+        """Reads every file, so call it after the quick checks."""
+        check_intact(self.merged)
+        # An earlier release's tokenizer has no checksum, and an edit may have broken any.
+        if self.trust_remote_code or "auto_map" not in self.merged.json("tokenizer_config.json"):
+            _ = self.tokenizer
+
+    @cached_property
+    def config(self) -> MediatorConfig:
+        config = self.merged.config()
+        experts = {name for name in config.expert_names if name != BASE_NAME}
+        if not experts == {e.name for e in self.report.experts} == set(self.recipe["experts"]):
+            raise RepositoryError(
+                f"{self.name}: config.json, {REPORT_FILE} and {RECIPE_FILE} name different experts"
+            )
+        return config
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        tokenizer = load_tokenizer(
+            self.merged.source, self.config.text_config, self.trust_remote_code
+        )
+        if tokenizer is None:
+            raise RepositoryError(f"{self.name} has no tokenizer files")
+        return tokenizer
 
     def router(self) -> Router | None:
         if (settings := self.config.router) is None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mediator_hf.checkpoints.streaming import Reader, streamed_model
+from mediator_hf.checkpoints.streaming import Reader, products_in, streamed_model
 from mediator_hf.devices import CPU, SMALLEST_IN_BFLOAT16, has_native_bfloat16
 from mediator_hf.job.context import Job
 from mediator_hf.options import BASE_NAME
@@ -86,9 +86,18 @@ def encoder_states(encoder: SentenceEncoder, texts: list[str]) -> Tensor:
 def embedding(job: Job, router: TopicRouter, centre: Reader) -> Embed:
     if router.encoder is not None:
         return partial(encoder_states, router.encoder)
-    model = streamed_model(job.pool.config, centre, job.device, job.cache_bytes)
+    wide = router.settings["width"] ** 2 >= SMALLEST_IN_BFLOAT16
+    dtype = job.quick_dtype if wide else torch.float32
+    model = streamed_model(job.pool.config, centre, job.device, job.cache_bytes, dtype, wide)
     layer = allow_exit(model, router.settings["layers"])
-    return partial(centre_states, model, layer, job.pool.tokenizer, router.settings, job.device)
+
+    def states(texts: list[str]) -> Tensor:
+        with products_in(dtype, job.device):
+            return centre_states(
+                model, layer, job.pool.tokenizer, router.settings, job.device, texts
+            )
+
+    return states
 
 
 def chat_template(reader: ConversationReader) -> str | None:

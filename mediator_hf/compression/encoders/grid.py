@@ -103,6 +103,8 @@ class GridEncoder(Encoder):
     fits_when_chosen = True
 
     def candidates(self, pricing: Pricing, fitted: dict[str, Tensor]) -> Iterator[Candidate]:
+        if stored_bytes(Grid, pricing.tensor.shape, 1, torch.bfloat16) > 2 * pricing.most_fitted:
+            return
         for bits, squared_error in predicted_errors(pricing).items():
             size = stored_bytes(Grid, pricing.tensor.shape, bits, torch.bfloat16)
             if bits <= pricing.most_grid_bits:
