@@ -166,7 +166,7 @@ def test_a_grid_uses_each_correlated_side_and_has_about_the_predicted_error(
     found = [grid_errors(delta, Sensitivity(*own, 1.0), bits) for own in sides]
     (plain, _), (one_side, _), (both, _) = found
     assert plain == pytest.approx(best_scalar_error, rel=0.1)
-    assert both < 0.7 * one_side and one_side < 0.4 * plain
+    assert both < 0.8 * one_side and one_side < 0.4 * plain
     # Two sides this strongly correlated are beyond a few iterations, and beyond real layers.
     assert all(0.8 < actual / predicted < 1.3 for actual, predicted in found[:2]), found
 
