@@ -12,6 +12,8 @@ from transformers.pytorch_utils import Conv1D
 from mediator_hf.checkpoints import InputMetadata, meta_model
 from mediator_hf.checkpoints.streaming import products_in, streamed_model
 from mediator_hf.compression.encoders.encoder import is_centre
+from mediator_hf.compression.encoders.factors import adapter_delta
+from mediator_hf.compression.member import Member
 from mediator_hf.compression.rounding import pack_planes
 from mediator_hf.job.batches import calibration_samples, packed_batch
 from mediator_hf.job.work import Sizes, Work
@@ -19,11 +21,11 @@ from mediator_hf.notes import Note
 from mediator_hf.options import USUAL_TOKENS, MergeOptions
 from mediator_hf.progress import stage, track
 from mediator_hf.recipes.topic_routed import TopicRouted
-from mediator_hf.runtime.deltas import Delta, Factors, Grid, Whole, factor_dtype
+from mediator_hf.runtime.deltas import Delta, Grid, Whole
 from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.routed_modules import is_linear
 
-from .training import STEP_TOKENS, STEPS
+from .training import STEP_TOKENS, wanted_steps
 
 # On the logarithm of each scale. It falls to zero over the steps.
 LEARNING_RATE = 0.05
@@ -77,8 +79,8 @@ class BitDelta(TopicRouted):
         cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
     ) -> dict[str, Work]:
         sizes, full = Sizes.of(metadata), len(options.experts) - len(metadata.adapters)
-        steps = STEPS if options.steps is None else options.steps
-        each = sizes.forward(STEP_TOKENS, quick=True) * (5 * steps) + sizes.reading(12)
+        passes = 5 * wanted_steps(options)
+        each = sizes.forward(STEP_TOKENS, quick=True) * passes + sizes.reading(12)
         return super().work(options, metadata) | {"writing": each * full}
 
     @cached_property
@@ -100,23 +102,24 @@ class BitDelta(TopicRouted):
 
     @property
     def steps(self) -> int:
-        return STEPS if self.job.options.steps is None else self.job.options.steps
+        return wanted_steps(self.job.options)
 
     def deltas(self, member: str) -> Iterator[tuple[str, Delta]]:
-        job, checkpoint, dtype = self.job, self.job.members[member], self.job.pool.dtype
-        signs, scales = {}, {}
-        for name in job.layout.parts:
-            own, centre = checkpoint.read(name), self.writer.centre(name)
+        expert, signs, scales = Member(self.job, member, self.writer.centre), {}, {}
+        for name in self.job.layout.parts:
+            tensor = expert.tensor(name)
             # An adapter is smaller than its signs, and exact.
-            if (pair := checkpoint.factors(name)) and is_centre(job.pool.base.read(name), centre):
-                yield name, Factors.of(own.shape, *(f.to(factor_dtype(dtype)) for f in pair))
-            elif is_centre(own, centre):
+            if tensor.factors:
+                yield name, adapter_delta(tensor)
                 continue
-            elif name in self.matrices:
+            own, centre = tensor.checkpoint.read(name), self.writer.centre(name)
+            if is_centre(own, centre):
+                continue
+            if name in self.matrices:
                 signs[name], scales[name] = signs_and_scale(own.float() - centre)
             else:
-                yield name, Whole.of(own.to(dtype))
-        if signs and self.steps and member in {*job.samples, *job.stand_ins}:
+                yield name, Whole.of(own.to(tensor.dtype))
+        if signs and self.steps and expert.has_own_text:
             scales = self.distilled(member, signs, scales)
         yield from ((name, as_grid(signs[name], scales[name])) for name in signs)
 

@@ -36,14 +36,18 @@ def training_memory(options: MergeOptions) -> float:
     return 2 * (len(options.experts) + 3)
 
 
+def wanted_steps(options: MergeOptions) -> int:
+    return STEPS if options.steps is None else options.steps
+
+
 def training_work(options: MergeOptions, metadata: InputMetadata) -> dict[str, Work]:
     sizes, experts = Sizes.of(metadata), len(options.experts)
     step = sizes.forward(STEP_TOKENS * experts) * 3 + sizes.reading(2 * experts)
-    return {"training": step * (STEPS if options.steps is None else options.steps)}
+    return {"training": step * wanted_steps(options)}
 
 
 def steps_of(job: Job) -> int:
-    steps = STEPS if job.options.steps is None else job.options.steps
+    steps = wanted_steps(job.options)
     if steps and not job.examples:
         raise OptionError(f"{job.options.recipe} trains on the experts' prompts: give --prompts")
     return steps

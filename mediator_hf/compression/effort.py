@@ -8,7 +8,7 @@ from mediator_hf.checkpoints import meta_model
 from mediator_hf.job.batches import BATCH_TOKENS
 from mediator_hf.options import MergeOptions
 
-from .moments import WIDEST_FORMED
+from .moments import WIDEST_FORMED, has_correlated_outputs
 
 # A short fine-tune's delta is so near to low rank that more tokens than these change little.
 FEWEST_TOKENS = 768
@@ -64,9 +64,7 @@ def calibration_bytes(options: MergeOptions, config: PreTrainedConfig, members: 
     shapes = [own.shape for own in meta_model(config).parameters()]
     effort = Effort.of(options, config, sum(own.numel() for own in shapes), LONG_DISTANCE)
     matrices = [own for own in shapes if len(own) == 2]
-    # The outputs of a layer that more than doubles its width count as uncorrelated.
-    sides = [width for _, width in matrices] + [
-        rows for rows, width in matrices if rows <= 2 * width
-    ]
+    sides = [width for _, width in matrices]
+    sides += [rows for rows, width in matrices if has_correlated_outputs(rows, width)]
     summed = WIDEST_FORMED * (effort.tokens > BATCH_TOKENS)
     return 4 * sum(side * (members * min(side, effort.rank) + min(side, summed)) for side in sides)

@@ -110,14 +110,18 @@ def token_weights(weight_gradient_norms: Tensor, norms: Tensor) -> Tensor:
     return (weight_gradient_norms / norms.square()).nan_to_num(0.0, 0.0)
 
 
+def has_correlated_outputs(outputs: int, inputs: int) -> bool:
+    """A widening layer feeds an elementwise function, which leaves its gradients uncorrelated."""
+    return outputs <= 2 * inputs
+
+
 def linear_moments(inputs: Tensor, gradients: Tensor) -> Moments:
     input_norms, gradient_norms = inputs.norm(dim=1).float(), gradients.norm(dim=1).float()
     # A token's weight gradient is an outer product, whose norm is the product of the norms.
     norms = input_norms * gradient_norms
-    # A widening layer feeds an elementwise function, which leaves its gradients uncorrelated.
-    widens = gradients.shape[1] > 2 * inputs.shape[1]
+    correlated = has_correlated_outputs(gradients.shape[1], inputs.shape[1])
     return Moments(
-        SecondMoment.of(gradients, token_weights(norms, gradient_norms), not widens),
+        SecondMoment.of(gradients, token_weights(norms, gradient_norms), correlated),
         SecondMoment.of(inputs, token_weights(norms, input_norms)),
         float(norms.square().sum()),
     )

@@ -53,7 +53,9 @@ TOKENIZER_KINDS = ("tokenizer", "added_words")
 
 class SelfCheck:
     def __init__(self, job: Job, report: Report) -> None:
-        self.job, self.report, self.config = job, report, MergedRepository(job.folder).config()
+        self.job, self.report = job, report
+        self.weights = StoredWeights(MergedRepository(job.folder))
+        self.config = self.weights.config
         self.trust = {"trust_remote_code": job.options.trust_remote_code}
         self.tokenizer = AutoTokenizer.from_pretrained(job.folder, config=self.config, **self.trust)
         self.vocabulary = self.tokenizer.get_vocab()
@@ -103,9 +105,10 @@ class SelfCheck:
             self.report.notes = [note for note in self.report.notes if not says_so(note)]
             self._warn(name, f"{name} does not read text as it did alone. {example}")
 
-    def _known(self, name: str) -> dict[str, int]:
+    def _known(self, name: str, logits: Tensor) -> dict[str, int]:
         """The ids of the tokens that have a score on the expert's route."""
-        spans, rows = self.job.pool.experts[name].unknown_tokens, self.config.vocab_size
+        spans = self.job.pool.experts[name].unknown_tokens
+        rows = min(self.config.vocab_size, logits.shape[-1])
         hidden = {token for span in spans for token in range(*span)}
         return {t: n for t, n in self.vocabulary.items() if n < rows and n not in hidden}
 
@@ -126,12 +129,11 @@ class SelfCheck:
 
     def _check_reloaded(self, tokens: dict[str, list[str]]) -> dict[str, Tensor]:
         """Returns the scores of the stored weights, where those should be the expert's own."""
-        job, exact, weights = self.job, {}, StoredWeights(MergedRepository(self.job.folder))
+        job, exact = self.job, {}
         for name, routed in track(list(self._routed_logits(tokens).items())):
             release_memory(job.pool.model_bytes)
-            ids = self._ids(tokens[name])
-            known = {t: n for t, n in self._known(name).items() if n < routed.shape[-1]}
-            stored = self._logits(partial(_stored_weight, weights, name), ids)
+            ids, known = self._ids(tokens[name]), self._known(name, routed)
+            stored = self._logits(partial(_stored_weight, self.weights, name), ids)
             columns = [*known.values()]
             scores = {
                 "its stored weights": stored[:, columns],
@@ -151,7 +153,7 @@ class SelfCheck:
         stored: Tensor | None,
     ) -> None:
         read = self._logits(self.job.pool.experts[name].read, self._ids(tokens))
-        known = {t: n for t, n in self._known(name).items() if n < read.shape[-1]}
+        known = self._known(name, read)
         if stored is not None:
             columns = [*known.values()]
             scores = {"its own weights": read[:, columns], "the stored ones": stored[:, columns]}
@@ -213,8 +215,7 @@ def _cause(error: Exception) -> str:
 
 
 def _stored_weight(weights: StoredWeights, expert: str, name: str) -> Tensor:
-    centre = weights.centre(name)
-    delta = weights.delta(expert, name) if name in weights.config.tensor_names else None
+    centre, delta = weights.centre(name), weights.delta(expert, name)
     return centre if delta is None else with_delta(centre, delta, centre.device)
 
 

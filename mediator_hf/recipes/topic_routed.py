@@ -47,6 +47,11 @@ def least_router_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
     return source.packed_bytes(COARSE) + statistics_bytes(2 * source.width, topics)
 
 
+def gets_default_encoder(options: MergeOptions, metadata: InputMetadata) -> bool:
+    fits = options.budget * metadata.model_bytes * LARGEST_SHARE >= DEFAULT_ENCODER_BYTES
+    return options.router is None and fits
+
+
 def spare_bytes(job: Job) -> float:
     """How much of the budget the deltas can do without."""
     if job.options.fidelity is not None:
@@ -97,9 +102,8 @@ class TopicRouted(RoutedRecipe):
     @classmethod
     def router_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
         """In models, with room for an encoder in its finest form."""
-        fits = options.budget * metadata.model_bytes * LARGEST_SHARE >= DEFAULT_ENCODER_BYTES
         routes = bool(options.prompts or options.describe)
-        default = DEEPER_ENCODER_BYTES * (options.router is None and fits and routes)
+        default = DEEPER_ENCODER_BYTES * (routes and gets_default_encoder(options, metadata))
         return 2 * (least_router_bytes(options, metadata) + default) / metadata.model_bytes
 
     @classmethod
@@ -108,8 +112,7 @@ class TopicRouted(RoutedRecipe):
             return {}
         prompts = len(options.prompts) * min(options.max_prompts, MOST_PROMPTS)
         tokens, scoring = PUBLIC_TOKENS + prompts * PROMPT_TOKENS, Work(calls=5e5 * (1 + topics))
-        fits = options.budget * metadata.model_bytes * LARGEST_SHARE >= DEFAULT_ENCODER_BYTES
-        if options.encoder or (fits and options.router is None):
+        if options.encoder or gets_default_encoder(options, metadata):
             return {"encoder": ENCODER_PACKING, "router": ENCODER_TOKEN * tokens + scoring}
         # The head never runs, and the prompts' sentences are short.
         return {"router": Sizes.of(metadata).forward(tokens) * (0.5 / DEPTH_DIVISOR) + scoring}

@@ -88,7 +88,7 @@ def check_destination(out: str | Path, inputs: Iterable[str | Path], overwrite: 
 
 def check_free_disk(out: str | Path, needed_bytes: int) -> None:
     out = _resolve(out)
-    resumable = _clear_leftovers(out, lambda work: bool(_key_of(work)))
+    resumable = _stopped_runs(out)
     folder = _nearest_existing(out)
     # What a stopped run has left is either used or removed.
     files = (path for work in resumable for path in work.rglob("*") if path.is_file())
@@ -152,8 +152,13 @@ def _clear_leftovers(out: Path, keeps: Callable[[Path], bool]) -> list[Path]:
     return kept
 
 
+def _stopped_runs(out: Path) -> list[Path]:
+    """The work folders that could be resumed. Other leftovers are removed."""
+    return _clear_leftovers(out, lambda work: bool(_key_of(work)))
+
+
 def has_stopped_run(out: str | Path) -> bool:
-    return bool(_clear_leftovers(_resolve(out), lambda work: bool(_key_of(work))))
+    return bool(_stopped_runs(_resolve(out)))
 
 
 def _share_weights(folder: Path) -> None:

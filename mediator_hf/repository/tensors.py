@@ -75,6 +75,9 @@ class StoredWeights:
         return self._centre.read(name)
 
     def delta(self, member: str, name: str) -> Delta | None:
+        """None if the member uses the centre's tensor, as all do for a buffer."""
+        if name not in self.config.tensor_names:
+            return None
         expert, index = self.config.expert_names.index(member), self.config.tensor_names.index(name)
         if (spec := self.config.deltas[expert][index]) is None:
             return None
@@ -150,9 +153,7 @@ class StoredRoute(Checkpoint):
 
     def read(self, name: str) -> Tensor:
         centre = self.source.centre(name)
-        if self.member is None or name not in self.source.config.tensor_names:
-            return centre
-        delta = self.source.delta(self.member, name)
+        delta = None if self.member is None else self.source.delta(self.member, name)
         return centre if delta is None else blended(centre, [(delta, 1.0)])
 
 
