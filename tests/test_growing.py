@@ -20,7 +20,6 @@ from transformers import AutoTokenizer
 from mediator_hf import MediatorError, OutputError, add, inspect, merge, refit, remove
 from mediator_hf.cli import main
 from mediator_hf.repository.hub import push_folder
-from mediator_hf.repository.shards import locate_tensors
 from mediator_hf.routing.gaussian import fit_row, rivalry_warnings, share_taken
 from mediator_hf.runtime.routers import GaussianRouter
 
@@ -35,7 +34,8 @@ def answered(name):
 
 
 def tensors(folder):
-    return {key: load_file(path)[key] for key, path in locate_tensors(folder).items()}
+    shards = map(load_file, sorted(folder.glob("*.safetensors")))
+    return {key: tensor for shard in shards for key, tensor in shard.items()}
 
 
 def with_token(model, token):

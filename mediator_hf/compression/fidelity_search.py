@@ -68,9 +68,12 @@ class FidelitySearch(Compressor):
                 "Searching for the size",
             )
         found = dict(zip(names, results, strict=True))
-        hulls = {name: self.hulls_of_round(name, own.round) for name, own in found.items()}
+        for name, own in found.items():
+            # A plan's deltas come from the round that priced it.
+            self.members[name].round = own.round
         chosen = {name: own.chosen for name, own in found.items()}
         if (size := sum(own.size for own in results)) > budget or not self.can_blend(chosen):
+            hulls = {name: self.hulls_of_round(name, own.round) for name, own in found.items()}
             priorities = {
                 name: own.priority._replace(weight=own.priority.weight / self.allowed_loss(name))
                 for name, own in found.items()

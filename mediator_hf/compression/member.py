@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from torch import Tensor
-
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
 from mediator_hf.job.batches import calibration_samples, packed_batches
 from mediator_hf.job.context import Job
@@ -140,13 +138,16 @@ class Member:
         return self.job.pieces.once(piece, lambda: price(limits(self.tensor(name))))[0]
 
     def delta(self, name: str, candidate: Candidate, correction: ScaleCorrection) -> Delta:
-        encoder, fitted = encoder_of(candidate), dict[str, Tensor]()
-        if candidate.encoding not in EXACT:
-            priced = self.job.pieces.get(self._piece(f"priced-{self.round}", name))
-            fitted = priced[1][candidate.encoding]
-        encode = partial(encoder.encode, self.tensor(name), candidate, fitted)
-        piece = self._piece(f"{candidate.encoding}-{candidate.setting}", name)
-        delta = self.job.pieces.once(piece, encode) if encoder.fits_when_chosen else encode()
+        encoder, pieces = encoder_of(candidate), self.job.pieces
+        encode = partial(encoder.encode, self.tensor(name), candidate)
+        if encoder.fits_when_chosen:
+            piece = self._piece(f"{candidate.encoding}-{candidate.setting}", name)
+            delta = pieces.once(piece, lambda: encode({}))
+        elif candidate.encoding in EXACT:
+            delta = encode({})
+        else:
+            _, fitted = pieces.get(self._piece(f"priced-{self.round}", name))
+            delta = encode(fitted[candidate.encoding])
         return encoder.corrected(delta, NO_CORRECTION if candidate.alone else correction)
 
     def deltas(self, chosen: Choice, correction: ScaleCorrection) -> Iterator[tuple[str, Delta]]:

@@ -71,6 +71,7 @@ class FidelityScorer:
         self.exact: Collection[str] = ()
 
     def _reference(self, expert: str) -> tuple[PackedBatch, Tensor, float]:
+        """The held-out text, the expert's logits on it, and the base's divergence per token."""
         job = self.job
 
         def measure() -> tuple[list[Sample], Tensor, float]:
@@ -84,18 +85,11 @@ class FidelityScorer:
         samples, teacher, base_divergence = job.pieces.once(f"{expert}.held-out", measure)
         return packed_batch(job, samples), teacher.to(job.device), base_divergence
 
-    def base_divergence(self, expert: str) -> float:
-        """How far the base is from the expert, per token: the whole of what there is to keep."""
-        return self._reference(expert)[2]
-
-    def divergence(self, expert: str, read: Reader) -> float:
-        held_out, teacher, _ = self._reference(expert)
-        return divergence(teacher, member_logits(self.job, expert, read, held_out)) / len(teacher)
-
     def fidelities(self, writer: RepositoryWriter) -> dict[str, float]:
         def measure(expert: str) -> float:
-            merged = self.divergence(expert, partial(writer.weight, expert))
-            return round(fidelity(merged, self.base_divergence(expert)), 2)
+            text, teacher, base_divergence = self._reference(expert)
+            merged = member_logits(self.job, expert, partial(writer.weight, expert), text)
+            return round(fidelity(divergence(teacher, merged) / len(teacher), base_divergence), 2)
 
         def measure_once(expert: str) -> float:
             return self.job.pieces.once(f"{expert}.fidelity", partial(measure, expert))

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from mediator_hf.compression.planner import Candidate
-from mediator_hf.compression.sensitivity import squared_norm
 from mediator_hf.runtime.deltas import Factors, Int4Factors, Whole
 
 from .encoder import Encoder, ExpertTensor, Pricing
@@ -44,9 +43,7 @@ def exact_candidate(tensor: ExpertTensor) -> Candidate:
 
 def price(pricing: Pricing) -> tuple[list[Candidate], Fitted]:
     """The ways to store a delta. With a `max_rank`, only low-rank factors are fitted."""
-    pricing.candidates.append(
-        Candidate(0, pricing.sensitivity.length(squared_norm(pricing.whitened)))
-    )
+    pricing.candidates.append(Candidate(0, pricing.sensitivity.length(pricing.squared_error)))
     fitted: dict[str, dict[str, Tensor]] = {}
     for encoding, encoder in ENCODERS.items():
         if pricing.max_rank is not None and encoding not in (Whole.encoding, *LOW_RANK):

@@ -13,7 +13,7 @@ from mediator_hf.checkpoints import Checkpoint
 from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.compression.planner import Candidate, gain_per_byte
 from mediator_hf.compression.rescaling import ScaleCorrection
-from mediator_hf.compression.sensitivity import Sensitivity, as_matrix
+from mediator_hf.compression.sensitivity import Sensitivity, as_matrix, squared_norm
 from mediator_hf.job.context import Job
 from mediator_hf.runtime.deltas import Delta
 
@@ -113,6 +113,11 @@ class Pricing:
     @cached_property
     def whitened(self) -> Tensor:
         return self.sensitivity.stretch_(self.scaled.clone())
+
+    @cached_property
+    def squared_error(self) -> float:
+        """Whitened, if nothing is stored."""
+        return squared_norm(self.whitened)
 
     def overtakes(self, before: Candidate, last: Candidate) -> bool:
         """Whether a dearer candidate gains more per byte than going on in this way would."""

@@ -10,6 +10,12 @@ from mediator_hf.runtime.deltas import Delta, Factors, factor_dtype
 from .encoder import Encoder, ExpertTensor, Pricing, stored_bytes
 
 
+def adapter_delta(tensor: ExpertTensor) -> Factors:
+    assert tensor.factors is not None
+    left, right = (factor.to(factor_dtype(tensor.dtype)) for factor in tensor.factors)
+    return Factors.of(tensor.shape, left, right)
+
+
 class FactorsEncoder(Encoder):
     """A candidate's setting is its rank."""
 
@@ -25,6 +31,4 @@ class FactorsEncoder(Encoder):
     def encode(
         self, tensor: ExpertTensor, candidate: Candidate, fitted: Mapping[str, Tensor]
     ) -> Delta:
-        assert tensor.factors is not None
-        left, right = (factor.to(factor_dtype(tensor.dtype)) for factor in tensor.factors)
-        return Factors.of(tensor.shape, left, right)
+        return adapter_delta(tensor)

@@ -81,18 +81,16 @@ def predicted_errors(pricing: Pricing) -> dict[int, float]:
     """
     rows, columns, matrix = pricing.sensitivity.rows, pricing.sensitivity.columns, pricing.matrix
     typical = rows.geometric_mean * columns.geometric_mean * squared_norm(pricing.scaled)
-    whole, scales = squared_norm(pricing.whitened), channel_scales(column_exponents(matrix))
+    scales = channel_scales(column_exponents(matrix))
     # A delta with long tails, or with many zeros, is rounded worse than a Gaussian.
     sample = matrix[:: max(1, len(matrix) // SAMPLED_ROWS)]
-    errors = {}
+    weighted = sample * columns.scales
+    weights, errors = weighted.square().sum(1), {}
     for bits, (gaussian, unconverged) in ERROR_SHARES.items():
         levels = nearest_levels(in_steps(sample, scales, columns, bits), bits)
-        cosines = cosine_similarity(
-            levels * scales * columns.scales, sample * columns.scales, eps=1e-30
-        )
-        weights = (sample * columns.scales).square().sum(1)
+        cosines = cosine_similarity(levels * scales * columns.scales, weighted, eps=1e-30)
         measured = float(((1 - cosines.square()) @ weights / weights.sum()).nan_to_num(0.0))
-        errors[bits] = max(gaussian, measured) * typical + unconverged * whole
+        errors[bits] = max(gaussian, measured) * typical + unconverged * pricing.squared_error
     return errors
 
 
