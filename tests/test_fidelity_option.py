@@ -70,6 +70,18 @@ def test_an_added_expert_gets_the_same_fidelity(at_95, tiny_pool, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_expert_that_is_added_with_a_budget_is_not_held_to_the_fidelity(
+    at_95, tiny_pool, tmp_path
+):
+    pool = tiny_pool("llama")
+    new = {"expert": "code", "source": pool.experts["code"], "prompts": answered("code")}
+    report = add(at_95, **new, base=pool.base, budget=0.04, out=tmp_path / "more")
+    assert report.experts[-1].fidelity < 95
+    assert report.experts[-1].bytes <= 0.04 * report.model_bytes
+    assert "asked for" not in str(report)
+
+
+@pytest.mark.slow
 def test_an_expert_without_prompts_is_named_and_an_engine_can_be_the_target(
     options, tiny_pool, tmp_path
 ):

@@ -146,6 +146,8 @@ def check_merge(folder, family, recipe, options):
             slow(recipe, family, "mps")
             for recipe in ("auto", "paper", "lossless", "bitdelta")
             for family in FAMILIES[1:]
+            # It refuses stacked experts.
+            if (recipe, family) != ("bitdelta", "mixtral")
         ),
         slow("twin", "llama", "cuda"),
     ],

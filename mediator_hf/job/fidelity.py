@@ -65,10 +65,10 @@ def member_logits(job: Job, member: str, read: Reader, text: PackedBatch) -> Ten
 class FidelityScorer:
     """Keeps each expert's held-out logits in the scratch folder, to compare other weights with."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, exact: Collection[str] = ()) -> None:
         self.job = job
         # Those that were stored as they are, so that a few tokens show all there is to see.
-        self.exact: Collection[str] = ()
+        self.exact = exact
 
     def _reference(self, expert: str) -> tuple[PackedBatch, Tensor, float]:
         """The held-out text, the expert's logits on it, and the base's divergence per token."""

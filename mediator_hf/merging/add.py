@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mediator_hf.checkpoints import WARNING_KINDS as INPUT_WARNINGS
+from mediator_hf.checkpoints.architecture import largest_layer_bytes
 from mediator_hf.checkpoints.descriptions import card_description, described_note
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.compression.compressor import Compressor
@@ -54,10 +55,13 @@ REMOVAL_KINDS = ("removed", "left_in_centre")
 
 
 class Addition:
-    """Compresses the job's one expert into at most `share` of a model's size, and records it."""
+    """Compresses the job's one expert into at most `share` of a model's size, and records it.
 
-    def __init__(self, job: Job, edit: RepositoryEdit, share: float) -> None:
-        self.job, self.edit, self.share = job, edit, share
+    The report warns if the expert falls short of the fidelity that is `wanted`.
+    """
+
+    def __init__(self, job: Job, edit: RepositoryEdit, share: float, wanted: float | None) -> None:
+        self.job, self.edit, self.share, self.wanted = job, edit, share, wanted
         places = job.folder, job.pool, job.members, job.layout
         self.writer = EditWriter(*places, job.device, job.distributed, job.pieces.once, edit)
         [(self.name, self.expert)] = job.members.items()
@@ -90,7 +94,7 @@ class Addition:
         edit.report.notes += compressor.notes
         written = self.writer.written[self.name]
         specs += [written[name][0] if name in written else None for name in self.writer.indices]
-        self._record(compressor.conflicts)
+        self._record(compressor)
         edit.write_model(job.folder, router)
         self_check(job, edit.report)
         return edit.describe(job.folder)
@@ -136,7 +140,7 @@ class Addition:
         layout = {"template": form["wrapper"], "chat": form["chat"]}
         return dataclasses.replace(job, options=job.options.model_copy(update=layout))
 
-    def _record(self, conflicts: list[float] | None) -> None:
+    def _record(self, compressor: Compressor) -> None:
         """Put the expert into the report, the recipe and the chat templates."""
         name, expert, job = self.name, self.expert, self.job
         report, recipe = self.edit.report, self.edit.recipe
@@ -150,11 +154,12 @@ class Addition:
             report.experts.append(entry)
         self.writer.describe_members([entry])
         with stage("fidelity"):
-            fidelities = FidelityScorer(job).fidelities(self.writer)
-        report.record_fidelities(fidelities, Auto.remedy_for(job.options), recipe.get("fidelity"))
+            fidelities = FidelityScorer(job, compressor.kept).fidelities(self.writer)
+        report.record_fidelities(fidelities, Auto.remedy_for(job.options), self.wanted)
         # A layer's conflict is a mean over the members.
         weight = 1 / len(self.edit.config.expert_names)
-        for layer, added in zip(report.layers, self.writer.layer_reports(conflicts), strict=False):
+        layers = self.writer.layer_reports(compressor.conflicts)
+        for layer, added in zip(report.layers, layers, strict=False):
             layer.bytes += added.bytes
             if added.conflict is not None:
                 earlier = added.conflict if layer.conflict is None else layer.conflict
@@ -225,8 +230,9 @@ def add(
     original = MergedTensors(model, asked.trust_remote_code)
     _check_can_add(original, asked, replace)
     inherited = {key: original.recipe.get(key) for key in INHERITED}
-    # The other experts' fidelity is the default, as long as there are prompts to measure it on.
-    inherited["fidelity"] = original.recipe.get("fidelity") if prompts and not budget else None
+    # The other experts' fidelity is the default, and it takes prompts to search for it.
+    wanted = None if budget else original.recipe.get("fidelity")
+    inherited["fidelity"] = wanted if prompts else None
     inherited["budget"] = inherited["budget"] or max(original.report.size - 1, 1e-6)
     chosen = load_options(**inherited | given)
     notes: list[Note] = []
@@ -236,9 +242,9 @@ def add(
     # Tensors are fitted as far as the whole model's budget suggests, as in a merge.
     chosen = chosen.model_copy(update={"budget": float(f"{total:.6g}")})
 
-    device = chosen_device(
-        Distributed(), chosen.device, working_memory(chosen, original.config.text_config)
-    )
+    layer_bytes = largest_layer_bytes(original.shapes)
+    needed = working_memory(chosen, original.config.text_config, layer_bytes)
+    device = chosen_device(Distributed(), chosen.device, needed)
     check_destination(out, [original.folder, *chosen.inputs()], overwrite)
     announce(f"Warning: {own}" for own in budget_warnings(asked.budget))
     examples = chosen.load_prompts()
@@ -257,7 +263,7 @@ def add(
         job = Job(chosen, pool, pool.experts, examples, folder, scratch, device, Distributed())
         edit = RepositoryEdit(original)
         edit.report.notes += notes
-        return Addition(job, edit, share).grow()
+        return Addition(job, edit, share, wanted).grow()
 
 
 def _shares(

@@ -3,8 +3,7 @@
 import torch
 from transformers import PreTrainedConfig
 
-from mediator_hf.checkpoints import InputMetadata, meta_model
-from mediator_hf.checkpoints.architecture import largest_layer_bytes
+from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.job.batches import BATCH_TOKENS
 from mediator_hf.job.fidelity import HELD_OUT_SHARE, measuring_tokens
 from mediator_hf.job.work import probed_rates
@@ -21,20 +20,20 @@ def output_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
     return round(metadata.model_bytes * (1 + extra))
 
 
-def working_memory(options: MergeOptions, config: PreTrainedConfig, has_text: bool = True) -> int:
+def working_memory(
+    options: MergeOptions, config: PreTrainedConfig, layer_bytes: int, has_text: bool = True
+) -> int:
     """For the largest layer, and for one batch of calibration. Caches take only what is free."""
-    shapes = {name: own.shape for name, own in meta_model(config).named_parameters()}
-    text, tokens = (
-        config.get_text_config(),
-        min(options.calibration_tokens or BATCH_TOKENS, BATCH_TOKENS),
-    )
+    text = config.get_text_config()
+    tokens = min(options.calibration_tokens or BATCH_TOKENS, BATCH_TOKENS)
     per_token = text.vocab_size + text.hidden_size * (text.num_hidden_layers + 60)
-    return RUNTIME_BYTES + 6 * largest_layer_bytes(shapes) + 4 * tokens * per_token * has_text
+    return RUNTIME_BYTES + 6 * layer_bytes + 4 * tokens * per_token * has_text
 
 
 def memory_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
     held = metadata.model_bytes * recipe_class(options.recipe).extra_memory(options)
-    working = working_memory(options, metadata.config, bool(options.prompts or options.describe))
+    has_text = bool(options.prompts or options.describe)
+    working = working_memory(options, metadata.config, metadata.largest_layer_bytes, has_text)
     return working + shard_limit(metadata.model_bytes) + round(held)
 
 

@@ -9,6 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 from mediator_hf.checkpoints import Checkpoint, Pool
+from mediator_hf.checkpoints.architecture import largest_layer_bytes
 from mediator_hf.devices import quick_float32
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
@@ -75,7 +76,8 @@ def refit(
     keeps = chosen.router is None and (original.config.router or {}).get("kind") == TopicRouter.kind
     if not keeps:
         chosen = _for_a_new_router(original, chosen)
-    needed = working_memory(chosen, original.config.text_config, has_text=False)
+    layer_bytes = largest_layer_bytes(original.shapes)
+    needed = working_memory(chosen, original.config.text_config, layer_bytes, has_text=False)
     device = chosen_device(Distributed(), chosen.device, needed)
     check_destination(out, [original.folder, *chosen.inputs()], overwrite)
     examples = chosen.load_prompts()
