@@ -40,7 +40,7 @@ DENSITIES, SCALES = (0.2, 0.5, 1.0), (0.3, 0.5, 0.7, 1.0)
 TUNING_ROWS, TUNING_TOKENS = {"math": 8, "qa": 24, "chat": 8}, 64
 CLIENTS = 48
 # Results are saved after this many rows.
-ROWS_AT_ONCE = 150
+ROWS_AT_ONCE = 200
 
 # By data file: the harness's own settings for the task, with no examples in the prompt.
 TASKS: dict[str, dict[str, Any]] = {
@@ -232,7 +232,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS, help=", ".join(MODELS))
     parser.add_argument("--base", default=LARGE_BASE)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--math-rows", type=int, default=300)
+    parser.add_argument("--math-rows", type=int, default=200)
     parser.add_argument("--qa-rows", type=int, default=450)
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)

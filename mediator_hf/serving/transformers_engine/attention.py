@@ -45,8 +45,9 @@ def _decode(
     grouped = query.transpose(1, 2).reshape(count, key.shape[1], -1, width)
     sizes = [own.stop - own.start for own in keys]
     parts = zip(grouped.split(1), key.split(sizes, 2), value.split(sizes, 2), strict=False)
-    outputs = [scaled_dot_product_attention(*own, scale=scale) for own in parts]
-    return torch.cat(outputs).reshape(1, count, heads, -1)
+    # torch's 16-bit kernel is several times slower on keys that lie as far apart as these.
+    outputs = [scaled_dot_product_attention(*map(Tensor.float, own), scale=scale) for own in parts]
+    return torch.cat(outputs).to(query.dtype).reshape(1, count, heads, -1)
 
 
 AttentionInterface.register(NAME, attend)
