@@ -1,6 +1,6 @@
 import sys
 
-from mediator_hf.cli import main
+from mediator_hf.cli import script
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(script())

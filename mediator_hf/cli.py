@@ -1,6 +1,7 @@
 """The `mediator` command. Each file in `commands` is one verb."""
 
 import argparse
+import gc
 import importlib
 import importlib.metadata
 import io
@@ -16,6 +17,8 @@ from typing import NoReturn
 from mediator_hf import commands
 from mediator_hf.notes import printable
 from mediator_hf.runtime.errors import MediatorError
+
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class Parser(argparse.ArgumentParser):
@@ -118,3 +121,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has gone; Python's last flush would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def script(argv: Sequence[str] | None = None) -> int:
+    """`main` in a process of its own. Searching torch's objects for cycles would take seconds."""
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    status = main(argv)
+    # Python searches them all once more as it exits.
+    gc.freeze()
+    return status

@@ -148,7 +148,9 @@ class SentenceEncoder(KeepDtype):
         config.vocab_size = (config.pad_token_id or 0) + 1
         # Building it must not use up the caller's seeded random numbers.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
-            model = AutoModel.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
+            # On short texts, plain attention is quicker than the fused kind.
+            model = AutoModel.from_config(config, dtype=torch.float32, attn_implementation="eager")
+            model.eval().requires_grad_(False)
             for name, packed in zip(self.settings["tensors"], self.tensors, strict=True):
                 model.get_parameter(name).copy_(packed.dense())
             for name, packed in zip(self.settings["tensors"], self.tensors, strict=True):
