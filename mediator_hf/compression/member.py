@@ -10,6 +10,7 @@ from mediator_hf.checkpoints.streaming import Reader, streamed_model
 from mediator_hf.job.batches import calibration_samples, packed_batches
 from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import measuring_tokens
+from mediator_hf.job.threads import for_each_tensor
 from mediator_hf.options import BASE_NAME
 from mediator_hf.progress import part, track
 from mediator_hf.prompts import Sample
@@ -123,17 +124,16 @@ class Member:
         calibrating = 1 - PRICING_TOKENS / self.cost
         with part(0, calibrating, f"Calibrating {self.name}"):
             calibrated, whole = self.calibrated if self.has_text else (set(), 1.0)
-        names, candidates = list(self.survey.exact), {}
-        sizes = [self.job.pool.shapes[name].numel() for name in names]
+        job, priced = self.job, partial(self._priced, limits)
+        sizes = {name: job.pool.shapes[name].numel() for name in self.survey.exact}
         with part(calibrating, 1):
-            for name in track(names, f"Compressing {self.name}", sizes):
-                own = self._priced(name, limits)
-                if name in calibrated and self.job.layout.parts[name] == "embeddings":
-                    own = [replace(o, error=o.error**2 / whole, alone=True) for o in own]
-                candidates[name] = own
+            candidates = for_each_tensor(priced, sizes, job.device, f"Compressing {self.name}")
+        for name, own in candidates.items():
+            if name in calibrated and job.layout.parts[name] == "embeddings":
+                candidates[name] = [replace(o, error=o.error**2 / whole, alone=True) for o in own]
         return candidates
 
-    def _priced(self, name: str, limits: Limits) -> list[Candidate]:
+    def _priced(self, limits: Limits, name: str) -> list[Candidate]:
         piece = self._piece(f"priced-{self.round}", name)
         return self.job.pieces.once(piece, lambda: price(limits(self.tensor(name))))[0]
 

@@ -55,11 +55,7 @@ class Assessor:
 
     def chances(self, conversations: Sequence[Conversation], topics: Sequence[Topic]) -> Tensor:
         """[conversations, members]"""
-        fitter, router, tracker = self.fitter, self.fitter.router, self.tracker(topics)
-        # In one batch, which is quicker than each conversation's own.
-        turns = (text for own in conversations for text in fitter.user_turns(own))
-        fitter.embed(["", *(own.text for text in turns for own in tracker.read(text))])
-        beliefs = map(tracker.follow, conversations)
+        router, beliefs = self.fitter.router, self.tracker(topics).follow_all(conversations)
         fallback = self.names.index(self.fallback)
         return torch.stack([router.by_member(own, len(self.names), fallback) for own, _ in beliefs])
 

@@ -1,9 +1,10 @@
 """What an encoder is given, and what it must do."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import ClassVar
 
 import torch
@@ -21,6 +22,8 @@ from mediator_hf.runtime.deltas import Delta
 ENTRY_BYTES = 200
 # A further 1% of the model's size must buy an expert this many points of fidelity.
 LEAST_GAIN = 0.03
+# torch keeps part of its default device in a global, and tensors are priced on several threads.
+_DEFAULT_DEVICE = threading.Lock()
 
 
 def module_bytes(module: torch.nn.Module | None) -> int:
@@ -28,8 +31,9 @@ def module_bytes(module: torch.nn.Module | None) -> int:
     return sum(buffer.nbytes + ENTRY_BYTES for buffer in module.buffers()) if module else 0
 
 
+@lru_cache(4096)
 def stored_bytes(kind: type[Delta], shape: torch.Size, size: int, dtype: torch.dtype) -> int:
-    with torch.device("meta"):
+    with _DEFAULT_DEVICE, torch.device("meta"):
         return module_bytes(kind(shape, size, dtype))
 
 
