@@ -27,15 +27,18 @@ from serving import server
 from tabulate import tabulate
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mediator_hf import inspect, merge
+from mediator_hf import evaluate, inspect, merge
 from mediator_hf.evaluation.harness import MediatorLM
 from mediator_hf.evaluation.likelihood import log_likelihood, predictions
+from mediator_hf.evaluation.results import Evaluation
 from mediator_hf.evaluation.scores import Score, difference
 from mediator_hf.prompts import encode, read_examples
 from mediator_hf.repository.staging import staged
 
 ROUTED = ("paper", "bitdelta", "auto")
-MODELS = ("base", *ADAPTERS, "chat", "average", "ties", *ROUTED)
+MERGES = ("average", "ties", *ROUTED)
+MODELS = ("base", *ADAPTERS, "chat", *MERGES)
+CHAT_TOKENS = 96
 DENSITIES, SCALES = (0.2, 0.5, 1.0), (0.3, 0.5, 0.7, 1.0)
 TUNING_ROWS, TUNING_TOKENS = {"math": 8, "qa": 24, "chat": 8}, 64
 CLIENTS = 48
@@ -198,14 +201,38 @@ class Bench:
         rows = {str(row): (100 * results[str(row)]["right"], 1) for row in wanted}
         return Score(rows=rows, is_share=True)
 
+    def chat_fidelity(self, name: str) -> Score:
+        """The tasks call on the adapters, and this shows what is left of the Instruct model."""
+        rows = self.arguments.chat_rows
+
+        def measure() -> dict[str, Any]:
+            evaluation = evaluate(
+                self.model(name),
+                tasks={"chat": str(self.arguments.data / "chat.test.jsonl")},
+                experts={"chat": self.experts["chat"]},
+                base=self.base,
+                metrics=["fidelity"],
+                limit=rows,
+                response_tokens=CHAT_TOKENS,
+                cache=str(self.work / "references"),
+                device=self.arguments.device,
+                dtype="bfloat16",
+            )
+            return evaluation.model_dump(mode="json")
+
+        found = Evaluation.model_validate(self.cached(f"{name}-fidelity-{rows}", measure))
+        return found.scores("fidelity")["chat"]
+
     def row(self, name: str, everyone: dict[str, dict[str, Score]]) -> dict[str, str]:
         row = {
             "model": name,
             "size": f"{inspect(self.model(name)).size:.2f}" if name in ROUTED else "1.00",
         }
         for task, own in everyone[name].items():
-            row[TASKS[task]["task"]] = f"{own.interval:.1f}"
-            for rival in (rival for rival in ("base", task, "auto") if rival in everyone):
+            row[TASKS[task]["task"] if task in TASKS else "chat fidelity"] = f"{own.interval:.1f}"
+            for rival in (
+                rival for rival in ("base", task, "auto") if task in everyone.get(rival, ())
+            ):
                 gap = difference([own], [everyone[rival][task]])
                 row[f"{task}, less {rival}"] = "" if rival == name else f"{gap:+.1f}"
         return row
@@ -234,10 +261,13 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--math-rows", type=int, default=200)
     parser.add_argument("--qa-rows", type=int, default=450)
+    parser.add_argument("--chat-rows", type=int, default=50)
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
     bench = Bench(arguments)
     scores = {name: {task: bench.score(name, task) for task in TASKS} for name in arguments.models}
+    for name in scores.keys() & MERGES:
+        scores[name]["chat"] = bench.chat_fidelity(name)
     print(
         tabulate(
             [bench.row(name, scores) for name in scores], "keys", "github", disable_numparse=True
