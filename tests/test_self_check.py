@@ -12,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 
 import mediator_hf
 from mediator_hf.checkpoints.adapters import AdapterWeights
+from mediator_hf.merging import self_check
 from mediator_hf.runtime import routed_modules
 
 
@@ -76,6 +77,26 @@ def test_a_delta_that_the_runtime_loses_is_a_warning(tiny_pool, tmp_path, monkey
     pool = tiny_pool("llama")
     [warning] = findings(merged(pool.base, {"qa": pool.experts["qa"]}, tmp_path))
     assert "from the reloaded model" in warning
+
+
+@pytest.mark.parametrize(
+    ("positions", "factor", "warns"),
+    [([0, -1], -50, False), (slice(8), -50, True), ([0], torch.nan, True)],
+)
+def test_in_16_bits_a_few_positions_may_differ(
+    base, adapter, tmp_path, monkeypatch, positions, factor, warns
+):
+    routed_logits = self_check.SelfCheck._routed_logits
+
+    def spoiled(check, tokens):
+        logits = routed_logits(check, tokens)
+        logits["qa"][positions] *= factor
+        return logits
+
+    monkeypatch.setattr(self_check, "LARGEST_IN_FLOAT32", 0)
+    monkeypatch.setattr(self_check.SelfCheck, "_routed_logits", spoiled)
+    found = findings(merged(base, {"qa": adapter}, tmp_path, dtype="bfloat16"))
+    assert ["from the reloaded model" in own for own in found] == [True] * warns
 
 
 def test_a_token_that_only_the_expert_keeps_whole_is_a_warning(tiny_pool, tmp_path):
