@@ -7,7 +7,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import accumulate
@@ -87,6 +87,12 @@ def stage(name: str, title: str | None = None) -> Iterator[None]:
     share = progress.costs.pop(name, 0.0) / left
     with progress.within(progress.done, progress.done + share * (0.99 - progress.done), title):
         yield
+
+
+def scale_stages(names: Iterable[str], factor: float) -> None:
+    """For stages yet to come, whose cost is now better known."""
+    costs = _progress().costs
+    costs |= {name: factor * costs[name] for name in names if name in costs}
 
 
 @contextmanager

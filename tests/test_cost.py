@@ -22,7 +22,7 @@ from mediator_hf.job import batches, distributed, threads, work
 from mediator_hf.job.threads import LARGEST_ON_ONE_THREAD, for_each_tensor
 from mediator_hf.merging import needs
 from mediator_hf.options import load_options
-from mediator_hf.progress import showing_progress, stage, track
+from mediator_hf.progress import scale_stages, showing_progress, stage, track
 
 
 @pytest.fixture(scope="module")
@@ -176,6 +176,14 @@ def test_a_terminal_gets_one_bar_in_which_each_loop_has_its_stage_s_span(monkeyp
                 seen += [progress.done / 0.99 for _ in track("cd")]
     assert seen == pytest.approx([0.25, 0.375, 0.5, 0.75])
     assert terminal.getvalue().count("\n") == 1 and "100%" in terminal.getvalue()
+
+
+def test_a_stage_that_turns_out_cheaper_leaves_more_of_the_bar_to_the_rest():
+    with showing_progress({"first": 9, "second": 3}, shown=False) as progress:
+        scale_stages(["first", "absent"], 1 / 9)
+        with stage("first"):
+            pass
+        assert progress.done / 0.99 == pytest.approx(0.25)
 
 
 @pytest.fixture

@@ -7,9 +7,10 @@ from statistics import fmean
 from mediator_hf.job.context import Job
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME
-from mediator_hf.progress import stage
+from mediator_hf.progress import scale_stages, stage
 from mediator_hf.repository.writer import RepositoryWriter
 
+from .effort import LONG_DISTANCE
 from .encoders.encoder import LEAST_GAIN, ExpertTensor, Pricing
 from .member import Member
 from .planner import (
@@ -110,6 +111,10 @@ class Compressor:
 
     def choose(self, shares: Mapping[str, float], budget: int) -> tuple[Plan, Corrections]:
         """For the members that have `shares` of the budget, going by their distances."""
+        members = [self.members[name] for name in shares]
+        # Before the survey, every fine-tune was taken for a long one.
+        expected = sum(own.cost_at(LONG_DISTANCE) for own in members)
+        scale_stages(["calibration", "trial"], sum(own.cost for own in members) / expected)
         hulls = self.all_hulls({name: share * budget for name, share in shares.items()})
         priorities, corrections = {BASE_NAME: Priority(BASE_PRIORITY)}, {}
         first = self.plan(hulls, budget, priorities)

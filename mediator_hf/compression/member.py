@@ -77,16 +77,23 @@ class Member:
     def has_own_text(self) -> bool:
         return self.name in self.job.samples or self.name in self.job.stand_ins
 
-    @cached_property
-    def effort(self) -> Effort:
+    def _effort_at(self, distance: float) -> Effort:
         pool, is_base = self.job.pool, self.name == BASE_NAME
         parameters = pool.model_bytes // pool.dtype.itemsize
-        return Effort.of(self.job.options, pool.config, parameters, self.survey.distance, is_base)
+        return Effort.of(self.job.options, pool.config, parameters, distance, is_base)
+
+    @cached_property
+    def effort(self) -> Effort:
+        return self._effort_at(self.survey.distance)
+
+    def cost_at(self, distance: float) -> float:
+        """Of calibrating and pricing, in tokens."""
+        tokens = self._effort_at(distance).tokens
+        return tokens * (self.has_text and not self.lender) + PRICING_TOKENS
 
     @property
     def cost(self) -> float:
-        """Of calibrating and pricing, in tokens."""
-        return self.effort.tokens * (self.has_text and not self.lender) + PRICING_TOKENS
+        return self.cost_at(self.survey.distance)
 
     @cached_property
     def samples(self) -> tuple[list[Sample], list[Sample]]:

@@ -65,17 +65,14 @@ def member_logits(job: Job, member: str, read: Reader, text: PackedBatch) -> Ten
 class FidelityScorer:
     """Keeps each expert's held-out logits in the scratch folder, to compare other weights with."""
 
-    def __init__(self, job: Job, exact: Collection[str] = ()) -> None:
+    def __init__(self, job: Job) -> None:
         self.job = job
-        # Those that were stored as they are, so that a few tokens show all there is to see.
-        self.exact = exact
 
-    def _reference(self, expert: str) -> tuple[PackedBatch, Tensor, float]:
+    def _reference(self, expert: str, share: float) -> tuple[PackedBatch, Tensor, float]:
         """The held-out text, the expert's logits on it, and the base's divergence per token."""
         job = self.job
 
         def measure() -> tuple[list[Sample], Tensor, float]:
-            share = HELD_OUT_SHARE * (EXACT_SHARE if expert in self.exact else 1)
             samples = held_out_samples(job, expert, measuring_tokens(job.options, share))
             text = packed_batch(job, samples)
             teacher = member_logits(job, expert, job.members[expert].read, text)
@@ -85,9 +82,12 @@ class FidelityScorer:
         samples, teacher, base_divergence = job.pieces.once(f"{expert}.held-out", measure)
         return packed_batch(job, samples), teacher.to(job.device), base_divergence
 
-    def fidelities(self, writer: RepositoryWriter) -> dict[str, float]:
+    def fidelities(self, writer: RepositoryWriter, exact: Collection[str]) -> dict[str, float]:
+        """The `exact` experts were stored as they are, so a few tokens show all there is to see."""
+
         def measure(expert: str) -> float:
-            text, teacher, base_divergence = self._reference(expert)
+            share = HELD_OUT_SHARE * (EXACT_SHARE if expert in exact else 1)
+            text, teacher, base_divergence = self._reference(expert, share)
             merged = member_logits(self.job, expert, partial(writer.weight, expert), text)
             return round(fidelity(divergence(teacher, merged) / len(teacher), base_divergence), 2)
 

@@ -154,7 +154,7 @@ class Addition:
             report.experts.append(entry)
         self.writer.describe_members([entry])
         with stage("fidelity"):
-            fidelities = FidelityScorer(job, compressor.kept).fidelities(self.writer)
+            fidelities = FidelityScorer(job).fidelities(self.writer, compressor.kept)
         report.record_fidelities(fidelities, Auto.remedy_for(job.options), self.wanted)
         # A layer's conflict is a mean over the members.
         weight = 1 / len(self.edit.config.expert_names)

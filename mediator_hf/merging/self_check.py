@@ -64,7 +64,11 @@ class SelfCheck:
         self.vocabulary = self.tokenizer.get_vocab()
         small = job.pool.model_bytes <= LARGEST_IN_FLOAT32 * job.pool.dtype.itemsize
         self.dtype = torch.float32 if small else job.pool.dtype
-        self.tolerance = TOLERANCE_FLOAT32 if self.dtype == torch.float32 else TOLERANCE_16_BITS
+        self.tolerance, self.sinks = (
+            (TOLERANCE_FLOAT32, 0)
+            if self.dtype == torch.float32
+            else (TOLERANCE_16_BITS, SINKS_IN_16_BITS)
+        )
 
     def run(self) -> None:
         job = self.job
@@ -200,9 +204,8 @@ class SelfCheck:
         """The token on which two sets of scores differ most, if they differ."""
         first, second = first.float().log_softmax(-1), second.float().log_softmax(-1)
         divergences = (first.exp() * (first - second)).sum(-1).nan_to_num(torch.inf, torch.inf)
-        if self.dtype != torch.float32:
-            worst = divergences.argsort(descending=True)[:SINKS_IN_16_BITS]
-            divergences[worst[divergences[worst].isfinite()]] = 0
+        worst = divergences.argsort(descending=True)[: self.sinks]
+        divergences[worst[divergences[worst].isfinite()]] = 0
         if divergences.mean() <= self.tolerance:
             return None
         place = int(divergences.argmax())

@@ -144,7 +144,7 @@ class Auto(TopicRouted):
         compressor = compressor_for(job, self.writer, blends)
         compressor.write_deltas(allowance)
         self.conflicts, self.notes = compressor.conflicts, compressor.notes
-        self.scorer.exact = compressor.kept
+        self.kept_exactly = set(compressor.kept)
 
     def run(self, report: Report) -> None:
         super().run(report)

@@ -39,6 +39,7 @@ class RoutedRecipe(Recipe):
         self.writer, self.scorer = job.repository_writer(), FidelityScorer(job)
         self.conflicts: list[float] | None = None
         self.notes: list[Note] = []
+        self.kept_exactly: set[str] = set()
         self.fallback_blend: dict[str, float] | None = None
 
     @abstractmethod
@@ -106,8 +107,8 @@ class RoutedRecipe(Recipe):
             report.conflict_measure = self.conflict_measure if self.conflicts else None
             report.layers = writer.layer_reports(self.conflicts)
             writer.describe_members([*report.experts, report.base])
-            fidelities, remedy = self.scorer.fidelities(writer), self.remedy_for(job.options)
-            report.record_fidelities(fidelities, remedy, job.options.fidelity)
+            fidelities = self.scorer.fidelities(writer, self.kept_exactly)
+            report.record_fidelities(fidelities, self.remedy_for(job.options), job.options.fidelity)
 
         def finish() -> None:
             finish_shards(job.folder)

@@ -25,6 +25,8 @@ LEAST_GAIN = 0.03
 # torch keeps part of its default device in a global, and tensors are priced on several threads.
 _DEFAULT_DEVICE = threading.Lock()
 
+DeltaClass = Callable[[torch.Size, int, torch.dtype], Delta]
+
 
 def module_bytes(module: torch.nn.Module | None) -> int:
     """What its buffers take of a budget."""
@@ -32,12 +34,12 @@ def module_bytes(module: torch.nn.Module | None) -> int:
 
 
 @lru_cache(4096)
-def stored_bytes(kind: type[Delta], shape: torch.Size, size: int, dtype: torch.dtype) -> int:
+def stored_bytes(kind: DeltaClass, shape: torch.Size, size: int, dtype: torch.dtype) -> int:
     with _DEFAULT_DEVICE, torch.device("meta"):
         return module_bytes(kind(shape, size, dtype))
 
 
-def linear_cost(kind: type[Delta], shape: torch.Size, dtype: torch.dtype) -> tuple[int, int]:
+def linear_cost(kind: DeltaClass, shape: torch.Size, dtype: torch.dtype) -> tuple[int, int]:
     """An encoding's bytes at size 0, and for each further unit of size."""
     fixed, first = (stored_bytes(kind, shape, size, dtype) for size in (0, 1))
     return fixed, first - fixed

@@ -46,7 +46,10 @@ def _decode(
     sizes = [own.stop - own.start for own in keys]
     parts = zip(grouped.split(1), key.split(sizes, 2), value.split(sizes, 2), strict=False)
     # torch's 16-bit kernel is several times slower on keys that lie as far apart as these.
-    outputs = [scaled_dot_product_attention(*map(Tensor.float, own), scale=scale) for own in parts]
+    outputs = [
+        scaled_dot_product_attention(q.float(), k.float(), v.float(), scale=scale)
+        for q, k, v in parts
+    ]
     return torch.cat(outputs).to(query.dtype).reshape(1, count, heads, -1)
 
 
