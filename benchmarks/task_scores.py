@@ -39,7 +39,7 @@ ROUTED = ("paper", "bitdelta", "auto")
 MERGES = ("average", "ties", *ROUTED)
 MODELS = ("base", *ADAPTERS, "chat", *MERGES)
 CHAT_TOKENS = 96
-DENSITIES, SCALES = (0.2, 0.5, 1.0), (0.3, 0.5, 0.7, 1.0)
+DENSITIES, SCALES = (0.05, 0.1, 0.2, 0.5, 1.0), (0.3, 0.5, 0.7, 1.0)
 TUNING_ROWS, TUNING_TOKENS = {"math": 8, "qa": 24, "chat": 8}, 64
 CLIENTS = 48
 # Results are saved after this many rows.
@@ -121,9 +121,7 @@ class Bench:
         if name in ADAPTERS:
             return self.with_adapter(name)
         if name == "ties":
-            return self.merged(
-                name, recipe=name, **self.cached("ties-grid", self.tuned_ties)["best"]
-            )
+            return self.merged(name, recipe=name, **self.tuned_ties())
         if name in ROUTED:
             # `paper` reads each prompt with nine layers, and these few already fit its router.
             return self.merged(
@@ -152,29 +150,36 @@ class Bench:
             path.write_text(json.dumps(work()))
         return json.loads(path.read_text())
 
-    @torch.no_grad()
-    def tuned_ties(self) -> dict[str, Any]:
+    def tuned_ties(self) -> dict[str, float]:
         """The density and scale with the lowest response loss on rows of the train files."""
+        _, density, scale = min(
+            (loss, density, scale)
+            for density in DENSITIES
+            for scale, loss in self.cached(f"ties-{density}", partial(self.ties_losses, density))
+        )
+        return {"density": density, "scale": scale}
+
+    @torch.no_grad()
+    def ties_losses(self, density: float) -> list[tuple[float, float]]:
+        """Each scale, with its loss."""
         load = partial(AutoModelForCausalLM.from_pretrained, dtype=torch.bfloat16)
         tokenizer, base = AutoTokenizer.from_pretrained(self.experts["chat"]), load(self.base)
         examples = (read_examples(self.prompts[task], limit=n) for task, n in TUNING_ROWS.items())
         tasks = [[encode(example, tokenizer) for example in own] for own in examples]
-        model, grid = load(self.base), []
+        model, losses = load(self.base), []
 
         def loss(samples: list[Any]) -> float:
             pairs = [(own.prompt, own.response[:TUNING_TOKENS]) for own in samples]
             total = sum(log_likelihood(predictions(model, p, [r[:-1]])[0], r) for p, r in pairs)
             return -total / sum(len(response) for _, response in pairs)
 
-        for density in DENSITIES:
-            whole = load(self.merged(f"ties-{density}", recipe="ties", density=density))
-            for scale in SCALES:
-                for own, start, end in zip(
-                    *(m.parameters() for m in (model, base, whole)), strict=True
-                ):
-                    own.data = start.lerp(end, scale)
-                grid.append((fmean(map(loss, tasks)), {"density": density, "scale": scale}))
-        return {"best": min(grid, key=lambda point: point[0])[1], "grid": grid}
+        whole = load(self.merged(f"ties-{density}", recipe="ties", density=density))
+        parameters = list(zip(*(own.parameters() for own in (model, base, whole)), strict=True))
+        for scale in SCALES:
+            for own, start, end in parameters:
+                own.data = start.lerp(end, scale)
+            losses.append((scale, fmean(map(loss, tasks))))
+        return losses
 
     @contextmanager
     def language_model(self, name: str, task: str) -> Iterator[LM]:
