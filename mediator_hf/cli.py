@@ -97,6 +97,11 @@ def unwinding_on_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
+def _print_ending(text: str, cause: BaseException) -> None:
+    notes = map(printable, getattr(cause, "__notes__", ()))
+    print(f"mediator: {text}", *notes, sep="\n", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal that lacks a character must not lose the report of a finished merge.
@@ -109,13 +114,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         with unwinding_on_signals():
             return arguments.run(arguments) or 0
     except MediatorError as error:
-        print(f"mediator: error: {printable(str(error))}", file=sys.stderr)
+        _print_ending(f"error: {printable(str(error))}", error)
         return 1
     except KeyboardInterrupt as stop:
         terminated = isinstance(stop, Terminated)
-        notes = map(printable, getattr(stop, "__notes__", ()))
-        said = "terminated" if terminated else "interrupted"
-        print(f"mediator: {said}", *notes, sep="\n", file=sys.stderr)
+        _print_ending("terminated" if terminated else "interrupted", stop)
         return 128 + stop.args[0] if terminated else 130
     except BrokenPipeError:
         # The reader, such as `head`, has gone; Python's last flush would fail too.

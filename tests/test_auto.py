@@ -117,6 +117,18 @@ def test_a_heavy_expert_does_not_pull_the_centre():
     assert (mix[1:] @ torch.stack(vectors) - shared).norm() < 0.1 * shared.norm()
 
 
+@pytest.mark.parametrize(("likeness", "stays"), [(0.3, True), (10, False)])
+def test_beside_an_adapter_the_centre_leaves_the_base_only_for_fine_tunes_much_alike(
+    likeness, stays
+):
+    shared, *own = torch.randn(4, 500, generator=torch.Generator().manual_seed(0))
+    vectors = [*(likeness * shared + each for each in own), torch.zeros(500)]
+    median = centre_mix(vectors, "median", base_is_member=True, has_adapters=True)
+    assert median[0] < 1
+    found = centre_mix(vectors, "auto", base_is_member=True, has_adapters=True)
+    assert found == ([1, 0, 0, 0, 0] if stays else median)
+
+
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.integers(2, 70), st.integers(2, 70), st.booleans(), st.integers(0, 99))
 def test_every_prefix_of_a_low_rank_fit_has_the_error_it_promises(height, width, correlated, seed):

@@ -77,6 +77,25 @@ def test_only_what_does_not_fit_is_compressed(tiny_pool, adapters, priced, tmp_p
     assert priced == {"qa", "code"}
 
 
+def test_an_adapter_is_kept_beside_several_full_fine_tunes(tiny_pool, adapters, tmp_path):
+    pool, prompt = tiny_pool("llama"), ids("12 + 34 =")
+    experts = pool.experts | {"small": adapters["math"]}
+    assert kept(merge(base=pool.base, experts=experts, budget=0.1, out=tmp_path)) == ["small"]
+    expected = PeftModel.from_pretrained(load(pool.base), adapters["math"])(prompt).logits
+    close(load(tmp_path)(prompt, route="small").logits, expected)
+
+
+def test_the_size_expected_for_a_fidelity_counts_adapters_as_they_are(
+    tiny_pool, adapters, tmp_path
+):
+    pool = tiny_pool("llama")
+    prompts = {name: pool.prompts[name] for name in adapters}
+    options = {"base": pool.base, "experts": adapters, "prompts": prompts, "router": "centre"}
+    expected = dry_run(**options, fidelity=99)
+    size = merge(**options, fidelity=99, out=tmp_path).size
+    assert expected.output_bytes / expected.model_bytes == pytest.approx(size, abs=0.1)
+
+
 def test_an_adapter_stays_whole_in_a_narrower_dtype_and_when_replaced(
     tiny_pool, adapters, priced, tmp_path
 ):

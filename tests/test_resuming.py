@@ -7,18 +7,24 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy
 import pytest
 import tiny
+import torch
 import yaml
 from oracles import slow
 from routers import beside_router
 
 from mediator_hf import OutputError, merge
 from mediator_hf.cli import main
+from mediator_hf.devices import CPU
 from mediator_hf.job.pieces import Pieces
+from mediator_hf.merging import resuming
+from mediator_hf.merging.dry_run import checked_metadata
+from mediator_hf.options import load_options
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +145,7 @@ def test_changed_inputs_or_options_start_afresh(inputs, tmp_path, monkeypatch, c
     options["out"] = tmp_path / "merges" / "out"
     stopped_at("centre-00000", monkeypatch, **options)
     (own / "merge.log").write_text("Only a log has changed.")
+    options["experts"] = {"math": f"{tmp_path}/./math/"}
     if change == "option":
         options["seed"] = 1
     elif change == "weights":
@@ -170,10 +177,11 @@ def test_other_recipes_resume_too(inputs, tmp_path, monkeypatch, recipe, piece):
     [
         (KeyboardInterrupt(), KeyboardInterrupt, True),
         (RuntimeError("out of memory"), RuntimeError, True),
-        (OSError(errno.ENOSPC, "full"), OutputError, False),
+        (OSError(errno.ENOSPC, "full"), OutputError, True),
+        (OutputError("it would fail again"), OutputError, False),
     ],
 )
-def test_a_fault_while_a_piece_is_written_keeps_the_work_unless_the_disk_is_full(
+def test_a_fault_while_a_piece_is_written_keeps_the_work_if_it_may_pass(
     inputs, tmp_path, monkeypatch, fault, raised, is_kept
 ):
     def write_bytes(path, data, write=Path.write_bytes):
@@ -187,6 +195,37 @@ def test_a_fault_while_a_piece_is_written_keeps_the_work_unless_the_disk_is_full
             base=inputs["base"], experts=inputs["experts"], recipe="average", out=tmp_path / "out"
         )
     assert any(tmp_path.iterdir()) == any(tmp_path.glob("*/scratch/part-00000.piece")) == is_kept
+
+
+def test_an_input_that_drops_out_for_a_while_costs_no_work(inputs, tmp_path, monkeypatch, capsys):
+    own, away = shutil.copytree(inputs["experts"]["math"], tmp_path / "math"), tmp_path / "away"
+    command = ["merge", "--base", inputs["base"], "--expert", f"math={own}", "--centre", "base"]
+    command += ["--out", str(tmp_path / "out")]
+    recorder = Recorder(monkeypatch, ["centre-00000"], lambda: own.rename(away))
+    assert main(command) == 1
+    *_, error, note = capsys.readouterr().err.splitlines()
+    assert "cannot read" in error and note.endswith("Run it again to resume.")
+    away.rename(own)
+    assert main(command) == 0 and recorder.names.count("centre-00000") == 1
+
+
+def test_a_merge_that_falls_back_to_the_cpu_keeps_its_key(inputs, monkeypatch):
+    monkeypatch.setattr(resuming, "best_device", lambda: torch.device("cuda"))
+    default, forced = (load_options(**inputs, device=own) for own in ("auto", "cpu"))
+    key = partial(resuming.fingerprint, metadata=checked_metadata(default), examples={})
+    on_gpu = key(default, device=torch.device("cuda"))
+    assert key(default, device=CPU) == on_gpu != key(forced, device=CPU)
+
+
+@pytest.mark.slow
+def test_a_search_for_a_fidelity_keeps_each_trial(inputs, tmp_path, monkeypatch):
+    options = inputs | {"budget": None, "fidelity": 90}
+    merge(**options, out=tmp_path / "unbroken")
+    stopped_at("math.trial-0", monkeypatch, **options, out=tmp_path / "out")
+    recorder = Recorder(monkeypatch)
+    merge(**options, out=tmp_path / "out")
+    assert "math.trial-0" not in recorder.names and "code.trial-0" in recorder.names
+    assert files(tmp_path / "out") == files(tmp_path / "unbroken")
 
 
 def test_rows_may_hold_fields_that_are_not_json(inputs, tmp_path):

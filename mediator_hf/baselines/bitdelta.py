@@ -96,7 +96,9 @@ class BitDelta(TopicRouted):
     def write_deltas(self, router_bytes: int) -> None:
         with stage("writing"):
             self.writer.write_deltas(self.deltas)
-        if self.steps and (self.job.samples or self.job.stand_ins):
+        pool = self.job.pool
+        has_signs = any(not any(map(own.factors, self.matrices)) for own in pool.experts.values())
+        if self.steps and has_signs and (self.job.samples or self.job.stand_ins):
             text = f"Each full fine-tune's scales were distilled for {self.steps} steps."
             self.notes.append(Note(text, "training"))
 

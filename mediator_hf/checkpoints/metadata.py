@@ -49,6 +49,11 @@ class InputMetadata:
     def folders(self) -> list[Path]:
         return [member.source.folder for member in self.members.values()]
 
+    @property
+    def adapters_of_base(self) -> list[Source]:
+        """An adapter of another model is as far from the base as that model."""
+        return [own.source for own in self.members.values() if own.adapter and own.parent == BASE]
+
     def chat_template(self, name: str) -> str | None:
         return chat_templates(
             self.members[name].tokenizer_info, self.members[BASE].tokenizer_info

@@ -67,8 +67,12 @@ class Source:
         return self.hub_id or str(self.folder)
 
     @property
+    def adapter_bytes(self) -> int:
+        return self._bytes_of(_ADAPTER_FILES)
+
+    @property
     def has_adapter(self) -> bool:
-        return "adapter_config.json" in self.sizes and bool(self._bytes_of(_ADAPTER_FILES))
+        return "adapter_config.json" in self.sizes and bool(self.adapter_bytes)
 
     @property
     def is_adapter(self) -> bool:
@@ -78,7 +82,7 @@ class Source:
         if "config.json" not in self.sizes:
             return True
         # trl saves a value head alone as pytorch_model.bin.
-        return self._bytes_of(_MODEL_FILES) < min(self._bytes_of(_ADAPTER_FILES), _LARGEST_HEAD)
+        return self._bytes_of(_MODEL_FILES) < min(self.adapter_bytes, _LARGEST_HEAD)
 
     def _bytes_of(self, choices: Sequence[str]) -> int:
         shapes = [re.escape(name).replace(r"\.", r"(-\d+-of-\d+)?\.") for name in choices]

@@ -8,6 +8,8 @@ from torch import Tensor
 # The base counts for less than an expert, so that a lone expert becomes the centre itself.
 BASE_WEIGHT = 0.5
 STEPS = 100
+# Leaving the base costs each adapter a full delta, so the summed distances must fall to this share.
+WORTH_LEAVING_BASE = 0.8
 
 
 def distances_from(mix: Tensor, gram: Tensor) -> Tensor:
@@ -27,12 +29,19 @@ def geometric_median(gram: Tensor, weights: Tensor) -> Tensor:
     return vertex if costs[0] <= costs[1] * (1 + 1e-6) else mix
 
 
-def centre_mix(task_vectors: Sequence[Tensor], kind: str, base_is_member: bool) -> list[float]:
+def centre_mix(
+    task_vectors: Sequence[Tensor], kind: str, base_is_member: bool, has_adapters: bool = False
+) -> list[float]:
     """The weights of the base and then of each expert. A sample of each task vector will do."""
     count = len(task_vectors)
+    base = [1.0] + [0.0] * count
     if kind in ("base", "mean"):
-        return [1.0] + [0.0] * count if kind == "base" else [0.0] + [1 / count] * count
+        return base if kind == "base" else [0.0] + [1 / count] * count
     points = torch.stack([torch.zeros_like(task_vectors[0]), *task_vectors]).cpu().double()
     gram = points @ points.T
     weights = torch.tensor([BASE_WEIGHT * base_is_member] + [1.0] * count, dtype=gram.dtype)
-    return geometric_median(gram, weights).tolist()
+    median = geometric_median(gram, weights)
+    saves_little = (
+        weights @ distances_from(median, gram) > WORTH_LEAVING_BASE * weights @ gram.diag().sqrt()
+    )
+    return base if kind == "auto" and has_adapters and saves_little else median.tolist()

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping
+from functools import partial
 from math import log
 from typing import NamedTuple
 
@@ -118,14 +119,18 @@ class FidelitySearch(Compressor):
         trial = Trial(member, against_base=True) if member.has_own_text else None
         failed: Found | None = None
         passed: Found | None = None
-        for _ in track(range(MOST_TRIALS)):
+        for index in track(range(MOST_TRIALS)):
             size = self.size_for(name, hulls, priority, most)
             while size > 1.5 * self.likely_bytes(member.round) and not passed:
                 hulls = self.hulls_of_round(name, member.round + 1)
                 size = self.size_for(name, hulls, priority, most)
             size = min(next_size(size, failed, passed, allowed), most)
             chosen = self.alone(name, hulls, size, priority)
-            correction, loss, error = trial.run(chosen) if trial else (NO_CORRECTION, allowed, 0.0)
+            correction, loss, error = (
+                self.job.pieces.once(f"{name}.trial-{index}", partial(trial.run, chosen))
+                if trial
+                else (NO_CORRECTION, allowed, 0.0)
+            )
             loss += STANDARD_ERRORS * error
             priority = Priority.measured(hulls, chosen, loss)
             found = Found(size, loss, chosen, correction, member.round, priority)

@@ -65,6 +65,7 @@ class Addition:
         places = job.folder, job.pool, job.members, job.layout
         self.writer = EditWriter(*places, job.device, job.distributed, job.pieces.once, edit)
         [(self.name, self.expert)] = job.members.items()
+        self.has_budget = job.options.fidelity is None or "budget" in edit.recipe
         self.replaces = self.name in edit.config.expert_names
         self.terms = edit.licences.take(self.name, locate(job.options.experts[self.name]))
 
@@ -89,8 +90,7 @@ class Addition:
         allowance = int(self.share * job.pool.model_bytes) - (module_bytes(router) - before)
         compressor = self._compressor(job)
         with reusing_memory(job.pool.model_bytes):
-            is_limited = job.options.fidelity is None or "budget" in edit.recipe
-            compressor.write_deltas(max(0, allowance) if is_limited else NO_LIMIT)
+            compressor.write_deltas(max(0, allowance) if self.has_budget else NO_LIMIT)
         edit.report.notes += compressor.notes
         written = self.writer.written[self.name]
         specs += [written[name][0] if name in written else None for name in self.writer.indices]
@@ -155,7 +155,8 @@ class Addition:
         self.writer.describe_members([entry])
         with stage("fidelity"):
             fidelities = FidelityScorer(job).fidelities(self.writer, compressor.kept)
-        report.record_fidelities(fidelities, Auto.remedy_for(job.options), self.wanted)
+        remedy = Auto.remedy_within(job.options.target, self.has_budget)
+        report.record_fidelities(fidelities, remedy, self.wanted)
         # A layer's conflict is a mean over the members.
         weight = 1 / len(self.edit.config.expert_names)
         layers = self.writer.layer_reports(compressor.conflicts)

@@ -10,6 +10,7 @@ import torch
 import mediator_hf.runtime
 from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.checkpoints.sources import Source, locate
+from mediator_hf.devices import BEST, best_device
 from mediator_hf.options import MergeOptions
 from mediator_hf.prompts import Example
 
@@ -28,9 +29,12 @@ def fingerprint(
     package = Path(mediator_hf.runtime.__file__).parents[1]
     code = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".txt", ".jinja"))
     facts = (
-        options.model_dump_json(exclude={"device", "prompts"}),
+        # What was read counts, and not how its path was typed.
+        options.model_dump_json(exclude={"device", "prompts", "base", "experts"}),
+        [*metadata.members],
         options.has_budget,
-        device.type,
+        # A GPU that is busy for now must not cost the work that it did.
+        (best_device() if options.device == BEST else device).type,
         [*map(_identity, sources)],
         examples,
         [version(name) for name in LIBRARIES],

@@ -1,5 +1,7 @@
 """The default recipe: conflict measured by its effect, and a budget spent where it helps most."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,8 @@ CENTRE_SAMPLE = 65_521
 # Kept back from the budget for the code, card and pictures: this many bytes, or a 25th if less.
 SIDE_FILES = 400_000
 NO_LIMIT = 2**62
+# Four bits a weight keep at least this fidelity.
+FOUR_BIT_FIDELITY = 99.5
 
 
 def delta_allowance(budget: float, model_bytes: int, tensors: int, router_bytes: int) -> int:
@@ -37,6 +41,15 @@ def delta_allowance(budget: float, model_bytes: int, tensors: int, router_bytes:
             f"which take {fixed:,}; use at least {1.1 * fixed / model_bytes:.2g}"
         )
     return left
+
+
+def size_for_fidelity(options: MergeOptions, metadata: InputMetadata) -> float:
+    """In models, the most that the deltas take when no budget limits them."""
+    adapters = metadata.adapters_of_base
+    full = len(options.experts) - len(adapters)
+    members = full + (full > 0 and options.centre != "base")
+    each = 1 / 4 if (options.fidelity or 0) <= FOUR_BIT_FIDELITY else 1
+    return members * each + sum(own.adapter_bytes for own in adapters) / metadata.model_bytes
 
 
 class Auto(TopicRouted):
@@ -54,14 +67,18 @@ class Auto(TopicRouted):
 
     @classmethod
     def remedy_for(cls, options: MergeOptions) -> str:
-        if not (options.target or options.has_budget):
-            return "More prompts help, and so does asking for a little more."
-        if not options.target:
-            return cls.remedy
+        return cls.remedy_within(options.target, options.has_budget)
+
+    @classmethod
+    def remedy_within(cls, target: str | None, has_budget: bool) -> str:
+        if not target:
+            search = "More prompts help, and so does asking for a little more."
+            return cls.remedy if has_budget else search
         return (
-            f"{TARGETS[options.target].title} runs only low-rank deltas, and a long fine-tune does "
-            "not fit in those. A larger --budget helps a little. `--centre {name}` keeps it whole, "
-            "at the cost of the experts that were not tuned from it."
+            f"{TARGETS[target].title} runs only low-rank deltas, and a long fine-tune does not fit "
+            f"in those. {'A larger --budget helps a little. ' * has_budget}"
+            "`--centre {name}` keeps it whole, at the cost of the experts that were not tuned "
+            "from it."
         )
 
     @classmethod
@@ -74,13 +91,13 @@ class Auto(TopicRouted):
     def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
         if options.has_budget:
             return min(options.budget, len(options.experts) + 1)
-        # Four bits a weight keep nearly all of any fine-tune.
-        return len(options.experts) / 4 + cls.router_size(options, metadata)
+        return size_for_fidelity(options, metadata) + cls.router_size(options, metadata)
 
     @classmethod
     def scratch_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
-        members = len(options.experts) + 1
-        fitted = min(members, 5 * options.budget) if options.fidelity is None else members / 2
+        fitted = min(len(options.experts) + 1, 5 * options.budget)
+        if options.fidelity is not None:
+            fitted = 2 * size_for_fidelity(options, metadata)
         if not (options.prompts or options.describe):
             return fitted
         # An adapter is usually kept as it is, and otherwise gets a small calibration.
@@ -112,6 +129,11 @@ class Auto(TopicRouted):
     def write_centre(self) -> None:
         self.writer.write_centre(lambda name: (self.centre(name), {}))
 
+    @cached_property
+    def has_adapters(self) -> bool:
+        pool = self.job.pool
+        return any(own.factors(name) for own in pool.experts.values() for name in pool.shapes)
+
     def centre(self, name: str) -> Tensor:
         job = self.job
         if job.options.centre not in CENTRES:
@@ -127,7 +149,9 @@ class Auto(TopicRouted):
         sample = sample if base.numel() > CENTRE_SAMPLE else torch.arange(base.numel())
         origin = base.flatten()[sample].cpu()
         task_vectors = [expert.read(name).flatten()[sample] - origin for expert in experts]
-        mix = centre_mix(task_vectors, job.options.centre, BASE_NAME in job.members)
+        mix = centre_mix(
+            task_vectors, job.options.centre, BASE_NAME in job.members, self.has_adapters
+        )
         centre = base * mix[0]
         for expert, weight in zip(experts, mix[1:], strict=True):
             if weight:

@@ -188,6 +188,17 @@ def _is_disk_full(error: BaseException | None) -> bool:
     )
 
 
+def _may_pass(error: BaseException | None) -> bool:
+    """Our own errors would only come again, unless they report a fault of the disk or memory."""
+    if not isinstance(error, MediatorError):
+        return True
+    cause = error.__cause__
+    if isinstance(cause, MediatorError):
+        return _may_pass(cause)
+    # torch has no class for running out of the host's memory.
+    return isinstance(cause, OSError) or _is_disk_full(cause) or "allocate memory" in str(cause)
+
+
 @contextlib.contextmanager
 def naming_full_disk(out: Path) -> Iterator[None]:
     try:
@@ -228,8 +239,7 @@ def staged(out: str | Path, overwrite: bool = False, key: str | None = None) -> 
     out = _resolve(out)
 
     def leave(_: object, error: BaseException | None, __: object) -> None:
-        # Our own errors would only come again. Others, such as a lost process, may not.
-        stopped = not isinstance(error, MediatorError) and _key_of(work)
+        stopped = _may_pass(error) and _key_of(work)
         if error is None or not (stopped and any((work / "scratch").iterdir())):
             return _discard(work, out)
         _put_back(work, out)
