@@ -1,12 +1,13 @@
 """What vLLM and llama.cpp cost in fidelity: python benchmarks/engines.py DATA EXPERTS WORK PART...
 
-`light` and `mixed` score a merge for each target.
+`light` scores a merge for each target, and `mixed` one for vLLM.
 `rounding` measures what vLLM's rounded blends lose. No engine is needed. WORK is as in fidelity.py.
 """
 
 import json
 import statistics
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -23,15 +24,15 @@ STEPS = (1, 2, 4, 10)
 
 
 class EngineBench(Bench):
-    def targets(self, pool: str) -> list[dict[str, Any]]:
-        folders = [self.variant(target, pool, target=target) for target in TARGETS]
+    def targets(self, pool: str, targets: Iterable[str]) -> list[dict[str, Any]]:
+        folders = [self.variant(target, pool, target=target) for target in targets]
         return [self.scored(own, pool, forced=None) for own in [*folders, self.headline(pool)]]
 
     def light(self) -> list[dict[str, Any]]:
-        return self.targets("light")
+        return self.targets("light", TARGETS)
 
     def mixed(self) -> list[dict[str, Any]]:
-        return self.targets("mixed")
+        return self.targets("mixed", ["vllm"])
 
     @torch.no_grad()
     def rounding(self) -> list[dict[str, Any]]:

@@ -33,7 +33,6 @@ FEW_ROWS = {"math": 6, "code": 6, "qa": 40, "chat": 8}
 ABLATION_ROWS = {"math": 20, "code": 20, "qa": 100, "chat": 115}
 RESPONSE_TOKENS = 96
 BUDGETS = {"light": (0.15, 0.015), "mixed": (0.15, 0.06)}
-LARGER = "HuggingFaceTB/SmolLM2-360M"
 
 
 class Bench:
@@ -53,9 +52,7 @@ class Bench:
     def headline(self, pool: str) -> Path:
         return self.variant("auto", pool, budget=BUDGETS[pool][0])
 
-    def scores(
-        self, folder: Path, pool: str, forced: Rows | None, base: str = BASE, experts: Any = None
-    ) -> dict[str, Score]:
+    def scores(self, folder: Path, pool: str, forced: Rows | None) -> dict[str, Score]:
         """Forced to the right expert on that many rows, or else with the router."""
         kind = f"forced-{sum(forced.values())}" if forced else "routed"
         path = folder.with_name(f"{folder.name}.{kind}.json")
@@ -64,8 +61,8 @@ class Bench:
             evaluation = evaluate(
                 folder,
                 tasks={name: str(self.data / f"{name}.test.jsonl") for name in names},
-                experts=experts or sources(pool, self.experts),
-                base=base,
+                experts=sources(pool, self.experts),
+                base=BASE,
                 limit={name: (forced or ROWS)[name] for name in names},
                 metrics=["fidelity"],
                 response_tokens=RESPONSE_TOKENS,
@@ -75,12 +72,10 @@ class Bench:
             write_json(path, evaluation)
         return Evaluation.model_validate_json(path.read_bytes()).scores("fidelity")
 
-    def scored(
-        self, folder: Path, pool: str, forced: Rows | None, base: str = BASE, experts: Any = None
-    ) -> dict[str, Any]:
-        scores = self.scores(folder, pool, forced, base, experts)
+    def scored(self, folder: Path, pool: str, forced: Rows | None) -> dict[str, Any]:
+        scores = self.scores(folder, pool, forced)
         overall = mean(list(scores.values()))
-        one_model = Path(hf_hub_download(base, "model.safetensors")).stat().st_size
+        one_model = Path(hf_hub_download(BASE, "model.safetensors")).stat().st_size
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors*")) / one_model
         row = {"model": folder.name, "size": round(size, 3), "mean": round(overall.value, 1)}
         row["95% interval"] = f"{overall.low:.1f} to {overall.high:.1f}"
@@ -166,13 +161,6 @@ class Bench:
         folders = [self.merged(f"centre-{kind}", "mixed", centre=kind, **options) for kind in kinds]
         return self.against_first(folders, "mixed")
 
-    def larger(self) -> list[dict[str, Any]]:
-        """SmolLM2-360M. Around the base, since a lone expert would become the centre itself."""
-        base, expert = LARGER, {"chat": f"{LARGER}-Instruct"}
-        options = {"base": base, "experts": expert, "centre": "base", "calibration_tokens": 1024}
-        folder = self.merged("360M", "chat", max_prompts=100, **options)
-        return [self.scored(folder, "chat", forced=FEW_ROWS, base=base, experts=expert)]
-
     def router(self) -> list[dict[str, Any]]:
         """Where the light pool's model sends prompts that are put in its experts' wrapper."""
         path = self.work / "router.jsonl"
@@ -200,5 +188,5 @@ def run_parts(kind: type[Bench], parts: list[str], description: str | None) -> N
 
 
 if __name__ == "__main__":
-    parts = ["light", "mixed", "long", "wanted", "router", "sweep", "ablation", "centres", "larger"]
+    parts = ["light", "mixed", "long", "wanted", "router", "sweep", "ablation", "centres"]
     run_parts(Bench, parts, __doc__)

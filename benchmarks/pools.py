@@ -7,7 +7,7 @@ BASE = "HuggingFaceTB/SmolLM2-135M"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LIGHT = ("math", "code", "qa")
 LARGE_BASE, ADAPTERS = "HuggingFaceTB/SmolLM2-1.7B", ("math", "qa")
-POOLS = {"light": LIGHT, "mixed": (*LIGHT, "chat"), "chat": ("chat",)}
+POOLS = {"light": LIGHT, "mixed": (*LIGHT, "chat")}
 
 
 def sources(pool: str, experts: Path) -> dict[str, str]:

@@ -39,7 +39,7 @@ ROUTED = ("paper", "bitdelta", "auto")
 MERGES = ("average", "ties", *ROUTED)
 MODELS = ("base", *ADAPTERS, "chat", *MERGES)
 CHAT_TOKENS = 96
-DENSITIES, SCALES = (0.05, 0.1, 0.2, 0.5, 1.0), (0.3, 0.5, 0.7, 1.0)
+DENSITIES, SCALES = (0.05, 0.1, 0.2, 0.5, 1.0), (0.3, 0.5, 0.7, 1.0, 1.3, 1.6, 2.0)
 TUNING_ROWS, TUNING_TOKENS = {"math": 8, "qa": 24, "chat": 8}, 64
 CLIENTS = 48
 # Results are saved after this many rows.
@@ -161,7 +161,7 @@ class Bench:
 
     @torch.no_grad()
     def ties_losses(self, density: float) -> list[tuple[float, float]]:
-        """Each scale, with its loss."""
+        """Each scale with its loss, until that rises."""
         load = partial(AutoModelForCausalLM.from_pretrained, dtype=torch.bfloat16)
         tokenizer, base = AutoTokenizer.from_pretrained(self.experts["chat"]), load(self.base)
         examples = (read_examples(self.prompts[task], limit=n) for task, n in TUNING_ROWS.items())
@@ -179,6 +179,8 @@ class Bench:
             for own, start, end in parameters:
                 own.data = start.lerp(end, scale)
             losses.append((scale, fmean(map(loss, tasks))))
+            if len(losses) > 1 and losses[-1][1] > losses[-2][1]:
+                break
         return losses
 
     @contextmanager
