@@ -28,6 +28,7 @@ from mediator_hf import merge
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.checkpoints.layout import ParameterLayout
 from mediator_hf.checkpoints.support import _probe, irregular_tensors
+from mediator_hf.repository.tensors import MergedTensors
 
 TOKENS = {"vocab_size": tiny.VOCABULARY_SIZE, "bos_token_id": 0, "eos_token_id": 0}
 SMALL = TOKENS | {"pad_token_id": 1, "initializer_range": 0.1}
@@ -171,6 +172,13 @@ def test_unlike_families_equal_their_experts(model_type, family_pool, tmp_path):
 )
 def test_auto_keeps_the_experts_of_unlike_families(model_type, family_pool, tmp_path):
     assert families.check_auto(family_pool(model_type), tmp_path / "merged") > 80
+
+
+def test_an_embedding_may_have_rows_beyond_the_vocabulary(family_pool, tmp_path):
+    pool = family_pool("cpmant")
+    merge(base=pool.base, experts={"math": pool.experts["math"]}, recipe="lossless", out=tmp_path)
+    stock = {name: own.shape for name, own in load(pool.base).named_parameters()}
+    assert MergedTensors(tmp_path).shapes == stock
 
 
 @pytest.fixture(scope="module")

@@ -50,8 +50,8 @@ class StoredWeights:
 
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
-        size = self.config.text_config.get_text_config().vocab_size
-        return self.architecture.shapes(size, self.tied)
+        # Some embeddings have more rows than the config's vocabulary.
+        return self.architecture.shapes(self.architecture.rows, self.tied)
 
     @property
     def weight_bytes(self) -> int:
