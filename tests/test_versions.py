@@ -56,6 +56,12 @@ def test_format_1_is_held_in_every_encoding():
     assert {spec.split(":")[0] for spec in specs} == {"factors", "grid", "int4", "sparse", "whole"}
 
 
+def test_format_2_is_held_in_every_grid():
+    deltas = MediatorConfig.from_pretrained(FORMATS[1] / "auto").deltas
+    grids = {spec for own in deltas for spec in own if spec and spec.startswith("grid")}
+    assert {spec.split(":")[1] for spec in grids} == {"1", "2", "4"}
+
+
 @pytest.mark.parametrize("saved", FORMATS, ids=lambda path: path.name)
 def test_a_released_format_can_be_inspected_changed_and_refreshed(saved, tmp_path):
     folder = shutil.copytree(saved / "auto", tmp_path / "auto")
