@@ -14,8 +14,9 @@ def test_inner_matrices_become_scaled_signs_and_distilling_helps(tiny_pool, tmp_
     pool, rows = tiny_pool(family), [ids(text) for text in tiny.prompts("math", 12, seed=5)]
     texts = [{"prompt": text[:4], "response": text[4:]} for text in tiny.prompts("math")]
     options = {"base": pool.base, "experts": {"math": pool.experts["math"]}, "recipe": "bitdelta"}
-    merge(**options, out=tmp_path / "plain")
-    merge(**options, prompts={"math": texts}, steps=30, out=tmp_path / "distilled")
+    assert "distilled" not in str(merge(**options, out=tmp_path / "plain"))
+    report = merge(**options, prompts={"math": texts}, steps=30, out=tmp_path / "distilled")
+    assert "The scales of math were distilled for 30 steps." in str(report)
     expert, signed, base = load(pool.experts["math"]), load(pool.experts["math"]), load(pool.base)
     for name, weight in signed.named_parameters():
         if weight.ndim == 2 and (".layers." in name or ".h." in name):

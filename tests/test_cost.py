@@ -96,6 +96,20 @@ def test_the_size_expected_for_a_fidelity_counts_adapters_as_they_are(
     assert expected.output_bytes / expected.model_bytes == pytest.approx(size, abs=0.1)
 
 
+@pytest.mark.parametrize("recipe", ["auto", "lossless"])
+def test_an_adapter_of_another_expert_is_expected_to_cost_what_a_full_one_does(
+    tiny_pool, adapters, recipe
+):
+    pool = tiny_pool("llama")
+    options = {"base": pool.base, "recipe": recipe, "prompts": pool.prompts}
+    full = dry_run(**options, experts=pool.experts)
+    experts = pool.experts | {"math": adapters["math"]}
+    on_base = dry_run(**options, experts=experts)
+    on_qa = dry_run(**options, experts=experts, adapter_base={"math": "qa"})
+    assert (on_qa.disk_bytes, on_qa.output_bytes) == (full.disk_bytes, full.output_bytes)
+    assert on_base.disk_bytes < full.disk_bytes
+
+
 def test_an_adapter_stays_whole_in_a_narrower_dtype_and_when_replaced(
     tiny_pool, adapters, priced, tmp_path
 ):

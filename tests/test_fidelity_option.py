@@ -8,6 +8,8 @@ from routers import beside_router, recipe_of
 from torch.nn.functional import kl_div
 
 from mediator_hf import OptionError, add, inspect, merge, remove
+from mediator_hf.options import load_options
+from mediator_hf.recipes.auto import Auto
 
 
 def answered(name):
@@ -50,6 +52,15 @@ def test_the_merge_reaches_the_fidelity_and_a_smaller_one_does_not(
     assert starved.size <= 1 + ceiling and on_new_prompts(tmp_path / "out", pool) < 95
     [warning] = starved.warnings
     assert "where 95 was asked for. It needs a larger --budget." in warning
+
+
+@pytest.mark.parametrize("target", [None, "vllm"])
+def test_a_larger_budget_is_advised_only_if_there_is_one(options, target):
+    def remedy(**more):
+        return Auto.remedy_for(load_options(**options, fidelity=95, target=target, **more))
+
+    assert "larger --budget" in remedy(budget=0.1) and "--budget" not in remedy()
+    assert ("--centre {name}" if target else "More prompts") in remedy()
 
 
 @pytest.mark.parametrize("wanted", [slow(99.9), slow(60)])

@@ -78,7 +78,7 @@ class BitDelta(TopicRouted):
     def work(
         cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
     ) -> dict[str, Work]:
-        sizes, full = Sizes.of(metadata), len(options.experts) - len(metadata.adapters)
+        sizes, full = Sizes.of(metadata), metadata.full_rank_experts
         passes = 5 * wanted_steps(options)
         each = sizes.forward(STEP_TOKENS, quick=True) * passes + sizes.reading(12)
         return super().work(options, metadata) | {"writing": each * full}
@@ -96,11 +96,11 @@ class BitDelta(TopicRouted):
     def write_deltas(self, router_bytes: int) -> None:
         with stage("writing"):
             self.writer.write_deltas(self.deltas)
-        pool = self.job.pool
-        has_signs = any(not any(map(own.factors, self.matrices)) for own in pool.experts.values())
-        if self.steps and has_signs and (self.job.samples or self.job.stand_ins):
-            text = f"Each full fine-tune's scales were distilled for {self.steps} steps."
-            self.notes.append(Note(text, "training"))
+        job = self.job
+        with_text = {*job.samples, *job.stand_ins} & job.pool.experts.keys()
+        if self.steps and (full := sorted(with_text - job.pool.factor_bytes.keys())):
+            text = f"The scales of {', '.join(full)} were distilled for {self.steps} steps."
+            self.notes.append(Note(text, "training", full))
 
     @property
     def steps(self) -> int:

@@ -54,6 +54,10 @@ class InputMetadata:
         """An adapter of another model is as far from the base as that model."""
         return [own.source for own in self.members.values() if own.adapter and own.parent == BASE]
 
+    @property
+    def full_rank_experts(self) -> int:
+        return len(self.members) - 1 - len(self.adapters_of_base)
+
     def chat_template(self, name: str) -> str | None:
         return chat_templates(
             self.members[name].tokenizer_info, self.members[BASE].tokenizer_info

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
@@ -46,6 +47,15 @@ class Pool:
     @property
     def model_bytes(self) -> int:
         return total_bytes(self.shapes, self.dtype)
+
+    @cached_property
+    def factor_bytes(self) -> dict[str, int]:
+        """Of each expert that is an adapter of the base."""
+        sizes = {
+            name: sum(own.numel() for key in self.shapes for own in expert.factors(key) or ())
+            for name, expert in self.experts.items()
+        }
+        return {name: size * self.dtype.itemsize for name, size in sizes.items() if size}
 
 
 def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:

@@ -93,6 +93,10 @@ class Compressor:
         if BASE_NAME in left and (lenders := [n for n in self.blends.fallback_blend if n in left]):
             # The router never chooses a base for which the experts answer.
             self.members[BASE_NAME].lender = self.members[lenders[0]]
+        if members := [self.members[name] for name in left]:
+            # Before the survey, every fine-tune was taken for a long one.
+            expected = sum(own.cost_at(LONG_DISTANCE) for own in members)
+            scale_stages(["calibration", "trial"], sum(own.cost for own in members) / expected)
         chosen, corrections = self.choose(likely_shares(left), budget) if left else ({}, {})
         chosen |= self.kept
         with stage("writing"):
@@ -111,10 +115,6 @@ class Compressor:
 
     def choose(self, shares: Mapping[str, float], budget: int) -> tuple[Plan, Corrections]:
         """For the members that have `shares` of the budget, going by their distances."""
-        members = [self.members[name] for name in shares]
-        # Before the survey, every fine-tune was taken for a long one.
-        expected = sum(own.cost_at(LONG_DISTANCE) for own in members)
-        scale_stages(["calibration", "trial"], sum(own.cost for own in members) / expected)
         hulls = self.all_hulls({name: share * budget for name, share in shares.items()})
         priorities, corrections = {BASE_NAME: Priority(BASE_PRIORITY)}, {}
         first = self.plan(hulls, budget, priorities)

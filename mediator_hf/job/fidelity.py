@@ -62,38 +62,34 @@ def member_logits(job: Job, member: str, read: Reader, text: PackedBatch) -> Ten
     return logits
 
 
-class FidelityScorer:
-    """Keeps each expert's held-out logits in the scratch folder, to compare other weights with."""
+def _reference(job: Job, expert: str, share: float) -> tuple[PackedBatch, Tensor, float]:
+    """The held-out text, the expert's logits on it, and the base's divergence per token."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def measure() -> tuple[list[Sample], Tensor, float]:
+        samples = held_out_samples(job, expert, measuring_tokens(job.options, share))
+        text = packed_batch(job, samples)
+        teacher = member_logits(job, expert, job.members[expert].read, text)
+        base = member_logits(job, expert, job.pool.base.read, text)
+        return samples, teacher, divergence(teacher, base) / len(teacher)
 
-    def _reference(self, expert: str, share: float) -> tuple[PackedBatch, Tensor, float]:
-        """The held-out text, the expert's logits on it, and the base's divergence per token."""
-        job = self.job
+    samples, teacher, base_divergence = job.pieces.once(f"{expert}.held-out", measure)
+    return packed_batch(job, samples), teacher.to(job.device), base_divergence
 
-        def measure() -> tuple[list[Sample], Tensor, float]:
-            samples = held_out_samples(job, expert, measuring_tokens(job.options, share))
-            text = packed_batch(job, samples)
-            teacher = member_logits(job, expert, job.members[expert].read, text)
-            base = member_logits(job, expert, job.pool.base.read, text)
-            return samples, teacher, divergence(teacher, base) / len(teacher)
 
-        samples, teacher, base_divergence = job.pieces.once(f"{expert}.held-out", measure)
-        return packed_batch(job, samples), teacher.to(job.device), base_divergence
+def held_out_fidelities(
+    job: Job, writer: RepositoryWriter, exact: Collection[str]
+) -> dict[str, float]:
+    """The `exact` experts were stored as they are, so a few tokens show all there is to see."""
 
-    def fidelities(self, writer: RepositoryWriter, exact: Collection[str]) -> dict[str, float]:
-        """The `exact` experts were stored as they are, so a few tokens show all there is to see."""
+    def measure(expert: str) -> float:
+        share = HELD_OUT_SHARE * (EXACT_SHARE if expert in exact else 1)
+        text, teacher, base_divergence = _reference(job, expert, share)
+        merged = member_logits(job, expert, partial(writer.weight, expert), text)
+        return round(fidelity(divergence(teacher, merged) / len(teacher), base_divergence), 2)
 
-        def measure(expert: str) -> float:
-            share = HELD_OUT_SHARE * (EXACT_SHARE if expert in exact else 1)
-            text, teacher, base_divergence = self._reference(expert, share)
-            merged = member_logits(self.job, expert, partial(writer.weight, expert), text)
-            return round(fidelity(divergence(teacher, merged) / len(teacher), base_divergence), 2)
+    def measure_once(expert: str) -> float:
+        return job.pieces.once(f"{expert}.fidelity", partial(measure, expert))
 
-        def measure_once(expert: str) -> float:
-            return self.job.pieces.once(f"{expert}.fidelity", partial(measure, expert))
-
-        experts = list(self.job.samples)
-        measured = self.job.distributed.map(measure_once, experts, "Measuring fidelity")
-        return dict(zip(experts, measured, strict=True))
+    experts = list(job.samples)
+    measured = job.distributed.map(measure_once, experts, "Measuring fidelity")
+    return dict(zip(experts, measured, strict=True))

@@ -20,7 +20,7 @@ from mediator_hf.heap import reusing_memory
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.job.everyday import everyday_prompts
-from mediator_hf.job.fidelity import HELD_OUT_SHARE, FidelityScorer, measuring_tokens
+from mediator_hf.job.fidelity import HELD_OUT_SHARE, held_out_fidelities, measuring_tokens
 from mediator_hf.notes import Note
 from mediator_hf.options import ADD_OPTIONS, BASE_NAME, MAX_EXPERTS, MergeOptions, load_options
 from mediator_hf.progress import showing_progress, stage
@@ -154,7 +154,7 @@ class Addition:
             report.experts.append(entry)
         self.writer.describe_members([entry])
         with stage("fidelity"):
-            fidelities = FidelityScorer(job).fidelities(self.writer, compressor.kept)
+            fidelities = held_out_fidelities(job, self.writer, compressor.kept)
         remedy = Auto.remedy_within(job.options.target, self.has_budget)
         report.record_fidelities(fidelities, remedy, self.wanted)
         # A layer's conflict is a mean over the members.

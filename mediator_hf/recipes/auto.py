@@ -1,7 +1,5 @@
 """The default recipe: conflict measured by its effect, and a budget spent where it helps most."""
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
@@ -26,7 +24,7 @@ CENTRE_SAMPLE = 65_521
 # Kept back from the budget for the code, card and pictures: this many bytes, or a 25th if less.
 SIDE_FILES = 400_000
 NO_LIMIT = 2**62
-# Four bits a weight keep at least this fidelity.
+# A guess, for estimates of size and disk alone: four bits a weight keep this fidelity.
 FOUR_BIT_FIDELITY = 99.5
 
 
@@ -45,8 +43,7 @@ def delta_allowance(budget: float, model_bytes: int, tensors: int, router_bytes:
 
 def size_for_fidelity(options: MergeOptions, metadata: InputMetadata) -> float:
     """In models, the most that the deltas take when no budget limits them."""
-    adapters = metadata.adapters_of_base
-    full = len(options.experts) - len(adapters)
+    adapters, full = metadata.adapters_of_base, metadata.full_rank_experts
     members = full + (full > 0 and options.centre != "base")
     each = 1 / 4 if (options.fidelity or 0) <= FOUR_BIT_FIDELITY else 1
     return members * each + sum(own.adapter_bytes for own in adapters) / metadata.model_bytes
@@ -101,7 +98,7 @@ class Auto(TopicRouted):
         if not (options.prompts or options.describe):
             return fitted
         # An adapter is usually kept as it is, and otherwise gets a small calibration.
-        full = len(options.experts) - len(metadata.adapters)
+        full = metadata.full_rank_experts
         return fitted + calibration_bytes(options, metadata.config, full) / metadata.model_bytes
 
     @classmethod
@@ -109,7 +106,7 @@ class Auto(TopicRouted):
         cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
     ) -> dict[str, Work]:
         sizes, has_text = Sizes.of(metadata), bool(options.prompts or options.describe)
-        full = len(options.experts) - len(metadata.adapters)
+        full = metadata.full_rank_experts
         effort = Effort.of(options, metadata.config, sizes.parameters, LONG_DISTANCE * is_long)
         members = full + BASE_SHARE * (full > 0 and options.centre != "base")
         thin = Work(quick=2.0 * sizes.parameters * effort.rank)
@@ -129,11 +126,6 @@ class Auto(TopicRouted):
     def write_centre(self) -> None:
         self.writer.write_centre(lambda name: (self.centre(name), {}))
 
-    @cached_property
-    def has_adapters(self) -> bool:
-        pool = self.job.pool
-        return any(own.factors(name) for own in pool.experts.values() for name in pool.shapes)
-
     def centre(self, name: str) -> Tensor:
         job = self.job
         if job.options.centre not in CENTRES:
@@ -150,7 +142,7 @@ class Auto(TopicRouted):
         origin = base.flatten()[sample].cpu()
         task_vectors = [expert.read(name).flatten()[sample] - origin for expert in experts]
         mix = centre_mix(
-            task_vectors, job.options.centre, BASE_NAME in job.members, self.has_adapters
+            task_vectors, job.options.centre, BASE_NAME in job.members, bool(job.pool.factor_bytes)
         )
         centre = base * mix[0]
         for expert, weight in zip(experts, mix[1:], strict=True):

@@ -15,7 +15,7 @@ class Lossless(TopicRouted):
 
     @classmethod
     def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
-        deltas = len(options.experts) - 0.9 * len(metadata.adapters)
+        deltas = len(options.experts) - 0.9 * len(metadata.adapters_of_base)
         return deltas + cls.router_size(options, metadata)
 
     def write_centre(self) -> None:

@@ -10,7 +10,7 @@ from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.checkpoints.support import irregular_tensors
 from mediator_hf.compression.encoders.encoder import module_bytes
 from mediator_hf.job.context import Job
-from mediator_hf.job.fidelity import HELD_OUT_SHARE, FidelityScorer, measuring_tokens
+from mediator_hf.job.fidelity import HELD_OUT_SHARE, held_out_fidelities, measuring_tokens
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
 from mediator_hf.options import MergeOptions
@@ -36,7 +36,7 @@ class RoutedRecipe(Recipe):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.writer, self.scorer = job.repository_writer(), FidelityScorer(job)
+        self.writer = job.repository_writer()
         self.conflicts: list[float] | None = None
         self.notes: list[Note] = []
         self.kept_exactly: set[str] = set()
@@ -107,7 +107,7 @@ class RoutedRecipe(Recipe):
             report.conflict_measure = self.conflict_measure if self.conflicts else None
             report.layers = writer.layer_reports(self.conflicts)
             writer.describe_members([*report.experts, report.base])
-            fidelities = self.scorer.fidelities(writer, self.kept_exactly)
+            fidelities = held_out_fidelities(job, writer, self.kept_exactly)
             report.record_fidelities(fidelities, self.remedy_for(job.options), job.options.fidelity)
 
         def finish() -> None:

@@ -57,12 +57,9 @@ def spare_bytes(job: Job) -> float:
     if job.options.fidelity is not None:
         return 0
     budget, pool = job.options.budget * job.pool.model_bytes, job.pool
-    needed = 0
-    for expert in pool.experts.values():
-        factors = [own for name in pool.shapes if (own := expert.factors(name))]
-        if not factors:
-            return SPARE_SHARE * budget
-        needed += sum(left.numel() + right.numel() for left, right in factors) * pool.dtype.itemsize
+    if pool.experts.keys() - pool.factor_bytes.keys():
+        return SPARE_SHARE * budget
+    needed = sum(pool.factor_bytes.values())
     return max(SPARE_SHARE * budget, USABLE_SHARE * budget - 1.1 * needed)
 
 
