@@ -7,6 +7,7 @@ import argparse
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from mediator_hf import dry_run, inspect
 from mediator_hf.checkpoints import meta_model
+from mediator_hf.devices import best_device
 
+# The shapes of SmolLM2-1.7B and of Llama 3.1 8B.
+SHAPE_KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads"
+SHAPES = {
+    "1.7B": dict(zip(SHAPE_KEYS, (2048, 8192, 24, 32), strict=True), head_dim=64),
+    "8B": dict(zip(SHAPE_KEYS, (4096, 14336, 32, 8), strict=True), head_dim=128)
+    | {"vocab_size": 128_256, "tie_word_embeddings": False},
+}
 # A child's peak starts at its parent's, so a small process stands between.
 WATCH = """
 import resource, subprocess, sys
@@ -67,25 +76,26 @@ def random_adapters(folder: Path) -> dict[str, str]:
     return {name: str(folder / name) for name in LIGHT}
 
 
-def random_pool(folder: Path, experts: int, **changes: Any) -> dict[str, Any]:
-    """A random base in the shape of SmolLM2, and experts that differ from it by rank 8."""
+def random_pool(folder: Path, experts: int, drift: float = 0, **changes: Any) -> dict[str, Any]:
+    """A random Llama, and experts that differ from it by rank 8 and by noise of size `drift`."""
     names = ["base", *(f"expert{number}" for number in range(experts))]
     config = AutoConfig.from_pretrained(BASE, **changes)
     shapes = {name: weight.shape for name, weight in meta_model(config).named_parameters()}
     torch.manual_seed(0)
+    noise = partial(torch.randn, device=best_device())
     base: dict[str, torch.Tensor] = {}
     for name in names:
         if (folder / name / "model.safetensors").exists():
             continue
         base = base or {
-            key: torch.empty(shape, dtype=torch.bfloat16).normal_(float(len(shape) == 1), 0.02)
+            key: noise(shape).mul_(0.02).add_(len(shape) == 1).bfloat16()
             for key, shape in shapes.items()
         }
         tensors = dict(base)
         for key, shape in shapes.items():
             if name != "base" and len(shape) == 2:
-                change = torch.randn(shape[0], 8) @ torch.randn(8, shape[1])
-                tensors[key] = change.mul_(3e-4).add_(base[key]).bfloat16()
+                change = 3e-4 * noise(shape[0], 8) @ noise(8, shape[1]) + drift * noise(shape)
+                tensors[key] = change.add_(base[key]).bfloat16()
         config.save_pretrained(folder / name)
         AutoTokenizer.from_pretrained(BASE).save_pretrained(folder / name)
         save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
@@ -134,14 +144,28 @@ def instruct(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     ]
 
 
+def devices(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    """The options of `instruct`, on random weights with the drift of a long fine-tune."""
+    work, shape = arguments.work, arguments.shape
+    options = random_pool(work / shape, 1, 1e-3, num_attention_heads=32, **SHAPES[shape])
+    options |= {"prompts": {"expert0": str(arguments.data / "math.train.jsonl")}}
+    options |= {"centre": "base", "budget": 0.1, "router": "centre"}
+    return [
+        merged(f"{shape} on {device}", work / f"{shape}-{device}", **options, device=device)
+        for device in arguments.devices
+    ]
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (peers, growth, instruct)}
+    parts = {part.__name__: part for part in (peers, growth, instruct, devices)}
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("data", "experts", "work"):
         parser.add_argument(name, type=Path)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--mergekit", type=Path, default=Path(sys.executable).parent)
     parser.add_argument("--earlier", type=Path, help="a checkout to compare `instruct` with")
+    parser.add_argument("--devices", nargs="+", default=["cuda", "cpu"])
+    parser.add_argument("--shape", choices=SHAPES, default="1.7B", help="of the model in `devices`")
     arguments = parser.parse_args()
     for name in ("data", "experts", "work"):
         setattr(arguments, name, getattr(arguments, name).resolve())

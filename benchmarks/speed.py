@@ -139,6 +139,11 @@ def pool_times(arguments: argparse.Namespace, dtype: str) -> dict[str, str]:
             # A model of its own, or experts would push each other's products out of the cache.
             own = partial(generate, load(arguments.auto), ids, new, route=route)
             contenders |= without_compiler(case, own, device)
+    if arguments.beside:
+        other, name = load(arguments.beside), arguments.beside.name
+        for expert in ("math", "chat"):
+            single[f"{name}, {expert}"] = partial(generate, other, one, route=expert)
+        batched[f"batch of 8, {name}"] = partial(generate, other, eight, route=ROUTES * 2)
     if arguments.paper:
         paper = load(arguments.paper)
         single["paper, a blend of two"] = partial(generate, paper, one, route=ROUTES[2])
@@ -215,6 +220,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("auto", type=Path, nargs="?")
     parser.add_argument("paper", type=Path, nargs="?", help="the same pool, merged by that recipe")
+    parser.add_argument("--beside", type=Path, help="another merge of the pool, to time as well")
     parser.add_argument("--peers", action="store_true", help="also time PEFT and other set-ups")
     parser.add_argument("--large", type=Path, help="SmolLM2-1.7B with its Instruct version as chat")
     parser.add_argument("--encodings", action="store_true", help="time each on a random model")
