@@ -19,6 +19,7 @@ from oracles import (
     close,
     ids,
     load,
+    packed_row,
     slow,
     stock_members,
     with_random_deltas,
@@ -46,14 +47,19 @@ OTHERS = {
     "deepseek_v3": SMALL | LATENT | {"intermediate_size": 48, "num_key_value_heads": 2},
     "qwen3_moe": GATED | {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2},
 }
-# They take no position_ids.
-IGNORE_PACKING = ("bloom",)
+# Bloom takes no position_ids, and in transformers 5.17 the others leave them out of their masks.
+MAY_IGNORE_PACKING = ("bloom", "opt", "falcon")
 
 
 def pool_of(monkeypatch, folder, model_type, fields):
     config = transformers.AutoConfig.for_model(model_type, **fields)
     monkeypatch.setitem(tiny.FAMILIES, "other", config)
     return tiny.make_pool(folder, "other")
+
+
+def keeps_sequences_apart(stock):
+    alone = torch.cat([stock(ids(prompt)).logits for prompt in PROMPTS], dim=1)
+    return torch.allclose(stock(**packed_row(PROMPTS), use_cache=False).logits, alone, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -81,7 +87,7 @@ def test_other_families_work(model_type, tmp_path, monkeypatch):
         tmp_path / "merged", tmp_path / "copy", "int4", load(pool.base)
     )
     assert_rows_match(load(folder, fast_kernels=False), members)
-    if model_type not in IGNORE_PACKING:
+    if model_type not in MAY_IGNORE_PACKING or keeps_sequences_apart(load(pool.base)):
         assert_packed_rows_match(load(folder), members)
 
 

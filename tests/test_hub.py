@@ -137,6 +137,8 @@ def test_a_loaded_model_needs_neither_token_nor_hub(hub, tmp_path, monkeypatch, 
     folder = shutil.copytree(published.merged(), tmp_path / "repository" / subfolder)
     extras = {f"{subfolder}/{name}".lstrip("/"): content for name, content in EXTRAS.items()}
     hub.add("me/secret", tmp_path / "repository", "next", **extras)
+    # As on the Hub, there is a main branch. transformers 5.17 looks there for an adapter.
+    hub.repositories["me/secret"].commit({})
     hub.repositories["me/secret"].private = True
     monkeypatch.delenv("HF_TOKEN")
     location = {"revision": "next", "subfolder": subfolder, "cache_dir": tmp_path / "cache"}
