@@ -156,7 +156,9 @@ def test_a_loaded_model_needs_neither_token_nor_hub(hub, tmp_path, monkeypatch, 
         assert (tmp_path / "saved" / name).read_bytes() == (folder / name).read_bytes()
     assert {name: (tmp_path / "saved" / name).read_bytes() for name in EXTRAS} == EXTRAS
 
-    AutoModelForCausalLM.from_pretrained("me/secret", local_files_only=True, **location)
+    # The Auto classes of transformers 5.17 must be told separately not to ask for an adapter.
+    offline = {"local_files_only": True}
+    AutoModelForCausalLM.from_pretrained("me/secret", **offline, adapter_kwargs=offline, **location)
     assert hub.requests == []
 
 
