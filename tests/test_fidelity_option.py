@@ -1,5 +1,7 @@
 """Asking for a fidelity in place of a size."""
 
+from itertools import groupby
+
 import pytest
 import tiny
 import torch
@@ -8,7 +10,9 @@ from routers import beside_router, recipe_of
 from torch.nn.functional import kl_div
 
 from mediator_hf import OptionError, add, inspect, merge, remove
+from mediator_hf.compression import fidelity_search
 from mediator_hf.options import load_options
+from mediator_hf.progress import Progress
 from mediator_hf.recipes.auto import Auto
 
 
@@ -52,6 +56,24 @@ def test_the_merge_reaches_the_fidelity_and_a_smaller_one_does_not(
     assert starved.size <= 1 + ceiling and on_new_prompts(tmp_path / "out", pool) < 95
     [warning] = starved.warnings
     assert "where 95 was asked for. It needs a larger --budget." in warning
+
+
+@pytest.mark.parametrize("first_share", [1.0, 0.002], ids=["priced once", "priced again"])
+def test_the_bar_moves_while_the_search_tries_its_sizes(
+    options, first_share, tmp_path, monkeypatch
+):
+    reach, moving = Progress.reach, []
+
+    def record(progress, done):
+        if done > progress.done + 1e-9:
+            moving.append(progress.title)
+        reach(progress, done)
+
+    monkeypatch.setattr(Progress, "reach", record)
+    monkeypatch.setattr(fidelity_search, "FIRST_SHARE", first_share)
+    merge(**options, fidelity=90, out=tmp_path / "out")
+    titles = [title for title, _ in groupby(moving)]
+    assert titles.count("Calibrating math") == 1 and "Trying the deltas of math" in titles
 
 
 @pytest.mark.parametrize("target", [None, "vllm"])

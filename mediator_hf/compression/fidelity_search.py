@@ -7,7 +7,7 @@ from math import log
 from typing import NamedTuple
 
 from mediator_hf.options import BASE_NAME
-from mediator_hf.progress import stage, track
+from mediator_hf.progress import part, stage, track
 
 from .compressor import BASE_PRIORITY, Compressor, Corrections, Plan
 from .planner import Candidate, CandidatesByTensor, Priority
@@ -61,10 +61,12 @@ class FidelitySearch(Compressor):
         # Whatever the last points cost, they were asked for.
         self.least_gain *= self.allowed_loss(names[0]) / 10
         self.slot_tolerance = min(self.slot_tolerance, self.allowed_loss(names[0]) / 10)
-        self.all_hulls(dict.fromkeys(names, self.likely_bytes(0)))
+        first = self.all_hulls(dict.fromkeys(names, self.likely_bytes(0)))
         with stage("trial"):
             results = job.distributed.map(
-                lambda name: job.pieces.once(f"{name}.search", lambda: self.search(name, budget)),
+                lambda name: job.pieces.once(
+                    f"{name}.search", lambda: self.search(name, first[name], budget)
+                ),
                 names,
                 "Searching for the size",
             )
@@ -96,7 +98,9 @@ class FidelitySearch(Compressor):
 
     def hulls_of_round(self, name: str, round: int) -> CandidatesByTensor:
         self.members[name].round = round
-        return self.hulls(name, self.likely_bytes(round))
+        # No stage expects a second pricing, so it leaves the bar to the trials.
+        with part(0, 0):
+            return self.hulls(name, self.likely_bytes(round))
 
     def alone(
         self, name: str, hulls: CandidatesByTensor, size: int, priority: Priority
@@ -113,13 +117,14 @@ class FidelitySearch(Compressor):
 
         return sizes[min(bisect_left(sizes, True, key=is_enough), len(sizes) - 1)]
 
-    def search(self, name: str, budget: int) -> Found:
+    def search(self, name: str, hulls: CandidatesByTensor, budget: int) -> Found:
         member, allowed, priority = self.members[name], self.allowed_loss(name), Priority()
-        most, hulls = min(budget, member.survey.exact_bytes), self.hulls_of_round(name, 0)
+        most = min(budget, member.survey.exact_bytes)
         trial = Trial(member, against_base=True) if member.has_own_text else None
         failed: Found | None = None
         passed: Found | None = None
-        for index in track(range(MOST_TRIALS)):
+        # Each further trial is less likely to be needed.
+        for index in track(range(MOST_TRIALS), costs=[0.6**index for index in range(MOST_TRIALS)]):
             size = self.size_for(name, hulls, priority, most)
             while size > 1.5 * self.likely_bytes(member.round) and not passed:
                 hulls = self.hulls_of_round(name, member.round + 1)
