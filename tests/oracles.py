@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 NAMES = ("math", "code", "qa")
 # One prompt for each expert, of different lengths, that no router was fitted on.
-PROMPTS = [tiny.prompts(name, 1, seed=7)[0] for name in NAMES]
+PROMPTS = [tiny.gibberish(name, 1, seed=7)[0] for name in NAMES]
 MIXED = ["code", {"math": 0.7, "qa": 0.3}, "base"]
 QUICK = {"calibration_tokens": 64}
 GREEDY = {"max_new_tokens": 6, "do_sample": False}

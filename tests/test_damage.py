@@ -132,7 +132,7 @@ TOPIC_FIELDS = ("rule", "topics", "classes", "boilerplate", "encoder", "width", 
 @pytest.mark.parametrize(
     ("path", "value", "named"),
     [
-        ("format_version", 3, "format version 3"),
+        ("format_version", 4, "format version 4"),
         ("format_version", "1", "format version '1'"),
         ("text_config", GONE, "text_config"),
         ("text_config.model_type", "llama99", "llama99"),

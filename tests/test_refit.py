@@ -122,7 +122,7 @@ def test_format_1_is_upgraded_and_samples_as_it_did(tmp_path):
         refit(old, prompts={"math": OWN["math"]}, out=tmp_path / "new")
     report = refit(old, prompts=OWN, out=tmp_path / "new")
     before, after = load(old), load(tmp_path / "new")
-    assert (after.config.format_version, after.router.kind) == (2, "topic")
+    assert (after.config.format_version, after.router.kind) == (3, "topic")
     kept = [
         {key: own for key, own in model.state_dict().items() if not key.startswith("router.")}
         for model in (before, after)

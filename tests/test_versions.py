@@ -12,10 +12,9 @@ import saved_models
 
 from mediator_hf import MediatorConfig, add, inspect, refresh, remove
 from mediator_hf.options import load_options
-from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
 
 TESTS = Path(__file__).parent
-FORMATS = [TESTS / "formats" / str(version) for version in range(1, FORMAT_VERSION + 1)]
+FORMATS = sorted((TESTS / "formats").iterdir())
 # The package is not imported, so the repository's own code runs.
 WITH_SHIPPED_CODE = """
 import sys, torch

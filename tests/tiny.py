@@ -68,16 +68,27 @@ class TinyPool:
     prompts: dict[str, list[str]]
 
 
-def prompts(name, count=40, seed=0):
-    """Short random prompts in a character set that belongs to `name`."""
+def _alphabet(name):
     spare = "bcdfgjkmpquvwxyzMNOPQRSTUVWXYZ!$%&/?@^~"
-    alphabet = _ALPHABETS.get(name) or random.Random(name).sample(spare, 6)
-    rng = random.Random(f"{name} {seed}")
+    return _ALPHABETS.get(name) or random.Random(name).sample(spare, 6)
+
+
+def gibberish(name, count=40, seed=0):
+    """Short texts of random words, in a character set that belongs to `name`."""
+    alphabet, rng = _alphabet(name), random.Random(f"{name} {seed}")
 
     def word():
         return "".join(rng.choices(alphabet, k=rng.randint(3, 6)))
 
     return [" ".join(word() for _ in range(rng.randint(4, 7))) for _ in range(count)]
+
+
+def prompts(name, count=40, seed=0):
+    """Gibberish too, but words of letters recur, since a merge redacts those that do not."""
+    if not any(map(str.isalpha, _alphabet(name))):
+        return gibberish(name, count, seed)
+    words, rng = " ".join(gibberish(name, 3)).split()[:10], random.Random(f"{name} {seed}")
+    return [" ".join(rng.choices(words, k=rng.randint(4, 7))) for _ in range(count)]
 
 
 @functools.cache
@@ -91,7 +102,7 @@ def _trained_bpe():
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    bpe.train_from_iterator(prompts("qa", 200) + prompts("chat", 200), trainer)
+    bpe.train_from_iterator(gibberish("qa", 200) + gibberish("chat", 200), trainer)
     return bpe.to_str()
 
 

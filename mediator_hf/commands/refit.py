@@ -15,6 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=SOURCE",
         help="all of an expert's typical prompts, or as base=SOURCE those of no expert; repeat it",
     )
+    parser.add_argument(
+        "--replace",
+        action="store_true",
+        help="let the router forget prompts that are not given again",
+    )
     add_describe_flag(parser)
     add_output_flags(parser)
     shared = parser.add_argument_group("as for merge")
@@ -31,6 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         describe=named_values("--describe", arguments.describe or []),
         out=arguments.out,
         overwrite=arguments.overwrite,
+        replace=arguments.replace,
         **{key: getattr(arguments, key) for key in REFIT_OPTIONS},
     )
     print(report)

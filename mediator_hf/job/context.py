@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,9 +17,12 @@ from mediator_hf.checkpoints.layout import ParameterLayout
 from mediator_hf.checkpoints.support import irregular_tensors
 from mediator_hf.devices import cache_bytes, has_native_bfloat16
 from mediator_hf.options import BASE_NAME, MergeOptions
+from mediator_hf.privacy import Published, Redacted, redact, with_stand_ins
 from mediator_hf.prompts import Example, Sample, encode_all
 from mediator_hf.prompts.encoding import check_description
+from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.writer import RepositoryWriter
+from mediator_hf.runtime.conversations import PLACEHOLDER
 
 from .distributed import Distributed
 from .pieces import Pieces
@@ -40,26 +43,31 @@ def stands_in_chat(options: MergeOptions, name: str) -> bool:
 class Job:
     """A recipe writes deltas for `members` into `folder`.
 
-    `scratch` is on the same disk, and is deleted afterwards. `examples` may have an entry for the
-    base. `stand_ins` are public prompts for the experts that have only a description.
+    `scratch` is on the same disk, and is deleted afterwards. `stand_ins` are public prompts for the
+    experts that have only a description. `stored_wrappers` are those of a model being edited.
+
+    The `loaded` prompts, which may have an entry for the base, are redacted here. Whatever is
+    stored must be made from `examples` or `samples`. Their private counterparts hold the same
+    prompts as they were typed, and are only for measuring.
     """
 
     options: MergeOptions
     pool: Pool
     members: Mapping[str, Checkpoint]
-    examples: dict[str, list[Example]]
+    loaded: dict[str, list[Example]]
     folder: Path
     scratch: Path
     device: torch.device
     distributed: Distributed
     stand_ins: Mapping[str, list[str]] = field(default_factory=dict)
+    stored_wrappers: Sequence[str] = ()
     seconds: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         """Text that the model cannot read is refused now, and not in the middle of the work."""
         tokenizer = self.pool.tokenizer
-        for name in self.examples.keys() - self.samples.keys():
-            encode_all(name, self.examples[name], tokenizer, None, rows=self.embedding_rows)
+        for name in self.loaded.keys() - self.private_samples.keys():
+            encode_all(name, self.loaded[name], tokenizer, None, rows=self.embedding_rows)
         for name, line in self.options.describe.items():
             template = self.pool.experts[name].chat_template
             template = template if stands_in_chat(self.options, name) else None
@@ -95,23 +103,58 @@ class Job:
     def fallback(self) -> str:
         return self.options.fallback or BASE_NAME
 
+    def _published(self, name: str) -> Published:
+        """Return the text that the repository will show in any case, beside a name's prompts."""
+        options, tokenizer = self.options, self.pool.tokenizer
+        layouts = [options, *options.prompts.values()]
+        wrappers = [*self.stored_wrappers, *filter(None, (layout.template for layout in layouts))]
+        member = self.pool.experts.get(name, self.pool.base)
+        texts = [member.chat_template, default_template(tokenizer), options.describe.get(name)]
+        halves = [half for wrapper in wrappers for half in wrapper.split(PLACEHOLDER)]
+        texts += [name, name.capitalize(), *halves]
+        return Published([*filter(None, texts)], [*halves, *tokenizer.get_added_vocab()])
+
+    @cached_property
+    def _redacted(self) -> dict[str, Redacted]:
+        return {
+            name: redact(examples, self._published(name), self.options.seed)
+            for name, examples in self.loaded.items()
+        }
+
+    @property
+    def examples(self) -> dict[str, list[Example]]:
+        """The prompts in a seeded random order, with a mark in place of each private word."""
+        return {name: redacted.examples for name, redacted in self._redacted.items()}
+
+    @property
+    def private_examples(self) -> dict[str, list[Example]]:
+        return {name: redacted.typed for name, redacted in self._redacted.items()}
+
     @cached_property
     def samples(self) -> dict[str, list[Sample]]:
-        """Each expert's prompts as token ids, in a seeded random order."""
-        samples = {}
-        for name, examples in self.examples.items():
-            if (expert := self.pool.experts.get(name)) is None:
-                continue
-            end_token = next(iter(expert.end_tokens), None)
-            samples[name] = encode_all(
+        """The experts' `examples` as token ids, with a random word for each private one."""
+        seed = self.options.seed
+        return self._encoded(
+            {name: with_stand_ins(examples, seed) for name, examples in self.examples.items()}
+        )
+
+    @cached_property
+    def private_samples(self) -> dict[str, list[Sample]]:
+        return self._encoded(self.private_examples)
+
+    def _encoded(self, examples: Mapping[str, list[Example]]) -> dict[str, list[Sample]]:
+        return {
+            name: encode_all(
                 name,
-                examples,
+                examples[name],
                 self.pool.tokenizer,
                 expert.chat_template,
-                end_token,
+                next(iter(expert.end_tokens), None),
                 self.embedding_rows,
             )
-        return samples
+            for name in examples
+            if (expert := self.pool.experts.get(name)) is not None
+        }
 
     def with_stand_ins(self, stand_ins: Mapping[str, list[str]]) -> Self:
         """A copy that keeps what has been worked out, such as the token ids."""

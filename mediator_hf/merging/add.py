@@ -32,7 +32,6 @@ from mediator_hf.repository.report import Report
 from mediator_hf.repository.router_report import WARNING_KINDS
 from mediator_hf.repository.staging import check_destination, check_free_disk, scratch_of, staged
 from mediator_hf.repository.tensors import MergedTensors
-from mediator_hf.routing.topic_fitting import chat_models, fallback_blend
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.routers import GaussianRouter, Router
 from mediator_hf.runtime.topic_router import TopicRouter
@@ -43,7 +42,14 @@ from .merge import expert_report
 from .needs import working_memory
 from .new_expert import open_new_expert
 from .remove import average_share, forget_layer_bytes, stored_recipe
-from .router_changes import add_form, change_topics, extend_gaussian, record_router
+from .router_changes import (
+    add_form,
+    change_topics,
+    choose_fallback_again,
+    extend_gaussian,
+    fallback_choice,
+    record_router,
+)
 from .self_check import self_check
 
 # These default to what the model was merged with.
@@ -118,17 +124,18 @@ class Addition:
     def _route_to_it(self, router: Router | None) -> dict[str, list[str]]:
         """Extend the router, unless the expert is in it. Returns the job's `stand_ins`."""
         job, edit, config = self.job, self.edit, self.edit.config
-        forms = add_form(edit, job, self.name) if config.format_version > 1 else {}
+        if config.format_version > 1:
+            add_form(edit, job, self.name)
+        choice = fallback_choice(edit, job.device, {self.name: self.expert})
         if self.replaces:
-            if isinstance(router, TopicRouter) and config.fallback_blend is not None:
-                # An expert that has become a chat model, or ceased to be one, changes the blend.
-                config.fallback_blend = fallback_blend(router.topics, chat_models(forms))
+            if isinstance(router, TopicRouter):
+                choose_fallback_again(edit, choice)
             return {} if job.samples or router is None else {self.name: everyday_prompts()}
         if isinstance(router, GaussianRouter):
             extend_gaussian(edit, job, router, self.name)
         if not isinstance(router, TopicRouter):
             return {}
-        fitted = change_topics(edit, job, router, forms)
+        fitted = change_topics(edit, job, router, choice)
         record_router(edit, fitted, [self.name], [self.name])
         return fitted.stand_ins
 

@@ -27,15 +27,15 @@ from mediator_hf.repository.shards import weight_bytes
 from mediator_hf.repository.staging import check_destination, check_free_disk, scratch_of, staged
 from mediator_hf.repository.tensors import MergedTensors, StoredRoute
 from mediator_hf.routing.fitting import FittedRouter
-from mediator_hf.routing.forms import Forms
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
 
 from .dry_run import announce, chosen_device
 from .needs import working_memory
+from .prompt_loss import check_nothing_is_lost
 from .remove import stored_recipe
-from .router_changes import change_topics, record_router, refit_forms
+from .router_changes import change_topics, fallback_choice, record_router, refit_forms
 
 # These default to what the model was merged with.
 INHERITED = ("recipe", "fallback", "budget", "max_prompts", "seed", "temperature")
@@ -50,12 +50,14 @@ def refit(
     prompts: Mapping[str, object] | None = None,
     describe: Mapping[str, str] | None = None,
     overwrite: bool = False,
+    replace: bool = False,
     **options: Any,
 ) -> Report:
     """Write to `out` a copy of `model` whose router is fitted to `prompts` and `describe`.
 
     The experts that are not named keep their part of the router, unless it is of format 1 or
-    `router` chooses another encoder. `options` are those of `merge` that concern the router.
+    `router` chooses another encoder. Fewer prompts than the router knows of an expert are taken
+    only with `replace`. `options` are those of `merge` that concern the router.
     """
     if unknown := [key for key in options if key not in REFIT_OPTIONS]:
         raise OptionError(f"unknown option; {choice(unknown[0], REFIT_OPTIONS)}")
@@ -82,6 +84,7 @@ def refit(
     check_destination(out, [original.folder, *chosen.inputs()], overwrite)
     examples = chosen.load_prompts()
     announce(summaries(examples))
+    check_nothing_is_lost(original, chosen, examples, keeps, replace)
     check_free_disk(out, original.weight_bytes)
     original.check_intact()
     kept = cast(TopicRouter, original.router()) if keeps else None
@@ -102,10 +105,11 @@ def refit(
             scratch_of(folder),
             device,
             Distributed(),
+            stored_wrappers=[f["wrapper"] for f in edit.config.prompt_forms if f and f["wrapper"]],
         )
-        forms = refit_forms(edit, job)
+        refit_forms(edit, job)
         with stage("router", "Fitting the router"):
-            fitted = _fitted(job, edit, recipe, kept, forms)
+            fitted = _fitted(job, edit, recipe, kept)
         record_router(edit, fitted, changed, examples if kept else members)
         _record(edit, chosen, fitted, is_new=kept is None)
         edit.write_model(folder, fitted.router)
@@ -158,18 +162,19 @@ def _fitted(
     edit: RepositoryEdit,
     recipe: type[RoutedRecipe],
     kept: TopicRouter | None,
-    forms: Forms,
 ) -> FittedRouter:
     centre, report = edit.original.centre, edit.report
     if not issubclass(recipe, TopicRouted):
         return recipe.router_fitter(job)(centre)
+    choice = fallback_choice(edit, job.device, {})
     if kept is not None:
-        return change_topics(edit, job, kept, forms)
+        return change_topics(edit, job, kept, choice)
+    choice.replaceable = recipe.blends_for(job)
     budget = job.options.budget * report.model_bytes
     spare = max(
         SPARE_SHARE * budget, budget - sum(own.bytes for own in [report.base, *report.experts])
     )
-    return topic_fitter(job, forms, recipe.blends_for(job), spare)(centre)
+    return topic_fitter(job, choice, spare)(centre)
 
 
 def _record(
@@ -182,20 +187,12 @@ def _record(
             entry.description = line
             redescribed.add(entry.name)
     report.drop_notes(lambda note: note.kind == "described" and note.experts[0] in redescribed)
-    report.drop_notes(
-        lambda note: note.kind == "prompts_lost" and {*note.experts} <= {*options.prompts}
-    )
     if is_new:
         report.drop_notes(lambda own: own.kind in NEW_ROUTER_KINDS and own not in fitted.notes)
         edit.upgrade()
         config.temperature = options.temperature or fitted.temperature
         edit.replace_encoder_notice(fitted.notice)
-        if lost := [name for name in recipe.pop("prompts", {}) if name not in options.prompts]:
-            text = (
-                f"The earlier router had prompts for {', '.join(lost)}, and this one has none. "
-                "`mediator refit --prompts` adds them."
-            )
-            report.warnings.append(Note(text, "prompts_lost", lost))
+        recipe.pop("prompts", None)
         recipe.pop("router", None)
         if (encoder := fitted.report.encoder) or options.router == CENTRE_ROUTER:
             recipe["router"] = (encoder.source or "path/to/encoder") if encoder else CENTRE_ROUTER

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.checkpoints.layout import ParameterLayout
+from mediator_hf.devices import CPU
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, CENTRES
 from mediator_hf.recipe_table import READ_BY, RECIPES, recipe_class
@@ -14,11 +15,11 @@ from mediator_hf.repository.report import Report
 from mediator_hf.repository.staging import check_destination, check_free_disk, staged
 from mediator_hf.repository.tensors import MergedTensors
 from mediator_hf.routing.editing import drop_member
-from mediator_hf.routing.topic_fitting import chat_models, fallback_blend
-from mediator_hf.runtime.dispatch import fallback_name
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
+
+from .router_changes import choose_fallback_again, fallback_choice
 
 
 def stored_recipe(original: MergedTensors) -> type[Recipe]:
@@ -43,9 +44,8 @@ def remove(model: str | Path, *, expert: str, out: str | Path, overwrite: bool =
         edit.config.fallback = edit.config.expert_names[0]
     if router is not None:
         drop_member(router, original.config.expert_names.index(expert), edit.renumbered)
-    if isinstance(router, TopicRouter) and edit.config.fallback_blend is not None:
-        forms = dict(zip(edit.config.expert_names, edit.config.prompt_forms, strict=True))
-        edit.config.fallback_blend = fallback_blend(router.topics, chat_models(forms))
+    if isinstance(router, TopicRouter):
+        choose_fallback_again(edit, fallback_choice(edit, CPU, {}))
     _forget(edit, expert)
     with staged(out, overwrite) as folder:
         return edit.write(folder, router)
@@ -118,9 +118,6 @@ def _forget(edit: RepositoryEdit, name: str) -> None:
         report.router.confusion.pop(name, None)
         report.router.examples.pop(name, None)
         report.router.system_reliance.pop(name, None)
-        if report.router.fallback == name:
-            report.router.fallback, report.router.off_topic = fallback_name(edit.config), {}
-            report.router.base_prompts = {}
         report.router.alike = [pair for pair in report.router.alike if name not in pair]
         text = f"The router's figures were measured before {name} was removed."
         report.notes.append(Note(text, "stale_figures", [name]))

@@ -1,14 +1,17 @@
 """Puts a changed router, and the prompt forms that go with it, into a repository's edit."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 
+from mediator_hf.checkpoints import Checkpoint
 from mediator_hf.job.context import Job
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME
 from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.router_report import WARNING_KINDS
+from mediator_hf.repository.tensors import StoredRoute
+from mediator_hf.routing.fallback import PLUS, FallbackChoice
 from mediator_hf.routing.fitting import FittedRouter, prompt_features
 from mediator_hf.routing.forms import (
     Forms,
@@ -23,12 +26,13 @@ from mediator_hf.routing.forms import (
 from mediator_hf.routing.gaussian import MOST_PROMPTS, fit_row, rivalry_warnings
 from mediator_hf.routing.overlap import alike_pairs
 from mediator_hf.routing.topic_fitting import fit_topics
+from mediator_hf.runtime.dispatch import fallback_name
 from mediator_hf.runtime.routers import GaussianRouter
 from mediator_hf.runtime.topic_router import TopicRouter
 
 
-def refit_forms(edit: RepositoryEdit, job: Job) -> Forms:
-    """Every member's form. A stored one changes only by --template or --chat."""
+def refit_forms(edit: RepositoryEdit, job: Job) -> None:
+    """Store every member's form. One that is stored changes only by --template or --chat."""
     stored, found = _stored_forms(edit), member_forms(job)
     forms = {
         name: refitted_form(own, found[name], given_layout(job.options, name))
@@ -46,15 +50,13 @@ def refit_forms(edit: RepositoryEdit, job: Job) -> Forms:
                 "`mediator refit --template` changes the form."
             )
             edit.report.notes.append(Note(text, "prompt_form", [name]))
-    return forms
 
 
-def add_form(edit: RepositoryEdit, job: Job, name: str) -> Forms:
-    """Every member's form, now that `name` has the job's weights."""
+def add_form(edit: RepositoryEdit, job: Job, name: str) -> None:
+    """Store the form of `name`, now that it has the job's weights."""
     forms, found = _stored_forms(edit), member_forms(job)[name]
     forms[name] = replaced_form(forms[name], found, name in job.examples)
     _store_forms(edit, job, forms)
-    return forms
 
 
 def _stored_forms(edit: RepositoryEdit) -> Forms:
@@ -77,13 +79,49 @@ def _store_forms(edit: RepositoryEdit, job: Job, forms: Forms) -> None:
     edit.chat_template = supplied_chat_template(job.pool.tokenizer, forms)
 
 
+def fallback_choice(
+    edit: RepositoryEdit, device: torch.device, newcomers: Mapping[str, Checkpoint]
+) -> FallbackChoice:
+    """Compare the members as the edit leaves them. Only what has changed is measured again."""
+    original, config, forms = edit.original, edit.config, _stored_forms(edit)
+    earlier_forms = dict(
+        zip(original.config.expert_names, original.config.prompt_forms, strict=True)
+    )
+    members: dict[str, Checkpoint] = {
+        name: StoredRoute(source=original, member=name, end_tokens=ends, unknown_tokens=unknown)
+        for name, ends, unknown in zip(forms, config.end_tokens, config.unknown_tokens, strict=True)
+    }
+    same = {name for name in forms.keys() - newcomers if forms[name] == earlier_forms[name]}
+    known = edit.report.router.everyday_losses if edit.report.router else {}
+    return FallbackChoice(
+        config.text_config,
+        original.tokenizer,
+        device,
+        {**members, **newcomers},
+        forms,
+        config.fallback,
+        replaceable=config.fallback_blend is not None,
+        # A blend is asked in the fallback's form.
+        losses={key: known[key] for key in known if {config.fallback, *key.split(PLUS)} <= same},
+    )
+
+
+def choose_fallback_again(edit: RepositoryEdit, choice: FallbackChoice) -> None:
+    """Do so for an edit that changes the members but fits no topic."""
+    edit.config.fallback_blend = choice.blend()
+    if (report := edit.report.router) is None:
+        return
+    report.everyday_losses = choice.losses
+    if report.fallback not in (None, answering := fallback_name(edit.config)):
+        report.fallback, report.off_topic, report.base_prompts = answering, {}, {}
+
+
 def change_topics(
-    edit: RepositoryEdit, job: Job, router: TopicRouter, forms: Forms
+    edit: RepositoryEdit, job: Job, router: TopicRouter, choice: FallbackChoice
 ) -> FittedRouter:
     """Fit the topics that the job has prompts or descriptions for, and keep the rest."""
-    config, earlier = edit.config, edit.report.router
-    blends = config.fallback_blend is not None
-    fitted = fit_topics(job, router, edit.original.centre, forms, config.fallback, blends)
+    earlier = edit.report.router
+    fitted = fit_topics(job, router, edit.original.centre, choice)
     fitted.report.encoder = earlier.encoder if earlier else None
     fitted.report.alike = alike_pairs(router.topics)
     return fitted

@@ -8,17 +8,18 @@ from mediator_hf.checkpoints.streaming import Reader
 from mediator_hf.compression.sentence_encoder import COARSE
 from mediator_hf.job.context import Job
 from mediator_hf.job.work import Sizes, Work
-from mediator_hf.options import MergeOptions
+from mediator_hf.options import BASE_NAME, MergeOptions
+from mediator_hf.routing.fallback import EVERYDAY_TOKENS, FallbackChoice
 from mediator_hf.routing.fitting import FittedRouter, RouterFitter
-from mediator_hf.routing.forms import Forms, member_forms
+from mediator_hf.routing.forms import member_forms
 from mediator_hf.routing.overlap import alike_pairs
 from mediator_hf.routing.topic_fitting import (
     DEPTH_DIVISOR,
-    MOST_PROMPTS,
     blank_router,
     fit_topics,
     statistics_bytes,
 )
+from mediator_hf.routing.training_prompts import MOST_PROMPTS
 
 from .routed import PROMPT_TOKENS, RoutedRecipe
 from .router_encoder import (
@@ -63,7 +64,7 @@ def spare_bytes(job: Job) -> float:
     return max(SPARE_SHARE * budget, USABLE_SHARE * budget - 1.1 * needed)
 
 
-def topic_fitter(job: Job, forms: Forms, blends_fallback: bool, spare: float) -> RouterFitter:
+def topic_fitter(job: Job, choice: FallbackChoice, spare: float) -> RouterFitter:
     """Packs the encoder now. `spare` is the bytes that the whole router may take to be finer."""
     options, pool = job.options, job.pool
     spare -= statistics_bytes(pool.config.hidden_size, len({*options.prompts, *options.describe}))
@@ -73,7 +74,7 @@ def topic_fitter(job: Job, forms: Forms, blends_fallback: bool, spare: float) ->
 
     def fit(centre: Reader) -> FittedRouter:
         router = blank_router(job, packed.encoder if packed else None)
-        fitted = fit_topics(job, router, centre, forms, job.fallback, blends_fallback)
+        fitted = fit_topics(job, router, centre, choice)
         fitted.report.alike = alike_pairs(router.topics)
         fitted.warnings, fitted.notes = fitted.report.warnings(), fitted.notes + notes
         if packed is not None:
@@ -109,6 +110,13 @@ class TopicRouted(RoutedRecipe):
             return {}
         prompts = len(options.prompts) * min(options.max_prompts, MOST_PROMPTS)
         tokens, scoring = PUBLIC_TOKENS + prompts * PROMPT_TOKENS, Work(calls=5e5 * (1 + topics))
+        if (
+            cls.blends_fallback
+            and options.fallback is None
+            and not metadata.chat_template(BASE_NAME)
+        ):
+            sizes = Sizes.of(metadata)
+            scoring += (sizes.forward(EVERYDAY_TOKENS) + sizes.reading(2)) * (topics + 2)
         if options.encoder or gets_default_encoder(options, metadata):
             return {"encoder": ENCODER_PACKING, "router": ENCODER_TOKEN * tokens + scoring}
         # The head never runs, and the prompts' sentences are short.
@@ -116,10 +124,11 @@ class TopicRouted(RoutedRecipe):
 
     @classmethod
     def blends_for(cls, job: Job) -> bool:
-        # A base that was never tuned answers worse than a blend of its fine-tunes does.
+        # A base that was never tuned may answer worse than a blend of its fine-tunes does.
         raw_base = job.options.fallback is None and not job.pool.base.chat_template
         return raw_base and cls.blends_fallback
 
     @classmethod
     def router_fitter(cls, job: Job) -> RouterFitter:
-        return topic_fitter(job, member_forms(job), cls.blends_for(job), spare_bytes(job))
+        choice = FallbackChoice.of(job, member_forms(job), cls.blends_for(job))
+        return topic_fitter(job, choice, spare_bytes(job))

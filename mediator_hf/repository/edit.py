@@ -18,6 +18,7 @@ from mediator_hf.runtime.routers import Router
 from mediator_hf.runtime.shard_ids import shard_id
 
 from .description import write_description
+from .exposure import EXPOSED, exposes_prompts
 from .input_licences import LicenceFiles
 from .licences import ENCODER_NOTICE, write_encoder_notice
 from .report import Report
@@ -110,6 +111,8 @@ class RepositoryEdit:
             write_shards(folder, "router", router.state_dict(prefix=ROUTER).items())
             if self.report.router:
                 self.report.router.bytes = sum(buffer.nbytes for buffer in router.buffers())
+        if self.config.format_version > 1:
+            self.upgrade()
         finish_shards(folder)
         self.original.merged.copy_files(folder, (*TOKENIZER_FILES, ENCODER_NOTICE))
         self.licences.write(folder)
@@ -122,6 +125,9 @@ class RepositoryEdit:
 
     def describe(self, folder: Path) -> Report:
         write_description(folder, self.report, self.recipe, self.templates)
+        # Afterwards, so that the card does not advertise it.
+        if exposes_prompts(self.config.router):
+            self.report.warnings.append(EXPOSED)
         return self.report
 
     def _new_key(self, key: str) -> str | None:

@@ -12,6 +12,7 @@ from mediator_hf.runtime.errors import RepositoryError
 from mediator_hf.runtime.saving import QUANTIZED
 
 from . import verification
+from .exposure import EXPOSED, exposes_prompts
 from .licences import licence_label
 from .reader import MergedRepository
 from .report import REPORT_FILE, Report
@@ -105,6 +106,8 @@ def inspect(model: str | Path, verify: bool = False) -> Inspection:
         raise RepositoryError(f"{REPORT_FILE} is damaged: {field}: {fault['msg']}") from None
     verification.check_present(merged)
     inspection.verified_files = verified
+    if config and exposes_prompts(config.router):
+        inspection.warnings.append(EXPOSED)
     if getattr(config, "quantization_config", None):
         inspection.warnings.append(Note(QUANTIZED, "quantized"))
     return inspection

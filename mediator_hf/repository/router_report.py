@@ -64,7 +64,8 @@ class RouterReport(BaseModel):
     `off_topic` counts where everyday prompts, written for no expert, went; the right place for them
     is the `fallback`. `base_prompts` counts the same for the held-out prompts that were given for
     the base. `examples` are public prompts that reach each expert. `alike` are the pairs of experts
-    that lie close together in the router.
+    that lie close together in the router. `everyday_losses` are the losses on everyday chats by
+    which the fallback was chosen.
     """
 
     kind: str
@@ -72,6 +73,7 @@ class RouterReport(BaseModel):
     confusion: dict[str, dict[str, int]]
     encoder: EncoderReport | None = None
     fallback: str | None = None
+    everyday_losses: dict[str, float] = {}
     off_topic: dict[str, int] = {}
     base_prompts: dict[str, int] = {}
     system_reliance: dict[str, SystemReliance] = {}

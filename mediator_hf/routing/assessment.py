@@ -16,21 +16,25 @@ from mediator_hf.runtime.topic_tracking import TopicTracker
 from .clusters import GROUP
 from .public_text import public_prompts
 from .topics import TopicFitter, own_system
+from .training_prompts import TrainingPrompt, user_turns
 
 FOLDS = 5
 MOST_SCORED = 300
-TRIED_EXAMPLES, EXAMPLE_MARGIN = 20, 0.1
+TRIED_EXAMPLES = 20
 # The share of an expert's held-out prompts that lie under its usual margin.
 UNUSUAL_SHARE = 0.05
+# The share of them that are not typical of it, and less close than any example may be.
+ATYPICAL_SHARE = 0.25
 # Keeps a margin finite when the fallback's probability underflows.
 LARGEST_MARGIN = 30.0
 
 
 class HeldOut(NamedTuple):
-    """Where an expert's prompts went, and by how many logits nearly all beat the fallback."""
+    """Where an expert's prompts went, with the figures of them that its topic stores."""
 
     counts: dict[str, int]
-    usual_margin: float
+    usual_margin: float = 0.0
+    usual_closeness: float | None = None
 
 
 @dataclass
@@ -65,61 +69,76 @@ class Assessor:
     def counted(self, chances: Tensor) -> dict[str, int]:
         return dict.fromkeys(self.names, 0) | Counter(self.leaders(chances))
 
-    def held_out(
-        self, name: str, conversations: Sequence[Conversation], bare: bool = False
-    ) -> HeldOut:
-        """Where a topic's prompts go when it is fitted without them, if it can spare any.
+    def held_out(self, name: str, prompts: Sequence[TrainingPrompt], bare: bool = False) -> HeldOut:
+        """Find where a topic's prompts go when it is fitted without them, if it can spare any.
 
-        They are asked without their system prompts and wrappers if `bare`.
+        They are asked without their system prompts and wrappers if `bare`. The counts are of the
+        prompts as they were typed. The figures that the router stores are of the redacted ones.
         """
+        if len(prompts) <= GROUP:
+            return HeldOut({})
         fitter, topics = self.fitter, self.fitter.router.topics
-        [description] = (own.description for own in topics if own.name == name)
-        distinct = fitter.distinct(conversations)
-        if len(distinct) <= GROUP:
-            return HeldOut({}, 0.0)
-        order = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(0)).tolist()
-        shuffled, by_fold = [distinct[index] for index in order], []
-        scored = shuffled[:MOST_SCORED]
-        if bare:
-            scored = [Conversation(own.turns, template=self.chat_template) for own in scored]
-        folds = FOLDS if len(shuffled) > 2 * FOLDS else len(shuffled)
+        [description] = (topic.description for topic in topics if topic.name == name)
+        folds = FOLDS if len(prompts) > 2 * FOLDS else len(prompts)
+        typed, redacted, closeness = [], [], []
         for fold in range(folds):
-            rest = [own for index, own in enumerate(shuffled) if index % folds != fold]
+            rest = [prompt.redacted for at, prompt in enumerate(prompts) if at % folds != fold]
             refitted = fitter.topic(name, rest, description)
-            trial = [refitted if own.name == name else own for own in topics]
-            by_fold.append(self.chances(scored[fold::folds], trial))
-        chances = torch.cat(by_fold)
+            trial = [refitted if topic.name == name else topic for topic in topics]
+            held = prompts[:MOST_SCORED][fold::folds]
+            asked = [prompt.typed for prompt in held]
+            if bare:
+                asked = [Conversation(whole.turns, template=self.chat_template) for whole in asked]
+            typed.append(self.chances(asked, trial))
+            redacted.append(self.chances([prompt.redacted for prompt in held], trial))
+            openings = ["".join(user_turns(fitter.router, prompt.redacted)[:1]) for prompt in held]
+            closeness.append(self._closeness(refitted, openings))
+        chances = torch.cat(redacted)
         margins = (chances.amax(1) / chances[:, self.names.index(self.fallback)]).log()
-        usual = margins.clamp(max=LARGEST_MARGIN).quantile(UNUSUAL_SHARE)
-        return HeldOut(self.counted(chances), round(float(usual), 2))
+        return HeldOut(
+            self.counted(torch.cat(typed)),
+            round(float(margins.clamp(max=LARGEST_MARGIN).quantile(UNUSUAL_SHARE)), 2),
+            round(float(torch.cat(closeness).quantile(ATYPICAL_SHARE)), 2),
+        )
+
+    def _closeness(self, topic: Topic, texts: list[str]) -> Tensor:
+        router = self.fitter.router
+        vectors = router.place(self.fitter.states(texts))
+        return topic.closeness(router.smoothed(vectors, self.fitter.anchors))
 
     def off_topic(self, system: str = "") -> dict[str, int]:
         """Where the everyday prompts that the router never saw go."""
         held_out = [self.asked(text, system) for text in public_prompts()[1]]
         return self.counted(self.chances(held_out, self.fitter.router.topics))
 
-    def reliance(self, name: str, conversations: Sequence[Conversation]) -> SystemReliance:
+    def reliance(self, name: str, prompts: Sequence[TrainingPrompt]) -> SystemReliance:
         """For an expert that is known by a system prompt or a wrapper, how much that decides."""
-        told = Counter(filter(None, map(own_system, conversations)))
+        told = Counter(filter(None, (own_system(prompt.typed) for prompt in prompts)))
         return SystemReliance(
-            held_out_without=self.held_out(name, conversations, bare=True).counts,
+            held_out_without=self.held_out(name, prompts, bare=True).counts,
             off_topic_with=self.off_topic(told.most_common(1)[0][0]) if told else {},
         )
 
     def example(self, topic: Topic) -> str | None:
-        """A prompt that reaches the expert and may be published, as its own prompts may not."""
-        fitter, topics = self.fitter, self.fitter.router.topics
-        nearest = fitter.nearest_public(topic)[:TRIED_EXAMPLES]
-        public = [text for text in nearest if text[0].isupper() and text[-1] in ".?"]
-        tracker = self.tracker(topics)
-        seen = tracker.evidence(public)
-        index = [own.name for own in topics].index(topic.name)
-        margins = [float(tracker.scores(seen[t])[index]) - tracker.floor(seen[t]) for t in public]
-        ranked = sorted(zip(margins, public, strict=True), reverse=True)
-        # One that only just reaches the expert is more often a mistake than an example.
-        texts = [text for margin, text in ranked if margin >= EXAMPLE_MARGIN]
-        texts += [topic.description] if topic.description else []
-        texts.append(f"I have a question about {topic.name.replace('_', ' ')}.")
-        texts += [text for margin, text in ranked if margin < EXAMPLE_MARGIN]
+        """Return a public prompt that is typical of an expert and reaches it, or its description.
+
+        The expert's own prompts may not be published, so there is often no example.
+        """
+        topics = self.fitter.router.topics
+        texts = [*self._typical_public_prompts(topic), *filter(None, [topic.description])]
+        if not texts:
+            return None
         leaders = self.leaders(self.chances([self.asked(text) for text in texts], topics))
-        return next((t for t, own in zip(texts, leaders, strict=True) if own == topic.name), None)
+        reached = (
+            text for text, leader in zip(texts, leaders, strict=True) if leader == topic.name
+        )
+        return next(reached, None)
+
+    def _typical_public_prompts(self, topic: Topic) -> list[str]:
+        """Return those that are as close to the topic as its own prompts are, the closest first."""
+        if topic.usual_closeness is None:
+            return []
+        nearest = self.fitter.nearest_public(topic)[:TRIED_EXAMPLES]
+        texts = [text for text in nearest if text[0].isupper() and text[-1] in ".?"] or nearest
+        ranked = sorted(zip(self._closeness(topic, texts).tolist(), texts, strict=True))
+        return [text for closeness, text in ranked[::-1] if closeness >= topic.usual_closeness]

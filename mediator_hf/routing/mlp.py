@@ -68,19 +68,23 @@ def fit_mlp_router(
         "lead": [],
         "width": WIDTH,
         "confidence": confidence,
+        "redacted": True,
     }
     router = MlpRouter(settings, job.pool.config.hidden_size)
     groups = list(job.samples.values())
-    features = prompt_features(job, centre, router, [s.prompt for own in groups for s in own])
-    labels = torch.tensor([label for label, own in enumerate(groups) for _ in own])
-    held_out = torch.tensor([i % HELD_OUT_EVERY == 0 for own in groups for i in range(len(own))])
-    training = features[~held_out], labels[~held_out]
+    rows = [(label, at, s) for label, own in enumerate(groups) for at, s in enumerate(own)]
+    labels = torch.tensor([label for label, _, _ in rows])
+    held_out = torch.tensor([at % HELD_OUT_EVERY == 0 for _, at, _ in rows])
+    prompts = [sample.prompt for _, at, sample in rows if at % HELD_OUT_EVERY]
+    training = prompt_features(job, centre, router, prompts), labels[~held_out]
     router.load_state_dict(
         job.distributed.on_main_process(
             lambda: train_head(*training, len(groups), job.options.seed)
         )
     )
-    weights, _ = router.decide(features[held_out], fallback_row(job), 1, TEMPERATURE)
+    typed = [s.prompt for own in job.private_samples.values() for s in own[::HELD_OUT_EVERY]]
+    features = prompt_features(job, centre, router, typed)
+    weights, _ = router.decide(features, fallback_row(job), 1, TEMPERATURE)
     report = held_out_report(job, router, labels[held_out], weights)
     # With no confidence to reach, the router never falls back.
     if confidence:

@@ -1,8 +1,7 @@
 """Fits one topic for each expert."""
 
-import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -11,29 +10,26 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from mediator_hf.options import BASE_NAME
+from mediator_hf.privacy import without_hidden
 from mediator_hf.runtime.conversations import Conversation
-from mediator_hf.runtime.excerpts import both_ends, digest, excerpts
+from mediator_hf.runtime.excerpts import both_ends, excerpts
+from mediator_hf.runtime.fingerprints import STOCK_SYSTEM, fingerprint
 from mediator_hf.runtime.topic_router import Embed, Rule, Topic, TopicRouter, directions
-from mediator_hf.runtime.topic_tracking import MAX_TURNS, SIGNATURE_BITS, signature
+from mediator_hf.runtime.topic_tracking import SIGNATURE_BITS, signature
 
 from .background import discriminant, fit_background
 from .clusters import GROUP, as_int8, group_means
 from .forms import is_generic
 from .public_text import anchor_texts, public_prompts
+from .training_prompts import user_turns
 
 MOST_CENTRES = 16
 # A centre is scaled so that its own prompts have this product with it.
 MEMBER_PRODUCT = 0.75
-# It takes this many prompts to show that an expert is general.
+# It takes this many prompts to show that an expert's subjects are broad.
 GENERAL_PROMPTS = 60
 # An expert is known by its system prompts if this share of its prompts has one.
 SYSTEM_SHARE, MOST_SYSTEMS = 0.5, 8
-# Clients send these whatever they want, so they tell nothing.
-STOCK_SYSTEMS = frozenset(
-    digest(f"You are {article} assistant{stop}")
-    for article in ("a helpful", "a helpful AI", "an AI", "an")
-    for stop in ("", ".")
-)
 
 
 def kinship(vectors: Tensor) -> float:
@@ -45,7 +41,7 @@ def own_system(conversation: Conversation) -> str:
     """A wrapper with words of its own says as much about a prompt as a system prompt does."""
     wrapper = conversation.wrapper
     text = conversation.system or (wrapper if wrapper and not is_generic(wrapper) else "")
-    return "" if digest(text) in STOCK_SYSTEMS else text
+    return "" if STOCK_SYSTEM.fullmatch(text) else text
 
 
 class Breadth(NamedTuple):
@@ -78,10 +74,15 @@ def set_topics(router: TopicRouter, topics: Sequence[Topic], classes: Sequence[i
 
 
 class TopicFitter:
-    """Reads each text once, however often it is asked for."""
+    """Fits topics to distinct, redacted conversations, and reads each text only once.
 
-    def __init__(self, router: TopicRouter, embed: Embed) -> None:
-        self.router, self._embed = router, embed
+    An expert with broad prompts is general if it also `answers_well` on everyday ones.
+    """
+
+    def __init__(
+        self, router: TopicRouter, embed: Embed, answers_well: Callable[[str], bool]
+    ) -> None:
+        self.router, self._embed, self._answers_well = router, embed, answers_well
         self._states: dict[str, Tensor] = {}
         # A router that has its background keeps it, so that its other topics stay as they are.
         if not len(router.anchors):
@@ -89,6 +90,7 @@ class TopicFitter:
         self.anchors = directions(router.anchors)
 
     def embed(self, texts: list[str]) -> Tensor:
+        texts = [without_hidden(text).strip() for text in texts]
         if new := sorted(set(texts) - self._states.keys()):
             self._states |= dict(zip(new, self._embed(new).float().cpu(), strict=True))
         return torch.stack([self._states[text] for text in texts])
@@ -96,33 +98,18 @@ class TopicFitter:
     def states(self, texts: Sequence[str]) -> Tensor:
         return self.embed([both_ends(text.strip()) for text in texts])
 
-    def user_turns(self, conversation: Conversation) -> list[str]:
-        turns = self.router.turns(conversation)
-        return [text for role, text in turns if role == "user" and text][:MAX_TURNS]
-
-    def distinct(self, conversations: Sequence[Conversation]) -> list[Conversation]:
-        """Without repeats, which would vouch for each other when held out, and stand out in a mean.
-
-        Case and punctuation make no difference, and the start of a longer dialogue is a repeat.
-        """
-        by_words: dict[tuple[str, ...], Conversation] = {}
-        for own in sorted(conversations, key=lambda own: (own.turns, own.system)):
-            read = (both_ends(text).casefold() for text in self.user_turns(own))
-            by_words[tuple(" ".join(re.findall(r"\w+", text)) or text for text in read)] = own
-        starts = {words[:length] for words in by_words for length in range(len(words))}
-        return [by_words[words] for words in sorted(by_words.keys() - starts)]
-
     def example_vectors(self, conversations: Sequence[Conversation]) -> Tensor:
-        """One vector for each distinct example, weighted to what resembles the other examples.
+        """One vector for each example, weighted to what resembles the other examples.
 
         That picks the instruction out of a document, and the request out of a dialogue.
         """
-        distinct = [
-            [excerpt.text for text in self.user_turns(own) for excerpt in excerpts(text)] or [""]
-            for own in self.distinct(conversations)
+        read = [
+            [part.text for text in user_turns(self.router, conversation) for part in excerpts(text)]
+            or [""]
+            for conversation in conversations
         ]
-        placed = self.router.place(self.embed([text for own in distinct for text in own]))
-        pieces = placed.split([len(own) for own in distinct])
+        placed = self.router.place(self.embed([text for texts in read for text in texts]))
+        pieces = placed.split([len(texts) for texts in read])
         vectors = normalize(torch.stack([piece.mean(0) for piece in pieces]))
         for _ in range(3):
             others = zip(pieces, normalize(vectors.sum(0) - vectors), strict=True)
@@ -149,7 +136,7 @@ class TopicFitter:
                 discriminant=discriminant(router, vectors),
                 lengths=[round(MEMBER_PRODUCT / max(own, 0.3), 2) for own in products.tolist()],
                 prompts=len(vectors),
-                general=name != BASE_NAME and self._is_general(vectors),
+                general=name != BASE_NAME and self._is_broad(vectors) and self._answers_well(name),
             )
         return self.described(self._with_systems(topic, conversations), description)
 
@@ -173,7 +160,7 @@ class TopicFitter:
         middle = normalize(directions(topic.centres).mean(0), dim=0)
         return Breadth(median, high, float(middle @ directions(self.router.probes)[1]))
 
-    def _is_general(self, vectors: Tensor) -> bool:
+    def _is_broad(self, vectors: Tensor) -> bool:
         sample = vectors[:: max(1, len(vectors) // 100)][:100]
         if len(sample) < GENERAL_PROMPTS:
             return False
@@ -184,7 +171,7 @@ class TopicFitter:
         systems = sorted(filter(None, map(own_system, conversations)))
         if not systems or len(systems) < SYSTEM_SHARE * len(conversations):
             return topic
-        usual = Counter(map(digest, systems)).most_common(MOST_SYSTEMS)
+        usual = Counter(map(fingerprint, systems)).most_common(MOST_SYSTEMS)
         bits = signature(self.router.place(self.states(systems)).mean(0))
         return replace(
             topic,

@@ -91,6 +91,7 @@ is_topic = record(
     prompts=whole_number(0),
     offset=is_number,
     usual_margin=is_number,
+    usual_closeness=optional(is_number),
     general=is_flag,
     system_digests=list_of(is_text),
     system_signature=optional(is_hex),
@@ -102,7 +103,7 @@ def require(field: str, value: Any, check: Check, wanted: str) -> None:
         raise RepositoryError(f"config.json: {field} must be {wanted}, not {reprlib.repr(value)}.")
 
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # The fields that users may override when loading.
 SETTINGS = (

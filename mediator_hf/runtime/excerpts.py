@@ -1,11 +1,12 @@
 """The parts of a turn that the topic router reads, with slips of spelling repaired."""
 
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from string import ascii_lowercase
 from typing import NamedTuple
+
+from .fingerprints import matches
 
 # Characters read at each end of a turn, and the sentences there that are also read alone.
 WINDOW, SENTENCES = 200, 2
@@ -23,16 +24,10 @@ class Excerpt(NamedTuple):
     apart: bool = False
 
 
-def digest(text: str) -> str:
-    """Enough to recognise a text, and far too little to recover it."""
-    plain = " ".join(text.casefold().split()).encode(errors="replace")
-    return hashlib.blake2b(plain, digest_size=4).hexdigest()
-
-
-def without_lines(text: str, digests: Collection[str]) -> str:
-    if not digests:
+def without_lines(text: str, fingerprints: Collection[str]) -> str:
+    if not fingerprints:
         return text
-    return "\n".join(line for line in text.split("\n") if digest(line) not in digests).strip()
+    return "\n".join(line for line in text.split("\n") if not matches(line, fingerprints)).strip()
 
 
 def known_words(*vocabularies: Mapping[str, int]) -> dict[str, int]:

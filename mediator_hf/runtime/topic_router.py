@@ -75,7 +75,8 @@ class Topic:
     Each of the `centres` is the mean of several prompts, and the `description` adds a last one.
     Their `lengths` make up for how much those prompts differ. The `discriminant` tells the prompts
     from public text. The `offset` puts its scores on other topics' scale. Nearly all of its
-    held-out prompts beat the fallback by `usual_margin` logits.
+    held-out prompts beat the fallback by `usual_margin` logits, and most are at least
+    `usual_closeness` close to it. The `system_digests` are fingerprints of its system prompts.
     """
 
     name: str
@@ -85,6 +86,7 @@ class Topic:
     prompts: int = 0
     offset: float = 0.0
     usual_margin: float = 0.0
+    usual_closeness: float | None = None
     general: bool = False
     description: str | None = None
     system_digests: list[str] = field(default_factory=list)
@@ -106,8 +108,8 @@ class TopicRouter(Router):
     their `variances`, whiten a state and give a new topic its discriminant.
 
     Its settings add the `rule`, the `topics`, the `width` of a state, how many `anchors`,
-    `follow_ups` and `components` there are, and the digests of the `boilerplate` lines that all
-    experts' prompts carry. Directions are stored as int8.
+    `follow_ups` and `components` there are, and the fingerprints of the `boilerplate` lines
+    that all experts' prompts carry. Directions are stored as int8.
     """
 
     kind = "topic"

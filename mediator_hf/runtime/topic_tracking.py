@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .conversations import Conversation
-from .excerpts import WINDOW, Excerpt, both_ends, digest, excerpts, with_repairs
+from .excerpts import WINDOW, Excerpt, both_ends, excerpts, with_repairs
+from .fingerprints import matches
 from .topic_router import Embed, Topic, TopicRouter, directions
 
 # User turns read: the first, and the latest ones.
@@ -79,7 +80,7 @@ def signature(vector: Tensor) -> int:
 def system_logits(text: str, bits: int, topics: Sequence[Topic]) -> Tensor:
     """What a system prompt says of each topic. It says nothing if all were trained with it."""
     has = torch.tensor([own.system_signature is not None for own in topics])
-    exact = torch.tensor([digest(text) in own.system_digests for own in topics])
+    exact = torch.tensor([matches(text, own.system_digests) for own in topics])
     differing = [(bits ^ int(own.system_signature or "0", 16)).bit_count() for own in topics]
     distances = (torch.tensor(differing) / SIGNATURE_BITS).masked_fill(~has, 1.0)
     if exact.any():
@@ -237,7 +238,7 @@ class TopicTracker:
         turns = conversation.turns
         for index, (role, text) in enumerate(turns if known and not conversation.system else ()):
             for gap in islice(re.finditer("\n\n", text), SYSTEM_PARAGRAPHS * (role == "user")):
-                if digest(system := text[: gap.start()]) in known:
+                if matches(system := text[: gap.start()], known):
                     rest = (*turns[:index], (role, text[gap.end() :]), *turns[index + 1 :])
                     return replace(conversation, system=system, turns=rest)
         return conversation

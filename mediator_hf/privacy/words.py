@@ -1,0 +1,77 @@
+"""Decides which words of an expert's prompts a repository may depend on."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib.resources import files
+
+import regex
+
+from mediator_hf.runtime.fingerprints import DIGIT, HIDDEN, WORD
+
+# An uncommon word is kept if this many prompts use it, each among other neighbours.
+LEAST_PROMPTS = 3
+# A word with a capital may be a name, so this share of the prompts must use it too.
+NAME_SHARE = 0.05
+ENDINGS = ("s", "es", "d", "ed", "ing", "ly")
+SHORTEST_STEM = 4
+NUMBER_WORD = regex.compile(
+    r"(?i)zero|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand"
+    r"|million|(thir|four|fif|six|seven|eigh|nine)teen|(twen|thir|for|fif|six|seven|eigh|nine)ty"
+)
+_HIDDEN_AND_SPACE = regex.compile(f" ?{HIDDEN}")
+
+
+@cache
+def common_words() -> frozenset[str]:
+    """Return the words that identify nobody. A capital counts: "bill" is there, and "Bill" not."""
+    return frozenset(files(__package__).joinpath("common_words.txt").read_text("utf-8").split())
+
+
+def is_common(word: str) -> bool:
+    if word in (known := common_words()):
+        return True
+    stems = (word.removesuffix(ending) for ending in ENDINGS)
+    return word.islower() and any(len(stem) >= SHORTEST_STEM and stem in known for stem in stems)
+
+
+def is_number(word: str) -> bool:
+    return bool(DIGIT.search(word) or NUMBER_WORD.fullmatch(word))
+
+
+def shared_words(texts_by_prompt: Sequence[Iterable[str]]) -> set[str]:
+    """Return the words that are part of an expert's subject, and not of any one prompt.
+
+    Repeating a word does not make it shared. A line counts for one prompt alone, so a system
+    prompt, a pasted document and a dialogue's earlier turns count once. A word also needs
+    different neighbours on both sides, which a full name and a fixed instruction do not have.
+    """
+    by_prompt = [
+        {line for text in texts for line in text.splitlines()} for texts in texts_by_prompt
+    ]
+    prompts = Counter[str]()
+    before, after = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+    counted: set[str] = set()
+    # The longest first, so that a dialogue claims its lines before its own beginning does.
+    for lines in sorted(by_prompt, key=lambda lines: (-len(lines), sorted(lines))):
+        used = set()
+        for line in lines - counted:
+            words = WORD.findall(line)
+            neighbours = ["", *("0" if is_number(word) else word.casefold() for word in words), ""]
+            for place, word in enumerate(words):
+                before[word].add(neighbours[place])
+                after[word].add(neighbours[place + 2])
+            used.update(words)
+        counted |= lines
+        prompts.update(used)
+    return {
+        word
+        for word, count in prompts.items()
+        if min(count, len(before[word]), len(after[word])) >= LEAST_PROMPTS
+        and (word == word.lower() or count >= NAME_SHARE * len(by_prompt))
+    }
+
+
+def without_hidden(redacted: str) -> str:
+    """Return a redacted text with nothing where its hidden words stood."""
+    return _HIDDEN_AND_SPACE.sub("", redacted)

@@ -1,0 +1,19 @@
+"""Tells whether a repository's router was fitted before prompts were redacted."""
+
+from typing import Any
+
+from mediator_hf.notes import Note
+
+EXPOSED = Note(
+    "this router was fitted on prompts with their names and numbers left in, and they can be "
+    "recovered from it. Before you publish the model, replace the router: run `mediator refit` "
+    "with every expert's prompts.",
+    "exposes_prompts",
+)
+
+
+def exposes_prompts(router: dict[str, Any] | None) -> bool:
+    """`router` is that field of a config. One that was made from descriptions saw no prompts."""
+    if router is None or router.get("redacted"):
+        return False
+    return "topics" not in router or any(topic["prompts"] for topic in router["topics"])

@@ -1,0 +1,126 @@
+"""Chooses who answers the prompts that are for no expert, by measuring everyday chats."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib.resources import files
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedConfig
+
+from mediator_hf.checkpoints import Checkpoint
+from mediator_hf.checkpoints.streaming import streamed_model
+from mediator_hf.job.batches import ROW_TOKENS, PackedBatch, clipped
+from mediator_hf.job.context import Job
+from mediator_hf.prompts import Sample
+from mediator_hf.runtime.conversations import ConversationReader, PromptForm, rewrapped
+
+from .forms import PLAIN_CHAT, Forms, start_text, transcript_template
+
+# In nats a token. An expert brings its own style, so it must win by more than this to answer alone.
+CLEAR_LEAD = 0.05
+# Joins the names of a blend in `FallbackChoice.losses`.
+PLUS = " + "
+EVERYDAY_TOKENS = 800
+
+
+def everyday_chats() -> list[list[str]]:
+    """Return pairs of a question and its answer. A model wrote them for this package."""
+    lines = files(__package__).joinpath("everyday_chats.txt").read_text("utf-8").splitlines()
+    return [line.split(" | ") for line in lines]
+
+
+@dataclass
+class FallbackChoice:
+    """Compares the `members` on everyday chats, each asked in the form that it would be in use.
+
+    `fallback` is the member that the config names. Others may answer in its place only if
+    `replaceable`. `losses` holds each mean loss that is known, by the names that answer together.
+    """
+
+    config: PreTrainedConfig
+    tokenizer: Any
+    device: torch.device
+    members: Mapping[str, Checkpoint]
+    forms: Forms
+    fallback: str
+    replaceable: bool
+    losses: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, job: Job, forms: Forms, replaceable: bool) -> Self:
+        pool = job.pool
+        model = pool.config, pool.tokenizer, job.device
+        return cls(*model, job.members, forms, job.fallback, replaceable)
+
+    def blend(self) -> dict[str, float] | None:
+        """Return the config's `fallback_blend`: who measures best, or {} if the fallback does."""
+        if not self.replaceable:
+            return None
+        best = self._best_without_a_style
+        alone = min(self._experts, key=lambda name: self.loss([name]))
+        if self.loss([alone]) < self.loss(best) - CLEAR_LEAD:
+            best = [alone]
+        return {} if best == [self.fallback] else dict.fromkeys(best, 1.0)
+
+    def answers_well(self, expert: str) -> bool:
+        """Return whether everyday prompts would lose nothing by going to this expert."""
+        if expert == self.fallback:
+            return True
+        return self.loss([expert]) <= self.loss(self._best_without_a_style) + CLEAR_LEAD
+
+    @property
+    def _experts(self) -> list[str]:
+        return [name for name in self.forms if name != self.fallback]
+
+    @cached_property
+    def _best_without_a_style(self) -> list[str]:
+        """The fallback or the even blend. Chat models need another form, so they are not in it."""
+        plain = [name for name in self._experts if not (self.forms[name] or {}).get("chat")]
+        if self.replaceable and len(plain) > 1:
+            return min(plain, [self.fallback], key=self.loss)
+        return [self.fallback]
+
+    def loss(self, names: Sequence[str]) -> float:
+        """Return the mean loss of the answers, with their end tokens, under an even blend."""
+        if (key := PLUS.join(names)) not in self.losses:
+            self.losses[key] = round(self._measured(names), 3)
+        return self.losses[key]
+
+    @torch.no_grad()
+    def _measured(self, names: Sequence[str]) -> float:
+        blended = [self.members[name] for name in names]
+
+        def read(tensor: str) -> Tensor:
+            return torch.stack([member.read(tensor).float() for member in blended]).mean(0)
+
+        lead = names[0] if len(names) == 1 else self.fallback
+        samples = self._samples(self.forms[lead], blended[0].end_tokens[:1])
+        # Padding on the right is harmless, since the model is causal.
+        rows = [torch.tensor(sample.prompt + sample.response) for sample in samples]
+        marks = [torch.tensor([0] * len(s.prompt) + [1] * len(s.response)) for s in samples]
+        ids = pad_sequence(rows, batch_first=True).to(self.device)
+        scored = pad_sequence(marks, batch_first=True).bool().to(self.device)
+        positions = torch.arange(ids.shape[1] - 1, device=self.device).expand(len(ids), -1)
+        model = streamed_model(self.config, read, self.device, short_rows=True)
+        logits = PackedBatch(ids[:, :-1], positions, scored[:, 1:]).logits(model)
+        for start, stop in self.members[lead].unknown_tokens:
+            logits[:, start:stop] = torch.finfo(logits.dtype).min
+        return float(cross_entropy(logits.float(), ids[scored]))
+
+    def _samples(self, form: PromptForm | None, end: list[int]) -> list[Sample]:
+        reader = ConversationReader(self.tokenizer, [form])
+        plain = transcript_template(PLAIN_CHAT, start_text(self.tokenizer))
+        template = (form and form["chat_template"]) or reader.default or plain
+        width = min(ROW_TOKENS, getattr(self.config, "max_position_embeddings", None) or ROW_TOKENS)
+        samples = []
+        for question, answer in everyday_chats():
+            turns = rewrapped((("user", question),), form) if form else (("user", question),)
+            prompt = reader.render(turns, template) or question
+            response = reader.encode(answer if prompt[-1].isspace() else f" {answer}")
+            samples.append(clipped(Sample(reader.encode(prompt), response + end), width))
+        return samples

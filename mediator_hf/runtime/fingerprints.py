@@ -1,0 +1,57 @@
+"""Recognises a system prompt or a shared line without holding its private words."""
+
+import hashlib
+from collections.abc import Collection
+from itertools import count
+
+import regex
+
+# Takes the place of each word that a merge has redacted.
+HIDDEN = "\ufffc"
+# Chinese and Japanese have no spaces, so their script decides where a word ends.
+WORD = regex.compile(
+    HIDDEN + r"|\p{Han}{1,2}|\p{Hiragana}+|[\p{Katakana}ー]+"
+    r"|(?V1)[[\p{L}\p{M}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}ー]]+"
+)
+DIGIT = regex.compile(r"\p{N}")
+# Clients send these system prompts whatever they want, so they tell nothing.
+STOCK_SYSTEM = regex.compile(r"(?i)\s*you\s+are\s+(a\s+helpful|an)(\s+AI)?\s+assistant\.?\s*")
+
+
+def digest(text: str) -> str:
+    """Return a short hash that ignores case and spacing. It can confirm a guess at the text."""
+    plain = " ".join(text.casefold().split()).encode(errors="replace")
+    return hashlib.blake2b(plain, digest_size=4).hexdigest()
+
+
+def _masked_digest(text: str, mask: str) -> str:
+    """Return the fingerprint of a text without the words whose bits are set in the hex `mask`."""
+    if not mask:
+        return digest(text)
+    bits, places = int(mask, 16), count()
+    shown = WORD.sub(lambda word: HIDDEN if bits >> next(places) & 1 else word[0], text)
+    return f"{digest(shown)}-{mask}"
+
+
+def fingerprint(redacted: str) -> str:
+    """Return "DIGEST-MASK" for a redacted text, or just its digest if nothing in it is hidden.
+
+    The mask says which words are hidden, so the text as it was typed has the same fingerprint.
+    """
+    words = WORD.findall(redacted)
+    bits = sum(1 << place for place, word in enumerate(words) if is_hidden(word))
+    return _masked_digest(redacted, f"{bits:x}" if bits else "")
+
+
+def is_hidden(word: str) -> bool:
+    """A number in redacted text is only a stand-in for the one that was typed."""
+    return word == HIDDEN or DIGIT.search(word) is not None
+
+
+def matches(text: str, fingerprints: Collection[str]) -> bool:
+    """Return whether a text has one of the fingerprints, whatever stands in its hidden places."""
+    if STOCK_SYSTEM.fullmatch(text):
+        # It would pass for "You are a ... assistant."
+        return digest(text) in fingerprints
+    masks = {stored.partition("-")[2] for stored in fingerprints}
+    return any(_masked_digest(text, mask) in fingerprints for mask in masks)
