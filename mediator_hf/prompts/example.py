@@ -27,6 +27,7 @@ from mediator_hf.prompts.columns import (
     parsed,
     text_of,
 )
+from mediator_hf.prompts.parts import is_text_part, is_typed_parts, read_parts
 from mediator_hf.prompts.source import PLACEHOLDER, PromptLayout
 from mediator_hf.prompts.tool_calls import Turn, tools_of
 from mediator_hf.prompts.turns import Messages, is_turns, messages_of
@@ -136,6 +137,8 @@ class _Row:
             # A column such as `chosen` repeats the whole conversation before its reply.
             repeats = any(turn["role"] == "user" for turn in turns)
             return replies[-1 if repeats else 0] | {"role": "assistant"} if replies else None
+        if is_typed_parts(value):
+            return {"role": "assistant", "content": read_parts(self.take(column)).text}
         # Under a usual name, a list or mapping is a set of accepted answers, not a response.
         if self.layout.response_column is None and isinstance(value, list | Mapping):
             return None
@@ -158,8 +161,9 @@ class _Row:
         value = self.take(column)
         if isinstance(value, Mapping) and isinstance(value.get("parts"), list):
             value = value["parts"]
+        value = [value] if is_text_part(value) else value
         if isinstance(value, list):
-            passages = [own.get("text") if _is_only_text(own) else own for own in value]
+            passages = [read_parts([part]).text if is_text_part(part) else part for part in value]
             is_text = all(isinstance(own, str) for own in passages)
             value = "\n\n".join(passages) if is_text else value
         text = text_of(value, column) if isinstance(value, str) else json_of(value, column)
@@ -178,10 +182,6 @@ class _Row:
 
 def _is_pair(value: object) -> bool:
     return isinstance(value, list) and len(value) == 2 and all(type(own) is str for own in value)
-
-
-def _is_only_text(value: object) -> bool:
-    return isinstance(value, Mapping) and value.keys() - {"type"} == {"text"}
 
 
 def _wrapped(text: str, template: str | None) -> str:

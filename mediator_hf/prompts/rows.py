@@ -65,12 +65,12 @@ def _file(path: Path, split: str | None, column: str | None) -> Rows:
         raise DataError(f"cannot read {path}: {cause}") from error
 
 
-def _data_set(source: str, split: str, **identity: str | None) -> Rows:
+def _data_set(source: str, split: str, most: int | None, **identity: str | None) -> Rows:
     import datasets
 
     try:
         rows = datasets.load_dataset(split=split, streaming=True, **identity)
-        for number, row in enumerate(itertools.islice(rows, MAX_HUB_ROWS), 1):
+        for number, row in enumerate(itertools.islice(rows, most), 1):
             yield f"{source}, row {number}", {k: without_padding(v) for k, v in row.items()}
     except Exception as error:  # datasets passes on the errors of all its file and network layers.
         raise DataError(
@@ -82,13 +82,18 @@ def _data_set(source: str, split: str, **identity: str | None) -> Rows:
 def placed_rows(source: str, split: str | None = None, column: str | None = None) -> Rows:
     """Each row as stored, with the words that tell a user where to find it."""
     if os.path.isdir(source):
-        return _data_set(source, split or "train", path=source)
+        return _data_set(source, split or "train", None, path=source)
     if os.path.exists(source) or (is_file_name(source) and source.isprintable()):
         return _file(Path(source), split, column)
     if not (hub := re.fullmatch(HUB_ID, source)):
         raise DataError(f"{one_line(source)} is neither a file nor the id of a Hub data set")
     return _data_set(
-        source, split or "train", path=hub["name"], name=hub["subset"], revision=hub["revision"]
+        source,
+        split or "train",
+        MAX_HUB_ROWS,
+        path=hub["name"],
+        name=hub["subset"],
+        revision=hub["revision"],
     )
 
 

@@ -10,13 +10,13 @@ from mediator_hf.runtime.errors import DataError
 Turn = dict[str, Any]
 
 ID_KEYS = ("tool_call_id", "tool_use_id", "toolUseId", "call_id", "id")
-ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
+ARGUMENT_KEYS = ("arguments", "args", "input", "parameters", "value")
 SCHEMA_KEYS = ("parameters", "input_schema")
 # A part of a turn's content has one of these as its type, or as its only key.
 CALL_PARTS = ("tool_use", "tool_call", "function_call", "functionCall", "toolUse")
 RESULT_PARTS = (
     *("tool_result", "function_call_output", "function_response", "functionResponse"),
-    "toolResult",
+    *("toolResult", "tool_response", "tool_call_response"),
 )
 
 
@@ -32,7 +32,19 @@ def part_of(part: Mapping[str, Any], kinds: Sequence[str]) -> Mapping[str, Any] 
 
 def _listed(value: object, column: str) -> list[Any]:
     value = json.loads(json_of(parsed(value), column))
-    return [parsed(own) for own in (value if isinstance(value, list) else [value])]
+    entries = value if isinstance(value, list) else [value]
+    return [inner for entry in entries for inner in _unboxed(parsed(entry), column)]
+
+
+def _unboxed(entry: Any, column: str) -> list[Any]:
+    """Return the calls or tools under the `value` of a part, or else the entry itself."""
+    if not isinstance(entry, dict) or first_of(entry, ("name", "function")) is not None:
+        return [entry]
+    if not isinstance(boxed := parsed(first_of(entry, ("value", "content"))), dict | list):
+        return [entry]
+    ids = {key: entry[key] for key in ID_KEYS if entry.get(key) is not None}
+    inner = json.loads(json_of(boxed if isinstance(boxed, list) else [boxed], column))
+    return [ids | item if isinstance(item, dict) else item for item in map(parsed, inner)]
 
 
 def _call(given: object) -> dict[str, Any]:

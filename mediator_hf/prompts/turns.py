@@ -13,6 +13,7 @@ from mediator_hf.prompts.columns import (
     parsed,
     text_of,
 )
+from mediator_hf.prompts.parts import Parts, is_parts, is_text_part, is_typed_parts, read_parts
 from mediator_hf.prompts.tool_calls import (
     CALL_PARTS,
     ID_KEYS,
@@ -50,24 +51,13 @@ KEPT_KEYS = (
 SHAPE = "each turn of a conversation needs role and content, or from and value"
 
 
-def _is_parts(content: object) -> bool:
-    if isinstance(content, list) and len(content) > MAX_TURNS:
-        raise DataError(f"a turn has more than {MAX_TURNS:,} parts")
-    return isinstance(content, list) and all(isinstance(own, Mapping | str) for own in content)
-
-
-def _joined(parts: list[Any]) -> str:
-    texts = (own if isinstance(own, str) else own.get("text") or "" for own in parts)
-    return text_of("".join(text_of(own, "content") for own in texts), "content")
-
-
 def _result(fields: Mapping[str, Any]) -> Turn:
     """A tool may answer with any JSON, where other turns have text."""
     content = first_of(fields, (*CONTENT_KEYS, "output", "response", "result"))
     if content is None or isinstance(content, str):
         text = text_of(content or "", "content")
-    elif _is_parts(content) and content and all(_is_text_part(own) for own in content):
-        text = _joined(content)
+    elif is_parts(content) and content and all(map(is_text_part, content)):
+        text = read_parts(content).text
     else:
         text = json_of(content, "content")
     named = {"tool_call_id": first_of(fields, ID_KEYS), "name": fields.get("name")}
@@ -75,30 +65,38 @@ def _result(fields: Mapping[str, Any]) -> Turn:
     return {"role": "tool", "content": text} | kept
 
 
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and "text" in part and part.keys() <= {"type", "text"}
+def _results(fields: Mapping[str, Any]) -> list[Turn]:
+    """Return a tool's turn, or one turn for each result that it holds as a part."""
+    content = first_of(fields, CONTENT_KEYS)
+    is_list = is_parts(content) and all(isinstance(part, Mapping) for part in content)
+    inner = [part_of(part, RESULT_PARTS) for part in content] if is_list else []
+    if not inner or not all(inner):
+        return [_result(fields)]
+    return [_result(fields) | _result(result or {}) for result in inner]
 
 
 def _spoken(role: str, fields: Mapping[str, Any]) -> Iterator[Turn]:
-    content, calls, results = first_of(fields, CONTENT_KEYS), [], []
+    content, parts = first_of(fields, CONTENT_KEYS), Parts()
     if role == "tool_call":
         role = "assistant"
+        if is_typed_parts(content):
+            content = read_parts(content).text
         if isinstance(parsed(content), list | Mapping):
-            content, calls = None, calls_of(content)
-    if _is_parts(content):
-        for part in (own for own in content if isinstance(own, Mapping)):
-            if call := part_of(part, CALL_PARTS):
-                calls += calls_of(call)
-            elif result := part_of(part, RESULT_PARTS):
-                results.append(_result(result))
-        content = _joined(content)
+            content, parts.calls = None, calls_of(content)
+    content = [content] if isinstance(content, Mapping) else content
+    if is_parts(content):
+        parts = read_parts(content)
+        content = parts.text
+    results = [_result(result) for result in parts.results]
     given = next((fields[key] for key in CALL_KEYS if not is_blank(fields.get(key))), None)
     # Some libraries write a call both among the parts and beside them.
-    calls = calls if given is None else calls_of(given)
+    calls = parts.calls if given is None else calls_of(given)
     turn: Turn = {"role": role, "content": "" if content is None else text_of(content, "content")}
     for key in KEPT_KEYS:
         if not is_blank(fields.get(key)):
             turn[key] = json.loads(json_of(fields[key], key))
+    if parts.reasoning:
+        turn.setdefault("reasoning_content", parts.reasoning)
     yield from results
     if turn["content"] or calls or not results:
         yield turn | ({"tool_calls": calls} if calls else {})
@@ -123,7 +121,7 @@ def _turns(given: object) -> Iterator[Turn]:
         name = name.get("role") if isinstance(name, Mapping) else name
         role = fold(text_of(name, "role"))
         if (role := ROLES.get(role, role)) == "tool":
-            yield _result(fields)
+            yield from _results(fields)
         elif fields.keys() & {*CONTENT_KEYS, *CALL_KEYS}:
             yield from _spoken(role, fields)
         else:
@@ -177,6 +175,8 @@ def messages_of(value: object, column: str, guessed: dict[str, str] | None = Non
             given = [dict(zip(columns, row, strict=True)) for row in rows]
     if not isinstance(given, list | tuple):
         raise DataError(f"{column!r} must hold a list of turns")
+    if is_typed_parts(given):
+        given = [{"role": "user", "content": given}]
     turns = _with_calls_joined(turn for own in given for turn in _turns(own))
     roles = _guessed_roles(turns)
     if guessed is not None:
