@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, computed_field, model_validator
 
 from mediator_hf.runtime.errors import DataError
 
@@ -18,6 +19,12 @@ class Interval(BaseModel):
     value: float
     low: float
     high: float
+
+    @model_validator(mode="after")
+    def _holds_its_value(self) -> Self:
+        """Rounding, or resamples that are very skewed, may leave the estimate just outside."""
+        self.low, self.high = min(self.low, self.value), max(self.high, self.value)
+        return self
 
     @property
     def excludes_zero(self) -> bool:
@@ -55,14 +62,20 @@ def wilson(right: float, count: float) -> Interval:
 
 
 def paired_shares(first: Sequence[Score], second: Sequence[Score]) -> Interval:
-    """Bonett and Price's interval, averaged over tasks. It holds even with no disagreement."""
+    """Return Bonett and Price's interval, averaged over tasks. It needs no disagreement.
+
+    Their method adds one win and one loss. The tasks share those two, since a pair for each task
+    would pull the interval ever further from the estimate as more tasks narrow it.
+    """
     gaps, middles, variances = [], [], []
+    added = 1 / len(first)
     for ours, theirs in zip(first, second, strict=True):
         signs = [np.sign(ours.rows[key][0] - theirs.rows[key][0]) for key in ours.rows]
-        wins, losses = ((signs.count(sign) + 1) / (len(signs) + 2) for sign in (1, -1))
+        count = len(signs) + 2 * added
+        wins, losses = ((signs.count(sign) + added) / count for sign in (1, -1))
         gaps.append(100 * fmean(signs))
         middles.append(100 * (wins - losses))
-        variances.append((wins + losses - (wins - losses) ** 2) / (len(signs) + 2))
+        variances.append((wins + losses - (wins - losses) ** 2) / count)
     middle, reach = fmean(middles), 100 * Z_95 * math.sqrt(sum(variances)) / len(first)
     return Interval(value=fmean(gaps), low=max(-100, middle - reach), high=min(100, middle + reach))
 
