@@ -212,7 +212,7 @@ def test_an_input_that_drops_out_for_a_while_costs_no_work(inputs, tmp_path, mon
 def test_a_merge_that_falls_back_to_the_cpu_keeps_its_key(inputs, monkeypatch):
     monkeypatch.setattr(resuming, "best_device", lambda: torch.device("cuda"))
     default, forced = (load_options(**inputs, device=own) for own in ("auto", "cpu"))
-    key = partial(resuming.fingerprint, metadata=checked_metadata(default), examples={})
+    key = partial(resuming.fingerprint, models=checked_metadata(default).files, examples={})
     on_gpu = key(default, device=torch.device("cuda"))
     assert key(default, device=CPU) == on_gpu != key(forced, device=CPU)
 

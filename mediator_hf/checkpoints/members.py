@@ -12,13 +12,14 @@ from .adapter_options import AdapterOptions
 from .problems import reading
 from .sources import Source
 from .tokenizer_info import TokenizerInfo
+from .watching import WatchedFiles
 
 BASE = "base"
 
 
 @dataclass(frozen=True)
 class Member:
-    source: Source
+    files: WatchedFiles
     config: PreTrainedConfig  # of its language model
     saved_config: PreTrainedConfig  # of the whole checkpoint, with any tower
     tokenizer_info: TokenizerInfo
@@ -26,6 +27,10 @@ class Member:
     generation_config: GenerationConfig
     adapter: AdapterOptions | None = None
     parent: str = BASE  # whose weights an adapter changes
+
+    @property
+    def source(self) -> Source:
+        return self.files.source
 
 
 def load_generation_config(source: Source, config: PreTrainedConfig) -> GenerationConfig:

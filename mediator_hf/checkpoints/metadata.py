@@ -23,6 +23,7 @@ from .shared_tokenizer import added_word_notes, choose_tokenizer
 from .sources import Source, locate
 from .tokenizer_files import load_on_parent, load_tokenizer
 from .tokenizer_info import TokenizerInfo, other_readings
+from .watching import WatchedFiles
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -48,6 +49,10 @@ class InputMetadata:
     @property
     def folders(self) -> list[Path]:
         return [member.source.folder for member in self.members.values()]
+
+    @property
+    def files(self) -> list[WatchedFiles]:
+        return [member.files for member in self.members.values()]
 
     @property
     def adapters_of_base(self) -> list[Source]:
@@ -152,6 +157,7 @@ class _Inputs:
         self.problems = Problems()
         self.notes: list[Note] = []
         self.sources: dict[str, Source] = {}
+        self.files: dict[str, WatchedFiles] = {}
         self.saved_configs: dict[str, PreTrainedConfig] = {}
         self.configs: dict[str, PreTrainedConfig] = {}
         self.adapters: dict[str, AdapterOptions] = {}
@@ -160,7 +166,8 @@ class _Inputs:
 
     def locate(self, name: str, spec: str) -> None:
         with self.problems.of(name):
-            self.sources[name] = locate(spec, with_code=self.trust_remote_code)
+            self.files[name] = WatchedFiles(name, locate(spec, with_code=self.trust_remote_code))
+            self.sources[name] = self.files[name].source
 
     def load(self, names: list[str]) -> None:
         for name in filter(self.sources.__contains__, names):
@@ -235,7 +242,14 @@ class _Inputs:
         else:
             generation_config = load_generation_config(source, saved)
         self.members[name] = Member(
-            source, config, saved, tokenizer_info, load, generation_config, adapter, parent_name
+            self.files[name],
+            config,
+            saved,
+            tokenizer_info,
+            load,
+            generation_config,
+            adapter,
+            parent_name,
         )
 
     def _compared(

@@ -59,7 +59,7 @@ class Pool:
 
 
 def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
-    """Fetch the weights and check them. Only headers and a few tensors are read."""
+    """Fetch the weights and check them. Only headers and a few tensors are loaded."""
     architecture, members = metadata.architecture, metadata.members
     weights = _open_weights(metadata)
     row_counts = {name: vocabulary_rows(weights[name].headers, architecture) for name in members}
@@ -123,7 +123,7 @@ def _open_weights(metadata: InputMetadata) -> dict[str, InputWeights]:
     for name in sorted(parents, key=lambda name: len(lineage(name, parents))):
         member = metadata.members[name]
         with problems.of(name):
-            files = TensorFiles(member.source.fetch_weights())
+            files = TensorFiles(member.files.weights(), member.files)
             if member.adapter is None:
                 configs = (member.config, member.saved_config, metadata.config)
                 may_tie = any(getattr(config, "tie_word_embeddings", False) for config in configs)

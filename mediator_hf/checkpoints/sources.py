@@ -34,7 +34,7 @@ from .problems import reading, some
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 PROCESSOR_TEMPLATE_FILE = "chat_template.json"
-_SMALL_FILES = (
+SETTINGS_FILES = (
     *TOKENIZER_FILES,
     "*config.json",
     "*.index.json",
@@ -43,7 +43,6 @@ _SMALL_FILES = (
     "merges.txt",
     "*.jinja",
     PROCESSOR_TEMPLATE_FILE,
-    "README.md",
 )
 # In order of preference. Each may be split into shards that NAME.index.json lists.
 _MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -158,7 +157,7 @@ def locate(spec: str, with_code: bool = False) -> Source:
     with reading(repr(spec)):
         if spec and path.is_dir():
             # Absolute, so that no library can mistake it for a Hub id.
-            return Source(path.resolve(), _file_sizes(path))
+            return Source(path.resolve(), file_sizes(path))
         if path.is_file():
             raise CheckpointError(f"{spec!r} is a file; give the folder that holds the model")
     not_found = f"neither a folder nor a repository was found at {spec!r}"
@@ -192,7 +191,7 @@ def cached(hub_id: str, names: Sequence[str], revision: str | None = None) -> So
     if not all(isinstance(path, str) for path in paths):
         return None
     folder = Path(str(paths[0])).parent
-    return Source(folder, _file_sizes(folder), hub_id, folder.name)
+    return Source(folder, file_sizes(folder), hub_id, folder.name)
 
 
 class _NoBar(tqdm):
@@ -203,7 +202,7 @@ class _NoBar(tqdm):
 
 
 def _from_hub(hub_id: str, revision: str | None, with_code: bool) -> Source:
-    patterns = [*_SMALL_FILES, *(["*.py"] if with_code else [])]
+    patterns = [*SETTINGS_FILES, "README.md", *(["*.py"] if with_code else [])]
     try:
         folder = Path(
             snapshot_download(
@@ -221,7 +220,7 @@ def _from_hub(hub_id: str, revision: str | None, with_code: bool) -> Source:
                 return source
         raise
     commit = folder.name
-    sizes = _file_sizes(folder) if folder.is_dir() else {}
+    sizes = file_sizes(folder) if folder.is_dir() else {}
     # Offline, the cache is all there is.
     listed = {}
     with suppress(CheckpointError), reading(hub_id):
@@ -237,5 +236,5 @@ def _natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
-def _file_sizes(folder: Path) -> dict[str, int]:
+def file_sizes(folder: Path) -> dict[str, int]:
     return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}

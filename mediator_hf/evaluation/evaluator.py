@@ -12,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from mediator_hf.checkpoints.sources import locate
+from mediator_hf.checkpoints.watching import unchanged
 from mediator_hf.devices import usable_device
 from mediator_hf.job.fidelity import NEGLIGIBLE
 from mediator_hf.runtime.errors import DataError, OptionError, OutputError, RouteError
@@ -21,7 +22,7 @@ from . import programs
 from .answers import matches, program
 from .generation import tokens_per_second, write_answers
 from .likelihood import log_likelihood, predictions
-from .models import LoadedModel, fingerprint, load_model
+from .models import LoadedModel, load_model, model_files
 from .references import ExpertReference, References
 from .results import Evaluation, TaskResult
 from .settings import Metric, Settings, load_settings
@@ -68,10 +69,9 @@ class Evaluator:
     def identity(self) -> str:
         """Changes with anything, apart from the model, that could change a score."""
         references, settings = self.references, self.settings
-        locations = [references.base, *settings.experts.values()] if references else []
         return digest(
             {task: list(items) for task, items in self.tasks.items()},
-            [*settings.experts, *map(fingerprint, locations)],
+            references.identity() if references else [],
             settings.model_dump(exclude={"tasks", "experts", "base", "limit", "cache"}),
         )
 
@@ -89,10 +89,19 @@ class Evaluator:
                     raise OutputError(f"cannot write {folder}: {error.strerror}") from error
 
     def score(self, model: str | Path | LoadedModel) -> Evaluation:
-        if not isinstance(model, LoadedModel):
-            locate(str(model)).weight_files()
+        if isinstance(model, LoadedModel):
+            self.prepare()
+            return self._score_loaded(model)
+        locate(str(model)).weight_files()
         self.prepare()
-        loaded = model if isinstance(model, LoadedModel) else load_model(str(model), self.settings)
+        # transformers maps the weights from their files, so it would score a mix of two versions.
+        watched = model_files(str(model), self.settings)
+        for files in watched:
+            files.weights()
+        with unchanged(watched):
+            return self._score_loaded(load_model(str(model), self.settings))
+
+    def _score_loaded(self, loaded: LoadedModel) -> Evaluation:
         for forced in filter(None, map(self.settings.route_for, self.tasks)):
             if not loaded.routes:
                 raise OptionError("route: only a Mediator model can be forced to an expert")

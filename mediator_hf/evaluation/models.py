@@ -23,12 +23,12 @@ from mediator_hf.checkpoints import (
     read_metadata,
 )
 from mediator_hf.checkpoints.sources import locate
+from mediator_hf.checkpoints.watching import WatchedFiles
 from mediator_hf.options import BASE_NAME
 from mediator_hf.prompts import Example, Sample, encode
 from mediator_hf.runtime.errors import CheckpointError, MediatorError
 
 from .settings import Settings
-from .tasks import digest
 
 
 @dataclass
@@ -97,9 +97,13 @@ def input_metadata(settings: Settings, models: dict[str, str]) -> InputMetadata:
     return read_metadata(settings.base, models, trust_remote_code=trust, adapter_base=parents)
 
 
+def _name_of(location: str, settings: Settings) -> str:
+    return next((name for name, place in settings.experts.items() if place == location), "model")
+
+
 def _load_as_merged(location: str, settings: Settings, is_adapter: bool) -> LoadedModel:
     """For an input that AutoModelForCausalLM cannot load as it was saved."""
-    name = next((own for own, place in settings.experts.items() if place == location), "model")
+    name = _name_of(location, settings)
     settings = settings if is_adapter else settings.model_copy(update={"base": location})
     pool = open_pool(input_metadata(settings, {name: location}), allow_distant=True)
     return load_member(pool, pool.experts[name], settings)
@@ -132,10 +136,14 @@ def load_model(location: str, settings: Settings) -> LoadedModel:
     return LoadedModel(model.to(settings.device), tokenizer)
 
 
-def fingerprint(location: str) -> str:
-    """Changes whenever the model does."""
+def model_files(location: str, settings: Settings) -> list[WatchedFiles]:
+    """Return the files of a model and, if it is an adapter, of the models that it builds on."""
     source = locate(location)
-    if source.hub_id:
-        return digest(source.hub_id, source.revision)
-    stats = {name: (source.folder / name).stat() for name in sorted(source.sizes)}
-    return digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
+    if source.is_adapter:
+        return input_metadata(settings, {_name_of(location, settings): location}).files
+    return [WatchedFiles(location, source)]
+
+
+def fingerprint(location: str) -> str:
+    """Return a text that changes whenever the contents of the model's own files do."""
+    return WatchedFiles(location, locate(location)).identity()

@@ -1,6 +1,7 @@
 """What each task's expert predicts, kept on disk so that any number of models can be compared."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from mediator_hf.checkpoints import open_pool
+from mediator_hf.checkpoints.parents import lineage
 from mediator_hf.job.fidelity import divergence
 from mediator_hf.prompts import Sample
 from mediator_hf.runtime.errors import CheckpointError
 
 from .likelihood import predictions
-from .models import LoadedModel, fingerprint, input_metadata, load_member
+from .models import LoadedModel, input_metadata, load_member
 from .settings import Settings
 from .tasks import Item, digest
 
@@ -43,7 +45,7 @@ class References:
         self.settings, self.folder = settings, folder
         metadata = input_metadata(settings, settings.experts)
         self.pool = open_pool(metadata, allow_distant=True)
-        self.base = settings.base or metadata.base_source
+        self.members = metadata.members
         self.vocabulary = self.pool.tokenizer.get_vocab()
         self.files: dict[str, dict[str, Path]] = {}
 
@@ -52,11 +54,26 @@ class References:
         expert = self.pool.experts.get(task)
         return expert.chat_template if expert else None
 
+    def identity(self) -> list[object]:
+        """Return a value that changes with the base, any expert, or an adapter's parent."""
+        return [(name, self._identity(name)) for name in self.settings.experts]
+
+    def _identity(self, task: str) -> list[object]:
+        parents = {name: member.parent for name, member in self.members.items()}
+        models = [self.members[name].files.identity() for name in (task, *lineage(task, parents))]
+        # Other experts have a say in how the shared tokenizer splits text, and in its template.
+        return [*models, self._tokenizer_digest]
+
+    @cached_property
+    def _tokenizer_digest(self) -> str:
+        tokenizer = self.pool.tokenizer
+        pipeline = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
+        return digest(pipeline, tokenizer.chat_template)
+
     def prepare(self, task: str, items: dict[str, Item]) -> None:
         """Run the expert, and then the base, on the rows that the folder lacks."""
         settings = self.settings
-        models = [fingerprint(location) for location in (self.base, settings.experts[task])]
-        shared = digest(models, sorted(self.vocabulary.items()), settings.dtype)
+        shared = digest(self._identity(task), sorted(self.vocabulary.items()), settings.dtype)
         files = self.files[task] = {
             key: self.folder / f"{digest(shared, key, settings.response_tokens)}.safetensors"
             for key, item in items.items()

@@ -1,5 +1,6 @@
 """A folder of merged models and their scores, named by content so that any run can resume."""
 
+import shutil
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 from pydantic import BaseModel
 
 from mediator_hf.checkpoints.sources import locate
+from mediator_hf.checkpoints.watching import ChangedInputError, WatchedFiles, unchanged
 from mediator_hf.merging.merge import merge
-from mediator_hf.options import load_options
+from mediator_hf.options import BASE_NAME, ENCODER_KEY, load_options
 from mediator_hf.recipe_table import recipe_class
 from mediator_hf.runtime.errors import OutputError
 
 from .evaluator import Evaluator
-from .models import fingerprint, load_model
+from .models import load_model, model_files
 from .results import Evaluation
 from .tasks import digest
 
@@ -51,15 +53,22 @@ class ResultCache:
         options["base"] = self.base
         chosen = load_options(**options)
         chosen = recipe_class(chosen.recipe).resolve(chosen)
-        models = [self.base, *chosen.experts.values(), *filter(None, [chosen.encoder])]
+        places = {BASE_NAME: self.base, **chosen.experts, ENCODER_KEY: chosen.encoder}
+        models = [WatchedFiles(name, locate(place)) for name, place in places.items() if place]
         key = digest(
             chosen.model_dump(exclude={"base", "experts", "prompts"}),
-            [*chosen.experts, *map(fingerprint, models)],
+            [(files.owner, files.identity()) for files in models],
             {name: list(map(astuple, own)) for name, own in chosen.load_prompts().items()},
         )
         out = self.folder / "models" / f"{chosen.recipe}-{key[:12]}"
         if not out.exists():
-            merge(out=out, **options)
+            try:
+                with unchanged(models):
+                    merge(out=out, **options)
+            except ChangedInputError:
+                # A change just before the merge began would leave it under the earlier key.
+                shutil.rmtree(out, ignore_errors=True)
+                raise
         return out
 
     def measure(
@@ -67,17 +76,23 @@ class ResultCache:
     ) -> Entry:
         """Score a model, with `config` set on it, unless its scores are there."""
         location = str(model)
-        key = digest(fingerprint(location), evaluator.identity, timed, config)
+        models = model_files(location, evaluator.settings)
+        size = weight_bytes(location) / weight_bytes(self.base)
+        # An adapter is no use without its base.
+        size += locate(location).is_adapter
+        key = digest(
+            [files.identity() for files in models], size, evaluator.identity, timed, config
+        )
         path = self.folder / "scores" / f"{key}.json"
         if not path.exists():
             evaluator.prepare()
-            loaded = load_model(location, evaluator.settings)
-            loaded.model.config.update(config)
-            entry = Entry(
-                # An adapter is no use without its base.
-                size=weight_bytes(location) / weight_bytes(self.base) + locate(location).is_adapter,
-                evaluation=evaluator.score(loaded),
-                tokens_per_second=evaluator.speed(loaded) if timed else None,
-            )
+            with unchanged(models):
+                loaded = load_model(location, evaluator.settings)
+                loaded.model.config.update(config)
+                entry = Entry(
+                    size=size,
+                    evaluation=evaluator.score(loaded),
+                    tokens_per_second=evaluator.speed(loaded) if timed else None,
+                )
             write_json(path, entry)
         return Entry.model_validate_json(path.read_bytes())

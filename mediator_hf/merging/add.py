@@ -10,6 +10,7 @@ from mediator_hf.checkpoints import WARNING_KINDS as INPUT_WARNINGS
 from mediator_hf.checkpoints.architecture import largest_layer_bytes
 from mediator_hf.checkpoints.descriptions import card_description, described_note
 from mediator_hf.checkpoints.sources import locate
+from mediator_hf.checkpoints.watching import WatchedFiles, unchanged
 from mediator_hf.compression.compressor import Compressor
 from mediator_hf.compression.effort import calibration_bytes
 from mediator_hf.compression.encoders.encoder import module_bytes
@@ -258,15 +259,18 @@ def add(
     examples = chosen.load_prompts()
     announce(summaries(examples))
     check_free_disk(out, _disk_bytes(original, chosen, share))
+    watched = [WatchedFiles(original.name, original.merged.source)]
+    watched[0].weights()
     original.check_intact()
     with (
         showing_progress(STAGE_COSTS),
         staged(out, overwrite) as folder,
+        unchanged(watched),
         torch.no_grad(),
         quick_float32(),
     ):
         scratch = scratch_of(folder)
-        pool = open_new_expert(original, chosen, scratch)
+        pool = open_new_expert(original, chosen, scratch, watched)
         # The base, if it is a member, keeps the deltas that it has.
         job = Job(chosen, pool, pool.experts, examples, folder, scratch, device, Distributed())
         edit = RepositoryEdit(original)

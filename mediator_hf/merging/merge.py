@@ -8,6 +8,7 @@ import torch
 
 from mediator_hf.checkpoints import WARNING_KINDS, Checkpoint, InputMetadata, open_pool
 from mediator_hf.checkpoints.sources import Source, locate
+from mediator_hf.checkpoints.watching import unchanged
 from mediator_hf.devices import quick_float32
 from mediator_hf.heap import reusing_memory
 from mediator_hf.job.context import Job, members_of
@@ -42,7 +43,7 @@ from .dry_run import (
     with_descriptions,
 )
 from .needs import disk_bytes, memory_bytes
-from .resuming import fingerprint
+from .resuming import fingerprint, input_files
 from .self_check import self_check
 
 
@@ -85,8 +86,13 @@ def merge(
         distributed.on_main_process(lambda: check_free_disk(out, disk_bytes(chosen, metadata)))
         device = chosen_device(distributed, chosen.device, memory_bytes(chosen, metadata))
         pool = open_pool(metadata, allow_distant=chosen.allow_distant)
-        key = distributed.on_main_process(lambda: fingerprint(chosen, metadata, examples, device))
+        models = input_files(chosen, metadata)
+        # Folders' names help to find an adapter's parent, and are no part of their contents.
+        parents = {name: metadata.members[name].parent for name in sorted(metadata.adapters)}
+        resolved = chosen.model_copy(update={"adapter_base": parents})
+        key = distributed.on_main_process(lambda: fingerprint(resolved, models, examples, device))
         folder = distributed.on_main_process(lambda: _work_folder(stack, out, overwrite, key))
+        stack.enter_context(unchanged(models if distributed.is_main_process else []))
         if not (recipe_type.distributed or distributed.is_main_process):
             return None
         workers = distributed if recipe_type.distributed else Distributed()

@@ -18,6 +18,7 @@ from mediator_hf.checkpoints.parents import is_copy
 from mediator_hf.checkpoints.problems import Problems, some
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.checkpoints.tokenizer_info import TokenizerInfo
+from mediator_hf.checkpoints.watching import WatchedFiles
 from mediator_hf.options import BASE_NAME, NAME, MergeOptions
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.shards import finish_shards, shard_limit, write_shards
@@ -55,8 +56,13 @@ class Widened(Checkpoint):
         return pad(left, (0, 0, 0, self.original.shapes[name][0] - len(left))), right
 
 
-def open_new_expert(original: MergedTensors, options: MergeOptions, scratch: Path) -> Pool:
-    """A pool of one expert, in the merged model's vocabulary, shapes and dtype."""
+def open_new_expert(
+    original: MergedTensors, options: MergeOptions, scratch: Path, watched: list[WatchedFiles]
+) -> Pool:
+    """Return a pool of one expert, in the merged model's vocabulary, shapes and dtype.
+
+    The files of the models that it reads are added to `watched`.
+    """
     [(name, source)] = options.experts.items()
     parent = _parent_location(original, options)
     if options.base is None and parent is None and locate(source).is_adapter:
@@ -79,8 +85,9 @@ def open_new_expert(original: MergedTensors, options: MergeOptions, scratch: Pat
     if options.base is None:
         _fill_stand_in(original, stand_in)
         metadata.members[BASE_NAME] = replace(
-            metadata.members[BASE_NAME], source=locate(str(stand_in))
+            metadata.members[BASE_NAME], files=WatchedFiles(BASE_NAME, locate(str(stand_in)))
         )
+    watched += metadata.files
     pool = open_pool(
         replace(metadata, base_tokenizer=original.tokenizer), allow_distant=options.allow_distant
     )

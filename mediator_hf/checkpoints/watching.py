@@ -1,0 +1,146 @@
+"""Knows a model's files by their contents, and notices when one changes while it is in use."""
+
+import fnmatch
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import xxhash
+from transformers.utils import CHAT_TEMPLATE_DIR
+
+from ..notes import one_line
+from ..runtime.errors import CheckpointError
+from .problems import reading
+from .sources import SETTINGS_FILES, Source, file_sizes
+
+Result = TypeVar("Result")
+Stamp = tuple[int, int, int, int]
+
+# These shape a result too, but are read only once, so a later change does no harm.
+_READ_ONCE = re.compile(r"readme|licen[cs]e|notice|use_policy|copying|\.py$", re.IGNORECASE)
+
+
+class ChangedInputError(CheckpointError):
+    """A model's file has other contents than when it was first read."""
+
+
+def _stamp(path: Path) -> Stamp:
+    """A program can put back a file's time of modification, but not that of its last change."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def _settings_files(source: Source) -> set[str]:
+    named = {name for pattern in SETTINGS_FILES for name in fnmatch.filter(source.sizes, pattern)}
+    templates = (source.folder / CHAT_TEMPLATE_DIR).glob("*.jinja")
+    return named | {f"{CHAT_TEMPLATE_DIR}/{path.name}" for path in templates}
+
+
+class WatchedFiles:
+    """Remembers a local model's settings from the start, and its weights from their first use.
+
+    A commit on the Hub cannot change, so its files are not watched.
+    """
+
+    def __init__(self, owner: str, source: Source) -> None:
+        self.owner, self.source = owner, source
+        self._digests: dict[str, str] = {}
+        self._stamps: dict[str, Stamp] = {}
+        self._weights: list[str] = []
+        self._settings = set() if source.hub_id else _settings_files(source)
+        self._remember([*self._settings, *filter(_READ_ONCE.search, source.sizes)])
+
+    def weights(self) -> list[Path]:
+        """Fetch the weights, and watch them from now on."""
+        paths = self.source.fetch_weights()
+        self._weights = [path.name for path in paths]
+        self._remember(self._weights)
+        return paths
+
+    def identity(self) -> str:
+        """Return a text that changes with the model's contents, and not with its place or times."""
+        if self.source.hub_id:
+            return f"{self.source.hub_id}@{self.source.revision}"
+        if not self._weights:
+            self.weights()
+        return xxhash.xxh3_128_hexdigest(ascii(sorted(self._digests.items())).encode())
+
+    def read(self, path: Path, read: Callable[[], Result]) -> Result:
+        """Return what `read` makes of a file of weights, which is then sure to be the first one."""
+        if self.source.hub_id:
+            return read()
+        while True:
+            stamp = self._stamps[path.name]
+            try:
+                result = read()
+            except Exception:
+                if _stamp(path) == stamp:
+                    raise
+            else:
+                if _stamp(path) == stamp:
+                    return result
+            # If it was only touched, or copied over itself, it can be read again.
+            self._compare(path.name)
+
+    def check(self) -> None:
+        """Raise an error if the model is no longer what it was. This reads all of its files."""
+        if self.source.hub_id:
+            return
+        with reading(f"the files of {self.owner}"):
+            now = replace(self.source, sizes=file_sizes(self.source.folder))
+            if added_or_gone := self._settings ^ _settings_files(now):
+                raise self._changed(min(added_or_gone))
+            for name in [*sorted(self._settings), *self._weights]:
+                if not (now.folder / name).exists():
+                    raise self._changed(name)
+                self._compare(name)
+            if self._weights and now.weight_files() != self._weights:
+                raise self._changed(now.weight_files()[0])
+
+    def _remember(self, names: Iterable[str]) -> None:
+        for name in () if self.source.hub_id else names:
+            if name not in self._digests:
+                with reading(name):
+                    self._stamps[name] = _stamp(self.source.folder / name)
+                    self._digests[name] = _digest(self.source.folder / name)
+
+    def _compare(self, name: str) -> None:
+        stamp = _stamp(self.source.folder / name)
+        if _digest(self.source.folder / name) != self._digests[name]:
+            raise self._changed(name)
+        self._stamps[name] = stamp
+
+    def _changed(self, name: str) -> ChangedInputError:
+        return ChangedInputError(
+            f"{self.owner}: {one_line(name, 200)} changed while it was in use. Wait until nothing "
+            "writes to its folder, or give a copy of it, and run this again"
+        )
+
+
+@contextmanager
+def unchanged(models: Iterable[WatchedFiles]) -> Iterator[None]:
+    """Fail after the block if a model has changed. A change also explains the block's own error."""
+    try:
+        yield
+    except ChangedInputError:
+        raise
+    except Exception as error:
+        for files in models:
+            try:
+                files.check()
+            except ChangedInputError as change:
+                raise change from error
+            except CheckpointError:
+                continue  # A folder that is gone for now is the block's to report.
+        raise
+    for files in models:
+        files.check()
