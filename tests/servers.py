@@ -1,9 +1,11 @@
 """The server on a loopback port, in this process or in its own, and the answers it must give."""
 
+import asyncio
 import os
 import re
 import signal
 import socket
+import string
 import subprocess
 import sys
 import threading
@@ -14,12 +16,13 @@ from pathlib import Path
 import openai
 import pytest
 import speaking
+import torch
 import transformers
-import uvicorn
 from packaging.version import Version
 
 from mediator_hf.serving.app import Application
 from mediator_hf.serving.dispatch import MergeDispatcher
+from mediator_hf.serving.listening import DrainingServer
 from mediator_hf.serving.transformers_engine.engine import TransformersEngine
 
 LENGTH = 12
@@ -41,19 +44,19 @@ def connect(port, key="unused"):
 
 
 @contextmanager
-def in_process(model, engine=None, api_key=None):
-    """A client, whose `app` is the application that it talks to."""
+def in_process(model, engine=None, drain_seconds=0):
+    """A client, whose `app` and `server` are those that it talks to."""
     tokenizer = model.reader.tokenizer
     engine = engine or TransformersEngine(model, tokenizer)
-    app = Application(MergeDispatcher("merged", model, tokenizer), engine, api_key)
-    server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None))
+    app = Application(MergeDispatcher("merged", model, tokenizer), engine)
+    server = DrainingServer(app, drain_seconds, port=0, log_config=None)
     thread = threading.Thread(target=server.run, daemon=True)
     with closing(engine):
         thread.start()
         wait_until(lambda: server.started)
         try:
             with connect(server.servers[0].sockets[0].getsockname()[1]) as client:
-                client.app = app
+                client.app, client.server = app, server
                 yield client
         finally:
             server.should_exit = True
@@ -106,7 +109,7 @@ def own(expert, messages, **settings):
 
 
 class Scripted:
-    """An engine that writes what it is told to: tokens, and perhaps then a failure."""
+    """An engine that writes what it is told to: tokens, events to wait for, and failures."""
 
     def __init__(self):
         self.script, self.asked = [], []
@@ -119,7 +122,35 @@ class Scripted:
         for step in self.script:
             if isinstance(step, Exception):
                 raise step
-            yield step
+            if isinstance(step, threading.Event):
+                await asyncio.to_thread(step.wait, PATIENCE)
+            else:
+                yield step
 
     def close(self):
         pass
+
+
+def llama_2_tokenizer():
+    """A mark stands for a space, and decoding drops the one that starts a text."""
+    letters = string.ascii_lowercase
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *letters]
+    pieces += [f"▁{letter}" for letter in letters]
+    return transformers.LlamaTokenizer(
+        vocab={piece: index for index, piece in enumerate(pieces)},
+        merges=[("▁", letter) for letter in letters],
+    )
+
+
+@torch.no_grad()
+def penalised(model, prompt, length, frequency, presence, bias=None, **options):
+    """The greedy tokens under the formula in OpenAI's documentation, one forward pass each."""
+    written = []
+    while len(written) < length:
+        scores = model(torch.tensor([prompt + written]), **options).logits[0, -1]
+        for token, more in (bias or {}).items():
+            scores[token] += more
+        for token in set(written):
+            scores[token] -= frequency * written.count(token) + presence
+        written.append(int(scores.argmax()))
+    return written

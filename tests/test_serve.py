@@ -1,10 +1,15 @@
 """`mediator serve` as the real openai client sees it, with stock models as the oracles."""
 
+import ctypes
+import gc
 import http.client
 import json
+import platform
+import random
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import openai
 import pytest
@@ -20,6 +25,7 @@ from servers import (
     in_process,
     in_subprocess,
     own,
+    penalised,
     served,
     text,
     wait_until,
@@ -27,7 +33,8 @@ from servers import (
 
 import mediator_hf
 from mediator_hf.cli import build_parser
-from mediator_hf.serving import app, server
+from mediator_hf.serving import admission, app, server
+from mediator_hf.serving.access import Access
 from mediator_hf.serving.quantization import METHODS, quantization_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -82,7 +89,7 @@ def configured(**settings):
 
 
 def test_the_command_serves_behind_a_key(tmp_path):
-    log, flags = tmp_path / "log", ("--kv-cache-tokens", "640")
+    log, flags = tmp_path / "log", ("--kv-cache-tokens", "640", "--allow-host", "proxy.example")
     with in_subprocess(speaking.merged(), log, *flags, key="k", MEDIATOR_API_KEY="k") as client:
         assert served(client, MATH) == own("math", MATH)
         with (
@@ -93,6 +100,8 @@ def test_the_command_serves_behind_a_key(tmp_path):
         paths = ("/health", "/metrics", "/v1/models")
         assert [fetch(client, path)[0] for path in paths] == [200, 401, 401]
         assert fetch(client, "/metrics", Authorization="Bearer k")[0] == 200
+        proxied = {"Host": "proxy.example", "Origin": "https://proxy.example"}
+        assert [fetch(client, "/health", **h)[0] for h in (proxied, {"Host": "a"})] == [200, 403]
     assert ("KV cache of 640 tokens" if BATCHES else "not batched") in log.read_text()
 
 
@@ -114,8 +123,8 @@ def test_an_experts_name_forces_it_and_is_listed(client):
     for name in ("code", "base"):
         assert served(client, MATH, name) == own(name, MATH)
     prompt = speaking.own_prompt("code", MATH)
-    reply = client.completions.create(model="code", prompt=prompt, max_tokens=LENGTH, suffix="!")
-    assert reply.choices[0].text == own("code", MATH) + "!"
+    reply = client.completions.create(model="code", prompt=prompt, max_tokens=LENGTH)
+    assert reply.choices[0].text == own("code", MATH)
     reply = client.responses.create(model="code", input=MATH, max_output_tokens=LENGTH)
     assert reply.output_text == own("code", MATH)
     with pytest.raises(openai.BadRequestError, match=r"Unknown model 'poet'.*merged, math, code"):
@@ -167,17 +176,26 @@ def first_token():
     return speaking.own_answer("math", MATH)[0]
 
 
+SAMPLING = {"do_sample": True, "top_k": 0}
+HOT = SAMPLING | {"temperature": 2.0}
 SETTINGS = {
-    "temperature": lambda: ({"temperature": 0.9}, {"do_sample": True, "temperature": 0.9}),
-    "top_p": lambda: ({"temperature": 1, "top_p": 0.5}, {"do_sample": True, "top_p": 0.5}),
-    "penalty": lambda: ({"frequency_penalty": -0.7}, {"repetition_penalty": 0.3}),
+    "temperature": lambda: ({"temperature": 0.9}, SAMPLING | {"temperature": 0.9}),
+    "top_p": lambda: ({"top_p": 0.9}, SAMPLING | {"top_p": 0.9}),
+    "min_p": lambda: (configured(min_p=0.05), SAMPLING | {"min_p": 0.05}),
+    "top_k": lambda: (configured(top_k=9), SAMPLING | {"top_k": 9}),
+    "a field over the config": lambda: ({"temperature": 2} | configured(do_sample=False), HOT),
+    "repetition": lambda: (None, {"repetition_penalty": 0.3}),
     "bias": lambda: ({"logit_bias": {"70": 3}}, {"sequence_bias": [[[70], 3.0]]}),
+    "two biases": lambda: (
+        {"logit_bias": {"70": 2}} | configured(sequence_bias=[[[70], 2]]),
+        {"sequence_bias": [[[70], 4.0]]},
+    ),
     "suppress": lambda: (None, {"suppress_tokens": [first_token()]}),
     "bad words": lambda: (None, {"bad_words_ids": [speaking.own_answer("math", MATH)[:2]]}),
     "end": lambda: (None, {"eos_token_id": first_token()}),
     "beams": lambda: (None, {"num_beams": 3}),
-    "sampled beams": lambda: (None, {"num_beams": 2, "do_sample": True}),
-    "typical": lambda: (None, {"do_sample": True, "typical_p": 0.6}),
+    "sampled beams": lambda: (None, SAMPLING | {"num_beams": 2}),
+    "typical": lambda: (configured(typical_p=0.6), SAMPLING | {"typical_p": 0.6}),
 }
 
 
@@ -187,6 +205,24 @@ def test_settings_mean_what_they_mean_to_generate(client, name):
     expected = own("math", MATH, **settings)
     assert expected != own("math", MATH)
     assert served(client, MATH, seed=0, **fields or configured(**settings)) == expected
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_time": 600}], ids=["batched", "alone"])
+def test_penalties_are_additive_and_count_written_tokens_only(client, settings):
+    prompt = speaking.own_prompt("math", MATH)
+    ids, cases = speaking.TOKENIZER.encode(prompt), [(0, 0), (0.3, 0), (0, -0.6), (-1, 2)]
+    expected = [text(penalised(speaking.stock("math"), ids, 20, *c, {0: -99})) for c in cases]
+    assert len(set(expected)) == len(cases)
+    for (frequency, presence), answer in zip(cases, expected, strict=True):
+        fields = {"frequency_penalty": frequency, "presence_penalty": presence, "max_tokens": 20}
+        assert (
+            served(client, MATH, logit_bias={0: -99}, **fields, **configured(**settings)) == answer
+        )
+
+
+def test_max_length_counts_the_prompt(client):
+    fields = {"model": "base", "prompt": "12", **configured(max_length=7, min_new_tokens=5)}
+    assert client.completions.create(**fields).usage.total_tokens == 7
 
 
 def test_a_minimum_length_outlasts_the_end_token(client):
@@ -237,7 +273,23 @@ BAD_BODIES = [
     *((chat_body(generation_config=own), "holds a JSON object") for own in ("{", "[1]", {"a": 1})),
     (chat_body(generation_config='{"num_beams": 17}'), "generation_config.num_beams"),
     (chat_body(generation_config='{"custom_generate": "."}'), "custom_generate: .* cannot set"),
-    (chat_body(generation_config='{"num_return_sequences": 2}', stream=True), "num_return_seq"),
+    (chat_body(model="code", route="math"), "route: `model` names the expert code"),
+    (chat_body(presence_penalty=-2.1), "presence_penalty"),
+    (chat_body(frequency_penalty=2.1), "frequency_penalty"),
+    *(
+        (chat_body(generation_config=json.dumps(settings), max_tokens=None), message)
+        for settings, message in [
+            ({"num_return_sequences": 2, "num_beams": 2}, "num_return_sequences"),
+            ({"output_scores": True}, "output_scores"),
+            ({"max_length": 3}, "max_length"),
+            ({"eos_token_id": -(2**70)}, "eos_token_id"),
+            ({"exponential_decay_length_penalty": [0, 1e3], "min_new_tokens": 200}, "config"),
+            *(
+                ({"suppress_tokens": [*range(320)]} | more, "no token")
+                for more in ({}, {"top_p": 0.5}, {"eta_cutoff": 0.1}, {"num_beams": 2})
+            ),
+        ]
+    ),
 ]
 
 
@@ -253,8 +305,7 @@ def test_a_bad_body_is_the_requests_fault(client, body, message):
 def test_what_other_clients_send(client):
     ready = client.post(f"{client.base_url.join('/load_model')}", body={}, cast_to=str)
     assert '"status":"ready"' in ready
-    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "not JSON"}}
-    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "user", "content": "a"}]
+    turns = [{"role": "assistant", "content": None}, {"role": "user", "content": "a"}]
     options = {"max_tokens": 1, "extra_body": {"generation_config": '{"route": ["code"]}'}}
     assert (
         client.chat.completions.create(model="merged", messages=turns, **options).expert == "code"
@@ -279,11 +330,63 @@ def test_an_oversized_body_is_refused_before_it_ends(client, declared):
     link.close()
 
 
-def test_a_stalled_upload_and_a_crowd_are_turned_away(client, monkeypatch):
-    monkeypatch.setattr(app, "MAX_REQUESTS", 0)
-    assert fetch(client, CHAT, chat_body())[0] == 429
+def test_a_stalled_upload_is_turned_away(client, monkeypatch):
     monkeypatch.setattr(app, "UPLOAD_SECONDS", 0.01)
     assert fetch(client, CHAT, "{", **{"Content-Length": "2"})[0] == 408
+
+
+def test_unfinished_uploads_count_against_the_limits(client, monkeypatch):
+    state, large = client.app.admission, chat_body().ljust(2**20)
+    free = state.free_bytes
+    with ExitStack() as links:
+
+        def stall(size):
+            before, link = state.requests, links.enter_context(closing(connection(client)))
+            link.request("POST", CHAT, "{", {"Content-Length": size})
+            wait_until(lambda: state.requests > before)
+
+        wait_until(lambda: not state.requests)
+        for _ in range(68):
+            stall(2**20)
+        assert [fetch(client, CHAT, body)[0] for body in (large, chat_body())] == [429, 200]
+        monkeypatch.setattr(admission, "MAX_REQUESTS", 68)
+        assert fetch(client, CHAT, chat_body())[0] == 429
+    wait_until(lambda: (state.requests, state.free_bytes) == (0, free))
+    assert fetch(client, CHAT, large)[0] == 200
+
+
+@pytest.mark.parametrize("path", [CHAT, "/metrics"])
+def test_other_sites_cannot_use_a_server_on_loopback(client, path):
+    port, body = client.base_url.port, chat_body() if path == CHAT else None
+    for host in (f"localhost:{port}", f"[::1]:{port}", "LOCALHOST"):
+        assert fetch(client, path, body, Host=host, Origin=f"http://{host}")[0] == 200
+    for host in ("site.example", f"127.0.0.1.site.example:{port}", "localhost.example", "[", ""):
+        assert fetch(client, path, body, Host=host, Origin=f"http://{host}")[0] == 403
+    for origin in ("https://site.example", "null", "http://127.0.0.1:1", ""):
+        assert fetch(client, path, body, Origin=origin)[0] == 403
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it asks glibc what is allocated")
+def test_new_words_leave_nothing_in_memory(client):
+    class Usage(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    def allocated():
+        (usage := ctypes.CDLL(None).mallinfo2).restype = Usage
+        gc.collect()
+        counts = usage().counts
+        return counts[4] + counts[7]
+
+    def send(seed):
+        rng = random.Random(seed)
+        words = " ".join("".join(rng.choices("bcdfg", k=24)) for _ in range(5000))
+        assert "context holds" in fetch(client, "/v1/completions", json.dumps({"prompt": words}))[1]
+
+    served(client, MATH)
+    before = allocated()
+    send(0), send(1)
+    # A thread may still hold the last prompt, which takes about 1 MB.
+    assert allocated() - before < 3 * 2**20
 
 
 @pytest.mark.parametrize("settings", [{}, {"num_beams": 2}], ids=["batched", "alone"])
@@ -375,6 +478,14 @@ def test_a_merge_that_was_saved_quantised_is_served(tmp_path):
         mediator_hf.serve(tmp_path / "merged", quantization="bnb-8bit")
 
 
+@pytest.mark.parametrize(("keys", "statuses"), [(["k"], [401, 401]), ([], [None, 403])])
+def test_another_address_has_a_key_or_is_open_to_all_but_web_pages(keys, statuses):
+    access = Access.for_address("0.0.0.0", keys, not keys, [])
+    host, origin = (b"host", b"server.example"), (b"origin", b"https://site.example")
+    refusals = [access.refusal({"path": CHAT, "headers": h}) for h in ([host], [host, origin])]
+    assert [refusal and refusal[0] for refusal in refusals] == statuses
+
+
 def test_the_default_address_is_loopback():
     assert build_parser().parse_args(["serve", "merged"]).host == "127.0.0.1"
 
@@ -388,6 +499,11 @@ def test_the_default_address_is_loopback():
         ({"quantization": "3bit"}, "quantization is one of bnb-8bit"),
         ({"kv_cache_tokens": -1}, "kv_cache_tokens is 0, or"),
         ({"api_key": ""}, "API key is empty"),
+        *(({"host": host}, "other machines can reach") for host in ("0.0.0.0", "::", "")),
+        ({"host": "0.0.0.0", "engine": "vllm"}, "--no-api-key"),
+        ({"api_key": "k", "no_api_key": True}, "drop one"),
+        ({"allowed_hosts": "proxy.example"}, "list of host names"),
+        ({"drain_seconds": -1}, "drain_seconds"),
     ],
 )
 def test_bad_settings_are_refused_before_loading(listener, options, message):

@@ -49,11 +49,14 @@ def dispatched(dispatcher, expert="math", **fields):
     return asyncio.run(dispatcher.dispatch(ChatBody.parse(json.dumps(body).encode())))
 
 
+NO_NGRAMS = {"generation_config": '{"no_repeat_ngram_size": 0}'}
+
+
 @pytest.mark.parametrize("expert", speaking.SYSTEMS)
 def test_every_engine_gets_the_same_route_prompt_and_settings(dispatcher, expert):
     model = speaking.load(speaking.merged())
     usual = dispatched(MergeDispatcher("merged", model, TOKENIZER), expert)
-    found = dispatched(dispatcher, expert, model="alias")
+    found = dispatched(dispatcher, expert, model="alias", **NO_NGRAMS)
     assert (found.expert, found.route) == (expert, {expert: 1.0})
     assert TOKENIZER.decode(found.prompt) == speaking.own_prompt(expert, speaking.chat(expert))
     assert found.end_tokens == usual.end_tokens
@@ -63,11 +66,14 @@ def test_every_engine_gets_the_same_route_prompt_and_settings(dispatcher, expert
 
 def test_what_an_engine_cannot_do_is_said(dispatcher):
     [note] = dispatcher.notes()
-    assert "no no_repeat_ngram_size, so that setting of qa has no effect" in note
+    assert "the no_repeat_ngram_size of qa. A request that would use it is refused" in note
+    with pytest.raises(OptionError, match="cannot follow the no_repeat_ngram_size of qa"):
+        dispatched(dispatcher, "qa")
     for chosen in ({"num_beams": 2}, {"bad_words_ids": [[5, 6]]}, {"sequence_bias": [[[5, 6], 1]]}):
         with pytest.raises(OptionError, match=f"The engine .* {next(iter(chosen))}"):
             dispatched(dispatcher, generation_config=json.dumps(chosen))
     assert dispatched(dispatcher, generation_config='{"num_beams": 1}').expert == "math"
+    assert dispatched(dispatcher, generation_config='{"length_penalty": 2}').expert == "math"
     long = dispatched(dispatcher, max_tokens=999)
     assert len(long.prompt) + long.max_new_tokens == 256
 
@@ -169,6 +175,7 @@ def install_llama_server(folder, usage="--cache-ram N --lora FNAME comma-separat
         ("vllm", ["--lora-target-modules", "q_proj"], "would ignore some deltas"),
         ("vllm", ["--max-lora-rank=1"], "--max-lora-rank is 1, but the adapters and their"),
         ("vllm", ["--kv-cache-tokens", "512"], "--kv-cache-tokens is not for --engine vllm"),
+        ("vllm", ["--shutdown-timeout=9"], "is set by --drain-seconds"),
         ("llama.cpp", ["-cram", "100"], "-cram would reuse one expert's cached prompt"),
         ("llama.cpp", ["--lora=mine.gguf"], "--lora would take the place"),
         ("llama.cpp", ["--quantization", "Q8_0"], "is an export already"),
@@ -213,6 +220,7 @@ def test_vllm_starts_with_the_plugin_and_the_users_flags(exported, tmp_path, mon
     arguments, environment = json.loads(record.read_text())
     assert arguments[:2] == ["serve", str(exported)] and arguments[-4:] == flags
     assert {"--enable-lora", "--max-lora-rank=8", "--max-cpu-loras=50", "lm_head"} < {*arguments}
+    assert "--shutdown-timeout=28" in arguments
     assert "--max-loras=4" not in arguments
     assert (environment["VLLM_PLUGINS"], environment["VLLM_API_KEY"]) == ("chip,mediator", "k")
 
@@ -229,6 +237,9 @@ class VllmClient:
         self.vllm_config = SimpleNamespace(lora_config=lora)
         self.model_config, self.skips = SimpleNamespace(max_model_len=256), skips
         self.asked = []
+
+    def shutdown(self, timeout):
+        self.asked.append("shutdown")
 
     async def add_lora(self, request):
         assert (request.path / "adapter_config.json").exists()
@@ -262,12 +273,15 @@ def plugin_app(exported, tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, f"vllm.{name}", SimpleNamespace(**members))
     monkeypatch.setattr("prometheus_client.REGISTRY", SimpleNamespace(register=id))
 
-    def build(client, folder=exported):
+    def build(client, folder=exported, **flags):
         [entry] = importlib.metadata.entry_points(group=launch.PLUGIN_GROUP, name="mediator")
         own = Route("/{path:path}", lambda _: PlainTextResponse("vLLM"), methods=["GET", "POST"])
         plugin, app = entry.load()(), Starlette(routes=[own])
         plugin.attach_router(app)
-        arguments = SimpleNamespace(model=str(folder), served_model_name=["merged"])
+        usual = {"host": "127.0.0.1", "uds": None, "api_key": None, "allowed_origins": ["*"]}
+        arguments = SimpleNamespace(
+            model=str(folder), served_model_name=["merged"], **usual | flags
+        )
         asyncio.run(plugin.init_state(client, app.state, arguments))
         return app
 
@@ -277,17 +291,18 @@ def plugin_app(exported, tmp_path, monkeypatch):
 
 def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
     engine = VllmClient()
-    with TestClient(plugin_app(engine)) as http:
+    with TestClient(plugin_app(engine), "http://localhost") as http:
 
         def chat(expert, **fields):
             body = {"model": "merged", "messages": speaking.chat(expert)} | fields
             return http.post("/v1/chat/completions", json=body).json(), *engine.asked[-1]
 
-        reply, prompt, params, adapter = chat("chat", seed=-1)
+        reply, prompt, params, adapter = chat("chat", seed=-1, presence_penalty=0.5)
         assert (reply["expert"], reply["choices"][0]["message"]["content"]) == ("chat", "abc")
         assert TOKENIZER.decode(prompt) == speaking.own_prompt("chat", speaking.chat("chat"))
         assert adapter.path == exported / "adapters" / "chat" and 0 < adapter.number < 2**31
         wanted = {"temperature": 0.3, "top_k": 30, "top_p": 0.9, "stop_token_ids": [0]}
+        wanted |= {"presence_penalty": 0.5, "frequency_penalty": 0, "repetition_penalty": 1}
         assert params.items() > (wanted | {"ignore_eos": True, "seed": 2**63 - 1}).items()
 
         reply, _, params, adapter = chat("qa", route={"qa": 0.32, "code": 0.68})
@@ -296,7 +311,7 @@ def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
         assert chat("qa", model="base")[-1] is None
         assert (
             "at most"
-            in chat("qa", generation_config=json.dumps({"eos_token_id": [*range(200)]}))[0][
+            in chat("code", generation_config=json.dumps({"eos_token_id": [*range(200)]}))[0][
                 "detail"
             ]
         )
@@ -307,6 +322,16 @@ def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
         assert len(http.get("/v1/models").json()["data"]) == 6
         assert http.post("/tokenize").text == http.get("/metrics").text == "vLLM"
         assert http.post("/v1/messages").status_code == 404
+        for headers in ({"Host": "site.example"}, {"Origin": "https://site.example"}):
+            assert http.post("/tokenize", headers=headers).status_code == 403
+
+
+def test_the_plugin_needs_a_key_on_other_addresses(plugin_app):
+    with pytest.raises(SystemExit, match="other machines can reach every address"):
+        plugin_app(VllmClient(), host=None)
+    with TestClient(plugin_app(VllmClient(), host=None, api_key=["a", "b"])) as http:
+        assert [http.get(path).status_code for path in ("/health", "/metrics")] == [200, 401]
+        assert http.get("/metrics", headers={"Authorization": "Bearer b"}).text == "vLLM"
 
 
 @pytest.mark.parametrize(
@@ -334,6 +359,8 @@ def from_llama_server(generation, *streams):
     async def complete(request):
         assert request.headers["Authorization"] == "Bearer key"
         asked.append(await request.json())
+        if not asked[-1].get("stream"):
+            return web.json_response(streams[len(asked) - 1])
         return web.Response(
             text="".join(f"data: {json.dumps(e)}\n\n" for e in streams[len(asked) - 1])
         )
@@ -373,6 +400,15 @@ def test_llama_server_cannot_end_before_the_least_length(dispatcher):
     )
     assert tokens == [7, 8, 0]
     assert (first["logit_bias"], first["n_predict"], second["logit_bias"]) == ([[0, BANNED]], 2, [])
+
+
+def test_llama_server_gets_penalties_as_biases_on_the_written_tokens(dispatcher):
+    fields = {"frequency_penalty": 0.5, "presence_penalty": 0.25, "logit_bias": {"8": 1}}
+    replies = [{"tokens": [token]} for token in (7, 7, 8, 0)]
+    tokens, asked = from_llama_server(dispatched(dispatcher, **fields), *replies)
+    assert tokens == [7, 7, 8, 0]
+    biases = [dict(body["logit_bias"]) for body in asked]
+    assert biases == [{8: 1}, {8: 1, 7: -0.75}, {8: 1, 7: -1.25}, {8: 0.25, 7: -1.25}]
 
 
 def test_tokens_that_llama_server_leaves_out_of_its_stream_come_back(dispatcher):

@@ -1,6 +1,8 @@
 """What the server makes of a request and of an answer's tokens, with a scripted engine."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -11,15 +13,16 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from oracles import load
 from pydantic import TypeAdapter
-from servers import Scripted, in_process
+from servers import PATIENCE, Scripted, in_process, llama_2_tokenizer, wait_until
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from mediator_hf.serving.text import Detokenizer, StopStrings
+from mediator_hf.serving.text import AnswerText, Detokenizer, StopStrings
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 HELLO = [{"role": "user", "content": "hello"}]
+LLAMA_2 = llama_2_tokenizer()
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": %d}}\n</tool_call>'
 FULL = f"<think>\nSums, é.\n</think>\n\nOne moment.\n{CALL % 1}\n{CALL % 2}"
 TEMPLATE = (
@@ -133,16 +136,78 @@ def test_tools_and_their_results_reach_the_template(client):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_stop_string_ends_the_answer(client, stream):
     client.engine.say("1+2+3=6")
-    assert ask(client, stream, stop=["+4", "+3"]) == ("1+2+3", "", [], "stop")
-    cut = {"include_stop_str_in_output": False}
-    assert ask(client, stream, stop="+3", extra_body=cut)[0] == "1+2"
-    assert ask(client, stream, stop="67", extra_body=cut)[0] == "1+2+3=6"
+    assert ask(client, stream, stop=["+4", "+3"]) == ("1+2", "", [], "stop")
+    kept = {"include_stop_str_in_output": True}
+    assert ask(client, stream, stop="+3", extra_body=kept)[0] == "1+2+3"
+    assert ask(client, stream, stop="67")[0] == "1+2+3=6"
 
 
 def test_a_special_token_can_be_part_of_a_stop_string(client):
     client.engine.say("1<|im_start|>23")
     reply = client.completions.create(model="qa", prompt="a", stop="<|im_start|>2")
-    assert (reply.choices[0].text, reply.usage.completion_tokens) == ("12", 3)
+    assert (reply.choices[0].text, reply.usage.completion_tokens) == ("1", 3)
+
+
+def test_a_response_that_is_cut_short_is_incomplete(client):
+    client.engine.say("1234", end=False)
+    whole = client.responses.create(model="qa", input="hello", max_output_tokens=4)
+    *_, last = client.responses.create(model="qa", input="hello", stream=True)
+    assert (
+        TypeAdapter(ResponseStreamEvent).validate_python(last.to_dict()).type.endswith("incomplete")
+    )
+    for reply in (whole, last.response):
+        assert (reply.status, reply.output[0].status) == ("incomplete", "incomplete")
+        assert reply.incomplete_details.reason == "max_output_tokens"
+        assert (reply.output_text, reply.usage.output_tokens) == ("1234", 4)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_can_allow_one_call_or_none(client, stream):
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    client.engine.say(FULL)
+    one = ("One moment.", "Sums, é.", [("add", {"a": 1})], "tool_calls")
+    assert ask(client, stream, tools=tools, parallel_tool_calls=False) == one
+    content, _, calls, reason = ask(client, stream, tools=tools, tool_choice="none")
+    assert (content, calls, reason) == (f"One moment.\n{CALL % 1}\n{CALL % 2}", [], "stop")
+    assert "add" not in prompt(client)
+
+
+def test_a_reply_can_be_sent_back_as_it_came(client):
+    client.engine.say(FULL)
+    with client.chat.completions.stream(model="qa", messages=HELLO) as stream:
+        message = stream.get_final_completion().choices[0].message
+    for sent in (message, message.model_dump()):
+        ask(client, messages=[*HELLO, sent])
+        assert "One moment. add(1) add(2)]" in prompt(client)
+    with client.responses.stream(model="qa", input=HELLO) as stream:
+        items = stream.get_final_response().output
+    for sent in (items, [item.model_dump() for item in items]):
+        client.responses.create(model="qa", input=[*HELLO, *sent])
+        assert "One moment. add(1) add(2)]" in prompt(client)
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+def test_a_server_that_stops_lets_answers_finish_or_says_why_not(tiny_merge, finishes):
+    engine, go_on = Scripted(), threading.Event()
+    engine.say("12")
+    engine.script.insert(1, go_on)
+    model, seconds = load(tiny_merge("lossless", "qwen2")), PATIENCE if finishes else 0
+    with in_process(model, engine, seconds) as client, ThreadPoolExecutor() as threads:
+        answers = [threads.submit(ask, client, stream) for stream in (False, True)]
+        events = client.responses.create(model="qa", input="hello", stream=True)
+        wait_until(lambda: len(engine.asked) == 3)
+        client.server.should_exit = True
+        wait_until(lambda: client.app.admission.deadline is not None)
+        if finishes:
+            go_on.set()
+        errors, last = [answer.exception() for answer in answers], [*events][-1].response
+        go_on.set()
+    if finishes:
+        assert [answer.result()[0] for answer in answers] == ["12", "12"]
+        assert last.output_text == "12"
+    else:
+        assert all("shutting down" in error.message for error in (*errors, last.error))
+        assert (errors[0].status_code, last.status) == (503, "failed")
 
 
 def test_a_stream_reports_usage_if_asked(client):
@@ -201,3 +266,21 @@ def test_a_stop_string_is_found_however_the_text_is_split(text, stop, size):
     watch = StopStrings([stop], cut=True)
     kept = [watch.feed(text[start : start + size]) for start in range(0, len(text), size)]
     assert ("".join(kept) + watch.flush(), watch.found) == (text.partition(stop)[0], stop in text)
+
+
+@settings(deadline=None, database=None, derandomize=True)
+@given(st.text("ab é\n", min_size=1), st.text("ab é\n"))
+def test_a_completion_joins_its_prompt_as_their_tokens_do(before, after):
+    prompt = LLAMA_2.encode("x" + before)
+    tokens = LLAMA_2.encode("\n" + after)[len(LLAMA_2.encode("\n")) :]
+    reader = AnswerText(LLAMA_2, [], False, True, continues=prompt)
+    assert "".join(map(reader.feed, tokens)) + reader.flush() == after
+
+
+def test_only_a_completion_starts_with_a_space(client, monkeypatch):
+    monkeypatch.setattr(client.app.dispatcher, "tokenizer", LLAMA_2)
+    monkeypatch.setattr(LLAMA_2, "chat_template", TEMPLATE)
+    client.engine.script = LLAMA_2.convert_tokens_to_ids(["▁f", "o", "x"])
+    assert client.completions.create(model="qa", prompt="a red").choices[0].text == " fox"
+    assert client.completions.create(model="qa", prompt="a", stop=" f").choices[0].text == ""
+    assert ask(client)[0] == "fox"

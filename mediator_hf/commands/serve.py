@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.set_defaults(takes_other_flags=lambda arguments: arguments.engine != "transformers")
     parser.add_argument(
-        "--host", default="127.0.0.1", help=f"set an API key before you change it; {default}"
+        "--host", default="127.0.0.1", help=f"any but loopback needs an API key; {default}"
     )
     parser.add_argument("--port", type=int, default=8000, help=default)
     parser.add_argument("--device", default="auto", help=f"such as cpu or cuda:0; {default}")
@@ -40,6 +40,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--api-key", metavar="KEY", help="what requests must send; default: $MEDIATOR_API_KEY"
     )
+    parser.add_argument(
+        "--no-api-key",
+        action="store_true",
+        help="let anyone who can reach --host use the server, with no key",
+    )
+    parser.add_argument(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a name that Host and Origin headers may have, such as a proxy's; can be repeated",
+    )
+    parser.add_argument(
+        "--drain-seconds",
+        type=float,
+        default=25,
+        metavar="N",
+        help=f"how long answers may go on after a signal to stop; {default}",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -56,4 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
         quantization=arguments.quantization,
         kv_cache_tokens=arguments.kv_cache_tokens,
         api_key=arguments.api_key,
+        no_api_key=arguments.no_api_key,
+        allowed_hosts=arguments.allow_host,
+        drain_seconds=arguments.drain_seconds,
     )

@@ -1,30 +1,26 @@
 """One answer under way: an engine's tokens, read as the pieces of a message."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 
 from .engine import Generation
 from .parsing import CONTENT, TOOL_CALL, MessageParser, Piece
-from .text import Detokenizer, StopStrings
+from .text import AnswerText
 
 
 class Answer:
+    """With `one_call`, the answer ends with its first call of a tool."""
+
     def __init__(
         self,
         generation: Generation,
         tokens: AsyncGenerator[int, None],
-        tokenizer: Any,
+        text: AnswerText,
         parser: MessageParser | None,
-        keep_stop: bool,
+        one_call: bool,
     ) -> None:
-        self.generation, self.tokens, self.parser = generation, tokens, parser
-        # A parser's marks may be special tokens.
-        self.text = Detokenizer(tokenizer, skip_special_tokens=parser is None)
-        self.stop = StopStrings(generation.stop, cut=not keep_stop)
-        # So may parts of a stop string, which the text would then lack.
-        self.spelling = Detokenizer(tokenizer, skip_special_tokens=False)
-        self.spelt_stop = StopStrings(generation.stop, cut=False)
+        self.generation, self.tokens, self.text = generation, tokens, text
+        self.parser, self.one_call, self.called = parser, one_call, False
         self.next_token: int | None = None
         self.first_token_time: float | None = None
         self.length = 0
@@ -36,26 +32,30 @@ class Answer:
         self.first_token_time = time.monotonic()
 
     async def pieces(self) -> AsyncIterator[Piece]:
-        ended = called = False
+        ended = False
         while (token := self.next_token) is not None:
             self.length += 1
             ended = token in self.generation.end_tokens
             if not (ended and self.parser):
-                for piece in self._split(self.stop.feed(self.text.feed(token))):
-                    called |= piece.kind == TOOL_CALL
+                for piece in self._split(self.text.feed(token)):
                     yield piece
-            if self.generation.stop:
-                self.spelt_stop.feed(self.spelling.feed(token))
-            if ended := ended or self.stop.found or self.spelt_stop.found:
+            if ended := ended or self.text.stopped or (self.one_call and self.called):
                 break
             self.next_token = await anext(self.tokens, None)
         await self.tokens.aclose()
-        for piece in self._split(self.stop.feed(self.text.flush()) + self.stop.flush(), last=True):
-            called |= piece.kind == TOOL_CALL
+        for piece in self._split(self.text.flush(), last=True):
             yield piece
-        self.finish_reason = "tool_calls" if called else "stop" if ended else "length"
+        if ended or self.text.stopped:
+            self.finish_reason = "tool_calls" if self.called else "stop"
+        else:
+            self.finish_reason = "length"
 
-    def _split(self, text: str, last: bool = False) -> list[Piece]:
-        if self.parser:
-            return self.parser.feed(text, last)
-        return [Piece(CONTENT, text)] if text else []
+    def _split(self, text: str, last: bool = False) -> Iterator[Piece]:
+        if not self.parser:
+            yield from [Piece(CONTENT, text)] if text else []
+            return
+        for piece in self.parser.feed(text, last):
+            if self.one_call and self.called:
+                return
+            self.called |= piece.kind == TOOL_CALL
+            yield piece

@@ -1,12 +1,11 @@
 """The HTTP application: OpenAI's endpoints in front of a dispatcher and any engine."""
 
 import asyncio
-import hmac
 import json
 import logging
 import time
 import uuid
-from collections.abc import Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing, nullcontext
 from typing import Any
 
@@ -20,6 +19,8 @@ from starlette.types import Receive, Scope, Send
 
 from mediator_hf.runtime.errors import OptionError, RouteError
 
+from .access import Access
+from .admission import LARGE_BODY_BYTES, Admission
 from .answer import Answer
 from .dispatch import Dispatcher
 from .engine import Engine, Generation
@@ -35,6 +36,7 @@ from .requests import (
     UnknownFieldError,
 )
 from .responses import ResponseReply
+from .text import AnswerText
 
 logger = logging.getLogger(__name__)
 
@@ -43,22 +45,22 @@ ENDPOINTS: dict[str, tuple[type[Body], type[Reply]]] = {
     "/v1/completions": (CompletionBody, CompletionReply),
     "/v1/responses": (ResponseBody, ResponseReply),
 }
-MAX_REQUESTS = 1024
 UPLOAD_SECONDS = 60
 # A body may have so many bytes for each token of the context, or the minimum if that is more.
 BODY_BYTES_PER_TOKEN, MIN_BODY_BYTES = 16, 2**20
-# Larger ones are tokenised in turn, so that they cannot take every thread from the small ones.
-LARGE_BODY_BYTES = 2**16
 FAILED = "The server failed on this request. Its log has the cause."
 
 
 class Application:
-    def __init__(self, dispatcher: Dispatcher, engine: Engine, api_key: str | None = None) -> None:
-        self.dispatcher, self.engine, self.api_key = dispatcher, engine, api_key
+    def __init__(
+        self, dispatcher: Dispatcher, engine: Engine, access: Access | None = None
+    ) -> None:
+        self.dispatcher, self.engine, self.access = dispatcher, engine, access or Access()
         self.metrics = Metrics(dispatcher.experts)
         self.template = response_template(dispatcher.tokenizer, dispatcher.text_config)
         self.max_bytes = max(MIN_BODY_BYTES, BODY_BYTES_PER_TOKEN * dispatcher.context)
-        self.requests = 0
+        self.admission = Admission(self.max_bytes)
+        # They are tokenised in turn, so that they cannot take every thread from the small ones.
         self.large_bodies = asyncio.Lock()
         self.app = Starlette(
             routes=[
@@ -76,17 +78,17 @@ class Application:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] != "/health" and not self._admits(scope):
-            refusal = self.error("Send the API key as `Authorization: Bearer KEY`.", 401)
-            refusal.headers["WWW-Authenticate"] = "Bearer"
-            return await refusal(scope, receive, send)
-        return await self.app(scope, receive, send)
+        await (self.refusal(scope) or self.app)(scope, receive, send)
 
-    def _admits(self, scope: Scope) -> bool:
-        if self.api_key is None:
-            return True
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(key, self.api_key.encode())
+    def refusal(self, scope: Scope) -> Response | None:
+        """The reply to a request that may not use the server."""
+        if scope["type"] == "lifespan" or not (refused := self.access.refusal(scope)):
+            return None
+        status, message = refused
+        response = self.error(message, status)
+        if status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
 
     def error(self, message: str, status: int) -> Response:
         self.metrics.errors.labels(status).inc()
@@ -116,12 +118,25 @@ class Application:
             raise HTTPException(404, "No model has this name. /v1/models lists them.")
         return JSONResponse(_model_entry(name))
 
-    def parser(self, body: Body, generation: Generation) -> MessageParser | None:
-        if not self.template or not isinstance(body, ConversationBody):
-            return None
-        # Only the opening of the assistant's turn matters.
-        opening = self.dispatcher.tokenizer.decode(generation.prompt[-64:])
-        return MessageParser(self.template, opening, body.tools)
+    def answer(
+        self, body: Body, generation: Generation, tokens: AsyncGenerator[int, None]
+    ) -> Answer:
+        tokenizer, parser = self.dispatcher.tokenizer, None
+        chat = body if isinstance(body, ConversationBody) else None
+        if chat and self.template:
+            # Only the opening of the assistant's turn matters.
+            opening = tokenizer.decode(generation.prompt[-64:])
+            parser = MessageParser(self.template, opening, chat.tools, chat.tool_choice != "none")
+        text = AnswerText(
+            tokenizer,
+            generation.stop,
+            keep_stop=bool(body.include_stop_str_in_output),
+            # A parser's marks may be special tokens.
+            skip_special_tokens=parser is None,
+            continues=() if chat else generation.prompt,
+        )
+        one_call = chat is not None and chat.parallel_tool_calls is False
+        return Answer(generation, tokens, text, parser, one_call)
 
 
 def _model_entry(name: str) -> Json:
@@ -138,42 +153,44 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, request = self.app, Request(scope, receive)
         try:
-            content = await _read(request, app.max_bytes)
-            if app.requests >= MAX_REQUESTS:
-                raise HTTPException(429, f"The server already has {MAX_REQUESTS} requests.")
-            app.requests += 1
-            try:
+            with app.admission.place() as make_room:
+                async with app.admission.until_drained():
+                    content = await _read(request, app.max_bytes, make_room)
                 return await _while_connected(self._answer(request, content, send), receive)
-            finally:
-                app.requests -= 1
         except ClientDisconnect:
             return None
-        except HTTPException:
-            raise
-        except (OptionError, RouteError) as error:
-            refusal = app.error(str(error), 422 if isinstance(error, UnknownFieldError) else 400)
-        except Exception:
-            logger.exception("A request failed.")
-            refusal = app.error(FAILED, 500)
+        except Exception as error:
+            refusal = app.error(*_explained(error))
         return await refusal(scope, receive, send)
 
     async def _answer(self, request: Request, content: bytes, send: Send) -> None:
         app, arrival = self.app, time.monotonic()
-        async with app.large_bodies if len(content) > LARGE_BODY_BYTES else nullcontext():
+        turn = app.large_bodies if len(content) > LARGE_BODY_BYTES else nullcontext()
+        async with app.admission.until_drained(), turn:
             body = await asyncio.to_thread(self.body_type.parse, content)
             generation = await app.dispatcher.dispatch(body)
         request_id = request.headers.get("x-request-id", "")[:128] or str(uuid.uuid4())
         async with aclosing(app.engine.generate(generation)) as tokens:
-            parser, keep_stop = app.parser(body, generation), body.include_stop_str_in_output
-            answer = Answer(generation, tokens, app.dispatcher.tokenizer, parser, keep_stop)
+            answer = app.answer(body, generation, tokens)
             reply = self.reply_type(request_id, app.dispatcher.name, body, answer)
             with app.metrics.track(answer, arrival):
-                await answer.start()
-                if body.stream:
-                    return await _stream(reply, send)
-                whole = await reply.whole()
+                async with app.admission.until_drained():
+                    await answer.start()
+                    whole = None if body.stream else await reply.whole()
+                if whole is None:
+                    return await _stream(reply, send, app.admission)
         response = Response(_json(whole), 200, {"x-request-id": request_id}, "application/json")
         await response(request.scope, request.receive, send)
+
+
+def _explained(error: Exception) -> tuple[str, int]:
+    """Return the message and the status that a client gets for an error."""
+    if isinstance(error, HTTPException):
+        return error.detail, error.status_code
+    if isinstance(error, OptionError | RouteError):
+        return str(error), 422 if isinstance(error, UnknownFieldError) else 400
+    logger.error("A request failed.", exc_info=error)
+    return FAILED, 500
 
 
 def _json(value: Json) -> str:
@@ -181,17 +198,20 @@ def _json(value: Json) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-async def _read(request: Request, limit: int) -> bytes:
-    too_large = HTTPException(413, f"The body is larger than {limit} bytes.")
-    if (declared := request.headers.get("content-length", "")).isdigit() and int(declared) > limit:
-        raise too_large
+async def _read(request: Request, limit: int, make_room: Callable[[int], None]) -> bytes:
+    def admit(size: int) -> None:
+        if size > limit:
+            raise HTTPException(413, f"The body is larger than {limit} bytes.")
+        make_room(size)
+
+    if (declared := request.headers.get("content-length", "")).isdigit():
+        admit(int(declared))
     content = bytearray()
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
             async for chunk in request.stream():
+                admit(len(content) + len(chunk))
                 content += chunk
-                if len(content) > limit:
-                    raise too_large
     except TimeoutError as error:
         raise HTTPException(408, f"The body took more than {UPLOAD_SECONDS} seconds.") from error
     return bytes(content)
@@ -210,7 +230,7 @@ async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) ->
         tasks[0].result()
 
 
-async def _stream(reply: Reply, send: Send) -> None:
+async def _stream(reply: Reply, send: Send, admission: Admission) -> None:
     async def write(text: str, more: bool = True) -> None:
         await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
@@ -221,14 +241,13 @@ async def _stream(reply: Reply, send: Send) -> None:
     ]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     try:
-        async for event in reply.events():
-            await write(_event(event))
+        async with admission.until_drained():
+            async for event in reply.events():
+                await write(_event(event))
     except Exception as error:
         # The status has been sent, so the stream itself must say so.
         reply.answer.finish_reason = "error"
-        if not (expected := isinstance(error, OptionError)):
-            logger.exception("A request failed.")
-        await write("".join(map(_event, reply.failure(str(error) if expected else FAILED))))
+        await write("".join(map(_event, reply.failure(*_explained(error)))))
     await write(reply.last_event, more=False)
 
 

@@ -2,11 +2,9 @@
 route brings, all as generate() would choose them. No engine is involved."""
 
 import asyncio
-import inspect
 import reprlib
+from dataclasses import replace
 from typing import Any
-
-from jinja2 import TemplateError
 
 from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
 from mediator_hf.runtime.errors import OptionError
@@ -15,14 +13,23 @@ from mediator_hf.runtime.routes import Route, resolve_route, speakers
 from mediator_hf.runtime.sampling import sampling_arguments, whole_batch_arguments
 
 from .engine import Generation
+from .prompting import ChatPrompt, fill_marks
 from .requests import Body, CompletionBody, ConversationBody
 from .route_queue import RouteQueue
-from .settings import Settings, token_ids
+from .settings import GREEDY_BELOW, Settings, token_ids
 
 # What a request that sets no limit may write, unless the model's own default is larger.
 NEW_TOKENS = 1024
 # For a model whose config states no limit, such as one with ALiBi.
 DEFAULT_CONTEXT = 32768
+
+
+def _keep_no_words(tokenizer: Any) -> None:
+    """A BPE tokenizer caches words in each thread that uses it, up to about 10 MB a thread. With
+    our pool of threads, memory would rise with every new word for a long time."""
+    model = getattr(getattr(tokenizer, "backend_tokenizer", tokenizer), "model", None)
+    if resize := getattr(model, "_resize_cache", None):
+        resize(0)
 
 
 class Dispatcher:
@@ -33,8 +40,11 @@ class Dispatcher:
         self.text_config = model.config.get_text_config()
         self.context = getattr(self.text_config, "max_position_embeddings", None) or DEFAULT_CONTEXT
         self.experts: list[str] = []
+        self.expert_templates: list[str] = []
+        self.fill_marks = fill_marks(tokenizer)
         # The first call may reset the tokenizer's padding, which threads cannot do at once.
         tokenizer("")
+        _keep_no_words(tokenizer)
 
     @property
     def names(self) -> list[str]:
@@ -45,12 +55,16 @@ class Dispatcher:
         chosen = body.settings()
         self._check(body.model, chosen)
         prompt = await asyncio.to_thread(self._encode, body)
-        return await self._assign(body.model, prompt, chosen)
+        generation = await self._assign(body.model, prompt, chosen)
+        if isinstance(body, CompletionBody) and body.suffix and self.fill_marks:
+            ends = [*generation.end_tokens, *self.fill_marks.end_tokens]
+            return replace(generation, end_tokens=list(dict.fromkeys(ends)))
+        return generation
 
     async def _assign(
         self, name: str | None, prompt: list[int], chosen: dict[str, Any]
     ) -> Generation:
-        return self._generation(prompt, chosen, {}, self.name)
+        return self._generation(prompt, _as_asked(chosen, self.defaults.top_k), {}, self.name)
 
     def _check(self, name: str | None, chosen: dict[str, Any]) -> None:
         if name not in (None, self.name, *self.experts):
@@ -67,7 +81,7 @@ class Dispatcher:
             prompt = self._encode_conversation(body)
         else:
             assert isinstance(body, CompletionBody)
-            prompt = self.tokenizer(body.prompt, verbose=False)["input_ids"]
+            prompt = self._encode_completion(body)
         if not prompt:
             raise OptionError("The prompt is empty.")
         if len(prompt) >= self.context:
@@ -82,29 +96,32 @@ class Dispatcher:
     def _encode_conversation(self, body: ConversationBody) -> list[int]:
         if not self.tokenizer.chat_template:
             raise OptionError(f"{self.name} has no chat template. Use /v1/completions.")
-        variables, render = body.chat_template_kwargs or {}, self.tokenizer.apply_chat_template
-        # Among them is chat_template, and a client's template could loop for ever.
-        if own := variables.keys() & (inspect.signature(render).parameters.keys() - {"documents"}):
-            raise OptionError(f"chat_template_kwargs cannot set {', '.join(sorted(own))}.")
-        try:
-            return render(
-                [message.model_dump(exclude_none=True) for message in body.conversation()],
-                tools=body.tools,
-                add_generation_prompt=True,
-                return_dict=True,
-                tokenizer_kwargs={"verbose": False},
-                **variables,
-            )["input_ids"]
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
-            raise OptionError(f"The chat template refuses these messages: {error}") from error
+        text = ChatPrompt(self.tokenizer, body, self.expert_templates).text()
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _encode_completion(self, body: CompletionBody) -> list[int]:
+        text = body.prompt
+        if body.suffix:
+            if not self.fill_marks:
+                raise OptionError(f"suffix: {self.name} has no tokens for filling in the middle.")
+            text = self.fill_marks.prompt(text, body.suffix)
+        return self.tokenizer(text, verbose=False)["input_ids"]
 
     def _generation(
         self, prompt: list[int], chosen: dict[str, Any], route: dict[str, float], expert: str
     ) -> Generation:
         saved = {name: getattr(self.defaults, name, None) for name in Settings.model_fields}
         saved["max_new_tokens"] = max(NEW_TOKENS, saved["max_new_tokens"] or 0)
-        given = {name: value for name, value in (saved | chosen).items() if value is not None}
+        if "max_length" in chosen and "max_new_tokens" not in chosen:
+            saved["max_new_tokens"] = chosen["max_length"] - len(prompt)
+            if saved["max_new_tokens"] < 1:
+                raise OptionError(f"max_length: the prompt alone has {len(prompt)} tokens.")
+        given = {name: value for name, value in (saved | chosen).items() if value not in (None, [])}
         settings = SAMPLING_DEFAULTS | given
+        # An expert that is greedy may have saved a temperature of 0, which cannot be sampled at.
+        if settings["temperature"] < GREEDY_BELOW:
+            settings |= {"temperature": 1.0, "do_sample": chosen.get("do_sample", False)}
+        settings.pop("max_length", None)
         settings.pop("route", None)
         stop = settings.pop("stop_strings", [])
         ends = settings.pop("eos_token_id", [])
@@ -117,8 +134,16 @@ class Dispatcher:
             end_tokens=[token for token in ends if 0 <= token < self.text_config.vocab_size],
             stop=[text for text in ([stop] if isinstance(stop, str) else stop) if text],
             seed=settings.pop("seed", None),
+            frequency_penalty=settings.pop("frequency_penalty", 0.0),
+            presence_penalty=settings.pop("presence_penalty", 0.0),
             settings=settings,
         )
+
+
+def _as_asked(chosen: dict[str, Any], saved_top_k: int | None) -> dict[str, Any]:
+    """A request that asks for sampling gets no top_k but its own or the expert's. Where neither
+    sets one, generate() would use 50."""
+    return {"top_k": saved_top_k or 0} | chosen if chosen.get("do_sample") else chosen
 
 
 class MergeDispatcher(Dispatcher):
@@ -128,7 +153,12 @@ class MergeDispatcher(Dispatcher):
         super().__init__(name, model, tokenizer)
         self.config, self.reader = model.config, model.reader
         self.experts = list(self.config.expert_names)
+        forms = filter(None, self.config.prompt_forms)
+        self.expert_templates = [form["chat_template"] for form in forms if form["chat_template"]]
         self.router = RouteQueue(model.route) if self.config.router else None
+        _keep_no_words(self.reader.tokenizer)
+        if (encoder := getattr(model.router, "encoder", None)) is not None:
+            _keep_no_words(encoder.tokenizer)
 
     @property
     def names(self) -> list[str]:
@@ -138,13 +168,22 @@ class MergeDispatcher(Dispatcher):
         self, name: str | None, prompt: list[int], chosen: dict[str, Any]
     ) -> Generation:
         forced = name in self.experts and not (name == self.name and self.router)
-        if (request := name if forced else chosen.get("route")) is not None:
+        if (request := chosen.get("route", name if forced else None)) is not None:
             route = resolve_route(request, self.experts, 1)
+            if forced and route.weights[0, self.experts.index(str(name))] != 1:
+                raise OptionError(f"route: `model` names the expert {name}, and this does not.")
         elif self.router:
             route = await self.router.route(prompt)
         else:
             raise OptionError(f"{self.name} has no router to choose an expert. {self._choices()}")
         return await asyncio.to_thread(self._follow, route, prompt, chosen)
+
+    def _saved_top_k(self, expert: int) -> int | None:
+        """Where experts differ, the merge's generation config holds a stand-in for theirs."""
+        shared = self.config.shared_sampling
+        if "top_k" in shared and self.defaults.top_k in (None, shared["top_k"]):
+            return self.config.expert_sampling[expert].get("top_k")
+        return self.defaults.top_k
 
     def _follow(self, route: Route, prompt: list[int], chosen: dict[str, Any]) -> Generation:
         config = self.config
@@ -153,6 +192,7 @@ class MergeDispatcher(Dispatcher):
         if config.reformat_prompts and (form := config.prompt_forms[leader]):
             reformatted = self.reader.reformatted(prompt, form)
             prompt = reformatted if len(reformatted) < self.context else prompt
+        chosen = _as_asked(chosen, self._saved_top_k(leader))
         chosen = chosen | whole_batch_arguments(config, [leader], chosen, self.defaults)
         chosen = chosen | stopping_arguments(config.end_tokens, rows, chosen, self.defaults)
         chosen |= sampling_arguments(config, [leader], chosen, self.defaults)

@@ -15,6 +15,8 @@ class Generation:
         expert: The name that leads the route.
         settings: Sampling and search settings, under the names that generate() gives them.
         stop: The server looks for these in the text, so an engine need not.
+        frequency_penalty: It is taken from a token's score for each time that the answer has it.
+        presence_penalty: It is taken once from the score of each token that the answer has.
     """
 
     prompt: list[int]
@@ -25,6 +27,12 @@ class Generation:
     settings: dict[str, Any]
     stop: list[str]
     seed: int | None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty)
 
 
 class Engine(Protocol):

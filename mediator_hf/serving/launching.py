@@ -17,8 +17,10 @@ from mediator_hf.exporting.manifest import ENGINE_FORMATS, MANIFEST_FILE
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.validation import user_path
 
-# How long an engine may take to stop before it is killed.
+# How long an engine may take to stop, once it has no answers left, before it is killed.
 STOP_SECONDS = 30
+# How long the error that ends an answer may take to reach its client.
+LAST_WORDS_SECONDS = 3
 PR_SET_PDEATHSIG = 1
 
 
@@ -70,10 +72,14 @@ def stopped(title: str, process: subprocess.Popen[bytes]) -> OptionError:
 
 
 @contextmanager
-def running(command: Sequence[object], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+def running(
+    command: Sequence[object], drain_seconds: float = 0, **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
     if sys.platform == "linux":
         # The engine stops even if this process is killed.
         options["preexec_fn"] = partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGTERM)
+        # Ctrl-C in a terminal would otherwise stop it under the answers that are draining.
+        options["start_new_session"] = True
     try:
         process = subprocess.Popen([*map(str, command)], stdin=subprocess.DEVNULL, **options)
     except OSError as error:
@@ -83,6 +89,6 @@ def running(command: Sequence[object], **options: Any) -> Iterator[subprocess.Po
     finally:
         process.terminate()
         try:
-            process.wait(STOP_SECONDS)
+            process.wait(drain_seconds + STOP_SECONDS)
         except subprocess.TimeoutExpired:
             process.kill()

@@ -35,9 +35,13 @@ def response_template(tokenizer: Any, text_config: Any) -> Any:
 
 
 class MessageParser:
-    """From the first thing that cannot be parsed, such as a call cut short, all is content."""
+    """From the first thing that cannot be parsed, such as a call cut short, all is content. So it
+    is from the first call on, unless the answer `may_call`."""
 
-    def __init__(self, template: Any, prompt: str, tools: list[dict[str, Any]] | None) -> None:
+    def __init__(
+        self, template: Any, prompt: str, tools: list[dict[str, Any]] | None, may_call: bool
+    ) -> None:
+        self.may_call = may_call
         # The prompt may have opened the reasoning. In an expert's own form it has no such marks.
         prefix = prompt if template.start_anchor_re.search(prompt) else ""
         try:
@@ -72,6 +76,8 @@ class MessageParser:
                     yield Piece(kind, text)
             elif event["type"] == "region_close" and kind != CONTENT:
                 if kind == TOOL_CALL:
+                    if not self.may_call:
+                        raise ValueError("The request allows no calls.")
                     calls = event["value"]
                     yield from [_call(own) for own in (calls if type(calls) is list else [calls])]
                 self.pending, self.at_start, self.space = "", True, ""

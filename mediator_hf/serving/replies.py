@@ -32,9 +32,9 @@ class Reply:
     def events(self) -> AsyncIterator[Json]:
         raise NotImplementedError
 
-    def failure(self, message: str) -> list[Json]:
+    def failure(self, message: str, status: int) -> list[Json]:
         """The events that end a stream that has failed."""
-        return [error_body(message, 500)]
+        return [error_body(message, status)]
 
     def call_id(self, index: int) -> str:
         return f"{self.id}_tool_call_{index}"
@@ -56,12 +56,12 @@ class CompletionReply(Reply):
             yield self._with({}, None) | {"choices": [], "usage": self._usage()}
 
     def _choice(self, pieces: list[Piece]) -> Json:
-        return {"text": "".join(piece.text for piece in pieces) + (self.body.suffix or "")}
+        return {"text": "".join(piece.text for piece in pieces)}
 
     async def _deltas(self) -> AsyncIterator[Json]:
         async for piece in self.answer.pieces():
             yield {"text": piece.text}
-        yield {"text": self.body.suffix or ""}
+        yield {"text": ""}
 
     def _with(self, choice: Json, finish_reason: str | None) -> Json:
         choices = [{"index": 0, **choice, "finish_reason": finish_reason}]

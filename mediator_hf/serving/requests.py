@@ -1,18 +1,23 @@
 """The bodies of the three endpoints, each read as a prompt and the settings that it chose."""
 
 import reprlib
+from collections import defaultdict
 from typing import Annotated, Any, ClassVar, Self
 
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
 from pydantic_core import from_json
 
 from mediator_hf.runtime.errors import OptionError
 
+from .fields import Fields
+from .messages import Message, Tool, items_as_messages
 from .settings import (
+    GREEDY_BELOW,
     MAX_TOKEN_LIST,
+    SAMPLING_ONLY,
     Bias,
     Count,
     Length,
@@ -24,78 +29,27 @@ from .settings import (
 )
 
 MAX_MESSAGES = 4096
-TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
-# Dividing by less than this overflows, and would pick the best token anyway.
-GREEDY_BELOW = 1e-5
+
+AdditivePenalty = Annotated[float, Field(ge=-2, le=2)]
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
 class UnknownFieldError(OptionError):
     """The body has a field that neither OpenAI's API nor this server knows."""
 
 
-def _text_of(content: Any) -> Any:
-    """The model reads only text, so other parts are left out."""
-    if not isinstance(content, list):
-        return "" if content is None else content
-    if not all(isinstance(part, dict) and "type" in part for part in content):
-        raise ValueError("each part must be an object with a type")
-    texts = [part.get("text") for part in content if part["type"] in TEXT_PARTS]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("each text part must have a string as its text")
-    return " ".join(texts)
+class StreamOptions(Fields):
+    neutral: ClassVar = {"include_obfuscation": [False]}
 
-
-Text = Annotated[str, BeforeValidator(_text_of)]
-
-
-def _arguments_of(value: Any) -> Any:
-    """A model may have written anything there, and its client sends that back."""
-    try:
-        return from_json(value or "{}") if isinstance(value, str) else value
-    except ValueError:
-        return value
-
-
-class Function(BaseModel):
-    name: str
-    # Chat templates expect the arguments themselves, where the API has them as JSON.
-    arguments: Annotated[Any, BeforeValidator(_arguments_of)]
-
-
-class ToolCall(BaseModel):
-    id: str | None = None
-    type: str = "function"
-    function: Function
-
-
-class Message(BaseModel):
-    role: str
-    content: Text = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | None = None
-
-    @field_validator("tool_calls", mode="before")
-    @classmethod
-    def _nest(cls, calls: Any) -> Any:
-        if not isinstance(calls, list):
-            return calls
-        return [
-            {"function": call, **call} if isinstance(call, dict) else call for call in calls
-        ] or None
-
-
-class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Body(BaseModel):
-    """What the endpoints share."""
+class Body(Fields):
+    """What the endpoints share. Those of `openai_fields` that a body does not declare are refused
+    as unsupported, and any other field as unknown."""
 
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-    # Those of these fields that are not declared here are accepted, and have no effect.
     openai_fields: ClassVar[Any]
+    labels = ("user", "safety_identifier", "prompt_cache_key")
 
     model: str | None = None
     route: str | dict[str, float] | None = None
@@ -106,10 +60,11 @@ class Body(BaseModel):
     temperature: Temperature | None = None
     top_p: Share | None = None
     seed: Seed | None = None
-    frequency_penalty: Annotated[float, Field(gt=-1, le=100)] | None = None
+    frequency_penalty: AdditivePenalty | None = None
+    presence_penalty: AdditivePenalty | None = None
     logit_bias: Annotated[dict[Count, Bias], Field(max_length=MAX_TOKEN_LIST)] | None = None
     stop: StopStrings | None = None
-    include_stop_str_in_output: bool = True
+    include_stop_str_in_output: bool | None = None
 
     @field_validator("generation_config", mode="before")
     @classmethod
@@ -125,38 +80,49 @@ class Body(BaseModel):
     @classmethod
     def parse(cls, content: bytes) -> Self:
         try:
-            body = cls.model_validate_json(content)
+            fields = from_json(content)
+        except ValueError as error:
+            raise OptionError(f"The request must be a JSON object: {error}.") from error
+        if not isinstance(fields, dict):
+            raise OptionError("The request must be a JSON object.")
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known |= cls.openai_fields.__annotations__.keys()
+        if unknown := sorted(fields.keys() - known):
+            raise UnknownFieldError(f"Unexpected fields in the request: {reprlib.repr(unknown)}")
+        try:
+            return cls.model_validate(fields)
         except ValidationError as error:
             raise OptionError(_first_fault(error)) from error
-        if unknown := sorted({*(body.model_extra or ())} - {*cls.openai_fields.__annotations__}):
-            raise UnknownFieldError(f"Unexpected fields in the request: {reprlib.repr(unknown)}")
-        return body
 
-    @property
-    def length(self) -> int | None:
-        return self.max_tokens
+    def _lengths(self) -> list[int | None]:
+        return [self.max_tokens]
 
     def settings(self) -> dict[str, Any]:
-        """The arguments of generate() that this request sets. Its fields outrank its config."""
+        """The settings that this request chose, under the names that generate() gives them, and
+        OpenAI's two penalties. The request's fields outrank its generation_config."""
         chosen = self.generation_config.chosen()
-        penalty, biases = self.frequency_penalty, self.logit_bias or {}
         fields = {
             "route": self.route,
-            "max_new_tokens": self.length,
+            "max_new_tokens": min(filter(None, self._lengths()), default=None),
             "temperature": self.temperature,
             "top_p": self.top_p,
             "seed": self.seed,
-            "repetition_penalty": None if penalty is None else 1.0 + penalty,
-            "sequence_bias": [([token], bias) for token, bias in biases.items()] or None,
+            "frequency_penalty": self.frequency_penalty,
+            "presence_penalty": self.presence_penalty,
             "stop_strings": self.stop,
         }
         chosen |= {name: value for name, value in fields.items() if value is not None}
-        if "sequence_bias" in chosen:
+        if self.logit_bias or chosen.get("sequence_bias"):
             # In a list, some versions of transformers refuse the token 0.
-            chosen["sequence_bias"] = {tuple(ids): bias for ids, bias in chosen["sequence_bias"]}
+            biases = defaultdict(float, {tuple(k): v for k, v in chosen.get("sequence_bias", ())})
+            for token, bias in (self.logit_bias or {}).items():
+                biases[token,] += bias
+            chosen["sequence_bias"] = dict(biases)
         if chosen.get("temperature", 1.0) < GREEDY_BELOW:
             chosen |= {"do_sample": False, "temperature": 1.0}
         elif self.temperature is not None:
+            chosen["do_sample"] = True
+        elif chosen.keys() & SAMPLING_ONLY:
             chosen.setdefault("do_sample", True)
         return chosen
 
@@ -164,34 +130,53 @@ class Body(BaseModel):
 def _first_fault(error: ValidationError) -> str:
     fault = error.errors(include_url=False)[0]
     place = ".".join(str(part)[:64] for part in fault["loc"])
-    if not place:
-        return f"The request must be a JSON object: {fault['msg']}."
     if fault["type"] == "extra_forbidden":
         return f"{place}: A request cannot set this."
-    return f"{place}: {fault['msg'].removeprefix('Value error, ')}."
+    message = fault["msg"].removeprefix("Value error, ")
+    return f"{place}: {message}." if place else f"{message}."
 
 
 class CompletionBody(Body):
     openai_fields = completion_create_params.CompletionCreateParamsStreaming
+    neutral: ClassVar = {"n": [1], "best_of": [1], "echo": [False], "logprobs": [False]}
 
     prompt: str
     suffix: str | None = None
 
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _refuse_lists(cls, prompt: Any) -> Any:
+        if isinstance(prompt, list):
+            raise ValueError("a list of texts or token ids is not supported, so send one string")
+        return prompt
+
 
 class ConversationBody(Body):
-    tools: list[dict[str, Any]] | None = None
+    neutral: ClassVar = {
+        "store": [False],
+        "top_logprobs": [0],
+        "service_tier": ["auto", "default"],
+        "prompt_cache_retention": ["in_memory"],
+        "prompt_cache_options": [{}, {"mode": "implicit"}],
+    }
+
+    tools: list[Tool] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    metadata: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    @field_validator("tools")
+    @field_validator("tool_choice")
     @classmethod
-    def _nest(cls, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
-        """Chat templates know a tool in the form that chat completions give it."""
-        return [
-            tool
-            if "function" in tool
-            else {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
-            for tool in tools or ()
-        ] or None
+    def _refuse_forced_calls(cls, choice: Any) -> Any:
+        if choice not in (None, "auto", "none"):
+            raise ValueError('only "auto" and "none" are supported')
+        return choice
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]] | None:
+        """The tools that the model is told of."""
+        return None if self.tool_choice == "none" else self.tools or None
 
     def conversation(self) -> list[Message]:
         raise NotImplementedError
@@ -199,73 +184,61 @@ class ConversationBody(Body):
 
 class ChatBody(ConversationBody):
     openai_fields = chat_create_params.CompletionCreateParamsStreaming
+    neutral: ClassVar = ConversationBody.neutral | {
+        "n": [1],
+        "logprobs": [False],
+        "response_format": [{"type": "text"}],
+        "modalities": [["text"]],
+        "verbosity": ["medium"],
+        "functions": [[]],
+        "function_call": ["none", "auto"],
+    }
 
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Messages
     max_completion_tokens: Length | None = None
 
-    @property
-    def length(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+    def _lengths(self) -> list[int | None]:
+        return [self.max_completion_tokens, self.max_tokens]
 
     def conversation(self) -> list[Message]:
         return self.messages
 
 
-def _as_messages(items: Any) -> Any:
-    """The Responses API lists calls, their results and reasoning as items beside the messages."""
-    if not isinstance(items, list):
-        return [{"role": "user", "content": items}]
-    if not all(isinstance(item, dict) for item in items):
-        raise ValueError("each item must be an object")
-    if items and items[0].get("type") in (*TEXT_PARTS, "input_image", "input_file"):
-        return [{"role": "user", "content": items}]
-    messages: list[dict[str, Any]] = []
-    reasoning = None
-    for item in items:
-        kind = item.get("type")
-        if "role" in item:
-            messages.append({"role": item["role"], "content": item.get("content")})
-        elif kind == "reasoning":
-            reasoning = _text_of(item.get("content"))
-            continue
-        elif kind == "function_call":
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant"})
-            call = {"id": item.get("call_id"), "function": item}
-            messages[-1].setdefault("tool_calls", []).append(call)
-        elif kind == "function_call_output":
-            result = {"tool_call_id": item.get("call_id"), "content": item.get("output")}
-            messages.append({"role": "tool", **result})
-        else:
-            raise ValueError(f"an item of the type {reprlib.repr(kind)} is not supported")
-        if reasoning and messages[-1]["role"] == "assistant":
-            messages[-1]["reasoning_content"], reasoning = reasoning, None
-    return messages
+class TextOptions(Fields):
+    neutral: ClassVar = {"format": [{"type": "text"}], "verbosity": ["medium"]}
+
+
+class ReasoningOptions(Fields):
+    neutral: ClassVar = {"context": ["auto"], "mode": ["standard"]}
 
 
 class ResponseBody(ConversationBody):
     openai_fields = response_create_params.ResponseCreateParamsStreaming
+    neutral: ClassVar = ConversationBody.neutral | {
+        "background": [False],
+        "include": [[]],
+        "context_management": [[]],
+        "truncation": ["disabled"],
+    }
 
-    input: Annotated[
-        list[Message], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(_as_messages)
-    ]
+    input: Annotated[Messages, BeforeValidator(items_as_messages)]
     instructions: str | None = None
     max_output_tokens: Length | None = None
-    parallel_tool_calls: bool | None = None
-    previous_response_id: str | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    previous_response_id: Any = None
+    stored_conversation: Any = Field(None, alias="conversation")
 
-    @field_validator("previous_response_id")
+    @field_validator("previous_response_id", "stored_conversation")
     @classmethod
-    def _refuse_history(cls, earlier: str | None) -> None:
+    def _refuse_history(cls, earlier: Any) -> None:
         if earlier:
             raise ValueError("the server keeps no conversations, so send the whole one as input")
 
-    @property
-    def length(self) -> int | None:
-        return self.max_output_tokens or self.max_tokens
+    def _lengths(self) -> list[int | None]:
+        return [self.max_output_tokens, self.max_tokens]
 
     def conversation(self) -> list[Message]:
         if not self.instructions:
             return self.input
-        rest = self.input[1:] if self.input[0].role == "system" else self.input
-        return [Message(role="system", content=self.instructions), *rest]
+        return [Message(role="system", content=self.instructions), *self.input]

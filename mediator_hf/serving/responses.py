@@ -22,7 +22,11 @@ class ResponseReply(Reply):
     async def whole(self) -> Json:
         async for _ in self.events():
             pass
-        return self._response("completed")
+        return self._response(self._outcome)
+
+    @property
+    def _outcome(self) -> str:
+        return "incomplete" if self.answer.finish_reason == "length" else "completed"
 
     async def events(self) -> AsyncIterator[Json]:
         yield self._event("created", response=self._response("queued"))
@@ -33,8 +37,8 @@ class ResponseReply(Reply):
         for event in self._finish():
             yield event
 
-    def failure(self, message: str) -> list[Json]:
-        error = {"code": "server_error", "message": message}
+    def failure(self, message: str, status: int) -> list[Json]:
+        error = {"code": "server_error" if status >= 500 else "invalid_prompt", "message": message}
         return [
             self._event("", **error) | {"type": "error"},
             self._event("failed", response=self._response("failed") | {"error": error}),
@@ -52,7 +56,7 @@ class ResponseReply(Reply):
         if piece.text:
             yield self._part_event(f"{_stem(piece)}.delta", piece, delta=piece.text)
 
-    def _close(self) -> Iterator[Json]:
+    def _close(self, status: str = "completed") -> Iterator[Json]:
         whole = self.open[0]._replace(text="".join(piece.text for piece in self.open))
         done = {"text": whole.text}
         if whole.kind == TOOL_CALL:
@@ -60,7 +64,7 @@ class ResponseReply(Reply):
         yield self._part_event(f"{_stem(whole)}.done", whole, **done)
         if whole.kind == CONTENT:
             yield self._part_event("content_part.done", whole, part=_part(CONTENT, whole.text))
-        item = self._item(whole, "completed")
+        item = self._item(whole, status)
         yield self._event("output_item.done", output_index=len(self.output), item=item)
         self.output.append(item)
         self.open = []
@@ -68,8 +72,9 @@ class ResponseReply(Reply):
     def _finish(self) -> Iterator[Json]:
         if not self.open:
             yield from self._add(Piece(CONTENT, ""))
-        yield from self._close()
-        yield self._event("completed", response=self._response("completed"))
+        # A call is passed on only when it is whole.
+        yield from self._close("completed" if self.open[0].kind == TOOL_CALL else self._outcome)
+        yield self._event(self._outcome, response=self._response(self._outcome))
 
     def _item_id(self, piece: Piece) -> str:
         if piece.kind == TOOL_CALL:
@@ -81,7 +86,7 @@ class ResponseReply(Reply):
         if piece.kind == TOOL_CALL:
             call = {"call_id": item["id"], "name": piece.name, "arguments": piece.text}
             return {"type": "function_call", **item, **call}
-        content = [_part(piece.kind, piece.text)] if status == "completed" else []
+        content = [_part(piece.kind, piece.text)] if status != "in_progress" else []
         if piece.kind == REASONING:
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
@@ -98,6 +103,7 @@ class ResponseReply(Reply):
         return self._event(event, **fields)
 
     def _response(self, status: str) -> Json:
+        body = self.body
         response = {
             "id": f"resp_{self.id}",
             "object": "response",
@@ -105,11 +111,17 @@ class ResponseReply(Reply):
             **self.head,
             "status": status,
             "output": list(self.output),
-            "tools": [],
-            "tool_choice": "auto",
-            "parallel_tool_calls": bool(self.body.parallel_tool_calls),
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": body.metadata or {},
+            "tools": [{"type": "function", **tool["function"]} for tool in body.tools or ()],
+            "tool_choice": body.tool_choice or "auto",
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "store": False,
         }
-        if status == "completed":
+        if status == "incomplete":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if status in ("completed", "incomplete"):
             read, written = len(self.answer.generation.prompt), self.answer.length
             response["usage"] = {
                 "input_tokens": read,

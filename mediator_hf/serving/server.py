@@ -1,6 +1,7 @@
 """serve(): checks its options, loads a merged model and answers requests until interrupted."""
 
 import importlib.util
+import math
 import os
 import socket
 import sys
@@ -18,6 +19,7 @@ from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.validation import choice, user_path
 
+from .access import API_KEY_VARIABLE, Access
 from .launching import exiting_on_sigterm, is_export, stopped
 from .quantization import quantization_config
 from .vllm_engine.launch import serve_on_vllm
@@ -25,10 +27,9 @@ from .vllm_engine.launch import serve_on_vllm
 ENGINES = ("transformers", "vllm", "llama.cpp")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 LIBRARIES = ("openai", "prometheus_client", "starlette", "uvicorn")
-API_KEY_VARIABLE = "MEDIATOR_API_KEY"
 MIN_CACHE_TOKENS = 128
-# How long an interrupted server lets its answers go on.
-GRACE_SECONDS = 5
+# Kubernetes kills a server 30 seconds after it has asked it to stop.
+DRAIN_SECONDS = 25
 
 
 def serve(
@@ -42,11 +43,17 @@ def serve(
     quantization: str | None = None,
     kv_cache_tokens: int | None = None,
     api_key: str | None = None,
+    no_api_key: bool = False,
+    allowed_hosts: Sequence[str] = (),
+    drain_seconds: float = DRAIN_SECONDS,
     engine_flags: Sequence[str] = (),
 ) -> None:
     """Serve until interrupted. A request names the model as it is given here, or an expert.
 
     For vllm and llama.cpp, `model` may be an export, and `engine_flags` go to the engine's server.
+    A `host` other than loopback needs an `api_key`, or else `no_api_key`. On loopback, the Host and
+    Origin of a request must name the server or one of `allowed_hosts`. After a signal to stop,
+    answers have `drain_seconds` to finish.
     """
     if engine not in ENGINES:
         raise OptionError(f"engine: {choice(engine, ENGINES)}")
@@ -58,9 +65,13 @@ def serve(
         raise OptionError("engine_flags is a list, with an item for each flag and each value")
     flags = [*map(str, engine_flags)]
     api_key = os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key
-    # An unset shell variable must not leave the server open.
-    if api_key is not None and (not api_key or api_key != api_key.strip()):
-        raise OptionError("the API key is empty, or has white space at one end")
+    if api_key is None and engine == "vllm":
+        api_key = os.environ.get("VLLM_API_KEY") or None
+    access = Access.for_address(
+        host, [] if api_key is None else [api_key], no_api_key, allowed_hosts
+    )
+    if not (isinstance(drain_seconds, int | float) and 0 <= drain_seconds < math.inf):
+        raise OptionError(f"drain_seconds is a number from 0 up; got {drain_seconds!r}")
     name = str(user_path(model)) if str(model).startswith("~") else str(model)
     if engine == "transformers":
         if flags:
@@ -68,7 +79,8 @@ def serve(
         repository, options = _checked(model, device, dtype, quantization, kv_cache_tokens)
         _check_address(host, port)
         tokenizer = repository.tokenizer()
-        run(name, _load(repository, options), tokenizer, host, port, kv_cache_tokens, api_key)
+        loaded = _load(repository, options)
+        run(name, loaded, tokenizer, host, port, kv_cache_tokens, access, drain_seconds)
         return
     given = {"--device": device != "auto", "--kv-cache-tokens": kv_cache_tokens is not None}
     given["--dtype"] = dtype != "auto" and engine == "llama.cpp"
@@ -79,12 +91,12 @@ def serve(
         if engine == "vllm":
             own = [f"--host={host}", f"--port={port}"] + [f"--dtype={dtype}"] * (dtype != "auto")
             own += [f"--quantization={quantization}"] * (quantization is not None)
-            serve_on_vllm(model, name, [*own, *flags], api_key)
+            serve_on_vllm(model, name, [*own, *flags], access, drain_seconds)
         else:
             from .llama_cpp_engine.launch import SERVER, llama_cpp_application
 
-            with llama_cpp_application(model, name, flags, quantization, api_key) as (app, process):
-                _listen(app, host, port, until=process.wait)
+            with llama_cpp_application(model, name, flags, quantization, access) as (app, process):
+                _listen(app, host, port, drain_seconds, until=process.wait)
                 if process.poll():
                     raise stopped(SERVER, process)
 
@@ -141,26 +153,29 @@ def run(
     host: str,
     port: int,
     kv_cache_tokens: int | None = None,
-    api_key: str | None = None,
+    access: Access | None = None,
+    drain_seconds: float = DRAIN_SECONDS,
 ) -> None:
     """Serve a loaded model, merged or stock."""
     from .app import Application
     from .dispatch import Dispatcher, MergeDispatcher
     from .transformers_engine.engine import TransformersEngine
 
+    access = access or Access.for_address(host, [], False, ())
     kind = MergeDispatcher if isinstance(model, MediatorForCausalLM) else Dispatcher
     with closing(TransformersEngine(model, tokenizer, kv_cache_tokens)) as engine:
         print(engine.summary, file=sys.stderr, flush=True)
-        app = Application(kind(name, model, tokenizer), engine, api_key)
-        _listen(app, host, port)
+        app = Application(kind(name, model, tokenizer), engine, access)
+        _listen(app, host, port, drain_seconds)
 
 
-def _listen(app: Any, host: str, port: int, until: Callable[[], object] | None = None) -> None:
+def _listen(
+    app: Any, host: str, port: int, drain_seconds: float, until: Callable[[], object] | None = None
+) -> None:
     """Answer requests until a signal arrives, or `until` returns."""
-    import uvicorn
+    from .listening import DrainingServer
 
-    options = {"host": host, "port": port, "timeout_graceful_shutdown": GRACE_SECONDS}
-    server = uvicorn.Server(uvicorn.Config(app, **options))  # type: ignore[arg-type]
+    server = DrainingServer(app, drain_seconds, host=host, port=port)
 
     def watch() -> None:
         if until is not None:

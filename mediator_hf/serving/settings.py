@@ -1,12 +1,14 @@
 """The generation settings that a request may choose, with their limits."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from transformers import GenerationConfig
 
 MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_BEAMS, MAX_TOKEN_LIST = 64, 256, 16, 4096
+# Dividing by less than this overflows, and would pick the best token anyway.
+GREEDY_BELOW = 1e-5
 
 
 def _listed(value: Any) -> Any:
@@ -28,34 +30,28 @@ Beams = Annotated[int, Field(ge=1, le=MAX_BEAMS)]
 Ngram = Annotated[int, Field(ge=0, le=64)]
 Phrase = Annotated[list[Count], Field(min_length=1, max_length=64)]
 Tokens = Annotated[list[Count], Field(max_length=MAX_TOKEN_LIST), BeforeValidator(_listed)]
+# -1 is the usual way to ask for no end token.
+EndTokens = Annotated[
+    list[Annotated[int, Field(ge=-1, lt=2**31)]],
+    Field(max_length=MAX_TOKEN_LIST),
+    BeforeValidator(_listed),
+]
 StopStrings = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
     Field(max_length=MAX_STOP_STRINGS),
     BeforeValidator(_listed),
 ]
 
-# These say how generate() works or what else it returns, which is the server's business.
+# No value of these changes the tokens that generate() writes after a prompt.
 IGNORED = (
-    "max_length",
-    "use_cache",
-    "cache_implementation",
-    "cache_config",
-    "max_cache_len",
-    "compile_config",
-    "disable_compile",
-    "low_memory",
-    "prefill_chunk_size",
-    "output_attentions",
-    "output_hidden_states",
-    "output_scores",
-    "output_logits",
-    "return_dict_in_generate",
-    "bos_token_id",
-    "pad_token_id",
-    "decoder_start_token_id",
-    "transformers_version",
-    "_from_model_config",
+    *("use_cache", "max_cache_len", "compile_config", "disable_compile", "low_memory"),
+    *("prefill_chunk_size", "bos_token_id", "pad_token_id", "decoder_start_token_id"),
+    *("transformers_version", "_from_model_config"),
 )
+# These do nothing in greedy decoding, and those nothing without beams.
+SAMPLING_ONLY = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p"}
+SAMPLING_ONLY |= {"epsilon_cutoff", "eta_cutoff"}
+BEAMS_ONLY = {"length_penalty", "early_stopping", "renormalize_logits"}
 # The values at which settings do nothing.
 NEUTRAL: dict[str, Any] = GenerationConfig._get_default_generation_params() | {
     "min_new_tokens": 0,
@@ -63,6 +59,9 @@ NEUTRAL: dict[str, Any] = GenerationConfig._get_default_generation_params() | {
     "renormalize_logits": False,
     "token_healing": False,
     "is_assistant": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "output_logits": False,
 }
 
 
@@ -74,7 +73,7 @@ class Watermark(Strict):
     greenlist_ratio: Share = 0.25
     bias: Bias = 2.0
     hashing_key: Seed = 15485863
-    seeding_scheme: str = "lefthash"
+    seeding_scheme: Literal["lefthash", "selfhash"] = "lefthash"
     context_width: Ngram = 1
 
 
@@ -84,11 +83,12 @@ class Settings(Strict):
     route: Annotated[str | dict[str, float] | None, BeforeValidator(_only_row)] = None
     seed: Seed | None = None
     max_new_tokens: Length | None = None
+    max_length: Length | None = None
     min_new_tokens: Count | None = None
     min_length: Count | None = None
     max_time: Annotated[float, Field(gt=0)] | None = None
     stop_strings: StopStrings | None = None
-    eos_token_id: Annotated[list[int], BeforeValidator(_listed)] | None = None
+    eos_token_id: EndTokens | None = None
 
     do_sample: bool | None = None
     temperature: Temperature | None = None
@@ -117,9 +117,8 @@ class Settings(Strict):
     watermarking_config: Watermark | None = None
 
     num_beams: Beams | None = None
-    num_return_sequences: Beams | None = None
     length_penalty: Annotated[float, Field(ge=-10, le=10)] | None = None
-    early_stopping: bool | str | None = None
+    early_stopping: bool | Literal["never"] | None = None
     prompt_lookup_num_tokens: Ngram | None = None
     max_matching_ngram_size: Ngram | None = None
 
@@ -137,7 +136,8 @@ class Settings(Strict):
         }
 
     def chosen(self) -> dict[str, Any]:
-        return {name: value for name, value in self.model_dump().items() if value not in (None, [])}
+        """An empty list is a choice too, which lifts the expert's own."""
+        return self.model_dump(include=self.model_fields_set)
 
 
 def token_ids(settings: dict[str, Any]) -> Iterator[tuple[str, int]]:

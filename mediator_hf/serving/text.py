@@ -1,16 +1,32 @@
 """Turns an answer's tokens into text as they arrive, and finds its stop strings."""
 
+from collections import deque
+from collections.abc import Sequence
+from os.path import commonprefix
 from typing import Any
+
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class Detokenizer:
-    """Decodes a few tokens at a time, since a token's text depends on the one before it."""
+    """Decodes a few tokens at a time, since a token's text depends on the one before it.
 
-    def __init__(self, tokenizer: Any, skip_special_tokens: bool) -> None:
+    Some tokenizers drop the space that starts a text. If the answer goes on from the tokens
+    `continues`, it keeps that space.
+    """
+
+    def __init__(
+        self, tokenizer: Any, skip_special_tokens: bool, continues: Sequence[int] = ()
+    ) -> None:
         self.tokenizer, self.skip_special_tokens = tokenizer, skip_special_tokens
-        self.window: list[int] = []
+        anchors = ([token] for token in reversed(continues) if self._is_whole_text(token))
+        self.window = next(anchors, None) or list(continues)
         # How many tokens of the window have been returned, and how long their text is there.
-        self.returned = self.length = 0
+        self.returned, self.length = len(self.window), len(self._decode(self.window))
+
+    def _is_whole_text(self, token: int) -> bool:
+        text = self._decode([token])
+        return bool(text) and INCOMPLETE not in text
 
     def _decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(
@@ -21,7 +37,7 @@ class Detokenizer:
         self.window.append(token)
         text = self.flush()
         # The last character may still lack some of its bytes.
-        if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):
+        if not text or text.endswith(INCOMPLETE):
             return ""
         self.window = self.window[self.returned :]
         self.returned, self.length = len(self.window), len(self._decode(self.window))
@@ -54,3 +70,60 @@ class StopStrings:
 
     def flush(self) -> str:
         return self.open if self.cut else ""
+
+
+class AnswerText:
+    """The text of an answer, up to its first stop string, or through it with `keep_stop`.
+
+    A stop string may hold special tokens that the text leaves out. So it is also looked for in the
+    tokens' full spelling, and a token's text waits until its spelling is known to precede it.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop: list[str],
+        keep_stop: bool,
+        skip_special_tokens: bool,
+        continues: Sequence[int] = (),
+    ) -> None:
+        self.text = Detokenizer(tokenizer, skip_special_tokens, continues)
+        self.stop = StopStrings(stop, cut=not keep_stop)
+        hides = bool(stop) and skip_special_tokens
+        self.spelling = Detokenizer(tokenizer, False, continues) if hides else None
+        self.spelt_stop = StopStrings(stop, cut=not keep_stop)
+        # The spelling and the text of each waiting token, and how much of that spelling is clear.
+        self.waiting: deque[tuple[str, str]] = deque()
+        self.cleared = 0
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop.found or self.spelt_stop.found
+
+    def feed(self, token: int) -> str:
+        text = self.text.feed(token)
+        if self.spelling:
+            text = self._clear(self.spelling.feed(token), text)
+        return self.stop.feed(text)
+
+    def flush(self) -> str:
+        text = self.text.flush()
+        if self.spelling:
+            text = self._clear(self.spelling.flush(), text)
+            text += "".join(waiting for _, waiting in self.waiting)
+        return self.stop.feed(text) + self.stop.flush()
+
+    def _clear(self, spelt: str, text: str) -> str:
+        if self.spelt_stop.found:
+            return self.spelt_stop.feed(text)
+        self.waiting.append((spelt, text))
+        self.cleared += len(self.spelt_stop.feed(spelt))
+        clear = ""
+        while self.waiting and len(self.waiting[0][0]) <= self.cleared:
+            spelt, text = self.waiting.popleft()
+            clear, self.cleared = clear + text, self.cleared - len(spelt)
+        if self.spelt_stop.found and self.waiting:
+            spelt, text = self.waiting[0]
+            clear += commonprefix([text, spelt[: self.cleared]])
+            self.waiting.clear()
+        return clear

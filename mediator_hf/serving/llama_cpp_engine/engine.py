@@ -1,6 +1,8 @@
 """Asks llama-server for the tokens of an answer. It blends the adapters by itself."""
 
+import asyncio
 import json
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
@@ -69,16 +71,40 @@ class LlamaServer:
 
 
 class LlamaCppEngine:
-    def __init__(self, server: LlamaServer, tokenizer: Any) -> None:
-        self.server, self.tokenizer = server, tokenizer
+    """`slots` is how many answers llama-server writes at once."""
+
+    def __init__(self, server: LlamaServer, tokenizer: Any, slots: int = 1) -> None:
+        self.server, self.tokenizer, self.slots = server, tokenizer, asyncio.Semaphore(slots)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[int, None]:
+        """An answer keeps a slot between its requests, or another would take its cache. A task of
+        its own writes it, so that a client that reads slowly does not keep the slot."""
+        outputs = asyncio.Queue[int | None]()
+
+        async def write() -> None:
+            try:
+                async with self.slots, aclosing(self._tokens(generation)) as tokens:
+                    async for token in tokens:
+                        outputs.put_nowait(token)
+            finally:
+                outputs.put_nowait(None)
+
+        writer = asyncio.create_task(write())
+        try:
+            while (token := await outputs.get()) is not None:
+                yield token
+            await writer
+        finally:
+            writer.cancel()
+
+    async def _tokens(self, generation: Generation) -> AsyncGenerator[int, None]:
         """llama-server stops at every token that could end any model's turn, and knows no least
         length. So an answer may take several requests, each going on from the cache."""
         written: list[int] = []
+        go_on = self._penalised_token if generation.is_penalised else self._continue
         while len(written) < generation.max_new_tokens:
             before = len(written)
-            async with aclosing(self._continue(generation, list(written))) as tokens:
+            async with aclosing(go_on(generation, list(written))) as tokens:
                 async for token in tokens:
                     written.append(token)
                     yield token
@@ -86,6 +112,14 @@ class LlamaCppEngine:
                         return
             if len(written) == before:
                 return
+
+    async def _penalised_token(
+        self, generation: Generation, written: list[int]
+    ) -> AsyncGenerator[int, None]:
+        """llama-server's own penalties count the prompt too, so ours go as each token's biases."""
+        one = {"n_predict": 1, "return_tokens": True, "response_fields": ["tokens"]}
+        reply = await self.server.json("/completion", self._body(generation, written) | one)
+        yield reply["tokens"][0]
 
     async def _continue(
         self, generation: Generation, written: list[int]
@@ -115,6 +149,9 @@ class LlamaCppEngine:
 
     def _body(self, generation: Generation, written: list[int]) -> Json:
         settings, biases = generation.settings, token_biases(generation)
+        for token, count in Counter(written if generation.is_penalised else ()).items():
+            penalty = generation.frequency_penalty * count + generation.presence_penalty
+            biases[token] = biases.get(token, 0.0) - penalty
         prompt, length = generation.prompt + written, generation.max_new_tokens
         if len(written) < (shortest := settings.get("min_new_tokens", 0)):
             biases |= dict.fromkeys(generation.end_tokens, BANNED)
@@ -130,6 +167,9 @@ class LlamaCppEngine:
             "min_p": settings["min_p"] or 0.0,
             "repeat_penalty": settings["repetition_penalty"],
             "repeat_last_n": len(generation.prompt) + generation.max_new_tokens,
+            # The server's flags, or the GGUF file, could set these.
+            **dict.fromkeys(("frequency_penalty", "presence_penalty", "dynatemp_range"), 0.0),
+            "mirostat": 0,
             "logit_bias": list(biases.items()),
             # The largest seed asks for a random one.
             "seed": -1

@@ -16,6 +16,7 @@ from mediator_hf.exporting import llama_cpp
 from mediator_hf.exporting.manifest import GGUF_MODEL, Manifest
 from mediator_hf.runtime.errors import OptionError
 
+from ..access import Access
 from ..app import Application
 from ..export_dispatch import ExportDispatcher
 from ..launching import exported, is_export, refuse_flags, running, stopped
@@ -61,7 +62,7 @@ def llama_cpp_application(
     name: str,
     flags: Sequence[str],
     quantization: str | None,
-    api_key: str | None,
+    access: Access,
 ) -> Iterator[tuple[Application, subprocess.Popen[bytes]]]:
     check_version()
     refuse_flags(flags, REFUSED)
@@ -76,22 +77,23 @@ def llama_cpp_application(
         command = [llama_cpp.find(SERVER), *slots, *flags, *server_flags(folder, manifest, port)]
         with running(command, env={**os.environ, "LLAMA_API_KEY": key}) as process:
             server = LlamaServer(f"http://127.0.0.1:{port}", key, manifest)
-            context = asyncio.run(_start(server, process))
+            context, slot_count = asyncio.run(_start(server, process))
             dispatcher = ExportDispatcher([name], folder, TITLE, context)
             for note in dispatcher.notes():
                 print(note, file=sys.stderr, flush=True)
-            engine = LlamaCppEngine(server, dispatcher.tokenizer)
-            yield Application(dispatcher, engine, api_key), process
+            engine = LlamaCppEngine(server, dispatcher.tokenizer, slot_count)
+            yield Application(dispatcher, engine, access), process
 
 
-async def _start(server: LlamaServer, process: subprocess.Popen[bytes]) -> int:
-    """Wait for the server and check it. Returns how many tokens a request may have."""
+async def _start(server: LlamaServer, process: subprocess.Popen[bytes]) -> tuple[int, int]:
+    """Wait for the server and check it. Return how many tokens a request may have, and how many
+    requests run at once."""
     while process.poll() is None:
         with suppress(aiohttp.ClientConnectionError):
             try:
                 properties = await server.json("/props")
                 await check_adapted(TITLE, server.probes, server.score)
-                return properties["default_generation_settings"]["n_ctx"]
+                return properties["default_generation_settings"]["n_ctx"], properties["total_slots"]
             except aiohttp.ClientResponseError as error:
                 # It answers 503 while it loads the model.
                 if error.status != 503:

@@ -6,11 +6,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.generation import RowMinimumLength
 from mediator_hf.runtime.sampling import PENALTIES, WARPERS, processors
 
 from ..settings import NEUTRAL
+from .processors import SomeTokenIsLeft, penalties
 from .sequence import Sequence
 
 KNOWN = {"do_sample", "sequence_bias", "bad_words_ids", "min_new_tokens", "suppress_tokens"}
@@ -40,6 +40,9 @@ class Sampler:
             self.steps.append(RowMinimumLength(ends[None], length))
         if suppressed := settings.get("suppress_tokens"):
             self.steps.append(transformers.SuppressTokensLogitsProcessor(suppressed, device))
+        self.steps += penalties(generation)
+        if self.steps or self.samples:
+            self.steps.append(SomeTokenIsLeft(generation))
         if self.samples:
             self.steps += processors(settings, WARPERS)
         self.ids = torch.tensor([sequence.tokens], device=device)
@@ -49,11 +52,7 @@ class Sampler:
         for step in self.steps:
             scores = step(self.ids, scores)
         if self.samples:
-            probabilities = scores.softmax(-1)
-            # On a GPU, multinomial would fail for the whole process.
-            if probabilities.isnan().any():
-                raise OptionError("These sampling settings leave no token to draw.")
-            token = torch.multinomial(probabilities, 1, generator=self.sequence.generator)
+            token = torch.multinomial(scores.softmax(-1), 1, generator=self.sequence.generator)
         else:
             token = scores.argmax(-1, keepdim=True)
         if self.steps:

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from transformers import StoppingCriteriaList
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.sampling import WARPERS
 
 from .backbone import Backbone
+from .processors import SomeTokenIsLeft, penalties
 from .sequence import Sequence
 
 
@@ -47,7 +48,9 @@ def write_alone(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
         return
     try:
         _generate(backbone, tokenizer, sequence)
-    except ValueError as error:
+    except OptionError as error:
+        sequence.end(error)
+    except (ValueError, OverflowError) as error:
         sequence.end(OptionError(f"generation_config: {error}"))
     except Exception as error:
         sequence.end(error)
@@ -65,7 +68,7 @@ def _generate(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
             max(shortest - len(sequence.written), 0), sequence.remaining
         )
     # Which of several rows is the answer is known only at the end.
-    streams = max(settings.get(name, 1) for name in ("num_beams", "num_return_sequences")) == 1
+    streams = settings.get("num_beams", 1) == 1
     stop = [] if streams else generation.stop
 
     def is_over(rows: Tensor, scores: Any, **_: Any) -> Tensor:
@@ -79,6 +82,7 @@ def _generate(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
     seeded = settings["do_sample"] and generation.seed is not None
     drawing = DrawingFrom(sequence.generator) if seeded else nullcontext()
     streamer = Streamer(sequence)
+    steps = LogitsProcessorList([*penalties(generation), SomeTokenIsLeft(generation)])
     with backbone.running(backbone.context([generation.route])), drawing:
         rows = backbone.model.generate(
             input_ids=ids,
@@ -87,6 +91,8 @@ def _generate(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
             max_length=None,
             eos_token_id=generation.end_tokens or None,
             stop_strings=None,
+            num_return_sequences=1,
+            logits_processor=steps,
             stopping_criteria=StoppingCriteriaList([is_over]),
             streamer=streamer if streams else None,
             tokenizer=tokenizer,

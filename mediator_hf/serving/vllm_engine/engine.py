@@ -44,6 +44,8 @@ def sampling_params(generation: Generation) -> SamplingParams:
         top_p=max(settings["top_p"], 1e-9),
         min_p=settings["min_p"] or 0.0,
         repetition_penalty=settings["repetition_penalty"],
+        frequency_penalty=generation.frequency_penalty,
+        presence_penalty=generation.presence_penalty,
         logit_bias=biases or None,
         seed=None if generation.seed is None else generation.seed % 2**63,
         max_tokens=generation.max_new_tokens,

@@ -1,5 +1,6 @@
 """Starts stock vLLM with the plugin, and checks that its options will apply every delta."""
 
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -13,14 +14,18 @@ from mediator_hf.exporting.manifest import Manifest
 from mediator_hf.exporting.vllm_format import OPTIONS_FILE
 from mediator_hf.runtime.errors import OptionError
 
-from ..launching import exported, flag_name, refuse_flags, running, stopped
+from ..access import Access
+from ..launching import LAST_WORDS_SECONDS, exported, flag_name, refuse_flags, running, stopped
 
 OLDEST = "0.32"
 PLUGIN, PLUGIN_GROUP = "mediator", "vllm.endpoint_plugins"
+# The plugin runs in vLLM's process, and gets these two options from its environment.
+NO_KEY_VARIABLE, HOSTS_VARIABLE = "MEDIATOR_NO_API_KEY", "MEDIATOR_ALLOWED_HOSTS"
 REFUSED: dict[tuple[str, ...], str] = {
     ("--no-enable-lora",): "would turn the deltas off",
     ("--lora-target-modules", "--no-enable-lora-embedding-modules"): "would ignore some deltas",
     ("--grpc",): "would serve the centre without the router or the deltas",
+    ("--shutdown-timeout",): "is set by --drain-seconds",
     ("--model", "--lora-modules"): "names weights that are not the merge's",
 }
 
@@ -60,7 +65,7 @@ def _value(flags: Sequence[str], name: str) -> str | None:
     return values[-1] if values else None
 
 
-def _environment(api_key: str | None) -> dict[str, str]:
+def _environment(access: Access) -> dict[str, str]:
     if os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
         raise OptionError("VLLM_USE_RUST_FRONTEND would leave out the router and the deltas")
     points = metadata.entry_points()
@@ -70,7 +75,9 @@ def _environment(api_key: str | None) -> dict[str, str]:
     groups = [own for own in points.groups if own.startswith("vllm.") and own != PLUGIN_GROUP]
     usual = ",".join(name for group in groups for name in points.select(group=group).names)
     plugins = ",".join(filter(None, [os.environ.get("VLLM_PLUGINS", usual), PLUGIN]))
-    return {**os.environ, "VLLM_PLUGINS": plugins} | ({"VLLM_API_KEY": api_key} if api_key else {})
+    ours = {"VLLM_PLUGINS": plugins, HOSTS_VARIABLE: ",".join(access.allowed_hosts)}
+    ours[NO_KEY_VARIABLE] = "1" if not access.keys and not access.loopback else "0"
+    return {**os.environ, **ours} | ({"VLLM_API_KEY": access.keys[0]} if access.keys else {})
 
 
 def vllm_flags(manifest: Manifest, name: str, given: Sequence[str]) -> list[str]:
@@ -93,15 +100,19 @@ def vllm_flags(manifest: Manifest, name: str, given: Sequence[str]) -> list[str]
     return [*flags, *given]
 
 
-def serve_on_vllm(model: str | Path, name: str, flags: Sequence[str], api_key: str | None) -> None:
+def serve_on_vllm(
+    model: str | Path, name: str, flags: Sequence[str], access: Access, drain_seconds: float
+) -> None:
     # The `vllm` command fails under any other name. Only it can start several API servers.
     program = ["vllm.entrypoints.cli.main", "serve"]
     if check_version() != "vllm":
         program = ["vllm.entrypoints.openai.api_server", "--model"]
     refuse_flags(flags, REFUSED)
-    environment = _environment(api_key)
+    environment = _environment(access)
+    flags = [f"--shutdown-timeout={math.ceil(drain_seconds) + LAST_WORDS_SECONDS}", *flags]
     with exported(model, "vllm") as folder:
         flags = vllm_flags(Manifest.read(folder, "vllm"), name, flags)
-        with running([sys.executable, "-m", *program, folder, *flags], env=environment) as process:
+        command = [sys.executable, "-m", *program, folder, *flags]
+        with running(command, drain_seconds, env=environment) as process:
             if process.wait():
                 raise stopped("vLLM", process)

@@ -1,0 +1,107 @@
+"""Who may use the server: the holder of its key, and on loopback no web page from elsewhere."""
+
+import hmac
+import ipaddress
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from mediator_hf.runtime.errors import OptionError
+
+API_KEY_VARIABLE = "MEDIATOR_API_KEY"
+KEYLESS_PATHS = ("/health", "/ping")
+
+
+def _is_loopback_address(text: str) -> bool:
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach a server that listens on `host`."""
+    try:
+        # An empty host means every address.
+        addresses = socket.getaddrinfo(host, None) if host else []
+    except (OSError, UnicodeError) as error:
+        raise OptionError(f"cannot listen on {host}: {error}") from error
+    return bool(addresses) and all(_is_loopback_address(str(found[4][0])) for found in addresses)
+
+
+def _host_name(authority: str) -> str:
+    """Return the name in `name:port` or in a URL, in lower case, or "" if it is malformed."""
+    try:
+        return urlsplit(authority if "://" in authority else f"//{authority}").hostname or ""
+    except ValueError:
+        return ""
+
+
+@dataclass(frozen=True)
+class Access:
+    """The rules that every request is held to.
+
+    Attributes:
+        keys: A request must send one of these, if there are any.
+        loopback: Whether the server listens on loopback. A page can point its own domain there, so
+            `Host` must then name this machine or one of `allowed_hosts`.
+        allowed_hosts: Further names that `Host` and `Origin` may have.
+        address: What the server listens on, which `Host` may name too.
+    """
+
+    keys: tuple[str, ...] = ()
+    loopback: bool = True
+    allowed_hosts: tuple[str, ...] = ()
+    address: str = "localhost"
+
+    @classmethod
+    def for_address(
+        cls, host: str, keys: Sequence[str], no_api_key: bool, allowed_hosts: Sequence[str]
+    ) -> "Access":
+        # An unset shell variable must not leave the server open.
+        if any(not key or key != key.strip() for key in keys):
+            raise OptionError("the API key is empty, or has white space at one end")
+        if keys and no_api_key:
+            raise OptionError("--no-api-key was given, and so was an API key; drop one of them")
+        if isinstance(allowed_hosts, str) or not all(map(_host_name, allowed_hosts)):
+            raise OptionError(f"allowed_hosts is a list of host names; got {allowed_hosts!r}")
+        if not (loopback := is_loopback(host)) and not keys and not no_api_key:
+            raise OptionError(
+                f"other machines can reach {host or 'every address'}, so set ${API_KEY_VARIABLE} "
+                "or --api-key. To let anyone use the server, pass --no-api-key."
+            )
+        return cls(tuple(keys), loopback, tuple(map(_host_name, allowed_hosts)), host.lower())
+
+    def refusal(self, scope: Mapping[str, Any]) -> tuple[int, str] | None:
+        """Return the status and the message with which a request is refused, if it is."""
+        headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
+        host, origin = headers.get(b"host"), headers.get(b"origin")
+        advice = "To allow it, start the server with --allow-host and its name."
+        if self.loopback and host is not None and not self._is_known(_host_name(host)):
+            return 403, f"The Host header does not name this machine. {advice}"
+        # Elsewhere a key is guard enough, and a proxy may have changed the Host header.
+        watched = self.loopback or not self.keys
+        if watched and origin is not None and not self._is_own_page(origin, host):
+            return 403, f"The Origin header names another site. {advice}"
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if self.keys and path not in KEYLESS_PATHS and not self._has_key(headers):
+            return 401, "Send the API key as `Authorization: Bearer KEY`."
+        return None
+
+    def _is_known(self, name: str) -> bool:
+        return name in ("localhost", self.address, *self.allowed_hosts) or _is_loopback_address(
+            name
+        )
+
+    def _is_own_page(self, origin: str, host: str | None) -> bool:
+        if origin.lower().partition("://")[2] == (host or "?").lower():
+            return True
+        return "://" in origin and _host_name(origin) in self.allowed_hosts
+
+    def _has_key(self, headers: Mapping[bytes, str]) -> bool:
+        scheme, _, sent = headers.get(b"authorization", "").partition(" ")
+        matches = [hmac.compare_digest(sent.encode("latin-1"), key.encode()) for key in self.keys]
+        return scheme.lower() == "bearer" and any(matches)

@@ -1,0 +1,45 @@
+"""The rule for every object in a request: a field is read, asks for nothing, or is refused."""
+
+import json
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+
+class Fields(BaseModel):
+    """An object whose declared fields the server obeys. Any other must be null, or be listed.
+
+    Attributes:
+        neutral: For each field that the server does not read, the values that ask for what the
+            server does anyway.
+        labels: The fields that only describe the object, so that no value changes the answer.
+    """
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    neutral: ClassVar[dict[str, list[Any]]] = {}
+    labels: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="after")
+    def _refuse_unread(self) -> Self:
+        unread = self.model_extra or {}
+        refusals = [
+            self._refusal(name)
+            for name, value in unread.items()
+            if value is not None and name not in self.labels and not self._is_neutral(name, value)
+        ]
+        if refusals:
+            raise ValueError("; ".join(refusals[:4]))
+        unread.clear()
+        return self
+
+    def _is_neutral(self, name: str, value: Any) -> bool:
+        # To Python, 0 equals False, but a `logprobs` of 0 asks for something.
+        return any(
+            value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
+            for neutral in self.neutral.get(name, ())
+        )
+
+    def _refusal(self, name: str) -> str:
+        if allowed := " or ".join(map(json.dumps, self.neutral.get(name, ()))):
+            return f"`{name}` is supported only as {allowed}"
+        return f"`{name[:64]}` is not supported"

@@ -1,0 +1,203 @@
+"""Messages, tools and the Responses API's items, read into the form that chat templates know."""
+
+import reprlib
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BeforeValidator, PlainValidator, TypeAdapter, field_validator
+from pydantic_core import from_json
+
+from .fields import Fields
+
+Json = dict[str, Any]
+
+TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
+
+
+def _among(*supported: str) -> AfterValidator:
+    def check(kind: str) -> str:
+        if kind not in supported:
+            raise ValueError(f"{reprlib.repr(kind)} is not supported, only {supported[0]!r}")
+        return kind
+
+    return AfterValidator(check)
+
+
+FunctionType = Annotated[str, _among("function")]
+
+
+class Part(Fields):
+    neutral: ClassVar = {"annotations": [[]], "logprobs": [[]]}
+    # The openai package adds this to a reply, which its users then send back.
+    labels = ("parsed",)
+
+    type: Annotated[str, _among(*TEXT_PARTS)]
+    text: str
+
+
+PARTS = TypeAdapter(list[Part])
+
+
+def _text_of(content: Any) -> Any:
+    if isinstance(content, list):
+        return " ".join(part.text for part in PARTS.validate_python(content))
+    return "" if content is None else content
+
+
+Text = Annotated[str, BeforeValidator(_text_of)]
+
+
+def _arguments_of(value: Any) -> Any:
+    """A model may have written anything there, and its client sends that back."""
+    try:
+        return from_json(value or "{}") if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+class Function(Fields):
+    labels = ("parsed_arguments",)
+
+    name: str
+    # Chat templates expect the arguments themselves, where the API has them as JSON.
+    arguments: Annotated[Any, BeforeValidator(_arguments_of)]
+
+
+class ToolCall(Fields):
+    labels = ("index",)
+
+    id: str | None = None
+    type: FunctionType = "function"
+    function: Function
+
+
+def _nested(entry: Any) -> Any:
+    """A tool or a call in the form of chat completions, which has a `function` of its own."""
+    if not isinstance(entry, dict) or "function" in entry:
+        return entry
+    outer = {name: entry[name] for name in ("id", "type") if name in entry}
+    function = {name: value for name, value in entry.items() if name not in outer}
+    return {"type": "function", **outer, "function": function}
+
+
+class Message(Fields):
+    neutral: ClassVar = {"annotations": [[]], "refusal": [""]}
+    labels = ("parsed",)
+
+    role: str
+    content: Text = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Annotated[ToolCall, BeforeValidator(_nested)]] | None = None
+    tool_call_id: str | None = None
+
+    @field_validator("tool_calls")
+    @classmethod
+    def _none_if_empty(cls, calls: list[ToolCall] | None) -> list[ToolCall] | None:
+        return calls or None
+
+
+class FunctionDefinition(Fields):
+    neutral: ClassVar = {
+        "strict": [False],
+        "async": [False],
+        "defer_loading": [False],
+        "allowed_callers": [["direct"]],
+    }
+    # transformers writes this in a function's schema, and it goes to the template like the rest.
+    labels = ("return",)
+
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class ToolDefinition(Fields):
+    type: FunctionType = "function"
+    function: FunctionDefinition
+
+
+def _checked_tool(tool: Json) -> Json:
+    """Return the tool with its fields in the client's order, which the prompt shows."""
+    ToolDefinition.model_validate(tool := _nested(tool))
+    return tool
+
+
+Tool = Annotated[Json, AfterValidator(_checked_tool)]
+
+
+class Item(Fields):
+    labels = ("type", "id", "status", "parsed_arguments")
+    neutral: ClassVar = {
+        "phase": ["final_answer"],
+        "summary": [[]],
+        "async": [False],
+        "caller": [{"type": "direct"}],
+    }
+
+
+class MessageItem(Item):
+    role: str
+    content: Text = ""
+
+
+class ReasoningItem(Item):
+    content: Text = ""
+
+
+class CallItem(Item):
+    call_id: str | None = None
+    name: str
+    arguments: Any
+
+
+class ResultItem(Item):
+    call_id: str | None = None
+    name: str | None = None
+    output: Text = ""
+
+
+ITEM_TYPES: dict[str, type[Item]] = {
+    "message": MessageItem,
+    "reasoning": ReasoningItem,
+    "function_call": CallItem,
+    "function_call_output": ResultItem,
+}
+
+
+def _item(item: Any) -> Item:
+    if not isinstance(item, dict):
+        raise ValueError("each item must be an object")
+    if (kind := str(item.get("type") or "message")) not in ITEM_TYPES:
+        raise ValueError(f"an item of the type {reprlib.repr(kind)} is not supported")
+    return ITEM_TYPES[kind].model_validate(item)
+
+
+ITEMS = TypeAdapter(list[Annotated[Item, PlainValidator(_item)]])
+
+
+def items_as_messages(items: Any) -> list[Json]:
+    """The Responses API lists calls, their results and reasoning as items beside the messages."""
+    if not isinstance(items, list):
+        return [{"role": "user", "content": items}]
+    if items and isinstance(items[0], dict) and items[0].get("type") in TEXT_PARTS:
+        return [{"role": "user", "content": items}]
+    messages: list[Json] = []
+    reasoning = None
+    for item in ITEMS.validate_python(items):
+        if isinstance(item, ReasoningItem):
+            reasoning = item.content
+            continue
+        if isinstance(item, MessageItem):
+            messages.append({"role": item.role, "content": item.content})
+        elif isinstance(item, CallItem):
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant"})
+            call = {"id": item.call_id, "name": item.name, "arguments": item.arguments}
+            messages[-1].setdefault("tool_calls", []).append(call)
+        elif isinstance(item, ResultItem):
+            result = {"tool_call_id": item.call_id, "name": item.name, "content": item.output}
+            messages.append({"role": "tool", **result})
+        if reasoning and messages[-1]["role"] == "assistant":
+            messages[-1]["reasoning_content"] = reasoning
+        reasoning = None
+    return messages

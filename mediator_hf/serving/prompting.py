@@ -1,0 +1,138 @@
+"""Writes a request as the model's prompt, and refuses whatever the prompt would leave out."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from mediator_hf.runtime.errors import OptionError
+
+from .requests import ConversationBody
+
+Json = dict[str, Any]
+
+PROBE = "mediatorprobe{}x"
+DEVELOPER_ROLE = re.compile(r"""["']developer["']""")
+# The tokens that go before the text, before its suffix, and before the missing middle.
+FILL_MARKS = (
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    tuple(f"<\uff5cfim\u2581{name}\uff5c>" for name in ("begin", "hole", "end")),
+)
+# A middle ends as a document does, even in a model whose answers end with another token.
+FILL_ENDS = ("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|file_separator|>", "<file_sep>")
+
+
+class FillMarks(NamedTuple):
+    """The tokens with which a model fills in the middle of a text."""
+
+    prefix: str
+    suffix: str
+    middle: str
+    end_tokens: list[int]
+
+    def prompt(self, before: str, after: str) -> str:
+        return f"{self.prefix}{before}{self.suffix}{after}{self.middle}"
+
+
+def fill_marks(tokenizer: Any) -> FillMarks | None:
+    added = tokenizer.get_added_vocab()
+    for prefix, suffix, middle in FILL_MARKS:
+        if {prefix, suffix, middle} <= added.keys():
+            ends = [
+                added[token] for token in (*FILL_ENDS, prefix, suffix, middle) if token in added
+            ]
+            return FillMarks(prefix, suffix, middle, ends)
+    return None
+
+
+class ChatPrompt:
+    """One request's conversation in the tokenizer's chat template.
+
+    A template skips in silence what it has no place for. So it is first given marks in the place
+    of the request's texts, and each mark must come out. `expert_templates` are those into which the
+    prompt may be rewritten later.
+    """
+
+    def __init__(
+        self, tokenizer: Any, body: ConversationBody, expert_templates: Sequence[str]
+    ) -> None:
+        self.tokenizer, self.body, self.expert_templates = tokenizer, body, expert_templates
+        self.tools, self.variables = body.offered_tools, body.chat_template_kwargs or {}
+        self.template = tokenizer.get_chat_template(tools=self.tools)
+
+    def text(self) -> str:
+        self._check_variables()
+        given = [message.model_dump(exclude_none=True) for message in self.body.conversation()]
+        as_system = [m | {"role": "system"} if m["role"] == "developer" else m for m in given]
+        # A template that writes any role's name has not thereby taught its model this one.
+        forms = [given] if given != as_system and DEVELOPER_ROLE.search(self.template) else []
+        forms.append(as_system)
+        if sum(message["role"] == "system" for message in as_system) > 1:
+            forms.append(_with_one_system_prompt(as_system))
+        for messages in forms[:-1]:
+            try:
+                return self._complete_text(messages)
+            except OptionError:
+                continue
+        return self._complete_text(forms[-1])
+
+    def _check_variables(self) -> None:
+        # Among them is chat_template, and a client's template could loop for ever.
+        arguments = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys()
+        if taken := self.variables.keys() & (arguments - {"documents"}):
+            raise OptionError(f"chat_template_kwargs cannot set {', '.join(sorted(taken))}.")
+        words = set(re.findall(r"\w+", self.template)) if self.variables else set()
+        for name in sorted(self.variables.keys() - words):
+            value, thinks = self.variables[name], any(name in t for t in self.expert_templates)
+            if value is not None and (name, value, thinks) != ("enable_thinking", False, False):
+                raise OptionError(
+                    f"chat_template_kwargs: the chat template has no variable `{name[:64]}`."
+                )
+
+    def _complete_text(self, messages: list[Json]) -> str:
+        text, places = self._render(messages, self.tools), {}
+
+        def mark(place: str) -> str:
+            places[probe := PROBE.format(len(places))] = place
+            return probe
+
+        def renamed(entry: Json, place: str) -> Json:
+            return entry | {"function": entry["function"] | {"name": mark(place)}}
+
+        tools = self.tools and [renamed(tool, "`tools`") for tool in self.tools]
+        marked = [dict(message) for message in messages]
+        for message in marked:
+            place = f"a message with the role `{message['role'][:64]}`"
+            # Many templates write a turn's calls in place of its words.
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = [renamed(call, "`tool_calls`") for call in calls]
+            elif message["content"]:
+                message["content"] = mark(place)
+            # A result's name only repeats that of its call.
+            if message.get("name") and message["role"] != "tool":
+                message["name"] = mark(f"the `name` of {place}")
+        written = set(re.findall(PROBE.format(r"\d+"), self._render(marked, tools)))
+        if lost := [place for probe, place in places.items() if probe not in written]:
+            raise OptionError(
+                f"The model's chat template has no place for {lost[0]}, so these messages cannot "
+                "be read as they were sent."
+            )
+        return text
+
+    def _render(self, messages: list[Json], tools: list[Json] | None) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=True, tokenize=False, **self.variables
+            )
+        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            raise OptionError(f"The chat template refuses these messages: {error}") from error
+
+
+def _with_one_system_prompt(messages: list[Json]) -> list[Json]:
+    system = [message for message in messages if message["role"] == "system"]
+    joined: Json = {name: value for message in system for name, value in message.items()}
+    joined["content"] = "\n\n".join(message["content"] for message in system)
+    return [joined, *(message for message in messages if message["role"] != "system")]
