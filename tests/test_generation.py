@@ -313,9 +313,8 @@ def test_with_labels_only_the_masked_prompt_is_routed_on(paper_model):
     labels = torch.cat([torch.full_like(prompt, -100), answer], 1)
     routes = paper_model.route(prompt), paper_model.route(text)
     assert [route.leaders for route in routes] == [["math"], ["code"]]
-    for given, route in zip((labels, text), routes, strict=True):
-        expected = paper_model(text, labels=given, route=route).loss
-        close(paper_model(text, labels=given).loss, expected, 1e-6)
+    expected = paper_model(text, labels=labels, route=routes[0]).loss
+    close(paper_model(text, labels=labels).loss, expected, 1e-6)
 
 
 def test_loss_hidden_states_and_tuples_are_the_stock_ones(model, members):

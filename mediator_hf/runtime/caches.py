@@ -1,8 +1,10 @@
 """What a KV cache remembers: the route under which it was filled, and on which tokens."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
@@ -60,14 +62,33 @@ def is_whole_prompt(prompts: Any, mask: Any, cache: Any) -> bool:
     return False
 
 
-def is_stale(cache: Any, route: Route, ids: Tensor, reformatted: bool) -> bool:
-    """Whether the cache holds anything but the start of these ids, read on this route."""
-    if (history := history_of(cache)) is None:
+def cached_tokens(cache: Any, new: Tensor) -> Tensor | None:
+    """Return the ids [rows, tokens] in the cache and then the `new` ones, if all are known."""
+    if new.ndim != 2 or new.is_floating_point():
+        return None
+    if is_empty(cache):
+        return new.to("cpu", copy=True)
+    held, length = getattr(cache, "mediator_tokens", None), length_of(cache)
+    if held is None or len(held) not in (1, len(new)) or held.shape[1] < (length or 0):
+        return None
+    # A cache may have been cropped.
+    return torch.cat([held[:, :length].expand(len(new), -1), new.cpu()], dim=1)
+
+
+def has_other_route(cache: Any, route: Route) -> bool:
+    if is_empty(cache):
         return False
     _, weights = getattr(cache, "mediator_route", (None, route.weights))
     if weights.shape not in (route.weights.shape, route.weights[:1].shape):
         return True
-    if (weights - route.weights).abs().max() > 1e-6:
+    return bool((weights - route.weights).abs().max() > 1e-6)
+
+
+def is_stale(cache: Any, route: Route, ids: Tensor, reformatted: bool) -> bool:
+    """Whether the cache holds anything but the start of these ids, read on this route."""
+    if (history := history_of(cache)) is None:
+        return False
+    if has_other_route(cache, route):
         return True
     if history.read is None:
         # As in transformers, a caller who filled the cache by hand vouches for its tokens.
@@ -87,30 +108,31 @@ def empty(cache: Any) -> None:
 
 
 class FollowsRows:
-    """Mixed into a cache whose rows route differently, so that each route moves with its row."""
+    """Mixed into a cache whose rows differ, so that each row keeps its route and its tokens."""
 
     stock_class: type
     # Names, and weights [rows, names]. A single row stands for any number of equal ones.
     mediator_route: tuple[list[str], Tensor]
+    mediator_tokens: Tensor | None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.stock_class.reorder_cache(self, beam_idx)  # type: ignore[attr-defined]
-        self._keep_routes(beam_idx)
+        self._move_rows(lambda rows: rows[torch.as_tensor(beam_idx).cpu()])
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self.stock_class.batch_select_indices(self, indices)  # type: ignore[attr-defined]
-        self._keep_routes(indices)
+        self._move_rows(lambda rows: rows[torch.as_tensor(indices).cpu()])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.stock_class.batch_repeat_interleave(self, repeats)  # type: ignore[attr-defined]
-        names, weights = self.mediator_route
-        if len(weights) > 1:
-            self.mediator_route = names, weights.repeat_interleave(repeats, dim=0)
+        self._move_rows(lambda rows: rows.repeat_interleave(repeats, dim=0))
 
-    def _keep_routes(self, rows: Any) -> None:
+    def _move_rows(self, move: Callable[[Tensor], Tensor]) -> None:
         names, weights = self.mediator_route
         if len(weights) > 1:
-            self.mediator_route = names, weights[rows.cpu() if isinstance(rows, Tensor) else rows]
+            self.mediator_route = names, move(weights)
+        if self.mediator_tokens is not None and len(self.mediator_tokens) > 1:
+            self.mediator_tokens = move(self.mediator_tokens)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return blank_cache, (self.stock_class,), vars(self)
@@ -126,20 +148,19 @@ def blank_cache(stock: type) -> Any:
     return object.__new__(following_class(stock))
 
 
-def attach_route(cache: Any, route: Route, history: History) -> None:
+def attach_route(cache: Any, route: Route, history: History, ids: Tensor | None = None) -> None:
+    """`ids` [rows, tokens] start with those that the cache holds, if they are known."""
     # A bare list of states cannot carry a route.
     if not hasattr(cache, "__dict__"):
         return
     # A plain tuple, so that a pickled cache does not need this module.
     cache.mediator_history = tuple(history)
-    weights = route.weights
-    if len(weights) == 1 or (weights == weights[0]).all():
-        cache.mediator_route = route.names, weights[:1]
-        return
-    if not hasattr(cache, "stock_class"):
+    weights = route.weights[:1] if (route.weights == route.weights[0]).all() else route.weights
+    cache.mediator_route, cache.mediator_tokens = (route.names, weights), ids
+    rows_differ = len(weights) > 1 or (ids is not None and len(ids) > 1)
+    if rows_differ and not hasattr(cache, "stock_class"):
         stock: type = type(cache)
         cache.__class__ = following_class(stock)
-    cache.mediator_route = route.names, weights
 
 
 def attached_route(cache: Any, names: list[str], rows: int) -> Route | None:

@@ -81,6 +81,13 @@ def with_settings(kwargs: dict[str, Any], settings: dict[str, Any]) -> dict[str,
     return others | arguments | {"generation_config": config}
 
 
+def check_inputs(inputs: Any) -> None:
+    if not isinstance(inputs, Tensor) or inputs.ndim < 2:
+        raise RouteError("input_ids must be a tensor with the shape [batch, tokens].")
+    if inputs.numel() == 0:
+        raise RouteError("The prompt is empty. Give at least one token, such as the start token.")
+
+
 def token_mask(input_ids: Tensor, attention_mask: Any) -> Tensor:
     if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or input_ids.is_floating_point():
         raise RouteError("input_ids must be a tensor of token ids with the shape [batch, tokens].")
@@ -101,14 +108,6 @@ def token_mask(input_ids: Tensor, attention_mask: Any) -> Tensor:
 def unpadded(input_ids: Tensor, attention_mask: Any) -> list[list[int]]:
     mask = token_mask(input_ids, attention_mask)
     return [ids[kept].tolist() for ids, kept in zip(input_ids, mask, strict=True)]
-
-
-def prompt_mask(input_ids: Tensor, attention_mask: Any, labels: Tensor) -> Tensor:
-    """The tokens before the first scored one; the whole row where there are none."""
-    mask = token_mask(input_ids, attention_mask)
-    scored = (labels.to(mask.device) != IGNORED_LABEL) & mask
-    prompt = mask & (scored.cumsum(1) == 0)
-    return torch.where(prompt.any(1, keepdim=True), prompt, mask)
 
 
 def for_each_sequence(table: Tensor, input_ids: Tensor) -> Tensor:

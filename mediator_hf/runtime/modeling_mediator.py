@@ -1,6 +1,5 @@
 """A stock causal language model, plus the deltas of the experts that a router picks."""
 
-import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -17,7 +16,9 @@ from .caches import (
     History,
     attach_route,
     attached_route,
+    cached_tokens,
     empty,
+    has_other_route,
     history_of,
     is_stale,
     is_whole_prompt,
@@ -29,9 +30,9 @@ from .errors import OptionError, RouteError
 from .experts import Experts
 from .generation import (
     cache_in,
+    check_inputs,
     mend_padding,
     named_arguments,
-    prompt_mask,
     prompts_in,
     sequences_per_prompt,
     setting,
@@ -50,7 +51,7 @@ from .loading import (
     read_json,
     reading_config,
 )
-from .packing import Packing, find_packing
+from .packing import find_packing
 from .placement import LOADING, check_arguments, loading
 from .reformatting import Reformatted, reformat
 from .route_context import RouteContext, routed_by
@@ -59,6 +60,7 @@ from .routers import Router, allow_exit, states_after
 from .routes import Route, RouteRequest, resolve_route, speakers
 from .sampling import sampling_arguments, whole_batch_arguments
 from .saving import SavedAsRepository
+from .scoring import ForwardCall
 from .shard_ids import check_shard_ids
 from .topic_router import TopicRouter
 from .wrappers import check_adapters, check_prompt_learning, check_quantizer
@@ -98,7 +100,6 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         with reading_config("tensor_names"):
             self.sites = find_sites(self.backbone, config)
         install_hooks(self.backbone)
-        self.takes_positions = "position_ids" in inspect.signature(self.backbone.forward).parameters
         self.router: Router | None = None
         if config.router is not None:
             with reading_config("router"):
@@ -158,8 +159,9 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
 
     def _reader(self) -> ConversationReader:
         if self.reader is None and (source := self.config.name_or_path):
-            # The model was built from a repository's config, and given its weights by hand.
-            self.set_tokenizer(load_tokenizer(local_folder(source, {}), self.config, {}))
+            # It has no folder if it was built from a config, and given its weights by hand.
+            folder = self.source_folder or local_folder(source, {})
+            self.set_tokenizer(load_tokenizer(folder, self.config, {}))
         if self.reader is None:
             raise RouteError("This model has no tokenizer to read with. Call set_tokenizer().")
         return self.reader
@@ -184,7 +186,6 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         if context is not None:
             check_reached(context, self.backbone, self.sites)
 
-    @torch.no_grad()
     def route(
         self,
         input_ids: Tensor,
@@ -194,23 +195,30 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         """Choose the experts for each row of prompts, or for each sequence of packed rows."""
         if packing := find_packing(input_ids, attention_mask, position_ids):
             return self.route(packing.unpacked(input_ids), packing.unpacked(packing.real))
-        config, router = self.config, self.router
-        config.check_settings()
-        if router is None:
+        prompts = unpadded(input_ids, attention_mask)
+        return self._route_prompts(prompts, self._input_device(input_ids))
+
+    def _router(self) -> Router:
+        if self.router is None:
             raise RouteError(
                 "This model was merged without prompts, so it has no router. Pass route= with one "
-                f"of: {', '.join(config.expert_names)}."
+                f"of: {', '.join(self.config.expert_names)}."
             )
-        prompts = unpadded(input_ids, attention_mask)
+        return self.router
+
+    @torch.no_grad()
+    def _route_prompts(self, prompts: list[list[int]], device: torch.device) -> Route:
+        config, router = self.config, self._router()
+        config.check_settings()
         if isinstance(router, TopicRouter):
-            return self._route_by_topic(router, prompts, self._input_device(input_ids))
+            return self._route_by_topic(router, prompts, device)
         fallback = resolve_route(config.fallback, config.expert_names, 1).weights[0]
         weights = fallback.repeat(len(prompts), 1)
         probabilities = weights.clone()
         # One row at a time, so that neither padding nor neighbours can move a route.
         for row, prompt in enumerate(prompts):
             if tokens := router.tokens(prompt):
-                ids = torch.tensor([tokens], device=self._input_device(input_ids))
+                ids = torch.tensor([tokens], device=device)
                 with self._running(None):
                     states = states_after(self.backbone, self.router_exit[0], ids)
                 weights[row], probabilities[row] = router.decide(
@@ -240,60 +248,6 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
     def _input_device(self, input_ids: Tensor) -> torch.device:
         return input_ids.device if self.device.type == "meta" else self.device
 
-    def _choose_route(
-        self,
-        request: RouteRequest | None,
-        inputs: Tensor,
-        attention_mask: Any,
-        cache: Any,
-        labels: Tensor | None = None,
-        repeats: int = 1,
-    ) -> Route:
-        """The caller's route; else the one that filled the cache; else the router's. The result
-        has `repeats` rows for each prompt, as beams do."""
-        if not isinstance(inputs, Tensor) or inputs.ndim < 2:
-            raise RouteError("input_ids must be a tensor with the shape [batch, tokens].")
-        if inputs.numel() == 0:
-            raise RouteError(
-                "The prompt is empty. Give at least one token, such as the start token."
-            )
-        names = list(self.config.expert_names)
-        if request is not None:
-            route = resolve_route(request, names, len(inputs))
-        elif (attached := attached_route(cache, names, len(inputs) * repeats)) is not None:
-            return attached
-        elif inputs.is_floating_point():
-            raise RouteError("inputs_embeds cannot be routed. Pass route=.")
-        elif labels is not None:
-            route = self.route(inputs, prompt_mask(inputs, attention_mask, labels))
-        else:
-            route = self.route(inputs, attention_mask)
-        return route.repeated(repeats)
-
-    def _packing(
-        self, inputs: Tensor, mask: Any, position_ids: Any, kwargs: dict[str, Any]
-    ) -> Packing | None:
-        """Only where the backbone's attention will keep the sequences apart."""
-        # A caller's own 4-D mask goes with a cache, unless they say otherwise.
-        use_cache = kwargs.get("use_cache")
-        use_cache = getattr(mask, "ndim", 0) == 4 if use_cache is None else use_cache
-        if position_ids is None or use_cache or cache_in(kwargs) is not None:
-            return None
-        return find_packing(inputs, mask, position_ids) if self.takes_positions else None
-
-    def _route_packed(
-        self, request: Any, inputs: Tensor, packing: Packing, labels: Tensor | None
-    ) -> Route:
-        """A route for each sequence. The caller may also give one for each row."""
-        rows = getattr(request, "weights", request)
-        if isinstance(rows, list | tuple | Tensor) and len(rows) == len(inputs):
-            by_row = resolve_route(request, list(self.config.expert_names), len(inputs))
-            weights = by_row.weights[packing.rows]
-            return Route(by_row.names, weights, weights)
-        labels = None if labels is None else packing.unpacked_labels(labels)
-        unpacked = packing.unpacked(inputs), packing.unpacked(packing.real)
-        return self._choose_route(request, *unpacked, None, labels)
-
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -306,40 +260,16 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         route: RouteRequest | None = None,
         **kwargs: Any,
     ) -> Any:
-        """The stock forward pass on `route`. With `labels`, only the masked prompt is routed on."""
-        inputs = inputs_embeds if input_ids is None else input_ids
-        if inputs is None:
-            raise RouteError("Pass input_ids, or inputs_embeds with route=.")
-        if packing := self._packing(inputs, attention_mask, position_ids, kwargs):
-            chosen = self._route_packed(route, inputs, packing, labels)
-            kwargs["use_cache"] = False
-            if position_ids is not None and getattr(attention_mask, "ndim", 0) == 2:
-                # transformers keeps sequences apart only when there is no mask.
-                position_ids = packing.without_mask(position_ids)
-                attention_mask = None
-        else:
-            chosen = self._choose_route(route, inputs, attention_mask, cache_in(kwargs), labels)
-        context = self.route_context(chosen.weights)
-        context.set_routes(chosen.weights, packing and packing.lengths)
-        earlier = history_of(cache_in(kwargs)) or History()
+        """The stock forward pass on `route`. Without one, each answer is scored under the route of
+        its own prompt, and each sentence of bare text under that of the text before it."""
         return_dict = kwargs.pop("return_dict", None)
-        # Not every backbone takes every one of these.
-        given = {"position_ids": position_ids, "inputs_embeds": inputs_embeds, "labels": labels}
-        kwargs |= {name: value for name, value in given.items() if value is not None}
+        kwargs |= {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
+        kwargs |= {"position_ids": position_ids, "inputs_embeds": inputs_embeds}
         if isinstance(logits_to_keep, Tensor) or logits_to_keep:
             kwargs["logits_to_keep"] = logits_to_keep
-        with self._running(context):
-            output = self.backbone(
-                input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **kwargs
-            )
-        if labels is not None and any(self.config.unknown_tokens):
-            # The backbone's loss saw tokens that have since been hidden.
-            extras = {k: kwargs[k] for k in ("num_items_in_batch", "shift_labels") if k in kwargs}
-            output.loss = self.backbone.loss_function(
-                output.logits, labels, self.config.vocab_size, **extras
-            )
-        history = History(earlier.forced or route is not None, earlier.reformatted)
-        attach_route(cache_in(output), chosen, history)
+        # Not every backbone takes every one of these.
+        arguments = {name: value for name, value in kwargs.items() if value is not None}
+        output = ForwardCall(self, arguments).run(route)
         return output.to_tuple() if return_dict is False else output
 
     def generate(self, *args: Any, route: RouteRequest | None = None, **kwargs: Any) -> Any:
@@ -353,10 +283,12 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
             route = getattr(kwargs.get("generation_config"), "route", None)
         prompts, cache = prompts_in(kwargs), cache_in(kwargs)
         # A draft model goes on from the tokens that its main model has, as they are.
-        as_text = self._reads_text and not setting("is_assistant", kwargs, default)
+        as_text = not setting("is_assistant", kwargs, default)
         whole = as_text and is_whole_prompt(prompts, kwargs.get("attention_mask"), cache)
         earlier = history_of(cache) or History()
         chosen = self._route_for_answer(route, kwargs, whole, earlier)
+        if as_text and not whole and route is None and not earlier.forced:
+            self._check_new_tokens(kwargs)
         rows = speakers(chosen, self.config.fallback, self.config.fallback_blend)
         rows = rows[:: sequences_per_prompt(kwargs, default)]
         reformatted = self._reformat(rows, kwargs) if whole else None
@@ -377,7 +309,9 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
             output = returned
         else:
             output.sequences, cache = returned, cache_in(output)
-        attach_route(cache, chosen, history)
+        # The rows that beam search returns are not those of its cache.
+        as_given = whole and not reformatted and (setting("num_beams", kwargs, default) or 1) == 1
+        attach_route(cache, chosen, history, read.to("cpu", copy=True) if as_given else None)
         return output
 
     def _route_for_answer(
@@ -389,11 +323,32 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
             # Generation from the start token alone.
             prompts = torch.zeros(1, 1)
             request = self.config.fallback if request is None else request
-        follows_topic = whole and isinstance(self.router, TopicRouter) and not earlier.forced
-        if follows_topic and prompts.tolist() != earlier.returned:
-            cache = None
+        check_inputs(prompts)
+        names = list(self.config.expert_names)
         repeats = sequences_per_prompt(kwargs, self.generation_config)
-        return self._choose_route(request, prompts, mask, cache, None, repeats)
+        if request is not None:
+            return resolve_route(request, names, len(prompts)).repeated(repeats)
+        is_new_turn = whole and not earlier.forced and prompts.tolist() != earlier.returned
+        if not is_new_turn and (kept := attached_route(cache, names, len(prompts) * repeats)):
+            return kept
+        if prompts.is_floating_point():
+            raise RouteError("inputs_embeds cannot be routed. Pass route=.")
+        return self.route(prompts, mask).repeated(repeats)
+
+    def _check_new_tokens(self, kwargs: dict[str, Any]) -> None:
+        """Refuse tokens after a cache's own if the whole text would have taken another route."""
+        prompts, cache, mask = prompts_in(kwargs), cache_in(kwargs), kwargs.get("attention_mask")
+        if history_of(cache) is None or prompts is None or prompts.shape[1] == 1:
+            return
+        ids = cached_tokens(cache, prompts)
+        if ids is not None and getattr(mask, "shape", None) != ids.shape:
+            # The prompts are no continuation, but the very text that the cache has read.
+            ids = prompts
+        if ids is None or has_other_route(cache, self.route(ids, mask)):
+            raise RouteError(
+                "The cache was filled on a route that the new tokens may not share. Pass the whole "
+                "conversation, not only its new tokens, or pass route=."
+            )
 
     def _reformat(self, rows: list[list[int]], kwargs: dict[str, Any]) -> Reformatted | None:
         forms = [self.config.prompt_forms[leader] for leader, *_ in rows]

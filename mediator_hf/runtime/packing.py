@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .errors import RouteError
-from .generation import IGNORED_LABEL
 
 
 class Packing(NamedTuple):
@@ -18,10 +17,10 @@ class Packing(NamedTuple):
     rows: Tensor
     real: Tensor
 
-    def unpacked(self, values: Tensor, padding: int = 0) -> Tensor:
+    def unpacked(self, values: Tensor) -> Tensor:
         """One sequence a row, padded on the right."""
         pieces = values.flatten(0, 1).split(self.lengths)
-        return pad_sequence(list(pieces), batch_first=True, padding_value=padding)
+        return pad_sequence(list(pieces), batch_first=True)
 
     def without_mask(self, position_ids: Tensor) -> Tensor:
         """Positions under which no sequence sees padding: each pad takes the next token's."""
@@ -29,13 +28,6 @@ class Packing(NamedTuple):
         columns = torch.arange(width).masked_fill(~self.real, width - 1)
         following = columns.flip(1).cummin(1).values.flip(1).to(position_ids.device)
         return position_ids.expand_as(following).gather(1, following)
-
-    def unpacked_labels(self, labels: Tensor) -> Tensor:
-        """A sequence's first token is never scored, which does not make that token a prompt."""
-        rows = self.unpacked(labels, IGNORED_LABEL)
-        if rows.shape[1] > 1:
-            rows[:, 0] = rows[:, 1]
-        return rows
 
 
 def sequence_starts(positions: Tensor) -> Tensor | None:
