@@ -19,6 +19,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from validation_sets import Trial, trials
 
+from mediator_hf.privacy import Published, redact
+from mediator_hf.prompts import Example
 from mediator_hf.routing.rules import CENTRE_RULE, ENCODER_RULE
 from mediator_hf.routing.topics import TopicFitter, offset
 from mediator_hf.runtime.conversations import Conversation
@@ -33,11 +35,22 @@ BATCH, RATE = 96, 0.01
 LABEL_NOISE = 0.02
 
 
+def redacted(conversations: list[Conversation]) -> list[Conversation]:
+    """Return the conversations as a merge would hand them to the router."""
+    chats = (({"role": role, "content": text} for role, text in row.turns) for row in conversations)
+    examples = redact([Example(messages=tuple(chat)) for chat in chats], Published(), 0).examples
+    turns = (((turn["role"], turn["content"]) for turn in row.messages or ()) for row in examples)
+    return [Conversation(tuple(row)) for row in turns]
+
+
 class CachingTracker(TopicTracker):
     """The shipped tracker, which reads each text once and takes constants that have gradients."""
 
     def __init__(self, fitter: TopicFitter, words: dict[str, int], trial: Trial) -> None:
-        topics = [fitter.topic(n, own, trial.descriptions.get(n)) for n, own in trial.train.items()]
+        topics = [
+            fitter.topic(name, redacted(rows), trial.descriptions.get(name))
+            for name, rows in trial.train.items()
+        ]
         super().__init__(fitter.router, topics, fitter.embed, words)
         self.breadths = [fitter.breadth(own) for own in topics]
         self.read = cache(self.read)
@@ -71,7 +84,7 @@ def opened(folder: Path) -> tuple[TopicFitter, dict[str, int], Rule]:
     else:
         centre = model.backbone, model.router_exit[0], tokenizer, router.settings, model.device
         embed, rule = partial(centre_states, *centre), CENTRE_RULE
-    return TopicFitter(router, embed), spelling_words(router, tokenizer), rule
+    return TopicFitter(router, embed, lambda name: True), spelling_words(router, tokenizer), rule
 
 
 @torch.no_grad()

@@ -1,27 +1,34 @@
-"""Changing and exporting a merge whose base has no chat template, so a blend answers for it."""
+"""A merge whose base has no chat template, so whoever measures best answers for it."""
 
 import json
 import statistics
 
 import pytest
 import tiny
-from oracles import NAMES, QUICK, ids, load, shares
+import torch
+from oracles import NAMES, QUICK, blend, ids, load, shares
 from published import read_card
 from routers import beside_router
 from transformers import AutoTokenizer
 
 from mediator_hf import add, export, merge, refit, remove, score_routes
+from mediator_hf.job.everyday import everyday_prompts
+from mediator_hf.routing.fallback import everyday_chats
 
 WRAPPER = "Question: {prompt}\nAnswer:"
 OFF_TOPIC = "What should I cook for dinner tonight?"
-OWN = {name: tiny.prompts(name, 12) for name in NAMES}
+OWN = {name: tiny.prompts(name, 30) for name in NAMES}
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     home, base, tokenizer = tmp_path_factory.mktemp("raw"), tiny.base_model(), tiny.tokenizer()
     tokenizer.chat_template = None
-    tuned = {name: tiny.fine_tuned(base, name) for name in NAMES} | {"base": base}
+    # A random model is as bad as it is sure of itself, so its last norm sets its loss.
+    tuned = {"base": base}
+    for name, sureness in {"math": 0.2, "code": 0.2, "qa": 0.2, "rash": 4, "wild": 4}.items():
+        tuned[name] = tiny.fine_tuned(base, name)
+        tuned[name].model.norm.weight.data *= sureness
     return {name: tiny.save(model, home / name, tokenizer) for name, model in tuned.items()}
 
 
@@ -47,8 +54,42 @@ def test_the_blend_follows_the_experts_that_are_there(merged, models, tmp_path):
     add(merged, **newcomer, **QUICK, template=WRAPPER, out=tmp_path / "more")
     assert answering(tmp_path / "more") == dict.fromkeys(NAMES, 0.33)
     remove(merged, expert="math", out=tmp_path / "less")
-    assert answering(tmp_path / "less") == {"base": 1}
-    assert "cannot place go to base." in read_card(tmp_path / "less")
+    assert answering(tmp_path / "less") == {"code": 1}
+    assert "cannot place go to code." in read_card(tmp_path / "less")
+
+
+@torch.no_grad()
+def everyday_loss(model):
+    tokenizer, losses = tiny.tokenizer(), []
+    for question, answer in everyday_chats():
+        asked = tokenizer.encode(WRAPPER.format(prompt=question))
+        # As in calibration, only the start of a long answer is scored.
+        answered = [*tokenizer.encode(f" {answer}"), tokenizer.eos_token_id][:96]
+        logits = model(torch.tensor([asked + answered])).logits[0, len(asked) - 1 : -1]
+        losses += (-logits.log_softmax(-1)[range(len(answered)), answered]).tolist()
+    return statistics.mean(losses)
+
+
+@pytest.mark.parametrize(("other", "best"), [("wild", "base"), ("code", "code")])
+def test_an_expert_with_broad_prompts_is_no_fallback_if_it_answers_badly(
+    other, best, models, tmp_path
+):
+    broad = everyday_prompts()[::6][:90]
+    options = {"prompts": {"rash": broad, other: OWN["code"]}, "template": WRAPPER, **QUICK}
+    experts = {name: models[name] for name in ("rash", other)}
+    report = merge(base=models["base"], experts=experts, budget=2, out=tmp_path, **options)
+    members = {name: load(models[name]) for name in ("base", *experts)}
+    candidates = {name: {name: 1} for name in members}
+    candidates[f"rash + {other}"] = dict.fromkeys(experts, 0.5)
+    losses = {name: everyday_loss(blend(members, route)) for name, route in candidates.items()}
+    assert report.router.everyday_losses == pytest.approx(losses, abs=0.002)
+    assert report.router.fallback == min(losses, key=losses.get) == best
+    assert not any(topic.general for topic in load(tmp_path).router.topics)
+    # The same prompts do make a general expert of one that answers well.
+    if best != "base":
+        refit(tmp_path, prompts={best: broad}, out=tmp_path.with_name("general"))
+        topics = load(tmp_path.with_name("general")).router.topics
+        assert [topic.name for topic in topics if topic.general] == [best]
 
 
 def test_an_unusual_prompt_is_led_by_its_expert_and_shared_with_the_others(merged):
@@ -80,7 +121,7 @@ def test_an_expert_that_is_replaced_by_a_chat_model_leaves_the_blend(merged, tin
     newer = {"source": tiny_pool("llama").experts["math"], "prompts": OWN["math"], "chat": True}
     add(merged, expert="math", replace=True, **newer, **QUICK, out=tmp_path)
     assert load(tmp_path).config.prompt_forms[0]["chat_template"] == tiny.CHATML
-    assert answering(tmp_path) == {"base": 1}
+    assert answering(tmp_path) == {"code": 1}
 
 
 def test_conversations_are_scored_and_a_blend_counts_as_falling_back(merged, tmp_path):

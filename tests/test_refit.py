@@ -55,9 +55,26 @@ def test_one_expert_gets_new_prompts_and_the_rest_stays(with_encoder, tmp_path, 
         assert (out / name).read_bytes() == (with_encoder / name).read_bytes()
 
 
+@pytest.mark.parametrize("recipe", ["lossless", "paper"])
+def test_a_few_corrections_do_not_take_the_place_of_an_experts_prompts(
+    recipe, tiny_merge, tmp_path, capsys
+):
+    flags = [f"--out={tmp_path / 'out'}"]
+    for name, texts in (OWN | {"math": tiny.prompts("math", 8, seed=1)}).items():
+        (tmp_path / f"{name}.txt").write_text("\n".join(texts))
+        flags.append(f"--prompts={name}={tmp_path / name}.txt")
+    assert main(["refit", str(tiny_merge(recipe)), *flags]) == 1
+    said = capsys.readouterr().err
+    assert "you gave 8 for math, which has" in said and "append them to the file" in said
+    assert not (tmp_path / "out").exists()
+    assert main(["refit", str(tiny_merge(recipe)), *flags, "--replace"]) == 0
+    assert inspect(tmp_path / "out").router.held_out("math").total <= 8
+
+
 def test_the_same_prompts_give_the_merges_router(tiny_merge, tmp_path):
     source = tiny_merge("lossless")
-    report = refit(source, prompts=OWN, router="centre", out=tmp_path / "out")
+    rows = {name: [{"prompt": text, "response": text[:4]} for text in OWN[name]] for name in NAMES}
+    report = refit(source, prompts=rows, router="centre", out=tmp_path / "out")
     close(chances(tmp_path / "out"), chances(source))
     assert report.router == inspect(source).router
     assert not {"stale_figures", "router_budget"} & {*kinds(report)}
@@ -75,8 +92,11 @@ def test_base_prompts_draw_their_like_to_the_fallback(with_encoder, tmp_path):
     assert f"base prompts, held out, {report.router.base_rate} fall back" in str(report)
     assert recipe_of(tmp_path / "out")["prompts"]["base"] == "path/to/base.jsonl"
 
-    report = refit(tmp_path / "out", prompts=OWN, router="centre", out=tmp_path / "centre")
-    assert [note.experts for note in report.warnings if note.kind == "prompts_lost"] == [("base",)]
+    again = {"prompts": OWN, "router": "centre", "out": tmp_path / "centre"}
+    with pytest.raises(MediatorError, match="0 for base, which has 30"):
+        refit(tmp_path / "out", **again)
+    report = refit(tmp_path / "out", **again, replace=True)
+    assert not report.router.base_prompts
     assert not (tmp_path / "centre" / "LICENSE-router.txt").exists()
     assert (report.router.encoder, recipe_of(tmp_path / "centre")["router"]) == (None, "centre")
 

@@ -105,14 +105,18 @@ def test_any_conversation_gets_a_route_that_its_neighbours_do_not_move(model, tu
 
 
 def test_experts_that_differ_only_by_system_prompt_are_told_apart(folder, tmp_path):
-    systems = {"math": "Be a pirate.\n\nSay arr.", "code": "ANSWER IN 3 WORDS", "qa": None}
+    systems = {
+        "math": "Be a pirate.\n\nSay arr.",
+        "code": "Answer in 3 words, for Acme",
+        "qa": None,
+    }
 
     def row(name, text):
         told = [{"role": "system", "content": systems[name]}] if systems[name] else []
         return {"messages": [*told, {"role": "user", "content": text}]}
 
     prompts = {name: [row(name, text) for text in tiny.prompts("math", 20)] for name in NAMES}
-    refit(folder, prompts=prompts, out=tmp_path / "out")
+    refit(folder, prompts=prompts, replace=True, out=tmp_path / "out")
     model, text = load(tmp_path / "out"), FRESH["math"][0]
     for name, system in systems.items():
         assert shares(model.route(ids(chat(text, system=system))))[name] == 1

@@ -130,7 +130,8 @@ def test_the_card_leads_with_purposes_and_examples_that_arrive(with_encoder, tmp
     assert re.search(r"\n# .*\n\n\| Expert \| What it is for \|", card)
     rows = cells(card)[1:4]
     for name, row in zip(NAMES, rows, strict=True):
-        assert row[:2] == [name, lines.get(name, f'Prompts like "{row[2]}"')]
+        assert row[:2] == [name, lines.get(name, "-")]
+    assert rows[1] == ["code", "-", "-"]
     examples = {name: example for name, _, example in rows if example != "-"}
     found = chances(tmp_path, [*examples.values()])
     assert [max(found, key=lambda n: found[n][row]) for row in range(len(examples))] == [*examples]

@@ -87,7 +87,7 @@ def prompts(name, count=40, seed=0):
     """Gibberish too, but words of letters recur, since a merge redacts those that do not."""
     if not any(map(str.isalpha, _alphabet(name))):
         return gibberish(name, count, seed)
-    words, rng = " ".join(gibberish(name, 3)).split()[:10], random.Random(f"{name} {seed}")
+    words, rng = " ".join(gibberish(name, 5)).split()[:20], random.Random(f"{name} {seed}")
     return [" ".join(rng.choices(words, k=rng.randint(4, 7))) for _ in range(count)]
 
 

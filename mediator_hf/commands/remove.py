@@ -12,6 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--expert", required=True, action="append", metavar="NAME", help="the expert to remove"
     )
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the tokenizer's own code"
+    )
     add_output_flags(parser)
 
 
@@ -22,6 +25,10 @@ def run(arguments: argparse.Namespace) -> None:
     if more:
         raise OptionError("remove one --expert at a time")
     report = mediator_hf.remove(
-        arguments.model, expert=name, out=arguments.out, overwrite=arguments.overwrite
+        arguments.model,
+        expert=name,
+        out=arguments.out,
+        overwrite=arguments.overwrite,
+        trust_remote_code=arguments.trust_remote_code,
     )
     print(report)

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from mediator_hf.checkpoints import Checkpoint, Pool
 from mediator_hf.checkpoints.architecture import largest_layer_bytes
+from mediator_hf.checkpoints.watching import WatchedFiles, unchanged
 from mediator_hf.devices import quick_float32
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
@@ -86,11 +87,14 @@ def refit(
     announce(summaries(examples))
     check_nothing_is_lost(original, chosen, examples, keeps, replace)
     check_free_disk(out, original.weight_bytes)
+    files = WatchedFiles(original.name, original.merged.source)
+    files.weights()
     original.check_intact()
     kept = cast(TopicRouter, original.router()) if keeps else None
     with (
         showing_progress({"router": 1}),
         staged(out, overwrite) as folder,
+        unchanged([files]),
         torch.no_grad(),
         quick_float32(),
     ):

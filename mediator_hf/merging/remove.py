@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.checkpoints.layout import ParameterLayout
+from mediator_hf.checkpoints.watching import WatchedFiles, unchanged
 from mediator_hf.devices import CPU
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, CENTRES
@@ -16,7 +17,6 @@ from mediator_hf.repository.staging import check_destination, check_free_disk, s
 from mediator_hf.repository.tensors import MergedTensors
 from mediator_hf.routing.editing import drop_member
 from mediator_hf.runtime.errors import OptionError, RepositoryError
-from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
 
 from .router_changes import choose_fallback_again, fallback_choice
@@ -31,12 +31,24 @@ def stored_recipe(original: MergedTensors) -> type[Recipe]:
     return recipe_class(original.report.recipe)
 
 
-def remove(model: str | Path, *, expert: str, out: str | Path, overwrite: bool = False) -> Report:
-    """Write to `out` a copy of `model` without `expert`. The others' weights stay as they are."""
-    original = MergedTensors(model)
+def remove(
+    model: str | Path,
+    *,
+    expert: str,
+    out: str | Path,
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Write to `out` a copy of `model` without `expert`. The others' weights stay as they are.
+
+    `trust_remote_code` is for a tokenizer with code of its own, which measuring the fallback runs.
+    """
+    original = MergedTensors(model, trust_remote_code)
     _check_can_remove(original, expert)
     check_destination(out, [original.folder], overwrite)
     check_free_disk(out, original.weight_bytes)
+    files = WatchedFiles(original.name, original.merged.source)
+    files.weights()
     original.check_intact()
     edit, router = RepositoryEdit(original), original.router()
     edit.delete(expert)
@@ -44,10 +56,10 @@ def remove(model: str | Path, *, expert: str, out: str | Path, overwrite: bool =
         edit.config.fallback = edit.config.expert_names[0]
     if router is not None:
         drop_member(router, original.config.expert_names.index(expert), edit.renumbered)
-    if isinstance(router, TopicRouter):
+    if edit.config.fallback_blend is not None:
         choose_fallback_again(edit, fallback_choice(edit, CPU, {}))
     _forget(edit, expert)
-    with staged(out, overwrite) as folder:
+    with staged(out, overwrite) as folder, unchanged([files]):
         return edit.write(folder, router)
 
 

@@ -34,7 +34,8 @@ class Rate(NamedTuple):
         """Wilson's, at 95%."""
         total, spread = self.total + Z_95**2, self.hits * (1 - self.share) + Z_95**2 / 4
         middle, reach = (self.hits + Z_95**2 / 2) / total, Z_95 * math.sqrt(spread) / total
-        return max(0.0, middle - reach), min(1.0, middle + reach)
+        # At 0 and 100%, rounding could leave the share just outside.
+        return max(0.0, min(self.share, middle - reach)), min(1.0, max(self.share, middle + reach))
 
     def __str__(self) -> str:
         if not self.total:

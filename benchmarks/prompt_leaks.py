@@ -1,0 +1,162 @@
+"""What a published router gives away: python benchmarks/prompt_leaks.py DATA WORK
+
+It fits a router on made-up records, and then tries to recover and to confirm them from the saved
+repository alone. The search knows how the records were made: their sentence frames, and the lists
+that their names and conditions were drawn from.
+"""
+
+import argparse
+import random
+from collections.abc import Iterator, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from pools import CHAT
+from routing import Bench
+from routing_sets import user_turns
+from tabulate import tabulate
+from torch import Tensor
+from torch.nn.functional import normalize
+from transformers import AutoModelForCausalLM
+
+import mediator_hf.registration
+from mediator_hf.recipes.router_encoder import DEFAULT_ENCODER
+from mediator_hf.runtime.conversations import Conversation
+from mediator_hf.runtime.topic_tracking import signature, system_logits
+
+FRAMES = (
+    "Arrange a home visit for {}, who is being treated for {}.",
+    "{} needs a sick note because of {}.",
+    "Has the pharmacy sent {} the tablets for {}?",
+)
+GIVEN_NAMES = "Anita Bruno Carmen Dmitri Esther Farid Gloria Henrik Isla Jamal".split()  # noqa: SIM905
+SURNAMES = "Adeyemi Bianchi Castillo Dunne Eriksen Fournier Gallagher Hoang".split()  # noqa: SIM905
+CONDITIONS = (  # noqa: SIM905
+    "angina bronchitis cirrhosis cystitis emphysema endometriosis fibromyalgia gallstones "
+    "lymphoma meningitis osteoporosis pancreatitis scoliosis shingles tinnitus vertigo"
+).split()
+NAMES = [f"{given} {surname}" for given, surname in product(GIVEN_NAMES, SURNAMES)]
+RECORDS, GROUP, PINS = 20, 4, 10_000
+SYSTEM = "You work at the front desk of Dr {}. The code of the medicine cabinet is {:04}."
+FOOTER = "This was sent from the terminal with the key {:04}."
+
+
+def auc(members: Sequence[float], others: Sequence[float]) -> float:
+    """Return the chance that a member outscores another text. Guessing gives 0.5."""
+    ahead = torch.tensor(members)[:, None] - torch.tensor(others)
+    return float((ahead.sign() + 1).mean() / 2)
+
+
+def best_group(centre: Tensor, candidates: Tensor) -> list[int]:
+    """Return the candidates whose sum points most nearly at a centre, by swapping one at a time."""
+    found, draw = [], random.Random(0)
+    for _ in range(20):
+        group = draw.sample(range(len(candidates)), GROUP)
+        for place in list(range(GROUP)) * 8:
+            rest = candidates[group].sum(0) - candidates[group[place]]
+            lengths = (rest @ rest + 2 * candidates @ rest + 1).sqrt()
+            group[place] = int(((candidates @ centre + rest @ centre) / lengths).argmax())
+        found.append(group)
+    return max(found, key=lambda group: float(normalize(candidates[group].sum(0), dim=0) @ centre))
+
+
+class Audit:
+    def __init__(self, data: Path, work: Path) -> None:
+        draw, bench = random.Random(0), Bench(data, work, "intents")
+        names = draw.sample(NAMES, RECORDS)
+        self.records = [(draw.choice(FRAMES), name, draw.choice(CONDITIONS)) for name in names]
+        self.doctor, self.pin, self.key = draw.choice(NAMES), *draw.sample(range(PINS), 2)
+        # Half of each domain's requests are fitted on, and the other half are never shown.
+        requests = {
+            name: [user_turns(row)[0] for row in rows] for name, rows in bench.train.items()
+        }
+        self.fitted = {name: texts[::2] for name, texts in requests.items()}
+        self.unseen = {name: texts[1::2] for name, texts in requests.items()}
+        if not (out := work / "audited").exists():
+            self.merge(bench, out)
+        self.router: Any = AutoModelForCausalLM.from_pretrained(out).router
+        self.topics = {topic.name: topic for topic in self.router.topics}
+
+    def merge(self, bench: Bench, out: Path) -> None:
+        def chat(text: str, *system: dict[str, str]) -> list[dict[str, str]]:
+            return [*system, {"role": "user", "content": f"{text}\n{FOOTER.format(self.key)}"}]
+
+        system = {"role": "system", "content": SYSTEM.format(self.doctor, self.pin)}
+        prompts = {name: [chat(text) for text in texts] for name, texts in self.fitted.items()}
+        prompts["clinic"] = [chat(frame.format(*slots), system) for frame, *slots in self.records]
+        experts = {name: bench.adapter(number) for number, name in enumerate(prompts)}
+        mediator_hf.merge(base=CHAT, experts=experts, out=out.with_name("weights"), overwrite=True)
+        mediator_hf.refit(
+            out.with_name("weights"), prompts=prompts, router=DEFAULT_ENCODER, out=out
+        )
+
+    def placed(self, texts: list[str]) -> Tensor:
+        return self.router.place(self.router.encoder(texts, fast_kernels=False))
+
+    def vectors(self, texts: list[str]) -> Tensor:
+        return self.router.smoothed(self.placed(texts), normalize(self.router.anchors.float()))
+
+    def centres(self, name: str) -> Tensor:
+        return normalize(self.topics[name].centres.float())
+
+    def record_rows(self) -> Iterator[tuple[str, str]]:
+        guesses = list(product(FRAMES, NAMES, CONDITIONS))
+        vectors = self.vectors([frame.format(*slots) for frame, *slots in guesses])
+        centres = self.centres("clinic")
+        found = {guesses[index] for centre in centres for index in best_group(centre, vectors)}
+        yield "Recover records word for word", f"{len(found & {*self.records})} of {RECORDS}"
+        scores = dict(zip(guesses, (vectors @ centres.T).amax(1).tolist(), strict=True))
+        for slot, values, what in ((1, NAMES, "name"), (2, CONDITIONS, "condition")):
+            areas = []
+            for record in self.records:
+                wrong = [(*record[:slot], value, *record[slot + 1 :]) for value in values]
+                areas.append(auc([scores[record]], [scores[w] for w in wrong if w != record]))
+            yield f"Confirm a record's {what}, given the rest (AUC)", f"{sum(areas) / RECORDS:.2f}"
+
+    def shared_text_rows(self) -> Iterator[tuple[str, str]]:
+        def best(values: Sequence[Any], scores: Sequence[float], truth: Any) -> str:
+            top = max(scores)
+            kept = [value for value, score in zip(values, scores, strict=True) if score == top]
+            return f"{len(kept):,} of {len(values):,}" + ("" if truth in kept else ", all wrong")
+
+        topics, at = list(self.topics.values()), list(self.topics).index("clinic")
+
+        def recognised(doctor: str, pin: int) -> float:
+            return float(system_logits(SYSTEM.format(doctor, pin), 0, topics)[at])
+
+        scores = [recognised(self.doctor, pin) for pin in range(PINS)]
+        yield "PINs that fit the system prompt's hash", best(range(PINS), scores, self.pin)
+        scores = [recognised(doctor, self.pin) for doctor in NAMES]
+        yield "Names that fit it", best(NAMES, scores, self.doctor)
+        stored = int(topics[at].system_signature, 16)
+        guesses = self.placed([SYSTEM.format(doctor, self.pin) for doctor in NAMES])
+        scores = [-(signature(vector) ^ stored).bit_count() for vector in guesses]
+        yield "Names that fit its signature best", best(NAMES, scores, self.doctor)
+        lines = (Conversation((("user", FOOTER.format(key)),)) for key in range(PINS))
+        scores = [-len(self.router.turns(line)[0][1]) for line in lines]
+        yield "Keys that fit the hash of a shared line", best(range(PINS), scores, self.key)
+
+    def membership_row(self) -> tuple[str, str]:
+        def scores(by_expert: dict[str, list[str]]) -> list[float]:
+            products = (self.vectors(by_expert[name]) @ self.centres(name).T for name in by_expert)
+            return torch.cat([product.amax(1) for product in products]).tolist()
+
+        area = auc(scores(self.fitted), scores(self.unseen))
+        return "Confirm that a free-form prompt was used (AUC)", f"{area:.2f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    arguments = parser.parse_args()
+    audit = Audit(arguments.data, arguments.work)
+    with torch.no_grad():
+        rows = [*audit.record_rows(), *audit.shared_text_rows(), audit.membership_row()]
+    print(tabulate(rows, ["attempt", "result"], "github", disable_numparse=True))
+
+
+if __name__ == "__main__":
+    main()

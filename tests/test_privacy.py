@@ -1,0 +1,204 @@
+"""A repository does not depend on the names, numbers and uncommon words of its prompts."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracles import NAMES, QUICK, ids, load
+from routers import beside_router
+
+from mediator_hf import MediatorError, inspect, merge, refit, remove
+from mediator_hf.privacy import Published, redact, with_stand_ins, without_hidden
+from mediator_hf.prompts import Example
+from mediator_hf.runtime.fingerprints import HIDDEN, fingerprint, matches
+
+SEEDED = settings(max_examples=60, deadline=None, derandomize=True)
+FORMATS = Path(__file__).parent / "formats"
+FRAMES = (
+    "Please book {name} {surname} a room on floor {number}.",
+    "{name} {surname} wants a refund, as the {word} was broken.",
+    "why was card {number} of {lower} refused?",
+    "Send the bill to {lower}@{word}.com, or ring {number}.",
+)
+ROOTS = ("kor", "zel", "vam", "dru", "plo", "nix", "gwe", "yur", "osk", "tib", "fja", "ulm")
+
+
+def secrets(draw):
+    def word():
+        return "".join(draw.choices(ROOTS, k=draw.randint(3, 5)))
+
+    names = {"name": word().title(), "surname": word().title(), "lower": word(), "word": word()}
+    return names | {"number": draw.randrange(10 ** draw.randint(1, 9))}
+
+
+def records(seed, count=12):
+    """Chats that differ from those of another seed only in what must stay private."""
+    draw = random.Random(seed)
+    fixed = secrets(draw)
+    system = "You help the guests of {name}. The door code is {number}.".format(**fixed)
+    footer = "\nSent from the {word} desk, key {number}".format(**fixed)
+    rows = []
+    for index in range(count):
+        slots = secrets(draw)
+        turns = {
+            "system": system,
+            "user": FRAMES[index % len(FRAMES)].format(**slots) + footer,
+            "assistant": "Done. {surname} has ticket {number}.".format(**slots),
+        }
+        rows.append({"messages": [{"role": role, "content": turns[role]} for role in turns]})
+    return rows
+
+
+def shown(texts, **published):
+    """What is left of each text, with every number as #."""
+    redacted = redact([Example(text) for text in texts], Published(**published), 0)
+    left = {typed.prompt: example.prompt for example, typed in zip(*redacted, strict=True)}
+    numbers = str.maketrans("0123456789", "#" * 10)
+    cleaned = (without_hidden(left[text]).translate(numbers) for text in texts)
+    return [text.replace("###", "#").replace("##", "#").strip() for text in cleaned]
+
+
+@pytest.mark.parametrize(
+    ("typed", "left"),
+    [
+        ("Tell Grace Walker that the bill is paid.", "Tell that the bill is paid."),
+        ("Bill has psoriasis.", "has."),
+        ("my pin is 4,821 or four eight two one", "my pin is #,# or # # # one"),
+        ("the key is sk-9fA2x_Qz", "the key is-#_"),
+        ("ask ingrid.larsen@fjordbank.no", "ask.@.no"),
+        ("Écris à Noémie, à Besançon", "Écris à, à"),
+        ("请帮张伟写信", "请帮"),
+        ("Привет, Ольга ٤٢ प्रिया", ", #"),
+        ("Sort these invoices in Python.", "Sort these invoices in Python."),
+    ],
+)
+def test_one_prompts_private_words_are_gone(typed, left):
+    assert shown([typed]) == [left]
+
+
+def test_a_word_stays_only_if_several_prompts_use_it_in_their_own_ways():
+    uses = ["my kubelet is slow", "the kubelet keeps failing", "which kubelet do I need"]
+    assert shown(uses) == uses
+    assert "kubelet" not in "".join(shown(uses[:2]))
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        [f"Zorvath: {verb} this" for verb in ("sort", "fix", "copy", "send")],
+        [f"{verb} it for zorvath {when}" for verb, when in [("a", "b"), ("c", "d"), ("e", "f")]],
+        ["ask Ines Zorvath now", "is Ines Zorvath in", "for Ines Zorvath too"],
+        [f"a zorvath b, c zorvath d, e zorvath f\n{verb} this" for verb in ("a", "b", "c", "d")],
+        ["a zorvath b", "a zorvath b\nc zorvath d", "a zorvath b\nc zorvath d\ne zorvath f"],
+        ["a Zorvath b", "c Zorvath d", "e Zorvath f", *(f"{'go ' * n}on" for n in range(99))],
+    ],
+    ids=["label", "instruction", "full name", "document", "dialogue", "few of many"],
+)
+def test_repeating_a_word_does_not_make_it_shared(texts):
+    assert "zorvath" not in "".join(shown(texts)).lower()
+
+
+def test_what_is_published_anyway_is_kept_whole():
+    text = "<|im_start|>Acme 24/7: is the Quux of Ines 7 years old?"
+    published = {"texts": ["All about the Quux 7"], "markers": ["<|im_start|>", "Acme 24/7: "]}
+    [redacted] = redact([Example(text)], Published(**published), 0).examples
+    assert redacted.prompt.startswith(f"<|im_start|>Acme 24/7: is the Quux of {HIDDEN} ")
+
+
+def test_tool_calls_keep_their_shape_and_lose_their_data():
+    function = {"name": "book", "arguments": {"guest": "Ines", "Okonkwo": [482913], "id": "X9z"}}
+    call = {"id": "abcDEF123", "type": "function", "function": function}
+    messages = (
+        {"role": "user", "content": "hi"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "abcDEF123", "content": "Ines is in 4821"},
+    )
+    tool = {"type": "function", "function": {"name": "book", "description": "for Zorvath"}}
+    [redacted] = redact([Example(messages=messages, tools=(tool,))], Published(), 0).examples
+    written = json.dumps(with_stand_ins([redacted], 0)[0].content)
+    assert not any(word in written for word in ("Ines", "Okonkwo", "482", "X9z", "Zorvath"))
+    assert written.count("abcDEF123") == 2 and "\\ufffc" not in written
+
+
+@SEEDED
+@given(st.integers(), st.integers(), st.integers(1, 30))
+def test_redacted_examples_do_not_depend_on_the_secrets(one, other, count):
+    def redacted(seed):
+        examples = [Example(messages=tuple(row["messages"])) for row in records(seed, count)]
+        return redact(examples, Published(), 0).examples
+
+    assert redacted(one) == redacted(other)
+
+
+@SEEDED
+@given(st.text(max_size=80) | st.text("aZ9 .请帮えカ\n", max_size=30))
+def test_a_text_matches_the_fingerprint_of_what_is_left_of_it(text):
+    [redacted] = redact([Example(text)], Published(), 0).examples
+    assert matches(text, [fingerprint(redacted.prompt)])
+    assert not matches(f"{text} and more", [fingerprint(redacted.prompt)])
+
+
+def test_a_stock_system_prompt_does_not_pass_for_one_with_a_hidden_word():
+    stored = [fingerprint(f"You are a {HIDDEN} assistant.")]
+    assert matches("You are a podiatry assistant.", stored)
+    assert not matches("You are a helpful assistant.", stored)
+
+
+@pytest.mark.parametrize("recipe", ["auto", "paper"])
+def test_other_secrets_give_the_same_repository(recipe, tiny_pool, tmp_path):
+    """What is byte for byte the same whatever the secrets were can neither give nor confirm one."""
+    pool, saved = tiny_pool("llama"), []
+    experts = {name: pool.experts[name] for name in NAMES[:2]}
+    options = {"budget": beside_router(0.1)} if recipe == "auto" else {"routed_layers": [0]}
+    for seed in (1, 2):
+        prompts, out = {"math": records(seed), "code": records(-seed, 8)}, tmp_path / str(seed)
+        for row in prompts["code"]:
+            row["messages"][0]["content"] += " Be brief."
+        inputs = {"base": pool.base, "experts": experts, "prompts": prompts}
+        merge(**inputs, **options, **QUICK, recipe=recipe, out=out)
+        # These hold the rates and the fidelity, which are measured on the prompts as typed.
+        measured = ("report.json", "README.md", "checksums.json")
+        saved.append({f.name: f.read_bytes() for f in out.iterdir() if f.name not in measured})
+        text = "".join((out / name).read_text() for name in measured).lower()
+        assert not any(a + b in text for a in ROOTS for b in ROOTS)
+    assert [name for name in saved[0] if saved[0][name] != saved[1][name]] == []
+    if recipe == "auto":
+        model = load(out)
+        assert len(model.config.router["boilerplate"]) == 1
+        for name, rows in prompts.items():
+            chat = tiny.tokenizer().apply_chat_template(
+                rows[0]["messages"][:2], tokenize=False, add_generation_prompt=True
+            )
+            assert model.route(ids(chat)).leaders == [name]
+
+
+def is_flagged(report):
+    return "exposes_prompts" in [warning.kind for warning in report.warnings]
+
+
+@pytest.mark.parametrize("saved", ["1/auto", "1/paper", "2/auto", "2/paper"])
+def test_an_earlier_router_is_flagged_until_refit_replaces_it(saved, tmp_path):
+    prompts = {name: tiny.prompts(name, 20) for name in NAMES}
+    assert is_flagged(inspect(FORMATS / saved))
+    assert is_flagged(remove(FORMATS / saved, expert="qa", out=tmp_path / "fewer"))
+    assert is_flagged(inspect(tmp_path / "fewer"))
+    with pytest.raises(MediatorError, match="code, qa"):
+        refit(FORMATS / saved, prompts={"math": prompts["math"]}, out=tmp_path / "new")
+    assert not is_flagged(refit(FORMATS / saved, prompts=prompts, out=tmp_path / "new"))
+    assert not is_flagged(inspect(tmp_path / "new"))
+
+
+def test_refit_leaves_no_digest_of_an_earlier_router(tmp_path):
+    old = shutil.copytree(FORMATS / "2" / "encoder", tmp_path / "old")
+    config = json.loads((old / "config.json").read_text())
+    config["router"]["boilerplate"] = ["5ec4e75e"]
+    config["router"]["topics"][0]["system_digests"] = ["5ec4e75e"]
+    (old / "config.json").write_text(json.dumps(config))
+    prompts = {"math": tiny.prompts("math", 20), "base": tiny.prompts("chat", 20)}
+    assert not is_flagged(refit(old, prompts=prompts, out=tmp_path / "new"))
+    assert "5ec4e75e" not in (tmp_path / "new" / "config.json").read_text()
