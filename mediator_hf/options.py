@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -29,6 +29,16 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 # The calibration tokens, where neither the options nor the recipe choose.
 USUAL_TOKENS = 3072
 CENTRES = ("auto", "median", "mean", "base")
+# What an expert may lose in a merge. Each is refused unless `accept_loss` names it.
+Loss = Literal[
+    "tokenizer",
+    "chat_template",
+    "generation_settings",
+    "tower",
+    "adapter",
+    "own_code",
+    "self_check",
+]
 
 # The options of a merge that `add` and `refit` pass on.
 ADD_OPTIONS = (
@@ -39,6 +49,7 @@ ADD_OPTIONS = (
     "seed",
     "device",
     "allow_distant",
+    "accept_loss",
     "trust_remote_code",
 )
 REFIT_OPTIONS = (
@@ -96,6 +107,17 @@ def _spelt_out(layers: object) -> object:
         if len(items) > 10_000:
             raise ValueError("it lists more than 10,000 layers")
     return items
+
+
+def _loss_names(losses: object) -> object:
+    """Return the names in a text, or in a list of texts, that separates them by commas."""
+    if not isinstance(losses, str | list | tuple | set):
+        return losses
+    texts = [losses] if isinstance(losses, str) else losses
+    names = {name.replace("-", "_") for text in texts for name in re.findall(r"[^\s,]+", str(text))}
+    if unknown := sorted(names - {*get_args(Loss)}):
+        raise ValueError(choice(unknown[0], get_args(Loss)))
+    return sorted(names)
 
 
 Description = Annotated[str, Field(max_length=400), AfterValidator(_description)]
@@ -185,6 +207,10 @@ class MergeOptions(PromptLayout):
         None, description="the expert (or base) whose chat template is kept"
     )
     allow_distant: bool = Field(False, description="accept experts that lie far from the base")
+    accept_loss: Annotated[list[Loss], BeforeValidator(_loss_names)] = Field(
+        default_factory=list,
+        description="merge although an expert will not answer as it does alone, for these causes",
+    )
     trust_remote_code: bool = Field(False, description="run a tokenizer's own code")
 
     _recipe_file: str | None = None
@@ -317,7 +343,11 @@ class MergeOptions(PromptLayout):
         hidden = {*shown, *PromptLayout.model_fields, "prompts", "device", "trust_remote_code"}
         hidden |= set() if self.has_budget else {"budget"}
         for key, value in self.model_dump(exclude=hidden, exclude_none=True).items():
-            if self.recipe in READ_BY.get(key, RECIPES) and value is not False and value != {}:
+            if (
+                self.recipe in READ_BY.get(key, RECIPES)
+                and value is not False
+                and value not in ({}, [])
+            ):
                 shown[key] = value
         return shown
 

@@ -41,6 +41,7 @@ def save_adapter(model, folder, config=None, trained_on=None, **options):
         if parameter.requires_grad:
             parameter += 0.05 * torch.randn_like(parameter)
     adapted.save_pretrained(folder)
+    trained_on = trained_on or model.name_or_path or None
     edit_json(Path(folder, "adapter_config.json"), base_model_name_or_path=trained_on)
     return adapted.eval()
 

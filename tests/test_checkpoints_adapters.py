@@ -147,6 +147,9 @@ def test_full_weights_outrank_the_adapter_beside_them(tmp_path):
     pool = check(tmp_path, base, adapted)
     assert notes_of(pool, "unused_adapter")
     assert not pool.experts["math"].origin.loads_as_saved
+    tiny.fine_tuned(base, "math").save_pretrained(folder)
+    with pytest.raises(CheckpointError, match=r"(?s)nothing shows.*--accept-loss adapter$"):
+        merge(base=tmp_path / "base", experts={"math": folder}, out=tmp_path / "out")
     base.save_pretrained(folder)
     with pytest.raises(CheckpointError, match="full weights are the base's"):
         pool_of(tmp_path / "base", math=folder)
@@ -175,14 +178,27 @@ def claiming(family, claim):
         ("lab/Tiny-1B-Instruct-GPTQ-Int4", "chat", ["adapter_base"]),
         ("/gone/models--lab--Tiny-1B-Instruct/snapshots/0123", "chat", ["adapter_base"]),
         ("unsloth/Tiny-1B-bnb-4bit", "base", ["adapter_base"]),
-        ("lab/Tiny-1B-Instruct-bnb-4bit-poems", "base", ["uncertain_parent"]),
-        (None, "base", ["uncertain_parent"]),
     ],
 )
 def test_an_adapter_finds_its_parent_by_name(family, claim, parent, kinds):
     found = read_metadata(*claiming(family, claim))
     assert found.members["math"].parent == parent
     assert [note.kind for note in found.notes if "math" in note.experts] == kinds
+
+
+@pytest.mark.parametrize("claim", [None, "/elsewhere/run-7", "lab/Tiny-1B-Instruct-bnb-4bit-poems"])
+def test_an_adapter_that_may_be_of_either_model_is_refused(family, claim):
+    with pytest.raises(CheckpointError, match=r"math: .*--adapter-base math=base"):
+        read_metadata(*claiming(family, claim))
+    assert read_metadata(*claiming(family, claim), adapter_base={"math": "base"}).notes
+
+
+def test_weights_outrank_names_where_the_named_model_is_at_hand(family, tmp_path):
+    chat = load(family[0] / "Tiny-1B-Instruct")
+    base, experts = claiming(family, tiny.save(chat, tmp_path / "Tiny-1B", dtype=torch.bfloat16))
+    assert read_metadata(base, experts).members["math"].parent == "chat"
+    with pytest.raises(CheckpointError, match="whose weights are no input's"):
+        read_metadata(base, {"math": experts["math"]})
 
 
 def test_a_quantized_folder_says_what_it_was_made_from(family, tmp_path):

@@ -168,7 +168,7 @@ def test_modelling_code_never_runs(math, trusted):
     edit_json(math / "config.json", auto_map=auto_map)
     pool = open_pool(read_metadata(str(math), {"math": math}, trust_remote_code=trusted))
     assert "auto_map" not in pool.config.to_dict()
-    assert any("math ships its own modelling code" in note for note in pool.notes)
+    assert any("math has modelling code of its own" in note for note in pool.notes)
     edit_json(math / "config.json", model_type="own")
     with pytest.raises(CheckpointError, match="'own' needs the repository's own modelling code"):
         read_metadata(str(math), {"math": math}, trust_remote_code=trusted)
@@ -353,5 +353,5 @@ def test_no_local_path_reaches_the_results(clean, math, tmp_path):
         part.save_pretrained(tmp_path / "out")
     written = [file.read_text() for file in (tmp_path / "out").iterdir()]
     assert str(tmp_path) not in "".join([*written, *pool.notes, str(pool.config.to_dict())])
-    assert any("code gives its base under another name" in note for note in pool.notes)
+    assert any("code knows its base by another name" in note for note in pool.notes)
     assert pool.tokenizer.pad_token == tiny.EOS

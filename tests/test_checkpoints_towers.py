@@ -9,7 +9,7 @@ import transformers as tf
 from oracles import close, load, slow
 from saved_inputs import IDS, assert_reads, notes_of, pool_of, rewrite, save_adapter
 
-from mediator_hf import merge
+from mediator_hf import CheckpointError, merge
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -94,7 +94,9 @@ def test_every_way_of_saving_an_expert_is_read(tmp_path, family):
     for name, model in {"lora": base, **text_adapters}.items():
         # PEFT cannot adapt the layers of this one tower.
         targets = r"(?!.*vision).*[qv]_proj" if family == "gemma4" else ["q_proj", "v_proj"]
-        originals[name] = save_adapter(model, tmp_path / name, target_modules=targets)
+        originals[name] = save_adapter(
+            model, tmp_path / name, trained_on=str(tmp_path / "base"), target_modules=targets
+        )
 
     pool = pool_of(tmp_path / "base", **{name: tmp_path / name for name in originals})
     assert not pool.config.sub_configs
@@ -112,12 +114,15 @@ def test_an_old_adapter_and_a_text_base_merge_with_an_expert_that_has_the_tower(
     tiny.save(without_tower(base), tmp_path / "base")
     originals = {"math": tuned_on_text(base, "math")}
     tiny.save(originals["math"], tmp_path / "math", dtype=torch.float32)
-    originals["code"] = save_adapter(base, tmp_path / "code")
+    originals["code"] = save_adapter(base, tmp_path / "code", trained_on=str(tmp_path / "base"))
     rewrite(
         tmp_path / "code", lambda key: key.replace("model.language_model.", "language_model.model.")
     )
     experts = {name: tmp_path / name for name in originals}
-    report = merge(base=tmp_path / "base", experts=experts, recipe="lossless", out=tmp_path / "out")
+    options = {"base": tmp_path / "base", "recipe": "lossless", "out": tmp_path / "out"}
+    with pytest.raises(CheckpointError, match=r"(?s)code also tuned.*--accept-loss tower$"):
+        merge(experts=experts, **options)
+    report = merge(experts=experts, accept_loss="tower", **options)
     assert "leaves out the vision tower of math" in str(report)
     assert "code also tuned vision_tower" in str(report)
     model = load(tmp_path / "out")
@@ -129,7 +134,7 @@ def test_a_tower_that_text_never_reached_is_unchanged(tmp_path):
     base = composite("gemma3")
     tiny.save(base, tmp_path / "base")
     tiny.save(tuned_on_text(base, "math"), tmp_path / "math", dtype=torch.bfloat16)
-    state = save_adapter(base, tmp_path / "code").state_dict()
+    state = save_adapter(base, tmp_path / "code", trained_on=str(tmp_path / "base")).state_dict()
     untouched = {k: 0 * v if "vision" in k and "lora_B" in k else v for k, v in state.items()}
     rewrite(tmp_path / "code", tensors={k: v for k, v in untouched.items() if "lora_" in k})
     pool = pool_of(tmp_path / "base", math=tmp_path / "math", code=tmp_path / "code")

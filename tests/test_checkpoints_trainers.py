@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,10 @@ from oracles import load
 from saved_inputs import IDS, assert_reads, edit_json, notes_of, pool_of, rewrite, save_adapter
 from tokenizers import AddedToken, processors
 
-from mediator_hf import CheckpointError, MediatorError, merge
+from mediator_hf import CheckpointError, MediatorError, dry_run, merge
 from mediator_hf.checkpoints import read_metadata
+from mediator_hf.merging.dry_run import checked_metadata
+from mediator_hf.options import load_options
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -181,7 +184,9 @@ def test_an_end_token_after_every_prompt_is_not_kept(clean, math):
     own.save_pretrained(math)
     found = read_metadata(clean.base, {"math": math})
     assert found.base_tokenizer("a").input_ids == tiny.tokenizer()("a").input_ids
-    assert notes_of(found, "tokenizer")
+    assert notes_of(found, "appended_end_token") and dry_run(
+        base=clean.base, experts={"math": math}
+    )
 
 
 def test_an_added_word_is_shown_as_the_others_would_have_read_it(clean, math):
@@ -191,6 +196,42 @@ def test_an_added_word_is_shown_as_the_others_would_have_read_it(clean, math):
     edit_json(math / "config.json", vocab_size=322)
     [note] = notes_of(read_metadata(clean.base, clean.experts | {"math": math}), "added_words")
     assert "code will get 'xyz' as one unknown token, and not as x y z" in note
+    with pytest.raises(CheckpointError, match=r"(?s)'xyz'.*--accept-loss tokenizer$"):
+        dry_run(base=clean.base, experts=clean.experts | {"math": math})
+
+
+@pytest.mark.parametrize(
+    ("in_base", "in_expert", "is_refused"),
+    [
+        ("modeling_llama.LlamaForCausalLM", "modeling_llama.LlamaForCausalLM", False),
+        (None, "lab/llama--modeling_llama.LlamaForCausalLM", False),
+        (None, "modeling_llama.LlamaForCausalLM", True),
+        ("modeling_wide.WideLlama", None, True),
+    ],
+)
+def test_only_a_familys_own_code_may_be_replaced(
+    clean, math, tmp_path, in_base, in_expert, is_refused
+):
+    base = Path(shutil.copytree(clean.base, tmp_path / "base"))
+    for folder, reference in ((base, in_base), (math, in_expert)):
+        edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": reference})
+    refusal = pytest.raises(CheckpointError, match=r"--accept-loss own_code$")
+    with refusal if is_refused else nullcontext():
+        checked_metadata(load_options(base=base, experts={"math": math}))
+
+
+def test_a_setting_of_the_bases_reaches_only_the_experts_that_have_it(clean, math, tmp_path):
+    base, options = Path(shutil.copytree(clean.base, tmp_path / "base")), {"max_new_tokens": 4}
+    first = int(load(clean.experts["code"]).generate(IDS, **options)[0, -4])
+    for folder in (base, math):
+        edit_json(folder / "generation_config.json", suppress_tokens=[first])
+    experts = clean.experts | {"math": math}
+    merge(base=base, experts=experts, recipe="lossless", out=tmp_path / "out")
+    model = load(tmp_path / "out")
+    for name, folder in experts.items():
+        assert model.generate(IDS, route=name, **options).equal(
+            load(folder).generate(IDS, **options)
+        )
 
 
 def test_an_experts_rarer_generation_settings_are_kept_or_named(clean, math, tmp_path):
@@ -203,7 +244,10 @@ def test_an_experts_rarer_generation_settings_are_kept_or_named(clean, math, tmp
 
     edit_json(math / "generation_config.json", stop_strings=["zzz"])
     experts = {"math": math, "code": clean.experts["code"]}
-    report = merge(base=clean.base, experts=experts, recipe="lossless", out=tmp_path / "both")
+    inputs = {"base": clean.base, "experts": experts, "recipe": "lossless"}
+    with pytest.raises(CheckpointError, match=r"(?s)stop_strings.*loss generation_settings$"):
+        dry_run(**inputs)
+    report = merge(**inputs, accept_loss=["generation_settings"], out=tmp_path / "both")
     [warning] = report.warnings
     assert "math generates with stop_strings=['zzz']. " in warning
     model = load(tmp_path / "both")

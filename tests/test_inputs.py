@@ -134,7 +134,7 @@ def padded_embedding(inputs):
 def renamed_special_token(inputs):
     base = inputs.set_base()
     folder = inputs.add("math", tiny.fine_tuned(base, "math"))
-    for file in folder.glob("tokenizer*.json"):
+    for file in [*folder.glob("tokenizer*.json"), folder / "chat_template.jinja"]:
         file.write_text(file.read_text().replace(tiny.IM_START, "<|turn|>"))
     inputs.tokenizers["math"] = AutoTokenizer.from_pretrained(folder)
     inputs.add("code", tiny.fine_tuned(base, "code"))

@@ -1,7 +1,7 @@
-"""A merge notices by itself when an expert does not come out as it went in."""
+"""A merge is refused when an expert does not come out as it went in."""
 
 import json
-from pathlib import Path
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +11,9 @@ from oracles import QUICK, load
 from peft import LoraConfig, get_peft_model
 
 import mediator_hf
+from mediator_hf import CheckpointError
 from mediator_hf.checkpoints.adapters import AdapterWeights
+from mediator_hf.job.pieces import Pieces
 from mediator_hf.merging import self_check
 from mediator_hf.runtime import routed_modules
 
@@ -52,39 +54,56 @@ def skip_adapters(monkeypatch):
     monkeypatch.setattr(AdapterWeights, "factors", lambda self, name: None)
 
 
-def test_a_wrongly_applied_adapter_is_a_warning(base, adapter, tmp_path, monkeypatch):
+def refused(pattern):
+    return pytest.raises(CheckpointError, match=f"(?s){pattern}")
+
+
+@pytest.fixture
+def no_work(monkeypatch):
+    """Fail the test if the merge finishes any piece of its work."""
+    monkeypatch.setattr(Pieces, "put", lambda _, name, *__: pytest.fail(f"{name} was worked out"))
+
+
+def test_a_wrongly_applied_adapter_is_refused_at_once(
+    base, adapter, tmp_path, monkeypatch, no_work
+):
     skip_adapters(monkeypatch)
-    report = merged(
-        base, {"math": adapter}, tmp_path, prompts={"math": tiny.prompts("math")}, **QUICK
-    )
-    assert report.experts[0].fidelity == 100
-    [warning] = findings(report)
-    assert warning in report.warnings and warning.experts == ("math",)
-    assert "% from the original and" in warning
-    assert warning in json.loads((tmp_path / "merged" / "report.json").read_text())["warnings"]
+    with refused("math differs.*% from the original and.*--accept-loss self_check$"):
+        merged(base, {"math": adapter}, tmp_path)
+    assert not any(tmp_path.iterdir())
 
 
 def test_an_added_expert_is_checked_too(tiny_merge, base, adapter, tmp_path, monkeypatch):
     model = tiny_merge("auto")
     skip_adapters(monkeypatch)
     options = {"source": adapter, "base": base, "prompts": tiny.prompts("chat")}
-    [warning] = findings(mediator_hf.add(model, expert="chat", out=tmp_path / "more", **options))
-    assert warning.startswith("chat differs")
+    with refused("^chat differs"):
+        mediator_hf.add(model, expert="chat", out=tmp_path / "more", **options)
+    assert not any(tmp_path.iterdir())
 
 
-def test_a_delta_that_the_runtime_loses_is_a_warning(tiny_pool, tmp_path, monkeypatch):
+def test_a_delta_that_the_runtime_loses_is_written_only_with_a_warning(
+    tiny_pool, tmp_path, monkeypatch, capsys
+):
     monkeypatch.setattr(routed_modules, "tied_names", lambda model: {})
-    pool = tiny_pool("llama")
-    [warning] = findings(merged(pool.base, {"qa": pool.experts["qa"]}, tmp_path))
+    pool, out = tiny_pool("llama"), tmp_path / "merged"
+    with refused("from the reloaded model"):
+        merged(pool.base, {"qa": pool.experts["qa"]}, tmp_path)
+    assert not out.exists()
+    merged(pool.base, {"qa": pool.experts["qa"]}, tmp_path, accept_loss="self_check")
+    assert "Resuming" in capsys.readouterr().err
+    [warning] = json.loads((out / "report.json").read_text())["warnings"]
     assert "from the reloaded model" in warning
+    assert "from the reloaded model" in (out / "README.md").read_text()
+    assert "accept_loss:\n- self_check" in (out / "recipe.yaml").read_text()
 
 
 @pytest.mark.parametrize(
-    ("positions", "factor", "warns"),
+    ("positions", "factor", "is_refused"),
     [([0, -1], -50, False), (slice(8), -50, True), ([0], torch.nan, True)],
 )
 def test_in_16_bits_a_few_positions_may_differ(
-    base, adapter, tmp_path, monkeypatch, positions, factor, warns
+    base, adapter, tmp_path, monkeypatch, positions, factor, is_refused
 ):
     routed_logits = self_check.SelfCheck._routed_logits
 
@@ -95,43 +114,59 @@ def test_in_16_bits_a_few_positions_may_differ(
 
     monkeypatch.setattr(self_check, "LARGEST_IN_FLOAT32", 0)
     monkeypatch.setattr(self_check.SelfCheck, "_routed_logits", spoiled)
-    found = findings(merged(base, {"qa": adapter}, tmp_path, dtype="bfloat16"))
-    assert ["from the reloaded model" in own for own in found] == [True] * warns
+    with refused("from the reloaded model") if is_refused else nullcontext():
+        merged(base, {"qa": adapter}, tmp_path, dtype="bfloat16")
 
 
-def test_a_token_that_only_the_expert_keeps_whole_is_a_warning(tiny_pool, tmp_path):
+def test_a_token_that_only_the_expert_keeps_whole_is_refused(tiny_pool, tmp_path, no_work):
     pool, tokenizer = tiny_pool("llama"), tiny.tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["a"]})
     own = tiny.save(load(pool.experts["qa"]), tmp_path / "qa", tokenizer)
-    report = merged(pool.base, pool.experts | {"qa": own}, tmp_path)
-    [warning] = report.warnings
-    assert warning.startswith("qa does not read text as it did alone. In '")
-    assert findings(report, "tokenizer") == []
+    with refused("The tokenizer of qa splits.*--accept-loss tokenizer$"):
+        merged(pool.base, pool.experts | {"qa": own}, tmp_path)
 
 
-def test_a_template_that_the_merge_cannot_write_is_a_warning(tiny_pool, tmp_path):
+def test_a_warning_quotes_nothing_of_the_prompts(tiny_pool, tmp_path):
+    pool, tokenizer = tiny_pool("llama"), tiny.tokenizer()
+    tokenizer.add_tokens(["<Quuxley>"])
+    (model := load(pool.experts["qa"])).resize_token_embeddings(321, mean_resizing=False)
+    experts = {"math": pool.experts["math"], "qa": tiny.save(model, tmp_path / "qa", tokenizer)}
+    prompts = {
+        name: [{"prompt": f"{text} <Quuxley>", "response": "7"} for text in tiny.prompts(name, 8)]
+        for name in experts
+    }
+    report = merged(pool.base, experts, tmp_path, prompts=prompts, accept_loss="tokenizer", **QUICK)
+    assert findings(report, "tokenizer") == [
+        "math does not read text as it does alone. Some of its own prompts get other tokens in "
+        "the merge."
+    ]
+
+
+def test_a_template_that_the_merge_cannot_write_is_refused(tiny_pool, tmp_path, no_work):
     pool, experts = tiny_pool("llama"), {}
     # The first has no marks by which a conversation could be read back and put in another form.
     templates = {"math": "{% for m in messages %}{{ m.content }}{% endfor %}", "qa": tiny.CHATML}
     for name, template in templates.items():
         (tokenizer := tiny.tokenizer()).chat_template = template
         experts[name] = tiny.save(load(pool.experts[name]), tmp_path / name, tokenizer)
-    [warning] = findings(merged(pool.base, experts, tmp_path, chat_template_from="math"))
-    assert warning.experts == ("qa",) and "it would get <|im_start|>" in warning
+    with refused(r"^qa does not.*it gets <\|im_start\|>.*--accept-loss chat_template$"):
+        merged(pool.base, experts, tmp_path, chat_template_from="math")
 
 
 def test_what_could_not_be_compared_is_said(base, adapter, tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1))
-    [note] = findings(merged(base, {"math": adapter}, tmp_path), "unchecked")
-    assert "free memory" in note and str(Path(base).parent) not in note
+    before, after = findings(merged(base, {"math": adapter}, tmp_path), "unchecked")
+    assert "free memory" in before and "free memory" in after
 
 
-def test_tools_that_only_the_experts_template_writes_are_a_warning(tiny_pool, tmp_path):
+def test_tools_that_only_the_experts_template_writes_need_that_template(tiny_pool, tmp_path):
     pool, tokenizer = tiny_pool("llama"), tiny.tokenizer()
     tokenizer.chat_template = "{% if tools %}{{ tools | tojson }}{% endif %}" + tiny.CHATML
     own = tiny.save(load(pool.experts["qa"]), tmp_path / "qa", tokenizer)
-    [warning] = findings(merged(pool.base, pool.experts | {"qa": own}, tmp_path))
-    assert warning.startswith("qa does not read text")
+    experts = {"math": pool.experts["math"], "qa": own}
+    with refused("^qa does not get every conversation.*--chat-template-from qa"):
+        merged(pool.base, experts, tmp_path)
+    assert not merged(pool.base, experts, tmp_path, chat_template_from="qa").warnings
 
 
 def test_an_adapter_with_a_padded_embedding_is_compared(base, tmp_path):
@@ -142,11 +177,11 @@ def test_an_adapter_with_a_padded_embedding_is_compared(base, tmp_path):
     assert findings(report) == findings(report, "unchecked") == []
 
 
-def test_a_check_that_fails_keeps_the_merge(base, adapter, tmp_path, monkeypatch):
-    def fail(self):
+def test_a_merge_that_cannot_be_reloaded_is_refused(base, adapter, tmp_path, monkeypatch):
+    def fail(*_):
         raise OSError(f"no {tmp_path}/file here")
 
-    monkeypatch.setattr("mediator_hf.merging.self_check.SelfCheck.run", fail)
-    [warning] = findings(merged(base, {"math": adapter}, tmp_path))
-    assert warning == "The merge could not be reloaded and checked: no ... here."
-    assert load(tmp_path / "merged").config.expert_names == ["math", "base"]
+    monkeypatch.setattr(self_check.SelfCheck, "_routed_logits", fail)
+    with refused(r"^The merge could not be reloaded and checked: no \.\.\. here\."):
+        merged(base, {"math": adapter}, tmp_path)
+    assert not (tmp_path / "merged").exists()

@@ -38,6 +38,8 @@ class Checkpoint(ABC):
     sampling: dict[str, Any] = field(default_factory=dict)  # the settings that it sets
     end_tokens: list[int] = field(default_factory=list)  # its main one first
     unknown_tokens: list[tuple[int, int]] = field(default_factory=list)  # half-open ranges
+    # By the base's spelling of a start token, the spelling that this model reads it as.
+    respelt_tokens: dict[str, str] = field(default_factory=dict)
 
     @abstractmethod
     def read(self, name: str) -> Tensor:

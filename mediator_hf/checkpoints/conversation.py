@@ -13,6 +13,9 @@ from .tokenizer_info import TokenizerInfo
 
 def chat_templates(tokenizer_info: TokenizerInfo, base: TokenizerInfo) -> dict[str, str]:
     """Its templates, made to render as they did although the special tokens are now the base's."""
+    if {*tokenizer_info.respelt.values()} - base.ids.keys():
+        # It reads the base's start token as its own, and the other experts know only that one.
+        tokenizer_info = tokenizer_info.in_base_spelling()
     return {
         name: "".join(
             f"{{% set {role} = {json.dumps(text, ensure_ascii=False)} %}}\n"

@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 
 from ..notes import Note, one_line
 from ..runtime.configuration_mediator import SAMPLING_DEFAULTS, WHOLE_BATCH_SETTINGS
+from .members import BASE
 
 # These change how an answer is computed or returned but not its tokens, or are merged elsewhere.
 _IGNORED = re.compile(
@@ -20,6 +21,8 @@ _IGNORED = re.compile(
 _LIMITS = ("max_length", "max_new_tokens")
 # With these, a plain call to generate() would fail or return another number of rows.
 _NEVER_ADOPTED = ("stop_strings", "token_healing", "num_return_sequences")
+# These say how much the caller wants, and change no token of an answer.
+_AMOUNTS = (*_LIMITS, "max_time", "num_return_sequences")
 _HOLD_TOKEN_IDS = re.compile(r".*(_ids?|suppress_tokens)|sequence_bias")
 
 
@@ -55,8 +58,13 @@ def agreed_settings(
     # The others are judged against num_beams.
     for name in sorted(names, key=lambda name: (name != "num_beams", name)):
         value = own[0].get(name) if own else None
-        if not own or any(settings.get(name) != value for settings in own):
+        if not own:
             continue
+        if any(settings.get(name) != value for settings in own):
+            if name not in WHOLE_BATCH_SETTINGS:
+                continue
+            # Each keeps such a setting for itself, and a shared value would outrank theirs.
+            value = None
         if value is None and name in _LIMITS:
             continue
         if value is not None and (
@@ -78,6 +86,17 @@ def _is_valid(settings: dict[str, Any], do_sample: bool) -> bool:
     return True
 
 
+def settings_notes(configs: Mapping[str, GenerationConfig]) -> list[Note]:
+    """Return what the experts lose even if no token id moves, which needs no weights to tell."""
+    experts = {name: config for name, config in configs.items() if name != BASE}
+    shared = agreed_settings(configs[BASE], experts.values(), same_ids=True)
+    return [
+        note
+        for name, config in experts.items()
+        for note in lost_settings(shared, name, config, own_settings(config, same_ids=True))
+    ]
+
+
 def lost_settings(
     shared: GenerationConfig, expert: str, config: GenerationConfig, stored: Mapping[str, Any]
 ) -> list[Note]:
@@ -93,8 +112,8 @@ def lost_settings(
         return []
     listed = ", ".join(f"{name}={one_line(repr(own.get(name)), 60)}" for name in lost)
     text = (
-        f"Alone, {expert} generates with {listed}. The merged model does not keep that for one "
-        "expert; pass it to generate()."
+        f"Alone, {expert} generates with {listed}. A merged model cannot keep that for one "
+        "expert, so its callers must pass it to generate()."
     )
-    kind = "length_limit" if set(lost) <= set(_LIMITS) else "generation_settings"
+    kind = "length_limit" if set(lost) <= set(_AMOUNTS) else "generation_settings"
     return [Note(text, kind, [expert])]

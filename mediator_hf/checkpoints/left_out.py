@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 
-import torch
 from torch import Tensor
 
 from ..notes import Note, one_line
 from .members import BASE
 from .problems import some
+from .twins import equal_but_for_dtype
 from .weights import InputWeights
 
 
@@ -30,8 +30,8 @@ def left_out_notes(weights: Mapping[str, InputWeights]) -> list[Note]:
                 changed.append(part)
         if changed:
             text = (
-                f"{owner} also tuned {some(changed)}, beside its language model. The tower was "
-                f"left out, so the merge answers as {owner} does on text only."
+                f"{owner} also tuned {some(changed)}, beside its language model. A merge leaves "
+                f"the tower out, and so answers as {owner} does on text only."
             )
             notes.append(Note(text, "changed_tower", experts))
     return notes
@@ -48,6 +48,4 @@ def _differs(name: str, read: Callable[[], Tensor], original: Callable[[], Tenso
         return bool(read().any())
     if original is None:
         return False
-    own, base = read(), original()
-    # Saving in another dtype is no change.
-    return not (torch.equal(own.to(base.dtype), base) or torch.equal(base.to(own.dtype), own))
+    return not equal_but_for_dtype(read(), original())

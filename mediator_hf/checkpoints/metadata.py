@@ -17,12 +17,13 @@ from .composite import causal_config, is_composite, towers
 from .configs import differences, load_config
 from .conversation import chat_templates, choose_template
 from .members import BASE, Member, load_generation_config
+from .own_code import own_code_notes
 from .parents import agreed_base, check_adapter_bases, lineage, parent_notes, parent_of
 from .problems import Problems, reading
-from .shared_tokenizer import added_word_notes, choose_tokenizer
+from .shared_tokenizer import added_word_notes, choose_tokenizer, end_token_notes
 from .sources import Source, locate
 from .tokenizer_files import load_on_parent, load_tokenizer
-from .tokenizer_info import TokenizerInfo, other_readings
+from .tokenizer_info import TokenizerInfo, appends_end_token, other_readings, respelt_start
 from .watching import WatchedFiles
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -111,7 +112,7 @@ def read_metadata(
     problems.raise_any()
 
     tokenizer, tokenizer_notes = choose_tokenizer(members, inputs.base_tokenizer, keep_tokenizer)
-    tokenizer_notes += added_word_notes(members, inputs.base_tokenizer)
+    tokenizer_notes += added_word_notes(members, inputs.base_tokenizer) + end_token_notes(members)
     config = members[BASE].config
     shapes = architecture.shapes(
         max(member.config.get_text_config().vocab_size for member in members.values()),
@@ -195,22 +196,13 @@ class _Inputs:
             elif "config.json" in source.sizes or not self.problems.blames(name):
                 self.saved_configs[name] = load_config(source)
                 self.configs[name] = causal_config(self.saved_configs[name])
-                self._note_what_is_unused(name, source)
+                base = self.sources[BASE] if BASE in self.configs else None
+                self.notes += own_code_notes(name, source, self.configs[name], base)
             if name in self.adapter_base and name in self.configs:
                 raise CheckpointError("is a full model, but --adapter-base is for adapters")
         if name in self.configs and BASE in self.configs:
             with self.problems.of(name):
                 self.problems.add(name, differences(self.configs[name], self.configs[BASE]))
-
-    def _note_what_is_unused(self, name: str, source: Source) -> None:
-        if source.json("config.json").get("auto_map"):
-            text = f"{name} ships its own modelling code; the stock class was used."
-            self.notes.append(Note(text, "own_code", [name]))
-        if source.has_adapter:
-            text = (
-                f"{name} holds both full weights and an adapter; only the full weights were used."
-            )
-            self.notes.append(Note(text, "unused_adapter", [] if name == BASE else [name]))
 
     def _load_member(self, name: str, source: Source, parent_name: str) -> None:
         base, parent = self.members.get(BASE), self.members.get(parent_name)
@@ -236,7 +228,7 @@ class _Inputs:
         elif tokenizer is None:
             tokenizer_info, load = parent.tokenizer_info, partial(parent.load_tokenizer)
         else:
-            tokenizer_info = self._compared(name, tokenizer, base.tokenizer_info)
+            tokenizer_info = self._compared(name, tokenizer, base.tokenizer_info, config)
         if parent and adapter and "generation_config.json" not in source.sizes:
             generation_config = parent.generation_config
         else:
@@ -253,13 +245,24 @@ class _Inputs:
         )
 
     def _compared(
-        self, name: str, tokenizer: PreTrainedTokenizerBase, base: TokenizerInfo
+        self,
+        name: str,
+        tokenizer: PreTrainedTokenizerBase,
+        base: TokenizerInfo,
+        config: PreTrainedConfig,
     ) -> TokenizerInfo:
         own = TokenizerInfo.of(tokenizer, base)
         self.problems.add(name, own.conflicts(base))
         shared = {text for text in own.added | base.added if text in own.ids and text in base.ids}
         with reading("the tokenizer"):
-            return replace(own, readings=other_readings(tokenizer, self.base_tokenizer, shared))
+            rows = config.get_text_config().vocab_size
+            respelt = respelt_start(tokenizer, self.base_tokenizer, rows)
+            return replace(
+                own,
+                readings=other_readings(tokenizer, self.base_tokenizer, shared, respelt),
+                respelt=respelt,
+                appends_end_token=appends_end_token(tokenizer, self.base_tokenizer),
+            )
 
     def _parent(self, name: str) -> str:
         if name in self.adapter_base:

@@ -11,6 +11,7 @@ from ..validation import choice
 from .members import BASE
 from .problems import some
 from .sources import Source, locate
+from .twins import on_disk, same_weights
 
 # A quantized copy ends in these. In the middle of a name they only say how it was trained.
 _METHOD = r"bnb|\d-?bits?|int[48]|nf4|(mx|nv)?fp[48]|gptq|awq|hqq|gguf|w\da\d+|quantized"
@@ -22,6 +23,7 @@ _ANONYMOUS = re.compile(
     r"((checkpoint|ckpt|global|step|epoch|final|last|best|merged|model|output|out|hf|huggingface"
     r"|actor|weights|results|\d)s?)*"
 )
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _CHAT_WORDS = {"instruct", "it", "chat"}
 
 
@@ -65,12 +67,13 @@ def parent_of(
     others = {other: source for other, source in sources.items() if other != name}
     experts = [other for other in others if other != BASE and not others[other].is_adapter]
     flag = f"--adapter-base {name}=EXPERT"
-    if claim is None:
-        text = (
-            f"The adapter {name} does not say what it was trained on, and was applied to the base. "
-            f"If that was another expert, pass {flag}."
+    if claim is None and experts:
+        raise CheckpointError(
+            f"it does not say whether it was trained on the base or on {some(experts)}; pass "
+            f"--adapter-base {name}=base or {flag}"
         )
-        return BASE, [Note(text, "uncertain_parent", [name])] if experts else []
+    if claim is None:
+        return BASE, []
     shown = repr(one_line(claim, 200))
     remedy = f"pass {flag} or --adapter-base {name}=base, or give its 16-bit original as --base"
     quantized, origin = _quantization(claim)
@@ -78,10 +81,19 @@ def parent_of(
     exact.sort(key=lambda other: (other != BASE, others[other].is_adapter))
     if exact and not others[exact[0]].is_adapter:
         return exact[0], parent_notes(name, exact[0])
+    candidates = [other for other in (BASE, *experts) if other in others]
+    if not (exact or quantized) and candidates and (named := on_disk(claim)):
+        for other in [*candidates]:
+            if is_same := same_weights(named, others[other]):
+                return other, parent_notes(name, other)
+            if is_same is not None:
+                candidates.remove(other)
+        if not candidates:
+            raise CheckpointError(
+                f"it was trained on {shown}, whose weights are no input's; {remedy}"
+            )
     alike = exact or [
-        other
-        for other in (BASE, *experts)
-        if other in others and is_copy(origin or claim, others[other].location)
+        other for other in candidates if is_copy(origin or claim, others[other].location)
     ]
     if len(alike) == 1 and not exact:
         whose = "the base" if alike == [BASE] else alike[0]
@@ -94,17 +106,15 @@ def parent_of(
         raise CheckpointError(f"it was trained on {shown}, which may be {some(alike)}; {remedy}")
     if BASE in others and _differs_in_chat_tuning(claim, others[BASE].location):
         raise CheckpointError(f"it was trained on {shown}, which is not the base; {remedy}")
-    if quantized and experts:
+    # The name of a folder shows nothing, so with no other candidate --base has the last word.
+    are_two_ids = BASE in others and bool(others[BASE].hub_id) and _HUB_ID.fullmatch(claim)
+    if quantized or experts or are_two_ids:
+        kind = "a quantized model" if quantized else "a model"
         raise CheckpointError(
-            f"it was trained on {shown}, a quantized model whose name matches no input; {remedy}"
+            f"it was trained on {shown}, {kind} whose name matches no input; {remedy}"
         )
-    text = (
-        f"The adapter {name} gives its base under another name. It was applied to this base, "
-        f"which is right only if the two are the same model; otherwise pass --base or {flag}."
-    )
-    return BASE, [
-        Note(text, "uncertain_parent" if experts or quantized else "adapter_base", [name])
-    ]
+    text = f"The adapter {name} knows its base by another name, and was applied to the given base."
+    return BASE, [Note(text, "adapter_base", [name])]
 
 
 def parent_notes(name: str, parent: str) -> list[Note]:

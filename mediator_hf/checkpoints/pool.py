@@ -10,7 +10,6 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 
 from mediator_hf.notes import Note
 
-from ..runtime.errors import CheckpointError
 from .adapters import AdapterWeights
 from .aligned import AlignedCheckpoint, Alignment
 from .architecture import set_tying, total_bytes
@@ -21,6 +20,7 @@ from .conversation import chat_templates, end_tokens
 from .distance import MAX_DISTANCE, distances, sample_matrices
 from .generation_settings import agreed_settings, lost_settings, own_settings
 from .left_out import left_out_notes
+from .leftover_adapter import check_finished, leftover_adapter_note
 from .members import BASE, licence
 from .metadata import InputMetadata
 from .parents import lineage
@@ -78,6 +78,11 @@ def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
     shapes = architecture.shapes(vocabulary.size, tied)
     notes = [*metadata.notes, *_vocabulary_notes(metadata, vocabulary, row_counts)]
     notes += left_out_notes(weights)
+    notes += [
+        leftover_adapter_note(name, member.source, weights[name], weights[BASE], architecture)
+        for name, member in members.items()
+        if member.source.has_adapter and not member.adapter
+    ]
     if architecture.aliases and not tied and getattr(metadata.config, "tie_word_embeddings", False):
         notes.append(
             Note(
@@ -129,19 +134,11 @@ def _open_weights(metadata: InputMetadata) -> dict[str, InputWeights]:
                 may_tie = any(getattr(config, "tie_word_embeddings", False) for config in configs)
                 weights[name] = SavedWeights(files, architecture, may_tie, member.saved_config)
                 if member.source.has_adapter and name != BASE and BASE in weights:
-                    _check_finished(weights[name], weights[BASE], [*architecture.tensors])
+                    check_finished(weights[name], weights[BASE], architecture)
             elif parent := weights.get(member.parent):
                 weights[name] = AdapterWeights(files, architecture, member.adapter, parent)
     problems.raise_any()
     return {name: weights[name] for name in metadata.members}
-
-
-def _check_finished(own: Weights, base: Weights, names: list[str]) -> None:
-    if all(torch.equal(own.read(name).float(), base.read(name).float()) for name in names):
-        raise CheckpointError(
-            "its full weights are the base's, so the fine-tune must be the adapter beside them; "
-            "give a folder that holds the adapter alone"
-        )
 
 
 def _origin(name: str, metadata: InputMetadata, weights: dict[str, InputWeights]) -> Origin:
@@ -173,6 +170,7 @@ def _checkpoint(
         sampling=own_settings(member.generation_config, vocabulary.keeps_ids(name)),
         end_tokens=vocabulary.merged_ids(name, end_tokens(member, base)),
         unknown_tokens=vocabulary.unknown_ranges(name),
+        respelt_tokens=vocabulary.respelt[name],
     )
 
 

@@ -11,7 +11,7 @@ from .problems import some
 from .tokenizer_info import split
 
 # Unlike a marker such as <tool> or [PAD], this may turn up in anybody's prompt.
-_ORDINARY_TEXT = re.compile(r"[^<>\[\]|]+")
+ORDINARY_TEXT = re.compile(r"[^<>\[\]|]+")
 
 
 def choose_tokenizer(
@@ -22,7 +22,8 @@ def choose_tokenizer(
     readings = {name: member.tokenizer_info.readings for name, member in experts.items()}
     first = next(iter(experts), None)
     agreed = first and readings[first] and all(own == readings[first] for own in readings.values())
-    if first and agreed and not keep and (own := _in_place_of(experts[first], members[BASE], base)):
+    candidates = (_in_place_of(member, members[BASE], base) for member in experts.values())
+    if first and agreed and not keep and (own := next(filter(None, candidates), None)):
         text = (
             "The experts' tokenizer splits or frames text differently from the base's, and was "
             f"kept. {_example('They read', readings[first], base)}"
@@ -31,7 +32,7 @@ def choose_tokenizer(
     return base, [
         Note(
             f"The tokenizer of {name} splits or frames text differently from the base's, which "
-            f"was kept. {_example('It reads', own, base)}",
+            f"all the experts must share. {_example('It reads', own, base)}",
             "tokenizer",
             [name],
         )
@@ -49,11 +50,7 @@ def _in_place_of(
     if not base.tokenizer_info.ids.items() <= ids.items() or max(ids.values()) >= rows:
         return None
     tokenizer = expert.load_tokenizer()
-    # An end token after every prompt is left over from training, and would cut answers short.
-    [ours], [theirs] = (split(own, ["a"]) for own in (tokenizer, base_tokenizer))
-    if not tokenizer.is_fast or (
-        ours[-1] in expert.tokenizer_info.added and ours[-1] != theirs[-1]
-    ):
+    if not tokenizer.is_fast or expert.tokenizer_info.appends_end_token:
         return None
     for role in tokenizer.SPECIAL_TOKENS_ATTRIBUTES:
         setattr(tokenizer, role, special.get(role))
@@ -73,6 +70,19 @@ def _example(who: str, readings: dict[str, list[str]], base: PreTrainedTokenizer
     return f"{who} {text!r} as {ours}, and the base's as {theirs}."
 
 
+def end_token_notes(members: Mapping[str, Member]) -> list[Note]:
+    return [
+        Note(
+            f"The tokenizer of {name} puts an end token after every text, as for training. In the "
+            "merge, prompts get none.",
+            "appended_end_token",
+            [name],
+        )
+        for name, member in members.items()
+        if member.tokenizer_info.appends_end_token
+    ]
+
+
 def added_word_notes(members: Mapping[str, Member], base: PreTrainedTokenizerBase) -> list[Note]:
     """A word that one expert added is a single token for the others too, who never saw it."""
     notes = []
@@ -81,7 +91,7 @@ def added_word_notes(members: Mapping[str, Member], base: PreTrainedTokenizerBas
         words = [
             text
             for text in own.added
-            if text not in members[BASE].tokenizer_info.ids and _ORDINARY_TEXT.fullmatch(text)
+            if text not in members[BASE].tokenizer_info.ids and ORDINARY_TEXT.fullmatch(text)
             if member.adapter or own.ids[text] < member.config.get_text_config().vocab_size
         ]
         others = {

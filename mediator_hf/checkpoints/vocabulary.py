@@ -17,7 +17,9 @@ ABSENT = -1
 class Vocabulary:
     """The base's tokens keep their ids, and the experts' added tokens follow them.
 
-    `rows[name]` gives, for each merged id, that checkpoint's own row, or ABSENT.
+    `rows[name]` gives, for each merged id, that checkpoint's own row, or ABSENT. The tokenizer
+    starts every text with the base's start token, so `respelt[name]` maps that token to the one
+    which a checkpoint has in its place, and whose row it must read there.
     """
 
     def __init__(
@@ -51,6 +53,14 @@ class Vocabulary:
             for name, (ids, rows) in pairs.items()
         }
         self._row_counts = row_counts
+        self.respelt = {
+            name: {
+                old: new
+                for old, new in info.respelt.items()
+                if self.ids[old] < self.size and self.rows[name][self.ids[old]] == ABSENT
+            }
+            for name, info in tokenizer_infos.items()
+        }
 
     def _pairs(self, tokenizer_info: TokenizerInfo, count: int) -> tuple[Tensor, Tensor]:
         """Merged ids and own rows. Padding keeps its place unless a token has taken it."""
@@ -93,6 +103,9 @@ class VocabularyTensor:
         merged = self._read_own(owner)[rows]
         if absent.any():
             merged[absent] = self._owners_means()[absent[self._contested]].to(merged.dtype)
+        ids = self._vocabulary.ids
+        for old, new in self._vocabulary.respelt[owner].items():
+            merged[ids[old]] = merged[ids[new]]
         return merged
 
     def _owners_means(self) -> Tensor:

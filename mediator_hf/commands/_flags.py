@@ -17,6 +17,8 @@ def add_option_flag(group: argparse._ActionsContainer, key: str, text: str | Non
     kind: dict[str, Any] = {"action": "store_true"} if key in SWITCHES else {}
     if key == "adapter_base":
         kind = {"action": "append", "metavar": "NAME=EXPERT"}
+    if key == "accept_loss":
+        kind = {"action": "append", "metavar": "CAUSE"}
     if key == "template":
         # Shells pass \n on as two characters.
         kind["type"] = lambda typed: typed.replace("\\n", "\n")

@@ -1,12 +1,13 @@
 """add(): one more fine-tune in an auto model, without the other experts' checkpoints or prompts."""
 
+import copy
 import dataclasses
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
-from mediator_hf.checkpoints import WARNING_KINDS as INPUT_WARNINGS
 from mediator_hf.checkpoints.architecture import largest_layer_bytes
 from mediator_hf.checkpoints.descriptions import card_description, described_note
 from mediator_hf.checkpoints.sources import locate
@@ -39,6 +40,7 @@ from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
 
 from .dry_run import announce, budget_warnings, chosen_device
+from .losses import LOSSES, record_notes
 from .merge import expert_report
 from .needs import working_memory
 from .new_expert import open_new_expert
@@ -51,13 +53,22 @@ from .router_changes import (
     fallback_choice,
     record_router,
 )
-from .self_check import self_check
+from .self_check import check_experts, check_result
+from .text_check import check_reading
 
 # These default to what the model was merged with.
 INHERITED = ("budget", "calibration_tokens", "max_prompts", "seed", "target", "max_rank")
 # Notes on the router, which stay true when an expert's weights are replaced.
 ROUTER_KINDS = (*WARNING_KINDS, "described", "stale_figures", "old_router", "prompts_lost")
-STAGE_COSTS = {"survey": 1, "calibration": 10, "trial": 7, "writing": 1, "fidelity": 2, "check": 2}
+STAGE_COSTS = {
+    "inputs": 1,
+    "survey": 1,
+    "calibration": 10,
+    "trial": 7,
+    "writing": 1,
+    "fidelity": 2,
+    "check": 1,
+}
 REMOVAL_KINDS = ("removed", "left_in_centre")
 
 
@@ -89,6 +100,9 @@ class Addition:
             edit.report.drop_notes(
                 lambda own: self.name in own.experts and own.kind not in ROUTER_KINDS
             )
+        if config.format_version > 1:
+            add_form(edit, self.job, self.name)
+        tokenizer = self._check_expert()
         router = edit.original.router()
         before = module_bytes(router)
         job = self.job.with_stand_ins(self._route_to_it(router))
@@ -103,8 +117,21 @@ class Addition:
         specs += [written[name][0] if name in written else None for name in self.writer.indices]
         self._record(compressor)
         edit.write_model(job.folder, router)
-        self_check(job, edit.report)
+        record_notes(edit.report, check_result(job, tokenizer))
+        if accepted := {LOSSES[note.kind] for note in edit.report.warnings if note.kind in LOSSES}:
+            # Without it, the saved recipe would be refused.
+            edit.recipe["accept_loss"] = sorted(accepted)
         return edit.describe(job.folder)
+
+    def _check_expert(self) -> PreTrainedTokenizerBase:
+        """Refuse an expert that would not answer as it does alone, and return the new tokenizer."""
+        job, edit = self.job, self.edit
+        tokenizer = copy.copy(job.pool.tokenizer)
+        tokenizer.chat_template = edit.chat_template or tokenizer.chat_template
+        forms = dict(zip(edit.config.expert_names, edit.config.prompt_forms, strict=True))
+        notes = check_reading(job, tokenizer, forms)
+        record_notes(edit.report, notes + check_experts(job))
+        return tokenizer
 
     def _compressor(self, job: Job) -> Compressor:
         config = self.edit.config
@@ -124,9 +151,7 @@ class Addition:
 
     def _route_to_it(self, router: Router | None) -> dict[str, list[str]]:
         """Extend the router, unless the expert is in it. Returns the job's `stand_ins`."""
-        job, edit, config = self.job, self.edit, self.edit.config
-        if config.format_version > 1:
-            add_form(edit, job, self.name)
+        job, edit = self.job, self.edit
         choice = fallback_choice(edit, job.device, {self.name: self.expert})
         if self.replaces:
             if isinstance(router, TopicRouter):
@@ -181,8 +206,7 @@ class Addition:
         if self.replaces or returns:
             text = f"{name} was replaced. The centre may still hold a share of its earlier weights."
         report.notes.append(Note(text, "replaced" if self.replaces or returns else "added", [name]))
-        for note in job.pool.notes:
-            (report.warnings if note.kind in INPUT_WARNINGS else report.notes).append(note)
+        record_notes(report, job.pool.notes)
         if job.options.base is None and entry.fidelity is not None:
             has_base = BASE_NAME in self.edit.config.expert_names
             zero = "this model's own base route" if has_base else "the centre"

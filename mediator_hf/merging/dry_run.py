@@ -11,6 +11,7 @@ import torch
 
 from mediator_hf.checkpoints import InputMetadata, read_metadata
 from mediator_hf.checkpoints.descriptions import card_description, described_note
+from mediator_hf.checkpoints.generation_settings import settings_notes
 from mediator_hf.devices import BEST, CPU, best_device
 from mediator_hf.job.context import stands_in_chat
 from mediator_hf.job.distributed import Distributed
@@ -24,6 +25,7 @@ from mediator_hf.runtime.errors import OptionError
 from mediator_hf.validation import user_path
 
 from . import needs
+from .losses import LOSSES, refuse_losses
 
 
 def duration(seconds: float) -> str:
@@ -100,6 +102,8 @@ def checked_metadata(options: MergeOptions) -> InputMetadata:
         adapter_base=options.adapter_base,
     )
     recipe_class(options.recipe).check(options, metadata)
+    settings = {name: member.generation_config for name, member in metadata.members.items()}
+    refuse_losses([*metadata.notes, *settings_notes(settings)], options.accept_loss)
     return metadata
 
 
@@ -177,8 +181,11 @@ def estimate(options: MergeOptions, metadata: InputMetadata) -> Estimate:
         memory_bytes=memory,
         disk_bytes=needs.disk_bytes(options, metadata),
         download_bytes=metadata.download_bytes,
-        notes=metadata.notes,
-        warnings=budget_warnings(options.budget),
+        notes=[note for note in metadata.notes if note.kind not in LOSSES],
+        warnings=[
+            *budget_warnings(options.budget),
+            *(note for note in metadata.notes if note.kind in LOSSES),
+        ],
         device=str(device),
         seconds=seconds,
         least_seconds=least_seconds,

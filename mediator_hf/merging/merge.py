@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mediator_hf.checkpoints import WARNING_KINDS, Checkpoint, InputMetadata, open_pool
+from mediator_hf.checkpoints import Checkpoint, InputMetadata, open_pool
 from mediator_hf.checkpoints.sources import Source, locate
 from mediator_hf.checkpoints.watching import unchanged
 from mediator_hf.devices import quick_float32
@@ -15,6 +15,7 @@ from mediator_hf.job.context import Job, members_of
 from mediator_hf.job.distributed import Distributed, process_group
 from mediator_hf.job.pieces import Pieces
 from mediator_hf.job.work import USUAL_RATES
+from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, ENCODER_KEY, MergeOptions, load_options
 from mediator_hf.progress import showing_progress
 from mediator_hf.recipe_table import recipe_class
@@ -32,6 +33,7 @@ from mediator_hf.repository.staging import (
     scratch_of,
     staged,
 )
+from mediator_hf.routing.forms import member_forms
 from mediator_hf.validation import user_path
 
 from .dry_run import (
@@ -42,9 +44,11 @@ from .dry_run import (
     chosen_device,
     with_descriptions,
 )
+from .losses import record_notes, refuse_losses
 from .needs import disk_bytes, memory_bytes
 from .resuming import fingerprint, input_files
-from .self_check import self_check
+from .self_check import check_experts, check_result
+from .text_check import check_reading
 
 
 def merge(
@@ -86,6 +90,7 @@ def merge(
         distributed.on_main_process(lambda: check_free_disk(out, disk_bytes(chosen, metadata)))
         device = chosen_device(distributed, chosen.device, memory_bytes(chosen, metadata))
         pool = open_pool(metadata, allow_distant=chosen.allow_distant)
+        refuse_losses(pool.notes, chosen.accept_loss)
         models = input_files(chosen, metadata)
         # Folders' names help to find an adapter's parent, and are no part of their contents.
         parents = {name: metadata.members[name].parent for name in sorted(metadata.adapters)}
@@ -99,21 +104,25 @@ def merge(
         members = members_of(chosen, pool)
         job = Job(chosen, pool, members, examples, folder, scratch_of(folder), device, workers)
         recipe, report = recipe_type(job), _blank_report(job, terms)
-        report.notes += described
+        record_notes(report, [*pool.notes, *described])
         report.warnings += budget_warnings(chosen.budget)
         costs = {
             name: own.seconds(USUAL_RATES) for name, own in recipe.work(chosen, metadata).items()
         }
+        # Half of the self-check comes before the work.
+        costs["inputs"] = costs["check"] = costs.get("check", 0.0) / 2
         with showing_progress(costs, distributed.is_main_process), quick_float32():
+            if isinstance(recipe, RoutedRecipe):
+                record_notes(report, distributed.on_main_process(lambda: _checked_experts(recipe)))
             report = _with_weights(recipe, report)
             if not distributed.is_main_process:
                 return None
             report.seconds = job.seconds
-            recipe.tokenizer().save_pretrained(folder)
+            (tokenizer := recipe.tokenizer()).save_pretrained(folder)
             recipe.generation_config().save_pretrained(folder)
             licences.write(folder)
             if isinstance(recipe, RoutedRecipe):
-                self_check(job, report)
+                record_notes(report, check_result(job, tokenizer))
             sources = {entry.name: entry.source for entry in [report.base, *report.experts]}
             if report.router and report.router.encoder:
                 sources[ENCODER_KEY] = report.router.encoder.source
@@ -132,6 +141,13 @@ def _work_folder(stack: ExitStack, out: Path, overwrite: bool, key: str) -> Path
     elif was_stopped:
         announce(["Starting afresh: the stopped merge left no work for these inputs and options."])
     return folder
+
+
+def _checked_experts(recipe: RoutedRecipe) -> list[Note]:
+    """Refuse an expert that would read or score text otherwise than alone, and return notes."""
+    job = recipe.job
+    notes = check_reading(job, recipe.tokenizer(), member_forms(job))
+    return notes + check_experts(job)
 
 
 def _with_weights(recipe: Recipe, report: Report) -> Report:
@@ -164,8 +180,6 @@ def _blank_report(job: Job, terms: dict[str, dict[str, Any]]) -> Report:
             for name, own in pool.experts.items()
         ],
         model_bytes=pool.model_bytes,
-        notes=[note for note in pool.notes if note.kind not in WARNING_KINDS],
-        warnings=[note for note in pool.notes if note.kind in WARNING_KINDS],
     )
 
 

@@ -14,17 +14,23 @@ from mediator_hf.checkpoints import Checkpoint, InputMetadata, Pool, open_pool, 
 from mediator_hf.checkpoints.configs import differences
 from mediator_hf.checkpoints.distance import MAX_DISTANCE, distances, sample_matrices
 from mediator_hf.checkpoints.generation_settings import lost_settings
+from mediator_hf.checkpoints.members import Member
+from mediator_hf.checkpoints.own_code import AUTO_CLASS, stock_reference
 from mediator_hf.checkpoints.parents import is_copy
 from mediator_hf.checkpoints.problems import Problems, some
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.checkpoints.tokenizer_info import TokenizerInfo
 from mediator_hf.checkpoints.watching import WatchedFiles
+from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, NAME, MergeOptions
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.shards import finish_shards, shard_limit, write_shards
 from mediator_hf.repository.tensors import MergedTensors, StoredRoute
+from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
 from mediator_hf.runtime.errors import CheckpointError, OptionError
 from mediator_hf.validation import choice
+
+from .losses import refuse_losses
 
 REMEDY = "merge all the experts again"
 # In the pool, the model that a new adapter was trained on. No expert can have this name.
@@ -46,6 +52,10 @@ class Widened(Checkpoint):
         rows = torch.cat([own, centre[len(own) :]])
         for start, stop in self.unknown_tokens:
             rows[start:stop] = centre[start:stop]
+        for old, new in self.respelt_tokens.items():
+            old_id, new_id = self.original.tokenizer.convert_tokens_to_ids([old, new])
+            if new in self.original.tokenizer.get_added_vocab():
+                rows[old_id] = rows[new_id]
         return rows
 
     def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
@@ -81,7 +91,14 @@ def open_new_expert(
         adapter_base={name: PARENT} if parent else options.adapter_base,
         keep_tokenizer=True,
     )
+    member = metadata.members[name]
+    respelt = member.tokenizer_info.respelt
+    # The tokenizer cannot grow, but a start token that is only spelt differently need not join it.
+    if is_renamed := bool({*respelt.values()} - original.tokenizer.get_vocab().keys()):
+        renamed = member.tokenizer_info.in_base_spelling()
+        metadata.members[name] = replace(member, tokenizer_info=renamed)
     _check_descriptions(original, metadata)
+    refuse_losses(_notes_on(name, metadata.notes), options.accept_loss)
     if options.base is None:
         _fill_stand_in(original, stand_in)
         metadata.members[BASE_NAME] = replace(
@@ -92,13 +109,11 @@ def open_new_expert(
         replace(metadata, base_tokenizer=original.tokenizer), allow_distant=options.allow_distant
     )
     _check_weights(original, pool, name)
-    # The others describe the base, or choices that the first merge has made already.
-    settled = ("chat_template", "generation_settings", "length_limit")
-    notes = [note for note in pool.notes if name in note.experts and note.kind not in settled]
-    shared = GenerationConfig.from_dict(original.generation)
-    notes += lost_settings(
-        shared, name, metadata.members[name].generation_config, pool.experts[name].sampling
-    )
+    expert = pool.experts[name]
+    if is_renamed:
+        expert.respelt_tokens = respelt
+    notes = _notes_on(name, pool.notes) + _lost_settings(original, name, member, expert)
+    refuse_losses(notes, options.accept_loss)
     return replace(
         pool,
         config=original.config.text_config,
@@ -109,6 +124,35 @@ def open_new_expert(
         experts={name: _widened(original, pool, pool.experts[name])},
         notes=notes,
     )
+
+
+def _notes_on(name: str, notes: list[Note]) -> list[Note]:
+    """Return the notes on the new expert, less those that compare it with the base.
+
+    The first merge has made those choices, so the expert is compared with the merged model.
+    """
+    settled = ("chat_template", "generation_settings", "length_limit", "tokenizer")
+    return [note for note in notes if name in note.experts and note.kind not in settled]
+
+
+def _lost_settings(
+    original: MergedTensors, name: str, member: Member, expert: Checkpoint
+) -> list[Note]:
+    shared = GenerationConfig.from_dict(original.generation)
+    if original.config.format_version > 1:
+        return lost_settings(shared, name, member.generation_config, expert.sampling)
+    notes = lost_settings(shared, name, member.generation_config, {})
+    if lost := [
+        key
+        for key, default in SAMPLING_DEFAULTS.items()
+        if expert.sampling.get(key, default) != original.generation.get(key, default)
+    ]:
+        text = (
+            f"{name} has its own {some(lost)}, but a model of format 1 holds one set of sampling "
+            f"settings. To keep them, {REMEDY}."
+        )
+        notes.append(Note(text, "generation_settings", [name]))
+    return notes
 
 
 def _parent_location(original: MergedTensors, options: MergeOptions) -> str | None:
@@ -146,7 +190,11 @@ def _parent_location(original: MergedTensors, options: MergeOptions) -> str | No
 
 def _describe_stand_in(original: MergedTensors, folder: Path) -> None:
     """All of a stock checkpoint but its weights, which can wait until the quick checks pass."""
-    original.config.text_config.save_pretrained(folder)
+    config = copy.deepcopy(original.config.text_config)
+    if any(note.kind == "own_code" for note in original.report.notes):
+        # The family ships its code, so a new expert may have inherited it.
+        config.auto_map = {AUTO_CLASS: stock_reference(config)}
+    config.save_pretrained(folder)
     tokenizer = copy.deepcopy(original.tokenizer)
     tokenizer.chat_template = original.templates.get(BASE_NAME, default_template(tokenizer))
     forms = dict(zip(original.config.expert_names, original.config.prompt_forms, strict=True))

@@ -36,7 +36,7 @@ def fingerprint(
     code = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".txt", ".jinja"))
     facts = (
         # What was read counts, and not how its path was typed.
-        options.model_dump_json(exclude={"device", "prompts", "base", "experts"}),
+        options.model_dump_json(exclude={"device", "prompts", "base", "experts", "accept_loss"}),
         options.has_budget,
         # A GPU that is busy for now must not cost the work that it did.
         (best_device() if options.device == BEST else device).type,

@@ -1,14 +1,14 @@
-"""Reloads a finished merge, and compares each expert with the original as its user would run it.
+"""Compares each expert with the original as its user would run it, and then with the result.
 
 Compression lies between our reading of the expert and the weights that were stored, and fidelity
-measures that. On either side of it nothing may differ: the original must equal our reading, and
-the reloaded model must equal its stored weights.
+measures that. On either side of it nothing may differ: the original must equal our reading, which
+is checked before the work, and the reloaded model must equal its stored weights.
 """
 
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -21,21 +21,23 @@ from transformers.utils import logging
 from mediator_hf.checkpoints.checkpoint import Origin
 from mediator_hf.checkpoints.originals import NotLoadableError, original_logits
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
+from mediator_hf.checkpoints.tokenizer_info import split
 from mediator_hf.devices import free_memory
 from mediator_hf.heap import release_memory
 from mediator_hf.job.context import Job
 from mediator_hf.notes import Note, one_line
-from mediator_hf.progress import no_library_bars, part, stage, track
+from mediator_hf.progress import no_library_bars, stage, track
 from mediator_hf.prompts import Example, encode
 from mediator_hf.repository.reader import MergedRepository
-from mediator_hf.repository.report import Report
 from mediator_hf.repository.shards import weight_bytes
+from mediator_hf.repository.staging import ResumableError
 from mediator_hf.repository.tensors import StoredWeights
 from mediator_hf.repository.writer import with_delta
-from mediator_hf.runtime.errors import DataError
+from mediator_hf.runtime.errors import CheckpointError, DataError
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 
-from .text_check import different_reading
+from .losses import refuse_losses
+from .text_check import public_texts
 
 TEXT = (
     "Anna has 12 apples and gives 5 to Tom. How many are left? Explain it, then write it in Python."
@@ -50,18 +52,21 @@ TOLERANCE_FLOAT32, TOLERANCE_16_BITS = 1e-4, 0.03
 # The first token and some special ones soak up attention, with activations so large that in 16 bits
 # the scores after them are mostly rounding. So this many of the worst positions do not count.
 SINKS_IN_16_BITS = 3
-# The warnings that already say that an expert reads text otherwise.
-TOKENIZER_KINDS = ("tokenizer", "added_words")
+
+
+class SelfCheckError(ResumableError, CheckpointError):
+    """An expert does not come out of the merge as it went in."""
 
 
 class SelfCheck:
-    def __init__(self, job: Job, report: Report) -> None:
-        self.job, self.report = job, report
-        self.weights = StoredWeights(MergedRepository(job.folder))
-        self.config = self.weights.config
+    """Gathers what it finds, and what it could not compare, in `notes`."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.tokenizer = job, job.pool.tokenizer
+        self.notes: list[Note] = []
         self.trust = {"trust_remote_code": job.options.trust_remote_code}
-        self.tokenizer = AutoTokenizer.from_pretrained(job.folder, config=self.config, **self.trust)
         self.vocabulary = self.tokenizer.get_vocab()
+        self.origins = {name: e.origin for name, e in job.pool.experts.items() if e.origin}
         small = job.pool.model_bytes <= LARGEST_IN_FLOAT32 * job.pool.dtype.itemsize
         self.dtype = torch.float32 if small else job.pool.dtype
         self.tolerance, self.sinks = (
@@ -70,52 +75,39 @@ class SelfCheck:
             else (TOLERANCE_16_BITS, SINKS_IN_16_BITS)
         )
 
-    def run(self) -> None:
+    def check_originals(self) -> None:
+        if self._has_room(self.job.pool.model_bytes, "the experts", "the originals'"):
+            for name in track(list(self.origins)):
+                release_memory(self.job.pool.model_bytes)
+                self._check_original(name, self.origins[name])
+
+    def check_folder(self, tokenizer: Any) -> None:
+        """`tokenizer` is the one with which the experts' reading of text was checked."""
         job = self.job
-        origins = {name: own.origin for name, own in job.pool.experts.items() if own.origin}
-        tokens, vocabularies = {}, {}
-        for name, origin in origins.items():
-            own = origin.load_tokenizer()
-            self._check_text(name, own)
-            tokens[name], vocabularies[name] = self._tokens(name, own), own.get_vocab()
-        # The merge and the originals are in memory one at a time.
-        widening = self.dtype.itemsize / job.pool.dtype.itemsize
-        if (needed := MEMORY_FACTOR * weight_bytes(job.folder) * widening) >= free_memory():
+        weights = StoredWeights(MergedRepository(job.folder))
+        reloaded = AutoTokenizer.from_pretrained(job.folder, config=weights.config, **self.trust)
+        texts = public_texts(tokenizer, tokenizer)
+        if split(reloaded, texts) != split(tokenizer, texts):
+            text = "The merged tokenizer splits text differently once it is saved and loaded."
+            self.notes.append(Note(text, "self_check"))
+        if self._has_room(weight_bytes(job.folder), "the reloaded model", "its stored weights'"):
+            self._check_reloaded(weights)
+
+    def _has_room(self, model_bytes: int, whose: str, with_what: str) -> bool:
+        needed = MEMORY_FACTOR * model_bytes * self.dtype.itemsize / self.job.pool.dtype.itemsize
+        if not (has_room := needed < free_memory()):
             cause = f"that takes {needed / 1e9:.0f} GB of free memory"
-            return self._unchecked("the experts", [], cause)
-        with part(0, 0.5):
-            stored = self._check_reloaded(tokens)
-        with part(0.5, 1):
-            for name in track(list(origins)):
-                release_memory(job.pool.model_bytes)
-                self._check_original(
-                    name, origins[name], tokens[name], vocabularies[name], stored.get(name)
-                )
-        return None
+            self._unchecked(whose, with_what, [], cause)
+        return has_room
 
-    def _warn(self, name: str, text: str) -> None:
-        self.report.warnings.append(Note(text, "self_check", [name]))
-
-    def _unchecked(self, who: str, names: list[str], cause: str) -> None:
-        text = f"The scores of {who} were not compared with the original's: {cause}."
-        self.report.notes.append(Note(text, "unchecked", names))
-
-    def _check_text(self, name: str, own: Any) -> None:
-        def says_so(note: Note) -> bool:
-            return note.kind in TOKENIZER_KINDS and name in note.experts
-
-        if any(map(says_so, self.report.warnings)):
-            return
-        form = self.config.prompt_forms[self.config.expert_names.index(name)]
-        examples, rows = self.job.examples.get(name, []), self.config.vocab_size
-        if example := different_reading(own, self.tokenizer, rows, form, examples):
-            self.report.notes = [note for note in self.report.notes if not says_so(note)]
-            self._warn(name, f"{name} does not read text as it did alone. {example}")
+    def _unchecked(self, whose: str, with_what: str, names: list[str], cause: str) -> None:
+        text = f"The scores of {whose} were not compared with {with_what}: {cause}."
+        self.notes.append(Note(text, "unchecked", names))
 
     def _known(self, name: str, logits: Tensor) -> dict[str, int]:
         """The ids of the tokens that have a score on the expert's route."""
         spans = self.job.pool.experts[name].unknown_tokens
-        rows = min(self.config.vocab_size, logits.shape[-1])
+        rows = min(self.job.embedding_rows, logits.shape[-1])
         hidden = {token for span in spans for token in range(*span)}
         return {t: n for t, n in self.vocabulary.items() if n < rows and n not in hidden}
 
@@ -128,49 +120,40 @@ class SelfCheck:
         first, second = scores.values()
         if example := self._difference(first, second, tokens, scored, *scores):
             text = f"{name} differs in a way that compression does not explain. {example}"
-            self._warn(name, text)
+            self.notes.append(Note(text, "self_check", [name]))
 
     def _routed_logits(self, tokens: dict[str, list[str]]) -> dict[str, Tensor]:
         model = MediatorForCausalLM.from_pretrained(self.job.folder, dtype=self.dtype, **self.trust)
         return {name: model(self._ids(own), route=name).logits[0] for name, own in tokens.items()}
 
-    def _check_reloaded(self, tokens: dict[str, list[str]]) -> dict[str, Tensor]:
-        """Returns the scores of the stored weights, where those should be the expert's own."""
-        job, exact = self.job, {}
+    def _check_reloaded(self, weights: StoredWeights) -> None:
+        job = self.job
+        tokens = {
+            name: self._tokens(name, origin.load_tokenizer())
+            for name, origin in self.origins.items()
+        }
         for name, routed in track(list(self._routed_logits(tokens).items())):
             release_memory(job.pool.model_bytes)
             ids, known = self._ids(tokens[name]), self._known(name, routed)
-            stored = self._logits(partial(_stored_weight, self.weights, name), ids)
             columns = [*known.values()]
-            scores = {
-                "its stored weights": stored[:, columns],
-                "the reloaded model": routed[:, columns],
-            }
+            stored = self._logits(partial(_stored_weight, weights, name), ids)[:, columns]
+            scores = {"its stored weights": stored, "the reloaded model": routed[:, columns]}
             self._compare(name, tokens[name], list(known), scores)
             if job.options.recipe == "lossless" and job.pool.dtype == torch.float32:
-                exact[name] = stored
-        return exact
+                read = self._logits(job.pool.experts[name].read, ids)[:, columns]
+                scores = {"its own weights": read, "the stored ones": stored}
+                self._compare(name, tokens[name], list(known), scores)
 
-    def _check_original(
-        self,
-        name: str,
-        origin: Origin,
-        tokens: list[str],
-        vocabulary: dict[str, int],
-        stored: Tensor | None,
-    ) -> None:
+    def _check_original(self, name: str, origin: Origin) -> None:
+        tokenizer = origin.load_tokenizer()
+        tokens, vocabulary = self._tokens(name, tokenizer), tokenizer.get_vocab()
+        ids = torch.tensor([[vocabulary[token] for token in tokens]])
+        try:
+            alone = original_logits(origin, self.dtype, ids)[0]
+        except NotLoadableError as error:
+            return self._unchecked(name, "the original's", [name], _cause(error))
         read = self._logits(self.job.pool.experts[name].read, self._ids(tokens))
         known = self._known(name, read)
-        if stored is not None:
-            columns = [*known.values()]
-            scores = {"its own weights": read[:, columns], "the stored ones": stored[:, columns]}
-            self._compare(name, tokens, list(known), scores)
-        try:
-            alone = original_logits(
-                origin, self.dtype, torch.tensor([[vocabulary[token] for token in tokens]])
-            )[0]
-        except NotLoadableError as error:
-            return self._unchecked(name, [name], _cause(error))
         shared = {t: n for t, n in vocabulary.items() if t in known and n < alone.shape[-1]}
         read = read[:, [known[token] for token in shared]]
         scores = {"the original": alone[:, [*shared.values()]], "the merge": read}
@@ -190,7 +173,7 @@ class SelfCheck:
         return [
             token
             for token in tokens
-            if ours.get(token, sys.maxsize) < self.config.vocab_size
+            if ours.get(token, sys.maxsize) < self.job.embedding_rows
             if not any(start <= ours[token] < stop for start, stop in unknown)
         ][-self.job.context_length(TOKENS) :]
 
@@ -240,18 +223,28 @@ def _quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def self_check(job: Job, report: Report) -> None:
-    """Add a warning to the report for each expert that the merge in the job's folder gets wrong."""
-    with (
-        job.timed("check"),
-        stage("check", "Checking the result"),
-        torch.no_grad(),
-        torch.random.fork_rng(devices=[]),
-        _quietly(),
-    ):
+def _run(job: Job, check: Callable[[SelfCheck], None], failure: str) -> list[Note]:
+    """Refuse what `check` finds, unless the user has accepted it, and return its notes."""
+    with job.timed("check"), torch.no_grad(), torch.random.fork_rng(devices=[]), _quietly():
+        checker = SelfCheck(job)
         try:
-            SelfCheck(job, report).run()
-        except Exception as error:
-            # Hours of work must not go with it, but it may mean that the merge is unusable.
-            text = f"The merge could not be reloaded and checked: {_cause(error)}."
-            report.warnings.append(Note(text, "self_check"))
+            check(checker)
+        except CheckpointError:
+            raise
+        except Exception as error:  # What cannot be run here may be of no use to its user either.
+            checker.notes.append(Note(f"{failure}: {_cause(error)}.", "self_check"))
+    refuse_losses(checker.notes, job.options.accept_loss, SelfCheckError)
+    return checker.notes
+
+
+def check_experts(job: Job) -> list[Note]:
+    """Refuse an expert that the merge reads otherwise than transformers or PEFT does."""
+    with stage("inputs", "Checking the experts"):
+        return _run(job, SelfCheck.check_originals, "The experts could not be run and checked")
+
+
+def check_result(job: Job, tokenizer: Any) -> list[Note]:
+    """Refuse the merge in the job's folder if, once reloaded, it is not what was stored."""
+    with stage("check", "Checking the result"):
+        failure = "The merge could not be reloaded and checked"
+        return _run(job, lambda checker: checker.check_folder(tokenizer), failure)

@@ -1,14 +1,27 @@
 """Finds text that reaches an expert in the merge as other tokens than it would get alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from os.path import commonprefix
 from typing import Any
 
+from mediator_hf.checkpoints.shared_tokenizer import ORDINARY_TEXT
+from mediator_hf.checkpoints.tokenizer_info import (
+    PROBE,
+    filler_tokens,
+    prompt_tokens,
+    respell,
+    split,
+)
+from mediator_hf.job.context import Job
 from mediator_hf.job.everyday import everyday_prompts
-from mediator_hf.notes import one_line
+from mediator_hf.notes import Note, one_line
 from mediator_hf.prompts import Example, encode
+from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.runtime.conversations import ConversationReader, PromptForm
 from mediator_hf.runtime.errors import DataError
+
+from .losses import LOSSES, refuse_losses
 
 MOST_TEXTS, MOST_CHATS = 100, 12
 # Tokens on each side of the first difference.
@@ -20,22 +33,28 @@ TOOL = {
 }
 
 
-def sample_texts(examples: Sequence[Example], tokenizer: Any) -> list[str]:
-    """The expert's own, everyday ones, and its added tokens between words."""
-    own = [example.prompt for example in examples if example.prompt]
-    own += [turn["content"] for example in examples for turn in example.messages or ()]
-    own += [example.reply for example in examples if example.reply]
-    added = list(tokenizer.get_added_vocab())
-    marked = [
-        form.format(token) for token in added[:4] + added[-20:] for form in ("a{}b", "a {} b")
-    ]
-    step = max(1, len(own) // MOST_TEXTS)
-    return [
-        text[:2000] for text in [*own[::step], *everyday_prompts()[:MOST_TEXTS], *marked] if text
-    ]
+# A text, and its tokens for the expert alone and in the merge.
+Reading = tuple[str, list[str], list[str]]
 
 
-def sample_chats(examples: Sequence[Example], with_tools: bool) -> list[Example]:
+def public_texts(original: Any, merged: Any, skipped: Collection[str] = ()) -> list[str]:
+    """Return everyday texts, and between words the added tokens that a prompt may hold."""
+    unused = {*skipped, *filler_tokens(original), *filler_tokens(merged)}
+    added = [token for token in original.get_added_vocab() if token not in unused]
+    words = [token for token in merged.get_added_vocab() if ORDINARY_TEXT.fullmatch(token)]
+    tokens = added[:4] + added[-20:] + words[-20:]
+    marked = [form.format(token) for token in tokens for form in ("a{}b", "a {} b")]
+    return [*everyday_prompts()[:MOST_TEXTS], PROBE, *marked]
+
+
+def private_texts(examples: Sequence[Example]) -> list[str]:
+    texts = [example.prompt for example in examples if example.prompt]
+    texts += [turn["content"] for example in examples for turn in example.messages or ()]
+    texts += [example.reply for example in examples if example.reply]
+    return [text[:2000] for text in texts[:: max(1, len(texts) // MOST_TEXTS)] if text]
+
+
+def public_chats(with_tools: bool) -> list[Example]:
     question, answer, follow_up = "What is the time?", "It is noon.", "And in Oslo?"
     turns = [("user", question), ("assistant", answer), ("user", follow_up)]
     chats = (turns[:1], turns, [("system", "Be brief."), *turns[:1]])
@@ -44,48 +63,86 @@ def sample_chats(examples: Sequence[Example], with_tools: bool) -> list[Example]
         for chat in chats
     ]
     usual += [replace(usual[0], tools=(TOOL,))] if with_tools else []
-    return [own for own in examples if own.messages][:MOST_CHATS] + usual
+    return usual
 
 
-def _readings(
-    own: Any, merged: Any, rows: int, form: PromptForm | None, examples: Sequence[Example]
-) -> Iterator[tuple[str, list[int], list[int]]]:
-    """Each text, with its ids for the original and in the merge."""
-    texts = sample_texts(examples, own)
-    ours, theirs = (each(texts, verbose=False)["input_ids"] for each in (merged, own))
-    # A token that has no row is never given to the original either.
-    yield from (
-        pair for pair in zip(texts, theirs, ours, strict=True) if max(pair[1], default=0) < rows
-    )
+def _plain_readings(original: Any, merged: Any, rows: int, texts: list[str]) -> Iterator[Reading]:
+    if not texts:
+        return
+    alone, found = prompt_tokens(original, merged, texts), split(merged, texts)
+    for reading in zip(texts, alone, found, strict=True):
+        # A token that has no row is never given to the original either.
+        if max(original.convert_tokens_to_ids(reading[1]), default=0) < rows:
+            yield reading
+
+
+def _chat_readings(
+    original: Any, merged: Any, form: PromptForm | None, chats: list[Example]
+) -> Iterator[Reading]:
     # A plain form or a wrapper changes a conversation on purpose.
-    if not own.chat_template or not merged.chat_template or (form and not form["chat"]):
+    if not original.chat_template or not merged.chat_template or (form and not form["chat"]):
         return
     form = form and {**form, "wrapper": None}
     reader = ConversationReader(merged, [form])
-    for chat in sample_chats(examples, "tools" in str(own.chat_template)):
+    for chat in chats:
         try:
-            alone, given = (encode(chat, each).prompt for each in (own, merged))
+            alone, given = (encode(chat, tokenizer).prompt for tokenizer in (original, merged))
         except DataError:
             continue
-        yield chat.exchange()[0][-1]["content"], alone, reader.reformatted(given, form)
+        found = merged.convert_ids_to_tokens(reader.reformatted(given, form))
+        yield chat.exchange()[0][-1]["content"], original.convert_ids_to_tokens(alone), found
 
 
-def different_reading(
-    own: Any, merged: Any, rows: int, form: PromptForm | None, examples: Sequence[Example]
+def _difference(
+    public: Iterator[Reading], private: Iterator[Reading], respelt: Mapping[str, str]
 ) -> str | None:
-    """An example in words, if there is one. A report is published, so the user's prompts come last,
-    and show only the tokens that differ."""
-    for known in [(), examples] if examples else [()]:
-        for text, theirs, ours in _readings(own, merged, rows, form, known):
-            alone, found = own.convert_ids_to_tokens(theirs), merged.convert_ids_to_tokens(ours)
-            if alone == found:
-                continue
-            pairs = enumerate(zip([*alone, None], [*found, None], strict=False))
-            first = next(index for index, (a, b) in pairs if a != b)
-            near = slice(first, first + 2) if known else slice(max(0, first - SHOWN), first + SHOWN)
-            alone, found = (
-                one_line(" ".join(each[near]), 120) or "nothing" for each in (alone, found)
+    """Describe the first reading that differs. A report is published, so it quotes no prompt."""
+    for text, alone, found in public:
+        alone, found = respell(alone, respelt), respell(found, respelt)
+        if alone != found:
+            first = len(commonprefix([alone, found]))
+            near = slice(max(0, first - SHOWN), first + SHOWN)
+            before, now = (
+                one_line(" ".join(row[near]), 120) or "nothing" for row in (alone, found)
             )
-            where = "one of its prompts" if known else repr(one_line(text, 60))
-            return f"In {where} it would get {alone}, and now gets {found}."
+            return f"In {one_line(text, 60)!r} it gets {before} alone, and {now} in the merge."
+    if any(respell(alone, respelt) != respell(found, respelt) for _, alone, found in private):
+        return "Some of its own prompts get other tokens in the merge."
     return None
+
+
+def check_reading(job: Job, merged: Any, forms: Mapping[str, PromptForm | None]) -> list[Note]:
+    """Refuse each expert that `merged` gives other tokens, and return the accepted losses."""
+    notes, rows = [], job.embedding_rows
+    known = [note for note in job.pool.notes if LOSSES.get(note.kind) == "tokenizer"]
+    for name, expert in job.pool.experts.items():
+        if expert.origin is None or any(name in note.experts for note in known):
+            continue
+        original, prompts = expert.origin.load_tokenizer(), job.private_examples.get(name, [])
+        texts = (
+            public_texts(original, merged, expert.respelt_tokens.values()),
+            private_texts(prompts),
+        )
+        public, private = (_plain_readings(original, merged, rows, group) for group in texts)
+        if difference := _difference(public, private, expert.respelt_tokens):
+            text = f"{name} does not read text as it does alone. {difference}"
+            notes.append(Note(text, "tokenizer", [name]))
+            continue
+        chats = (
+            public_chats("tools" in str(original.chat_template)),
+            [example for example in prompts if example.messages][:MOST_CHATS],
+        )
+        public, private = (_chat_readings(original, merged, forms[name], group) for group in chats)
+        if not (difference := _difference(public, private, expert.respelt_tokens)):
+            continue
+        if expert.chat_template == default_template(merged):
+            text = f"{name} does not read conversations as it does alone. {difference}"
+            notes.append(Note(text, "tokenizer", [name]))
+        else:
+            text = (
+                f"{name} does not get every conversation in its own chat template. {difference} "
+                f"A merge with --chat-template-from {name} keeps that template."
+            )
+            notes.append(Note(text, "lost_template", [name]))
+    refuse_losses(notes, job.options.accept_loss)
+    return notes

@@ -30,6 +30,10 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 NAMED_FILES = 3
 
 
+class ResumableError(MediatorError):
+    """An error that the user may overrule, so the work that came before it is kept."""
+
+
 def _resolve(path: str | Path) -> Path:
     return Path(os.path.realpath(user_path(path)))
 
@@ -190,7 +194,7 @@ def _is_disk_full(error: BaseException | None) -> bool:
 
 def _may_pass(error: BaseException | None) -> bool:
     """Our own errors would only come again, unless they report a fault of the disk or memory."""
-    if not isinstance(error, MediatorError):
+    if isinstance(error, ResumableError) or not isinstance(error, MediatorError):
         return True
     cause = error.__cause__
     if isinstance(cause, MediatorError):
