@@ -24,6 +24,7 @@ from .planner import Candidate
 from .rescaling import NO_CORRECTION, ScaleCorrection
 from .sensitivity import Sensitivity
 from .survey import Survey
+from .token_rows import public_row_factors
 
 # Of the calibration tokens.
 TRIAL_SHARE = 0.125
@@ -111,8 +112,10 @@ class Member:
 
     def _calibrate(self) -> tuple[set[str], float]:
         job, found = self.job, set[str]()
+        public_rows = public_row_factors(job, self.name, self.effort.tokens)
 
         def keep(name: str, sensitivity: Sensitivity) -> None:
+            sensitivity = replace(sensitivity, rows=public_rows.get(name, sensitivity.rows))
             job.pieces.put(self._piece("sensitivity", name), sensitivity.to("cpu"))
             found.add(name)
 

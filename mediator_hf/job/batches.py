@@ -165,10 +165,14 @@ def packed_batches(job: Job, samples: Sequence[Sample]) -> list[PackedBatch]:
 
 
 def split_samples(job: Job, member: str) -> tuple[list[Sample], list[Sample]]:
-    """Those to calibrate on, and those held out to measure the result."""
+    """Return the samples to calibrate on, and those that are held out to measure the result.
+
+    The first shape the stored weights, so they are redacted. The others are as they were typed,
+    since a figure must hold for the prompts that users send.
+    """
     samples = job.samples.get(member) or everyday_samples(job, member)
     held_out = max(1, len(samples) // 4)
-    return samples[:-held_out], samples[-held_out:]
+    return samples[:-held_out], job.private_samples.get(member, samples)[-held_out:]
 
 
 def calibration_samples(

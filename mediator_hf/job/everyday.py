@@ -1,12 +1,15 @@
 """Everyday prompts, written by a model for this package, that stand for "none of the experts"."""
 
 import random
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib.resources import files
 from itertools import chain
 
-from mediator_hf.prompts import Sample, encode
+from mediator_hf.prompts import Example, Sample, encode
 from mediator_hf.prompts.example import to_example
 from mediator_hf.prompts.source import PromptLayout
+from mediator_hf.runtime.errors import DataError
 
 from .context import Job
 
@@ -40,3 +43,19 @@ def everyday_samples(job: Job, member: str) -> list[Sample]:
         layout = layout.model_copy(update={"chat": bool(template) and not layout.template})
     examples = (to_example({"prompt": text}, layout) for text in texts[:MOST_SAMPLES])
     return [encode(own, job.pool.tokenizer, template) for own in examples if own is not None]
+
+
+def public_prompt_ids(job: Job, member: str) -> Iterator[list[int]]:
+    """Yield everyday prompts as token ids, in the member's chat template if it is asked in one."""
+    tokenizer, template = job.pool.tokenizer, job.members[member].chat_template
+    examples = job.examples.get(member)
+    chat = any(example.messages for example in examples) if examples else bool(template)
+    for text in everyday_prompts():
+        ids = tokenizer.encode(text)
+        if chat:
+            # A template may insist on a system prompt or on tools, which only private rows have.
+            with suppress(DataError):
+                turns = ({"role": "user", "content": text},)
+                ids = encode(Example(messages=turns), tokenizer, template).prompt
+        if known := [token for token in ids if token < job.embedding_rows]:
+            yield known

@@ -10,6 +10,7 @@ from mediator_hf.compression.encoders.encoder import ENTRY_BYTES
 from mediator_hf.compression.member import TRIAL_SHARE
 from mediator_hf.compression.target_compressor import compressor_for
 from mediator_hf.compression.targets import TARGETS, Blends
+from mediator_hf.compression.token_rows import PUBLIC_TOKENS
 from mediator_hf.job.batches import BATCH_TOKENS
 from mediator_hf.job.fidelity import measuring_tokens
 from mediator_hf.job.work import Sizes, Work
@@ -113,6 +114,7 @@ class Auto(TopicRouted):
         pricing = thin * 30 + sizes.reading(10) + Work(calls=3000 * sizes.tensors)
         batches = sizes.reading(3 * effort.tokens / BATCH_TOKENS)
         calibration = sizes.forward(effort.tokens, quick=True) * 5 + batches
+        calibration += sizes.forward(min(effort.tokens, PUBLIC_TOKENS)) + sizes.reading(1)
         grids = (thin * 24 + sizes.reading(20)) * is_long
         trial = sizes.forward(measuring_tokens(options, TRIAL_SHARE)) * 5 + sizes.reading(12)
         trials = (trial * has_text + grids) * (1 if options.fidelity is None else 3)
