@@ -35,6 +35,7 @@ import mediator_hf
 from mediator_hf.cli import build_parser
 from mediator_hf.serving import admission, app, server
 from mediator_hf.serving.access import Access
+from mediator_hf.serving.dispatch import MergeDispatcher
 from mediator_hf.serving.quantization import METHODS, quantization_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -281,6 +282,7 @@ BAD_BODIES = [
         for settings, message in [
             ({"num_return_sequences": 2, "num_beams": 2}, "num_return_sequences"),
             ({"output_scores": True}, "output_scores"),
+            ({"eos_token_id": [*range(320)], "num_beams": 2}, "eos_token_id"),
             ({"max_length": 3}, "max_length"),
             ({"eos_token_id": -(2**70)}, "eos_token_id"),
             ({"exponential_decay_length_penalty": [0, 1e3], "min_new_tokens": 200}, "config"),
@@ -433,6 +435,8 @@ def test_a_model_with_no_router_serves_its_experts_by_name(tmp_path):
     source = speaking.merged(routed=False)
     folder, answer = speaking.with_end_tokens(source, tmp_path, "code", MATH)
     model = load(folder)
+    assert model.reader is None
+    assert MergeDispatcher("merged", model, speaking.TOKENIZER).router is None
     model.set_tokenizer(speaking.TOKENIZER)
     with in_process(model) as client:
         assert [model.id for model in client.models.list()] == list(speaking.MEMBERS)

@@ -22,6 +22,7 @@ import mediator_hf
 from mediator_hf import OptionError
 from mediator_hf.cli import main
 from mediator_hf.exporting.manifest import Manifest
+from mediator_hf.runtime.routes import resolve_route
 from mediator_hf.serving.dispatch import MergeDispatcher
 from mediator_hf.serving.export_dispatch import BANNED, ExportDispatcher, token_biases
 from mediator_hf.serving.llama_cpp_engine.engine import LlamaCppEngine, LlamaServer
@@ -306,8 +307,8 @@ def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
         assert params.items() > (wanted | {"ignore_eos": True, "seed": 2**63 - 1}).items()
 
         reply, _, params, adapter = chat("qa", route={"qa": 0.32, "code": 0.68})
-        assert reply["route"] == {"code": 0.7, "qa": 0.3}
-        assert (adapter.name, params["temperature"]) == ("code=0.7,qa=0.3", 0)
+        assert reply["route"] == pytest.approx({"code": 0.68, "qa": 0.32})
+        assert (adapter.name, params["temperature"]) == ("code=0.68,qa=0.32", 0)
         assert chat("qa", model="base")[-1] is None
         assert (
             "at most"
@@ -324,6 +325,23 @@ def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
         assert http.post("/v1/messages").status_code == 404
         for headers in ({"Host": "site.example"}, {"Origin": "https://site.example"}):
             assert http.post("/tokenize", headers=headers).status_code == 403
+
+
+def test_the_routers_blends_are_rounded_and_a_requests_are_not(dispatcher, monkeypatch):
+    monkeypatch.setattr(dispatcher, "rounded", lambda route: rounded_route(route, None, 2))
+
+    async def route(prompt):
+        return resolve_route({"math": 5, "code": 3}, dispatcher.experts, 1)
+
+    monkeypatch.setattr(dispatcher.router, "route", route)
+    assert dispatched(dispatcher).route == {"math": 0.5, "code": 0.5}
+    assert dispatched(dispatcher, route={"math": 5, "code": 3}).route["code"] == 0.375
+
+
+def test_a_merge_that_would_lose_deltas_is_not_exported_in_passing(tmp_path, monkeypatch):
+    install_vllm(tmp_path, monkeypatch)
+    with pytest.raises(OptionError, match=r"KL a token: math .*Merge with --target vllm"):
+        mediator_hf.serve(speaking.merged(), engine="vllm", port=0)
 
 
 def test_the_plugin_needs_a_key_on_other_addresses(plugin_app):

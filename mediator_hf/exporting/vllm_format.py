@@ -19,6 +19,7 @@ from .report import ExportReport
 from .stock import write_stock
 
 OPTIONS_FILE = "vllm.yaml"
+PLUGIN_CHECK = "mediator_hf.serving.vllm_engine.plugin.RequirePlugin"
 # A request with more biased or banned tokens would stop vLLM's worker.
 MAX_BIASES = 1024
 
@@ -45,7 +46,8 @@ def write_vllm(adapters: EngineAdapters, folder: Path) -> ExportReport:
         probe.save(manifest.probe(folder, kind), model.dtype)
     manifest.write(folder)
     options = manifest.vllm_options()
-    text = yaml.safe_dump({"enable-lora": bool(options)} | options, sort_keys=False)
+    flags = {"enable-lora": bool(options)} | options | {"middleware": PLUGIN_CHECK}
+    text = yaml.safe_dump(flags, sort_keys=False)
     (folder / OPTIONS_FILE).write_text(text, encoding="utf-8")
 
     sizes = {name: weight_bytes(manifest.adapter(folder, name)) for name in changing}

@@ -114,7 +114,7 @@ class Dispatcher:
         saved["max_new_tokens"] = max(NEW_TOKENS, saved["max_new_tokens"] or 0)
         if "max_length" in chosen and "max_new_tokens" not in chosen:
             saved["max_new_tokens"] = chosen["max_length"] - len(prompt)
-            if saved["max_new_tokens"] < 1:
+            if chosen["max_length"] <= len(prompt):
                 raise OptionError(f"max_length: the prompt alone has {len(prompt)} tokens.")
         given = {name: value for name, value in (saved | chosen).items() if value not in (None, [])}
         settings = SAMPLING_DEFAULTS | given
@@ -156,7 +156,8 @@ class MergeDispatcher(Dispatcher):
         forms = filter(None, self.config.prompt_forms)
         self.expert_templates = [form["chat_template"] for form in forms if form["chat_template"]]
         self.router = RouteQueue(model.route) if self.config.router else None
-        _keep_no_words(self.reader.tokenizer)
+        if self.reader is not None:
+            _keep_no_words(self.reader.tokenizer)
         if (encoder := getattr(model.router, "encoder", None)) is not None:
             _keep_no_words(encoder.tokenizer)
 

@@ -34,6 +34,7 @@ class ExportDispatcher(MergeDispatcher):
         router = MergedRepository(folder / ROUTER)
         super().__init__(names[0], router.load(), router.tokenizer())
         self.aliases, self.title, self.context = names[1:], title, min(self.context, context)
+        # It applies to the router's blends. A request's own `route` is run as it was given.
         self.rounded: Callable[[Weights], Weights] = dict
 
     def notes(self) -> list[str]:
@@ -69,7 +70,8 @@ class ExportDispatcher(MergeDispatcher):
             *(t for span in unknown for t in range(*span)),
         ]
         settings["suppress_tokens"] = [t for t in hidden if t < self.text_config.vocab_size]
-        generation = replace(generation, route=self.rounded(generation.route), settings=settings)
+        weights = generation.route if "route" in chosen else self.rounded(generation.route)
+        generation = replace(generation, route=weights, settings=settings)
         if [*token_biases(generation).values()].count(BANNED) >= self.text_config.vocab_size:
             raise OptionError("generation_config: These settings leave no token to draw.")
         return generation

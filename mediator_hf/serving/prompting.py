@@ -93,7 +93,8 @@ class ChatPrompt:
                 )
 
     def _complete_text(self, messages: list[Json]) -> str:
-        text, places = self._render(messages, self.tools), {}
+        text = self._render(messages, self.tools)
+        places: dict[str, str] = {}
 
         def mark(place: str) -> str:
             places[probe := PROBE.format(len(places))] = place

@@ -19,8 +19,8 @@ class Detokenizer:
         self, tokenizer: Any, skip_special_tokens: bool, continues: Sequence[int] = ()
     ) -> None:
         self.tokenizer, self.skip_special_tokens = tokenizer, skip_special_tokens
-        anchors = ([token] for token in reversed(continues) if self._is_whole_text(token))
-        self.window = next(anchors, None) or list(continues)
+        anchor = next(filter(self._is_whole_text, reversed(continues)), None)
+        self.window = list(continues) if anchor is None else [anchor]
         # How many tokens of the window have been returned, and how long their text is there.
         self.returned, self.length = len(self.window), len(self._decode(self.window))
 

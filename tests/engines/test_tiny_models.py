@@ -33,7 +33,7 @@ CONFIGS = {
     ),
 }
 PROMPT = {"prompt": "The quick brown fox jumps over the lazy dog, and then"}
-ROUTES = ["math", "code", "base", {"math": 0.7, "code": 0.3}]
+ROUTES = ["math", "code", "base", {"math": 0.67, "code": 0.33}]
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +107,14 @@ def test_a_plain_vllm_serve_loads_the_plugin(merged, export, official):
     command = plain_vllm(export, "--config", export / "vllm.yaml")
     with server(command, VLLM_PLUGINS="mediator", **official) as client:
         assert_answers_as_transformers(client, export, merged("llama", "vllm"))
+
+
+def test_a_plain_vllm_serve_does_not_start_without_the_plugin(export, official):
+    with (
+        pytest.raises(RuntimeError, match="no expert would answer"),
+        server(plain_vllm(export, "--config", export / "vllm.yaml"), **official),
+    ):
+        pass
 
 
 def test_the_plugin_notices_deltas_that_vllm_would_skip(export, official):

@@ -69,6 +69,11 @@ def _generate(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
         )
     # Which of several rows is the answer is known only at the end.
     streams = settings.get("num_beams", 1) == 1
+    if (
+        not streams
+        and len(generation.end_tokens) >= backbone.model.config.get_text_config().vocab_size
+    ):
+        raise ValueError("eos_token_id leaves no token for the beams to go on with.")
     stop = [] if streams else generation.stop
 
     def is_over(rows: Tensor, scores: Any, **_: Any) -> Tensor:

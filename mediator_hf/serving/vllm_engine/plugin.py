@@ -24,6 +24,7 @@ class Plugin:
 
     def attach_router(self, app: Any) -> None:
         """As the innermost middleware, so that vLLM's CORS settings apply."""
+        app.state.mediator_plugin = self
         app.add_middleware(lambda app: partial(self._handle, app))
 
     async def _handle(self, vllm_app: Any, scope: Any, receive: Any, send: Any) -> None:
@@ -41,6 +42,22 @@ class Plugin:
             _drain_before_shutdown(engine_client, self.application)
         except MediatorError as error:
             raise SystemExit(f"mediator: error: {error}") from None
+
+
+class RequirePlugin:
+    """An export's vllm.yaml names this middleware, since vLLM alone would serve the bare centre."""
+
+    def __init__(self, app: Any) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if hasattr(scope["app"].state, "mediator_plugin"):
+            return await self.app(scope, receive, send)
+        message = "mediator: error: no expert would answer. Set VLLM_PLUGINS=mediator."
+        if scope["type"] != "lifespan":
+            raise OptionError(message)
+        await receive()
+        return await send({"type": "lifespan.startup.failed", "message": message})
 
 
 def _access(args: Namespace) -> Any:
