@@ -1,5 +1,6 @@
 """The native CPU kernel against each delta's dense meaning."""
 
+import ctypes
 import functools
 
 import pytest
@@ -129,3 +130,17 @@ def test_without_a_compiler_there_is_no_kernel(compiler, tmp_path, monkeypatch):
     monkeypatch.setattr(cpu_kernel, "HF_MODULES_CACHE", tmp_path)
     assert cpu_kernel.kernel.__wrapped__() is None
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("damage", ["cut short", "zeroed", "without its hash"])
+def test_a_damaged_kernel_is_rebuilt(damage, tmp_path, monkeypatch):
+    # The real source takes seconds to compile.
+    monkeypatch.setattr(cpu_kernel, "SOURCE", "int answer(void) { return 42; }")
+    path = cpu_kernel.compiled(tmp_path)
+    whole, built_at = path.read_bytes(), path.stat().st_mtime_ns
+    assert cpu_kernel.compiled(tmp_path).stat().st_mtime_ns == built_at
+    path.write_bytes(whole[:999].ljust(len(whole) * (damage == "zeroed"), b"\0"))
+    if damage == "without its hash":
+        path.with_suffix(".sha256").unlink()
+    assert cpu_kernel.compiled(tmp_path).read_bytes() == whole
+    assert ctypes.CDLL(str(path)).answer() == 42

@@ -10,7 +10,7 @@ from oracles import GREEDY, MIXED, batch, close, load, random_delta, slow, with_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mediator_hf import OptionError, inspect
-from mediator_hf.runtime import cpu_kernel, deltas, placement
+from mediator_hf.runtime import cpu_kernel, deltas, gpu_kernel, placement, routed_linear
 from mediator_hf.runtime.deltas import Delta
 from mediator_hf.runtime.gpu_kernel import triton
 from mediator_hf.serving.quantization import METHODS, quantization_config
@@ -122,6 +122,30 @@ def test_the_gpu_kernel(encoding, rank, shape, tokens, transposed):
     # A GPU multiplies in TF32.
     error = (product(x.to(KERNEL_DEVICE)).cpu() - x @ matrix).norm() / (x @ matrix).norm()
     assert error < (1e-5 if INTERPRETED else 5e-3)
+
+
+@pytest.mark.parametrize(("encoding", "family"), [("grid", "gpt2"), ("int4", "llama")])
+def test_generation_goes_on_when_triton_cannot_launch(encoded, monkeypatch, encoding, family):
+    launches = []
+
+    class Unbuildable:
+        def __getitem__(self, grid):
+            launches.append(grid)
+            raise RuntimeError("Failed to find C compiler.")
+
+    options = {"route": MIXED, "max_new_tokens": 3, "return_dict_in_generate": True}
+    options |= batch() | {"output_logits": True}
+    folder = encoded(encoding, family)
+    expected = load(folder, fast_kernels=False).generate(**options).logits
+    # As on a GPU, the CPU's kernel is out of the question and Triton is installed.
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(routed_linear, "kernel_takes", lambda x: False)
+    monkeypatch.setattr(gpu_kernel, "triton", object())
+    monkeypatch.setattr(gpu_kernel, "multiply", Unbuildable(), raising=False)
+    found = load(folder).generate(**options).logits
+    assert len(launches) == 1
+    # Without a kernel, a CPU multiplies by packed codes in bfloat16.
+    torch.testing.assert_close(found[0], expected[0], atol=0.1, rtol=0.1)
 
 
 @needs_gpu

@@ -49,18 +49,25 @@ def has_bfloat16() -> bool:
     return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
+def file_digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
 def compiled(folder: Path) -> Path:
     flags = [*FLAGS, *INSTRUCTION_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())]
     if "-mavx512f" in flags and has_bfloat16():
         flags.append("-DHAS_BFLOAT16")
     identity = repr((SOURCE, flags, platform.machine(), platform.system(), platform.libc_ver()))
     path = folder / f"kernel-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
-    if not path.exists():
+    # Loading a library that was cut short kills the process, so each has its hash beside it.
+    seal = path.with_suffix(".sha256")
+    if not (path.exists() and seal.exists() and seal.read_bytes() == file_digest(path)):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             built, compiler = Path(scratch, path.name), shlex.split(os.environ.get("CC", "cc"))
             command = [*compiler, *flags, "-x", "c", "-", "-o", str(built), "-lm"]
             subprocess.run(command, input=SOURCE.encode(), capture_output=True, check=True)
+            seal.write_bytes(file_digest(built))
             built.replace(path)
     return path
 

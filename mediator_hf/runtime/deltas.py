@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from .errors import RepositoryError
-from .gpu_kernel import gpu_kernel_takes, packed_matmul
+from .gpu_kernel import gpu_kernel_takes, launch
 
 # Maps inputs [tokens, in] to what a delta adds to a linear layer's output.
 Product = Callable[[Tensor], Tensor]
@@ -320,6 +320,13 @@ def channel_scales(exponents: Tensor) -> Tensor:
 def levels(packed: Tensor, bits: int, length: int) -> Tensor:
     """The codes in fp32, centred on zero."""
     return unpack_planes(packed, bits, length).float().sub_((2**bits - 1) / 2)
+
+
+def packed_matmul(x: Tensor, codes: Tensor, bits: int, width: int, transposed: bool) -> Tensor:
+    """x @ levels.T in float32, or x @ levels if `transposed`. A row has `width` levels."""
+    if (product := launch(x, codes, bits, width, transposed)) is not None:
+        return product
+    return linear(x.float(), as_linear(levels(codes, bits, width), transposed))
 
 
 def while_decoding(packed: Product, delta: Delta, transposed: bool) -> Product:

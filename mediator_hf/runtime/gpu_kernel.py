@@ -4,6 +4,7 @@ import os
 
 import torch
 from torch import Tensor
+from transformers.utils import logging
 
 try:
     import triton
@@ -51,13 +52,26 @@ def gpu_kernel_takes(x: Tensor) -> bool:
     return (x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1") and triton is not None
 
 
-def packed_matmul(x: Tensor, codes: Tensor, bits: int, width: int, transposed: bool) -> Tensor:
-    """x @ levels.T in float32, or x @ levels if `transposed`. A row has `width` levels."""
+def launch(x: Tensor, codes: Tensor, bits: int, width: int, transposed: bool) -> Tensor | None:
+    """Return the packed product, or None if the kernel does not run on this machine."""
+    global triton
+    if triton is None:
+        return None
     x, outputs = x.float().contiguous(), width if transposed else len(codes)
     y = x.new_empty(len(x), outputs)
     grid = -(-outputs // OUTPUT_BLOCK), -(-len(x) // TOKEN_BLOCK)
     sizes = len(x), x.shape[1], outputs, codes.shape[1]
     blocks = TOKEN_BLOCK, OUTPUT_BLOCK, INNER_BLOCK
-    with torch.cuda.device_of(x):
-        multiply[grid](x, codes, y, *sizes, bits, transposed, *blocks)
+    try:
+        with torch.cuda.device_of(x):
+            multiply[grid](x, codes, y, *sizes, bits, transposed, *blocks)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton's and its compilers' errors share no base class.
+        triton = None
+        logging.get_logger("transformers").warning(
+            "Mediator will run more slowly on this GPU: Triton could not launch its kernel, for "
+            f"which it needs a C compiler and Python.h. {error!r}"
+        )
+        return None
     return y
