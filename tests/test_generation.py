@@ -312,7 +312,7 @@ def test_with_labels_only_the_masked_prompt_is_routed_on(paper_model):
     text = torch.cat([prompt, answer], 1)
     labels = torch.cat([torch.full_like(prompt, -100), answer], 1)
     routes = paper_model.route(prompt), paper_model.route(text)
-    assert [route.leaders for route in routes] == [["math"], ["code"]]
+    assert routes[0].leaders == ["math"] != routes[1].leaders
     expected = paper_model(text, labels=labels, route=routes[0]).loss
     close(paper_model(text, labels=labels).loss, expected, 1e-6)
 

@@ -29,7 +29,7 @@ VERBS = {
         model, expert="more", source=published.pool().experts["math"], prompts=PROMPTS, out=out
     ),
     "remove": lambda model, out: remove(model, expert="math", out=out),
-    "refit": lambda model, out: refit(model, prompts={"math": PROMPTS}, out=out),
+    "refit": lambda model, out: refit(model, prompts={"math": PROMPTS}, replace=True, out=out),
     "export": lambda model, out: export(model, expert="code", out=out),
 }
 

@@ -29,6 +29,7 @@ from .causal import (
 from .errors import RouteError
 from .generation import CACHE_NAMES, cache_in, check_inputs, token_mask
 from .packing import Packing, find_packing
+from .route_passes import keep_tensors, kept_tensors
 from .routes import Route, RouteRequest, resolve_route
 from .spans import ends_in_prompt, known_marks, spans_of
 
@@ -62,8 +63,11 @@ class ForwardCall:
         output = self._main_pass(route)
         if earlier:
             make_writable(output)
-        for stretch in earlier:
-            splice(output, self._pass_of(stretch), stretch, self._kept(), self.past)
+            # A few models keep the main pass's recurrent state on their modules.
+            states = kept_tensors(self.model.backbone)
+            for stretch in earlier:
+                splice(output, self._pass_of(stretch), stretch, self._kept(), self.past)
+            keep_tensors(self.model.backbone, states)
         if "labels" in self.arguments and (earlier or any(self.model.config.unknown_tokens)):
             output.loss = self._loss(output)
         history = self.history or History()
@@ -168,7 +172,9 @@ class ForwardCall:
             inputs["position_ids"] = torch.cat([before.clamp(min=0), positions], dim=-1)
         return inputs
 
-    def _backbone(self, weights: Tensor, lengths: list[int] | None = None, **arguments: Any) -> Any:
+    def _backbone(
+        self, weights: Tensor, lengths: list[int] | None = None, /, **arguments: Any
+    ) -> Any:
         context = self.model.route_context(weights)
         context.set_routes(weights, lengths)
         with self.model._running(context):
