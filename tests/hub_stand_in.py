@@ -53,6 +53,7 @@ class Handler(BaseHTTPRequestHandler):
             "/api/validate-yaml": dict,
             f"/api/models/{REPO}/preupload/.+": self.preupload,
             f"/api/models/{REPO}/commit/(.+)": self.commit,
+            f"/api/models/{REPO}/branch/(.+)": self.branch,
             f"/api/models/{REPO}/tree/([^/]+)/?(.*)": self.tree,
             f"/api/models/{REPO}(?:/revision/(.+))?": self.info,
             f"/{REPO}.git/info/lfs/objects/batch": self.batch,
@@ -73,6 +74,7 @@ class Handler(BaseHTTPRequestHandler):
             if fault[1] is None:
                 return
             status = fault[1]
+            self.extra.update(*fault[2:])
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
         for header in (self.extra | {"Content-Length": len(content)}).items():
@@ -111,6 +113,11 @@ class Handler(BaseHTTPRequestHandler):
             self.server.repositories[name] = Repository(private)
             self.server.repositories[name].commit({})
         return {"url": f"{self.server.endpoint}/{name}"}
+
+    def branch(self, name, branch):
+        repository, sha, _ = self.find(name, None)
+        repository.branches.setdefault(branch, sha)
+        return {}
 
     def preupload(self, name):
         paths = [file["path"] for file in json.loads(self.body)["files"]]
@@ -171,7 +178,7 @@ class Hub(ThreadingHTTPServer):
     """The user "me" belongs to "lab". `role` is the token's; a `full` Hub refuses commits.
 
     Each of `faults` is part of a path and a status, and spoils the reply to one such request after
-    it was carried out. With no status, the connection is dropped.
+    it was carried out. With no status, the connection is dropped. Headers may follow the status.
     """
 
     def __init__(self):

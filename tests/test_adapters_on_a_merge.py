@@ -1,10 +1,12 @@
 """A PEFT adapter of the base, put on the merge, against the same adapter on a stock expert."""
 
+import copy
+
 import peft
 import pytest
 import tiny
 import torch
-from oracles import GREEDY, batch, close, load, with_random_deltas
+from oracles import GREEDY, MIXED, batch, close, load, with_random_deltas
 
 from mediator_hf import OptionError
 
@@ -23,7 +25,7 @@ def saved_adapter(folder, config):
 
 def lora(**options):
     options = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"} | options
-    return peft.LoraConfig(r=4, init_lora_weights=False, **options)
+    return peft.LoraConfig(r=4, **{"init_lora_weights": False} | options)
 
 
 def through_peft(model, adapter):
@@ -81,15 +83,48 @@ def test_a_lora_adapter_learns_as_on_the_expert(merged, tmp_path):
 )
 def test_other_adapters_are_refused_by_name(merged, tmp_path, config, name):
     model = through_peft(load(merged[0]), saved_adapter(tmp_path, config))
+    if not config.is_prompt_learning:
+        with pytest.raises(OptionError, match=name):
+            model.merge_and_unload()
     with pytest.raises(OptionError, match=name):
         model.generate(**batch(), route="code", **GREEDY)
 
 
-def test_a_merged_adapter_works_unless_folding_would_lose_it(merged, tmp_path):
-    model = through_peft(load(merged[0]), saved_adapter(tmp_path, lora()))
-    expected = model(**batch(), route="code").logits
+@torch.no_grad()
+@pytest.mark.parametrize("start", ["nora", "mica"])
+def test_an_adapter_that_can_be_an_expert_also_runs_on_a_merge(merged, tmp_path, start):
+    adapted = peft.get_peft_model(tiny.base_model(), lora(init_lora_weights=start))
+    for name, parameter in adapted.named_parameters():
+        parameter += 0.1 * torch.randn_like(parameter) * ("lora_" in name)
+    adapted.save_pretrained(tmp_path)
+    expected = through_peft(copy.deepcopy(merged[1]["qa"]), tmp_path)(**batch()).logits
+    close(through_peft(load(merged[0]), tmp_path)(**batch(), route="qa").logits, expected)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("storage", ["whole", "whole conv1d", "compressed", "folded"])
+def test_a_merged_adapter_counts_however_the_experts_are_stored(
+    merged, tiny_merge, tmp_path, storage
+):
+    family = "gpt2" if "conv1d" in storage else "llama"
+    folder = tiny_merge("lossless", family) if "whole" in storage else merged[0]
+
+    def logits(model):
+        return [model(**batch(), route=route).logits for route in ("code", MIXED)]
+
+    def adapted():
+        torch.manual_seed(0)
+        model = load(folder, fold_cache=int(storage == "folded"))
+        return peft.get_peft_model(model, lora(fan_in_fan_out=family == "gpt2")).eval()
+
+    expected = logits(model := adapted())
+    with model.disable_adapter():
+        plain = logits(model)
+    assert not torch.allclose(plain[0], expected[0], atol=0.1)
     model.merge_adapter()
-    close(model(**batch(), route="code").logits, expected)
-    model.config.fold_cache = 1
-    with pytest.raises(OptionError, match="fold_cache"):
-        model(**batch(), route="code")
+    close(logits(model), expected)
+    model.unmerge_adapter()
+    close(logits(model.unload()), plain)
+    # With no call between attaching the adapter and merging it.
+    adapted().merge_and_unload().save_pretrained(tmp_path)
+    close(logits(load(tmp_path)), expected)

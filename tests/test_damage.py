@@ -7,10 +7,11 @@ import shutil
 import pytest
 import tiny
 import torch
+import transformers
 from oracles import edited, load
-from transformers import BertConfig, BertModel
+from transformers import BertConfig, BertModel, BitsAndBytesConfig
 
-from mediator_hf import MediatorForCausalLM, RepositoryError
+from mediator_hf import MediatorError, MediatorForCausalLM, RepositoryError
 
 INDEX = "model.safetensors.index.json"
 CENTRE = "backbone.model.layers.1.self_attn.q_proj.weight"
@@ -261,3 +262,23 @@ def setting(path, value):
             config[last] = value
 
     return edit
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("placement", ["memory", "disk", "quantised"])
+def test_a_centre_that_is_not_finite_is_named(source, tmp_path, value, placement):
+    folder = edited(
+        source, tmp_path / "copy", lambda _, tensors: tensors[CENTRE][3, 5].fill_(value)
+    )
+    options = {
+        "memory": {"dtype": torch.bfloat16},
+        "disk": {"device_map": {"": "disk"}},
+        "quantised": {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)},
+    }[placement]
+    refused(folder, CENTRE, "NaN or infinity", offload_folder=tmp_path, **options)
+
+
+def test_a_transformers_without_the_loading_hook_is_named(source, monkeypatch):
+    monkeypatch.delattr(MediatorForCausalLM, "_load_pretrained_model")
+    with pytest.raises(MediatorError, match=rf"{transformers.__version__}.*`mediator refresh`"):
+        load(source)

@@ -4,9 +4,11 @@ import copy
 import io
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import hub_stand_in
 import published
@@ -15,7 +17,14 @@ import tiny
 import torch
 import yaml
 from huggingface_hub import ModelCard, snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from oracles import close, load
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+    dynamic_module_utils,
+)
 
 import mediator_hf
 from mediator_hf.cli import main
@@ -122,7 +131,7 @@ def test_a_stranger_runs_whatever_was_pushed_or_refreshed(hub, tmp_path):
     for name in ("merged", "pushed", "refreshed"):
         assert mediator_hf.inspect(f"me/{name}", verify=True).verified_files > 30
     assert "REFUSED The repository is damaged: model-00001" in done.stdout
-    example = mediator_hf.inspect(tmp_path / "out").router.examples["math"]
+    example = json.loads(re.search(r'"content": (".*")}', snippet)[1])
     inputs = AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(
         [{"role": "user", "content": example}],
         add_generation_prompt=True,
@@ -162,15 +171,19 @@ def test_a_loaded_model_needs_neither_token_nor_hub(hub, tmp_path, monkeypatch, 
     assert hub.requests == []
 
 
-def test_side_files_that_cannot_be_fetched_only_warn(hub, monkeypatch):
+def test_a_model_without_its_side_files_runs_but_is_not_copied(hub, tmp_path, monkeypatch):
     def refuse(*arguments, **options):
         raise hub_stand_in.Refusal(403, "Forbidden")
 
     hub.add("me/merged", published.merged())
     monkeypatch.setattr(loading, "snapshot_download", refuse)
-    with pytest.warns(UserWarning, match="may lack its tokenizer"):
-        model = AutoModelForCausalLM.from_pretrained("me/merged")
+    model = AutoModelForCausalLM.from_pretrained("me/merged")
     assert model.reader.tokenizer.chat_template == tiny.CHATML
+    with pytest.raises(mediator_hf.OutputError, match=r"Nothing was pushed.*Forbidden"):
+        model.push_to_hub("me/copy")
+    assert "me/copy" not in hub.repositories
+    with pytest.raises(mediator_hf.OutputError, match=r"weights are saved.*licence"):
+        model.save_pretrained(tmp_path / "saved")
 
 
 def test_damage_on_the_hub_is_named(hub):
@@ -323,6 +336,102 @@ def test_a_push_outlives_dropped_connections_and_sends_each_shard_once(hub, monk
     hub.faults = [("/commit/", None)] * 4
     with pytest.raises(mediator_hf.OutputError, match="intact in"):
         push_folder(folder, "me/merged", private=False)
+
+
+@pytest.mark.parametrize(
+    ("path", "headers", "seconds"),
+    [
+        ("/repos/create", {"RateLimit": '"api";r=0;t=280'}, 281),
+        ("/commit/", {"Retry-After": "120"}, 121),
+        ("/commit/", {}, 300),
+    ],
+)
+def test_a_push_waits_until_the_rate_limit_ends(hub, monkeypatch, path, headers, seconds):
+    monkeypatch.setattr(hub_client, "time", SimpleNamespace(sleep=(pauses := []).append))
+    hub.faults = [(path, 429, headers)]
+    push_folder(published.merged(), "me/merged", private=False)
+    assert pauses == [seconds]
+    assert hub.repositories["me/merged"].files.keys() == contents(published.merged()).keys()
+
+
+def crediting(folder, part):
+    """A merge whose report says that one of its parts came from lab/input."""
+    shutil.copytree(published.merged(), folder)
+    report = json.loads((folder / "report.json").read_bytes())
+    report["router"]["encoder"] = {"bytes": 1} if part == "encoder" else None
+    entries = {"base": report["base"], "expert": report["experts"][1]}
+    entries.get(part, report["router"]["encoder"])["source"] = "lab/input@0123"
+    (folder / "report.json").write_text(json.dumps(report))
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "part"), [("private", "base"), ("gated", "expert"), ("private", "encoder")]
+)
+def test_a_loaded_merge_of_restricted_weights_goes_public_only_when_allowed(
+    hub, tmp_path, kind, part
+):
+    model = crediting(tmp_path / "merged", part)
+    for name in ("lab/input", "me/public"):
+        hub.add(name, tmp_path / "nothing")
+    setattr(hub.repositories["lab/input"], kind, True)
+    for push in (
+        lambda: model.push_to_hub("new"),
+        lambda: model.push_to_hub("public", private=True),
+        lambda: model.save_pretrained(tmp_path / "new", push_to_hub=True),
+        lambda: model.save_pretrained(tmp_path / "new", True, None, True, repo_id="me/public"),
+    ):
+        with pytest.raises(mediator_hf.OutputError, match=rf"lab/input\) is {kind}.*allow_private"):
+            push()
+    assert not hub.blobs and "me/new" not in hub.repositories
+    if part == "base":
+        model.save_pretrained(tmp_path / "closed", push_to_hub=True, private=True)
+        model.push_to_hub("closed")
+        model.push_to_hub("open", allow_private_inputs=True)
+        hub.repositories["lab/input"].private = False
+        model.push_to_hub("public")
+        pushed = [hub.repositories[f"me/{name}"] for name in ("closed", "open", "public")]
+        assert [repository.private for repository in pushed] == [True, False, False]
+        assert all("model.safetensors" in repository.files for repository in pushed)
+
+
+def test_a_trainer_does_not_publish_restricted_weights(hub, tmp_path):
+    hub.add("lab/input", tmp_path / "nothing")
+    hub.repositories["lab/input"].gated = True
+    arguments = TrainingArguments(tmp_path / "tuned", use_cpu=True, report_to=[])
+    trainer = Trainer(crediting(tmp_path / "merged", "base"), arguments)
+    trainer.save_model()
+    with pytest.raises(mediator_hf.OutputError, match="is gated, but me/tuned would be public"):
+        trainer.push_to_hub()
+    assert not hub.repositories["me/tuned"].files
+
+
+@pytest.mark.parametrize("revision", [None, "next"])
+def test_a_model_replaces_an_older_merge_in_one_commit(hub, revision):
+    hub.add("me/merged", published.merged("paper"), **{"notes.txt": b"mine"})
+    model, repository = load(published.merged()), hub.repositories["me/merged"]
+    for size in ("50GB", "1MB", "50GB"):
+        commits = len(repository.commits)
+        model.push_to_hub("me/merged", max_shard_size=size, revision=revision)
+        files = repository.commits[repository.branches[revision or "main"]]
+        listed = json.loads(files["checksums.json"])["files"]
+        assert files.keys() == {*listed, "checksums.json", "notes.txt"}
+        assert len(repository.commits) == commits + 1
+        close(load("me/merged", revision=revision).state_dict(), model.state_dict(), 0)
+
+
+@pytest.mark.parametrize("entry", ["configuration_mediator.py", "modeling_mediator.py"])
+def test_a_download_of_the_code_that_was_cut_off_is_finished(hub, tmp_path, monkeypatch, entry):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    hub.add("me/merged", published.merged())
+    copied = tmp_path / "modules" / dynamic_module_utils.get_cached_module_file("me/merged", entry)
+    whole = sorted(copied.parent.glob("[!_]*.py"))
+    # Whichever file the download had not reached.
+    for missing in whole:
+        missing.unlink()
+        dynamic_module_utils.get_cached_module_file("me/merged", entry)
+        assert missing.exists(), f"{entry} must import {missing.name} itself"
 
 
 def test_a_failed_push_keeps_the_merge_and_says_so(hub, tmp_path):

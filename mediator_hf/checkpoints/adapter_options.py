@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..runtime.errors import CheckpointError
+from ..runtime.wrappers import PLAIN_INITIALISATIONS, UNSUPPORTED_LORA_OPTIONS
 from .problems import reading
 
-# The other initialisations (PiSSA, OLoRA, CorDA, LoftQ, ...) rewrite the base's weights.
-_PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
-_UNSUPPORTED = ("alora_invocation_tokens", "layer_replication", "lora_bias")
 # PEFT names each new variant use_NAME or NAME_config; any but these is refused unseen. An
 # initialisation's config does nothing unless init_lora_weights selects it.
 _SUPPORTED = (
@@ -99,8 +97,8 @@ def _unsupported_variants(stored: dict[str, Any]) -> list[str]:
         for key, value in stored.items()
         if value
         and key not in _SUPPORTED
-        and (key in _UNSUPPORTED or key.startswith("use_") or key.endswith("_config"))
+        and (key in UNSUPPORTED_LORA_OPTIONS or key.startswith("use_") or key.endswith("_config"))
     ]
-    if str(start := stored.get("init_lora_weights", True)).lower() not in _PLAIN_INITIALISATIONS:
+    if str(start := stored.get("init_lora_weights", True)).lower() not in PLAIN_INITIALISATIONS:
         variants.append(f"init_lora_weights={start}")
     return variants

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
+from typing import TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import parse_ratelimit_headers, validate_repo_id
 
 from mediator_hf.checkpoints.sources import Source
 from mediator_hf.runtime.checksums import (
@@ -20,6 +21,7 @@ from mediator_hf.runtime.checksums import (
 )
 from mediator_hf.runtime.errors import MediatorError, OptionError, OutputError, RepositoryError
 from mediator_hf.runtime.loading import CARD
+from mediator_hf.runtime.publishing import restrictions
 
 from .card import named
 from .ownership import MERGE_FILES, code_names, matches, retired_code
@@ -27,7 +29,11 @@ from .report import REPORT_FILE
 
 # Seconds to wait before each further attempt at a push.
 RETRY_PAUSES = (1, 3, 10, 30)
+# The Hub counts requests in windows of this many seconds.
+RATE_LIMIT_WINDOW = 300
 PASSING_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+
+Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
@@ -94,34 +100,25 @@ def check_can_push(repo_id: str, private: bool = False) -> None:
         ) from None
     repo_id = check_login(repo_id)
     with hub_errors(f"look up {repo_id}"):
-        _replaceable_files(repo_id, private)
+        retrying(lambda: _replaceable_files(repo_id, private))
 
 
-def _hub_id(source: Source) -> str | None:
+def hub_id_of(source: Source) -> str | None:
     """Also of a folder in the Hub's cache, which is models--OWNER--NAME/snapshots/COMMIT."""
     kind, *names = source.folder.parent.parent.name.split("--")
     is_cached = kind == "models" and source.folder.parent.name == "snapshots"
     return source.hub_id or ("/".join(names) if is_cached else None)
 
 
-def _restriction(hub_id: str) -> str | None:
-    with hub_errors(f"find out whether {hub_id} is public"):
-        try:
-            info = HfApi().model_info(hub_id)
-        except RepositoryNotFoundError:
-            return "private"
-    return "private" if info.private else "gated" if info.gated else None
-
-
 def must_stay_private(repo_id: str, inputs: Mapping[str, Source]) -> bool:
     """Whether an input is private or gated. If so, a public or new `repo_id` is refused."""
-    ids = {name: hub_id for name, source in inputs.items() if (hub_id := _hub_id(source))}
-    found = {hub_id: _restriction(hub_id) for hub_id in dict.fromkeys(ids.values())}
-    restricted = [f"{name} ({own}) is {found[own]}" for name, own in ids.items() if found[own]]
+    ids = {name: hub_id for name, source in inputs.items() if (hub_id := hub_id_of(source))}
+    with hub_errors(f"find out whether {', '.join(ids.values())} may be published"):
+        restricted = retrying(lambda: restrictions(HfApi(), ids))
     if not restricted:
         return False
     with hub_errors(f"look up {repo_id}"), suppress(RepositoryNotFoundError):
-        if HfApi().model_info(check_login(repo_id)).private:
+        if retrying(lambda: HfApi().model_info(check_login(repo_id))).private:
             return True
     raise OutputError(
         f"{' and '.join(restricted)}, but {repo_id} would be public; pass --private, or "
@@ -139,15 +136,30 @@ def _may_pass(error: BaseException) -> bool:
     return error.__cause__ is None or _may_pass(error.__cause__)
 
 
-def _retrying(attempt: Callable[[], None]) -> None:
+def _rate_limit_wait(error: BaseException | None) -> int:
+    """Return the seconds until the rate limit behind `error` ends, or 0 if it has another cause."""
+    if not isinstance(error, HfHubHTTPError):
+        return _rate_limit_wait(error.__cause__) if error else 0
+    if error.response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
+        return 0
+    headers = error.response.headers
+    if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
+        return limit.reset_in_seconds + 1
+    asked = headers.get("Retry-After", "")
+    return int(asked) + 1 if asked.isdigit() else RATE_LIMIT_WINDOW
+
+
+def retrying(attempt: Callable[[], Result]) -> Result:
+    """The client retries the transfer of each file, but not a look-up, a creation or a commit."""
     for pause in RETRY_PAUSES:
         try:
             return attempt()
         except Exception as error:
             if not _may_pass(error):
                 raise
-        logger.warning("The upload was cut off. Trying again in %d s.", pause)
-        time.sleep(pause)
+            seconds = max(pause, _rate_limit_wait(error))
+        logger.warning("The Hub is busy or out of reach. Trying again in %d s.", seconds)
+        time.sleep(seconds)
     return attempt()
 
 
@@ -191,4 +203,4 @@ def push_folder(folder: Path, repo_id: str, private: bool) -> None:
 
     advice = f"The merged model is intact in {folder}; `hf upload` can publish it later."
     with hub_errors(f"publish {repo_id}", advice):
-        _retrying(attempt)
+        retrying(attempt)

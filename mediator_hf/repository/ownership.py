@@ -15,6 +15,7 @@ from mediator_hf.runtime.loading import (
     GENERATION_CONFIG,
     INDEX,
     LICENCE_FILES,
+    SHARDS,
     SIDE_FILES,
     WEIGHTS,
 )
@@ -27,7 +28,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 # A licence, or a name that only fits a wide pattern such as *.model, may be the owner's.
 MERGE_FILES = (
     WEIGHTS,
-    "model-?????-of-?????.safetensors",
+    SHARDS,
     INDEX,
     "config.json",
     GENERATION_CONFIG,

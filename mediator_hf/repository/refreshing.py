@@ -11,7 +11,7 @@ from mediator_hf.runtime import modeling_mediator
 from mediator_hf.runtime.checksums import CHECKSUMS, checksums_file, content_checksum
 from mediator_hf.runtime.errors import OutputError
 
-from .hub import check_login, hub_errors
+from .hub import check_login, hub_errors, retrying
 from .ownership import retired_code
 from .reader import MergedRepository
 from .verification import stored_checksums
@@ -58,8 +58,9 @@ def _commit(
     merged: MergedRepository, repo_id: str, new: dict[str, bytes], unused: list[str]
 ) -> None:
     check_login(repo_id)
-    additions = [CommitOperationAdd(name, content) for name, content in new.items()]
-    with hub_errors(f"update {repo_id}"):
+
+    def attempt() -> None:
+        additions = [CommitOperationAdd(name, content) for name, content in new.items()]
         HfApi().create_commit(
             repo_id,
             [*additions, *map(CommitOperationDelete, unused)],
@@ -67,6 +68,9 @@ def _commit(
             revision=merged.name.partition("@")[2] or None,
             parent_commit=merged.source.revision,
         )
+
+    with hub_errors(f"update {repo_id}"):
+        retrying(attempt)
 
 
 def _replace(folder: Path, new: dict[str, bytes], unused: list[str]) -> None:

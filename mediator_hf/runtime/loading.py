@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,8 +18,10 @@ from .errors import MediatorError, RepositoryError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+SHARDS = "model-?????-of-?????.safetensors"
 GENERATION_CONFIG = "generation_config.json"
-CARD = "README.md"
+CARD, REPORT = "README.md", "report.json"
+PICTURES = ("conflict.png", "bytes.png")
 # Every copy of the weights takes these along, an export too.
 TOKENIZER_FILES = (
     "tokenizer*",
@@ -39,9 +40,8 @@ LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*", "COPYING*")
 SIDE_FILES = (
     CARD,
     "recipe.yaml",
-    "report.json",
-    "conflict.png",
-    "bytes.png",
+    REPORT,
+    *PICTURES,
     "expert_chat_templates.json",
     *TOKENIZER_FILES,
     *LICENCE_FILES,
@@ -74,10 +74,13 @@ def local_folder(source: Any, arguments: dict[str, Any]) -> Path:
     raise FileNotFoundError(f"{source} is neither a folder nor in the Hub cache.")
 
 
-def fetch_side_files(source: Any, arguments: dict[str, Any], folder: Path) -> None:
-    """Download them beside the weights, so that saving needs neither the Hub nor a token."""
+def fetch_side_files(source: Any, arguments: dict[str, Any], folder: Path) -> str | None:
+    """Download them beside the weights, so that saving needs neither the Hub nor a token.
+
+    Return the cause of a failure, which matters only if the model is saved.
+    """
     if Path(source).is_dir() or arguments.get("local_files_only") or is_offline_mode():
-        return
+        return None
     subfolder = Path(arguments.get("subfolder") or "")
     location: dict[str, Any] = {key: arguments.get(key) for key in ("cache_dir", "token")}
     # The cache names each snapshot's folder after its commit.
@@ -86,12 +89,16 @@ def fetch_side_files(source: Any, arguments: dict[str, Any], folder: Path) -> No
         patterns = [(subfolder / pattern).as_posix() for pattern in SIDE_FILES]
         snapshot_download(str(source), allow_patterns=patterns, **location)
     except Exception as error:  # The client's errors share no base class.
-        message = f"A saved copy of {source} may lack its tokenizer, card or licence: {error}"
-        warnings.warn(message, stacklevel=2)
         # A mirror may serve files that it cannot list, and the model reads prompts with these.
         for name in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
             with suppress(OSError):
                 cached_file(source, (subfolder / name).as_posix(), **location)
+        return str(error)
+    return None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return [folder / WEIGHTS] if (folder / WEIGHTS).exists() else sorted(folder.glob(SHARDS))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -171,6 +178,24 @@ def describe_key(key: str, config: MediatorConfig) -> str:
     return f"{key} (the delta of {expert!r} for {tensor})" if kind == "experts" else key
 
 
+def is_finite(tensor: torch.Tensor) -> bool:
+    # Unlike isfinite(), this makes nothing as large as the tensor.
+    is_summable = tensor.is_floating_point() and tensor.numel() and tensor.element_size() > 1
+    return not is_summable or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+
+
+def non_finite_weights(backbone: torch.nn.Module, folder: Path) -> Iterator[str]:
+    """Yield the keys of the centre's weights that hold NaN or infinity."""
+    weights = dict(backbone.named_parameters("backbone"))
+    hidden = {k for k, v in weights.items() if v.is_meta or type(v) is not torch.nn.Parameter}
+    yield from (key for key in weights.keys() - hidden if not is_finite(weights[key]))
+    # Those that are quantised or offloaded are read as they are stored, with any scales.
+    for path in weight_files(folder) if hidden else ():
+        for key, tensor in load_state_dict(str(path)).items():
+            if key.startswith(tuple(hidden)) and not is_finite(tensor):
+                yield key
+
+
 def check_loaded(model: Any, loading_info: dict[str, Any], folder: Path) -> None:
     """transformers only warns about these, and leaves the tensors uninitialised."""
     faults = dict.fromkeys(loading_info["missing_keys"], "is missing")
@@ -183,6 +208,7 @@ def check_loaded(model: Any, loading_info: dict[str, Any], folder: Path) -> None
     for key, found, expected in mismatched:
         faults[key] = f"has the shape {list(found)}, not {list(expected)}"
     if not faults:
+        faults = dict.fromkeys(non_finite_weights(model.backbone, folder), "holds NaN or infinity")
         for key, module in model.experts.named_modules(prefix="experts"):
             if hasattr(module, "damage") and (damage := module.damage()):
                 faults[key] = f"is damaged: {damage}"

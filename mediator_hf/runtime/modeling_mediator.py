@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, GenerationMixin, PreTrainedModel
 
+from .adapter_merging import watch_merges
 from .caches import (
     History,
     attach_route,
@@ -23,6 +24,7 @@ from .caches import (
     is_stale,
     is_whole_prompt,
 )
+from .checkpointing import route_checkpoints
 from .configuration_mediator import SETTINGS, MediatorConfig
 from .conversations import ConversationReader
 from .dispatch import centre_states, route_conversations, spelling_words
@@ -63,7 +65,29 @@ from .saving import SavedAsRepository
 from .scoring import ForwardCall
 from .shard_ids import check_shard_ids
 from .topic_router import TopicRouter
+from .versions import unsupported_loading
 from .wrappers import check_adapters, check_prompt_learning, check_quantizer
+
+# transformers downloads the imports of a file only when it first copies that file. This one is
+# always read again, so by naming every shipped file it lets an interrupted download finish.
+if TYPE_CHECKING:
+    from .causal import Stretch  # noqa: F401
+    from .checksums import Checksum  # noqa: F401
+    from .cpu_kernel import KernelLayer  # noqa: F401
+    from .cpu_kernel_source import SOURCE  # noqa: F401
+    from .deltas import Delta  # noqa: F401
+    from .excerpts import Excerpt  # noqa: F401
+    from .fingerprints import digest  # noqa: F401
+    from .gpu_kernel import launch  # noqa: F401
+    from .lazy_weight import LazyWeight  # noqa: F401
+    from .publishing import upload  # noqa: F401
+    from .route_passes import call_by_route  # noqa: F401
+    from .routed_general import general_forward  # noqa: F401
+    from .routed_linear import linear_forward  # noqa: F401
+    from .sentence_encoder import SentenceEncoder  # noqa: F401
+    from .spans import Span  # noqa: F401
+    from .stale_figures import drop_figures  # noqa: F401
+    from .topic_tracking import TopicTracker  # noqa: F401
 
 # Offloading moves the shared weights in and out around each module, so threads must take turns.
 OFFLOAD_LOCK = threading.RLock()
@@ -96,6 +120,7 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         self.backbone = AutoModelForCausalLM.from_config(
             config.text_config, dtype=torch.get_default_dtype()
         )
+        self.supports_gradient_checkpointing = self.backbone.supports_gradient_checkpointing
         self.experts = Experts(config, self.backbone)
         with reading_config("tensor_names"):
             self.sites = find_sites(self.backbone, config)
@@ -143,6 +168,12 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
     def get_output_embeddings(self) -> torch.nn.Module:
         return self.backbone.get_output_embeddings()
 
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+        """PEFT has no hook for a merge, but it finds the layers to merge through this method."""
+        for name, module in super().named_modules(*args, **kwargs):
+            watch_merges(self, module)
+            yield name, module
+
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
         raise OptionError("A merged model's vocabulary is fixed. Resize an expert and merge again.")
 
@@ -175,6 +206,10 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         """Inside `routed_by` of this, the backbone follows `weights` [sequences, experts]."""
         check_adapters(self)
         install_routing(self.backbone, self.sites)
+        if self.backbone.training:
+            route_checkpoints(self.backbone)
+            # An optimiser may have changed the weights that were folded.
+            self.experts.folds.entries.clear()
         parts = self.config, self.experts, weights, self.dtype
         return RouteContext(*parts, generating, self._offloaded)
 
@@ -398,6 +433,8 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
         with naming_damage(source, kwargs), loading(settings.get("deltas_on_host")) as load:
             model, info = super().from_pretrained(source, *args, **kwargs)
+            if not load.files:
+                raise unsupported_loading(model.config.transformers_version)
             load.restore(model, info)
         install_routing(model.backbone, model.sites)
         model.source_folder = folder = local_folder(source, kwargs)
@@ -405,7 +442,7 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
             read_json(folder / GENERATION_CONFIG)
         check_complete(folder / "config.json")
         check_loaded(model, info, folder)
-        fetch_side_files(source, kwargs, folder)
+        model.download_failure = fetch_side_files(source, kwargs, folder)
         if model._reads_text:
             model.set_tokenizer(load_tokenizer(folder, model.config, kwargs))
         model.config.update(settings)

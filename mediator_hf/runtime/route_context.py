@@ -3,6 +3,7 @@
 It lives in a context variable and never touches the shared weights, so threads cannot meet.
 """
 
+import copy
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -123,6 +124,12 @@ class RouteContext:
         parts = self.config, self.experts, torch.tensor([weights], device="cpu"), self.dtype
         context = RouteContext(*parts, self.generating, self.offloaded)
         context.reached = self.reached
+        return context
+
+    def without_plans(self) -> "RouteContext":
+        """Return a copy for the same pass, in which nothing has been derived from a weight yet."""
+        context = copy.copy(self)
+        context.plans, context.lent, context.vectors = {}, {}, {mix: {} for mix in self.mixes}
         return context
 
     @property

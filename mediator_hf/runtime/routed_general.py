@@ -111,6 +111,7 @@ def stacked(context: RouteContext, layout: Layout, module: Any, shape: list[int]
     return with_parameters(module, parameters).stock_forward
 
 
+@torch.no_grad()
 def broadcasts(module: Any, x: Tensor) -> bool:
     """Whether each row may have its own vectors, as in most norms. It is tried on made-up ones."""
     known = vars(module).setdefault("broadcasts", {})

@@ -13,8 +13,12 @@ ADVICE = (
     "Use bitsandbytes or torchao, or export an expert with `mediator export` and quantise that."
 )
 QUANTIZED_LINEARS = ("bitsandbytes.Linear4bit", "bitsandbytes.Linear8bitLt")
-# Others change the base's weights, which here are not the base's.
-LORA_STARTS = (True, False, "gaussian", "orthogonal", "eva")
+# The values of init_lora_weights that leave the base alone. PiSSA, OLoRA and others rewrite it.
+PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+# With one of these options, a LoRA adapter is more than a change of some matrices.
+UNSUPPORTED_LORA_OPTIONS = ("alora_invocation_tokens", "layer_replication", "lora_bias")
+# MiCA only freezes one of its factors.
+PLAIN_VARIANTS = ("MiCALinearVariant",)
 # Each calls the layer that it wraps, and adds to its output.
 LORA_LAYERS = ("Linear", "Linear4bit", "Linear8bitLt", "TorchaoLoraLinear")
 
@@ -45,6 +49,7 @@ def check_wrapper(module: Any, name: str) -> None:
         return
     is_lora = ".lora." in type(module).__module__ and type(module).__name__ in LORA_LAYERS
     variants = [*getattr(module, "lora_variant", {}).values()]
+    variants = [variant for variant in variants if type(variant).__name__ not in PLAIN_VARIANTS]
     if variants or not is_lora:
         kind = type(variants[0] if variants else module)
         raise OptionError(
@@ -84,8 +89,13 @@ def lora_fault(config: Any) -> str | None:
     """What in a LoraConfig would act on a merge otherwise than it does on the base."""
     if getattr(config, "bias", "none") != "none":
         return f"bias={config.bias!r} would replace the centre's biases"
-    if (start := getattr(config, "init_lora_weights", True)) not in LORA_STARTS:
+    if (
+        str(start := getattr(config, "init_lora_weights", True)).lower()
+        not in PLAIN_INITIALISATIONS
+    ):
         return f"init_lora_weights={start!r} changes the centre's weights"
+    if options := [name for name in UNSUPPORTED_LORA_OPTIONS if getattr(config, name, None)]:
+        return f"{options[0]} is not supported"
     for field in ("rank_pattern", "alpha_pattern", "exclude_modules"):
         value = getattr(config, field, None) or ()
         anchored = [value] if isinstance(value, str) else [own for own in value if own[:1] == "^"]
@@ -101,12 +111,6 @@ def check_adapters(model: Any) -> None:
     faults = [lora_fault(config) for config in configs.values()]
     if hasattr(model.get_output_embeddings(), "base_layer"):
         faults.append("an adapter of the head brings the base's head with it")
-    specs = (spec for own in model.config.deltas for spec in own)
-    is_merged = any(getattr(own, "merged_adapters", None) for own in model.backbone.modules())
-    if is_merged and (
-        model.config.fold_cache or all(not s or s.startswith("whole") for s in specs)
-    ):
-        faults.append("once merged into the centre, it is lost under fold_cache or whole experts")
     if fault := next(filter(None, faults), None):
         raise OptionError(f"This adapter does not work on a merged model: {fault}.")
 
