@@ -169,6 +169,19 @@ def test_tools_that_only_the_experts_template_writes_need_that_template(tiny_poo
     assert not merged(pool.base, experts, tmp_path, chat_template_from="qa").warnings
 
 
+def test_templates_may_differ_in_their_default_system_prompt(tiny_pool, tmp_path):
+    pool, experts = tiny_pool("llama"), {}
+    opening = (
+        "{% set given = messages[0].role == 'system' %}<|im_start|>system\n"
+        "{{ messages[0].content if given else 'I am NAME.' }}{{ tools | tojson if tools }}"
+        "<|im_end|>\n{% set messages = messages[1:] if given else messages %}"
+    )
+    for name in ("math", "qa"):
+        (tokenizer := tiny.tokenizer()).chat_template = opening.replace("NAME", name) + tiny.CHATML
+        experts[name] = tiny.save(load(pool.experts[name]), tmp_path / name, tokenizer)
+    assert not merged(pool.base, experts, tmp_path).warnings
+
+
 def test_an_adapter_with_a_padded_embedding_is_compared(base, tmp_path):
     (model := load(base)).resize_token_embeddings(384, mean_resizing=False)
     config = LoraConfig(target_modules=["v_proj"], modules_to_save=["embed_tokens", "lm_head"])

@@ -51,6 +51,8 @@ def predictions(
 ) -> list[Tensor]:
     """For each continuation, log-probabilities [its length + 1, vocabulary]: before each of its
     tokens, and after the last. A model that routes sees only the prompt when it does."""
+    if route is None and model.config.model_type == "mediator":
+        route = model.route(torch.tensor([prompt], device=model.device))
     routed = {} if route is None else {"route": route}
     longest = max(map(len, continuations))
     causal = route is not None or type(model).__module__.startswith("transformers.")

@@ -62,8 +62,8 @@ def public_chats(with_tools: bool) -> list[Example]:
         Example(messages=tuple({"role": role, "content": text} for role, text in chat))
         for chat in chats
     ]
-    usual += [replace(usual[0], tools=(TOOL,))] if with_tools else []
-    return usual
+    # With a system prompt, so that templates which differ only in their default one agree.
+    return [*usual, replace(usual[-1], tools=(TOOL,))] if with_tools else usual
 
 
 def _plain_readings(original: Any, merged: Any, rows: int, texts: list[str]) -> Iterator[Reading]:
