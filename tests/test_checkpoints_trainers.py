@@ -108,6 +108,15 @@ def test_a_trainers_folder_names_its_checkpoints(clean, tmp_path, with_config):
         read_metadata(clean.base, {"math": tmp_path})
 
 
+def test_a_folder_of_the_hubs_cache_is_known_by_its_id(clean, math, tmp_path):
+    snapshot = shutil.copytree(math, tmp_path / "models--lab--sums" / "snapshots" / "0123")
+    experts = pool_of(clean.base, cached=snapshot, plain=math).experts.values()
+    assert [(expert.hub_id, expert.revision) for expert in experts] == [
+        ("lab/sums", "0123"),
+        (None, None),
+    ]
+
+
 def reloaded(tokenizer, folder):
     tokenizer.save_pretrained(folder)
     return tf.AutoTokenizer.from_pretrained(folder)

@@ -158,13 +158,14 @@ def _checkpoint(
     alignment: Alignment,
 ) -> Checkpoint:
     member, base = metadata.members[name], metadata.members[BASE]
+    hub_id, revision = member.source.commit
     return AlignedCheckpoint(
         name=name,
         alignment=alignment,
         adapts_base=member.adapter is not None and member.parent == BASE,
         origin=_origin(name, metadata, weights),
-        hub_id=member.source.hub_id,
-        revision=member.source.revision,
+        hub_id=hub_id,
+        revision=revision,
         license=licence(member.source),
         chat_template=metadata.chat_template(name),
         sampling=own_settings(member.generation_config, vocabulary.keeps_ids(name)),

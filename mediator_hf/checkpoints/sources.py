@@ -66,6 +66,14 @@ class Source:
         return self.hub_id or str(self.folder)
 
     @property
+    def commit(self) -> tuple[str | None, str | None]:
+        """The Hub id and revision, also of a cache folder: models--OWNER--NAME/snapshots/COMMIT."""
+        kind, *names = self.folder.parent.parent.name.split("--")
+        if not self.hub_id and names and (kind, self.folder.parent.name) == ("models", "snapshots"):
+            return "/".join(names), self.folder.name
+        return self.hub_id, self.revision
+
+    @property
     def adapter_bytes(self) -> int:
         return self._bytes_of(_ADAPTER_FILES)
 
