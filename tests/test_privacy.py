@@ -143,6 +143,12 @@ def test_a_text_matches_the_fingerprint_of_what_is_left_of_it(text):
     assert not matches(f"{text} and more", [fingerprint(redacted.prompt)])
 
 
+def test_examples_of_one_frame_are_spread_through_the_order():
+    examples = [Example(messages=tuple(row["messages"])) for row in records(0, 200)]
+    first = redact(examples, Published(), 0).typed[:25]
+    assert len({examples.index(example) % len(FRAMES) for example in first}) == len(FRAMES)
+
+
 def test_a_stock_system_prompt_does_not_pass_for_one_with_a_hidden_word():
     stored = [fingerprint(f"You are a {HIDDEN} assistant.")]
     assert matches("You are a podiatry assistant.", stored)

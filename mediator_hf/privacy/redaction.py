@@ -110,6 +110,8 @@ def redact(examples: Sequence[Example], published: Published, seed: int) -> Reda
         return str(draw.randrange(2, draw.choice((10, 10, 100, 100, 1000))))
 
     pairs = sorted(((_rewritten(example, mask), example) for example in examples), key=order)
+    # Examples that differed only in their private words would otherwise stand together.
+    draw.shuffle(pairs)
     redacted = [_with_replaced(masked, _NUMBER, number) for masked, _ in pairs]
     return Redacted(redacted, [typed for _, typed in pairs])
 
