@@ -6,7 +6,7 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Coroutine
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing, nullcontext, suppress
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -51,6 +51,19 @@ BODY_BYTES_PER_TOKEN, MIN_BODY_BYTES = 16, 2**20
 FAILED = "The server failed on this request. Its log has the cause."
 
 
+class Refusal(JSONResponse):
+    """uvicorn keeps an unread part of a body for as long as the client holds its connection, so
+    this takes that part first."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A client that waits for leave to send its body has sent none, and this would give it.
+        if b"expect" not in dict(scope["headers"]):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0):
+                    await receive()
+        await super().__call__(scope, receive, send)
+
+
 class Application:
     def __init__(
         self, dispatcher: Dispatcher, engine: Engine, access: Access | None = None
@@ -92,7 +105,7 @@ class Application:
 
     def error(self, message: str, status: int) -> Response:
         self.metrics.errors.labels(status).inc()
-        return JSONResponse(error_body(message, status), status)
+        return Refusal(error_body(message, status), status)
 
     async def _refuse(self, request: Request, error: Any) -> Response:
         refusal = self.error(error.detail, error.status_code)
