@@ -66,7 +66,7 @@ def test_chats_with_such_parts_stay_apart_in_parquet(tmp_path):
 @pytest.mark.parametrize(
     "content",
     [
-        [{"type": "text", "content": "Ahoy"}],
+        [{"type": "Text ", "content": "Ahoy"}],
         [{"type": "input_text", "text": "Ahoy"}, {"type": "text", "text": None}],
         [{"type": "text", "text": {"value": "Ahoy", "annotations": []}}],
         [{"text": "Ahoy"}, {"inline_data": {"data": "AAAA"}}],
@@ -77,6 +77,11 @@ def test_chats_with_such_parts_stay_apart_in_parquet(tmp_path):
 def test_other_shapes_of_text(content):
     [example] = read_examples([[{"role": "user", "content": content}]])
     assert example.messages == ({"role": "user", "content": "Ahoy"},)
+
+
+def test_a_chat_in_which_the_user_says_nothing_is_a_row_with_no_prompt():
+    silent = [turn("user", ("text", " ")), turn("assistant", ("text", "Yes?"))]
+    assert read_examples([silent, "Ahoy"]) == read_examples(["Ahoy"])
 
 
 def test_parts_in_columns_of_their_own():

@@ -134,6 +134,7 @@ def test_a_checkpoint_with_only_tokenizer_model_merges(tmp_path, old):
     oracle = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
     assert AutoTokenizer.from_pretrained(out)(TEXT).input_ids == oracle.encode(TEXT, add_bos=True)
     assert (out / "tokenizer.json").exists()
+    assert not any(str(tmp_path) in file.read_text() for file in out.glob("*.json"))
     pieces = oracle.id_to_piece(list(range(tiny.VOCABULARY_SIZE)))
     alone = scores(tmp_path / "expert", pieces)
     torch.testing.assert_close(scores(out, pieces, "qa"), alone, atol=1e-4, rtol=1e-4)

@@ -36,7 +36,7 @@ def _stamp(path: Path) -> Stamp:
 
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _settings_files(source: Source) -> set[str]:

@@ -201,6 +201,8 @@ def _conversation(row: _Row, column: str, given: Messages, reply: Turn | None) -
     turns[asked[-1]] = last | {
         "content": "\n\n".join([last["content"], *row.context(column, read)])
     }
+    if all(is_blank(turns[index]["content"]) for index in asked):
+        return None
     for index in asked:
         turn = turns[index]
         turns[index] = turn | {"content": _wrapped(turn["content"], row.layout.template)}

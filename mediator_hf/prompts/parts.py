@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mediator_hf.prompts.columns import is_blank, listed, text_of
+from mediator_hf.prompts.columns import fold, is_blank, listed, text_of
 from mediator_hf.prompts.tool_calls import CALL_PARTS, RESULT_PARTS, calls_of, first_of, part_of
 from mediator_hf.runtime.errors import DataError
 
@@ -90,16 +90,16 @@ def read_parts(content: list[Any]) -> Parts:
     return parts
 
 
-def _kind(part: Mapping[str, Any]) -> object:
+def _kind(part: Mapping[str, Any]) -> str:
     """Return a part's type. Gemini and Bedrock give it as the part's key."""
     keyed = (kind for kind in (*TEXT_PARTS, *MEDIA_PARTS) if not is_blank(part.get(kind)))
-    return part.get("type") or next(keyed, "text")
+    return fold(part["type"]) if part.get("type") else next(keyed, "text")
 
 
-def _text(part: Mapping[str, Any], kind: object) -> str | None:
+def _text(part: Mapping[str, Any], kind: str) -> str | None:
     """Return a part's text. Under an unknown type, a `value` may as well be a file's name."""
     is_known = kind in (*TEXT_PARTS, *REASONING_PARTS)
-    text = first_of(part, (*TEXT_KEYS, str(kind)) if is_known else ("text",))
+    text = first_of(part, (*TEXT_KEYS, kind) if is_known else ("text",))
     # OpenAI's Assistants API keeps the text beside its annotations.
     text = first_of(text, TEXT_KEYS) if isinstance(text, Mapping) else text
     return None if text is None else text_of(text, "content")
