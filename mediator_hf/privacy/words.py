@@ -14,7 +14,7 @@ LEAST_PROMPTS = 3
 # A word with a capital may be a name, so this share of the prompts must use it too.
 NAME_SHARE = 0.05
 ENDINGS = ("s", "es", "d", "ed", "ing", "ly")
-SHORTEST_STEM = 4
+SHORTEST_STEM = 3
 NUMBER_WORD = regex.compile(
     r"(?i)zero|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand"
     r"|million|(thir|four|fif|six|seven|eigh|nine)teen|(twen|thir|for|fif|six|seven|eigh|nine)ty"
