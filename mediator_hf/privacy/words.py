@@ -13,7 +13,11 @@ from mediator_hf.runtime.fingerprints import DIGIT, HIDDEN, WORD
 LEAST_PROMPTS = 3
 # A word with a capital may be a name, so this share of the prompts must use it too.
 NAME_SHARE = 0.05
-ENDINGS = ("s", "es", "d", "ed", "ing", "ly")
+# Each ending of an inflected word, with what it may have replaced.
+ENDINGS = (
+    *((ending, "") for ending in ("s", "es", "d", "ed", "ing", "ly")),
+    *(("ing", "e"), ("ies", "y"), ("ied", "y")),
+)
 SHORTEST_STEM = 3
 NUMBER_WORD = regex.compile(
     r"(?i)zero|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand"
@@ -31,7 +35,7 @@ def common_words() -> frozenset[str]:
 def is_common(word: str) -> bool:
     if word in (known := common_words()):
         return True
-    stems = (word.removesuffix(ending) for ending in ENDINGS)
+    stems = (word.removesuffix(ending) + end for ending, end in ENDINGS if word.endswith(ending))
     return word.islower() and any(len(stem) >= SHORTEST_STEM and stem in known for stem in stems)
 
 
