@@ -19,6 +19,7 @@ from mediator_hf.routing.forms import (
     transcript_template,
 )
 from mediator_hf.runtime.conversations import ConversationReader
+from mediator_hf.runtime.spans import known_marks, spans_of
 
 SPECIALS = ["<|im_start|>", "<|im_end|>", "<|head|>", "<|/head|>", "<|eot|>", "<turn>", "</turn>"]
 SYSTEM = (
@@ -147,6 +148,22 @@ def test_a_conversation_is_read_back_from_its_ids(kind, style, turns, system):
     system, own = "" if style in NO_SYSTEM else system, reader(kind, style)
     found = own.content(own.parse(own.decode(written(kind, style, turns, system))))
     assert (found.turns, found.system, found.reply, found.exact) == (turns, system, "", True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("system", ["", "Be kind. Be brief"])
+def test_each_answer_is_scored_on_the_route_of_its_prompt(kind, style, system):
+    # The answers hold the marks of a wrapper that the reader knows too.
+    said = ["é世? a", "b. Question: c", "x: y", "世!" + "\nAnswer: z" * (style in CHATS), "end"]
+    turns = [*zip(itertools.cycle(["user", "assistant"]), said)]
+    known, ids = reader(kind, style, "question"), written(kind, style, turns, system)
+    spans = spans_of(known, known_marks(known, ()), ids, [], len(ids))
+    for count in (1, 3):
+        prompt = len(written(kind, style, turns[:count], system))
+        answered = next(n for n in range(len(ids)) if said[count] in known.decode(ids[:n]))
+        for position in (prompt - 1, answered - 1):
+            assert [span.read for span in spans if span.start <= position][-1] == prompt
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -12,7 +12,7 @@ import torch
 from oracles import MIXED, PROMPTS, batch, close, ids, load, packed_row, with_random_deltas
 from transformers import BitsAndBytesConfig, Trainer, TrainingArguments
 
-from mediator_hf import inspect, remove
+from mediator_hf import add, export, inspect, remove
 
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 
@@ -125,3 +125,15 @@ def test_an_unchanged_copy_of_a_copy_keeps_its_figures(tiny_merge, tmp_path, kin
     load(tmp_path / "first").save_pretrained(tmp_path / "second")
     reports = (json.loads((f / "report.json").read_bytes()) for f in (source, tmp_path / "second"))
     assert next(reports) == next(reports)
+
+
+def test_one_expert_is_trained_further_as_the_manual_says(tiny_merge, lossless_model, tmp_path):
+    export(tiny_merge("lossless"), expert="math", out=tmp_path / "export")
+    expert = load(tmp_path / "export")
+    expert(ids(PROMPTS[0]), labels=ids(PROMPTS[0])).loss.backward()
+    torch.optim.SGD(expert.parameters(), lr=0.05).step()
+    new = {"source": tiny.save(expert, tmp_path / "trained"), "prompts": tiny.prompts("math")}
+    add(tiny_merge("lossless"), expert="math", replace=True, **new, out=tmp_path / "merged")
+    model = load(tmp_path / "merged")
+    close(model(**batch(), route="math").logits, expert(**batch()).logits)
+    close(*(merge(**batch(), route="qa").logits for merge in (model, lossless_model)), 0)

@@ -33,6 +33,11 @@ class Mark(NamedTuple):
     closing: str
     system: str = ""
     lead: str = ""
+    is_chat: bool = False
+
+    @property
+    def strength(self) -> tuple[bool, bool]:
+        return self.is_chat, bool(self.opening)
 
 
 class Prompt(NamedTuple):
@@ -50,6 +55,7 @@ def known_marks(reader: ConversationReader, frames: Sequence[Any]) -> list[Mark]
             markers.closing.lstrip(),
             reader.words(markers.around_system[0]),
             markers.before_answer[None],
+            markers.template not in reader.written_by,
         )
         for markers in reader.markers()
     ]
@@ -66,6 +72,8 @@ def next_prompt(reader: ConversationReader, mark: Mark, text: str, at: int) -> P
         return None
     start = opened + len(mark.opening)
     if (closed := text.find(mark.closing, start)) >= 0:
+        # An earlier opening may be a part of the answer before.
+        start = text.rfind(mark.opening, at, closed) + len(mark.opening) if at else start
         stop = closed + len(mark.closing)
         stop += len(mark.lead) if text.startswith(mark.lead, stop) else 0
     elif reader.special.search(mark.opening):
@@ -84,9 +92,11 @@ def next_prompt(reader: ConversationReader, mark: Mark, text: str, at: int) -> P
 def marked_prompts(reader: ConversationReader, marks: list[Mark], text: str) -> Iterator[Prompt]:
     """Read from the left, so that nothing in an answer changes how its prompt was read."""
     at = 0
-    while prompts := [found for mark in marks if (found := next_prompt(reader, mark, text, at))]:
-        yield (first := min(prompts, key=lambda prompt: prompt.start))
-        at = first.stop
+    while found := {mark: p for mark in marks if (p := next_prompt(reader, mark, text, at))}:
+        mark, prompt = min(found.items(), key=lambda item: item[1].start)
+        yield prompt
+        # From here on, a weaker kind of mark is just something that an answer says.
+        at, marks = prompt.stop, [m for m in found if m.strength >= mark.strength]
 
 
 def ends_in_prompt(reader: ConversationReader, marks: list[Mark], ids: list[int]) -> bool:
@@ -111,11 +121,15 @@ def masked_spans(reader: ConversationReader, ids: list[int], scored: list[bool])
 
 
 def marked_spans(reader: ConversationReader, marks: list[Mark], ids: list[int]) -> list[Span]:
-    text = reader.decode(ids)
+    # Part of a character spoils the text of all the byte tokens before it, line breaks included.
+    def texts_near(count: int) -> Iterator[str]:
+        return (reader.decode(ids[: max(0, count - less)]) for less in range(CHARACTER_TOKENS))
+
+    text = next((t for t in texts_near(len(ids)) if not t.endswith("\ufffd")), reader.decode(ids))
 
     def tokens_up_to(character: int) -> int:
         def covers(count: int) -> bool:
-            return reader.decode(ids[:count]).startswith(text[:character])
+            return any(start.startswith(text[:character]) for start in texts_near(count))
 
         return bisect_left(range(len(ids)), True, key=covers)
 
