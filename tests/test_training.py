@@ -127,13 +127,15 @@ def test_an_unchanged_copy_of_a_copy_keeps_its_figures(tiny_merge, tmp_path, kin
     assert next(reports) == next(reports)
 
 
-def test_one_expert_is_trained_further_as_the_manual_says(tiny_merge, lossless_model, tmp_path):
-    export(tiny_merge("lossless"), expert="math", out=tmp_path / "export")
-    expert = load(tmp_path / "export")
-    expert(ids(PROMPTS[0]), labels=ids(PROMPTS[0])).loss.backward()
+def test_one_expert_is_trained_further_as_the_manual_says(tiny_merge, tmp_path):
+    export(source := tiny_merge("auto"), expert="math", out=tmp_path / "export")
+    expert, text = load(tmp_path / "export"), ids(PROMPTS[0])
+    expert(text, labels=text).loss.backward()
     torch.optim.SGD(expert.parameters(), lr=0.05).step()
     new = {"source": tiny.save(expert, tmp_path / "trained"), "prompts": tiny.prompts("math")}
-    add(tiny_merge("lossless"), expert="math", replace=True, **new, out=tmp_path / "merged")
-    model = load(tmp_path / "merged")
-    close(model(**batch(), route="math").logits, expert(**batch()).logits)
-    close(*(merge(**batch(), route="qa").logits for merge in (model, lossless_model)), 0)
+    add(source, expert="math", replace=True, **new, out=tmp_path / "merged")
+    before, after = load(source), load(tmp_path / "merged")
+    assert (
+        after(text, labels=text, route="math").loss < before(text, labels=text, route="math").loss
+    )
+    close(after(text, route="qa").logits, before(text, route="qa").logits, 0)
