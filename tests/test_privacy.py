@@ -68,6 +68,7 @@ def shown(texts, **published):
     [
         ("Tell Grace Walker that the bill is paid.", "Tell that the bill is paid."),
         ("Bill has psoriasis.", "has."),
+        ("james and carly were creating policies", "and were creating policies"),
         ("my pin is 4,821 or four eight two one", "my pin is #,# or # # # one"),
         ("the key is sk-9fA2x_Qz", "the key is-#_"),
         ("ask ingrid.larsen@fjordbank.no", "ask.@.no"),

@@ -67,11 +67,6 @@ def parent_of(
     others = {other: source for other, source in sources.items() if other != name}
     experts = [other for other in others if other != BASE and not others[other].is_adapter]
     flag = f"--adapter-base {name}=EXPERT"
-    if claim is None and experts:
-        raise CheckpointError(
-            f"it does not say whether it was trained on the base or on {some(experts)}; pass "
-            f"--adapter-base {name}=base or {flag}"
-        )
     if claim is None:
         return BASE, []
     shown = repr(one_line(claim, 200))

@@ -18,7 +18,8 @@ ENDINGS = (
     *((ending, "") for ending in ("s", "es", "d", "ed", "ing", "ly")),
     *(("ing", "e"), ("ies", "y"), ("ied", "y")),
 )
-SHORTEST_STEM = 3
+# With a shorter one, "james" would pass for the plural of "jam".
+SHORTEST_STEM = 4
 NUMBER_WORD = regex.compile(
     r"(?i)zero|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand"
     r"|million|(thir|four|fif|six|seven|eigh|nine)teen|(twen|thir|for|fif|six|seven|eigh|nine)ty"

@@ -80,7 +80,8 @@ class FallbackChoice:
     @cached_property
     def _best_without_a_style(self) -> list[str]:
         """The fallback or the even blend. Chat models need another form, so they are not in it."""
-        plain = [name for name in self._experts if not (self.forms[name] or {}).get("chat")]
+        chat_models = {name for name, form in self.forms.items() if form and form["chat"]}
+        plain = [name for name in self._experts if name not in chat_models]
         if self.replaceable and len(plain) > 1:
             return min(plain, [self.fallback], key=self.loss)
         return [self.fallback]

@@ -126,7 +126,8 @@ def member_forms(job: Job) -> Forms:
     tokenizer, forms = job.pool.tokenizer, {}
     for name, member in job.members.items():
         layout = given_layout(job.options, name)
-        examples = [] if name == BASE_NAME else job.examples.get(name, [])
+        # As typed, since stand-ins break up what prompts share. Only generic labels are taken.
+        examples = [] if name == BASE_NAME else job.private_examples.get(name, [])
         forms[name] = prompt_form(examples, layout, member.chat_template, tokenizer)
     if BASE_NAME in forms:
         forms[BASE_NAME] = forms[BASE_NAME] or commonest_plain_form(forms)
