@@ -37,7 +37,6 @@ def make_pool(folder):
     experts = {"math": tiny.fine_tuned(base.float(), "math"), "code": everywhere}
     experts = {k: tiny.save(v, folder / k, dtype=torch.bfloat16) for k, v in experts.items()}
     lora = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
-    base.name_or_path = paths["base"]
     peft.get_peft_model(base, lora).save_pretrained(folder / "qa")
     experts["qa"] = str(folder / "qa")
     prompts = {

@@ -32,7 +32,7 @@ SAMPLING = {
 
 def chat(name, turns=1, seed=7):
     """A conversation that is routed to `name`, with so many user turns."""
-    texts = tiny.prompts(name, 2 * turns - 1, seed)
+    texts = tiny.gibberish(name, 2 * turns - 1, seed)
     spoken = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
     return [{"role": "system", "content": SYSTEMS[name]}, *spoken]
 

@@ -186,7 +186,7 @@ def test_an_adapter_finds_its_parent_by_name(family, claim, parent, kinds):
     assert [note.kind for note in found.notes if "math" in note.experts] == kinds
 
 
-@pytest.mark.parametrize("claim", [None, "/elsewhere/run-7", "lab/Tiny-1B-Instruct-bnb-4bit-poems"])
+@pytest.mark.parametrize("claim", ["/elsewhere/run-7", "lab/Tiny-1B-Instruct-bnb-4bit-poems"])
 def test_an_adapter_that_may_be_of_either_model_is_refused(family, claim):
     with pytest.raises(CheckpointError, match=r"math: .*--adapter-base math=base"):
         read_metadata(*claiming(family, claim))

@@ -20,8 +20,6 @@ from transformers import AutoTokenizer
 from mediator_hf import MediatorError, OutputError, add, inspect, merge, refit, remove
 from mediator_hf.cli import main
 from mediator_hf.repository.hub import push_folder
-from mediator_hf.routing.gaussian import fit_row, rivalry_warnings, share_taken
-from mediator_hf.runtime.routers import GaussianRouter
 
 BUDGET = beside_router(0.4)
 AUTO = {"budget": BUDGET, "calibration_tokens": 512}
@@ -102,7 +100,8 @@ def grown(original, chat, tmp_path_factory):
 
 def test_adding_leaves_the_others_alone_and_routes_to_all(original, grown):
     model = assert_unchanged(original, grown, [*NAMES, "base"])
-    assert nearest(model, [*PROMPTS, *UNSEEN]) == [*NAMES, *["chat"] * len(UNSEEN)]
+    asked = [tiny.prompts(name, 1, seed=7)[0] for name in NAMES]
+    assert nearest(model, [*asked, *UNSEEN]) == [*NAMES, *["chat"] * len(UNSEEN)]
 
 
 def test_the_new_expert_is_kept_within_its_share(original, grown, chat):
@@ -216,39 +215,17 @@ def test_replacing_changes_only_that_experts_weights(prompted, original, tmp_pat
     assert after.size <= 1 + BUDGET == 1 + recipe_of(out)["budget"]
 
 
-def test_a_format_1_model_grows_and_shrinks_with_its_own_router(tmp_path):
+def test_a_format_1_model_keeps_its_router_and_takes_no_new_expert_with_it(tmp_path):
     old, pool = Path(__file__).parent / "formats/1/auto", saved_models.make_pool(tmp_path)
-    newcomer = {"expert": "chat", "source": pool["experts"]["math"]}
-    with pytest.raises(MediatorError, match="mediator refit"):
-        add(old, **newcomer, describe="capitals", out=tmp_path / "more")
-    report = add(old, **newcomer, prompts=tiny.prompts("chat"), out=tmp_path / "more")
-    model = load(tmp_path / "more")
+    source = pool["experts"]["math"]
+    with pytest.raises(MediatorError, match="run `mediator refit` first"):
+        add(old, expert="chat", source=source, prompts=tiny.prompts("chat"), out=tmp_path / "more")
+    add(old, expert="code", source=source, replace=True, out=tmp_path / "new")
+    close(chances(tmp_path / "new"), chances(old), 0)
+    remove(old, expert="qa", out=tmp_path / "fewer")
+    model = load(tmp_path / "fewer")
     assert (model.config.format_version, model.router.kind) == (1, "gaussian")
-    assert nearest(model, [*PROMPTS, UNSEEN[0]]) == [*NAMES, "chat"]
-    assert any("mediator refit" in warning for warning in report.warnings)
-    remove(tmp_path / "more", expert="chat", out=tmp_path / "back")
-    add(old, expert="code", source=pool["experts"]["math"], replace=True, out=tmp_path / "new")
-    for name in ("back", "new"):
-        close(chances(tmp_path / name), chances(old), 0)
-
-
-def test_a_narrow_expert_that_takes_a_broad_ones_prompts_is_named():
-    generator = torch.Generator().manual_seed(0)
-    broad, narrow = torch.randn(2, 2000, 16, generator=generator)
-    narrow = 0.1 * narrow + torch.eye(16)[0]
-    router = GaussianRouter({"classes": []}, 16)
-    router.whitener += torch.eye(16)
-    router.background -= 50
-    fallback = torch.tensor([0.0, 0.0, 1.0])
-    for member, features in enumerate((broad, narrow)):
-        router.settings["classes"].append(member)
-        chosen = fit_row(router, features, fallback)
-    assert (chosen == 1).all()
-    nearer = (broad - narrow.mean(0)).norm(dim=1) < (broad - broad.mean(0)).norm(dim=1)
-    assert share_taken(router, 0) == pytest.approx(float(nearer.float().mean()), abs=0.07)
-    row = {"broad": 0, "narrow": len(chosen), "base": 0}
-    [warning] = rivalry_warnings(router, list(row), row)
-    assert "of broad and narrow" in warning
+    assert nearest(model, PROMPTS[:2]) == ["math", "code"]
 
 
 def test_a_model_without_a_router_and_with_added_tokens_grows(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import saved_models
 
-from mediator_hf import MediatorConfig, add, inspect, refresh, remove
+from mediator_hf import MediatorConfig, add, inspect, refit, refresh, remove
 from mediator_hf.options import load_options
 
 TESTS = Path(__file__).parent
@@ -69,6 +69,11 @@ def test_a_released_format_can_be_inspected_changed_and_refreshed(saved, tmp_pat
 
     pool = saved_models.make_pool(tmp_path)
     remove(folder, expert="math", out=tmp_path / "fewer")
+    if saved.name == "1":
+        rest = {name: pool["prompts"][name] for name in ("code", "qa")}
+        refit(tmp_path / "fewer", prompts=rest, out=tmp_path / "refitted")
+        shutil.rmtree(tmp_path / "fewer")
+        (tmp_path / "refitted").rename(tmp_path / "fewer")
     newcomer = {"source": pool["experts"]["math"], "prompts": pool["prompts"]["math"]}
     add(tmp_path / "fewer", expert="math", **newcomer, out=tmp_path / "again")
     before, after = map(saved_models.outputs, (folder, tmp_path / "again"))

@@ -49,7 +49,6 @@ from .router_changes import (
     add_form,
     change_topics,
     choose_fallback_again,
-    extend_gaussian,
     fallback_choice,
     record_router,
 )
@@ -157,8 +156,6 @@ class Addition:
             if isinstance(router, TopicRouter):
                 choose_fallback_again(edit, choice)
             return {} if job.samples or router is None else {self.name: everyday_prompts()}
-        if isinstance(router, GaussianRouter):
-            extend_gaussian(edit, job, router, self.name)
         if not isinstance(router, TopicRouter):
             return {}
         fitted = change_topics(edit, job, router, choice)
@@ -319,11 +316,10 @@ def _described_by_card(
     original: MergedTensors, options: MergeOptions
 ) -> tuple[MergeOptions, list[Note]]:
     [(name, source)] = options.experts.items()
-    by_topic = original.config.router["kind"] == TopicRouter.kind
-    if not by_topic or not (line := card_description(locate(source))):
+    if not (line := card_description(locate(source))):
         raise OptionError(
-            f"the router needs typical prompts for {name}: --prompts {name}=FILE"
-            + f', or --describe {name}="one line"' * by_topic
+            f"the router needs typical prompts for {name}: --prompts {name}=FILE, or "
+            f'--describe {name}="one line"'
         )
     return options.model_copy(update={"describe": {name: line}}), [described_note(name, line)]
 
@@ -345,6 +341,11 @@ def _check_can_add(original: MergedTensors, options: MergeOptions, replace: bool
         if name not in (experts := [own.name for own in original.report.experts]):
             raise OptionError(f"--replace: {choice(name, experts)}")
         return
+    if (original.config.router or {}).get("kind") == GaussianRouter.kind:
+        raise RepositoryError(
+            f"{original.name} has the router of format 1, which would send a new expert few of its "
+            "prompts; run `mediator refit` first"
+        )
     for other in original.config.expert_names:
         if other.lower() == name.lower():
             raise OptionError(

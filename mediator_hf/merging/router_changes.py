@@ -12,7 +12,7 @@ from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.router_report import WARNING_KINDS
 from mediator_hf.repository.tensors import StoredRoute
 from mediator_hf.routing.fallback import PLUS, FallbackChoice
-from mediator_hf.routing.fitting import FittedRouter, prompt_features
+from mediator_hf.routing.fitting import FittedRouter
 from mediator_hf.routing.forms import (
     Forms,
     commonest_plain_form,
@@ -23,11 +23,9 @@ from mediator_hf.routing.forms import (
     replaced_form,
     supplied_chat_template,
 )
-from mediator_hf.routing.gaussian import MOST_PROMPTS, fit_row, rivalry_warnings
 from mediator_hf.routing.overlap import alike_pairs
 from mediator_hf.routing.topic_fitting import fit_topics
 from mediator_hf.runtime.dispatch import fallback_name
-from mediator_hf.runtime.routers import GaussianRouter
 from mediator_hf.runtime.topic_router import TopicRouter
 
 
@@ -149,25 +147,6 @@ def record_router(
     report.notes += fitted.notes
     if kept:
         report.notes.append(_stale_figures(kept, changed))
-
-
-def extend_gaussian(edit: RepositoryEdit, job: Job, router: GaussianRouter, name: str) -> None:
-    """Give format 1's router the job's one expert."""
-    config, report = edit.config, edit.report
-    names = config.expert_names
-    classes = [*edit.renumbered(router.settings["classes"]), names.index(name)]
-    router.settings = router.settings | {"classes": classes}
-    prompts = [sample.prompt for sample in job.samples[name][:MOST_PROMPTS]]
-    features = prompt_features(job, edit.original.centre, router, prompts)
-    fallback = torch.tensor([float(own == config.fallback) for own in names])
-    counts = fit_row(router, features, fallback).bincount(minlength=len(names))
-    row = dict(zip(names, counts.tolist(), strict=True))
-    report.warnings += rivalry_warnings(router, names, row)
-    text = f"This router may send {name} few prompts. `mediator refit` gives it a better one."
-    report.warnings.append(Note(text, "old_router", [name]))
-    if report.router:
-        report.notes.append(_stale_figures(report.router.confusion, [name]))
-        report.router.confusion[name] = row
 
 
 def _stale_figures(kept: Collection[str], changed: Collection[str]) -> Note:
