@@ -103,16 +103,9 @@ def check_can_push(repo_id: str, private: bool = False) -> None:
         retrying(lambda: _replaceable_files(repo_id, private))
 
 
-def hub_id_of(source: Source) -> str | None:
-    """Also of a folder in the Hub's cache, which is models--OWNER--NAME/snapshots/COMMIT."""
-    kind, *names = source.folder.parent.parent.name.split("--")
-    is_cached = kind == "models" and source.folder.parent.name == "snapshots"
-    return source.hub_id or ("/".join(names) if is_cached else None)
-
-
 def must_stay_private(repo_id: str, inputs: Mapping[str, Source]) -> bool:
     """Whether an input is private or gated. If so, a public or new `repo_id` is refused."""
-    ids = {name: hub_id for name, source in inputs.items() if (hub_id := hub_id_of(source))}
+    ids = {name: commit[0] for name, source in inputs.items() if (commit := source.commit)}
     with hub_errors(f"find out whether {', '.join(ids.values())} may be published"):
         restricted = retrying(lambda: restrictions(HfApi(), ids))
     if not restricted:
