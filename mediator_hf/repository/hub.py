@@ -105,7 +105,7 @@ def check_can_push(repo_id: str, private: bool = False) -> None:
 
 def must_stay_private(repo_id: str, inputs: Mapping[str, Source]) -> bool:
     """Whether an input is private or gated. If so, a public or new `repo_id` is refused."""
-    ids = {name: commit[0] for name, source in inputs.items() if (commit := source.commit)}
+    ids = {name: hub_id for name, source in inputs.items() if (hub_id := source.commit[0])}
     with hub_errors(f"find out whether {', '.join(ids.values())} may be published"):
         restricted = retrying(lambda: restrictions(HfApi(), ids))
     if not restricted:
