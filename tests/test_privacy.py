@@ -67,6 +67,7 @@ def shown(texts, **published):
     ("typed", "left"),
     [
         ("Tell Grace Walker that the bill is paid.", "Tell that the bill is paid."),
+        ("PLEASE CALL INES", "PLEASE CALL"),
         ("Bill has psoriasis.", "has."),
         ("james and carly were creating policies", "and were creating policies"),
         ("my pin is 4,821 or four eight two one", "my pin is #,# or # # # one"),
@@ -154,6 +155,23 @@ def test_a_stock_system_prompt_does_not_pass_for_one_with_a_hidden_word():
     stored = [fingerprint(f"You are a {HIDDEN} assistant.")]
     assert matches("You are a podiatry assistant.", stored)
     assert not matches("You are a helpful assistant.", stored)
+
+
+def test_a_system_prompt_with_hidden_words_takes_no_other_ones_route(tiny_merge, tmp_path):
+    systems = {"math": "Be brief today", "code": "Be Zorvath today", "qa": "Quux Blort"}
+
+    def chat(system, text):
+        return [{"role": "system", "content": system}, {"role": "user", "content": text}]
+
+    texts = tiny.prompts("math")
+    prompts = {name: [chat(system, text) for text in texts] for name, system in systems.items()}
+    refit(tiny_merge("lossless"), prompts=prompts, out=tmp_path)
+    model = load(tmp_path)
+    for name in ("math", "code"):
+        asked = tiny.tokenizer().apply_chat_template(chat(systems[name], "1+1"), tokenize=False)
+        assert model.route(ids(asked)).probabilities[0, NAMES.index(name)] > 0.99
+    # Nothing is left of this one, so any two words would pass for it.
+    assert model.router.topics[2].system_digests == []
 
 
 @pytest.mark.parametrize("recipe", ["auto", "paper"])

@@ -94,9 +94,7 @@ def test_an_expert_with_broad_prompts_is_no_fallback_if_it_answers_badly(
 
 def test_an_unusual_prompt_is_led_by_its_expert_and_shared_with_the_others(merged):
     model, usual = load(merged), tiny.prompts("math", 20, seed=5)
-    unusual = [
-        f"{text[:12]} {OFF_TOPIC[:length]}" for text in usual[:2] for length in range(10, 38)
-    ]
+    unusual = [f"{text[:length]} {OFF_TOPIC}" for text in usual[:2] for length in range(2, 13)]
 
     def maths(texts):
         routes = [model.route(ids(text)) for text in texts]

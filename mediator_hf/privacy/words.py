@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import regex
 
-from mediator_hf.runtime.fingerprints import DIGIT, HIDDEN, WORD
+from mediator_hf.runtime.fingerprints import DIGIT, HIDDEN, WORD, is_hidden
 
 # An uncommon word is kept if this many prompts use it, each among other neighbours.
 LEAST_PROMPTS = 3
@@ -20,6 +20,8 @@ ENDINGS = (
 )
 # With a shorter one, "james" would pass for the plural of "jam".
 SHORTEST_STEM = 4
+# However much else is hidden, this many words in their places identify a text.
+TELLING_WORDS = 3
 NUMBER_WORD = regex.compile(
     r"(?i)zero|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand"
     r"|million|(thir|four|fif|six|seven|eigh|nine)teen|(twen|thir|for|fif|six|seven|eigh|nine)ty"
@@ -36,6 +38,9 @@ def common_words() -> frozenset[str]:
 def is_common(word: str) -> bool:
     if word in (known := common_words()):
         return True
+    if word.isupper():
+        # Capitals throughout are no sign of a name.
+        return word.lower() in known
     stems = (word.removesuffix(ending) + end for ending, end in ENDINGS if word.endswith(ending))
     return word.islower() and any(len(stem) >= SHORTEST_STEM and stem in known for stem in stems)
 
@@ -75,6 +80,12 @@ def shared_words(texts_by_prompt: Sequence[Iterable[str]]) -> set[str]:
         if min(count, len(before[word]), len(after[word])) >= LEAST_PROMPTS
         and (word == word.lower() or count >= NAME_SHARE * len(by_prompt))
     }
+
+
+def is_recognisable(redacted: str) -> bool:
+    """Return whether enough is left of a text to tell it from others of the same length."""
+    hidden = [is_hidden(word) for word in WORD.findall(redacted)]
+    return 2 * sum(hidden) <= len(hidden) or len(hidden) - sum(hidden) >= TELLING_WORDS
 
 
 def without_hidden(redacted: str) -> str:

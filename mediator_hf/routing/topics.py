@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from mediator_hf.options import BASE_NAME
-from mediator_hf.privacy import without_hidden
+from mediator_hf.privacy import is_recognisable, without_hidden
 from mediator_hf.runtime.conversations import Conversation
 from mediator_hf.runtime.excerpts import both_ends, excerpts
 from mediator_hf.runtime.fingerprints import STOCK_SYSTEM, fingerprint
@@ -168,7 +168,9 @@ class TopicFitter:
         return kinship(sample) < self.router.rule.general_kinship * kinship(public)
 
     def _with_systems(self, topic: Topic, conversations: Sequence[Conversation]) -> Topic:
-        systems = sorted(filter(None, map(own_system, conversations)))
+        systems = sorted(
+            text for text in map(own_system, conversations) if text and is_recognisable(text)
+        )
         if not systems or len(systems) < SYSTEM_SHARE * len(conversations):
             return topic
         usual = Counter(map(fingerprint, systems)).most_common(MOST_SYSTEMS)

@@ -1,6 +1,7 @@
 """Recognises a system prompt or a shared line without holding its private words."""
 
 import hashlib
+import math
 from collections.abc import Collection
 from itertools import count
 
@@ -48,10 +49,16 @@ def is_hidden(word: str) -> bool:
     return word == HIDDEN or DIGIT.search(word) is not None
 
 
-def matches(text: str, fingerprints: Collection[str]) -> bool:
-    """Return whether a text has one of the fingerprints, whatever stands in its hidden places."""
+def looseness(text: str, fingerprints: Collection[str]) -> float:
+    """Return how few words must be hidden for a text to have one of the fingerprints, or inf."""
+    masks = {stored.partition("-")[2] for stored in fingerprints}
     if STOCK_SYSTEM.fullmatch(text):
         # It would pass for "You are a ... assistant."
-        return digest(text) in fingerprints
-    masks = {stored.partition("-")[2] for stored in fingerprints}
-    return any(_masked_digest(text, mask) in fingerprints for mask in masks)
+        masks &= {""}
+    fitting = (mask for mask in masks if _masked_digest(text, mask) in fingerprints)
+    return min((int(mask or "0", 16).bit_count() for mask in fitting), default=math.inf)
+
+
+def matches(text: str, fingerprints: Collection[str]) -> bool:
+    """Return whether a text has one of the fingerprints, whatever stands in its hidden places."""
+    return looseness(text, fingerprints) < math.inf

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from .conversations import Conversation
 from .excerpts import WINDOW, Excerpt, both_ends, excerpts, with_repairs
-from .fingerprints import matches
+from .fingerprints import looseness, matches
 from .topic_router import Embed, Topic, TopicRouter, directions
 
 # User turns read: the first, and the latest ones.
@@ -80,7 +80,9 @@ def signature(vector: Tensor) -> int:
 def system_logits(text: str, bits: int, topics: Sequence[Topic]) -> Tensor:
     """What a system prompt says of each topic. It says nothing if all were trained with it."""
     has = torch.tensor([own.system_signature is not None for own in topics])
-    exact = torch.tensor([matches(text, own.system_digests) for own in topics])
+    # A system prompt that is known word for word outranks one that it fits with words hidden.
+    loose = torch.tensor([looseness(text, own.system_digests) for own in topics], dtype=torch.float)
+    exact = loose.isfinite() & (loose == loose.min())
     differing = [(bits ^ int(own.system_signature or "0", 16)).bit_count() for own in topics]
     distances = (torch.tensor(differing) / SIGNATURE_BITS).masked_fill(~has, 1.0)
     if exact.any():
