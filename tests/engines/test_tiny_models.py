@@ -132,3 +132,7 @@ def test_vllm_runs_it_in_several_processes(merged, export, official, flag):
     with server(command, **official) as client:
         for _ in range(3):
             assert_answers_as_transformers(client, export, merged("llama", "vllm"))
+        options = {"model": "math", "max_tokens": 20, "temperature": 0, "stream": True}
+        stream = client.completions.create(**PROMPT, **options)
+        client.process.terminate()
+        assert [*stream][-1].choices[0].finish_reason == "length"
