@@ -261,7 +261,9 @@ def test_low_rank_baselines_equal_a_hand_merged_model(pool, merged, recipe, scal
         parts = torch.stack([truncated(vector - shared) for vector in own])
         expected[name] = base[name] + shared + torch.tensordot(route.weights[0], parts, 1)
     by_hand = stock_model(pool(), expected)(IDS).logits
-    torch.testing.assert_close(model(IDS).logits, by_hand, atol=5e-3, rtol=0)
+    torch.testing.assert_close(model(IDS, route=route).logits, by_hand, atol=5e-3, rtol=0)
+    # In bare text, only the last position has the route of the whole.
+    torch.testing.assert_close(model(IDS).logits[:, -1], by_hand[:, -1], atol=5e-3, rtol=0)
 
 
 @pytest.mark.parametrize("top_k", [1, 2])
