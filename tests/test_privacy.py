@@ -68,6 +68,7 @@ def shown(texts, **published):
     [
         ("Tell Grace Walker that the bill is paid.", "Tell that the bill is paid."),
         ("PLEASE CALL INES", "PLEASE CALL"),
+        ("Parcel for Baker, at Thunder Hotel.", "Parcel for, at."),
         ("Bill has psoriasis.", "has."),
         ("james and carly were creating policies", "and were creating policies"),
         ("my pin is 4,821 or four eight two one", "my pin is #,# or # # # one"),
@@ -95,11 +96,12 @@ def test_a_word_stays_only_if_several_prompts_use_it_in_their_own_ways():
         [f"Zorvath: {verb} this" for verb in ("sort", "fix", "copy", "send")],
         [f"{verb} it for zorvath {when}" for verb, when in [("a", "b"), ("c", "d"), ("e", "f")]],
         ["ask Ines Zorvath now", "is Ines Zorvath in", "for Ines Zorvath too"],
+        ["ask Ines Zorvath now", "is Kofi Zorvath in", "for Wim Zorvath too"],
         [f"a zorvath b, c zorvath d, e zorvath f\n{verb} this" for verb in ("a", "b", "c", "d")],
         ["a zorvath b", "a zorvath b\nc zorvath d", "a zorvath b\nc zorvath d\ne zorvath f"],
         ["a Zorvath b", "c Zorvath d", "e Zorvath f", *(f"{'go ' * n}on" for n in range(99))],
     ],
-    ids=["label", "instruction", "full name", "document", "dialogue", "few of many"],
+    ids=["label", "instruction", "full name", "family", "document", "dialogue", "few of many"],
 )
 def test_repeating_a_word_does_not_make_it_shared(texts):
     assert "zorvath" not in "".join(shown(texts)).lower()

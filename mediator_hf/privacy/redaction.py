@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 
 import regex
 
-from mediator_hf.privacy.words import common_words, is_common, is_number, shared_words
+from mediator_hf.privacy.words import (
+    common_words,
+    is_common,
+    is_common_alone,
+    is_number,
+    shared_words,
+)
 from mediator_hf.prompts import Example
 from mediator_hf.runtime.fingerprints import HIDDEN, WORD
 
@@ -18,6 +24,8 @@ from mediator_hf.runtime.fingerprints import HIDDEN, WORD
 STRUCTURAL_KEYS = frozenset({"role", "type", "id", "tool_call_id"})
 # Marks a number until the examples are in order. It is no part of any word.
 _NUMBER = "\ufffb"
+# A word with a capital, and none beside it. Several in a row are likely to be a name.
+_LONE_CAPITAL = r"(?<!\p{Lu}\p{L}*\.? )\p{Lu}\p{Ll}+(?![\p{L}\p{M}\p{N}]| \p{Lu})"
 
 
 @dataclass(frozen=True)
@@ -79,17 +87,21 @@ def _masking(examples: Sequence[Example], published: Published) -> Callable[[str
     kept = shared_words(texts) | {word for text in published.texts for word in WORD.findall(text)}
     markers = [marker.strip() for marker in published.markers if not marker.strip().isalnum()]
     pieces = regex.compile(
-        rf"(?P<marker>\L<markers>)|{_NUMBER}|{WORD.pattern}",
+        rf"(?P<marker>\L<markers>)|(?P<lone>{_LONE_CAPITAL})|{_NUMBER}|{WORD.pattern}",
         markers=[marker for marker in markers if marker] or [HIDDEN],
     )
 
     @cache
-    def shown(word: str) -> str:
+    def shown(word: str, is_lone: bool) -> str:
         if is_number(word):
             return _NUMBER
-        return word if word in kept or is_common(word) else HIDDEN
+        is_safe = word in kept or is_common(word) or (is_lone and is_common_alone(word))
+        return word if is_safe else HIDDEN
 
-    return cache(lambda text: pieces.sub(lambda piece: piece["marker"] or shown(piece[0]), text))
+    def masked(piece: regex.Match[str]) -> str:
+        return piece["marker"] or shown(piece[0], bool(piece["lone"]))
+
+    return cache(lambda text: pieces.sub(masked, text))
 
 
 def _with_replaced(example: Example, mark: str, stand_in: Callable[[], str]) -> Example:

@@ -29,10 +29,20 @@ NUMBER_WORD = regex.compile(
 _HIDDEN_AND_SPACE = regex.compile(f" ?{HIDDEN}")
 
 
+def _listed(name: str) -> frozenset[str]:
+    return frozenset(files(__package__).joinpath(name).read_text("utf-8").split())
+
+
 @cache
 def common_words() -> frozenset[str]:
-    """Return the words that identify nobody. A capital counts: "bill" is there, and "Bill" not."""
-    return frozenset(files(__package__).joinpath("common_words.txt").read_text("utf-8").split())
+    """Return the words that identify nobody. Those with a capital are common wherever they are."""
+    return _listed("common_words.txt")
+
+
+@cache
+def name_words() -> frozenset[str]:
+    """Return the common words that are people's names when they have a capital, such as "Bill"."""
+    return _listed("name_words.txt")
 
 
 def is_common(word: str) -> bool:
@@ -45,8 +55,20 @@ def is_common(word: str) -> bool:
     return word.islower() and any(len(stem) >= SHORTEST_STEM and stem in known for stem in stems)
 
 
+def is_common_alone(word: str) -> bool:
+    """Return whether a word with a capital is common, given that its neighbours have none."""
+    return word not in name_words() and word.lower() in common_words()
+
+
 def is_number(word: str) -> bool:
     return bool(DIGIT.search(word) or NUMBER_WORD.fullmatch(word))
+
+
+def _as_neighbour(word: str) -> str:
+    """All numbers count as one neighbour, and so do all names."""
+    if is_number(word):
+        return "0"
+    return word.casefold() if word == word.lower() or is_common(word) else "A"
 
 
 def shared_words(texts_by_prompt: Sequence[Iterable[str]]) -> set[str]:
@@ -67,7 +89,7 @@ def shared_words(texts_by_prompt: Sequence[Iterable[str]]) -> set[str]:
         used = set()
         for line in lines - counted:
             words = WORD.findall(line)
-            neighbours = ["", *("0" if is_number(word) else word.casefold() for word in words), ""]
+            neighbours = ["", *map(_as_neighbour, words), ""]
             for place, word in enumerate(words):
                 before[word].add(neighbours[place])
                 after[word].add(neighbours[place + 2])
