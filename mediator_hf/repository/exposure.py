@@ -7,7 +7,8 @@ from mediator_hf.notes import Note
 EXPOSED = Note(
     "this router was fitted on prompts with their names and numbers left in, and they can be "
     "recovered from it. Before you publish the model, replace the router: run `mediator refit` "
-    "with every expert's prompts.",
+    "with every expert's prompts. If others can get the fine-tunes, merge again instead, since "
+    "compressed deltas show their prompts too.",
     "exposes_prompts",
 )
 
