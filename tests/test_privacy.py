@@ -14,6 +14,7 @@ from routers import beside_router
 
 from mediator_hf import MediatorError, inspect, merge, refit, remove
 from mediator_hf.privacy import Published, redact, with_stand_ins, without_hidden
+from mediator_hf.privacy.places import places
 from mediator_hf.prompts import Example
 from mediator_hf.runtime.fingerprints import HIDDEN, fingerprint, matches
 
@@ -84,6 +85,36 @@ def test_one_prompts_private_words_are_gone(typed, left):
     assert shown([typed]) == [left]
 
 
+def test_a_script_without_spaces_keeps_what_its_prompts_share():
+    texts = ["กขยาคง", "จฉยาชซ", "ดตยาถท", "บปสมชาย"]
+    assert shown(texts) == ["ยา", "ยา", "ยา", ""]
+
+
+def test_experts_that_only_private_words_tell_apart_are_refused(tiny_merge, tmp_path):
+    def prompts(**systems):
+        told = {name: {"role": "system", "content": text} for name, text in systems.items()}
+        asked = [{"role": "user", "content": text} for text in tiny.prompts("math")]
+        return {name: [[system, turn] for turn in asked] for name, system in told.items()}
+
+    source, named = tiny_merge("lossless"), prompts(math="You are Ines.", code="You are Kofi.")
+    with pytest.raises(MediatorError, match=r"system prompts of math and code.*--describe"):
+        refit(source, prompts=named, out=tmp_path / "out")
+    foreign = prompts(math="Ты банкир. Отвечай вежливо и кратко.", code="Ты пират, шути про ром!")
+    for options in ({"prompts": named, "describe": {"math": "Ines"}}, {"prompts": foreign}):
+        router = refit(source, **options, out=tmp_path / "out", overwrite=True).router
+        assert router.held_out("math").share == router.held_out("code").share == 1
+
+
+def test_a_known_place_becomes_any_other_of_its_kind():
+    trips = ["fly from Oslo to Peru", "fly from nairobi to Japan", "fly from Tromsø to Osloside"]
+    first, second, unknown = (shown([trip])[0] for trip in trips)
+    assert first == second and unknown == "fly from to"
+    town, land = first.removeprefix("fly from ").split(" to ")
+    assert town in places("0town") and land in places("0land")
+    [system] = redact([Example("You guide people in San Diego.")], Published(), 0).examples
+    assert matches("You guide people in San Diego.", [fingerprint(system.prompt)])
+
+
 def test_a_word_stays_only_if_several_prompts_use_it_in_their_own_ways():
     uses = ["my kubelet is slow", "the kubelet keeps failing", "which kubelet do I need"]
     assert shown(uses) == uses
@@ -98,10 +129,20 @@ def test_a_word_stays_only_if_several_prompts_use_it_in_their_own_ways():
         ["ask Ines Zorvath now", "is Ines Zorvath in", "for Ines Zorvath too"],
         ["ask Ines Zorvath now", "is Kofi Zorvath in", "for Wim Zorvath too"],
         [f"a zorvath b, c zorvath d, e zorvath f\n{verb} this" for verb in ("a", "b", "c", "d")],
+        [f"a zorvath b, c zorvath d, e zorvath f. {verb} this" for verb in ("a", "b", "c", "d")],
         ["a zorvath b", "a zorvath b\nc zorvath d", "a zorvath b\nc zorvath d\ne zorvath f"],
         ["a Zorvath b", "c Zorvath d", "e Zorvath f", *(f"{'go ' * n}on" for n in range(99))],
     ],
-    ids=["label", "instruction", "full name", "family", "document", "dialogue", "few of many"],
+    ids=[
+        "label",
+        "instruction",
+        "full name",
+        "family",
+        "document",
+        "passage",
+        "dialogue",
+        "few of many",
+    ],
 )
 def test_repeating_a_word_does_not_make_it_shared(texts):
     assert "zorvath" not in "".join(shown(texts)).lower()

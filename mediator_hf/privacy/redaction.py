@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import regex
 
+from mediator_hf.privacy.places import place_marks, with_random_places
 from mediator_hf.privacy.words import (
     common_words,
     is_common,
@@ -26,6 +27,7 @@ STRUCTURAL_KEYS = frozenset({"role", "type", "id", "tool_call_id"})
 _NUMBER = "\ufffb"
 # A word with a capital, and none beside it. Several in a row are likely to be a name.
 _LONE_CAPITAL = r"(?<!\p{Lu}\p{L}*\.? )\p{Lu}\p{Ll}+(?![\p{L}\p{M}\p{N}]| \p{Lu})"
+_PLACE = r"(?i:\L<places>)(?![\p{L}\p{M}\p{N}])"
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,9 @@ def _masking(examples: Sequence[Example], published: Published) -> Callable[[str
     kept = shared_words(texts) | {word for text in published.texts for word in WORD.findall(text)}
     markers = [marker.strip() for marker in published.markers if not marker.strip().isalnum()]
     pieces = regex.compile(
-        rf"(?P<marker>\L<markers>)|(?P<lone>{_LONE_CAPITAL})|{_NUMBER}|{WORD.pattern}",
+        rf"(?P<marker>\L<markers>)|(?P<place>{_PLACE})|(?P<lone>{_LONE_CAPITAL})"
+        rf"|{_NUMBER}|{WORD.pattern}",
+        places=list(place_marks()),
         markers=[marker for marker in markers if marker] or [HIDDEN],
     )
 
@@ -99,6 +103,11 @@ def _masking(examples: Sequence[Example], published: Published) -> Callable[[str
         return word if is_safe else HIDDEN
 
     def masked(piece: regex.Match[str]) -> str:
+        if place := piece["place"]:
+            words = place.split(" ")
+            if all(word in kept or is_common(word) for word in words):
+                return place
+            return " ".join([place_marks().get(place.lower(), HIDDEN)] * len(words))
         return piece["marker"] or shown(piece[0], bool(piece["lone"]))
 
     return cache(lambda text: pieces.sub(masked, text))
@@ -109,7 +118,7 @@ def _with_replaced(example: Example, mark: str, stand_in: Callable[[], str]) -> 
 
 
 def redact(examples: Sequence[Example], published: Published, seed: int) -> Redacted:
-    """Put `HIDDEN` in place of each private word, and a random number in place of each number.
+    """Put a mark in place of each private word, and a random number in place of each number.
 
     The result is shuffled by what is left, so that not even its order depends on what is gone.
     """
@@ -132,4 +141,5 @@ def with_stand_ins(redacted: Sequence[Example], seed: int) -> list[Example]:
     """Put a random common word in place of each hidden one, for a language model to read."""
     words = sorted(word for word in common_words() if word.isascii() and word.islower())
     draw = random.Random(seed)
-    return [_with_replaced(example, HIDDEN, lambda: draw.choice(words)) for example in redacted]
+    placed = (_rewritten(example, with_random_places) for example in redacted)
+    return [_with_replaced(example, HIDDEN, lambda: draw.choice(words)) for example in placed]

@@ -2,11 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 
 import regex
 
+from mediator_hf.privacy.places import with_random_places
 from mediator_hf.runtime.fingerprints import DIGIT, HIDDEN, WORD, is_hidden
 
 # An uncommon word is kept if this many prompts use it, each among other neighbours.
@@ -20,8 +21,8 @@ ENDINGS = (
 )
 # With a shorter one, "james" would pass for the plural of "jam".
 SHORTEST_STEM = 4
-# However much else is hidden, this many words in their places identify a text.
-TELLING_WORDS = 3
+# However much is hidden, a text of this many words is known by their number and its punctuation.
+TELLING_WORDS = 5
 NUMBER_WORD = regex.compile(
     r"(?i)zero|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand"
     r"|million|(thir|four|fif|six|seven|eigh|nine)teen|(twen|thir|for|fif|six|seven|eigh|nine)ty"
@@ -81,35 +82,40 @@ def shared_words(texts_by_prompt: Sequence[Iterable[str]]) -> set[str]:
     by_prompt = [
         {line for text in texts for line in text.splitlines()} for texts in texts_by_prompt
     ]
-    prompts = Counter[str]()
+    prompts, fresh_uses = Counter[str](), Counter[str]()
     before, after = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
     counted: set[str] = set()
+    seen: set[tuple[str, str, str]] = set()
     # The longest first, so that a dialogue claims its lines before its own beginning does.
     for lines in sorted(by_prompt, key=lambda lines: (-len(lines), sorted(lines))):
-        used = set()
+        uses = set()
         for line in lines - counted:
             words = WORD.findall(line)
             neighbours = ["", *map(_as_neighbour, words), ""]
             for place, word in enumerate(words):
-                before[word].add(neighbours[place])
-                after[word].add(neighbours[place + 2])
-            used.update(words)
+                before[word].add(left := neighbours[place])
+                after[word].add(right := neighbours[place + 2])
+                uses.add((left, word, right))
+        prompts.update({word for _, word, _ in uses})
+        # A passage that recurs inside different lines brings no new use either.
+        fresh_uses.update({word for _, word, _ in uses - seen})
         counted |= lines
-        prompts.update(used)
+        seen |= uses
     return {
         word
         for word, count in prompts.items()
-        if min(count, len(before[word]), len(after[word])) >= LEAST_PROMPTS
+        if min(fresh_uses[word], len(before[word]), len(after[word])) >= LEAST_PROMPTS
         and (word == word.lower() or count >= NAME_SHARE * len(by_prompt))
     }
 
 
+@lru_cache(1024)
 def is_recognisable(redacted: str) -> bool:
-    """Return whether enough is left of a text to tell it from others of the same length."""
+    """Return whether enough is left of a text to tell it from most others."""
     hidden = [is_hidden(word) for word in WORD.findall(redacted)]
-    return 2 * sum(hidden) <= len(hidden) or len(hidden) - sum(hidden) >= TELLING_WORDS
+    return 2 * sum(hidden) <= len(hidden) or len(hidden) >= TELLING_WORDS
 
 
 def without_hidden(redacted: str) -> str:
-    """Return a redacted text with nothing where its hidden words stood."""
-    return _HIDDEN_AND_SPACE.sub("", redacted)
+    """Return a redacted text with random places, and nothing where other hidden words stood."""
+    return _HIDDEN_AND_SPACE.sub("", with_random_places(redacted))

@@ -25,6 +25,7 @@ from .background import background_directions, component_count
 from .fallback import FallbackChoice
 from .fitting import FittedRouter, router_bytes
 from .rules import CENTRE_RULE, ENCODER_RULE
+from .system_prompts import check_systems_differ
 from .topics import MOST_CENTRES, TopicFitter, set_topics
 from .training_prompts import boilerplate, chat_template, distinct, first_prompts
 
@@ -159,6 +160,7 @@ def fit_topics(
         },
         examples={name: text for name, text in examples.items() if text},
     )
+    check_systems_differ(report, topics, given)
     stand_ins = {
         name: fitter.nearest_public(topics[name]) for name, own in given.items() if not own
     }

@@ -7,11 +7,10 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from mediator_hf.job.context import Job
-from mediator_hf.privacy import is_recognisable
 from mediator_hf.prompts import Example
 from mediator_hf.runtime.conversations import Conversation, ConversationReader
 from mediator_hf.runtime.excerpts import both_ends
-from mediator_hf.runtime.fingerprints import fingerprint
+from mediator_hf.runtime.fingerprints import WORD, fingerprint, is_hidden
 from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.runtime.topic_tracking import MAX_TURNS
 
@@ -82,6 +81,12 @@ def distinct(prompts: Sequence[TrainingPrompt], router: TopicRouter) -> list[Tra
     return [prompt for words, prompt in by_words.items() if words not in starts]
 
 
+def _is_skippable(line: str) -> bool:
+    """The fingerprint of a line that is mostly hidden would fit requests of the same shape too."""
+    hidden = [is_hidden(word) for word in WORD.findall(line)]
+    return 2 * sum(hidden) <= len(hidden)
+
+
 def boilerplate(by_expert: Iterable[Sequence[TrainingPrompt]]) -> list[str]:
     """Return the fingerprints of the lines that most experts have in nearly every prompt.
 
@@ -93,7 +98,7 @@ def boilerplate(by_expert: Iterable[Sequence[TrainingPrompt]]) -> list[str]:
         for prompt in prompts:
             lines = {line for line in prompt.redacted.turns[-1][1].split("\n") if line.strip()}
             if len(lines) > 1:
-                counts.update({fingerprint(line) for line in lines if is_recognisable(line)})
+                counts.update({fingerprint(line) for line in lines if _is_skippable(line)})
         holders.update(line for line in counts if counts[line] >= WRAPPED_SHARE * len(prompts))
         experts += 1
     return sorted(line for line, count in holders.items() if count > max(1, experts / 2))

@@ -3,16 +3,17 @@
 import hashlib
 import math
 from collections.abc import Collection
-from itertools import count
+from functools import lru_cache
 
 import regex
 
 # Takes the place of each word that a merge has redacted.
 HIDDEN = "\ufffc"
-# Chinese and Japanese have no spaces, so their script decides where a word ends.
+# These scripts have no spaces, so two characters, or a run of kana, count as a word.
+_UNSPACED = r"\p{Han}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 WORD = regex.compile(
-    HIDDEN + r"|\p{Han}{1,2}|\p{Hiragana}+|[\p{Katakana}ー]+"
-    r"|(?V1)[[\p{L}\p{M}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}ー]]+"
+    rf"{HIDDEN}|(?:[{_UNSPACED}]\p{{M}}*){{1,2}}|\p{{Hiragana}}+|[\p{{Katakana}}ー]+"
+    rf"|(?V1)[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}\p{{Hiragana}}\p{{Katakana}}ー]]+"
 )
 DIGIT = regex.compile(r"\p{N}")
 # Clients send these system prompts whatever they want, so they tell nothing.
@@ -25,22 +26,25 @@ def digest(text: str) -> str:
     return hashlib.blake2b(plain, digest_size=4).hexdigest()
 
 
+# Most requests of an application have the same system prompt.
+@lru_cache(16)
 def _masked_digest(text: str, mask: str) -> str:
     """Return the fingerprint of a text without the words whose bits are set in the hex `mask`."""
     if not mask:
         return digest(text)
-    bits, places = int(mask, 16), count()
-    shown = WORD.sub(lambda word: HIDDEN if bits >> next(places) & 1 else word[0], text)
+    bits = reversed(f"{int(mask, 16):b}")
+    shown = WORD.sub(lambda word: HIDDEN if next(bits, "0") == "1" else word[0], text)
     return f"{digest(shown)}-{mask}"
 
 
+@lru_cache(1024)
 def fingerprint(redacted: str) -> str:
     """Return "DIGEST-MASK" for a redacted text, or just its digest if nothing in it is hidden.
 
     The mask says which words are hidden, so the text as it was typed has the same fingerprint.
     """
-    words = WORD.findall(redacted)
-    bits = sum(1 << place for place, word in enumerate(words) if is_hidden(word))
+    flags = "".join("1" if is_hidden(word) else "0" for word in WORD.findall(redacted))
+    bits = int(flags[::-1] or "0", 2)
     return _masked_digest(redacted, f"{bits:x}" if bits else "")
 
 

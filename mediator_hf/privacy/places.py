@@ -1,0 +1,29 @@
+"""Swaps well-known places for one another, so that a prompt still shows that it names a place."""
+
+import random
+from functools import cache
+from importlib.resources import files
+
+import regex
+
+# By the mark that stands for each word of a place, the list of that kind of place. A mark has a
+# digit, so it counts as a hidden word, and no typed word that is kept can look like one.
+KINDS = {"0town": "towns.txt", "0land": "lands.txt"}
+_MARKS = regex.compile(rf"({'|'.join(KINDS)})(?: \1)*")
+
+
+@cache
+def places(mark: str) -> list[str]:
+    listed = files(__package__).joinpath(KINDS[mark]).read_text("utf-8")
+    return [place.strip() for place in listed.split(",")]
+
+
+@cache
+def place_marks() -> dict[str, str]:
+    """Return the mark of each known place, by its name in lower case."""
+    return {place.lower(): mark for mark in KINDS for place in places(mark)}
+
+
+def with_random_places(redacted: str) -> str:
+    draw = random.Random(redacted.encode(errors="replace"))
+    return _MARKS.sub(lambda marks: draw.choice(places(marks[1])), redacted)
