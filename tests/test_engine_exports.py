@@ -69,7 +69,9 @@ def test_any_other_merge_reports_what_it_loses(tiny_merge, tmp_path):
 
 def test_ranks_are_cut_until_blends_fit_a_slot(merged, tmp_path, monkeypatch):
     monkeypatch.setitem(TARGETS, "vllm", dataclasses.replace(TARGETS["vllm"], slot_ranks=(7,)))
-    report = export(merged, out=tmp_path / "out", format="vllm")
+    with pytest.raises(OptionError, match=r"qa \(.* 21 truncated"):
+        export(merged, out=tmp_path / "out", format="vllm")
+    report = export(merged, out=tmp_path / "out", format="vllm", accept_loss="deltas")
     assert {report.adapters[name].rank for name in NAMES} == {3}
     assert all(report.adapters[name].kl > 0 for name in NAMES)
 

@@ -1,6 +1,7 @@
 """Exports, against the original fine-tunes and real PEFT."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -153,6 +154,28 @@ def test_the_reported_loss_is_what_peft_loses(recipe, options, tmp_path):
     assert config["modules_to_save"] is None
 
 
+@pytest.mark.parametrize(
+    ("format", "family", "remedy"),
+    [("peft", "gpt2", "--expert NAME"), ("vllm", "llama", "--target vllm")],
+    ids=["biases", "norms"],
+)
+def test_a_lossy_adapter_is_written_only_when_asked_for(
+    format, family, remedy, tmp_path, capsys, monkeypatch
+):
+    # A tiny model's biases matter little.
+    monkeypatch.setattr(adapter_loss, "TOLERATED", 0.0005)
+    merged, out = published.merged(family=family, routed=False), tmp_path / "out"
+    command = ["export", str(merged), "--format", format, "--out", str(out)]
+    assert main(command)
+    expected = rf"math \(.*code \(.*{remedy}.*--accept-loss deltas"
+    assert re.search(expected, capsys.readouterr().err)
+    assert not any(tmp_path.iterdir())
+    assert main([*command, "--accept-loss", "deltas"]) == 0
+    centre = load(out / "base" if format == "peft" else out)
+    student = peft.PeftModel.from_pretrained(centre, out / "adapters" / "math")
+    assert kl(load(merged)(IDS, route="math"), student(IDS)) > adapter_loss.TOLERATED
+
+
 @pytest.mark.parametrize(("recipe", "family"), [("paper", "llama"), ("auto", "qwen2")])
 def test_the_router_works_alone(recipe, family, tmp_path):
     merged = published.merged(recipe, family)
@@ -179,6 +202,7 @@ def test_the_router_works_alone(recipe, family, tmp_path):
         ("--expert math --expert math", "given twice"),
         ("--expert math --rank 4", "are for --format peft"),
         ("--format peft --rank 0", "at least 1"),
+        ("--format peft --accept-loss tower", "takes only deltas"),
     ],
 )
 def test_bad_choices(flags, message, tmp_path, capsys):

@@ -4,7 +4,7 @@ import argparse
 
 from mediator_hf.runtime.errors import OptionError
 
-from ._flags import add_output_flags
+from ._flags import add_option_flag, add_output_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     adapters.add_argument(
         "--lora-only", action="store_true", help="omit the deltas that need modules_to_save"
+    )
+    add_option_flag(
+        adapters, "accept_loss", "with `deltas`, write adapters that differ from their experts"
     )
     adapters.add_argument("--quantization", metavar="TYPE", help="for gguf, such as Q8_0 or Q4_K_M")
 
@@ -64,6 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
         rank=arguments.rank,
         lora_only=arguments.lora_only,
         quantization=arguments.quantization,
+        accept_loss=arguments.accept_loss or (),
         overwrite=arguments.overwrite,
     )
     print(report)

@@ -1,6 +1,7 @@
-"""Measures what an adapter loses against the routed model, and finds a rank that loses little."""
+"""Measures what an adapter loses against the routed model, and keeps that small or refuses it."""
 
 import sys
+from collections.abc import Mapping
 from functools import cached_property
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from mediator_hf.checkpoints.streaming import Reader, streamed_model
 from mediator_hf.job.fidelity import divergence
+from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 
@@ -18,6 +20,24 @@ ROWS, TOKENS = 4, 64
 FIRST_RANK = 64
 # KL a token. The aim is 0.01, and a user's text may lose more than the expert's own.
 TOLERATED = 0.004
+# The value of `accept_loss` that allows more.
+CAUSE = "deltas"
+
+
+def refuse_lossy(reports: Mapping[str, AdapterReport], format: str, remedy: str) -> None:
+    """Raise one error that names every expert whose adapter measurably differs from it."""
+    lossy = [
+        f"{name} ({report.kl:.2g}, with {len(report.omitted)} tensors omitted and "
+        f"{len(report.truncated)} truncated)"
+        for name, report in reports.items()
+        if report.kl is not None and not report.kl <= TOLERATED
+    ]
+    if lossy:
+        raise OptionError(
+            f"Adapters cannot hold all the deltas of this merge. These experts would answer "
+            f"differently, by this KL a token: {', '.join(lossy)}. {remedy}. To accept the loss, "
+            f"run `mediator export` with --format {format} --accept-loss {CAUSE}"
+        )
 
 
 class RoutedExpert:
@@ -68,9 +88,10 @@ class RoutedExpert:
         rank, tolerated = min(FIRST_RANK, highest), TOLERATED
         adapter = Adapter.of(self.model, self.expert, rank, limits)
         if adapter.truncated and adapter.omitted:
-            tolerated += self.loss(
+            floor = self.loss(
                 lambda name: (adapter if name in adapter.omitted else self).weight(name)
             )
+            tolerated += floor if floor > TOLERATED else 0
         while adapter.truncated and rank < highest and self.loss(adapter.weight) > tolerated:
             rank = min(2 * rank, highest)
             adapter = Adapter.of(self.model, self.expert, rank, limits)

@@ -1,6 +1,7 @@
 """Every expert's deltas as adapters within an engine's limits."""
 
 from bisect import bisect_right
+from dataclasses import replace
 from typing import Any
 
 from mediator_hf.compression.targets import TARGETS, Blends, Ranks
@@ -35,6 +36,9 @@ class EngineAdapters:
                 if adapter.rank > rank:
                     limits = AdapterLimits(adaptable, rank)
                     self.adapters[name] = Adapter.of(model, names.index(name), rank, limits)
+        self.losses = {
+            name: self.experts[name].report(adapter, 0) for name, adapter in self.adapters.items()
+        }
 
     def blend_rank(self, max_rank: int | None = None) -> int:
         ranks: Ranks = {
@@ -50,8 +54,8 @@ class EngineAdapters:
 
     def report(self, centre_bytes: int, adapter_bytes: dict[str, int]) -> ExportReport:
         reports = {
-            name: self.experts[name].report(adapter, adapter_bytes.get(name, 0))
-            for name, adapter in self.adapters.items()
+            name: replace(loss, bytes=adapter_bytes.get(name, 0))
+            for name, loss in self.losses.items()
         }
         report = ExportReport("The centre", centre_bytes, reports)
         if lossy := [name for name, own in reports.items() if own.kl is not None]:

@@ -1,6 +1,6 @@
 """export(): a merged model as a stock checkpoint, or as adapters for PEFT, vLLM or llama.cpp."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -23,7 +23,7 @@ from mediator_hf.runtime.loading import CARD, LICENCE_FILES
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routes import row_weights
 
-from .adapter_loss import RoutedExpert
+from .adapter_loss import CAUSE, RoutedExpert, refuse_lossy
 from .adapters import Adapter, AdapterLimits
 from .engine_adapters import EngineAdapters
 from .gguf_format import check_tools, write_gguf
@@ -47,6 +47,7 @@ def export(
     rank: int | None = None,
     lora_only: bool = False,
     quantization: str | None = None,
+    accept_loss: str | Sequence[str] = (),
     overwrite: bool = False,
 ) -> ExportReport:
     """Write one `expert`, a blend of them by weight, or the `centre` as a stock checkpoint.
@@ -57,8 +58,12 @@ def export(
 
     With format="vllm" or "gguf", write all that `serve` needs for that engine. `rank` then limits
     every delta, and `quantization` names a GGUF type such as Q4_K_M.
+
+    An adapter that measurably differs from its expert is refused, unless `rank`, `lora_only` or
+    accept_loss="deltas" asks for a loss.
     """
     _check_choices(expert, centre, format, rank, lora_only, quantization)
+    may_lose = _accepts_loss(accept_loss) or rank is not None or lora_only
     if format == "gguf":
         check_tools(quantization)
     merged = MergedRepository(model)
@@ -101,13 +106,13 @@ def export(
             report = ExportReport(_describe(mix, names), weight_bytes(folder))
             save_tokenizer(folder)
         elif format == "peft":
-            report = _write_peft(loaded, tokenizer, templates, folder, rank, lora_only)
+            report = _write_peft(loaded, tokenizer, templates, folder, rank, lora_only, may_lose)
             save_tokenizer(folder / "base")
         elif format == "vllm":
-            report = write_vllm(EngineAdapters(loaded, ENGINES[format], tokenizer, rank), folder)
+            report = write_vllm(_engine_adapters(loaded, format, tokenizer, rank, may_lose), folder)
             save_tokenizer(folder)
         else:
-            adapters = EngineAdapters(loaded, ENGINES[format], tokenizer, rank)
+            adapters = _engine_adapters(loaded, format, tokenizer, rank, may_lose)
             report = write_gguf(adapters, folder, save_tokenizer, quantization)
         # The server takes each expert's form and settings from there, even with no router.
         if format in ENGINES or (format == "peft" and loaded.router is not None):
@@ -137,6 +142,13 @@ def _check_choices(
         raise OptionError("--quantization is for --format gguf, and names a type such as Q4_K_M")
 
 
+def _accepts_loss(accept_loss: object) -> bool:
+    causes = accept_loss if isinstance(accept_loss, list | tuple | set) else [accept_loss]
+    if unknown := [cause for cause in causes if cause != CAUSE]:
+        raise OptionError(f"--accept-loss of an export takes only {CAUSE}; got {unknown[0]!r}")
+    return bool(causes)
+
+
 def _check_names(names: list[str]) -> None:
     """They become folder names, and the config may be a stranger's."""
     for name in set(names) - {BASE_NAME}:
@@ -152,6 +164,19 @@ def _describe(mix: Mix, names: list[str]) -> str:
     return f"The expert {names[mix[0][0]]}" if mix else "The centre"
 
 
+def _engine_adapters(
+    model: MediatorForCausalLM,
+    format: str,
+    tokenizer: PreTrainedTokenizerBase,
+    rank: int | None,
+    may_lose: bool,
+) -> EngineAdapters:
+    adapters = EngineAdapters(model, ENGINES[format], tokenizer, rank)
+    if not may_lose:
+        refuse_lossy(adapters.losses, format, f"Merge with --target {adapters.engine}")
+    return adapters
+
+
 def _write_peft(
     model: MediatorForCausalLM,
     tokenizer: PreTrainedTokenizerBase,
@@ -159,6 +184,7 @@ def _write_peft(
     folder: Path,
     rank: int | None,
     lora_only: bool,
+    may_lose: bool,
 ) -> ExportReport:
     reports, untie, limits = {}, False, AdapterLimits(lora_only=lora_only)
     for expert, name in enumerate(model.config.expert_names):
@@ -172,6 +198,8 @@ def _write_peft(
         reports[name] = routed.report(adapter, weight_bytes(place))
         # Merging such an adapter into a tied base would add its delta twice.
         untie |= adapter.changes_tied
+    if not may_lose:
+        refuse_lossy(reports, "peft", "--expert NAME writes one expert whole")
     write_stock(model, (), folder / "base", untie)
     return ExportReport("The centre", weight_bytes(folder / "base"), reports)
 

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mediator_hf.exporting.adapter_loss import TOLERATED
 from mediator_hf.exporting.export import export
 from mediator_hf.exporting.manifest import ENGINE_FORMATS, MANIFEST_FILE
 from mediator_hf.runtime.errors import OptionError
@@ -50,14 +49,6 @@ def exported(model: str | Path, engine: str, quantization: str | None = None) ->
     with tempfile.TemporaryDirectory(prefix="mediator-") as parent:
         out, format = Path(parent) / "export", ENGINE_FORMATS[engine]
         report = export(model, out=out, format=format, quantization=quantization)
-        losses = {name: adapter.kl or 0.0 for name, adapter in report.adapters.items()}
-        if lossy := [f"{name} ({kl:.2g})" for name, kl in losses.items() if kl > TOLERATED]:
-            raise OptionError(
-                f"{engine} cannot run all the deltas of this merge. These experts would answer "
-                f"differently, by this KL a token: {', '.join(lossy)}. Merge with --target "
-                f"{engine}, or accept the loss by serving the output of `mediator export --format "
-                f"{format}`."
-            )
         advice = f"To start sooner, serve the output of `mediator export --format {format}`."
         print(report, advice, sep="\n", file=sys.stderr, flush=True)
         yield out
