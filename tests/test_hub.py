@@ -24,6 +24,7 @@ from transformers import (
     Trainer,
     TrainingArguments,
     dynamic_module_utils,
+    pipeline,
 )
 
 import mediator_hf
@@ -404,6 +405,18 @@ def test_a_trainer_does_not_publish_restricted_weights(hub, tmp_path):
     with pytest.raises(mediator_hf.OutputError, match="is gated, but me/tuned would be public"):
         trainer.push_to_hub()
     assert not hub.repositories["me/tuned"].files
+
+
+def test_nor_does_a_pipeline(hub, tmp_path):
+    hub.add("lab/input", tmp_path / "nothing")
+    hub.repositories["lab/input"].private = True
+    model = crediting(tmp_path / "merged", "base")
+    chat = pipeline("text-generation", model, tokenizer=tiny.tokenizer())
+    with pytest.raises(mediator_hf.OutputError, match="is private, but me/open would be public"):
+        chat.push_to_hub("open")
+    assert not hub.repositories["me/open"].files
+    chat.push_to_hub("closed", private=True)
+    assert "model.safetensors" in hub.repositories["me/closed"].files
 
 
 @pytest.mark.parametrize("revision", [None, "next"])

@@ -55,16 +55,20 @@ def check_stays_private(
         raise OutputError(f"{' and '.join(restricted)}, but {repo_id} would be public. {advice}")
 
 
-def pushing_trainer() -> Any:
-    """Return the Trainer that is saving the model in order to push it, if one is.
+def coming_push(model: Any) -> tuple[str, Any] | None:
+    """Return the repository and token of a Trainer or pipeline that is saving `model` to push it.
 
-    It uploads its output folder itself and tells the model nothing, so only the stack shows it.
+    Each uploads the folder itself and tells the model nothing, so only the stack shows it.
     """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "save_model" else None
-        if getattr(caller, "hub_model_id", None):
-            return caller
+        if (function := frame.f_code.co_name) not in ("save_model", "push_to_hub"):
+            continue
+        caller: Any = (variables := frame.f_locals).get("self")
+        if function == "save_model" and getattr(caller, "hub_model_id", None):
+            return caller.hub_model_id, caller.args.hub_token
+        if "repo_id" in variables and getattr(caller, "model", None) is model:
+            return variables["repo_id"], variables.get("token")
     return None
 
 

@@ -12,7 +12,7 @@ from .checksums import CHECKSUMS, read_checksums, write_checksums
 from .configuration_mediator import MediatorConfig
 from .errors import OutputError, RepositoryError
 from .loading import CARD, GENERATION_CONFIG, INDEX, REPORT, SHARDS, SIDE_FILES, WEIGHTS, copy_files
-from .publishing import check_stays_private, pushing_trainer, upload
+from .publishing import check_stays_private, coming_push, upload
 from .shard_ids import join_shards, shard_id, shard_ids
 from .stale_figures import CHANGED, QUANTIZED, drop_figures, weights_changed
 
@@ -20,7 +20,7 @@ PUSH_ADVICE = (
     "Push to a private repository, or pass allow_private_inputs=True if you may publish those "
     "weights."
 )
-TRAINER_ADVICE = "The model is saved. Let the Trainer push only to a private repository."
+CALLER_ADVICE = "Nothing was uploaded. Let a Trainer or a pipeline push only to a private one."
 
 
 def name_in_card(folder: Path, repo_id: str) -> None:
@@ -90,9 +90,9 @@ class SavedAsRepository(PreTrainedModel):
         if not kwargs.get("variant"):
             self._seal(folder, side_files)
         self._check_side_files(f"The weights are saved in {folder}.")
-        if trainer := pushing_trainer():
-            destination = trainer.hub_model_id, None, trainer.args.hub_token
-            check_stays_private(self.source_folder, *destination, TRAINER_ADVICE)
+        if push := coming_push(self):
+            repo_id, token = push
+            check_stays_private(self.source_folder, repo_id, None, token, CALLER_ADVICE)
 
     def push_to_hub(
         self, repo_id: str, *, allow_private_inputs: bool = False, **kwargs: Any
