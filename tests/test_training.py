@@ -9,10 +9,20 @@ import peft
 import pytest
 import tiny
 import torch
-from oracles import MIXED, PROMPTS, batch, close, ids, load, packed_row, with_random_deltas
+from oracles import (
+    MIXED,
+    PROMPTS,
+    batch,
+    close,
+    edited,
+    ids,
+    load,
+    packed_row,
+    with_random_deltas,
+)
 from transformers import BitsAndBytesConfig, Trainer, TrainingArguments
 
-from mediator_hf import add, export, inspect, remove
+from mediator_hf import OptionError, add, export, inspect, remove
 
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 
@@ -49,6 +59,29 @@ def gradients(model):
         found.append({k: v.grad for k, v in model.named_parameters() if v.grad is not None})
     assert all(found)
     return found
+
+
+def fused_forward(self, **inputs):
+    """What TRL's trainers put in the place of forward(), less their tiling."""
+    states = self.base_model(**inputs, use_cache=False).last_hidden_state
+    return states @ self.get_output_embeddings().weight.T
+
+
+def test_a_trainer_that_applies_the_head_itself_is_routed_or_refused(tiny_merge, tmp_path):
+    def without_head_deltas(config, tensors):
+        index = config["tensor_names"].index("model.embed_tokens.weight")
+        for expert, specs in enumerate(config["deltas"]):
+            specs[index] = None
+            tensors.pop(f"experts.{expert}.{index}.tensor", None)
+
+    inputs = batch([f"{PROMPTS[0]}? {PROMPTS[2]}", PROMPTS[1]], "right")
+    with pytest.raises(OptionError, match="changes to the head would be lost"):
+        fused_forward(load(tiny_merge("lossless")), **inputs)
+    model = load(edited(tiny_merge("lossless"), tmp_path / "merged", without_head_deltas))
+    found = fused_forward(model, **inputs), model(**inputs).logits
+    close(*found)
+    weight = model.base_model.model.layers[0].mlp.up_proj.weight
+    close(*(torch.autograd.grad(logits.square().mean(), weight) for logits in found))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

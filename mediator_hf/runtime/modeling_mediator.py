@@ -42,6 +42,7 @@ from .generation import (
     unpadded,
     with_settings,
 )
+from .headless import is_replaced_forward, run_decoder
 from .loading import (
     GENERATION_CONFIG,
     check_complete,
@@ -161,6 +162,13 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         # PreTrainedModel sets a default before the backbone, which makes its own, exists.
         if "backbone" in self._modules:
             self.backbone.generation_config = value
+
+    @property
+    def base_model(self) -> Any:
+        """The backbone, unless the caller needs it routed and without its head."""
+        if is_replaced_forward(sys._getframe(1), self):
+            return partial(run_decoder, self)
+        return self.backbone
 
     def get_input_embeddings(self) -> torch.nn.Module:
         return self.backbone.get_input_embeddings()
