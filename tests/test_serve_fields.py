@@ -106,8 +106,8 @@ def test_so_is_each_field_inside_them(kind, send, read):
     ("kind", "fields", "message"),
     [
         (CompletionBody, {"logprobs": 0}, "logprobs"),
-        (CompletionBody, {"prompt": ["a"]}, "prompt: a list"),
-        (CompletionBody, {"prompt": [1, 2]}, "prompt: a list"),
+        (CompletionBody, {"prompt": ["a", "b"]}, "prompt: a list"),
+        (CompletionBody, {"prompt": [1]}, "prompt: a list"),
         (ChatBody, {"web_search_options": {}}, "web_search_options"),
         (ChatBody, {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools.*'custom'"),
         (ChatBody, {"messages": [USER | {"content": [{"type": "image_url"}]}]}, "'image_url'"),
@@ -188,6 +188,7 @@ def test_instructions_go_before_a_system_message():
         ({"messages": [USER, {"role": "tool", "content": "hello"}]}, "role `tool`"),
         ({"messages": [USER, {"role": "assistant", "tool_calls": [CALL]}]}, "`tool_calls`"),
         ({"messages": [USER | {"name": "Ann"}]}, "`name`"),
+        ({"messages": [{"role": "assistant", "name": name} for name in "AB"]}, "`name`"),
         ({"chat_template_kwargs": {"enable_thinking": True}}, "`enable_thinking`"),
     ],
 )
@@ -200,6 +201,21 @@ def test_a_template_need_not_know_what_is_turned_off():
     fields = {"tools": [{"name": "add"}], "tool_choice": "none"}
     body = parsed(ChatBody, **fields, chat_template_kwargs={"enable_thinking": False})
     assert dispatched(body, turns())[0] == "[user hello]"
+
+
+def test_a_template_need_not_write_names_that_tell_nobody_apart():
+    messages = [USER | {"name": "User"}, {"role": "assistant", "content": "hi", "name": "agent"}]
+    body = parsed(ChatBody, messages=messages * 2)
+    assert dispatched(body, turns())[0] == "[user hello][assistant hi]" * 2
+
+
+def test_one_prompt_may_come_in_a_list():
+    assert dispatched(parsed(CompletionBody, prompt=["good night"]))[0] == "good night"
+
+
+def test_top_p_outranks_a_greedy_generation_config():
+    body = parsed(ChatBody, top_p=0.8, generation_config='{"do_sample": false}')
+    assert body.settings() == {"top_p": 0.8, "do_sample": True}
 
 
 def test_a_suffix_is_for_a_model_that_fills_in_the_middle():

@@ -112,8 +112,7 @@ class ChatPrompt:
                 message["tool_calls"] = [renamed(call, "`tool_calls`") for call in calls]
             elif message["content"]:
                 message["content"] = mark(place)
-            # A result's name only repeats that of its call.
-            if message.get("name") and message["role"] != "tool":
+            if message.get("name") and _names_matter(message["role"], messages):
                 message["name"] = mark(f"the `name` of {place}")
         written = set(re.findall(PROBE.format(r"\d+"), self._render(marked, tools)))
         if lost := [place for probe, place in places.items() if probe not in written]:
@@ -130,6 +129,15 @@ class ChatPrompt:
             )
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             raise OptionError(f"The chat template refuses these messages: {error}") from error
+
+
+def _names_matter(role: str, messages: list[Json]) -> bool:
+    """Agent frameworks name every turn, even where that says no more than the role does."""
+    names = {m["name"].lower() for m in messages if m["role"] == role and m.get("name")}
+    if role == "assistant":
+        return len(names) > 1
+    # A result's name only repeats that of its call.
+    return role != "tool" and names != {role}
 
 
 def _with_one_system_prompt(messages: list[Json]) -> list[Json]:

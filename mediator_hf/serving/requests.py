@@ -120,7 +120,7 @@ class Body(Fields):
             chosen["sequence_bias"] = dict(biases)
         if chosen.get("temperature", 1.0) < GREEDY_BELOW:
             chosen |= {"do_sample": False, "temperature": 1.0}
-        elif self.temperature is not None:
+        elif self.temperature is not None or self.top_p is not None:
             chosen["do_sample"] = True
         elif chosen.keys() & SAMPLING_ONLY:
             chosen.setdefault("do_sample", True)
@@ -145,10 +145,13 @@ class CompletionBody(Body):
 
     @field_validator("prompt", mode="before")
     @classmethod
-    def _refuse_lists(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list):
-            raise ValueError("a list of texts or token ids is not supported, so send one string")
-        return prompt
+    def _only_text(cls, prompt: Any) -> Any:
+        if not isinstance(prompt, list):
+            return prompt
+        # LangChain sends even one prompt in a list.
+        if len(prompt) == 1 and isinstance(prompt[0], str):
+            return prompt[0]
+        raise ValueError("a list of several texts or of token ids is not supported, so send one")
 
 
 class ConversationBody(Body):
