@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from oracles import NAMES, QUICK, ids, load
 from routers import beside_router
 
-from mediator_hf import MediatorError, inspect, merge, refit, remove
+from mediator_hf import MediatorError, add, inspect, merge, refit, remove
 from mediator_hf.privacy import Published, redact, with_stand_ins, without_hidden
 from mediator_hf.privacy.places import places
-from mediator_hf.prompts import Example
+from mediator_hf.prompts import Example, read_examples
 from mediator_hf.runtime.fingerprints import HIDDEN, fingerprint, matches
 
 SEEDED = settings(max_examples=60, deadline=None, derandomize=True)
@@ -167,7 +167,9 @@ def test_tool_calls_keep_their_shape_and_lose_their_data():
     [redacted] = redact([Example(messages=messages, tools=(tool,))], Published(), 0).examples
     written = json.dumps(with_stand_ins([redacted], 0)[0].content)
     assert not any(word in written for word in ("Ines", "Okonkwo", "482", "X9z", "Zorvath"))
-    assert written.count("abcDEF123") == 2 and "\\ufffc" not in written
+    assert "abcDEF" not in written and "\\ufffc" not in written
+    [call], answer = redacted.messages[1]["tool_calls"], redacted.messages[2]
+    assert call["id"] == answer["tool_call_id"] and len(call["id"]) == 9 and call["id"].isalnum()
 
 
 @SEEDED
@@ -270,3 +272,77 @@ def test_refit_leaves_no_digest_of_an_earlier_router(tmp_path):
     prompts = {"math": tiny.prompts("math", 20), "base": tiny.prompts("chat", 20)}
     assert not is_flagged(refit(old, prompts=prompts, out=tmp_path / "new"))
     assert "5ec4e75e" not in (tmp_path / "new" / "config.json").read_text()
+
+
+def with_tools(seed):
+    """A chat with a secret in each place that holds no sentence."""
+    slots = secrets(random.Random(seed))
+    word, name, key = slots["word"], slots["name"], f"{slots['lower']}_pin"
+    schema = {key: {"type": ["string", "null"], "default": {"id": word, "type": name}}}
+    parameters = {"type": "object", "properties": schema, "required": [key]}
+    call = {"id": f"order-{slots['number']}", "name": f"ask_{word}", "arguments": {key: "yes"}}
+    turns = [
+        {"role": "user", "content": f"It is spelt {'-'.join(name[:4])}, or {' '.join(word[:5])}."},
+        {"role": slots["lower"], "content": "hi"},
+        {"role": "assistant", "content": "", "tool_calls": [call], "tool_responses": [{name: 3}]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "done"},
+    ]
+    return {"messages": turns, "tools": [{"name": call["name"], "parameters": parameters}]}
+
+
+def test_ids_keys_roles_and_spelt_names_hold_no_secret():
+    first, second = (
+        with_stand_ins(redact(read_examples([with_tools(seed)]), Published(), 0).examples, 0)[0]
+        for seed in (1, 2)
+    )
+    assert first == second
+    tool, call = first.tools[0]["function"], first.messages[2]["tool_calls"][0]["function"]
+    [(key, schema)] = tool["parameters"]["properties"].items()
+    assert tool["name"] == call["name"] and schema["type"] == ["string", "null"]
+    assert tool["parameters"]["required"] == list(call["arguments"]) == [key]
+
+
+def test_which_rows_are_sampled_does_not_confirm_a_system_prompt():
+    def sampled(*systems):
+        rows = [{"prompt": f"{n}?", "system": system} for n in range(60) for system in systems]
+        examples = read_examples(rows, limit=20, chat=True)
+        assert examples == read_examples(rows[::-1], chat=True)[:20]
+        return [example.messages[1]["content"] for example in examples]
+
+    assert sampled("The code is 482913.") == sampled("The code is 112358.") == sampled(*"abc")
+
+
+@pytest.mark.parametrize("halves", [("把这个翻译", "谢谢你"), ("Q1 ", " A1")])
+def test_a_wrapper_without_punctuation_stays_whole(halves):
+    markers = [*halves, *(f"<unused{number}>" for number in range(7000))]
+    example = Example("张伟<unused6999>来".join(halves))
+    [redacted] = redact([example], Published(halves, markers), 0).examples
+    assert redacted.prompt == f"{HIDDEN}<unused6999>{HIDDEN}".join(halves)
+
+
+def test_prompts_that_come_in_a_template_with_a_date_keep_their_system_prompt(tiny_merge, tmp_path):
+    dated = shutil.copytree(tiny_merge("lossless"), tmp_path / "dated")
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{{ '<|im_start|>Today: 26 Jul 2024<|im_end|>' }}" + tiny.CHATML
+    tokenizer.save_pretrained(dated)
+
+    def written(system, text):
+        turns = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+
+    systems = {"math": "Be brief today", "code": "Write at length"}
+    prompts = {n: [written(s, text) for text in tiny.prompts("math")] for n, s in systems.items()}
+    refit(dated, prompts=prompts, out=tmp_path / "out")
+    stored = [topic.system_digests for topic in load(tmp_path / "out").router.topics[:2]]
+    assert stored == [[fingerprint(system)] for system in systems.values()]
+
+
+def test_an_added_experts_prompts_may_be_in_another_ones_wrapper(tiny_merge, tiny_pool, tmp_path):
+    wrapper = "Zorvath 24 asks: {prompt}"
+    prompts = {"math": tiny.prompts("math")}
+    refit(tiny_merge("auto"), prompts=prompts, template=wrapper, out=tmp_path / "wrapped")
+    newcomer = {"expert": "more", "source": tiny_pool("llama").experts["qa"], **QUICK}
+    texts = [wrapper.format(prompt=text) for text in tiny.prompts("chat", 12)]
+    add(tmp_path / "wrapped", **newcomer, prompts=texts, out=tmp_path / "more")
+    topics = {topic.name: topic for topic in load(tmp_path / "more").router.topics}
+    assert topics["more"].system_digests == topics["math"].system_digests != []

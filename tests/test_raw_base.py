@@ -1,5 +1,6 @@
 """A merge whose base has no chat template, so whoever measures best answers for it."""
 
+import copy
 import json
 import statistics
 
@@ -12,8 +13,9 @@ from routers import beside_router
 from transformers import AutoTokenizer
 
 from mediator_hf import add, export, merge, refit, remove, score_routes
+from mediator_hf.checkpoints import open_pool, read_metadata
 from mediator_hf.job.everyday import everyday_prompts
-from mediator_hf.routing.fallback import everyday_chats
+from mediator_hf.routing.fallback import FallbackChoice, everyday_chats
 
 WRAPPER = "Question: {prompt}\nAnswer:"
 OFF_TOPIC = "What should I cook for dinner tonight?"
@@ -90,6 +92,17 @@ def test_an_expert_with_broad_prompts_is_no_fallback_if_it_answers_badly(
         refit(tmp_path, prompts={best: broad}, out=tmp_path.with_name("general"))
         topics = load(tmp_path.with_name("general")).router.topics
         assert [topic.name for topic in topics if topic.general] == [best]
+
+
+def test_the_order_of_its_end_tokens_does_not_change_a_members_loss(tiny_pool):
+    """Gemma's chat models list the base's end token first, and end their turns with another."""
+    pool = open_pool(read_metadata(tiny_pool("llama").base, tiny_pool("llama").experts))
+    members = {name: copy.copy(pool.experts["math"]) for name in ("a", "b", "one")}
+    for member, ends in zip(members.values(), ([0, 3], [3, 0], [0]), strict=True):
+        member.end_tokens = ends
+    model = pool.config, pool.tokenizer, torch.device("cpu")
+    choice = FallbackChoice(*model, members, dict.fromkeys(members), "one", replaceable=True)
+    assert choice.loss(["a"]) == choice.loss(["b"]) < choice.loss(["one"])
 
 
 def test_an_unusual_prompt_is_led_by_its_expert_and_shared_with_the_others(merged):

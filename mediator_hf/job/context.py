@@ -3,11 +3,11 @@
 import copy
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from mediator_hf.prompts import Example, Sample, encode_all
 from mediator_hf.prompts.encoding import check_description
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.writer import RepositoryWriter
-from mediator_hf.runtime.conversations import PLACEHOLDER
+from mediator_hf.runtime.conversations import PLACEHOLDER, PROBE
 
 from .distributed import Distributed
 from .pieces import Pieces
@@ -37,6 +37,18 @@ def stands_in_chat(options: MergeOptions, name: str) -> bool:
     """Whether everyday prompts stand in for the expert's, in its chat template if it has one."""
     is_chat = not options.template if options.chat is None else options.chat
     return is_chat and name not in options.prompts
+
+
+def _between_turns(tokenizer: Any, template: str | None) -> list[str]:
+    """Return what a template writes itself, such as a date, as prompts may come already in it."""
+    pieces: list[str] = []
+    for roles in (("user",), ("system", "user"), ("user", "assistant", "user")):
+        turns = [{"role": role, "content": PROBE} for role in roles]
+        with suppress(Exception):  # A template is a program, and may fail in any way.
+            pieces += tokenizer.apply_chat_template(
+                turns, chat_template=template, tokenize=False, add_generation_prompt=True
+            ).split(PROBE)
+    return pieces
 
 
 @dataclass(frozen=True)
@@ -109,10 +121,13 @@ class Job:
         layouts = [options, *options.prompts.values()]
         wrappers = [*self.stored_wrappers, *filter(None, (layout.template for layout in layouts))]
         member = self.pool.experts.get(name, self.pool.base)
-        texts = [member.chat_template, default_template(tokenizer), options.describe.get(name)]
+        templates = {member.chat_template, default_template(tokenizer)} - {None}
         halves = [half for wrapper in wrappers for half in wrapper.split(PLACEHOLDER)]
-        texts += [name, name.capitalize(), *halves]
-        return Published([*filter(None, texts)], [*halves, *tokenizer.get_added_vocab()])
+        texts = [*templates, options.describe.get(name), name, name.capitalize(), *halves]
+        # An added word is no marker, since it would show which prompts have it.
+        tokens = [token for token in tokenizer.get_added_vocab() if not token.strip().isalnum()]
+        framing = [text for template in templates for text in _between_turns(tokenizer, template)]
+        return Published([*filter(None, texts)], [*halves, *tokens, *framing])
 
     @cached_property
     def _redacted(self) -> dict[str, Redacted]:

@@ -34,6 +34,7 @@ from mediator_hf.repository.report import Report
 from mediator_hf.repository.router_report import WARNING_KINDS
 from mediator_hf.repository.staging import check_destination, check_free_disk, scratch_of, staged
 from mediator_hf.repository.tensors import MergedTensors
+from mediator_hf.routing.forms import stored_wrappers
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.routers import GaussianRouter, Router
 from mediator_hf.runtime.topic_router import TopicRouter
@@ -293,7 +294,9 @@ def add(
         scratch = scratch_of(folder)
         pool = open_new_expert(original, chosen, scratch, watched)
         # The base, if it is a member, keeps the deltas that it has.
-        job = Job(chosen, pool, pool.experts, examples, folder, scratch, device, Distributed())
+        work = examples, folder, scratch, device, Distributed()
+        wrappers = stored_wrappers(original.config.prompt_forms)
+        job = Job(chosen, pool, pool.experts, *work, stored_wrappers=wrappers)
         edit = RepositoryEdit(original)
         edit.report.notes += notes
         return Addition(job, edit, share, wanted).grow()

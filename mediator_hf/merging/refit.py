@@ -28,6 +28,7 @@ from mediator_hf.repository.shards import weight_bytes
 from mediator_hf.repository.staging import check_destination, check_free_disk, scratch_of, staged
 from mediator_hf.repository.tensors import MergedTensors, StoredRoute
 from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.routing.forms import stored_wrappers
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
@@ -109,7 +110,7 @@ def refit(
             scratch_of(folder),
             device,
             Distributed(),
-            stored_wrappers=[f["wrapper"] for f in edit.config.prompt_forms if f and f["wrapper"]],
+            stored_wrappers=stored_wrappers(edit.config.prompt_forms),
         )
         refit_forms(edit, job)
         with stage("router", "Fitting the router"):

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import random
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -19,15 +20,29 @@ from mediator_hf.privacy.words import (
     shared_words,
 )
 from mediator_hf.prompts import Example
+from mediator_hf.prompts.turns import KEPT_KEYS
 from mediator_hf.runtime.fingerprints import HIDDEN, WORD
 
-# Chat templates act on the values of these keys, which no user wrote.
-STRUCTURAL_KEYS = frozenset({"role", "type", "id", "tool_call_id"})
+ID_KEYS = ("id", "tool_call_id")
+# The keys, roles and types of the chat format and of JSON Schema. Any other may be the user's own.
+FORMAT_WORDS = frozenset(
+    (
+        *(*ID_KEYS, *KEPT_KEYS, "role", "content", "tool_calls", "function", "arguments"),
+        *("system", "developer", "user", "assistant", "tool", "response", "return", "strict"),
+        *("type", "description", "parameters", "properties", "additionalProperties", "required"),
+        *("items", "enum", "const", "default", "nullable", "anyOf", "oneOf", "allOf", "$defs"),
+        *("string", "number", "integer", "boolean", "array", "object", "null", "$ref"),
+    )
+)
 # Marks a number until the examples are in order. It is no part of any word.
 _NUMBER = "\ufffb"
 # A word with a capital, and none beside it. Several in a row are likely to be a name.
 _LONE_CAPITAL = r"(?<!\p{Lu}\p{L}*\.? )\p{Lu}\p{Ll}+(?![\p{L}\p{M}\p{N}]| \p{Lu})"
 _PLACE = r"(?i:\L<places>)(?![\p{L}\p{M}\p{N}])"
+# A name that is spelt out, as in "I-N-E-S". Each letter alone is a common word.
+_SPELT = r"[A-Za-z](?:(?:-[A-Za-z]\b){3,}|(?:[. ][A-Za-z]\b){4,})"
+# Where there are no spaces, a word would run on into the end of a wrapper.
+_BEFORE_MARKER = r"(?:\p{Hiragana}+?|\p{Lo}\p{M}*)(?=\L<markers>)"
 
 
 @dataclass(frozen=True)
@@ -49,27 +64,24 @@ class Redacted(NamedTuple):
     typed: list[Example]
 
 
-def _rewritten_value(value: Any, rewrite: Callable[[str], str], is_data: bool = False) -> Any:
-    """In a call's arguments everything `is_data`, the keys and the numbers too."""
-    if isinstance(value, str):
-        return rewrite(value)
-    if isinstance(value, list | tuple):
-        return type(value)(_rewritten_value(item, rewrite, is_data) for item in value)
-    if not isinstance(value, dict):
-        return 1 if type(value) in (int, float) else value
-    if is_data:
-        return {rewrite(key): _rewritten_value(item, rewrite, True) for key, item in value.items()}
-    return {
-        key: item
-        if key in STRUCTURAL_KEYS and isinstance(item, str)
-        else _rewritten_value(item, rewrite, key == "arguments")
-        for key, item in value.items()
-    }
-
-
 def _rewritten(example: Example, rewrite: Callable[[str], str]) -> Example:
+    """Rewrite every text and key, number the ids afresh, and put 1 for each JSON number."""
+    ids: dict[str, int] = {}
+
+    def rewritten(value: Any, key: Any = None) -> Any:
+        if isinstance(value, str) and key in ID_KEYS:
+            # Mistral's templates insist on nine letters or digits.
+            return f"call{ids.setdefault(value, len(ids)):05}"
+        if isinstance(value, str):
+            return value if value in FORMAT_WORDS else rewrite(value)
+        if isinstance(value, list | tuple):
+            return type(value)(map(rewritten, value))
+        if isinstance(value, dict):
+            return {rewritten(name): rewritten(item, name) for name, item in value.items()}
+        return 1 if type(value) in (int, float) else value
+
     fields = example.prompt, example.response, example.messages, example.tools
-    return Example(*_rewritten_value(fields, rewrite)).at(example.place)
+    return Example(*rewritten(fields)).at(example.place)
 
 
 def _texts(example: Example) -> list[str]:
@@ -83,16 +95,32 @@ def _texts(example: Example) -> list[str]:
     return texts
 
 
+def _occurring(markers: set[str], texts: Iterable[str]) -> set[str]:
+    """A pattern tries each of its markers in turn, and a tokenizer may have thousands."""
+    lengths = defaultdict[str, set[int]](set)
+    for marker in markers:
+        lengths[marker[0]].add(len(marker))
+    starts = regex.compile(f"[{regex.escape(''.join(lengths))}]")
+    return markers.intersection(
+        text[start.start() : start.start() + length]
+        for text in texts
+        for start in starts.finditer(text)
+        for length in lengths[start[0]]
+    )
+
+
 def _masking(examples: Sequence[Example], published: Published) -> Callable[[str], str]:
     """Return a function that puts a mark in place of each private word and each number."""
     texts = [_texts(example) for example in examples]
     kept = shared_words(texts) | {word for text in published.texts for word in WORD.findall(text)}
-    markers = [marker.strip() for marker in published.markers if not marker.strip().isalnum()]
+    stripped = {HIDDEN, *filter(None, map(str.strip, published.markers))}
+    # A plain word would also match the start of a longer one.
+    markers = {marker for marker in stripped if not (marker.isascii() and marker.isalpha())}
     pieces = regex.compile(
-        rf"(?P<marker>\L<markers>)|(?P<place>{_PLACE})|(?P<lone>{_LONE_CAPITAL})"
-        rf"|{_NUMBER}|{WORD.pattern}",
+        rf"(?P<marker>\L<markers>)|(?P<spelt>{_SPELT})|(?P<place>{_PLACE})"
+        rf"|(?P<lone>{_LONE_CAPITAL})|{_NUMBER}|{_BEFORE_MARKER}|{WORD.pattern}",
         places=list(place_marks()),
-        markers=[marker for marker in markers if marker] or [HIDDEN],
+        markers=[HIDDEN, *_occurring(markers, {text for row in texts for text in row})],
     )
 
     @cache
@@ -108,13 +136,16 @@ def _masking(examples: Sequence[Example], published: Published) -> Callable[[str
             if all(word in kept or is_common(word) for word in words):
                 return place
             return " ".join([place_marks().get(place.lower(), HIDDEN)] * len(words))
+        if piece["spelt"]:
+            return WORD.sub(HIDDEN, piece[0])
         return piece["marker"] or shown(piece[0], bool(piece["lone"]))
 
     return cache(lambda text: pieces.sub(masked, text))
 
 
 def _with_replaced(example: Example, mark: str, stand_in: Callable[[], str]) -> Example:
-    return _rewritten(example, lambda text: regex.sub(mark, lambda _: stand_in(), text))
+    """Equal texts stay equal, since a template may look a tool or a parameter up by its name."""
+    return _rewritten(example, cache(lambda text: regex.sub(mark, lambda _: stand_in(), text)))
 
 
 def redact(examples: Sequence[Example], published: Published, seed: int) -> Redacted:

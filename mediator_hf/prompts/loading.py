@@ -66,22 +66,40 @@ def laid_out(place: str, row: Any, source: PromptSource) -> tuple[Mapping[str, A
     return columns, source.model_copy(update={"column": None, "response_column": None})
 
 
+def _hash(*content: object) -> int:
+    return int.from_bytes(hashlib.blake2b(json.dumps(content).encode(), digest_size=16).digest())
+
+
 def sample(examples: Iterable[Example], limit: int | None, seed: int) -> list[Example]:
-    """The distinct examples with the lowest seeded hashes: a uniform sample in random order.
+    """Return the distinct examples with the lowest seeded hashes: a sample in random order.
 
     It depends on the content alone, so the format and the order of the rows do not matter.
+    System prompts and tools only break ties, or the choice among public rows would confirm a
+    guess at them. Every exchange is taken once before any is taken with a second system prompt.
     """
-    kept: dict[int, Example] = {}
-    largest_first: list[int] = []
+    kept: dict[int, dict[int, Example]] = {}
+    last_first: list[tuple[int, int]] = []
     for example in examples:
-        content = json.dumps([seed, *example.content])
-        key = int.from_bytes(hashlib.blake2b(content.encode(), digest_size=16).digest())
-        if key not in kept:
-            kept[key] = example
-            heapq.heappush(largest_first, -key)
-            if limit is not None and len(kept) > limit:
-                del kept[-heapq.heappop(largest_first)]
-    return [kept[key] for key in sorted(kept)]
+        spoken = example.messages and [
+            turn for turn in example.messages if turn["role"] not in ("system", "developer")
+        ]
+        exchange = whole = _hash(seed, example.prompt, example.response, spoken)
+        if example.messages:
+            whole = _hash(seed, *example.content)
+        if whole not in (alike := kept.setdefault(exchange, {})):
+            alike[whole] = example
+            heapq.heappush(last_first, (-len(alike), -exchange))
+            if limit is not None and len(last_first) > limit:
+                last = -heapq.heappop(last_first)[1]
+                del kept[last][max(kept[last])]
+                if not kept[last]:
+                    del kept[last]
+    ranked = (
+        (rank, exchange, whole)
+        for exchange, alike in kept.items()
+        for rank, whole in enumerate(sorted(alike))
+    )
+    return [kept[exchange][whole] for _, exchange, whole in sorted(ranked)]
 
 
 def read_examples(

@@ -26,6 +26,8 @@ CLEAR_LEAD = 0.05
 # Joins the names of a blend in `FallbackChoice.losses`.
 PLUS = " + "
 EVERYDAY_TOKENS = 800
+# For a member that cannot write an answer at all. JSON has no infinity.
+WORST_LOSS = 100.0
 
 
 def everyday_chats() -> list[list[str]]:
@@ -97,10 +99,15 @@ class FallbackChoice:
         blended = [self.members[name] for name in names]
 
         def read(tensor: str) -> Tensor:
-            return torch.stack([member.read(tensor).float() for member in blended]).mean(0)
+            # One at a time, since there may be hundreds.
+            total = blended[0].read(tensor).to(torch.float32, copy=True)
+            for member in blended[1:]:
+                total += member.read(tensor)
+            return total.div_(len(blended))
 
         lead = names[0] if len(names) == 1 else self.fallback
-        samples = self._samples(self.forms[lead], blended[0].end_tokens[:1])
+        ends = list(dict.fromkeys(token for member in blended for token in member.end_tokens))
+        samples = self._samples(self.forms[lead], ends[:1])
         # Padding on the right is harmless, since the model is causal.
         rows = [torch.tensor(sample.prompt + sample.response) for sample in samples]
         marks = [torch.tensor([0] * len(s.prompt) + [1] * len(s.response)) for s in samples]
@@ -109,9 +116,14 @@ class FallbackChoice:
         positions = torch.arange(ids.shape[1] - 1, device=self.device).expand(len(ids), -1)
         model = streamed_model(self.config, read, self.device, short_rows=True)
         logits = PackedBatch(ids[:, :-1], positions, scored[:, 1:]).logits(model)
-        for start, stop in self.members[lead].unknown_tokens:
-            logits[:, start:stop] = torch.finfo(logits.dtype).min
-        return float(cross_entropy(logits.float(), ids[scored]))
+        logits = logits.float()
+        for start, stop in blended[0].unknown_tokens:
+            logits[:, start:stop] = -torch.inf
+        if ends:
+            # Any end token ends an answer, and a chat model's usual one need not be its first.
+            logits[:, ends[0]] = logits[:, ends].logsumexp(1)
+            logits[:, ends[1:]] = -torch.inf
+        return float(cross_entropy(logits, ids[scored]).nan_to_num(WORST_LOSS, WORST_LOSS))
 
     def _samples(self, form: PromptForm | None, end: list[int]) -> list[Sample]:
         reader = ConversationReader(self.tokenizer, [form])

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
 
@@ -132,6 +132,10 @@ def member_forms(job: Job) -> Forms:
     if BASE_NAME in forms:
         forms[BASE_NAME] = forms[BASE_NAME] or commonest_plain_form(forms)
     return forms
+
+
+def stored_wrappers(forms: Iterable[PromptForm | None]) -> list[str]:
+    return [form["wrapper"] for form in forms if form and form["wrapper"]]
 
 
 def refitted_form(
