@@ -182,6 +182,15 @@ def test_templates_may_differ_in_their_default_system_prompt(tiny_pool, tmp_path
     assert not merged(pool.base, experts, tmp_path).warnings
 
 
+def test_a_template_that_leaves_out_the_system_prompt_is_no_loss(tiny_pool, tmp_path):
+    pool, tokenizer = tiny_pool("llama"), tiny.tokenizer()
+    tokenizer.chat_template = tiny.CHATML.replace(
+        "messages", "messages if message.role != 'system'"
+    )
+    terse = tiny.save(load(pool.experts["qa"]), tmp_path / "qa", tokenizer)
+    assert not merged(pool.base, {"math": pool.experts["math"], "qa": terse}, tmp_path).warnings
+
+
 def test_an_adapter_with_a_padded_embedding_is_compared(base, tmp_path):
     (model := load(base)).resize_token_embeddings(384, mean_resizing=False)
     config = LoraConfig(target_modules=["v_proj"], modules_to_save=["embed_tokens", "lm_head"])

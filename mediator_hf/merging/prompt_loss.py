@@ -37,7 +37,8 @@ def check_nothing_is_lost(
         if absent and exposes_prompts(original.config.router):
             raise OptionError(
                 "this router gives away the prompts that it was fitted on, so all of it must be "
-                f"fitted again. Give --prompts for {', '.join(absent)} too"
+                f"fitted again. Give --prompts for {', '.join(absent)} too. If those are lost, "
+                "pass --router and --replace, and --describe each expert that has no prompts"
             )
         known = {name: count for name, count in known.items() if name in given}
     losses = [

@@ -76,6 +76,14 @@ def _plain_readings(original: Any, merged: Any, rows: int, texts: list[str]) -> 
             yield reading
 
 
+def _drops_system_prompt(tokenizer: Any, chat: Example, ids: list[int]) -> bool:
+    turns = chat.messages or ()
+    if chat.tools or turns[0]["role"] != "system":
+        return False
+    reworded = replace(chat, messages=(turns[0] | {"content": PROBE}, *turns[1:]))
+    return encode(reworded, tokenizer).prompt == ids
+
+
 def _chat_readings(
     original: Any, merged: Any, form: PromptForm | None, chats: list[Example]
 ) -> Iterator[Reading]:
@@ -88,6 +96,9 @@ def _chat_readings(
         try:
             alone, given = (encode(chat, tokenizer).prompt for tokenizer in (original, merged))
         except DataError:
+            continue
+        if _drops_system_prompt(original, chat, alone):
+            # The merge puts it into the first turn on purpose, which loses nothing.
             continue
         found = merged.convert_ids_to_tokens(reader.reformatted(given, form))
         yield chat.exchange()[0][-1]["content"], original.convert_ids_to_tokens(alone), found
