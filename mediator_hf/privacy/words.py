@@ -69,7 +69,7 @@ def _as_neighbour(word: str) -> str:
     """All numbers count as one neighbour, and so do all names."""
     if is_number(word):
         return "0"
-    return word.casefold() if word == word.lower() or is_common(word) else "A"
+    return "A" if word.istitle() and not is_common(word) else word.casefold()
 
 
 def shared_words(texts_by_prompt: Sequence[Iterable[str]]) -> set[str]:
