@@ -75,10 +75,10 @@ def test_notes_keep_their_kind_and_experts_whatever_they_say(tiny_merge, tmp_pat
 def test_a_report_of_bare_sentences_opens_and_forgets_a_removed_expert(tmp_path):
     saved = json.loads((FORMAT_1 / "report.json").read_text())
     assert "details" not in saved
-    on_math, on_code = warnings = inspect(FORMAT_1).warnings
-    assert warnings == saved["warnings"]
+    on_math, on_code, exposed = inspect(FORMAT_1).warnings
+    assert [on_math, on_code] == saved["warnings"] and exposed.kind == "exposes_prompts"
     assert (on_math.kind, on_math.experts) == ("low_fidelity", ("math",))
-    assert remove(FORMAT_1, expert="math", out=tmp_path / "a").warnings == [on_code]
+    assert remove(FORMAT_1, expert="math", out=tmp_path / "a").warnings == [on_code, exposed]
 
 
 def test_a_bare_sentence_belongs_to_its_subject_not_to_every_word():

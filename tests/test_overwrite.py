@@ -31,7 +31,11 @@ def assert_refused(folder, name):
 VERBS = {
     "merge": lambda **output: merge_models(**published.options(), **output),
     "add": lambda **output: add(
-        FORMAT_1 / "auto", expert="more", source=published.pool().base, prompts=PROMPTS, **output
+        FORMAT_1.with_name("2") / "auto",
+        expert="more",
+        source=published.pool().base,
+        prompts=PROMPTS,
+        **output,
     ),
     "remove": lambda **output: remove(FORMAT_1 / "auto", expert="math", **output),
     "refit": lambda **output: refit(published.merged(), prompts={"math": PROMPTS}, **output),

@@ -1,6 +1,6 @@
 """The topic router with the real default encoder, and tiny experts, which it never runs."""
 
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 import tiny
@@ -136,6 +136,18 @@ def test_the_reported_examples_work(model, prompted):
     assert {name: route(model, examples[name]).leaders[0] for name in LINES} == {
         n: n for n in LINES
     }
+
+
+def test_an_expert_gets_no_example_that_only_shares_its_nouns(described, tmp_path):
+    things = product(("invoices", "orders", "customers"), ("amount", "date", "status"))
+    queries = [
+        f"Write a SQL query that lists all {table} sorted by {key}." for table, key in things
+    ]
+    report = refit(
+        described, prompts={"minutes": queries}, describe={"minutes": "SQL"}, out=tmp_path
+    )
+    assert report.router.held_out("minutes").share == 1
+    assert report.router.examples.get("minutes") in (None, "SQL")
 
 
 def test_no_stored_direction_is_a_prompt(model):

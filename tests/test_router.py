@@ -115,9 +115,9 @@ def test_experts_that_differ_only_by_system_prompt_are_told_apart(folder, tmp_pa
         told = [{"role": "system", "content": systems[name]}] if systems[name] else []
         return {"messages": [*told, {"role": "user", "content": text}]}
 
-    prompts = {name: [row(name, text) for text in tiny.prompts("math", 20)] for name in NAMES}
+    prompts = {name: [row(name, text) for text in tiny.prompts("chat", 40)] for name in NAMES}
     refit(folder, prompts=prompts, replace=True, out=tmp_path / "out")
-    model, text = load(tmp_path / "out"), FRESH["math"][0]
+    model, text = load(tmp_path / "out"), FRESH["qa"][0]
     for name, system in systems.items():
         assert shares(model.route(ids(chat(text, system=system))))[name] == 1
     # As the templates of Gemma and Mistral pass it.
