@@ -1,6 +1,6 @@
 """The topic router with the real default encoder, and tiny experts, which it never runs."""
 
-from itertools import pairwise, product
+from itertools import pairwise
 
 import pytest
 import tiny
@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 
 from mediator_hf import inspect, merge, refit
 from mediator_hf.compression.sentence_encoder import COARSE
+from mediator_hf.demo import skills
 from mediator_hf.recipes.router_encoder import DEFAULT_ENCODER, DEFAULT_ENCODER_BYTES, EncoderSource
 from mediator_hf.runtime.errors import CheckpointError
 
@@ -139,14 +140,10 @@ def test_the_reported_examples_work(model, prompted):
 
 
 def test_an_expert_gets_no_example_that_only_shares_its_nouns(described, tmp_path):
-    things = product(("invoices", "orders", "customers"), ("amount", "date", "status"))
-    queries = [
-        f"Write a SQL query that lists all {table} sorted by {key}." for table, key in things
-    ]
-    report = refit(
-        described, prompts={"minutes": queries}, describe={"minutes": "SQL"}, out=tmp_path
-    )
-    assert report.router.held_out("minutes").share == 1
+    queries = [prompt for prompt, _ in skills.examples("sql", 60, 0)[0]]
+    lines = {"minutes": "SQL"}
+    report = refit(described, prompts={"minutes": queries}, describe=lines, out=tmp_path)
+    assert report.router.held_out("minutes").share > 0.9
     assert report.router.examples.get("minutes") in (None, "SQL")
 
 

@@ -119,7 +119,12 @@ def change_topics(
 ) -> FittedRouter:
     """Fit the topics that the job has prompts or descriptions for, and keep the rest."""
     earlier = edit.report.router
-    fitted = fit_topics(job, router, edit.original.centre, choice)
+    # An earlier release's examples were not checked for being typical.
+    examples = earlier.examples if earlier and router.settings.get("redacted") else {}
+    # A description that has been replaced must not live on as an example.
+    lines = {topic.description for topic in router.topics}
+    kept = {name: text for name, text in examples.items() if text not in lines}
+    fitted = fit_topics(job, router, edit.original.centre, choice, kept)
     fitted.report.encoder = earlier.encoder if earlier else None
     fitted.report.alike = alike_pairs(router.topics)
     return fitted

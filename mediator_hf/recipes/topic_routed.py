@@ -74,7 +74,7 @@ def topic_fitter(job: Job, choice: FallbackChoice, spare: float) -> RouterFitter
 
     def fit(centre: Reader) -> FittedRouter:
         router = blank_router(job, packed.encoder if packed else None)
-        fitted = fit_topics(job, router, centre, choice)
+        fitted = fit_topics(job, router, centre, choice, {})
         fitted.report.alike = alike_pairs(router.topics)
         fitted.warnings, fitted.notes = fitted.report.warnings(), fitted.notes + notes
         if packed is not None:

@@ -23,18 +23,17 @@ MOST_SCORED = 300
 TRIED_EXAMPLES = 20
 # The share of an expert's held-out prompts that lie under its usual margin.
 UNUSUAL_SHARE = 0.05
-# The share of them that are not typical of it, and less close than any example may be.
+# An example must be nearer to an expert's prompts than this share of them are to the rest.
 ATYPICAL_SHARE = 0.25
 # Keeps a margin finite when the fallback's probability underflows.
 LARGEST_MARGIN = 30.0
 
 
 class HeldOut(NamedTuple):
-    """Where an expert's prompts went, with the figures of them that its topic stores."""
+    """Where an expert's prompts went, and by how many logits nearly all beat the fallback."""
 
     counts: dict[str, int]
     usual_margin: float = 0.0
-    usual_closeness: float | None = None
 
 
 @dataclass
@@ -73,14 +72,14 @@ class Assessor:
         """Find where a topic's prompts go when it is fitted without them, if it can spare any.
 
         They are asked without their system prompts and wrappers if `bare`. The counts are of the
-        prompts as they were typed. The figures that the router stores are of the redacted ones.
+        prompts as they were typed. The margin is stored, so it is that of the redacted ones.
         """
         if len(prompts) <= GROUP:
             return HeldOut({})
         fitter, topics = self.fitter, self.fitter.router.topics
         [description] = (topic.description for topic in topics if topic.name == name)
         folds = FOLDS if len(prompts) > 2 * FOLDS else len(prompts)
-        typed, redacted, closeness = [], [], []
+        typed, redacted = [], []
         for fold in range(folds):
             rest = [prompt.redacted for at, prompt in enumerate(prompts) if at % folds != fold]
             refitted = fitter.topic(name, rest, description)
@@ -91,20 +90,12 @@ class Assessor:
                 asked = [Conversation(whole.turns, template=self.chat_template) for whole in asked]
             typed.append(self.chances(asked, trial))
             redacted.append(self.chances([prompt.redacted for prompt in held], trial))
-            openings = ["".join(user_turns(fitter.router, prompt.redacted)[:1]) for prompt in held]
-            closeness.append(self._closeness(refitted, openings))
         chances = torch.cat(redacted)
         margins = (chances.amax(1) / chances[:, self.names.index(self.fallback)]).log()
         return HeldOut(
             self.counted(torch.cat(typed)),
             round(float(margins.clamp(max=LARGEST_MARGIN).quantile(UNUSUAL_SHARE)), 2),
-            round(float(torch.cat(closeness).quantile(ATYPICAL_SHARE)), 2),
         )
-
-    def _closeness(self, topic: Topic, texts: list[str]) -> Tensor:
-        router = self.fitter.router
-        vectors = router.place(self.fitter.states(texts))
-        return topic.closeness(router.smoothed(vectors, self.fitter.anchors))
 
     def off_topic(self, system: str = "") -> dict[str, int]:
         """Where the everyday prompts that the router never saw go."""
@@ -119,13 +110,17 @@ class Assessor:
             off_topic_with=self.off_topic(told.most_common(1)[0][0]) if told else {},
         )
 
-    def example(self, topic: Topic) -> str | None:
+    def example(
+        self, topic: Topic, prompts: Sequence[TrainingPrompt], earlier: str | None
+    ) -> str | None:
         """Return a public prompt that is typical of an expert and reaches it, or its description.
 
-        The expert's own prompts may not be published, so there is often no example.
+        The expert's own `prompts` may not be published, so there is often no example. If they are
+        not at hand, the `earlier` example stays for as long as it reaches the expert.
         """
         topics = self.fitter.router.topics
-        texts = [*self._typical_public_prompts(topic), *filter(None, [topic.description])]
+        typical = self._typical_public_prompts(topic, prompts) if len(prompts) > 1 else [earlier]
+        texts = [text for text in (*typical, topic.description) if text]
         if not texts:
             return None
         leaders = self.leaders(self.chances([self.asked(text) for text in texts], topics))
@@ -134,11 +129,13 @@ class Assessor:
         )
         return next(reached, None)
 
-    def _typical_public_prompts(self, topic: Topic) -> list[str]:
-        """Return those that are as close to the topic as its own prompts are, the closest first."""
-        if topic.usual_closeness is None:
-            return []
-        nearest = self.fitter.nearest_public(topic)[:TRIED_EXAMPLES]
+    def _typical_public_prompts(self, topic: Topic, prompts: Sequence[TrainingPrompt]) -> list[str]:
+        """Return those that have as near a neighbour among the prompts as most prompts do."""
+        fitter, router = self.fitter, self.fitter.router
+        nearest = fitter.nearest_public(topic)[:TRIED_EXAMPLES]
         texts = [text for text in nearest if text[0].isupper() and text[-1] in ".?"] or nearest
-        ranked = sorted(zip(self._closeness(topic, texts).tolist(), texts, strict=True))
-        return [text for closeness, text in ranked[::-1] if closeness >= topic.usual_closeness]
+        openings = ["".join(user_turns(router, prompt.redacted)[:1]) for prompt in prompts]
+        known, public = (router.place(fitter.states(part)) for part in (openings, texts))
+        usual = (known @ known.T).fill_diagonal_(-1).amax(1).quantile(ATYPICAL_SHARE)
+        ranked = sorted(zip((public @ known.T).amax(1).tolist(), texts, strict=True), reverse=True)
+        return [text for cosine, text in ranked if cosine >= usual]

@@ -1,5 +1,6 @@
 """Makes a job's topic router, or changes the topics of one that exists."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -96,7 +97,11 @@ def embedding(job: Job, router: TopicRouter, centre: Reader) -> Embed:
 
 
 def fit_topics(
-    job: Job, router: TopicRouter, centre: Reader, choice: FallbackChoice
+    job: Job,
+    router: TopicRouter,
+    centre: Reader,
+    choice: FallbackChoice,
+    earlier_examples: Mapping[str, str],
 ) -> FittedRouter:
     """Fit a topic for each name that the job has prompts or a description for, and keep the rest.
 
@@ -135,15 +140,16 @@ def fit_topics(
     assessor = Assessor(fitter, words, names, answering, chat_template(reader), wrapped)
     held_out = {name: assessor.held_out(name, own) for name, own in given.items() if own}
     for name, found in held_out.items():
-        topics[name] = replace(
-            topics[name], usual_margin=found.usual_margin, usual_closeness=found.usual_closeness
-        )
+        topics[name] = replace(topics[name], usual_margin=found.usual_margin)
     set_topics(router, [topics[own.name] for own in ordered], router.settings["classes"])
     rows = {name: found.counts for name, found in held_out.items()}
     on_base_prompts = rows.pop(BASE_NAME, {})
     experts = [own for own in ordered if own.name != BASE_NAME]
     has_general = any(own.general for own in experts)
-    examples = {own.name: assessor.example(topics[own.name]) for own in experts}
+    examples = {
+        own.name: assessor.example(own, given.get(own.name, []), earlier_examples.get(own.name))
+        for own in experts
+    }
     report = RouterReport(
         kind=router.kind,
         bytes=router_bytes(router),

@@ -91,7 +91,6 @@ is_topic = record(
     prompts=whole_number(0),
     offset=is_number,
     usual_margin=is_number,
-    usual_closeness=optional(is_number),
     general=is_flag,
     system_digests=list_of(is_text),
     system_signature=optional(is_hex),

@@ -75,8 +75,8 @@ class Topic:
     Each of the `centres` is the mean of several prompts, and the `description` adds a last one.
     Their `lengths` make up for how much those prompts differ. The `discriminant` tells the prompts
     from public text. The `offset` puts its scores on other topics' scale. Nearly all of its
-    held-out prompts beat the fallback by `usual_margin` logits, and most are at least
-    `usual_closeness` close to it. The `system_digests` are fingerprints of its system prompts.
+    held-out prompts beat the fallback by `usual_margin` logits. The `system_digests` are
+    fingerprints of its system prompts.
     """
 
     name: str
@@ -86,7 +86,6 @@ class Topic:
     prompts: int = 0
     offset: float = 0.0
     usual_margin: float = 0.0
-    usual_closeness: float | None = None
     general: bool = False
     description: str | None = None
     system_digests: list[str] = field(default_factory=list)
