@@ -11,7 +11,7 @@ from mediator_hf import merge
 from mediator_hf.baselines.training import rounds
 from mediator_hf.checkpoints import open_pool
 from mediator_hf.compression.member import Member
-from mediator_hf.job.batches import calibration_samples, held_out_samples
+from mediator_hf.job.batches import calibration_samples, held_out_samples, split_samples
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.job.everyday import everyday_prompts, public_prompt_ids
@@ -104,3 +104,17 @@ def test_public_prompts_are_plain_where_the_template_refuses_them(tmp_path):
     inputs["experts"] = {"math": tiny.save(tiny.fine_tuned(base, "x"), tmp_path / "x", tokenizer)}
     ids = next(public_prompt_ids(job_of(inputs, tmp_path / "work"), "math"))
     assert tokenizer.decode(ids) == everyday_prompts()[0]
+
+
+def test_the_expert_writes_a_response_in_place_of_a_garbled_one(tiny_pool, tmp_path):
+    responses = {"?": " Zorvath team, Dublin", "!": " It is on the shelf by the door."}
+    rows = [
+        {"prompt": f"{'go ' * n}{end}", "response": responses[end]}
+        for n in range(6)
+        for end in "?!"
+    ]
+    job = job_of(inputs_of(tiny_pool("llama"), rows), tmp_path / "job")
+    fitting, held_out = split_samples(job, "math")
+    kept = {(job.pool.tokenizer.decode(s.prompt)[-1], bool(s.response)) for s in fitting}
+    assert kept == {("?", False), ("!", True)}
+    assert all(sample.response for sample in held_out)

@@ -12,6 +12,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from mediator_hf.checkpoints import Checkpoint
 from mediator_hf.checkpoints.streaming import products_in, streamed_model
 from mediator_hf.checkpoints.support import irregular_tensors
+from mediator_hf.privacy import is_garbled
 from mediator_hf.prompts import Sample
 
 from .context import Job
@@ -168,11 +169,15 @@ def split_samples(job: Job, member: str) -> tuple[list[Sample], list[Sample]]:
     """Return the samples to calibrate on, and those that are held out to measure the result.
 
     The first shape the stored weights, so they are redacted. The others are as they were typed,
-    since a figure must hold for the prompts that users send.
+    since a figure must hold for the prompts that users send. A response that redaction has garbled
+    is left for the expert to write.
     """
     samples = job.samples.get(member) or everyday_samples(job, member)
     held_out = max(1, len(samples) // 4)
-    return samples[:-held_out], job.private_samples.get(member, samples)[-held_out:]
+    replies = (example.reply for example in job.examples.get(member, []))
+    garbled = {index for index, reply in enumerate(replies) if is_garbled(reply)}
+    fitting = [Sample(s.prompt, []) if at in garbled else s for at, s in enumerate(samples)]
+    return fitting[:-held_out], job.private_samples.get(member, samples)[-held_out:]
 
 
 def calibration_samples(

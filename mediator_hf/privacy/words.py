@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import regex
 
-from mediator_hf.privacy.places import with_random_places
+from mediator_hf.privacy.places import KINDS, with_random_places
 from mediator_hf.runtime.fingerprints import DIGIT, HIDDEN, WORD, is_hidden
 
 # An uncommon word is kept if this many prompts use it, each among other neighbours.
@@ -23,6 +23,8 @@ ENDINGS = (
 SHORTEST_STEM = 4
 # However much is hidden, a text of this many words is known by their number and its punctuation.
 TELLING_WORDS = 5
+# With this share of its words hidden, a text no longer reads like the one that was typed.
+GARBLED_SHARE = 0.25
 NUMBER_WORD = regex.compile(
     r"(?i)zero|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand"
     r"|million|(thir|four|fif|six|seven|eigh|nine)teen|(twen|thir|for|fif|six|seven|eigh|nine)ty"
@@ -114,6 +116,11 @@ def is_recognisable(redacted: str) -> bool:
     """Return whether enough is left of a text to tell it from most others."""
     hidden = [is_hidden(word) for word in WORD.findall(redacted)]
     return 2 * sum(hidden) <= len(hidden) or len(hidden) >= TELLING_WORDS
+
+
+def is_garbled(redacted: str) -> bool:
+    words = WORD.findall(redacted)
+    return sum(word == HIDDEN or word in KINDS for word in words) > GARBLED_SHARE * len(words)
 
 
 def without_hidden(redacted: str) -> str:
