@@ -1,12 +1,11 @@
 """The parts of a turn that the topic router reads, with slips of spelling repaired."""
 
+import hashlib
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from string import ascii_lowercase
 from typing import NamedTuple
-
-from .fingerprints import matches
 
 # Characters read at each end of a turn, and the sentences there that are also read alone.
 WINDOW, SENTENCES = 200, 2
@@ -24,10 +23,10 @@ class Excerpt(NamedTuple):
     apart: bool = False
 
 
-def without_lines(text: str, fingerprints: Collection[str]) -> str:
-    if not fingerprints:
-        return text
-    return "\n".join(line for line in text.split("\n") if not matches(line, fingerprints)).strip()
+def digest(text: str) -> str:
+    """Return a short hash that ignores case and spacing. It can confirm a guess at the text."""
+    plain = " ".join(text.casefold().split()).encode(errors="replace")
+    return hashlib.blake2b(plain, digest_size=4).hexdigest()
 
 
 def known_words(*vocabularies: Mapping[str, int]) -> dict[str, int]:

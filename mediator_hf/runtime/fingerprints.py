@@ -1,11 +1,12 @@
 """Recognises a system prompt or a shared line without holding its private words."""
 
-import hashlib
 import math
 from collections.abc import Collection
 from functools import lru_cache
 
 import regex
+
+from .excerpts import digest
 
 # Takes the place of each word that a merge has redacted.
 HIDDEN = "\ufffc"
@@ -18,12 +19,6 @@ WORD = regex.compile(
 DIGIT = regex.compile(r"\p{N}")
 # Clients send these system prompts whatever they want, so they tell nothing.
 STOCK_SYSTEM = regex.compile(r"(?i)\s*you\s+are\s+(a\s+helpful|an)(\s+AI)?\s+assistant\.?\s*")
-
-
-def digest(text: str) -> str:
-    """Return a short hash that ignores case and spacing. It can confirm a guess at the text."""
-    plain = " ".join(text.casefold().split()).encode(errors="replace")
-    return hashlib.blake2b(plain, digest_size=4).hexdigest()
 
 
 # Most requests of an application have the same system prompt.
@@ -66,3 +61,9 @@ def looseness(text: str, fingerprints: Collection[str]) -> float:
 def matches(text: str, fingerprints: Collection[str]) -> bool:
     """Return whether a text has one of the fingerprints, whatever stands in its hidden places."""
     return looseness(text, fingerprints) < math.inf
+
+
+def without_lines(text: str, fingerprints: Collection[str]) -> str:
+    if not fingerprints:
+        return text
+    return "\n".join(line for line in text.split("\n") if not matches(line, fingerprints)).strip()

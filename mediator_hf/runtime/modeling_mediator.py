@@ -78,7 +78,7 @@ if TYPE_CHECKING:
     from .cpu_kernel_source import SOURCE  # noqa: F401
     from .deltas import Delta  # noqa: F401
     from .excerpts import Excerpt  # noqa: F401
-    from .fingerprints import digest  # noqa: F401
+    from .fingerprints import matches  # noqa: F401
     from .gpu_kernel import launch  # noqa: F401
     from .lazy_weight import LazyWeight  # noqa: F401
     from .publishing import upload  # noqa: F401

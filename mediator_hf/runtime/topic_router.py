@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from .conversations import Conversation
-from .excerpts import without_lines
+from .fingerprints import without_lines
 from .routers import Router
 from .sentence_encoder import SentenceEncoder
 
