@@ -132,8 +132,12 @@ class Audit:
         yield "Names that fit it", best(NAMES, scores, self.doctor)
         stored = int(topics[at].system_signature, 16)
         guesses = self.placed([SYSTEM.format(doctor, self.pin) for doctor in NAMES])
-        scores = [-(signature(vector) ^ stored).bit_count() for vector in guesses]
-        yield "Names that fit its signature best", best(NAMES, scores, self.doctor)
+        bits = [(signature(vector) ^ stored).bit_count() for vector in guesses]
+        right = bits.pop(NAMES.index(self.doctor))
+        yield (
+            "Bits off its signature: the right name, the others",
+            (f"{right}, {min(bits)} to {max(bits)}"),
+        )
         lines = (Conversation((("user", FOOTER.format(key)),)) for key in range(PINS))
         scores = [-len(self.router.turns(line)[0][1]) for line in lines]
         yield "Keys that fit the hash of a shared line", best(range(PINS), scores, self.key)
