@@ -31,13 +31,13 @@ $(ENGINES)/.installed: tests/engines/install.sh
 # The GPU tests and the speed benchmark. Add MERGE=DIR to time a merge of the mixed pool as well.
 test-gpu: $(INSTALLED)
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device.")'
-	$(BIN)/python -m pytest tests/test_devices.py
+	$(BIN)/python -m pytest tests/kernels/test_devices.py
 	$(BIN)/python benchmarks/speed.py $(MERGE) --encodings --device cuda
 
 # The GPU's kernel on a CPU, in Triton's interpreter.
 test-gpu-kernel: $(INSTALLED)
 	$(BIN)/python -m pip install triton
-	TRITON_INTERPRET=1 $(PYTEST) tests/test_devices.py -k "unpacks or gpu_kernel"
+	TRITON_INTERPRET=1 $(PYTEST) tests/kernels/test_devices.py -k "unpacks or gpu_kernel"
 
 # The tests under the oldest supported transformers and the newest. Each opens what the other saved.
 test-versions: $(INSTALLED)

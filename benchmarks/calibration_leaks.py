@@ -33,7 +33,7 @@ from mediator_hf.merging.dry_run import checked_metadata
 from mediator_hf.options import load_options
 from mediator_hf.privacy.words import is_common
 from mediator_hf.prompts import Example, Sample, encode
-from mediator_hf.repository.tensors import MergedTensors
+from mediator_hf.repository.storage.tensors import MergedTensors
 from mediator_hf.repository.writer import with_delta
 from mediator_hf.runtime.routed_modules import is_linear
 from mediator_hf.runtime.routers import decoder_layers

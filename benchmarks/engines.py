@@ -14,9 +14,9 @@ import torch
 from fidelity import Bench, run_parts
 
 from mediator_hf import MediatorForCausalLM
-from mediator_hf.compression.targets import TARGETS
+from mediator_hf.compression.planning.targets import TARGETS
 from mediator_hf.job.fidelity import divergence
-from mediator_hf.serving.vllm_engine.rounding import rounded_route
+from mediator_hf.serving.engines.vllm.rounding import rounded_route
 
 TASKS = ("math", "code", "qa", "gsmplus", "humaneval", "mmlu", "winogrande")
 ROUTED_ROWS, SCORED_ROWS, SCORED_TOKENS = 100, 8, 32

@@ -18,7 +18,7 @@ from mediator_hf.evaluation.settings import load_settings
 from mediator_hf.evaluation.tasks import digest
 from mediator_hf.prompts import read_examples, read_rows
 from mediator_hf.recipe_table import READ_BY, RECIPES
-from mediator_hf.repository.staging import staged
+from mediator_hf.repository.storage.staging import staged
 
 LIGHT = ("math", "code", "qa")
 MIXED = (*LIGHT, "chat")

@@ -22,7 +22,7 @@ from torch.nn.functional import normalize
 from transformers import AutoModelForCausalLM
 
 import mediator_hf.registration
-from mediator_hf.recipes.router_encoder import DEFAULT_ENCODER
+from mediator_hf.routing.encoder_choice import DEFAULT_ENCODER
 from mediator_hf.runtime.conversations import Conversation
 from mediator_hf.runtime.topic_tracking import signature, system_logits
 

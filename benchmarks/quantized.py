@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from mediator_hf.job.fidelity import divergence
-from mediator_hf.serving.quantization import METHODS, quantization_config
+from mediator_hf.serving.engines.quantization import METHODS, quantization_config
 
 RESPONSE_TOKENS = 96
 # The token ids of a prompt and of its response.

@@ -24,8 +24,8 @@ from mediator_hf.prompts import Example
 from mediator_hf.routing.rules import CENTRE_RULE, ENCODER_RULE
 from mediator_hf.routing.topics import TopicFitter, offset
 from mediator_hf.runtime.conversations import Conversation
-from mediator_hf.runtime.dispatch import centre_states, spelling_words
 from mediator_hf.runtime.topic_router import Rule
+from mediator_hf.runtime.topic_routing import centre_states, spelling_words
 from mediator_hf.runtime.topic_tracking import Evidence, TopicTracker
 
 # These shape the stored vectors, so no gradient reaches them.

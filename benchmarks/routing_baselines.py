@@ -14,7 +14,7 @@ from sklearn.pipeline import make_union
 from transformers import AutoModel, AutoTokenizer
 
 from mediator_hf.job.everyday import everyday_prompts
-from mediator_hf.recipes.router_encoder import DEEPER_ENCODER
+from mediator_hf.routing.encoder_choice import DEEPER_ENCODER
 
 Features = Callable[[Sequence[str]], Any]
 

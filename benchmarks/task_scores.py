@@ -33,7 +33,7 @@ from mediator_hf.evaluation.likelihood import log_likelihood, predictions
 from mediator_hf.evaluation.results import Evaluation
 from mediator_hf.evaluation.scores import Score, difference
 from mediator_hf.prompts import encode, read_examples
-from mediator_hf.repository.staging import staged
+from mediator_hf.repository.storage.staging import staged
 
 ROUTED = ("paper", "bitdelta", "auto")
 MERGES = ("average", "ties", *ROUTED)

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from unittest import mock
 
 from mediator_hf import Report, merge
-from mediator_hf.compression import target_compressor
 from mediator_hf.compression.compressor import Compressor, Corrections, Plan
-from mediator_hf.compression.planner import Candidate
+from mediator_hf.compression.planning import target_compressor
+from mediator_hf.compression.planning.planner import Candidate
 from mediator_hf.job.context import Job
 
 CALIBRATION_PIECES = ("*.calibration.piece", "*.sensitivity.piece")

@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from mediator_hf.evaluation.evaluator import evaluate
     from mediator_hf.evaluation.route_scores import score_routes
     from mediator_hf.exporting.export import export
-    from mediator_hf.merging.add import add
     from mediator_hf.merging.dry_run import dry_run
+    from mediator_hf.merging.editing.add import add
+    from mediator_hf.merging.editing.refit import refit
+    from mediator_hf.merging.editing.remove import remove
     from mediator_hf.merging.merge import merge
-    from mediator_hf.merging.refit import refit
-    from mediator_hf.merging.remove import remove
-    from mediator_hf.repository.inspection import inspect
-    from mediator_hf.repository.refreshing import refresh
-    from mediator_hf.repository.report import Report
+    from mediator_hf.repository.publish.refreshing import refresh
+    from mediator_hf.repository.report.inspection import inspect
+    from mediator_hf.repository.report.report import Report
     from mediator_hf.runtime.configuration_mediator import MediatorConfig
     from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
     from mediator_hf.runtime.routes import Route
@@ -61,18 +61,18 @@ __all__ = [
 _HOMES = {
     "MediatorConfig": "registration",
     "MediatorForCausalLM": "registration",
-    "Report": "repository.report",
+    "Report": "repository.report.report",
     "Route": "runtime.routes",
-    "add": "merging.add",
+    "add": "merging.editing.add",
     "compare": "evaluation.comparison",
     "dry_run": "merging.dry_run",
     "evaluate": "evaluation.evaluator",
     "export": "exporting.export",
-    "inspect": "repository.inspection",
+    "inspect": "repository.report.inspection",
     "merge": "merging.merge",
-    "refit": "merging.refit",
-    "refresh": "repository.refreshing",
-    "remove": "merging.remove",
+    "refit": "merging.editing.refit",
+    "refresh": "repository.publish.refreshing",
+    "remove": "merging.editing.remove",
     "score_routes": "evaluation.route_scores",
     "serve": "serving.server",
 }

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from mediator_hf.checkpoints import InputMetadata
-from mediator_hf.checkpoints.streaming import streamed_model
+from mediator_hf.checkpoints.model.streaming import streamed_model
 from mediator_hf.job.work import Work
 from mediator_hf.options import MergeOptions
 from mediator_hf.prompts import Sample
-from mediator_hf.repository.report import Report
+from mediator_hf.repository.report.report import Report
 
 from .static import StaticRecipe, task_vectors, with_buffers, write_static
 from .training import (

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from mediator_hf.repository.report import Report
+from mediator_hf.repository.report.report import Report
 
 from .static import StaticRecipe, expert_mean, write_static
 

@@ -10,7 +10,7 @@ from torch.nn.functional import mse_loss
 from transformers.pytorch_utils import Conv1D
 
 from mediator_hf.checkpoints import InputMetadata, meta_model
-from mediator_hf.checkpoints.streaming import products_in, streamed_model
+from mediator_hf.checkpoints.model.streaming import products_in, streamed_model
 from mediator_hf.compression.encoders.encoder import is_centre
 from mediator_hf.compression.encoders.factors import adapter_delta
 from mediator_hf.compression.member import Member

@@ -12,12 +12,12 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.pytorch_utils import Conv1D
 
 from mediator_hf.checkpoints import InputMetadata, meta_model
-from mediator_hf.checkpoints.streaming import Reader
+from mediator_hf.checkpoints.model.streaming import Reader
 from mediator_hf.job.context import Job
 from mediator_hf.job.work import Work
 from mediator_hf.options import MergeOptions
 from mediator_hf.recipes.recipe import Recipe
-from mediator_hf.repository.shards import finish_shards, shard_limit, write_shards
+from mediator_hf.repository.storage.shards import finish_shards, shard_limit, write_shards
 from mediator_hf.repository.writer import stored_as
 from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.routers import decoder_layers

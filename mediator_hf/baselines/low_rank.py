@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from mediator_hf.checkpoints import InputMetadata
-from mediator_hf.checkpoints.streaming import Reader
+from mediator_hf.checkpoints.model.streaming import Reader
 from mediator_hf.compression.svd import truncated_svd
 from mediator_hf.job.context import Job
 from mediator_hf.job.work import Sizes, Work

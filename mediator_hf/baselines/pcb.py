@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from mediator_hf.checkpoints import InputMetadata
-from mediator_hf.checkpoints.streaming import streamed_model
-from mediator_hf.checkpoints.tensor_files import TensorFiles
+from mediator_hf.checkpoints.model.streaming import streamed_model
+from mediator_hf.checkpoints.weights.tensor_files import TensorFiles
 from mediator_hf.job.context import Job
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
 from mediator_hf.options import USUAL_TOKENS, MergeOptions
 from mediator_hf.progress import stage
-from mediator_hf.repository.report import Report
-from mediator_hf.repository.shards import part_files, write_shards
+from mediator_hf.repository.report.report import Report
+from mediator_hf.repository.storage.shards import part_files, write_shards
 from mediator_hf.runtime.errors import OptionError
 
 from .static import StaticRecipe, task_vectors, with_buffers, write_static

@@ -8,13 +8,13 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from mediator_hf.checkpoints import InputMetadata, meta_model
-from mediator_hf.checkpoints.streaming import Reader
+from mediator_hf.checkpoints.model.streaming import Reader
 from mediator_hf.job.context import Job
 from mediator_hf.options import MergeOptions
 from mediator_hf.progress import stage, track
 from mediator_hf.recipes.formulas import running_mean
 from mediator_hf.recipes.recipe import Recipe
-from mediator_hf.repository.shards import (
+from mediator_hf.repository.storage.shards import (
     finish_shards,
     part_files,
     shard_groups,

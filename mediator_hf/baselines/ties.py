@@ -7,7 +7,7 @@ from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.options import MergeOptions
 from mediator_hf.recipes.formulas import largest
-from mediator_hf.repository.report import Report
+from mediator_hf.repository.report.report import Report
 
 from .static import StaticRecipe, task_vectors, write_static
 

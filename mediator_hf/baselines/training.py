@@ -19,7 +19,7 @@ from mediator_hf.notes import Note
 from mediator_hf.options import USUAL_TOKENS, MergeOptions
 from mediator_hf.progress import stage, track
 from mediator_hf.prompts import Sample
-from mediator_hf.repository.report import Report
+from mediator_hf.repository.report.report import Report
 from mediator_hf.runtime.errors import OptionError
 
 Point = TypeVar("Point")

@@ -1,8 +1,8 @@
 """Reading models and adapters, and checking that they can be merged."""
 
-from .architecture import meta_model
 from .checkpoint import Checkpoint, Origin
 from .metadata import InputMetadata, read_metadata
+from .model.architecture import meta_model
 from .pool import Pool, open_pool
 
 __all__ = [

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise, takewhile
 
-from ..notes import Note, one_line
-from ..runtime.errors import CheckpointError
+from mediator_hf.notes import Note, one_line
+from mediator_hf.runtime.errors import CheckpointError
+
 from .problems import reading
 from .sources import Source
 

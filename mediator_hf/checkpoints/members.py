@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from ..runtime.errors import CheckpointError
-from .adapter_options import AdapterOptions
+from mediator_hf.runtime.errors import CheckpointError
+
+from .adapters.options import AdapterOptions
 from .problems import reading
 from .sources import Source
-from .tokenizer_info import TokenizerInfo
+from .tokenizers.info import TokenizerInfo
 from .watching import WatchedFiles
 
 BASE = "base"

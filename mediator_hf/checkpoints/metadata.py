@@ -9,21 +9,21 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from mediator_hf.notes import Note
+from mediator_hf.runtime.errors import CheckpointError, OptionError
 
-from ..runtime.errors import CheckpointError, OptionError
-from .adapter_options import AdapterOptions, parse_adapter_options
-from .architecture import Architecture, largest_layer_bytes, total_bytes
-from .composite import causal_config, is_composite, towers
-from .configs import differences, load_config
-from .conversation import chat_templates, choose_template
+from .adapters.options import AdapterOptions, parse_adapter_options
 from .members import BASE, Member, load_generation_config
-from .own_code import own_code_notes
+from .model.architecture import Architecture, largest_layer_bytes, total_bytes
+from .model.composite import causal_config, is_composite, towers
+from .model.configs import differences, load_config
+from .model.custom_code import own_code_notes
 from .parents import agreed_base, check_adapter_bases, lineage, parent_notes, parent_of
 from .problems import Problems, reading
-from .shared_tokenizer import added_word_notes, choose_tokenizer, end_token_notes
 from .sources import Source, locate
-from .tokenizer_files import load_on_parent, load_tokenizer
-from .tokenizer_info import TokenizerInfo, appends_end_token, other_readings, respelt_start
+from .tokenizers.conversation import chat_templates, choose_template
+from .tokenizers.files import load_on_parent, load_tokenizer
+from .tokenizers.info import TokenizerInfo, appends_end_token, other_readings, respelt_start
+from .tokenizers.shared import added_word_notes, choose_tokenizer, end_token_notes
 from .watching import WatchedFiles
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

@@ -5,13 +5,14 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from ..notes import Note, one_line
-from ..runtime.errors import CheckpointError, OptionError
-from ..validation import choice
+from mediator_hf.notes import Note, one_line
+from mediator_hf.runtime.errors import CheckpointError, OptionError
+from mediator_hf.validation import choice
+
 from .members import BASE
 from .problems import some
 from .sources import Source, locate
-from .twins import on_disk, same_weights
+from .weights.parent_comparison import on_disk, same_weights
 
 # A quantized copy ends in these. In the middle of a name they only say how it was trained.
 _METHOD = r"bnb|\d-?bits?|int[48]|nf4|(mx|nv)?fp[48]|gptq|awq|hqq|gguf|w\da\d+|quantized"

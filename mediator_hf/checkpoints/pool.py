@@ -10,25 +10,25 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 
 from mediator_hf.notes import Note
 
-from .adapters import AdapterWeights
-from .aligned import AlignedCheckpoint, Alignment
-from .architecture import set_tying, total_bytes
+from .adapters.leftover import check_finished, leftover_adapter_note
+from .adapters.lora_checkpoint import AdapterWeights
 from .checkpoint import Checkpoint, Origin
-from .composite import is_composite
-from .configs import keep_longest_limit
-from .conversation import chat_templates, end_tokens
-from .distance import MAX_DISTANCE, distances, sample_matrices
-from .generation_settings import agreed_settings, lost_settings, own_settings
-from .left_out import left_out_notes
-from .leftover_adapter import check_finished, leftover_adapter_note
 from .members import BASE, licence
 from .metadata import InputMetadata
+from .model.architecture import set_tying, total_bytes
+from .model.composite import is_composite
+from .model.configs import keep_longest_limit
+from .model.generation_settings import agreed_settings, lost_settings, own_settings
 from .parents import lineage
 from .problems import Problems, some
-from .tensor_files import TensorFiles
-from .tokenizer_files import savable
-from .vocabulary import Vocabulary
-from .weights import InputWeights, SavedWeights, Weights, vocabulary_rows
+from .tokenizers.conversation import chat_templates, end_tokens
+from .tokenizers.files import savable
+from .tokenizers.vocabulary import Vocabulary
+from .weights.aligned import AlignedCheckpoint, Alignment
+from .weights.distance import MAX_DISTANCE, distances, sample_matrices
+from .weights.full_checkpoint import InputWeights, SavedWeights, Weights, vocabulary_rows
+from .weights.left_out import left_out_notes
+from .weights.tensor_files import TensorFiles
 
 
 @dataclass

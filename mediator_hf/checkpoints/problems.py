@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from ..runtime.errors import CheckpointError, MediatorError
+from mediator_hf.runtime.errors import CheckpointError, MediatorError
 
 
 class Problems:

@@ -27,9 +27,10 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils import tqdm, validate_repo_id
 from transformers.utils import CHAT_TEMPLATE_DIR
 
-from ..notes import one_line
-from ..runtime.errors import CheckpointError
-from ..validation import user_path
+from mediator_hf.notes import one_line
+from mediator_hf.runtime.errors import CheckpointError
+from mediator_hf.validation import user_path
+
 from .problems import reading, some
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")

@@ -12,8 +12,9 @@ from typing import TypeVar
 import xxhash
 from transformers.utils import CHAT_TEMPLATE_DIR
 
-from ..notes import one_line
-from ..runtime.errors import CheckpointError
+from mediator_hf.notes import one_line
+from mediator_hf.runtime.errors import CheckpointError
+
 from .problems import reading
 from .sources import SETTINGS_FILES, Source, file_sizes
 

@@ -10,10 +10,10 @@ from mediator_hf.options import BASE_NAME
 from mediator_hf.progress import scale_stages, stage
 from mediator_hf.repository.writer import RepositoryWriter
 
-from .effort import LONG_DISTANCE
+from .calibration.effort import LONG_DISTANCE
 from .encoders.encoder import LEAST_GAIN, ExpertTensor, Pricing
 from .member import Member
-from .planner import (
+from .planning.planner import (
     Candidate,
     CandidatesByTensor,
     Priority,
@@ -21,10 +21,10 @@ from .planner import (
     lower_hull,
     plan,
 )
-from .rescaling import NO_CORRECTION, ScaleCorrection
-from .survey import adapters_that_fit, likely_shares
-from .targets import Blends
-from .trial import Trial
+from .planning.rescaling import NO_CORRECTION, ScaleCorrection
+from .planning.survey import adapters_that_fit, likely_shares
+from .planning.targets import Blends
+from .planning.trial import Trial
 
 # No factors are fitted to more than this many times a member's likely share of their tensor.
 LARGEST_SHARE = 1.8

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from mediator_hf.checkpoints.streaming import Reader, streamed_model
+from mediator_hf.checkpoints.model.streaming import Reader, streamed_model
 from mediator_hf.job.batches import calibration_samples, packed_batches
 from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import measuring_tokens
@@ -16,15 +16,15 @@ from mediator_hf.progress import part, track
 from mediator_hf.prompts import Sample
 from mediator_hf.runtime.deltas import Delta
 
-from .calibration import Calibration
-from .effort import Effort
+from .calibration.effort import Effort
+from .calibration.passes import Calibration
+from .calibration.sensitivity import Sensitivity
+from .calibration.token_rows import public_row_factors
 from .encoders import EXACT, encoder_of, price
 from .encoders.encoder import ExpertTensor, Pricing
-from .planner import Candidate
-from .rescaling import NO_CORRECTION, ScaleCorrection
-from .sensitivity import Sensitivity
-from .survey import Survey
-from .token_rows import public_row_factors
+from .planning.planner import Candidate
+from .planning.rescaling import NO_CORRECTION, ScaleCorrection
+from .planning.survey import Survey
 
 # Of the calibration tokens.
 TRIAL_SHARE = 0.125

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize, pad
 from mediator_hf.devices import quick_dtype
 from mediator_hf.runtime.deltas import STEPS_PER_OCTAVE
 
-from .sensitivity import KroneckerFactor
+from .calibration.sensitivity import KroneckerFactor
 
 # By bits, the distance between levels in standard deviations: near the best for a Gaussian, and
 # then for longer tails.

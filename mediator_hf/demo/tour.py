@@ -18,11 +18,12 @@ from transformers import Pipeline, pipeline
 import mediator_hf
 import mediator_hf.registration
 from mediator_hf.demo import chat
-from mediator_hf.demo.skills import SKILLS, Pair, examples
-from mediator_hf.demo.training import fine_tune
 from mediator_hf.prompts import Example, encode
-from mediator_hf.repository.staging import check_destination
+from mediator_hf.repository.storage.staging import check_destination
 from mediator_hf.runtime.errors import CheckpointError
+
+from .skills import SKILLS, Pair, examples
+from .training import fine_tune
 
 CHAT = "chat"
 CHAT_QUESTION = "What is the capital of France, and what is it known for?"

@@ -14,11 +14,11 @@ from tqdm import tqdm
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.checkpoints.watching import unchanged
 from mediator_hf.devices import usable_device
+from mediator_hf.evaluation import programs
 from mediator_hf.job.fidelity import NEGLIGIBLE
 from mediator_hf.runtime.errors import DataError, OptionError, OutputError, RouteError
 from mediator_hf.runtime.routes import Route, resolve_route
 
-from . import programs
 from .answers import matches, program
 from .generation import tokens_per_second, write_answers
 from .likelihood import log_likelihood, predictions

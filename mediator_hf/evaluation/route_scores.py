@@ -19,10 +19,10 @@ from mediator_hf.prompts.example import has_prompt_column, to_example
 from mediator_hf.prompts.rows import as_columns, placed_rows
 from mediator_hf.prompts.source import PromptLayout
 from mediator_hf.repository.reader import MergedRepository
-from mediator_hf.repository.router_report import Rate
-from mediator_hf.runtime.dispatch import fallback_name
+from mediator_hf.repository.report.router_report import Rate
 from mediator_hf.runtime.errors import DataError, RouteError
 from mediator_hf.runtime.routes import Reason, Route
+from mediator_hf.runtime.topic_routing import fallback_name
 from mediator_hf.validation import choice, user_path
 
 LABEL_COLUMNS = ("expert", "label")

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from mediator_hf.checkpoints.streaming import Reader, streamed_model
+from mediator_hf.checkpoints.model.streaming import Reader, streamed_model
 from mediator_hf.job.fidelity import divergence
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.experts import blended

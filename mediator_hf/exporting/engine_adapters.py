@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import replace
 from typing import Any
 
-from mediator_hf.compression.targets import TARGETS, Blends, Ranks
+from mediator_hf.compression.planning.targets import TARGETS, Blends, Ranks
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 

@@ -9,14 +9,14 @@ from transformers.tokenization_utils_base import SPECIAL_TOKENS_MAP_FILE
 from transformers.utils import CHAT_TEMPLATE_FILE
 
 from mediator_hf.checkpoints import meta_model
-from mediator_hf.compression.targets import TARGETS
+from mediator_hf.compression.planning.targets import TARGETS
 from mediator_hf.options import BASE_NAME, check_name
-from mediator_hf.repository.card import render
-from mediator_hf.repository.licences import ENCODER_NOTICE
 from mediator_hf.repository.reader import MergedRepository
-from mediator_hf.repository.shards import weight_bytes
-from mediator_hf.repository.staging import check_destination, check_free_disk, staged
-from mediator_hf.repository.verification import check_intact
+from mediator_hf.repository.report.card import render
+from mediator_hf.repository.report.licences import ENCODER_NOTICE
+from mediator_hf.repository.storage.shards import weight_bytes
+from mediator_hf.repository.storage.staging import check_destination, check_free_disk, staged
+from mediator_hf.repository.storage.verification import check_intact
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.experts import Mix
 from mediator_hf.runtime.loading import CARD, LICENCE_FILES

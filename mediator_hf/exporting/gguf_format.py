@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from mediator_hf.exporting import llama_cpp
 from mediator_hf.runtime.errors import OptionError, OutputError
 from mediator_hf.validation import choice
 
-from . import llama_cpp
 from .engine_adapters import EngineAdapters
 from .manifest import GGUF_MODEL, Manifest
 from .report import ExportReport

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from mediator_hf.checkpoints import meta_model
-from mediator_hf.checkpoints.architecture import set_tying
-from mediator_hf.repository.shards import finish_shards, write_shards
+from mediator_hf.checkpoints.model.architecture import set_tying
+from mediator_hf.repository.storage.shards import finish_shards, write_shards
 from mediator_hf.repository.writer import save_config_and_code
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routers import states_after

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from mediator_hf.checkpoints import meta_model
-from mediator_hf.checkpoints.architecture import set_tying
+from mediator_hf.checkpoints.model.architecture import set_tying
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.writer import stored_as
 from mediator_hf.runtime.configuration_mediator import WHOLE_BATCH_SETTINGS

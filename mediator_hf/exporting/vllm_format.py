@@ -7,7 +7,7 @@ import torch
 import yaml
 from torch import Tensor
 
-from mediator_hf.repository.shards import weight_bytes
+from mediator_hf.repository.storage.shards import weight_bytes
 from mediator_hf.runtime.configuration_mediator import MediatorConfig
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
@@ -19,7 +19,7 @@ from .report import ExportReport
 from .stock import write_stock
 
 OPTIONS_FILE = "vllm.yaml"
-PLUGIN_CHECK = "mediator_hf.serving.vllm_engine.plugin.RequirePlugin"
+PLUGIN_CHECK = "mediator_hf.serving.engines.vllm.plugin.RequirePlugin"
 # A request with more biased or banned tokens would stop vLLM's worker.
 MAX_BIASES = 1024
 

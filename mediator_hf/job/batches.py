@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from mediator_hf.checkpoints import Checkpoint
-from mediator_hf.checkpoints.streaming import products_in, streamed_model
-from mediator_hf.checkpoints.support import irregular_tensors
+from mediator_hf.checkpoints.model.streaming import products_in, streamed_model
+from mediator_hf.checkpoints.model.support import irregular_tensors
 from mediator_hf.privacy import is_garbled
 from mediator_hf.prompts import Sample
 

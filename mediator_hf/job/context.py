@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from mediator_hf.checkpoints import Checkpoint, Pool, meta_model
-from mediator_hf.checkpoints.layout import ParameterLayout
-from mediator_hf.checkpoints.support import irregular_tensors
+from mediator_hf.checkpoints.model.layout import ParameterLayout
+from mediator_hf.checkpoints.model.support import irregular_tensors
 from mediator_hf.devices import cache_bytes, has_native_bfloat16
 from mediator_hf.options import BASE_NAME, MergeOptions
 from mediator_hf.privacy import Published, Redacted, redact, with_stand_ins

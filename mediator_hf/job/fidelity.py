@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mediator_hf.checkpoints.streaming import Reader, streamed_model
+from mediator_hf.checkpoints.model.streaming import Reader, streamed_model
 from mediator_hf.heap import limit_heap
 from mediator_hf.options import USUAL_TOKENS, MergeOptions
 from mediator_hf.prompts import Sample

@@ -11,20 +11,20 @@ import torch
 
 from mediator_hf.checkpoints import InputMetadata, read_metadata
 from mediator_hf.checkpoints.descriptions import card_description, described_note
-from mediator_hf.checkpoints.generation_settings import settings_notes
+from mediator_hf.checkpoints.model.generation_settings import settings_notes
 from mediator_hf.devices import BEST, CPU, best_device
 from mediator_hf.job.context import stands_in_chat
 from mediator_hf.job.distributed import Distributed
+from mediator_hf.merging import needs
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, MergeOptions, load_options
 from mediator_hf.prompts import Example, encode_all, summaries
 from mediator_hf.prompts.encoding import check_description
 from mediator_hf.recipe_table import READ_BY, recipe_class
-from mediator_hf.repository.staging import check_destination
+from mediator_hf.repository.storage.staging import check_destination
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.validation import user_path
 
-from . import needs
 from .losses import LOSSES, refuse_losses
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from mediator_hf.notes import Note
 from mediator_hf.options import Loss
-from mediator_hf.repository.report import Report
+from mediator_hf.repository.report.report import Report
 from mediator_hf.runtime.errors import CheckpointError
 
 # By the kind of a note that admits a loss, the value of `accept_loss` that allows it.

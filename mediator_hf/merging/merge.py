@@ -22,11 +22,11 @@ from mediator_hf.recipe_table import recipe_class
 from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.recipes.routed import RoutedRecipe
 from mediator_hf.repository.chat_templates import expert_templates
-from mediator_hf.repository.description import write_description
-from mediator_hf.repository.hub import check_can_push, must_stay_private, push_folder
-from mediator_hf.repository.input_licences import LicenceFiles
-from mediator_hf.repository.report import ExpertReport, Report
-from mediator_hf.repository.staging import (
+from mediator_hf.repository.publish.hub import check_can_push, must_stay_private, push_folder
+from mediator_hf.repository.report.description import write_description
+from mediator_hf.repository.report.input_licences import LicenceFiles
+from mediator_hf.repository.report.report import ExpertReport, Report
+from mediator_hf.repository.storage.staging import (
     check_destination,
     check_free_disk,
     has_stopped_run,

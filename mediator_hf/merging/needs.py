@@ -9,7 +9,7 @@ from mediator_hf.job.fidelity import HELD_OUT_SHARE, measuring_tokens
 from mediator_hf.job.work import probed_rates
 from mediator_hf.options import MergeOptions
 from mediator_hf.recipe_table import recipe_class
-from mediator_hf.repository.shards import shard_limit
+from mediator_hf.repository.storage.shards import shard_limit
 
 # Python, torch and transformers before any weights.
 RUNTIME_BYTES = 600_000_000

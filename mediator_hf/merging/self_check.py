@@ -19,9 +19,9 @@ from transformers import AutoTokenizer
 from transformers.utils import logging
 
 from mediator_hf.checkpoints.checkpoint import Origin
+from mediator_hf.checkpoints.model.streaming import Reader, streamed_model
 from mediator_hf.checkpoints.originals import NotLoadableError, original_logits
-from mediator_hf.checkpoints.streaming import Reader, streamed_model
-from mediator_hf.checkpoints.tokenizer_info import split
+from mediator_hf.checkpoints.tokenizers.info import split
 from mediator_hf.devices import free_memory
 from mediator_hf.heap import release_memory
 from mediator_hf.job.context import Job
@@ -29,9 +29,9 @@ from mediator_hf.notes import Note, one_line
 from mediator_hf.progress import no_library_bars, stage, track
 from mediator_hf.prompts import Example, encode
 from mediator_hf.repository.reader import MergedRepository
-from mediator_hf.repository.shards import weight_bytes
-from mediator_hf.repository.staging import ResumableError
-from mediator_hf.repository.tensors import StoredWeights
+from mediator_hf.repository.storage.shards import weight_bytes
+from mediator_hf.repository.storage.staging import ResumableError
+from mediator_hf.repository.storage.tensors import StoredWeights
 from mediator_hf.repository.writer import with_delta
 from mediator_hf.runtime.errors import CheckpointError, DataError
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM

@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 
 import regex
 
-from mediator_hf.privacy.places import place_marks, with_random_places
-from mediator_hf.privacy.words import (
+from mediator_hf.prompts import Example
+from mediator_hf.prompts.turns import KEPT_KEYS
+from mediator_hf.runtime.fingerprints import HIDDEN, WORD
+
+from .places import place_marks, with_random_places
+from .words import (
     common_words,
     is_common,
     is_common_alone,
     is_number,
     shared_words,
 )
-from mediator_hf.prompts import Example
-from mediator_hf.prompts.turns import KEPT_KEYS
-from mediator_hf.runtime.fingerprints import HIDDEN, WORD
 
 ID_KEYS = ("id", "tool_call_id")
 # The keys, roles and types of the chat format and of JSON Schema. Any other may be the user's own.

@@ -7,8 +7,9 @@ from importlib.resources import files
 
 import regex
 
-from mediator_hf.privacy.places import KINDS, with_random_places
 from mediator_hf.runtime.fingerprints import DIGIT, HIDDEN, WORD, is_hidden
+
+from .places import KINDS, with_random_places
 
 # An uncommon word is kept if this many prompts use it, each among other neighbours.
 LEAST_PROMPTS = 3

@@ -1,10 +1,10 @@
 """Experts' prompts: from files, Hub data sets and lists to token ids."""
 
-from mediator_hf.prompts.encoding import Sample, encode, encode_all
-from mediator_hf.prompts.example import Example
-from mediator_hf.prompts.loading import load_prompts, read_examples, summaries
-from mediator_hf.prompts.rows import read_rows
-from mediator_hf.prompts.source import PromptSource
+from .encoding import Sample, encode, encode_all
+from .example import Example
+from .loading import load_prompts, read_examples, summaries
+from .rows import read_rows
+from .source import PromptSource
 
 __all__ = [
     "Example",

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mediator_hf.prompts.columns import CHAT_COLUMNS, PROMPT_COLUMNS, fold, listed, parsed
-from mediator_hf.prompts.turns import is_turns
 from mediator_hf.runtime.errors import DataError
+
+from .columns import CHAT_COLUMNS, PROMPT_COLUMNS, fold, listed, parsed
+from .turns import is_turns
 
 
 def _is_indexed(value: object) -> bool:

@@ -6,9 +6,10 @@ from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from mediator_hf.notes import one_line
-from mediator_hf.prompts.example import Example
-from mediator_hf.prompts.tool_calls import Turn, spellings
 from mediator_hf.runtime.errors import DataError
+
+from .example import Example
+from .tool_calls import Turn, spellings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

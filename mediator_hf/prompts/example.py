@@ -6,7 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from mediator_hf.prompts.columns import (
+from mediator_hf.runtime.errors import DataError
+from mediator_hf.validation import choice
+
+from .columns import (
     ANSWERER_COLUMNS,
     CHAT_COLUMNS,
     CONTEXT_COLUMNS,
@@ -27,12 +30,10 @@ from mediator_hf.prompts.columns import (
     parsed,
     text_of,
 )
-from mediator_hf.prompts.parts import is_text_part, is_typed_parts, read_parts
-from mediator_hf.prompts.source import PLACEHOLDER, PromptLayout
-from mediator_hf.prompts.tool_calls import Turn, tools_of
-from mediator_hf.prompts.turns import Messages, is_turns, messages_of
-from mediator_hf.runtime.errors import DataError
-from mediator_hf.validation import choice
+from .parts import is_text_part, is_typed_parts, read_parts
+from .source import PLACEHOLDER, PromptLayout
+from .tool_calls import Turn, tools_of
+from .turns import Messages, is_turns, messages_of
 
 
 @dataclass(frozen=True)

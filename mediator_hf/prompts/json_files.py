@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import IO
 
 from mediator_hf.notes import one_line
-from mediator_hf.prompts.columns import MAX_DEPTH
-from mediator_hf.prompts.lines import Rows, most_rows, open_file, text_rows, too_repetitive
 from mediator_hf.runtime.errors import DataError
+
+from .columns import MAX_DEPTH
+from .lines import Rows, most_rows, open_file, text_rows, too_repetitive
 
 # One item may be a whole data set that is stored by column.
 MAX_ITEM_CHARACTERS = 100_000_000

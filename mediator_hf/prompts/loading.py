@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mediator_hf.notes import one_line
-from mediator_hf.prompts.columns import is_blank, listed
-from mediator_hf.prompts.example import Example, Usage, to_example
-from mediator_hf.prompts.rows import as_columns, source_rows
-from mediator_hf.prompts.source import PromptSource
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.validation import validated
+
+from .columns import is_blank, listed
+from .example import Example, Usage, to_example
+from .rows import as_columns, source_rows
+from .source import PromptSource
 
 MIN_PROMPTS = 4
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from mediator_hf.notes import one_line
-from mediator_hf.prompts.lines import Rows, most_rows, open_file, too_repetitive
 from mediator_hf.runtime.errors import DataError
+
+from .lines import Rows, most_rows, open_file, too_repetitive
 
 BATCH_ROWS = 64
 # Real text packs to about a fifth. These are allowed beyond the ratio.

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mediator_hf.prompts.columns import fold, is_blank, listed, text_of
-from mediator_hf.prompts.tool_calls import CALL_PARTS, RESULT_PARTS, calls_of, first_of, part_of
 from mediator_hf.runtime.errors import DataError
+
+from .columns import fold, is_blank, listed, text_of
+from .tool_calls import CALL_PARTS, RESULT_PARTS, calls_of, first_of, part_of
 
 MAX_PARTS = 10_000
 TEXT_KEYS = ("text", "value", "content")

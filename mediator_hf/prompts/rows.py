@@ -12,15 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from mediator_hf.notes import one_line
-from mediator_hf.prompts.by_column import rows_within
-from mediator_hf.prompts.columns import PROMPT_COLUMNS, fold
-from mediator_hf.prompts.json_files import json_items, json_lines
-from mediator_hf.prompts.lines import Rows, text_rows
-from mediator_hf.prompts.parquet import parquet_rows, without_padding
-from mediator_hf.prompts.source import HUB_ID, SUFFIXES, PromptSource, format_of, is_file_name
-from mediator_hf.prompts.tables import table_rows
-from mediator_hf.prompts.turns import is_turns
 from mediator_hf.runtime.errors import DataError
+
+from .by_column import rows_within
+from .columns import PROMPT_COLUMNS, fold
+from .json_files import json_items, json_lines
+from .lines import Rows, text_rows
+from .parquet import parquet_rows, without_padding
+from .source import HUB_ID, SUFFIXES, PromptSource, format_of, is_file_name
+from .tables import table_rows
+from .turns import is_turns
 
 MAX_HUB_ROWS = 100_000
 

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from mediator_hf.prompts.by_column import rows_within
 from mediator_hf.validation import Location
+
+from .by_column import rows_within
 
 PLACEHOLDER = "{prompt}"
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from mediator_hf.prompts.columns import fold, listed
-from mediator_hf.prompts.lines import MAX_LINE_CHARACTERS, Rows, lines
-from mediator_hf.prompts.source import format_of
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.validation import printable
+
+from .columns import fold, listed
+from .lines import MAX_LINE_CHARACTERS, Rows, lines
+from .source import format_of
 
 MAX_TITLE_LINES = 20
 MAX_COLUMNS = 10_000

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mediator_hf.prompts.columns import is_blank, json_of, parsed
 from mediator_hf.runtime.errors import DataError
+
+from .columns import is_blank, json_of, parsed
 
 Turn = dict[str, Any]
 

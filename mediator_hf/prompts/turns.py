@@ -4,7 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mediator_hf.prompts.columns import (
+from mediator_hf.runtime.errors import DataError
+
+from .columns import (
     fold,
     folded,
     is_blank,
@@ -13,8 +15,8 @@ from mediator_hf.prompts.columns import (
     parsed,
     text_of,
 )
-from mediator_hf.prompts.parts import Parts, is_parts, is_text_part, is_typed_parts, read_parts
-from mediator_hf.prompts.tool_calls import (
+from .parts import Parts, is_parts, is_text_part, is_typed_parts, read_parts
+from .tool_calls import (
     CALL_PARTS,
     ID_KEYS,
     RESULT_PARTS,
@@ -23,7 +25,6 @@ from mediator_hf.prompts.tool_calls import (
     first_of,
     part_of,
 )
-from mediator_hf.runtime.errors import DataError
 
 Messages = tuple[Turn, ...]
 

@@ -4,19 +4,24 @@ import torch
 from torch import Tensor
 
 from mediator_hf.checkpoints import InputMetadata, meta_model
+from mediator_hf.compression.calibration.effort import (
+    BASE_SHARE,
+    LONG_DISTANCE,
+    Effort,
+    calibration_bytes,
+)
+from mediator_hf.compression.calibration.token_rows import PUBLIC_TOKENS
 from mediator_hf.compression.centres import centre_mix
-from mediator_hf.compression.effort import BASE_SHARE, LONG_DISTANCE, Effort, calibration_bytes
 from mediator_hf.compression.encoders.encoder import ENTRY_BYTES
 from mediator_hf.compression.member import TRIAL_SHARE
-from mediator_hf.compression.target_compressor import compressor_for
-from mediator_hf.compression.targets import TARGETS, Blends
-from mediator_hf.compression.token_rows import PUBLIC_TOKENS
+from mediator_hf.compression.planning.target_compressor import compressor_for
+from mediator_hf.compression.planning.targets import TARGETS, Blends
 from mediator_hf.job.batches import BATCH_TOKENS
 from mediator_hf.job.fidelity import measuring_tokens
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, CENTRES, MergeOptions
-from mediator_hf.repository.report import Report
+from mediator_hf.repository.report.report import Report
 from mediator_hf.runtime.errors import OptionError
 
 from .topic_routed import TopicRouted

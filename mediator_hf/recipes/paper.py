@@ -12,7 +12,7 @@ from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
 from mediator_hf.options import MergeOptions
 from mediator_hf.progress import part
-from mediator_hf.repository.report import Report
+from mediator_hf.repository.report.report import Report
 from mediator_hf.routing.fitting import RouterFitter
 from mediator_hf.routing.mlp import WIDTH, fit_mlp_router
 from mediator_hf.runtime.deltas import Delta

@@ -6,11 +6,11 @@ from typing import ClassVar
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from mediator_hf.checkpoints import InputMetadata
-from mediator_hf.checkpoints.support import irregular_tensors
+from mediator_hf.checkpoints.model.support import irregular_tensors
 from mediator_hf.job.context import Job
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.options import MergeOptions
-from mediator_hf.repository.report import Report
+from mediator_hf.repository.report.report import Report
 
 
 class Recipe(ABC):

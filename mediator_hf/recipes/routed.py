@@ -7,7 +7,7 @@ from typing import ClassVar
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from mediator_hf.checkpoints import InputMetadata
-from mediator_hf.checkpoints.support import irregular_tensors
+from mediator_hf.checkpoints.model.support import irregular_tensors
 from mediator_hf.compression.encoders.encoder import module_bytes
 from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import HELD_OUT_SHARE, held_out_fidelities, measuring_tokens
@@ -15,9 +15,9 @@ from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
 from mediator_hf.options import MergeOptions
 from mediator_hf.progress import stage
-from mediator_hf.repository.licences import write_encoder_notice
-from mediator_hf.repository.report import Report
-from mediator_hf.repository.shards import finish_shards
+from mediator_hf.repository.report.licences import write_encoder_notice
+from mediator_hf.repository.report.report import Report
+from mediator_hf.repository.storage.shards import finish_shards
 from mediator_hf.repository.writer import save_config_and_code, shared_sampling
 from mediator_hf.routing.fitting import FittedRouter, RouterFitter
 from mediator_hf.routing.forms import member_forms, supplied_chat_template

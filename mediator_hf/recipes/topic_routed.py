@@ -4,11 +4,18 @@ from functools import partial
 from typing import ClassVar
 
 from mediator_hf.checkpoints import InputMetadata
-from mediator_hf.checkpoints.streaming import Reader
-from mediator_hf.compression.sentence_encoder import COARSE
+from mediator_hf.checkpoints.model.streaming import Reader
 from mediator_hf.job.context import Job
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.options import BASE_NAME, MergeOptions
+from mediator_hf.routing.encoder_choice import (
+    DEEPER_ENCODER_BYTES,
+    DEFAULT_ENCODER_BYTES,
+    LARGEST_SHARE,
+    EncoderSource,
+    chosen_encoder,
+)
+from mediator_hf.routing.encoder_packing import COARSE
 from mediator_hf.routing.fallback import EVERYDAY_TOKENS, FallbackChoice
 from mediator_hf.routing.fitting import FittedRouter, RouterFitter
 from mediator_hf.routing.forms import member_forms
@@ -22,13 +29,6 @@ from mediator_hf.routing.topic_fitting import (
 from mediator_hf.routing.training_prompts import MOST_PROMPTS
 
 from .routed import PROMPT_TOKENS, RoutedRecipe
-from .router_encoder import (
-    DEEPER_ENCODER_BYTES,
-    DEFAULT_ENCODER_BYTES,
-    LARGEST_SHARE,
-    EncoderSource,
-    chosen_encoder,
-)
 
 # Full fine-tunes can use any bytes that they get, so they spare only this share of the budget.
 SPARE_SHARE = 0.2

@@ -10,20 +10,20 @@ from typing import Any
 from torch import Tensor
 from transformers.utils import CHAT_TEMPLATE_FILE
 
-from mediator_hf.checkpoints.tensor_files import TensorFiles
+from mediator_hf.checkpoints.weights.tensor_files import TensorFiles
 from mediator_hf.options import BASE_NAME
 from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION, SAMPLING_DEFAULTS
 from mediator_hf.runtime.loading import TOKENIZER_FILES
 from mediator_hf.runtime.routers import Router
 from mediator_hf.runtime.shard_ids import shard_id
 
-from .description import write_description
-from .exposure import EXPOSED, exposes_prompts
-from .input_licences import LicenceFiles
-from .licences import ENCODER_NOTICE, write_encoder_notice
-from .report import Report
-from .shards import finish_shards, shard_limit, write_shards
-from .tensors import ROUTER, MergedTensors
+from .report.description import write_description
+from .report.exposure import EXPOSED, exposes_prompts
+from .report.input_licences import LicenceFiles
+from .report.licences import ENCODER_NOTICE, write_encoder_notice
+from .report.report import Report
+from .storage.shards import finish_shards, shard_limit, write_shards
+from .storage.tensors import ROUTER, MergedTensors
 from .writer import RepositoryWriter, save_config_and_code, shared_sampling
 
 # The config's lists that have an entry for each member.

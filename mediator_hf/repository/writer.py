@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
 from mediator_hf.checkpoints import Checkpoint, Pool
-from mediator_hf.checkpoints.layout import ParameterLayout
-from mediator_hf.checkpoints.tensor_files import TensorFiles
+from mediator_hf.checkpoints.model.layout import ParameterLayout
+from mediator_hf.checkpoints.weights.tensor_files import TensorFiles
 from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS, MediatorConfig
 from mediator_hf.runtime.deltas import Delta, Whole
 from mediator_hf.runtime.errors import CheckpointError
@@ -20,8 +20,8 @@ from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routers import Router
 from mediator_hf.runtime.shard_ids import shard_ids
 
-from .report import ExpertReport, LayerReport
-from .shards import part_files, shard_groups, shard_limit, write_shards
+from .report.report import ExpertReport, LayerReport
+from .storage.shards import part_files, shard_groups, shard_limit, write_shards
 
 # A parameter's centre, and the deltas of the members that have one.
 Split = Callable[[str], tuple[Tensor, Mapping[str, Delta]]]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mediator_hf.repository.router_report import SystemReliance
+from mediator_hf.repository.report.router_report import SystemReliance
 from mediator_hf.runtime.conversations import Conversation
 from mediator_hf.runtime.topic_router import Topic
 from mediator_hf.runtime.topic_tracking import TopicTracker

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig
 
 from mediator_hf.checkpoints import Checkpoint
-from mediator_hf.checkpoints.streaming import streamed_model
+from mediator_hf.checkpoints.model.streaming import streamed_model
 from mediator_hf.job.batches import ROW_TOKENS, PackedBatch, clipped
 from mediator_hf.job.context import Job
 from mediator_hf.prompts import Sample

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from mediator_hf.checkpoints.streaming import Reader, streamed_model
+from mediator_hf.checkpoints.model.streaming import Reader, streamed_model
 from mediator_hf.job.context import Job
 from mediator_hf.notes import Note
-from mediator_hf.repository.router_report import RouterReport
+from mediator_hf.repository.report.router_report import RouterReport
 from mediator_hf.runtime.routers import Router, allow_exit, states_after
 from mediator_hf.runtime.sentence_encoder import batches_by_length
 

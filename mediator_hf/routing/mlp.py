@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from mediator_hf.checkpoints.streaming import Reader
+from mediator_hf.checkpoints.model.streaming import Reader
 from mediator_hf.job.context import Job
 from mediator_hf.job.everyday import off_topic_samples
 from mediator_hf.runtime.routers import MlpRouter

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from mediator_hf.repository.router_report import RouterReport
+from mediator_hf.repository.report.router_report import RouterReport
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.topic_router import Topic
 

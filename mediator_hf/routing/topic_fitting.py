@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mediator_hf.checkpoints.streaming import Reader, products_in, streamed_model
+from mediator_hf.checkpoints.model.streaming import Reader, products_in, streamed_model
 from mediator_hf.devices import CPU, SMALLEST_IN_BFLOAT16, has_native_bfloat16
 from mediator_hf.job.context import Job
 from mediator_hf.options import BASE_NAME
 from mediator_hf.progress import part, track
-from mediator_hf.repository.exposure import exposes_prompts
-from mediator_hf.repository.router_report import RouterReport
+from mediator_hf.repository.report.exposure import exposes_prompts
+from mediator_hf.repository.report.router_report import RouterReport
 from mediator_hf.runtime.conversations import ConversationReader
-from mediator_hf.runtime.dispatch import centre_states, spelling_words, wrapped_names
 from mediator_hf.runtime.routers import allow_exit
 from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder
 from mediator_hf.runtime.topic_router import Embed, TopicRouter
+from mediator_hf.runtime.topic_routing import centre_states, spelling_words, wrapped_names
 
 from .assessment import Assessor
 from .background import background_directions, component_count

@@ -4,6 +4,7 @@ import math
 import re
 import reprlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from .errors import OptionError, RepositoryError, RouteError
@@ -148,6 +149,17 @@ MIRRORED_FIELDS = (
 )
 
 
+@dataclass(frozen=True)
+class ExpertRecord:
+    """Everything that the config says about one expert."""
+
+    name: str
+    end_tokens: list[int]
+    unknown_tokens: list[list[int]]
+    prompt_form: Any
+    sampling: dict[str, Any]
+
+
 class MediatorConfig(PreTrainedConfig):
     """Describes the centre model, the experts' deltas and the router.
 
@@ -230,6 +242,11 @@ class MediatorConfig(PreTrainedConfig):
             if hasattr(self.text_config, field):
                 kwargs[field] = getattr(self.text_config, field)
         super().__post_init__(**kwargs)
+
+    @property
+    def experts(self) -> list[ExpertRecord]:
+        columns = self.end_tokens, self.unknown_tokens, self.prompt_forms, self.expert_sampling
+        return [ExpertRecord(*row) for row in zip(self.expert_names, *columns, strict=True)]
 
     def _get_generation_parameters(self) -> dict[str, Any]:
         # Our top_k and temperature belong to the router, not to sampling.

@@ -13,21 +13,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, GenerationMixin, PreTrainedModel
 
 from .adapter_merging import watch_merges
-from .caches import (
-    History,
-    attach_route,
-    attached_route,
-    cached_tokens,
-    empty,
-    has_other_route,
-    history_of,
-    is_stale,
-    is_whole_prompt,
-)
 from .checkpointing import route_checkpoints
 from .configuration_mediator import SETTINGS, MediatorConfig
 from .conversations import ConversationReader
-from .dispatch import centre_states, route_conversations, spelling_words
 from .errors import OptionError, RouteError
 from .experts import Experts
 from .generation import (
@@ -43,6 +31,17 @@ from .generation import (
     with_settings,
 )
 from .headless import is_replaced_forward, run_decoder
+from .kv_cache import (
+    History,
+    attach_route,
+    attached_route,
+    cached_tokens,
+    empty,
+    has_other_route,
+    history_of,
+    is_stale,
+    is_whole_prompt,
+)
 from .loading import (
     GENERATION_CONFIG,
     check_complete,
@@ -66,6 +65,7 @@ from .saving import SavedAsRepository
 from .scoring import ForwardCall
 from .shard_ids import check_shard_ids
 from .topic_router import TopicRouter
+from .topic_routing import centre_states, route_conversations, spelling_words
 from .versions import unsupported_loading
 from .wrappers import check_adapters, check_prompt_learning, check_quantizer
 

@@ -6,15 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .caches import (
-    History,
-    attach_route,
-    attached_route,
-    cached_tokens,
-    empty,
-    has_other_route,
-    history_of,
-)
 from .causal import (
     Stretch,
     cut_inputs,
@@ -28,6 +19,15 @@ from .causal import (
 )
 from .errors import RouteError
 from .generation import CACHE_NAMES, cache_in, check_inputs, token_mask
+from .kv_cache import (
+    History,
+    attach_route,
+    attached_route,
+    cached_tokens,
+    empty,
+    has_other_route,
+    history_of,
+)
 from .packing import Packing, find_packing
 from .route_passes import keep_tensors, kept_tensors
 from .routes import Route, RouteRequest, resolve_route

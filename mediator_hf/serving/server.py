@@ -19,10 +19,10 @@ from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.validation import choice, user_path
 
-from .access import API_KEY_VARIABLE, Access
-from .launching import exiting_on_sigterm, is_export, stopped
-from .quantization import quantization_config
-from .vllm_engine.launch import serve_on_vllm
+from .api.access import API_KEY_VARIABLE, Access
+from .engines.launching import exiting_on_sigterm, is_export, stopped
+from .engines.quantization import quantization_config
+from .engines.vllm.launch import serve_on_vllm
 
 ENGINES = ("transformers", "vllm", "llama.cpp")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -93,7 +93,7 @@ def serve(
             own += [f"--quantization={quantization}"] * (quantization is not None)
             serve_on_vllm(model, name, [*own, *flags], access, drain_seconds)
         else:
-            from .llama_cpp_engine.launch import SERVER, llama_cpp_application
+            from .engines.llama_cpp.launch import SERVER, llama_cpp_application
 
             with llama_cpp_application(model, name, flags, quantization, access) as (app, process):
                 _listen(app, host, port, drain_seconds, until=process.wait)
@@ -157,9 +157,9 @@ def run(
     drain_seconds: float = DRAIN_SECONDS,
 ) -> None:
     """Serve a loaded model, merged or stock."""
-    from .app import Application
-    from .dispatch import Dispatcher, MergeDispatcher
-    from .transformers_engine.engine import TransformersEngine
+    from .api.app import Application
+    from .engines.transformers.engine import TransformersEngine
+    from .preparation import Dispatcher, MergeDispatcher
 
     access = access or Access.for_address(host, [], False, ())
     kind = MergeDispatcher if isinstance(model, MediatorForCausalLM) else Dispatcher
@@ -173,7 +173,7 @@ def _listen(
     app: Any, host: str, port: int, drain_seconds: float, until: Callable[[], object] | None = None
 ) -> None:
     """Answer requests until a signal arrives, or `until` returns."""
-    from .listening import DrainingServer
+    from .api.listening import DrainingServer
 
     server = DrainingServer(app, drain_seconds, host=host, port=port)
 

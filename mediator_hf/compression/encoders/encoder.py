@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from mediator_hf.checkpoints import Checkpoint
-from mediator_hf.checkpoints.streaming import Reader
-from mediator_hf.compression.planner import Candidate, gain_per_byte
-from mediator_hf.compression.rescaling import ScaleCorrection
-from mediator_hf.compression.sensitivity import Sensitivity, as_matrix, squared_norm
+from mediator_hf.checkpoints.model.streaming import Reader
+from mediator_hf.compression.calibration.sensitivity import Sensitivity, as_matrix, squared_norm
+from mediator_hf.compression.planning.planner import Candidate, gain_per_byte
+from mediator_hf.compression.planning.rescaling import ScaleCorrection
 from mediator_hf.job.context import Job
 from mediator_hf.runtime.deltas import Delta
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from mediator_hf.compression.moments import column_squares
-from mediator_hf.compression.planner import Candidate
-from mediator_hf.compression.rescaling import ScaleCorrection
+from mediator_hf.compression.calibration.moments import column_squares
+from mediator_hf.compression.calibration.sensitivity import Sensitivity, as_matrix, squared_norm
+from mediator_hf.compression.planning.planner import Candidate
+from mediator_hf.compression.planning.rescaling import ScaleCorrection
 from mediator_hf.compression.rounding import (
     exponents_for,
     in_steps,
@@ -16,7 +17,6 @@ from mediator_hf.compression.rounding import (
     pack_planes,
     rounded,
 )
-from mediator_hf.compression.sensitivity import Sensitivity, as_matrix, squared_norm
 from mediator_hf.devices import quick_dtype
 from mediator_hf.runtime.deltas import Delta, Grid, channel_scales
 

@@ -5,10 +5,14 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from mediator_hf.compression.planner import Candidate
-from mediator_hf.compression.rescaling import ScaleCorrection
+from mediator_hf.compression.calibration.sensitivity import (
+    KroneckerFactor,
+    Sensitivity,
+    squared_norm,
+)
+from mediator_hf.compression.planning.planner import Candidate
+from mediator_hf.compression.planning.rescaling import ScaleCorrection
 from mediator_hf.compression.rounding import exponents_for, in_steps, nearest_levels, pack_planes
-from mediator_hf.compression.sensitivity import KroneckerFactor, Sensitivity, squared_norm
 from mediator_hf.compression.svd import leading_directions
 from mediator_hf.devices import for_linalg
 from mediator_hf.runtime.deltas import MIDPOINT, Delta, Int4Factors, channel_scales

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from mediator_hf.compression.planner import Candidate
-from mediator_hf.compression.sensitivity import as_matrix
+from mediator_hf.compression.calibration.sensitivity import as_matrix
+from mediator_hf.compression.planning.planner import Candidate
 from mediator_hf.runtime.deltas import BLOCK, Delta, Sparse
 
 from .encoder import Encoder, ExpertTensor, Pricing, linear_cost

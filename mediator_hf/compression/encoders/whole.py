@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
-from mediator_hf.compression.planner import Candidate
+from mediator_hf.compression.planning.planner import Candidate
 from mediator_hf.runtime.deltas import Delta, Whole
 
 from .encoder import Encoder, ExpertTensor, Pricing

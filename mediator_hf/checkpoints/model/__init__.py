@@ -1,0 +1,1 @@
+"""Learns about an architecture from its config and its stock class."""

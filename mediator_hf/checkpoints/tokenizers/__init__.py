@@ -1,0 +1,1 @@
+"""Reads the inputs' tokenizers, and joins them into one."""

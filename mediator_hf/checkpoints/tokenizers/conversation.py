@@ -1,0 +1,60 @@
+"""Chat templates and end tokens: how each checkpoint expects a turn to look and to finish."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from mediator_hf.checkpoints.members import BASE, Member
+from mediator_hf.notes import Note
+from mediator_hf.runtime.errors import CheckpointError
+
+from .info import TokenizerInfo
+
+
+def chat_templates(tokenizer_info: TokenizerInfo, base: TokenizerInfo) -> dict[str, str]:
+    """Its templates, made to render as they did although the special tokens are now the base's."""
+    if {*tokenizer_info.respelt.values()} - base.ids.keys():
+        # It reads the base's start token as its own, and the other experts know only that one.
+        tokenizer_info = tokenizer_info.in_base_spelling()
+    return {
+        name: "".join(
+            f"{{% set {role} = {json.dumps(text, ensure_ascii=False)} %}}\n"
+            for role, text in tokenizer_info.special.items()
+            if text != base.special.get(role) and re.search(rf"\b{role}\b", template)
+        )
+        + template
+        for name, template in tokenizer_info.chat_templates.items()
+    }
+
+
+def choose_template(members: Mapping[str, Member], wanted: str | None) -> tuple[str, list[Note]]:
+    """Whose template to keep (by default, the one that most experts use), and notes on that."""
+    base = members[BASE].tokenizer_info
+    templates = {
+        name: chat_templates(member.tokenizer_info, base) for name, member in members.items()
+    }
+    holders = [name for name in members if templates[name]]
+    if wanted is not None and wanted not in holders:
+        choices = f"choose from {', '.join(holders)}" if holders else "no checkpoint has one"
+        raise CheckpointError(f"{wanted!r} names no checkpoint with a chat template; {choices}")
+    if not holders:
+        return BASE, []
+    used = [template for name, template in templates.items() if name != BASE]
+    kept = wanted or max(holders, key=lambda name: used.count(templates[name]))
+    note = f"Kept the chat template of {kept}."
+    if others := [name for name in holders if templates[name] != templates[kept]]:
+        note += f" A different one is used by {', '.join(others)}; --chat-template-from chooses."
+    return kept, [Note(note, "chat_template", others)]
+
+
+def end_tokens(member: Member, base: Member) -> list[int]:
+    """The ids, in its own vocabulary, at which it stops; the main one comes first."""
+    declared = member.generation_config.eos_token_id
+    ends = [declared] if isinstance(declared, int) else list(declared or [])
+    text = member.tokenizer_info.special.get("eos_token")
+    if text in member.tokenizer_info.ids:
+        main = member.tokenizer_info.ids[text]
+        # Trainers often give the tokenizer a new end token and forget the generation config.
+        if main in ends or not ends or text != base.tokenizer_info.special.get("eos_token"):
+            ends.insert(0, main)
+    return list(dict.fromkeys(ends))

@@ -1,0 +1,1 @@
+"""Reads the tensors of a full checkpoint, and compares them with those of another."""

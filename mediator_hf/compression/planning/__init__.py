@@ -1,0 +1,1 @@
+"""Decides which deltas get which share of the byte budget."""

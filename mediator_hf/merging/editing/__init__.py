@@ -1,0 +1,1 @@
+"""The verbs that change a merge: add, remove and refit."""

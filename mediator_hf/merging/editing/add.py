@@ -1,0 +1,374 @@
+"""add(): one more fine-tune in an auto model, without the other experts' checkpoints or prompts."""
+
+import copy
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from mediator_hf.checkpoints.descriptions import card_description, described_note
+from mediator_hf.checkpoints.model.architecture import largest_layer_bytes
+from mediator_hf.checkpoints.sources import locate
+from mediator_hf.checkpoints.watching import WatchedFiles, unchanged
+from mediator_hf.compression.calibration.effort import calibration_bytes
+from mediator_hf.compression.compressor import Compressor
+from mediator_hf.compression.encoders.encoder import module_bytes
+from mediator_hf.compression.planning.target_compressor import compressor_for
+from mediator_hf.compression.planning.targets import Blends
+from mediator_hf.devices import quick_float32
+from mediator_hf.heap import reusing_memory
+from mediator_hf.job.context import Job
+from mediator_hf.job.distributed import Distributed
+from mediator_hf.job.everyday import everyday_prompts
+from mediator_hf.job.fidelity import HELD_OUT_SHARE, held_out_fidelities, measuring_tokens
+from mediator_hf.merging.dry_run import announce, budget_warnings, chosen_device
+from mediator_hf.merging.losses import LOSSES, record_notes
+from mediator_hf.merging.merge import expert_report
+from mediator_hf.merging.needs import working_memory
+from mediator_hf.merging.self_check import check_experts, check_result
+from mediator_hf.merging.text_check import check_reading
+from mediator_hf.notes import Note
+from mediator_hf.options import ADD_OPTIONS, BASE_NAME, MAX_EXPERTS, MergeOptions, load_options
+from mediator_hf.progress import showing_progress, stage
+from mediator_hf.prompts import summaries
+from mediator_hf.recipes.auto import NO_LIMIT, Auto
+from mediator_hf.repository.chat_templates import default_template
+from mediator_hf.repository.edit import EditWriter, RepositoryEdit
+from mediator_hf.repository.report.report import Report
+from mediator_hf.repository.report.router_report import WARNING_KINDS
+from mediator_hf.repository.storage.staging import (
+    check_destination,
+    check_free_disk,
+    scratch_of,
+    staged,
+)
+from mediator_hf.repository.storage.tensors import MergedTensors
+from mediator_hf.routing.forms import stored_wrappers
+from mediator_hf.runtime.errors import OptionError, RepositoryError
+from mediator_hf.runtime.routers import GaussianRouter, Router
+from mediator_hf.runtime.topic_router import TopicRouter
+from mediator_hf.validation import choice
+
+from .new_expert import open_new_expert
+from .remove import average_share, forget_layer_bytes, stored_recipe
+from .router_changes import (
+    add_form,
+    change_topics,
+    choose_fallback_again,
+    fallback_choice,
+    record_router,
+)
+
+# These default to what the model was merged with.
+INHERITED = ("budget", "calibration_tokens", "max_prompts", "seed", "target", "max_rank")
+# Notes on the router, which stay true when an expert's weights are replaced.
+ROUTER_KINDS = (*WARNING_KINDS, "described", "stale_figures", "old_router", "prompts_lost")
+STAGE_COSTS = {
+    "inputs": 1,
+    "survey": 1,
+    "calibration": 10,
+    "trial": 7,
+    "writing": 1,
+    "fidelity": 2,
+    "check": 1,
+}
+REMOVAL_KINDS = ("removed", "left_in_centre")
+
+
+class Addition:
+    """Compresses the job's one expert into at most `share` of a model's size, and records it.
+
+    The report warns if the expert falls short of the fidelity that is `wanted`.
+    """
+
+    def __init__(self, job: Job, edit: RepositoryEdit, share: float, wanted: float | None) -> None:
+        self.job, self.edit, self.share, self.wanted = job, edit, share, wanted
+        places = job.folder, job.pool, job.members, job.layout
+        self.writer = EditWriter(*places, job.device, job.distributed, job.pieces.once, edit)
+        [(self.name, self.expert)] = job.members.items()
+        self.has_budget = job.options.fidelity is None or "budget" in edit.recipe
+        self.replaces = self.name in edit.config.expert_names
+        self.terms = edit.licences.take(self.name, locate(job.options.experts[self.name]))
+
+    def grow(self) -> Report:
+        edit, expert, config = self.edit, self.expert, self.edit.config
+        # The router and the deltas' keys need the expert's index, so it goes in without its specs.
+        specs: list[str | None] = []
+        unknown = [list(span) for span in expert.unknown_tokens]
+        form = dict(zip(config.expert_names, config.prompt_forms, strict=True)).get(self.name)
+        sampling = expert.sampling if config.format_version > 1 else {}
+        put = edit.replace if self.replaces else edit.insert
+        put(self.name, specs, expert.end_tokens, unknown, form, sampling)
+        if self.replaces:
+            edit.report.drop_notes(
+                lambda own: self.name in own.experts and own.kind not in ROUTER_KINDS
+            )
+        if config.format_version > 1:
+            add_form(edit, self.job, self.name)
+        tokenizer = self._check_expert()
+        router = edit.original.router()
+        before = module_bytes(router)
+        job = self.job.with_stand_ins(self._route_to_it(router))
+        if self.replaces and not job.examples:
+            job = self._in_stored_form(job)
+        allowance = int(self.share * job.pool.model_bytes) - (module_bytes(router) - before)
+        compressor = self._compressor(job)
+        with reusing_memory(job.pool.model_bytes):
+            compressor.write_deltas(max(0, allowance) if self.has_budget else NO_LIMIT)
+        edit.report.notes += compressor.notes
+        written = self.writer.written[self.name]
+        specs += [written[name][0] if name in written else None for name in self.writer.indices]
+        self._record(compressor)
+        edit.write_model(job.folder, router)
+        record_notes(edit.report, check_result(job, tokenizer))
+        if accepted := {LOSSES[note.kind] for note in edit.report.warnings if note.kind in LOSSES}:
+            # Without it, the saved recipe would be refused.
+            edit.recipe["accept_loss"] = sorted(accepted)
+        return edit.describe(job.folder)
+
+    def _check_expert(self) -> PreTrainedTokenizerBase:
+        """Refuse an expert that would not answer as it does alone, and return the new tokenizer."""
+        job, edit = self.job, self.edit
+        tokenizer = copy.copy(job.pool.tokenizer)
+        tokenizer.chat_template = edit.chat_template or tokenizer.chat_template
+        forms = dict(zip(edit.config.expert_names, edit.config.prompt_forms, strict=True))
+        notes = check_reading(job, tokenizer, forms)
+        record_notes(edit.report, notes + check_experts(job))
+        return tokenizer
+
+    def _compressor(self, job: Job) -> Compressor:
+        config = self.edit.config
+        ranks = {
+            expert: {
+                name: int(spec.split(":")[1])
+                for name, spec in zip(config.tensor_names, specs, strict=False)
+                if spec
+            }
+            for expert, specs in zip(config.expert_names, config.deltas, strict=True)
+        }
+        compressor = compressor_for(job, self.writer, Blends.of(config), ranks)
+        if config.format_version == 1:
+            # Code that reads only format 1 knows no larger ones.
+            compressor.most_grid_bits = 2
+        return compressor
+
+    def _route_to_it(self, router: Router | None) -> dict[str, list[str]]:
+        """Extend the router, unless the expert is in it. Returns the job's `stand_ins`."""
+        job, edit = self.job, self.edit
+        choice = fallback_choice(edit, job.device, {self.name: self.expert})
+        if self.replaces:
+            if isinstance(router, TopicRouter):
+                choose_fallback_again(edit, choice)
+            return {} if job.samples or router is None else {self.name: everyday_prompts()}
+        if not isinstance(router, TopicRouter):
+            return {}
+        fitted = change_topics(edit, job, router, choice)
+        record_router(edit, fitted, [self.name], [self.name])
+        return fitted.stand_ins
+
+    def _in_stored_form(self, job: Job) -> Job:
+        """With no prompts to show it, calibration takes the form that the model has stored."""
+        config = self.edit.config
+        if (form := config.prompt_forms[config.expert_names.index(self.name)]) is None:
+            return job
+        layout = {"template": form["wrapper"], "chat": form["chat"]}
+        return dataclasses.replace(job, options=job.options.model_copy(update=layout))
+
+    def _record(self, compressor: Compressor) -> None:
+        """Put the expert into the report, the recipe and the chat templates."""
+        name, expert, job = self.name, self.expert, self.job
+        report, recipe = self.edit.report, self.edit.recipe
+        entry = expert_report(name, expert, job.options.describe.get(name), **self.terms)
+        if self.replaces:
+            index = [own.name for own in report.experts].index(name)
+            entry.description, report.experts[index] = report.experts[index].description, entry
+            forget_layer_bytes(self.edit, name)
+            self.edit.templates.pop(name, None)
+        else:
+            report.experts.append(entry)
+        self.writer.describe_members([entry])
+        with stage("fidelity"):
+            fidelities = held_out_fidelities(job, self.writer, compressor.kept)
+        remedy = Auto.remedy_within(job.options.target, self.has_budget)
+        report.record_fidelities(fidelities, remedy, self.wanted)
+        # A layer's conflict is a mean over the members.
+        weight = 1 / len(self.edit.config.expert_names)
+        layers = self.writer.layer_reports(compressor.conflicts)
+        for layer, added in zip(report.layers, layers, strict=False):
+            layer.bytes += added.bytes
+            if added.conflict is not None:
+                earlier = added.conflict if layer.conflict is None else layer.conflict
+                layer.conflict = (1 - weight) * earlier + weight * added.conflict
+                report.conflict_measure = Auto.conflict_measure
+
+        text = f"{name} was added later, so it had no part in the centre."
+        if returns := any(own.kind == "removed" and name in own.experts for own in report.notes):
+            report.drop_notes(lambda note: note.kind in REMOVAL_KINDS and name in note.experts)
+        if self.replaces or returns:
+            text = f"{name} was replaced. The centre may still hold a share of its earlier weights."
+        report.notes.append(Note(text, "replaced" if self.replaces or returns else "added", [name]))
+        record_notes(report, job.pool.notes)
+        if job.options.base is None and entry.fidelity is not None:
+            has_base = BASE_NAME in self.edit.config.expert_names
+            zero = "this model's own base route" if has_base else "the centre"
+            report.notes.append(
+                Note(
+                    f"For the fidelity of {name}, {zero} stood in for the base.",
+                    "fidelity_reference",
+                    [name],
+                )
+            )
+        if expert.chat_template not in (None, default_template(job.pool.tokenizer)):
+            self.edit.templates[name] = expert.chat_template
+            text = f"{name} has its own chat template, which the tokenizer lacks."
+            report.notes.append(Note(text, "chat_template", [name]))
+        recipe["experts"][name] = entry.source or f"path/to/{name}"
+        recipe.get("adapter_base", {}).pop(name, None)
+        if (parent := job.options.adapter_base.get(name)) in (*recipe["experts"], BASE_NAME):
+            recipe.setdefault("adapter_base", {})[name] = parent
+        if job.examples and self.edit.config.router and not self.replaces:
+            recipe.setdefault("prompts", {})[name] = f"path/to/{name}.jsonl"
+        if job.options.describe:
+            recipe["describe"] = recipe.get("describe", {}) | job.options.describe
+        if "budget" in recipe:
+            recipe["budget"] = job.options.budget
+
+
+def add(
+    model: str | Path,
+    *,
+    expert: str,
+    source: str | Path,
+    out: str | Path,
+    prompts: object = None,
+    base: str | Path | None = None,
+    budget: float | None = None,
+    overwrite: bool = False,
+    describe: str | None = None,
+    replace: bool = False,
+    **options: Any,
+) -> Report:
+    """Write to `out` a copy of `model` that also has the fine-tune at `source`, named `expert`.
+
+    It may take `budget` times one model's size, by default the average of the others' budgets.
+    With `replace` it takes the place, the bytes and the prompts of the expert of that name.
+    `options` are those of `merge` that concern one expert, such as `template` and `device`.
+    """
+    if unknown := [key for key in options if key not in ADD_OPTIONS]:
+        raise OptionError(f"unknown option; {choice(unknown[0], ADD_OPTIONS)}")
+    given = {key: value for key, value in options.items() if value is not None}
+    given |= {"experts": {expert: source}, "base": base}
+    given |= {} if prompts is None else {"prompts": {expert: prompts}}
+    given |= {} if describe is None else {"describe": {expert: describe}}
+    asked = load_options(**given, budget=budget)
+    original = MergedTensors(model, asked.trust_remote_code)
+    _check_can_add(original, asked, replace)
+    inherited = {key: original.recipe.get(key) for key in INHERITED}
+    # The other experts' fidelity is the default, and it takes prompts to search for it.
+    wanted = None if budget else original.recipe.get("fidelity")
+    inherited["fidelity"] = wanted if prompts else None
+    inherited["budget"] = inherited["budget"] or max(original.report.size - 1, 1e-6)
+    chosen = load_options(**inherited | given)
+    notes: list[Note] = []
+    if original.config.router and not (replace or chosen.prompts or chosen.describe):
+        chosen, notes = _described_by_card(original, chosen)
+    share, total = _shares(original, expert, chosen.budget, budget and asked.budget)
+    # Tensors are fitted as far as the whole model's budget suggests, as in a merge.
+    chosen = chosen.model_copy(update={"budget": float(f"{total:.6g}")})
+
+    layer_bytes = largest_layer_bytes(original.shapes)
+    needed = working_memory(chosen, original.config.text_config, layer_bytes)
+    device = chosen_device(Distributed(), chosen.device, needed)
+    check_destination(out, [original.folder, *chosen.inputs()], overwrite)
+    announce(f"Warning: {own}" for own in budget_warnings(asked.budget))
+    examples = chosen.load_prompts()
+    announce(summaries(examples))
+    check_free_disk(out, _disk_bytes(original, chosen, share))
+    watched = [WatchedFiles(original.name, original.merged.source)]
+    watched[0].weights()
+    original.check_intact()
+    with (
+        showing_progress(STAGE_COSTS),
+        staged(out, overwrite) as folder,
+        unchanged(watched),
+        torch.no_grad(),
+        quick_float32(),
+    ):
+        scratch = scratch_of(folder)
+        pool = open_new_expert(original, chosen, scratch, watched)
+        # The base, if it is a member, keeps the deltas that it has.
+        work = examples, folder, scratch, device, Distributed()
+        wrappers = stored_wrappers(original.config.prompt_forms)
+        job = Job(chosen, pool, pool.experts, *work, stored_wrappers=wrappers)
+        edit = RepositoryEdit(original)
+        edit.report.notes += notes
+        return Addition(job, edit, share, wanted).grow()
+
+
+def _shares(
+    original: MergedTensors, name: str, budget: float, asked: float | None
+) -> tuple[float, float]:
+    """What the expert may take, and the whole model's budget with it."""
+    report, config = original.report, original.config
+    if name not in config.expert_names:
+        share = asked or average_share(report, budget)
+        return share, budget + share
+    replaced_bytes = sum(module_bytes(original.delta(name, own)) for own in config.tensor_names)
+    freed = max(0, budget + 1 - report.size) + replaced_bytes / report.model_bytes
+    return asked or freed, budget + max(0, (asked or freed) - freed)
+
+
+def _described_by_card(
+    original: MergedTensors, options: MergeOptions
+) -> tuple[MergeOptions, list[Note]]:
+    [(name, source)] = options.experts.items()
+    if not (line := card_description(locate(source))):
+        raise OptionError(
+            f"the router needs typical prompts for {name}: --prompts {name}=FILE, or "
+            f'--describe {name}="one line"'
+        )
+    return options.model_copy(update={"describe": {name: line}}), [described_note(name, line)]
+
+
+def _check_can_add(original: MergedTensors, options: MergeOptions, replace: bool) -> None:
+    [name] = options.experts
+    if not stored_recipe(original).can_grow:
+        raise RepositoryError(
+            f"{original.name} was merged with the recipe '{original.report.recipe}', but only "
+            "'auto' models can grow; merge all the experts again"
+        )
+    if options.describe and (
+        replace or (original.config.router or {}).get("kind") != TopicRouter.kind
+    ):
+        raise OptionError("--describe would change nothing here; give it to `mediator refit`")
+    if replace:
+        if (options.template or options.chat) and not options.prompts:
+            raise OptionError("--template and --chat say how to read --prompts; give those too")
+        if name not in (experts := [own.name for own in original.report.experts]):
+            raise OptionError(f"--replace: {choice(name, experts)}")
+        return
+    if (original.config.router or {}).get("kind") == GaussianRouter.kind:
+        raise RepositoryError(
+            f"{original.name} has the router of format 1, which would send a new expert few of its "
+            "prompts; run `mediator refit` first"
+        )
+    for other in original.config.expert_names:
+        if other.lower() == name.lower():
+            raise OptionError(
+                f"{original.name} already has an expert called {other}; choose another name, or "
+                "pass --replace"
+            )
+    if len(original.report.experts) >= MAX_EXPERTS:
+        raise OptionError(
+            f"{original.name} already has {MAX_EXPERTS} experts, the most there can be"
+        )
+
+
+def _disk_bytes(original: MergedTensors, options: MergeOptions, share: float) -> int:
+    """The new repository, then the stand-in for the base, fitted deltas and held-out logits."""
+    models = min(1, share) + (options.base is None) + min(1, 5 * share)
+    logits = 4 * measuring_tokens(options, HELD_OUT_SHARE) * original.config.vocab_size
+    factors = calibration_bytes(options, original.config.text_config)
+    return round(original.weight_bytes + models * original.report.model_bytes + logits + factors)

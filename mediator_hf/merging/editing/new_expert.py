@@ -1,0 +1,274 @@
+"""Opens a new expert against a merged model, and refuses one that would change the others."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import GenerationConfig
+
+from mediator_hf.checkpoints import Checkpoint, InputMetadata, Pool, open_pool, read_metadata
+from mediator_hf.checkpoints.members import Member
+from mediator_hf.checkpoints.model.configs import differences
+from mediator_hf.checkpoints.model.custom_code import AUTO_CLASS, stock_reference
+from mediator_hf.checkpoints.model.generation_settings import lost_settings
+from mediator_hf.checkpoints.parents import is_copy
+from mediator_hf.checkpoints.problems import Problems, some
+from mediator_hf.checkpoints.sources import locate
+from mediator_hf.checkpoints.tokenizers.info import TokenizerInfo
+from mediator_hf.checkpoints.watching import WatchedFiles
+from mediator_hf.checkpoints.weights.distance import MAX_DISTANCE, distances, sample_matrices
+from mediator_hf.merging.losses import refuse_losses
+from mediator_hf.notes import Note
+from mediator_hf.options import BASE_NAME, NAME, MergeOptions
+from mediator_hf.repository.chat_templates import default_template
+from mediator_hf.repository.storage.shards import finish_shards, shard_limit, write_shards
+from mediator_hf.repository.storage.tensors import MergedTensors, StoredRoute
+from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
+from mediator_hf.runtime.errors import CheckpointError, OptionError
+from mediator_hf.validation import choice
+
+REMEDY = "merge all the experts again"
+# In the pool, the model that a new adapter was trained on. No expert can have this name.
+PARENT = "the parent model"
+
+
+@dataclass(kw_only=True, eq=False)
+class Widened(Checkpoint):
+    """A checkpoint with the centre's rows for the tokens that only other experts have."""
+
+    own: Checkpoint = field(repr=False)
+    original: MergedTensors = field(repr=False)
+
+    def read(self, name: str) -> Tensor:
+        own = self.own.read(name)
+        if name not in self.original.architecture.vocabulary_tensors or not self.unknown_tokens:
+            return own
+        centre = self.original.centre(name)
+        rows = torch.cat([own, centre[len(own) :]])
+        for start, stop in self.unknown_tokens:
+            rows[start:stop] = centre[start:stop]
+        for old, new in self.respelt_tokens.items():
+            old_id, new_id = self.original.tokenizer.convert_tokens_to_ids([old, new])
+            if new in self.original.tokenizer.get_added_vocab():
+                rows[old_id] = rows[new_id]
+        return rows
+
+    def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
+        factors = self.own.factors(name)
+        if factors is None or name not in self.original.architecture.vocabulary_tensors:
+            return factors
+        left, right = factors
+        return pad(left, (0, 0, 0, self.original.shapes[name][0] - len(left))), right
+
+
+def open_new_expert(
+    original: MergedTensors, options: MergeOptions, scratch: Path, watched: list[WatchedFiles]
+) -> Pool:
+    """Return a pool of one expert, in the merged model's vocabulary, shapes and dtype.
+
+    The files of the models that it reads are added to `watched`.
+    """
+    [(name, source)] = options.experts.items()
+    parent = _parent_location(original, options)
+    if options.base is None and parent is None and locate(source).is_adapter:
+        raise OptionError(
+            f"{name} is an adapter, which needs the exact weights that it was trained on; "
+            f"pass --base {original.report.base.source or 'MODEL'}, or --adapter-base {name}=MODEL "
+            "if that was not the base"
+        )
+    stand_in = scratch / BASE_NAME
+    if options.base is None:
+        _describe_stand_in(original, stand_in)
+    metadata = read_metadata(
+        options.base or str(stand_in),
+        options.experts | ({PARENT: parent} if parent else {}),
+        trust_remote_code=options.trust_remote_code,
+        adapter_base={name: PARENT} if parent else options.adapter_base,
+        keep_tokenizer=True,
+    )
+    member = metadata.members[name]
+    respelt = member.tokenizer_info.respelt
+    # The tokenizer cannot grow, but a start token that is only spelt differently need not join it.
+    if is_renamed := bool({*respelt.values()} - original.tokenizer.get_vocab().keys()):
+        renamed = member.tokenizer_info.in_base_spelling()
+        metadata.members[name] = replace(member, tokenizer_info=renamed)
+    _check_descriptions(original, metadata)
+    refuse_losses(_notes_on(name, metadata.notes), options.accept_loss)
+    if options.base is None:
+        _fill_stand_in(original, stand_in)
+        metadata.members[BASE_NAME] = replace(
+            metadata.members[BASE_NAME], files=WatchedFiles(BASE_NAME, locate(str(stand_in)))
+        )
+    watched += metadata.files
+    pool = open_pool(
+        replace(metadata, base_tokenizer=original.tokenizer), allow_distant=options.allow_distant
+    )
+    _check_weights(original, pool, name)
+    expert = pool.experts[name]
+    if is_renamed:
+        expert.respelt_tokens = respelt
+    notes = _notes_on(name, pool.notes) + _lost_settings(original, name, member, expert)
+    refuse_losses(notes, options.accept_loss)
+    return replace(
+        pool,
+        config=original.config.text_config,
+        dtype=original.config.dtype,
+        tokenizer=original.tokenizer,
+        shapes=original.shapes,
+        base=_widened(original, pool, pool.base),
+        experts={name: _widened(original, pool, pool.experts[name])},
+        notes=notes,
+    )
+
+
+def _notes_on(name: str, notes: list[Note]) -> list[Note]:
+    """Return the notes on the new expert, less those that compare it with the base.
+
+    The first merge has made those choices, so the expert is compared with the merged model.
+    """
+    settled = ("chat_template", "generation_settings", "length_limit", "tokenizer")
+    return [note for note in notes if name in note.experts and note.kind not in settled]
+
+
+def _lost_settings(
+    original: MergedTensors, name: str, member: Member, expert: Checkpoint
+) -> list[Note]:
+    shared = GenerationConfig.from_dict(original.generation)
+    if original.config.format_version > 1:
+        return lost_settings(shared, name, member.generation_config, expert.sampling)
+    notes = lost_settings(shared, name, member.generation_config, {})
+    if lost := [
+        key
+        for key, default in SAMPLING_DEFAULTS.items()
+        if expert.sampling.get(key, default) != original.generation.get(key, default)
+    ]:
+        text = (
+            f"{name} has its own {some(lost)}, but a model of format 1 holds one set of sampling "
+            f"settings. To keep them, {REMEDY}."
+        )
+        notes.append(Note(text, "generation_settings", [name]))
+    return notes
+
+
+def _parent_location(original: MergedTensors, options: MergeOptions) -> str | None:
+    """Where to find what a new adapter was trained on, unless that is the base.
+
+    The merged model holds its experts only approximately, so their own files are needed.
+    """
+    [(name, location)] = options.experts.items()
+    sources = {own.name: own.source for own in original.report.experts if own.name != name}
+    given = options.adapter_base.get(name)
+    if given is None:
+        source = locate(location)
+        stored = source.json("adapter_config.json") if source.is_adapter else {}
+        claim = str(stored.get("base_model_name_or_path") or "")
+        if not claim or is_copy(claim, options.base or original.report.base.source or ""):
+            return None
+        alike = [own for own, place in sources.items() if is_copy(claim, place or own)]
+        if len(alike) > 1:
+            raise OptionError(
+                f"{name} may have been trained on any of {some(alike)}; pass --adapter-base "
+                f"{name}=EXPERT"
+            )
+        given = alike[0] if alike else BASE_NAME
+    if given == BASE_NAME:
+        return None
+    if given in sources and not sources[given]:
+        raise OptionError(
+            f"{name} needs the exact weights of {given}, which came from a local folder; pass "
+            f"--adapter-base {name}=./FOLDER, or {name}=base if it was trained on the base"
+        )
+    if given not in sources and NAME.fullmatch(given) and not Path(given).is_dir():
+        raise OptionError(f"adapter_base: {choice(given, [*sources, BASE_NAME])}")
+    return sources.get(given) or given
+
+
+def _describe_stand_in(original: MergedTensors, folder: Path) -> None:
+    """All of a stock checkpoint but its weights, which can wait until the quick checks pass."""
+    config = copy.deepcopy(original.config.text_config)
+    if any(note.kind == "own_code" for note in original.report.notes):
+        # The family ships its code, so a new expert may have inherited it.
+        config.auto_map = {AUTO_CLASS: stock_reference(config)}
+    config.save_pretrained(folder)
+    tokenizer = copy.deepcopy(original.tokenizer)
+    tokenizer.chat_template = original.templates.get(BASE_NAME, default_template(tokenizer))
+    forms = dict(zip(original.config.expert_names, original.config.prompt_forms, strict=True))
+    if original.config.format_version > 1 and BASE_NAME in forms:
+        # The merge's own template may be an expert's, or one that the merge supplied.
+        tokenizer.chat_template = (
+            tokenizer.chat_template if (forms[BASE_NAME] or {}).get("chat") else None
+        )
+    tokenizer.save_pretrained(folder)
+    GenerationConfig().save_pretrained(folder)
+    (folder / "model.safetensors").touch()
+
+
+def _fill_stand_in(original: MergedTensors, folder: Path) -> None:
+    member = BASE_NAME if BASE_NAME in original.config.expert_names else None
+    route = StoredRoute(source=original, member=member)
+    (folder / "model.safetensors").unlink()
+    tensors = ((name, route.read(name)) for name in original.shapes)
+    write_shards(folder, "all", tensors, shard_limit(original.report.model_bytes))
+    finish_shards(folder)
+
+
+def _new_tokens(original: MergedTensors, tokens: Iterable[str]) -> list[str]:
+    known = original.tokenizer.get_vocab()
+    new = sorted(repr(token) for token in tokens if token not in known)
+    fault = f"adds the tokens {some(new)}, which would change the others' outputs; {REMEDY}"
+    return [fault] if new else []
+
+
+def _check_descriptions(original: MergedTensors, metadata: InputMetadata) -> None:
+    problems, base = Problems(), metadata.members[BASE_NAME]
+    faults = differences(base.config, original.config.text_config)
+    faults += base.tokenizer_info.conflicts(TokenizerInfo.of(original.tokenizer))
+    problems.add(f"--base is not the base of {original.name}", faults)
+    for name, member in metadata.members.items():
+        rows, tokenizer_info = member.config.get_text_config().vocab_size, member.tokenizer_info
+        problems.add(
+            name,
+            _new_tokens(
+                original, (t for t in tokenizer_info.added if tokenizer_info.ids[t] < rows)
+            ),
+        )
+    problems.raise_any()
+
+
+def _check_weights(original: MergedTensors, pool: Pool, name: str) -> None:
+    by_token, problems = original.architecture.vocabulary_tensors, Problems()
+    # Only its weights show how many rows an adapter has.
+    problems.add(name, _new_tokens(original, pool.tokenizer.get_vocab()))
+    problems.raise_any()
+    rows, most = pool.shapes[by_token[0]][0], original.shapes[by_token[0]][0]
+    if rows > most:
+        problems.add(name, [f"has {rows:,} embedding rows, but the model has {most:,}; {REMEDY}"])
+    if pool.shapes.keys() - original.shapes.keys():
+        fault = f"its head differs from its embedding, but the model ties the two; {REMEDY}"
+        problems.add(name, [fault])
+    for buffer in original.shapes.keys() - set(original.config.tensor_names):
+        own, shared = pool.experts[name].read(buffer), original.centre(buffer)
+        if not (own.to(shared).equal(shared) or shared.to(own).equal(own)):
+            problems.add(name, [f"{buffer} differs, but a buffer cannot be routed"])
+    problems.raise_any()
+    inner = {key: shape for key, shape in original.shapes.items() if key not in by_token}
+    [distance] = distances(
+        StoredRoute(source=original), {BASE_NAME: pool.base}, sample_matrices(inner)
+    ).values()
+    if distance > MAX_DISTANCE:
+        raise CheckpointError(
+            f"--base is not the base of {original.name}: its weights lie {distance:.0%} of the "
+            "centre's norm away from the centre"
+        )
+
+
+def _widened(original: MergedTensors, pool: Pool, own: Checkpoint) -> Widened:
+    embedding = original.architecture.vocabulary_tensors[0]
+    rows, most = pool.shapes[embedding][0], original.shapes[embedding][0]
+    facts = {fact.name: getattr(own, fact.name) for fact in fields(Checkpoint)}
+    facts["unknown_tokens"] = [*own.unknown_tokens, *([(rows, most)] if rows < most else [])]
+    return Widened(own=own, original=original, **facts)

@@ -1,0 +1,230 @@
+"""refit(): a merged model with a new router, and the same weights."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from transformers import GenerationConfig
+
+from mediator_hf.checkpoints import Checkpoint, Pool
+from mediator_hf.checkpoints.model.architecture import largest_layer_bytes
+from mediator_hf.checkpoints.watching import WatchedFiles, unchanged
+from mediator_hf.devices import quick_float32
+from mediator_hf.job.context import Job
+from mediator_hf.job.distributed import Distributed
+from mediator_hf.merging.dry_run import announce, chosen_device
+from mediator_hf.merging.needs import working_memory
+from mediator_hf.notes import Note
+from mediator_hf.options import BASE_NAME, CENTRE_ROUTER, REFIT_OPTIONS, MergeOptions, load_options
+from mediator_hf.progress import showing_progress, stage
+from mediator_hf.prompts import summaries
+from mediator_hf.recipe_table import READ_BY
+from mediator_hf.recipes.routed import RoutedRecipe
+from mediator_hf.recipes.topic_routed import SPARE_SHARE, TopicRouted, topic_fitter
+from mediator_hf.repository.chat_templates import default_template
+from mediator_hf.repository.edit import RepositoryEdit
+from mediator_hf.repository.report.report import Report
+from mediator_hf.repository.storage.shards import weight_bytes
+from mediator_hf.repository.storage.staging import (
+    check_destination,
+    check_free_disk,
+    scratch_of,
+    staged,
+)
+from mediator_hf.repository.storage.tensors import MergedTensors, StoredRoute
+from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.routing.forms import stored_wrappers
+from mediator_hf.runtime.errors import OptionError, RepositoryError
+from mediator_hf.runtime.topic_router import TopicRouter
+from mediator_hf.validation import choice
+
+from .prompt_loss import check_nothing_is_lost
+from .remove import stored_recipe
+from .router_changes import change_topics, fallback_choice, record_router, refit_forms
+
+# These default to what the model was merged with.
+INHERITED = ("recipe", "fallback", "budget", "max_prompts", "seed", "temperature")
+# Notes on the router that a new one makes untrue.
+NEW_ROUTER_KINDS = ("router_budget", "router_offline", "old_router", "prompts_lost")
+
+
+def refit(
+    model: str | Path,
+    *,
+    out: str | Path,
+    prompts: Mapping[str, object] | None = None,
+    describe: Mapping[str, str] | None = None,
+    overwrite: bool = False,
+    replace: bool = False,
+    **options: Any,
+) -> Report:
+    """Write to `out` a copy of `model` whose router is fitted to `prompts` and `describe`.
+
+    The experts that are not named keep their part of the router, unless it is of format 1 or
+    `router` chooses another encoder. Fewer prompts than the router knows of an expert are taken
+    only with `replace`. `options` are those of `merge` that concern the router.
+    """
+    if unknown := [key for key in options if key not in REFIT_OPTIONS]:
+        raise OptionError(f"unknown option; {choice(unknown[0], REFIT_OPTIONS)}")
+    if not (prompts or describe or options.get("router")):
+        raise OptionError("refit needs --prompts, --describe or --router")
+    original = MergedTensors(model, bool(options.get("trust_remote_code")))
+    recipe = stored_recipe(original)
+    if not issubclass(recipe, RoutedRecipe):
+        raise RepositoryError(
+            f"{original.name} was merged with the recipe '{original.report.recipe}', which has no "
+            "router to refit"
+        )
+    given = {key: original.recipe.get(key) for key in INHERITED}
+    given |= {key: value for key, value in options.items() if value is not None}
+    experts = {expert.name: original.name for expert in original.report.experts}
+    chosen = load_options(**given, experts=experts, prompts=prompts, describe=describe)
+    changed = list(dict.fromkeys([*chosen.prompts, *chosen.describe]))
+    keeps = chosen.router is None and (original.config.router or {}).get("kind") == TopicRouter.kind
+    if not keeps:
+        chosen = _for_a_new_router(original, chosen)
+    layer_bytes = largest_layer_bytes(original.shapes)
+    needed = working_memory(chosen, original.config.text_config, layer_bytes, has_text=False)
+    device = chosen_device(Distributed(), chosen.device, needed)
+    check_destination(out, [original.folder, *chosen.inputs()], overwrite)
+    examples = chosen.load_prompts()
+    announce(summaries(examples))
+    check_nothing_is_lost(original, chosen, examples, keeps, replace)
+    check_free_disk(out, original.weight_bytes)
+    files = WatchedFiles(original.name, original.merged.source)
+    files.weights()
+    original.check_intact()
+    kept = cast(TopicRouter, original.router()) if keeps else None
+    with (
+        showing_progress({"router": 1}),
+        staged(out, overwrite) as folder,
+        unchanged([files]),
+        torch.no_grad(),
+        quick_float32(),
+    ):
+        edit, pool = RepositoryEdit(original), _stored_pool(original)
+        members = {name: pool.experts.get(name, pool.base) for name in edit.config.expert_names}
+        job = Job(
+            recipe.resolve(chosen),
+            pool,
+            members,
+            examples,
+            folder,
+            scratch_of(folder),
+            device,
+            Distributed(),
+            stored_wrappers=stored_wrappers(edit.config.prompt_forms),
+        )
+        refit_forms(edit, job)
+        with stage("router", "Fitting the router"):
+            fitted = _fitted(job, edit, recipe, kept)
+        record_router(edit, fitted, changed, examples if kept else members)
+        _record(edit, chosen, fitted, is_new=kept is None)
+        edit.write_model(folder, fitted.router)
+        _check_budget(edit, weight_bytes(folder))
+        return edit.describe(folder)
+
+
+def _for_a_new_router(original: MergedTensors, options: MergeOptions) -> MergeOptions:
+    """Every expert needs data again, unless a description was all that it had."""
+    lines = {own.name: own.description for own in original.report.experts if own.description}
+    prompted = original.recipe.get("prompts", {})
+    covered = {*options.prompts, *options.describe, *(lines.keys() - prompted), options.fallback}
+    if missing := [name for name in options.experts if name not in covered]:
+        flags = "--prompts" + " or --describe" * (options.recipe in READ_BY["describe"])
+        raise OptionError(
+            f"a new router needs {flags} for {', '.join(missing)} too, since the model keeps no "
+            "prompts"
+        )
+    if not (options.prompts or options.describe or lines):
+        raise OptionError("a new router needs --prompts or --describe for at least one expert")
+    return options.model_copy(update={"describe": lines | options.describe})
+
+
+def _stored_pool(original: MergedTensors) -> Pool:
+    config, default = original.config, default_template(original.tokenizer)
+
+    def member(name: str) -> Checkpoint:
+        if name not in config.expert_names:
+            return StoredRoute(source=original, chat_template=default)
+        form = config.prompt_forms[config.expert_names.index(name)]
+        # Format 1 does not say which members have no chat template.
+        has_template = config.format_version == 1 or (form and form["chat"])
+        template = original.templates.get(name, default if has_template else None)
+        return StoredRoute(source=original, member=name, chat_template=template)
+
+    return Pool(
+        config=config.text_config,
+        dtype=config.dtype,
+        tokenizer=original.tokenizer,
+        generation_config=GenerationConfig.from_dict(original.generation),
+        shapes=original.shapes,
+        base=member(BASE_NAME),
+        experts={own.name: member(own.name) for own in original.report.experts},
+        notes=[],
+    )
+
+
+def _fitted(
+    job: Job,
+    edit: RepositoryEdit,
+    recipe: type[RoutedRecipe],
+    kept: TopicRouter | None,
+) -> FittedRouter:
+    centre, report = edit.original.centre, edit.report
+    if not issubclass(recipe, TopicRouted):
+        return recipe.router_fitter(job)(centre)
+    choice = fallback_choice(edit, job.device, {})
+    if kept is not None:
+        return change_topics(edit, job, kept, choice)
+    choice.replaceable = recipe.blends_for(job)
+    budget = job.options.budget * report.model_bytes
+    spare = max(
+        SPARE_SHARE * budget, budget - sum(own.bytes for own in [report.base, *report.experts])
+    )
+    return topic_fitter(job, choice, spare)(centre)
+
+
+def _record(
+    edit: RepositoryEdit, options: MergeOptions, fitted: FittedRouter, is_new: bool
+) -> None:
+    config, report, recipe = edit.config, edit.report, edit.recipe
+    redescribed = set()
+    for entry in report.experts:
+        if (line := options.describe.get(entry.name, entry.description)) != entry.description:
+            entry.description = line
+            redescribed.add(entry.name)
+    report.drop_notes(lambda note: note.kind == "described" and note.experts[0] in redescribed)
+    if is_new:
+        report.drop_notes(lambda own: own.kind in NEW_ROUTER_KINDS and own not in fitted.notes)
+        edit.upgrade()
+        config.temperature = options.temperature or fitted.temperature
+        edit.replace_encoder_notice(fitted.notice)
+        recipe.pop("prompts", None)
+        recipe.pop("router", None)
+        if (encoder := fitted.report.encoder) or options.router == CENTRE_ROUTER:
+            recipe["router"] = (encoder.source or "path/to/encoder") if encoder else CENTRE_ROUTER
+    for key, new in (
+        ("prompts", {n: f"path/to/{n}.jsonl" for n in options.prompts}),
+        ("describe", options.describe),
+    ):
+        if new:
+            recipe[key] = recipe.get(key, {}) | new
+
+
+def _check_budget(edit: RepositoryEdit, total_bytes: int) -> None:
+    """The deltas are copied as they are, so they cannot make room for a larger router."""
+    earlier, budget = edit.original.report, edit.recipe.get("budget")
+    extra, grown = total_bytes - earlier.model_bytes, total_bytes - earlier.total_bytes
+    if budget is None or grown <= 0 or (share := extra / earlier.model_bytes) <= budget:
+        return
+    edit.recipe["budget"] = raised = math.ceil(1000 * share) / 1000
+    text = (
+        f"The router grew by {grown / 1e6:,.2f} MB, which takes the model over its budget of "
+        f"{budget:g} ({budget * earlier.model_bytes / 1e6:,.2f} MB) to {raised:g} "
+        f"({extra / 1e6:,.2f} MB). The saved recipe has the larger budget. To stay within "
+        f"{budget:g}, merge again with this router, or refit with a smaller one."
+    )
+    edit.report.warnings.append(Note(text, "over_budget"))

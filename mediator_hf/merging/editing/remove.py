@@ -1,0 +1,141 @@
+"""remove(): a routed model without one of its experts."""
+
+from pathlib import Path
+
+from mediator_hf.checkpoints import meta_model
+from mediator_hf.checkpoints.model.layout import ParameterLayout
+from mediator_hf.checkpoints.watching import WatchedFiles, unchanged
+from mediator_hf.devices import CPU
+from mediator_hf.notes import Note
+from mediator_hf.options import BASE_NAME, CENTRES
+from mediator_hf.recipe_table import READ_BY, RECIPES, recipe_class
+from mediator_hf.recipes.recipe import Recipe
+from mediator_hf.repository.edit import RepositoryEdit
+from mediator_hf.repository.report.licences import licence_label
+from mediator_hf.repository.report.report import Report
+from mediator_hf.repository.storage.staging import check_destination, check_free_disk, staged
+from mediator_hf.repository.storage.tensors import MergedTensors
+from mediator_hf.routing.editing import drop_member
+from mediator_hf.runtime.errors import OptionError, RepositoryError
+from mediator_hf.validation import choice
+
+from .router_changes import choose_fallback_again, fallback_choice
+
+
+def stored_recipe(original: MergedTensors) -> type[Recipe]:
+    if original.report.recipe not in RECIPES:
+        raise RepositoryError(
+            f"{original.name} was merged with the recipe {original.report.recipe!r}, which this "
+            "version does not have. Upgrade mediator-hf."
+        )
+    return recipe_class(original.report.recipe)
+
+
+def remove(
+    model: str | Path,
+    *,
+    expert: str,
+    out: str | Path,
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Write to `out` a copy of `model` without `expert`. The others' weights stay as they are.
+
+    `trust_remote_code` is for a tokenizer with code of its own, which measuring the fallback runs.
+    """
+    original = MergedTensors(model, trust_remote_code)
+    _check_can_remove(original, expert)
+    check_destination(out, [original.folder], overwrite)
+    check_free_disk(out, original.weight_bytes)
+    files = WatchedFiles(original.name, original.merged.source)
+    files.weights()
+    original.check_intact()
+    edit, router = RepositoryEdit(original), original.router()
+    edit.delete(expert)
+    if edit.config.fallback == expert:
+        edit.config.fallback = edit.config.expert_names[0]
+    if router is not None:
+        drop_member(router, original.config.expert_names.index(expert), edit.renumbered)
+    if edit.config.fallback_blend is not None:
+        choose_fallback_again(edit, fallback_choice(edit, CPU, {}))
+    _forget(edit, expert)
+    with staged(out, overwrite) as folder, unchanged([files]):
+        return edit.write(folder, router)
+
+
+def _check_can_remove(original: MergedTensors, name: str) -> None:
+    if not original.merged.is_routed:
+        raise RepositoryError(
+            f"{original.name} was merged with the recipe '{original.report.recipe}', which does "
+            "not keep the experts apart; merge the others again"
+        )
+    config, experts = original.config, [expert.name for expert in original.report.experts]
+    # The other recipes never fall back, and name their first expert only because one must be named.
+    if name == config.fallback and original.report.recipe in READ_BY["fallback"]:
+        raise OptionError(
+            f"{name} is the fallback, which answers the prompts that are unlike any expert's, so "
+            "it cannot be removed; merge again with another --fallback"
+        )
+    if name not in experts:
+        raise OptionError(f"expert: {choice(name, experts)}")
+    topics = config.router.get("topics") if config.router else None
+    routed = [own["name"] for own in topics if own["name"] != BASE_NAME] if topics else None
+    if len(experts) == 1 or (config.router and len(routed or config.router["classes"]) == 1):
+        raise OptionError(
+            f"{name} is the last expert that a prompt can be routed to, so it cannot be removed; "
+            "`mediator export` writes a single model"
+        )
+
+
+def average_share(report: Report, budget: float) -> float:
+    """An expert's part of the budget, which leaves out the router's encoder."""
+    encoder = report.router.encoder.bytes if report.router and report.router.encoder else 0
+    return max(0.0, budget - encoder / report.model_bytes) / len(report.experts)
+
+
+def forget_layer_bytes(edit: RepositoryEdit, name: str) -> None:
+    layout = ParameterLayout.of(meta_model(edit.config.text_config))
+    for layer, tensors in zip(edit.report.layers, layout.layers, strict=False):
+        deltas = (edit.original.delta(name, tensor) for tensor in tensors)
+        layer.bytes -= sum(delta.nbytes for delta in deltas if delta is not None)
+
+
+def _forget(edit: RepositoryEdit, name: str) -> None:
+    """Take the expert out of the report, the recipe and the chat templates."""
+    original, report, recipe = edit.original, edit.report, edit.recipe
+    [entry] = (expert for expert in report.experts if expert.name == name)
+    if "budget" in recipe:
+        left = recipe["budget"] - average_share(report, recipe["budget"])
+        recipe["budget"] = float(f"{left:.6g}")
+    report.experts.remove(entry)
+    for by_name in (
+        recipe["experts"],
+        recipe.get("prompts", {}),
+        recipe.get("describe", {}),
+        edit.templates,
+    ):
+        by_name.pop(name, None)
+    if parents := recipe.pop("adapter_base", None):
+        recipe["adapter_base"] = dict(pair for pair in parents.items() if name not in pair)
+    if recipe.get("chat_template_from") == name:
+        del recipe["chat_template_from"]
+    if recipe.get("centre") == name and name not in CENTRES:
+        del recipe["centre"]
+    forget_layer_bytes(edit, name)
+    report.drop_notes(lambda note: name in note.experts)
+
+    text = f"{name} was removed. The conflicts were measured while it was there."
+    report.notes.append(Note(text, "removed", [name]))
+    if report.router:
+        report.router.confusion.pop(name, None)
+        report.router.examples.pop(name, None)
+        report.router.system_reliance.pop(name, None)
+        report.router.alike = [pair for pair in report.router.alike if name not in pair]
+        text = f"The router's figures were measured before {name} was removed."
+        report.notes.append(Note(text, "stale_figures", [name]))
+    if not stored_recipe(original).centred_on_base and recipe.get("centre") != BASE_NAME:
+        licence = f" (licence: {label})" if (label := licence_label(entry)) else ""
+        text = f"The centre may still hold a share of the weights of {name}{licence}."
+        report.notes.append(Note(text, "left_in_centre", [name]))
+    else:
+        edit.licences.drop(entry, [report.base, *report.experts])

@@ -1,0 +1,198 @@
+"""Publishes a finished folder on the Hub, in one commit."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from pathlib import Path
+from typing import TypeVar
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils import parse_ratelimit_headers, validate_repo_id
+
+from mediator_hf.checkpoints.sources import Source
+from mediator_hf.repository.report.card import named
+from mediator_hf.repository.report.report import REPORT_FILE
+from mediator_hf.repository.storage.ownership import MERGE_FILES, code_names, matches, retired_code
+from mediator_hf.runtime.checksums import (
+    CHECKSUMS,
+    checksums_file,
+    content_checksum,
+    read_checksums,
+)
+from mediator_hf.runtime.errors import MediatorError, OptionError, OutputError, RepositoryError
+from mediator_hf.runtime.loading import CARD
+from mediator_hf.runtime.publishing import restrictions
+
+# Seconds to wait before each further attempt at a push.
+RETRY_PAUSES = (1, 3, 10, 30)
+# The Hub counts requests in windows of this many seconds.
+RATE_LIMIT_WINDOW = 300
+PASSING_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+
+Result = TypeVar("Result")
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def hub_errors(action: str, advice: str = "") -> Iterator[None]:
+    """The client's errors share no base class, and its HTTP library changes between releases."""
+    try:
+        yield
+    except Exception as error:
+        cause = getattr(error, "server_message", None) or str(error) or type(error).__name__
+        if isinstance(error, MediatorError) and not advice:
+            raise
+        message = f"cannot {action}: {' '.join(cause.split()).rstrip('.')}"
+        raise OutputError(f"{message}. {advice}" if advice else message) from error
+
+
+def check_login(repo_id: str) -> str:
+    """Check that this login may write there, and return the name with its owner."""
+    if get_token() is None:
+        raise OutputError("publishing needs a Hub login; run `hf auth login` or set HF_TOKEN")
+    with hub_errors("check the Hub login"):
+        try:
+            user = HfApi().whoami()
+        except HfHubHTTPError as error:
+            if error.response.status_code == HTTPStatus.UNAUTHORIZED:
+                raise OutputError("the Hub refuses your token; run `hf auth login`") from error
+            # This call has a strict rate limit, which says nothing about the push.
+            return repo_id
+    owner, _, name = repo_id.rpartition("/")
+    owners = [user["name"], *(organisation["name"] for organisation in user.get("orgs", []))]
+    role = user.get("auth", {}).get("accessToken", {}).get("role")
+    if role == "read":
+        raise OutputError("your Hub token is read-only; log in with one that can write")
+    # A fine-grained token may write to organisations that it cannot list.
+    if role == "write" and owner and owner.lower() not in map(str.lower, owners):
+        raise OutputError(f"cannot publish {repo_id}: you can write to {', '.join(owners)}")
+    return f"{owner or user['name']}/{name}"
+
+
+def _replaceable_files(repo_id: str, private: bool) -> list[str]:
+    """The files that the repository has now. It must be new, without a model, or a merge."""
+    try:
+        info = HfApi().model_info(repo_id)
+    except HfHubHTTPError as error:
+        if error.response.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.UNAUTHORIZED):
+            return []
+        raise
+    files = [sibling.rfilename for sibling in info.siblings or []]
+    if private and info.private is False:
+        raise OutputError(f"{repo_id} exists and is public; make it private or choose another name")
+    if {"config.json", "adapter_config.json"} & set(files) and REPORT_FILE not in files:
+        raise OutputError(f"{repo_id} holds a model that is not a merge; choose another name")
+    return files
+
+
+def check_can_push(repo_id: str, private: bool = False) -> None:
+    """Refuse, before any work, a push that is sure to fail or would replace another model."""
+    try:
+        validate_repo_id(repo_id)
+    except HFValidationError:
+        raise OptionError(
+            f"{repo_id!r} is not a repository name: write OWNER/NAME in letters, digits, -, _ or ."
+        ) from None
+    repo_id = check_login(repo_id)
+    with hub_errors(f"look up {repo_id}"):
+        retrying(lambda: _replaceable_files(repo_id, private))
+
+
+def must_stay_private(repo_id: str, inputs: Mapping[str, Source]) -> bool:
+    """Whether an input is private or gated. If so, a public or new `repo_id` is refused."""
+    ids = {name: hub_id for name, source in inputs.items() if (hub_id := source.commit[0])}
+    with hub_errors(f"find out whether {', '.join(ids.values())} may be published"):
+        restricted = retrying(lambda: restrictions(HfApi(), ids))
+    if not restricted:
+        return False
+    with hub_errors(f"look up {repo_id}"), suppress(RepositoryNotFoundError):
+        if retrying(lambda: HfApi().model_info(check_login(repo_id))).private:
+            return True
+    raise OutputError(
+        f"{' and '.join(restricted)}, but {repo_id} would be public; pass --private, or "
+        "--allow-private-inputs if you may publish those weights"
+    )
+
+
+def _may_pass(error: BaseException) -> bool:
+    """A lost connection has a different class in each of the client's transports."""
+    if isinstance(error, HfHubHTTPError):
+        status = error.response.status_code
+        return status in PASSING_STATUSES or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    if isinstance(error, MediatorError | ValueError | FileNotFoundError | PermissionError):
+        return False
+    return error.__cause__ is None or _may_pass(error.__cause__)
+
+
+def _rate_limit_wait(error: BaseException | None) -> int:
+    """Return the seconds until the rate limit behind `error` ends, or 0 if it has another cause."""
+    if not isinstance(error, HfHubHTTPError):
+        return _rate_limit_wait(error.__cause__) if error else 0
+    if error.response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
+        return 0
+    headers = error.response.headers
+    if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
+        return limit.reset_in_seconds + 1
+    asked = headers.get("Retry-After", "")
+    return int(asked) + 1 if asked.isdigit() else RATE_LIMIT_WINDOW
+
+
+def retrying(attempt: Callable[[], Result]) -> Result:
+    """The client retries the transfer of each file, but not a look-up, a creation or a commit."""
+    for pause in RETRY_PAUSES:
+        try:
+            return attempt()
+        except Exception as error:
+            if not _may_pass(error):
+                raise
+            seconds = max(pause, _rate_limit_wait(error))
+        logger.warning("The Hub is busy or out of reach. Trying again in %d s.", seconds)
+        time.sleep(seconds)
+    return attempt()
+
+
+def _earlier_files(repo_id: str, present: list[str]) -> set[str]:
+    """Those that an earlier merge put into the repository."""
+    usual = (*MERGE_FILES, *code_names())
+    earlier = {name for name in present if matches(name, usual)} | retired_code(present)
+    if CHECKSUMS in present:
+        folder = Path(HfApi().hf_hub_download(repo_id, CHECKSUMS)).parent
+        with suppress(RepositoryError):
+            earlier |= read_checksums(folder).keys() & present
+    return earlier
+
+
+def _uploads(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
+    paths = filter(Path.is_file, sorted(folder.rglob("*")))
+    files: dict[str, Path | bytes] = {path.relative_to(folder).as_posix(): path for path in paths}
+    files[CARD] = card = named((folder / CARD).read_text(encoding="utf-8"), repo_id).encode()
+    if checksums := read_checksums(folder):
+        files[CHECKSUMS] = checksums_file(checksums | {CARD: content_checksum(card)})
+    return files
+
+
+def push_folder(folder: Path, repo_id: str, private: bool) -> None:
+    """Upload `folder`, and delete what only an earlier merge had. Other files stay."""
+    additions: dict[str, CommitOperationAdd] = {}
+
+    # The Hub keeps the large files of an attempt that failed, and does not ask for them again.
+    def attempt() -> None:
+        api = HfApi()
+        # None leaves the choice to the owner's default, which may be private.
+        full_id = api.create_repo(repo_id, private=private or None, exist_ok=True).repo_id
+        # Looked up each time, since a commit may have landed even though its reply was lost.
+        earlier = _earlier_files(full_id, _replaceable_files(full_id, private))
+        for name, content in _uploads(folder, full_id).items():
+            if name not in additions:  # making one hashes its file
+                additions[name] = CommitOperationAdd(name, content)
+        stale = map(CommitOperationDelete, sorted(earlier - additions.keys()))
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [*stale, *additions.values()]
+        api.create_commit(full_id, operations, commit_message="Upload the merged model")
+
+    advice = f"The merged model is intact in {folder}; `hf upload` can publish it later."
+    with hub_errors(f"publish {repo_id}", advice):
+        retrying(attempt)

@@ -1,0 +1,112 @@
+"""The model card of a merged repository."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from mediator_hf.notes import one_line
+from mediator_hf.runtime.configuration_mediator import MediatorConfig
+from mediator_hf.runtime.loading import CARD
+from mediator_hf.runtime.versions import OLDEST_TRANSFORMERS
+
+from .licences import licence_label, licence_metadata, licence_warning, without_licence
+from .plots import draw_plots
+from .report import RECIPE_FILE, ExpertReport, Report
+
+# Stands in the usage snippet until a push knows the repository's name.
+UNNAMED = '"path/to/this-model"'
+MARKUP = r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)"
+# Notes quote the inputs' text too, so only this much of their Markdown is taken to be ours.
+COMMAND = r"(?<!\S)`mediator [a-z]+(?: --[a-z-]+(?: \w[\w./=-]*)?)*`(?!`)"
+
+
+def as_text(value: object) -> str:
+    """One line of Markdown that shows `value` literally, also in a table's cell."""
+    return re.sub(MARKUP, r"\\\g<0>", one_line(str(value)))
+
+
+def as_note(note: str) -> str:
+    """As `as_text`, but the commands that it names are shown as code."""
+    pattern = f"(?P<command>{COMMAND})|{MARKUP}"
+    return re.sub(pattern, lambda own: own["command"] or "\\" + own[0], one_line(note))
+
+
+def as_literal(text: str) -> str:
+    """A Python string on one line."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def as_licence(parent: ExpertReport) -> str:
+    """Its name, and links to its terms."""
+    links = {name: quote(name) for name in parent.license_files}
+    if (link := parent.license_link or "").startswith(("https://", "http://")):
+        links = {"terms": quote(link, safe=":/?=#%&", errors="replace")} | links
+    label = as_text(licence_label(parent) or "not stated")
+    listed = ", ".join(f"[{as_text(text)}]({target})" for text, target in links.items())
+    return f"{label} ({listed})" if listed else label
+
+
+def render(template: str, metadata: dict[str, Any], **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("mediator_hf.repository.report", "templates"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["text"] = as_text
+    environment.filters["note"] = as_note
+    environment.filters["licence"] = as_licence
+    environment.filters["literal"] = as_literal
+    header = yaml.safe_dump({k: v for k, v in metadata.items() if v}, sort_keys=False)
+    return f"---\n{header}---\n\n{environment.get_template(template).render(values)}"
+
+
+def stored_wrappers(folder: Path) -> dict[str, str]:
+    config = json.loads((folder / "config.json").read_bytes())
+    forms = zip(config.get("expert_names", ()), config.get("prompt_forms", ()), strict=False)
+    return {name: form["wrapper"] for name, form in forms if form and form["wrapper"]}
+
+
+def write_card(folder: Path, report: Report) -> None:
+    """Write the card and its pictures beside the config and recipe. May add a warning."""
+    parents = [report.base, *report.experts]
+    if (warning := licence_warning(parents)) and warning not in report.warnings:
+        report.warnings.append(warning)
+    config = json.loads((folder / "config.json").read_bytes())
+    hub_ids = [parent.source.partition("@")[0] for parent in parents if parent.source]
+    metadata = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        **licence_metadata(parents),
+        "base_model": list(dict.fromkeys(hub_ids)),
+        "base_model_relation": "merge",
+        "tags": ["merge", "mediator-hf"],
+    }
+    card = render(
+        "merged.md.jinja",
+        metadata,
+        report=report,
+        config=config,
+        repo=UNNAMED,
+        wrappers=stored_wrappers(folder),
+        frames=any(any(own.values()) for own in (config.get("router") or {}).get("frames", ())),
+        unlicensed=without_licence(parents),
+        oldest_transformers=OLDEST_TRANSFORMERS,
+        routed=config["model_type"] == MediatorConfig.model_type,
+        remote_code="auto_map" in config,
+        chat=(folder / "chat_template.jinja").exists(),
+        recipe=(folder / RECIPE_FILE).read_text(encoding="utf-8").strip(),
+        pictures=draw_plots(folder, report),
+    )
+    (folder / CARD).write_text(card, encoding="utf-8")
+
+
+def named(card: str, repo_id: str) -> str:
+    """The card with a usage snippet that loads `repo_id`."""
+    return card.replace(UNNAMED, json.dumps(repo_id))

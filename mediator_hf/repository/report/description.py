@@ -1,0 +1,37 @@
+"""Writes the files that describe a merge: its recipe, report, card and experts' templates."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mediator_hf.notes import Note
+from mediator_hf.repository.chat_templates import TEMPLATES_FILE
+from mediator_hf.repository.storage.shards import weight_bytes
+
+from .card import stored_wrappers, write_card
+from .report import RECIPE_FILE, REPORT_FILE, Report
+
+
+def write_description(
+    folder: Path, report: Report, recipe: Mapping[str, Any], templates: Mapping[str, str]
+) -> None:
+    """The weights, the config and the tokenizer must be in `folder` already."""
+
+    def write(name: str, text: str) -> None:
+        (folder / name).write_text(text, encoding="utf-8")
+
+    if templates:
+        write(TEMPLATES_FILE, json.dumps(templates, indent=1))
+    write(RECIPE_FILE, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True, width=math.inf))
+    report.total_bytes = weight_bytes(folder)
+    report.drop_notes(lambda note: note.kind == "wrappers")
+    write_card(folder, report)
+    # The card has a table of them, but whoever is about to publish may read only the report.
+    if wrappers := stored_wrappers(folder):
+        text = f"The prompt wrappers of {', '.join(wrappers)} are stored, and the card shows them."
+        report.notes.append(Note(text, "wrappers", wrappers))
+    write(REPORT_FILE, report.model_dump_json(indent=1))

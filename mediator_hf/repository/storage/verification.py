@@ -1,0 +1,142 @@
+"""Checks a repository's files against its checksums, its index and its shards' ids."""
+
+import logging
+from collections.abc import Iterable
+
+from mediator_hf.checkpoints.problems import reading, some
+from mediator_hf.checkpoints.sources import TOKENIZER_FILES as VOCABULARY_FILES
+from mediator_hf.checkpoints.weights.tensor_files import TensorFiles
+from mediator_hf.notes import one_line
+from mediator_hf.repository.chat_templates import TEMPLATES_FILE
+from mediator_hf.repository.reader import MergedRepository, as_repository_error
+from mediator_hf.runtime.checksums import CHECKSUMS, Checksum, file_checksum, read_checksums
+from mediator_hf.runtime.errors import RepositoryError
+from mediator_hf.runtime.loading import CARD, GENERATION_CONFIG, INDEX, TOKENIZER_FILES, WEIGHTS
+from mediator_hf.runtime.shard_ids import check_shard_ids
+
+from .ownership import WEIGHT_SUFFIXES, matches
+
+# The model answers otherwise, or not at all, without one of these.
+NEEDED_FILES = ("*.safetensors", INDEX, GENERATION_CONFIG, TEMPLATES_FILE, *TOKENIZER_FILES)
+# The verbs write these afresh, so a change to one goes no further.
+REWRITTEN_FILES = (CARD, "*.py", "*.png", INDEX)
+# transformers reads these if they are there.
+READ_ON_LOADING = ("adapter_*", *TOKENIZER_FILES)
+REMEDY = "Copy or download it again."
+
+logger = logging.getLogger(__name__)
+
+
+def stored_checksums(merged: MergedRepository) -> dict[str, Checksum]:
+    if merged.has(CHECKSUMS):
+        merged.fetch([CHECKSUMS])
+    return read_checksums(merged.source.folder)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return one_line(some(sorted(names)))
+
+
+def _refuse_missing(merged: MergedRepository, names: Iterable[str]) -> None:
+    if missing := _listed(names):
+        raise RepositoryError(f"{merged.name} is incomplete: it lacks {missing}. {REMEDY}")
+
+
+def check_present(merged: MergedRepository) -> None:
+    """Refuse a merge that lacks a file which it needs to run. No weights are read."""
+    source = merged.source
+    if source.hub_id and not any(name.endswith(WEIGHT_SUFFIXES) for name in source.sizes):
+        # Offline, only the files in the cache are known.
+        return
+    listed = [name for name in stored_checksums(merged) if "/" not in name]
+    _refuse_missing(merged, (n for n in listed if matches(n, NEEDED_FILES) and not merged.has(n)))
+    if any(".safetensors" in name for name in source.sizes):
+        needed = [GENERATION_CONFIG, "tokenizer_config.json"]
+        needed += [] if merged.has(WEIGHTS) else [INDEX]
+        if not any(matches(name, VOCABULARY_FILES) for name in source.sizes):
+            needed.append("tokenizer.json")
+        _refuse_missing(merged, (name for name in needed if not merged.has(name)))
+        with as_repository_error():
+            source.weight_files()
+
+
+def _check_shards(merged: MergedRepository, checksums: dict[str, Checksum]) -> None:
+    """All that can be told without hashes: the files are whole, and belong together."""
+    with as_repository_error():
+        shards = merged.source.fetch_weights()
+        keys = TensorFiles(shards).headers.keys()
+    if checksums and (added := _listed({shard.name for shard in shards} - checksums.keys())):
+        raise RepositoryError(f"{merged.name} holds weights that it was not written with: {added}.")
+    config = merged.json("config.json")
+    # A stock config has no place for the ids.
+    if "auto_map" in config:
+        check_shard_ids(shards, config.get("shard_ids"))
+    if not merged.has(WEIGHTS) and merged.has(INDEX):
+        _refuse_missing(merged, merged.json(INDEX)["weight_map"].keys() - keys)
+
+
+def _compare(
+    merged: MergedRepository, checksums: dict[str, Checksum]
+) -> tuple[list[str], list[str]]:
+    """The files that are missing and those that were edited. Damage is an error."""
+    folder = merged.source.folder
+    missing, edited, damaged = list[str](), list[str](), list[str]()
+    if checksums:
+        merged.fetch([*checksums])
+    for name, stored in checksums.items():
+        if not (folder / name).is_file():
+            missing.append(name)
+            continue
+        with reading(name, RepositoryError):
+            found = file_checksum(folder / name)
+        if found["sha256"] != stored["sha256"]:
+            # Saving a tokenizer again may add its padding, but nobody edits a vocabulary in place.
+            in_place = matches(name, VOCABULARY_FILES) and found["bytes"] == stored["bytes"]
+            (damaged if in_place or name.endswith(WEIGHT_SUFFIXES) else edited).append(name)
+    if damaged:
+        raise RepositoryError(
+            f"{merged.name} is damaged: the hash of {_listed(damaged)} is not the one in "
+            f"{CHECKSUMS}. {REMEDY}"
+        )
+    return missing, edited
+
+
+def check_intact(merged: MergedRepository) -> None:
+    """Before writing from a merge, as new checksums would hide its damage. Edits are allowed."""
+    check_present(merged)
+    checksums = stored_checksums(merged)
+    missing, edited = _compare(merged, checksums)
+    _refuse_missing(merged, (name for name in missing if matches(name, NEEDED_FILES)))
+    _check_shards(merged, checksums)
+    if changed := _listed(n for n in [*missing, *edited] if not matches(n, REWRITTEN_FILES)):
+        logger.warning("Using %s as it is now, with its changes to %s.", merged.name, changed)
+
+
+def verify(merged: MergedRepository) -> int:
+    """Refuse any change to a merge or an export. Returns the number of files that have a hash."""
+    checksums = stored_checksums(merged)
+    missing, edited = _compare(merged, checksums)
+    _refuse_missing(merged, missing)
+    if merged.has("config.json") or not checksums:
+        check_present(merged)
+        _check_shards(merged, checksums)
+    if not checksums and merged.json("config.json").get("shard_ids"):
+        _refuse_missing(merged, [CHECKSUMS])
+    unlisted = (name for name in merged.source.sizes if checksums and name not in checksums)
+    if added := _listed(name for name in unlisted if matches(name, READ_ON_LOADING)):
+        raise RepositoryError(f"{merged.name} has gained {added}, which changes how it loads.")
+    if edited:
+        raise RepositoryError(
+            f"{merged.name} has changes to {_listed(edited)} since it was written. Its weights "
+            "are intact. If you made those changes, nothing is wrong."
+        )
+    return len(checksums)
+
+
+def verdict(hashed: int) -> str:
+    if hashed:
+        return f"All {hashed} files match their hashes."
+    return (
+        f"It has no {CHECKSUMS}, as earlier releases wrote none. Its weight files are all there "
+        "and of the right length, but their contents cannot be verified."
+    )

@@ -1,0 +1,179 @@
+"""Packs a sentence encoder for the router: its layers by GPTQ, and its vocabulary by rounding."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from mediator_hf.compression.rounding import nearest_levels, pack_planes
+from mediator_hf.runtime.sentence_encoder import (
+    MAX_TOKENS,
+    SentenceEncoder,
+    batches_by_length,
+    padded,
+)
+
+# A few weights in an encoder are a hundred times the rest, and would leave no levels for those.
+OUTLIER_SHARE = 0.002
+# Of the median input's second moment; the mean is swamped by a few huge activations.
+DAMPING = 0.1
+CLIPPINGS = (1.0, 0.85, 0.7, 0.55)
+BLOCK = 64
+COMMON_TOKENS = 256
+# By bits, the distance between levels in standard deviations that suits a Gaussian.
+GAUSSIAN_STEPS = {2: 1.0, 4: 0.335}
+
+
+class Precision(NamedTuple):
+    layer_bits: int
+    vocabulary_bits: int
+
+
+FINE, MEDIUM, COARSE = Precision(8, 4), Precision(4, 4), Precision(4, 2)
+
+
+def gptq(weight: Tensor, moments: Tensor, bits: int) -> dict[str, Tensor]:
+    """Rounds one input channel at a time, and lets the later ones make up for its error."""
+    order = moments.diag().argsort(descending=True, stable=True)
+    moments = (moments / moments.diag().median().clamp(min=1e-12))[order][:, order].double()
+    damped = moments + DAMPING * torch.eye(len(order))
+    # The upper Cholesky factor of the inverse, from that of the matrix in reverse order.
+    root = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1).float()
+    feedback = torch.linalg.solve_triangular(root, torch.eye(len(order)), upper=True).contiguous()
+
+    columns = weight[:, order].T.contiguous()
+    typical = columns.abs().median(0).values.clamp(min=1e-12)
+    salience = columns.abs() / typical * moments.diag().float()[:, None] ** 0.25
+    exact = torch.zeros_like(columns, dtype=torch.bool)
+    exact.view(-1)[salience.flatten().topk(outlier_count(weight)).indices] = True
+    rest = columns * ~exact
+    widest = rest.abs().amax(0).clamp(min=1e-12) / ((2**bits - 1) / 2)
+    choices = torch.stack([widest * clipping for clipping in CLIPPINGS]).bfloat16().float()
+    errors = [(nearest_levels(rest / own, bits) * own - rest).square().sum(0) for own in choices]
+    steps = choices.gather(0, torch.stack(errors).argmin(0)[None])[0]
+
+    columns /= steps
+    for start in range(0, len(columns), BLOCK):
+        stop = min(start + BLOCK, len(columns))
+        missed = torch.empty_like(columns[start:stop])
+        for index in range(start, stop):
+            own = columns[index]
+            kept = torch.where(exact[index], own, nearest_levels(own, bits))
+            missed[index - start] = (own - kept) / feedback[index, index]
+            columns[index] = kept
+            later = slice(index + 1, stop)
+            columns[later].addr_(feedback[index, later], missed[index - start], alpha=-1)
+        columns[stop:] -= feedback[start:stop, stop:].T @ missed
+    rounded, exact = (own[order.argsort()].T for own in (columns, exact))
+    return _codes(nearest_levels(rounded, bits), steps, bits) | {
+        "places": exact.flatten().nonzero()[:, 0],
+        "outliers": (rounded * steps[:, None])[exact],
+    }
+
+
+def outlier_count(weight: Tensor) -> int:
+    return int(OUTLIER_SHARE * weight.numel())
+
+
+def _codes(levels: Tensor, steps: Tensor, bits: int) -> dict[str, Tensor]:
+    codes = pack_planes((levels + (2**bits - 1) / 2).to(torch.uint8), bits)
+    return {"codes": codes, "steps": steps, "places": torch.zeros(0), "outliers": torch.zeros(0)}
+
+
+def rounded_rows(rows: Tensor, bits: int) -> dict[str, Tensor]:
+    """Each row keeps its length."""
+    deviations = rows.square().mean(1, keepdim=True).sqrt().clamp(min=1e-12)
+    levels = nearest_levels(rows / deviations / GAUSSIAN_STEPS[bits], bits)
+    return _codes(levels, rows.norm(dim=1) / levels.norm(dim=1), bits)
+
+
+def input_moments(model: PreTrainedModel, rows: Sequence[list[int]]) -> dict[str, Tensor]:
+    """By weight, the second moments of each linear layer's inputs."""
+    moments: dict[str, Any] = {}
+    # Queries, keys and values have the same inputs.
+    latest: list[Tensor] = []
+
+    def watch(name: str, module: nn.Module) -> Any:
+        def add(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            if not latest or latest[0] is not inputs[0]:
+                tokens = inputs[0].flatten(0, -2)
+                latest[:] = inputs[0], tokens.T @ tokens
+            moments[name] = moments.get(name, 0) + latest[1]
+
+        return module.register_forward_pre_hook(add)
+
+    linear = [(name, own) for name, own in model.named_modules() if isinstance(own, nn.Linear)]
+    hooks = [watch(f"{name}.weight", module) for name, module in linear]
+    for batch in batches_by_length(rows):
+        ids, mask = padded([rows[index] for index in batch])
+        model(input_ids=ids, attention_mask=mask.long())
+    for hook in hooks:
+        hook.remove()
+    return moments
+
+
+def encoder_settings(
+    model: PreTrainedModel, precision: Precision, tokenizer: int
+) -> dict[str, Any]:
+    """The layout of the packed encoder. `model` may be on the meta device."""
+    table = model.get_input_embeddings().weight
+    linear = {f"{name}.weight" for name, own in model.named_modules() if isinstance(own, nn.Linear)}
+    config = model.config.to_diff_dict()
+    return {
+        "config": {key: config[key] for key in config.keys() - {"transformers_version", "dtype"}},
+        "tensors": {
+            name: [
+                [*own.shape],
+                *((precision.layer_bits, outlier_count(own)) if name in linear else (16, 0)),
+            ]
+            for name, own in sorted(model.named_parameters())
+            # Only the mean of the states is used.
+            if own is not table and not name.startswith("pooler.")
+        },
+        "vocabulary": [[*table.shape], precision.vocabulary_bits, 0],
+        "common": min(COMMON_TOKENS, len(table)),
+        "tokenizer": tokenizer,
+    }
+
+
+def compressed_tokenizer(tokenizer: Any) -> Tensor:
+    text = json.dumps(json.loads(tokenizer.backend_tokenizer.to_str()), separators=(",", ":"))
+    return torch.frombuffer(bytearray(zlib.compress(text.encode(), 9)), dtype=torch.uint8)
+
+
+@torch.no_grad()
+def pack_encoder(
+    model: PreTrainedModel, tokenizer: Any, precision: Precision, texts: Sequence[str]
+) -> SentenceEncoder:
+    """`texts` are public, since what is fitted to them is published."""
+    tokenizer_json = compressed_tokenizer(tokenizer)
+    encoder = SentenceEncoder(encoder_settings(model, precision, len(tokenizer_json)))
+    rows = tokenizer(list(texts), truncation=True, max_length=MAX_TOKENS)["input_ids"]
+    moments = input_moments(model, rows)
+    for (name, (_, bits, _)), packed in zip(
+        encoder.settings["tensors"].items(), encoder.tensors, strict=True
+    ):
+        weight = model.get_parameter(name)
+        if bits == 16:
+            packed.load_state_dict({"codes": weight})
+        else:
+            packed.load_state_dict(
+                gptq(weight, moments.get(name, torch.eye(weight.shape[1])), bits)
+            )
+    table = model.get_input_embeddings().weight
+    counts = torch.tensor([token for row in rows for token in row]).bincount(minlength=len(table))
+    common = (
+        counts.argsort(descending=True, stable=True)[: encoder.settings["common"]].sort().values
+    )
+    encoder.vocabulary.load_state_dict(
+        rounded_rows(table - table.mean(0), precision.vocabulary_bits)
+    )
+    encoder.vocabulary_mean.copy_(table.mean(0))
+    encoder.common_ids.copy_(common)
+    encoder.common_rows.copy_(table[common])
+    encoder.tokenizer_json.copy_(tokenizer_json)
+    return encoder

@@ -1,0 +1,1 @@
+"""The engines that write an answer's tokens, behind one interface."""

@@ -1,0 +1,108 @@
+"""Starts llama-server on a private port, and builds the application that stands in front of it."""
+
+import asyncio
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import aiohttp
+
+from mediator_hf.exporting import llama_cpp
+from mediator_hf.exporting.manifest import GGUF_MODEL, Manifest
+from mediator_hf.runtime.errors import OptionError
+from mediator_hf.serving.api.access import Access
+from mediator_hf.serving.api.app import Application
+from mediator_hf.serving.engines.launching import (
+    exported,
+    is_export,
+    refuse_flags,
+    running,
+    stopped,
+)
+from mediator_hf.serving.engines.probing import check_adapted
+from mediator_hf.serving.export_preparation import ExportDispatcher
+
+from .engine import LlamaCppEngine, LlamaServer
+
+TITLE, SERVER = "llama.cpp", "llama-server"
+POLL_SECONDS = 0.1
+REFUSED: dict[tuple[str, ...], str] = {
+    ("--cache-ram", "-cram"): "would reuse one expert's cached prompt for another",
+    ("--lora", "--lora-scaled"): "would take the place of the experts' adapters",
+    (
+        *("--model", "-m", "--model-url", "-mu", "--hf-repo", "-hf", "-hfr", "--hf-file", "-hff"),
+        *("--docker-repo", "-dr", "--models-dir", "--models-preset"),
+    ): "names weights that are not the merge's",
+    ("--api-prefix", "--api-key-file", "--ssl-key-file", "--ssl-cert-file"): (
+        "is for llama-server's own port, which only this server uses"
+    ),
+}
+
+
+def check_version() -> None:
+    """By what it can do, since some builds do not know their own number."""
+    usage = llama_cpp.output_of(SERVER, "--help")
+    if "--cache-ram" not in usage or "comma-separated" not in usage.partition("--lora ")[2][:200]:
+        raise OptionError(f"{llama_cpp.find(SERVER)} is too old. Install build 9222 or newer.")
+
+
+def server_flags(folder: Path, manifest: Manifest, port: int) -> list[object]:
+    files = [manifest.adapter(folder, name) for name in manifest.adapters]
+    files += [manifest.probe(folder, kind) for kind in manifest.probes]
+    return [
+        *("--model", folder / GGUF_MODEL, "--host", "127.0.0.1", "--port", port),
+        # That cache knows a prompt by its tokens alone, whichever adapters read it.
+        *("--cache-ram", 0),
+        *(("--lora", llama_cpp.listed(files), "--lora-init-without-apply") if files else ()),
+    ]
+
+
+@contextmanager
+def llama_cpp_application(
+    model: str | Path,
+    name: str,
+    flags: Sequence[str],
+    quantization: str | None,
+    access: Access,
+) -> Iterator[tuple[Application, subprocess.Popen[bytes]]]:
+    check_version()
+    refuse_flags(flags, REFUSED)
+    if quantization is not None and is_export(model):
+        raise OptionError(f"{model} is an export already; give --quantization to `mediator export`")
+    with exported(model, TITLE, quantization) as folder:
+        manifest, key = Manifest.read(folder, TITLE), secrets.token_hex()
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        # By default several requests share one context, and all fail when it is full.
+        slots = () if "LLAMA_ARG_N_PARALLEL" in os.environ else ("--parallel", 1)
+        command = [llama_cpp.find(SERVER), *slots, *flags, *server_flags(folder, manifest, port)]
+        with running(command, env={**os.environ, "LLAMA_API_KEY": key}) as process:
+            server = LlamaServer(f"http://127.0.0.1:{port}", key, manifest)
+            context, slot_count = asyncio.run(_start(server, process))
+            dispatcher = ExportDispatcher([name], folder, TITLE, context)
+            for note in dispatcher.notes():
+                print(note, file=sys.stderr, flush=True)
+            engine = LlamaCppEngine(server, dispatcher.tokenizer, slot_count)
+            yield Application(dispatcher, engine, access), process
+
+
+async def _start(server: LlamaServer, process: subprocess.Popen[bytes]) -> tuple[int, int]:
+    """Wait for the server and check it. Return how many tokens a request may have, and how many
+    requests run at once."""
+    while process.poll() is None:
+        with suppress(aiohttp.ClientConnectionError):
+            try:
+                properties = await server.json("/props")
+                await check_adapted(TITLE, server.probes, server.score)
+                return properties["default_generation_settings"]["n_ctx"], properties["total_slots"]
+            except aiohttp.ClientResponseError as error:
+                # It answers 503 while it loads the model.
+                if error.status != 503:
+                    raise OptionError(f"{SERVER} does not answer as expected: {error}") from error
+        await asyncio.sleep(POLL_SECONDS)
+    raise stopped(SERVER, process)

@@ -1,0 +1,178 @@
+"""The thread that keeps a batch stepping, while sequences join and leave it."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from queue import SimpleQueue
+
+import psutil
+import torch
+from torch import Tensor
+
+from mediator_hf.runtime.errors import OptionError
+from mediator_hf.serving.engines.engine import Generation
+
+from .backbone import Backbone
+from .paged import PAGE_TOKENS, PagedBatch
+from .sampler import Sampler, can_sample
+from .sequence import Sequence
+
+logger = logging.getLogger(__name__)
+
+
+class CannotBatchError(Exception):
+    pass
+
+
+def default_cache_tokens(backbone: Backbone) -> int:
+    """transformers would take most of the free memory, which on a CPU is the whole machine's."""
+    config, device = backbone.model.config.get_text_config(), backbone.device
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    token_bytes = 2 * config.num_hidden_layers * heads * width * backbone.model.dtype.itemsize
+    if device.type == "cuda":
+        return min(65536, torch.cuda.mem_get_info(device)[0] // 2 // token_bytes)
+    return min(16384, psutil.virtual_memory().available // 4 // token_bytes)
+
+
+def _longest(backbone: Backbone, cache_tokens: int) -> int:
+    """No sequence may crowd the others out of the cache, or change how they are computed."""
+    config, longest = backbone.model.config.get_text_config(), cache_tokens // 2
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Past this length, the whole forward pass switches to other frequencies.
+    if rope.get("rope_type") == "longrope":
+        return min(longest, rope["original_max_position_embeddings"])
+    return longest
+
+
+def _check(batch: PagedBatch, route: dict[str, float]) -> None:
+    """A model that ignores the packing may run without an error. So two prompts go through two
+    steps, and their scores must be those of the plain forward pass."""
+    backbone, found = batch.backbone, []
+    size = backbone.model.config.get_text_config().vocab_size
+
+    def note(sequence: Sequence, scores: Tensor) -> int:
+        found.append((sequence.tokens, scores[0]))
+        sequence.write(token := int(scores.argmax()))
+        return token
+
+    for length in (PAGE_TOKENS + 1, 5):
+        prompt = [(size // 3 + length * place) % size for place in range(length)]
+        generation = Generation(prompt, route, "", 2, [], {}, [], None)
+        batch.add(Sequence(generation, backbone.device, lambda output: None))
+    batch.step(note)
+    batch.step(note)
+    if len(found) != 4 or not batch.routes_are_apart:
+        raise CannotBatchError("transformers' engine does not schedule or cache as expected")
+    for tokens, scores in found:
+        with backbone.running(backbone.context([route])):
+            ids = torch.tensor([tokens], device=backbone.device)
+            alone = backbone.model(input_ids=ids, use_cache=False).logits[0, -1].float()
+        # The logits of hidden tokens are huge, and would swamp the rest.
+        shown = alone > torch.finfo(torch.float16).min
+        # Wide enough for rounding in 16 bits, and for quantisers that scale by the batch.
+        if not (scores - alone)[shown].std() < 0.2 * alone[shown].std():
+            raise CannotBatchError("the model computes other scores in a packed batch")
+    batch.clear()
+
+
+class Batcher:
+    """`hand_over` takes each sequence that cannot go on in the batch."""
+
+    def __init__(
+        self, backbone: Backbone, cache_tokens: int | None, hand_over: Callable[[Sequence], object]
+    ) -> None:
+        if not backbone.on_one_device:
+            raise CannotBatchError("the model is not on one device")
+        if backbone.merge and backbone.merge.config.irregular_tensors:
+            raise CannotBatchError("some of its layers cannot keep packed requests apart")
+        self.device, self.hand_over = backbone.device, hand_over
+        route = {backbone.merge.config.expert_names[0]: 1.0} if backbone.merge else {}
+        try:
+            self.cache_tokens = cache_tokens or default_cache_tokens(backbone)
+            self.longest = _longest(backbone, self.cache_tokens)
+            # A step's length is what a prompt adds to the others' wait for their next token.
+            step_tokens = 256 if self.device.type == "cpu" else 1024
+            self.batch = PagedBatch(backbone, self.cache_tokens, step_tokens)
+            with ExitStack() as on_failure:
+                on_failure.callback(self.batch.restore_attention)
+                _check(self.batch, route)
+                on_failure.pop_all()
+        except CannotBatchError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            raise CannotBatchError(f"transformers' engine cannot run it here ({cause})") from error
+        self.samplers: dict[Sequence, Sampler] = {}
+        self.arrivals: SimpleQueue[Sequence | None] = SimpleQueue()
+        self.thread = threading.Thread(target=self._run, name="batch", daemon=True)
+        self.thread.start()
+
+    def takes(self, sequence: Sequence) -> bool:
+        fits = sequence.length < self.longest and self.thread.is_alive()
+        return fits and can_sample(sequence.generation.settings)
+
+    def add(self, sequence: Sequence) -> None:
+        self.arrivals.put(sequence)
+
+    def close(self) -> None:
+        self.arrivals.put(None)
+        self.thread.join()
+        self.batch.restore_attention()
+
+    def _run(self) -> None:
+        try:
+            with torch.no_grad():
+                while self._admit():
+                    self._step()
+        finally:
+            while not self.arrivals.empty():
+                if sequence := self.arrivals.get():
+                    self.hand_over(sequence)
+            for sequence in self.samplers:
+                self.hand_over(sequence)
+
+    def _admit(self) -> bool:
+        """Waits while there is nothing to do. False means that the server is closing."""
+        while not (self.samplers and self.arrivals.empty()):
+            if (sequence := self.arrivals.get()) is None:
+                return False
+            try:
+                self.samplers[sequence] = Sampler(sequence, self.device)
+            except Exception as error:
+                sequence.end(OptionError(f"generation_config: {error}"))
+            else:
+                self.batch.add(sequence)
+        return True
+
+    def _step(self) -> None:
+        try:
+            self.batch.step(self._choose)
+        except Exception:
+            logger.exception("A batch failed. Each of its requests goes on alone.")
+            self._recover()
+        for sequence in [own for own in self.samplers if own.over or own.length >= self.longest]:
+            self.batch.remove(sequence)
+            del self.samplers[sequence]
+            if not sequence.over:
+                self.hand_over(sequence)
+
+    def _choose(self, sequence: Sequence, scores: Tensor) -> int:
+        try:
+            token = self.samplers[sequence](scores)
+        except Exception as error:
+            sequence.end(error)
+            return 0
+        sequence.write(token)
+        return token
+
+    def _recover(self) -> None:
+        """Nothing says which sequence broke the step, so each of its sequences runs apart."""
+        for sequence in self.batch.scheduled or list(self.samplers):
+            del self.samplers[sequence]
+            self.hand_over(sequence)
+        self.batch.clear()
+        self.samplers = {own: sampler for own, sampler in self.samplers.items() if not own.over}
+        for sequence in self.samplers:
+            self.batch.add(sequence)

@@ -1,0 +1,70 @@
+"""Sends each answer to the continuous batch, or else to a generate() of its own."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from mediator_hf.serving.engines.engine import Generation
+
+from .backbone import Backbone
+from .batcher import Batcher, CannotBatchError
+from .sequence import Output, Sequence
+from .solo import write_alone
+
+# Enough that a short answer seldom waits for long ones. Each has a KV cache of its own.
+SOLO_THREADS = 64
+
+
+class TransformersEngine:
+    """`cache_tokens` sizes the batch's KV cache, and 0 turns batching off. `summary` is a
+    sentence on how requests will run."""
+
+    def __init__(self, model: Any, tokenizer: Any, cache_tokens: int | None = None) -> None:
+        self.backbone, self.tokenizer = Backbone(model), tokenizer
+        self.backbone.warm_up()
+        self.threads = ThreadPoolExecutor(SOLO_THREADS, "generate")
+        self.live: set[Sequence] = set()
+        self.batcher: Batcher | None = None
+        try:
+            if cache_tokens == 0:
+                raise CannotBatchError("the KV cache's size is 0")
+            self.batcher = Batcher(self.backbone, cache_tokens, self._run_alone)
+            size = self.batcher.cache_tokens
+            self.summary = f"Requests are batched continuously, with a KV cache of {size} tokens."
+        except CannotBatchError as reason:
+            self.summary = f"Requests are not batched, because {reason}."
+
+    def _run_alone(self, sequence: Sequence) -> None:
+        self.threads.submit(write_alone, self.backbone, self.tokenizer, sequence)
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[int, None]:
+        loop, outputs = asyncio.get_running_loop(), asyncio.Queue[Output]()
+
+        def send(output: Output) -> None:
+            # The loop closes before the engine does.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(outputs.put_nowait, output)
+
+        sequence = Sequence(generation, self.backbone.device, send)
+        self.live.add(sequence)
+        try:
+            if self.batcher and self.batcher.takes(sequence):
+                self.batcher.add(sequence)
+            else:
+                self._run_alone(sequence)
+            while (output := await outputs.get()) is not None:
+                if isinstance(output, Exception):
+                    raise output
+                yield output
+        finally:
+            sequence.over = True
+            self.live.discard(sequence)
+
+    def close(self) -> None:
+        for sequence in list(self.live):
+            sequence.end(RuntimeError("The server is shutting down."))
+        if self.batcher:
+            self.batcher.close()
+        self.threads.shutdown()

@@ -1,0 +1,159 @@
+"""transformers' continuous batching, one step at a time, with a route for each sequence.
+
+It has no public hook for that, so all that depends on its internals is in this file. Its
+scheduler, paged cache and packing are used as they are; the forward pass and sampling are ours.
+"""
+
+import copy
+import hashlib
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from mediator_hf.serving.engines.transformers import attention
+
+from .backbone import Backbone
+from .sequence import Sequence
+
+# Prefixes are shared in whole pages.
+PAGE_TOKENS = 32
+SALT_TOKENS = 8
+
+
+def salted(tokens: list[int], route: dict[str, float]) -> list[int]:
+    """A page's hash covers its tokens and the page before, so changing the first few tokens keeps
+    each route's cached pages apart."""
+    digest = hashlib.sha256(repr(sorted(route.items())).encode()).digest()
+    salt = struct.unpack(f"{SALT_TOKENS}i", digest)
+    return [token ^ word for token, word in zip(tokens, salt, strict=False)] + tokens[SALT_TOKENS:]
+
+
+class PagedBatch:
+    """For one thread. A sequence is in it from add() until its end or remove()."""
+
+    def __init__(self, backbone: Backbone, cache_tokens: int, step_tokens: int) -> None:
+        self.backbone, model = backbone, backbone.model
+        config = transformers.ContinuousBatchingConfig(
+            page_size=PAGE_TOKENS,
+            num_blocks=-(-cache_tokens // PAGE_TOKENS),
+            max_batch_tokens=step_tokens,
+            # The other half of a step is then always free for prompts.
+            max_requests_per_batch=step_tokens // 2,
+            auto_switch_to_flash=False,
+            # Routes are applied in Python, which a replayed graph would skip.
+            use_cuda_graph=False,
+            use_async_batching=False,
+        )
+        self.attention = model.config._attn_implementation
+        try:
+            idle = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
+            self.manager = model.init_continuous_batching(idle, config)
+            self.manager.warmup()
+        finally:
+            # The router and generate() run the same model, and need its usual masks.
+            self.restore_attention()
+        self.processor = self.manager.batch_processor
+        self.sequences: dict[str, Sequence] = {}
+        self.names: dict[Sequence, str] = {}
+        self.scheduled: list[Sequence] = []
+        self.context: Any = None
+        self.added = 0
+        self.hooks_called: set[str] = set()
+        self._keep_routes_apart(self.processor.cache)
+        self._put_short_prompts_first(self.processor.scheduler)
+        if self.attention == "sdpa" and backbone.device.type == "cpu":
+            model.set_attn_implementation(attention.NAME)
+
+    def restore_attention(self) -> None:
+        if self.backbone.model.config._attn_implementation != self.attention:
+            self.backbone.model.set_attn_implementation(self.attention)
+
+    def _keep_routes_apart(self, cache: Any) -> None:
+        search, mark = cache.search_prefix_match, cache.mark_complete_blocks
+
+        def search_prefix_match(name: str, prompt: list[int]) -> int:
+            self.hooks_called.add("search")
+            return search(name, salted(prompt, self.sequences[name].generation.route))
+
+        def mark_complete_blocks(state: Any, blocks: Any) -> None:
+            if blocks:
+                self.hooks_called.add("mark")
+                state, route = copy.copy(state), self.sequences[state.request_id].generation.route
+                state.initial_tokens = salted(state.initial_tokens + state.generated_tokens, route)
+                state.generated_tokens = []
+                mark(state, blocks)
+
+        cache.search_prefix_match = search_prefix_match
+        cache.mark_complete_blocks = mark_complete_blocks
+
+    @property
+    def routes_are_apart(self) -> bool:
+        """Meaningful once a page has been filled. A later transformers might bypass the hooks."""
+        return not self.processor.cache.use_prefix_sharing or len(self.hooks_called) == 2
+
+    @staticmethod
+    def _put_short_prompts_first(scheduler: Any) -> None:
+        """In order of arrival, a long prompt would fill every step until it had been read."""
+        process = scheduler._process_candidates
+        scheduler._process_candidates = lambda states, *rest, **named: process(
+            sorted(states, key=lambda state: len(state.remaining_prefill_tokens)), *rest, **named
+        )
+
+    def add(self, sequence: Sequence) -> None:
+        self.added += 1
+        name = str(self.added)
+        self.sequences[name], self.names[sequence] = sequence, name
+        ends, remaining = sequence.generation.end_tokens, sequence.remaining
+        self.manager.add_request(sequence.tokens, name, remaining, eos_token_id=ends)
+
+    def remove(self, sequence: Sequence) -> None:
+        del self.sequences[name := self.names.pop(sequence)]
+        self.manager.cancel_request(name)
+        # A full cache sets this, and only a request that ends by itself would clear it.
+        self.processor.scheduler.block_new_requests = False
+
+    def step(self, choose: Callable[[Sequence, Tensor], int]) -> None:
+        """One forward pass. `choose` gets the scores of each sequence that is due a token."""
+        self.scheduled = []
+        if self.processor.prepare_next_batch():
+            buffers = self.processor.inputs_and_outputs
+            entries = buffers.requests_in_batch
+            self.scheduled = [self.sequences[entry.state.request_id] for entry in entries]
+            due = [
+                s for s, entry in zip(self.scheduled, entries, strict=True) if entry.has_new_token
+            ]
+            lengths = [entry.query_length for entry in entries]
+            scores = self._forward(buffers.get_model_kwargs(), lengths, max(len(due), 1))
+            tokens = [choose(sequence, scores[row, None]) for row, sequence in enumerate(due)]
+            buffers.output_ids[0, : len(tokens)] = torch.tensor(tokens)
+            self.processor.update_batch()
+        outputs = self.manager.output_router.output_queue
+        while not outputs.empty():
+            if (output := outputs.get()).error and output.request_id in self.sequences:
+                self.scheduled = [self.sequences[output.request_id]]
+                raise RuntimeError(output.error)
+
+    def _forward(self, inputs: dict[str, Any], lengths: list[int], rows: int) -> Tensor:
+        routes = [sequence.generation.route for sequence in self.scheduled]
+        if self.backbone.merge:
+            self.context = self.context or self.backbone.context(routes)
+            self.context.set_routes(self.backbone.weights(routes), lengths)
+        # The mask says the same, and transformers would put this in the config for the length of
+        # the pass, where the router and generate() would find it from their threads.
+        inputs.pop("is_causal", None)
+        with self.backbone.running(self.context):
+            output = self.backbone.model(**inputs, logits_to_keep=inputs["logits_indices"][:rows])
+        return output.logits[0].float()
+
+    def clear(self) -> None:
+        """Forget every sequence, and every cached page: a failed step leaves some half written."""
+        for queue in (self.manager.input_queue, self.manager.output_router.output_queue):
+            while not queue.empty():
+                queue.get()
+        self.processor.reset()
+        self.processor.cache.reset()
+        self.sequences, self.names, self.scheduled, self.context = {}, {}, [], None

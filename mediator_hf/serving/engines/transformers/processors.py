@@ -1,0 +1,39 @@
+"""The steps on an answer's scores that generate() lacks."""
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor, LogitsProcessorList
+
+from mediator_hf.runtime.errors import OptionError
+from mediator_hf.serving.engines.engine import Generation
+
+
+class AdditivePenalties(LogitsProcessor):
+    """OpenAI's penalties. They count the tokens of the answer, and not those of the prompt."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.start = len(generation.prompt)
+        self.frequency, self.presence = generation.frequency_penalty, generation.presence_penalty
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        written = input_ids[:, self.start :]
+        ones = torch.ones_like(written, dtype=scores.dtype)
+        counts = torch.zeros_like(scores).scatter_add_(1, written, ones)
+        return scores - self.frequency * counts - self.presence * counts.clamp(max=1)
+
+
+class SomeTokenIsLeft(LogitsProcessor):
+    """Otherwise argmax would pick a banned token, and on a GPU a draw would end the process."""
+
+    def __init__(self, generation: Generation) -> None:
+        settings = generation.settings
+        self.temperature = settings["temperature"] if settings["do_sample"] else 1.0
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if not (scores.max() / self.temperature).isfinite():
+            raise OptionError("generation_config: These settings leave no token to draw.")
+        return scores
+
+
+def penalties(generation: Generation) -> LogitsProcessorList:
+    return LogitsProcessorList([AdditivePenalties(generation)] if generation.is_penalised else [])

@@ -1,0 +1,124 @@
+"""Starts stock vLLM with the plugin, and checks that its options will apply every delta."""
+
+import math
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from mediator_hf.exporting.manifest import Manifest
+from mediator_hf.exporting.vllm_format import OPTIONS_FILE
+from mediator_hf.runtime.errors import OptionError
+from mediator_hf.serving.api.access import Access
+from mediator_hf.serving.engines.launching import (
+    LAST_WORDS_SECONDS,
+    exported,
+    flag_name,
+    refuse_flags,
+    running,
+    stopped,
+)
+
+OLDEST = "0.32"
+PLUGIN, PLUGIN_GROUP = "mediator", "vllm.endpoint_plugins"
+# The plugin runs in vLLM's process, and gets these two options from its environment.
+NO_KEY_VARIABLE, HOSTS_VARIABLE = "MEDIATOR_NO_API_KEY", "MEDIATOR_ALLOWED_HOSTS"
+REFUSED: dict[tuple[str, ...], str] = {
+    ("--no-enable-lora",): "would turn the deltas off",
+    ("--lora-target-modules", "--no-enable-lora-embedding-modules"): "would ignore some deltas",
+    ("--grpc",): "would serve the centre without the router or the deltas",
+    ("--shutdown-timeout",): "is set by --drain-seconds",
+    ("--model", "--lora-modules"): "names weights that are not the merge's",
+}
+
+
+def check_version() -> str:
+    """Returns the name that vLLM is installed under, which some builds change."""
+    official = [own.name for own in metadata.distributions(name="vllm")]
+    if not (builds := official or metadata.packages_distributions().get("vllm")):
+        raise OptionError("vLLM is not installed in this environment. Run `pip install vllm`.")
+    if Version(version := metadata.version(builds[0])).release < Version(OLDEST).release:
+        raise OptionError(f"vLLM {version} is too old for the plugin. Install {OLDEST} or newer.")
+    return builds[0]
+
+
+def _check_slot(rank: int, manifest: Manifest) -> None:
+    if rank < manifest.max_lora_rank:
+        raise OptionError(
+            f"--max-lora-rank is {rank}, but the adapters and their blends need "
+            f"{manifest.max_lora_rank}. `mediator export --rank` makes smaller ones."
+        )
+
+
+def check_lora_config(config: Any, manifest: Manifest, folder: Path) -> None:
+    if not manifest.adapters:
+        return
+    if config is None:
+        raise OptionError(f"the deltas need LoRA to be on. Add --config {folder / OPTIONS_FILE}.")
+    _check_slot(config.max_lora_rank, manifest)
+
+
+def _value(flags: Sequence[str], name: str) -> str | None:
+    values = [
+        flag.partition("=")[2] or following
+        for flag, following in zip(flags, [*flags[1:], ""], strict=False)
+        if flag_name(flag) == name
+    ]
+    return values[-1] if values else None
+
+
+def _environment(access: Access) -> dict[str, str]:
+    if os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
+        raise OptionError("VLLM_USE_RUST_FRONTEND would leave out the router and the deltas")
+    points = metadata.entry_points()
+    if PLUGIN not in points.select(group=PLUGIN_GROUP).names:
+        raise OptionError("vLLM cannot find the plugin. In the clone, pip install '.[serve]'.")
+    # Naming any plugin turns off those that vLLM would have loaded by itself.
+    groups = [own for own in points.groups if own.startswith("vllm.") and own != PLUGIN_GROUP]
+    usual = ",".join(name for group in groups for name in points.select(group=group).names)
+    plugins = ",".join(filter(None, [os.environ.get("VLLM_PLUGINS", usual), PLUGIN]))
+    ours = {"VLLM_PLUGINS": plugins, HOSTS_VARIABLE: ",".join(access.allowed_hosts)}
+    ours[NO_KEY_VARIABLE] = "1" if not access.keys and not access.loopback else "0"
+    return {**os.environ, **ours} | ({"VLLM_API_KEY": access.keys[0]} if access.keys else {})
+
+
+def vllm_flags(manifest: Manifest, name: str, given: Sequence[str]) -> list[str]:
+    """Ours, less those that the user has set, and then the user's."""
+    options: dict[str, Any] = {"served-model-name": name} | manifest.vllm_options()
+    if manifest.adapters:
+        if (rank := _value(given, "--max-lora-rank") or "").isdecimal():
+            _check_slot(int(rank), manifest)
+        slots = _value(given, "--max-loras") or ""
+        # In host memory, so that a slot is refilled without reading the disk.
+        kept = len(manifest.adapters) + manifest.max_blends
+        options |= {
+            "enable-lora": [],
+            "max-cpu-loras": max(kept, int(slots) if slots.isdecimal() else 4),
+        }
+    flags: list[str] = []
+    for option, value in options.items():
+        if _value(given, f"--{option}") is None:
+            flags += [f"--{option}", *value] if isinstance(value, list) else [f"--{option}={value}"]
+    return [*flags, *given]
+
+
+def serve_on_vllm(
+    model: str | Path, name: str, flags: Sequence[str], access: Access, drain_seconds: float
+) -> None:
+    # The `vllm` command fails under any other name. Only it can start several API servers.
+    program = ["vllm.entrypoints.cli.main", "serve"]
+    if check_version() != "vllm":
+        program = ["vllm.entrypoints.openai.api_server", "--model"]
+    refuse_flags(flags, REFUSED)
+    environment = _environment(access)
+    flags = [f"--shutdown-timeout={math.ceil(drain_seconds) + LAST_WORDS_SECONDS}", *flags]
+    with exported(model, "vllm") as folder:
+        flags = vllm_flags(Manifest.read(folder, "vllm"), name, flags)
+        command = [sys.executable, "-m", *program, folder, *flags]
+        with running(command, drain_seconds, env=environment) as process:
+            if process.wait():
+                raise stopped("vLLM", process)

@@ -1,0 +1,108 @@
+"""The routing step in front of an engine that runs an export, and has a sampler of its own."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mediator_hf.exporting.manifest import ROUTER
+from mediator_hf.repository.reader import MergedRepository
+from mediator_hf.runtime.errors import OptionError
+from mediator_hf.runtime.routes import Route
+
+from .api.requests import Body
+from .api.settings import BEAMS_ONLY, NEUTRAL, SAMPLING_ONLY, Settings
+from .engines.engine import Generation
+from .preparation import MergeDispatcher
+
+# What both vLLM and llama.cpp can do, beside the end tokens, the length and the seed.
+SETTINGS = (
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+    *("sequence_bias", "bad_words_ids", "suppress_tokens", "min_new_tokens"),
+)
+SERVER_SETTINGS = ("route", "seed", "max_new_tokens", "max_length", "stop_strings", "eos_token_id")
+# JSON has no infinity.
+BANNED = -1e9
+
+Weights = dict[str, float]
+
+
+class ExportDispatcher(MergeDispatcher):
+    """`names` stand for the routed merge. `context` is the engine's, which may be the shorter."""
+
+    def __init__(self, names: Sequence[str], folder: Path, title: str, context: int) -> None:
+        router = MergedRepository(folder / ROUTER)
+        super().__init__(names[0], router.load(), router.tokenizer())
+        self.aliases, self.title, self.context = names[1:], title, min(self.context, context)
+        # It applies to the router's blends. A request's own `route` is run as it was given.
+        self.rounded: Callable[[Weights], Weights] = dict
+
+    def notes(self) -> list[str]:
+        """A line for each saved setting that the engine lacks."""
+        saved = {"the model": self.defaults.to_diff_dict()}
+        saved |= dict(zip(self.experts, self.config.expert_sampling, strict=True))
+        return [
+            f"{self.title} cannot follow the {name} of {owner}. A request that would use it is "
+            "refused, unless its generation_config turns that setting off."
+            for owner, settings in saved.items()
+            for name in _unsupported(settings)
+        ]
+
+    async def dispatch(self, body: Body) -> Generation:
+        if body.model in self.aliases and body.model not in self.experts:
+            body = body.model_copy(update={"model": self.name})
+        return await super().dispatch(body)
+
+    def _follow(self, route: Route, prompt: list[int], chosen: dict[str, Any]) -> Generation:
+        generation = super()._follow(route, prompt, chosen)
+        if unsupported := _unsupported(generation.settings):
+            name = unsupported[0]
+            owner = "this request" if name in chosen else generation.expert
+            raise OptionError(
+                f"{self.title} cannot follow the {name} of {owner}. Turn it off in "
+                "generation_config, or serve with --engine transformers."
+            )
+        settings = {name: value for name, value in generation.settings.items() if name in SETTINGS}
+        # In transformers, the merged model's own head hides these.
+        unknown = self.config.unknown_tokens[self.experts.index(next(iter(generation.route)))]
+        hidden = [
+            *settings.get("suppress_tokens", ()),
+            *(t for span in unknown for t in range(*span)),
+        ]
+        settings["suppress_tokens"] = [t for t in hidden if t < self.text_config.vocab_size]
+        weights = generation.route if "route" in chosen else self.rounded(generation.route)
+        generation = replace(generation, route=weights, settings=settings)
+        if [*token_biases(generation).values()].count(BANNED) >= self.text_config.vocab_size:
+            raise OptionError("generation_config: These settings leave no token to draw.")
+        return generation
+
+
+def _unsupported(settings: dict[str, Any]) -> list[str]:
+    """The names of the settings that would change the answer, and that the engines lack."""
+    idle = {*SETTINGS, *SERVER_SETTINGS, *BEAMS_ONLY}
+    idle |= set() if settings.get("do_sample") else SAMPLING_ONLY
+    names = [
+        name
+        for name, value in settings.items()
+        if name in Settings.model_fields and name not in idle
+        if value not in (None, [], NEUTRAL.get(name))
+    ]
+    phrases = {
+        "sequence_bias": [phrase for phrase, _ in _bias_pairs(settings)],
+        "bad_words_ids": settings.get("bad_words_ids") or (),
+    }
+    return names + [name for name in phrases if any(len(one) > 1 for one in phrases[name])]
+
+
+def _bias_pairs(settings: dict[str, Any]) -> Iterable[tuple[Sequence[int], float]]:
+    biases = settings.get("sequence_bias") or ()
+    return biases.items() if isinstance(biases, dict) else biases
+
+
+def token_biases(generation: Generation) -> dict[int, float]:
+    """All that the settings add to single tokens' scores."""
+    settings, ends = generation.settings, generation.end_tokens
+    found = {phrase[0]: max(bias, BANNED) for phrase, bias in _bias_pairs(settings)}
+    bad = [phrase[0] for phrase in settings.get("bad_words_ids", ())]
+    banned = [*(token for token in bad if token not in ends), *settings.get("suppress_tokens", ())]
+    return found | dict.fromkeys(banned, BANNED)

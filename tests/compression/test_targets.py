@@ -1,0 +1,147 @@
+"""Merges that are planned for another engine, and an expert as the centre."""
+
+import dataclasses
+import itertools
+import json
+
+import pytest
+import tiny
+import torch
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracles import QUICK, batch, close, load
+from peft import LoraConfig, get_peft_model
+
+import mediator_hf
+from mediator_hf import OptionError, export, merge
+from mediator_hf.compression.planning.targets import TARGETS, Blends
+from mediator_hf.exporting.manifest import ENGINE_FORMATS
+
+MATRICES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+def deltas(folder):
+    """(expert, the module's name, encoding, size) of each."""
+    config = json.loads((folder / "config.json").read_text())
+    return [
+        (expert, name.removesuffix(".weight").rpartition(".")[2], *spec.split(":")[:2])
+        for expert, specs in zip(config["expert_names"], config["deltas"], strict=True)
+        for name, spec in zip(config["tensor_names"], specs, strict=True)
+        if spec
+    ]
+
+
+def merged(pool, out, **options):
+    return merge(base=pool.base, experts=pool.experts, out=out, **{"budget": 1.0} | options)
+
+
+@pytest.mark.parametrize(
+    ("target", "family", "modules"),
+    [
+        ("vllm", "llama", (*MATRICES, "embed_tokens")),
+        # Its attention has biases, and vLLM has no adapters for its embedding.
+        ("vllm", "qwen2", MATRICES),
+        ("vllm", "mixtral", MATRICES[:4]),
+        ("llama.cpp", "qwen2", (*MATRICES, "embed_tokens", "lm_head")),
+        ("llama.cpp", "gpt2", ("c_attn", "c_proj", "c_fc")),
+    ],
+)
+def test_only_what_the_engine_reaches_gets_a_delta(tiny_pool, tmp_path, target, family, modules):
+    merged(tiny_pool(family), tmp_path / "merged", target=target, max_rank=6)
+    found = deltas(tmp_path / "merged")
+    assert {module for _, module, _, _ in found} == set(modules)
+    assert {encoding for _, _, encoding, _ in found} == {"int4"}
+    assert max(int(rank) for *_, rank in found) == 6
+    if target == "vllm":
+        report = export(tmp_path / "merged", out=tmp_path / "out", format=ENGINE_FORMATS[target])
+        assert {adapter.kl for adapter in report.adapters.values()} == {None}
+        assert "Warning" not in str(report)
+
+
+def test_adapters_stay_as_trained_in_the_smallest_slot(tiny_pool, tmp_path):
+    base, experts = tiny_pool("llama").base, {}
+    for name, rank in (("math", 12), ("code", 3)):
+        torch.manual_seed(rank)
+        config = LoraConfig(r=rank, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
+        experts[name] = get_peft_model(load(base), config).eval()
+        experts[name].save_pretrained(tmp_path / name)
+    out, paths = tmp_path / "merged", {name: tmp_path / name for name in experts}
+    merge(base=base, experts=paths, target="vllm", budget=1.0, out=out)
+    for name, expert in experts.items():
+        close(load(out)(**batch(), route=name).logits, expert(**batch()).logits)
+    export(out, out=tmp_path / "out", format="vllm")
+    assert yaml.safe_load((tmp_path / "out" / "vllm.yaml").read_text())["max-lora-rank"] == 16
+
+
+def test_a_fine_tune_that_does_not_fit_is_named_with_its_figure(tiny_pool, tmp_path):
+    pool, out = tiny_pool("llama"), tmp_path / "merged"
+    report = merged(pool, out, target="vllm", max_rank=1, prompts=pool.prompts, **QUICK)
+    [warning] = (own for own in report.warnings if own.startswith("code has a fidelity"))
+    assert f"only {report.experts[1].fidelity:.0f}." in warning
+    assert "`--centre code`" in warning
+
+
+def test_the_expert_that_is_the_centre_is_exact_and_can_be_removed(tiny_pool, tmp_path):
+    pool, out = tiny_pool("llama"), tmp_path / "merged"
+    merged(pool, out, target="vllm", max_rank=2, centre="code")
+    assert "code" not in {expert for expert, *_ in deltas(out)}
+    close(load(out)(**batch(), route="code").logits, load(pool.experts["code"])(**batch()).logits)
+    mediator_hf.remove(out, expert="code", out=tmp_path / "less")
+    assert "centre" not in yaml.safe_load((tmp_path / "less" / "recipe.yaml").read_text())
+
+
+def test_an_added_expert_is_planned_for_the_same_target(tiny_pool, tmp_path):
+    pool, out = tiny_pool("llama"), tmp_path / "more"
+    merged(pool, tmp_path / "merged", target="vllm", max_rank=5)
+    source = tiny.save(tiny.fine_tuned(load(pool.base), "chat"), tmp_path / "chat")
+    mediator_hf.add(tmp_path / "merged", expert="chat", source=source, out=out)
+    assert max(int(rank) for expert, *_, rank in deltas(out) if expert == "chat") == 5
+    assert export(out, out=tmp_path / "out", format="vllm").adapters["chat"].kl is None
+
+
+def test_an_added_expert_gets_the_rank_that_the_slot_has_left(tiny_pool, tmp_path, monkeypatch):
+    pool, first = tiny_pool("llama"), tmp_path / "merged"
+    merged(pool, first, target="vllm", max_rank=4)
+    options = {"expert": "chat", "source": pool.experts["qa"]}
+    monkeypatch.setitem(TARGETS, "vllm", dataclasses.replace(TARGETS["vllm"], slot_ranks=(7,)))
+    monkeypatch.setattr(Blends, "matrix_rank", lambda self, ranks: ranks["math"] + ranks["chat"])
+    mediator_hf.add(first, **options, out=tmp_path / "more")
+    assert {rank for expert, *_, rank in deltas(tmp_path / "more") if expert == "chat"} == {"3"}
+    monkeypatch.setitem(TARGETS, "vllm", dataclasses.replace(TARGETS["vllm"], slot_ranks=(4,)))
+    with pytest.raises(OptionError, match="fill vLLM's largest slot"):
+        mediator_hf.add(first, **options, out=tmp_path / "full")
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("gpt2", {"target": "vllm"}, "vLLM has no adapters for a gpt2 model"),
+        ("llama", {"target": "ollama"}, "target: .*vllm"),
+        ("llama", {"target": "vllm", "recipe": "lossless", "budget": None}, "it is for auto"),
+        ("llama", {"max_rank": 8}, "max_rank: it needs a target"),
+        ("llama", {"centre": "maths"}, "Did you mean 'math'"),
+    ],
+)
+def test_impossible_plans_are_refused(tiny_pool, tmp_path, family, options, message):
+    with pytest.raises(OptionError, match=message):
+        merged(tiny_pool(family), tmp_path / "merged", **options)
+    assert not any(tmp_path.iterdir())
+
+
+NAMES = ("a", "b", "c", "d", "base")
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.fixed_dictionaries(
+        {name: st.dictionaries(st.sampled_from("xy"), st.integers(1, 99)) for name in NAMES}
+    ),
+    st.integers(1, 4),
+    st.sets(st.sampled_from(NAMES[:-1])),
+)
+def test_the_slot_is_as_wide_as_the_widest_blend(ranks, top_k, blend):
+    groups = [*itertools.combinations(NAMES, max(2, top_k))]
+    groups += [blend | {*others} for others in itertools.combinations(NAMES[:-1], top_k - 1)]
+    widest = max(sum(ranks[n].get(matrix, 0) for n in own) for own in groups for matrix in "xy")
+    assert Blends(top_k, "base", blend).rank(ranks) == widest

@@ -1,0 +1,263 @@
+"""What keeps a merge cheap, and what it tells of its own cost."""
+
+import io
+import re
+import sys
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from oracles import QUICK, close, ids, load, slow
+from peft import LoraConfig, PeftModel, get_peft_model
+from routers import beside_router
+from transformers import LlamaConfig
+
+from mediator_hf import add, devices, dry_run, merge
+from mediator_hf.checkpoints.weights.aligned import AlignedCheckpoint
+from mediator_hf.compression.calibration.effort import Effort
+from mediator_hf.compression.member import Member
+from mediator_hf.job import batches, distributed, threads, work
+from mediator_hf.job.threads import LARGEST_ON_ONE_THREAD, for_each_tensor
+from mediator_hf.merging import needs
+from mediator_hf.options import load_options
+from mediator_hf.progress import scale_stages, showing_progress, stage, track
+
+
+@pytest.fixture(scope="module")
+def adapters(tiny_pool, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    for seed, (name, rank) in enumerate({"math": 1, "code": 2}.items()):
+        torch.manual_seed(seed)
+        config = LoraConfig(r=rank, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
+        get_peft_model(load(tiny_pool("llama").base), config).save_pretrained(folder / name)
+    return {name: str(folder / name) for name in ("math", "code")}
+
+
+@pytest.fixture
+def priced(monkeypatch):
+    """The members that have been calibrated and priced."""
+    names, candidates = set(), Member.candidates
+
+    def recorded(member, limits):
+        names.add(member.name)
+        return candidates(member, limits)
+
+    monkeypatch.setattr(Member, "candidates", recorded)
+    return names
+
+
+def kept(report):
+    return [note.experts[0] for note in report.notes if note.kind == "kept_adapter"]
+
+
+@pytest.mark.parametrize("target", [None, slow("vllm")])
+def test_adapters_that_fit_are_stored_as_they_are(tiny_pool, adapters, priced, tmp_path, target):
+    pool, prompt = tiny_pool("llama"), ids("12 + 34 =")
+    prompts = {name: pool.prompts[name] for name in adapters}
+    options = {"base": pool.base, "prompts": prompts, "budget": beside_router(0.1), **QUICK}
+    report = merge(experts=adapters, **options, target=target, out=tmp_path / "out")
+    assert kept(report) == ["math", "code"] and not priced
+    assert "neither calibrated nor compressed" in str(report)
+    model = load(tmp_path / "out")
+    for name, folder in adapters.items():
+        expected = PeftModel.from_pretrained(load(pool.base), folder)(prompt).logits
+        close(model(prompt, route=name).logits, expected)
+
+
+def test_only_what_does_not_fit_is_compressed(tiny_pool, adapters, priced, tmp_path):
+    pool = tiny_pool("llama")
+    experts = {"math": adapters["math"], "qa": pool.experts["qa"]}
+    report = merge(base=pool.base, experts=experts, centre="base", budget=0.1, out=tmp_path / "a")
+    assert kept(report) == ["math"] and priced == {"qa"} and report.size <= 1.1
+    grown = {"expert": "code", "source": adapters["code"], "base": pool.base}
+    assert kept(add(tmp_path / "a", **grown, budget=0.1, out=tmp_path / "b")) == ["math", "code"]
+    assert kept(add(tmp_path / "a", **grown, budget=0.01, out=tmp_path / "c")) == ["math"]
+    assert priced == {"qa", "code"}
+
+
+def test_an_adapter_is_kept_beside_several_full_fine_tunes(tiny_pool, adapters, tmp_path):
+    pool, prompt = tiny_pool("llama"), ids("12 + 34 =")
+    experts = pool.experts | {"small": adapters["math"]}
+    assert kept(merge(base=pool.base, experts=experts, budget=0.1, out=tmp_path)) == ["small"]
+    expected = PeftModel.from_pretrained(load(pool.base), adapters["math"])(prompt).logits
+    close(load(tmp_path)(prompt, route="small").logits, expected)
+
+
+def test_the_size_expected_for_a_fidelity_counts_adapters_as_they_are(
+    tiny_pool, adapters, tmp_path
+):
+    pool = tiny_pool("llama")
+    prompts = {name: pool.prompts[name] for name in adapters}
+    options = {"base": pool.base, "experts": adapters, "prompts": prompts, "router": "centre"}
+    expected = dry_run(**options, fidelity=99)
+    size = merge(**options, fidelity=99, out=tmp_path).size
+    assert expected.output_bytes / expected.model_bytes == pytest.approx(size, abs=0.1)
+
+
+@pytest.mark.parametrize("recipe", ["auto", "lossless"])
+def test_an_adapter_of_another_expert_is_expected_to_cost_what_a_full_one_does(
+    tiny_pool, adapters, recipe
+):
+    pool = tiny_pool("llama")
+    options = {"base": pool.base, "recipe": recipe, "prompts": pool.prompts}
+    full = dry_run(**options, experts=pool.experts)
+    experts = pool.experts | {"math": adapters["math"]}
+    on_base = dry_run(**options, experts=experts)
+    on_qa = dry_run(**options, experts=experts, adapter_base={"math": "qa"})
+    assert (on_qa.disk_bytes, on_qa.output_bytes) == (full.disk_bytes, full.output_bytes)
+    assert on_base.disk_bytes < full.disk_bytes
+
+
+def test_an_adapter_stays_whole_in_a_narrower_dtype_and_when_replaced(
+    tiny_pool, adapters, priced, tmp_path
+):
+    base, source = tiny_pool("llama").base, adapters["math"]
+    report = merge(base=base, experts={"math": source}, dtype="bfloat16", out=tmp_path / "a")
+    assert kept(report) == ["math"] and not report.base.bytes
+    recipe = tmp_path / "a" / "recipe.yaml"
+    recipe.write_text(recipe.read_text().replace("budget: 0.15", "budget: 0.001"))
+    add(tmp_path / "a", expert="math", source=source, base=base, replace=True, out=tmp_path / "b")
+    assert not priced
+
+
+def test_writing_responses_reads_the_expert_once_if_memory_is_free(
+    tiny_pool, tmp_path, monkeypatch
+):
+    pool, reads, read = tiny_pool("llama"), Counter(), AlignedCheckpoint.read
+    name, counts = "model.layers.0.mlp.up_proj.weight", []
+    monkeypatch.setattr(
+        AlignedCheckpoint,
+        "read",
+        lambda own, key: reads.update([(own.name, key)]) or read(own, key),
+    )
+    options = {"base": pool.base, "experts": {"math": pool.experts["math"]}, "centre": "base"}
+    options |= {"prompts": {"math": pool.prompts["math"]}, "budget": beside_router(0.1), **QUICK}
+    for free in (10**10, 0):
+        monkeypatch.setattr(devices, "free_memory", lambda device, free=free: free)
+        merge(**options, out=tmp_path / str(free))
+        counts.append(reads.pop(("math", name)))
+    assert counts[0] < 16 and counts[1] >= counts[0] + batches.WRITTEN_TOKENS - 1
+    for path in (tmp_path / "0").iterdir():
+        assert path.read_bytes() == (tmp_path / str(10**10) / path.name).read_bytes()
+
+
+def test_calibration_grows_with_the_distance_and_shrinks_with_the_model():
+    options = load_options(experts={"a": "a"})
+    small, large = LlamaConfig(hidden_size=576, num_attention_heads=9), LlamaConfig()
+    assert Effort.of(options, small, 135e6, 0.003).tokens == 768
+    assert Effort.of(options, small, 135e6, 0.086).tokens == 23_040
+    assert Effort.of(options, large, 7e9, 0.086).tokens == 2560
+    given = load_options(experts={"a": "a"}, calibration_tokens=500)
+    assert {Effort.of(given, small, 135e6, own).tokens for own in (0.003, 0.086)} == {500}
+
+
+@pytest.mark.parametrize(("free", "chosen"), [(10**12, "cuda"), (10**8, "cpu")])
+def test_the_default_device_is_the_best_that_has_room(tiny_pool, monkeypatch, capsys, free, chosen):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(distributed, "usable_device", torch.device)
+    monkeypatch.setattr(distributed, "free_memory", lambda device: free)
+    monkeypatch.setattr(needs, "probed_rates", lambda device: work.USUAL_RATES)
+    assert dry_run(**vars(tiny_pool("llama"))).device == chosen
+    assert ("--device cuda overrides" in capsys.readouterr().err) == (chosen == "cpu")
+    assert dry_run(**vars(tiny_pool("llama")), device="cpu").device == "cpu"
+
+
+def test_the_expected_time_follows_the_probe_and_the_experts(tiny_pool, monkeypatch):
+    pool = tiny_pool("llama")
+    probed = dry_run(**vars(pool), device="cpu")
+    assert 0 < probed.least_seconds < probed.seconds and "Expected time on cpu" in str(probed)
+
+    def seconds(speed, names):
+        monkeypatch.setattr(needs, "probed_rates", lambda device: work.USUAL_RATES * speed)
+        return dry_run(base=pool.base, experts={name: pool.experts[name] for name in names}).seconds
+
+    assert seconds(1, ["math"]) == pytest.approx(4 * seconds(4, ["math"]))
+    assert seconds(1, pool.experts) > 2 * seconds(1, ["math"])
+
+
+def test_quick_float32_products_keep_their_precision_and_the_setting_is_put_back():
+    first, second = torch.randn(2, 300, 300, generator=torch.Generator().manual_seed(0))
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    with devices.quick_float32():
+        close(first @ second, (first.double() @ second.double()).float(), 2e-4)
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+def test_a_log_gets_a_few_lines_that_cover_the_whole_merge(tiny_pool, tmp_path, capsys):
+    pool = tiny_pool("llama")
+    capsys.readouterr()
+    merge(**vars(pool), budget=beside_router(0.1), **QUICK, out=tmp_path / "out")
+    log = capsys.readouterr().err
+    percents = [int(own) for own in re.findall(r"(?m)^ *(\d+)% after [\d:]+: \w", log)]
+    assert "\r" not in log and len(log.splitlines()) <= 10 + len(pool.prompts)
+    assert percents == sorted(set(percents)) and len(percents) >= 5 and percents[-1] == 100
+
+
+def test_a_terminal_gets_one_bar_in_which_each_loop_has_its_stage_s_span(monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", terminal)
+    seen = []
+    with showing_progress({"first": 1, "second": 3}) as progress:
+        with stage("first"):
+            pass
+        with stage("second"):
+            for _ in track("ab", "Outer", costs=[1, 2]):
+                seen += [progress.done / 0.99 for _ in track("cd")]
+    assert seen == pytest.approx([0.25, 0.375, 0.5, 0.75])
+    assert terminal.getvalue().count("\n") == 1 and "100%" in terminal.getvalue()
+
+
+def test_a_stage_that_turns_out_cheaper_leaves_more_of_the_bar_to_the_rest():
+    with showing_progress({"first": 9, "second": 3}, shown=False) as progress:
+        scale_stages(["first", "absent"], 1 / 9)
+        with stage("first"):
+            pass
+        assert progress.done / 0.99 == pytest.approx(0.25)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_small_tensors_get_a_thread_each_and_a_large_one_gets_all(two_threads):
+    sizes = {"a": 4, "large": LARGEST_ON_ONE_THREAD + 1, "b": 4}
+    both_running = threading.Barrier(2, timeout=60)
+
+    def own_threads(name):
+        if name != "large":
+            both_running.wait()
+        return torch.get_num_threads()
+
+    found = for_each_tensor(own_threads, sizes, devices.CPU, "")
+    assert list(found.items()) == [("a", 1), ("large", 2), ("b", 1)]
+    with ThreadPoolExecutor() as later:
+        assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
+
+
+def test_an_error_on_a_worker_reaches_the_caller(two_threads):
+    with pytest.raises(KeyError, match="b"):
+        for_each_tensor({"a": 1}.__getitem__, {"a": 4, "b": 4}, devices.CPU, "")
+
+
+@pytest.mark.slow
+def test_pricing_side_by_side_writes_the_same_deltas(tiny_pool, two_threads, tmp_path, monkeypatch):
+    pool = tiny_pool("llama")
+    options = {"base": pool.base, "experts": {"math": pool.experts["math"]}, "centre": "base"}
+    merge(**options, out=tmp_path / "two")
+    monkeypatch.setattr(
+        threads, "ThreadPoolExecutor", lambda _, **given: ThreadPoolExecutor(1, **given)
+    )
+    merge(**options, out=tmp_path / "one")
+    two, one = (
+        {path.name: path.read_bytes() for path in (tmp_path / own).glob("*.safetensors")}
+        for own in ("two", "one")
+    )
+    assert two and two == one

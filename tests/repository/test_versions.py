@@ -1,0 +1,95 @@
+"""What one release or one version of transformers saved, another opens."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import paths
+import pytest
+import saved_models
+
+from mediator_hf import MediatorConfig, add, inspect, refit, refresh, remove
+from mediator_hf.options import load_options
+
+FORMATS = sorted(paths.FORMATS.iterdir())
+# The package is not imported, so the repository's own code runs.
+WITH_SHIPPED_CODE = """
+import sys, torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+folder, expected = sys.argv[1], load_file(sys.argv[2])["written"]
+model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, dtype=torch.float32)
+assert type(model).__module__.startswith("transformers_modules.")
+ids = expected[:, :-4]
+mask = (ids != model.generation_config.pad_token_id).long()
+assert torch.equal(model.generate(ids, attention_mask=mask, max_new_tokens=4), expected)
+"""
+
+
+def run(python, *arguments, home):
+    environment = os.environ | {"HF_HOME": str(home), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([python, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("recipe", saved_models.RECIPES)
+@pytest.mark.parametrize("saved", FORMATS, ids=lambda path: path.name)
+def test_a_released_format_gives_the_outputs_that_it_gave(saved, recipe):
+    saved_models.assert_same_outputs(saved / recipe, saved / f"{recipe}.outputs.safetensors")
+    assert load_options(saved / recipe / "recipe.yaml").recipe == recipe
+
+
+@pytest.mark.parametrize("saved", FORMATS[1:], ids=lambda path: path.name)
+def test_a_released_sentence_encoder_routes_as_it_did(saved):
+    saved_models.assert_same_outputs(saved / "encoder", saved / "encoder.outputs.safetensors")
+    assert load_options(saved / "encoder" / "recipe.yaml").describe.keys() == {"code", "qa"}
+
+
+def test_format_1_is_held_in_every_encoding():
+    configs = [MediatorConfig.from_pretrained(FORMATS[0] / name) for name in ("auto", "paper")]
+    specs = {spec for config in configs for own in config.deltas for spec in own if spec}
+    assert {spec.split(":")[0] for spec in specs} == {"factors", "grid", "int4", "sparse", "whole"}
+
+
+def test_format_2_is_held_in_every_grid():
+    deltas = MediatorConfig.from_pretrained(FORMATS[1] / "auto").deltas
+    grids = {spec for own in deltas for spec in own if spec and spec.startswith("grid")}
+    assert {spec.split(":")[1] for spec in grids} == {"1", "2", "4"}
+
+
+@pytest.mark.parametrize("saved", FORMATS, ids=lambda path: path.name)
+def test_a_released_format_can_be_inspected_changed_and_refreshed(saved, tmp_path):
+    folder = shutil.copytree(saved / "auto", tmp_path / "auto")
+    report = json.loads((folder / "report.json").read_text())
+    assert all(expert["name"] in str(inspect(folder)) for expert in report["experts"])
+
+    pool = saved_models.make_pool(tmp_path)
+    remove(folder, expert="math", out=tmp_path / "fewer")
+    if saved.name == "1":
+        rest = {name: pool["prompts"][name] for name in ("code", "qa")}
+        refit(tmp_path / "fewer", prompts=rest, out=tmp_path / "refitted")
+        shutil.rmtree(tmp_path / "fewer")
+        (tmp_path / "refitted").rename(tmp_path / "fewer")
+    newcomer = {"source": pool["experts"]["math"], "prompts": pool["prompts"]["math"]}
+    add(tmp_path / "fewer", expert="math", **newcomer, out=tmp_path / "again")
+    before, after = map(saved_models.outputs, (folder, tmp_path / "again"))
+    assert after["logits of code"].equal(before["logits of code"])
+
+    refresh(folder)
+    expected = saved / "auto.outputs.safetensors"
+    run(sys.executable, "-c", WITH_SHIPPED_CODE, folder, expected, home=tmp_path / "home")
+
+
+@pytest.mark.skipif("OTHER_PYTHON" not in os.environ, reason="run by `make test-versions`")
+def test_what_another_version_of_transformers_saved(tmp_path):
+    saved, home = tmp_path / "saved", tmp_path / "home"
+    run(os.environ["OTHER_PYTHON"], paths.SUPPORT / "saved_models.py", saved, home=home)
+    written_by = json.loads((saved / "auto" / "config.json").read_text())["transformers_version"]
+    assert written_by != sys.modules["transformers"].__version__
+    for recipe in saved_models.RECIPES:
+        expected = saved / f"{recipe}.outputs.safetensors"
+        saved_models.assert_same_outputs(saved / recipe, expected)
+        run(sys.executable, "-c", WITH_SHIPPED_CODE, saved / recipe, expected, home=home)

@@ -1,0 +1,156 @@
+"""The server on a loopback port, in this process or in its own, and the answers it must give."""
+
+import asyncio
+import os
+import re
+import signal
+import socket
+import string
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import openai
+import pytest
+import speaking
+import torch
+import transformers
+from packaging.version import Version
+
+from mediator_hf.serving.api.app import Application
+from mediator_hf.serving.api.listening import DrainingServer
+from mediator_hf.serving.engines.transformers.engine import TransformersEngine
+from mediator_hf.serving.preparation import MergeDispatcher
+
+LENGTH = 12
+PATIENCE = 120
+BATCHES = Version(transformers.__version__) >= Version("5.27")
+needs_batching = pytest.mark.skipif(not BATCHES, reason="this transformers is served unbatched")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def connect(port, key="unused"):
+    address = f"http://127.0.0.1:{port}/v1"
+    return openai.OpenAI(base_url=address, api_key=key, max_retries=0, timeout=PATIENCE)
+
+
+@contextmanager
+def in_process(model, engine=None, drain_seconds=0):
+    """A client, whose `app` and `server` are those that it talks to."""
+    tokenizer = model.reader.tokenizer
+    engine = engine or TransformersEngine(model, tokenizer)
+    app = Application(MergeDispatcher("merged", model, tokenizer), engine)
+    server = DrainingServer(app, drain_seconds, port=0, log_config=None)
+    thread = threading.Thread(target=server.run, daemon=True)
+    with closing(engine):
+        thread.start()
+        wait_until(lambda: server.started)
+        try:
+            with connect(server.servers[0].sockets[0].getsockname()[1]) as client:
+                client.app, client.server = app, server
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join(PATIENCE)
+
+
+@contextmanager
+def in_subprocess(folder, log, *flags, key="unused", **environment):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [Path(sys.executable).with_name("mediator"), "serve", folder.name, *flags]
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            [*command, "--port", str(port)],
+            cwd=folder.parent,
+            stdout=output,
+            stderr=output,
+            env=os.environ | environment,
+        )
+    try:
+        wait_until(lambda: server.poll() is not None or "running on http" in log.read_text())
+        assert server.poll() is None, log.read_text()
+        with connect(port, key) as client:
+            yield client
+        server.send_signal(signal.SIGINT)
+        server.wait(PATIENCE)
+        assert not re.search("Traceback|to instantiate a model of type", log.read_text())
+    finally:
+        server.kill()
+
+
+def served(client, messages, model="merged", stream=False, **settings):
+    reply = client.chat.completions.create(
+        model=model, messages=messages, stream=stream, **{"max_tokens": LENGTH} | settings
+    )
+    if not stream:
+        return reply.choices[0].message.content
+    pieces = [chunk.choices[0].delta.content for chunk in reply if chunk.choices]
+    assert len(pieces) > 2
+    return "".join(filter(None, pieces))
+
+
+def text(tokens):
+    return speaking.TOKENIZER.decode(tokens, skip_special_tokens=True)
+
+
+def own(expert, messages, **settings):
+    """What the stock fine-tune writes, in its own form and with the seed 0."""
+    return text(speaking.own_answer(expert, messages, **{"max_new_tokens": LENGTH} | settings))
+
+
+class Scripted:
+    """An engine that writes what it is told to: tokens, events to wait for, and failures."""
+
+    def __init__(self):
+        self.script, self.asked = [], []
+
+    def say(self, words, end=True):
+        self.script = speaking.TOKENIZER.encode(words) + [speaking.TOKENIZER.eos_token_id] * end
+
+    async def generate(self, generation):
+        self.asked.append(generation)
+        for step in self.script:
+            if isinstance(step, Exception):
+                raise step
+            if isinstance(step, threading.Event):
+                await asyncio.to_thread(step.wait, PATIENCE)
+            else:
+                yield step
+
+    def close(self):
+        pass
+
+
+def llama_2_tokenizer():
+    """A mark stands for a space, and decoding drops the one that starts a text."""
+    letters = string.ascii_lowercase
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *letters]
+    pieces += [f"▁{letter}" for letter in letters]
+    return transformers.LlamaTokenizer(
+        vocab={piece: index for index, piece in enumerate(pieces)},
+        merges=[("▁", letter) for letter in letters],
+    )
+
+
+@torch.no_grad()
+def penalised(model, prompt, length, frequency, presence, bias=None, **options):
+    """The greedy tokens under the formula in OpenAI's documentation, one forward pass each."""
+    written = []
+    while len(written) < length:
+        scores = model(torch.tensor([prompt + written]), **options).logits[0, -1]
+        for token, more in (bias or {}).items():
+            scores[token] += more
+        for token in set(written):
+            scores[token] -= frequency * written.count(token) + presence
+        written.append(int(scores.argmax()))
+    return written
