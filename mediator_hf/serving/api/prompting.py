@@ -1,8 +1,9 @@
-"""Writes a request as the model's prompt, and refuses whatever the prompt would leave out."""
+"""Write a request as the model's prompt, and refuse whatever the prompt would leave out."""
 
 import inspect
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -26,7 +27,8 @@ FILL_ENDS = ("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|file_separator|>
 
 
 class FillMarks(NamedTuple):
-    """The tokens with which a model fills in the middle of a text."""
+    """The tokens with which a model fills in the middle of a text, and the ids that end that
+    middle."""
 
     prefix: str
     suffix: str
@@ -34,10 +36,12 @@ class FillMarks(NamedTuple):
     end_tokens: list[int]
 
     def prompt(self, before: str, after: str) -> str:
+        """Return the prompt that asks for the text between `before` and `after`."""
         return f"{self.prefix}{before}{self.suffix}{after}{self.middle}"
 
 
 def fill_marks(tokenizer: Any) -> FillMarks | None:
+    """Return the tokenizer's fill-in-the-middle tokens, or None if it has no known set of them."""
     added = tokenizer.get_added_vocab()
     for prefix, suffix, middle in FILL_MARKS:
         if {prefix, suffix, middle} <= added.keys():
@@ -48,12 +52,23 @@ def fill_marks(tokenizer: Any) -> FillMarks | None:
     return None
 
 
-class ChatPrompt:
-    """One request's conversation in the tokenizer's chat template.
+class RenderedChat(NamedTuple):
+    """A conversation as the text of a prompt, and as the messages that the chat template saw.
 
-    A template skips in silence what it has no place for. So it is first given marks in the place
-    of the request's texts, and each mark must come out. `expert_templates` are those into which the
-    prompt may be rewritten later.
+    These differ from the request's messages where the template has no `developer` role, or has
+    room for only one system prompt.
+    """
+
+    text: str
+    messages: list[Json]
+
+
+class ChatPrompt:
+    """One request's conversation, to be written in the tokenizer's chat template.
+
+    A template skips in silence what it has no place for. So it is also given marks in the place of
+    the request's texts, and each mark must come out. `expert_templates` are the chat templates into
+    which the prompt may be rewritten later.
     """
 
     def __init__(
@@ -64,35 +79,51 @@ class ChatPrompt:
         self.template = tokenizer.get_chat_template(tools=self.tools)
 
     def text(self) -> str:
+        return self.render().text
+
+    def render(self) -> RenderedChat:
+        """Write the first form of the conversation of which the template loses nothing."""
         self._check_variables()
+        *preferred, last = self._forms()
+        for messages in preferred:
+            with suppress(OptionError):
+                return RenderedChat(self._complete_text(messages), messages)
+        return RenderedChat(self._complete_text(last), last)
+
+    def _forms(self) -> list[list[Json]]:
+        """Return the ways to pass the messages to a template, the most faithful first."""
         given = [message.model_dump(exclude_none=True) for message in self.body.conversation()]
-        as_system = [m | {"role": "system"} if m["role"] == "developer" else m for m in given]
+        as_system = [
+            message | {"role": "system"} if message["role"] == "developer" else message
+            for message in given
+        ]
+        forms = [as_system]
         # A template that writes any role's name has not thereby taught its model this one.
-        forms = [given] if given != as_system and DEVELOPER_ROLE.search(self.template) else []
-        forms.append(as_system)
+        if given != as_system and DEVELOPER_ROLE.search(self.template):
+            forms.insert(0, given)
         if sum(message["role"] == "system" for message in as_system) > 1:
             forms.append(_with_one_system_prompt(as_system))
-        for messages in forms[:-1]:
-            try:
-                return self._complete_text(messages)
-            except OptionError:
-                continue
-        return self._complete_text(forms[-1])
+        return forms
 
     def _check_variables(self) -> None:
-        # Among them is chat_template, and a client's template could loop for ever.
+        """Refuse the chat_template_kwargs that the template never reads, or that are not for it."""
+        # One of these arguments is chat_template, and a client's template could loop for ever.
         arguments = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys()
         if taken := self.variables.keys() & (arguments - {"documents"}):
             raise OptionError(f"chat_template_kwargs cannot set {', '.join(sorted(taken))}.")
         words = set(re.findall(r"\w+", self.template)) if self.variables else set()
         for name in sorted(self.variables.keys() - words):
-            value, thinks = self.variables[name], any(name in t for t in self.expert_templates)
-            if value is not None and (name, value, thinks) != ("enable_thinking", False, False):
+            value = self.variables[name]
+            # A merge in which no template can think does what this asks for anyway.
+            turns_thinking_off = (name, value) == ("enable_thinking", False)
+            is_used = any(name in template for template in self.expert_templates)
+            if value is not None and (is_used or not turns_thinking_off):
                 raise OptionError(
                     f"chat_template_kwargs: the chat template has no variable `{name[:64]}`."
                 )
 
     def _complete_text(self, messages: list[Json]) -> str:
+        """Return the prompt's text. Raise OptionError if the template leaves out any part."""
         text = self._render(messages, self.tools)
         places: dict[str, str] = {}
 
@@ -132,7 +163,10 @@ class ChatPrompt:
 
 
 def _names_matter(role: str, messages: list[Json]) -> bool:
-    """Agent frameworks name every turn, even where that says no more than the role does."""
+    """Return whether the names on the turns of `role` tell their speakers apart.
+
+    Agent frameworks name every turn, even where that says no more than the role does.
+    """
     names = {m["name"].lower() for m in messages if m["role"] == role and m.get("name")}
     if role == "assistant":
         return len(names) > 1
