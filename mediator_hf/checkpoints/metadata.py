@@ -12,7 +12,7 @@ from mediator_hf.notes import Note
 from mediator_hf.runtime.errors import CheckpointError, OptionError
 
 from .adapters.options import AdapterOptions, parse_adapter_options
-from .members import BASE, Member, load_generation_config
+from .input_model import BASE, InputModel, load_generation_config
 from .model.architecture import Architecture, largest_layer_bytes, total_bytes
 from .model.composite import causal_config, is_composite, towers
 from .model.configs import differences, load_config
@@ -42,31 +42,35 @@ class InputMetadata:
     notes: list[Note]
     dtype: torch.dtype | None
     template_owner: str
-    members: dict[str, Member] = field(repr=False)  # the base first
+    inputs: dict[str, InputModel] = field(repr=False)  # the base first
     architecture: Architecture = field(repr=False)
     # The merged tokenizer starts from this one, which has the ids of the base's.
     base_tokenizer: PreTrainedTokenizerBase = field(repr=False)
 
     @property
+    def members(self) -> dict[str, InputModel]:
+        return self.inputs
+
+    @property
     def folders(self) -> list[Path]:
-        return [member.source.folder for member in self.members.values()]
+        return [model.source.folder for model in self.inputs.values()]
 
     @property
     def files(self) -> list[WatchedFiles]:
-        return [member.files for member in self.members.values()]
+        return [model.files for model in self.inputs.values()]
 
     @property
     def adapters_of_base(self) -> list[Source]:
         """An adapter of another model is as far from the base as that model."""
-        return [own.source for own in self.members.values() if own.adapter and own.parent == BASE]
+        return [own.source for own in self.inputs.values() if own.adapter and own.parent == BASE]
 
     @property
     def full_rank_experts(self) -> int:
-        return len(self.members) - 1 - len(self.adapters_of_base)
+        return len(self.inputs) - 1 - len(self.adapters_of_base)
 
     def chat_template(self, name: str) -> str | None:
         return chat_templates(
-            self.members[name].tokenizer_info, self.members[BASE].tokenizer_info
+            self.inputs[name].tokenizer_info, self.inputs[BASE].tokenizer_info
         ).get("default")
 
 
@@ -90,58 +94,58 @@ def read_metadata(
         raise OptionError(f"an expert cannot be called {BASE!r}")
     adapter_base = adapter_base or {}
     check_adapter_bases(adapter_base, experts)
-    inputs = _Inputs(trust_remote_code, adapter_base)
+    loader = _InputLoader(trust_remote_code, adapter_base)
     for name, spec in experts.items():
-        inputs.locate(name, str(spec))
+        loader.locate(name, str(spec))
     notes = []
     if base is None:
-        with inputs.problems.of(BASE):
-            base = agreed_base(inputs.sources, adapter_base)
+        with loader.problems.of(BASE):
+            base = agreed_base(loader.sources, adapter_base)
             notes.append(Note("The base was taken from the experts' metadata.", "inferred_base"))
     if base is not None:
-        inputs.locate(BASE, str(base))
-    inputs.load([BASE, *experts])
+        loader.locate(BASE, str(base))
+    loader.load([BASE, *experts])
 
-    problems, members = inputs.problems, inputs.members
-    if BASE in members:
+    problems, inputs = loader.problems, loader.inputs
+    if BASE in inputs:
         with problems.of(BASE), reading("the architecture"):
-            architecture = Architecture(members[BASE].config)
-        if chat_template_from not in experts.keys() - members.keys():
+            architecture = Architecture(inputs[BASE].config)
+        if chat_template_from not in experts.keys() - inputs.keys():
             with problems.of("--chat-template-from"):
-                template_owner, template_notes = choose_template(members, chat_template_from)
+                template_owner, template_notes = choose_template(inputs, chat_template_from)
     problems.raise_any()
 
-    tokenizer, tokenizer_notes = choose_tokenizer(members, inputs.base_tokenizer, keep_tokenizer)
-    tokenizer_notes += added_word_notes(members, inputs.base_tokenizer) + end_token_notes(members)
-    config = members[BASE].config
+    tokenizer, tokenizer_notes = choose_tokenizer(inputs, loader.base_tokenizer, keep_tokenizer)
+    tokenizer_notes += added_word_notes(inputs, loader.base_tokenizer) + end_token_notes(inputs)
+    config = inputs[BASE].config
     shapes = architecture.shapes(
-        max(member.config.get_text_config().vocab_size for member in members.values()),
-        tied=all(getattr(m.config, "tie_word_embeddings", False) for m in members.values()),
+        max(model.config.get_text_config().vocab_size for model in inputs.values()),
+        tied=all(getattr(m.config, "tie_word_embeddings", False) for m in inputs.values()),
     )
     chosen_dtype = DTYPES[dtype] if dtype else None
-    downloads = {m.source.folder: m.source.download_bytes() for m in members.values()}
+    downloads = {m.source.folder: m.source.download_bytes() for m in inputs.values()}
     return InputMetadata(
         config=config,
         base_source=str(base),
         model_bytes=total_bytes(shapes, chosen_dtype or config.dtype or torch.float32),
         largest_layer_bytes=largest_layer_bytes(shapes),
         download_bytes=sum(downloads.values()),
-        adapters=set(inputs.adapters),
-        notes=[*notes, *template_notes, *inputs.notes, *tokenizer_notes, *_tower_notes(members)],
+        adapters=set(loader.adapters),
+        notes=[*notes, *template_notes, *loader.notes, *tokenizer_notes, *_tower_notes(inputs)],
         dtype=chosen_dtype,
         template_owner=template_owner,
-        members={name: members[name] for name in (BASE, *experts)},
+        inputs={name: inputs[name] for name in (BASE, *experts)},
         architecture=architecture,
         base_tokenizer=tokenizer,
     )
 
 
-def _tower_notes(members: Mapping[str, Member]) -> list[Note]:
-    owners = [n for n, m in members.items() if is_composite(m.saved_config) and not m.adapter]
+def _tower_notes(inputs: Mapping[str, InputModel]) -> list[Note]:
+    owners = [n for n, m in inputs.items() if is_composite(m.saved_config) and not m.adapter]
     return [
         Note(
             f"Only the language model was merged. The merge leaves out the "
-            f"{towers(members[name].saved_config)} of {'the base' if name == BASE else name}, and "
+            f"{towers(inputs[name].saved_config)} of {'the base' if name == BASE else name}, and "
             "so reads text only.",
             "tower_left_out",
             [] if name == BASE else [name],
@@ -150,8 +154,8 @@ def _tower_notes(members: Mapping[str, Member]) -> list[Note]:
     ]
 
 
-class _Inputs:
-    """Loads what it can of each input. Only those with nothing missing become members."""
+class _InputLoader:
+    """Loads what it can of each input. Only those with nothing missing become inputs."""
 
     def __init__(self, trust_remote_code: bool, adapter_base: Mapping[str, str]) -> None:
         self.trust_remote_code, self.adapter_base = trust_remote_code, adapter_base
@@ -162,7 +166,7 @@ class _Inputs:
         self.saved_configs: dict[str, PreTrainedConfig] = {}
         self.configs: dict[str, PreTrainedConfig] = {}
         self.adapters: dict[str, AdapterOptions] = {}
-        self.members: dict[str, Member] = {}
+        self.inputs: dict[str, InputModel] = {}
         self.base_tokenizer: PreTrainedTokenizerBase = None
 
     def locate(self, name: str, spec: str) -> None:
@@ -180,10 +184,10 @@ class _Inputs:
         # Each inherits from its parent, so that comes first.
         for name in sorted(parents, key=lambda name: len(lineage(name, parents))):
             with self.problems.of(name):
-                self._load_member(name, self.sources[name], parents[name])
-        if BASE in self.members:
+                self._load_input(name, self.sources[name], parents[name])
+        if BASE in self.inputs:
             # Keep the user's order, which breaks ties between chat templates.
-            self.members = {name: self.members[name] for name in names if name in self.members}
+            self.inputs = {name: self.inputs[name] for name in names if name in self.inputs}
 
     def _load_config(self, name: str, source: Source) -> None:
         with self.problems.of(name):
@@ -204,8 +208,8 @@ class _Inputs:
             with self.problems.of(name):
                 self.problems.add(name, differences(self.configs[name], self.configs[BASE]))
 
-    def _load_member(self, name: str, source: Source, parent_name: str) -> None:
-        base, parent = self.members.get(BASE), self.members.get(parent_name)
+    def _load_input(self, name: str, source: Source, parent_name: str) -> None:
+        base, parent = self.inputs.get(BASE), self.inputs.get(parent_name)
         adapter = self.adapters.get(name)
         if not adapter:
             config, saved = self.configs[name], self.saved_configs[name]
@@ -233,7 +237,7 @@ class _Inputs:
             generation_config = parent.generation_config
         else:
             generation_config = load_generation_config(source, saved)
-        self.members[name] = Member(
+        self.inputs[name] = InputModel(
             self.files[name],
             config,
             saved,

@@ -9,7 +9,7 @@ from mediator_hf.notes import Note, one_line
 from mediator_hf.runtime.errors import CheckpointError, OptionError
 from mediator_hf.validation import choice
 
-from .members import BASE
+from .input_model import BASE
 from .problems import some
 from .sources import Source, locate
 from .weights.parent_comparison import on_disk, same_weights

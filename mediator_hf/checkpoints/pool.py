@@ -13,7 +13,7 @@ from mediator_hf.notes import Note
 from .adapters.leftover import check_finished, leftover_adapter_note
 from .adapters.lora_checkpoint import AdapterWeights
 from .checkpoint import Checkpoint, Origin
-from .members import BASE, licence
+from .input_model import BASE
 from .metadata import InputMetadata
 from .model.architecture import set_tying, total_bytes
 from .model.composite import is_composite
@@ -60,15 +60,13 @@ class Pool:
 
 def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
     """Fetch the weights and check them. Only headers and a few tensors are loaded."""
-    architecture, members = metadata.architecture, metadata.members
+    architecture, inputs = metadata.architecture, metadata.inputs
     weights = _open_weights(metadata)
-    row_counts = {name: vocabulary_rows(weights[name].headers, architecture) for name in members}
-    tokenizer_infos = {name: member.tokenizer_info for name, member in members.items()}
+    row_counts = {name: vocabulary_rows(weights[name].headers, architecture) for name in inputs}
+    tokenizer_infos = {name: model.tokenizer_info for name, model in inputs.items()}
     vocabulary = Vocabulary(metadata.base_tokenizer, tokenizer_infos, row_counts)
     alignment = Alignment(weights, vocabulary, architecture.vocabulary_tensors)
-    experts = {
-        name: _checkpoint(name, metadata, weights, vocabulary, alignment) for name in members
-    }
+    experts = {name: _checkpoint(name, metadata, weights, vocabulary, alignment) for name in inputs}
     stops = sorted({token for checkpoint in experts.values() for token in checkpoint.end_tokens})
     base = experts.pop(BASE)
 
@@ -79,9 +77,9 @@ def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
     notes = [*metadata.notes, *_vocabulary_notes(metadata, vocabulary, row_counts)]
     notes += left_out_notes(weights)
     notes += [
-        leftover_adapter_note(name, member.source, weights[name], weights[BASE], architecture)
-        for name, member in members.items()
-        if member.source.has_adapter and not member.adapter
+        leftover_adapter_note(name, model.source, weights[name], weights[BASE], architecture)
+        for name, model in inputs.items()
+        if model.source.has_adapter and not model.adapter
     ]
     if architecture.aliases and not tied and getattr(metadata.config, "tie_word_embeddings", False):
         notes.append(
@@ -97,11 +95,9 @@ def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
 
     dtype = metadata.dtype or _commonest_dtype(weights[BASE])
     tokenizer = _tokenizer(metadata, vocabulary)
-    settings = {name: members[name].generation_config for name in experts}
+    settings = {name: inputs[name].generation_config for name in experts}
     same_ids = all(map(vocabulary.keeps_ids, experts))
-    generation_config = agreed_settings(
-        members[BASE].generation_config, settings.values(), same_ids
-    )
+    generation_config = agreed_settings(inputs[BASE].generation_config, settings.values(), same_ids)
     for name, expert in experts.items():
         notes += lost_settings(generation_config, name, settings[name], expert.sampling)
     generation_config.eos_token_id = stops or None
@@ -123,31 +119,31 @@ def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
 
 def _open_weights(metadata: InputMetadata) -> dict[str, InputWeights]:
     problems, architecture = Problems(), metadata.architecture
-    parents = {name: member.parent for name, member in metadata.members.items()}
+    parents = {name: model.parent for name, model in metadata.inputs.items()}
     weights: dict[str, InputWeights] = {}
     for name in sorted(parents, key=lambda name: len(lineage(name, parents))):
-        member = metadata.members[name]
+        model = metadata.inputs[name]
         with problems.of(name):
-            files = TensorFiles(member.files.weights(), member.files)
-            if member.adapter is None:
-                configs = (member.config, member.saved_config, metadata.config)
+            files = TensorFiles(model.files.weights(), model.files)
+            if model.adapter is None:
+                configs = (model.config, model.saved_config, metadata.config)
                 may_tie = any(getattr(config, "tie_word_embeddings", False) for config in configs)
-                weights[name] = SavedWeights(files, architecture, may_tie, member.saved_config)
-                if member.source.has_adapter and name != BASE and BASE in weights:
+                weights[name] = SavedWeights(files, architecture, may_tie, model.saved_config)
+                if model.source.has_adapter and name != BASE and BASE in weights:
                     check_finished(weights[name], weights[BASE], architecture)
-            elif parent := weights.get(member.parent):
-                weights[name] = AdapterWeights(files, architecture, member.adapter, parent)
+            elif parent := weights.get(model.parent):
+                weights[name] = AdapterWeights(files, architecture, model.adapter, parent)
     problems.raise_any()
-    return {name: weights[name] for name in metadata.members}
+    return {name: weights[name] for name in metadata.inputs}
 
 
 def _origin(name: str, metadata: InputMetadata, weights: dict[str, InputWeights]) -> Origin:
-    member, own = metadata.members[name], weights[name]
-    source = member.source
+    model, own = metadata.inputs[name], weights[name]
+    source = model.source
     if isinstance(own, SavedWeights):
         plain = not own.is_wrapped and "adapter_config.json" not in source.sizes
-        return Origin(source.folder, member.load_tokenizer, loads_as_saved=plain)
-    return Origin(source.folder, member.load_tokenizer, _origin(member.parent, metadata, weights))
+        return Origin(source.folder, model.load_tokenizer, loads_as_saved=plain)
+    return Origin(source.folder, model.load_tokenizer, _origin(model.parent, metadata, weights))
 
 
 def _checkpoint(
@@ -157,19 +153,19 @@ def _checkpoint(
     vocabulary: Vocabulary,
     alignment: Alignment,
 ) -> Checkpoint:
-    member, base = metadata.members[name], metadata.members[BASE]
-    hub_id, revision = member.source.commit
+    model, base = metadata.inputs[name], metadata.inputs[BASE]
+    hub_id, revision = model.source.commit
     return AlignedCheckpoint(
         name=name,
         alignment=alignment,
-        adapts_base=member.adapter is not None and member.parent == BASE,
+        adapts_base=model.adapter is not None and model.parent == BASE,
         origin=_origin(name, metadata, weights),
         hub_id=hub_id,
         revision=revision,
-        license=licence(member.source),
+        license=model.source.licence(),
         chat_template=metadata.chat_template(name),
-        sampling=own_settings(member.generation_config, vocabulary.keeps_ids(name)),
-        end_tokens=vocabulary.merged_ids(name, end_tokens(member, base)),
+        sampling=own_settings(model.generation_config, vocabulary.keeps_ids(name)),
+        end_tokens=vocabulary.merged_ids(name, end_tokens(model, base)),
         unknown_tokens=vocabulary.unknown_ranges(name),
         respelt_tokens=vocabulary.respelt[name],
     )
@@ -178,11 +174,11 @@ def _checkpoint(
 def _vocabulary_notes(
     metadata: InputMetadata, vocabulary: Vocabulary, rows: dict[str, int]
 ) -> list[Note]:
-    base = metadata.members[BASE].tokenizer_info
+    base = metadata.inputs[BASE].tokenizer_info
     notes = []
-    for name, member in metadata.members.items():
-        ids = member.tokenizer_info.ids
-        new = [text for text in member.tokenizer_info.added if text not in base.ids]
+    for name, model in metadata.inputs.items():
+        ids = model.tokenizer_info.ids
+        new = [text for text in model.tokenizer_info.added if text not in base.ids]
         if kept := [text for text in new if ids[text] < rows[name]]:
             moved = sum(ids[text] != vocabulary.ids[text] for text in kept)
             renumbered = f" ({moved} under new ids)" if moved else ""
@@ -201,7 +197,7 @@ def _vocabulary_notes(
                     [name],
                 )
             )
-        if member.tokenizer_info is base and rows[name] > rows[BASE]:
+        if model.tokenizer_info is base and rows[name] > rows[BASE]:
             notes.append(
                 Note(
                     f"{name} has extra embedding rows, but no tokenizer that names them.",
@@ -239,7 +235,7 @@ def _commonest_dtype(weights: Weights) -> torch.dtype:
 
 def _tokenizer(metadata: InputMetadata, vocabulary: Vocabulary) -> PreTrainedTokenizerBase:
     tokenizer = savable(vocabulary.tokenizer)
-    owner, base = metadata.members[metadata.template_owner], metadata.members[BASE]
+    owner, base = metadata.inputs[metadata.template_owner], metadata.inputs[BASE]
     templates = chat_templates(owner.tokenizer_info, base.tokenizer_info)
     tokenizer.chat_template = (
         templates if len(templates) > 1 else next(iter(templates.values()), None)
@@ -250,7 +246,7 @@ def _tokenizer(metadata: InputMetadata, vocabulary: Vocabulary) -> PreTrainedTok
     # A tokenizer saves whatever it was once loaded with.
     for private in ("token", "use_auth_token", "cache_dir"):
         tokenizer.init_kwargs.pop(private, None)
-    if any(is_composite(member.saved_config) for member in metadata.members.values()):
+    if any(is_composite(model.saved_config) for model in metadata.inputs.values()):
         # AutoProcessor would look for the files of a tower that is not there.
         tokenizer.init_kwargs.pop("processor_class", None)
         tokenizer._processor_class = None
@@ -267,5 +263,5 @@ def _config(
     config.dtype = text.dtype = dtype
     config.name_or_path = text.name_or_path = ""
     set_tying(config, tied)
-    keep_longest_limit(config, [member.config for member in metadata.members.values()])
+    keep_longest_limit(config, [model.config for model in metadata.inputs.values()])
     return config

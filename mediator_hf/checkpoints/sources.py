@@ -111,6 +111,11 @@ class Source:
             return metadata_load(self.folder / "README.md") or {}
         return {}
 
+    def licence(self) -> str | None:
+        """Return the licence that the model card states. Several are joined by commas."""
+        stated = self.card().get("license") or ""
+        return (", ".join(map(str, stated)) if isinstance(stated, list) else str(stated)) or None
+
     def weight_files(self) -> list[str]:
         choices = _ADAPTER_FILES if self.is_adapter else _MODEL_FILES
         faults = []

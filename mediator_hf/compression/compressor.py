@@ -12,7 +12,7 @@ from mediator_hf.repository.writer import RepositoryWriter
 
 from .calibration.effort import LONG_DISTANCE
 from .encoders.encoder import LEAST_GAIN, ExpertTensor, Pricing
-from .member import Member
+from .expert import ExpertCompressor
 from .planning.planner import (
     Candidate,
     CandidatesByTensor,
@@ -31,7 +31,7 @@ LARGEST_SHARE = 1.8
 # The base has no skill to lose, and the centre is a fair stand-in for it.
 BASE_PRIORITY = 0.1
 # A trial is short, so it moves an expert's priority by at most this factor.
-SURPRISE = 6.0
+MOST_LOSS_RATIO = 6.0
 # An engine's smaller slot is preferred while it loses an expert at most this share of its fidelity.
 SLOT_TOLERANCE = 0.005
 
@@ -61,7 +61,7 @@ class Compressor:
 
     def __init__(self, job: Job, writer: RepositoryWriter, blends: Blends) -> None:
         self.job, self.writer, self.blends = job, writer, blends
-        self.members = {name: Member(job, name, writer.centre) for name in job.members}
+        self.experts = {name: ExpertCompressor(job, name, writer.centre) for name in job.members}
         self.kept: Plan = {}
         self.conflicts: list[float] | None = None
         self.notes: list[Note] = []
@@ -79,8 +79,8 @@ class Compressor:
         """Write deltas of at most `budget` bytes."""
         job = self.job
         with stage("survey"):
-            names, title = list(self.members), "Comparing with the centre"
-            found = job.distributed.map(lambda name: self.members[name].survey, names, title)
+            names, title = list(self.experts), "Comparing with the centre"
+            found = job.distributed.map(lambda name: self.experts[name].survey, names, title)
         surveys = dict(zip(names, found, strict=True))
         for name in adapters_that_fit(surveys, budget, self.can_keep):
             self.kept[name], budget = surveys[name].exact, budget - surveys[name].exact_bytes
@@ -92,8 +92,8 @@ class Compressor:
         left = {name: own for name, own in surveys.items() if own.exact and name not in self.kept}
         if BASE_NAME in left and (lenders := [n for n in self.blends.fallback_blend if n in left]):
             # The router never chooses a base for which the experts answer.
-            self.members[BASE_NAME].lender = self.members[lenders[0]]
-        if members := [self.members[name] for name in left]:
+            self.experts[BASE_NAME].lender = self.experts[lenders[0]]
+        if members := [self.experts[name] for name in left]:
             # Before the survey, every fine-tune was taken for a long one.
             expected = sum(own.cost_at(LONG_DISTANCE) for own in members)
             scale_stages(["calibration", "trial"], sum(own.cost for own in members) / expected)
@@ -101,13 +101,13 @@ class Compressor:
         chosen |= self.kept
         with stage("writing"):
             self.writer.write_deltas(
-                lambda name: self.members[name].deltas(
+                lambda name: self.experts[name].deltas(
                     chosen.get(name, {}), corrections.get(name, NO_CORRECTION)
                 )
             )
 
     def can_keep(self, adapters: list[str]) -> bool:
-        return self.can_blend({name: self.members[name].survey.exact for name in adapters})
+        return self.can_blend({name: self.experts[name].survey.exact for name in adapters})
 
     def can_blend(self, chosen: Plan) -> bool:
         """Whether the engine can run these deltas together."""
@@ -118,11 +118,11 @@ class Compressor:
         hulls = self.all_hulls({name: share * budget for name, share in shares.items()})
         priorities, corrections = {BASE_NAME: Priority(BASE_PRIORITY)}, {}
         first = self.plan(hulls, budget, priorities)
-        tried = [name for name in shares if self.members[name].has_own_text]
+        tried = [name for name in shares if self.experts[name].has_own_text]
         with stage("trial"):
             outcomes = self.job.distributed.map(
                 lambda name: self.job.pieces.once(
-                    f"{name}.trial", lambda: Trial(self.members[name]).run(first[name])
+                    f"{name}.trial", lambda: Trial(self.experts[name]).run(first[name])
                 ),
                 tried,
                 "Trying the plan",
@@ -130,8 +130,10 @@ class Compressor:
             )
         for name, (corrections[name], loss, _) in zip(tried, outcomes, strict=True):
             # Predictions are too hopeful for some experts, which should then get more.
-            weight, surprise = Priority.measured(hulls[name], first[name], loss)
-            priorities[name] = Priority(max(weight, 1 / SURPRISE), min(surprise, SURPRISE))
+            weight, loss_ratio = Priority.measured(hulls[name], first[name], loss)
+            priorities[name] = Priority(
+                max(weight, 1 / MOST_LOSS_RATIO), min(loss_ratio, MOST_LOSS_RATIO)
+            )
         return self.plan(hulls, budget, priorities), corrections
 
     def all_hulls(self, likely_bytes: Mapping[str, float]) -> dict[str, CandidatesByTensor]:
@@ -141,7 +143,7 @@ class Compressor:
                 lambda name: self.hulls(name, likely_bytes[name]),
                 names,
                 "Calibrating",
-                [self.members[name].cost for name in names],
+                [self.experts[name].cost for name in names],
             )
         self.conflicts = layer_conflicts(hulls, self.job.layout.layers)
         return dict(zip(names, hulls, strict=True))
@@ -153,7 +155,7 @@ class Compressor:
         return Pricing(tensor, most, self.least_gain, most_grid_bits=self.most_grid_bits)
 
     def candidates(self, name: str, likely_bytes: float) -> dict[str, list[Candidate]]:
-        return self.members[name].candidates(partial(self.pricing, likely_bytes))
+        return self.experts[name].candidates(partial(self.pricing, likely_bytes))
 
     def hulls(self, name: str, likely_bytes: float) -> CandidatesByTensor:
         found = self.candidates(name, likely_bytes)

@@ -182,7 +182,7 @@ def claiming(family, claim):
 )
 def test_an_adapter_finds_its_parent_by_name(family, claim, parent, kinds):
     found = read_metadata(*claiming(family, claim))
-    assert found.members["math"].parent == parent
+    assert found.inputs["math"].parent == parent
     assert [note.kind for note in found.notes if "math" in note.experts] == kinds
 
 
@@ -196,7 +196,7 @@ def test_an_adapter_that_may_be_of_either_model_is_refused(family, claim):
 def test_weights_outrank_names_where_the_named_model_is_at_hand(family, tmp_path):
     chat = load(family[0] / "Tiny-1B-Instruct")
     base, experts = claiming(family, tiny.save(chat, tmp_path / "Tiny-1B", dtype=torch.bfloat16))
-    assert read_metadata(base, experts).members["math"].parent == "chat"
+    assert read_metadata(base, experts).inputs["math"].parent == "chat"
     with pytest.raises(CheckpointError, match="whose weights are no input's"):
         read_metadata(base, {"math": experts["math"]})
 
@@ -207,7 +207,7 @@ def test_a_quantized_folder_says_what_it_was_made_from(family, tmp_path):
         "_name_or_path": "lab/Tiny-1B-Instruct",
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert read_metadata(*claiming(family, str(tmp_path))).members["math"].parent == "chat"
+    assert read_metadata(*claiming(family, str(tmp_path))).inputs["math"].parent == "chat"
 
 
 def test_an_unknown_parent_is_asked_for(family):

@@ -10,7 +10,7 @@ from routers import beside_router
 from mediator_hf import merge
 from mediator_hf.baselines.training import rounds
 from mediator_hf.checkpoints import open_pool
-from mediator_hf.compression.member import Member
+from mediator_hf.compression.expert import ExpertCompressor
 from mediator_hf.job.batches import calibration_samples, held_out_samples, split_samples
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
@@ -51,7 +51,7 @@ def test_only_the_rows_that_stand_for_tokens_are_weighted_alike_for_any_prompts(
     members = []
     for index, symbols in enumerate(SYMBOL_SETS):
         job = job_of(inputs_of(tiny_pool(family), rows_of(symbols)), tmp_path / str(index))
-        members.append(Member(job, "math", job.pool.base.read))
+        members.append(ExpertCompressor(job, "math", job.pool.base.read))
     for name, shape in job.pool.shapes.items():
         if len(shape) == 2:
             first, second = (member.tensor(name).sensitivity.rows.scales for member in members)

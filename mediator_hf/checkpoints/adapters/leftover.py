@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from mediator_hf.checkpoints.members import BASE
+from mediator_hf.checkpoints.input_model import BASE
 from mediator_hf.checkpoints.model.architecture import Architecture
 from mediator_hf.checkpoints.sources import Source
 from mediator_hf.checkpoints.weights.full_checkpoint import InputWeights

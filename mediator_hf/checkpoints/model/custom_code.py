@@ -2,7 +2,7 @@
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
-from mediator_hf.checkpoints.members import BASE
+from mediator_hf.checkpoints.input_model import BASE
 from mediator_hf.checkpoints.sources import Source
 from mediator_hf.notes import Note, one_line
 

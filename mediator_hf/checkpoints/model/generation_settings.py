@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from mediator_hf.checkpoints.members import BASE
+from mediator_hf.checkpoints.input_model import BASE
 from mediator_hf.notes import Note, one_line
 from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS, WHOLE_BATCH_SETTINGS
 

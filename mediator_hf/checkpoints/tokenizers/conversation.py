@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 
-from mediator_hf.checkpoints.members import BASE, Member
+from mediator_hf.checkpoints.input_model import BASE, InputModel
 from mediator_hf.notes import Note
 from mediator_hf.runtime.errors import CheckpointError
 
@@ -27,13 +27,11 @@ def chat_templates(tokenizer_info: TokenizerInfo, base: TokenizerInfo) -> dict[s
     }
 
 
-def choose_template(members: Mapping[str, Member], wanted: str | None) -> tuple[str, list[Note]]:
+def choose_template(inputs: Mapping[str, InputModel], wanted: str | None) -> tuple[str, list[Note]]:
     """Whose template to keep (by default, the one that most experts use), and notes on that."""
-    base = members[BASE].tokenizer_info
-    templates = {
-        name: chat_templates(member.tokenizer_info, base) for name, member in members.items()
-    }
-    holders = [name for name in members if templates[name]]
+    base = inputs[BASE].tokenizer_info
+    templates = {name: chat_templates(model.tokenizer_info, base) for name, model in inputs.items()}
+    holders = [name for name in inputs if templates[name]]
     if wanted is not None and wanted not in holders:
         choices = f"choose from {', '.join(holders)}" if holders else "no checkpoint has one"
         raise CheckpointError(f"{wanted!r} names no checkpoint with a chat template; {choices}")
@@ -47,13 +45,13 @@ def choose_template(members: Mapping[str, Member], wanted: str | None) -> tuple[
     return kept, [Note(note, "chat_template", others)]
 
 
-def end_tokens(member: Member, base: Member) -> list[int]:
+def end_tokens(model: InputModel, base: InputModel) -> list[int]:
     """The ids, in its own vocabulary, at which it stops; the main one comes first."""
-    declared = member.generation_config.eos_token_id
+    declared = model.generation_config.eos_token_id
     ends = [declared] if isinstance(declared, int) else list(declared or [])
-    text = member.tokenizer_info.special.get("eos_token")
-    if text in member.tokenizer_info.ids:
-        main = member.tokenizer_info.ids[text]
+    text = model.tokenizer_info.special.get("eos_token")
+    if text in model.tokenizer_info.ids:
+        main = model.tokenizer_info.ids[text]
         # Trainers often give the tokenizer a new end token and forget the generation config.
         if main in ends or not ends or text != base.tokenizer_info.special.get("eos_token"):
             ends.insert(0, main)

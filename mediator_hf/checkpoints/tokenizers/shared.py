@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from transformers import PreTrainedTokenizerBase
 
-from mediator_hf.checkpoints.members import BASE, Member
+from mediator_hf.checkpoints.input_model import BASE, InputModel
 from mediator_hf.checkpoints.problems import some
 from mediator_hf.notes import Note, one_line
 
@@ -16,14 +16,14 @@ ORDINARY_TEXT = re.compile(r"[^<>\[\]|]+")
 
 
 def choose_tokenizer(
-    members: Mapping[str, Member], base: PreTrainedTokenizerBase, keep: bool
+    inputs: Mapping[str, InputModel], base: PreTrainedTokenizerBase, keep: bool
 ) -> tuple[PreTrainedTokenizerBase, list[Note]]:
     """The base's, unless all the experts agree on another reading of the same vocabulary."""
-    experts = {name: member for name, member in members.items() if name != BASE}
-    readings = {name: member.tokenizer_info.readings for name, member in experts.items()}
+    experts = {name: model for name, model in inputs.items() if name != BASE}
+    readings = {name: model.tokenizer_info.readings for name, model in experts.items()}
     first = next(iter(experts), None)
     agreed = first and readings[first] and all(own == readings[first] for own in readings.values())
-    candidates = (_in_place_of(member, members[BASE], base) for member in experts.values())
+    candidates = (_in_place_of(model, inputs[BASE], base) for model in experts.values())
     if first and agreed and not keep and (own := next(filter(None, candidates), None)):
         text = (
             "The experts' tokenizer splits or frames text differently from the base's, and was "
@@ -43,7 +43,7 @@ def choose_tokenizer(
 
 
 def _in_place_of(
-    expert: Member, base: Member, base_tokenizer: PreTrainedTokenizerBase
+    expert: InputModel, base: InputModel, base_tokenizer: PreTrainedTokenizerBase
 ) -> PreTrainedTokenizerBase | None:
     """The expert's tokenizer with the base's special tokens, if it can serve every input."""
     ids, special = expert.tokenizer_info.ids, base.tokenizer_info.special
@@ -71,7 +71,7 @@ def _example(who: str, readings: dict[str, list[str]], base: PreTrainedTokenizer
     return f"{who} {text!r} as {ours}, and the base's as {theirs}."
 
 
-def end_token_notes(members: Mapping[str, Member]) -> list[Note]:
+def end_token_notes(inputs: Mapping[str, InputModel]) -> list[Note]:
     return [
         Note(
             f"The tokenizer of {name} puts an end token after every text, as for training. In the "
@@ -79,25 +79,25 @@ def end_token_notes(members: Mapping[str, Member]) -> list[Note]:
             "appended_end_token",
             [name],
         )
-        for name, member in members.items()
-        if member.tokenizer_info.appends_end_token
+        for name, model in inputs.items()
+        if model.tokenizer_info.appends_end_token
     ]
 
 
-def added_word_notes(members: Mapping[str, Member], base: PreTrainedTokenizerBase) -> list[Note]:
+def added_word_notes(inputs: Mapping[str, InputModel], base: PreTrainedTokenizerBase) -> list[Note]:
     """A word that one expert added is a single token for the others too, who never saw it."""
     notes = []
-    for name, member in members.items():
-        own = member.tokenizer_info
+    for name, model in inputs.items():
+        own = model.tokenizer_info
         words = [
             text
             for text in own.added
-            if text not in members[BASE].tokenizer_info.ids and ORDINARY_TEXT.fullmatch(text)
-            if member.adapter or own.ids[text] < member.config.get_text_config().vocab_size
+            if text not in inputs[BASE].tokenizer_info.ids and ORDINARY_TEXT.fullmatch(text)
+            if model.adapter or own.ids[text] < model.config.get_text_config().vocab_size
         ]
         others = {
             other: lacking
-            for other, its in members.items()
+            for other, its in inputs.items()
             if other != BASE and (lacking := [w for w in words if w not in its.tokenizer_info.ids])
         }
         if others:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from mediator_hf.checkpoints.checkpoint import Checkpoint
-from mediator_hf.checkpoints.members import BASE
+from mediator_hf.checkpoints.input_model import BASE
 from mediator_hf.checkpoints.tokenizers.vocabulary import Vocabulary, VocabularyTensor
 from mediator_hf.runtime.errors import CheckpointError
 

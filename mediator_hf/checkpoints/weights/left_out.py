@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from mediator_hf.checkpoints.members import BASE
+from mediator_hf.checkpoints.input_model import BASE
 from mediator_hf.checkpoints.problems import some
 from mediator_hf.notes import Note, one_line
 

@@ -1,4 +1,4 @@
-"""Reading single tensors from safetensors and .bin files, under their names on disk."""
+"""Read single tensors from safetensors and .bin files, under their names on disk."""
 
 import pickle
 import tempfile
@@ -9,34 +9,36 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from mediator_hf.checkpoints.problems import reading
 from mediator_hf.checkpoints.watching import WatchedFiles
 from mediator_hf.runtime.errors import CheckpointError
-from mediator_hf.runtime.shard_ids import read_header
 
 Result = TypeVar("Result")
 
 
 class TensorFiles:
-    """A file is open only for the length of one read, so memory does not grow with use.
+    """This reads the tensors of a checkpoint's shards one at a time.
 
-    The safetensors library would parse the header at each read, which takes longer than the read.
-    With a `watch`, a read fails if its file has changed.
+    A file is open only for the length of one read, so memory does not grow with use. `headers` has
+    a meta tensor for each key, which gives its shape and dtype. With a `watch`, a read fails if its
+    file has changed.
     """
 
     def __init__(self, paths: list[Path], watch: WatchedFiles | None = None) -> None:
         self._watch = watch
-        self.headers: dict[str, Tensor] = {}  # meta tensors: a shape and a dtype
+        self.headers: dict[str, Tensor] = {}
         self._paths: dict[str, Path] = {}
         self._offsets: dict[str, int] = {}
         self._scratch: list[tempfile.TemporaryDirectory[str]] = []
-        self._copies: dict[Path, Path] = {}
+        # For each .bin file, this is the file itself or a copy that torch can map.
+        self._mappable: dict[Path, Path] = {}
         for path in paths:
             with reading(path.name):
-                headers = self._watched(path, partial(self._open, path))
+                headers = self._watched(path, partial(self._read_headers, path))
             if repeated := headers.keys() & self.headers.keys():
                 raise CheckpointError(f"{min(repeated)} is in two shards, one being {path.name}")
             self.headers |= headers
@@ -50,32 +52,48 @@ class TensorFiles:
     def _watched(self, path: Path, read: Callable[[], Result]) -> Result:
         return self._watch.read(path, read) if self._watch else read()
 
-    def _open(self, path: Path) -> dict[str, Tensor]:
+    def _read_headers(self, path: Path) -> dict[str, Tensor]:
         if path.suffix == ".safetensors":
             headers: dict[str, Tensor] = load_state_dict(str(path), map_location="meta")
-            entries, _, start = read_header(path)
-            self._offsets |= {key: start + at["data_offsets"][0] for key, at in entries.items()}
+            self._offsets |= _data_offsets(path, headers)
             return headers
-        self._copies[path] = path if zipfile.is_zipfile(path) else self._mappable_copy(path)
-        return {key: value.to("meta") for key, value in _unpickle(self._copies[path]).items()}
+        self._mappable[path] = path if zipfile.is_zipfile(path) else self._mappable_copy(path)
+        return {key: value.to("meta") for key, value in _unpickle(self._mappable[path]).items()}
 
     def _read(self, key: str, path: Path) -> Tensor:
-        if key not in self._offsets:
-            tensor = _unpickle(self._copies[path])[key]
+        if path.suffix != ".safetensors":
+            tensor = _unpickle(self._mappable[path])[key]
             return tensor.detach().clone(memory_format=torch.contiguous_format)
-        data = torch.empty(self.headers[key].nbytes, dtype=torch.uint8, device="cpu")
+        # The library would parse the header at each read, and its tensors are not aligned as
+        # torch's are, on which the last bits of a product can depend.
+        header = self.headers[key]
+        data = torch.empty(header.nbytes, dtype=torch.uint8, device="cpu")
         with path.open("rb") as file:
             file.seek(self._offsets[key])
             if file.readinto(data.numpy().data) != len(data):
                 raise CheckpointError(f"{path.name} ends before its tensor {key} does")
-        return data.view(self.headers[key].dtype).view(self.headers[key].shape)
+        return data.view(header.dtype).view(header.shape)
 
     def _mappable_copy(self, path: Path) -> Path:
-        """Files from before torch 1.6 can only be loaded whole, so do that just once."""
+        """Save a file from before torch 1.6 again, since torch can only load those whole."""
         self._scratch.append(tempfile.TemporaryDirectory(prefix="mediator-"))
         copy = Path(self._scratch[-1].name, path.name)
         torch.save(_unpickle(path, mmap=False), copy)
         return copy
+
+
+def _data_offsets(path: Path, headers: dict[str, Tensor]) -> dict[str, int]:
+    """Return the byte at which each tensor of a safetensors file starts.
+
+    The library has checked that the tensors lie end to end, and that the last one ends the file.
+    """
+    with safe_open(path, "pt") as file:
+        keys = file.offset_keys()
+    offsets, position = {}, path.stat().st_size
+    for key in reversed(keys):
+        position -= headers[key].nbytes
+        offsets[key] = position
+    return offsets
 
 
 def _unpickle(path: Path, mmap: bool = True) -> dict[str, Tensor]:

@@ -1,6 +1,5 @@
 """What an encoder is given, and what it must do."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,8 +21,6 @@ from mediator_hf.runtime.deltas import Delta
 ENTRY_BYTES = 200
 # A further 1% of the model's size must buy an expert this many points of fidelity.
 LEAST_GAIN = 0.03
-# torch keeps part of its default device in a global, and tensors are priced on several threads.
-_DEFAULT_DEVICE = threading.Lock()
 
 DeltaClass = Callable[[torch.Size, int, torch.dtype], Delta]
 
@@ -35,7 +32,7 @@ def module_bytes(module: torch.nn.Module | None) -> int:
 
 @lru_cache(4096)
 def stored_bytes(kind: DeltaClass, shape: torch.Size, size: int, dtype: torch.dtype) -> int:
-    with _DEFAULT_DEVICE, torch.device("meta"):
+    with torch.device("meta"):
         return module_bytes(kind(shape, size, dtype))
 
 

@@ -73,7 +73,7 @@ class FidelitySearch(Compressor):
         found = dict(zip(names, results, strict=True))
         for name, own in found.items():
             # A plan's deltas come from the round that priced it.
-            self.members[name].round = own.round
+            self.experts[name].round = own.round
         chosen = {name: own.chosen for name, own in found.items()}
         if (size := sum(own.size for own in results)) > budget or not self.can_blend(chosen):
             hulls = {name: self.hulls_of_round(name, own.round) for name, own in found.items()}
@@ -86,7 +86,7 @@ class FidelitySearch(Compressor):
 
     def can_keep(self, adapters: list[str]) -> bool:
         """A large adapter may reach the fidelity in far fewer bytes."""
-        is_small = self.members[adapters[-1]].survey.exact_bytes <= self.likely_bytes(0)
+        is_small = self.experts[adapters[-1]].survey.exact_bytes <= self.likely_bytes(0)
         return is_small and super().can_keep(adapters)
 
     def allowed_loss(self, name: str) -> float:
@@ -97,7 +97,7 @@ class FidelitySearch(Compressor):
         return FIRST_SHARE * GROWTH**round * self.job.pool.model_bytes
 
     def hulls_of_round(self, name: str, round: int) -> CandidatesByTensor:
-        self.members[name].round = round
+        self.experts[name].round = round
         # No stage expects a second pricing, so it leaves the bar to the trials.
         with part(0, 0):
             return self.hulls(name, self.likely_bytes(round))
@@ -118,7 +118,7 @@ class FidelitySearch(Compressor):
         return sizes[min(bisect_left(sizes, True, key=is_enough), len(sizes) - 1)]
 
     def search(self, name: str, hulls: CandidatesByTensor, budget: int) -> Found:
-        member, allowed, priority = self.members[name], self.allowed_loss(name), Priority()
+        member, allowed, priority = self.experts[name], self.allowed_loss(name), Priority()
         most = min(budget, member.survey.exact_bytes)
         trial = Trial(member, against_base=True) if member.has_own_text else None
         failed: Found | None = None

@@ -59,20 +59,23 @@ def error_without_deltas(by_tensor: CandidatesByTensor) -> float:
 
 
 def predicted_loss(
-    by_tensor: CandidatesByTensor, chosen: Mapping[str, Candidate], surprise: float = 1.0
+    by_tensor: CandidatesByTensor, chosen: Mapping[str, Candidate], loss_ratio: float = 1.0
 ) -> float:
     """The share of an expert's fidelity that these candidates should lose."""
     together = sum(candidate.error for candidate in chosen.values() if not candidate.alone)
     alone = sum(candidate.error for candidate in chosen.values() if candidate.alone)
-    return surprise * (together / error_without_deltas(by_tensor)) ** 2 + alone
+    return loss_ratio * (together / error_without_deltas(by_tensor)) ** 2 + alone
 
 
 class Priority(NamedTuple):
-    """`weight` is how much an expert's fidelity counts. `surprise` is how much more its layers lose
-    than is predicted: their errors combine in ways that the embeddings' do not."""
+    """This says how an expert's predicted loss is weighed against the others'.
+
+    `weight` is how much its fidelity counts. `loss_ratio` is how many times more its layers lose
+    than is predicted, since their errors combine in ways that the embeddings' do not.
+    """
 
     weight: float = 1.0
-    surprise: float = 1.0
+    loss_ratio: float = 1.0
 
     @classmethod
     def measured(
@@ -85,7 +88,7 @@ class Priority(NamedTuple):
         return cls(weight, max(loss / weight - alone, together) / together)
 
     def loss(self, by_tensor: CandidatesByTensor, chosen: Mapping[str, Candidate]) -> float:
-        return self.weight * predicted_loss(by_tensor, chosen, self.surprise)
+        return self.weight * predicted_loss(by_tensor, chosen, self.loss_ratio)
 
 
 class UpgradeQueue:
@@ -128,7 +131,7 @@ def plan(
 
     def worth(queue: UpgradeQueue) -> float:
         priority = priorities.get(queue.expert, Priority())
-        return queue.next_gain() * priority.weight * (1 if queue.alone else priority.surprise)
+        return queue.next_gain() * priority.weight * (1 if queue.alone else priority.loss_ratio)
 
     chosen = {
         expert: {name: candidates[0] for name, candidates in own.items()}
