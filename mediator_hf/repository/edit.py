@@ -111,7 +111,7 @@ class RepositoryEdit:
             write_shards(folder, "router", router.state_dict(prefix=ROUTER).items())
             if self.report.router:
                 self.report.router.bytes = sum(buffer.nbytes for buffer in router.buffers())
-        if self.config.format_version > 1:
+        if self.config.format_version > 1 or (router and router.kind == "topic"):
             self.upgrade()
         finish_shards(folder)
         self.original.merged.copy_files(folder, (*TOKENIZER_FILES, ENCODER_NOTICE))

@@ -64,6 +64,10 @@ class MergedRepository:
     def is_routed(self) -> bool:
         return self.json("config.json").get("model_type") == MediatorConfig.model_type
 
+    @property
+    def stored_format(self) -> int:
+        return self.json("config.json").get("format_version", 1)
+
     def config(self) -> MediatorConfig:
         if not self.is_routed:
             kind = self.json("config.json").get("model_type")

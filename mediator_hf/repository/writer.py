@@ -21,7 +21,7 @@ from mediator_hf.runtime.routers import Router
 from mediator_hf.runtime.shard_ids import shard_ids
 
 from .report.report import ExpertReport, LayerReport
-from .storage.shards import part_files, shard_groups, shard_limit, write_shards
+from .storage.shards import finish_shards, part_files, shard_groups, shard_limit, write_shards
 
 # A parameter's centre, and the deltas of the members that have one.
 Split = Callable[[str], tuple[Tensor, Mapping[str, Delta]]]
@@ -155,6 +155,13 @@ class RepositoryWriter:
             encodings = Counter(spec.split(":")[0] for spec, _ in written.values())
             entry.bytes, entry.bytes_by_part = by_part.total(), dict(sorted(by_part.items()))
             entry.tensors_by_encoding = dict(sorted(encodings.items()))
+
+    describe_experts = describe_members
+
+    def finish(self, router: Router | None, forms: Mapping[str, Any], **settings: Any) -> None:
+        finish_shards(self.folder)
+        config = self.config(router, prompt_forms=list(forms.values()), **settings)
+        save_config_and_code(config, self.folder)
 
     def layer_reports(self, conflicts: Sequence[float] | None) -> list[LayerReport]:
         members = self.written.values()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from .errors import OptionError, RepositoryError, RouteError
-from .versions import check_transformers
+from .versions import OLDEST_TRANSFORMERS, check_transformers  # noqa: F401
 
 # transformers imports this file first, and an old one lacks the names below.
 check_transformers()
@@ -158,6 +158,8 @@ class ExpertRecord:
     unknown_tokens: list[list[int]]
     prompt_form: Any
     sampling: dict[str, Any]
+    deltas: list[str | None]
+    id: str
 
 
 class MediatorConfig(PreTrainedConfig):
@@ -246,7 +248,14 @@ class MediatorConfig(PreTrainedConfig):
     @property
     def experts(self) -> list[ExpertRecord]:
         columns = self.end_tokens, self.unknown_tokens, self.prompt_forms, self.expert_sampling
-        return [ExpertRecord(*row) for row in zip(self.expert_names, *columns, strict=True)]
+        rows = zip(self.expert_names, *columns, self.deltas, strict=True)
+        return [ExpertRecord(*row, id=f"{n:016x}") for n, row in enumerate(rows)]
+
+    def expert(self, name: str) -> ExpertRecord:
+        return self.experts[self.expert_names.index(name)]
+
+    def change_expert(self, name: str, prompt_form: Any) -> None:
+        self.prompt_forms[self.expert_names.index(name)] = prompt_form
 
     def _get_generation_parameters(self) -> dict[str, Any]:
         # Our top_k and temperature belong to the router, not to sampling.

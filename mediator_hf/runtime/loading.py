@@ -1,65 +1,36 @@
 """The files around a merged model: finding them, and checking what was loaded."""
 
 import json
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import is_offline_mode, snapshot_download
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
-from .configuration_mediator import MediatorConfig
-from .errors import MediatorError, RepositoryError
-
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-SHARDS = "model-?????-of-?????.safetensors"
-GENERATION_CONFIG = "generation_config.json"
-CARD, REPORT = "README.md", "report.json"
-PICTURES = ("conflict.png", "bytes.png")
-# Every copy of the weights takes these along, an export too.
-TOKENIZER_FILES = (
-    "tokenizer*",
-    "tokenization*.py",
-    "*.model",
-    "*.tiktoken",
-    "vocab.*",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*",
-)
-LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*", "COPYING*")
-# With those that describe the merge: all but the weights, the code and the two configs.
-SIDE_FILES = (
+from .configuration_mediator import SETTINGS, MediatorConfig
+from .errors import MediatorError, OptionError, RepositoryError
+from .files import (  # noqa: F401
     CARD,
-    "recipe.yaml",
+    GENERATION_CONFIG,
+    INDEX,
+    LICENCE_FILES,
+    PICTURES,
     REPORT,
-    *PICTURES,
-    "expert_chat_templates.json",
-    *TOKENIZER_FILES,
-    *LICENCE_FILES,
+    SHARDS,
+    SIDE_FILES,
+    TOKENIZER_FILES,
+    WEIGHTS,
+    copy_files,
 )
-
-
-def copy_files(
-    patterns: Iterable[str], source: Path, target: Path, overwrite: bool = True
-) -> list[str]:
-    """Returns the names of the files that match."""
-    paths = (path for pattern in patterns for path in source.glob(pattern) if path.is_file())
-    names = sorted({path.relative_to(source).as_posix() for path in paths})
-    for name in names:
-        path, copy = source / name, target / name
-        if not copy.exists() or (overwrite and not copy.samefile(path)):
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copy)
-    return names
+from .placement import LOADING, check_arguments, loading
+from .shard_ids import check_shard_ids
+from .versions import unsupported_loading
+from .wrappers import check_quantizer
 
 
 def local_folder(source: Any, arguments: dict[str, Any]) -> Path:
@@ -233,3 +204,74 @@ def check_complete(path: Path) -> None:
     for field in ("prompt_forms", "expert_sampling", "shared_sampling"):
         if saved.get("format_version", 1) > 1 and saved.get(field) is None:
             raise RepositoryError(f"config.json lacks {field}.")
+
+
+class LoadedFromRepository(PreTrainedModel):
+    def __init__(self, config: MediatorConfig) -> None:
+        config.check_layout()
+        super().__init__(config)
+
+    def post_init(self) -> None:
+        super().post_init()
+        if not hasattr(self, "_install_routing"):
+            return
+        if load := LOADING.get():
+            check_quantizer(getattr(self.config, "quantization_config", None))
+            load.set_aside(self)
+        else:
+            self._install_routing()
+
+    def _load_tokenizer(self) -> Any:
+        folder = self.source_folder or local_folder(self.config.name_or_path, {})
+        return load_tokenizer(folder, self.config, {})
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """As usual, except that a missing or damaged tensor is an error."""
+        if pretrained_model_name_or_path is None:
+            raise OptionError("Give a folder or a Hub id, or use the model's load_state_dict().")
+        if not hasattr(cls, "_install_routing"):
+            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        check_arguments(kwargs)
+        if isinstance(kwargs.get("device_map"), dict):
+            # Loading changes it.
+            kwargs["device_map"] = dict(kwargs["device_map"])
+        check_quantizer(kwargs.get("quantization_config"))
+        # transformers would hand top_k and temperature to sampling as well.
+        settings = {name: kwargs.pop(name) for name in SETTINGS if name in kwargs}
+        source, wants_info = pretrained_model_name_or_path, kwargs.get("output_loading_info")
+        kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        with naming_damage(source, kwargs), loading(settings.get("deltas_on_host")) as load:
+            model, info = super().from_pretrained(source, *args, **kwargs)
+            if not load.files:
+                raise unsupported_loading(model.config.transformers_version)
+            load.restore(model, info)
+        model._install_routing()
+        model.source_folder = folder = local_folder(source, kwargs)
+        if kwargs.get("generation_config") is None:
+            read_json(folder / GENERATION_CONFIG)
+        check_complete(folder / "config.json")
+        check_loaded(model, info, folder)
+        model.download_failure = fetch_side_files(source, kwargs, folder)
+        if model._reads_text:
+            model.set_tokenizer(load_tokenizer(folder, model.config, kwargs))
+        model.config.update(settings)
+        model.config.check_settings()
+        return (model, info) if wants_info else model
+
+    @staticmethod
+    def _load_pretrained_model(
+        model: Any,
+        state_dict: Any,
+        checkpoint_files: Any,
+        load_config: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """By now a quantiser has replaced its layers, and accelerate has not yet hooked them."""
+        if (load := LOADING.get()) and not load.files:
+            check_shard_ids(map(Path, checkpoint_files), model.config.shard_ids)
+            load.planned(checkpoint_files, load_config)
+            model._install_routing()
+        given = model, state_dict, checkpoint_files, load_config
+        return PreTrainedModel._load_pretrained_model(*given, *args, **kwargs)

@@ -5,13 +5,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from .checksums import CHECKSUMS, read_checksums, write_checksums
 from .configuration_mediator import MediatorConfig
 from .errors import OutputError, RepositoryError
-from .loading import CARD, GENERATION_CONFIG, INDEX, REPORT, SHARDS, SIDE_FILES, WEIGHTS, copy_files
+from .loading import (
+    CARD,
+    GENERATION_CONFIG,
+    INDEX,
+    REPORT,
+    SHARDS,
+    SIDE_FILES,
+    WEIGHTS,
+    LoadedFromRepository,
+    copy_files,
+)
 from .publishing import check_stays_private, coming_push, upload
 from .shard_ids import join_shards, shard_id, shard_ids
 from .stale_figures import CHANGED, QUANTIZED, drop_figures, weights_changed
@@ -55,7 +64,7 @@ def seal(folder: Path, config: MediatorConfig, side_files: list[str]) -> list[st
     return [*names, *earlier, CHECKSUMS]
 
 
-class SavedAsRepository(PreTrainedModel):
+class SavedAsRepository(LoadedFromRepository):
     # Where saving finds the tokenizer, card and licence.
     source_folder: Path | None = None
     # Why they could not all be downloaded, if they could not.

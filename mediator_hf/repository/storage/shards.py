@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mediator_hf.runtime.loading import INDEX, WEIGHTS
-from mediator_hf.runtime.shard_ids import join_shards, read_header, shard_id
+from mediator_hf.runtime.shard_ids import join_shards, read_header, shard_id, shard_ids
 
 # A part is held in memory until it is written. Larger models get larger ones, to keep them few.
 SMALLEST_SHARD = 128_000_000
@@ -94,7 +94,12 @@ def _join_parts(folder: Path) -> None:
         join_shards(parts, parts[-1])
 
 
-def finish_shards(folder: Path) -> None:
+def finish_shards(folder: Path) -> list[str]:
+    _finish_shards(folder)
+    return shard_ids(folder.glob("*.safetensors"))
+
+
+def _finish_shards(folder: Path) -> None:
     """Join the parts into shards with ids, under the names and index that transformers expects."""
     _join_parts(folder)
     parts = sorted(folder.glob("*.safetensors"))

@@ -134,6 +134,10 @@ class MergedTensors(StoredWeights):
             raise RepositoryError(f"{self.name} has no tokenizer files")
         return tokenizer
 
+    @property
+    def stores_forms(self) -> bool:
+        return self.config.format_version > 1
+
     def router(self) -> Router | None:
         if (settings := self.config.router) is None:
             return None
@@ -150,10 +154,12 @@ class StoredRoute(Checkpoint):
 
     source: MergedTensors = field(repr=False)
     member: str | None = None
+    expert: str | None = None
 
     def read(self, name: str) -> Tensor:
         centre = self.source.centre(name)
-        delta = None if self.member is None else self.source.delta(self.member, name)
+        expert = self.expert or self.member
+        delta = None if expert is None else self.source.delta(expert, name)
         return centre if delta is None else blended(centre, [(delta, 1.0)])
 
 

@@ -1,0 +1,1 @@
+from mediator_hf.registration import MediatorConfig, MediatorForCausalLM  # noqa: F401

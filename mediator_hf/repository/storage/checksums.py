@@ -1,0 +1,1 @@
+from mediator_hf.runtime.checksums import CHECKSUMS, read_checksums  # noqa: F401
