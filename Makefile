@@ -11,7 +11,8 @@ demo: $(INSTALLED)
 	$(BIN)/mediator demo --overwrite
 
 # Tiny models gain nothing from threads, so two processes with one thread each are faster.
-PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+# Each starts with one half of the tests, so that a file's fixtures are seldom built twice.
+PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
 test: $(INSTALLED)
 	$(PYTEST) -m "not slow"
@@ -28,16 +29,16 @@ $(ENGINES)/.installed: tests/engines/install.sh
 	PYTHON=$(PYTHON) $< "$(abspath $(ENGINES))"
 	touch $@
 
-# The GPU tests and the speed benchmark. Add MERGE=DIR to time a merge of the mixed pool as well.
+# The GPU tests and the speed benchmark. Add MERGE=DIR to time a real merge in place of a random one.
 test-gpu: $(INSTALLED)
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device.")'
-	$(BIN)/python -m pytest tests/kernels/test_devices.py
-	$(BIN)/python benchmarks/speed.py $(MERGE) --encodings --device cuda
+	$(BIN)/python -m pytest tests/kernels
+	$(BIN)/python benchmarks/speed.py $(MERGE) --device cuda
 
 # The GPU's kernel on a CPU, in Triton's interpreter.
 test-gpu-kernel: $(INSTALLED)
 	$(BIN)/python -m pip install triton
-	TRITON_INTERPRET=1 $(PYTEST) tests/kernels/test_devices.py -k "unpacks or gpu_kernel"
+	TRITON_INTERPRET=1 $(PYTEST) tests/kernels/test_gpu.py
 
 # The tests under the oldest supported transformers and the newest. Each opens what the other saved.
 test-versions: $(INSTALLED)

@@ -1,60 +1,147 @@
-"""Merged tiny models, built once and shared by every test. Copy one before changing it."""
+"""Provide tiny merged models that every test shares, and take fixed costs out of other merges.
+
+Copy a shared folder before changing it. Nothing heavy is imported at the top, because the process
+that hands out the tests loads this file too, and the workers wait for it.
+"""
 
 import functools
+import gc
+import hashlib
+import os
+import shutil
+import sys
 
 import pytest
-import tiny
-from oracles import QUICK, load
-from routers import beside_router, save_encoder
+from filelock import FileLock
 
-from mediator_hf import merge
+
+def pytest_configure(config):
+    if sys.dont_write_bytecode:
+        # Every subprocess would compile torch and transformers again, which takes longer than most
+        # tests. A folder of its own keeps the bytecode away from the sources.
+        default = str(config.rootpath / ".pytest_cache" / "bytecode")
+        sys.pycache_prefix = os.environ.setdefault("PYTHONPYCACHEPREFIX", default)
+        os.environ["PYTHONDONTWRITEBYTECODE"] = ""
+        sys.dont_write_bytecode = False
+
+
+def pytest_collection_finish():
+    # What has been imported stays alive, so searching it for garbage is wasted time.
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def draw_picture():
+    """Leave flushing and drawing out of every merge, and return the function that really draws."""
+    from mediator_hf.repository.report import plots
+
+    def write_placeholder(make_figure, report, path):
+        # Like a picture, it changes with the figures.
+        path.write_text(repr([report.layers, [expert.bytes for expert in report.experts]]))
+
+    real = plots.draw_picture
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        patch.setattr(plots, "draw_picture", write_placeholder)
+        yield real
+
+
+@pytest.fixture
+def real_pictures(draw_picture, monkeypatch):
+    """Draw the card's pictures in this test, as a merge in a subprocess always does."""
+    monkeypatch.setattr("mediator_hf.repository.report.plots.draw_picture", draw_picture)
+
+
+@pytest.fixture
+def no_self_check(monkeypatch):
+    """Skip the comparison of scores before and after a merge, in a test of something else."""
+    monkeypatch.setattr("mediator_hf.merging.self_check.run_check", lambda *_: [])
 
 
 @pytest.fixture(scope="session")
-def tiny_pool(tmp_path_factory):
-    """tiny_pool(family) is a base with three fine-tunes."""
-    return functools.cache(lambda family: tiny.make_pool(tmp_path_factory.mktemp(family), family))
+def shared_folder(tmp_path_factory):
+    """shared_folder(key, build) is a folder that `build(folder)` makes once for all workers."""
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
 
-
-@pytest.fixture(scope="session")
-def tiny_merge(tiny_pool, tmp_path_factory):
-    """tiny_merge(recipe, family, **options) is the folder of a merged model."""
-
-    @functools.cache
-    def folder(recipe, family="llama", **options):
-        pool, out = tiny_pool(family), tmp_path_factory.mktemp(recipe) / "merged"
-        prompts = {
-            name: [{"prompt": prompt, "response": prompt[:4]} for prompt in own]
-            for name, own in pool.prompts.items()
-        }
-        options = QUICK | {"prompts": prompts} | options
-        if recipe == "auto":
-            options.setdefault("budget", beside_router(0.1))
-        if recipe == "paper":
-            # Among three layers of equal noise the published rule may pick none.
-            options.setdefault("routed_layers", (0, 2))
-        merge(base=pool.base, experts=pool.experts, recipe=recipe, out=out, **options)
-        return out
+    def folder(key, build):
+        place = root / f"shared-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+        with FileLock(place.with_suffix(".lock")):
+            if not place.with_suffix(".done").exists():
+                shutil.rmtree(place, ignore_errors=True)
+                place.mkdir()
+                build(place)
+                place.with_suffix(".done").touch()
+        return place
 
     return folder
 
 
 @pytest.fixture(scope="session")
-def tiny_encoder(tmp_path_factory):
-    return save_encoder(tmp_path_factory.mktemp("private-encoder"))
+def tiny_pool(tmp_path_factory):
+    """tiny_pool(family) is a base with three fine-tunes."""
+    import tiny
+
+    return functools.cache(lambda family: tiny.make_pool(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def tiny_merge(tiny_pool, shared_folder):
+    """tiny_merge(recipe, family, **options) is the folder of a merged model."""
+    from oracles import QUICK
+    from routers import beside_router
+
+    from mediator_hf import merge
+
+    def folder(recipe, family="llama", **options):
+        options = QUICK | options
+        if recipe == "auto":
+            options.setdefault("budget", beside_router(0.1))
+        if recipe == "paper":
+            # Among three layers of equal noise the published rule may pick none.
+            options.setdefault("routed_layers", (0, 2))
+
+        def build(place):
+            pool = tiny_pool(family)
+            prompts = {
+                name: [{"prompt": text, "response": text[:4]} for text in texts]
+                for name, texts in pool.prompts.items()
+            }
+            inputs = {"base": pool.base, "experts": pool.experts, "prompts": prompts}
+            merge(**inputs | options, recipe=recipe, out=place / "merged")
+
+        return shared_folder((recipe, family, sorted(options.items())), build) / "merged"
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(shared_folder):
+    from routers import save_encoder
+
+    # Tests search published files for this folder's name.
+    name = "private-encoder"
+    return str(shared_folder(name, lambda place: save_encoder(place / name)) / name)
 
 
 @pytest.fixture(scope="session")
 def with_encoder(tiny_merge, tiny_encoder):
     """An auto merge whose router reads with the tiny encoder."""
+    from routers import beside_router
+
     return tiny_merge("auto", router=tiny_encoder, budget=beside_router(0.3))
 
 
 @pytest.fixture(scope="session")
 def lossless_model(tiny_merge):
+    from oracles import load
+
     return load(tiny_merge("lossless"))
 
 
 @pytest.fixture(scope="session")
 def paper_model(tiny_merge):
+    from oracles import load
+
     return load(tiny_merge("paper"))

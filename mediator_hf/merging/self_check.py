@@ -223,7 +223,7 @@ def _quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def _run(job: Job, check: Callable[[SelfCheck], None], failure: str) -> list[Note]:
+def run_check(job: Job, check: Callable[[SelfCheck], None], failure: str) -> list[Note]:
     """Refuse what `check` finds, unless the user has accepted it, and return its notes."""
     with job.timed("check"), torch.no_grad(), torch.random.fork_rng(devices=[]), _quietly():
         checker = SelfCheck(job)
@@ -240,11 +240,11 @@ def _run(job: Job, check: Callable[[SelfCheck], None], failure: str) -> list[Not
 def check_experts(job: Job) -> list[Note]:
     """Refuse an expert that the merge reads otherwise than transformers or PEFT does."""
     with stage("inputs", "Checking the experts"):
-        return _run(job, SelfCheck.check_originals, "The experts could not be run and checked")
+        return run_check(job, SelfCheck.check_originals, "The experts could not be run and checked")
 
 
 def check_result(job: Job, tokenizer: Any) -> list[Note]:
     """Refuse the merge in the job's folder if, once reloaded, it is not what was stored."""
     with stage("check", "Checking the result"):
         failure = "The merge could not be reloaded and checked"
-        return _run(job, lambda checker: checker.check_folder(tokenizer), failure)
+        return run_check(job, lambda checker: checker.check_folder(tokenizer), failure)

@@ -57,8 +57,7 @@ def test_the_card_holds_the_measurements_and_recipe_but_no_local_path():
     assert yaml.safe_load(recipe) == yaml.safe_load((folder / "recipe.yaml").read_bytes())
     assert str(Path(published.pool().base).parent) not in card
     for picture in ("conflict.png", "bytes.png"):
-        assert f"]({picture})" in card
-        assert (folder / picture).stat().st_size < 40_000
+        assert f"]({picture})" in card and (folder / picture).exists()
 
 
 @pytest.mark.parametrize("routed", [True, False])
@@ -171,12 +170,17 @@ def test_an_example_stands_for_a_missing_description_which_only_the_report_asks_
     assert "--describe" not in str(report)
 
 
-def test_the_pictures_do_not_depend_on_the_users_settings(folder):
-    with matplotlib.rc_context({"font.size": 30, "savefig.facecolor": "red"}):
+def test_the_pictures_are_small_and_do_not_depend_on_the_users_settings(folder, real_pictures):
+    def written():
         write_card(folder, read_report(folder))
+        return [(folder / name).read_bytes() for name in ("README.md", "conflict.png", "bytes.png")]
+
+    _, *pictures = usual = written()
+    assert all(data.startswith(b"\x89PNG") and len(data) < 40_000 for data in pictures)
+    with matplotlib.rc_context({"font.size": 30, "savefig.facecolor": "red"}):
+        assert written() == usual
         assert matplotlib.rcParams["font.size"] == 30
-    for name in ("README.md", "conflict.png", "bytes.png"):
-        assert (folder / name).read_bytes() == (published.merged("paper") / name).read_bytes()
+    assert read_card(folder) == read_card(published.merged("paper"))
 
 
 def test_the_bars_are_the_reports_figures():

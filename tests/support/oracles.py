@@ -89,7 +89,7 @@ def edited(source, folder, edit):
 
 
 def random_delta(encoding, shape, seed=0, rank=5):
-    """A spec, its stored tensors, and their meaning, worked out from docs/format.md alone."""
+    """Return a spec, its stored tensors, and their meaning, from the format's reference alone."""
     generator = torch.Generator().manual_seed(seed)
     width = shape[-1]
     height = torch.Size(shape).numel() // width

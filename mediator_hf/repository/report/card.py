@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -51,7 +52,8 @@ def as_licence(parent: ExpertReport) -> str:
     return f"{label} ({listed})" if listed else label
 
 
-def render(template: str, metadata: dict[str, Any], **values: Any) -> str:
+@cache
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("mediator_hf.repository.report", "templates"),
         undefined=StrictUndefined,
@@ -63,8 +65,13 @@ def render(template: str, metadata: dict[str, Any], **values: Any) -> str:
     environment.filters["note"] = as_note
     environment.filters["licence"] = as_licence
     environment.filters["literal"] = as_literal
+    return environment
+
+
+def render(template: str, metadata: dict[str, Any], **values: Any) -> str:
+    """Return a card: `metadata` as its YAML header, then the template filled with `values`."""
     header = yaml.safe_dump({k: v for k, v in metadata.items() if v}, sort_keys=False)
-    return f"---\n{header}---\n\n{environment.get_template(template).render(values)}"
+    return f"---\n{header}---\n\n{_environment().get_template(template).render(values)}"
 
 
 def stored_wrappers(folder: Path) -> dict[str, str]:

@@ -1,5 +1,6 @@
-"""The card's pictures: conflict by layer, and where each expert's bytes went."""
+"""Draw the card's pictures: conflict by layer, and where each expert's bytes went."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from matplotlib import style
@@ -7,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from .report import Report
+from .report import ExpertReport, Report
 
 CONFLICT_FILE, BYTES_FILE = "conflict.png", "bytes.png"
 WIDTH = 8.0  # inches, like the margins below
@@ -23,18 +24,28 @@ LOOK = {"axes.spines.top": False, "axes.spines.right": False, "text.parse_math":
 
 def draw_plots(folder: Path, report: Report) -> list[str]:
     """Draw the pictures that the report has figures for, and return their file names."""
-    drawn = []
-    # The user's own matplotlib settings must not change the repository.
+    figures: dict[str, Callable[[Report], Figure]] = {}
+    if _layer_panels(report):
+        figures[CONFLICT_FILE] = conflict_figure
+    if _experts_with_deltas(report):
+        figures[BYTES_FILE] = bytes_figure
+    for name, make_figure in figures.items():
+        draw_picture(make_figure, report, folder / name)
+    return list(figures)
+
+
+def draw_picture(make_figure: Callable[[Report], Figure], report: Report, path: Path) -> None:
+    """Save one figure, in a way that the user's matplotlib settings cannot change."""
     with style.context(["default", LOOK]):
-        for name, plot in ((CONFLICT_FILE, conflict_figure), (BYTES_FILE, bytes_figure)):
-            if (figure := plot(report)) is not None:
-                figure.savefig(folder / name, dpi=100, metadata={"Software": None})
-                drawn.append(name)
-    return drawn
+        make_figure(report).savefig(path, dpi=100, metadata={"Software": None})
+
+
+def _experts_with_deltas(report: Report) -> list[ExpertReport]:
+    return [expert for expert in [*report.experts, report.base] if expert.bytes_by_part]
 
 
 def _figure(title: str, height: float, left: float, right: float, key: dict[str, str]) -> Figure:
-    """Margins are fixed because a layout engine would draw everything twice."""
+    """Return an empty figure. Its margins are fixed, as a layout engine would draw it twice."""
     figure = Figure(figsize=(WIDTH, height))
     figure.subplots_adjust(left / WIDTH, 0.55 / height, 1 - right / WIDTH, 1 - 0.7 / height, 0, 0.4)
     figure.suptitle(title, x=0.015, y=1 - 0.12 / height, ha="left", fontweight="bold")
@@ -43,15 +54,20 @@ def _figure(title: str, height: float, left: float, right: float, key: dict[str,
     return figure
 
 
-def conflict_figure(report: Report) -> Figure | None:
+def _layer_panels(report: Report) -> dict[str, list[float]]:
+    """Return, by title, each figure that the report has for every layer."""
     layers, panels = report.layers, {}
     if any(layer.conflict is not None for layer in layers):
         title = ": ".join(filter(None, ["Conflict", report.conflict_measure]))
         panels[title] = [layer.conflict or 0.0 for layer in layers]
     if any(layer.routed for layer in layers):
         panels["All experts' deltas, MB"] = [layer.bytes / 1e6 for layer in layers]
-    if not panels:
-        return None
+    return panels
+
+
+def conflict_figure(report: Report) -> Figure:
+    """Chart each layer's conflict and bytes, coloured by whether the layer is routed."""
+    layers, panels = report.layers, _layer_panels(report)
     key = {"routed": ROUTED, "shared": SHARED}
     figure = _figure("What was routed", 1.2 + 1.6 * len(panels), 0.8, 0.2, key)
     colours = [ROUTED if layer.routed else SHARED for layer in layers]
@@ -66,10 +82,9 @@ def conflict_figure(report: Report) -> Figure | None:
     return figure
 
 
-def bytes_figure(report: Report) -> Figure | None:
-    experts = [expert for expert in [*report.experts, report.base] if expert.bytes_by_part]
-    if not experts:
-        return None
+def bytes_figure(report: Report) -> Figure:
+    """Chart each expert's bytes, divided by the part of the model that they change."""
+    experts = _experts_with_deltas(report)
     parts = dict.fromkeys(sorted(part for expert in experts for part in expert.bytes_by_part))
     key = {part: PART_COLOURS.get(part, SHARED) for part in parts}
     names = [e.name if len(e.name) <= 24 else f"{e.name[:11]}…{e.name[-12:]}" for e in experts]
