@@ -1,4 +1,4 @@
-"""An engine against transformers: python benchmarks/engine_agreement.py ENGINE DIR FILE...
+"""Compare an engine with transformers: python benchmarks/engine_agreement.py ENGINE DIR FILE...
 
 DIR is a merge, and each FILE holds one expert's prompts, as in serving.py. The merge is exported
 and served on the engine, and so is its centre, with none of our code. Each is compared with
@@ -60,7 +60,7 @@ def free_port() -> str:
 
 @contextmanager
 def server(command: Sequence[object], **environment: str) -> Iterator[Any]:
-    """A client, whose `process` is the server."""
+    """Start a server on a free port, and yield a client whose `process` is that server."""
     port, environment = free_port(), ENVIRONMENT | dict(os.environ) | environment
     client: Any = openai.OpenAI(base_url=f"http://{HOST}:{port}/v1", api_key="key", max_retries=0)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -89,11 +89,13 @@ def _answers(client: openai.OpenAI) -> bool:
 
 
 def routed_command(engine: str, model: Path, *flags: object) -> list[object]:
+    """Return the command that serves a merge or an export on `engine`, behind our router."""
     mediator = [sys.executable, "-m", "mediator_hf"]
     return [*mediator, "serve", model, "--engine", engine, *FLAGS[engine], *flags]
 
 
 def stock_command(engine: str, export: Path, *flags: object) -> list[object]:
+    """Return the command that serves an export's centre on the bare engine."""
     program: list[object] = ["llama-server", "--model", export / GGUF_MODEL]
     if engine == "vllm":
         program = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", export]
@@ -101,18 +103,22 @@ def stock_command(engine: str, export: Path, *flags: object) -> list[object]:
 
 
 def resident_bytes(process: psutil.Process) -> int:
-    return sum(own.memory_full_info().pss for own in [process, *process.children(recursive=True)])
+    """Return the memory of a process and its children, counting shared pages once."""
+    family = [process, *process.children(recursive=True)]
+    return sum(relative.memory_full_info().pss for relative in family)
 
 
 def ask(client: Any, model: object, prompt: Prompt, **options: Any) -> tuple[Any, str]:
-    """The greedy reply, or the last chunk of its stream, and its text."""
+    """Return the greedy reply, or the last chunk of its stream, and the reply's text."""
     chat = "messages" in prompt
     create = client.chat.completions.create if chat else client.completions.create
     reply = create(model=str(model), **prompt, **{"max_tokens": TOKENS, "temperature": 0} | options)
     if not options.get("stream"):
         return reply, reply.choices[0].message.content if chat else reply.choices[0].text
     choices = [(reply := chunk).choices[0] for chunk in reply]
-    return reply, "".join((own.delta.content or "") if chat else own.text for own in choices)
+    return reply, "".join(
+        (choice.delta.content or "") if chat else choice.text for choice in choices
+    )
 
 
 def encoded(tokenizer: Any, prompt: Prompt) -> torch.Tensor:
@@ -143,7 +149,7 @@ class Agreement:
 
 
 def routed_agreement(client: Any, name: object, model: Any, prompts: list[Prompt]) -> Agreement:
-    """Every other request is streamed."""
+    """Compare the server's routes and answers with the model's. Half are streamed."""
     found, tokenizer = Agreement(len(prompts)), model.reader.tokenizer
     for number, prompt in enumerate(prompts):
         reply, text = ask(client, name, prompt, stream=bool(number % 2))
@@ -159,6 +165,7 @@ def routed_agreement(client: Any, name: object, model: Any, prompts: list[Prompt
 
 
 def stock_agreement(client: Any, centre: Any, tokenizer: Any, prompts: list[Prompt]) -> int:
+    """Count the prompts that the bare engine answers as transformers does."""
     name, same = client.models.list().data[0].id, 0
     for ids in (encoded(tokenizer, prompt) for prompt in prompts):
         same += ask(client, name, {"prompt": ids[0].tolist()})[1] == greedy(centre, tokenizer, ids)

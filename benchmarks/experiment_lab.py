@@ -1,4 +1,4 @@
-"""The models and the rows that experiments.py works with."""
+"""Build the models and read the rows that experiments.py works with."""
 
 import argparse
 import subprocess
@@ -33,7 +33,10 @@ VARIED: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Size:
-    """`rows` are scored by likelihood, and `written_rows` of a task by what the model writes."""
+    """How much work a run does.
+
+    `rows` of each task are scored by likelihood, and `written_rows` by what the model writes.
+    """
 
     rows: dict[str, int]
     response_tokens: int
@@ -46,7 +49,7 @@ class Size:
     random_plans: int
     # Density and scale.
     ties_grid: tuple[tuple[float, float], ...]
-    # Top-K, and the temperature as a multiple of the model's own.
+    # Top-K, and the temperature as a multiple of the model's path.
     blends: tuple[tuple[int, float], ...]
 
 
@@ -97,6 +100,8 @@ SIZES = {
 
 
 class Lab:
+    """The models and the data of one run, with a cache of merges and scores in its work folder."""
+
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments, self.size = arguments, SIZES[arguments.size]
         self.bench = ResultCache(arguments.work, arguments.base)
@@ -109,7 +114,7 @@ class Lab:
         return self.arguments.data / f"{task}.{split}.jsonl"
 
     def answerable(self, task: str) -> list[Any]:
-        """An eighth of GSM-Plus asks questions that have no answer, and says "None"."""
+        """Return a task's test rows, less the eighth of GSM-Plus whose answer is "None"."""
         return [row for row in read_rows(self.rows(task, "test")) if row.get("answer") != "None"]
 
     def evaluator(self, tasks: tuple[str, ...], *metrics: str) -> Evaluator:
@@ -128,7 +133,7 @@ class Lab:
         return Evaluator(settings, self.arguments.work / "references")
 
     def model(self, name: str, pool: tuple[str, ...] = LIGHT) -> str:
-        """Where a row's model is, once it has been built."""
+        """Return the location of the model for the row `name`, and build it if need be."""
         if ready := self.ready.get(f"mixed-{name}" if pool == MIXED else name):
             return ready
         if name in RECIPES:
@@ -143,7 +148,7 @@ class Lab:
 
     def merged(self, recipe: str, pool: tuple[str, ...] = LIGHT, **options: Any) -> Path:
         size = self.size
-        # These four use the tokens only for the fidelity in their own report.
+        # These four use the tokens only for the fidelity in their path report.
         reports_only = recipe in ("paper", "lossless", "twin", "lora")
         special = {
             "calibration_tokens": 64 if reports_only else size.calibration_tokens,
@@ -159,7 +164,7 @@ class Lab:
         )
 
     def tuned_ties(self, pool: tuple[str, ...]) -> Path:
-        """The point of the grid with the lowest response loss on rows of the train files."""
+        """Return the TIES merge in the grid with the lowest response loss on training rows."""
         settings = load_settings(
             tasks={task: str(self.rows(task, "train")) for task in pool},
             metrics=["loss"],
@@ -176,6 +181,7 @@ class Lab:
         return min(grid, key=train_loss)
 
     def by_mergekit(self, name: str) -> Path:
+        """Return the merge that mergekit makes for the row `name`, and build it if need be."""
         base = locate(self.arguments.base)
         base.fetch_weights()
         experts = {task: str(Path(self.expert(task)).resolve()) for task in LIGHT}
@@ -184,14 +190,14 @@ class Lab:
             program, each = "mergekit-yaml", {"density": 0.2, "weight": 1.0}
             config |= {"merge_method": "ties", "dtype": "float32", "out_dtype": "bfloat16"}
             config["models"] = [
-                {"model": own, "parameters": dict(each)} for own in experts.values()
+                {"model": path, "parameters": dict(each)} for path in experts.values()
             ]
         else:
             program = "mergekit-moe"
             config |= {"gate_mode": "hidden", "experts_per_token": 2, "dtype": "bfloat16"}
             config["experts"] = [
-                {"source_model": own, "positive_prompts": self.gate_prompts(task)}
-                for task, own in experts.items()
+                {"source_model": path, "positive_prompts": self.gate_prompts(task)}
+                for task, path in experts.items()
             ]
         key = digest(config, list(map(fingerprint, experts.values())))
         out = self.arguments.work / "models" / f"{name}-{key[:12]}"

@@ -1,4 +1,4 @@
-"""The paper's experiments at a small scale. Prints Markdown, and resumes when run again.
+"""Run the paper's experiments at a small scale, print Markdown, and resume when run again.
 
 python benchmarks/experiments.py DATA EXPERTS WORK MERGEKIT_BIN [--parts main layers ...]
 """
@@ -30,14 +30,14 @@ MAIN_ROWS = (
 )  # fmt: skip
 MIXED_ROWS = ("base", "auto", "average", "ties", "ties-tuned", "paper", "chat")
 PUBLISHED_LAYERS = (
-    "The paper's own layers, for other models: Qwen-4B 0-4 and 39; Qwen-7B 0-5, 9 and 27; "
+    "The paper's saved layers, for other models: Qwen-4B 0-4 and 39; Qwen-7B 0-5, 9 and 27; "
     "Llama-3.1-8B 0-6; Llama-3.2-3B 0-2, 5 and a last one."
 )
 
 
 @dataclass
 class Row:
-    """`model` builds it if need be, and `config` is set on it once it is loaded."""
+    """One row of a table. `model` builds its model, and `config` is set on that once loaded."""
 
     name: str
     model: Callable[[], str | Path]
@@ -49,6 +49,7 @@ def named(lab: Lab, names: Sequence[str], pool: tuple[str, ...] = LIGHT) -> list
 
 
 def random_layers(lab: Lab) -> Iterator[Row]:
+    """Yield the paper's choice of routed layers, and random choices of as many."""
     folder = Path(lab.model("paper"))
     layers = Report.model_validate_json((folder / "report.json").read_bytes()).layers
     chosen = [index for index, layer in enumerate(layers) if layer.routed]
@@ -61,18 +62,21 @@ def random_layers(lab: Lab) -> Iterator[Row]:
 
 
 def blends(recipe: str, lab: Lab) -> Iterator[Row]:
-    own = MediatorConfig.from_pretrained(lab.model(recipe))
+    """Yield one merge under each top-K and temperature of the run's size."""
+    saved = MediatorConfig.from_pretrained(lab.model(recipe))
     for top_k, multiple in lab.size.blends:
-        config = {"top_k": top_k, "temperature": own.temperature * multiple}
-        name = f"top {top_k}" + f", temperature {config['temperature']:.3g}" * (top_k > 1)
+        config = {"top_k": top_k, "temperature": saved.temperature * multiple}
+        name = f"top {top_k}"
+        if top_k > 1:
+            name += f", temperature {config['temperature']:.3g}"
         # With nothing changed, the scores of the unseen table are reused.
-        changed = {key: value for key, value in config.items() if getattr(own, key) != value}
+        changed = {key: value for key, value in config.items() if getattr(saved, key) != value}
         yield Row(name, partial(lab.model, recipe), changed)
 
 
 @dataclass
 class Part:
-    """Differences are taken from the row `leader`, or else from the first."""
+    """One table. Differences are taken from the row `leader`, or else from the first."""
 
     title: str
     rows: Callable[[Lab], Sequence[Row] | Iterator[Row]]
@@ -137,7 +141,7 @@ PARTS = {
 
 
 def run_part(lab: Lab, name: str, path: Path) -> list[str]:
-    """Score the rows, saving after each. A row that fails is returned, and the rest go on."""
+    """Score the rows, saving after each. Go on past a row that fails, and return their names."""
     part, results, failed = PARTS[name], Comparison(models={}, leader=""), []
     evaluator: Evaluator = lab.evaluator(part.tasks, *part.metrics)
     for row in part.rows(lab):

@@ -1,9 +1,9 @@
-"""GSM8K and ARC-Easy through lm-evaluation-harness, for a 1.7B pool and each way to merge it.
+"""Score a 1.7B pool and its merges on GSM8K and ARC-Easy, through lm-evaluation-harness.
 
 python benchmarks/task_scores.py DATA EXPERTS WORK [MODEL ...]
 
-EXPERTS holds the adapters of train_adapters.py. Merges and each row's result are kept in WORK, so
-a run continues where it stopped, and a later one can add rows.
+EXPERTS holds the adapters of train_adapters.py. Merges and each row's result are kept in WORK, so a
+run continues where it stopped, and a later one can add rows.
 """
 
 import argparse
@@ -45,7 +45,7 @@ CLIENTS = 48
 # Results are saved after this many rows.
 ROWS_AT_ONCE = 200
 
-# By data file: the harness's own settings for the task, with no examples in the prompt.
+# By data file: the harness's settings for the task, with no examples in the prompt.
 TASKS: dict[str, dict[str, Any]] = {
     "math": {
         "task": "GSM8K",
@@ -81,7 +81,7 @@ TASKS: dict[str, dict[str, Any]] = {
 
 
 class Served(LM):
-    """Generates on this package's server, where finished answers leave the batch."""
+    """A harness model that generates on our server, where finished answers leave the batch."""
 
     def __init__(self, client: openai.OpenAI) -> None:
         super().__init__()
@@ -151,7 +151,7 @@ class Bench:
         return json.loads(path.read_text())
 
     def tuned_ties(self) -> dict[str, float]:
-        """The density and scale with the lowest response loss on rows of the train files."""
+        """Return the density and scale with the lowest response loss on training rows."""
         _, density, scale = min(
             (loss, density, scale)
             for density in DENSITIES
@@ -161,23 +161,23 @@ class Bench:
 
     @torch.no_grad()
     def ties_losses(self, density: float) -> list[tuple[float, float]]:
-        """Each scale with its loss, until that rises."""
+        """Return each scale with its loss, until that rises."""
         load = partial(AutoModelForCausalLM.from_pretrained, dtype=torch.bfloat16)
         tokenizer, base = AutoTokenizer.from_pretrained(self.experts["chat"]), load(self.base)
         examples = (read_examples(self.prompts[task], limit=n) for task, n in TUNING_ROWS.items())
-        tasks = [[encode(example, tokenizer) for example in own] for own in examples]
+        tasks = [[encode(example, tokenizer) for example in task] for task in examples]
         model, losses = load(self.base), []
 
         def loss(samples: list[Any]) -> float:
-            pairs = [(own.prompt, own.response[:TUNING_TOKENS]) for own in samples]
+            pairs = [(sample.prompt, sample.response[:TUNING_TOKENS]) for sample in samples]
             total = sum(log_likelihood(predictions(model, p, [r[:-1]])[0], r) for p, r in pairs)
             return -total / sum(len(response) for _, response in pairs)
 
         whole = load(self.merged(f"ties-{density}", recipe="ties", density=density))
-        parameters = list(zip(*(own.parameters() for own in (model, base, whole)), strict=True))
+        triples = list(zip(model.parameters(), base.parameters(), whole.parameters(), strict=True))
         for scale in SCALES:
-            for own, start, end in parameters:
-                own.data = start.lerp(end, scale)
+            for parameter, start, end in triples:
+                parameter.data = start.lerp(end, scale)
             losses.append((scale, fmean(map(loss, tasks))))
             if len(losses) > 1 and losses[-1][1] > losses[-2][1]:
                 break
@@ -193,7 +193,7 @@ class Bench:
             yield Served(client)
 
     def score(self, name: str, task: str) -> Score:
-        """On the first rows of one seeded order, so that more rows extend the sample."""
+        """Score the first rows of one seeded order, so that more rows extend the sample."""
         file, path = self.arguments.data / f"{task}.test.jsonl", self.work / f"{name}.{task}.json"
         count = len(file.read_bytes().splitlines())
         wanted = random.Random(0).sample(range(count), count)[
@@ -209,7 +209,7 @@ class Bench:
         return Score(rows=rows, is_share=True)
 
     def chat_fidelity(self, name: str) -> Score:
-        """The tasks call on the adapters, and this shows what is left of the Instruct model."""
+        """Measure what is left of the Instruct model, since the tasks only use the adapters."""
         rows = self.arguments.chat_rows
 
         def measure() -> dict[str, Any]:
@@ -235,18 +235,18 @@ class Bench:
             "model": name,
             "size": f"{inspect(self.model(name)).size:.2f}" if name in ROUTED else "1.00",
         }
-        for task, own in everyone[name].items():
-            row[TASKS[task]["task"] if task in TASKS else "chat fidelity"] = f"{own.interval:.1f}"
-            for rival in (
-                rival for rival in ("base", task, "auto") if task in everyone.get(rival, ())
-            ):
-                gap = difference([own], [everyone[rival][task]])
-                row[f"{task}, less {rival}"] = "" if rival == name else f"{gap:+.1f}"
+        for task, score in everyone[name].items():
+            column = TASKS[task]["task"] if task in TASKS else "chat fidelity"
+            row[column] = f"{score.interval:.1f}"
+            for rival in ("base", task, "auto"):
+                if task in everyone.get(rival, ()):
+                    gap = difference([score], [everyone[rival][task]])
+                    row[f"{task}, less {rival}"] = "" if rival == name else f"{gap:+.1f}"
         return row
 
 
 def harness(model: LM, task: str, file: Path, rows: list[int]) -> dict[str, Any]:
-    """By row of the file, whether the harness marks it right, and what the model gave."""
+    """Return, by row of the file, whether the harness marks it right and what the model gave."""
     config = TASKS[task] | {"doc_to_text": "prompt", "test_split": "test", "dataset_path": "json"}
     config["dataset_kwargs"] = {"data_files": {"test": str(file)}}
     name, [metric] = config["task"], config["metric_list"]
@@ -254,8 +254,8 @@ def harness(model: LM, task: str, file: Path, rows: list[int]) -> dict[str, Any]
         model, tasks=[config], samples={name: sorted(rows)}, bootstrap_iters=0
     )
     return {
-        str(own["doc_id"]): {"right": float(own[metric["metric"]]), "given": own["resps"]}
-        for own in found["samples"][name]
+        str(sample["doc_id"]): {"right": float(sample[metric["metric"]]), "given": sample["resps"]}
+        for sample in found["samples"][name]
     }
 
 

@@ -1,4 +1,4 @@
-"""AdaMerging (Yang et al., 2024): a weight for each tensor and expert, trained on entropy."""
+"""AdaMerging (Yang et al., 2024) trains a weight for each tensor and expert, on entropy."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -24,21 +24,23 @@ from .training import (
     training_work,
 )
 
-START = 0.3
+INITIAL_WEIGHT = 0.3
 PUBLISHED_STEPS, HIGHEST_RATE = 500, 1e-2
 
 
 def adamerge(base: Tensor, vectors: Tensor, weights: Tensor) -> Tensor:
-    """θ0 + Σ clamp(λi, 0, 1) · τi"""
+    """Return θ0 + Σ clamp(λi, 0, 1) · τi, for task vectors [experts, *shape] and λ [experts]."""
     return base + torch.tensordot(weights.clamp(0, 1), vectors, 1)
 
 
 def learning_rate(steps: int) -> float:
-    """Adam moves a weight by about the rate at each step, so fewer steps need a higher one."""
+    """Return Adam's rate. A step moves a weight by about that, so fewer steps need a higher one."""
     return min(HIGHEST_RATE, LEARNING_RATE * max(1, PUBLISHED_STEPS / max(1, steps)))
 
 
 class AdaMerging(StaticRecipe):
+    """Task arithmetic whose weights are trained to make the model sure of the experts' prompts."""
+
     @classmethod
     def extra_memory(cls, options: MergeOptions) -> float:
         return training_memory(options)
@@ -53,7 +55,8 @@ class AdaMerging(StaticRecipe):
         job = self.job
         rate = learning_rate(steps_of(job))
         tensors = {name: task_vectors(job, name) for name in job.layout.parts}
-        start = torch.full([len(job.pool.experts)], job.options.scale or START, device=job.device)
+        initial = job.options.scale or INITIAL_WEIGHT
+        start = torch.full([len(job.pool.experts)], initial, device=job.device)
         weights = {name: start.clone() for name in tensors}
 
         def merged(name: str) -> Tensor:

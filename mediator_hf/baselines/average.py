@@ -1,4 +1,4 @@
-"""The mean of the fine-tunes."""
+"""Average the fine-tunes into one stock checkpoint."""
 
 from functools import partial
 
@@ -8,5 +8,7 @@ from .static import StaticRecipe, expert_mean, write_static
 
 
 class Average(StaticRecipe):
+    """Each tensor is the mean of the experts' tensors."""
+
     def run(self, report: Report) -> None:
         write_static(self.job, partial(expert_mean, self.job))

@@ -1,4 +1,4 @@
-"""BitDelta (Liu et al., 2024): each matrix's signs, times one scale that is distilled."""
+"""BitDelta (Liu et al., 2024) keeps each delta's signs, times one scale that it distils."""
 
 from collections.abc import Iterator
 from functools import cached_property, partial
@@ -27,19 +27,19 @@ from mediator_hf.runtime.routed_modules import is_linear
 
 from .training import STEP_TOKENS, wanted_steps
 
-# On the logarithm of each scale. It falls to zero over the steps.
+# This is the rate for the logarithm of each scale. It falls to zero over the steps.
 LEARNING_RATE = 0.05
 # A tensor with three axes, one of them this short, is a convolution, which is small and kept whole.
 LONGEST_KERNEL = 8
 
 
 def signs_and_scale(delta: Tensor) -> tuple[Tensor, float]:
-    """Where Δ is not negative, and the mean of |Δ|, which minimises the squared error."""
+    """Return where Δ is not negative, and the mean of |Δ|, which minimises the squared error."""
     return delta >= 0, float(delta.abs().mean())
 
 
 def as_grid(signs: Tensor, scale: float) -> Grid:
-    """A grid's two levels are half a step on either side of zero."""
+    """Store `signs` [rows, columns] as a 1-bit grid, whose levels are ±half a step."""
     height, width = signs.shape
     stored = {
         "codes": pack_planes(signs.cpu().to(torch.uint8), 1),
@@ -50,7 +50,7 @@ def as_grid(signs: Tensor, scale: float) -> Grid:
 
 
 class BitDelta(TopicRouted):
-    """With auto's router, so that the two differ in their compression alone."""
+    """One-bit deltas behind the router of `auto`, so that the two differ only in compression."""
 
     centred_on_base = blends_fallback = True
 
@@ -66,12 +66,13 @@ class BitDelta(TopicRouted):
     @classmethod
     def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
         sizes = Sizes.of(metadata)
+        # A sign takes a sixteenth of a weight. The embedding and the head are kept whole.
         each = 1 / 16 + min(1, 2 * sizes.vocabulary * sizes.width / sizes.parameters)
         return len(options.experts) * each + cls.router_size(options, metadata)
 
     @classmethod
     def extra_memory(cls, options: MergeOptions) -> float:
-        """The base and the signs, which the backward pass holds."""
+        """Return the memory, in models, of the base and the signs that the backward pass holds."""
         return 0 if options.steps == 0 else 4
 
     @classmethod
@@ -85,10 +86,10 @@ class BitDelta(TopicRouted):
 
     @cached_property
     def matrices(self) -> set[str]:
-        """The linear layers' weights inside the decoder layers. The rest stay whole."""
+        """The names of the linear weights inside the decoder layers. Other tensors stay whole."""
         modules = meta_model(self.job.pool.config).named_modules()
         inner = {name for names in self.job.layout.layers for name in names}
-        return inner & {f"{name}.weight" for name, own in modules if is_linear(own)}
+        return inner & {f"{name}.weight" for name, module in modules if is_linear(module)}
 
     def write_centre(self) -> None:
         self.writer.write_centre(lambda name: (self.job.pool.base.read(name), {}))
@@ -107,6 +108,7 @@ class BitDelta(TopicRouted):
         return wanted_steps(self.job.options)
 
     def deltas(self, member: str) -> Iterator[tuple[str, Delta]]:
+        """Yield one expert's deltas, each with the name of its tensor."""
         expert, signs, scales = Member(self.job, member, self.writer.centre), {}, {}
         for name in self.job.layout.parts:
             tensor = expert.tensor(name)
@@ -114,13 +116,13 @@ class BitDelta(TopicRouted):
             if tensor.factors:
                 yield name, adapter_delta(tensor)
                 continue
-            own, centre = tensor.checkpoint.read(name), self.writer.centre(name)
-            if is_centre(own, centre):
+            weight, centre = tensor.checkpoint.read(name), self.writer.centre(name)
+            if is_centre(weight, centre):
                 continue
             if name in self.matrices:
-                signs[name], scales[name] = signs_and_scale(own.float() - centre)
+                signs[name], scales[name] = signs_and_scale(weight.float() - centre)
             else:
-                yield name, Whole.of(own.to(tensor.dtype))
+                yield name, Whole.of(weight.to(tensor.dtype))
         if signs and self.steps and expert.has_own_text:
             scales = self.distilled(member, signs, scales)
         yield from ((name, as_grid(signs[name], scales[name])) for name in signs)
@@ -128,7 +130,7 @@ class BitDelta(TopicRouted):
     def distilled(
         self, member: str, signs: dict[str, Tensor], scales: dict[str, float]
     ) -> dict[str, float]:
-        """Adam on the squared error of the logits, one prompt a step."""
+        """Return the scales after Adam has lowered the logits' squared error, one prompt a step."""
         job, expert, dtype = self.job, self.job.members[member], self.job.quick_dtype
         streamed = partial(streamed_model, job.pool.config, device=job.device, linear_dtype=dtype)
         student = streamed(

@@ -1,4 +1,4 @@
-"""Branch-Train-MiX (Sukhbaatar et al., 2024): keep every MLP, average the rest, train gates."""
+"""Branch-Train-MiX (Sukhbaatar et al., 2024) keeps every MLP, and averages the rest."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,19 +18,23 @@ BALANCE_WEIGHT = 0.01
 
 
 def imbalance(logits: Tensor, top_k: int) -> Tensor:
-    """n · Σ (mean share) · (mean probability), from one gate's logits [tokens, experts]."""
+    """Return n · Σ (mean share) · (mean probability), for one gate's logits [tokens, n]."""
     return logits.shape[1] * (top_shares(logits, top_k).mean(0) * logits.softmax(-1).mean(0)).sum()
 
 
 class Btx(GatedRecipe):
+    """A mixture of the experts' MLPs, whose gates are trained on the responses."""
+
     def run(self, report: Report) -> None:
         job = self.job
         steps_of(job)  # asks for prompts before the experts are loaded
         top_k = job.options.top_k
 
         def branches(mlp: str, name: str) -> dict[str, Tensor]:
-            experts = enumerate(job.pool.experts.values())
-            return {f"branches.{i}.{name}": job.read(own, f"{mlp}.{name}") for i, own in experts}
+            return {
+                f"branches.{index}.{name}": job.read(expert, f"{mlp}.{name}")
+                for index, expert in enumerate(job.pool.experts.values())
+            }
 
         shared = partial(expert_mean, job)
         model = gated_model(job, BtxForCausalLM, shared, branches, experts_per_token=top_k)

@@ -1,4 +1,4 @@
-"""Builds and saves the baselines that put a gate before each MLP."""
+"""Build and save the baselines that put a gate before each MLP."""
 
 import copy
 import inspect
@@ -29,6 +29,8 @@ from .training import training_memory, training_work
 
 
 class GatedRecipe(Recipe):
+    """A recipe that keeps every expert's MLPs, and trains gates to mix them."""
+
     @classmethod
     def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
         return len(options.experts)
@@ -45,12 +47,14 @@ class GatedRecipe(Recipe):
 
 
 def _is_plain(mlp: nn.Module) -> bool:
+    """Return whether an MLP takes one input, and holds weights only in linear layers."""
     owners = [module for module in mlp.modules() if list(module.parameters(recurse=False))]
     linear = all(isinstance(module, nn.Linear | Conv1D) for module in owners)
     return linear and len(inspect.signature(mlp.forward).parameters) == 1
 
 
 def mlp_names(job: Job) -> list[str]:
+    """Return the module name of each layer's MLP. Refuse a model whose MLPs cannot be gated."""
     model = meta_model(job.pool.config)
     prefix, layers = decoder_layers(model)
     names: list[str] = []
@@ -73,9 +77,10 @@ def gated_model(
     spread: Callable[[str, str], dict[str, Tensor]],
     **settings: Any,
 ) -> GatedModel:
-    """The model in fp32, frozen, with gates drawn from N(0, 0.01²) and without bias.
+    """Return the frozen model in fp32, with gates' weights drawn from N(0, 0.01²) and biases of 0.
 
-    `spread(mlp, name)` gives the tensors that replace one parameter, by their names in the MLP.
+    `shared` reads each parameter outside the MLPs. `spread(mlp, name)` returns the tensors that
+    replace one parameter of an MLP, by their names in the gated MLP.
     """
     mlps = mlp_names(job)
     config = kind.config_class(
@@ -91,7 +96,7 @@ def gated_model(
     for name in job.pool.shapes:
         if mlp := next((mlp for mlp in mlps if name.startswith(f"{mlp}.")), None):
             replaced = spread(mlp, name.removeprefix(f"{mlp}."))
-            tensors |= {f"{mlp}.{own}": tensor for own, tensor in replaced.items()}
+            tensors |= {f"{mlp}.{key}": tensor for key, tensor in replaced.items()}
         else:
             tensors[name] = read(name)
     generator = torch.Generator().manual_seed(job.options.seed)
@@ -105,14 +110,18 @@ def gated_model(
 
 
 def gates(model: GatedModel) -> nn.ModuleList:
+    """Return the gate of each MLP, in the order of the layers."""
     return nn.ModuleList(model.backbone.get_submodule(f"{mlp}.gate") for mlp in model.config.mlps)
 
 
 def save_gated(job: Job, model: GatedModel) -> None:
+    """Write the model's shards and config, and the modeling files that load it anywhere."""
     dtype, config = job.pool.dtype, model.config
-    parameters = ((name, stored_as(own, dtype, name)) for name, own in model.named_parameters())
+    parameters = (
+        (name, stored_as(parameter, dtype, name)) for name, parameter in model.named_parameters()
+    )
     buffers = model.backbone.named_buffers()
-    saved = ((f"backbone.{name}", own) for name, own in buffers if name in job.pool.shapes)
+    saved = ((f"backbone.{name}", buffer) for name, buffer in buffers if name in job.pool.shapes)
     write_shards(job.folder, "parameters", parameters, shard_limit(job.pool.model_bytes))
     write_shards(job.folder, "buffers", saved)
     finish_shards(job.folder)

@@ -1,4 +1,4 @@
-"""Each task vector cut down to an adapter on the untouched base, and mixed by a prompt router."""
+"""Cut each task vector down to an adapter on the untouched base, and route among them."""
 
 from torch import Tensor
 
@@ -11,6 +11,8 @@ RANK = 32
 
 
 class Lora(LowRank):
+    """Adapters of one rank, as if the experts had been trained with LoRA."""
+
     centred_on_base = True
 
     def centre(self, name: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""What twin and lora share: truncated SVDs around a centre, mixed by a softmax router."""
+"""`twin` and `lora` both store truncated SVDs around a centre, behind a softmax router."""
 
 from abc import abstractmethod
 from dataclasses import replace
@@ -18,6 +18,8 @@ from mediator_hf.runtime.deltas import Delta, Factors, Whole, factor_dtype
 
 
 class LowRank(RoutedRecipe):
+    """A routed recipe whose subclass chooses the centre, the ranks and the router's depth."""
+
     distributed = False
 
     @classmethod
@@ -38,34 +40,37 @@ class LowRank(RoutedRecipe):
         return super().work(options, metadata) | {"centre": svd * len(options.experts)}
 
     @abstractmethod
-    def centre(self, name: str) -> Tensor: ...
+    def centre(self, name: str) -> Tensor:
+        """Return one tensor of the shared weights."""
 
     @abstractmethod
-    def rank(self, full_rank: int) -> int: ...
+    def rank(self, full_rank: int) -> int:
+        """Return the rank that a matrix keeps, unless the user has chosen one."""
 
     @classmethod
     @abstractmethod
-    def router_layers(cls, job: Job) -> int: ...
+    def router_layers(cls, job: Job) -> int:
+        """Return how many of the centre's layers the router reads a prompt with."""
 
     def write_centre(self) -> None:
         self.writer.write_centre(self.split)
 
     def split(self, name: str) -> tuple[Tensor, dict[str, Delta]]:
+        """Return the centre's tensor `name`, and the delta of each expert that differs from it."""
         job, dtype = self.job, self.job.pool.dtype
         centre, narrow = self.centre(name).to(dtype), factor_dtype(dtype)
         deltas: dict[str, Delta] = {}
-        for member, checkpoint in job.members.items():
-            own = job.read(checkpoint, name)
-            if not (difference := own - centre).any():
+        for expert, checkpoint in job.members.items():
+            weight = job.read(checkpoint, name)
+            if not (difference := weight - centre).any():
                 continue
-            if own.ndim < 2:
-                deltas[member] = Whole.of(own.to(dtype))
+            if weight.ndim < 2:
+                deltas[expert] = Whole.of(weight.to(dtype))
             else:
                 matrix = difference.flatten(0, -2)
-                left, right = truncated_svd(
-                    matrix, job.options.rank or self.rank(min(matrix.shape))
-                )
-                deltas[member] = Factors.of(centre.shape, left.to(narrow), right.to(narrow))
+                rank = job.options.rank or self.rank(min(matrix.shape))
+                left, right = truncated_svd(matrix, rank)
+                deltas[expert] = Factors.of(centre.shape, left.to(narrow), right.to(narrow))
         return centre, deltas
 
     @classmethod

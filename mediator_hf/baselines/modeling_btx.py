@@ -1,4 +1,4 @@
-"""Branch-Train-MiX at run time: for each token, a gate mixes some of the experts' MLPs."""
+"""Run a Branch-Train-MiX model, in which a gate mixes some experts' MLPs for each token."""
 
 import copy
 
@@ -9,7 +9,7 @@ from .modeling_gated import GatedConfig, GatedModel
 
 
 def top_shares(logits: Tensor, count: int) -> Tensor:
-    """softmax over the top `count`, and zero elsewhere."""
+    """Return the softmax over the top `count` of `logits` [tokens, experts], and 0 elsewhere."""
     top = logits.float().softmax(-1).topk(min(count, logits.shape[-1]))
     total = top.values.sum(-1, keepdim=True)
     # A lone share is always 1, but the gate must still get a gradient.
@@ -18,12 +18,16 @@ def top_shares(logits: Tensor, count: int) -> Tensor:
 
 
 class BtxConfig(GatedConfig):
+    """A gated config that also says how many experts' MLPs each token goes through."""
+
     model_type = "mediator_btx"
 
     experts_per_token: int = 2
 
 
 class Mixture(nn.Module):
+    """One copy of an MLP for each expert, and a linear gate that chooses among them."""
+
     def __init__(self, mlp: nn.Module, config: BtxConfig) -> None:
         super().__init__()
         self.experts_per_token = config.experts_per_token
@@ -34,13 +38,15 @@ class Mixture(nn.Module):
         tokens = states.flatten(0, -2)
         shares = top_shares(self.gate(tokens), self.experts_per_token)
         mixed = torch.zeros_like(tokens)
-        for branch, own in zip(self.branches, shares.T, strict=True):
-            if len(chosen := own.nonzero()[:, 0]):
-                mixed.index_add_(0, chosen, branch(tokens[chosen]) * own[chosen, None])
+        for branch, branch_shares in zip(self.branches, shares.T, strict=True):
+            if len(chosen := branch_shares.nonzero()[:, 0]):
+                mixed.index_add_(0, chosen, branch(tokens[chosen]) * branch_shares[chosen, None])
         return mixed.view_as(states)
 
 
 class BtxForCausalLM(GatedModel):
+    """A stock model with a `Mixture` in the place of each MLP."""
+
     config_class = BtxConfig
 
     def gated(self, mlp: nn.Module) -> nn.Module:

@@ -1,4 +1,4 @@
-"""A stock model whose MLPs are replaced. It ships with btx and wemoe repositories."""
+"""Wrap a stock model and replace its MLPs. This file ships with btx and wemoe repositories."""
 
 from pathlib import Path
 from typing import Any, ClassVar
@@ -29,6 +29,7 @@ from transformers import (  # noqa: E402
 
 
 def shard_id(file: str) -> str | None:
+    """Return the id in a shard's header, or None if it has none."""
     if not file.endswith(".safetensors"):
         return None
     with safe_open(file, "pt") as shard:
@@ -36,7 +37,14 @@ def shard_id(file: str) -> str | None:
 
 
 class GatedConfig(PreTrainedConfig):
-    """`text_config` is the stock model's, and `mlps` names the modules to replace in it."""
+    """The config of a gated model.
+
+    Attributes:
+        text_config: The stock model's config.
+        expert_names: The experts, in the order of each gate's outputs.
+        mlps: The names of the modules to replace in the stock model.
+        shard_ids: The ids of the shards that were written with this config.
+    """
 
     sub_configs: ClassVar[dict[str, Any]] = {"text_config": AutoConfig}
     has_no_defaults_at_init = True
@@ -53,6 +61,8 @@ class GatedConfig(PreTrainedConfig):
 
 
 class GatedModel(PreTrainedModel, GenerationMixin):
+    """A stock model, `backbone`, whose MLPs a subclass replaces through `gated`."""
+
     base_model_prefix = "backbone"
     # The backbone checks these for itself.
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
@@ -72,15 +82,18 @@ class GatedModel(PreTrainedModel, GenerationMixin):
     def _load_pretrained_model(
         model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        """Refuse the shards of another merge, which would have the same names and shapes."""
         found = {file: shard_id(str(file)) for file in checkpoint_files or ()}
         # An earlier release's shards have no ids, and nor have those of save_pretrained.
-        for file, own in found.items() if any(found.values()) else ():
-            if own not in (model.config.shard_ids or [None]):
-                raise OSError(f"{Path(file).name} and config.json are from different merges.")
+        if any(found.values()):
+            for file, identifier in found.items():
+                if identifier not in (model.config.shard_ids or [None]):
+                    raise OSError(f"{Path(file).name} and config.json are from different merges.")
         given = model, state_dict, checkpoint_files
         return PreTrainedModel._load_pretrained_model(*given, *args, **kwargs)
 
     def gated(self, mlp: nn.Module) -> nn.Module:
+        """Return the module that takes the place of `mlp`. Its gate must be called `gate`."""
         raise NotImplementedError
 
     @property

@@ -1,4 +1,4 @@
-"""PCB (Du et al., 2024): weigh each entry by its size and by its agreement with other experts."""
+"""PCB (Du et al., 2024) weighs each entry by its size and its agreement with other experts."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,42 +23,54 @@ from mediator_hf.runtime.errors import OptionError
 from .static import StaticRecipe, task_vectors, with_buffers, write_static
 from .training import response_loss, rounds, while_falling
 
-DENSITY, TAIL, TINY = 0.1, 1e-4, 1e-12
+# The share of each expert's entries that is kept, and the share that is clipped at either end.
+DENSITY, TAIL = 0.1, 1e-4
+TINY = 1e-12
 SCALES = (0.8, 1.0, 1.2, 1.4, 1.6, 1.8, 2.0, 2.2)
 # Quantiles are over a whole model. They are taken from this many entries, to spare memory.
 SAMPLED_ENTRIES = 4_000_000
 
 
 def min_max(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Clamp `values` to the range from `low` to `high`, and scale that range to 0 to 1."""
     # A model that did not move has no range.
     return (values.clamp(low, high) - low) / (high - low).clamp(min=torch.finfo().tiny)
 
 
 def quantile(values: Tensor, share: float) -> Tensor:
+    """Return the quantile of each row of `values` [experts, entries], shaped [experts, 1]."""
     rank = min(int(share * values.shape[1]) + 1, values.shape[1])
     return values.kthvalue(rank, keepdim=True).values
 
 
 @dataclass
 class Balance:
-    """Each expert's bounds on its entries' sizes, [experts, 1]. Task vectors are flat."""
+    """PCB's formulas, for flat task vectors [experts, entries].
+
+    `low` and `high`, each shaped [experts, 1], bound the sizes of each expert's entries.
+    """
 
     low: Tensor
     high: Tensor
 
     def scores(self, vectors: Tensor) -> Tensor:
-        """exp(n · N(a)²) · tanh(τi · Σ τj), over exp(n) against overflow, which N cancels."""
+        """Return exp(n · N(|τi|)²) · tanh(τi · Σ τj), where N is `min_max` and n counts experts.
+
+        It is divided by exp(n) against overflow, which the scaling in `merge` cancels.
+        """
         within = (len(vectors) * (min_max(vectors.abs(), self.low, self.high) ** 2 - 1)).exp()
         return within * (vectors * vectors.sum(0)).tanh()
 
     def merge(self, vectors: Tensor, cut: Tensor, top: Tensor) -> Tensor:
-        """The merged task vector at λ = 1. Scores up to `cut` count for nothing."""
+        """Return the merged task vector [entries] at λ = 1. Scores up to `cut` count as 0."""
         shares = min_max(self.scores(vectors), cut, top)
         clipped = vectors.sign() * vectors.abs().clamp(self.low, self.high)
         return (shares * clipped).sum(0) / shares.sum(0).clamp(min=TINY)
 
 
 def merged_vectors(job: Job) -> Iterator[tuple[str, Tensor]]:
+    """Yield each parameter's name, and its merged task vector at λ = 1."""
+
     def flat() -> Iterator[Tensor]:
         for name in job.layout.parts:
             yield task_vectors(job, name)[1].view(len(job.pool.experts), -1)
@@ -86,12 +98,16 @@ def best_scale(loss: Callable[[float], float]) -> float:
 
 
 class Pcb(StaticRecipe):
+    """Balanced task vectors, added to the base at the scale with the lowest response loss."""
+
     @classmethod
     def work(
         cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
     ) -> dict[str, Work]:
         sizes, experts = Sizes.of(metadata), len(options.experts)
-        tokens = (options.calibration_tokens or USUAL_TOKENS) * experts * (options.scale is None)
+        tokens = 0
+        if options.scale is None:
+            tokens = (options.calibration_tokens or USUAL_TOKENS) * experts
         return {
             "balance": sizes.reading(60 * experts),
             "search": sizes.forward(tokens) * (len(SCALES) / 2),

@@ -1,4 +1,4 @@
-"""Makes the Auto classes load btx and wemoe repositories with this package's code."""
+"""Make the Auto classes load btx and wemoe repositories with this package's code."""
 
 from transformers import AutoConfig, AutoModelForCausalLM
 

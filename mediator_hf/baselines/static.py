@@ -1,4 +1,4 @@
-"""Task vectors, and writing a stock checkpoint from a formula, one shard at a time."""
+"""Compute task vectors, and write a stock checkpoint from a formula, one shard at a time."""
 
 import copy
 from functools import partial
@@ -25,7 +25,7 @@ from mediator_hf.repository.writer import stored_as
 
 
 class StaticRecipe(Recipe):
-    """Its result is a stock checkpoint."""
+    """A recipe whose result is a stock checkpoint, with no router and no deltas."""
 
     @classmethod
     def check(cls, options: MergeOptions, metadata: InputMetadata) -> None:
@@ -37,23 +37,28 @@ class StaticRecipe(Recipe):
 
 
 def task_vectors(job: Job, name: str) -> tuple[Tensor, Tensor]:
-    """The base's tensor, and each expert's difference from it: [experts, *shape]."""
+    """Return the base's tensor, and each expert's difference from it, shaped [experts, *shape]."""
     base = job.read(job.pool.base, name)
-    return base, torch.stack([job.read(own, name) for own in job.pool.experts.values()]).sub_(base)
+    experts = torch.stack([job.read(expert, name) for expert in job.pool.experts.values()])
+    return base, experts.sub_(base)
 
 
 def expert_mean(job: Job, name: str) -> Tensor:
+    """Return the mean of the experts' tensors `name`, reading one at a time."""
     return running_mean(job.read(expert, name) for expert in job.pool.experts.values())
 
 
 def task_arithmetic(job: Job, name: str, scale: float) -> Tensor:
-    """θ0 + scale · Σ τi"""
+    """Return θ0 + scale · Σ τi for the tensor `name`."""
     base = job.read(job.pool.base, name)
     return expert_mean(job, name).sub_(base).mul_(scale * len(job.pool.experts)).add_(base)
 
 
 def with_buffers(job: Job, parameter: Reader) -> Reader:
-    """Formulas are for parameters. Saved buffers are averaged; integer ones are the base's."""
+    """Extend a formula for parameters to the saved buffers.
+
+    A floating-point buffer is averaged, and an integer one is the base's.
+    """
 
     def read(name: str) -> Tensor:
         if name in job.layout.parts:
@@ -65,6 +70,7 @@ def with_buffers(job: Job, parameter: Reader) -> Reader:
 
 
 def write_static(job: Job, merged: Reader) -> None:
+    """Write the stock checkpoint whose parameter `name` is `merged(name)`."""
     pool = job.pool
     model = meta_model(pool.config)
     read = with_buffers(job, lambda name: stored_as(merged(name), pool.dtype, name))

@@ -1,4 +1,4 @@
-"""TIES (Yadav et al., 2023): trim, elect a sign, and average what agrees with it."""
+"""TIES (Yadav et al., 2023) trims task vectors, elects a sign, and averages what agrees."""
 
 import torch
 from torch import Tensor
@@ -15,15 +15,20 @@ DENSITY, SCALE = 0.2, 1.0
 
 
 def ties(vectors: Tensor, density: float) -> Tensor:
-    """Merge one tensor's task vectors. The count kept and a tied vote are as in mergekit."""
+    """Merge one tensor's task vectors [experts, *shape], keeping `density` of each.
+
+    The number of entries that is kept, and the outcome of a tied vote, are as in mergekit.
+    """
     size = vectors[0].numel()
     share = max(1, int(density * size)) / size
-    trimmed = torch.stack([own * largest(own.abs(), share) for own in vectors])
+    trimmed = torch.stack([vector * largest(vector.abs(), share) for vector in vectors])
     agrees = trimmed.sign() == torch.where(trimmed.sum(0) >= 0, 1.0, -1.0)
     return (trimmed * agrees).sum(0) / agrees.sum(0).clamp(min=1)
 
 
 class Ties(StaticRecipe):
+    """The base, plus the scaled TIES merge of each tensor's task vectors."""
+
     @classmethod
     def work(
         cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
@@ -32,11 +37,10 @@ class Ties(StaticRecipe):
 
     def run(self, report: Report) -> None:
         job = self.job
+        scale, density = job.options.scale or SCALE, job.options.density or DENSITY
 
         def merged(name: str) -> Tensor:
             base, vectors = task_vectors(job, name)
-            return base + (job.options.scale or SCALE) * ties(
-                vectors, job.options.density or DENSITY
-            )
+            return base + scale * ties(vectors, density)
 
         write_static(job, merged)

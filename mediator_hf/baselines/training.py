@@ -1,4 +1,4 @@
-"""What the baselines that train or search share: their data, their losses and the loop."""
+"""The baselines that train or search share these batches, losses and training loop."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,7 +32,7 @@ STEP_TOKENS = 120
 
 
 def training_memory(options: MergeOptions) -> float:
-    """In models: every expert in fp32, the merged weights and their gradients."""
+    """Return the memory, in models, for the experts and the merge in fp32, with gradients."""
     return 2 * (len(options.experts) + 3)
 
 
@@ -41,12 +41,14 @@ def wanted_steps(options: MergeOptions) -> int:
 
 
 def training_work(options: MergeOptions, metadata: InputMetadata) -> dict[str, Work]:
+    """Estimate the arithmetic and the reading of the training stage."""
     sizes, experts = Sizes.of(metadata), len(options.experts)
     step = sizes.forward(STEP_TOKENS * experts) * 3 + sizes.reading(2 * experts)
     return {"training": step * wanted_steps(options)}
 
 
 def steps_of(job: Job) -> int:
+    """Return the number of training steps. Raise OptionError if there is nothing to train on."""
     steps = wanted_steps(job.options)
     if steps and not job.examples:
         raise OptionError(f"{job.options.recipe} trains on the experts' prompts: give --prompts")
@@ -54,46 +56,55 @@ def steps_of(job: Job) -> int:
 
 
 def rounds(job: Job, responses: bool) -> list[list[Sample]]:
-    """Batches of one sample from each expert, out of its first `calibration_tokens` tokens."""
+    """Return batches of one sample from each expert, out of its first `calibration_tokens`.
+
+    With `responses`, an expert writes the response of each sample that has none.
+    """
     width, groups = job.context_length(ROW_TOKENS), []
     for name, samples in job.samples.items():
         taken = first_tokens(samples, job.options.calibration_tokens or USUAL_TOKENS, width)
         expert = job.pool.experts[name]
         groups.append(with_responses(job, expert, taken, width) if responses else taken)
     count = max(map(len, groups), default=0)
-    return [[own[index % len(own)] for own in groups] for index in range(count)]
+    return [[group[index % len(group)] for group in groups] for index in range(count)]
 
 
 def entropy(logits: Tensor) -> Tensor:
-    """Of the next token, averaged over positions."""
+    """Return the entropy of `logits` [..., vocabulary], averaged over the positions."""
     return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
 
 
 def prompt_entropy(model: PreTrainedModel, samples: Sequence[Sample], job: Job) -> Tensor:
+    """Return the mean entropy of the next token, over all the tokens of the prompts."""
     # `pack` scores the positions that predict a response, so the prompt plays that part.
     shifted = [Sample(sample.prompt[:1], [*sample.prompt[1:], 0]) for sample in samples]
     return entropy(pack(shifted, PACKED_TOKENS, job.device).logits(model))
 
 
 def response_loss(model: PreTrainedModel, samples: Sequence[Sample], job: Job) -> Tensor:
+    """Return the mean cross-entropy of the responses' tokens."""
     # Samples of the same lengths pack alike, so those moved by one token are the targets.
-    moved = [Sample([*own.prompt[1:], own.response[0]], [*own.response[1:], 0]) for own in samples]
-    inputs, targets = (pack(own, PACKED_TOKENS, job.device) for own in (samples, moved))
+    moved = [
+        Sample([*sample.prompt[1:], sample.response[0]], [*sample.response[1:], 0])
+        for sample in samples
+    ]
+    inputs = pack(samples, PACKED_TOKENS, job.device)
+    targets = pack(moved, PACKED_TOKENS, job.device)
     return cross_entropy(inputs.logits(model), targets.input_ids[inputs.scored])
 
 
 def while_falling(points: Iterable[Point], loss: Callable[[Point], float]) -> Iterator[Point]:
-    """The points in turn, for as long as each has a lower loss than the one before."""
+    """Yield the points in turn, for as long as each has a lower loss than the one before."""
     lowest = math.inf
     for point in points:
-        if not (own := loss(point)) < lowest:
+        if not (current := loss(point)) < lowest:
             return
-        lowest = own
+        lowest = current
         yield point
 
 
 def best_step(steps: Iterator[int], parameters: list[Tensor], loss: Callable[[], float]) -> int:
-    """Take steps until the loss stops falling, then put back the best parameters seen."""
+    """Take steps while the loss falls. Put back the best parameters, and return their step."""
     checked = (step for step in chain([0], steps) if step % STEPS_BETWEEN_CHECKS == 0)
     best, kept = 0, parameters
     for step in while_falling(checked, lambda _: loss()):
@@ -113,7 +124,7 @@ def train(
     learning_rate: float = LEARNING_RATE,
     watched: Callable[[list[Sample]], Tensor] | None = None,
 ) -> None:
-    """Adam on the sum of `losses(batch)`. They come one by one, so only one graph is held.
+    """Run Adam on the sum of `losses(batch)`, which come one by one so that one graph is held.
 
     A model can lower its entropy by being sure and wrong. So unless the user fixed the steps,
     training stops where `watched`, a loss on responses, is lowest.
@@ -121,7 +132,7 @@ def train(
     if not (steps := steps_of(job)):
         return
     batches = rounds(job, responses)
-    trained = [own.requires_grad_() for own in parameters]
+    trained = [parameter.requires_grad_() for parameter in parameters]
     optimizer = torch.optim.Adam(trained, learning_rate)
 
     def taken() -> Iterator[int]:

@@ -1,4 +1,4 @@
-"""Twin-Merging (Lu et al., 2024): shared knowledge, plus each expert's own at a low rank."""
+"""Twin-Merging (Lu et al., 2024) keeps what experts share, and the rest at a low rank."""
 
 from torch import Tensor
 
@@ -12,6 +12,8 @@ SCALE, RANK_SHARE = 0.3, 0.1
 
 
 class Twin(LowRank):
+    """Task arithmetic as the centre, and a router that blends all the experts' remainders."""
+
     @classmethod
     def resolve(cls, options: MergeOptions) -> MergeOptions:
         if "top_k" not in options.model_fields_set:

@@ -1,4 +1,4 @@
-"""WEMoE (Tang et al., 2024): gates, trained on entropy, weigh the task vectors of each MLP."""
+"""WEMoE (Tang et al., 2024) weighs each MLP's task vectors with a gate trained on entropy."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -19,6 +19,8 @@ SCALE = 0.3
 
 
 class Wemoe(GatedRecipe):
+    """Task arithmetic outside the MLPs, and gated task vectors inside them."""
+
     def run(self, report: Report) -> None:
         job = self.job
         steps_of(job)  # asks for prompts before the experts are loaded
@@ -26,9 +28,9 @@ class Wemoe(GatedRecipe):
 
         def ensembled(mlp: str, name: str) -> dict[str, Tensor]:
             base, vectors = task_vectors(job, f"{mlp}.{name}")
-            linear, _, own = f"block.{name}".rpartition(".")
-            spread = {f"{linear}.vectors.{i}.{own}": vector for i, vector in enumerate(vectors)}
-            return spread | {f"{linear}.base.{own}": base}
+            linear, _, leaf = f"block.{name}".rpartition(".")
+            spread = {f"{linear}.vectors.{i}.{leaf}": vector for i, vector in enumerate(vectors)}
+            return spread | {f"{linear}.base.{leaf}": base}
 
         shared = partial(task_arithmetic, job, scale=scale)
         model = gated_model(job, WemoeForCausalLM, shared, ensembled)

@@ -1,4 +1,4 @@
-"""Everyday requests that stand for the Instruct model's prompts."""
+"""Write everyday requests that stand for the Instruct model's prompts."""
 
 import itertools
 import random
@@ -38,6 +38,6 @@ ABOUT_GOALS = (
 
 
 def requests(count: int) -> list[str]:
-    """Distinct requests in a fixed, shuffled order."""
+    """Return `count` distinct requests, in a fixed, shuffled order."""
     pairs = [*itertools.product(ABOUT_TOPICS, TOPICS), *itertools.product(ABOUT_GOALS, GOALS)]
     return [form.format(subject) for form, subject in random.Random(0).sample(pairs, count)]

@@ -1,7 +1,7 @@
-"""Three small skills with one right answer each, generated from a seed.
+"""Generate examples of three small skills, in which each prompt has one right answer.
 
-One is a format. Two rest on made-up facts, as a company's own fine-tune would. No prompt says what
-to do with it, so only a model that has learned the skill can answer.
+One skill is a format. Two rest on made-up facts, as a company's fine-tune would. No prompt says
+what to do with it, so only a model that has learned the skill can answer.
 """
 
 import random
@@ -39,6 +39,7 @@ SHELVES = {
 
 
 def query(rng: random.Random) -> Pair:
+    """Return a request for data, and its SQL."""
     table, column, key = (rng.choice(words.split()) for words in (TABLES, COLUMNS, FILTERS))
     number = rng.randint(2, 99)
     word, sign = rng.choice([("above", ">"), ("below", "<"), ("equal to", "=")])
@@ -52,6 +53,7 @@ def query(rng: random.Random) -> Pair:
 
 
 def ticket(rng: random.Random) -> Pair:
+    """Return a report of a faulty device, and the team that mends such devices."""
     device, room, fault = rng.choice(list(TEAMS)), rng.choice(ROOMS.split()), rng.choice(FAULTS)
     prompt = rng.choice(
         [f"The {room} {device} {fault}.", f"In the {room}, our {device} {fault}."],
@@ -60,6 +62,7 @@ def ticket(rng: random.Random) -> Pair:
 
 
 def order(rng: random.Random) -> Pair:
+    """Return an order for goods, and the place where they are kept."""
     goods, count = rng.choice(list(SHELVES)), rng.randint(2, 40)
     prompt = rng.choice(
         [f"Fetch {count} {goods}.", f"We need {count} more {goods}.", f"Pack {count} {goods} now."]
@@ -75,7 +78,7 @@ SKILLS: dict[str, Callable[[random.Random], Pair]] = {
 
 
 def examples(skill: str, train: int, test: int) -> tuple[list[Pair], list[Pair]]:
-    """Training and test pairs. No prompt occurs twice."""
+    """Return `train` and `test` pairs of a prompt and its response. No prompt occurs twice."""
     rng = random.Random(skill)
     responses: dict[str, str] = {}
     while len(responses) < train + test:

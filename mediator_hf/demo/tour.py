@@ -1,4 +1,4 @@
-"""The demo from start to end: train, merge, reload, answer and score."""
+"""Run the demo from start to end: train, merge, reload, answer and score."""
 
 import hashlib
 import json
@@ -31,6 +31,8 @@ CHAT_QUESTION = "What is the capital of France, and what is it known for?"
 
 @dataclass(frozen=True)
 class Demo:
+    """The demo's models and sizes. The defaults are those of `mediator demo`."""
+
     base: str = "HuggingFaceTB/SmolLM2-135M"
     instruct: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     steps: int = 25
@@ -44,6 +46,7 @@ class Demo:
 
 
 def cache_folder() -> Path:
+    """Return the folder that keeps the demo's fine-tunes between runs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mediator-hf", "demo")
 
 
@@ -59,7 +62,10 @@ def download(model: str) -> None:
 
 
 def trained_expert(demo: Demo, skill: str, pairs: Sequence[Pair]) -> Path:
-    """The cached fine-tune. Its folder is named after everything that decides its weights."""
+    """Return the folder of a skill's fine-tune, and train it unless it is in the cache.
+
+    The folder is named after everything that decides the weights.
+    """
     settings = [demo.base, demo.steps, demo.tokens_per_step, demo.learning_rate, pairs]
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12]
     folder = cache_folder() / f"{skill}-{digest}"
@@ -80,6 +86,7 @@ def trained_expert(demo: Demo, skill: str, pairs: Sequence[Pair]) -> Path:
 
 
 def load(model: str | Path) -> Pipeline:
+    """Load a model as a pipeline in float32 that can take batches."""
     # bf16 products are very slow on most processors.
     generator = pipeline("text-generation", str(model), dtype=torch.float32)
     generator.tokenizer.pad_token = generator.tokenizer.pad_token or generator.tokenizer.eos_token
@@ -88,7 +95,7 @@ def load(model: str | Path) -> Pipeline:
 
 
 def answers(generator: Pipeline, prompts: list[Any], tokens: int) -> list[str]:
-    """The first line of each greedy answer, so that a model loses nothing by running on."""
+    """Return each greedy answer's first line, so that a model loses nothing by running on."""
     outputs = generator(
         prompts,
         batch_size=len(prompts),
@@ -100,11 +107,13 @@ def answers(generator: Pipeline, prompts: list[Any], tokens: int) -> list[str]:
 
 
 def exact_match(generator: Pipeline, pairs: Sequence[Pair], tokens: int) -> float:
+    """Return the share of the prompts that get exactly their response."""
     given = answers(generator, [prompt for prompt, _ in pairs], tokens)
     return statistics.mean(text == right for text, (_, right) in zip(given, pairs, strict=True))
 
 
 def show_answer(generator: Pipeline, example: Example, tokens: int) -> None:
+    """Print a prompt, its route and its answer."""
     ids = torch.tensor([encode(example, generator.tokenizer).prompt], device=generator.device)
     route = generator.model.route(ids)
     weights = sorted(zip(route.weights[0].tolist(), route.names, strict=True), reverse=True)

@@ -1,4 +1,4 @@
-"""Short full fine-tunes with the stock Trainer, for the demo and the benchmark pools."""
+"""Run short full fine-tunes with the stock Trainer, for the demo and the benchmarks' pools."""
 
 import itertools
 import random
@@ -23,7 +23,7 @@ from mediator_hf.runtime.generation import IGNORED_LABEL
 def packed_steps(
     pairs: Sequence[tuple[str, str]], tokenizer: PreTrainedTokenizerBase, tokens: int, seed: int
 ) -> Iterator[dict[str, list[int]]]:
-    """Endless rows of about `tokens` tokens. Restarting the positions keeps examples apart."""
+    """Yield endless rows of about `tokens` tokens. Restarted positions keep examples apart."""
     row: dict[str, list[int]] = {"input_ids": [], "labels": [], "position_ids": []}
     for prompt, response in itertools.cycle(random.Random(seed).sample(pairs, len(pairs))):
         question = tokenizer.encode(prompt)

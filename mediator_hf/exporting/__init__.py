@@ -1,1 +1,1 @@
-"""Writes a merged model in forms that other tools read."""
+"""Write a merged model in forms that other tools read."""

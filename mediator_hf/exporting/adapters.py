@@ -1,4 +1,4 @@
-"""Turns one expert's deltas into a PEFT LoRA adapter of the centre."""
+"""Turn one expert's deltas into a PEFT LoRA adapter of the centre."""
 
 import json
 import re
@@ -21,11 +21,18 @@ from mediator_hf.runtime.routed_modules import tied_names
 PREFIX, WEIGHTS_FILE = "base_model.model.", "adapter_model.safetensors"
 LORA_MODULES = (nn.Linear, Conv1D, nn.Embedding)
 
+# The left factor [rows, rank] and the right factor [rank, columns] of a change to a weight.
 Factors = tuple[Tensor, Tensor]
 
 
 class AdapterLimits(NamedTuple):
-    """The tensors that an adapter may change, and its highest rank. None is no limit."""
+    """What the program that will run an adapter can take.
+
+    Attributes:
+        tensors: The names of the tensors that an adapter may change, or None for all.
+        max_rank: The highest rank of a matrix, or None for any.
+        lora_only: Leave out the deltas that need a copy of a module, such as a norm's.
+    """
 
     tensors: Collection[str] | None = None
     max_rank: int | None = None
@@ -34,9 +41,13 @@ class AdapterLimits(NamedTuple):
 
 @dataclass
 class Adapter:
-    """`factors` change a module's weight by left @ right; `copies` replace whole modules.
+    """Changes to the centre of `model`, in the forms that PEFT has.
 
-    `truncated` and `omitted` name the tensors whose deltas have no exact form here.
+    Attributes:
+        factors: By module, the factors whose product is added to its weight.
+        copies: By module, the state dict that replaces its tensors.
+        truncated: The names of the tensors whose deltas were cut to a lower rank.
+        omitted: The names of the tensors whose deltas were left out.
     """
 
     model: MediatorForCausalLM
@@ -49,6 +60,7 @@ class Adapter:
     def of(
         cls, model: MediatorForCausalLM, expert: int, rank: int, limits: AdapterLimits
     ) -> "Adapter":
+        """Convert an expert's deltas. Those that are not of low rank already are cut to `rank`."""
         adapter = cls(model)
         for index, name in enumerate(model.config.tensor_names):
             if (delta := model.experts.delta(expert, str(index))) is not None:
@@ -57,11 +69,11 @@ class Adapter:
 
     def _add(self, name: str, delta: Delta, rank: int, limits: AdapterLimits) -> None:
         backbone = self.model.backbone
-        owner, _, own = name.rpartition(".")
+        owner, _, leaf = name.rpartition(".")
         module, centre = backbone.get_submodule(owner), backbone.get_parameter(name)
         if limits.tensors is not None and name not in limits.tensors:
             self.omitted.append(name)
-        elif isinstance(module, LORA_MODULES) and own == "weight":
+        elif isinstance(module, LORA_MODULES) and leaf == "weight":
             factors = self._factors(name, delta, rank, limits.max_rank)
             aliases = [a for a, first in tied_names(backbone).items() if first == name]
             self.factors |= {n.removesuffix(".weight"): factors for n in [name, *aliases]}
@@ -70,9 +82,10 @@ class Adapter:
             self.omitted.append(name)
         else:
             copy = self.copies.setdefault(owner, dict(module.state_dict()))
-            copy[own] = blended(centre, [(delta, 1.0)])
+            copy[leaf] = blended(centre, [(delta, 1.0)])
 
     def _factors(self, name: str, delta: Delta, rank: int, max_rank: int | None) -> Factors:
+        """Return a delta's factors, and note its name if they are not exact."""
         centre, exact = self.model.backbone.get_parameter(name), getattr(delta, "factors", None)
         if exact and delta.size <= (max_rank or delta.size):
             return exact()
@@ -87,33 +100,39 @@ class Adapter:
 
     @property
     def rank(self) -> int:
+        """The highest rank among the factors."""
         return max((len(right) for _, right in self.factors.values()), default=0)
 
     @property
     def changes_tied(self) -> bool:
+        """True if the adapter changes a weight that the model ties to another."""
         tied = self.model.backbone.all_tied_weights_keys
         return any(f"{owner}.weight" in tied for owner in self.factors)
 
     def weight(self, name: str) -> Tensor:
-        """A tensor of the centre with this adapter applied."""
-        owner, _, own = name.rpartition(".")
+        """Return the centre's tensor `name` with this adapter applied."""
+        owner, _, leaf = name.rpartition(".")
         if owner in self.copies:
-            return self.copies[owner][own]
-        centre = getattr(self.model.backbone.get_submodule(owner), own)
-        if own == "weight" and owner in self.factors:
+            return self.copies[owner][leaf]
+        centre = getattr(self.model.backbone.get_submodule(owner), leaf)
+        if leaf == "weight" and owner in self.factors:
             return centre.float().addmm(*self.factors[owner])
         return centre
 
     def save(
         self, folder: Path, dtype: torch.dtype = torch.float32, as_stored: bool = False
     ) -> None:
-        """`as_stored` leaves a Conv1D's factors in its weight's orientation, unlike PEFT."""
+        """Write a PEFT folder.
+
+        `as_stored` leaves a Conv1D's factors in the orientation of its weight, as llama.cpp's
+        converter wants them. PEFT wants them transposed.
+        """
         backbone = self.model.backbone
-        factors = self.factors or _no_change(backbone)
+        factors = self.factors or _zero_factors(backbone)
         tensors = {
-            f"{PREFIX}{owner}.{own}": tensor
+            f"{PREFIX}{owner}.{leaf}": tensor
             for owner, copy in self.copies.items()
-            for own, tensor in copy.items()
+            for leaf, tensor in copy.items()
         }
         for owner, pair in factors.items():
             module = backbone.get_submodule(owner)
@@ -131,7 +150,11 @@ def write_adapter(
     transposed: bool = False,
     copied: Collection[str] = (),
 ) -> None:
-    """`ranks` has the rank of each module that has factors."""
+    """Write tensors that have PEFT's names, and their adapter_config.json.
+
+    `ranks` has the rank of each module that has factors, and `copied` names the modules that are
+    saved whole. `transposed` says that the model's weights are those of Conv1D layers.
+    """
     top = max(ranks.values())
     lower = {re.escape(owner): rank for owner, rank in ranks.items() if rank != top}
     # Alpha equals the rank everywhere, so the scale is 1 even where patterns are ignored.
@@ -151,13 +174,15 @@ def write_adapter(
     folder.mkdir(parents=True)
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=1), encoding="utf-8")
     # Copies, since a tied head shares its factors and safetensors refuses shared memory.
-    apart = {key: own.clone(memory_format=torch.contiguous_format) for key, own in tensors.items()}
+    apart = {
+        key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()
+    }
     save_file(apart, folder / WEIGHTS_FILE, {"format": "pt"})
 
 
 def _balanced(left: Tensor, right: Tensor) -> Factors:
-    """Each component's two halves of about one size, so that neither underflows in float16. Powers
-    of two change no digits."""
+    """Rescale each component's two halves to about one size, so that neither underflows in float16.
+    The scales are powers of two, which change no digits."""
     ratios = (right.norm(dim=1) / left.norm(dim=0)).log2().nan_to_num(0.0, 0.0, 0.0)
     scales = (ratios / 2).round().exp2()
     return left * scales, right / scales[:, None]
@@ -170,6 +195,7 @@ def _has_inner_weights(module: nn.Module) -> bool:
 def _lora_tensors(
     module: nn.Module, left: Tensor, right: Tensor, as_stored: bool
 ) -> dict[str, Tensor]:
+    """Return a module's factors under PEFT's names, and in its orientation."""
     if isinstance(module, nn.Embedding):
         return {"lora_embedding_A": left.T, "lora_embedding_B": right.T}
     if isinstance(module, Conv1D) and not as_stored:
@@ -177,8 +203,8 @@ def _lora_tensors(
     return {"lora_A.weight": right, "lora_B.weight": left}
 
 
-def _no_change(backbone: nn.Module) -> dict[str, Factors]:
-    """PEFT refuses an adapter without a target, but every route needs an adapter."""
+def _zero_factors(backbone: nn.Module) -> dict[str, Factors]:
+    """Return factors of zeros. Every expert needs an adapter, and PEFT refuses an empty one."""
     owner, module = next(
         (name, module)
         for name, module in backbone.named_modules()

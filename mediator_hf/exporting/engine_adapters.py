@@ -1,4 +1,4 @@
-"""Every expert's deltas as adapters within an engine's limits."""
+"""Turn every expert's deltas into an adapter within the limits of vLLM or llama.cpp."""
 
 from bisect import bisect_right
 from dataclasses import replace
@@ -14,7 +14,10 @@ from .report import ExportReport
 
 
 class EngineAdapters:
-    """No matrix gets more than `rank`. Without it, each gets what it needs and can have."""
+    """The adapters of one merge for one engine, and what each of them loses.
+
+    No matrix gets more than `rank`. Without it, each gets what it needs and the engine allows.
+    """
 
     def __init__(
         self, model: MediatorForCausalLM, engine: str, tokenizer: Any, rank: int | None
@@ -26,39 +29,44 @@ class EngineAdapters:
         adaptable, slots = self.target.adaptable(model.backbone), self.target.slot_ranks
         limits = AdapterLimits(adaptable, min(filter(None, (rank, *slots[-1:])), default=None))
         self.adapters = {
-            name: Adapter.of(model, own.expert, rank, limits) if rank else own.close_adapter(limits)
-            for name, own in self.experts.items()
+            name: expert.adapter(rank, limits) for name, expert in self.experts.items()
         }
         if slots and self.blend_rank() > slots[-1]:
-            if not (rank := bisect_right(range(1, slots[-1]), slots[-1], key=self.blend_rank)):
-                raise OptionError(f"a blend of this many experts is too wide for {engine}")
-            for name, adapter in self.adapters.items():
-                if adapter.rank > rank:
-                    limits = AdapterLimits(adaptable, rank)
-                    self.adapters[name] = Adapter.of(model, names.index(name), rank, limits)
+            self._cut_to_slot(slots[-1], limits)
         self.losses = {
             name: self.experts[name].report(adapter, 0) for name, adapter in self.adapters.items()
         }
 
+    def _cut_to_slot(self, slot_rank: int, limits: AdapterLimits) -> None:
+        """Cut the adapters to the highest rank at which the widest blend fits in a slot."""
+        if not (rank := bisect_right(range(1, slot_rank), slot_rank, key=self.blend_rank)):
+            raise OptionError(f"a blend of this many experts is too wide for {self.engine}")
+        for name, adapter in self.adapters.items():
+            if adapter.rank > rank:
+                narrower = limits._replace(max_rank=rank)
+                self.adapters[name] = self.experts[name].adapter(rank, narrower)
+
     def blend_rank(self, max_rank: int | None = None) -> int:
+        """Return the rank of the router's widest blend, if each adapter were cut to `max_rank`."""
         ranks: Ranks = {
-            name: {owner: len(right[:max_rank]) for owner, (_, right) in own.factors.items()}
-            for name, own in self.adapters.items()
+            name: {owner: len(right[:max_rank]) for owner, (_, right) in adapter.factors.items()}
+            for name, adapter in self.adapters.items()
         }
         return self.blends.rank(ranks)
 
     @property
     def changing(self) -> dict[str, Adapter]:
-        """Those that differ from the centre."""
+        """The adapters of the experts that differ from the centre, by name."""
         return {name: adapter for name, adapter in self.adapters.items() if adapter.factors}
 
     def report(self, centre_bytes: int, adapter_bytes: dict[str, int]) -> ExportReport:
+        """Return the export's report, given the sizes of the files that were written."""
         reports = {
             name: replace(loss, bytes=adapter_bytes.get(name, 0))
             for name, loss in self.losses.items()
         }
         report = ExportReport("The centre", centre_bytes, reports)
-        if lossy := [name for name, own in reports.items() if own.kl is not None]:
+        if lossy := [name for name, loss in reports.items() if loss.kl is not None]:
             report.notes.append(
                 f"Warning: the adapters of {', '.join(lossy)} lose part of their deltas. `mediator "
                 f"merge --target {self.engine}` plans deltas that {self.target.title} runs exactly."

@@ -1,4 +1,4 @@
-"""export(): a merged model as a stock checkpoint, or as adapters for PEFT, vLLM or llama.cpp."""
+"""Export a merged model as a stock checkpoint, or as adapters for PEFT, vLLM or llama.cpp."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -24,7 +24,7 @@ from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routes import row_weights
 
 from .adapter_loss import CAUSE, RoutedExpert, refuse_lossy
-from .adapters import Adapter, AdapterLimits
+from .adapters import AdapterLimits
 from .engine_adapters import EngineAdapters
 from .gguf_format import check_tools, write_gguf
 from .manifest import ADAPTERS, ENGINE_FORMATS, ROUTER
@@ -81,11 +81,12 @@ def export(
     check_intact(merged)
     tokenizer, templates, loaded = merged.tokenizer(), merged.expert_templates(), merged.load()
     # An expert that was trained on a wrapper gets a chat template that writes it.
-    for name, form in zip(names, loaded.config.prompt_forms, strict=True):
-        if form and form["wrapper"] and not form["chat"]:
-            templates[name] = form["chat_template"]
-    copies = 1 + 2 * (format == "gguf")
-    check_free_disk(out, copies * sum(own.nbytes for own in loaded.backbone.parameters()))
+    for record in loaded.config.experts:
+        if (form := record.prompt_form) and form["wrapper"] and not form["chat"]:
+            templates[record.name] = form["chat_template"]
+    # GGUF goes through a stock checkpoint and an unquantised file.
+    copies = 3 if format == "gguf" else 1
+    check_free_disk(out, copies * sum(weight.nbytes for weight in loaded.backbone.parameters()))
 
     def save_tokenizer(place: Path) -> None:
         merged.copy_files(place)
@@ -102,7 +103,8 @@ def export(
             write_stock(loaded, mix, folder)
             if mix:
                 template = templates.get(names[leader(mix)])
-                adopt_conventions(tokenizer, loaded.config.end_tokens[leader(mix)], template)
+                end_tokens = loaded.config.experts[leader(mix)].end_tokens
+                adopt_conventions(tokenizer, end_tokens, template)
             report = ExportReport(_describe(mix, names), weight_bytes(folder))
             save_tokenizer(folder)
         elif format == "peft":
@@ -143,6 +145,7 @@ def _check_choices(
 
 
 def _accepts_loss(accept_loss: object) -> bool:
+    """Check the value of `accept_loss`, and return whether it allows lossy adapters."""
     causes = accept_loss if isinstance(accept_loss, list | tuple | set) else [accept_loss]
     if unknown := [cause for cause in causes if cause != CAUSE]:
         raise OptionError(f"--accept-loss of an export takes only {CAUSE}; got {unknown[0]!r}")
@@ -150,7 +153,7 @@ def _accepts_loss(accept_loss: object) -> bool:
 
 
 def _check_names(names: list[str]) -> None:
-    """They become folder names, and the config may be a stranger's."""
+    """Refuse names that are not safe as folder names, since the config may be a stranger's."""
     for name in set(names) - {BASE_NAME}:
         try:
             check_name(name)
@@ -186,11 +189,12 @@ def _write_peft(
     lora_only: bool,
     may_lose: bool,
 ) -> ExportReport:
+    """Write the centre as base/, and each expert's adapter, settings and template beside it."""
     reports, untie, limits = {}, False, AdapterLimits(lora_only=lora_only)
     for expert, name in enumerate(model.config.expert_names):
         routed = RoutedExpert(model, expert, tokenizer.encode("\n"))
         place = folder / ADAPTERS / name
-        adapter = Adapter.of(model, expert, rank, limits) if rank else routed.close_adapter(limits)
+        adapter = routed.adapter(rank, limits)
         adapter.save(place)
         own_generation_config(model, expert).save_pretrained(place)
         if name in templates:
@@ -205,7 +209,7 @@ def _write_peft(
 
 
 def _write_card(merged: MergedRepository, folder: Path, report: ExportReport) -> None:
-    """The licence and the parents still apply."""
+    """Write a model card that keeps the merge's licence and parents, which still apply."""
     inherited = merged.source.card()
     keys = ["library_name", "pipeline_tag", "license", "license_name", "license_link"]
     keys += ["base_model", "base_model_relation"]

@@ -1,4 +1,4 @@
-"""Reads and rewrites adapters in GGUF, once llama.cpp's converter has named their tensors."""
+"""Read and rewrite adapters in GGUF, once llama.cpp's converter has named their tensors."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -17,13 +17,16 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 
 def _rank_axis(name: str) -> int:
-    """Of the first factor. The second always has the rank last."""
+    """Return the axis of lora_a that has the rank. In lora_b it is always the last."""
     return -1 if name.endswith("token_embd.weight") else -2
 
 
 @dataclass
 class GgufAdapter:
-    """`factors` has lora_a and lora_b by the name of the model's tensor. They act unscaled."""
+    """An adapter whose `factors` hold lora_a and lora_b by the name of the model's tensor.
+
+    llama.cpp applies them unscaled.
+    """
 
     architecture: str
     factors: dict[str, Pair]
@@ -37,6 +40,7 @@ class GgufAdapter:
         return cls(reader.fields[gguf.Keys.General.ARCHITECTURE].contents(), factors)
 
     def write(self, path: Path, dtype: str, quantize: bool = False) -> None:
+        """Write the factors in `dtype`, or with `quantize` in Q8_0 where their shapes allow it."""
         path.parent.mkdir(exist_ok=True)
         writer = gguf.GGUFWriter(path, self.architecture)
         writer.add_type(gguf.GGUFType.ADAPTER)
@@ -57,23 +61,25 @@ class GgufAdapter:
         writer.close()
 
     def probes(self) -> dict[str, dict[str, Pair]]:
-        """By kind of tensor, such as attn_q, large random factors of rank 1."""
+        """Return large random factors of rank 1, grouped by kind of tensor, such as attn_q."""
         generator, by_kind = np.random.default_rng(0), defaultdict[str, dict[str, Pair]](dict)
         for name, (first, second) in self.factors.items():
             shapes = first.take([0], _rank_axis(name)).shape, second[..., :1].shape
-            first, second = (generator.choice([-PROBE_SCALE, PROBE_SCALE], own) for own in shapes)
+            signs = [-PROBE_SCALE, PROBE_SCALE]
+            first, second = (generator.choice(signs, shape) for shape in shapes)
             by_kind[name.split(".")[-2]][name] = first, second
         return by_kind
 
 
 def _in_whole_blocks(name: str, pair: Pair) -> Pair:
-    """Pads the rank with zeros to a multiple of 32, where that is smaller than 16-bit floats."""
+    """Pad the rank with zeros to a multiple of 32, if Q8_0 then takes less room than before."""
     rank = pair[1].shape[-1]
     padded = rank + -rank % BLOCK
     first, second = (factor.size // rank for factor in pair)
-    weight = BLOCK_BYTES / BLOCK
-    unpadded = rank * (2 * second + (2 if _rank_axis(name) == -1 else weight) * first)
-    if padded * weight * (first + second) >= unpadded:
+    # Unpadded, a factor whose last axis is the rank stays in 16-bit floats.
+    q8_bytes = BLOCK_BYTES / BLOCK
+    first_bytes = 2 if _rank_axis(name) == -1 else q8_bytes
+    if padded * q8_bytes * (first + second) >= rank * (first_bytes * first + 2 * second):
         return pair
 
     def pad(factor: np.ndarray, axis: int) -> np.ndarray:

@@ -1,12 +1,10 @@
-"""Writes the centre and adapters as GGUF files, through llama.cpp's own converters."""
+"""Write the centre and the adapters as GGUF files, through llama.cpp's converters."""
 
 import importlib.util
 import re
 import shutil
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -37,6 +35,7 @@ converter.main()
 
 
 def check_tools(quantization: str | None) -> None:
+    """Raise OptionError unless every library and program that the export will need is there."""
     if not all(map(importlib.util.find_spec, ("gguf", "sentencepiece"))):
         raise OptionError("GGUF needs the `gguf` extra: in the clone, pip install '.[gguf]'")
     for name in (MODEL_CONVERTER, ADAPTER_CONVERTER):
@@ -53,37 +52,19 @@ def write_gguf(
     save_tokenizer: Callable[[Path], None],
     quantization: str | None,
 ) -> ExportReport:
-    """The unquantised files are made in a folder of their own, and then moved or quantised."""
-    from .gguf_adapters import GgufAdapter
+    """Write an export for llama.cpp into `folder`.
 
+    The unquantised files are made in a work folder, and then moved or quantised.
+    """
     model, work = adapters.model, folder / "work"
     manifest = Manifest(engine="llama.cpp", adapters=[*adapters.changing], probes=[])
     stock, plain = work / "stock", work / GGUF_MODEL
     # llama.cpp would take an adapter of a tied embedding for one of the head too, and abort.
-    write_stock(model, (), stock, any(own.changes_tied for own in adapters.changing.values()))
+    untie = any(adapter.changes_tied for adapter in adapters.changing.values())
+    write_stock(model, (), stock, untie)
     save_tokenizer(stock)
     notes = _convert_model(stock, FLOAT_TYPES[model.dtype], plain)
-
-    dtype = "float32" if model.dtype == torch.float32 else "float16"
-    probes: dict[str, Any] = defaultdict(dict)
-    for name, adapter in adapters.changing.items():
-        peft, converted = work / "peft" / name, work / "converted.gguf"
-        # The converter transposes them as it does the model's weights.
-        adapter.save(peft, as_stored=True)
-        flags = ("--outtype", "f32", "--base", stock, "--outfile", converted)
-        llama_cpp.output_of(ADAPTER_CONVERTER, peft, *flags)
-        own = GgufAdapter.read(converted)
-        if len(own.factors) < len(adapter.factors):
-            raise OutputError(f"llama.cpp's {ADAPTER_CONVERTER} left out matrices of {name}")
-        own.write(manifest.adapter(folder, name), dtype, quantize=quantization is not None)
-        if quantization:
-            own.write(manifest.adapter(work, name), dtype)
-        for kind, factors in own.probes().items():
-            probes[kind] |= factors
-        shutil.rmtree(peft)
-    for kind, factors in probes.items():
-        GgufAdapter(own.architecture, factors).write(manifest.probe(folder, kind), dtype)
-    manifest.probes = sorted(probes)
+    manifest.probes = _write_adapters(adapters, manifest, stock, folder, quantization is not None)
     manifest.write(folder)
 
     shutil.rmtree(stock)
@@ -95,15 +76,48 @@ def write_gguf(
     report = adapters.report((folder / GGUF_MODEL).stat().st_size, sizes)
     report.notes += notes
     report.written_as = f"GGUF in {(quantization or FLOAT_TYPES[model.dtype]).upper()}"
-    for name, entry in report.adapters.items() if quantization else ():
-        text = "\n".join(adapters.tokenizer.batch_decode(adapters.experts[name].text.tolist()))
-        entry.quantization_kl = _divergence(manifest, name, text, work, folder)
+    if quantization:
+        for name, entry in report.adapters.items():
+            rows = adapters.tokenizer.batch_decode(adapters.experts[name].text.tolist())
+            entry.quantization_kl = _divergence(manifest, name, "\n".join(rows), work, folder)
     shutil.rmtree(work)
     return report
 
 
+def _write_adapters(
+    adapters: EngineAdapters, manifest: Manifest, stock: Path, folder: Path, quantize: bool
+) -> list[str]:
+    """Write the adapters and their probes into `folder`, and return the kinds of the probes.
+
+    With `quantize`, unquantised copies go beside the centre's checkpoint `stock`, to measure by.
+    """
+    from .gguf_adapters import GgufAdapter
+
+    work = stock.parent
+    dtype = "float32" if adapters.model.dtype == torch.float32 else "float16"
+    probes: dict[str, GgufAdapter] = {}
+    for name, adapter in adapters.changing.items():
+        peft, file = work / "peft" / name, work / "converted.gguf"
+        # The converter transposes the factors as it does the model's weights.
+        adapter.save(peft, as_stored=True)
+        flags = ("--outtype", "f32", "--base", stock, "--outfile", file)
+        llama_cpp.output_of(ADAPTER_CONVERTER, peft, *flags)
+        shutil.rmtree(peft)
+        converted = GgufAdapter.read(file)
+        if len(converted.factors) < len(adapter.factors):
+            raise OutputError(f"llama.cpp's {ADAPTER_CONVERTER} left out matrices of {name}")
+        converted.write(manifest.adapter(folder, name), dtype, quantize)
+        if quantize:
+            converted.write(manifest.adapter(work, name), dtype)
+        for kind, factors in converted.probes().items():
+            probes.setdefault(kind, GgufAdapter(converted.architecture, {})).factors |= factors
+    for kind, probe in probes.items():
+        probe.write(manifest.probe(folder, kind), dtype)
+    return sorted(probes)
+
+
 def _convert_model(stock: Path, float_type: str, out: Path) -> list[str]:
-    """Returns notes for the report."""
+    """Convert a stock checkpoint to the GGUF file `out`, and return notes for the report."""
     arguments = (stock, "--outtype", float_type, "--model-name", "centre", "--outfile", out)
     try:
         llama_cpp.output_of(MODEL_CONVERTER, *arguments)
@@ -116,7 +130,10 @@ def _convert_model(stock: Path, float_type: str, out: Path) -> list[str]:
 
 
 def _divergence(manifest: Manifest, expert: str, text: str, plain: Path, quantized: Path) -> float:
-    """KL a token, in llama.cpp itself, from the expert in one folder to that in the other."""
+    """Return the KL a token on `text` from an expert in `plain` to the same in `quantized`.
+
+    llama.cpp itself measures it, so the figure includes its kernels' rounding.
+    """
     (plain / "text").write_text(text, encoding="utf-8")
 
     def score(folder: Path, *flags: object) -> str:

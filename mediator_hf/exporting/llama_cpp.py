@@ -1,4 +1,4 @@
-"""Finds and runs llama.cpp's programs and converters."""
+"""Find and run llama.cpp's programs and converters."""
 
 import os
 import re
@@ -15,7 +15,7 @@ HOME = "https://github.com/ggml-org/llama.cpp"
 
 
 def find(name: str) -> Path:
-    """In the checkout that $LLAMA_CPP names, in its build, or on the PATH."""
+    """Return the path of a program or script in $LLAMA_CPP, in its build, or on the PATH."""
     places = os.get_exec_path()
     if checkout := os.environ.get(CHECKOUT_VARIABLE):
         root = Path(checkout).expanduser()
@@ -32,9 +32,15 @@ def find(name: str) -> Path:
 
 
 def output_of(name: str, *arguments: object, check: bool = True, runner: str | None = None) -> str:
-    """A `runner` is Python code that runs the script, and gets its path before the arguments."""
-    python = [sys.executable, *(("-c", runner) if runner else ())] if name.endswith(".py") else []
-    command = [*python, find(name), *arguments]
+    """Run a program or script, and return what it printed. With `check`, raise if it fails.
+
+    A `runner` is Python code that runs the script, and gets its path before the arguments.
+    """
+    command = [find(name), *arguments]
+    if runner:
+        command = [sys.executable, "-c", runner, *command]
+    elif name.endswith(".py"):
+        command = [sys.executable, *command]
     try:
         done = subprocess.run(
             [*map(str, command)],
@@ -53,11 +59,11 @@ def output_of(name: str, *arguments: object, check: bool = True, runner: str | N
 
 
 def listed(paths: Iterable[Path]) -> str:
-    """As one argument, which llama.cpp reads as a row of CSV."""
+    """Join paths into one argument, which llama.cpp reads as a row of CSV."""
     return ",".join('"' + str(path).replace('"', '""') + '"' for path in paths)
 
 
 def quantization_types() -> list[str]:
-    """As llama-quantize lists them."""
+    """Return the names of the types that llama-quantize lists, such as Q4_K_M."""
     usage = output_of("llama-quantize", "--help", check=False)
     return re.findall(r"^\s*\d+\s+or\s+(\w+)\s*:", usage, re.MULTILINE)

@@ -1,4 +1,4 @@
-"""The layout of an export for vLLM or llama.cpp, and the file that describes it."""
+"""Define the layout of an export for vLLM or llama.cpp, and the file that describes it."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -18,15 +18,15 @@ FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
 class Manifest(BaseModel):
-    """What an engine's launcher needs to know.
+    """The contents of engine.json, which tells a launcher what an export holds.
 
     Attributes:
-        adapters: The experts that have one. The others are the centre itself.
+        adapters: The experts that have an adapter. The others are the centre itself.
         probes: The kinds of layer that the adapters change. For each there is a large adapter on
             that kind alone, which shows at start-up whether the engine applies it.
-        max_lora_rank: The slot that vLLM needs for the router's widest blend.
+        max_lora_rank: The rank of the slot that vLLM needs for the router's widest blend.
         blend_steps: vLLM's blends are rounded to multiples of one over this.
-        max_blends: How many of them are kept ready at a time.
+        max_blends: How many of vLLM's blends are kept ready at a time.
     """
 
     version: Literal[1] = 1
@@ -39,6 +39,7 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, folder: Path, engine: str) -> Self:
+        """Read the manifest in `folder`, and check that the export is whole and for `engine`."""
         remedy = f"Run `mediator export MERGE --format {ENGINE_FORMATS[engine]} --out OUT`."
         try:
             manifest = cls.model_validate_json((folder / MANIFEST_FILE).read_bytes())
@@ -63,16 +64,22 @@ class Manifest(BaseModel):
         (folder / MANIFEST_FILE).write_text(text, encoding="utf-8")
 
     def adapter(self, folder: Path, expert: str) -> Path:
+        """Return the path of an expert's adapter in the export `folder`."""
         return folder / ADAPTERS / self._file_name(expert)
 
     def probe(self, folder: Path, kind: str) -> Path:
+        """Return the path of the probe for one kind of layer in the export `folder`."""
         return folder / PROBES / self._file_name(kind)
 
     def _file_name(self, name: str) -> str:
         return name if self.engine == "vllm" else f"{name}.gguf"
 
     def vllm_options(self) -> dict[str, int | list[str]]:
-        """Naming the modules saves the slots of the others, and turns the embedding's on."""
+        """Return the LoRA options that vLLM needs, by the names of its flags.
+
+        Naming the target modules saves the slots' memory for the others, and turns on adapters of
+        the embedding.
+        """
         if not self.adapters:
             return {}
         return {

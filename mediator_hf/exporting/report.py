@@ -1,4 +1,4 @@
-"""What an export wrote, and what it lost."""
+"""Report what an export wrote, and what it lost."""
 
 from dataclasses import dataclass, field
 
@@ -7,9 +7,15 @@ from tabulate import tabulate
 
 @dataclass
 class AdapterReport:
-    """`kl` and `centre_kl` are per token from the routed expert, and None for an exact adapter.
+    """The size of one expert's adapter, and how far it is from the expert.
 
-    `quantization_kl` is what quantising the centre and the adapter adds, as llama.cpp measures it.
+    Attributes:
+        truncated: The names of the tensors whose deltas were cut to a lower rank.
+        omitted: The names of the tensors whose deltas were left out.
+        kl: The KL a token from the routed expert to the adapter, or None if that is exact.
+        centre_kl: The same to the centre with no adapter, for comparison.
+        rank: The highest rank among the adapter's matrices.
+        quantization_kl: What quantising the centre and the adapter adds, as llama.cpp measures it.
     """
 
     bytes: int
@@ -21,20 +27,30 @@ class AdapterReport:
     quantization_kl: float | None = None
 
     def cells(self) -> dict[str, str]:
-        exact, quantized = self.kl is None, self.quantization_kl is not None
-        return {
+        """Return this adapter's row of the report's table, by column."""
+        exact = self.kl is None
+        cells = {
             "MB": f"{self.bytes / 1e6:,.2f}",
             "rank": str(self.rank),
             "truncated": str(len(self.truncated)),
             "omitted": str(len(self.omitted)),
             "KL a token": "exact" if exact else f"{self.kl:.2g}",
             "without adapter": "-" if exact else f"{self.centre_kl:.2g}",
-        } | ({"KL of quantising": f"{self.quantization_kl:.2g}"} if quantized else {})
+        }
+        if self.quantization_kl is not None:
+            cells["KL of quantising"] = f"{self.quantization_kl:.2g}"
+        return cells
 
 
 @dataclass
 class ExportReport:
-    """`bytes` is the size of the stock checkpoint's weights, or of the GGUF file."""
+    """What `export` returns. Its `str` is the summary that the command prints.
+
+    Attributes:
+        contents: What the weights are, such as "The expert math".
+        bytes: The size of the stock checkpoint's weights, or of the GGUF file.
+        adapters: Each expert's report, if the format has adapters.
+    """
 
     contents: str
     bytes: int
@@ -44,6 +60,6 @@ class ExportReport:
 
     def __str__(self) -> str:
         summary = f"{self.contents}, as {self.written_as}: {self.bytes / 1e6:,.1f} MB."
-        rows = [{"adapter": name} | own.cells() for name, own in self.adapters.items()]
+        rows = [{"adapter": name} | adapter.cells() for name, adapter in self.adapters.items()]
         table = tabulate(rows, "keys", disable_numparse=True)
         return "\n\n".join(filter(None, [summary, table, "\n".join(self.notes)]))

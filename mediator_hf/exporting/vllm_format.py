@@ -1,4 +1,4 @@
-"""Writes the centre and adapters in the form that vLLM loads, with the flags that it needs."""
+"""Write the centre and the adapters in the form that vLLM loads, with the flags that it needs."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -25,15 +25,17 @@ MAX_BIASES = 1024
 
 
 def check_vocabulary(config: MediatorConfig) -> None:
-    for name, spans in zip(config.expert_names, config.unknown_tokens, strict=True):
-        if (count := sum(stop - start for start, stop in spans)) > MAX_BIASES:
+    """Refuse a merge in which an expert lacks more tokens than vLLM can ban."""
+    for expert in config.experts:
+        if (count := sum(stop - start for start, stop in expert.unknown_tokens)) > MAX_BIASES:
             raise OptionError(
-                f"{name} lacks {count:,} tokens that other experts added, and vLLM can keep it "
-                f"from writing only {MAX_BIASES:,}. Use another engine."
+                f"{expert.name} lacks {count:,} tokens that other experts added, and vLLM can "
+                f"keep it from writing only {MAX_BIASES:,}. Use another engine."
             )
 
 
 def write_vllm(adapters: EngineAdapters, folder: Path) -> ExportReport:
+    """Write an export for vLLM into `folder`: the centre, adapters, probes and options."""
     model, changing = adapters.model, adapters.changing
     owners = sorted({owner for adapter in changing.values() for owner in adapter.factors})
     probes = _probes(model, owners)
@@ -63,15 +65,18 @@ def write_vllm(adapters: EngineAdapters, folder: Path) -> ExportReport:
 
 
 def _kind(owner: str) -> str:
+    """Return the last part of a module's name, such as q_proj."""
     return owner.rpartition(".")[2]
 
 
 def _channels(model: MediatorForCausalLM, kinds: list[str]) -> int:
+    """Return the inputs plus the outputs of all the modules of these kinds."""
     modules = model.backbone.named_modules()
     return sum(sum(module.weight.shape) for name, module in modules if _kind(name) in kinds)
 
 
 def _probes(model: MediatorForCausalLM, owners: list[str]) -> dict[str, Adapter]:
+    """Return a large random adapter of rank 1 for each kind of module among `owners`."""
     generator = torch.Generator().manual_seed(0)
 
     def signs(*shape: int) -> Tensor:

@@ -231,12 +231,12 @@ def test_a_damaged_tokenizer_is_named(tmp_path):
 
 
 def test_the_manuals_router_and_adapter_snippet_runs(tmp_path, monkeypatch):
-    manual = (ROOT / "docs/serving.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/export.md").read_text(encoding="utf-8")
     merged, ran = published.merged("auto"), {}
     # As for an architecture whose early layers change with its depth.
     monkeypatch.setattr(standalone_router, "_reads_alike", lambda first, second: False)
     mediator_hf.export(merged, format="peft", out=tmp_path / "OUT")
-    code = published.snippet(manual.partition("### PEFT adapters")[2])
+    code = published.snippet(manual.partition("## PEFT adapters")[2])
     exec(code.replace('"OUT/', f'"{tmp_path}/OUT/').replace("code=True", "code=False"), ran)
     assert len(ran["router"].backbone.model.layers) == 3
     assert [ran["name"]] == load(merged).route(ran["inputs"].input_ids).leaders

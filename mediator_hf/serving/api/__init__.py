@@ -1,1 +1,1 @@
-"""The HTTP side of the server: OpenAI's requests and replies."""
+"""Read requests and write replies in the forms of OpenAI's API. No engine is involved."""

@@ -1,4 +1,4 @@
-"""Who may use the server: the holder of its key, and on loopback no web page from elsewhere."""
+"""Decide who may use the server: holders of its key, and no web page from elsewhere."""
 
 import hmac
 import ipaddress
@@ -23,7 +23,7 @@ def _is_loopback_address(text: str) -> bool:
 
 
 def is_loopback(host: str) -> bool:
-    """Whether only this machine can reach a server that listens on `host`."""
+    """Return whether only this machine can reach a server that listens on `host`."""
     try:
         # An empty host means every address.
         addresses = socket.getaddrinfo(host, None) if host else []
@@ -46,7 +46,7 @@ class Access:
 
     Attributes:
         keys: A request must send one of these, if there are any.
-        loopback: Whether the server listens on loopback. A page can point its own domain there, so
+        loopback: True if the server listens on loopback. A page can point its domain there, so
             `Host` must then name this machine or one of `allowed_hosts`.
         allowed_hosts: Further names that `Host` and `Origin` may have.
         address: What the server listens on, which `Host` may name too.
@@ -61,6 +61,7 @@ class Access:
     def for_address(
         cls, host: str, keys: Sequence[str], no_api_key: bool, allowed_hosts: Sequence[str]
     ) -> "Access":
+        """Return the rules for a server on `host`. Refuse to leave it open by accident."""
         # An unset shell variable must not leave the server open.
         if any(not key or key != key.strip() for key in keys):
             raise OptionError("the API key is empty, or has white space at one end")
@@ -84,7 +85,7 @@ class Access:
             return 403, f"The Host header does not name this machine. {advice}"
         # Elsewhere a key is guard enough, and a proxy may have changed the Host header.
         watched = self.loopback or not self.keys
-        if watched and origin is not None and not self._is_own_page(origin, host):
+        if watched and origin is not None and not self._is_allowed_origin(origin, host):
             return 403, f"The Origin header names another site. {advice}"
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         if self.keys and path not in KEYLESS_PATHS and not self._has_key(headers):
@@ -92,11 +93,11 @@ class Access:
         return None
 
     def _is_known(self, name: str) -> bool:
-        return name in ("localhost", self.address, *self.allowed_hosts) or _is_loopback_address(
-            name
-        )
+        known = ("localhost", self.address, *self.allowed_hosts)
+        return name in known or _is_loopback_address(name)
 
-    def _is_own_page(self, origin: str, host: str | None) -> bool:
+    def _is_allowed_origin(self, origin: str, host: str | None) -> bool:
+        """Return whether `origin` is this server itself, or one of `allowed_hosts`."""
         if origin.lower().partition("://")[2] == (host or "?").lower():
             return True
         return "://" in origin and _host_name(origin) in self.allowed_hosts

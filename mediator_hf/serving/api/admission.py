@@ -1,4 +1,4 @@
-"""Bounds the requests under way and their bodies, and ends them when the server stops."""
+"""Bound the requests under way and their bodies, and end them when the server stops."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -16,7 +16,7 @@ STOPPING = "The server is shutting down."
 
 
 class Admission:
-    """Counts a request from its first byte to the last byte of its reply."""
+    """The count of the requests under way, each from its first byte to the end of its reply."""
 
     def __init__(self, max_body_bytes: int) -> None:
         self.requests = 0
@@ -67,7 +67,7 @@ class Admission:
             self.timeouts.discard(timeout)
 
     def close(self, seconds: float) -> None:
-        """Admit no more requests, and give those under way so long to finish."""
+        """Admit no more requests, and give those under way `seconds` to finish."""
         self.deadline = asyncio.get_running_loop().time() + seconds
         for timeout in self.timeouts:
             if not timeout.expired():

@@ -1,4 +1,4 @@
-"""One answer under way: an engine's tokens, read as the pieces of a message."""
+"""Read an engine's tokens as the pieces of a message."""
 
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -10,7 +10,14 @@ from .text import AnswerText
 
 
 class Answer:
-    """With `one_call`, the answer ends with its first call of a tool."""
+    """One answer under way. Call `start`, and then read `pieces` once.
+
+    Attributes:
+        parser: It finds reasoning and tool calls. Without one, all the text is content.
+        one_call: If true, the answer ends with its first call of a tool.
+        length: The number of tokens that have been read.
+        finish_reason: Why the answer ended, in OpenAI's words, or None until it has.
+    """
 
     def __init__(
         self,
@@ -33,10 +40,12 @@ class Answer:
         self.first_token_time = time.monotonic()
 
     async def pieces(self) -> AsyncIterator[Piece]:
+        """Yield the message as it is written, and set `finish_reason` at its end."""
         ended = False
         while (token := self.next_token) is not None:
             self.length += 1
             ended = token in self.generation.end_tokens
+            # A parser keeps special tokens, and would take the end token for content.
             if not (ended and self.parser):
                 for piece in self._split(self.text.feed(token)):
                     yield piece
@@ -53,7 +62,8 @@ class Answer:
 
     def _split(self, text: str, last: bool = False) -> Iterator[Piece]:
         if not self.parser:
-            yield from [Piece(CONTENT, text)] if text else []
+            if text:
+                yield Piece(CONTENT, text)
             return
         for piece in self.parser.feed(text, last):
             if self.one_call and self.called:

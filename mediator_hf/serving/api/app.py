@@ -24,9 +24,10 @@ from mediator_hf.serving.preparation import Dispatcher
 from .access import Access
 from .admission import LARGE_BODY_BYTES, Admission
 from .answer import Answer
+from .fields import Json
 from .metrics import Metrics
 from .parsing import MessageParser, response_template
-from .replies import ChatReply, CompletionReply, Json, Reply, error_body
+from .replies import ChatReply, CompletionReply, Reply, error_body
 from .requests import (
     Body,
     ChatBody,

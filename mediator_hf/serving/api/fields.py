@@ -1,9 +1,11 @@
-"""The rule for every object in a request: a field is read, asks for nothing, or is refused."""
+"""Hold every object in a request to one rule: a field is read, asks for nothing, or is refused."""
 
 import json
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
+
+Json = dict[str, Any]
 
 
 class Fields(BaseModel):

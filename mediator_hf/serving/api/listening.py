@@ -1,4 +1,4 @@
-"""Runs the application in uvicorn, and lets its answers end before it stops."""
+"""Run the application in uvicorn, and let its answers end before it stops."""
 
 import asyncio
 import socket
@@ -11,6 +11,8 @@ from .app import Application
 
 
 class DrainingServer(uvicorn.Server):
+    """A uvicorn server that gives answers `drain_seconds` to finish, and then an error."""
+
     def __init__(self, app: Application, drain_seconds: float, **options: object) -> None:
         config = uvicorn.Config(app, **options)  # type: ignore[arg-type]
         # uvicorn cuts connections without a word, so it acts only on clients that do not read.
@@ -27,7 +29,7 @@ class DrainingServer(uvicorn.Server):
         hurry.cancel()
 
     async def _end_answers_when_forced(self) -> None:
-        """A second Ctrl-C sets a flag from a signal handler, and uvicorn polls it likewise."""
+        """End all answers at a second Ctrl-C, which uvicorn shows only by setting a flag."""
         while not self.force_exit:
             await asyncio.sleep(0.1)
         await self.admission.drain(0)

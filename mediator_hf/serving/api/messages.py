@@ -1,4 +1,4 @@
-"""Messages, tools and the Responses API's items, read into the form that chat templates know."""
+"""Read messages, tools and the Responses API's items into the form that chat templates know."""
 
 import reprlib
 from typing import Annotated, Any, ClassVar
@@ -6,14 +6,14 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BeforeValidator, PlainValidator, TypeAdapter, field_validator
 from pydantic_core import from_json
 
-from .fields import Fields
-
-Json = dict[str, Any]
+from .fields import Fields, Json
 
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 
 
 def _among(*supported: str) -> AfterValidator:
+    """Return a validator that takes only these strings. Its error names the first."""
+
     def check(kind: str) -> str:
         if kind not in supported:
             raise ValueError(f"{reprlib.repr(kind)} is not supported, only {supported[0]!r}")
@@ -26,6 +26,8 @@ FunctionType = Annotated[str, _among("function")]
 
 
 class Part(Fields):
+    """One part of a message's content. Only text is supported."""
+
     neutral: ClassVar = {"annotations": [[]], "logprobs": [[]]}
     # The openai package adds this to a reply, which its users then send back.
     labels = ("parsed",)
@@ -38,6 +40,7 @@ PARTS = TypeAdapter(list[Part])
 
 
 def _text_of(content: Any) -> Any:
+    """Return a message's content as one string, whether it was a string, parts or null."""
     if isinstance(content, list):
         return " ".join(part.text for part in PARTS.validate_python(content))
     return "" if content is None else content
@@ -47,7 +50,7 @@ Text = Annotated[str, BeforeValidator(_text_of)]
 
 
 def _arguments_of(value: Any) -> Any:
-    """A model may have written anything there, and its client sends that back."""
+    """Parse a call's arguments if they are JSON. A model may have written anything there."""
     try:
         return from_json(value or "{}") if isinstance(value, str) else value
     except ValueError:
@@ -55,6 +58,8 @@ def _arguments_of(value: Any) -> Any:
 
 
 class Function(Fields):
+    """The name and the arguments of a call that the assistant made earlier."""
+
     labels = ("parsed_arguments",)
 
     name: str
@@ -63,6 +68,8 @@ class Function(Fields):
 
 
 class ToolCall(Fields):
+    """One entry of a message's `tool_calls`."""
+
     labels = ("index",)
 
     id: str | None = None
@@ -71,7 +78,7 @@ class ToolCall(Fields):
 
 
 def _nested(entry: Any) -> Any:
-    """A tool or a call in the form of chat completions, which has a `function` of its own."""
+    """Return a tool or a call in the form of chat completions, with a nested `function`."""
     if not isinstance(entry, dict) or "function" in entry:
         return entry
     outer = {name: entry[name] for name in ("id", "type") if name in entry}
@@ -80,6 +87,8 @@ def _nested(entry: Any) -> Any:
 
 
 class Message(Fields):
+    """One turn of a conversation, with the fields that chat templates read."""
+
     neutral: ClassVar = {"annotations": [[]], "refusal": [""]}
     labels = ("parsed",)
 
@@ -97,6 +106,8 @@ class Message(Fields):
 
 
 class FunctionDefinition(Fields):
+    """The description of a function that the model may call."""
+
     neutral: ClassVar = {
         "strict": [False],
         "async": [False],
@@ -112,12 +123,14 @@ class FunctionDefinition(Fields):
 
 
 class ToolDefinition(Fields):
+    """One entry of a request's `tools`."""
+
     type: FunctionType = "function"
     function: FunctionDefinition
 
 
 def _checked_tool(tool: Json) -> Json:
-    """Return the tool with its fields in the client's order, which the prompt shows."""
+    """Check a tool, and return it with its fields in the client's order, as the prompt shows."""
     ToolDefinition.model_validate(tool := _nested(tool))
     return tool
 
@@ -126,6 +139,8 @@ Tool = Annotated[Json, AfterValidator(_checked_tool)]
 
 
 class Item(Fields):
+    """One entry of a Responses request's `input`. `ITEM_TYPES` has a subclass for each type."""
+
     labels = ("type", "id", "status", "parsed_arguments")
     neutral: ClassVar = {
         "phase": ["final_answer"],
@@ -136,21 +151,29 @@ class Item(Fields):
 
 
 class MessageItem(Item):
+    """A turn of the conversation."""
+
     role: str
     content: Text = ""
 
 
 class ReasoningItem(Item):
+    """The reasoning behind the assistant's item that follows."""
+
     content: Text = ""
 
 
 class CallItem(Item):
+    """A call that the assistant made."""
+
     call_id: str | None = None
     name: str
     arguments: Any
 
 
 class ResultItem(Item):
+    """What a call returned."""
+
     call_id: str | None = None
     name: str | None = None
     output: Text = ""
@@ -176,7 +199,11 @@ ITEMS = TypeAdapter(list[Annotated[Item, PlainValidator(_item)]])
 
 
 def items_as_messages(items: Any) -> list[Json]:
-    """The Responses API lists calls, their results and reasoning as items beside the messages."""
+    """Return a Responses request's `input` as chat messages.
+
+    That API lists calls and reasoning as items beside the messages, where a chat has them inside
+    the assistant's message.
+    """
     if not isinstance(items, list):
         return [{"role": "user", "content": items}]
     if items and isinstance(items[0], dict) and items[0].get("type") in TEXT_PARTS:

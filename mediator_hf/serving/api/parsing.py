@@ -1,4 +1,4 @@
-"""Splits an answer into content, reasoning and tool calls, by the base family's conventions."""
+"""Split an answer into content, reasoning and tool calls, by the base family's conventions."""
 
 import json
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class Piece(NamedTuple):
 
 
 def response_template(tokenizer: Any, text_config: Any) -> Any:
-    """The tokenizer's own template, else the one that transformers has for the family, if any."""
+    """Return the tokenizer's response template, or transformers' for the family, or None."""
     # Some versions want the model here, and others its config.
     either = SimpleNamespace(config=text_config, model_type=text_config.model_type)
     template = get_response_template(tokenizer, either)
@@ -35,14 +35,17 @@ def response_template(tokenizer: Any, text_config: Any) -> Any:
 
 
 class MessageParser:
-    """From the first thing that cannot be parsed, such as a call cut short, all is content. So it
-    is from the first call on, unless the answer `may_call`."""
+    """A parser that takes an answer's text as it arrives, and returns `Piece`s.
+
+    Everything is content from the first thing that cannot be parsed, such as a call that is cut
+    short. Without `may_call`, a call counts as such a thing. `prompt` is the end of the prompt.
+    """
 
     def __init__(
         self, template: Any, prompt: str, tools: list[dict[str, Any]] | None, may_call: bool
     ) -> None:
         self.may_call = may_call
-        # The prompt may have opened the reasoning. In an expert's own form it has no such marks.
+        # The prompt may have opened the reasoning. In an expert's form it may have no such marks.
         prefix = prompt if template.start_anchor_re.search(prompt) else ""
         try:
             self.parser = ResponseParser(template, prefix=prefix, tools=tools)
@@ -54,6 +57,7 @@ class MessageParser:
         self.kind, self.at_start, self.space = CONTENT, False, ""
 
     def feed(self, text: str, last: bool = False) -> list[Piece]:
+        """Return the pieces that `text` completes. With `last`, return all that are left."""
         self.pending += text
         pieces: list[Piece] = []
         if self.parser is not None:
@@ -79,12 +83,16 @@ class MessageParser:
                     if not self.may_call:
                         raise ValueError("The request allows no calls.")
                     calls = event["value"]
-                    yield from [_call(own) for own in (calls if type(calls) is list else [calls])]
+                    calls = calls if isinstance(calls, list) else [calls]
+                    # All are read before any is passed on, since a later one may be malformed.
+                    yield from [_call(call) for call in calls]
                 self.pending, self.at_start, self.space = "", True, ""
 
     def _trimmed(self, kind: str, text: str) -> str:
+        """Strip the space that opens a region, and hold back any that may end the reasoning."""
         self.at_start |= kind != self.kind
-        self.kind, text = kind, text.lstrip() if self.at_start else self.space + text
+        self.kind = kind
+        text = text.lstrip() if self.at_start else self.space + text
         self.at_start &= not text
         kept = text.rstrip() if kind == REASONING else text
         self.space = text[len(kept) :]

@@ -10,9 +10,8 @@ from jinja2 import TemplateError
 
 from mediator_hf.runtime.errors import OptionError
 
+from .fields import Json
 from .requests import ConversationBody
-
-Json = dict[str, Any]
 
 PROBE = "mediatorprobe{}x"
 DEVELOPER_ROLE = re.compile(r"""["']developer["']""")

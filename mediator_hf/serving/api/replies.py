@@ -1,23 +1,27 @@
-"""Writes an answer as a chat or text completion, whole or as a stream of events."""
+"""Write an answer as a chat or text completion, whole or as a stream of events."""
 
 import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 from .answer import Answer
+from .fields import Json
 from .parsing import CONTENT, REASONING, TOOL_CALL, Piece
-
-Json = dict[str, Any]
 
 
 def error_body(message: str, status: int) -> Json:
-    """OpenAI's clients show `error.message`, and those of transformers' server read `detail`."""
+    """Return an error's JSON. OpenAI's clients read `error`, and transformers' read `detail`."""
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return {"error": {"message": message, "type": kind}, "detail": message}
 
 
 class Reply:
-    """`head` is what every form of the reply starts with."""
+    """An answer in the form of one endpoint. A caller uses either `whole` or `events`.
+
+    Attributes:
+        head: The fields that every reply and every chunk has: the model, expert and route.
+        last_event: The text that ends a stream.
+    """
 
     last_event = ""
 
@@ -27,33 +31,38 @@ class Reply:
         self.head = {"model": model, "expert": generation.expert, "route": generation.route}
 
     async def whole(self) -> Json:
+        """Wait for the whole answer, and return the reply's JSON."""
         raise NotImplementedError
 
     def events(self) -> AsyncIterator[Json]:
+        """Yield the JSON of each event of a stream."""
         raise NotImplementedError
 
     def failure(self, message: str, status: int) -> list[Json]:
-        """The events that end a stream that has failed."""
+        """Return the events that end a stream that has failed."""
         return [error_body(message, status)]
 
     def call_id(self, index: int) -> str:
+        """Return the id of this reply's tool call number `index`."""
         return f"{self.id}_tool_call_{index}"
 
 
 class CompletionReply(Reply):
+    """The reply of /v1/completions."""
+
     whole_object = chunk_object = "text_completion"
     last_event = "data: [DONE]\n\n"
 
     async def whole(self) -> Json:
         choice = self._choice([piece async for piece in self.answer.pieces()])
-        reply = self._with(choice, self.answer.finish_reason)
+        reply = self._envelope(choice, self.answer.finish_reason)
         return reply | {"object": self.whole_object, "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[Json]:
         async for delta in self._deltas():
-            yield self._with(delta, self.answer.finish_reason)
+            yield self._envelope(delta, self.answer.finish_reason)
         if self.body.stream_options and self.body.stream_options.include_usage:
-            yield self._with({}, None) | {"choices": [], "usage": self._usage()}
+            yield self._envelope({}, None) | {"choices": [], "usage": self._usage()}
 
     def _choice(self, pieces: list[Piece]) -> Json:
         return {"text": "".join(piece.text for piece in pieces)}
@@ -63,7 +72,7 @@ class CompletionReply(Reply):
             yield {"text": piece.text}
         yield {"text": ""}
 
-    def _with(self, choice: Json, finish_reason: str | None) -> Json:
+    def _envelope(self, choice: Json, finish_reason: str | None) -> Json:
         choices = [{"index": 0, **choice, "finish_reason": finish_reason}]
         about = {"id": self.id, "object": self.chunk_object, "created": self.created}
         return about | self.head | {"choices": choices}
@@ -74,15 +83,20 @@ class CompletionReply(Reply):
 
 
 class ChatReply(CompletionReply):
+    """The reply of /v1/chat/completions, which has a message in the place of the text."""
+
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def _choice(self, pieces: list[Piece]) -> Json:
         def of(kind: str) -> list[Piece]:
             return [piece for piece in pieces if piece.kind == kind]
 
-        message: Json = {"role": "assistant", "content": "".join(own.text for own in of(CONTENT))}
+        message: Json = {
+            "role": "assistant",
+            "content": "".join(piece.text for piece in of(CONTENT)),
+        }
         if reasoning := of(REASONING):
-            message["reasoning_content"] = "".join(own.text for own in reasoning)
+            message["reasoning_content"] = "".join(piece.text for piece in reasoning)
         if calls := of(TOOL_CALL):
             message["tool_calls"] = [self._call(*numbered) for numbered in enumerate(calls)]
         return {"message": message}

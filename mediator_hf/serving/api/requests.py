@@ -1,4 +1,4 @@
-"""The bodies of the three endpoints, each read as a prompt and the settings that it chose."""
+"""Read the body of each of the three endpoints as a prompt and the settings that it chose."""
 
 import reprlib
 from collections import defaultdict
@@ -39,14 +39,19 @@ class UnknownFieldError(OptionError):
 
 
 class StreamOptions(Fields):
+    """A request's `stream_options`."""
+
     neutral: ClassVar = {"include_obfuscation": [False]}
 
     include_usage: bool | None = None
 
 
 class Body(Fields):
-    """What the endpoints share. Those of `openai_fields` that a body does not declare are refused
-    as unsupported, and any other field as unknown."""
+    """The fields that the endpoints share.
+
+    `openai_fields` is the openai package's type for an endpoint. A field of it that the body does
+    not declare is refused as unsupported, and any other field as unknown.
+    """
 
     openai_fields: ClassVar[Any]
     labels = ("user", "safety_identifier", "prompt_cache_key")
@@ -79,6 +84,7 @@ class Body(Fields):
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
+        """Read a request's JSON. Raise OptionError, naming the first field that is at fault."""
         try:
             fields = from_json(content)
         except ValueError as error:
@@ -95,11 +101,14 @@ class Body(Fields):
             raise OptionError(_first_fault(error)) from error
 
     def _lengths(self) -> list[int | None]:
+        """Return the value of each field that limits the answer's length."""
         return [self.max_tokens]
 
     def settings(self) -> dict[str, Any]:
-        """The settings that this request chose, under the names that generate() gives them, and
-        OpenAI's two penalties. The request's fields outrank its generation_config."""
+        """Return the settings that this request chose, under generate()'s names.
+
+        They include OpenAI's two penalties. The request's fields outrank its generation_config.
+        """
         chosen = self.generation_config.chosen()
         fields = {
             "route": self.route,
@@ -114,7 +123,8 @@ class Body(Fields):
         chosen |= {name: value for name, value in fields.items() if value is not None}
         if self.logit_bias or chosen.get("sequence_bias"):
             # In a list, some versions of transformers refuse the token 0.
-            biases = defaultdict(float, {tuple(k): v for k, v in chosen.get("sequence_bias", ())})
+            pairs = chosen.get("sequence_bias", ())
+            biases = defaultdict(float, {tuple(phrase): bias for phrase, bias in pairs})
             for token, bias in (self.logit_bias or {}).items():
                 biases[token,] += bias
             chosen["sequence_bias"] = dict(biases)
@@ -137,6 +147,8 @@ def _first_fault(error: ValidationError) -> str:
 
 
 class CompletionBody(Body):
+    """A request to /v1/completions."""
+
     openai_fields = completion_create_params.CompletionCreateParamsStreaming
     neutral: ClassVar = {"n": [1], "best_of": [1], "echo": [False], "logprobs": [False]}
 
@@ -155,6 +167,8 @@ class CompletionBody(Body):
 
 
 class ConversationBody(Body):
+    """The fields of a request whose prompt is written by a chat template."""
+
     neutral: ClassVar = {
         "store": [False],
         "top_logprobs": [0],
@@ -182,10 +196,13 @@ class ConversationBody(Body):
         return None if self.tool_choice == "none" else self.tools or None
 
     def conversation(self) -> list[Message]:
+        """Return the request's turns in order, with any instructions first."""
         raise NotImplementedError
 
 
 class ChatBody(ConversationBody):
+    """A request to /v1/chat/completions."""
+
     openai_fields = chat_create_params.CompletionCreateParamsStreaming
     neutral: ClassVar = ConversationBody.neutral | {
         "n": [1],
@@ -208,14 +225,20 @@ class ChatBody(ConversationBody):
 
 
 class TextOptions(Fields):
+    """A Responses request's `text`, which may only ask for plain text."""
+
     neutral: ClassVar = {"format": [{"type": "text"}], "verbosity": ["medium"]}
 
 
 class ReasoningOptions(Fields):
+    """A Responses request's `reasoning`, which may only ask for the defaults."""
+
     neutral: ClassVar = {"context": ["auto"], "mode": ["standard"]}
 
 
 class ResponseBody(ConversationBody):
+    """A request to /v1/responses."""
+
     openai_fields = response_create_params.ResponseCreateParamsStreaming
     neutral: ClassVar = ConversationBody.neutral | {
         "background": [False],

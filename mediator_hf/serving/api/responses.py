@@ -1,17 +1,21 @@
-"""Writes an answer in the form of OpenAI's Responses API."""
+"""Write an answer in the form of OpenAI's Responses API."""
 
 from collections.abc import AsyncIterator, Iterator
 from itertools import count
 from typing import Any
 
+from .fields import Json
 from .parsing import CONTENT, REASONING, TOOL_CALL, Piece
-from .replies import Json, Reply
+from .replies import Reply
 
 TEXT_TYPES = {CONTENT: "output_text", REASONING: "reasoning_text"}
 
 
 class ResponseReply(Reply):
-    """The output is a list of items. One is open at a time, and takes the pieces of its kind."""
+    """The reply of /v1/responses, whose output is a list of items.
+
+    `output` holds the finished items, and `open` the pieces of the one that is being written.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -45,6 +49,7 @@ class ResponseReply(Reply):
         ]
 
     def _add(self, piece: Piece) -> Iterator[Json]:
+        """Add a piece to the open item, or to a new one, and yield the events that say so."""
         if self.open and (piece.kind == TOOL_CALL or piece.kind != self.open[0].kind):
             yield from self._close()
         if not self.open:
@@ -57,6 +62,7 @@ class ResponseReply(Reply):
             yield self._part_event(f"{_stem(piece)}.delta", piece, delta=piece.text)
 
     def _close(self, status: str = "completed") -> Iterator[Json]:
+        """Move the open item to the output, and yield the events that say so."""
         whole = self.open[0]._replace(text="".join(piece.text for piece in self.open))
         done = {"text": whole.text}
         if whole.kind == TOOL_CALL:
@@ -134,6 +140,7 @@ class ResponseReply(Reply):
 
 
 def _stem(piece: Piece) -> str:
+    """Return the start of the names of the events about this kind of piece."""
     return TEXT_TYPES.get(piece.kind, "function_call_arguments")
 
 

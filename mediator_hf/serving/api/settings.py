@@ -1,4 +1,4 @@
-"""The generation settings that a request may choose, with their limits."""
+"""Define the generation settings that a request may choose, with their limits."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -48,9 +48,10 @@ IGNORED = (
     *("prefill_chunk_size", "bos_token_id", "pad_token_id", "decoder_start_token_id"),
     *("transformers_version", "_from_model_config"),
 )
-# These do nothing in greedy decoding, and those nothing without beams.
+# These do nothing in greedy decoding.
 SAMPLING_ONLY = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p"}
 SAMPLING_ONLY |= {"epsilon_cutoff", "eta_cutoff"}
+# These do nothing without beams.
 BEAMS_ONLY = {"length_penalty", "early_stopping", "renormalize_logits"}
 # The values at which settings do nothing.
 NEUTRAL: dict[str, Any] = GenerationConfig._get_default_generation_params() | {
@@ -66,10 +67,14 @@ NEUTRAL: dict[str, Any] = GenerationConfig._get_default_generation_params() | {
 
 
 class Strict(BaseModel):
+    """An object that refuses unknown fields, and numbers that are not finite."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class Watermark(Strict):
+    """The fields of transformers' WatermarkingConfig."""
+
     greenlist_ratio: Share = 0.25
     bias: Bias = 2.0
     hashing_key: Seed = 15485863
@@ -78,7 +83,10 @@ class Watermark(Strict):
 
 
 class Settings(Strict):
-    """Arguments of generate(), by its names. Any other could run code or take all the memory."""
+    """The arguments of generate() that a request's `generation_config` may hold.
+
+    Any other could run code or take all the memory.
+    """
 
     route: Annotated[str | dict[str, float] | None, BeforeValidator(_only_row)] = None
     seed: Seed | None = None
@@ -125,7 +133,7 @@ class Settings(Strict):
     @model_validator(mode="before")
     @classmethod
     def _drop_idle(cls, given: Any) -> Any:
-        """A whole GenerationConfig, written as JSON, holds many entries that ask for nothing."""
+        """Drop the entries that ask for nothing, of which a whole GenerationConfig has many."""
         if not isinstance(given, dict):
             return given
         return {
@@ -136,12 +144,12 @@ class Settings(Strict):
         }
 
     def chosen(self) -> dict[str, Any]:
-        """An empty list is a choice too, which lifts the expert's own."""
+        """Return what the request set. An empty list counts, since it lifts the expert's list."""
         return self.model_dump(include=self.model_fields_set)
 
 
 def token_ids(settings: dict[str, Any]) -> Iterator[tuple[str, int]]:
-    """Each token id that indexes the scores, with the setting that names it."""
+    """Yield each token id that will index the scores, after the setting that names it."""
     for phrase in settings.get("sequence_bias", ()):
         yield from (("logit_bias or sequence_bias", token) for token in phrase)
     for phrase in settings.get("bad_words_ids", ()):

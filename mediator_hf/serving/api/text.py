@@ -1,4 +1,4 @@
-"""Turns an answer's tokens into text as they arrive, and finds its stop strings."""
+"""Turn an answer's tokens into text as they arrive, and find its stop strings."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class Detokenizer:
-    """Decodes a few tokens at a time, since a token's text depends on the one before it.
+    """A decoder that keeps a few tokens, since a token's text depends on the one before it.
 
-    Some tokenizers drop the space that starts a text. If the answer goes on from the tokens
-    `continues`, it keeps that space.
+    Some tokenizers drop the space that starts a text. An answer that goes on from the tokens in
+    `continues` keeps that space.
     """
 
     def __init__(
@@ -34,6 +34,7 @@ class Detokenizer:
         )
 
     def feed(self, token: int) -> str:
+        """Take the next token, and return the whole characters that are new."""
         self.window.append(token)
         text = self.flush()
         # The last character may still lack some of its bytes.
@@ -44,12 +45,15 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """What has not been returned yet."""
+        """Return the text that `feed` has held back."""
         return self._decode(self.window)[self.length :]
 
 
 class StopStrings:
-    """Watches a stream of text. With `cut`, only what comes before a stop string gets through."""
+    """A watch for stop strings in a stream of text.
+
+    With `cut`, only what comes before a stop string gets through. `found` says that one came.
+    """
 
     def __init__(self, strings: list[str], cut: bool) -> None:
         self.strings, self.cut, self.found = strings, cut, False
@@ -57,10 +61,11 @@ class StopStrings:
         self.open = ""
 
     def feed(self, new: str) -> str:
+        """Take more text, and return what cannot be part of a stop string."""
         if self.found:
             return "" if self.cut else new
         text = self.open + new
-        if starts := [start for own in self.strings if (start := text.find(own)) >= 0]:
+        if starts := [start for stop in self.strings if (start := text.find(stop)) >= 0]:
             self.found, self.open = True, ""
             return text[: min(starts)] if self.cut else new
         begun = (n for n in range(len(text)) if any(s.startswith(text[n:]) for s in self.strings))
@@ -69,6 +74,7 @@ class StopStrings:
         return text[:start] if self.cut else new
 
     def flush(self) -> str:
+        """Return the text that was held back, now that no more will come."""
         return self.open if self.cut else ""
 
 
@@ -101,12 +107,14 @@ class AnswerText:
         return self.stop.found or self.spelt_stop.found
 
     def feed(self, token: int) -> str:
+        """Take the next token, and return the text that can now be shown."""
         text = self.text.feed(token)
         if self.spelling:
             text = self._clear(self.spelling.feed(token), text)
         return self.stop.feed(text)
 
     def flush(self) -> str:
+        """Return the rest of the text, once the answer has ended."""
         text = self.text.flush()
         if self.spelling:
             text = self._clear(self.spelling.flush(), text)
@@ -114,6 +122,7 @@ class AnswerText:
         return self.stop.feed(text) + self.stop.flush()
 
     def _clear(self, spelt: str, text: str) -> str:
+        """Queue a token's spelling and text, and return the text that precedes any stop string."""
         if self.spelt_stop.found:
             return self.spelt_stop.feed(text)
         self.waiting.append((spelt, text))
