@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from synthetic import EXPERTS, random_model
+from synthetic import random_model
 from transformers import DynamicCache
 
 from mediator_hf.runtime import cpu_kernel, deltas, route_context, routed_general, routed_linear
@@ -98,8 +98,8 @@ CASES = [
 def steps(model: Any, route: str | list[Any], batch: int) -> Iterator[float]:
     """The CPU time of each forward pass of one answer. Unlike generate(), it can be paused."""
     rows = (route * batch)[:batch] if isinstance(route, list) else route
-    weights = resolve_route(rows, list(EXPERTS), batch).weights
-    context = model.route_context(weights, generating=True)
+    resolved = resolve_route(rows, model.config, batch)
+    context = model.route_context(resolved, generating=True)
     ids, cache = torch.arange(batch * PROMPT).view(batch, -1), DynamicCache(config=model.config)
     while True:
         start = time.process_time()

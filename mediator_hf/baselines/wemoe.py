@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mediator_hf.prompts import Sample
 from mediator_hf.repository.report.report import Report
-from mediator_hf.runtime.generation import IGNORED_LABEL
+from mediator_hf.runtime.scoring import IGNORED_LABEL
 
 from .gated import GatedRecipe, gated_model, gates, save_gated
 from .modeling_wemoe import WemoeForCausalLM

@@ -17,7 +17,7 @@ from transformers import (
 
 from mediator_hf.devices import best_device, has_native_bfloat16
 from mediator_hf.repository.storage.staging import naming_full_disk
-from mediator_hf.runtime.generation import IGNORED_LABEL
+from mediator_hf.runtime.scoring import IGNORED_LABEL
 
 
 def packed_steps(

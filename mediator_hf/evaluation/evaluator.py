@@ -105,7 +105,7 @@ class Evaluator:
         for forced in filter(None, map(self.settings.route_for, self.tasks)):
             if not loaded.routes:
                 raise OptionError("route: only a Mediator model can be forced to an expert")
-            resolve_route(forced, loaded.model.config.expert_names, 1)
+            resolve_route(forced, loaded.model.config, 1)
         unforced = not all(map(self.settings.route_for, self.tasks))
         if unforced and loaded.routes and loaded.model.router is None:
             raise RouteError("this model has no router; name each task's expert with --route")
@@ -158,7 +158,7 @@ class Evaluator:
     def _route(self, loaded: LoadedModel, task: str, prompt: list[int]) -> Route:
         model = loaded.model
         if forced := self.settings.route_for(task):
-            return resolve_route(forced, model.config.expert_names, 1)
+            return resolve_route(forced, model.config, 1)
         return model.route(torch.tensor([prompt], device=model.device))
 
     def _score_written(

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from mediator_hf.runtime.generation import cache_in
+from mediator_hf.runtime.kv_cache import cache_in
 from mediator_hf.runtime.routes import RouteRequest
 
 # A token that a model rules out must not make a whole task's score infinite.

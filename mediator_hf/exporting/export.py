@@ -18,10 +18,9 @@ from mediator_hf.repository.storage.shards import weight_bytes
 from mediator_hf.repository.storage.staging import check_destination, check_free_disk, staged
 from mediator_hf.repository.storage.verification import check_intact
 from mediator_hf.runtime.errors import OptionError, RepositoryError
-from mediator_hf.runtime.experts import Mix
 from mediator_hf.runtime.loading import CARD, LICENCE_FILES
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
-from mediator_hf.runtime.routes import row_weights
+from mediator_hf.runtime.routes import Route, resolve_route
 
 from .adapter_loss import CAUSE, RoutedExpert, refuse_lossy
 from .adapters import AdapterLimits
@@ -30,7 +29,7 @@ from .gguf_format import check_tools, write_gguf
 from .manifest import ADAPTERS, ENGINE_FORMATS, ROUTER
 from .report import ExportReport
 from .standalone_router import write_standalone_router
-from .stock import adopt_conventions, leader, own_generation_config, write_stock
+from .stock import adopt_conventions, routed_generation_config, write_stock
 from .vllm_format import check_vocabulary, write_vllm
 
 ENGINES = {format: engine for engine, format in ENGINE_FORMATS.items()}
@@ -75,8 +74,7 @@ def export(
         TARGETS[ENGINES[format]].adaptable(meta_model(config.text_config))
     if format == "vllm":
         check_vocabulary(config)
-    shares = [] if expert is None else row_weights(expert, names)
-    mix = tuple((index, share) for index, share in enumerate(shares) if share)
+    route = None if expert is None else resolve_route([expert], config, 1)
     check_destination(out, [merged.source.folder], overwrite)
     check_intact(merged)
     tokenizer, templates, loaded = merged.tokenizer(), merged.expert_templates(), merged.load()
@@ -100,12 +98,12 @@ def export(
     with staged(out, overwrite) as folder, torch.no_grad():
         merged.copy_files(folder, LICENCE_FILES)
         if format == "transformers":
-            write_stock(loaded, mix, folder)
-            if mix:
-                template = templates.get(names[leader(mix)])
-                end_tokens = loaded.config.experts[leader(mix)].end_tokens
+            write_stock(loaded, route, folder)
+            if route:
+                template = templates.get(route.leaders[0])
+                end_tokens = routed_generation_config(loaded, route).eos_token_id or []
                 adopt_conventions(tokenizer, end_tokens, template)
-            report = ExportReport(_describe(mix, names), weight_bytes(folder))
+            report = ExportReport(_describe(route), weight_bytes(folder))
             save_tokenizer(folder)
         elif format == "peft":
             report = _write_peft(loaded, tokenizer, templates, folder, rank, lora_only, may_lose)
@@ -161,10 +159,13 @@ def _check_names(names: list[str]) -> None:
             raise RepositoryError(f"config.json names the expert {name!r}, but {error}") from None
 
 
-def _describe(mix: Mix, names: list[str]) -> str:
+def _describe(route: Route | None) -> str:
+    if route is None:
+        return "The centre"
+    mix = [pair for pair in zip(route.names, route.weights[0].tolist(), strict=True) if pair[1]]
     if len(mix) > 1:
-        return "A blend of " + " and ".join(f"{share:.3g} {names[i]}" for i, share in mix)
-    return f"The expert {names[mix[0][0]]}" if mix else "The centre"
+        return "A blend of " + " and ".join(f"{share:.3g} {name}" for name, share in mix)
+    return f"The expert {route.leaders[0]}"
 
 
 def _engine_adapters(
@@ -196,7 +197,8 @@ def _write_peft(
         place = folder / ADAPTERS / name
         adapter = routed.adapter(rank, limits)
         adapter.save(place)
-        own_generation_config(model, expert).save_pretrained(place)
+        route = resolve_route(model.config.expert_names[expert], model.config, 1)
+        routed_generation_config(model, route).save_pretrained(place)
         if name in templates:
             (place / CHAT_TEMPLATE_FILE).write_text(templates[name], encoding="utf-8")
         reports[name] = routed.report(adapter, weight_bytes(place))
@@ -204,7 +206,7 @@ def _write_peft(
         untie |= adapter.changes_tied
     if not may_lose:
         refuse_lossy(reports, "peft", "--expert NAME writes one expert whole")
-    write_stock(model, (), folder / "base", untie)
+    write_stock(model, None, folder / "base", untie)
     return ExportReport("The centre", weight_bytes(folder / "base"), reports)
 
 

@@ -61,7 +61,7 @@ def write_gguf(
     stock, plain = work / "stock", work / GGUF_MODEL
     # llama.cpp would take an adapter of a tied embedding for one of the head too, and abort.
     untie = any(adapter.changes_tied for adapter in adapters.changing.values())
-    write_stock(model, (), stock, untie)
+    write_stock(model, None, stock, untie)
     save_tokenizer(stock)
     notes = _convert_model(stock, FLOAT_TYPES[model.dtype], plain)
     manifest.probes = _write_adapters(adapters, manifest, stock, folder, quantization is not None)

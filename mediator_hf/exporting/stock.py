@@ -1,4 +1,4 @@
-"""Writes one mix of a merged model's experts as a checkpoint of the stock class."""
+"""Write a merged model under one route as a checkpoint of the stock class."""
 
 import copy
 from pathlib import Path
@@ -10,18 +10,21 @@ from mediator_hf.checkpoints import meta_model
 from mediator_hf.checkpoints.model.architecture import set_tying
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.writer import stored_as
-from mediator_hf.runtime.configuration_mediator import WHOLE_BATCH_SETTINGS
-from mediator_hf.runtime.experts import Mix, blended
+from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+from mediator_hf.runtime.requests import Arguments, prepare_request
 from mediator_hf.runtime.routed_modules import tied_names
+from mediator_hf.runtime.routes import Route
 
 
-def mixed_weights(model: MediatorForCausalLM, mix: Mix) -> dict[str, Tensor]:
-    """The stock state dict with the mix's deltas added, less the aliases of tied tensors."""
+def routed_weights(model: MediatorForCausalLM, route: Route | None) -> dict[str, Tensor]:
+    """Return the stock state dict under a route of one row, less the aliases of tied tensors."""
     backbone, aliases = model.backbone, tied_names(model.backbone)
     weights = {
         name: tensor for name, tensor in backbone.state_dict().items() if name not in aliases
     }
+    coefficients = route.weights[0].tolist() if route else []
+    mix = tuple((expert, value) for expert, value in enumerate(coefficients) if value)
     for index, name in enumerate(model.config.tensor_names):
         if parts := model.experts.parts(mix, str(index)):
             centre = weights[name]
@@ -29,9 +32,11 @@ def mixed_weights(model: MediatorForCausalLM, mix: Mix) -> dict[str, Tensor]:
     return weights
 
 
-def write_stock(model: MediatorForCausalLM, mix: Mix, folder: Path, untie: bool = False) -> None:
-    """An empty mix is the centre. Stock code saves it, so the files have the stock names."""
-    config, weights = copy.deepcopy(model.config.text_config), mixed_weights(model, mix)
+def write_stock(
+    model: MediatorForCausalLM, route: Route | None, folder: Path, untie: bool = False
+) -> None:
+    """Write the centre if there is no route. Stock code saves it, under the stock names."""
+    config, weights = copy.deepcopy(model.config.text_config), routed_weights(model, route)
     for alias, name in tied_names(model.backbone).items():
         weights[alias] = weights[name].clone() if untie else weights[name]
     if untie:
@@ -40,28 +45,19 @@ def write_stock(model: MediatorForCausalLM, mix: Mix, folder: Path, untie: bool 
     stock.load_state_dict(weights, assign=True)
     stock.tie_weights()
     stock.generation_config = copy.deepcopy(model.generation_config)
-    if mix:
-        stock.generation_config = own_generation_config(model, leader(mix))
-        if ends := model.config.end_tokens[leader(mix)]:
+    if route:
+        stock.generation_config = routed_generation_config(model, route)
+        if ends := stock.generation_config.eos_token_id:
             stock.config.get_text_config().eos_token_id = ends[0]
     stock.save_pretrained(folder)
 
 
-def leader(mix: Mix) -> int:
-    return max(mix, key=lambda part: part[1])[0]
-
-
-def own_generation_config(model: MediatorForCausalLM, expert: int) -> GenerationConfig:
-    """Stop where the expert stops, and never write a token that it did not have."""
-    config, generation = model.config, copy.deepcopy(model.generation_config)
-    generation.update(
-        **{name: config.expert_sampling[expert].get(name) for name in config.shared_sampling}
-    )
-    own = config.expert_sampling[expert]
-    generation.update(**{name: own[name] for name in own if name in WHOLE_BATCH_SETTINGS})
-    if ends := list(config.end_tokens[expert]):
-        generation.eos_token_id = ends
-    if unknown := [token for span in config.unknown_tokens[expert] for token in range(*span)]:
+def routed_generation_config(model: MediatorForCausalLM, route: Route) -> GenerationConfig:
+    """Return the settings under which a stock model answers as the merge does on this route."""
+    generation = copy.deepcopy(model.generation_config)
+    request = prepare_request(model, route, Arguments({}, generation))
+    generation.update(**request.settings, eos_token_id=request.end_tokens or None)
+    if unknown := [token for span in request.unknown_tokens for token in range(*span)]:
         generation.suppress_tokens = sorted({*unknown, *(generation.suppress_tokens or ())})
     return generation
 

@@ -41,7 +41,7 @@ def write_vllm(adapters: EngineAdapters, folder: Path) -> ExportReport:
     probes = _probes(model, owners)
     slot = adapters.target.slot_rank(adapters.blend_rank())
     manifest = Manifest(engine="vllm", adapters=[*changing], probes=[*probes], max_lora_rank=slot)
-    write_stock(model, (), folder)
+    write_stock(model, None, folder)
     for name, adapter in changing.items():
         adapter.save(manifest.adapter(folder, name), model.dtype)
     for kind, probe in probes.items():

@@ -1,176 +1,241 @@
-"""Reads the arguments of a call, and stops each row at its own expert's end tokens."""
+"""Run one call of generate(): route it once, prepare each row, and let the backbone write."""
 
-import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import (
-    GenerationConfig,
-    GenerationMixin,
-    LogitsProcessor,
-    LogitsProcessorList,
-    StoppingCriteria,
-    StoppingCriteriaList,
-)
+from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
 from .errors import RouteError
+from .inputs import are_token_ids, check_inputs, unpadded
+from .kv_cache import Stamp, cache_in, empty, length_of, read_stamp, tokens_so_far, write_stamp
+from .requests import Arguments, Request, context_length, prepare_request, token_list
+from .routes import Route, RouteRequest, resolve_route
+from .row_settings import rare_settings, sampling_settings, stopping_settings
 
-IGNORED_LABEL = -100
-CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
-
-
-def cache_in(values: Any) -> Any:
-    """The cache among arguments or outputs. transformers has several names for it."""
-    # An output warns when it is so much as asked for the older name.
-    caches = (value for name, value in values.items() if name in CACHE_NAMES)
-    return next((cache for cache in caches if cache is not None), None)
+# These follow the caller's own tokens one for one, so a prompt that has them keeps its form.
+PER_TOKEN = ("position_ids", "cache_position", "inputs_embeds")
 
 
-def named_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call to generate(), all by name."""
-    if not args:
-        return kwargs
-    bound = inspect.signature(GenerationMixin.generate).bind(None, *args, **kwargs).arguments
-    del bound["self"]
-    rest = bound.pop("kwargs", {})
-    return bound | rest
-
-
-def setting(name: str, kwargs: dict[str, Any], default: GenerationConfig) -> Any:
-    """The value that generate() will use: its argument, else its config's, else the model's."""
-    if name in kwargs:
-        return kwargs[name]
-    value = getattr(kwargs.get("generation_config"), name, None)
-    return getattr(default, name, None) if value is None else value
-
-
-def prompts_in(kwargs: dict[str, Any]) -> Any:
-    given = (kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))
+def prompts_in(arguments: Arguments) -> Any:
+    given = (arguments[name] for name in ("inputs", "input_ids", "inputs_embeds"))
     return next((value for value in given if value is not None), None)
 
 
-def sequences_per_prompt(kwargs: dict[str, Any], default: GenerationConfig) -> int:
-    return max(setting(own, kwargs, default) or 1 for own in ("num_beams", "num_return_sequences"))
+def sequences_per_prompt(arguments: Arguments) -> int:
+    return max(arguments["num_beams"] or 1, arguments["num_return_sequences"] or 1)
 
 
-def padding_mask(kwargs: dict[str, Any], default: GenerationConfig) -> Any:
-    """The caller's attention mask, else the one that generate() will infer, if any."""
-    mask, prompts = kwargs.get("attention_mask"), prompts_in(kwargs)
-    padding, ends = (setting(name, kwargs, default) for name in ("pad_token_id", "eos_token_id"))
-    if mask is not None or padding is None or prompts is None or prompts.ndim != 2:
+def padding_mask(arguments: Arguments) -> Any:
+    """Return the caller's attention mask, else the one that generate() will infer, if any."""
+    mask, padding = arguments["attention_mask"], arguments["pad_token_id"]
+    if mask is not None or padding is None or not are_token_ids(prompts := prompts_in(arguments)):
         return mask
-    return None if token_set(padding) <= token_set(ends) else prompts != padding
+    return None if int(padding) in token_list(arguments["eos_token_id"]) else prompts != padding
 
 
-def token_set(tokens: Any) -> set[int]:
-    return set() if tokens is None else set(torch.as_tensor(tokens).flatten().tolist())
+class RestoringStreamer:
+    """Passes tokens on to a streamer. The first that it is sent are the prompts."""
+
+    def __init__(self, streamer: Any, restored: Callable[[Tensor], Tensor]) -> None:
+        self.streamer, self.restored, self.started = streamer, restored, False
+
+    def put(self, tokens: Tensor) -> None:
+        self.streamer.put(tokens if self.started else self.restored(tokens))
+        self.started = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.streamer, name)
 
 
-def with_settings(kwargs: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """Add to the arguments of generate(), which warns of settings given beside a config."""
-    if kwargs.get("generation_config") is None:
-        return kwargs | settings
-    config = copy.deepcopy(kwargs["generation_config"])
-    # None in a config means "the model's default", so that one stays an argument.
-    plain = {name: value for name, value in settings.items() if value is not None}
-    arguments = config.update(**plain) | dict.fromkeys(settings.keys() - plain.keys())
-    others = {name: value for name, value in kwargs.items() if name not in settings}
-    return others | arguments | {"generation_config": config}
+class Reformatted:
+    """Prompts in their experts' forms. The model reads `ids`, but the caller sees only `given`."""
+
+    def __init__(self, given: Tensor, rows: list[Any], padding: int) -> None:
+        width, self.given = max(map(len, rows)), given
+        self.ids = given.new_tensor([[padding] * (width - len(row)) + row for row in rows])
+        self.mask = given.new_tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+
+    def restored(self, sequences: Tensor) -> Tensor:
+        """Return the caller's prompts, followed by what has been written in `sequences`."""
+        given = self.given.repeat_interleave(len(sequences) // len(self.given), dim=0)
+        return torch.cat([given.to(sequences.device), sequences[:, self.ids.shape[1] :]], dim=1)
+
+    def applied_to(self, arguments: Arguments, context: int) -> Arguments:
+        """Return the arguments with the new prompts, whose callbacks are shown the old ones."""
+        replaced = ("inputs", "token_type_ids")
+        given = {name: value for name, value in arguments.given.items() if name not in replaced}
+        given |= {"input_ids": self.ids, "attention_mask": self.mask}
+        if criteria := given.get("stopping_criteria"):
+            given["stopping_criteria"] = StoppingCriteriaList(map(self._on_given, criteria))
+        if steps := given.get("logits_processor"):
+            given["logits_processor"] = LogitsProcessorList(map(self._on_given, steps))
+        if allowed := given.get("prefix_allowed_tokens_fn"):
+            given["prefix_allowed_tokens_fn"] = lambda row, ids: allowed(
+                row, torch.cat([self.given[row].to(ids), ids[self.ids.shape[1] :]])
+            )
+        if given.get("streamer") is not None:
+            given["streamer"] = RestoringStreamer(given["streamer"], self.restored)
+        return replace(arguments, given=given).updated(self._limits(arguments, context))
+
+    def _on_given(self, callback: Any) -> Callable[..., Any]:
+        def call(input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Any:
+            return callback(self.restored(input_ids), scores)
+
+        # generate() looks for this attribute, to pad finished rows.
+        if hasattr(callback, "eos_token_id"):
+            vars(call)["eos_token_id"] = callback.eos_token_id
+        return call
+
+    def _limits(self, arguments: Arguments, context: int) -> dict[str, int]:
+        """Return limits that allow as many new tokens as before, but never newly overflow."""
+        old, new, limits = self.given.shape[1], self.ids.shape[1], {}
+        for end in ("min", "max"):
+            count, length = arguments[f"{end}_new_tokens"], arguments[f"{end}_length"]
+            if count and old + count <= context < new + count:
+                limits[f"{end}_new_tokens"] = context - new
+            elif length and count is None:
+                moved = max(0, length + new - old)
+                limits[f"{end}_length"] = moved if length > context else min(moved, context)
+        return limits
 
 
-def check_inputs(inputs: Any) -> None:
-    if not isinstance(inputs, Tensor) or inputs.ndim < 2:
-        raise RouteError("input_ids must be a tensor with the shape [batch, tokens].")
-    if inputs.numel() == 0:
-        raise RouteError("The prompt is empty. Give at least one token, such as the start token.")
+class GenerateCall:
+    """One call of a merged model's generate(), with the arguments of the stock one."""
 
+    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        named = inspect.signature(GenerationMixin.generate).bind(None, *args, **kwargs).arguments
+        del named["self"]
+        named |= named.pop("kwargs", {})
+        self.model, self.arguments = model, Arguments(named, model.generation_config)
+        self.prompts, self.mask = prompts_in(self.arguments), named.get("attention_mask")
+        self.cache = cache_in(named)
+        self.stamp = read_stamp(self.cache)
+        # A draft model goes on from the tokens that its main model has, as they are.
+        self.is_draft = bool(self.arguments["is_assistant"])
+        self.is_whole = not self.is_draft and self._has_whole_prompts()
 
-def token_mask(input_ids: Tensor, attention_mask: Any) -> Tensor:
-    if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or input_ids.is_floating_point():
-        raise RouteError("input_ids must be a tensor of token ids with the shape [batch, tokens].")
-    if attention_mask is None:
-        return torch.ones_like(input_ids, dtype=torch.bool)
-    if not isinstance(attention_mask, Tensor) or attention_mask.ndim != 2:
-        raise RouteError("Routing needs a 2-D attention_mask. Pass one, or pass route=.")
-    # A static cache's mask runs on past the prompt.
-    mask = attention_mask[:, : input_ids.shape[1]]
-    if mask.shape != input_ids.shape:
-        raise RouteError(
-            f"attention_mask has the shape {list(attention_mask.shape)}, but input_ids has "
-            f"{list(input_ids.shape)}."
-        )
-    return mask.bool().to(input_ids.device)
+    def run(self, requested: RouteRequest | None) -> Any:
+        route = self._route(requested)
+        requests, reformatted = self._prepare(route)
+        arguments = self._batch_arguments(requests, reformatted)
+        route = route.repeated(sequences_per_prompt(arguments))
+        if self.is_whole and self._is_stale(route, prompts_in(arguments), bool(reformatted)):
+            empty(self.cache)
+        forced = requested is not None or bool(self.stamp and self.stamp.forced)
+        stamp = Stamp(route, forced, bool(reformatted))
+        write_stamp(self.cache, stamp)
 
+        with self.model.running(self.model.route_context(route, generating=True)):
+            output = self.model.backbone.generate(**arguments.given)
 
-def unpadded(input_ids: Tensor, attention_mask: Any) -> list[list[int]]:
-    mask = token_mask(input_ids, attention_mask)
-    return [ids[kept].tolist() for ids, kept in zip(input_ids, mask, strict=True)]
+        read = output if isinstance(output, Tensor) else output.sequences
+        if arguments["pad_token_id"] is not None:
+            # Beam search pads with -1 when the rows share no end token.
+            read.masked_fill_(read == -1, int(arguments["pad_token_id"]))
+        returned = reformatted.restored(read) if reformatted else read
+        if self.is_whole:
+            stamp = replace(stamp, returned=returned.tolist(), read=read.tolist())
+            # The rows that beam search returns are not those of its cache.
+            if not reformatted and (arguments["num_beams"] or 1) == 1:
+                stamp = replace(stamp, tokens=read.to("cpu", copy=True))
+        if isinstance(output, Tensor):
+            write_stamp(self.cache, stamp)
+            return returned
+        write_stamp(cache_in(output), stamp)
+        output.sequences = returned
+        return output
 
+    def _has_whole_prompts(self) -> bool:
+        """Return whether the prompts are ids from the start, not only those the cache lacks."""
+        if not are_token_ids(self.prompts) or self.stamp is None:
+            return are_token_ids(self.prompts)
+        width = self.prompts.shape[1]
+        if not isinstance(self.mask, Tensor) or not self.mask[:, width:].any():
+            was_generated = self.stamp.reformatted or self.stamp.read is not None
+            return was_generated or width > (length_of(self.cache) or 0)
+        if self.stamp.reformatted:
+            raise RouteError(
+                "This cache holds a prompt that was put into its expert's form. Pass the whole "
+                "conversation, not only its new tokens, or load with reformat_prompts=False."
+            )
+        return False
 
-def for_each_sequence(table: Tensor, input_ids: Tensor) -> Tensor:
-    """Beams and return sequences repeat each prompt's row."""
-    return table.to(input_ids.device).repeat_interleave(len(input_ids) // len(table), dim=0)
+    def _route(self, requested: RouteRequest | None) -> Route:
+        """Route a new turn as with no cache. An answer that goes on keeps the cache's route."""
+        config, prompts, stamp = self.model.config, self.prompts, self.stamp
+        if prompts is None:
+            # Generation starts from the start token alone.
+            return resolve_route(config.fallback if requested is None else requested, config, 1)
+        check_inputs(prompts)
+        if requested is not None:
+            return resolve_route(requested, config, len(prompts))
+        if stamp and (stamp.forced or not self.is_whole or prompts.tolist() == stamp.returned):
+            repeats = sequences_per_prompt(self.arguments)
+            kept = stamp.route_of(list(config.expert_names), len(prompts) * repeats)
+            if not (stamp.forced or self.is_whole or self.is_draft or prompts.shape[1] == 1):
+                self._check_new_tokens(stamp)
+            return kept.select(range(0, len(kept), repeats))
+        if prompts.is_floating_point():
+            raise RouteError("inputs_embeds cannot be routed. Pass route=.")
+        return self.model.route(prompts, self.mask)
 
+    def _check_new_tokens(self, stamp: Stamp) -> None:
+        """Refuse tokens after a cache's own if the whole text would have taken another route."""
+        ids = tokens_so_far(self.cache, self.prompts)
+        if ids is not None and getattr(self.mask, "shape", None) != ids.shape:
+            # The prompts are no continuation, but the very text that the cache has read.
+            ids = self.prompts
+        if ids is None or stamp.has_other_route(self.model.route(ids, self.mask)):
+            raise RouteError(
+                "The cache was filled on a route that the new tokens may not share. Pass the whole "
+                "conversation, not only its new tokens, or pass route=."
+            )
 
-class RowEndTokens(StoppingCriteria):
-    def __init__(self, table: Tensor) -> None:
-        # generate() pads finished rows only if some criterion has an attribute of this name.
-        self.eos_token_id = table
+    def _prepare(self, route: Route) -> tuple[list[Request], Reformatted | None]:
+        """Return each row's request, and the prompts in their new forms if any has changed."""
+        arguments, mask = self.arguments, padding_mask(self.arguments)
+        given: list[Any] = [None] * len(route)
+        is_plain_text = self.is_whole and all(arguments[name] is None for name in PER_TOKEN)
+        if is_plain_text and (mask is None or getattr(mask, "ndim", None) == 2):
+            given = unpadded(self.prompts, mask)
+        requests = [
+            prepare_request(self.model, route.select([row]), arguments, prompt)
+            for row, prompt in enumerate(given)
+        ]
+        if (prompts := [request.prompt for request in requests]) == given:
+            return requests, None
+        padding = max(arguments.defaults.pad_token_id or 0, 0)
+        return requests, Reformatted(self.prompts, prompts, padding)
 
-    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
-        return (input_ids[:, -1:] == for_each_sequence(self.eos_token_id, input_ids)).any(-1)
+    def _batch_arguments(self, requests: list[Request], forms: Reformatted | None) -> Arguments:
+        arguments = self.arguments.updated(rare_settings(requests))
+        if forms:
+            arguments = forms.applied_to(arguments, context_length(self.model.config))
+        ids, mask, starts = prompts_in(arguments), padding_mask(arguments), [0] * len(requests)
+        if not are_token_ids(ids):
+            # Embeddings take no place in the sequence, and a start token takes one.
+            ids = torch.zeros(1, int(ids is None), device=self.model.device)
+        elif getattr(mask, "ndim", 0) == 2 and arguments["inputs_embeds"] is None:
+            starts = mask.long().argmax(1).tolist()
+        arguments = arguments.updated(stopping_settings(requests, arguments, ids))
+        # Compiled graphs cannot see the route's context variable.
+        settings = sampling_settings(requests, arguments, starts) | {"disable_compile": True}
+        return arguments.updated(settings)
 
-
-class RowMinimumLength(LogitsProcessor):
-    def __init__(self, table: Tensor, length: int) -> None:
-        self.table, self.length = table, length
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if input_ids.shape[1] >= self.length:
-            return scores
-        return scores.scatter(1, for_each_sequence(self.table, input_ids), -torch.inf)
-
-
-def stopping_arguments(
-    end_tokens: Sequence[Sequence[int]],
-    speakers: Sequence[Sequence[int]],
-    kwargs: dict[str, Any],
-    default: GenerationConfig,
-) -> dict[str, Any]:
-    """Arguments for generate() that end each row where one of its `speakers` would, unless the
-    caller chose other end tokens than the model's."""
-    wanted = token_set(setting("eos_token_id", kwargs, default))
-    if not all(end_tokens) or wanted != set().union(*end_tokens):
-        return {}
-    row_ends = [list(dict.fromkeys(t for own in row for t in end_tokens[own])) for row in speakers]
-    shared = [token for token in row_ends[0] if all(token in ends for ends in row_ends)]
-    arguments: dict[str, Any] = {"eos_token_id": shared or None}
-    if all(len(ends) == len(shared) for ends in row_ends):
-        return arguments
-    widest = max(map(len, row_ends))
-    table = torch.tensor([ends + ends[:1] * (widest - len(ends)) for ends in row_ends])
-    padding = setting("pad_token_id", kwargs, default)
-    arguments["pad_token_id"] = row_ends[0][0] if padding is None else padding
-    criteria = [*(kwargs.get("stopping_criteria") or ()), RowEndTokens(table)]
-    arguments["stopping_criteria"] = StoppingCriteriaList(criteria)
-    shortest = setting("min_length", kwargs, default)
-    if (new_tokens := setting("min_new_tokens", kwargs, default)) is not None:
-        prompts = prompts_in(kwargs)
-        # Embeddings take no place in the sequence, and a start token takes one.
-        taken = 1 if prompts is None else 0 if prompts.ndim == 3 else prompts.shape[1]
-        shortest = taken + new_tokens
-    if shortest:
-        processors = [*(kwargs.get("logits_processor") or ()), RowMinimumLength(table, shortest)]
-        arguments["logits_processor"] = LogitsProcessorList(processors)
-    return arguments
-
-
-def mend_padding(output: Any, arguments: dict[str, Any]) -> Any:
-    """Beam search pads with -1 when the rows share no end token."""
-    if "pad_token_id" in arguments:
-        sequences = output if isinstance(output, Tensor) else output.sequences
-        sequences.masked_fill_(sequences == -1, arguments["pad_token_id"])
-    return output
+    def _is_stale(self, route: Route, ids: Tensor, reformatted: bool) -> bool:
+        """Return whether the cache holds anything but the start of `ids`, read on this route."""
+        if (stamp := self.stamp) is None:
+            return False
+        if stamp.has_other_route(route):
+            return True
+        if stamp.read is None:
+            # As in transformers, a caller who filled the cache by hand vouches for its tokens.
+            return stamp.reformatted or reformatted
+        # generate() has read all but the last token that it wrote.
+        length = length_of(self.cache) or len(stamp.read[0]) - 1
+        held = [row[:length] for row in stamp.read]
+        return length >= ids.shape[1] or held != ids[:, :length].tolist()

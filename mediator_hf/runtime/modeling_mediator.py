@@ -18,30 +18,8 @@ from .configuration_mediator import SETTINGS, MediatorConfig
 from .conversations import ConversationReader
 from .errors import OptionError, RouteError
 from .experts import Experts
-from .generation import (
-    cache_in,
-    check_inputs,
-    mend_padding,
-    named_arguments,
-    prompts_in,
-    sequences_per_prompt,
-    setting,
-    stopping_arguments,
-    unpadded,
-    with_settings,
-)
-from .headless import is_replaced_forward, run_decoder
-from .kv_cache import (
-    History,
-    attach_route,
-    attached_route,
-    cached_tokens,
-    empty,
-    has_other_route,
-    history_of,
-    is_stale,
-    is_whole_prompt,
-)
+from .generation import GenerateCall
+from .inputs import find_packing, unpadded
 from .loading import (
     GENERATION_CONFIG,
     check_complete,
@@ -53,14 +31,11 @@ from .loading import (
     read_json,
     reading_config,
 )
-from .packing import find_packing
 from .placement import LOADING, check_arguments, loading
-from .reformatting import Reformatted, reformat
 from .route_context import RouteContext, routed_by
 from .routed_modules import check_reached, find_sites, install_hooks, install_routing
 from .routers import Router, allow_exit, states_after
-from .routes import Route, RouteRequest, resolve_route, speakers
-from .sampling import sampling_arguments, whole_batch_arguments
+from .routes import Route, RouteRequest, resolve_route
 from .saving import SavedAsRepository
 from .scoring import ForwardCall
 from .shard_ids import check_shard_ids
@@ -72,7 +47,6 @@ from .wrappers import check_adapters, check_prompt_learning, check_quantizer
 # transformers downloads the imports of a file only when it first copies that file. This one is
 # always read again, so by naming every shipped file it lets an interrupted download finish.
 if TYPE_CHECKING:
-    from .causal import Stretch  # noqa: F401
     from .checksums import Checksum  # noqa: F401
     from .cpu_kernel import KernelLayer  # noqa: F401
     from .cpu_kernel_source import SOURCE  # noqa: F401
@@ -80,11 +54,14 @@ if TYPE_CHECKING:
     from .excerpts import Excerpt  # noqa: F401
     from .fingerprints import matches  # noqa: F401
     from .gpu_kernel import launch  # noqa: F401
+    from .kv_cache import Stamp  # noqa: F401
     from .lazy_weight import LazyWeight  # noqa: F401
     from .publishing import upload  # noqa: F401
+    from .requests import Request  # noqa: F401
     from .route_passes import call_by_route  # noqa: F401
     from .routed_general import general_forward  # noqa: F401
     from .routed_linear import linear_forward  # noqa: F401
+    from .row_settings import by_row  # noqa: F401
     from .sentence_encoder import SentenceEncoder  # noqa: F401
     from .spans import Span  # noqa: F401
     from .stale_figures import drop_figures  # noqa: F401
@@ -165,9 +142,14 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
 
     @property
     def base_model(self) -> Any:
-        """The backbone, unless the caller needs it routed and without its head."""
-        if is_replaced_forward(sys._getframe(1), self):
-            return partial(run_decoder, self)
+        """The backbone, unless the caller needs it routed and without its head.
+
+        TRL's trainers replace forward() by one that calls this. They have no hook, so only the
+        caller's frame shows it.
+        """
+        caller = sys._getframe(1)
+        if caller.f_code.co_name.endswith("forward") and caller.f_locals.get("self") is self:
+            return self._forward_without_head
         return self.backbone
 
     def get_input_embeddings(self) -> torch.nn.Module:
@@ -187,16 +169,20 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
 
     def set_tokenizer(self, tokenizer: Any) -> None:
         """The model reads its prompts as text. from_pretrained() gives it the repository's."""
-        self.reader = ConversationReader(tokenizer, self.config.prompt_forms)
+        self.reader = ConversationReader(
+            tokenizer, [expert.prompt_form for expert in self.config.experts]
+        )
         if isinstance(self.router, TopicRouter):
             self.words = spelling_words(self.router, tokenizer)
 
     @property
     def _reads_text(self) -> bool:
         """Never true of format 1."""
-        return isinstance(self.router, TopicRouter) or any(self.config.prompt_forms)
+        return isinstance(self.router, TopicRouter) or any(
+            expert.prompt_form for expert in self.config.experts
+        )
 
-    def _reader(self) -> ConversationReader:
+    def conversation_reader(self) -> ConversationReader:
         if self.reader is None and (source := self.config.name_or_path):
             # It has no folder if it was built from a config, and given its weights by hand.
             folder = self.source_folder or local_folder(source, {})
@@ -210,19 +196,19 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         places = set(getattr(self, "hf_device_map", {}).values())
         return "disk" in places or ("cpu" in places and len(places) > 1)
 
-    def route_context(self, weights: Tensor, generating: bool = False) -> RouteContext:
-        """Inside `routed_by` of this, the backbone follows `weights` [sequences, experts]."""
+    def route_context(self, route: Route, generating: bool = False) -> RouteContext:
+        """Inside `routed_by` of this, the backbone follows `route`."""
         check_adapters(self)
         install_routing(self.backbone, self.sites)
         if self.backbone.training:
             route_checkpoints(self.backbone)
             # An optimiser may have changed the weights that were folded.
             self.experts.folds.entries.clear()
-        parts = self.config, self.experts, weights, self.dtype
+        parts = self.config, self.experts, route, self.dtype
         return RouteContext(*parts, generating, self._offloaded)
 
     @contextmanager
-    def _running(self, context: RouteContext | None) -> Iterator[None]:
+    def running(self, context: RouteContext | None) -> Iterator[None]:
         """Run the backbone on routes, or as the plain centre."""
         with OFFLOAD_LOCK if self._offloaded else nullcontext(), routed_by(context):
             yield
@@ -237,11 +223,11 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
     ) -> Route:
         """Choose the experts for each row of prompts, or for each sequence of packed rows."""
         if packing := find_packing(input_ids, attention_mask, position_ids):
-            return self.route(packing.unpacked(input_ids), packing.unpacked(packing.real))
+            return self.route(packing.unpacked(input_ids), packing.unpacked(packing.mask))
         prompts = unpadded(input_ids, attention_mask)
-        return self._route_prompts(prompts, self._input_device(input_ids))
+        return self.route_prompts(prompts)
 
-    def _router(self) -> Router:
+    def required_router(self) -> Router:
         if self.router is None:
             raise RouteError(
                 "This model was merged without prompts, so it has no router. Pass route= with one "
@@ -250,29 +236,30 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         return self.router
 
     @torch.no_grad()
-    def _route_prompts(self, prompts: list[list[int]], device: torch.device) -> Route:
-        config, router = self.config, self._router()
+    def route_prompts(self, prompts: list[list[int]]) -> Route:
+        device = torch.device("cpu") if self.device.type == "meta" else self.device
+        config, router = self.config, self.required_router()
         config.check_settings()
         if isinstance(router, TopicRouter):
             return self._route_by_topic(router, prompts, device)
-        fallback = resolve_route(config.fallback, config.expert_names, 1).weights[0]
+        fallback = resolve_route(config.fallback, config, 1).weights[0]
         weights = fallback.repeat(len(prompts), 1)
         probabilities = weights.clone()
         # One row at a time, so that neither padding nor neighbours can move a route.
         for row, prompt in enumerate(prompts):
             if tokens := router.tokens(prompt):
                 ids = torch.tensor([tokens], device=device)
-                with self._running(None):
+                with self.running(None):
                     states = states_after(self.backbone, self.router_exit[0], ids)
                 weights[row], probabilities[row] = router.decide(
                     router.pool(states[0])[None], fallback, config.top_k, config.temperature
                 )
-        return Route(list(config.expert_names), weights, probabilities)
+        return Route(list(config.expert_names), weights, weights.argmax(1).tolist(), probabilities)
 
     def _route_by_topic(
         self, router: TopicRouter, prompts: list[list[int]], device: torch.device
     ) -> Route:
-        reader = self._reader()
+        reader = self.conversation_reader()
         conversations = [reader.content(reader.parse(reader.decode(ids))) for ids in prompts]
         embed = router.encoder and partial(router.encoder, fast_kernels=self.config.fast_kernels)
         embed = embed or partial(
@@ -285,11 +272,8 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         )
         # Entering a device slows every operation down.
         on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-        with self._running(None), on_cpu, torch.autocast("cpu", enabled=False):
+        with self.running(None), on_cpu, torch.autocast("cpu", enabled=False):
             return route_conversations(router, self.config, conversations, embed, self.words)
-
-    def _input_device(self, input_ids: Tensor) -> torch.device:
-        return input_ids.device if self.device.type == "meta" else self.device
 
     def forward(
         self,
@@ -310,107 +294,32 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         kwargs |= {"position_ids": position_ids, "inputs_embeds": inputs_embeds}
         if isinstance(logits_to_keep, Tensor) or logits_to_keep:
             kwargs["logits_to_keep"] = logits_to_keep
-        # Not every backbone takes every one of these.
-        arguments = {name: value for name, value in kwargs.items() if value is not None}
-        output = ForwardCall(self, arguments).run(route)
+        output = ForwardCall(self, kwargs).run(route)
         return output.to_tuple() if return_dict is False else output
+
+    def _forward_without_head(
+        self, input_ids: Any = None, attention_mask: Any = None, **kwargs: Any
+    ) -> Any:
+        """Return an output whose `last_hidden_state` has been routed as in forward()."""
+        hides_tokens = any(expert.unknown_tokens for expert in self.config.experts)
+        if hides_tokens or any(site.is_head for site in self.sites.values()):
+            raise OptionError(
+                "This trainer multiplies by the centre's output head itself, as TRL's do, so the "
+                "experts' changes to the head would be lost. Use transformers' Trainer, or train "
+                "the output of `mediator export --expert NAME`."
+            )
+        kwargs |= {"output_hidden_states": True, "logits_to_keep": 1, "return_dict": True}
+        output = MediatorForCausalLM.forward(self, input_ids, attention_mask, **kwargs)
+        output.last_hidden_state = output.hidden_states[-1]
+        return output
 
     def generate(self, *args: Any, route: RouteRequest | None = None, **kwargs: Any) -> Any:
         """Route once, then run the backbone's own generate(), which takes the other arguments."""
-        kwargs, default = named_arguments(args, kwargs), self.generation_config
         check_prompt_learning(self)
-        if setting("cache_implementation", kwargs, default) == "paged":
+        call = GenerateCall(self, args, kwargs)
+        if call.arguments["cache_implementation"] == "paged":
             self.init_continuous_batching()
-        if route is None:
-            # A generation config is all that some servers pass on.
-            route = getattr(kwargs.get("generation_config"), "route", None)
-        prompts, cache = prompts_in(kwargs), cache_in(kwargs)
-        # A draft model goes on from the tokens that its main model has, as they are.
-        as_text = not setting("is_assistant", kwargs, default)
-        whole = as_text and is_whole_prompt(prompts, kwargs.get("attention_mask"), cache)
-        earlier = history_of(cache) or History()
-        chosen = self._route_for_answer(route, kwargs, whole, earlier)
-        if as_text and not whole and route is None and not earlier.forced:
-            self._check_new_tokens(kwargs)
-        rows = speakers(chosen, self.config.fallback, self.config.fallback_blend)
-        rows = rows[:: sequences_per_prompt(kwargs, default)]
-        reformatted = self._reformat(rows, kwargs) if whole else None
-        if reformatted:
-            kwargs = reformatted.arguments(kwargs, default)
-        if whole and is_stale(cache, chosen, prompts_in(kwargs), bool(reformatted)):
-            empty(cache)
-        history = History(earlier.forced or route is not None, bool(reformatted))
-        attach_route(cache, chosen, history)
-
-        output = self._write(chosen, rows, kwargs)
-
-        read = output if isinstance(output, Tensor) else output.sequences
-        returned = reformatted.restored(read) if reformatted else read
-        if whole:
-            history = history._replace(returned=returned.tolist(), read=read.tolist())
-        if isinstance(output, Tensor):
-            output = returned
-        else:
-            output.sequences, cache = returned, cache_in(output)
-        # The rows that beam search returns are not those of its cache.
-        as_given = whole and not reformatted and (setting("num_beams", kwargs, default) or 1) == 1
-        attach_route(cache, chosen, history, read.to("cpu", copy=True) if as_given else None)
-        return output
-
-    def _route_for_answer(
-        self, request: RouteRequest | None, kwargs: dict[str, Any], whole: bool, earlier: History
-    ) -> Route:
-        """New turns are routed as they would be with no cache. An answer that goes on is not."""
-        prompts, cache, mask = prompts_in(kwargs), cache_in(kwargs), kwargs.get("attention_mask")
-        if prompts is None:
-            # Generation from the start token alone.
-            prompts = torch.zeros(1, 1)
-            request = self.config.fallback if request is None else request
-        check_inputs(prompts)
-        names = list(self.config.expert_names)
-        repeats = sequences_per_prompt(kwargs, self.generation_config)
-        if request is not None:
-            return resolve_route(request, names, len(prompts)).repeated(repeats)
-        is_new_turn = whole and not earlier.forced and prompts.tolist() != earlier.returned
-        if not is_new_turn and (kept := attached_route(cache, names, len(prompts) * repeats)):
-            return kept
-        if prompts.is_floating_point():
-            raise RouteError("inputs_embeds cannot be routed. Pass route=.")
-        return self.route(prompts, mask).repeated(repeats)
-
-    def _check_new_tokens(self, kwargs: dict[str, Any]) -> None:
-        """Refuse tokens after a cache's own if the whole text would have taken another route."""
-        prompts, cache, mask = prompts_in(kwargs), cache_in(kwargs), kwargs.get("attention_mask")
-        if history_of(cache) is None or prompts is None or prompts.shape[1] == 1:
-            return
-        ids = cached_tokens(cache, prompts)
-        if ids is not None and getattr(mask, "shape", None) != ids.shape:
-            # The prompts are no continuation, but the very text that the cache has read.
-            ids = prompts
-        if ids is None or has_other_route(cache, self.route(ids, mask)):
-            raise RouteError(
-                "The cache was filled on a route that the new tokens may not share. Pass the whole "
-                "conversation, not only its new tokens, or pass route=."
-            )
-
-    def _reformat(self, rows: list[list[int]], kwargs: dict[str, Any]) -> Reformatted | None:
-        forms = [self.config.prompt_forms[leader] for leader, *_ in rows]
-        if not self.config.reformat_prompts or not any(forms):
-            return None
-        context = getattr(self.config, "max_position_embeddings", None) or sys.maxsize
-        return reformat(self._reader(), forms, context, kwargs, self.generation_config)
-
-    def _write(self, route: Route, rows: list[list[int]], kwargs: dict[str, Any]) -> Any:
-        """Generate with the end tokens and the sampling settings of each row's own speakers."""
-        default, leaders = self.generation_config, [leader for leader, *_ in rows]
-        if own := whole_batch_arguments(self.config, leaders, kwargs, default):
-            kwargs = with_settings(kwargs, own)
-        stopping = stopping_arguments(self.config.end_tokens, rows, kwargs, default)
-        sampling = sampling_arguments(self.config, leaders, kwargs | stopping, default)
-        # Compiled graphs cannot see the route's context variable.
-        kwargs = with_settings(kwargs, stopping | sampling | {"disable_compile": True})
-        with self._running(self.route_context(route.weights, generating=True)):
-            return mend_padding(self.backbone.generate(**kwargs), stopping)
+        return call.run(route)
 
     def _prepare_generation_config(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         """Some versions' pipelines fold their arguments into a copy of the model's config here."""

@@ -17,6 +17,7 @@ from .configuration_mediator import MediatorConfig
 from .deltas import Delta, Whole
 from .errors import RouteError
 from .experts import Experts, Mix, blended
+from .routes import Route, vocabulary_experts
 
 
 class Gate:
@@ -82,7 +83,7 @@ class RouteContext:
         self,
         config: MediatorConfig,
         experts: Experts,
-        weights: Tensor,
+        route: Route,
         dtype: torch.dtype,
         generating: bool,
         offloaded: bool = False,
@@ -92,12 +93,13 @@ class RouteContext:
         self.routes: Any = None
         self.vectors: dict[Mix, dict[str, Tensor]] = {}
         self.reached: set[nn.Module] = set()
-        self.set_routes(weights)
+        self.set_routes(route)
 
-    def set_routes(self, weights: Tensor, lengths: Sequence[int] | None = None) -> None:
-        """One row of `weights` for each row of the batch, or else for each of the sequences that
+    def set_routes(self, route: Route, lengths: Sequence[int] | None = None) -> None:
+        """One row of `route` for each row of the batch, or else for each of the sequences that
         are packed into its rows, whose `lengths` count their tokens in the next pass."""
-        routes = weights.tolist(), lengths and list(lengths)
+        routes = route.weights.tolist(), lengths and list(lengths)
+        self.route = route
         if routes == self.routes:
             return
         self.routes, self.lengths = routes, routes[1]
@@ -120,8 +122,8 @@ class RouteContext:
         self.passes = [self._alone(mix) for mix in self.mixes] if needs_passes else []
 
     def _alone(self, mix: Mix) -> "RouteContext":
-        weights = [dict(mix).get(expert, 0.0) for expert in range(len(self.experts))]
-        parts = self.config, self.experts, torch.tensor([weights], device="cpu"), self.dtype
+        row = self.sequences.tolist().index(self.mixes.index(mix))
+        parts = self.config, self.experts, self.route.select([row]), self.dtype
         context = RouteContext(*parts, self.generating, self.offloaded)
         context.reached = self.reached
         return context
@@ -228,7 +230,8 @@ class RouteContext:
         by_unit = logits.view(
             len(layout), logits.shape[:-1].numel() // len(layout), logits.shape[-1]
         )
-        for mix, units in zip(layout.mixes, layout.units_by_mix, strict=True):
-            leader, _ = max(mix, key=lambda part: part[1])
+        leaders = vocabulary_experts(self.route, self.config)
+        for number, units in enumerate(layout.units_by_mix):
+            leader = leaders[self.sequences.tolist().index(number)]
             for start, stop in self.config.unknown_tokens[leader]:
                 by_unit[units, :, start:stop] = torch.finfo(logits.dtype).min

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from .errors import RouteError
-from .generation import CACHE_NAMES
+from .kv_cache import CACHE_NAMES
 from .route_context import ACTIVE, routed_by
 
 

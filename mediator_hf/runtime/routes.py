@@ -1,14 +1,18 @@
-"""Routes: how much of each expert a row gets."""
+"""A route says who leads each row of a batch, and how much of each expert's delta the row gets."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .errors import RouteError
+
+# A router's arithmetic may differ by this much between two calls.
+TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -24,29 +28,75 @@ class Reason:
 
 @dataclass(frozen=True)
 class Route:
-    """`weights` [batch, len(names)] blend the experts. `probabilities` are the router's beliefs
-    before top-K and temperature. `reasons` has one entry a row, if the router gives any."""
+    """Under a route, each weight is the centre's plus the sum of coefficient * delta.
+
+    Attributes:
+        names: The experts, in the order of the last axis of the tensors below.
+        coefficients: They are shaped [rows, experts], or [rows, layers + 1, experts] if they differ
+            by layer. The last of those entries is for the tensors outside the decoder layers. They
+            need not sum to 1, and gradients flow back to them.
+        lead_experts: For each row, the index of the expert whose prompt form, end tokens, sampling
+            settings and vocabulary the answer uses.
+        probabilities: The router's beliefs before top-K and temperature, shaped [rows, experts].
+        reasons: One for each row, if the router gives any.
+    """
 
     names: list[str]
-    weights: Tensor
-    probabilities: Tensor
+    coefficients: Tensor
+    lead_experts: Sequence[int]
+    probabilities: Tensor | None = None
     reasons: tuple[Reason, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.lead_experts)
+
+    @property
+    def weights(self) -> Tensor:
+        """The coefficients shaped [rows, experts]. Those that differ by layer are averaged."""
+        return self.coefficients if self.coefficients.ndim == 2 else self.coefficients.mean(1)
 
     @property
     def leaders(self) -> list[str]:
-        """The expert with the most weight in each row, or the fallback if a blend stands for it."""
-        if self.reasons:
-            return [reason.leader for reason in self.reasons]
-        return [self.names[index] for index in self.weights.argmax(-1).tolist()]
+        """The name of each row's lead expert."""
+        return [self.names[expert] for expert in self.lead_experts]
+
+    def key(self, row: int) -> Hashable:
+        """Return a value that is equal for two rows of one model only if their routes are."""
+        return self.lead_experts[row], tuple(self.coefficients[row].flatten().tolist())
+
+    def select(self, rows: Sequence[int]) -> "Route":
+        """Return the route of these rows, which may repeat."""
+        rows = list(rows)
+        return Route(
+            self.names,
+            self.coefficients[rows],
+            [self.lead_experts[row] for row in rows],
+            None if self.probabilities is None else self.probabilities[rows],
+            tuple(self.reasons[row] for row in rows) if self.reasons else (),
+        )
 
     def repeated(self, repeats: int) -> "Route":
-        """Each row `repeats` times over, as beams and return sequences lay them out."""
-        if repeats == 1:
-            return self
-        weights = self.weights.repeat_interleave(repeats, dim=0)
-        return Route(self.names, weights, self.probabilities.repeat_interleave(repeats, dim=0))
+        """Return each row `repeats` times over, as beams and return sequences lay them out."""
+        return self.select([row for row in range(len(self)) for _ in range(repeats)])
+
+    @staticmethod
+    def joined(routes: Sequence["Route"]) -> "Route":
+        """Return the rows of several routes of one model as one route."""
+        parts = [route.coefficients for route in routes]
+        if layers := max(part.shape[1:-1] for part in parts):
+            parts = [p if p.ndim == 3 else p[:, None].expand(-1, *layers, -1) for p in parts]
+        lead_experts = [expert for route in routes for expert in route.lead_experts]
+        return Route(routes[0].names, torch.cat(parts), lead_experts)
+
+    def distance(self, other: "Route") -> float:
+        """Return the largest gap between their coefficients, or infinity if their leads differ."""
+        if list(self.lead_experts) != list(other.lead_experts):
+            return math.inf
+        ours, theirs = Route.joined([self, other]).coefficients.detach().chunk(2)
+        return float((ours - theirs).abs().max())
 
 
+# An expert's name, or weights by name.
 RowRequest = str | Mapping[str, float]
 RouteRequest = Route | RowRequest | Sequence[RowRequest]
 
@@ -58,7 +108,14 @@ def top_k_blend(logits: Tensor, top_k: int, temperature: float) -> Tensor:
     return torch.zeros_like(logits).scatter(-1, top.indices, shares.to(logits.dtype))
 
 
+def expert_index(name: str, names: list[str]) -> int:
+    if name not in names:
+        raise RouteError(f"Unknown expert {name!r}. The experts are: {', '.join(names)}.")
+    return names.index(name)
+
+
 def row_weights(request: RowRequest, names: list[str]) -> list[float]:
+    """Return the weight that a request gives each of the experts `names`, scaled to sum to 1."""
     shares = {request: 1.0} if isinstance(request, str) else request
     if not isinstance(shares, Mapping):
         raise RouteError(
@@ -66,8 +123,7 @@ def row_weights(request: RowRequest, names: list[str]) -> list[float]:
             f"these for each row, or a Route; got {request!r}."
         )
     for name, share in shares.items():
-        if name not in names:
-            raise RouteError(f"Unknown expert {name!r}. The experts are: {', '.join(names)}.")
+        expert_index(name, names)
         if not isinstance(share, Real) or not 0 <= float(share) < math.inf:
             raise RouteError(f"The weight of {name!r} must be a number from 0 up, not {share!r}.")
     total = sum(map(float, shares.values()))
@@ -76,32 +132,72 @@ def row_weights(request: RowRequest, names: list[str]) -> list[float]:
     return [float(shares.get(name, 0.0)) / total for name in names]
 
 
-def speakers(route: Route, fallback: str, blend: Mapping[str, float] | None) -> list[list[int]]:
-    """For each row, its leading expert. A `blend` that stands in for the fallback is led by the
-    fallback, and its members follow. By weights alone, so that a route passed back acts alike."""
-    rows = [[leader] for leader in route.weights.argmax(-1).tolist()]
-    if not blend or len(blend) == 1:
-        return rows
-    weights = torch.tensor(row_weights(blend, route.names), device=route.weights.device)
-    together = [route.names.index(name) for name in (fallback, *blend)]
-    blended = ((route.weights - weights).abs().amax(-1) < 1e-6).tolist()
-    return [together if is_blend else own for own, is_blend in zip(rows, blended, strict=True)]
+def stand_ins(weights: Tensor, config: Any) -> list[int]:
+    """Return the experts of the config's `fallback_blend`, the largest first, if one row's
+    `weights` [experts] are that blend and it has several. They answer in the fallback's place."""
+    if len(config.fallback_blend or ()) < 2:
+        return []
+    names = list(config.expert_names)
+    blend = row_weights(config.fallback_blend, names)
+    if (weights - weights.new_tensor(blend)).abs().max() >= TOLERANCE:
+        return []
+    return sorted(map(names.index, config.fallback_blend), key=lambda e: (-blend[e], e))
 
 
-def resolve_route(request: RouteRequest, names: list[str], batch: int) -> Route:
-    """Turn what a caller passed as `route=` into one row of weights that sum to 1 for each row."""
-    rows: Sequence[RowRequest]
-    # By its fields: a Route may come from another copy of this code, loaded from a repository.
-    if hasattr(request, "names") and hasattr(request, "weights"):
-        if getattr(request.weights, "shape", ())[1:] != (len(request.names),):
-            raise RouteError("A Route's weights must have the shape [batch, len(names)].")
-        rows = [dict(zip(request.names, row, strict=True)) for row in request.weights.tolist()]
-        rows = rows * batch if len(rows) == 1 else rows
-    elif isinstance(request, list | tuple):
-        rows = request
+def vocabulary_experts(route: Route, config: Any) -> list[int]:
+    """Return, for each row, the expert that must know a token for the row to predict it."""
+    rows = zip(route.weights, route.lead_experts, strict=True)
+    return [[*stand_ins(weights, config), lead][0] for weights, lead in rows]
+
+
+def resolve_route(request: RouteRequest, config: Any, rows: int) -> Route:
+    """Turn what a caller passed as `route=` into a route of `rows` rows over the model's experts.
+
+    Weights by name are led by the largest, unless they are the blend that stands for the fallback.
+    """
+    names = list(config.expert_names)
+    # A Route is known by its fields, since it may come from a repository's copy of this code.
+    if hasattr(request, "lead_experts"):
+        route = adopted(request, config)
+        route = route.repeated(rows) if len(route) == 1 else route
     else:
-        rows = [request] * batch  # type: ignore[list-item]
-    if len(rows) != batch:
-        raise RouteError(f"The route has {len(rows)} rows, but the batch has {batch}.")
-    weights = torch.tensor([row_weights(row, names) for row in rows], dtype=torch.float32)
-    return Route(names, weights, weights)
+        requests: Any = request if isinstance(request, list | tuple) else [request] * rows
+        weights = torch.tensor([row_weights(row, names) for row in requests], dtype=torch.float32)
+        fallback = names.index(config.fallback)
+        leads = [fallback if stand_ins(row, config) else int(row.argmax()) for row in weights]
+        route = Route(names, weights, leads)
+    if len(route) != rows:
+        raise RouteError(f"The route has {len(route)} rows, but the batch has {rows}.")
+    return route
+
+
+def adopted(route: Any, config: Any) -> Route:
+    """Check a caller's Route, and return it with a column for each of the model's experts."""
+    names, coefficients = list(config.expert_names), route.coefficients
+    layers, width = getattr(config, "num_hidden_layers", 0) + 1, len(route.names)
+    if not isinstance(coefficients, Tensor) or coefficients.shape[1:] not in (
+        (width,),
+        (layers, width),
+    ):
+        raise RouteError(
+            "A Route's coefficients must have the shape [rows, len(names)], or "
+            f"[rows, {layers}, len(names)] to differ by layer."
+        )
+    if not coefficients.isfinite().all():
+        raise RouteError("A Route's coefficients must be finite.")
+    leads = (
+        route.lead_experts.tolist() if torch.is_tensor(route.lead_experts) else route.lead_experts
+    )
+    if (
+        not isinstance(leads, list | tuple)
+        or len(leads) != len(coefficients)
+        or not all(isinstance(lead, int) and 0 <= lead < width for lead in leads)
+    ):
+        raise RouteError("A Route's lead_experts must hold an index into its names for each row.")
+    columns = [expert_index(name, names) for name in route.names]
+    if len(set(columns)) < width:
+        raise RouteError("A Route names an expert twice.")
+    coefficients = coefficients.to("cpu", torch.float32)
+    spread = coefficients.new_zeros(*coefficients.shape[:-1], len(names))
+    spread[..., columns] = coefficients
+    return Route(names, spread, [columns[lead] for lead in leads])

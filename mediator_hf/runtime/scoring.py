@@ -1,112 +1,120 @@
-"""One call of forward(): chooses its routes, runs its passes, and keeps its cache true to them."""
+"""Run one call of forward(), so that no answer helps to choose the experts that score it.
+
+The main pass runs on each sequence's last route. Each earlier route then reads the sequence again,
+as far as it is needed, and its results replace those of the main pass at its own positions.
+"""
 
 import inspect
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .causal import (
-    Stretch,
-    cut_inputs,
-    kept_columns,
-    length_before_padding,
-    make_writable,
-    scored_tokens,
-    splice,
-    stretches_of,
-    texts_in,
-)
 from .errors import RouteError
-from .generation import CACHE_NAMES, cache_in, check_inputs, token_mask
-from .kv_cache import (
-    History,
-    attach_route,
-    attached_route,
-    cached_tokens,
-    empty,
-    has_other_route,
-    history_of,
-)
-from .packing import Packing, find_packing
+from .inputs import Packing, check_inputs, find_packing, token_mask
+from .kv_cache import CACHE_NAMES, Stamp, cache_in, empty, read_stamp, tokens_so_far, write_stamp
 from .route_passes import keep_tensors, kept_tensors
-from .routes import Route, RouteRequest, resolve_route
-from .spans import ends_in_prompt, known_marks, spans_of
+from .routes import TOLERANCE, Route, RouteRequest, resolve_route
+from .spans import Span, ends_in_prompt, known_marks, spans_of
 
+IGNORED_LABEL = -100
 KEEP = "logits_to_keep"
 PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
 PER_LAYER = ("output_hidden_states", "output_attentions")
+# Each distinct route costs a pass. Past this many, a sentence takes a similar earlier route.
+MOST_ROUTES = 8
+
+
+class Text(NamedTuple):
+    """One sequence of a call, without its padding. Its tokens lie in the `columns` of a `row`, and
+    what it attends to starts in the column `first`. `scored` is empty if there are no labels."""
+
+    row: int
+    first: int
+    columns: list[int]
+    ids: list[int]
+    scored: list[bool]
+
+
+class Stretch(NamedTuple):
+    """The `columns` of a text whose results come from one `route`."""
+
+    text: Text
+    route: Route
+    columns: list[int]
 
 
 class ForwardCall:
-    """`arguments` are those that the backbone is to get. None of them is None."""
+    """One call of a merged model's forward(), with the `arguments` that the backbone is to get."""
 
     def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
-        self.model, self.arguments, self.cache = model, arguments, cache_in(arguments)
-        self.inputs: Any = arguments.get("input_ids", arguments.get("inputs_embeds"))
+        # Not every backbone takes every argument.
+        self.arguments = {name: value for name, value in arguments.items() if value is not None}
+        self.model, self.cache = model, cache_in(arguments)
+        self.inputs: Any = self.arguments.get("input_ids", arguments.get("inputs_embeds"))
         if self.inputs is None:
             raise RouteError("Pass input_ids, or inputs_embeds with route=.")
         check_inputs(self.inputs)
-        self.names, self.history = list(model.config.expert_names), history_of(self.cache)
+        self.mask, self.stamp = arguments.get("attention_mask"), read_stamp(self.cache)
         self.packing = self._packing()
-        # All the tokens so far, if they are known. The cache holds the first `past`.
-        self.ids = cached_tokens(self.cache, self.inputs)
+        # These are all the tokens so far, if they are known. The cache holds the first `past`.
+        self.ids: Any = tokens_so_far(self.cache, self.inputs)
         self.past = 0 if self.ids is None else self.ids.shape[1] - self.inputs.shape[1]
 
-    def run(self, request: RouteRequest | None) -> Any:
+    def run(self, requested: RouteRequest | None) -> Any:
         earlier: list[Stretch] = []
-        route = self._kept_route() if request is None else self._requested(request)
+        route = self._kept_route() if requested is None else self._resolved(requested)
         if route is None:
             route, earlier = self._routes_by_text()
-            if has_other_route(self.cache, route):
-                self._refill(route)
+            if self.stamp and self.stamp.has_other_route(route):
+                self._refill_cache(route)
         output = self._main_pass(route)
         if earlier:
-            make_writable(output)
-            # A few models keep the main pass's recurrent state on their modules.
-            states = kept_tensors(self.model.backbone)
-            for stretch in earlier:
-                splice(output, self._pass_of(stretch), stretch, self._kept(), self.past)
-            keep_tensors(self.model.backbone, states)
-        if "labels" in self.arguments and (earlier or any(self.model.config.unknown_tokens)):
+            self._splice_in(earlier, output)
+        hides_tokens = any(expert.unknown_tokens for expert in self.model.config.experts)
+        if "labels" in self.arguments and (earlier or hides_tokens):
             output.loss = self._loss(output)
-        history = self.history or History()
-        history = History(history.forced or request is not None, history.reformatted)
-        attach_route(cache_in(output), route, history, None if history.forced else self.ids)
+        before = self.stamp or Stamp()
+        forced = before.forced or requested is not None
+        stamp = Stamp(route, forced, before.reformatted, None if forced else self.ids)
+        write_stamp(cache_in(output), stamp)
         return output
-
-    def _packing(self) -> Packing | None:
-        """Rows count as packed only where the backbone's attention keeps the sequences apart."""
-        mask, positions = self.arguments.get("attention_mask"), self.arguments.get("position_ids")
-        # A caller's own 4-D mask goes with a cache, unless they say otherwise.
-        use_cache = self.arguments.get("use_cache", getattr(mask, "ndim", 0) == 4)
-        if positions is None or use_cache or self.cache is not None:
-            return None
-        return find_packing(self.inputs, mask, positions) if self._takes("position_ids") else None
 
     def _takes(self, name: str) -> bool:
         return name in inspect.signature(self.model.backbone.forward).parameters
 
-    def _requested(self, request: Any) -> Route:
+    def _packing(self) -> Packing | None:
+        """Rows count as packed only where the backbone's attention keeps the sequences apart."""
+        positions = self.arguments.get("position_ids")
+        # A caller's own 4-D mask goes with a cache, unless they say otherwise.
+        use_cache = self.arguments.get("use_cache", getattr(self.mask, "ndim", 0) == 4)
+        if positions is None or use_cache or self.cache is not None:
+            return None
+        return (
+            find_packing(self.inputs, self.mask, positions) if self._takes("position_ids") else None
+        )
+
+    def _resolved(self, requested: Any) -> Route:
         """Packed rows take a route for each sequence, or one for each row."""
-        rows = getattr(request, "weights", request)
-        by_row = isinstance(rows, list | tuple | Tensor) and len(rows) == len(self.inputs)
-        if self.packing and not by_row:
-            return resolve_route(request, self.names, len(self.packing.lengths))
-        route = resolve_route(request, self.names, len(self.inputs))
-        weights = route.weights[self.packing.rows] if self.packing else route.weights
-        return Route(self.names, weights, weights)
+        config, rows = self.model.config, len(self.inputs)
+        if not self.packing:
+            return resolve_route(requested, config, rows)
+        entries = getattr(requested, "lead_experts", requested)
+        if isinstance(entries, list | tuple | Tensor) and len(entries) == rows:
+            return resolve_route(requested, config, rows).select(self.packing.rows)
+        return resolve_route(requested, config, len(self.packing.lengths))
 
     def _kept_route(self) -> Route | None:
         """Return the cache's route if a caller chose it, or if nothing else is known of a step."""
-        if self.history is None:
+        if self.stamp is None:
             if self.ids is None:
                 raise RouteError("inputs_embeds cannot be routed. Pass route=.")
             return None
-        mask = self.arguments.get("attention_mask")
-        readable = self.ids is not None and (mask is None or getattr(mask, "ndim", 0) == 2)
-        if self.history.forced or (self.inputs.shape[1] == 1 and not readable):
-            return attached_route(self.cache, self.names, len(self.inputs))
+        has_plain_mask = self.mask is None or getattr(self.mask, "ndim", 0) == 2
+        is_readable = self.ids is not None and has_plain_mask
+        if self.stamp.forced or (self.inputs.shape[1] == 1 and not is_readable):
+            return self.stamp.route_of(list(self.model.config.expert_names), len(self.inputs))
         if self.ids is None:
             raise RouteError(
                 "These tokens cannot be routed, since those in the cache are not known. Pass the "
@@ -114,102 +122,165 @@ class ForwardCall:
             )
         return None
 
+    def _texts(self) -> Iterator[Text]:
+        ids, packing, scored = self.ids, self.packing, None
+        mask = packing.mask if packing else token_mask(ids, self.mask)
+        labels = self.arguments.get("labels")
+        if (shifted := self.arguments.get("shift_labels")) is not None:
+            labels = torch.cat([shifted[:, :1], shifted[:, :-1]], dim=1)
+        if labels is not None:
+            # The tokens that a cache holds count as the first new one does.
+            cached = labels[:, :1].expand(-1, ids.shape[1] - labels.shape[1])
+            scored = torch.cat([cached, labels], dim=1).cpu() != IGNORED_LABEL
+        place, width = 0, ids.shape[1]
+        for length in packing.lengths if packing else [width] * len(ids):
+            row, start = divmod(place, width)
+            place += length
+            columns = (mask[row, start : start + length].nonzero()[:, 0] + start).tolist()
+            flags = [] if scored is None else scored[row, columns].tolist()
+            if packing and len(flags) > 1:
+                # A packed sequence's first token is never scored, which does not make it a prompt.
+                flags[0] = flags[1]
+            first = columns[0] if packing and columns else 0
+            yield Text(row, first, columns, ids[row, columns].tolist(), flags)
+
     def _routes_by_text(self) -> tuple[Route, list[Stretch]]:
         """Return the route at each sequence's end, and the stretches that have another."""
-        model, ids, arguments = self.model, self.ids, self.arguments
-        assert ids is not None
-        mask, frames = arguments.get("attention_mask"), model._router().settings.get("frames", ())
-        real = self.packing.real if self.packing else token_mask(ids, mask)
-        scored = scored_tokens(ids, arguments.get("labels"), arguments.get("shift_labels"))
-        reader, device = model._reader(), model._input_device(self.inputs)
+        model, names = self.model, list(self.model.config.expert_names)
+        frames, reader = (
+            model.required_router().settings.get("frames", ()),
+            model.conversation_reader(),
+        )
         marks = known_marks(reader, frames)
+        # Scorers such as lm-eval pad on the right and pass no mask.
         pads = {0, reader.tokenizer.pad_token_id, model.generation_config.pad_token_id}
-        wanted = set(range(self.past, ids.shape[1]) if self._per_layer() else self._kept())
-        attached = attached_route(self.cache, self.names, len(ids))
-
-        def route(prompts: list[list[int]]) -> Tensor:
-            return model._route_prompts(prompts, device).weights
-
+        padding = pads if self.mask is None else set()
+        kept = self.stamp.route_of(names, len(self.ids)) if self.stamp else None
         finals, earlier = [], []
-        for text in texts_in(ids, real, scored, self.packing):
+        for text in self._texts():
             # A single token continues an answer, which keeps its route, unless a mark says not.
-            if (
-                attached
-                and self.inputs.shape[1] == 1
-                and not ends_in_prompt(reader, marks, text.ids)
-            ):
-                finals.append(attached.weights[text.row])
+            if kept and self.inputs.shape[1] == 1 and not ends_in_prompt(reader, marks, text.ids):
+                finals.append(kept.select([text.row]))
                 continue
-            end = length_before_padding(text, pads if mask is None else set())
-            spans = spans_of(reader, marks, text.ids, text.scored, end)
-            *others, final = stretches_of(text, spans, wanted, route)
-            finals.append(final.weights)
+            spans = spans_of(reader, marks, text.ids, text.scored, padding)
+            *others, final = self._stretches(text, spans)
+            finals.append(final.route)
             earlier += [stretch for stretch in others if stretch.columns]
-        weights = torch.stack(finals)
-        return Route(self.names, weights, weights), earlier
+        return Route.joined(finals), earlier
+
+    def _stretches(self, text: Text, spans: list[Span]) -> list[Stretch]:
+        """Return a stretch for each distinct route whose results are wanted, the end's last."""
+        every_column = range(self.past, self.ids.shape[1])
+        wanted = set(every_column if self._per_layer() else self._columns_with_logits())
+        stops = [*(span.start for span in spans[1:]), len(text.ids)]
+        parts = [
+            (span, [column for column in text.columns[span.start : stop] if column in wanted])
+            for span, stop in zip(spans, stops, strict=True)
+        ]
+        needed = [(span, columns) for span, columns in parts[:-1] if columns] + parts[-1:]
+        # Only a sentence's route depends on the routes before it.
+        parts = parts if any(span.is_sentence for span, _ in needed) else needed
+        routes = self.model.route_prompts([text.ids[: span.read] for span, _ in parts])
+        stretches: list[Stretch] = []
+        for row, (span, columns) in enumerate(parts):
+            route = routes.select([row])
+            gaps = [known.route.distance(route) for known in stretches]
+            is_full = span.is_sentence and len(stretches) >= MOST_ROUTES
+            # Routes with different leads are infinitely far apart.
+            if gaps and (min(gaps) <= TOLERANCE or (is_full and min(gaps) < torch.inf)):
+                nearest = stretches.pop(gaps.index(min(gaps)))
+                route, columns = nearest.route, nearest.columns + columns
+            stretches.append(Stretch(text, route, columns))
+        return stretches
 
     def _per_layer(self) -> dict[str, bool]:
         config = self.model.backbone.config
         return {n: True for n in PER_LAYER if self.arguments.get(n, getattr(config, n, False))}
 
-    def _kept(self) -> list[int]:
-        kept = self.arguments.get(KEEP, 0) if self._takes(KEEP) else 0
-        return kept_columns(self.past + self.inputs.shape[1], self.past, kept)
+    def _columns_with_logits(self) -> list[int]:
+        keep = self.arguments.get(KEEP, 0) if self._takes(KEEP) else 0
+        columns = torch.arange(self.past, self.ids.shape[1], device="cpu")
+        return columns[keep.cpu() if isinstance(keep, Tensor) else slice(-keep, None)].tolist()
+
+    def _keeping(self, count: int) -> dict[str, Any]:
+        return {KEEP: count} if self._takes(KEEP) else {}
 
     def _token_inputs(self) -> dict[str, Tensor]:
         """Return the inputs that have a value for each token, with those that the cache holds."""
         inputs = {name: self.arguments[name] for name in PER_TOKEN if name in self.arguments}
-        assert self.ids is not None
         inputs["input_ids"] = ids = self.ids.to(self.inputs.device)
         if self.packing:
             inputs.pop("attention_mask", None)
         elif self.past and "token_type_ids" in inputs:
             raise RouteError("A cache does not remember its token_type_ids. Pass route=.")
         elif self.past and (positions := inputs.get("position_ids")) is not None:
-            counts = token_mask(ids, inputs.get("attention_mask")).cumsum(1)
+            counts = token_mask(ids, self.mask).cumsum(1)
             before = positions[..., :1] + counts[:, : self.past] - counts[:, self.past, None]
             positions = positions.expand(*before.shape[:-1], -1)
             inputs["position_ids"] = torch.cat([before.clamp(min=0), positions], dim=-1)
         return inputs
 
-    def _backbone(
-        self, weights: Tensor, lengths: list[int] | None = None, /, **arguments: Any
-    ) -> Any:
-        context = self.model.route_context(weights)
-        context.set_routes(weights, lengths)
-        with self.model._running(context):
+    def _pass(self, route: Route, lengths: list[int] | None = None, /, **arguments: Any) -> Any:
+        context = self.model.route_context(route)
+        context.set_routes(route, lengths)
+        with self.model.running(context):
             return self.model.backbone(return_dict=True, **arguments)
 
-    def _refill(self, route: Route) -> None:
+    def _refill_cache(self, route: Route) -> None:
         """Read the cache's tokens again on the route that the new ones have led to."""
         inputs = {name: value[..., : self.past] for name, value in self._token_inputs().items()}
         cache = {name: self.arguments[name] for name in CACHE_NAMES if name in self.arguments}
         empty(self.cache)
-        self._backbone(route.weights, use_cache=True, **inputs, **cache, **self._keeping(1))
-
-    def _keeping(self, count: int) -> dict[str, Any]:
-        return {KEEP: count} if self._takes(KEEP) else {}
+        self._pass(route, use_cache=True, **inputs, **cache, **self._keeping(1))
 
     def _main_pass(self, route: Route) -> Any:
-        arguments = dict(self.arguments)
         if self.packing is None:
-            return self._backbone(route.weights, **arguments)
-        if getattr(arguments.get("attention_mask"), "ndim", 0) == 2:
+            return self._pass(route, **self.arguments)
+        arguments = self.arguments | {"use_cache": False}
+        if getattr(self.mask, "ndim", 0) == 2:
             # transformers keeps sequences apart only when there is no mask.
-            arguments["position_ids"] = self.packing.without_mask(arguments["position_ids"])
+            arguments["position_ids"] = self.packing.positions_without_mask(
+                arguments["position_ids"]
+            )
             del arguments["attention_mask"]
-        arguments["use_cache"] = False
-        return self._backbone(route.weights, self.packing.lengths, **arguments)
+        return self._pass(route, self.packing.lengths, **arguments)
 
-    def _pass_of(self, stretch: Stretch) -> Any:
-        count = stretch.columns[-1] + 1 - stretch.columns[0]
-        arguments = cut_inputs(self._token_inputs(), stretch) | self._keeping(count)
-        return self._backbone(
-            stretch.weights[None], use_cache=False, **arguments, **self._per_layer()
-        )
+    def _splice_in(self, stretches: list[Stretch], output: Any) -> None:
+        """Run a pass for each stretch, and put its results into the main pass's `output`."""
+        # Autograd may need the main pass's tensors as they are.
+        output.logits = output.logits.clone() if output.logits.requires_grad else output.logits
+        for name in {"hidden_states", "attentions"} & output.keys():
+            output[name] = tuple(
+                value if value is None else value.clone() for value in output[name]
+            )
+        # A few models keep the main pass's recurrent state on their modules.
+        states = kept_tensors(self.model.backbone)
+        with_logits = self._columns_with_logits()
+        for text, route, columns in stretches:
+            row, stop = text.row, columns[-1] + 1
+            inputs = {
+                name: value[..., min(row, value.shape[-2] - 1), None, text.first : stop]
+                for name, value in self._token_inputs().items()
+            }
+            inputs |= self._keeping(stop - columns[0]) | self._per_layer()
+            part = self._pass(route, use_cache=False, **inputs)
+            # The part is indexed from its end, since it need not have kept its earlier logits.
+            wanted = set(columns)
+            places = [place for place, column in enumerate(with_logits) if column in wanted]
+            output.logits[row, places] = part.logits[0, [with_logits[p] - stop for p in places]]
+            here = [column - self.past for column in columns]
+            there = [column - stop for column in columns]
+            for layer, states_of_part in enumerate(part.get("hidden_states", ())):
+                whole = output.hidden_states[layer].movedim(-2, 1)
+                whole[row, here] = states_of_part.movedim(-2, 1)[0, there]
+            for layer, attention in enumerate(part.get("attentions", ())):
+                if attention is not None:
+                    whole = output.attentions[layer][row]
+                    whole[:, here, text.first : stop] = attention[0][:, there]
+        keep_tensors(self.model.backbone, states)
 
     def _loss(self, output: Any) -> Tensor:
-        """The backbone's own loss was taken from logits that have changed since."""
+        """Take the loss again, since the backbone's came from logits that have changed since."""
         backbone, names = self.model.backbone, ("num_items_in_batch", "shift_labels")
         extras = {name: self.arguments[name] for name in names if name in self.arguments}
         labels, vocabulary = self.arguments["labels"], output.logits.shape[-1]

@@ -1,4 +1,4 @@
-"""Cuts a text into spans, each scored under the route of a prefix that holds none of its answer."""
+"""Cut a text into spans, each scored under the route of a prefix that holds none of its answer."""
 
 import re
 from bisect import bisect_left
@@ -40,7 +40,7 @@ class Mark(NamedTuple):
         return self.is_chat, bool(self.opening)
 
 
-class Prompt(NamedTuple):
+class MarkedPrompt(NamedTuple):
     """A marked prompt, in characters. One that has only a closing starts where it stops."""
 
     start: int
@@ -66,7 +66,7 @@ def known_marks(reader: ConversationReader, frames: Sequence[Any]) -> list[Mark]
     return marks + [Mark(first.strip(), last.lstrip(" ")) for first, last in ends if last.strip()]
 
 
-def next_prompt(reader: ConversationReader, mark: Mark, text: str, at: int) -> Prompt | None:
+def next_prompt(reader: ConversationReader, mark: Mark, text: str, at: int) -> MarkedPrompt | None:
     """Return the first prompt that `mark` encloses after the character `at`."""
     if (opened := text.find(mark.opening, at)) < 0:
         return None
@@ -83,13 +83,15 @@ def next_prompt(reader: ConversationReader, mark: Mark, text: str, at: int) -> P
     else:
         return None
     if not mark.opening:
-        return Prompt(stop, stop)
+        return MarkedPrompt(stop, stop)
     head = reader.words(text[:opened])
-    owns_head = at == 0 and (not head or (mark.system and head.startswith(mark.system)))
-    return Prompt(0 if owns_head else start, stop)
+    includes_head = at == 0 and (not head or (mark.system and head.startswith(mark.system)))
+    return MarkedPrompt(0 if includes_head else start, stop)
 
 
-def marked_prompts(reader: ConversationReader, marks: list[Mark], text: str) -> Iterator[Prompt]:
+def marked_prompts(
+    reader: ConversationReader, marks: list[Mark], text: str
+) -> Iterator[MarkedPrompt]:
     """Read from the left, so that nothing in an answer changes how its prompt was read."""
     at = 0
     while found := {mark: p for mark in marks if (p := next_prompt(reader, mark, text, at))}:
@@ -100,11 +102,9 @@ def marked_prompts(reader: ConversationReader, marks: list[Mark], text: str) -> 
 
 
 def ends_in_prompt(reader: ConversationReader, marks: list[Mark], ids: list[int]) -> bool:
-    """Whether the last token lies in a marked prompt, and so belongs to no answer."""
-    before, prompts = (
-        len(reader.decode(ids[:-1])),
-        marked_prompts(reader, marks, reader.decode(ids)),
-    )
+    """Return whether the last token lies in a marked prompt, and so belongs to no answer."""
+    before = len(reader.decode(ids[:-1]))
+    prompts = marked_prompts(reader, marks, reader.decode(ids))
     return any(prompt.start < prompt.stop > before for prompt in prompts)
 
 
@@ -121,6 +121,8 @@ def masked_spans(reader: ConversationReader, ids: list[int], scored: list[bool])
 
 
 def marked_spans(reader: ConversationReader, marks: list[Mark], ids: list[int]) -> list[Span]:
+    """Return a span for each prompt that a chat template or a wrapper marks."""
+
     # Part of a character spoils the text of all the byte tokens before it, line breaks included.
     def texts_near(count: int) -> Iterator[str]:
         return (reader.decode(ids[: max(0, count - less)]) for less in range(CHARACTER_TOKENS))
@@ -148,9 +150,16 @@ def sentence_spans(reader: ConversationReader, ids: list[int]) -> list[Span]:
 
 
 def spans_of(
-    reader: ConversationReader, marks: list[Mark], ids: list[int], scored: list[bool], end: int
+    reader: ConversationReader,
+    marks: list[Mark],
+    ids: list[int],
+    scored: list[bool],
+    pads: set[Any],
 ) -> list[Span]:
-    """Return the spans of one sequence in order. The tokens from `end` on may be padding."""
+    """Return the spans of one sequence in order. Unscored `pads` at its end may be padding."""
+    end = len(ids)
+    while end and ids[end - 1] in pads and not any(scored[end - 1 : end]):
+        end -= 1
     masked = masked_spans(reader, ids, scored)
     spans = marked_spans(reader, marks, ids[: masked[0].start] if masked else ids) + masked
     if spans:

@@ -143,4 +143,5 @@ def route_conversations(
                 why=explanation(router, reading, winner, len(conversation.turns) - 1),
             )
         )
-    return Route(names, torch.stack(weights), torch.stack(probabilities), tuple(reasons))
+    leads = [names.index(reason.leader) for reason in reasons]
+    return Route(names, torch.stack(weights), leads, torch.stack(probabilities), tuple(reasons))

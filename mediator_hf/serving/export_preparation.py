@@ -1,21 +1,24 @@
-"""The routing step in front of an engine that runs an export, and has a sampler of its own."""
+"""Prepare requests for an engine that runs an export, and has a sampler of its own."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from mediator_hf.exporting.manifest import ROUTER
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.runtime.routes import Route
+from mediator_hf.runtime.requests import Request
+from mediator_hf.runtime.routes import Route, row_weights
 
 from .api.requests import Body
 from .api.settings import BEAMS_ONLY, NEUTRAL, SAMPLING_ONLY, Settings
 from .engines.engine import Generation
-from .preparation import MergeDispatcher
+from .preparation import Preparer
 
-# What both vLLM and llama.cpp can do, beside the end tokens, the length and the seed.
+# Both vLLM and llama.cpp follow these, beside the end tokens, the length and the seed.
 SETTINGS = (
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
     *("sequence_bias", "bad_words_ids", "suppress_tokens", "min_new_tokens"),
@@ -27,7 +30,7 @@ BANNED = -1e9
 Weights = dict[str, float]
 
 
-class ExportDispatcher(MergeDispatcher):
+class ExportPreparer(Preparer):
     """`names` stand for the routed merge. `context` is the engine's, which may be the shorter."""
 
     def __init__(self, names: Sequence[str], folder: Path, title: str, context: int) -> None:
@@ -38,9 +41,9 @@ class ExportDispatcher(MergeDispatcher):
         self.rounded: Callable[[Weights], Weights] = dict
 
     def notes(self) -> list[str]:
-        """A line for each saved setting that the engine lacks."""
-        saved = {"the model": self.defaults.to_diff_dict()}
-        saved |= dict(zip(self.experts, self.config.expert_sampling, strict=True))
+        """Return a line for each saved setting that the engine lacks."""
+        saved = {"the model": self.model.generation_config.to_diff_dict()}
+        saved |= {expert.name: expert.sampling for expert in self.config.experts}
         return [
             f"{self.title} cannot follow the {name} of {owner}. A request that would use it is "
             "refused, unless its generation_config turns that setting off."
@@ -48,13 +51,13 @@ class ExportDispatcher(MergeDispatcher):
             for name in _unsupported(settings)
         ]
 
-    async def dispatch(self, body: Body) -> Generation:
+    async def prepare(self, body: Body) -> Generation:
         if body.model in self.aliases and body.model not in self.experts:
             body = body.model_copy(update={"model": self.name})
-        return await super().dispatch(body)
+        return await super().prepare(body)
 
-    def _follow(self, route: Route, prompt: list[int], chosen: dict[str, Any]) -> Generation:
-        generation = super()._follow(route, prompt, chosen)
+    def _generation(self, route: Route, request: Request, chosen: dict[str, Any]) -> Generation:
+        generation = super()._generation(route, request, chosen)
         if unsupported := _unsupported(generation.settings):
             name = unsupported[0]
             owner = "this request" if name in chosen else generation.expert
@@ -64,21 +67,22 @@ class ExportDispatcher(MergeDispatcher):
             )
         settings = {name: value for name, value in generation.settings.items() if name in SETTINGS}
         # In transformers, the merged model's own head hides these.
-        unknown = self.config.unknown_tokens[self.experts.index(next(iter(generation.route)))]
         hidden = [
             *settings.get("suppress_tokens", ()),
-            *(t for span in unknown for t in range(*span)),
+            *(t for span in request.unknown_tokens for t in range(*span)),
         ]
         settings["suppress_tokens"] = [t for t in hidden if t < self.text_config.vocab_size]
-        weights = generation.route if "route" in chosen else self.rounded(generation.route)
-        generation = replace(generation, route=weights, settings=settings)
+        if "route" not in chosen:
+            rounded = row_weights(self.rounded(generation.weights), route.names)
+            route = replace(route, coefficients=torch.tensor([rounded]))
+        generation = replace(generation, route=route, settings=settings)
         if [*token_biases(generation).values()].count(BANNED) >= self.text_config.vocab_size:
             raise OptionError("generation_config: These settings leave no token to draw.")
         return generation
 
 
 def _unsupported(settings: dict[str, Any]) -> list[str]:
-    """The names of the settings that would change the answer, and that the engines lack."""
+    """Return the names of the settings that would change the answer, and that the engines lack."""
     idle = {*SETTINGS, *SERVER_SETTINGS, *BEAMS_ONLY}
     idle |= set() if settings.get("do_sample") else SAMPLING_ONLY
     names = [
@@ -100,7 +104,7 @@ def _bias_pairs(settings: dict[str, Any]) -> Iterable[tuple[Sequence[int], float
 
 
 def token_biases(generation: Generation) -> dict[int, float]:
-    """All that the settings add to single tokens' scores."""
+    """Return all that the settings add to single tokens' scores."""
     settings, ends = generation.settings, generation.end_tokens
     found = {phrase[0]: max(bias, BANNED) for phrase, bias in _bias_pairs(settings)}
     bad = [phrase[0] for phrase in settings.get("bad_words_ids", ())]

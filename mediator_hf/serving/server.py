@@ -156,16 +156,15 @@ def run(
     access: Access | None = None,
     drain_seconds: float = DRAIN_SECONDS,
 ) -> None:
-    """Serve a loaded model, merged or stock."""
+    """Serve a loaded merge."""
     from .api.app import Application
     from .engines.transformers.engine import TransformersEngine
-    from .preparation import Dispatcher, MergeDispatcher
+    from .preparation import Preparer
 
     access = access or Access.for_address(host, [], False, ())
-    kind = MergeDispatcher if isinstance(model, MediatorForCausalLM) else Dispatcher
     with closing(TransformersEngine(model, tokenizer, kv_cache_tokens)) as engine:
         print(engine.summary, file=sys.stderr, flush=True)
-        app = Application(kind(name, model, tokenizer), engine, access)
+        app = Application(Preparer(name, model, tokenizer), engine, access)
         _listen(app, host, port, drain_seconds)
 
 

@@ -266,7 +266,7 @@ def test_each_new_turn_is_routed_again(monkeypatch, family, static):
     cache = StaticCache(model.config, 512) if static else DynamicCache(config=model.config)
     # The same tokens on another route, other tokens on the same route, and both.
     for turn, name in enumerate(["chat", "base", "base", "math", "math", "code", "chat"]):
-        route = resolve_route(name, list(MEMBERS), 1)
+        route = resolve_route(name, model.config, 1)
         monkeypatch.setattr(model, "route", lambda *_, route=route: route)
         options = GREEDY | (DIGITS if turn < 1 else {}) | {"max_new_tokens": 4}
         (answer,) = answers(model, asked(messages), past_key_values=cache, **options)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,10 @@ from mediator_hf.runtime.routes import resolve_route, top_k_blend
 
 EXPERTS = ["math", "code", "qa", "base"]
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+
+
+def config_of(names):
+    return SimpleNamespace(expert_names=names, fallback="base", fallback_blend=None)
 
 
 @pytest.fixture(params=["lossless_model", "paper_model"])
@@ -46,14 +51,20 @@ def test_top_k_blend_is_a_softmax_over_the_top_k(logits, top_k, temperature):
     )
 )
 def test_a_requested_route_keeps_its_proportions(rows):
-    route = resolve_route(rows, EXPERTS, len(rows))
+    route = resolve_route(rows, config_of(EXPERTS), len(rows))
     for index, row in enumerate(rows):
         asked = {row: 1} if isinstance(row, str) else row
         expected = {name: asked.get(name, 0) / sum(asked.values()) for name in EXPERTS}
         assert shares(route, index) == pytest.approx(expected)
-        assert torch.equal(resolve_route(row, EXPERTS, 2).weights, route.weights[[index, index]])
+        assert torch.equal(
+            resolve_route(row, config_of(EXPERTS), 2).weights, route.weights[[index, index]]
+        )
     # A Route is read by name, whatever the order of its columns.
-    close(resolve_route(route, EXPERTS[::-1], len(rows)).weights, route.weights.flip(1), 1e-6)
+    close(
+        resolve_route(route, config_of(EXPERTS[::-1]), len(rows)).weights,
+        route.weights.flip(1),
+        1e-6,
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,8 +83,15 @@ def test_a_requested_route_keeps_its_proportions(rows):
         (["math", None, "qa"], "must be an expert's name"),
         (["math", "qa"], "2 rows, but the batch has 3"),
         ([], "0 rows"),
-        (Route(EXPERTS, torch.ones(4), torch.ones(4)), "must have the shape"),
-        (Route(EXPERTS, [[1, 0, 0, 0]], None), "must have the shape"),
+        (Route(EXPERTS, torch.ones(4), [0]), "must have the shape"),
+        (Route(EXPERTS, [[1, 0, 0, 0]], [0]), "must have the shape"),
+        (Route(EXPERTS, torch.ones(1, 3, 4), [0]), r"\[rows, 4, len.names.\] to differ by layer"),
+        (Route(EXPERTS, torch.full((1, 4), math.nan), [0]), "must be finite"),
+        (Route(EXPERTS, torch.ones(1, 4), [4]), "an index into its names"),
+        (Route(EXPERTS, torch.ones(1, 4), ["math"]), "an index into its names"),
+        (Route(EXPERTS, torch.ones(3, 4), [0]), "an index into its names"),
+        (Route(["math", "law"], torch.ones(1, 2), [0]), "Unknown expert 'law'"),
+        (Route(["math", "math"], torch.ones(1, 2), [0]), "names an expert twice"),
     ],
 )
 def test_a_bad_route_is_refused(lossless_model, route, message):

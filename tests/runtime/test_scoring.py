@@ -16,7 +16,7 @@ from paths import FORMATS
 from transformers import DynamicCache, StaticCache
 
 from mediator_hf import RouteError
-from mediator_hf.runtime import causal
+from mediator_hf.runtime import scoring
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
@@ -144,7 +144,7 @@ def test_padding_neighbours_and_packing_change_nothing(model):
 
 
 def test_a_long_text_takes_a_bounded_number_of_passes(paper_model, monkeypatch):
-    monkeypatch.setattr(causal, "MOST_ROUTES", 2)
+    monkeypatch.setattr(scoring, "MOST_ROUTES", 2)
     text, passes = ids("? ".join(tiny.prompts("math", 8) + tiny.prompts("qa", 8))), []
     hook = paper_model.backbone.lm_head.register_forward_hook(lambda *_: passes.append(1))
     try:

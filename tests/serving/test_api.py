@@ -37,7 +37,7 @@ from mediator_hf.serving import server
 from mediator_hf.serving.api import admission, app
 from mediator_hf.serving.api.access import Access
 from mediator_hf.serving.engines.quantization import METHODS, quantization_config
-from mediator_hf.serving.preparation import MergeDispatcher
+from mediator_hf.serving.preparation import Preparer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -444,7 +444,7 @@ def test_a_model_with_no_router_serves_its_experts_by_name(tmp_path):
     model = load(folder)
     # A merge with neither a router nor prompt forms loads no tokenizer.
     model.reader = None
-    assert MergeDispatcher("merged", model, speaking.TOKENIZER).router is None
+    assert Preparer("merged", model, speaking.TOKENIZER).router is None
     model.set_tokenizer(speaking.TOKENIZER)
     with in_process(model) as client:
         assert [model.id for model in client.models.list()] == list(speaking.MEMBERS)

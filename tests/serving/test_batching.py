@@ -18,7 +18,7 @@ import mediator_hf
 from mediator_hf.serving.api.requests import ChatBody, CompletionBody
 from mediator_hf.serving.engines.transformers import paged
 from mediator_hf.serving.engines.transformers.engine import TransformersEngine
-from mediator_hf.serving.preparation import Dispatcher, MergeDispatcher
+from mediator_hf.serving.preparation import Preparer
 from mediator_hf.serving.route_queue import RouteQueue
 
 TOKENIZER = speaking.TOKENIZER
@@ -35,8 +35,7 @@ class Harness:
     """`steps` holds the lengths of the sequences in each packed forward pass."""
 
     def __init__(self, model, engine):
-        kind = MergeDispatcher if hasattr(model, "backbone") else Dispatcher
-        self.dispatcher, self.engine = kind("merged", model, TOKENIZER), engine
+        self.preparer, self.engine = Preparer("merged", model, TOKENIZER), engine
         self.steps, self.ended, self.open = [], [], threading.Event()
 
     def note(self, module, args, kwargs):
@@ -53,7 +52,7 @@ class Harness:
             return tokens
 
         async def together():
-            generations = await asyncio.gather(*map(self.dispatcher.dispatch, bodies))
+            generations = await asyncio.gather(*map(self.preparer.prepare, bodies))
             self.open.clear()
             tasks = [asyncio.ensure_future(one(*own)) for own in enumerate(generations)]
             await asyncio.sleep(0)

@@ -27,8 +27,8 @@ from mediator_hf.serving.api.requests import ChatBody
 from mediator_hf.serving.engines.llama_cpp.engine import LlamaCppEngine, LlamaServer
 from mediator_hf.serving.engines.vllm import blends, launch
 from mediator_hf.serving.engines.vllm.rounding import rounded_route
-from mediator_hf.serving.export_preparation import BANNED, ExportDispatcher, token_biases
-from mediator_hf.serving.preparation import MergeDispatcher
+from mediator_hf.serving.export_preparation import BANNED, ExportPreparer, token_biases
+from mediator_hf.serving.preparation import Preparer
 
 TOKENIZER = speaking.TOKENIZER
 
@@ -41,50 +41,50 @@ def exported(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def dispatcher(exported):
-    return ExportDispatcher(["merged", "alias"], exported, "The engine", 256)
+def preparer(exported):
+    return ExportPreparer(["merged", "alias"], exported, "The engine", 256)
 
 
-def dispatched(dispatcher, expert="math", **fields):
+def dispatched(preparer, expert="math", **fields):
     body = {"messages": speaking.chat(expert), "max_tokens": 9} | fields
-    return asyncio.run(dispatcher.dispatch(ChatBody.parse(json.dumps(body).encode())))
+    return asyncio.run(preparer.prepare(ChatBody.parse(json.dumps(body).encode())))
 
 
 NO_NGRAMS = {"generation_config": '{"no_repeat_ngram_size": 0}'}
 
 
 @pytest.mark.parametrize("expert", speaking.SYSTEMS)
-def test_every_engine_gets_the_same_route_prompt_and_settings(dispatcher, expert):
+def test_every_engine_gets_the_same_route_prompt_and_settings(preparer, expert):
     model = speaking.load(speaking.merged())
-    usual = dispatched(MergeDispatcher("merged", model, TOKENIZER), expert)
-    found = dispatched(dispatcher, expert, model="alias", **NO_NGRAMS)
-    assert (found.expert, found.route) == (expert, {expert: 1.0})
+    usual = dispatched(Preparer("merged", model, TOKENIZER), expert)
+    found = dispatched(preparer, expert, model="alias", **NO_NGRAMS)
+    assert (found.expert, found.weights) == (expert, {expert: 1.0})
     assert TOKENIZER.decode(found.prompt) == speaking.own_prompt(expert, speaking.chat(expert))
     assert found.end_tokens == usual.end_tokens
     del usual.settings["no_repeat_ngram_size"]
     assert found.settings == usual.settings | {"suppress_tokens": []}
 
 
-def test_what_an_engine_cannot_do_is_said(dispatcher):
-    [note] = dispatcher.notes()
+def test_what_an_engine_cannot_do_is_said(preparer):
+    [note] = preparer.notes()
     assert "the no_repeat_ngram_size of qa. A request that would use it is refused" in note
     with pytest.raises(OptionError, match="cannot follow the no_repeat_ngram_size of qa"):
-        dispatched(dispatcher, "qa")
+        dispatched(preparer, "qa")
     for chosen in ({"num_beams": 2}, {"bad_words_ids": [[5, 6]]}, {"sequence_bias": [[[5, 6], 1]]}):
         with pytest.raises(OptionError, match=f"The engine .* {next(iter(chosen))}"):
-            dispatched(dispatcher, generation_config=json.dumps(chosen))
-    assert dispatched(dispatcher, generation_config='{"num_beams": 1}').expert == "math"
-    assert dispatched(dispatcher, generation_config='{"length_penalty": 2}').expert == "math"
-    long = dispatched(dispatcher, max_tokens=999)
+            dispatched(preparer, generation_config=json.dumps(chosen))
+    assert dispatched(preparer, generation_config='{"num_beams": 1}').expert == "math"
+    assert dispatched(preparer, generation_config='{"length_penalty": 2}').expert == "math"
+    long = dispatched(preparer, max_tokens=999)
     assert len(long.prompt) + long.max_new_tokens == 256
 
 
-def test_tokens_that_the_leader_never_had_are_banned(dispatcher, monkeypatch):
-    monkeypatch.setattr(dispatcher.config, "unknown_tokens", [[[300, 302]], [], [], [], []])
+def test_tokens_that_the_leader_never_had_are_banned(preparer, monkeypatch):
+    monkeypatch.setattr(preparer.config, "unknown_tokens", [[[300, 302]], [], [], [], []])
     chosen = {"logit_bias": {"7": 2.5}, "generation_config": '{"bad_words_ids": [[0], [9]]}'}
     banned = dict.fromkeys([9, 300, 301], BANNED)
-    assert token_biases(dispatched(dispatcher, **chosen)) == {7: 2.5} | banned
-    assert token_biases(dispatched(dispatcher, route={"math": 1, "code": 2})) == {}
+    assert token_biases(dispatched(preparer, **chosen)) == {7: 2.5} | banned
+    assert token_biases(dispatched(preparer, route={"math": 1, "code": 2})) == {}
 
 
 WEIGHTS = st.dictionaries(st.sampled_from("abcde"), st.floats(1e-3, 1), min_size=1)
@@ -327,15 +327,15 @@ def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
             assert http.post("/tokenize", headers=headers).status_code == 403
 
 
-def test_the_routers_blends_are_rounded_and_a_requests_are_not(dispatcher, monkeypatch):
-    monkeypatch.setattr(dispatcher, "rounded", lambda route: rounded_route(route, None, 2))
+def test_the_routers_blends_are_rounded_and_a_requests_are_not(preparer, monkeypatch):
+    monkeypatch.setattr(preparer, "rounded", lambda route: rounded_route(route, None, 2))
 
     async def route(prompt):
-        return resolve_route({"math": 5, "code": 3}, dispatcher.experts, 1)
+        return resolve_route({"math": 5, "code": 3}, preparer.config, 1)
 
-    monkeypatch.setattr(dispatcher.router, "route", route)
-    assert dispatched(dispatcher).route == {"math": 0.5, "code": 0.5}
-    assert dispatched(dispatcher, route={"math": 5, "code": 3}).route["code"] == 0.375
+    monkeypatch.setattr(preparer.router, "route", route)
+    assert dispatched(preparer).weights == {"math": 0.5, "code": 0.5}
+    assert dispatched(preparer, route={"math": 5, "code": 3}).weights["code"] == 0.375
 
 
 def test_a_merge_that_would_lose_deltas_is_not_exported_in_passing(tmp_path, monkeypatch):
@@ -402,8 +402,8 @@ def stream(*tokens, stop_type="eos"):
     return [*events, {"stop": True, "stop_type": stop_type, "tokens_predicted": len(tokens)}]
 
 
-def test_llama_server_gets_every_scale_and_goes_past_other_end_tokens(dispatcher):
-    generation = dispatched(dispatcher, route={"code": 3, "base": 1})
+def test_llama_server_gets_every_scale_and_goes_past_other_end_tokens(preparer):
+    generation = dispatched(preparer, route={"code": 3, "base": 1})
     tokens, (first, second) = from_llama_server(generation, stream(7, 3), stream(8, 0, 9))
     assert tokens == [7, 3, 8, 0]
     assert [own["scale"] for own in first["lora"]] == [0, 0.75, 0]
@@ -411,8 +411,8 @@ def test_llama_server_gets_every_scale_and_goes_past_other_end_tokens(dispatcher
     assert (second["prompt"], second["n_predict"]) == ([*generation.prompt, 7, 3], 7)
 
 
-def test_llama_server_cannot_end_before_the_least_length(dispatcher):
-    generation = dispatched(dispatcher, generation_config='{"min_new_tokens": 2}')
+def test_llama_server_cannot_end_before_the_least_length(preparer):
+    generation = dispatched(preparer, generation_config='{"min_new_tokens": 2}')
     tokens, (first, second) = from_llama_server(
         generation, stream(7, 8, stop_type="limit"), stream(0)
     )
@@ -420,25 +420,25 @@ def test_llama_server_cannot_end_before_the_least_length(dispatcher):
     assert (first["logit_bias"], first["n_predict"], second["logit_bias"]) == ([[0, BANNED]], 2, [])
 
 
-def test_llama_server_gets_penalties_as_biases_on_the_written_tokens(dispatcher):
+def test_llama_server_gets_penalties_as_biases_on_the_written_tokens(preparer):
     fields = {"frequency_penalty": 0.5, "presence_penalty": 0.25, "logit_bias": {"8": 1}}
     replies = [{"tokens": [token]} for token in (7, 7, 8, 0)]
-    tokens, asked = from_llama_server(dispatched(dispatcher, **fields), *replies)
+    tokens, asked = from_llama_server(dispatched(preparer, **fields), *replies)
     assert tokens == [7, 7, 8, 0]
     biases = [dict(body["logit_bias"]) for body in asked]
     assert biases == [{8: 1}, {8: 1, 7: -0.75}, {8: 1, 7: -1.25}, {8: 0.25, 7: -1.25}]
 
 
-def test_tokens_that_llama_server_leaves_out_of_its_stream_come_back(dispatcher):
+def test_tokens_that_llama_server_leaves_out_of_its_stream_come_back(preparer):
     owl = TOKENIZER.encode("🦉")
     events = [
         {"stop": False, "tokens": owl[-1:], "content": "🦉", "tokens_predicted": 4},
         {"stop": False, "tokens": [0], "content": "", "tokens_predicted": 5},
     ]
-    assert from_llama_server(dispatched(dispatcher), events)[0] == [*owl, 0]
+    assert from_llama_server(dispatched(preparer), events)[0] == [*owl, 0]
 
 
 @pytest.mark.parametrize("events", [stream(7)[:1], [{"error": {"message": "full"}}]])
-def test_a_broken_stream_is_a_failure_and_no_short_answer(dispatcher, events):
+def test_a_broken_stream_is_a_failure_and_no_short_answer(preparer, events):
     with pytest.raises(RuntimeError, match="llama-server"):
-        from_llama_server(dispatched(dispatcher), events)
+        from_llama_server(dispatched(preparer), events)

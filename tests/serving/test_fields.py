@@ -14,7 +14,7 @@ from openai.types.shared_params import FunctionDefinition, Reasoning
 
 from mediator_hf import OptionError
 from mediator_hf.serving.api.requests import ChatBody, CompletionBody, ResponseBody
-from mediator_hf.serving.preparation import Dispatcher
+from mediator_hf.serving.preparation import Preparer
 
 USER = {"role": "user", "content": "hello"}
 LEAST = {
@@ -142,7 +142,7 @@ def dispatched(body, template=tiny.CHATML, more_tokens=()):
     tokenizer.add_tokens(list(more_tokens), special_tokens=True)
     config = transformers.LlamaConfig(vocab_size=len(tokenizer))
     model = SimpleNamespace(config=config, generation_config=transformers.GenerationConfig())
-    generation = asyncio.run(Dispatcher("merged", model, tokenizer).dispatch(body))
+    generation = asyncio.run(Preparer("merged", model, tokenizer).prepare(body))
     return tokenizer.decode(generation.prompt), tokenizer.decode(generation.end_tokens)
 
 

@@ -218,7 +218,7 @@ def test_a_stream_reports_usage_if_asked(client):
 
 
 def test_the_default_length_is_1024_tokens(client, monkeypatch):
-    monkeypatch.setattr(client.app.dispatcher, "context", 4096)
+    monkeypatch.setattr(client.app.preparer, "context", 4096)
     ask(client)
     assert client.engine.asked[-1].max_new_tokens == 1024
 
@@ -278,7 +278,7 @@ def test_a_completion_joins_its_prompt_as_their_tokens_do(before, after):
 
 
 def test_only_a_completion_starts_with_a_space(client, monkeypatch):
-    monkeypatch.setattr(client.app.dispatcher, "tokenizer", LLAMA_2)
+    monkeypatch.setattr(client.app.preparer, "tokenizer", LLAMA_2)
     monkeypatch.setattr(LLAMA_2, "chat_template", TEMPLATE)
     client.engine.script = LLAMA_2.convert_tokens_to_ids(["▁f", "o", "x"])
     assert client.completions.create(model="qa", prompt="a red").choices[0].text == " fox"

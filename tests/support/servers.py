@@ -23,7 +23,7 @@ from packaging.version import Version
 from mediator_hf.serving.api.app import Application
 from mediator_hf.serving.api.listening import DrainingServer
 from mediator_hf.serving.engines.transformers.engine import TransformersEngine
-from mediator_hf.serving.preparation import MergeDispatcher
+from mediator_hf.serving.preparation import Preparer
 
 LENGTH = 12
 PATIENCE = 120
@@ -48,7 +48,7 @@ def in_process(model, engine=None, drain_seconds=0):
     """A client, whose `app` and `server` are those that it talks to."""
     tokenizer = model.reader.tokenizer
     engine = engine or TransformersEngine(model, tokenizer)
-    app = Application(MergeDispatcher("merged", model, tokenizer), engine)
+    app = Application(Preparer("merged", model, tokenizer), engine)
     server = DrainingServer(app, drain_seconds, port=0, log_config=None)
     thread = threading.Thread(target=server.run, daemon=True)
     with closing(engine):

@@ -1,4 +1,4 @@
-"""The HTTP application: OpenAI's endpoints in front of a dispatcher and any engine."""
+"""The HTTP application: OpenAI's endpoints in front of a preparer and any engine."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 
 from mediator_hf.runtime.errors import OptionError, RouteError
 from mediator_hf.serving.engines.engine import Engine, Generation
-from mediator_hf.serving.preparation import Dispatcher
+from mediator_hf.serving.preparation import Preparer
 
 from .access import Access
 from .admission import LARGE_BODY_BYTES, Admission
@@ -66,13 +66,11 @@ class Refusal(JSONResponse):
 
 
 class Application:
-    def __init__(
-        self, dispatcher: Dispatcher, engine: Engine, access: Access | None = None
-    ) -> None:
-        self.dispatcher, self.engine, self.access = dispatcher, engine, access or Access()
-        self.metrics = Metrics(dispatcher.experts)
-        self.template = response_template(dispatcher.tokenizer, dispatcher.text_config)
-        self.max_bytes = max(MIN_BODY_BYTES, BODY_BYTES_PER_TOKEN * dispatcher.context)
+    def __init__(self, preparer: Preparer, engine: Engine, access: Access | None = None) -> None:
+        self.preparer, self.engine, self.access = preparer, engine, access or Access()
+        self.metrics = Metrics(preparer.experts)
+        self.template = response_template(preparer.tokenizer, preparer.text_config)
+        self.max_bytes = max(MIN_BODY_BYTES, BODY_BYTES_PER_TOKEN * preparer.context)
         self.admission = Admission(self.max_bytes)
         # They are tokenised in turn, so that they cannot take every thread from the small ones.
         self.large_bodies = asyncio.Lock()
@@ -118,24 +116,24 @@ class Application:
 
     async def _load_model(self, request: Request) -> Response:
         """`transformers chat` waits for this event."""
-        event = {"status": "ready", "model": self.dispatcher.name, "cached": True}
+        event = {"status": "ready", "model": self.preparer.name, "cached": True}
         return Response(_event(event), media_type="text/event-stream")
 
     async def _metrics(self, request: Request) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self, request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [*map(_model_entry, self.dispatcher.names)]})
+        return JSONResponse({"object": "list", "data": [*map(_model_entry, self.preparer.names)]})
 
     async def _model(self, request: Request) -> Response:
-        if (name := request.path_params["name"]) not in self.dispatcher.names:
+        if (name := request.path_params["name"]) not in self.preparer.names:
             raise HTTPException(404, "No model has this name. /v1/models lists them.")
         return JSONResponse(_model_entry(name))
 
     def answer(
         self, body: Body, generation: Generation, tokens: AsyncGenerator[int, None]
     ) -> Answer:
-        tokenizer, parser = self.dispatcher.tokenizer, None
+        tokenizer, parser = self.preparer.tokenizer, None
         chat = body if isinstance(body, ConversationBody) else None
         if chat and self.template:
             # Only the opening of the assistant's turn matters.
@@ -182,11 +180,11 @@ class Endpoint:
         turn = app.large_bodies if len(content) > LARGE_BODY_BYTES else nullcontext()
         async with app.admission.until_drained(), turn:
             body = await asyncio.to_thread(self.body_type.parse, content)
-            generation = await app.dispatcher.dispatch(body)
+            generation = await app.preparer.prepare(body)
         request_id = request.headers.get("x-request-id", "")[:128] or str(uuid.uuid4())
         async with aclosing(app.engine.generate(generation)) as tokens:
             answer = app.answer(body, generation, tokens)
-            reply = self.reply_type(request_id, app.dispatcher.name, body, answer)
+            reply = self.reply_type(request_id, app.preparer.name, body, answer)
             with app.metrics.track(answer, arrival):
                 async with app.admission.until_drained():
                     await answer.start()

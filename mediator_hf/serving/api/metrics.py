@@ -43,7 +43,7 @@ class Metrics:
     def track(self, answer: Answer, arrival: float) -> Iterator[None]:
         generation, expert = answer.generation, answer.generation.expert
         self.read.labels(expert).inc(len(generation.prompt))
-        for name, weight in generation.route.items():
+        for name, weight in generation.weights.items():
             self.weight.labels(name).inc(weight)
         try:
             with self.running.labels(expert).track_inprogress():

@@ -28,7 +28,7 @@ class Reply:
     def __init__(self, request_id: str, model: str, body: Any, answer: Answer) -> None:
         self.id, self.body, self.answer, self.created = request_id, body, answer, int(time.time())
         generation = answer.generation
-        self.head = {"model": model, "expert": generation.expert, "route": generation.route}
+        self.head = {"model": model, "expert": generation.expert, "route": generation.weights}
 
     async def whole(self) -> Json:
         """Wait for the whole answer, and return the reply's JSON."""

@@ -4,6 +4,8 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from mediator_hf.runtime.routes import Route
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -11,8 +13,7 @@ class Generation:
 
     Attributes:
         prompt: Token ids, in the leading expert's form.
-        route: The weight of each expert that has any, the largest first. A stock model has none.
-        expert: The name that leads the route.
+        route: A route of one row.
         settings: Sampling and search settings, under the names that generate() gives them.
         stop: The server looks for these in the text, so an engine need not.
         frequency_penalty: It is taken from a token's score for each time that the answer has it.
@@ -20,8 +21,7 @@ class Generation:
     """
 
     prompt: list[int]
-    route: dict[str, float]
-    expert: str
+    route: Route
     max_new_tokens: int
     end_tokens: list[int]
     settings: dict[str, Any]
@@ -29,6 +29,17 @@ class Generation:
     seed: int | None
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+
+    @property
+    def expert(self) -> str:
+        """The name of the lead expert."""
+        return self.route.leaders[0]
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The coefficient of each expert that has any, the largest first."""
+        pairs = zip(self.route.names, self.route.weights[0].tolist(), strict=True)
+        return {name: weight for name, weight in sorted(pairs, key=lambda p: -p[1]) if weight}
 
     @property
     def is_penalised(self) -> bool:

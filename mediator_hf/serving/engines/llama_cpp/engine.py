@@ -157,7 +157,7 @@ class LlamaCppEngine:
             length = min(length, shortest)
         return {
             "prompt": prompt,
-            "lora": self.server.scales(generation.route),
+            "lora": self.server.scales(generation.weights),
             "n_predict": length - len(written),
             "samplers": SAMPLERS,
             "temperature": settings["temperature"] if settings["do_sample"] else 0.0,

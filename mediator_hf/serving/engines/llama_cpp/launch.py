@@ -25,7 +25,7 @@ from mediator_hf.serving.engines.launching import (
     stopped,
 )
 from mediator_hf.serving.engines.probing import check_adapted
-from mediator_hf.serving.export_preparation import ExportDispatcher
+from mediator_hf.serving.export_preparation import ExportPreparer
 
 from .engine import LlamaCppEngine, LlamaServer
 
@@ -84,11 +84,11 @@ def llama_cpp_application(
         with running(command, env={**os.environ, "LLAMA_API_KEY": key}) as process:
             server = LlamaServer(f"http://127.0.0.1:{port}", key, manifest)
             context, slot_count = asyncio.run(_start(server, process))
-            dispatcher = ExportDispatcher([name], folder, TITLE, context)
-            for note in dispatcher.notes():
+            preparer = ExportPreparer([name], folder, TITLE, context)
+            for note in preparer.notes():
                 print(note, file=sys.stderr, flush=True)
-            engine = LlamaCppEngine(server, dispatcher.tokenizer, slot_count)
-            yield Application(dispatcher, engine, access), process
+            engine = LlamaCppEngine(server, preparer.tokenizer, slot_count)
+            yield Application(preparer, engine, access), process
 
 
 async def _start(server: LlamaServer, process: subprocess.Popen[bytes]) -> tuple[int, int]:

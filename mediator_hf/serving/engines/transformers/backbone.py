@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+from mediator_hf.runtime.routes import Route
 
 
 class Backbone:
@@ -18,16 +19,12 @@ class Backbone:
         self.on_one_device = len(places) <= 1 and "disk" not in places
         self.device = torch.device("cpu") if model.device.type == "meta" else model.device
 
-    def weights(self, routes: list[dict[str, float]]) -> torch.Tensor:
-        names = self.merge.config.expert_names if self.merge else ()
-        return torch.tensor([[route.get(name, 0.0) for name in names] for route in routes])
-
-    def context(self, routes: list[dict[str, float]]) -> Any:
-        return self.merge and self.merge.route_context(self.weights(routes), generating=True)
+    def context(self, routes: list[Route]) -> Any:
+        return self.merge and self.merge.route_context(Route.joined(routes), generating=True)
 
     @contextmanager
     def running(self, context: Any) -> Iterator[None]:
-        with self.merge._running(context) if self.merge else nullcontext(), torch.no_grad():
+        with self.merge.running(context) if self.merge else nullcontext(), torch.no_grad():
             yield
 
     def warm_up(self) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mediator_hf.runtime.errors import OptionError
+from mediator_hf.runtime.routes import Route, resolve_route
 from mediator_hf.serving.engines.engine import Generation
 
 from .backbone import Backbone
@@ -46,7 +47,7 @@ def _longest(backbone: Backbone, cache_tokens: int) -> int:
     return longest
 
 
-def _check(batch: PagedBatch, route: dict[str, float]) -> None:
+def _check(batch: PagedBatch, route: Route) -> None:
     """A model that ignores the packing may run without an error. So two prompts go through two
     steps, and their scores must be those of the plain forward pass."""
     backbone, found = batch.backbone, []
@@ -59,7 +60,7 @@ def _check(batch: PagedBatch, route: dict[str, float]) -> None:
 
     for length in (PAGE_TOKENS + 1, 5):
         prompt = [(size // 3 + length * place) % size for place in range(length)]
-        generation = Generation(prompt, route, "", 2, [], {}, [], None)
+        generation = Generation(prompt, route, 2, [], {}, [], None)
         batch.add(Sequence(generation, backbone.device, lambda output: None))
     batch.step(note)
     batch.step(note)
@@ -88,7 +89,8 @@ class Batcher:
         if backbone.merge and backbone.merge.config.irregular_tensors:
             raise CannotBatchError("some of its layers cannot keep packed requests apart")
         self.device, self.hand_over = backbone.device, hand_over
-        route = {backbone.merge.config.expert_names[0]: 1.0} if backbone.merge else {}
+        config = backbone.merge.config
+        route = resolve_route(config.expert_names[0], config, 1)
         try:
             self.cache_tokens = cache_tokens or default_cache_tokens(backbone)
             self.longest = _longest(backbone, self.cache_tokens)

@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from mediator_hf.runtime.routes import Route
 from mediator_hf.serving.engines.transformers import attention
 
 from .backbone import Backbone
@@ -24,10 +25,10 @@ PAGE_TOKENS = 32
 SALT_TOKENS = 8
 
 
-def salted(tokens: list[int], route: dict[str, float]) -> list[int]:
+def salted(tokens: list[int], route: Route) -> list[int]:
     """A page's hash covers its tokens and the page before, so changing the first few tokens keeps
     each route's cached pages apart."""
-    digest = hashlib.sha256(repr(sorted(route.items())).encode()).digest()
+    digest = hashlib.sha256(repr(route.key(0)).encode()).digest()
     salt = struct.unpack(f"{SALT_TOKENS}i", digest)
     return [token ^ word for token, word in zip(tokens, salt, strict=False)] + tokens[SALT_TOKENS:]
 
@@ -141,7 +142,7 @@ class PagedBatch:
         routes = [sequence.generation.route for sequence in self.scheduled]
         if self.backbone.merge:
             self.context = self.context or self.backbone.context(routes)
-            self.context.set_routes(self.backbone.weights(routes), lengths)
+            self.context.set_routes(Route.joined(routes), lengths)
         # The mask says the same, and transformers would put this in the config for the length of
         # the pass, where the router and generate() would find it from their threads.
         inputs.pop("is_causal", None)

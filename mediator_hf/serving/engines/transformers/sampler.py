@@ -6,8 +6,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from mediator_hf.runtime.generation import RowMinimumLength
-from mediator_hf.runtime.sampling import PENALTIES, WARPERS, processors
+from mediator_hf.runtime.row_settings import PENALTIES, WARPERS, processors
 from mediator_hf.serving.api.settings import NEUTRAL
 
 from .processors import SomeTokenIsLeft, penalties
@@ -37,7 +36,7 @@ class Sampler:
             self.steps.append(transformers.NoBadWordsLogitsProcessor(banned, ends))
         if (shortest := settings.get("min_new_tokens")) and len(ends):
             length = len(generation.prompt) + shortest
-            self.steps.append(RowMinimumLength(ends[None], length))
+            self.steps.append(transformers.MinLengthLogitsProcessor(length, ends, device))
         if suppressed := settings.get("suppress_tokens"):
             self.steps.append(transformers.SuppressTokensLogitsProcessor(suppressed, device))
         self.steps += penalties(generation)

@@ -10,7 +10,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.runtime.sampling import WARPERS
+from mediator_hf.runtime.row_settings import WARPERS
 
 from .backbone import Backbone
 from .processors import SomeTokenIsLeft, penalties

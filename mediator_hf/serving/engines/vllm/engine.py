@@ -95,7 +95,7 @@ class VllmEngine:
     async def generate(self, generation: Generation) -> AsyncGenerator[int, None]:
         try:
             params = sampling_params(generation)
-            async with self.blends.adapter(generation.route) as adapter:
+            async with self.blends.adapter(generation.weights) as adapter:
                 request = adapter and lora_request(*adapter)
                 async with aclosing(self._outputs(generation.prompt, params, request)) as outputs:
                     async for output in outputs:

@@ -96,7 +96,7 @@ async def _application(client: Any, args: Namespace) -> Any:
 
     from mediator_hf.exporting.manifest import Manifest
     from mediator_hf.serving.api.app import Application
-    from mediator_hf.serving.export_preparation import ExportDispatcher
+    from mediator_hf.serving.export_preparation import ExportPreparer
 
     from .engine import VllmEngine
     from .launch import check_lora_config, check_version
@@ -109,14 +109,14 @@ async def _application(client: Any, args: Namespace) -> Any:
     folder, names = Path(args.model).absolute(), args.served_model_name or [args.model]
     manifest = Manifest.read(folder, "vllm")
     check_lora_config(client.vllm_config.lora_config, manifest, folder)
-    dispatcher = ExportDispatcher(names, folder, "vLLM", client.model_config.max_model_len)
-    blend = dispatcher.config.fallback_blend
-    dispatcher.rounded = lambda route: rounded_route(route, blend, manifest.blend_steps)
+    preparer = ExportPreparer(names, folder, "vLLM", client.model_config.max_model_len)
+    blend = preparer.config.fallback_blend
+    preparer.rounded = lambda route: rounded_route(route, blend, manifest.blend_steps)
     engine = VllmEngine(client, folder, manifest)
     shares = {name: own / sum(blend.values()) for name, own in (blend or {}).items()}
-    await engine.start([dispatcher.rounded(shares)] if shares else [])
-    for note in dispatcher.notes():
+    await engine.start([preparer.rounded(shares)] if shares else [])
+    for note in preparer.notes():
         print(note, file=sys.stderr, flush=True)
-    application = Application(dispatcher, engine, access)
+    application = Application(preparer, engine, access)
     REGISTRY.register(application.metrics.registry)
     return application
