@@ -12,7 +12,7 @@ from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaL
 from .errors import RouteError
 from .inputs import are_token_ids, check_inputs, unpadded
 from .kv_cache import Stamp, cache_in, empty, length_of, read_stamp, tokens_so_far, write_stamp
-from .requests import Arguments, Request, context_length, prepare_request, token_list
+from .preparation import Arguments, Request, context_length, prepare_request, token_list
 from .routes import Route, RouteRequest, resolve_route
 from .row_settings import rare_settings, sampling_settings, stopping_settings
 

@@ -56,8 +56,8 @@ if TYPE_CHECKING:
     from .gpu_kernel import launch  # noqa: F401
     from .kv_cache import Stamp  # noqa: F401
     from .lazy_weight import LazyWeight  # noqa: F401
+    from .preparation import Request  # noqa: F401
     from .publishing import upload  # noqa: F401
-    from .requests import Request  # noqa: F401
     from .route_passes import call_by_route  # noqa: F401
     from .routed_general import general_forward  # noqa: F401
     from .routed_linear import linear_forward  # noqa: F401

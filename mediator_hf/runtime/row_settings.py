@@ -10,7 +10,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from .configuration_mediator import SAMPLING_DEFAULTS
 from .errors import OptionError
-from .requests import Arguments, Request
+from .preparation import Arguments, Request
 
 # They are in the order in which generate() applies them, each with the value that does nothing.
 PENALTIES = {

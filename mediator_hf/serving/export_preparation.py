@@ -10,7 +10,7 @@ import torch
 from mediator_hf.exporting.manifest import ROUTER
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.runtime.requests import Request
+from mediator_hf.runtime.preparation import Request
 from mediator_hf.runtime.routes import Route, row_weights
 
 from .api.requests import Body

@@ -7,7 +7,7 @@ from typing import Any
 
 from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.runtime.requests import Arguments, Request, prepare_request
+from mediator_hf.runtime.preparation import Arguments, Request, prepare_request
 from mediator_hf.runtime.routes import Route, resolve_route
 
 from .api.prompting import ChatPrompt, fill_marks
