@@ -1,48 +1,36 @@
-"""A stock causal language model, plus the deltas of the experts that a router picks."""
+"""The merged model is a stock causal language model, plus the deltas that a router picks."""
 
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import AutoModelForCausalLM, GenerationConfig, GenerationMixin
 
 from .adapter_merging import watch_merges
 from .checkpointing import route_checkpoints
-from .configuration_mediator import SETTINGS, MediatorConfig
+from .configuration_mediator import MediatorConfig
 from .conversations import ConversationReader
 from .errors import OptionError, RouteError
 from .experts import Experts
 from .generation import GenerateCall
 from .inputs import find_packing, unpadded
 from .loading import (
-    GENERATION_CONFIG,
-    check_complete,
-    check_loaded,
-    fetch_side_files,
-    load_tokenizer,
-    local_folder,
-    naming_damage,
-    read_json,
     reading_config,
 )
-from .placement import LOADING, check_arguments, loading
 from .route_context import RouteContext, routed_by
 from .routed_modules import check_reached, find_sites, install_hooks, install_routing
 from .routers import Router, allow_exit, states_after
 from .routes import Route, RouteRequest, resolve_route
 from .saving import SavedAsRepository
 from .scoring import ForwardCall
-from .shard_ids import check_shard_ids
 from .topic_router import TopicRouter
 from .topic_routing import centre_states, route_conversations, spelling_words
-from .versions import unsupported_loading
-from .wrappers import check_adapters, check_prompt_learning, check_quantizer
+from .wrappers import check_adapters, check_prompt_learning
 
 # transformers downloads the imports of a file only when it first copies that file. This one is
 # always read again, so by naming every shipped file it lets an interrupted download finish.
@@ -52,10 +40,12 @@ if TYPE_CHECKING:
     from .cpu_kernel_source import SOURCE  # noqa: F401
     from .deltas import Delta  # noqa: F401
     from .excerpts import Excerpt  # noqa: F401
+    from .files import CARD  # noqa: F401
     from .fingerprints import matches  # noqa: F401
     from .gpu_kernel import launch  # noqa: F401
     from .kv_cache import Stamp  # noqa: F401
     from .lazy_weight import LazyWeight  # noqa: F401
+    from .placement import Load  # noqa: F401
     from .preparation import Request  # noqa: F401
     from .publishing import upload  # noqa: F401
     from .route_passes import call_by_route  # noqa: F401
@@ -63,15 +53,23 @@ if TYPE_CHECKING:
     from .routed_linear import linear_forward  # noqa: F401
     from .row_settings import by_row  # noqa: F401
     from .sentence_encoder import SentenceEncoder  # noqa: F401
+    from .shard_ids import shard_id  # noqa: F401
     from .spans import Span  # noqa: F401
     from .stale_figures import drop_figures  # noqa: F401
     from .topic_tracking import TopicTracker  # noqa: F401
+    from .versions import check_transformers  # noqa: F401
 
 # Offloading moves the shared weights in and out around each module, so threads must take turns.
 OFFLOAD_LOCK = threading.RLock()
 
 
 class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
+    """A stock `backbone` that holds the centre, the `experts`' deltas, and a `router`.
+
+    No call changes a weight. Each puts its route into a context variable, which the backbone's
+    modules read to add their deltas.
+    """
+
     config_class = MediatorConfig
     base_model_prefix = "backbone"
     _no_split_modules: ClassVar[list[str]] = [
@@ -86,7 +84,6 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
 
     def __init__(self, config: MediatorConfig) -> None:
-        config.check_layout()
         config.check_settings()
         requested = config.text_config._attn_implementation
         # transformers would read the router's two settings as sampling's, and warn.
@@ -113,11 +110,9 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         self.reader: ConversationReader | None = None
         self.words: dict[str, int] = {}
         self.post_init()
-        if load := LOADING.get():
-            check_quantizer(getattr(config, "quantization_config", None))
-            load.set_aside(self)
-        else:
-            install_routing(self.backbone, self.sites)
+
+    def _install_routing(self) -> None:
+        install_routing(self.backbone, self.sites)
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
@@ -183,10 +178,10 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         )
 
     def conversation_reader(self) -> ConversationReader:
-        if self.reader is None and (source := self.config.name_or_path):
-            # It has no folder if it was built from a config, and given its weights by hand.
-            folder = self.source_folder or local_folder(source, {})
-            self.set_tokenizer(load_tokenizer(folder, self.config, {}))
+        """Return what reads prompts as conversations, and writes them in an expert's form."""
+        if self.reader is None and self.config.name_or_path:
+            # The model was built from a config, and given its weights by hand.
+            self.set_tokenizer(self._load_tokenizer())
         if self.reader is None:
             raise RouteError("This model has no tokenizer to read with. Call set_tokenizer().")
         return self.reader
@@ -197,7 +192,7 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         return "disk" in places or ("cpu" in places and len(places) > 1)
 
     def route_context(self, route: Route, generating: bool = False) -> RouteContext:
-        """Inside `routed_by` of this, the backbone follows `route`."""
+        """Return a context for running(), inside which the backbone follows `route`."""
         check_adapters(self)
         install_routing(self.backbone, self.sites)
         if self.backbone.training:
@@ -209,7 +204,7 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
 
     @contextmanager
     def running(self, context: RouteContext | None) -> Iterator[None]:
-        """Run the backbone on routes, or as the plain centre."""
+        """Let the backbone follow a context's route, or be the plain centre if there is none."""
         with OFFLOAD_LOCK if self._offloaded else nullcontext(), routed_by(context):
             yield
         if context is not None:
@@ -287,7 +282,7 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         route: RouteRequest | None = None,
         **kwargs: Any,
     ) -> Any:
-        """The stock forward pass on `route`. Without one, each answer is scored under the route of
+        """Run the stock forward pass on `route`. Without one, score each answer under the route of
         its own prompt, and each sentence of bare text under that of the text before it."""
         return_dict = kwargs.pop("return_dict", None)
         kwargs |= {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
@@ -333,55 +328,6 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
         raise OptionError("Continuous batching would mix up the routes here. Use `mediator serve`.")
-
-    @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        """As usual, except that a missing or damaged tensor is an error."""
-        if pretrained_model_name_or_path is None:
-            raise OptionError("Give a folder or a Hub id, or use the model's load_state_dict().")
-        check_arguments(kwargs)
-        if isinstance(kwargs.get("device_map"), dict):
-            # Loading changes it.
-            kwargs["device_map"] = dict(kwargs["device_map"])
-        check_quantizer(kwargs.get("quantization_config"))
-        # transformers would hand top_k and temperature to sampling as well.
-        settings = {name: kwargs.pop(name) for name in SETTINGS if name in kwargs}
-        source, wants_info = pretrained_model_name_or_path, kwargs.get("output_loading_info")
-        kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        with naming_damage(source, kwargs), loading(settings.get("deltas_on_host")) as load:
-            model, info = super().from_pretrained(source, *args, **kwargs)
-            if not load.files:
-                raise unsupported_loading(model.config.transformers_version)
-            load.restore(model, info)
-        install_routing(model.backbone, model.sites)
-        model.source_folder = folder = local_folder(source, kwargs)
-        if kwargs.get("generation_config") is None:
-            read_json(folder / GENERATION_CONFIG)
-        check_complete(folder / "config.json")
-        check_loaded(model, info, folder)
-        model.download_failure = fetch_side_files(source, kwargs, folder)
-        if model._reads_text:
-            model.set_tokenizer(load_tokenizer(folder, model.config, kwargs))
-        model.config.update(settings)
-        model.config.check_settings()
-        return (model, info) if wants_info else model
-
-    @staticmethod
-    def _load_pretrained_model(
-        model: Any,
-        state_dict: Any,
-        checkpoint_files: Any,
-        load_config: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        """By now a quantiser has replaced its layers, and accelerate has not yet hooked them."""
-        if (load := LOADING.get()) and not load.files:
-            check_shard_ids(map(Path, checkpoint_files), model.config.shard_ids)
-            load.planned(checkpoint_files, load_config)
-            install_routing(model.backbone, model.sites)
-        given = model, state_dict, checkpoint_files, load_config
-        return PreTrainedModel._load_pretrained_model(*given, *args, **kwargs)
 
 
 MediatorConfig.register_for_auto_class()

@@ -1,7 +1,6 @@
 """Every way of generating, against stock models and against each row's solo run."""
 
 import copy
-import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,12 +15,12 @@ from oracles import (
     batch,
     blend,
     close,
-    edited,
     ids,
     load,
     shares,
     stock_members,
 )
+from speaking import with_ends
 from transformers import (
     DynamicCache,
     GenerationConfig,
@@ -61,7 +60,7 @@ def no_gradients():
 
 
 @pytest.fixture(scope="module")
-def members(tiny_pool):
+def experts(tiny_pool):
     return stock_members(tiny_pool("llama"))
 
 
@@ -76,43 +75,43 @@ def answers(model, inputs, **options):
     return [[token for token in row if token != PAD] for row in new.tolist()]
 
 
-def routed_stock(model, members, prompt):
-    return blend(members, shares(model.route(ids(prompt))))
+def routed_stock(model, experts, prompt):
+    return blend(experts, shares(model.route(ids(prompt))))
 
 
-def test_the_members_answer_differently(members, paper_model):
+def test_the_experts_answer_differently(experts, paper_model):
     """Otherwise the comparisons below would prove nothing."""
     for prompt in PROMPTS:
-        assert len({str(answers(stock, batch([prompt]))) for stock in members.values()}) == 4
-    assert len({str(answers(paper_model, batch(), route=name)) for name in members}) == 4
+        assert len({str(answers(stock, batch([prompt]))) for stock in experts.values()}) == 4
+    assert len({str(answers(paper_model, batch(), route=name)) for name in experts}) == 4
 
 
 @pytest.mark.parametrize("mode", SOLO_MODES)
-def test_a_routed_prompt_generates_as_its_stock_blend(model, members, mode):
-    inputs, stock = batch(PROMPTS[:1]), routed_stock(model, members, PROMPTS[0])
+def test_a_routed_prompt_generates_as_its_stock_blend(model, experts, mode):
+    inputs, stock = batch(PROMPTS[:1]), routed_stock(model, experts, PROMPTS[0])
     assert answers(model, inputs, **SOLO_MODES[mode]) == answers(stock, inputs, **SOLO_MODES[mode])
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_mixed_batch_generates_as_its_stock_blends(model, members, mode):
+def test_a_mixed_batch_generates_as_its_stock_blends(model, experts, mode):
     expected = [
         answer
         for prompt, route in zip(PROMPTS, MIXED, strict=True)
-        for answer in answers(blend(members, route), batch([prompt]), **MODES[mode])
+        for answer in answers(blend(experts, route), batch([prompt]), **MODES[mode])
     ]
     assert answers(model, batch(), route=MIXED, **MODES[mode]) == expected
 
 
-def test_sampled_sequences_keep_their_prompts_route(model, members):
+def test_sampled_sequences_keep_their_prompts_route(model, experts):
     drawn = answers(model, batch(), route=MIXED, do_sample=True, top_k=1, num_return_sequences=2)
     assert drawn[::2] == drawn[1::2] == answers(model, batch(), route=MIXED)
 
 
-def test_assisted_generation_in_either_role(model, members):
-    inputs, stock = batch(PROMPTS[:1]), routed_stock(model, members, PROMPTS[0])
-    for assistant in (members["qa"], model):
+def test_assisted_generation_in_either_role(model, experts):
+    inputs, stock = batch(PROMPTS[:1]), routed_stock(model, experts, PROMPTS[0])
+    for assistant in (experts["qa"], model):
         assert answers(model, inputs, assistant_model=assistant) == answers(stock, inputs)
-    assert answers(members["qa"], inputs, assistant_model=model) == answers(members["qa"], inputs)
+    assert answers(experts["qa"], inputs, assistant_model=model) == answers(experts["qa"], inputs)
 
 
 def test_a_streamer_fed_from_another_thread(model):
@@ -124,20 +123,20 @@ def test_a_streamer_fed_from_another_thread(model):
     assert [answer] == answers(model, inputs)
 
 
-def test_positional_arguments_and_a_generation_config(model, members):
+def test_positional_arguments_and_a_generation_config(model, experts):
     prompt, config = ids(PROMPTS[0]), GenerationConfig(max_new_tokens=5, num_beams=2)
     before = config.to_dict()
     processors = LogitsProcessorList([SuppressTokensLogitsProcessor(range(200))])
-    expected = members["qa"].generate(prompt, config, processors)
+    expected = experts["qa"].generate(prompt, config, processors)
     assert torch.equal(model.generate(prompt, config, processors, route="qa"), expected)
     named = {"generation_config": config, "logits_processor": processors}
     assert torch.equal(model.generate(inputs=prompt, route="qa", **named), expected)
     assert config.to_dict() == before
 
 
-def test_embeddings_need_a_route(model, members):
-    embeds = {"inputs_embeds": members["qa"].get_input_embeddings()(ids(PROMPTS[0]))}
-    expected = members["qa"].generate(**embeds, **GREEDY)
+def test_embeddings_need_a_route(model, experts):
+    embeds = {"inputs_embeds": experts["qa"].get_input_embeddings()(ids(PROMPTS[0]))}
+    expected = experts["qa"].generate(**embeds, **GREEDY)
     assert torch.equal(model.generate(**embeds, route="qa", **GREEDY), expected)
     for call in (model, model.generate):
         with pytest.raises(RouteError, match="inputs_embeds cannot be routed"):
@@ -159,11 +158,11 @@ def filled(model, route=MIXED, **options):
     return prompts, cache
 
 
-def assert_continues(model, members, cache, prompts, routes):
+def assert_continues(model, experts, cache, prompts, routes):
     token = torch.full((len(prompts), 1), 9)
     logits = model(token, past_key_values=cache).logits[:, -1]
     for row, (text, route) in enumerate(zip(torch.cat([prompts, token], 1), routes, strict=True)):
-        close(logits[row], blend(members, route)(text[None]).logits[0, -1])
+        close(logits[row], blend(experts, route)(text[None]).logits[0, -1])
 
 
 def test_a_hand_written_loop_routes_once(paper_model):
@@ -178,11 +177,11 @@ def test_a_hand_written_loop_routes_once(paper_model):
     assert torch.cat(answer, 1).tolist() == answers(paper_model, inputs)
 
 
-def test_generate_continues_on_the_route_of_its_cache(model, members):
+def test_generate_continues_on_the_route_of_its_cache(model, experts):
     first = model.generate(ids(PROMPTS[0]), route="qa", return_dict_in_generate=True, **GREEDY)
     text = torch.cat([first.sequences, ids(PROMPTS[1])], 1)
     second = model.generate(text, past_key_values=first.past_key_values, **GREEDY)
-    assert torch.equal(second, members["qa"].generate(text, **GREEDY))
+    assert torch.equal(second, experts["qa"].generate(text, **GREEDY))
 
 
 def test_a_reset_cache_is_routed_afresh(model):
@@ -202,11 +201,11 @@ def test_a_reset_cache_is_routed_afresh(model):
     ],
 )
 @pytest.mark.parametrize("routes", [MIXED, ["qa"] * 3], ids=["mixed", "uniform"])
-def test_routes_follow_the_rows_of_a_cache(model, members, routes, method, argument, rows):
+def test_routes_follow_the_rows_of_a_cache(model, experts, routes, method, argument, rows):
     prompts, original = filled(model, routes)
     for cache in (copy.deepcopy(original), pickle.loads(pickle.dumps(original)), original):
         getattr(cache, method)(argument)
-        assert_continues(model, members, cache, prompts[rows], [routes[row] for row in rows])
+        assert_continues(model, experts, cache, prompts[rows], [routes[row] for row in rows])
 
 
 def test_beams_continue_from_a_mixed_cache(model):
@@ -218,32 +217,29 @@ def test_beams_continue_from_a_mixed_cache(model):
     assert answers(model, inputs, past_key_values=cache, num_beams=2) == expected
 
 
-def test_a_cache_of_unknown_route_is_refused(model, members):
+def test_a_cache_of_unknown_route_is_refused(model, experts):
     prompts, cache = filled(model)
     for layer in cache.layers:
         layer.batch_select_indices(torch.tensor([1]))
     with pytest.raises(RouteError, match="filled with 3 routes"):
         model(prompts[:1, :1], past_key_values=cache)
     with pytest.raises(RouteError, match="not filled by this Mediator model"):
-        model(prompts[:, :1], past_key_values=members["qa"](prompts).past_key_values)
+        model(prompts[:, :1], past_key_values=experts["qa"](prompts).past_key_values)
 
 
 @pytest.mark.parametrize("options", [{}, {"min_new_tokens": 4}, {"num_beams": 2}], ids=str)
-def test_each_row_stops_at_its_own_experts_end_token(tiny_merge, members, tmp_path, options):
+def test_each_row_stops_at_its_own_experts_end_token(tiny_merge, experts, tmp_path, options):
     search = {name: value for name, value in options.items() if name == "num_beams"}
     free = [
-        answers(members[n], batch([p]), **search)[0] for n, p in zip(NAMES, PROMPTS, strict=True)
+        answers(experts[n], batch([p]), **search)[0] for n, p in zip(NAMES, PROMPTS, strict=True)
     ]
     # The last row passes through the first row's end token, and has none of its own in reach.
     ends = [[free[0][1], free[2][0]], [free[1][3]], [2], [0]]
-    folder = edited(
-        tiny_merge("lossless"), tmp_path / "ends", lambda config, _: config.update(end_tokens=ends)
-    )
     defaults = {"eos_token_id": sorted(set().union(*ends)), "pad_token_id": PAD}
-    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    folder = with_ends(tiny_merge("lossless"), tmp_path / "ends", ends, pad_token_id=PAD)
     expected = [
-        answers(members[name], batch([prompt]), eos_token_id=own, **options)[0]
-        for name, prompt, own in zip(NAMES, PROMPTS, ends, strict=False)
+        answers(experts[name], batch([prompt]), eos_token_id=end_tokens, **options)[0]
+        for name, prompt, end_tokens in zip(NAMES, PROMPTS, ends, strict=False)
     ]
     model = load(folder)
     assert answers(model, batch(), route=NAMES, **options) == expected
@@ -252,11 +248,11 @@ def test_each_row_stops_at_its_own_experts_end_token(tiny_merge, members, tmp_pa
     assert answers(model, batch(), route=NAMES, eos_token_id=0, **search) == free
 
 
-def test_rows_stop_at_their_own_end_token_when_an_expert_is_the_fallback(members, tmp_path):
+def test_rows_stop_at_their_own_end_token_when_an_expert_is_the_fallback(experts, tmp_path):
     inputs, paths = batch(PROMPTS[:1]), {}
-    (answer,) = answers(members["math"], inputs)
+    (answer,) = answers(experts["math"], inputs)
     for name, end in (("base", 0), ("math", answer[1]), ("code", answer[0])):
-        stock = copy.deepcopy(members[name])
+        stock = copy.deepcopy(experts[name])
         stock.generation_config.eos_token_id = end
         paths[name] = tiny.save(stock, tmp_path / name)
     out = tmp_path / "merged"
@@ -264,13 +260,13 @@ def test_rows_stop_at_their_own_end_token_when_an_expert_is_the_fallback(members
     assert answers(load(out), inputs, route="math") == [answer[:2]]
 
 
-def test_pipeline_with_strings_batches_and_chats(tiny_merge, members):
+def test_pipeline_with_strings_batches_and_chats(tiny_merge, experts):
     generator = pipeline("text-generation", str(tiny_merge("lossless")))
     tokenizer, options = generator.tokenizer, GREEDY | {"return_full_text": False}
     tokenizer.padding_side = "left"
 
     def expected(text, route=None):
-        stock = blend(members, route) if route else routed_stock(generator.model, members, text)
+        stock = blend(experts, route) if route else routed_stock(generator.model, experts, text)
         reference = pipeline("text-generation", stock, tokenizer=tokenizer)
         return reference(text, **options)
 
@@ -301,10 +297,10 @@ def test_threads_get_their_solo_results_and_change_no_weight(tiny_merge, recipe,
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
 
 
-def test_a_failed_call_leaves_no_route_behind(model, members):
+def test_a_failed_call_leaves_no_route_behind(model, experts):
     with pytest.raises(IndexError):
         model(torch.tensor([[10_000]]), route="math")
-    assert torch.equal(model.backbone(**batch()).logits, members["base"](**batch()).logits)
+    assert torch.equal(model.backbone(**batch()).logits, experts["base"](**batch()).logits)
 
 
 def test_with_labels_only_the_masked_prompt_is_routed_on(paper_model):
@@ -317,10 +313,10 @@ def test_with_labels_only_the_masked_prompt_is_routed_on(paper_model):
     close(paper_model(text, labels=labels).loss, expected, 1e-6)
 
 
-def test_loss_hidden_states_and_tuples_are_the_stock_ones(model, members):
+def test_loss_hidden_states_and_tuples_are_the_stock_ones(model, experts):
     inputs = batch(side="right") | {"labels": batch(side="right")["input_ids"]}
     output = model(**inputs, route="code", output_hidden_states=True)
-    expected = members["code"](**inputs, output_hidden_states=True)
+    expected = experts["code"](**inputs, output_hidden_states=True)
     close((output.loss, *output.hidden_states), (expected.loss, *expected.hidden_states))
     close(model(**inputs, route="code", return_dict=False)[:2], (expected.loss, expected.logits))
     close(model(**batch(), route="code", logits_to_keep=2).logits.shape[1], 2)

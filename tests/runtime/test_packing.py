@@ -33,11 +33,11 @@ def no_grad():
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "mixtral", slow("qwen2")])
 @pytest.mark.parametrize("encoding", ["whole", "int4", slow("sparse")])
 def test_each_sequence_is_its_stock_blend(tiny_merge, tiny_pool, tmp_path, family, encoding):
-    folder, members = tiny_merge("lossless", family), stock_members(tiny_pool(family))
+    folder, experts = tiny_merge("lossless", family), stock_members(tiny_pool(family))
     if encoding != "whole":
         base = tiny.base_model(family)
-        folder, members = with_random_deltas(folder, tmp_path / "copy", encoding, base)
-    assert_packed_rows_match(load(folder), members)
+        folder, experts = with_random_deltas(folder, tmp_path / "copy", encoding, base)
+    assert_packed_rows_match(load(folder), experts)
 
 
 def test_the_router_reads_each_sequence(lossless_model):
@@ -59,14 +59,14 @@ def test_the_head_follows_the_positions_that_it_is_given(lossless_model, kept):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_several_padded_rows(lossless_model, tiny_pool, side):
-    rows, members = [packed_row(), packed_row(PROMPTS[:2])], stock_members(tiny_pool("llama"))
-    rows = [own | {"attention_mask": torch.ones_like(own["input_ids"])} for own in rows]
+    rows, experts = [packed_row(), packed_row(PROMPTS[:2])], stock_members(tiny_pool("llama"))
+    rows = [row | {"attention_mask": torch.ones_like(row["input_ids"])} for row in rows]
     pad = torch.nn.utils.rnn.pad_sequence
-    inputs = {key: pad([own[key][0] for own in rows], True, 0, side) for key in rows[0]}
+    inputs = {key: pad([row[key][0] for row in rows], True, 0, side) for key in rows[0]}
     prompts, real = [*PROMPTS, *PROMPTS[:2]], inputs["attention_mask"].bool()
     by_row = ["math"] * 3 + ["qa"] * 2
     for route, meant in ((["math", "qa"], by_row), ([*MIXED, "qa", "math"],) * 2):
-        alone = [blend(members, r)(ids(p)).logits[0] for p, r in zip(prompts, meant, strict=True)]
+        alone = [blend(experts, r)(ids(p)).logits[0] for p, r in zip(prompts, meant, strict=True)]
         close(lossless_model(**inputs, route=route).logits[real], torch.cat(alone))
     with pytest.raises(RouteError, match="3 rows"):
         lossless_model(**inputs, route=MIXED)
@@ -75,12 +75,12 @@ def test_several_padded_rows(lossless_model, tiny_pool, side):
 def test_answers_are_hidden_from_the_router(lossless_model):
     answers = [ids(tiny.prompts(name, 9, seed=3)[0] * 4) for name in NAMES[::-1]]
     sequences = [torch.cat([ids(p), a], dim=1) for p, a in zip(PROMPTS, answers, strict=True)]
-    labels = [own.clone() for own in sequences]
-    for own, prompt in zip(labels, PROMPTS, strict=True):
-        own[:, : ids(prompt).shape[1]] = -100
-    alone = [lossless_model(s, labels=own).logits for s, own in zip(sequences, labels, strict=True)]
+    labels = [sequence.clone() for sequence in sequences]
+    for row, prompt in zip(labels, PROMPTS, strict=True):
+        row[:, : ids(prompt).shape[1]] = -100
+    alone = [lossless_model(s, labels=row).logits for s, row in zip(sequences, labels, strict=True)]
     assert not torch.allclose(alone[0], lossless_model(sequences[0]).logits, atol=1e-2)
-    positions = torch.cat([torch.arange(own.shape[1]) for own in sequences])[None]
+    positions = torch.cat([torch.arange(sequence.shape[1]) for sequence in sequences])[None]
     inputs = {"input_ids": torch.cat(sequences, dim=1), "position_ids": positions}
     close(lossless_model(**inputs, labels=torch.cat(labels, dim=1)).logits, torch.cat(alone, dim=1))
     # As a flattening collator writes them when everything is scored.

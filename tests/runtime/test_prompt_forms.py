@@ -79,7 +79,7 @@ def test_a_forced_expert_gets_its_form_from_any_other(model, source, name):
 def test_each_row_of_a_padded_batch_gets_its_own_form(model, options):
     chats = {name: chat(name, 1 + index % 2) for index, name in enumerate(SYSTEMS)}
     options = options | GREEDY
-    expected = [row for name, own in chats.items() for row in own_answers(name, own, **options)]
+    expected = [row for name, turns in chats.items() for row in own_answers(name, turns, **options)]
     assert answers(model, asked(*chats.values()), **options) == expected
 
 
@@ -170,18 +170,20 @@ def test_callbacks_are_shown_the_callers_prompt(model, beams):
 
 def test_streamers_stop_strings_and_logits(model):
     messages = chat("math")
-    inputs, own = asked(messages), encoded(own_prompt("math", messages))
+    inputs, wrapped = asked(messages), encoded(own_prompt("math", messages))
     expected, streamer = own_answer("math", messages), TextIteratorStreamer(TOKENIZER)
     answers(model, inputs, streamer=streamer)
     assert "".join(streamer) == own_prompt("base", messages) + TOKENIZER.decode(expected)
     word = next(text for token in expected if (text := TOKENIZER.decode(token)).isascii())
     stopping = {"stop_strings": word, "tokenizer": TOKENIZER}
     assert (
-        answers(model, inputs, **stopping) == answers(stock("math"), own, **stopping) != [expected]
+        answers(model, inputs, **stopping)
+        == answers(stock("math"), wrapped, **stopping)
+        != [expected]
     )
     scored = LENGTH | {"return_dict_in_generate": True, "output_logits": True}
     output = model.generate(**inputs, **scored)
-    close(output.logits, stock("math").generate(**own, **scored).logits)
+    close(output.logits, stock("math").generate(**wrapped, **scored).logits)
     assert output["sequences"] is output.sequences is output[0]
 
 
@@ -204,8 +206,8 @@ def test_a_model_that_is_copied_saved_or_built_by_hand_still_reformats(model, tm
     model.save_pretrained(tmp_path)
     by_hand = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
     by_hand.load_state_dict(model.state_dict())
-    for own in (copy.deepcopy(model), load(tmp_path), by_hand.eval()):
-        assert answers(own, asked(chat("math"))) == own_answers("math", chat("math"))
+    for copied in (copy.deepcopy(model), load(tmp_path), by_hand.eval()):
+        assert answers(copied, asked(chat("math"))) == own_answers("math", chat("math"))
 
 
 @pytest.fixture
@@ -253,7 +255,7 @@ def test_a_greeted_chat_gets_its_form_with_a_cache_as_without(model):
         (answer,) = answers(model, asked(messages), past_key_values=cache, **options)
         assert answer == own_answer("math", regular, **options)
         assert [answer] == answers(model, asked(messages), **options)
-        messages, regular = (follow_up(own, answer, turn) for own in (messages, regular))
+        messages, regular = (follow_up(turns, answer, turn) for turns in (messages, regular))
         if turn == 1:
             messages.insert(-1, {"role": "system", "content": "Be quick."})
             regular[0] = system | {"content": system["content"] + "\n\nBe quick."}
@@ -285,7 +287,7 @@ def test_a_cache_of_another_or_the_same_conversation_does_no_harm(model, name):
 def test_a_batch_reuses_its_cache_while_its_rows_change_experts(model):
     cache, chats = DynamicCache(), [chat("math"), chat("code", 2)]
     for turn, names in enumerate([("math", "code"), ("math", "code"), ("chat", "math")]):
-        chats = [[chat(name)[0], *own[1:]] for name, own in zip(names, chats, strict=True)]
+        chats = [[chat(name)[0], *turns[1:]] for name, turns in zip(names, chats, strict=True)]
         options = GREEDY | DIGITS | {"max_new_tokens": 4}
         written = answers(model, asked(*chats), past_key_values=cache, **options)
         assert written == [own_answer(*row, **options) for row in zip(names, chats, strict=True)]
@@ -318,8 +320,8 @@ def raw(tmp_path_factory):
     """Models with no chat template: one has a private preamble, and one a wrapper by name."""
     folder, tokenizer, base = tmp_path_factory.mktemp("raw"), tiny.tokenizer(), tiny.base_model()
     tokenizer.chat_template = None
-    members = {"base": base} | {name: tiny.fine_tuned(base, name) for name in ("math", "code")}
-    paths = {name: tiny.save(own, folder / name, tokenizer) for name, own in members.items()}
+    experts = {"base": base} | {name: tiny.fine_tuned(base, name) for name in ("math", "code")}
+    paths = {name: tiny.save(model, folder / name, tokenizer) for name, model in experts.items()}
     (folder / "code.jsonl").write_text(
         "\n".join(json.dumps({"prompt": text}) for text in tiny.prompts("code"))
     )
@@ -329,12 +331,12 @@ def raw(tmp_path_factory):
     }
     options = QUICK | {"recipe": "lossless", "prompts": prompts, "out": folder / "merged"}
     mediator_hf.merge(base=paths.pop("base"), experts=paths, **options)
-    return folder / "merged", members
+    return folder / "merged", experts
 
 
 def test_a_wrapper_is_stored_only_if_given_or_generic(raw):
-    forms = json.loads((raw[0] / "config.json").read_text())["prompt_forms"]
-    assert [own["wrapper"] for own in forms[:2]] == ["Q: {prompt}\nA:", "Ticket {prompt} =>"]
+    forms = [expert.prompt_form for expert in AutoConfig.from_pretrained(raw[0]).experts]
+    assert [form["wrapper"] for form in forms[:2]] == ["Q: {prompt}\nA:", "Ticket {prompt} =>"]
     assert not any(b"Acme" in path.read_bytes() for path in raw[0].iterdir())
 
 
@@ -384,8 +386,8 @@ def test_evaluate_scores_written_answers_in_the_experts_form(tmp_path, name):
     config = json.loads((off / "config.json").read_text()) | {"reformat_prompts": False}
     (off / "config.json").write_text(json.dumps(config))
     results = [
-        mediator_hf.evaluate(own, tasks={name: rows}, metrics=["exact_match"], **LENGTH)
-        for own in (speaking.merged(), off)
+        mediator_hf.evaluate(folder, tasks={name: rows}, metrics=["exact_match"], **LENGTH)
+        for folder in (speaking.merged(), off)
     ]
-    reformatted, as_given = (own.scores("exact_match")[name].value for own in results)
+    reformatted, as_given = (result.scores("exact_match")[name].value for result in results)
     assert reformatted == 100 > as_given

@@ -74,12 +74,12 @@ def test_no_logit_of_bare_text_depends_on_a_later_token(model, start, labelled):
 
 
 def test_each_sentence_is_scored_by_the_experts_of_the_text_before_it(lossless_model, tiny_pool):
-    model, members, text = lossless_model, stock_members(tiny_pool("llama")), joined(SENTENCES)
+    model, experts, text = lossless_model, stock_members(tiny_pool("llama")), joined(SENTENCES)
     reads = [joined(SENTENCES[:count]).shape[1] for count in range(1, 5)]
     routes = [model.route(text[:, :read]) for read in (0, *reads)]
     assert len({route.leaders[0] for route in routes}) > 1
     layers = {"output_hidden_states": True}
-    stock = [blend(members, shares(route))(text, **layers) for route in routes]
+    stock = [blend(experts, shares(route))(text, **layers) for route in routes]
     chosen = [sum(read <= place + 1 for read in reads) for place in range(text.shape[1])]
     logits = torch.stack([stock[n].logits[:, place] for place, n in enumerate(chosen)], 1)
     states = torch.stack([stock[n].hidden_states[1][:, place] for place, n in enumerate(chosen)], 1)

@@ -82,17 +82,29 @@ def own_answer(expert, messages, **options):
     return own_answers(expert, messages, **options)[0]
 
 
+def with_ends(source, folder, end_tokens, **defaults):
+    """Return a copy of a merge whose experts have these lists of end tokens."""
+    shutil.copytree(source, folder)
+    config = json.loads((folder / "config.json").read_text())
+    if "experts" in config:
+        for expert, ends in zip(config["experts"], end_tokens, strict=True):
+            expert["end_tokens"] = ends
+    else:
+        config["end_tokens"] = end_tokens
+    (folder / "config.json").write_text(json.dumps(config))
+    path = folder / "generation_config.json"
+    defaults["eos_token_id"] = sorted(set().union(*end_tokens))
+    path.write_text(json.dumps(json.loads(path.read_text()) | defaults))
+    return folder
+
+
 def with_end_tokens(source, parent, expert, messages):
-    """A copy in which the others end at the first token of the expert's answer, and it at a later
-    one. Also that answer, up to its end."""
-    answer, folder = own_answer(expert, messages), shutil.copytree(source, parent / source.name)
+    """Return a copy in which the others end at the first token of the expert's answer, and it at a
+    later one. Also return that answer, up to its end."""
+    answer = own_answer(expert, messages)
     first, last = list(dict.fromkeys(answer))[:2]
     ends = [[last if name == expert else first] for name in MEMBERS]
-    changes = {"config": {"end_tokens": ends}, "generation_config": {"eos_token_id": [first, last]}}
-    for name, fields in changes.items():
-        path = folder / f"{name}.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
-    return folder, answer[: answer.index(last) + 1]
+    return with_ends(source, parent / source.name, ends), answer[: answer.index(last) + 1]
 
 
 @functools.cache
