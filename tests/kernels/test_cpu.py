@@ -1,42 +1,74 @@
-"""The native CPU kernel against each delta's dense meaning."""
+"""The native CPU kernel gives what each delta's dense meaning gives."""
 
-import ctypes
 import functools
+import itertools
+import os
+import shlex
+import shutil
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from oracles import close, random_delta
 
-from mediator_hf.runtime import cpu_kernel, routed_linear
-from mediator_hf.runtime.cpu_kernel import KernelLayer, described
+from mediator_hf.kernels import cpu, native
+from mediator_hf.kernels.cpu import KernelLayer, described
 from mediator_hf.runtime.deltas import Delta
-from mediator_hf.runtime.sentence_encoder import PackedLinear, PackedTensor
 
-needs_kernel = pytest.mark.skipif(cpu_kernel.kernel() is None, reason="needs a C compiler")
-quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
-# Whole vectors, and every kind of remainder.
-sizes = st.sampled_from([121, 128, 129, 135, 192, 255, 300])
-# A grid's bits follow from the rank: 2, 1, 4, 2 and 1.
-kinds = st.tuples(st.sampled_from(["int4", "grid", "factors"]), st.sampled_from([1, 2, 7, 33, 70]))
+COMPILER = shlex.split(os.environ.get("CC") or "cc")[0]
+pytestmark = pytest.mark.skipif(not shutil.which(COMPILER), reason="needs a C compiler")
+
+# These fill whole vectors, or leave each kind of remainder.
+SIZES = [121, 128, 129, 135, 192, 255, 300]
+# A grid's bits follow from the rank: 2, 1, 4, 2 and 1. Factors of odd rank are in bfloat16.
+KINDS = list(itertools.product(["int4", "grid", "factors"], [1, 2, 7, 33, 70]))
+ROWS_AND_TOKENS = [(1, 1), (3, 1), (2, 3), (5, 7), (1, 70), (2, 1), (1, 4)]
+DTYPES = [torch.float32, torch.bfloat16]
+
+
+@pytest.fixture(
+    autouse=True,
+    scope="module",
+    params=[
+        "default",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("portable", "AVX2", "clang")),
+    ],
+)
+def build(request, tmp_path_factory):
+    """Run the tests on the library that users get, and on the others that can run here."""
+    name, folder = request.param, tmp_path_factory.mktemp("kernel")
+    if name == "clang" and not shutil.which("clang"):
+        pytest.skip("needs clang")
+    if name == "AVX2" and native.instruction_set() != "AVX512":
+        pytest.skip("AVX2 is the default here, or is missing")
+    with pytest.MonkeyPatch.context() as patch:
+        if name == "default":
+            assert cpu.kernel() is not None, "cpu.c must compile wherever there is a compiler"
+        else:
+            if name == "clang":
+                patch.setenv("CC", "clang")
+                path = native.compile_for_this_processor(folder)
+            else:
+                path = native.compile_library(folder, native.INSTRUCTION_FLAGS.get(name, ()))
+            library = native.open_library(path)
+            patch.setattr(cpu, "kernel", lambda: library)
+        yield
 
 
 @pytest.fixture
-def threads():
+def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
 
 
 def layer_of(experts, shape, transposed):
-    """The kernel's layer, and each expert's delta as [outputs, inputs]."""
+    """Return the kernel's layer, and the deltas' meanings as [experts, outputs, inputs]."""
     structs, matrices = [], []
     for seed, (encoding, rank) in enumerate(experts):
         spec, stored, dense = random_delta(encoding, shape, seed, rank)
         if encoding == "factors" and rank % 2:
             spec = spec.replace("float32", "bfloat16")
-            stored = {name: own.bfloat16() for name, own in stored.items()}
+            stored = {name: factor.bfloat16() for name, factor in stored.items()}
             dense = stored["left"].float() @ stored["right"].float()
         structs.append(described(Delta.from_spec(spec, torch.Size(shape), **stored), transposed))
         matrices.append(dense.T if transposed else dense)
@@ -44,103 +76,119 @@ def layer_of(experts, shape, transposed):
     return KernelLayer(structs, inputs, outputs, transposed), torch.stack(matrices)
 
 
-@needs_kernel
-@quick
-@given(
-    st.lists(kinds, min_size=1, max_size=3),
-    st.tuples(sizes, sizes),
-    st.booleans(),
-    st.sampled_from([(1, 1), (3, 1), (2, 3), (5, 7), (1, 70)]),
-    st.sampled_from([torch.float32, torch.bfloat16]),
-)
-def test_any_mix_of_deltas(experts, shape, transposed, rows_and_tokens, dtype):
-    layer, matrices = layer_of(experts, shape, transposed)
-    torch.manual_seed(0)
-    x = torch.randn(*rows_and_tokens, layer.inputs).to(dtype)
-    weight, bias = (0.1 * torch.randn_like(matrices[0])).to(dtype), torch.randn(layer.outputs)
-    weight, bias = weight.contiguous(), bias.to(dtype)
-    gates = torch.randn(len(x), len(experts)).relu()
-    change = torch.einsum("re,eoi,rti->rto", gates.double(), matrices.double(), x.double())
-    centre = x.double() @ weight.double().T + bias
-    tolerance = 1e-4 if dtype == torch.float32 else 2**-8
-    close(layer.linear(x, weight, bias, gates).double(), centre + change, tolerance)
-    y = centre.to(dtype)
-    expected = y + change
-    layer.add(y, x, gates)
-    close(y.double(), expected, tolerance)
-    for expert, matrix in enumerate(matrices):
-        found = functools.reduce(torch.mm, [own.float() for own in layer.unpacked(expert, 0.7)])
-        assert (found - 0.7 * matrix.T).norm() < 2**-7 * matrix.norm()
+def some_coefficients(segments, experts):
+    """Return numbers of either sign, of which about a third are zero."""
+    return torch.randn(segments, experts) * (torch.rand(segments, experts) > 0.3)
 
 
-@needs_kernel
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_token_depends_on_neither_neighbours_nor_threads(threads, transposed):
-    layer, _ = layer_of([("int4", 33), ("grid", 1), ("grid", 2)], (300, 255), transposed)
+def test_any_mix_of_deltas(transposed, dtype):
     torch.manual_seed(0)
-    x, gates = torch.randn(200, layer.inputs), torch.randn(200, 3).relu()
-    weight = torch.randn(layer.outputs, layer.inputs)
-    alone = torch.cat([layer.linear(x[[n]], weight, None, gates[[n]]) for n in range(len(x))])
+    for case, kind in enumerate(KINDS):
+        experts = [kind, KINDS[(4 * case + 1) % 15], KINDS[(7 * case + 3) % 15]][: 1 + case % 3]
+        shape = SIZES[case % 7], SIZES[(3 * case + transposed) % 7]
+        layer, matrices = layer_of(experts, shape, transposed)
+        weight = (0.1 * torch.randn(layer.outputs, layer.inputs)).to(dtype)
+        bias = torch.randn(layer.outputs).to(dtype)
+        for rows, tokens in ROWS_AND_TOKENS:
+            x = torch.randn(rows, tokens, layer.inputs).to(dtype)
+            coefficients = some_coefficients(rows, len(experts))
+            row_deltas = torch.tensordot(coefficients.double(), matrices.double(), 1)
+            change = x.double() @ row_deltas.mT
+            centre = x.double() @ weight.double().T + bias
+            tolerance = 1e-4 if dtype == torch.float32 else 2**-8
+            found = layer.run(x, weight, bias, None, coefficients)
+            close(found.double(), centre + change, tolerance)
+            y = centre.to(dtype)
+            expected = y + change
+            close(layer.add(y, x, coefficients).double(), expected, tolerance)
+        for expert, matrix in enumerate(matrices):
+            parts = [part.float() for part in layer.unpack(expert, 0.7, dtype)]
+            error = functools.reduce(torch.mm, parts) - 0.7 * matrix.T
+            assert error.norm() < 2**-7 * matrix.norm()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_token_depends_on_neither_neighbours_nor_threads(set_threads, transposed, dtype):
+    layer, _ = layer_of([("int4", 33), ("grid", 1), ("grid", 2)], (300, 254), transposed)
+    torch.manual_seed(0)
+    x, coefficients = torch.randn(200, layer.inputs).to(dtype), some_coefficients(200, 3)
+    weight = torch.randn(layer.outputs, layer.inputs).to(dtype)
+
+    def outputs(tokens):
+        return layer.run(x[tokens], weight, None, None, coefficients[tokens])
+
+    set_threads(1)
+    alone = torch.cat([outputs([token]) for token in range(len(x))])
     for count in (1, 2, 3):
-        threads(count)
+        set_threads(count)
         for tokens in (5, 40, 200):
-            together = layer.linear(x[:tokens], weight, None, gates[:tokens])
-            assert torch.equal(together, alone[:tokens])
+            assert torch.equal(outputs(slice(tokens)), alone[:tokens])
 
 
-@needs_kernel
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_long_prompt_in_bfloat16_is_multiplied_by_unpacked_deltas(transposed, monkeypatch):
-    monkeypatch.setattr(routed_linear, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(KernelLayer, "add", None)
-    layer, matrices = layer_of(
-        [("int4", 33), ("grid", 1), ("factors", 2), ("grid", 2)], (135, 192), transposed
-    )
+def test_a_long_prompt_is_multiplied_by_unpacked_deltas(transposed, dtype, monkeypatch):
+    monkeypatch.setattr(cpu, "most_tokens_for_centre", lambda dtype: 0)
+    monkeypatch.setattr(cpu, "torch_multiplies_faster", lambda dtype: True)
+    monkeypatch.setattr(KernelLayer, "run", None)
+    experts = [("int4", 33), ("grid", 1), ("factors", 2), ("grid", 2)]
+    layer, matrices = layer_of(experts, (135, 192), transposed)
     torch.manual_seed(0)
-    x, gates = torch.randn(2, 64, layer.inputs).bfloat16(), torch.tensor([[0.5, 0.3, 0.2, 0.0]])
-    weight, bias = 0.02 * torch.randn(layer.outputs, layer.inputs), torch.randn(layer.outputs)
-    weight, bias, plan = weight.bfloat16(), bias.bfloat16(), routed_linear.DeltaPlan(gates, layer)
+    x, coefficients = torch.randn(2, 64, layer.inputs).to(dtype), torch.tensor([[0.5, 0.3, -2, 0]])
+    weight = (0.02 * torch.randn(layer.outputs, layer.inputs)).to(dtype)
+    bias, untouched = torch.randn(layer.outputs).to(dtype), weight.clone()
     centre = torch.nn.functional.linear(x, weight, bias)
-    change = torch.einsum("e,eoi,rti->rto", gates[0], matrices, x.float())
-    for found in (plan.linear(x, weight, bias), plan.add(centre.clone(), x)):
-        assert (found - centre.float() - change).norm() < 0.03 * change.norm()
+    change = torch.einsum("e,eoi,rti->rto", coefficients[0], matrices, x.float())
+    tolerance = 1e-5 if dtype == torch.float32 else 0.03
+    whole_layer = layer.linear(x, weight, bias, coefficients)
+    for found in (whole_layer, layer.add(centre.clone(), x, coefficients)):
+        assert (found - centre.float() - change).norm() < tolerance * change.norm()
+    assert torch.equal(weight, untouched)
 
 
-@needs_kernel
-def test_inputs_of_the_wrong_size_never_reach_the_kernel():
+@pytest.mark.parametrize("tokens", [0, 3, 40])
+def test_a_layer_takes_a_weight_in_any_memory_order(tokens):
+    layer, matrices = layer_of([("int4", 2)], (128, 135), False)
+    x, weight = torch.randn(tokens, 135), torch.randn(135, 128).T
+    for stored in (weight, weight.contiguous()):
+        close(layer.linear(x, stored, None, torch.ones(1, 1)), x @ (weight + matrices[0]).T)
+
+
+def test_a_new_layer_follows_deltas_into_shared_memory():
+    layer, matrices = layer_of([("int4", 7)], (128, 135), False)
+    for tensor in layer.deltas[0].tensors.values():
+        tensor.share_memory_()
+    moved = KernelLayer(layer.deltas, 135, 128, False)
+    assert moved.array[0].first == layer.deltas[0].tensors["first"].data_ptr()
+    x = torch.randn(2, 135)
+    close(moved.add(torch.zeros(2, 128), x, torch.ones(1, 1)), x @ matrices[0].T)
+
+
+def test_arguments_of_the_wrong_size_never_reach_the_kernel():
     layer, _ = layer_of([("int4", 2)], (128, 128), False)
     with pytest.raises(ValueError, match="128 inputs"):
-        layer.linear(torch.ones(2, 64), None, torch.zeros(128), torch.ones(1, 1))
+        layer.add(torch.zeros(2, 128), torch.ones(2, 64), torch.ones(1, 1))
+    for coefficients in (torch.ones(1, 2), torch.ones(1, 1, dtype=torch.bfloat16)):
+        with pytest.raises(ValueError, match="1 float32 coefficients"):
+            layer.add(torch.zeros(2, 128), torch.ones(2, 128), coefficients)
 
 
-@needs_kernel
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_a_packed_layer_of_the_router_with_its_outliers(bits):
     torch.manual_seed(0)
-    packed = PackedTensor((37, 100), bits, 20)
-    packed.codes.random_(256), packed.steps.normal_(), packed.outliers.normal_(std=50)
-    packed.places.copy_(torch.randperm(3700)[:20])
-    x, bias = torch.randn(2, 9, 100), torch.randn(37)
-    close(PackedLinear(packed, bias)(x), x @ packed.dense().T + bias, 2e-3)
-
-
-@pytest.mark.parametrize("compiler", ["false", "no-such-compiler"])
-def test_without_a_compiler_there_is_no_kernel(compiler, tmp_path, monkeypatch):
-    monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(cpu_kernel, "HF_MODULES_CACHE", tmp_path)
-    assert cpu_kernel.kernel.__wrapped__() is None
-    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
-
-
-@pytest.mark.parametrize("damage", ["cut short", "zeroed", "without its hash"])
-def test_a_damaged_kernel_is_rebuilt(damage, tmp_path, monkeypatch):
-    # The real source takes seconds to compile.
-    monkeypatch.setattr(cpu_kernel, "SOURCE", "int answer(void) { return 42; }")
-    path = cpu_kernel.compiled(tmp_path)
-    whole, built_at = path.read_bytes(), path.stat().st_mtime_ns
-    assert cpu_kernel.compiled(tmp_path).stat().st_mtime_ns == built_at
-    path.write_bytes(whole[:999].ljust(len(whole) * (damage == "zeroed"), b"\0"))
-    if damage == "without its hash":
-        path.with_suffix(".sha256").unlink()
-    assert cpu_kernel.compiled(tmp_path).read_bytes() == whole
-    assert ctypes.CDLL(str(path)).answer() == 42
+    rows, width = 37, 96
+    codes = torch.randint(256, (rows, width * bits // 8), dtype=torch.uint8)
+    steps, bias, x = torch.randn(rows), torch.randn(rows), torch.randn(2, 9, width)
+    places, corrections = torch.randperm(rows * width)[:20], 50 * torch.randn(20)
+    planes = [(codes >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    weight = (torch.cat(planes, 1) - (2**bits - 1) / 2) * steps[:, None]
+    weight.view(-1)[places] += corrections
+    layer = cpu.packed_linear(codes, bits, width, steps, places, corrections, bias)
+    close(layer(x), x @ weight.T + bias, 2e-3)
+    for place in (-1, rows * width):
+        places[0] = place
+        with pytest.raises(IndexError, match="outside"):
+            cpu.packed_linear(codes, bits, width, steps, places, corrections, bias)
