@@ -1,241 +1,281 @@
-"""Generation time and memory over the plain model's: python benchmarks/speed.py AUTO
+"""Time generation against the plain model: python benchmarks/speed.py [MERGE]
 
-AUTO is a merge of the mixed pool. Every contender runs once in each round, and a figure is the
-median of the rounds' ratios. Routes are fixed, but the router runs and is timed too.
+MERGE is a merged model, such as the one that `make demo` writes. Without it, a random model of the
+same kind is timed. Each way of running the model has a process of its own, and they take turns,
+with the plain model before and after them. A figure is the median of the rounds' ratios.
+Routes are fixed, but the router runs and is timed too.
 """
 
 import argparse
-import copy
+import json
+import multiprocessing
+import os
+import platform
 import statistics
-import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import psutil
 import torch
-from peft import LoraConfig, get_peft_model
-from pools import BASE
-from synthetic import random_model
+import transformers
 from tabulate import tabulate
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from mediator_hf.runtime import cpu_kernel, routed_linear, sentence_encoder
-
-PROMPT, NEW, LONG_PROMPT = 32, 24, 512
-LARGE_BASE = "HuggingFaceTB/SmolLM2-1.7B"
-ROUTES = ["math", "chat", {"math": 0.6, "code": 0.4}, {"qa": 0.7, "chat": 0.3}]
+PROMPT_TOKENS, NEW_TOKENS, LONG_PROMPT_TOKENS = 32, 24, 512
 ADAPTERS = ["one", "two", "three", "four"]
-
-Contenders = dict[str, Callable[[], Any]]
-
-
-def prompts(batch: int, length: int) -> torch.Tensor:
-    return torch.randint(100, 20_000, (batch, length), generator=torch.Generator().manual_seed(0))
+# The second variable is for a checkout whose shipped code still compiles its own kernel.
+WITHOUT_PACKAGE = {"MEDIATOR_KERNELS": "0", "CC": "false"}
 
 
-def generate(model: Any, ids: torch.Tensor, new: int = NEW, **options: Any) -> None:
-    ids = ids.to(model.device)
-    if "route" in options and model.router:
-        model.route(ids)
-    lengths = {"max_new_tokens": new, "min_new_tokens": new}
-    # Reading the tokens waits for a GPU to finish.
-    model.generate(
-        input_ids=ids, attention_mask=torch.ones_like(ids), **lengths, **options
-    ).tolist()
+@dataclass(frozen=True)
+class Case:
+    """One call of `generate`, with a route for each row of the batch."""
+
+    title: str
+    routes: list[Any]
+    prompt_tokens: int = PROMPT_TOKENS
+    new_tokens: int = NEW_TOKENS
 
 
-def ratios(plain: Callable[[], Any], contenders: Contenders, rounds: int) -> dict[str, str]:
-    def seconds(run: Callable[[], Any]) -> float:
+@dataclass(frozen=True)
+class Setup:
+    """One way of running a model. `kind` is "plain", "peft", "installed" or "remote"."""
+
+    title: str
+    kind: str
+    folder: Path
+    environment: dict[str, str] = field(default_factory=dict)
+    checkout: Path | None = None
+    leaves_centre_to_torch: bool = False
+
+
+class Runner:
+    """The model of a worker process. No worker imports mediator_hf unless its setup says so."""
+
+    current: "Runner"
+
+    def __init__(self, setup: Setup, dtype: str, device: str) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.kind = setup.kind
+        if setup.checkout:
+            sys.path.insert(0, str(setup.checkout))
+        if setup.kind == "installed":
+            import mediator_hf.registration  # noqa: F401
+        if setup.leaves_centre_to_torch:
+            from mediator_hf.kernels import cpu
+
+            cpu.most_tokens_for_centre = lambda dtype: 0
+        self.model = AutoModelForCausalLM.from_pretrained(
+            setup.folder, dtype=dtype, device_map=device, trust_remote_code=setup.kind == "remote"
+        )
+        if setup.kind == "peft":
+            self.model = with_adapters(self.model)
+
+    def seconds(self, case: Case) -> float:
+        shape, generator = (len(case.routes), case.prompt_tokens), torch.Generator().manual_seed(0)
+        ids = torch.randint(100, 20_000, shape, generator=generator).to(self.model.device)
+        options: dict[str, Any] = dict.fromkeys(
+            ("min_new_tokens", "max_new_tokens"), case.new_tokens
+        )
+        if self.kind == "peft" and len(ids) > 1:
+            options["adapter_names"] = ADAPTERS * (len(ids) // len(ADAPTERS))
         start = time.perf_counter()
-        run()
+        if self.kind in ("installed", "remote"):
+            options["route"] = case.routes
+            if self.model.router is not None:
+                self.model.route(ids)
+        mask = torch.ones_like(ids)
+        # Reading the tokens waits for a GPU to finish.
+        self.model.generate(input_ids=ids, attention_mask=mask, do_sample=False, **options).tolist()
         return time.perf_counter() - start
 
-    for run in (plain, *contenders.values()):
-        run()
-    found: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        # The plain model runs on both sides of each contender, since a shared machine drifts.
-        before = seconds(plain)
-        for name, run in contenders.items():
-            own, after = seconds(run), seconds(plain)
-            found[name].append(2 * own / (before + after))
-            before = after
-    return {
-        name: f"{statistics.median(own):.2f} ({min(own):.2f} to {max(own):.2f})"
-        for name, own in found.items()
-    }
 
+def with_adapters(model: Any) -> Any:
+    from peft import LoraConfig, get_peft_model
 
-def with_adapters(plain: Any) -> Any:
     config = LoraConfig(r=32, target_modules="all-linear", init_lora_weights=False)
-    model = get_peft_model(copy.deepcopy(plain), config, ADAPTERS[0])
+    model = get_peft_model(model, config, ADAPTERS[0])
     for name in ADAPTERS[1:]:
         model.add_adapter(name, config)
     return model.eval()
 
 
-def with_experts(model: Any, count: int) -> Any:
-    """The same model with more experts: copies of the first, each with its own memory."""
-    crowded = copy.deepcopy(model)
-    config = crowded.config
-    for number in range(count + 1 - len(config.expert_names)):
-        crowded.experts.append(copy.deepcopy(model.experts[0]))
-        config.expert_names.append(f"copy{number}")
-        by_expert = config.deltas, config.end_tokens, config.unknown_tokens
-        for field in (*by_expert, config.prompt_forms, config.expert_sampling):
-            field.append(field[0])
-    return crowded
+def load_in_worker(setup: Setup, dtype: str, device: str, experts: list[str]) -> int:
+    """Load the model and use every expert. Return the bytes that the process then holds."""
+    Runner.current = Runner(setup, dtype, device)
+    for name in experts:
+        Runner.current.seconds(Case("", [name], prompt_tokens=8, new_tokens=2))
+    if torch.device(device).type == "cuda":
+        return torch.cuda.memory_allocated()
+    return psutil.Process().memory_info().rss
 
 
-def without(owner: Any, name: str, value: Any, run: Callable[[], Any]) -> Callable[[], Any]:
-    return patch.object(owner, name, value)(lambda: run())
+def time_in_worker(case: Case) -> float:
+    return Runner.current.seconds(case)
 
 
-def kernel_variants(case: str, run: Callable[[], Any], device: str) -> Contenders:
-    """The CPU kernel also speeds the centre up, which would hide what the deltas cost."""
-    if device != "cpu":
-        return {case: run}
-    return {
-        case: run,
-        f"{case}, the centre left to torch": without(routed_linear, "FEW_TOKENS", 0, run),
-    }
+def cases_of(experts: list[str]) -> list[list[Case]]:
+    """Return the cases, in groups that cost the plain model the same."""
+    first, last = experts[0], experts[-1]
+    second, last_but_one = experts[1 % len(experts)], experts[-2 % len(experts)]
+    routes = [first, last, {first: 0.6, second: 0.4}, {last_but_one: 0.7, last: 0.3}]
+    return [
+        [Case(f"one prompt, `{name}`", [name]) for name in (first, last)],
+        [Case("a batch of 8 with four routes", 2 * routes)],
+        [
+            Case(f"first token after {LONG_PROMPT_TOKENS}, `{name}`", [name], LONG_PROMPT_TOKENS, 1)
+            for name in (first, last)
+        ],
+    ]
 
 
-def without_compiler(case: str, run: Callable[[], Any], device: str) -> Contenders:
-    if device != "cpu":
-        return {}
-    for module in (cpu_kernel, sentence_encoder):
-        run = without(module, "kernel", lambda: None, run)
-    return {f"{case}, with no compiler": run}
+def time_group(
+    timers: list[Callable[[Case], float]], cases: list[Case], rounds: int
+) -> list[list[str]]:
+    """Return a row of the table for each case. The first of the timers is the plain model's."""
+    plain, *contenders = timers
+    ratios: list[list[list[float]]] = [[[] for _ in contenders] for _ in cases]
+    plain_seconds = [plain(cases[0])]
+    for _ in range(rounds):
+        seconds = [[contender(case) for contender in contenders] for case in cases]
+        # A shared machine drifts, so the plain model runs on both sides of each round.
+        plain_seconds.append(plain(cases[0]))
+        reference = statistics.mean(plain_seconds[-2:])
+        for case_ratios, case_seconds in zip(ratios, seconds, strict=True):
+            for contender_ratios, taken in zip(case_ratios, case_seconds, strict=True):
+                contender_ratios.append(taken / reference)
+    milliseconds = f"{1000 * statistics.median(plain_seconds):.0f} ms"
+    return [
+        [case.title, milliseconds, *map(median_and_range, case_ratios)]
+        for case, case_ratios in zip(cases, ratios, strict=True)
+    ]
 
 
-def pool_times(arguments: argparse.Namespace, dtype: str) -> dict[str, str]:
-    rounds, device = arguments.rounds, arguments.device
-    load = partial(AutoModelForCausalLM.from_pretrained, dtype=dtype, device_map=device)
-    plain, auto = load(BASE), load(arguments.auto)
-    one, eight, long = prompts(1, PROMPT), prompts(8, PROMPT), prompts(1, LONG_PROMPT)
-    single: Contenders = {}
-    batched: Contenders = {}
-    first_token: Contenders = {}
-    for contenders, case, ids, new, route in (
-        (single, "a light expert", one, NEW, "math"),
-        (single, "the chat expert", one, NEW, "chat"),
-        (batched, "batch of 8", eight, NEW, ROUTES * 2),
-        (first_token, "first token, a light expert", long, 1, "math"),
-        (first_token, "first token, the chat expert", long, 1, "chat"),
-    ):
-        run = partial(generate, auto, ids, new, route=route)
-        contenders |= kernel_variants(case, run, device) if new > 1 else {case: run}
-        if route == "chat" and new == 1 and arguments.peers and device == "cpu":
-            contenders[f"{case}, never unpacked"] = without(
-                routed_linear, "MANY_TOKENS", 10**9, run
-            )
-        if arguments.peers:
-            # A model of its own, or experts would push each other's products out of the cache.
-            own = partial(generate, load(arguments.auto), ids, new, route=route)
-            contenders |= without_compiler(case, own, device)
-    if arguments.beside:
-        other, name = load(arguments.beside), arguments.beside.name
-        for expert in ("math", "chat"):
-            single[f"{name}, {expert}"] = partial(generate, other, one, route=expert)
-        batched[f"batch of 8, {name}"] = partial(generate, other, eight, route=ROUTES * 2)
-    if arguments.paper:
-        paper = load(arguments.paper)
-        single["paper, a blend of two"] = partial(generate, paper, one, route=ROUTES[2])
-        batched["batch of 8, paper"] = partial(generate, paper, eight, route=ROUTES * 2)
-    if arguments.peers:
-        peft, separate = with_adapters(plain), [copy.deepcopy(plain) for _ in ADAPTERS]
-        crowded = with_experts(auto, 32)
-        single["a light expert among 32"] = partial(generate, crowded, one, route="math")
-        single["PEFT"] = partial(generate, peft, one)
-        batched["batch of 8, PEFT"] = partial(generate, peft, eight, adapter_names=ADAPTERS * 2)
-        batched["batch of 8, four models"] = lambda: list(map(generate, separate, eight.chunk(4)))
-        first_token["first token, PEFT"] = partial(generate, peft, long, 1)
-    results = ratios(partial(generate, plain, one), single, rounds)
-    results |= ratios(partial(generate, plain, eight), batched, rounds)
-    results |= ratios(partial(generate, plain, long, 1), first_token, rounds)
-    with torch.no_grad():
-        routing: Contenders = {"the router, over a forward pass": partial(auto.route, one)}
-        forward = partial(generate, plain, one, 1)
-        return results | ratios(forward, routing, 4 * rounds)
+def median_and_range(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
-def large_times(arguments: argparse.Namespace, dtype: str) -> dict[str, str]:
-    load = partial(AutoModelForCausalLM.from_pretrained, dtype=dtype, device_map=arguments.device)
-    merged, one = load(arguments.large), prompts(1, PROMPT)
-    run = partial(generate, merged, one, route="chat")
-    contenders = kernel_variants("SmolLM2-1.7B, the chat expert", run, arguments.device)
-    return ratios(partial(generate, load(LARGE_BASE), one), contenders, arguments.rounds)
+def table(setups: list[Setup], experts: list[str], dtype: str, arguments: Any) -> str:
+    """Time every case in every setup, of which the first is the plain model."""
+    with ExitStack() as stack:
+        workers, loads = [], []
+        for setup in setups:
+            worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            workers.append(stack.enter_context(worker))
+            modules = {"HF_MODULES_CACHE": stack.enter_context(tempfile.TemporaryDirectory())}
+            # The process starts with its first task, and takes the environment of that moment.
+            with patch.dict(os.environ, modules | setup.environment):
+                loads.append(worker.submit(load_in_worker, setup, dtype, arguments.device, experts))
+        plain_bytes, *held = [load.result() for load in loads]
+        timers = [
+            lambda case, worker=worker: worker.submit(time_in_worker, case).result()
+            for worker in workers
+        ]
+        rows = []
+        for cases in cases_of(experts):
+            # A GPU compiles and picks kernels for each new shape, which is not to be timed.
+            for timer in timers if arguments.device != "cpu" else ():
+                for case in cases:
+                    timer(case)
+            rows += time_group(timers, cases, arguments.rounds)
+    shares = [f"{nbytes / plain_bytes:.2f}" for nbytes in held]
+    rows.append(["memory", f"{plain_bytes / 1e6:.0f} MB", *shares])
+    headers = [dtype, *(setup.title for setup in setups)]
+    return tabulate(rows, headers, "github", disable_numparse=True)
 
 
-def encoding_times(arguments: argparse.Namespace, dtype: str) -> dict[str, str]:
-    """On a random model, which needs no download."""
-    model = random_model().to(arguments.device, getattr(torch, dtype))
-    plain = AutoModelForCausalLM.from_config(model.config.text_config, dtype=dtype).eval()
-    plain, results = plain.to(arguments.device), {}
-    for batch in (1, 8):
-        ids = prompts(batch, PROMPT)
-        for name in ("light", "int4", "grid", "sparse", "factors", "whole"):
-            case = {
-                f"random deltas, {name}, batch {batch}": partial(generate, model, ids, route=name)
-            }
-            results |= ratios(partial(generate, plain, ids), case, arguments.rounds)
-    return results
+def describe_machine(device: str) -> str:
+    processor = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        processor = next(line for line in lines if line.startswith("model name")).split(": ")[1]
+    instructions = torch.backends.cpu.get_cpu_capability()
+    if getattr(torch.cpu, "_is_avx512_bf16_supported", bool)():
+        instructions += " with bfloat16"
+    parts = [f"{processor} ({instructions}), {torch.get_num_threads()} threads"]
+    if torch.device(device).type == "cuda":
+        parts.insert(0, torch.cuda.get_device_name(device))
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    return "; ".join([*parts, versions])
 
 
-def print_resident_bytes(source: str, dtype: str) -> None:
-    """In a fresh process: before loading, and after using every expert."""
-    before = psutil.Process().memory_info().rss
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
-    routes = [{"route": name} for name in getattr(model.config, "expert_names", ())]
-    for options in routes or [{}]:
-        generate(model, prompts(1, PROMPT), 3, **options)
-    print(before, psutil.Process().memory_info().rss)
+def save_plain_model(merge: Path, folder: Path) -> list[str]:
+    """Save a stock model of the merge's architecture, and return the merge's experts.
+
+    Its weights are random, which takes no download and no more or less time to run.
+    """
+    import mediator_hf.registration  # noqa: F401
+
+    config = AutoConfig.from_pretrained(merge)
+    dtype = json.loads((merge / "config.json").read_text()).get("dtype")
+    AutoModelForCausalLM.from_config(config.text_config, dtype=dtype).save_pretrained(folder)
+    return list(config.expert_names)
 
 
-def memory(auto_path: Path, paper_path: Path | None, dtype: str) -> dict[str, str]:
-    def resident(source: Any) -> list[int]:
-        code = f"import speed, sys; speed.print_resident_bytes(sys.argv[1], {dtype!r})"
-        command = [sys.executable, "-c", code, str(source)]
-        printed = subprocess.check_output(command, cwd=Path(__file__).parent)
-        return list(map(int, printed.split()))
-
-    idle, plain = resident(BASE)
-    results = {}
-    for recipe, path in (("auto", auto_path), ("paper", paper_path)):
-        if path is None:
-            continue
-        own_idle, own = resident(path.resolve())
-        results[f"resident memory, {recipe}"] = f"{own / plain:.2f}"
-        results[f"the same less imports, {recipe}"] = f"{(own - own_idle) / (plain - idle):.2f}"
-    return results
+def setups_of(arguments: argparse.Namespace, merge: Path, plain: Path) -> list[Setup]:
+    setups = [
+        Setup("plain model", "plain", plain),
+        Setup("installed", "installed", merge),
+        Setup("installed, `trust_remote_code`", "remote", merge),
+        Setup("shipped code alone", "remote", merge, WITHOUT_PACKAGE),
+    ]
+    if arguments.centre_in_torch:
+        title = "installed, centre left to torch"
+        setups.append(Setup(title, "installed", merge, leaves_centre_to_torch=True))
+    if arguments.peft:
+        setups.append(Setup("PEFT", "peft", plain))
+    if arguments.before:
+        checkout, old_merge = arguments.before
+        setups.append(Setup("before: installed", "installed", old_merge, checkout=checkout))
+        setups.append(Setup("before: no compiler", "remote", old_merge, WITHOUT_PACKAGE))
+    return setups
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("auto", type=Path, nargs="?")
-    parser.add_argument("paper", type=Path, nargs="?", help="the same pool, merged by that recipe")
-    parser.add_argument("--beside", type=Path, help="another merge of the pool, to time as well")
-    parser.add_argument("--peers", action="store_true", help="also time PEFT and other set-ups")
-    parser.add_argument("--large", type=Path, help="SmolLM2-1.7B with its Instruct version as chat")
-    parser.add_argument("--encodings", action="store_true", help="time each on a random model")
-    parser.add_argument("--memory", action="store_true", help="also measure resident memory")
+    parser.add_argument("merge", type=Path, nargs="?")
+    parser.add_argument("--size", default="135M", help="of the random model: 135M or 1.7B")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--peft", action="store_true", help="also time adapters of rank 32")
+    parser.add_argument(
+        "--centre-in-torch",
+        action="store_true",
+        help="also time the CPU kernel on the deltas alone, which shows what they cost",
+    )
+    parser.add_argument(
+        "--before",
+        nargs=2,
+        type=Path,
+        metavar=("CHECKOUT", "MERGE"),
+        help="also time another checkout of the package, on a merge that it wrote",
+    )
     arguments = parser.parse_args()
-    for dtype in arguments.dtypes:
-        results = pool_times(arguments, dtype) if arguments.auto else {}
-        results |= large_times(arguments, dtype) if arguments.large else {}
-        results |= encoding_times(arguments, dtype) if arguments.encodings else {}
-        results |= memory(arguments.auto, arguments.paper, dtype) if arguments.memory else {}
-        table = tabulate(results.items(), ["case", dtype], "github", disable_numparse=True)
-        print(table, end="\n\n", flush=True)
+    transformers.logging.disable_progress_bar()
+    print(describe_machine(arguments.device), end="\n\n", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        merge, plain = arguments.merge, Path(scratch, "plain")
+        if merge is None:
+            from synthetic import DEMO_LIKE_EXPERTS, random_model
+
+            merge = Path(scratch, "merge")
+            model = random_model(size=arguments.size, experts=DEMO_LIKE_EXPERTS)
+            model.bfloat16().save_pretrained(merge)
+            del model
+        experts = save_plain_model(merge, plain)
+        for dtype in arguments.dtypes:
+            setups = setups_of(arguments, merge, plain)
+            print(table(setups, experts, dtype, arguments), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

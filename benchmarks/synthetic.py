@@ -7,10 +7,24 @@ from mediator_hf import MediatorConfig, MediatorForCausalLM
 from mediator_hf.compression.encoders.sparse import pack_sparse
 from mediator_hf.runtime.deltas import Delta
 
-# The shapes of SmolLM2-135M.
-SHAPES = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9}
-SHAPES |= {"num_key_value_heads": 3}
-LAYERS, VOCABULARY = 30, 49152
+# These are the shapes of SmolLM2.
+SHAPES = {
+    "135M": {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "num_hidden_layers": 30,
+    },
+    "1.7B": {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 32,
+        "num_hidden_layers": 24,
+    },
+}
+VOCABULARY = 49152
 # Each expert's matrices take these encodings in turn. Its norms are stored whole.
 EXPERTS = {
     "light": ["int4:8:float32", "int4:16:float32", "int4:30:float32"],
@@ -21,6 +35,19 @@ EXPERTS = {
     "sparse": ["sparse"],
     "factors": ["factors:32:bfloat16"],
     "whole": ["whole:0:float32"],
+}
+# The demo's merge has three experts like the first three, and its Instruct model is like the last.
+DEMO_LIKE_EXPERTS = {
+    "light": ["int4:4:float32", "int4:8:float32", "int4:16:float32"],
+    "light2": ["int4:4:float32", "int4:16:float32"],
+    "light3": ["int4:8:float32", "int4:12:float32"],
+    "heavy": [
+        "int4:76:float32",
+        *["grid:2:bfloat16"] * 3,
+        *["grid:4:bfloat16"] * 2,
+        "int4:128:float32",
+        "grid:1:bfloat16",
+    ],
 }
 SPARSE_DENSITY = 0.14
 
@@ -38,28 +65,34 @@ def random_delta(spec: str, shape: torch.Size) -> Delta:
     return delta
 
 
-def random_model(layers: int = LAYERS) -> MediatorForCausalLM:
-    """Its vocabulary shrinks with its depth, so that the head keeps its share of the work."""
-    sizes = {"vocab_size": VOCABULARY * layers // LAYERS // 64 * 64, "num_hidden_layers": layers}
-    stock = LlamaConfig(**SHAPES, **sizes, tie_word_embeddings=True)
-    shapes = {n: p.shape for n, p in AutoModelForCausalLM.from_config(stock).named_parameters()}
+def random_model(
+    layers: int | None = None, size: str = "135M", experts: dict[str, list[str]] = EXPERTS
+) -> MediatorForCausalLM:
+    """With fewer `layers` the vocabulary shrinks too, so that the head keeps its share of work."""
+    stock = LlamaConfig(**SHAPES[size], vocab_size=VOCABULARY, tie_word_embeddings=True)
+    if layers is not None:
+        stock.vocab_size = VOCABULARY * layers // stock.num_hidden_layers // 64 * 64
+        stock.num_hidden_layers = layers
+    with torch.device("meta"):
+        parameters = AutoModelForCausalLM.from_config(stock).named_parameters()
+    shapes = {name: parameter.shape for name, parameter in parameters}
     by_expert = [
         [
             random_delta(specs[index % len(specs)] if len(shape) > 1 else "whole:0:float32", shape)
             for index, shape in enumerate(shapes.values())
         ]
-        for specs in EXPERTS.values()
+        for specs in experts.values()
     ]
     config = MediatorConfig(
         text_config=stock,
-        expert_names=list(EXPERTS),
+        expert_names=list(experts),
         fallback="light",
         tensor_names=list(shapes),
-        deltas=[[delta.spec for delta in own] for own in by_expert],
-        end_tokens=[[] for _ in EXPERTS],
-        unknown_tokens=[[] for _ in EXPERTS],
+        deltas=[[delta.spec for delta in deltas] for deltas in by_expert],
+        end_tokens=[[] for _ in experts],
+        unknown_tokens=[[] for _ in experts],
     )
     model = MediatorForCausalLM(config).eval()
-    for held, own in zip(model.experts, by_expert, strict=True):
-        held.update({str(index): delta for index, delta in enumerate(own)})
+    for held, deltas in zip(model.experts, by_expert, strict=True):
+        held.update({str(index): delta for index, delta in enumerate(deltas)})
     return model
