@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from mediator_hf import commands
+from mediator_hf import commands, heap
 from mediator_hf.notes import printable
 from mediator_hf.runtime.errors import MediatorError
 
@@ -128,6 +128,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def script(argv: Sequence[str] | None = None) -> int:
     """`main` in a process of its own. Searching torch's objects for cycles would take seconds."""
+    heap.allow_tuning()
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     status = main(argv)
     # Python searches them all once more as it exits.

@@ -31,6 +31,8 @@ class Note(str):
     A note is dropped when one of its experts is removed.
     """
 
+    text = property(str)
+    is_warning = False
     kind: str
     experts: tuple[str, ...]
 

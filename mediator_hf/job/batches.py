@@ -1,4 +1,4 @@
-"""Packs prompts and responses into a batch, and runs a model on the responses alone."""
+"""Pack prompts and responses into a batch, and run a model on the responses alone."""
 
 import inspect
 import warnings
@@ -31,14 +31,17 @@ BATCH_TOKENS = 3072
 
 @dataclass
 class PackedBatch:
-    """Rows of samples laid end to end. `scored` marks the positions that predict a response."""
+    """Rows of samples that are laid end to end. Each tensor is [rows, positions].
+
+    `scored` marks the positions that predict a token of a response.
+    """
 
     input_ids: Tensor
     position_ids: Tensor
     scored: Tensor
 
     def logits(self, model: PreTrainedModel) -> Tensor:
-        """[scored positions, vocabulary]. The head runs on nothing else."""
+        """Return logits of shape [scored positions, vocabulary]. The head runs on nothing else."""
         # A head that predicts several tokens at once has a further axis, and runs on everything.
         hook = model.get_output_embeddings().register_forward_pre_hook(
             lambda head, args: args[0][self.scored][None] if args[0].ndim == 3 else None
@@ -54,6 +57,7 @@ class PackedBatch:
 
 
 def clipped(sample: Sample, width: int) -> Sample:
+    """Cut a sample to `width` tokens, leaving room for a response if it has none."""
     response = sample.response[: min(RESPONSE_TOKENS, width // 2)]
     room = width - (len(response) or min(WRITTEN_TOKENS, width // 2))
     prompt = sample.prompt
@@ -62,12 +66,12 @@ def clipped(sample: Sample, width: int) -> Sample:
 
 
 def length(sample: Sample) -> int:
-    """Once it has a response."""
+    """Return the tokens that a sample will have once it has a response."""
     return len(sample.prompt) + (len(sample.response) or WRITTEN_TOKENS)
 
 
 def first_tokens(samples: Iterable[Sample], tokens: int, width: int) -> list[Sample]:
-    """The first samples that come to about `tokens` tokens, once they all have responses."""
+    """Return the first samples, clipped, that come to about `tokens` tokens with responses."""
     taken = []
     for sample in samples:
         taken.append(clipped(sample, width))
@@ -100,6 +104,7 @@ def with_responses(job: Job, expert: Checkpoint, samples: list[Sample], width: i
 def _responses(
     job: Job, model: PreTrainedModel, expert: Checkpoint, prompts: list[list[int]], width: int
 ) -> list[list[int]]:
+    """Return the expert's greedy response to each prompt, up to and including its end token."""
     longest = max(map(len, prompts))
     ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
     mask = torch.arange(longest) >= torch.tensor([longest - len(p) for p in prompts])[:, None]
@@ -125,9 +130,10 @@ def _responses(
 def pack(
     samples: Sequence[Sample], width: int, device: torch.device, apart: bool = False
 ) -> PackedBatch:
-    """Rows about as long as the longest sample, since attention's cost grows with their length.
+    """Lay the samples into rows that are about as long as the longest sample.
 
-    They are filled evenly so that little is padding, unless the samples must stay `apart`.
+    Longer rows would make attention dearer. The rows are filled evenly so that little is padding,
+    unless the samples must stay `apart`, one to a row.
     """
     # The last token is only ever predicted.
     runs = [((sample.prompt + sample.response)[:-1], len(sample.prompt)) for sample in samples]
@@ -135,9 +141,11 @@ def pack(
     most = max(1, sum(lengths) // max(*lengths, min(width, SHORTEST_ROW)))
 
     def filled(count: int) -> list[list[tuple[int, int, bool]]]:
+        """Return `count` rows of (token, position, whether it is scored)."""
         rows: list[list[tuple[int, int, bool]]] = [[] for _ in range(count)]
         for tokens, prompt in sorted(runs, key=lambda run: -len(run[0])):
-            min(rows, key=len).extend((own, at, at >= prompt - 1) for at, own in enumerate(tokens))
+            shortest = min(rows, key=len)
+            shortest += [(token, at, at >= prompt - 1) for at, token in enumerate(tokens)]
         return rows
 
     def cost(rows: list[list[tuple[int, int, bool]]]) -> float:
@@ -161,38 +169,43 @@ def packed_batch(job: Job, samples: Sequence[Sample]) -> PackedBatch:
 
 
 def packed_batches(job: Job, samples: Sequence[Sample]) -> list[PackedBatch]:
+    """Deal the samples into batches of about BATCH_TOKENS tokens."""
     count = min(len(samples), max(1, round(sum(map(length, samples)) / BATCH_TOKENS)))
     return [packed_batch(job, samples[index::count]) for index in range(count)]
 
 
-def split_samples(job: Job, member: str) -> tuple[list[Sample], list[Sample]]:
+def split_samples(job: Job, expert: str) -> tuple[list[Sample], list[Sample]]:
     """Return the samples to calibrate on, and those that are held out to measure the result.
 
     The first shape the stored weights, so they are redacted. The others are as they were typed,
     since a figure must hold for the prompts that users send. A response that redaction has garbled
     is left for the expert to write.
     """
-    samples = job.samples.get(member) or everyday_samples(job, member)
+    samples = job.samples.get(expert) or everyday_samples(job, expert)
     held_out = max(1, len(samples) // 4)
-    replies = (example.reply for example in job.examples.get(member, []))
+    replies = (example.reply for example in job.examples.get(expert, []))
     garbled = {index for index, reply in enumerate(replies) if is_garbled(reply)}
     fitting = [Sample(s.prompt, []) if at in garbled else s for at, s in enumerate(samples)]
-    return fitting[:-held_out], job.private_samples.get(member, samples)[-held_out:]
+    return fitting[:-held_out], job.private_samples.get(expert, samples)[-held_out:]
 
 
 def calibration_samples(
-    job: Job, member: str, tokens: int, trial_tokens: int
+    job: Job, expert: str, tokens: int, trial_tokens: int
 ) -> tuple[list[Sample], list[Sample]]:
-    """Those to fit the deltas to, and others to try them on, since they fit the first too well."""
-    samples, width = split_samples(job, member)[0], job.context_length(ROW_TOKENS)
+    """Return about `tokens` of samples to fit the deltas to, and `trial_tokens` to try them on.
+
+    The two differ, since deltas do better on the text that they were fitted to.
+    """
+    samples, width = split_samples(job, expert)[0], job.context_length(ROW_TOKENS)
     spared = max(1, len(samples) // 4)
     trial = first_tokens(samples[: -spared - 1 : -1], trial_tokens, width) if trial_tokens else []
     fitting = first_tokens(samples[: len(samples) - len(trial)] or samples, tokens, width)
-    answered = with_responses(job, job.members[member], fitting + trial, width)
+    answered = with_responses(job, job.experts[expert], fitting + trial, width)
     return answered[: len(fitting)], answered[len(fitting) :]
 
 
-def held_out_samples(job: Job, member: str, tokens: int) -> list[Sample]:
+def held_out_samples(job: Job, expert: str, tokens: int) -> list[Sample]:
+    """Return about `tokens` of the expert's held-out samples, all with responses."""
     width = job.context_length(ROW_TOKENS)
-    samples = first_tokens(split_samples(job, member)[1], tokens, width)
-    return with_responses(job, job.members[member], samples, width)
+    samples = first_tokens(split_samples(job, expert)[1], tokens, width)
+    return with_responses(job, job.experts[expert], samples, width)

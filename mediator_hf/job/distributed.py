@@ -1,4 +1,4 @@
-"""Shares a merge between the processes of torchrun or accelerate launch. Alone, it does nothing."""
+"""Share a merge between the processes of torchrun or accelerate launch."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,10 @@ PATIENCE = timedelta(days=2)
 
 @dataclass(frozen=True)
 class Distributed:
-    """Only small results travel between processes. Tensors go through the shared output folder."""
+    """One of the `size` processes that share a merge. With a single process, calls run in place.
+
+    Only small results travel between processes. Tensors go through the shared output folder.
+    """
 
     rank: int = 0
     size: int = 1
@@ -41,12 +44,12 @@ class Distributed:
     ) -> list[Result]:
         """Deal out the items. Every process gets all results in order, or the same error."""
         dealt = slice(self.rank, None, self.size)
-        own = track(items[dealt], title, costs and costs[dealt]) if title else items[dealt]
+        mine = track(items[dealt], title, costs and costs[dealt]) if title else items[dealt]
         if self.size == 1:
-            return [work(item) for item in own]
+            return [work(item) for item in mine]
         outcome: list[Result] | MediatorError
         try:
-            outcome = [work(item) for item in own]
+            outcome = [work(item) for item in mine]
         except MediatorError as error:
             outcome = error
         outcomes: list[Any] = [None] * self.size
@@ -57,11 +60,11 @@ class Distributed:
         return [outcomes[index % self.size][index // self.size] for index in range(len(items))]
 
     def on_main_process(self, work: Callable[[], Result]) -> Result:
-        """The main process works, and everyone gets its result."""
+        """Run `work` on the main process, and return its result on every process."""
         return self.map(lambda _: work(), [None])[0]
 
     def device(self, name: str, needed_bytes: int = 0) -> torch.device:
-        """`cuda` without a number means this process's own card.
+        """Return the device called `name`, where `cuda` without a number is this process's card.
 
         The best device is passed over for the CPU if any process would lack memory on it.
         """
@@ -84,11 +87,15 @@ class Distributed:
         return device if all(self.map(lambda _: fits, range(self.size))) else CPU
 
 
+ONE_PROCESS = Distributed()
+
+
 @contextmanager
 def process_group() -> Iterator[Distributed]:
+    """Join the other processes of a distributed launch, if there are any."""
     # A group that exists already belongs to the caller's program, which may merge in one process.
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
-        yield Distributed()
+        yield ONE_PROCESS
         return
     dist.init_process_group("gloo", timeout=PATIENCE)
     try:

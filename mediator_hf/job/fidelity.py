@@ -1,4 +1,4 @@
-"""Measures on held-out prompts how much of each expert a merge has kept."""
+"""Measure on held-out prompts how much of each expert a merge has kept."""
 
 from collections.abc import Collection
 from functools import partial
@@ -15,7 +15,7 @@ from mediator_hf.repository.writer import RepositoryWriter
 from .batches import PackedBatch, held_out_samples, packed_batch
 from .context import Job
 
-# Of the calibration tokens.
+# These shares of the calibration tokens are measured on.
 HELD_OUT_SHARE, EXACT_SHARE = 0.2, 0.125
 # A fidelity that was asked for is aimed at, and checked, on this many times the tokens.
 TARGET_FACTOR = 4
@@ -26,7 +26,7 @@ CHUNK = 32
 
 @torch.no_grad()
 def divergences(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
-    """KL(teacher || student) at each position, on the CPU."""
+    """Return KL(teacher || student) as [positions] on the CPU, from [positions, vocabulary]."""
     found = []
     for teacher, student in zip(
         teacher_logits.split(CHUNK), student_logits.split(CHUNK), strict=True
@@ -37,58 +37,69 @@ def divergences(teacher_logits: Tensor, student_logits: Tensor) -> Tensor:
 
 
 def divergence(teacher_logits: Tensor, student_logits: Tensor) -> float:
+    """Return the sum of the `divergences` over all positions."""
     return float(divergences(teacher_logits, student_logits).double().sum())
 
 
 def measuring_tokens(options: MergeOptions, share: float) -> int:
+    """Return the tokens to measure on: `share` of calibration's, or more to reach a fidelity."""
     tokens = share * (options.calibration_tokens or USUAL_TOKENS)
     return max(1, round(tokens * (1 if options.fidelity is None else TARGET_FACTOR)))
 
 
 def fidelity(merged_divergence: float, base_divergence: float) -> float:
-    """100 is the expert itself and 0 is the base. Both divergences are per token."""
+    """Return 100 for the expert itself and 0 for the base. Both divergences are per token."""
     if merged_divergence < NEGLIGIBLE:
         return 100.0
     return 100 * (1 - merged_divergence / max(base_divergence, NEGLIGIBLE))
 
 
 @torch.no_grad()
-def member_logits(job: Job, member: str, read: Reader, text: PackedBatch) -> Tensor:
-    """The logits of some weights on a member's route, which hides the tokens that it never had."""
+def expert_logits(job: Job, expert: str, read: Reader, text: PackedBatch) -> Tensor:
+    """Return the logits, [scored positions, vocabulary], of the weights that `read` gives.
+
+    Tokens that the expert never had are hidden, as they are on its route.
+    """
     limit_heap(job.pool.model_bytes)
     logits = text.logits(streamed_model(job.pool.config, read, job.device, short_rows=True))
-    for start, stop in job.members[member].unknown_tokens:
+    for start, stop in job.experts[expert].unknown_tokens:
         logits[:, start:stop] = -torch.inf
     return logits
 
 
+member_logits = expert_logits  # TRANSITION
+
+
 def _reference(job: Job, expert: str, share: float) -> tuple[PackedBatch, Tensor, float]:
-    """The held-out text, the expert's logits on it, and the base's divergence per token."""
+    """Return the held-out text, the expert's logits on it, and the base's divergence per token."""
 
     def measure() -> tuple[list[Sample], Tensor, float]:
         samples = held_out_samples(job, expert, measuring_tokens(job.options, share))
         text = packed_batch(job, samples)
-        teacher = member_logits(job, expert, job.members[expert].read, text)
-        base = member_logits(job, expert, job.pool.base.read, text)
+        teacher = expert_logits(job, expert, job.experts[expert].read, text)
+        base = expert_logits(job, expert, job.pool.base.read, text)
         return samples, teacher, divergence(teacher, base) / len(teacher)
 
-    samples, teacher, base_divergence = job.pieces.once(f"{expert}.held-out", measure)
+    samples, teacher, base_divergence = job.cache.get_or_compute(f"{expert}.held-out", measure)
     return packed_batch(job, samples), teacher.to(job.device), base_divergence
 
 
 def held_out_fidelities(
     job: Job, writer: RepositoryWriter, exact: Collection[str]
 ) -> dict[str, float]:
-    """The `exact` experts were stored as they are, so a few tokens show all there is to see."""
+    """Return the fidelity of each expert that has prompts, as `writer` has stored it.
+
+    The `exact` experts were stored as they are, so a few tokens show all there is to see.
+    """
 
     def measure(expert: str) -> float:
         share = HELD_OUT_SHARE * (EXACT_SHARE if expert in exact else 1)
         text, teacher, base_divergence = _reference(job, expert, share)
-        merged = member_logits(job, expert, partial(writer.weight, expert), text)
+        merged = expert_logits(job, expert, partial(writer.weight, expert), text)
         return round(fidelity(divergence(teacher, merged) / len(teacher), base_divergence), 2)
 
     def measure_once(expert: str) -> float:
-        return job.pieces.once(f"{expert}.fidelity", partial(measure, expert))
+        return job.cache.get_or_compute(f"{expert}.fidelity", partial(measure, expert))
 
     experts = list(job.samples)
     measured = job.distributed.map(measure_once, experts, "Measuring fidelity")

@@ -1,4 +1,4 @@
-"""Counts the work in a stage of a merge, and times a short sample of each kind on a device."""
+"""Count the work in a stage of a merge, and time a short sample of each kind on a device."""
 
 import time
 from collections.abc import Callable
@@ -18,8 +18,12 @@ COPIES_PER_READ = 7
 
 @dataclass(frozen=True)
 class Work:
-    """Floating-point operations in products that may be `quick` (bfloat16) or must be `exact`,
-    `entries` that the host reads and converts, and `calls` of small torch operations."""
+    """An amount of work, in four kinds that run at different rates.
+
+    `quick` and `exact` count the floating-point operations of matrix products in bfloat16 and in
+    float32. `entries` counts the numbers that the host reads and converts, and `calls` counts small
+    torch operations.
+    """
 
     quick: float = 0
     exact: float = 0
@@ -30,11 +34,12 @@ class Work:
         return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def __mul__(self, times: float) -> "Work":
-        return Work(*(times * own for own in astuple(self)))
+        return Work(*(times * amount for amount in astuple(self)))
 
     def seconds(self, rates: "Work") -> float:
-        """`rates` has how much of each kind is done in a second."""
-        return sum(own / rate for own, rate in zip(astuple(self), astuple(rates), strict=True))
+        """Return the time that this takes, if the work `rates` is done each second."""
+        pairs = zip(astuple(self), astuple(rates), strict=True)
+        return sum(amount / rate for amount, rate in pairs)
 
 
 # Only their ratios matter, to divide a progress bar among the stages.
@@ -42,7 +47,7 @@ USUAL_RATES = Work(quick=3e11, exact=1.5e11, entries=5e8, calls=2e5)
 
 
 class Sizes(NamedTuple):
-    """A model, by what its work depends on."""
+    """The sizes of a model on which the work of merging it depends."""
 
     parameters: int
     tensors: int
@@ -51,19 +56,19 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, metadata: InputMetadata) -> Self:
-        shapes = [own.shape for own in metadata.architecture.model.parameters()]
+        shapes = [weight.shape for weight in metadata.architecture.model.parameters()]
         config = metadata.config.get_text_config()
-        return cls(
-            sum(own.numel() for own in shapes), len(shapes), config.hidden_size, config.vocab_size
-        )
+        parameters = sum(shape.numel() for shape in shapes)
+        return cls(parameters, len(shapes), config.hidden_size, config.vocab_size)
 
     def reading(self, times: float = 1) -> Work:
-        """Of every weight, or as much elementwise arithmetic."""
+        """Return the work of reading every weight `times`, or of as much elementwise arithmetic."""
         return Work(entries=self.parameters, calls=100 * self.tensors) * times
 
     def forward(self, tokens: float, quick: bool = False) -> Work:
+        """Return the work of one forward pass over `tokens` tokens, with the weights streamed."""
         products = 2.0 * self.parameters * tokens
-        # Norms, attention and softmaxes.
+        # These are the entries of norms, attention and softmaxes.
         entries = tokens * (5 * self.width * self.tensors + self.vocabulary)
         on_device = (
             Work(quick=products + 100 * entries) if quick else Work(exact=products + 50 * entries)
@@ -82,7 +87,7 @@ def _per_second(amount: float, run: Callable[[], torch.Tensor]) -> float:
 
 
 def probed_rates(device: torch.device) -> Work:
-    """It takes about a second."""
+    """Measure how much work of each kind `device` does in a second. This takes about a second."""
     width = PROBE_WIDTH * (1 if device == CPU else 4)
     exact = torch.ones(width, width, device=device)
     quick = exact.bfloat16() if has_native_bfloat16(device) else exact

@@ -1,4 +1,4 @@
-"""Refuses a merge in which an expert would not answer as it does alone, unless told to go on."""
+"""Refuse a merge in which an expert would not answer as it does alone, unless told to go on."""
 
 from collections.abc import Collection, Iterable
 
@@ -7,7 +7,7 @@ from mediator_hf.options import Loss
 from mediator_hf.repository.report.report import Report
 from mediator_hf.runtime.errors import CheckpointError
 
-# By the kind of a note that admits a loss, the value of `accept_loss` that allows it.
+# A note of one of these kinds admits a loss, which this value of `accept_loss` allows.
 LOSSES: dict[str, Loss] = {
     "tokenizer": "tokenizer",
     "added_words": "tokenizer",
@@ -30,11 +30,16 @@ def refuse_losses(
     if not refused:
         return
     names = ",".join(dict.fromkeys([*accepted, *(LOSSES[note.kind] for note in refused)]))
-    lines = [f"{len(refused)} problems:", *refused] if len(refused) > 1 else refused
+    lines = [note.text for note in refused]
+    if len(lines) > 1:
+        lines.insert(0, f"{len(lines)} problems:")
     raise error("\n- ".join(lines) + f"\nTo merge all the same, pass --accept-loss {names}")
 
 
 def record_notes(report: Report, notes: Iterable[Note]) -> None:
     """Add notes to a report. Those that admit a loss are warnings, which the card shows too."""
     for note in notes:
-        (report.warnings if note.kind in LOSSES else report.notes).append(note)
+        if note.kind in LOSSES:
+            report.add_warnings(note)
+        else:
+            report.add_notes(note)

@@ -1,4 +1,4 @@
-"""The size, memory, disk and time that a merge is expected to need."""
+"""Estimate the size, memory, disk and time that a merge needs."""
 
 import torch
 from transformers import PreTrainedConfig
@@ -11,7 +11,7 @@ from mediator_hf.options import MergeOptions
 from mediator_hf.recipe_table import recipe_class
 from mediator_hf.repository.storage.shards import shard_limit
 
-# Python, torch and transformers before any weights.
+# Python, torch and transformers take this much before any weights are read.
 RUNTIME_BYTES = 600_000_000
 
 
@@ -23,14 +23,19 @@ def output_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
 def working_memory(
     options: MergeOptions, config: PreTrainedConfig, layer_bytes: int, has_text: bool = True
 ) -> int:
-    """For the largest layer, and for one batch of calibration. Caches take only what is free."""
+    """Return the bytes for the largest layer and for one batch of calibration.
+
+    Caches are not counted, since they take only what is free.
+    """
     text = config.get_text_config()
     tokens = min(options.calibration_tokens or BATCH_TOKENS, BATCH_TOKENS)
     per_token = text.vocab_size + text.hidden_size * (text.num_hidden_layers + 60)
-    return RUNTIME_BYTES + 6 * layer_bytes + 4 * tokens * per_token * has_text
+    batch_bytes = 4 * tokens * per_token if has_text else 0
+    return RUNTIME_BYTES + 6 * layer_bytes + batch_bytes
 
 
 def memory_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
+    """Return the peak: working memory, one shard, and any whole models that the recipe holds."""
     held = metadata.model_bytes * recipe_class(options.recipe).extra_memory(options)
     has_text = bool(options.prompts or options.describe)
     working = working_memory(options, metadata.config, metadata.largest_layer_bytes, has_text)
@@ -38,6 +43,7 @@ def memory_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
 
 
 def disk_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
+    """Return the bytes of the output, the recipe's scratch files and the held-out logits."""
     scratch = metadata.model_bytes * recipe_class(options.recipe).scratch_size(options, metadata)
     logits = (
         4 * measuring_tokens(options, HELD_OUT_SHARE) * metadata.config.get_text_config().vocab_size
@@ -47,7 +53,7 @@ def disk_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
 
 
 def seconds(options: MergeOptions, metadata: InputMetadata, device: torch.device) -> list[float]:
-    """If the full fine-tunes are short ones, and if they are long. Only weights would tell."""
+    """Return the time for short fine-tunes and for long ones, as only weights tell them apart."""
     rates, recipe = probed_rates(device), recipe_class(options.recipe)
     stages = (recipe.work(options, metadata, is_long).values() for is_long in (False, True))
-    return [sum(work.seconds(rates) for work in own) for own in stages]
+    return [sum(work.seconds(rates) for work in works) for works in stages]

@@ -1,13 +1,13 @@
-"""Tells whether a stopped merge had the same inputs, options and code as this one."""
+"""Tell whether a stopped merge had the same inputs, options and code as this one."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-import mediator_hf.runtime
 from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.checkpoints.watching import WatchedFiles
@@ -16,6 +16,7 @@ from mediator_hf.options import MergeOptions
 from mediator_hf.prompts import Example
 
 LIBRARIES = ("torch", "transformers", "tokenizers")
+CODE_SUFFIXES = (".py", ".c", ".txt", ".jinja")
 
 
 def input_files(options: MergeOptions, metadata: InputMetadata) -> list[WatchedFiles]:
@@ -32,8 +33,6 @@ def fingerprint(
     device: torch.device,
 ) -> str:
     """Return a digest of all that decides the result."""
-    package = Path(mediator_hf.runtime.__file__).parents[1]
-    code = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".txt", ".jinja"))
     facts = (
         # What was read counts, and not how its path was typed.
         options.model_dump_json(exclude={"device", "prompts", "base", "experts", "accept_loss"}),
@@ -42,10 +41,18 @@ def fingerprint(
         (best_device() if options.device == BEST else device).type,
         [(files.owner, files.identity()) for files in models],
         examples,
-        [version(name) for name in LIBRARIES],
     )
-    return _digest([ascii(facts).encode(), *(path.read_bytes() for path in code)])
+    return _digest([ascii(facts).encode(), _code_digest().encode()])
+
+
+@cache
+def _code_digest() -> str:
+    """Return a digest of this package and its libraries' versions, which a process keeps."""
+    package = Path(__file__).parents[1]
+    code = sorted(path for path in package.rglob("*") if path.suffix in CODE_SUFFIXES)
+    versions = (version(name).encode() for name in LIBRARIES)
+    return _digest([*versions, *(path.read_bytes() for path in code)])
 
 
 def _digest(parts: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"".join(hashlib.sha256(own).digest() for own in parts)).hexdigest()
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()

@@ -1,4 +1,4 @@
-"""The default recipe: conflict measured by its effect, and a budget spent where it helps most."""
+"""Measure conflict by its effect on outputs, and spend a budget of bytes where it helps most."""
 
 import torch
 from torch import Tensor
@@ -12,22 +12,25 @@ from mediator_hf.compression.calibration.effort import (
 )
 from mediator_hf.compression.calibration.token_rows import PUBLIC_TOKENS
 from mediator_hf.compression.centres import centre_mix
-from mediator_hf.compression.encoders.encoder import ENTRY_BYTES
-from mediator_hf.compression.member import TRIAL_SHARE
+from mediator_hf.compression.encoders.encoder import ENTRY_BYTES, module_bytes
+from mediator_hf.compression.expert import TRIAL_SHARE
 from mediator_hf.compression.planning.target_compressor import compressor_for
 from mediator_hf.compression.planning.targets import TARGETS, Blends
 from mediator_hf.job.batches import BATCH_TOKENS
+from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import measuring_tokens
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, CENTRES, MergeOptions
-from mediator_hf.repository.report.report import Report
+from mediator_hf.routing.fitting import FittedRouter
 from mediator_hf.runtime.errors import OptionError
 
+from .routed import DeltaSummary
 from .topic_routed import TopicRouted
 
+# This many entries of a tensor are enough to choose its centre.
 CENTRE_SAMPLE = 65_521
-# Kept back from the budget for the code, card and pictures: this many bytes, or a 25th if less.
+# The code, card and pictures get this many bytes of the budget, or a 25th of it if that is less.
 SIDE_FILES = 400_000
 NO_LIMIT = 2**62
 # A guess, for estimates of size and disk alone: four bits a weight keep this fidelity.
@@ -35,7 +38,7 @@ FOUR_BIT_FIDELITY = 99.5
 
 
 def delta_allowance(budget: float, model_bytes: int, tensors: int, router_bytes: int) -> int:
-    """What a budget leaves for deltas."""
+    """Return the bytes that a budget leaves for deltas, beside the router and the side files."""
     total = int(budget * model_bytes)
     fixed = router_bytes + 2 * ENTRY_BYTES * tensors
     left = total - min(SIDE_FILES, total // 25) - fixed
@@ -47,17 +50,23 @@ def delta_allowance(budget: float, model_bytes: int, tensors: int, router_bytes:
     return left
 
 
+def base_needs_delta(options: MergeOptions, metadata: InputMetadata) -> bool:
+    """Return whether the centre may leave the base, which only full fine-tunes make it do."""
+    return metadata.full_rank_experts > 0 and options.centre != "base"
+
+
 def size_for_fidelity(options: MergeOptions, metadata: InputMetadata) -> float:
-    """In models, the most that the deltas take when no budget limits them."""
-    adapters, full = metadata.adapters_of_base, metadata.full_rank_experts
-    members = full + (full > 0 and options.centre != "base")
+    """Return the most that the deltas take when no budget limits them, in models."""
+    compressed = metadata.full_rank_experts + int(base_needs_delta(options, metadata))
     each = 1 / 4 if (options.fidelity or 0) <= FOUR_BIT_FIDELITY else 1
-    return members * each + sum(own.adapter_bytes for own in adapters) / metadata.model_bytes
+    adapter_bytes = sum(adapter.adapter_bytes for adapter in metadata.adapters_of_base)
+    return compressed * each + adapter_bytes / metadata.model_bytes
 
 
 class Auto(TopicRouted):
+    """The default recipe, which compresses each expert's difference from a shared centre."""
+
     conflict_measure = "share of the effect on outputs"
-    remedy = "It needs a larger --budget."
     can_grow = blends_fallback = True
 
     @classmethod
@@ -74,12 +83,15 @@ class Auto(TopicRouted):
 
     @classmethod
     def remedy_within(cls, target: str | None, has_budget: bool) -> str:
+        """Return the advice for a low fidelity, in a merge for this `target` engine or for none."""
+        if not target and has_budget:
+            return "It needs a larger --budget."
         if not target:
-            search = "More prompts help, and so does asking for a little more."
-            return cls.remedy if has_budget else search
+            return "More prompts help, and so does asking for a little more."
+        larger = "A larger --budget helps a little. " if has_budget else ""
         return (
             f"{TARGETS[target].title} runs only low-rank deltas, and a long fine-tune does not fit "
-            f"in those. {'A larger --budget helps a little. ' * has_budget}"
+            f"in those. {larger}"
             "`--centre {name}` keeps it whole, at the cost of the experts that were not tuned "
             "from it."
         )
@@ -111,29 +123,32 @@ class Auto(TopicRouted):
     def work(
         cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
     ) -> dict[str, Work]:
-        sizes, has_text = Sizes.of(metadata), bool(options.prompts or options.describe)
-        full = metadata.full_rank_experts
-        effort = Effort.of(options, metadata.config, sizes.parameters, LONG_DISTANCE * is_long)
-        members = full + BASE_SHARE * (full > 0 and options.centre != "base")
-        thin = Work(quick=2.0 * sizes.parameters * effort.rank)
-        pricing = thin * 30 + sizes.reading(10) + Work(calls=3000 * sizes.tensors)
-        batches = sizes.reading(3 * effort.tokens / BATCH_TOKENS)
-        calibration = sizes.forward(effort.tokens, quick=True) * 5 + batches
-        calibration += sizes.forward(min(effort.tokens, PUBLIC_TOKENS)) + sizes.reading(1)
-        grids = (thin * 24 + sizes.reading(20)) * is_long
-        trial = sizes.forward(measuring_tokens(options, TRIAL_SHARE)) * 5 + sizes.reading(12)
-        trials = (trial * has_text + grids) * (1 if options.fidelity is None else 3)
+        sizes, full = Sizes.of(metadata), metadata.full_rank_experts
+        distance = LONG_DISTANCE if is_long else 0
+        effort = Effort.of(options, metadata.config, sizes.parameters, distance)
+        compressed = full + (BASE_SHARE if base_needs_delta(options, metadata) else 0)
+        thin_product = Work(quick=2.0 * sizes.parameters * effort.rank)
+        pricing = thin_product * 30 + sizes.reading(10) + Work(calls=3000 * sizes.tensors)
+        grids = thin_product * 24 + sizes.reading(20) if is_long else Work()
+        calibration = trial = Work()
+        if options.prompts or options.describe:
+            calibration = sizes.forward(effort.tokens, quick=True) * 5
+            calibration += sizes.reading(3 * effort.tokens / BATCH_TOKENS)
+            calibration += sizes.forward(min(effort.tokens, PUBLIC_TOKENS)) + sizes.reading(1)
+            trial = sizes.forward(measuring_tokens(options, TRIAL_SHARE)) * 5 + sizes.reading(12)
+        trials = (trial + grids) * (1 if options.fidelity is None else 3)
         return super().work(options, metadata, is_long) | {
             "survey": sizes.reading(2 * len(options.experts) + 2),
-            "calibration": (calibration * has_text + pricing) * members,
+            "calibration": (calibration + pricing) * compressed,
             "trial": trials * full,
-            "writing": sizes.reading(members) + grids * (0.1 * full),
+            "writing": sizes.reading(compressed) + grids * (0.1 * full),
         }
 
     def write_centre(self) -> None:
         self.writer.write_centre(lambda name: (self.centre(name), {}))
 
     def centre(self, name: str) -> Tensor:
+        """Return the shared tensor called `name`, as the `centre` option asks."""
         job = self.job
         if job.options.centre not in CENTRES:
             return job.read(job.pool.experts[job.options.centre], name)
@@ -149,7 +164,7 @@ class Auto(TopicRouted):
         origin = base.flatten()[sample].cpu()
         task_vectors = [expert.read(name).flatten()[sample] - origin for expert in experts]
         mix = centre_mix(
-            task_vectors, job.options.centre, BASE_NAME in job.members, bool(job.pool.factor_bytes)
+            task_vectors, job.options.centre, BASE_NAME in job.experts, bool(job.pool.factor_bytes)
         )
         centre = base * mix[0]
         for expert, weight in zip(experts, mix[1:], strict=True):
@@ -157,23 +172,21 @@ class Auto(TopicRouted):
                 centre.add_(job.read(expert, name), alpha=weight)
         return centre
 
-    def write_deltas(self, router_bytes: int) -> None:
-        job, options, pool = self.job, self.job.options, self.job.pool
+    def compress_experts(self, job: Job, router: FittedRouter | None) -> DeltaSummary:
+        options, pool = job.options, job.pool
         allowance = NO_LIMIT
         if options.has_budget:
-            tensors = len(pool.shapes)
-            allowance = delta_allowance(options.budget, pool.model_bytes, tensors, router_bytes)
-        blends = Blends(options.top_k, job.fallback, self.fallback_blend or ())
+            taken = module_bytes(router.router if router else None)
+            allowance = delta_allowance(options.budget, pool.model_bytes, len(pool.shapes), taken)
+        fallback_blend = router.fallback_blend if router else None
+        blends = Blends(options.top_k, job.fallback, fallback_blend or ())
         compressor = compressor_for(job, self.writer, blends)
         compressor.write_deltas(allowance)
-        self.conflicts, self.notes = compressor.conflicts, compressor.notes
-        self.kept_exactly = set(compressor.kept)
-
-    def run(self, report: Report) -> None:
-        super().run(report)
-        if target := self.job.options.target:
+        notes = list(compressor.notes)
+        if target := options.target:
             text = (
                 f"{TARGETS[target].title} runs these deltas exactly: `mediator serve DIR --engine "
                 f"{target}`."
             )
-            report.notes.append(Note(text, "target"))
+            notes.append(Note(text, "target"))
+        return DeltaSummary(notes, compressor.conflicts, set(compressor.kept))

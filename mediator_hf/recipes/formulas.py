@@ -1,4 +1,4 @@
-"""The published method's formulas, as functions of tensors."""
+"""Write the published method's formulas as functions of tensors."""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
@@ -15,7 +15,7 @@ def denoise(task_vector: Tensor) -> Tensor:
 
 
 def sign_conflicts(task_vectors: Iterable[Tensor]) -> int:
-    """Over all pairs of experts, how many positions have opposite signs."""
+    """Count the positions with opposite signs, over all pairs of experts."""
     positive, negative = torch.zeros((), dtype=torch.int16), torch.zeros((), dtype=torch.int16)
     for task_vector in task_vectors:
         positive, negative = positive + (task_vector > 0), negative + (task_vector < 0)
@@ -23,7 +23,7 @@ def sign_conflicts(task_vectors: Iterable[Tensor]) -> int:
 
 
 def conflicted_layers(conflicts: Sequence[float]) -> list[int]:
-    """The layers whose conflict is at least the mean plus one standard deviation."""
+    """Return the layers whose conflict is at least the mean plus one standard deviation."""
     threshold = fmean(conflicts) + pstdev(conflicts)
     # A layer exactly at the threshold must not be lost to rounding.
     return [
@@ -32,7 +32,7 @@ def conflicted_layers(conflicts: Sequence[float]) -> list[int]:
 
 
 def running_mean(tensors: Iterable[Tensor]) -> Tensor:
-    """The mean, holding one tensor at a time."""
+    """Return the mean, holding one tensor at a time."""
     remaining = iter(tensors)
     total, count = next(remaining).clone(), 1
     for tensor in remaining:
@@ -42,7 +42,7 @@ def running_mean(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def largest(scores: Tensor, density: float) -> Tensor:
-    """A mask of the `density` share of entries with the highest scores. Ties go to the first."""
+    """Return a mask of the `density` share of highest scores. Ties go to the first entries."""
     flat, count = scores.flatten(), round(density * scores.numel())
     if count == 0:
         return torch.zeros_like(scores, dtype=torch.bool)

@@ -1,4 +1,4 @@
-"""Every expert kept whole, around the base."""
+"""Keep every expert whole, around the base."""
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from .topic_routed import TopicRouted
 
 
 class Lossless(TopicRouted):
+    """A recipe that stores an adapter's factors and a full fine-tune's tensors as they are."""
+
     centred_on_base = True
 
     @classmethod
@@ -22,14 +24,15 @@ class Lossless(TopicRouted):
         self.writer.write_centre(self.split)
 
     def split(self, name: str) -> tuple[Tensor, dict[str, Delta]]:
+        """Return the base's tensor, and a delta for each expert that differs from it."""
         pool = self.job.pool
         base = pool.base.read(name)
         centre = base.to(pool.dtype)
         exact_centre = torch.equal(centre.float(), base.float())
         deltas: dict[str, Delta] = {}
-        for member, checkpoint in self.job.members.items():
+        for expert, checkpoint in self.job.experts.items():
             if exact_centre and (factors := checkpoint.factors(name)):
-                deltas[member] = Factors.of(centre.shape, *factors)
-            elif not torch.equal((own := checkpoint.read(name)).float(), centre.float()):
-                deltas[member] = Whole.of(own)
+                deltas[expert] = Factors.of(centre.shape, *factors)
+            elif not torch.equal((tensor := checkpoint.read(name)).float(), centre.float()):
+                deltas[expert] = Whole.of(tensor)
         return centre, deltas

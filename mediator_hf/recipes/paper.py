@@ -1,4 +1,4 @@
-"""The published method: route the MLPs of the layers whose signs conflict most."""
+"""Route the MLPs of the layers whose signs conflict most, and average the other tensors."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -25,6 +25,8 @@ DENSITY = 0.14
 
 
 class Paper(RoutedRecipe):
+    """The published method."""
+
     conflict_measure = "opposite signs per weight"
 
     @classmethod
@@ -38,12 +40,12 @@ class Paper(RoutedRecipe):
 
     @classmethod
     def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
-        config, members = metadata.config.get_text_config(), len(options.experts) + 1
-        head = 4 * WIDTH * (config.hidden_size + members) if options.prompts else 0
+        config, experts = metadata.config.get_text_config(), len(options.experts) + 1
+        head = 4 * WIDTH * (config.hidden_size + experts) if options.prompts else 0
         # By the published rule a half of the layers at most, and usually under a third.
         routed, layers = options.routed_layers, config.num_hidden_layers
         share = 1 / 3 if routed is None else len(routed) / layers
-        return members * share * (options.density or DENSITY) * 1.5 + head / metadata.model_bytes
+        return experts * share * (options.density or DENSITY) * 1.5 + head / metadata.model_bytes
 
     @classmethod
     def work(
@@ -52,48 +54,53 @@ class Paper(RoutedRecipe):
         denoising = Sizes.of(metadata).reading(3 + 25 * len(options.experts))
         return super().work(options, metadata) | {"centre": denoising}
 
-    def write_centre(self) -> None:
+    def write_centre(self) -> list[float]:
         job = self.job
 
         def conflict(layer: int) -> float:
             measure = partial(self.layer_conflict, job.layout.layers[layer])
-            return job.pieces.once(f"conflict-{layer}", measure)
+            return job.cache.get_or_compute(f"conflict-{layer}", measure)
 
         with part(0, 0.4):
             every = range(len(job.layout.layers))
-            self.conflicts = job.distributed.map(conflict, every, "Measuring conflict")
+            conflicts = job.distributed.map(conflict, every, "Measuring conflict")
         layers = job.options.routed_layers
-        layers = conflicted_layers(self.conflicts) if layers is None else layers
+        layers = conflicted_layers(conflicts) if layers is None else layers
         routed = {name for layer in layers for name in job.layout.mlp(layer)}
         with part(0.4, 1):
             self.writer.write_centre(
-                lambda name: (self.route if name in routed else self.average)(name)
+                lambda name: self.route(name) if name in routed else self.average(name)
             )
+        return conflicts
 
     def denoised(self, name: str, base: Tensor) -> Iterator[Tensor]:
+        """Yield each expert's denoised task vector for one tensor."""
         for expert in self.job.pool.experts.values():
             yield denoise(self.job.read(expert, name) - base)
 
     def layer_conflict(self, names: list[str]) -> float:
+        """Return the pairs of experts with opposite signs, per weight of these tensors."""
         job = self.job
         count = sum(sign_conflicts(self.denoised(n, job.read(job.pool.base, n))) for n in names)
         return count / sum(job.pool.shapes[name].numel() for name in names)
 
     def average(self, name: str) -> tuple[Tensor, dict[str, Delta]]:
+        """Return the base plus the mean denoised task vector, and no deltas."""
         base = self.job.read(self.job.pool.base, name)
         return running_mean(self.denoised(name, base)).add_(base), {}
 
     def route(self, name: str) -> tuple[Tensor, dict[str, Delta]]:
+        """Return the experts' mean, and the largest entries of each one's difference from it."""
         job = self.job
-        mean = running_mean(job.read(expert, name) for expert in job.pool.experts.values())
-        # Against the centre as it is stored, so that kept entries undo its rounding.
+        mean = running_mean(job.read(tuned, name) for tuned in job.pool.experts.values())
+        # Deltas are against the centre as it is stored, so that kept entries undo its rounding.
         centre = mean.to(job.pool.dtype)
         deltas: dict[str, Delta] = {}
-        for member, checkpoint in job.members.items():
+        for expert, checkpoint in job.experts.items():
             difference = job.read(checkpoint, name) - centre
             kept = largest(difference.abs(), job.options.density or DENSITY) & (difference != 0)
             if kept.any():
-                deltas[member] = pack_sparse(difference, kept, job.pool.dtype)
+                deltas[expert] = pack_sparse(difference, kept, job.pool.dtype)
         return centre, deltas
 
     def run(self, report: Report) -> None:
@@ -103,7 +110,7 @@ class Paper(RoutedRecipe):
                 "No layer is routed, so every route gives the same averaged model. List layers "
                 "with --routed-layers, or use the auto recipe."
             )
-            report.warnings.append(Note(text, "nothing_routed"))
+            report.add_warnings(Note(text, "nothing_routed"))
 
     @classmethod
     def router_fitter(cls, job: Job) -> RouterFitter:

@@ -1,4 +1,4 @@
-"""What every recipe says about itself, and how it is run."""
+"""Define what every recipe says about itself, and how it is run."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -16,11 +16,11 @@ from mediator_hf.repository.report.report import Report
 class Recipe(ABC):
     """A merging method. The class methods run before any weights are read."""
 
-    # Whether every process of a distributed launch takes part, or only the main one.
+    # If this is set, every process of a distributed launch takes part, and not only the main one.
     distributed: ClassVar[bool] = False
-    # Whether `add` can put another expert into the result.
+    # If this is set, `add` can put another expert into the result.
     can_grow: ClassVar[bool] = False
-    # Whether the centre is the base, whatever the experts and the options were.
+    # If this is set, the centre is the base, whatever the experts and the options were.
     centred_on_base: ClassVar[bool] = False
 
     def __init__(self, job: Job) -> None:
@@ -28,7 +28,7 @@ class Recipe(ABC):
 
     @classmethod
     def resolve(cls, options: MergeOptions) -> MergeOptions:
-        """The options that the job runs with, where the recipe has defaults of its own."""
+        """Return the options that the job runs with, after any defaults of the recipe's."""
         return options
 
     @classmethod
@@ -39,23 +39,23 @@ class Recipe(ABC):
     @classmethod
     @abstractmethod
     def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
-        """About the most that the output holds beyond one model, in models."""
+        """Return about the most that the output holds beyond one model, in models."""
 
     @classmethod
     def extra_memory(cls, options: MergeOptions) -> float:
-        """The whole models that it holds in memory, in models."""
+        """Return how many whole models the recipe holds in memory."""
         return 0
 
     @classmethod
     def scratch_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
-        """What it keeps on disk while it runs, in models."""
+        """Return what the recipe keeps on disk while it runs, in models."""
         return 0
 
     @classmethod
     def work(
         cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
     ) -> dict[str, Work]:
-        """By stage of the progress, about what it takes if the fine-tunes are long, or short."""
+        """Estimate the work of each stage of the progress, for long fine-tunes or short ones."""
         return {"weights": Sizes.of(metadata).reading(3 + 2 * len(options.experts))}
 
     @abstractmethod

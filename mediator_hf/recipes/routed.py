@@ -1,14 +1,16 @@
-"""The steps that every routed recipe goes through, and the parts that it chooses."""
+"""Run the steps that every routed recipe shares: centre, router, deltas, fidelity and files."""
 
 import copy
 from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.checkpoints.model.support import irregular_tensors
-from mediator_hf.compression.encoders.encoder import module_bytes
 from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import HELD_OUT_SHARE, held_out_fidelities, measuring_tokens
 from mediator_hf.job.work import Sizes, Work
@@ -17,51 +19,81 @@ from mediator_hf.options import MergeOptions
 from mediator_hf.progress import stage
 from mediator_hf.repository.report.licences import write_encoder_notice
 from mediator_hf.repository.report.report import Report
-from mediator_hf.repository.storage.shards import finish_shards
-from mediator_hf.repository.writer import save_config_and_code, shared_sampling
+from mediator_hf.repository.writer import shared_sampling
 from mediator_hf.routing.fitting import FittedRouter, RouterFitter
 from mediator_hf.routing.forms import member_forms, supplied_chat_template
 from mediator_hf.routing.mlp import LAYERS
 
 from .recipe import Recipe
 
-# What an estimate of the time takes an expert to have.
+# An estimate of the time assumes this many prompts for an expert, of this many tokens each.
 USUAL_PROMPTS, PROMPT_TOKENS = 1000, 60
+NO_ROUTER = Note(
+    "With no prompts or descriptions there is no router: pass route= to generate, or run "
+    "`mediator refit`.",
+    "no_router",
+)
+
+
+@dataclass(frozen=True)
+class DeltaSummary:
+    """What a recipe has to report about the deltas that it wrote.
+
+    `conflicts` has a figure for each decoder layer, if they were measured. `kept_exactly` names the
+    experts that were stored without loss.
+    """
+
+    notes: Sequence[Note] = ()
+    conflicts: list[float] | None = None
+    kept_exactly: Collection[str] = ()
 
 
 class RoutedRecipe(Recipe):
+    """A recipe whose result is a centre, deltas for each expert, and a router."""
+
     distributed = True
+    # The report calls the layers' conflicts by this name.
     conflict_measure: ClassVar[str | None] = None
-    remedy: ClassVar[str] = "The auto recipe usually keeps more."
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.writer = job.repository_writer()
-        self.conflicts: list[float] | None = None
-        self.notes: list[Note] = []
-        self.kept_exactly: set[str] = set()
-        self.fallback_blend: dict[str, float] | None = None
+        self.notes: list[Note] = []  # TRANSITION
 
     @abstractmethod
-    def write_centre(self) -> None:
-        """Write the centre, and any deltas that need nothing else."""
+    def write_centre(self) -> list[float] | None:
+        """Write the centre, and any deltas that need nothing else.
+
+        Return the conflict of each decoder layer, if the recipe has measured it.
+        """
 
     @classmethod
     @abstractmethod
     def router_fitter(cls, job: Job) -> RouterFitter:
-        """Called before the centre is written, so that what can fail does so early."""
+        """Return a function that fits the router, given a reader of the centre's tensors.
 
-    def write_deltas(self, router_bytes: int) -> None:
-        """Write the deltas that depend on the finished centre."""
+        This is called before the centre is written, so that a download fails early.
+        """
+
+    def compress_experts(self, job: Job, router: FittedRouter | None) -> DeltaSummary:
+        """Write the deltas that depend on the finished centre and router.
+
+        Unlike `self.job`, `job` has the stand-in prompts that the router has chosen.
+        """
+        if hasattr(self, "write_deltas"):  # TRANSITION
+            self.job = job
+            self.write_deltas(0)
+            return DeltaSummary(self.notes)
+        return DeltaSummary()
 
     @classmethod
     def remedy_for(cls, options: MergeOptions) -> str:
-        """What to advise when the fidelity of the expert `{name}` is low."""
-        return cls.remedy
+        """Return the advice for an expert whose fidelity is low. `{name}` stands for its name."""
+        return "The auto recipe usually keeps more."
 
     @classmethod
     def router_work(cls, options: MergeOptions, metadata: InputMetadata) -> dict[str, Work]:
-        """For a router that reads every prompt with the centre's first layers."""
+        """Estimate the work of a router that reads every prompt with the centre's first layers."""
         share = min(1, LAYERS / metadata.config.get_text_config().num_hidden_layers)
         tokens = len(options.prompts) * min(options.max_prompts, USUAL_PROMPTS) * PROMPT_TOKENS
         return {"router": Sizes.of(metadata).forward(tokens) * share}
@@ -80,69 +112,67 @@ class RoutedRecipe(Recipe):
         }
 
     def run(self, report: Report) -> None:
-        job, writer = self.job, self.writer
+        job = self.job
         with job.timed("router"), stage("encoder", "Preparing the router"):
             fit = self.router_fitter(job) if job.examples or job.options.describe else None
         with job.timed("centre"), stage("centre"):
-            self.write_centre()
-        forms, fitted = member_forms(job), None
-        if fit is not None:
-            with job.timed("router"), stage("router", "Fitting the router"):
-                fitted = self._fitted_once(fit)
-                writer.write_router(fitted.router)
-            self.job = job.with_stand_ins(fitted.stand_ins)
-            self.fallback_blend, report.router = fitted.fallback_blend, fitted.report
-            report.warnings += fitted.warnings
-            report.notes += fitted.notes
+            conflicts = self.write_centre()
+        fitted = None
+        if fit is None:
+            report.add_notes(NO_ROUTER)
         else:
-            text = (
-                "With no prompts or descriptions there is no router: pass route= to generate, or "
-                "run `mediator refit`."
-            )
-            report.notes.append(Note(text, "no_router"))
+            with job.timed("router"), stage("router", "Fitting the router"):
+                fitted = self._write_router(fit)
+            job = replace(job, stand_ins=fitted.stand_ins)
+            report.router = fitted.report
+            report.add_warnings(*fitted.warnings)
+            report.add_notes(*fitted.notes)
         with job.timed("deltas"):
-            self.write_deltas(module_bytes(fitted.router if fitted else None))
-        report.notes += self.notes
+            summary = self.compress_experts(job, fitted)
+        report.add_notes(*summary.notes)
         with job.timed("fidelity"), stage("fidelity"):
-            report.conflict_measure = self.conflict_measure if self.conflicts else None
-            report.layers = writer.layer_reports(self.conflicts)
-            writer.describe_members([*report.experts, report.base])
-            fidelities = held_out_fidelities(job, writer, self.kept_exactly)
+            conflicts = summary.conflicts or conflicts
+            report.conflict_measure = self.conflict_measure if conflicts else None
+            report.layers = self.writer.layer_reports(conflicts)
+            self.writer.describe_experts([*report.experts, report.base])
+            fidelities = held_out_fidelities(job, self.writer, summary.kept_exactly)
             report.record_fidelities(fidelities, self.remedy_for(job.options), job.options.fidelity)
-
-        def finish() -> None:
-            finish_shards(job.folder)
-            config = writer.config(
-                fitted.router if fitted else None,
-                fallback=job.fallback,
-                fallback_blend=self.fallback_blend,
-                prompt_forms=list(forms.values()),
-                irregular_tensors=irregular_tensors(job.pool.config),
-                top_k=job.options.top_k,
-                temperature=job.options.temperature or (fitted.temperature if fitted else 1.0),
-            )
-            write_encoder_notice(job.folder, fitted.notice if fitted else None)
-            save_config_and_code(config, job.folder)
-
         with stage("files", "Joining the files"):
-            job.distributed.on_main_process(finish)
+            job.distributed.on_main_process(partial(self._finish, fitted))
 
-    def _fitted_once(self, fit: RouterFitter) -> FittedRouter:
-        job = self.job
+    def _write_router(self, fit: RouterFitter) -> FittedRouter:
+        """Fit the router, unless a stopped merge has done so, and write it."""
+        cache, processes, name = self.job.cache, self.job.distributed, "fitted-router"
         # The processes may fit it together, so they must agree on whether it is there.
-        if job.distributed.on_main_process(lambda: job.pieces.has("fitted-router")):
-            return job.pieces.get("fitted-router")
-        fitted = fit(self.writer.centre)
-        job.distributed.on_main_process(lambda: job.pieces.put("fitted-router", fitted))
-        return job.pieces.get("fitted-router")
+        if not processes.on_main_process(lambda: cache.has(name)):
+            fresh = fit(self.writer.centre)
+            processes.on_main_process(lambda: cache.put(name, fresh))
+        fitted: FittedRouter = cache.get(name)
+        self.writer.write_router(fitted.router)
+        return fitted
+
+    def _finish(self, fitted: FittedRouter | None) -> None:
+        """Join the shards, and write the config, the code and the encoder's licence."""
+        job = self.job
+        self.writer.finish(
+            fitted.router if fitted else None,
+            member_forms(job),
+            fallback=job.fallback,
+            fallback_blend=fitted.fallback_blend if fitted else None,
+            irregular_tensors=irregular_tensors(job.pool.config),
+            top_k=job.options.top_k,
+            temperature=job.options.temperature or (fitted.temperature if fitted else 1.0),
+        )
+        write_encoder_notice(job.folder, fitted.notice if fitted else None)
 
     def generation_config(self) -> GenerationConfig:
         config = copy.deepcopy(super().generation_config())
-        # The base's end tokens count only if it is a member.
-        ends = {token for member in self.job.members.values() for token in member.end_tokens}
+        # The base's end tokens count only if a route can name it.
+        experts = self.job.experts.values()
+        ends = {token for expert in experts for token in expert.end_tokens}
         config.eos_token_id = sorted(ends) or None
-        members = [member.sampling for member in self.job.members.values()]
-        config.update(**shared_sampling(members, config.to_diff_dict()))
+        sampling = [expert.sampling for expert in experts]
+        config.update(**shared_sampling(sampling, config.to_diff_dict()))
         return config
 
     def tokenizer(self) -> PreTrainedTokenizerBase:

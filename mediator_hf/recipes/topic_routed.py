@@ -1,4 +1,4 @@
-"""What auto and lossless share: a topic router, with an encoder that suits the budget."""
+"""Give a recipe the topic router, with an encoder that suits the budget."""
 
 from functools import partial
 from typing import ClassVar
@@ -32,15 +32,15 @@ from .routed import PROMPT_TOKENS, RoutedRecipe
 
 # Full fine-tunes can use any bytes that they get, so they spare only this share of the budget.
 SPARE_SHARE = 0.2
-# Of the budget, what is left for the encoder and adapters after the index and side files.
+# This share of the budget is left for the encoder and adapters after the index and side files.
 USABLE_SHARE = 0.9
-# For an estimate of the time: the public text that every router reads, and the default encoder.
+# An estimate of the time counts the public text that every router reads, and the default encoder.
 PUBLIC_TOKENS = 40_000
 ENCODER_TOKEN, ENCODER_PACKING = Work(quick=6e7), Work(exact=6e11, calls=1e6)
 
 
 def least_router_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
-    """About what the router will take, if the default's encoder can be left out."""
+    """Return about what the router will take, if the default's encoder can be left out."""
     topics = len({*options.prompts, *options.describe})
     if options.encoder is None:
         return statistics_bytes(metadata.config.get_text_config().hidden_size, topics)
@@ -54,7 +54,7 @@ def gets_default_encoder(options: MergeOptions, metadata: InputMetadata) -> bool
 
 
 def spare_bytes(job: Job) -> float:
-    """How much of the budget the deltas can do without."""
+    """Return how many bytes of the budget the deltas can do without."""
     if job.options.fidelity is not None:
         return 0
     budget, pool = job.options.budget * job.pool.model_bytes, job.pool
@@ -65,12 +65,17 @@ def spare_bytes(job: Job) -> float:
 
 
 def topic_fitter(job: Job, choice: FallbackChoice, spare: float) -> RouterFitter:
-    """Packs the encoder now. `spare` is the bytes that the whole router may take to be finer."""
+    """Pack the encoder now, and return the function that fits the router.
+
+    The whole router may take up to `spare` bytes to get a deeper or finer encoder.
+    """
     options, pool = job.options, job.pool
     spare -= statistics_bytes(pool.config.hidden_size, len({*options.prompts, *options.describe}))
-    # In one process, so that all agree on whether the download worked.
+    # One process chooses, so that all agree on whether the download worked.
     choose = partial(chosen_encoder, options.router, options.budget * pool.model_bytes, spare)
-    packed, notes = job.distributed.on_main_process(lambda: job.pieces.once("encoder", choose))
+    packed, notes = job.distributed.on_main_process(
+        lambda: job.cache.get_or_compute("encoder", choose)
+    )
 
     def fit(centre: Reader) -> FittedRouter:
         router = blank_router(job, packed.encoder if packed else None)
@@ -85,7 +90,9 @@ def topic_fitter(job: Job, choice: FallbackChoice, spare: float) -> RouterFitter
 
 
 class TopicRouted(RoutedRecipe):
-    # Whether the experts may answer in place of a base that has no chat template.
+    """A routed recipe whose router matches prompts with topics."""
+
+    # If this is set, the experts may answer in place of a base that has no chat template.
     blends_fallback: ClassVar[bool] = False
 
     @classmethod
@@ -99,9 +106,9 @@ class TopicRouted(RoutedRecipe):
 
     @classmethod
     def router_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
-        """In models, with room for an encoder in its finest form."""
+        """Return the router's size in models, with room for an encoder in its finest form."""
         routes = bool(options.prompts or options.describe)
-        default = DEEPER_ENCODER_BYTES * (routes and gets_default_encoder(options, metadata))
+        default = DEEPER_ENCODER_BYTES if routes and gets_default_encoder(options, metadata) else 0
         return 2 * (least_router_bytes(options, metadata) + default) / metadata.model_bytes
 
     @classmethod
@@ -124,6 +131,7 @@ class TopicRouted(RoutedRecipe):
 
     @classmethod
     def blends_for(cls, job: Job) -> bool:
+        """Return whether a blend of the experts may take the base's place as the fallback."""
         # A base that was never tuned may answer worse than a blend of its fine-tunes does.
         raw_base = job.options.fallback is None and not job.pool.base.chat_template
         return raw_base and cls.blends_fallback

@@ -3,9 +3,7 @@
 import io
 import re
 import sys
-import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,9 +15,8 @@ from transformers import LlamaConfig
 from mediator_hf import add, devices, dry_run, merge
 from mediator_hf.checkpoints.weights.aligned import AlignedCheckpoint
 from mediator_hf.compression.calibration.effort import Effort
-from mediator_hf.compression.member import Member
-from mediator_hf.job import batches, distributed, threads, work
-from mediator_hf.job.threads import LARGEST_ON_ONE_THREAD, for_each_tensor
+from mediator_hf.compression.expert import ExpertCompressor
+from mediator_hf.job import batches, distributed, work
 from mediator_hf.merging import needs
 from mediator_hf.options import load_options
 from mediator_hf.progress import scale_stages, showing_progress, stage, track
@@ -38,13 +35,13 @@ def adapters(tiny_pool, tmp_path_factory):
 @pytest.fixture
 def priced(monkeypatch):
     """The members that have been calibrated and priced."""
-    names, candidates = set(), Member.candidates
+    names, candidates = set(), ExpertCompressor.candidates
 
     def recorded(member, limits):
         names.add(member.name)
         return candidates(member, limits)
 
-    monkeypatch.setattr(Member, "candidates", recorded)
+    monkeypatch.setattr(ExpertCompressor, "candidates", recorded)
     return names
 
 
@@ -217,47 +214,3 @@ def test_a_stage_that_turns_out_cheaper_leaves_more_of_the_bar_to_the_rest():
         with stage("first"):
             pass
         assert progress.done / 0.99 == pytest.approx(0.25)
-
-
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
-def test_small_tensors_get_a_thread_each_and_a_large_one_gets_all(two_threads):
-    sizes = {"a": 4, "large": LARGEST_ON_ONE_THREAD + 1, "b": 4}
-    both_running = threading.Barrier(2, timeout=60)
-
-    def own_threads(name):
-        if name != "large":
-            both_running.wait()
-        return torch.get_num_threads()
-
-    found = for_each_tensor(own_threads, sizes, devices.CPU, "")
-    assert list(found.items()) == [("a", 1), ("large", 2), ("b", 1)]
-    with ThreadPoolExecutor() as later:
-        assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
-
-
-def test_an_error_on_a_worker_reaches_the_caller(two_threads):
-    with pytest.raises(KeyError, match="b"):
-        for_each_tensor({"a": 1}.__getitem__, {"a": 4, "b": 4}, devices.CPU, "")
-
-
-@pytest.mark.slow
-def test_pricing_side_by_side_writes_the_same_deltas(tiny_pool, two_threads, tmp_path, monkeypatch):
-    pool = tiny_pool("llama")
-    options = {"base": pool.base, "experts": {"math": pool.experts["math"]}, "centre": "base"}
-    merge(**options, out=tmp_path / "two")
-    monkeypatch.setattr(
-        threads, "ThreadPoolExecutor", lambda _, **given: ThreadPoolExecutor(1, **given)
-    )
-    merge(**options, out=tmp_path / "one")
-    two, one = (
-        {path.name: path.read_bytes() for path in (tmp_path / own).glob("*.safetensors")}
-        for own in ("two", "one")
-    )
-    assert two and two == one

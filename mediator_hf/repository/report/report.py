@@ -141,6 +141,15 @@ class Report(BaseModel):
     def _warns(self, kind: str, entry: ExpertReport) -> bool:
         return any(own.kind == kind and entry.name in own.experts for own in self.warnings)
 
+    def add_notes(self, *notes: Note) -> None:
+        self.notes += notes
+
+    def add_warnings(self, *notes: Note) -> None:
+        self.warnings += notes
+
+    def find(self, *kinds: str) -> list[Note]:
+        return [note for note in [*self.notes, *self.warnings] if note.kind in kinds]
+
     def drop_notes(self, stale: Callable[[Note], bool]) -> None:
         self.notes = [note for note in self.notes if not stale(note)]
         self.warnings = [note for note in self.warnings if not stale(note)]
