@@ -1,4 +1,8 @@
-"""Reading models and adapters, and checking that they can be merged."""
+"""Read models and adapters, and check that they can be merged.
+
+`read_metadata` runs every check that needs no weights. `open_pool` then fetches the weights and
+returns a `Pool`, whose `Checkpoint`s all use one set of tensor names and token ids.
+"""
 
 from .checkpoint import Checkpoint, Origin
 from .metadata import InputMetadata, read_metadata

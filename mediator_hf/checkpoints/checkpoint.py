@@ -1,4 +1,4 @@
-"""What the rest of the package sees of one input model."""
+"""Define what the rest of the package sees of one input model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,13 +12,16 @@ from transformers import PreTrainedTokenizerBase
 
 @dataclass(frozen=True)
 class Origin:
-    """An input's own files, for running it as its user would."""
+    """This locates an input's original files, for running it as its user would.
+
+    `load_tokenizer` returns a fresh copy of its tokenizer, with its parent's files in place of any
+    that it lacks. `parent` is the model that an adapter was applied to. `loads_as_saved` is false
+    if `from_pretrained(folder)` would miss its weights, or add a leftover adapter to them.
+    """
 
     folder: Path
-    # A fresh copy of its tokenizer, with its parent's files in place of any that it lacks.
     load_tokenizer: Callable[[], PreTrainedTokenizerBase] = field(repr=False)
-    parent: "Origin | None" = None  # what an adapter was applied to
-    # False if from_pretrained(folder) would miss its weights, or add a leftover adapter to them.
+    parent: "Origin | None" = None
     loads_as_saved: bool = True
 
     @property
@@ -28,17 +31,20 @@ class Origin:
 
 @dataclass(kw_only=True, eq=False)
 class Checkpoint(ABC):
-    """A model in the pool's names, shapes and token ids. A subclass need only define `read`."""
+    """This is one model, read under the pool's tensor names, shapes and token ids.
+
+    A subclass need only define `read`.
+    """
 
     origin: Origin | None = None
     hub_id: str | None = None
     revision: str | None = None
     license: str | None = None
     chat_template: str | None = None
-    sampling: dict[str, Any] = field(default_factory=dict)  # the settings that it sets
+    sampling: dict[str, Any] = field(default_factory=dict)  # only the settings that the model sets
     end_tokens: list[int] = field(default_factory=list)  # its main one first
     unknown_tokens: list[tuple[int, int]] = field(default_factory=list)  # half-open ranges
-    # By the base's spelling of a start token, the spelling that this model reads it as.
+    # This maps the base's spelling of a start token to the spelling that this model knows.
     respelt_tokens: dict[str, str] = field(default_factory=dict)
 
     @abstractmethod
@@ -46,5 +52,9 @@ class Checkpoint(ABC):
         """Load one tensor onto the CPU. The caller must not change it."""
 
     def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
-        """fp32 (left, right) with read(name) == base.read(name) + left @ right, if it has any."""
+        """Return an adapter's change to a matrix in fp32, or None if it has no low-rank form.
+
+        The factors are shaped [rows, rank] and [rank, columns], and `read(name)` equals
+        `base.read(name) + left @ right`.
+        """
         return None

@@ -1,9 +1,9 @@
-"""The line in a model's card that says what it is for."""
+"""Find the sentence in a model's card that says what the model is for."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise, takewhile
+from itertools import pairwise
 
 from mediator_hf.notes import Note, one_line
 from mediator_hf.runtime.errors import CheckpointError
@@ -63,6 +63,7 @@ MARKUP = re.compile(
 
 
 def sentences(paragraph: str) -> Iterator[str]:
+    """Yield a paragraph's sentences. The full stop of an abbreviation does not end one."""
     words, start = paragraph.split(), 0
     for end, (word, following) in enumerate(pairwise([*words, ""]), 1):
         if not following or _ends_sentence(word.lstrip("(\"'"), following):
@@ -77,12 +78,13 @@ def _ends_sentence(word: str, following: str) -> bool:
 
 
 def has_subject(sentence: str) -> bool:
+    """Return whether a sentence has a word that could not be said of just any model."""
     words = re.findall(r"[^\W\d_]{2,}", NAMES.sub(" ", sentence).lower())
     return not EMPTY_WORDS.issuperset(words)
 
 
 def card_description(source: Source) -> str | None:
-    """The first sentence with a subject, from the card's `description` or else its own prose."""
+    """Return the first sentence with a subject, from the card's `description` or else its prose."""
     stated = source.card().get("description")
     paragraphs = [stated] if isinstance(stated, str) else []
     with suppress(CheckpointError), reading("README.md"):
@@ -92,13 +94,17 @@ def card_description(source: Source) -> str | None:
         paragraphs += re.split(r"\n\s*\n", prose)
     for paragraph in paragraphs:
         plain = one_line(re.sub(r"\]\([^()\s]*\)|[\[\]*`]", "", paragraph))
-        for sentence in takewhile(lambda own: not BOILERPLATE.search(own), sentences(plain)):
-            line = sentence[: LONGEST + 1].rpartition(" ")[0] if sentence[LONGEST:] else sentence
+        for line in sentences(plain):
+            if BOILERPLATE.search(line):
+                break
+            if len(line) > LONGEST:
+                line = line[: LONGEST + 1].rpartition(" ")[0]
             if len(line.split()) >= FEWEST_WORDS and has_subject(line):
                 return line
     return None
 
 
 def described_note(name: str, line: str) -> Note:
+    """Return the note that quotes the sentence which was taken from an expert's card."""
     text = f'{name} is described by its card: "{line}" --describe gives a better line.'
     return Note(text, "described", [name])

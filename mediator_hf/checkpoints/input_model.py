@@ -1,4 +1,4 @@
-"""One input, as far as it is known before its weights are fetched."""
+"""Describe one input, as far as it is known before its weights are fetched."""
 
 import copy
 from collections.abc import Callable
@@ -20,21 +20,34 @@ BASE = "base"
 
 @dataclass(frozen=True)
 class InputModel:
+    """This holds the configs and the tokenizer of the base or of one expert.
+
+    `config` is that of the language model, and `saved_config` that of the whole checkpoint, with
+    any vision tower. An adapter has the configs of its `parent`, the input whose weights it
+    changes.
+    """
+
     files: WatchedFiles
-    config: PreTrainedConfig  # of its language model
-    saved_config: PreTrainedConfig  # of the whole checkpoint, with any tower
+    config: PreTrainedConfig
+    saved_config: PreTrainedConfig
     tokenizer_info: TokenizerInfo
     load_tokenizer: Callable[[], PreTrainedTokenizerBase]
     generation_config: GenerationConfig
     adapter: AdapterOptions | None = None
-    parent: str = BASE  # whose weights an adapter changes
+    parent: str = BASE
 
     @property
     def source(self) -> Source:
         return self.files.source
 
 
+def experts_named(name: str) -> list[str]:
+    """Return the experts that a note about this input depends on, which for the base is none."""
+    return [] if name == BASE else [name]
+
+
 def load_generation_config(source: Source, config: PreTrainedConfig) -> GenerationConfig:
+    """Load an input's generation settings, from its model config if they have no file."""
     with reading("generation_config.json"):
         if "generation_config.json" in source.sizes:
             given = GenerationConfig.from_pretrained(source.folder)
@@ -47,7 +60,7 @@ def load_generation_config(source: Source, config: PreTrainedConfig) -> Generati
 
 
 def _savable(given: GenerationConfig) -> GenerationConfig:
-    """Less what transformers loads but refuses to save, such as a temperature with no sampling."""
+    """Drop what transformers loads but refuses to save, such as a temperature with no sampling."""
     kept = GenerationConfig()
     # The others are judged against these two.
     for name in dict.fromkeys(("do_sample", "num_beams", *given.to_diff_dict())):

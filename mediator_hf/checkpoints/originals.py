@@ -1,4 +1,4 @@
-"""Loads an input as its own user would: with transformers and PEFT, and none of our readers."""
+"""Load an input as its user would: with transformers and PEFT, and none of our readers."""
 
 from typing import Any
 
@@ -12,11 +12,14 @@ from .checkpoint import Origin
 
 
 class NotLoadableError(Exception):
-    """Our readers take some files that those libraries do not."""
+    """transformers or PEFT cannot load the input. Our readers take some files that they do not."""
 
 
 def original_logits(origin: Origin, dtype: torch.dtype, ids: Tensor) -> Tensor:
-    """A checkpoint with a tower has two classes, and an adapter may have been trained on either."""
+    """Return the input's logits, [batch, tokens, vocabulary], for `ids` shaped [batch, tokens].
+
+    A checkpoint with a tower has two classes, and an adapter may have been trained on either.
+    """
     causes = []
     for auto_class in (AutoModelForCausalLM, AutoModelForImageTextToText):
         try:
@@ -41,12 +44,17 @@ def _load(origin: Origin, auto_class: Any, dtype: torch.dtype) -> Any:
 
 
 def _adapted(parent: Any, origin: Origin) -> Any:
+    """Apply an adapter with PEFT, after resizing the embedding as its trainer did."""
     from peft import PeftConfig, PeftModel, load_peft_weights
 
     rows, width = parent.get_input_embeddings().weight.shape
     saved = load_peft_weights(str(origin.folder), device="cpu")
     # A whole embedding in the adapter shows to what size the trainer resized it.
-    sizes = [len(own) for own in saved.values() if own.shape[1:] == (width,) and len(own) >= rows]
+    sizes = [
+        len(tensor)
+        for tensor in saved.values()
+        if tensor.shape[1:] == (width,) and len(tensor) >= rows
+    ]
     if (tokens := max(sizes, default=len(origin.load_tokenizer()))) > rows:
         parent.resize_token_embeddings(tokens, mean_resizing=False)
     model = PeftModel(parent, PeftConfig.from_pretrained(str(origin.folder)))

@@ -1,4 +1,4 @@
-"""The inputs with their weights: checked, and readable under one set of names and token ids."""
+"""Open the inputs' weights, check them, and put them under one set of names and token ids."""
 
 import copy
 from collections import Counter
@@ -18,11 +18,12 @@ from .metadata import InputMetadata
 from .model.architecture import set_tying, total_bytes
 from .model.composite import is_composite
 from .model.configs import keep_longest_limit
-from .model.generation_settings import agreed_settings, lost_settings, own_settings
-from .parents import lineage
-from .problems import Problems, some
+from .model.generation_settings import agreed_settings, expert_settings, lost_settings
+from .parents import parents_first
+from .problems import Problems
 from .tokenizers.conversation import chat_templates, end_tokens
 from .tokenizers.files import savable
+from .tokenizers.shared import added_token_notes
 from .tokenizers.vocabulary import Vocabulary
 from .weights.aligned import AlignedCheckpoint, Alignment
 from .weights.distance import MAX_DISTANCE, distances, sample_matrices
@@ -33,7 +34,11 @@ from .weights.tensor_files import TensorFiles
 
 @dataclass
 class Pool:
-    """`config`, `tokenizer` and `shapes` describe the merged backbone, without tied aliases."""
+    """This holds the base and the experts, ready to be merged.
+
+    `config`, `tokenizer` and `shapes` describe the merged model. Of two tied tensors, `shapes` has
+    only the first.
+    """
 
     config: PreTrainedConfig
     dtype: torch.dtype
@@ -50,9 +55,9 @@ class Pool:
 
     @cached_property
     def factor_bytes(self) -> dict[str, int]:
-        """Of each expert that is an adapter of the base."""
+        """Return the bytes of the factors of each expert that is an adapter of the base."""
         sizes = {
-            name: sum(own.numel() for key in self.shapes for own in expert.factors(key) or ())
+            name: sum(factor.numel() for key in self.shapes for factor in expert.factors(key) or ())
             for name, expert in self.experts.items()
         }
         return {name: size * self.dtype.itemsize for name, size in sizes.items() if size}
@@ -67,44 +72,40 @@ def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
     vocabulary = Vocabulary(metadata.base_tokenizer, tokenizer_infos, row_counts)
     alignment = Alignment(weights, vocabulary, architecture.vocabulary_tensors)
     experts = {name: _checkpoint(name, metadata, weights, vocabulary, alignment) for name in inputs}
-    stops = sorted({token for checkpoint in experts.values() for token in checkpoint.end_tokens})
     base = experts.pop(BASE)
 
     tied = bool(architecture.aliases) and all(
-        own.same(*pair) for own in weights.values() for pair in architecture.aliases.items()
+        tensors.same(*pair) for tensors in weights.values() for pair in architecture.aliases.items()
     )
     shapes = architecture.shapes(vocabulary.size, tied)
-    notes = [*metadata.notes, *_vocabulary_notes(metadata, vocabulary, row_counts)]
-    notes += left_out_notes(weights)
-    notes += [
-        leftover_adapter_note(name, model.source, weights[name], weights[BASE], architecture)
-        for name, model in inputs.items()
-        if model.source.has_adapter and not model.adapter
+    notes = [
+        *metadata.notes,
+        *added_token_notes(inputs, vocabulary.ids, row_counts),
+        *left_out_notes(weights),
     ]
-    if architecture.aliases and not tied and getattr(metadata.config, "tie_word_embeddings", False):
-        notes.append(
-            Note(
-                "The head is stored apart from the embedding, as some inputs' two differ.",
-                "untied_head",
+    for name, model in inputs.items():
+        if model.source.has_adapter and not model.adapter:
+            notes.append(
+                leftover_adapter_note(
+                    name, model.source, weights[name], weights[BASE], architecture
+                )
             )
-        )
+    if architecture.aliases and not tied and getattr(metadata.config, "tie_word_embeddings", False):
+        text = "The head is stored apart from the embedding, as some inputs' two differ."
+        notes.append(Note(text, "untied_head"))
 
-    inner = {n: shape for n, shape in shapes.items() if n not in architecture.vocabulary_tensors}
+    inner = {name: shapes[name] for name in shapes if name not in architecture.vocabulary_tensors}
     full = {name: expert for name, expert in experts.items() if name not in metadata.adapters}
     notes += _check_distances(distances(base, full, sample_matrices(inner)), allow_distant)
 
     dtype = metadata.dtype or _commonest_dtype(weights[BASE])
     tokenizer = _tokenizer(metadata, vocabulary)
-    settings = {name: inputs[name].generation_config for name in experts}
-    same_ids = all(map(vocabulary.keeps_ids, experts))
-    generation_config = agreed_settings(inputs[BASE].generation_config, settings.values(), same_ids)
+    generation_config = _generation_config(
+        metadata, vocabulary, tokenizer, [base, *experts.values()]
+    )
     for name, expert in experts.items():
-        notes += lost_settings(generation_config, name, settings[name], expert.sampling)
-    generation_config.eos_token_id = stops or None
-    if generation_config.pad_token_id is None:
-        generation_config.pad_token_id = tokenizer.pad_token_id
-    # Left true, this lets transformers rebuild it from the config and lose the end tokens.
-    generation_config._from_model_config = False
+        saved = inputs[name].generation_config
+        notes += lost_settings(generation_config, name, saved, expert.sampling)
     return Pool(
         config=_config(metadata, vocabulary.size, tied, dtype),
         dtype=dtype,
@@ -118,10 +119,11 @@ def open_pool(metadata: InputMetadata, *, allow_distant: bool = False) -> Pool:
 
 
 def _open_weights(metadata: InputMetadata) -> dict[str, InputWeights]:
+    """Read and check the headers of every input. One error lists all the faults."""
     problems, architecture = Problems(), metadata.architecture
     parents = {name: model.parent for name, model in metadata.inputs.items()}
     weights: dict[str, InputWeights] = {}
-    for name in sorted(parents, key=lambda name: len(lineage(name, parents))):
+    for name in parents_first(parents):
         model = metadata.inputs[name]
         with problems.of(name):
             files = TensorFiles(model.files.weights(), model.files)
@@ -138,10 +140,10 @@ def _open_weights(metadata: InputMetadata) -> dict[str, InputWeights]:
 
 
 def _origin(name: str, metadata: InputMetadata, weights: dict[str, InputWeights]) -> Origin:
-    model, own = metadata.inputs[name], weights[name]
+    model, tensors = metadata.inputs[name], weights[name]
     source = model.source
-    if isinstance(own, SavedWeights):
-        plain = not own.is_wrapped and "adapter_config.json" not in source.sizes
+    if isinstance(tensors, SavedWeights):
+        plain = not tensors.is_wrapped and "adapter_config.json" not in source.sizes
         return Origin(source.folder, model.load_tokenizer, loads_as_saved=plain)
     return Origin(source.folder, model.load_tokenizer, _origin(model.parent, metadata, weights))
 
@@ -164,51 +166,15 @@ def _checkpoint(
         revision=revision,
         license=model.source.licence(),
         chat_template=metadata.chat_template(name),
-        sampling=own_settings(model.generation_config, vocabulary.keeps_ids(name)),
+        sampling=expert_settings(model.generation_config, vocabulary.keeps_ids(name)),
         end_tokens=vocabulary.merged_ids(name, end_tokens(model, base)),
         unknown_tokens=vocabulary.unknown_ranges(name),
         respelt_tokens=vocabulary.respelt[name],
     )
 
 
-def _vocabulary_notes(
-    metadata: InputMetadata, vocabulary: Vocabulary, rows: dict[str, int]
-) -> list[Note]:
-    base = metadata.inputs[BASE].tokenizer_info
-    notes = []
-    for name, model in metadata.inputs.items():
-        ids = model.tokenizer_info.ids
-        new = [text for text in model.tokenizer_info.added if text not in base.ids]
-        if kept := [text for text in new if ids[text] < rows[name]]:
-            moved = sum(ids[text] != vocabulary.ids[text] for text in kept)
-            renumbered = f" ({moved} under new ids)" if moved else ""
-            notes.append(
-                Note(
-                    f"{name} adds the tokens {some(map(repr, kept))}{renumbered}.",
-                    "added_tokens",
-                    [name],
-                )
-            )
-        if rowless := [repr(text) for text in new if ids[text] >= rows[name]]:
-            notes.append(
-                Note(
-                    f"{name} has no embedding rows for its added tokens {some(rowless)}.",
-                    "added_tokens",
-                    [name],
-                )
-            )
-        if model.tokenizer_info is base and rows[name] > rows[BASE]:
-            notes.append(
-                Note(
-                    f"{name} has extra embedding rows, but no tokenizer that names them.",
-                    "added_tokens",
-                    [name],
-                )
-            )
-    return notes
-
-
 def _check_distances(measured: dict[str, float], allow_distant: bool) -> list[Note]:
+    """Refuse the experts that lie too far from the base to be its fine-tunes, or note them."""
     distant = {
         name: f"its weights lie {distance:.0%} of the base's norm away from the base's"
         for name, distance in measured.items()
@@ -226,6 +192,7 @@ def _check_distances(measured: dict[str, float], allow_distant: bool) -> list[No
 
 
 def _commonest_dtype(weights: Weights) -> torch.dtype:
+    """Return the dtype of most of the weights, but no wider than float32."""
     sizes: Counter[torch.dtype] = Counter()
     for header in weights.headers.values():
         sizes[header.dtype] += header.numel() if header.is_floating_point() else 0
@@ -234,6 +201,7 @@ def _commonest_dtype(weights: Weights) -> torch.dtype:
 
 
 def _tokenizer(metadata: InputMetadata, vocabulary: Vocabulary) -> PreTrainedTokenizerBase:
+    """Return the merged tokenizer, with the chosen chat template and no path or credential."""
     tokenizer = savable(vocabulary.tokenizer)
     owner, base = metadata.inputs[metadata.template_owner], metadata.inputs[BASE]
     templates = chat_templates(owner.tokenizer_info, base.tokenizer_info)
@@ -253,9 +221,29 @@ def _tokenizer(metadata: InputMetadata, vocabulary: Vocabulary) -> PreTrainedTok
     return tokenizer
 
 
+def _generation_config(
+    metadata: InputMetadata,
+    vocabulary: Vocabulary,
+    tokenizer: PreTrainedTokenizerBase,
+    checkpoints: list[Checkpoint],
+) -> GenerationConfig:
+    """Return the settings that all experts share, with the end tokens of every checkpoint."""
+    experts = {name: model.generation_config for name, model in metadata.inputs.items()}
+    base = experts.pop(BASE)
+    config = agreed_settings(base, experts.values(), all(map(vocabulary.keeps_ids, experts)))
+    ends = {token for checkpoint in checkpoints for token in checkpoint.end_tokens}
+    config.eos_token_id = sorted(ends) or None
+    if config.pad_token_id is None:
+        config.pad_token_id = tokenizer.pad_token_id
+    # Left true, this lets transformers rebuild it from the config and lose the end tokens.
+    config._from_model_config = False
+    return config
+
+
 def _config(
     metadata: InputMetadata, vocabulary_size: int, tied: bool, dtype: torch.dtype
 ) -> PreTrainedConfig:
+    """Return the base's config, changed to fit the merged vocabulary, tying, dtype and length."""
     config = copy.deepcopy(metadata.config)
     text = config.get_text_config()
     # A few families add rows of their own to what the config states.

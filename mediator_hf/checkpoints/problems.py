@@ -1,4 +1,4 @@
-"""Gathering every fault in the inputs, so that one run reports them all."""
+"""Gather every fault in the inputs, so that one run reports them all."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -7,6 +7,11 @@ from mediator_hf.runtime.errors import CheckpointError, MediatorError
 
 
 class Problems:
+    """This is a list of faults.
+
+    Each is one line that starts with the name of the input at fault.
+    """
+
     def __init__(self) -> None:
         self.lines: list[str] = []
 
@@ -14,6 +19,7 @@ class Problems:
         self.lines += [f"{owner}: {fault}" for fault in faults]
 
     def blames(self, owner: str) -> bool:
+        """Return whether a fault has been recorded for this input."""
         return any(line.startswith(f"{owner}: ") for line in self.lines)
 
     @contextmanager
@@ -25,6 +31,7 @@ class Problems:
             self.add(owner, str(error).splitlines())
 
     def raise_any(self) -> None:
+        """Raise one CheckpointError that lists all the faults, if there are any."""
         if len(self.lines) == 1:
             raise CheckpointError(self.lines[0])
         if self.lines:
@@ -44,7 +51,7 @@ def reading(what: str, kind: type[MediatorError] = CheckpointError) -> Iterator[
 
 
 def some(names: Iterable[str], limit: int = 4) -> str:
-    """The first few names, and a count of the rest."""
+    """Join the first few names for a message, with a count of the rest."""
     names = list(names)
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest

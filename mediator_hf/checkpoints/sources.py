@@ -1,4 +1,4 @@
-"""Where a checkpoint's files are: a local folder, or a Hub repository pinned to one commit."""
+"""Find a checkpoint's files, in a local folder or in a Hub repository pinned to one commit."""
 
 import itertools
 import json
@@ -55,7 +55,10 @@ GGUF_ADVICE = "GGUF cannot be merged; supply the safetensors checkpoint that it 
 
 @dataclass(frozen=True)
 class Source:
-    """`folder` holds the small files from the start, and the weights after `fetch_weights`."""
+    """This is the place of one checkpoint's files, with the `sizes` of all of them by name.
+
+    `folder` holds the small files from the start, and the weights after `fetch_weights`.
+    """
 
     folder: Path
     sizes: dict[str, int]
@@ -68,7 +71,10 @@ class Source:
 
     @property
     def commit(self) -> tuple[str | None, str | None]:
-        """The Hub id and revision, also of a cache folder: models--OWNER--NAME/snapshots/COMMIT."""
+        """Return the Hub id and revision, also for a folder of the Hub's cache.
+
+        Such a folder is named models--OWNER--NAME/snapshots/COMMIT.
+        """
         kind, *names = self.folder.parent.parent.name.split("--")
         if not self.hub_id and names and (kind, self.folder.parent.name) == ("models", "snapshots"):
             return "/".join(names), self.folder.name
@@ -80,11 +86,12 @@ class Source:
 
     @property
     def has_adapter(self) -> bool:
+        """Return whether there is an adapter, even one that is left beside full weights."""
         return "adapter_config.json" in self.sizes and bool(self.adapter_bytes)
 
     @property
     def is_adapter(self) -> bool:
-        """Finished weights outrank an adapter, or an adapter's config, that is left beside them."""
+        """Return whether to read this as an adapter. Full weights outrank one left beside them."""
         if "adapter_config.json" not in self.sizes:
             return False
         if "config.json" not in self.sizes:
@@ -93,10 +100,12 @@ class Source:
         return self._bytes_of(_MODEL_FILES) < min(self.adapter_bytes, _LARGEST_HEAD)
 
     def _bytes_of(self, choices: Sequence[str]) -> int:
+        """Return the total size of the files that have these names, or are shards of them."""
         shapes = [re.escape(name).replace(r"\.", r"(-\d+-of-\d+)?\.") for name in choices]
         return sum(n for name, n in self.sizes.items() if re.fullmatch("|".join(shapes), name))
 
     def is_named(self, spec: str) -> bool:
+        """Return whether a path or a Hub id names this checkpoint, at any revision."""
         if self.hub_id:
             return spec.partition("@")[0].lower() == self.hub_id.lower()
         return os.path.realpath(spec) == str(self.folder)
@@ -106,7 +115,7 @@ class Source:
             return dict(json.loads((self.folder / name).read_bytes()))
 
     def card(self) -> dict[str, Any]:
-        """The README's metadata. No merge depends on it, so a missing or broken one is empty."""
+        """Return the README's metadata. No merge needs it, so a missing or broken one is empty."""
         with suppress(CheckpointError), reading("README.md"):
             return metadata_load(self.folder / "README.md") or {}
         return {}
@@ -117,6 +126,7 @@ class Source:
         return (", ".join(map(str, stated)) if isinstance(stated, list) else str(stated)) or None
 
     def weight_files(self) -> list[str]:
+        """Return the names of the files of weights, or raise an error that says what to give."""
         choices = _ADAPTER_FILES if self.is_adapter else _MODEL_FILES
         faults = []
         for name in choices:
@@ -141,21 +151,25 @@ class Source:
         )
 
     def _checkpoints_inside(self) -> list[str]:
-        """The folders, up to three deep, in which a trainer has saved a model or an adapter."""
+        """Return the folders, up to three deep, in which a trainer has saved a checkpoint."""
         found: list[str] = []
         for root, folders, files in itertools.islice(os.walk(self.folder), _MOST_FOLDERS):
             place = Path(root).relative_to(self.folder)
-            if place.parts and any(f.startswith((*_MODEL_FILES, *_ADAPTER_FILES)) for f in files):
+            if place.parts and any(
+                file.startswith((*_MODEL_FILES, *_ADAPTER_FILES)) for file in files
+            ):
                 found.append(one_line(str(place), 200))
                 folders.clear()
-            folders[:] = [own for own in folders if len(place.parts) < 3 and own[0] != "."]
+            folders[:] = [name for name in folders if len(place.parts) < 3 and name[0] != "."]
         return sorted(found, key=_natural_order, reverse=True)
 
     def download_bytes(self) -> int:
+        """Return the size of the weights that are not on this machine yet."""
         wanted = self.weight_files()
         return sum(self.sizes[name] for name in wanted if not (self.folder / name).exists())
 
     def fetch_weights(self) -> list[Path]:
+        """Download any weights that are missing, and return the paths of all of them."""
         names = self.weight_files()
         if self.hub_id and not all((self.folder / name).exists() for name in names):
             with reading(f"the weights of {self.hub_id}"):
@@ -200,7 +214,7 @@ def locate(spec: str, with_code: bool = False) -> Source:
 
 
 def cached(hub_id: str, names: Sequence[str], revision: str | None = None) -> Source | None:
-    """The cache's copy of a repository, if it has these files. The Hub is not asked."""
+    """Return the cache's copy of a repository, if it has these files. The Hub is not asked."""
     paths = [try_to_load_from_cache(hub_id, name, revision=revision) for name in names]
     if not all(isinstance(path, str) for path in paths):
         return None
@@ -209,13 +223,14 @@ def cached(hub_id: str, names: Sequence[str], revision: str | None = None) -> So
 
 
 class _NoBar(tqdm):
-    """Configs take a moment to fetch, and a bar for each input would bury the messages."""
+    """This hides the progress of fetching configs, since a bar for each would bury the messages."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"disable": True})
 
 
 def _from_hub(hub_id: str, revision: str | None, with_code: bool) -> Source:
+    """Fetch a repository's small files, and learn the sizes of the rest."""
     patterns = [*SETTINGS_FILES, "README.md", *(["*.py"] if with_code else [])]
     try:
         folder = Path(
@@ -247,6 +262,7 @@ def _from_hub(hub_id: str, revision: str | None, with_code: bool) -> Source:
 
 
 def _natural_order(name: str) -> str:
+    """Return a key that sorts checkpoint-90 before checkpoint-100."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 

@@ -1,4 +1,4 @@
-"""Knows a model's files by their contents, and notices when one changes while it is in use."""
+"""Know a model's files by their contents, and notice when one changes while it is in use."""
 
 import fnmatch
 import hashlib
@@ -30,7 +30,10 @@ class ChangedInputError(CheckpointError):
 
 
 def _stamp(path: Path) -> Stamp:
-    """A program can put back a file's time of modification, but not that of its last change."""
+    """Return what changes whenever a file does, and is quicker to read than its contents.
+
+    A program can put back a file's time of modification, but not that of its last change.
+    """
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -47,7 +50,7 @@ def _settings_files(source: Source) -> set[str]:
 
 
 class WatchedFiles:
-    """Remembers a local model's settings from the start, and its weights from their first use.
+    """This remembers a local model's settings from the start, and its weights from first use.
 
     A commit on the Hub cannot change, so its files are not watched.
     """
@@ -76,7 +79,7 @@ class WatchedFiles:
         return xxhash.xxh3_128_hexdigest(ascii(sorted(self._digests.items())).encode())
 
     def read(self, path: Path, read: Callable[[], Result]) -> Result:
-        """Return what `read` makes of a file of weights, which is then sure to be the first one."""
+        """Return the result of `read`, or raise an error if the file of weights has changed."""
         if self.source.hub_id:
             return read()
         while True:
@@ -108,13 +111,16 @@ class WatchedFiles:
                 raise self._changed(now.weight_files()[0])
 
     def _remember(self, names: Iterable[str]) -> None:
-        for name in () if self.source.hub_id else names:
+        if self.source.hub_id:
+            return
+        for name in names:
             if name not in self._digests:
                 with reading(name):
                     self._stamps[name] = _stamp(self.source.folder / name)
                     self._digests[name] = _digest(self.source.folder / name)
 
     def _compare(self, name: str) -> None:
+        """Raise an error if a file's contents have changed, and otherwise renew its stamp."""
         stamp = _stamp(self.source.folder / name)
         if _digest(self.source.folder / name) != self._digests[name]:
             raise self._changed(name)

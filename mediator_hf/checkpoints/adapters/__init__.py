@@ -1,1 +1,1 @@
-"""Reads a LoRA adapter as the full model that PEFT would run."""
+"""Read a LoRA adapter as the full model that PEFT would run."""

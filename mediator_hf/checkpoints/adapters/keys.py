@@ -1,4 +1,4 @@
-"""What each tensor in a PEFT adapter's file is for, read from its name."""
+"""Tell from its name what each tensor in a PEFT adapter's file is for."""
 
 import re
 from collections.abc import Iterable
@@ -22,7 +22,12 @@ _WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 
 @dataclass(frozen=True)
 class AdapterKey:
-    """`path` is the adapted module's, or for a tensor saved whole its own, as it was trained."""
+    """This says what one tensor of an adapter's file is for.
+
+    Its `kind` is "lora" for a factor or a DoRA magnitude, "tokens" for trained rows of an
+    embedding, "whole" for a tensor that was saved whole, and "original" for PEFT's frozen copy of
+    such a one. `path` names the adapted module, or the whole tensor, in the model that was trained.
+    """
 
     key: str
     kind: Literal["lora", "tokens", "whole", "original"]
@@ -32,6 +37,7 @@ class AdapterKey:
 
 
 def parse_adapter_keys(keys: Iterable[str]) -> list[AdapterKey]:
+    """Sort out the keys of an adapter's file. A file of several adapters is refused."""
     paths = {key: key.removeprefix("base_model.model.") for key in keys}
     matches = {key: _LORA.fullmatch(path) or _TOKENS.fullmatch(path) for key, path in paths.items()}
     names = sorted({match["adapter"] for match in matches.values() if match and match["adapter"]})

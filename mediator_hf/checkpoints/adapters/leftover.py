@@ -1,11 +1,11 @@
-"""Finds out whether a folder's full weights already hold the adapter that lies beside them."""
+"""Find out whether a folder's full weights already hold the adapter that lies beside them."""
 
 from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
-from mediator_hf.checkpoints.input_model import BASE
+from mediator_hf.checkpoints.input_model import BASE, experts_named
 from mediator_hf.checkpoints.model.architecture import Architecture
 from mediator_hf.checkpoints.sources import Source
 from mediator_hf.checkpoints.weights.full_checkpoint import InputWeights
@@ -18,6 +18,7 @@ from .options import parse_adapter_options
 
 
 def check_finished(full: InputWeights, base: InputWeights, architecture: Architecture) -> None:
+    """Refuse full weights that are only a copy of the base's, since the adapter would be lost."""
     names = architecture.tensors
     if all(torch.equal(full.read(name).float(), base.read(name).float()) for name in names):
         raise CheckpointError(
@@ -29,7 +30,8 @@ def check_finished(full: InputWeights, base: InputWeights, architecture: Archite
 def leftover_adapter_note(
     name: str, source: Source, full: InputWeights, base: InputWeights, architecture: Architecture
 ) -> Note:
-    experts = [] if name == BASE else [name]
+    """Return a note on whether leaving out the adapter beside the full weights loses anything."""
+    experts = experts_named(name)
     with suppress(CheckpointError):
         if name != BASE and _holds_adapter(source, full, base, architecture):
             text = f"The full weights of {name} already hold the adapter that lies beside them."
@@ -44,11 +46,14 @@ def leftover_adapter_note(
 def _holds_adapter(
     source: Source, full: InputWeights, base: InputWeights, architecture: Architecture
 ) -> bool:
-    """Project the weights' change from the base on the adapter's: about 1 with it, and 0 without.
+    """Return whether the full weights have moved from the base in the adapter's direction.
 
-    Any other training adds a change that is nearly orthogonal to the adapter's.
+    The projection of their change on the adapter's is about 1 with the adapter and 0 without, since
+    any other training adds a change that is nearly orthogonal to it.
     """
-    alone = replace(source, sizes={k: n for k, n in source.sizes.items() if k != "config.json"})
+    # Without a config.json, the folder reads as an adapter.
+    sizes = {name: size for name, size in source.sizes.items() if name != "config.json"}
+    alone = replace(source, sizes=sizes)
     options = parse_adapter_options(source.json("adapter_config.json"))
     adapted = AdapterWeights(TensorFiles(alone.fetch_weights()), architecture, options, base)
     along = length = 0.0

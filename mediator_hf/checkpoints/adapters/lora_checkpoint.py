@@ -1,4 +1,4 @@
-"""A LoRA adapter read as the full model that PEFT would run, one tensor at a time."""
+"""Read a LoRA adapter as the full model that PEFT would run, one tensor at a time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +24,12 @@ from .options import AdapterOptions
 
 
 class AdapterWeights:
+    """This gives the `parent`'s tensors with an adapter applied, as an `InputWeights`.
+
+    An adapter can replace a whole tensor, replace some of its rows, and add a LoRA to it. Every
+    tensor of the file is checked against the model when this is made.
+    """
+
     def __init__(
         self,
         files: TensorFiles,
@@ -43,7 +49,9 @@ class AdapterWeights:
         self._former: dict[str, Lora] = {}
         self._converted: dict[str, Group] = {}
         self._sort_keys()
-        self.headers = parent.headers | {n: files.headers[k] for n, k in self._whole.items()}
+        self.headers = parent.headers | {
+            name: files.headers[key] for name, key in self._whole.items()
+        }
         for name in self._rows:
             self._check_rows(name)
         check_headers(self.headers, architecture)
@@ -65,6 +73,10 @@ class AdapterWeights:
         return self._loras[name].applied_to(weight) if name in self._loras else weight
 
     def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
+        """Return the change from the parent as factors, or None if it has no low-rank form.
+
+        They are shaped [rows, rank] and [rank, columns]. Each trained row adds one to the rank.
+        """
         lora, shape = self._loras.get(name), self.headers[name].shape
         if not (lora or name in self._rows) or (lora and self._options.dora):
             return None
@@ -93,13 +105,17 @@ class AdapterWeights:
         return torch.allclose(self.read(name).float(), self.read(other).float(), rtol=0, atol=1e-7)
 
     def _underlying(self, name: str) -> Tensor:
+        """Return the tensor that any trained rows and any LoRA are applied to."""
         return (
             self._files.read(self._whole[name]) if name in self._whole else self._parent.read(name)
         )
 
     def _sort_keys(self) -> None:
-        shared: dict[str, str] = {}  # loaded into the base's own parameter, so into its twin too
-        copies: dict[str, str] = {}  # modules_to_save: loaded into a copy
+        """Assign each tensor of the file to one of the model's, leave it out, or refuse it."""
+        # PEFT loads these into the base's parameter, and so into any that is tied to it.
+        shared: dict[str, str] = {}
+        # It loads its modules_to_save into copies.
+        copies: dict[str, str] = {}
         homeless = []
         for entry in parse_adapter_keys(self._files.headers):
             trained = self._trained_name(entry)
@@ -127,28 +143,36 @@ class AdapterWeights:
                 f"the adapter has tensors that match no layer of the base: {some(homeless, 2)}"
             )
         if not (self._loras or self._former or self._rows or shared or copies):
-            others = f" for the language model, only {some(self.left_out, 2)}"
-            raise CheckpointError("the adapter holds no tensors" + others * bool(self.left_out))
-        for saved in (shared, copies) if self._options.keeps_tying else (shared,):
-            for pair in self._architecture.aliases.items():
-                for absent, present in (pair, pair[::-1]):
-                    if absent not in saved and present in saved and self._parent.same(*pair):
-                        saved[absent] = saved[present]
+            fault = "the adapter holds no tensors"
+            if self.left_out:
+                fault += f" for the language model, only {some(self.left_out, 2)}"
+            raise CheckpointError(fault)
+        self._extend_to_tied(shared)
+        if self._options.keeps_tying:
+            self._extend_to_tied(copies)
         self._whole = shared | copies
-        for head, embedding in self._architecture.aliases.items() if self.may_tie else ():
-            if embedding in self._rows and self._parent.same(head, embedding):
+        for head, embedding in self._architecture.aliases.items():
+            if self.may_tie and embedding in self._rows and self._parent.same(head, embedding):
                 self._rows.setdefault(head, self._rows[embedding])
 
+    def _extend_to_tied(self, keys: dict[str, str]) -> None:
+        """Where only one of two tensors that the parent ties has a key, give it to the other."""
+        for pair in self._architecture.aliases.items():
+            for absent, present in (pair, pair[::-1]):
+                if absent not in keys and present in keys and self._parent.same(*pair):
+                    keys[absent] = keys[present]
+
     def _trained_name(self, entry: AdapterKey) -> str:
-        """The name that the tensor had in the model that the adapter was trained on."""
+        """Return the name that the tensor had in the model that the adapter was trained on."""
         if entry.kind in ("whole", "original"):
             return entry.path
         targeted = self._targeted_parameters(entry.path) if entry.kind == "lora" else []
         # PEFT wraps a module once for each of them in turn, so the last is the outermost.
-        own = targeted[-1 - entry.depth] if entry.depth < len(targeted) else "weight"
-        return f"{entry.path}.{own}"
+        leaf = targeted[-1 - entry.depth] if entry.depth < len(targeted) else "weight"
+        return f"{entry.path}.{leaf}"
 
     def _targeted_parameters(self, path: str) -> list[str]:
+        """Return the names of a module's parameters that `target_parameters` lists, in order."""
         if not self._options.target_parameters:
             return []
         leaves = {target.rpartition(".")[2] for target in self._options.target_parameters}
@@ -178,6 +202,7 @@ class AdapterWeights:
                 loras[name].transposed = isinstance(layer, (Conv1D, nn.Embedding))
 
     def _check_rows(self, name: str) -> None:
+        """Check a tensor's trained rows, and lengthen its header by those of new tokens."""
         indices, key = self._rows[name]
         header, found = self.headers[name], list(self._files.headers[key].shape)
         if found != (expected := [len(indices), *header.shape[1:]]):
@@ -195,6 +220,7 @@ class AdapterWeights:
         self.headers[name] = header.new_empty(len(header) + len(new), *header.shape[1:])
 
     def _check_loras(self) -> None:
+        """Refuse a LoRA on a kind of layer that we cannot adapt, or with the wrong shapes."""
         dora = self._options.dora
 
         def fits(name: str) -> bool:
@@ -222,7 +248,10 @@ class AdapterWeights:
                 )
 
     def _group_former_layers(self) -> None:
-        """Converters only rearrange entries, so they convert a change as they do a weight."""
+        """Group the LoRAs on layers that transformers has since fused or split.
+
+        Its converters only rearrange entries, so they convert a change as they do a weight.
+        """
 
         def header(old: str) -> Tensor:
             lora = self._former[old]

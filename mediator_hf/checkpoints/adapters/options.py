@@ -1,4 +1,4 @@
-"""The part of PEFT's adapter_config.json that decides what an adapter computes."""
+"""Read the part of PEFT's adapter_config.json that decides what an adapter computes."""
 
 import math
 import re
@@ -21,6 +21,8 @@ _SUPPORTED = (
 
 @dataclass(frozen=True)
 class AdapterOptions:
+    """This holds an adapter's settings. `base` is the model that it claims to be trained on."""
+
     base: str | None
     rank: int
     alpha: float
@@ -38,24 +40,28 @@ class AdapterOptions:
         return int(next(matches, self.rank))
 
     def scaling(self, module: str) -> float:
+        """Return the number by which PEFT multiplies the product of a module's factors."""
         matches = (alpha for key, alpha in self.alpha_pattern.items() if key.match(module))
         rank = self.rank_of(module)
         return next(matches, self.alpha) / (math.sqrt(rank) if self.rank_stabilized else rank)
 
     def targets(self, parameter: str) -> bool:
-        return any(f".{parameter}".endswith(f".{own}") for own in self.target_parameters)
+        """Return whether PEFT's `target_parameters` option names this parameter."""
+        return any(f".{parameter}".endswith(f".{target}") for target in self.target_parameters)
 
     def tokens_of(self, module: str) -> list[int]:
-        """A tied head that the config does not list has the tokens of the embedding."""
-        listed = (own for end, own in self.trained_tokens.items() if module.endswith(end))
+        """Return the ids of a module's trained rows. An unlisted, tied head has the embedding's."""
+        listed = (tokens for end, tokens in self.trained_tokens.items() if module.endswith(end))
         return next(listed, next(iter(self.trained_tokens.values()), []))
 
     def saves_copy_of(self, name: str) -> bool:
+        """Return whether a tensor belongs to one of the `modules_to_save`."""
         module = name.rpartition(".")[0]
         return any(module.endswith(saved) for saved in self.modules_to_save)
 
 
 def parse_adapter_options(stored: dict[str, Any]) -> AdapterOptions:
+    """Read the contents of adapter_config.json, and refuse what we cannot compute exactly."""
     if variants := _unsupported_variants(stored):
         raise CheckpointError(
             f"adapters with {', '.join(variants)} are not supported; "

@@ -1,1 +1,1 @@
-"""Learns about an architecture from its config and its stock class."""
+"""Learn about an architecture from its config and its stock class."""

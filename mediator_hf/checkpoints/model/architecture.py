@@ -1,4 +1,4 @@
-"""What the stock model class says about its tensors, without allocating them."""
+"""Learn a model's tensors from its stock class, without allocating them."""
 
 import copy
 import re
@@ -14,7 +14,7 @@ from transformers.initialization import no_init_weights
 
 
 def meta_model(config: PreTrainedConfig, **options: str) -> PreTrainedModel:
-    """The stock causal LM in fp32, with meta parameters, its ties and real buffers."""
+    """Return the stock causal LM in fp32, with tied meta parameters and real buffers."""
     # Drawing random weights is slow even on the meta device.
     with init_empty_weights(include_buffers=False), no_init_weights():
         model = AutoModelForCausalLM.from_config(
@@ -30,7 +30,11 @@ def set_tying(config: PreTrainedConfig, tied: bool) -> None:
 
 
 class Architecture:
-    """Tensor names and shapes in memory. `aliases` maps each name that can be tied to its twin."""
+    """This knows the names and shapes that a model's tensors have in memory.
+
+    `aliases` maps each name that can be tied, such as the head's, to the name that it is tied to.
+    `vocabulary_tensors` are those with a row for each token, and `rows` is how many they have.
+    """
 
     def __init__(self, config: PreTrainedConfig) -> None:
         config = copy.deepcopy(config)
@@ -45,8 +49,11 @@ class Architecture:
         }
         ends = [self.model.get_input_embeddings(), self.model.get_output_embeddings()]
         rows = self.rows = self.model.get_input_embeddings().weight.shape[0]
-        by_token = {id(p) for end in ends if end for p in end.parameters() if len(p) == rows}
-        self.vocabulary_tensors = [name for name, t in self.tensors.items() if id(t) in by_token]
+        parameters = [parameter for end in ends if end for parameter in end.parameters()]
+        by_token = {parameter for parameter in parameters if len(parameter) == rows}
+        self.vocabulary_tensors = [
+            name for name, tensor in self.tensors.items() if tensor in by_token
+        ]
 
     def shape(self, name: str, vocabulary_size: int) -> torch.Size:
         shape = self.tensors[name].shape
@@ -55,6 +62,7 @@ class Architecture:
         return shape
 
     def shapes(self, vocabulary_size: int, tied: bool) -> dict[str, torch.Size]:
+        """Return the shape of every tensor at this size of vocabulary, less any that is tied."""
         names = [name for name in self.tensors if not (tied and name in self.aliases)]
         return {name: self.shape(name, vocabulary_size) for name in names}
 
@@ -73,7 +81,7 @@ def total_bytes(shapes: dict[str, torch.Size], dtype: torch.dtype) -> int:
 
 
 def largest_layer_bytes(shapes: dict[str, torch.Size]) -> int:
-    """The fp32 size of the biggest numbered layer, or of the biggest tensor outside one."""
+    """Return the fp32 size of the biggest numbered layer, or of any bigger tensor outside one."""
     sizes: Counter[str] = Counter()
     for name, shape in shapes.items():
         layer = re.match(r".*?\.\d+\.", name)

@@ -1,4 +1,4 @@
-"""The language model inside a checkpoint that also reads images or sound."""
+"""Find the language model inside a checkpoint that also reads images or sound."""
 
 import copy
 
@@ -19,11 +19,12 @@ _TEXT_FAMILIES: dict[str, tuple[str, dict[str, bool]]] = {
 
 
 def is_composite(config: PreTrainedConfig) -> bool:
+    """Return whether a config wraps that of a language model."""
     return isinstance(getattr(config, "text_config", None), PreTrainedConfig)
 
 
 def causal_config(saved: PreTrainedConfig) -> PreTrainedConfig:
-    """The config of the stock causal LM that computes what the checkpoint does on text."""
+    """Return the config of the stock causal LM that computes what the checkpoint does on text."""
     text = _language_model(saved) if is_composite(saved) else saved
     for config in (text, saved):
         if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not saved.is_encoder_decoder:
@@ -52,6 +53,7 @@ def _language_model(saved: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def _in_text_family(text: PreTrainedConfig) -> PreTrainedConfig:
+    """Rewrite a config that has no causal LM class as one of the family it was built from."""
     family, settings = _TEXT_FAMILIES[text.model_type]
     fields = text.to_dict() | settings
     del fields["model_type"]
@@ -66,7 +68,7 @@ def _in_text_family(text: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def towers(saved: PreTrainedConfig) -> str:
-    """In words, what it holds beside its language model."""
+    """Return in words, such as "vision tower", what a model holds beside its language model."""
     present = [name for name in saved.sub_configs if getattr(saved, name, None) is not None]
     kinds = [kind for kind in ("vision", "audio") if any(kind in name for name in present)]
     return " and ".join(kinds or ["input"]) + (" towers" if len(kinds) > 1 else " tower")

@@ -1,4 +1,4 @@
-"""Loading a config, and finding the fields in which two of them compute differently."""
+"""Load a config, and find the fields in which two configs compute differently."""
 
 import copy
 import inspect
@@ -28,11 +28,14 @@ _LENGTH = "max_position_embeddings"
 
 
 def load_config(source: Source) -> PreTrainedConfig:
-    """The config as it was saved, which may hold more than a language model."""
+    """Return the config as it was saved, which may hold more than a language model.
+
+    A quantized model, a merge, and a model that needs code from its repository are refused.
+    """
     if "config.json" not in source.sizes:
         raise CheckpointError("found neither config.json nor adapter_config.json")
     stored = source.json("config.json")
-    parts = [stored, *(part for part in [stored.get("text_config")] if isinstance(part, dict))]
+    parts = [part for part in (stored, stored.get("text_config")) if isinstance(part, dict)]
     marks = (part.get(key) for part in parts for key in ("quantization_config", "quantization"))
     if quantization := next(filter(None, marks), None):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
@@ -55,6 +58,7 @@ def load_config(source: Source) -> PreTrainedConfig:
 
 
 def differences(config: PreTrainedConfig, base: PreTrainedConfig) -> list[str]:
+    """Return a line for each field that makes a model compute otherwise than the base does."""
     if config.model_type != base.model_type:
         return [f"model_type is {config.model_type!r}, but the base's is {base.model_type!r}"]
     ours, theirs = _behaviour(config.get_text_config()), _behaviour(base.get_text_config())
@@ -69,21 +73,24 @@ def differences(config: PreTrainedConfig, base: PreTrainedConfig) -> list[str]:
 
 
 def keep_longest_limit(config: PreTrainedConfig, inputs: list[PreTrainedConfig]) -> None:
-    """The inputs' lengths differ only where that changes no logit."""
-    lengths = {getattr(own.get_text_config(), _LENGTH, None) or 0 for own in inputs}
+    """Give `config` the longest of the inputs' limits on length.
+
+    `differences` has made sure that they differ only where that changes no logit.
+    """
+    lengths = {getattr(saved.get_text_config(), _LENGTH, None) or 0 for saved in inputs}
     if len(lengths) > 1:
         setattr(config.get_text_config(), _LENGTH, max(lengths))
 
 
 def _length_is_a_limit(config: PreTrainedConfig) -> bool:
-    """Whether max_position_embeddings takes no part in the arithmetic."""
+    """Return whether max_position_embeddings takes no part in the arithmetic."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     # Some models have a rope for each type of layer.
-    for own in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
-        kind = own.get("rope_type", "default")
+    for settings in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
+        kind = settings.get("rope_type", "default")
         # These two take a missing factor from the length, and dynamic rope starts to scale at it.
         needed = {"yarn": ["factor"], "longrope": ["factor", "attention_factor"]}.get(kind)
-        if "dynamic" in kind or (needed and all(own.get(name) is None for name in needed)):
+        if "dynamic" in kind or (needed and all(settings.get(name) is None for name in needed)):
             return False
     shapes = []
     for length in (64, 128):
@@ -96,7 +103,7 @@ def _length_is_a_limit(config: PreTrainedConfig) -> bool:
 
 
 def _behaviour(config: PreTrainedConfig) -> dict[str, Any]:
-    """The fields that the forward pass depends on. Loading has updated older spellings."""
+    """Return the fields that the forward pass depends on. Loading has updated older spellings."""
     declared = {*inspect.signature(type(config).__init__).parameters, *_ALWAYS_READ}
     fields = {name: value for name, value in vars(config).items() if name in declared}
     if fields.get("layer_types") and "sliding_attention" not in fields["layer_types"]:
@@ -105,6 +112,7 @@ def _behaviour(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def _flatten(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return nested fields under dotted names, without the harmless ones."""
     flat: dict[str, Any] = {}
     for name, value in fields.items():
         if _HARMLESS.fullmatch(str(name)):

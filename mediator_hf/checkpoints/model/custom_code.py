@@ -1,8 +1,8 @@
-"""Notes on an input's modelling code, which a merge never runs."""
+"""Write the notes on an input's modelling code, which a merge never runs."""
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
-from mediator_hf.checkpoints.input_model import BASE
+from mediator_hf.checkpoints.input_model import BASE, experts_named
 from mediator_hf.checkpoints.sources import Source
 from mediator_hf.notes import Note, one_line
 
@@ -16,11 +16,12 @@ def stock_reference(config: PreTrainedConfig) -> str:
 
 
 def _reference(source: Source) -> str:
+    """Return the class that an input's `auto_map` names as its causal LM, or an empty text."""
     auto_map = source.json("config.json").get("auto_map")
     return str(auto_map.get(AUTO_CLASS) or "") if isinstance(auto_map, dict) else ""
 
 
-def own_code_notes(
+def custom_code_notes(
     name: str, source: Source, config: PreTrainedConfig, base: Source | None
 ) -> list[Note]:
     """Tell a family's original code from code that may compute something else.
@@ -32,7 +33,7 @@ def own_code_notes(
         return []
     repository, _, target = reference.rpartition("--")
     is_inherited = name == BASE or bool(repository) or base is None or bool(_reference(base))
-    experts = [] if name == BASE else [name]
+    experts = experts_named(name)
     if is_inherited and target == stock_reference(config):
         text = f"{name} ships the code of its model family; transformers' version was used."
         return [Note(text, "own_code", experts)]

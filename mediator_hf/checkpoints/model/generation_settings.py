@@ -1,4 +1,4 @@
-"""The generation settings that a merged model holds for each expert, and once for them all."""
+"""Decide which generation settings a merge keeps for each expert, and which once for all."""
 
 import copy
 import re
@@ -27,7 +27,7 @@ _HOLD_TOKEN_IDS = re.compile(r".*(_ids?|suppress_tokens)|sequence_bias")
 
 
 def other_settings(config: GenerationConfig) -> dict[str, Any]:
-    """Those that it sets, less the sampling settings, which each expert keeps for itself."""
+    """Return what a config sets beyond the sampling settings, which every expert keeps."""
     neutral = GenerationConfig._get_default_generation_params()
     return {
         name: value
@@ -37,8 +37,12 @@ def other_settings(config: GenerationConfig) -> dict[str, Any]:
     }
 
 
-def own_settings(config: GenerationConfig, same_ids: bool) -> dict[str, Any]:
-    """Those that an expert keeps for itself."""
+def expert_settings(config: GenerationConfig, same_ids: bool) -> dict[str, Any]:
+    """Return the settings that are stored with one expert.
+
+    Those that hold token ids are kept only with `same_ids`, when the merge has moved none of its
+    ids.
+    """
     usual = {name: getattr(config, name) for name in SAMPLING_DEFAULTS}
     return {name: value for name, value in usual.items() if value is not None} | {
         name: value
@@ -50,26 +54,25 @@ def own_settings(config: GenerationConfig, same_ids: bool) -> dict[str, Any]:
 def agreed_settings(
     base: GenerationConfig, experts: Collection[GenerationConfig], same_ids: bool
 ) -> GenerationConfig:
-    """The base's config, with whatever all the experts set otherwise but alike."""
-    shared, own = copy.deepcopy(base), [other_settings(config) for config in experts]
+    """Return a copy of the base's config, with whatever all the experts set otherwise but alike."""
+    shared, by_expert = copy.deepcopy(base), [other_settings(config) for config in experts]
+    if not by_expert:
+        return shared
     # The merge's do_sample may end up as any input's, and the config must be valid with each.
     modes = {bool(config.do_sample) for config in (base, *experts)}
-    names = {name for settings in (other_settings(base), *own) for name in settings}
+    names = {name for settings in (other_settings(base), *by_expert) for name in settings}
     # The others are judged against num_beams.
     for name in sorted(names, key=lambda name: (name != "num_beams", name)):
-        value = own[0].get(name) if own else None
-        if not own:
-            continue
-        if any(settings.get(name) != value for settings in own):
+        value = by_expert[0].get(name)
+        if any(settings.get(name) != value for settings in by_expert):
             if name not in WHOLE_BATCH_SETTINGS:
                 continue
             # Each keeps such a setting for itself, and a shared value would outrank theirs.
             value = None
         if value is None and name in _LIMITS:
             continue
-        if value is not None and (
-            name in _NEVER_ADOPTED or (_HOLD_TOKEN_IDS.fullmatch(name) and not same_ids)
-        ):
+        has_moved_ids = not same_ids and _HOLD_TOKEN_IDS.fullmatch(name)
+        if value is not None and (name in _NEVER_ADOPTED or has_moved_ids):
             continue
         if all(_is_valid(other_settings(shared) | {name: value}, mode) for mode in modes):
             setattr(shared, name, copy.deepcopy(value))
@@ -93,24 +96,27 @@ def settings_notes(configs: Mapping[str, GenerationConfig]) -> list[Note]:
     return [
         note
         for name, config in experts.items()
-        for note in lost_settings(shared, name, config, own_settings(config, same_ids=True))
+        for note in lost_settings(shared, name, config, expert_settings(config, same_ids=True))
     ]
 
 
 def lost_settings(
     shared: GenerationConfig, expert: str, config: GenerationConfig, stored: Mapping[str, Any]
 ) -> list[Note]:
-    """`stored` are the settings that the expert keeps for itself."""
-    own = other_settings(config)
-    kept = {name: stored[name] for name in stored if name in own} | other_settings(shared)
+    """Return a note on the settings of an expert's `config` that the merge cannot keep.
+
+    The merge keeps those in `shared`, and those that are `stored` with the expert.
+    """
+    wanted = other_settings(config)
+    kept = {name: stored[name] for name in stored if name in wanted} | other_settings(shared)
     lost = [
         name
-        for name in sorted(own.keys() | kept.keys())
-        if own.get(name) != kept.get(name) and (name in own or name not in _LIMITS)
+        for name in sorted(wanted.keys() | kept.keys())
+        if wanted.get(name) != kept.get(name) and (name in wanted or name not in _LIMITS)
     ]
     if not lost:
         return []
-    listed = ", ".join(f"{name}={one_line(repr(own.get(name)), 60)}" for name in lost)
+    listed = ", ".join(f"{name}={one_line(repr(wanted.get(name)), 60)}" for name in lost)
     text = (
         f"Alone, {expert} generates with {listed}. A merged model cannot keep that for one "
         "expert, so its callers must pass it to generate()."

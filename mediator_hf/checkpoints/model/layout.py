@@ -1,4 +1,4 @@
-"""Where each parameter sits in a model, read from its modules rather than from lists of names."""
+"""Find where each parameter sits in a model, from its modules and not from lists of names."""
 
 import inspect
 from dataclasses import dataclass
@@ -19,7 +19,10 @@ LARGEST_NORM = 2**17
 
 @dataclass(frozen=True)
 class ParameterLayout:
-    """`parts` has every parameter in model order; `layers` the names in each decoder layer."""
+    """This gives the part of the model and the decoder layer that each parameter is in.
+
+    `parts` has every parameter, in the model's order. `layers` has the names in each decoder layer.
+    """
 
     parts: dict[str, Part]
     layers: list[list[str]]
@@ -45,12 +48,15 @@ class ParameterLayout:
 
 
 def _attends(module: nn.Module) -> bool:
-    """Only a module that mixes tokens needs to know which of them to leave out."""
+    """Return whether a module mixes tokens. Only such a one needs to know which to leave out."""
     return "attention_mask" in inspect.signature(module.forward).parameters
 
 
 def _normalises(module: nn.Module) -> bool:
-    """Whether scaling a module's input leaves its output as it was. Its weights are not read."""
+    """Return whether scaling a module's input leaves its output as it was.
+
+    The module runs with weights of 1, so its real ones are not read.
+    """
     shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
     if is_linear(module) or any(shape.numel() > LARGEST_NORM for shape in shapes.values()):
         return False

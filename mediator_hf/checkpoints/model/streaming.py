@@ -1,4 +1,4 @@
-"""Runs a stock model whose weights are read for one module at a time."""
+"""Run a stock model whose weights are read for one module at a time."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,54 +11,72 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.runtime.routed_modules import is_linear
 
+# This returns the tensor of a given name.
 Reader = Callable[[str], Tensor]
 Fetcher = Callable[[str, torch.dtype], Tensor]
-Lender = Callable[[str, Tensor], Tensor]
+# This gets a parameter's name and value, and returns the tensor to use in its place.
+OutsideReadHook = Callable[[str, Tensor], Tensor]
 
 
 def parameter_names(model: nn.Module) -> dict[nn.Module, dict[str, str]]:
-    """For each module with parameters, their full names. Tied ones share the first name."""
+    """Map each module that has parameters to their full names, by attribute.
+
+    Tied parameters share the first name.
+    """
     names = {parameter: name for name, parameter in model.named_parameters()}
-    owned = {
-        module: {own: names[parameter] for own, parameter in module.named_parameters(recurse=False)}
-        for module in model.modules()
-    }
-    return {module: own for module, own in owned.items() if own}
+    by_module: dict[nn.Module, dict[str, str]] = {}
+    for module in model.modules():
+        for attribute, parameter in module.named_parameters(recurse=False):
+            by_module.setdefault(module, {})[attribute] = names[parameter]
+    return by_module
 
 
 class StreamedParameters(dict[str, Any]):
-    """A module's parameters. Outside its forward they are placeholders, so code that borrows one
-    gets it read for that use alone."""
+    """This replaces a module's `_parameters`, and holds real weights only while it runs.
+
+    At other times it holds placeholders. Code that reads a parameter from outside the module's
+    forward gets it fetched for that use alone.
+    """
 
     def __init__(
         self, module: nn.Module, names: dict[str, str], fetch: Fetcher, dtype: torch.dtype
     ) -> None:
         super().__init__(module._parameters)
-        self.dtypes = {own: dtype if own == "weight" else torch.float32 for own in names}
+        self.dtypes = {
+            attribute: dtype if attribute == "weight" else torch.float32 for attribute in names
+        }
         self.names, self.fetch, self.placeholders = names, fetch, dict(module._parameters)
-        self.lend: Lender = lambda name, tensor: tensor
+        self.outside_read_hook: OutsideReadHook = lambda name, tensor: tensor
 
-    def __getitem__(self, own: str) -> Any:
-        value = super().__getitem__(own)
-        if own in self.names and value is self.placeholders[own]:
-            return self.lend(self.names[own], self.fetch(self.names[own], torch.float32))
+    def __getitem__(self, attribute: str) -> Any:
+        value = super().__getitem__(attribute)
+        if attribute in self.names and value is self.placeholders[attribute]:
+            return self.outside_read_hook(
+                self.names[attribute], self.fetch(self.names[attribute], torch.float32)
+            )
         return value
 
     def load(self, module: nn.Module, args: Any) -> None:
-        self.update({own: self.fetch(name, self.dtypes[own]) for own, name in self.names.items()})
+        self.update(
+            {
+                attribute: self.fetch(name, self.dtypes[attribute])
+                for attribute, name in self.names.items()
+            }
+        )
 
     def unload(self, module: nn.Module, args: Any, output: Any) -> None:
         self.update(self.placeholders)
 
 
-def on_borrowing(model: nn.Module, lend: Lender) -> None:
-    """Pass a streamed model's parameters through `lend` when they are read from outside."""
+def hook_outside_reads(model: nn.Module, outside_read_hook: OutsideReadHook) -> None:
+    """Pass each streamed parameter through a hook when code outside its module reads it."""
     for module in model.modules():
         if isinstance(module._parameters, StreamedParameters):
-            module._parameters.lend = lend
+            module._parameters.outside_read_hook = outside_read_hook
 
 
 def products_in(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[object]:
+    """Return a context in which matrix products are computed in this dtype."""
     if dtype == torch.float32:
         return nullcontext()
     return torch.autocast(device.type, dtype, cache_enabled=False)
@@ -72,7 +90,7 @@ def streamed_model(
     linear_dtype: torch.dtype = torch.float32,
     short_rows: bool = False,
 ) -> PreTrainedModel:
-    """An fp32 model that calls `read` as it runs. It may keep up to `keep_bytes` of weights.
+    """Return an fp32 model that calls `read` as it runs, and keeps up to `keep_bytes` of weights.
 
     With another `linear_dtype`, it must run under `products_in` that dtype. On a CPU, plain
     attention is a few times quicker than the fused kind if there are only `short_rows`.
@@ -83,12 +101,12 @@ def streamed_model(
     vars(model.config)["pad_token_id"] = None
     saved = model.state_dict().keys()
     for name, buffer in model.named_buffers():
-        owner, _, own = name.rpartition(".")
+        owner, _, attribute = name.rpartition(".")
         value = read(name).to(buffer.dtype) if name in saved else buffer
-        setattr(model.get_submodule(owner), own, value.to(device))
+        setattr(model.get_submodule(owner), attribute, value.to(device))
     # A head that is the embedding is the largest tensor, and is not worth building twice.
-    once = short_rows and linear_dtype == torch.float32
-    tied = set(model.all_tied_weights_keys.values()) if once else set()
+    keeps_tied = short_rows and linear_dtype == torch.float32
+    tied = set(model.all_tied_weights_keys.values()) if keeps_tied else set()
     kept: dict[tuple[str, torch.dtype], Tensor] = {}
 
     def fetch(name: str, dtype: torch.dtype) -> Tensor:

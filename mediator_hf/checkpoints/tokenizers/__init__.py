@@ -1,1 +1,1 @@
-"""Reads the inputs' tokenizers, and joins them into one."""
+"""Read the inputs' tokenizers, and join them into one."""

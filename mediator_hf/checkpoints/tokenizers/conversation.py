@@ -1,4 +1,4 @@
-"""Chat templates and end tokens: how each checkpoint expects a turn to look and to finish."""
+"""Find how each input expects a turn to look and to finish: its chat template and end tokens."""
 
 import json
 import re
@@ -12,7 +12,10 @@ from .info import TokenizerInfo
 
 
 def chat_templates(tokenizer_info: TokenizerInfo, base: TokenizerInfo) -> dict[str, str]:
-    """Its templates, made to render as they did although the special tokens are now the base's."""
+    """Return an input's templates by name, rewritten for the merged tokenizer.
+
+    That one has the base's special tokens, so a template that uses another first sets it.
+    """
     if {*tokenizer_info.respelt.values()} - base.ids.keys():
         # It reads the base's start token as its own, and the other experts know only that one.
         tokenizer_info = tokenizer_info.in_base_spelling()
@@ -28,7 +31,10 @@ def chat_templates(tokenizer_info: TokenizerInfo, base: TokenizerInfo) -> dict[s
 
 
 def choose_template(inputs: Mapping[str, InputModel], wanted: str | None) -> tuple[str, list[Note]]:
-    """Whose template to keep (by default, the one that most experts use), and notes on that."""
+    """Return the input whose chat template the merge keeps, and notes on the choice.
+
+    Unless one is `wanted`, it is the template that most experts use.
+    """
     base = inputs[BASE].tokenizer_info
     templates = {name: chat_templates(model.tokenizer_info, base) for name, model in inputs.items()}
     holders = [name for name in inputs if templates[name]]
@@ -46,7 +52,7 @@ def choose_template(inputs: Mapping[str, InputModel], wanted: str | None) -> tup
 
 
 def end_tokens(model: InputModel, base: InputModel) -> list[int]:
-    """The ids, in its own vocabulary, at which it stops; the main one comes first."""
+    """Return the ids at which a model stops, in its original vocabulary, the main one first."""
     declared = model.generation_config.eos_token_id
     ends = [declared] if isinstance(declared, int) else list(declared or [])
     text = model.tokenizer_info.special.get("eos_token")

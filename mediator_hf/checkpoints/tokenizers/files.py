@@ -1,4 +1,4 @@
-"""Loading a tokenizer from the files that an input has, so that it can be saved again unchanged."""
+"""Load a tokenizer from the files that an input has, so that it can be saved again unchanged."""
 
 import fnmatch
 import inspect
@@ -24,7 +24,10 @@ _SIDE_FILES = (_SPECIAL_TOKENS, "added_tokens.json", CHAT_TEMPLATE_FILE, PROCESS
 def load_tokenizer(
     source: Source, config: PreTrainedConfig, trust_remote_code: bool
 ) -> PreTrainedTokenizerBase | None:
-    """None if it has no vocabulary file, from which AutoTokenizer would make an empty one."""
+    """Load an input's tokenizer, or return None if it has no vocabulary file.
+
+    AutoTokenizer would make an empty tokenizer of such a folder.
+    """
     if not any(fnmatch.filter(source.sizes, pattern) for pattern in TOKENIZER_FILES):
         return None
     with reading("the tokenizer"):
@@ -42,7 +45,7 @@ def load_tokenizer(
 
 
 def _processor_template(source: Source, tokenizer: PreTrainedTokenizerBase) -> str | None:
-    """A multimodal model's template, unless it takes messages only as lists of parts."""
+    """Return a multimodal model's template, unless it takes messages only as lists of parts."""
     with suppress(CheckpointError), reading(PROCESSOR_TEMPLATE_FILE):
         template = source.json(PROCESSOR_TEMPLATE_FILE)["chat_template"]
         chat = [{"role": "user", "content": "a plain message"}]
@@ -57,9 +60,12 @@ def load_on_parent(
     config: PreTrainedConfig,
     trust_remote_code: bool,
 ) -> PreTrainedTokenizerBase | None:
-    """Its parent's vocabulary under its own settings and templates. None if it has neither."""
-    own = [name for name in (_SETTINGS, *_SIDE_FILES) if name in source.sizes]
-    if not own:
+    """Load the parent's vocabulary under an input's settings and templates.
+
+    Return None if the input has neither.
+    """
+    present = [name for name in (_SETTINGS, *_SIDE_FILES) if name in source.sizes]
+    if not present:
         return None
     with tempfile.TemporaryDirectory(prefix="mediator-") as scratch, reading("the tokenizer"):
         folder, inherited = Path(scratch), savable(parent())
@@ -68,9 +74,9 @@ def load_on_parent(
         settings = json.loads((folder / _SETTINGS).read_bytes())
         settings.pop("chat_template", None)
         for name in (_SPECIAL_TOKENS, _SETTINGS):
-            settings |= source.json(name) if name in own else {}
+            settings |= source.json(name) if name in present else {}
         (folder / _SETTINGS).write_text(json.dumps(settings))
-        for name in set(own) - {_SETTINGS}:
+        for name in set(present) - {_SETTINGS}:
             shutil.copyfile(source.folder / name, folder / name)
         if (source.folder / CHAT_TEMPLATE_DIR).is_dir():
             shutil.copytree(source.folder / CHAT_TEMPLATE_DIR, folder / CHAT_TEMPLATE_DIR)
@@ -81,10 +87,10 @@ def load_on_parent(
 
 
 def savable(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """The tokenizer, or an equal one that reads the same however often it is saved and loaded.
+    """Return the tokenizer, or an equal one that reads the same however often it is saved.
 
-    A model's own class rebuilds its pipeline from its arguments, and does not save all of them:
-    Llama's loses `legacy`. The generic class loads the pipeline that was saved.
+    A model's tokenizer class rebuilds its pipeline from its arguments, and does not save all of
+    them: Llama's loses `legacy`. The generic class loads the pipeline that was saved.
     """
     parameters = inspect.signature(type(tokenizer).__init__).parameters
     forgotten = [

@@ -1,1 +1,1 @@
-"""Reads the tensors of a full checkpoint, and compares them with those of another."""
+"""Read the tensors of a full checkpoint, and compare them with those of another."""

@@ -1,4 +1,4 @@
-"""Reading every input in the merged vocabulary."""
+"""Read every input in the merged vocabulary, and refuse values that are not finite."""
 
 import functools
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from .full_checkpoint import Weights
 
 
 class Alignment:
-    """Holds all inputs together, because a row that one lacks is filled from the others."""
+    """This holds all the inputs, because a row that one lacks is filled from the others."""
 
     def __init__(
         self, weights: Mapping[str, Weights], vocabulary: Vocabulary, vocabulary_tensors: list[str]
@@ -23,16 +23,17 @@ class Alignment:
         self._weights, self._vocabulary = weights, vocabulary
         self._checked: set[tuple[str, str]] = set()
         self._by_token = {
-            name: VocabularyTensor(vocabulary, functools.partial(self._read_own, name=name))
+            name: VocabularyTensor(vocabulary, functools.partial(self._read_original, name=name))
             for name in vocabulary_tensors
         }
 
     def read(self, owner: str, name: str) -> Tensor:
         if name in self._by_token:
             return self._by_token[name].read(owner)
-        return self._read_own(owner, name)
+        return self._read_original(owner, name)
 
     def factors(self, owner: str, name: str) -> tuple[Tensor, Tensor] | None:
+        """Return an adapter's factors in the merged vocabulary, if its tokens are the base's."""
         factors = self._weights[owner].factors(name)
         if factors is None:
             return None
@@ -45,7 +46,7 @@ class Alignment:
         # Rows that both lack are filled alike, so they differ by nothing.
         return left[rows] * (rows >= 0).unsqueeze(1), right
 
-    def _read_own(self, owner: str, name: str) -> Tensor:
+    def _read_original(self, owner: str, name: str) -> Tensor:
         tensor = self._weights[owner].read(name)
         if (owner, name) not in self._checked:
             _finite(tensor, owner, name)
@@ -55,6 +56,8 @@ class Alignment:
 
 @dataclass(kw_only=True, eq=False)
 class AlignedCheckpoint(Checkpoint):
+    """This is one input of an `Alignment`. Only an adapter of the base has factors."""
+
     name: str
     alignment: Alignment = field(repr=False)
     adapts_base: bool = False

@@ -1,4 +1,4 @@
-"""Telling a fine-tune from another model of the same architecture."""
+"""Tell a fine-tune from another model of the same architecture."""
 
 import statistics
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _SAMPLES = 5
 
 
 def sample_matrices(shapes: Mapping[str, torch.Size]) -> list[str]:
-    """A few matrices spread over the model's depth. Norm weights look alike in any model."""
+    """Return a few matrices spread over the model's depth. Norms look alike in any model."""
     matrices = [name for name, shape in shapes.items() if len(shape) == 2]
     return matrices[:: max(1, len(matrices) // _SAMPLES)][:_SAMPLES]
 
@@ -21,7 +21,7 @@ def sample_matrices(shapes: Mapping[str, torch.Size]) -> list[str]:
 def distances(
     base: Checkpoint, experts: Mapping[str, Checkpoint], names: list[str]
 ) -> dict[str, float]:
-    """Each expert's median of |expert - base| / |base| over the named tensors."""
+    """Return each expert's median of |expert - base| / |base| over the named tensors."""
     ratios: dict[str, list[float]] = {expert: [] for expert in experts}
     for name in names:
         origin = base.read(name).float()

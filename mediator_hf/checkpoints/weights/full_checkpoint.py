@@ -1,4 +1,4 @@
-"""A full checkpoint's tensors under their names in memory, as transformers would load them."""
+"""Read a full checkpoint's tensors under their names in memory, as transformers would."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -22,19 +22,29 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Weights(Protocol):
-    """One input's tensors in its own vocabulary. Both names of a tied pair can be read."""
+    """This reads one input's tensors in its original vocabulary.
+
+    `headers` has a meta tensor for each name. Both names of a tied pair can be read.
+    """
 
     headers: dict[str, Tensor]
 
-    def read(self, name: str) -> Tensor: ...
+    def read(self, name: str) -> Tensor:
+        """Load one tensor onto the CPU."""
 
-    def factors(self, name: str) -> tuple[Tensor, Tensor] | None: ...
+    def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
+        """Return a matrix's change from the parent as low-rank factors, if it has that form."""
 
-    def same(self, name: str, other: str) -> bool: ...
+    def same(self, name: str, other: str) -> bool:
+        """Return whether two tensors are equal, so that they can be tied."""
 
 
 class InputWeights(Weights, Protocol):
-    """`left_out` reads the tensors that were saved beside the language model."""
+    """This adds what a trainer's files need beyond `Weights`.
+
+    `left_out` has a reader for each tensor that was saved beside the language model. `may_tie` says
+    whether a missing head is the embedding.
+    """
 
     rename: InputRenamer
     may_tie: bool
@@ -43,13 +53,17 @@ class InputWeights(Weights, Protocol):
 
 @dataclass
 class Group:
-    """Tensors on disk that are converted together, such as the experts of one MoE layer."""
+    """This is a set of tensors on disk that convert together, such as one MoE layer's experts.
+
+    `keys` maps each name on disk to the converter's pattern that it matched.
+    """
 
     name: str
     converter: WeightConverter | None
     keys: dict[str, str | None] = field(default_factory=dict)
 
     def convert(self, model: PreTrainedModel, load: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """Load the group's tensors, and return what they become by their names in memory."""
         if self.converter is None:
             key, *others = self.keys
             if others:
@@ -59,10 +73,14 @@ class Group:
         for key, pattern in self.keys.items():
             converter.add_tensor(self.name, key, pattern, load(key))
         results = converter.convert(self.name, model=model, config=model.config)
-        return {name: t[0] if isinstance(t, list) else t for name, t in results.items()}
+        return {
+            name: value[0] if isinstance(value, list) else value for name, value in results.items()
+        }
 
 
 class FullWeights:
+    """This reads a model that was saved whole, and checks its headers when it is made."""
+
     def __init__(
         self,
         files: TensorFiles,
@@ -83,9 +101,9 @@ class FullWeights:
                 converted = group.convert(self._model, files.headers.__getitem__)
             self.headers |= converted
             self._origins |= {name: (group, name) for name in converted}
-        for pair in architecture.aliases.items() if may_tie else ():
+        for pair in architecture.aliases.items():
             for absent, present in (pair, pair[::-1]):
-                if absent not in self.headers and present in self.headers:
+                if may_tie and absent not in self.headers and present in self.headers:
                     self.headers[absent] = self.headers[present]
                     self._origins[absent] = self._origins[present]
         check_headers(self.headers, architecture)
@@ -104,7 +122,7 @@ class FullWeights:
 
 
 class SavedWeights(FullWeights):
-    """A checkpoint as a trainer left it, which may wrap the language model or add to it."""
+    """This reads a checkpoint as a trainer left it, which may wrap the model or add to it."""
 
     def __init__(
         self, files: TensorFiles, architecture: Architecture, may_tie: bool, saved: PreTrainedConfig
@@ -115,6 +133,7 @@ class SavedWeights(FullWeights):
 
 
 def groups(keys: Iterable[str], rename: Renamer) -> list[Group]:
+    """Gather the names on disk into one group for each name in memory."""
     found: dict[str, Group] = {}
     # The natural order stacks MoE expert 2 before expert 10.
     for key in sorted(keys, key=dot_natural_key):
@@ -129,7 +148,7 @@ def vocabulary_rows(headers: dict[str, Tensor], architecture: Architecture) -> i
 
 
 def check_headers(headers: dict[str, Tensor], architecture: Architecture) -> None:
-    """Every tensor of the model, and no other, with its shape and unquantized."""
+    """Require every tensor of the model and no other, each unquantized and of the right shape."""
     expected = architecture.tensors
     faults = []
     if extra := architecture.without_stale(headers.keys() - expected.keys()):

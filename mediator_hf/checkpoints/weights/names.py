@@ -1,4 +1,4 @@
-"""From the names of tensors on disk to their names in the stock causal LM."""
+"""Translate the names of tensors on disk into their names in the stock causal LM."""
 
 import itertools
 import re
@@ -26,7 +26,7 @@ Renamed = tuple[str, str | None]
 
 
 class Renamer:
-    """transformers' own mapping from names on disk to names in memory."""
+    """This applies transformers' mapping from names on disk to names in memory."""
 
     def __init__(self, architecture: Architecture) -> None:
         self._architecture = architecture
@@ -35,7 +35,7 @@ class Renamer:
         self._converters = _of_kind(mapping, WeightConverter)
 
     def __call__(self, key: str) -> Renamed:
-        """The name in memory and, if the tensor must be converted, the pattern that says so."""
+        """Return the name in memory and, if the tensor must be converted, the pattern for that."""
         tensors, prefix = self._architecture.tensors, self._architecture.model.base_model_prefix
         name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, tensors)
         return (key, None) if name not in tensors and key in tensors else (name, pattern)
@@ -44,12 +44,12 @@ class Renamer:
         return next(entry for entry in self._converters if pattern in entry.source_patterns)
 
     def is_spare(self, name: str) -> bool:
-        """Whether a tensor belongs to something that was saved beside the language model."""
+        """Return whether a tensor belongs to something that was saved beside the language model."""
         return False
 
 
 class InputRenamer(Renamer):
-    """Also finds the language model inside a training wrapper or a multimodal model."""
+    """This also finds the language model inside a training wrapper or a multimodal model."""
 
     def __init__(
         self, architecture: Architecture, saved: PreTrainedConfig, keys: Iterable[str]
@@ -63,14 +63,12 @@ class InputRenamer(Renamer):
         embedding = architecture.vocabulary_tensors[0].split(".")
         trunk = embedding[:-2]
         self._holders = {*_HOLDERS, *trunk}
-        # The path of each module that sits directly in the model or in its trunk, by its own name.
-        self._paths = {
-            child: ".".join([*trunk[:depth], child])
-            for depth in range(len(trunk) + 1)
-            for child, _ in architecture.model.get_submodule(
-                ".".join(trunk[:depth])
-            ).named_children()
-        }
+        # This has the path of each module that sits directly in the model or in its trunk.
+        self._paths: dict[str, str] = {}
+        for depth in range(len(trunk) + 1):
+            holder = architecture.model.get_submodule(".".join(trunk[:depth]))
+            for child, _ in holder.named_children():
+                self._paths[child] = ".".join([*trunk[:depth], child])
         # Any other wrapper gives itself away by the name under which the embedding was saved.
         found = [key for key in keys if key.split(".")[-2:] == embedding[-2:]]
         if len(found) == 1:
@@ -90,17 +88,18 @@ class InputRenamer(Renamer):
         return self._bare(name).partition(".")[0] not in self._paths or self._predicts_ahead(name)
 
     def is_tower(self, name: str) -> bool:
-        """Whether a spare tensor belongs to a tower or its projector, and not to a second head."""
+        """Return whether a spare tensor belongs to a tower or its projector, and not to a head."""
         owner = self._bare(name).partition(".")[0]
         if owner in self._paths or _HEAD.search(owner):
             return False
         return self._composite or bool(_TOWER.search(owner))
 
     def is_head(self, name: str) -> bool:
+        """Return whether a tensor belongs to a second head, such as a value head."""
         return self.is_spare(name) and bool(_HEAD.search(self._bare(name).partition(".")[0]))
 
     def is_wrapped(self, key: str) -> bool:
-        """Whether a wrapper hides this tensor from transformers' own loader."""
+        """Return whether a wrapper hides this tensor from transformers' loader."""
         if self._composite:
             return bool(_TORCH_WRAPPERS.search(key)) or key.startswith(
                 ("module.", "base_model.", "pretrained_model.", "model.model.")
@@ -108,14 +107,16 @@ class InputRenamer(Renamer):
         return self(key)[0] in self._architecture.tensors and self(key) != super().__call__(key)
 
     def _spellings(self, key: str) -> Iterator[str]:
+        """Yield the names that a key may have in the stock model, the likeliest first."""
         for inner in self._unwrapped(key):
             yield inner
             yield self._placed(inner)
-        for inner in self._unwrapped(key) if self._outer_renamings else ():
-            yield from self._unwrapped(rename_source_key(inner, self._outer_renamings, [])[0])
+        if self._outer_renamings:
+            for inner in self._unwrapped(key):
+                yield from self._unwrapped(rename_source_key(inner, self._outer_renamings, [])[0])
 
     def _unwrapped(self, key: str) -> list[str]:
-        """The key, less none, one and more of the holders that it starts with."""
+        """Return the key less none, one and more of the holders that it starts with."""
         parts = key.split(".")
         depth = len(list(itertools.takewhile(self._holders.__contains__, parts[:-1])))
         return [".".join(parts[start:]) for start in range(depth + 1)]
@@ -124,11 +125,12 @@ class InputRenamer(Renamer):
         return self._unwrapped(key)[-1]
 
     def _placed(self, key: str) -> str:
+        """Return the key with the stock model's holders in place of those that it has."""
         owner, dot, rest = self._bare(key).partition(".")
         return self._paths.get(owner, owner) + dot + rest
 
     def _predicts_ahead(self, name: str) -> bool:
-        """Multi-token prediction is often saved as more layers, which the stock class lacks."""
+        """Return whether a tensor is in one of the extra layers of multi-token prediction."""
         config = self._architecture.model.config.get_text_config()
         layer = re.match(r"[^.]+\.(\d+)\.", self._bare(name))
         count = getattr(config, "num_hidden_layers", None)

@@ -1,4 +1,4 @@
-"""Compares the weights of the model that an adapter names with an input's, if both are at hand."""
+"""Compare the weights of the model that an adapter names with an input's, if both are here."""
 
 import os
 from contextlib import suppress
@@ -21,6 +21,7 @@ def on_disk(claim: str) -> Source | None:
 
 
 def equal_but_for_dtype(first: Tensor, second: Tensor) -> bool:
+    """Return whether one tensor is the other, rounded to its dtype."""
     return torch.equal(first.to(second.dtype), second) or torch.equal(second.to(first.dtype), first)
 
 

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from mediator_hf.checkpoints.model.streaming import on_borrowing, parameter_names, products_in
+from mediator_hf.checkpoints.model.streaming import hook_outside_reads, parameter_names, products_in
 from mediator_hf.heap import limit_heap
 from mediator_hf.job.batches import PackedBatch
 from mediator_hf.job.fidelity import divergence
@@ -92,7 +92,7 @@ class Calibration:
         for module in self.names:
             module.register_forward_pre_hook(self._watch_parameters)
             module.register_forward_hook(self._watch_output)
-        on_borrowing(self.model, self._watched)
+        hook_outside_reads(self.model, self._watched)
         for layer in decoder_layers(self.model)[1]:
             layer.forward = partial(self._recomputed, layer.forward)
         generator, total = torch.Generator().manual_seed(seed), 0.0
