@@ -1,6 +1,6 @@
-"""Turns the members' differences from a finished centre into deltas that fit a budget."""
+"""Turn the experts' differences from a finished centre into deltas that fit a budget."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from statistics import fmean
 
@@ -22,11 +22,11 @@ from .planning.planner import (
     plan,
 )
 from .planning.rescaling import NO_CORRECTION, ScaleCorrection
-from .planning.survey import adapters_that_fit, likely_shares
+from .planning.survey import Survey, adapters_that_fit, likely_shares
 from .planning.targets import Blends
 from .planning.trial import Trial
 
-# No factors are fitted to more than this many times a member's likely share of their tensor.
+# No factors are fitted to more than this many times an expert's likely share of their tensor.
 LARGEST_SHARE = 1.8
 # The base has no skill to lose, and the centre is a fair stand-in for it.
 BASE_PRIORITY = 0.1
@@ -35,28 +35,29 @@ MOST_LOSS_RATIO = 6.0
 # An engine's smaller slot is preferred while it loses an expert at most this share of its fidelity.
 SLOT_TOLERANCE = 0.005
 
-# By member and then by tensor, the candidate that was chosen.
+# This holds the chosen candidate, by expert and then by tensor.
 Plan = dict[str, dict[str, Candidate]]
 Corrections = dict[str, ScaleCorrection]
 
 
-def layer_conflicts(members: list[CandidatesByTensor], layers: list[list[str]]) -> list[float]:
-    """Each layer's share of the error that having no deltas causes, as a mean over the members."""
-    shares = [
-        {name: o[0].error / error_without_deltas(own) for name, o in own.items() if not o[0].alone}
-        for own in members
-        if own
-    ]
+def layer_conflicts(experts: list[CandidatesByTensor], layers: list[list[str]]) -> list[float]:
+    """Return each layer's share of the error of having no deltas, as a mean over the experts."""
+    shares = []
+    for by_tensor in filter(None, experts):
+        total = error_without_deltas(by_tensor)
+        free = {name: candidates[0] for name, candidates in by_tensor.items()}
+        shares.append({name: free[name].error / total for name in free if not free[name].additive})
     return [
-        sum(own.get(name, 0.0) for own in shares for name in names) / max(1, len(shares))
+        sum(share.get(name, 0.0) for share in shares for name in names) / max(1, len(shares))
         for names in layers
     ]
 
 
 class Compressor:
-    """Calibrates each member, prices every encoding of each tensor, plans, and writes.
+    """This calibrates each expert, prices every encoding of each tensor, plans, and writes.
 
-    Afterwards, `conflicts` has each layer's share of the conflict if any member was compressed.
+    Afterwards, `kept` has the adapters that were stored as they are. If any expert was compressed,
+    `conflicts` has each layer's share of the error that deltas remove.
     """
 
     def __init__(self, job: Job, writer: RepositoryWriter, blends: Blends) -> None:
@@ -76,28 +77,22 @@ class Compressor:
         )
 
     def write_deltas(self, budget: int) -> None:
-        """Write deltas of at most `budget` bytes."""
-        job = self.job
+        """Write the deltas of all the experts, in at most `budget` bytes."""
         with stage("survey"):
             names, title = list(self.experts), "Comparing with the centre"
-            found = job.distributed.map(lambda name: self.experts[name].survey, names, title)
+            found = self.job.distributed.map(lambda name: self.experts[name].survey, names, title)
         surveys = dict(zip(names, found, strict=True))
-        for name in adapters_that_fit(surveys, budget, self.can_keep):
-            self.kept[name], budget = surveys[name].exact, budget - surveys[name].exact_bytes
-            text = (
-                f"The adapter {name} fits the budget as it is, so it was neither calibrated nor "
-                "compressed."
-            )
-            self.notes.append(Note(text, "kept_adapter", [name]))
-        left = {name: own for name, own in surveys.items() if own.exact and name not in self.kept}
-        if BASE_NAME in left and (lenders := [n for n in self.blends.fallback_blend if n in left]):
-            # The router never chooses a base for which the experts answer.
-            self.experts[BASE_NAME].lender = self.experts[lenders[0]]
-        if members := [self.experts[name] for name in left]:
-            # Before the survey, every fine-tune was taken for a long one.
-            expected = sum(own.cost_at(LONG_DISTANCE) for own in members)
-            scale_stages(["calibration", "trial"], sum(own.cost for own in members) / expected)
-        chosen, corrections = self.choose(likely_shares(left), budget) if left else ({}, {})
+        budget -= self._keep_adapters(surveys, budget)
+        to_compress = {
+            name: survey
+            for name, survey in surveys.items()
+            if survey.exact and name not in self.kept
+        }
+        chosen: Plan = {}
+        corrections: Corrections = {}
+        if to_compress:
+            self._share_out_calibration(to_compress)
+            chosen, corrections = self.choose(likely_shares(to_compress), budget)
         chosen |= self.kept
         with stage("writing"):
             self.writer.write_deltas(
@@ -106,19 +101,48 @@ class Compressor:
                 )
             )
 
+    def _keep_adapters(self, surveys: Mapping[str, Survey], budget: int) -> int:
+        """Put the adapters that fit uncompressed into `kept`, and return their bytes."""
+        names = adapters_that_fit(surveys, budget, self.can_keep)
+        for name in names:
+            self.kept[name] = surveys[name].exact
+            text = (
+                f"The adapter {name} fits the budget as it is, so it was neither calibrated nor "
+                "compressed."
+            )
+            self.notes.append(Note(text, "kept_adapter", [name]))
+        return sum(surveys[name].exact_bytes for name in names)
+
+    def _share_out_calibration(self, names: Collection[str]) -> None:
+        """Decide which of these experts are calibrated, and fit the progress bar to that work."""
+        stand_ins = [name for name in self.blends.fallback_blend if name in names]
+        if BASE_NAME in names and stand_ins:
+            # The router never chooses a base for which the experts answer.
+            self.experts[BASE_NAME].calibration_source = self.experts[stand_ins[0]]
+        experts = [self.experts[name] for name in names]
+        # Before the survey, every fine-tune was taken for a long one.
+        expected = sum(expert.cost_at(LONG_DISTANCE) for expert in experts)
+        scale_stages(["calibration", "trial"], sum(expert.cost for expert in experts) / expected)
+
     def can_keep(self, adapters: list[str]) -> bool:
+        """Return whether these adapters may all be stored as they are."""
         return self.can_blend({name: self.experts[name].survey.exact for name in adapters})
 
     def can_blend(self, chosen: Plan) -> bool:
-        """Whether the engine can run these deltas together."""
+        """Return whether the engine can run these deltas together."""
         return True
 
     def choose(self, shares: Mapping[str, float], budget: int) -> tuple[Plan, Corrections]:
-        """For the members that have `shares` of the budget, going by their distances."""
+        """Return a plan and the scale corrections for the experts that `shares` names.
+
+        `shares` is a guess at each one's part of the budget, which limits how far tensors are
+        fitted. A first plan is tried on each expert's prompts, and what it really loses steers the
+        second.
+        """
         hulls = self.all_hulls({name: share * budget for name, share in shares.items()})
         priorities, corrections = {BASE_NAME: Priority(BASE_PRIORITY)}, {}
         first = self.plan(hulls, budget, priorities)
-        tried = [name for name in shares if self.experts[name].has_own_text]
+        tried = [name for name in shares if self.experts[name].has_prompts]
         with stage("trial"):
             outcomes = self.job.distributed.map(
                 lambda name: self.job.pieces.once(
@@ -137,6 +161,7 @@ class Compressor:
         return self.plan(hulls, budget, priorities), corrections
 
     def all_hulls(self, likely_bytes: Mapping[str, float]) -> dict[str, CandidatesByTensor]:
+        """Calibrate and price each of these experts, and return the candidates worth choosing."""
         names = list(likely_bytes)
         with stage("calibration"):
             hulls = self.job.distributed.map(
@@ -149,17 +174,20 @@ class Compressor:
         return dict(zip(names, hulls, strict=True))
 
     def pricing(self, likely_bytes: float, tensor: ExpertTensor) -> Pricing:
+        """Return the limits for pricing one tensor of an expert that may get `likely_bytes`."""
         # Small matrices, such as grouped keys and values, earn more than their share.
         size = max(tensor.whole_bytes, self.typical_bytes)
         most = LARGEST_SHARE * likely_bytes / self.job.pool.model_bytes * size
         return Pricing(tensor, most, self.least_gain, most_grid_bits=self.most_grid_bits)
 
     def candidates(self, name: str, likely_bytes: float) -> dict[str, list[Candidate]]:
+        """Return every way to store each of an expert's deltas, by tensor."""
         return self.experts[name].candidates(partial(self.pricing, likely_bytes))
 
     def hulls(self, name: str, likely_bytes: float) -> CandidatesByTensor:
+        """Return those of an expert's candidates that a plan could choose, by tensor."""
         found = self.candidates(name, likely_bytes)
-        return {tensor: lower_hull(own) for tensor, own in found.items()}
+        return {tensor: lower_hull(candidates) for tensor, candidates in found.items()}
 
     def plan(
         self,
@@ -167,4 +195,5 @@ class Compressor:
         budget: int,
         priorities: Mapping[str, Priority],
     ) -> Plan:
+        """Choose one candidate for each tensor, within the budget."""
         return plan(hulls, budget, self.least_gain / self.job.pool.model_bytes, priorities)

@@ -1,8 +1,10 @@
-"""Rounds a matrix to a few levels, so that its errors fall where they cost the least.
+"""Round a matrix to a few levels, so that its errors fall where they cost the least.
 
 This is ADMM between two sets: the matrices on the grid, and those that do what the original does.
 Unlike GPTQ it weighs both sides of the matrix, and every entry can make up for every other.
 """
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,21 +15,22 @@ from mediator_hf.runtime.deltas import STEPS_PER_OCTAVE
 
 from .calibration.sensitivity import KroneckerFactor
 
-# By bits, the distance between levels in standard deviations: near the best for a Gaussian, and
-# then for longer tails.
+# For each number of bits, these are distances between levels, in standard deviations. The first is
+# near the best for a Gaussian, and the others suit longer tails.
 STEP_CHOICES = {1: (1.85,), 2: (1.04,), 4: (0.32, 0.42, 0.55, 0.8)}
-# The pull towards the grid in the first step and in the last, against the typical cost of an error.
+# The pull towards the grid grows between these two, as multiples of the typical cost of an error.
 FIRST_PENALTY, LAST_PENALTY = 0.75, 1.7
 OVER_RELAXATION = 1.3
 
 
 def exponents_for(sizes: Tensor) -> Tensor:
-    """One byte for each channel's size against the largest."""
+    """Encode each channel's size as one byte, on a logarithmic scale down from the largest."""
     ratios = (sizes / sizes.max()).nan_to_num(1.0).log2() * -STEPS_PER_OCTAVE
     return ratios.round().clamp(0, 255).to(torch.uint8)
 
 
 def nearest_levels(values: Tensor, bits: int) -> Tensor:
+    """Round to the nearest of 2 ** bits levels, which lie 1 apart and evenly around 0."""
     return _to_levels_(values.clone(), bits)
 
 
@@ -37,13 +40,17 @@ def _to_levels_(values: Tensor, bits: int) -> Tensor:
 
 
 def in_steps(vectors: Tensor, scales: Tensor, side: KroneckerFactor, bits: int) -> Tensor:
-    """The vectors over the channels' `scales`, each in units of the step that suits it."""
+    """Return `vectors`, [count, channels], in units in which the levels lie 1 apart.
+
+    Each channel is divided by its entry of `scales`. Each vector is then divided by the step that
+    leaves it the least error, as `side` weighs the channels.
+    """
     units = normalize(vectors / scales, dim=1, eps=1e-30).mul_(len(scales) ** 0.5)
     if len(choices := STEP_CHOICES[bits]) == 1:
         return units.div_(choices[0])
     costs = (scales * side.scales).square()
     errors = [
-        _to_levels_(units / own, bits).mul_(own).sub_(units).square_() @ costs for own in choices
+        _to_levels_(units / step, bits).mul_(step).sub_(units).square_() @ costs for step in choices
     ]
     return units.div_(units.new_tensor(choices)[torch.stack(errors).argmin(0), None])
 
@@ -51,7 +58,10 @@ def in_steps(vectors: Tensor, scales: Tensor, side: KroneckerFactor, bits: int) 
 def _cheap_part_(
     errors: Tensor, columns: KroneckerFactor, rows: KroneckerFactor | None, penalty: float
 ) -> Tensor:
-    """Keep a share penalty / (penalty + cost) of the errors in each direction."""
+    """Keep a share penalty / (penalty + cost) of the errors in each direction, in place.
+
+    `errors` is [rows, columns]. Without `rows`, only the directions of the columns cost more.
+    """
 
     def kept(cost: Tensor) -> Tensor:
         return penalty / (penalty + cost)
@@ -76,21 +86,21 @@ def rounded(
     columns: tuple[Tensor, KroneckerFactor],
     rows: tuple[Tensor, KroneckerFactor] | None = None,
 ) -> Tensor:
-    """Levels near `units`. A side is what its channels are multiplied by, and what they cost.
+    """Return levels, [rows, columns], whose difference from `units` costs little.
 
-    Without `rows`, each row is rounded on its own.
+    `columns` and `rows` each give what that side's channels are multiplied by, and the factor that
+    says what they cost. Without `rows`, each row is rounded by itself.
     """
     sides = [columns, rows] if rows and len(rows[1].directions) else [columns]
     if not any(len(factor.directions) for _, factor in sides):
         return nearest_levels(units, bits)
     dtype = quick_dtype(units)
     steps = [
-        normalize(own * factor.scales, dim=0, eps=1e-30).clamp(min=1e-12) for own, factor in sides
+        normalize(scales * factor.scales, dim=0, eps=1e-30).clamp(min=1e-12)
+        for scales, factor in sides
     ]
     step = (steps[0] if len(sides) == 1 else steps[0] * steps[1][:, None]).to(dtype)
-    factors = [
-        KroneckerFactor(own.scales, own.directions.to(dtype), own.eigenvalues) for _, own in sides
-    ]
+    factors = [replace(factor, directions=factor.directions.to(dtype)) for _, factor in sides]
     typical = factors[0].geometric_mean * (factors[1].geometric_mean if len(sides) > 1 else 1)
     growth = (LAST_PENALTY / FIRST_PENALTY) ** (1 / iterations)
     target = units.to(dtype)
@@ -106,7 +116,10 @@ def rounded(
 
 
 def pack_planes(codes: Tensor, bits: int) -> Tensor:
-    """Each row is cut into 8 / bits equal parts, and part k goes in bits k * bits and up."""
+    """Pack uint8 codes, [rows, columns], into bytes shaped [rows, ceil(columns * bits / 8)].
+
+    Each row is cut into 8 / bits equal parts, and part k goes in bits k * bits and up.
+    """
     parts = pad(codes, (0, -codes.shape[1] % (8 // bits))).chunk(8 // bits, dim=1)
     packed = parts[0].clone(memory_format=torch.contiguous_format)
     for k, part in enumerate(parts[1:], 1):

@@ -1,4 +1,4 @@
-"""Truncated SVDs: exact, randomized, and refined from an earlier estimate."""
+"""Compute truncated SVDs: exactly, by random projection, or from an earlier estimate."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,10 @@ from mediator_hf.devices import for_linalg
 
 
 def truncated_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """(left, right) of the nearest matrix of that rank. A Gram matrix is the quick way there."""
+    """Return the factors, [rows, rank] and [rank, columns], of the nearest matrix of that rank.
+
+    The Gram matrix of the shorter side is the quick way there.
+    """
     if matrix.shape[0] < matrix.shape[1]:
         left, right = truncated_svd(matrix.T, rank)
         return right.T, left.T
@@ -17,7 +20,7 @@ def truncated_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def randomized_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """Close to `truncated_svd`, with factors of equal size, as adapters in 16 bits need."""
+    """Return about what `truncated_svd` does, as factors of equal size, which 16 bits need."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         left, strengths, right = torch.svd_lowrank(matrix, min(2 * rank, *matrix.shape), niter=4)
@@ -26,7 +29,10 @@ def randomized_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def leading_directions(matrix: Tensor, start: Tensor, passes: int) -> tuple[Tensor, Tensor]:
-    """Left and right singular vectors as rows, by subspace iteration from the rows of `start`."""
+    """Return left and right singular vectors, [count, rows] and [count, columns], best first.
+
+    They are found by subspace iteration from `start`, which is [count, columns].
+    """
 
     def orthonormal(vectors: Tensor) -> Tensor:
         return torch.linalg.qr(for_linalg(vectors).T).Q.T.to(matrix)
@@ -34,8 +40,11 @@ def leading_directions(matrix: Tensor, start: Tensor, passes: int) -> tuple[Tens
     # QR is the slow part, so only the shorter side's vectors get it.
     is_tall = matrix.shape[0] >= matrix.shape[1]
     wide, start = (matrix.T if is_tall else matrix), start.to(matrix)
-    short = start if is_tall else orthonormal(start @ matrix.T)
-    for _ in range(passes - (not is_tall)):
+    short = start
+    if not is_tall:
+        # Bringing the start to the shorter side counts as a pass.
+        short, passes = orthonormal(start @ matrix.T), passes - 1
+    for _ in range(passes):
         short = orthonormal(short @ wide @ wide.T)
     long = (short @ wide).float()
     turn = torch.linalg.eigh(for_linalg(long @ long.T)).eigenvectors.flip(1).T.to(long)

@@ -21,17 +21,21 @@ TOLERANCE = 1e-9
 @st.composite
 def tensors(draw):
     """A tensor's candidates. The first is free, and any other may be a bad buy."""
-    alone, worst = draw(st.sampled_from([False, False, True])), draw(st.integers(1, 100))
+    additive, worst = draw(st.sampled_from([False, False, True])), draw(st.integers(1, 100))
     priced = draw(st.lists(st.tuples(st.integers(1, 30), st.integers(0, worst)), max_size=3))
-    return [Candidate(size, error / 100, alone=alone) for size, error in [(0, worst), *priced]]
+    return [
+        Candidate(size, error / 100, additive=additive) for size, error in [(0, worst), *priced]
+    ]
 
 
 @st.composite
 def smooth_tensors(draw):
     """Many small steps, like the ranks of a low-rank delta, which leave a plan little slack."""
-    alone, worst = draw(st.sampled_from([False, False, True])), draw(st.integers(1, 100))
+    additive, worst = draw(st.sampled_from([False, False, True])), draw(st.integers(1, 100))
     step, decay = draw(st.integers(2, 3)), draw(st.integers(60, 95)) / 100
-    return [Candidate(step * rank, worst / 100 * decay**rank, alone=alone) for rank in range(16)]
+    return [
+        Candidate(step * rank, worst / 100 * decay**rank, additive=additive) for rank in range(16)
+    ]
 
 
 def named(values, prefix):
@@ -48,9 +52,9 @@ PRIORITIES = st.dictionaries(st.sampled_from(["e0", "e1"]), st.sampled_from([0.1
 
 def loss(candidates, chosen):
     """One expert's loss, worked out apart from the planner."""
-    whole = sum(own[0].error for own in candidates.values() if not own[0].alone)
-    together = sum(own.error for own in chosen if not own.alone)
-    return (together / (whole or 1)) ** 2 + sum(own.error for own in chosen if own.alone)
+    whole = sum(own[0].error for own in candidates.values() if not own[0].additive)
+    together = sum(own.error for own in chosen if not own.additive)
+    return (together / (whole or 1)) ** 2 + sum(own.error for own in chosen if own.additive)
 
 
 def outcome(pool, chosen, priorities):
@@ -137,7 +141,7 @@ def test_a_step_that_buys_too_little_is_taken_only_if_it_is_to_be_kept(keep, bud
 
 def test_a_surprising_loss_moves_bytes_from_the_embedding_to_the_layers():
     layer = [Candidate(0, 1.0), Candidate(10, 0.2, "int4"), Candidate(20, 0.1, "int4")]
-    table = [Candidate(0, 0.05, alone=True), Candidate(10, 0.0, "grid", alone=True)]
+    table = [Candidate(0, 0.05, additive=True), Candidate(10, 0.0, "grid", additive=True)]
     own = {"layer": layer, "embedding": table}
     first = plan({"e": own}, 20, 0.0, {})["e"]
     assert [chosen.bytes for chosen in first.values()] == [10, 10]

@@ -1,1 +1,1 @@
-"""Measures how much an error in each tensor changes an expert's output."""
+"""Measure how much an error in each tensor changes an expert's output."""

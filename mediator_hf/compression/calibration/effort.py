@@ -1,4 +1,7 @@
-"""How much calibration a member gets: more the further it has moved, and the smaller the model."""
+"""Decide how much calibration an expert gets.
+
+It gets more the further it has moved from the centre, and the smaller the model is.
+"""
 
 from typing import NamedTuple, Self
 
@@ -16,7 +19,7 @@ FEWEST_TOKENS = 768
 LONG_DISTANCE = 0.05
 # Beyond this many tokens for each channel, the correlations are known well enough.
 TOKENS_PER_CHANNEL = 40
-# Tokens times parameters: a few minutes on one core. It binds from about 140M parameters.
+# This limits tokens times parameters to a few minutes on one core, from about 140M parameters up.
 MOST_WORK = 3.2e12
 # However large the model, a long fine-tune gets these.
 LARGE_MODEL_TOKENS = 2560
@@ -24,14 +27,18 @@ LARGE_MODEL_TOKENS = 2560
 FEWEST_DIRECTIONS, MOST_DIRECTIONS = 64, 768
 NEEDED_FOR_FEWEST, TOKENS_PER_DIRECTION = 1024, 5
 # The further an expert has moved, the more of its delta is drift that points every way, and the
-# more noise its calibration needs. This many times its relative distance, within these bounds.
+# more noise its calibration needs. It gets this many times its distance, within these bounds.
 NOISE_PER_DISTANCE, LEAST_NOISE, MOST_NOISE = 25.0, 0.3, 2.0
 # The base has no skill to lose, and is calibrated on less.
 BASE_SHARE = 0.25
 
 
 class Effort(NamedTuple):
-    """`rank` is how many directions each K-FAC factor keeps."""
+    """This says how one expert is calibrated.
+
+    `rank` is how many directions each K-FAC factor keeps. `noise_ratio` is the weight of the noise
+    in the gradients, against that of the expert's divergence from the centre.
+    """
 
     tokens: int
     rank: int
@@ -46,6 +53,7 @@ class Effort(NamedTuple):
         distance: float,
         is_base: bool = False,
     ) -> Self:
+        """Return the effort for an expert that lies `distance` of the centre's norm from it."""
         useful = TOKENS_PER_CHANNEL * config.get_text_config().hidden_size
         most = min(useful, max(LARGE_MODEL_TOKENS, MOST_WORK / parameters))
         chosen = min(most, max(FEWEST_TOKENS, most * (distance / LONG_DISTANCE) ** 2))
@@ -59,12 +67,13 @@ class Effort(NamedTuple):
         )
 
 
-def calibration_bytes(options: MergeOptions, config: PreTrainedConfig, members: int = 1) -> int:
-    """The most that the members' K-FAC factors, and the sums behind one's, take on disk."""
-    shapes = [own.shape for own in meta_model(config).parameters()]
-    effort = Effort.of(options, config, sum(own.numel() for own in shapes), LONG_DISTANCE)
-    matrices = [own for own in shapes if len(own) == 2]
+def calibration_bytes(options: MergeOptions, config: PreTrainedConfig, experts: int = 1) -> int:
+    """Return the most disk that the experts' K-FAC factors, and the sums behind one's, take."""
+    shapes = [parameter.shape for parameter in meta_model(config).parameters()]
+    effort = Effort.of(options, config, sum(shape.numel() for shape in shapes), LONG_DISTANCE)
+    matrices = [shape for shape in shapes if len(shape) == 2]
     sides = [width for _, width in matrices]
     sides += [rows for rows, width in matrices if has_correlated_outputs(rows, width)]
-    summed = WIDEST_FORMED * (effort.tokens > BATCH_TOKENS)
-    return 4 * sum(side * (members * min(side, effort.rank) + min(side, summed)) for side in sides)
+    # Sums wait on disk only between batches.
+    summed = WIDEST_FORMED if effort.tokens > BATCH_TOKENS else 0
+    return 4 * sum(side * (experts * min(side, effort.rank) + min(side, summed)) for side in sides)

@@ -1,4 +1,4 @@
-"""Sums over tokens from which a tensor's two K-FAC factors are made."""
+"""Sum, over tokens, the moments from which a tensor's two K-FAC factors are made."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,10 @@ CHUNK = 128
 
 
 def column_squares(vectors: Tensor) -> Tensor:
-    """Through one buffer, since many short-lived ones would fragment the heap."""
+    """Return the sum of squares of each column of [count, width], in fp32.
+
+    It goes through one buffer, since many short-lived ones would fragment the heap.
+    """
     sums = torch.zeros_like(vectors[:CHUNK], dtype=torch.float32)
     buffer = torch.empty_like(sums)
     for rows in vectors.split(CHUNK):
@@ -24,8 +27,11 @@ def column_squares(vectors: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class SecondMoment:
-    """A sum of vectors' outer products: its `diagonal`, and either the whole `matrix`, or the
-    `vectors` themselves while they are few, or neither if they count as uncorrelated."""
+    """This is a sum of the outer products of vectors, stored in its smallest form.
+
+    It always has the `diagonal`, [width]. It also has the `vectors` themselves, [count, width],
+    while they are few, or else the whole `matrix`. It has neither if they count as uncorrelated.
+    """
 
     diagonal: Tensor
     matrix: Tensor | None = None
@@ -33,6 +39,7 @@ class SecondMoment:
 
     @classmethod
     def of(cls, vectors: Tensor, weights: Tensor, correlated: bool = True) -> "SecondMoment":
+        """Sum `vectors`, [count, width], each with its weight from `weights`, [count]."""
         dtype = quick_dtype(vectors)
         scaled = vectors.to(dtype) * weights.sqrt().to(dtype)[:, None]
         diagonal = column_squares(scaled)
@@ -40,6 +47,7 @@ class SecondMoment:
 
     @classmethod
     def _compact(cls, diagonal: Tensor, vectors: Tensor) -> "SecondMoment":
+        """Keep the vectors, or their matrix, or the last few scaled to the same diagonal."""
         count, width = vectors.shape
         if count <= min(2 * width, WIDEST_FORMED):
             return cls(diagonal, vectors=vectors)
@@ -54,6 +62,7 @@ class SecondMoment:
         return self.matrix is not None or self.vectors is not None
 
     def formed(self) -> Tensor:
+        """Return the whole moment, [width, width]."""
         if self.vectors is not None:
             return (self.vectors.T @ self.vectors).float()
         return self.diagonal.diag() if self.matrix is None else self.matrix
@@ -75,7 +84,7 @@ class SecondMoment:
         )
 
     def times(self, rows: Tensor) -> Tensor:
-        """Row vectors times the moment."""
+        """Return `rows`, [count, width], times the moment."""
         if self.vectors is None:
             return rows @ self.formed()
         return (rows.to(self.vectors.dtype) @ self.vectors.T @ self.vectors).float()
@@ -83,7 +92,10 @@ class SecondMoment:
 
 @dataclass(frozen=True)
 class Moments:
-    """Those of a tensor's two sides, and the sum over tokens of its gradient's squared norm."""
+    """This holds the moments of a tensor's rows and of its columns.
+
+    `total` is the sum over tokens of the squared norm of the tensor's gradient.
+    """
 
     rows: SecondMoment
     columns: SecondMoment
@@ -94,7 +106,7 @@ class Moments:
         return Moments(self.rows + other.rows, self.columns + other.columns, total)
 
     def by_effect(self) -> "Moments":
-        """Each side's trace becomes `total`, so that a tied tensor's uses add up by effect."""
+        """Scale each side's trace to `total`, so that a tied tensor's uses add up by effect."""
         rows, columns = (side.with_trace(self.total) for side in (self.rows, self.columns))
         return Moments(rows, columns, self.total)
 
@@ -103,19 +115,23 @@ class Moments:
 
 
 def token_weights(weight_gradient_norms: Tensor, norms: Tensor) -> Tensor:
-    """Each token's unit vector counts by the norm of its weight gradient.
+    """Return the weights that make each token's unit vector count by its gradient's norm.
 
-    By the squared norm, a handful of tokens would decide the factor.
+    All three are [tokens]. By the squared norm, a handful of tokens would decide the factor.
     """
     return (weight_gradient_norms / norms.square()).nan_to_num(0.0, 0.0)
 
 
 def has_correlated_outputs(outputs: int, inputs: int) -> bool:
-    """A widening layer feeds an elementwise function, which leaves its gradients uncorrelated."""
+    """Return whether the gradients at a layer's outputs are worth treating as correlated.
+
+    A widening layer feeds an elementwise function, which leaves its gradients uncorrelated.
+    """
     return outputs <= 2 * inputs
 
 
 def linear_moments(inputs: Tensor, gradients: Tensor) -> Moments:
+    """Return a linear layer's moments, from [tokens, inputs] and gradients [tokens, outputs]."""
     input_norms, gradient_norms = inputs.norm(dim=1).float(), gradients.norm(dim=1).float()
     # A token's weight gradient is an outer product, whose norm is the product of the norms.
     norms = input_norms * gradient_norms
@@ -128,6 +144,7 @@ def linear_moments(inputs: Tensor, gradients: Tensor) -> Moments:
 
 
 def embedding_moments(ids: Tensor, gradients: Tensor, rows: int) -> Moments:
+    """Return the moments of a table of `rows`, from ids [tokens] and gradients [tokens, width]."""
     norms = gradients.norm(dim=1).float()
     by_row = torch.bincount(ids.cpu(), norms.cpu(), rows).to(norms)
     columns = SecondMoment.of(gradients, token_weights(norms, norms))
@@ -135,7 +152,7 @@ def embedding_moments(ids: Tensor, gradients: Tensor, rows: int) -> Moments:
 
 
 def parameter_moments(gradient: Tensor) -> Moments:
-    """For any other parameter, only its summed gradient is known, as a matrix."""
+    """Return the moments of any other parameter, from its summed gradient as a matrix."""
     squares = gradient.square()
     columns = squares.sum(0) if len(squares) > 1 else squares.mean().expand(squares.shape[1])
     return Moments(SecondMoment(squares.sum(1)), SecondMoment(columns), float(squares.sum()))

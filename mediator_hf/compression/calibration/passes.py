@@ -1,4 +1,4 @@
-"""Estimates every tensor's K-FAC factors by forward and backward passes, a layer at a time.
+"""Estimate every tensor's K-FAC factors by forward and backward passes, a layer at a time.
 
 K-FAC (Martens and Grosse, 2015) approximates a weight's Fisher matrix by the Kronecker product of
 two second moments: of the layer's inputs, and of the gradients at its outputs.
@@ -30,23 +30,24 @@ from .effort import Effort
 from .moments import Moments, embedding_moments, linear_moments, parameter_moments
 from .sensitivity import KroneckerFactor, Sensitivity, as_matrix
 
-# Positions whose probabilities fit in a processor's cache.
+# The probabilities of this many positions fit in a processor's cache.
 CHUNK = 32
-# Of a batch's time.
+# The forward passes take this share of a batch's time.
 FORWARD_SHARE = 0.35
 
 Listener = Callable[[str, Sensitivity], None]
 
 
 def output_gradients_(
-    logits: Tensor, shared: Tensor, noise_ratio: float, generator: torch.Generator
+    logits: Tensor, centre: Tensor, noise_ratio: float, generator: torch.Generator
 ) -> Tensor:
-    """Overwrite an expert's logits with the gradients to backpropagate, the sum of two terms.
+    """Overwrite an expert's logits, [positions, vocabulary], with the gradients to backpropagate.
 
-    One is the gradient of KL(shared || expert): errors in the direction that the expert learned
-    add up over the layers, so they matter most. The other is noise whose covariance is the
-    softmax's Fisher matrix, with `noise_ratio` times the norm, and covers every other direction.
-    The sum has about the norm of the noise alone, so that the factors keep the Fisher's scale.
+    They are the sum of two terms. One is the gradient of KL(centre || expert): errors in the
+    direction that the expert learned add up over the layers, so they matter most. The other is
+    noise whose covariance is the softmax's Fisher matrix, with `noise_ratio` times the norm, and
+    covers every other direction. The sum has about the norm of the noise alone, so that the factors
+    keep the Fisher's scale.
     """
     for start in range(0, len(logits), CHUNK):
         rows = slice(start, start + CHUNK)
@@ -55,16 +56,17 @@ def output_gradients_(
         signs = torch.randint(2, (sum(probabilities.shape) - 1,), generator=generator) * 2.0 - 1
         noise = probabilities.sqrt().mul_(signs.to(logits.device).unfold(0, logits.shape[1], 1))
         noise.addcmul_(probabilities, noise.sum(-1, keepdim=True), value=-1)
-        kl_gradient = probabilities.sub_(shared[rows].float().softmax(-1))
+        kl_gradient = probabilities.sub_(centre[rows].float().softmax(-1))
         kl_gradient *= (noise.norm() / kl_gradient.norm()).nan_to_num(0.0, 0.0)
         logits[rows] = kl_gradient.add_(noise, alpha=noise_ratio).div_(math.hypot(1, noise_ratio))
     return logits
 
 
 class Calibration:
-    """Hands each tensor's sensitivity to a listener in the last backward pass, then drops it.
+    """This measures the sensitivity of each `wanted` tensor of a streamed model.
 
-    The sums of earlier batches wait in `folder`, so memory does not grow with the tokens.
+    It hands each to the `listener` in the last backward pass, and then drops it. The sums of
+    earlier batches wait in `folder`, so memory does not grow with the tokens.
     """
 
     def __init__(
@@ -78,17 +80,19 @@ class Calibration:
         self.model, self.wanted, self.effort = model, wanted, effort
         self.listener, self.folder = listener, folder
         self.names = parameter_names(model)
-        self.uses = Counter(name for own in self.names.values() for name in own.values())
+        # A tensor that is tied to another is used more than once in a pass.
+        self.uses = Counter(name for names in self.names.values() for name in names.values())
         self.uses_left, self.is_last_batch, self.positions = self.uses.copy(), False, 0
-        # By tensor and use, the sums so far. By tensor, those of its uses that are finished.
+        # These files hold the sums of earlier batches, by tensor and use.
         self.waiting: dict[tuple[str, int], Path] = {}
+        # These are the sums of the uses that the last batch has passed, by tensor.
         self.finished: dict[str, Moments] = {}
         self.advance: Callable[[], None] = lambda: None
 
     def run(
-        self, batches: Sequence[PackedBatch], seed: int, shared: PreTrainedModel, dtype: torch.dtype
+        self, batches: Sequence[PackedBatch], seed: int, centre: PreTrainedModel, dtype: torch.dtype
     ) -> float:
-        """KL(expert || shared) per token. The expert's deltas will be added to `shared`."""
+        """Calibrate on the batches, and return KL(expert || centre) per token."""
         for module in self.names:
             module.register_forward_pre_hook(self._watch_parameters)
             module.register_forward_hook(self._watch_output)
@@ -99,7 +103,7 @@ class Calibration:
         for batch in track(batches):
             self.uses_left, self.is_last_batch = self.uses.copy(), batch is batches[-1]
             with part(0, FORWARD_SHARE), products_in(dtype, batch.input_ids.device):
-                reference = batch.logits(shared)
+                reference = batch.logits(centre)
                 with torch.enable_grad():
                     logits = batch.logits(self.model)
             self.positions += len(logits)
@@ -131,19 +135,22 @@ class Calibration:
         return checkpoint(run, *args, *kwargs.values(), use_reentrant=True)
 
     def _watched(self, name: str, parameter: Tensor) -> Tensor:
+        """Return a parameter as a leaf whose gradient is recorded, if it is wanted."""
         if not torch.is_grad_enabled() or name not in self.wanted:
             return parameter
         leaf = parameter.detach().requires_grad_()
-        leaf.register_hook(lambda g: self._record(name, parameter_moments(as_matrix(g))))
+        leaf.register_hook(lambda grad: self._record(name, parameter_moments(as_matrix(grad))))
         return leaf
 
     def _watch_parameters(self, module: Any, args: Any) -> None:
+        """Watch a module's parameters, but for a weight that `_watch_output` measures."""
         by_output = is_linear(module) or type(module).forward is nn.Embedding.forward
-        for own, name in self.names[module].items():
-            if not (by_output and own == "weight"):
-                module._parameters[own] = self._watched(name, module._parameters[own])
+        for attribute, name in self.names[module].items():
+            if not (by_output and attribute == "weight"):
+                module._parameters[attribute] = self._watched(name, module._parameters[attribute])
 
     def _watch_output(self, module: Any, args: Any, output: Any) -> Any:
+        """Have the gradient at the output of a linear layer or an embedding recorded."""
         if not torch.is_grad_enabled():
             return None
         embeds = isinstance(module, nn.Embedding) and isinstance(output, Tensor)
@@ -160,7 +167,7 @@ class Calibration:
         elif name in self.wanted and type(module).forward is nn.Embedding.forward:
             ids, rows = args[0].flatten(), module.num_embeddings
             output.register_hook(
-                lambda g: self._record(name, embedding_moments(ids, as_matrix(g), rows))
+                lambda grad: self._record(name, embedding_moments(ids, as_matrix(grad), rows))
             )
         # A copy, since some models go on to scale their embeddings in place.
         return output.clone() if embeds else None
@@ -168,10 +175,12 @@ class Calibration:
     def _record_linear(
         self, name: str, inputs: list[Tensor], transposed: bool, grad: Tensor
     ) -> None:
+        """Record a linear layer's moments. Its inputs come in a list, so they can be freed."""
         moments = linear_moments(as_matrix(inputs.pop()), as_matrix(grad))
         self._record(name, moments.transposed() if transposed else moments)
 
     def _record(self, name: str, moments: Moments) -> None:
+        """Add one use's moments to those of earlier batches, and report a finished tensor."""
         # A module that runs several times is judged by its last run.
         if self.uses_left[name] <= 0 or not math.isfinite(moments.total):
             return
@@ -201,6 +210,7 @@ class Calibration:
 
 
 def _taken(path: Path) -> Moments:
+    """Load saved moments, and delete their file."""
     moments: Moments = torch.load(path, weights_only=False)
     path.unlink()
     return moments

@@ -1,4 +1,4 @@
-"""How much an error in one tensor changes an expert's output.
+"""Describe how much an error in one tensor changes an expert's output.
 
 To second order, an error E costs a divergence of tr(E' G E A) / 2, where A is the second moment of
 the tensor's inputs and G that of the gradients at its outputs (K-FAC).
@@ -17,17 +17,17 @@ from .moments import SecondMoment
 
 # Correlations seen in a sample are trusted this far, and no channel counts as unused.
 DAMPING, FLOOR = 0.15, 0.03
-# Outweighs the rounding of bfloat16 products, which can make a moment indefinite.
+# This outweighs the rounding of bfloat16 products, which can make a moment indefinite.
 RIDGE = 0.02
 
 
 @dataclass(frozen=True)
 class KroneckerFactor:
-    """The weights and correlations of a matrix's rows, or of its columns. Its trace is 1.
+    """This holds the weights and correlations of a matrix's rows, or of its columns.
 
-    Once the channels are multiplied by `scales`, the orthonormal `directions` cost their
-    `eigenvalues` and every other direction costs 1. So whitening takes two thin products, where a
-    full factor would take a square one.
+    Once the channels are multiplied by `scales`, [channels], the orthonormal `directions`, [rank,
+    channels], cost their `eigenvalues`, [rank], and every other direction costs 1. So whitening
+    takes two thin products, where a full factor would take a square one. Its trace is 1.
     """
 
     scales: Tensor
@@ -36,7 +36,7 @@ class KroneckerFactor:
 
     @classmethod
     def of(cls, moment: SecondMoment, rank: int) -> Self:
-        """With at most `rank` directions."""
+        """Return the damped factor of a moment, with at most `rank` directions."""
         diagonal = moment.diagonal
         variances = diagonal + FLOOR * diagonal.mean() + torch.finfo(torch.float32).tiny
         shares = variances / variances.sum()
@@ -47,24 +47,25 @@ class KroneckerFactor:
         # What the directions leave of each channel's variance counts as uncorrelated.
         unexplained = (1 - root.square().sum(0)).clamp(min=DAMPING)
         root *= unexplained.rsqrt()
-        excess, turn = (own.to(root) for own in torch.linalg.eigh(for_linalg(root @ root.T)))
+        excess, turn = (tensor.to(root) for tensor in torch.linalg.eigh(for_linalg(root @ root.T)))
         directions = normalize(turn.T @ root, dim=1)
         return cls((shares * unexplained).sqrt(), directions, 1 + excess.clamp(min=0))
 
     @classmethod
     def even(cls, size: int) -> Self:
+        """Return a factor in which every channel costs the same."""
         return cls.of(SecondMoment(torch.ones(size)), 0)
 
     def to(self, device: torch.device | str) -> Self:
-        return replace(self, **{name: own.to(device) for name, own in vars(self).items()})
+        return replace(self, **{name: tensor.to(device) for name, tensor in vars(self).items()})
 
     @property
     def geometric_mean(self) -> float:
-        """Of the costs of all directions."""
+        """Return the geometric mean of the costs of all directions."""
         return float((self.eigenvalues.log().sum() / len(self.scales)).exp())
 
     def stretch_(self, vectors: Tensor, power: float) -> Tensor:
-        """Multiply each direction's part of the row vectors by a power of its eigenvalue."""
+        """Scale each direction of [count, channels] by a power of its eigenvalue, in place."""
         if not len(self.directions):
             return vectors
         directions = self.directions.to(vectors.dtype)
@@ -72,7 +73,7 @@ class KroneckerFactor:
         return vectors.addmm_(parts, directions)
 
     def whiten(self, vectors: Tensor) -> Tensor:
-        """Row vectors, in coordinates where their squared length is their cost."""
+        """Return [count, channels] in coordinates where a row's squared length is its cost."""
         return self.stretch_(vectors * self.scales, 0.5)
 
     def unwhiten(self, vectors: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ class KroneckerFactor:
 
 
 def _nystrom_root(moment: SecondMoment, scales: Tensor, rank: int) -> Tensor:
-    """[rank, channels], whose square is the leading part of the scaled moment and never more."""
+    """Return a root, [rank, channels], of the scaled moment's leading part and never of more."""
 
     def times(vectors: Tensor) -> Tensor:
         return moment.times(vectors * scales).mul_(scales)
@@ -97,7 +98,7 @@ def _nystrom_root(moment: SecondMoment, scales: Tensor, rank: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """An error costs `strength` times its squared norm after whitening."""
+    """This prices an error in one tensor, at `strength` times its squared norm once whitened."""
 
     rows: KroneckerFactor
     columns: KroneckerFactor
@@ -105,7 +106,7 @@ class Sensitivity:
 
     @classmethod
     def even(cls, shape: torch.Size) -> Self:
-        """With nothing to calibrate on, the cost is the plain squared error."""
+        """Return the sensitivity for no calibration, whose cost is the plain squared error."""
         height, width = shape[:-1].numel(), shape[-1:].numel()
         return cls(KroneckerFactor.even(height), KroneckerFactor.even(width), height * width)
 
@@ -113,27 +114,29 @@ class Sensitivity:
         return replace(self, rows=self.rows.to(device), columns=self.columns.to(device))
 
     def length(self, squared_norm: float) -> float:
-        """The root of the divergence that a whitened error of this squared norm causes."""
+        """Return the root of the divergence that a whitened error of this squared norm causes."""
         return (self.strength * squared_norm) ** 0.5
 
     def scaled(self, matrix: Tensor) -> Tensor:
-        """The first half of whitening, in a dtype for quick products."""
+        """Do the first half of whitening, the channels' scales, in a dtype for quick products."""
         return (
             (matrix * self.columns.scales).mul_(self.rows.scales[:, None]).to(quick_dtype(matrix))
         )
 
     def stretch_(self, scaled: Tensor) -> Tensor:
-        """The second half."""
+        """Do the second half of whitening, the correlations, in place."""
         return self.rows.stretch_(self.columns.stretch_(scaled, 0.5).T, 0.5).T
 
     def whiten(self, matrix: Tensor) -> Tensor:
+        """Return [rows, columns] in coordinates where every entry's error costs the same."""
         return self.stretch_(self.scaled(matrix))
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
+    """Return a tensor as [rows, last axis]. A vector becomes one row."""
     return tensor.reshape(-1, tensor.shape[-1] if tensor.ndim else 1)
 
 
 def squared_norm(matrix: Tensor) -> float:
-    """Row by row, since one long sum loses digits."""
+    """Return the sum of squares. It goes row by row, since one long sum loses digits."""
     return float(torch.linalg.vector_norm(matrix, dim=-1).float().square().sum())

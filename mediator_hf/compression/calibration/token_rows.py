@@ -1,4 +1,4 @@
-"""Weighs the rows of the embeddings and the output head by public text alone.
+"""Weigh the rows of the embeddings and the output head by public text alone.
 
 Each row belongs to one token. If the prompts set the weights, their tokens would be stored more
 exactly than the rest, and anyone who has the fine-tune could list them.
@@ -23,12 +23,12 @@ PUBLIC_TOKENS = 768
 POSITION_OFFSET = 2
 
 
-def public_token_shares(job: Job, member: str, tokens: int) -> Tensor:
-    """Return how often the member reads and predicts each token in public text, [2, vocabulary]."""
+def public_token_shares(job: Job, expert: str, tokens: int) -> Tensor:
+    """Return how often the expert reads and predicts each token in public text, [2, vocabulary]."""
     # A batch scores the positions that predict a response, so the prompt plays that part.
-    prompts = (Sample(ids[:1], [*ids[1:], 0]) for ids in public_prompt_ids(job, member))
+    prompts = (Sample(ids[:1], [*ids[1:], 0]) for ids in public_prompt_ids(job, expert))
     batch = packed_batch(job, first_tokens(prompts, tokens, job.context_length(ROW_TOKENS)))
-    logits = member_logits(job, member, job.members[member].read, batch)
+    logits = member_logits(job, expert, job.members[expert].read, batch)
     predicted = torch.zeros(logits.shape[1])
     for rows in logits.split(CHUNK):
         probabilities = rows.float().softmax(-1).nan_to_num_(0.0)
@@ -38,14 +38,14 @@ def public_token_shares(job: Job, member: str, tokens: int) -> Tensor:
     return normalize(torch.stack([read[: len(predicted)].float(), predicted]), p=1, dim=1)
 
 
-def public_row_factors(job: Job, member: str, tokens: int) -> dict[str, KroneckerFactor]:
+def public_row_factors(job: Job, expert: str, tokens: int) -> dict[str, KroneckerFactor]:
     """Return, by name, the row factor of every tensor whose rows stand for tokens."""
     model = meta_model(job.pool.config)
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     by_token = {weight for module in ends for weight in module.parameters() if weight.ndim == 2}
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     positions = getattr(job.pool.config.get_text_config(), "max_position_embeddings", None) or 0
-    shares = public_token_shares(job, member, min(tokens, PUBLIC_TOKENS)).sum(0)
+    shares = public_token_shares(job, expert, min(tokens, PUBLIC_TOKENS)).sum(0)
     factors = {}
     for name, weight in model.named_parameters():
         rows = weight.shape[:-1].numel()

@@ -1,4 +1,4 @@
-"""One encoder for each of the runtime's encodings."""
+"""List the encoders, one for each of the runtime's encodings, and price a delta with them all."""
 
 from collections.abc import Mapping
 
@@ -14,17 +14,17 @@ from .int4 import Int4Encoder
 from .sparse import SparseEncoder
 from .whole import WholeEncoder
 
-# In the order of pricing. Low-rank factors are fitted only as far as they can beat the others.
+# They price in this order, since low-rank factors are fitted only while they beat the others.
 ENCODERS: dict[str, Encoder] = {
     encoder.delta_class.encoding: encoder
     for encoder in (WholeEncoder(), FactorsEncoder(), GridEncoder(), SparseEncoder(), Int4Encoder())
 }
-# Their candidates' setting is the rank.
+# The setting of these encodings' candidates is the rank.
 LOW_RANK = (Factors.encoding, Int4Factors.encoding)
 # These lose nothing, and need no calibration.
 EXACT = (Factors.encoding, Whole.encoding)
 
-# By encoding, what was fitted while pricing.
+# This holds the tensors that were fitted while pricing, by encoding.
 Fitted = Mapping[str, Mapping[str, Tensor]]
 
 
@@ -35,14 +35,20 @@ def encoder_of(candidate: Candidate) -> Encoder:
 
 
 def exact_candidate(tensor: ExpertTensor) -> Candidate:
-    """The cheapest way to lose nothing."""
+    """Return the cheapest way to store a delta with no loss."""
     pricing = Pricing(tensor, 0)
-    found = (own for encoding in EXACT for own in ENCODERS[encoding].candidates(pricing, {}))
-    return min(found, key=lambda own: own.bytes)
+    found = (
+        candidate for encoding in EXACT for candidate in ENCODERS[encoding].candidates(pricing, {})
+    )
+    return min(found, key=lambda candidate: candidate.bytes)
 
 
 def price(pricing: Pricing) -> tuple[list[Candidate], Fitted]:
-    """The ways to store a delta. With a `max_rank`, only low-rank factors are fitted."""
+    """Return the ways to store a delta, and what was fitted to find their errors.
+
+    The first stores nothing, and the last loses nothing. With a `max_rank`, only low-rank factors
+    are fitted.
+    """
     pricing.candidates.append(Candidate(0, pricing.sensitivity.length(pricing.squared_error)))
     fitted: dict[str, dict[str, Tensor]] = {}
     for encoding, encoder in ENCODERS.items():
@@ -51,4 +57,7 @@ def price(pricing: Pricing) -> tuple[list[Candidate], Fitted]:
         if encoder.takes_vectors or min(pricing.whitened.shape) > 1:
             pricing.candidates += list(encoder.candidates(pricing, fitted.setdefault(encoding, {})))
     exact = pricing.exact
-    return [*(own for own in pricing.candidates if own.bytes < exact.bytes), exact], fitted
+    return [
+        *(candidate for candidate in pricing.candidates if candidate.bytes < exact.bytes),
+        exact,
+    ], fitted

@@ -1,4 +1,4 @@
-"""What an encoder is given, and what it must do."""
+"""Define what an encoder is given, and what it must do."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +17,7 @@ from mediator_hf.compression.planning.rescaling import ScaleCorrection
 from mediator_hf.job.context import Job
 from mediator_hf.runtime.deltas import Delta
 
-# An upper bound on what one buffer adds to a safetensors header, the index and the config.
+# One buffer adds at most this to a safetensors header, the index and the config.
 ENTRY_BYTES = 200
 # A further 1% of the model's size must buy an expert this many points of fidelity.
 LEAST_GAIN = 0.03
@@ -26,30 +26,31 @@ DeltaClass = Callable[[torch.Size, int, torch.dtype], Delta]
 
 
 def module_bytes(module: torch.nn.Module | None) -> int:
-    """What its buffers take of a budget."""
+    """Return the bytes of a budget that a module's buffers take."""
     return sum(buffer.nbytes + ENTRY_BYTES for buffer in module.buffers()) if module else 0
 
 
 @lru_cache(4096)
 def stored_bytes(kind: DeltaClass, shape: torch.Size, size: int, dtype: torch.dtype) -> int:
+    """Return the bytes of a budget that a delta of this class, shape and size would take."""
     with torch.device("meta"):
         return module_bytes(kind(shape, size, dtype))
 
 
 def linear_cost(kind: DeltaClass, shape: torch.Size, dtype: torch.dtype) -> tuple[int, int]:
-    """An encoding's bytes at size 0, and for each further unit of size."""
+    """Return an encoding's bytes at size 0, and its bytes for each further unit of size."""
     fixed, first = (stored_bytes(kind, shape, size, dtype) for size in (0, 1))
     return fixed, first - fixed
 
 
 def is_centre(tensor: Tensor, centre: Tensor) -> bool:
-    """Once it is rounded as the centre was."""
+    """Return whether a tensor equals the centre's, once it is rounded to the centre's dtype."""
     return torch.equal(tensor.to(centre.dtype), centre)
 
 
 @dataclass
 class ExpertTensor:
-    """One tensor of one expert, beside the centre's."""
+    """This gives one tensor of one expert beside the centre's, and reads each only on demand."""
 
     job: Job
     checkpoint: Checkpoint
@@ -74,12 +75,13 @@ class ExpertTensor:
         return self.shape.numel() * self.dtype.itemsize + ENTRY_BYTES
 
     def difference(self) -> Tensor:
-        own = self.checkpoint.read(self.name).to(self.job.device, torch.float32, copy=True)
-        return own.sub_(self.read_centre(self.name).to(self.job.device))
+        """Return the expert's tensor less the centre's, in fp32 on the job's device."""
+        weight = self.checkpoint.read(self.name).to(self.job.device, torch.float32, copy=True)
+        return weight.sub_(self.read_centre(self.name).to(self.job.device))
 
     @cached_property
     def factors(self) -> tuple[Tensor, Tensor] | None:
-        """An adapter's own form of the delta, which holds only around the base."""
+        """Return an adapter's factors, which are the delta only where the centre is the base."""
         factors, base = self.checkpoint.factors(self.name), self.job.pool.base
         is_around_base = factors and is_centre(base.read(self.name), self.read_centre(self.name))
         return factors if is_around_base else None
@@ -87,7 +89,7 @@ class ExpertTensor:
 
 @dataclass
 class Pricing:
-    """The search for the ways to store one delta.
+    """This is the state of the search for the ways to store one delta.
 
     `candidates` are those found so far. The first stores nothing, and has the delta's whole error.
     No low-rank factors are fitted past `most_fitted` bytes, nor past `max_rank`, nor once a further
@@ -107,6 +109,7 @@ class Pricing:
 
     @cached_property
     def matrix(self) -> Tensor:
+        """Return the delta as [rows, columns]. `scaled` and `whitened` have this shape too."""
         return as_matrix(self.tensor.difference())
 
     @cached_property
@@ -119,44 +122,50 @@ class Pricing:
 
     @cached_property
     def squared_error(self) -> float:
-        """Whitened, if nothing is stored."""
+        """Return the whitened squared error of storing nothing."""
         return squared_norm(self.whitened)
 
     def overtakes(self, before: Candidate, last: Candidate) -> bool:
-        """Whether a dearer candidate gains more per byte than going on in this way would."""
-        dearer = (own for own in self.candidates if own.bytes > last.bytes)
-        return any(gain_per_byte(last, own) > gain_per_byte(before, last) for own in dearer)
+        """Return whether a dearer candidate gains more per byte than the step to `last` did."""
+        dearer = (candidate for candidate in self.candidates if candidate.bytes > last.bytes)
+        return any(
+            gain_per_byte(last, candidate) > gain_per_byte(before, last) for candidate in dearer
+        )
 
     @property
     def exact(self) -> Candidate:
-        """The cheapest candidate that loses nothing."""
-        exact = (own for own in self.candidates[1:] if not own.error)
-        return min(exact, key=lambda own: own.bytes)
+        """Return the cheapest candidate that loses nothing."""
+        exact = (candidate for candidate in self.candidates[1:] if not candidate.error)
+        return min(exact, key=lambda candidate: candidate.bytes)
 
     @property
     def most_bytes(self) -> float:
-        """Nothing larger is worth fitting."""
+        """Return the size beyond which nothing is worth fitting."""
         return min(self.most_fitted, self.exact.bytes)
 
 
 class Encoder(ABC):
-    """Prices one encoding for a delta, and later builds the candidate that the planner chose."""
+    """An encoder prices one encoding for a delta, and later builds the chosen candidate."""
 
     delta_class: ClassVar[type[Delta]]
     # Vectors are too small to be worth approximating.
     takes_vectors: ClassVar[bool] = False
-    # Whether its errors are predicted and `encode` does the fitting, whose result is then kept.
+    # If this is set, errors are only predicted. `encode` does the fitting, and its result is kept.
     fits_when_chosen: ClassVar[bool] = False
 
     @abstractmethod
     def candidates(self, pricing: Pricing, fitted: dict[str, Tensor]) -> Iterator[Candidate]:
-        """What is put in `fitted` waits on disk, and is given to `encode`."""
+        """Yield the ways in which this encoding can store the delta.
+
+        Whatever is put in `fitted` waits on disk, and is given to `encode`.
+        """
 
     @abstractmethod
     def encode(
         self, tensor: ExpertTensor, candidate: Candidate, fitted: Mapping[str, Tensor]
-    ) -> Delta: ...
+    ) -> Delta:
+        """Build the delta that one of this encoder's candidates stands for."""
 
     def corrected(self, delta: Delta, correction: ScaleCorrection) -> Delta:
-        """The delta scaled up, if the encoding shrinks what it stores."""
+        """Return the delta scaled up, if the encoding shrinks what it stores."""
         return delta

@@ -1,4 +1,4 @@
-"""Stores an adapter's own low-rank factors."""
+"""Store an adapter's low-rank factors as they were trained."""
 
 from collections.abc import Iterator, Mapping
 
@@ -17,7 +17,7 @@ def adapter_delta(tensor: ExpertTensor) -> Factors:
 
 
 class FactorsEncoder(Encoder):
-    """A candidate's setting is its rank."""
+    """This offers one exact candidate for an adapter's matrix. Its setting is the rank."""
 
     delta_class = Factors
 

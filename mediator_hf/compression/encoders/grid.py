@@ -1,4 +1,4 @@
-"""Fits a delta in one, two or four bits an entry."""
+"""Fit a delta in one, two or four bits an entry."""
 
 from collections.abc import Iterator, Mapping
 
@@ -24,28 +24,29 @@ from .encoder import Encoder, ExpertTensor, Pricing, stored_bytes
 
 # Rows with no correlations are rounded apart, so they go in pieces that stay in the cache.
 ENTRIES_AT_ONCE = 2**20
-# In a wide model they cost much more, and its fine-tunes lose less.
+# In a wide model, iterations cost much more, and its fine-tunes lose less.
 ITERATIONS, WIDE_ITERATIONS, WIDE = 8, 6, 2048
-# By bits, the share of the error that the best even quantiser leaves of a Gaussian, and the share
-# of the whole delta that a few iterations leave on top of that.
+# For each number of bits, the first is the share of the error that the best even quantiser leaves
+# of a Gaussian. The second is the share of the whole delta that a few iterations leave beyond that.
 ERROR_SHARES = {1: (0.363, 0.011), 2: (0.119, 7e-4), 4: (0.0115, 5e-5)}
 SAMPLED_ROWS = 32
 
 
 def column_exponents(matrix: Tensor) -> Tensor:
+    """Return one byte for each column, which encodes its norm."""
     return exponents_for(column_squares(matrix).sqrt())
 
 
 def fit_grid(delta: Tensor, sensitivity: Sensitivity, bits: int) -> Grid:
+    """Round a delta to `bits` an entry, with a step for each row and a scale for each column."""
     matrix, rows, columns = as_matrix(delta), sensitivity.rows, sensitivity.columns
     exponents = column_exponents(matrix)
     scales, midpoint = channel_scales(exponents), (2**bits - 1) / 2
     together = bool(len(rows.directions))
     iterations = WIDE_ITERATIONS if min(matrix.shape) >= WIDE else ITERATIONS
     codes, steps = [], []
-    for wanted in matrix.split(
-        len(matrix) if together else max(256, ENTRIES_AT_ONCE // len(scales))
-    ):
+    rows_at_once = len(matrix) if together else max(256, ENTRIES_AT_ONCE // len(scales))
+    for wanted in matrix.split(rows_at_once):
         units = in_steps(wanted, scales, columns, bits)
         first_steps = (wanted / scales).norm(dim=1) / units.norm(dim=1).clamp(min=1e-30)
         row_side = (first_steps, rows) if together else None
@@ -60,7 +61,10 @@ def fit_grid(delta: Tensor, sensitivity: Sensitivity, bits: int) -> Grid:
 def _best_row_scales(
     wanted: Tensor, given: Tensor, sensitivity: Sensitivity, together: bool
 ) -> Tensor:
-    """By least squares. Rows that make up for each other's errors must keep one scale."""
+    """Return the number for each row of `given` that brings it nearest to `wanted`.
+
+    Rows that were rounded `together` make up for each other's errors, and so get one number.
+    """
     columns = sensitivity.columns
 
     def whiten(matrix: Tensor) -> Tensor:
@@ -69,15 +73,15 @@ def _best_row_scales(
         return columns.stretch_((matrix * columns.scales).to(quick_dtype(matrix)), 0.5)
 
     missed, given = whiten(wanted - given), whiten(given)
-    overlaps, squares = ((own * given).sum(1).float() for own in (missed, given))
+    overlaps, squares = ((matrix * given).sum(1).float() for matrix in (missed, given))
     ratios = overlaps.sum() / squares.sum() if together else overlaps / squares
     return 1 + ratios.nan_to_num(0.0, 0.0, 0.0)
 
 
 def predicted_errors(pricing: Pricing) -> dict[int, float]:
-    """By bits, the whitened squared error that `fit_grid` would leave.
+    """Return the whitened squared error that `fit_grid` would leave, for each number of bits.
 
-    At best, rounding errors cost what the typical direction does, and not what the delta's own do.
+    At best, rounding errors cost what the typical direction does, and not what the delta's do.
     """
     rows, columns, matrix = pricing.sensitivity.rows, pricing.sensitivity.columns, pricing.matrix
     typical = rows.geometric_mean * columns.geometric_mean * squared_norm(pricing.scaled)
@@ -95,7 +99,10 @@ def predicted_errors(pricing: Pricing) -> dict[int, float]:
 
 
 class GridEncoder(Encoder):
-    """A candidate's setting is its bits. Only the grids that a plan chooses are ever fitted."""
+    """This offers a candidate for each number of bits, which is its setting.
+
+    Fitting is slow, so only the grids that a plan chooses are ever fitted.
+    """
 
     delta_class = Grid
     fits_when_chosen = True

@@ -1,4 +1,4 @@
-"""Fits 4-bit low-rank factors to a delta, where its errors cost the most."""
+"""Fit 4-bit low-rank factors to a delta, where its errors cost the most."""
 
 from collections.abc import Iterator, Mapping
 
@@ -28,7 +28,7 @@ RANK_STEP = 4
 
 
 def exponents_of(vectors: Tensor, side: KroneckerFactor) -> Tensor:
-    """One byte for each channel's typical size in the components."""
+    """Return one byte for each channel's typical size in whitened vectors, [count, channels]."""
     squares = side.unwhiten(vectors).square()
     # Components are made equally long relative to the channels' rough sizes, then measured again.
     relative = (squares / squares.mean(0)).nan_to_num(0.0).mean(1, keepdim=True)
@@ -37,7 +37,7 @@ def exponents_of(vectors: Tensor, side: KroneckerFactor) -> Tensor:
 
 
 def solved(gram: Tensor, targets: Tensor) -> Tensor:
-    """Least squares, steady when components repeat each other."""
+    """Solve a least-squares problem, steadily even when components repeat each other."""
     steady = gram + 1e-4 * torch.eye(len(gram), device=gram.device)
     return torch.linalg.inv(for_linalg(steady)).to(gram) @ targets
 
@@ -45,7 +45,11 @@ def solved(gram: Tensor, targets: Tensor) -> Tensor:
 def components(
     white: Tensor, scales: Tensor, side: KroneckerFactor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Levels that point along whitened vectors, then those whitened to length 1, and that scale."""
+    """Round whitened vectors, [count, channels], to 4 bits.
+
+    Return their levels, the whitened vectors of length 1 that those stand for, and the lengths,
+    [count], that were divided out.
+    """
     levels = nearest_levels(in_steps(side.unwhiten(white), scales, side, 4), 4)
     white = side.whiten(levels * scales)
     norms = white.norm(dim=1)
@@ -53,7 +57,10 @@ def components(
 
 
 class LowRankFit:
-    """Grows by stages. `errors[r]` is the whitened squared error with the first r components."""
+    """This fits rank-one components to a whitened delta, one stage at each call of `grow`.
+
+    `errors[r]` is the whitened squared error with the first r components.
+    """
 
     def __init__(
         self, shape: torch.Size, whitened: Tensor, sensitivity: Sensitivity, seed: int
@@ -74,6 +81,7 @@ class LowRankFit:
         return len(self.errors) - 1
 
     def _directions(self, count: int) -> tuple[Tensor, Tensor]:
+        """Return the residual's leading directions, starting from what earlier stages left."""
         count = min(count + OVERSAMPLING, *self.residual.shape)
         kept = self.start[:count]
         fresh = torch.randn(count - len(kept), self.residual.shape[1], generator=self.generator)
@@ -105,6 +113,7 @@ class LowRankFit:
         self.stages.append((packed[0], packed[1], strengths * self.norm / left_norms / right_norms))
 
     def delta(self) -> Int4Factors:
+        """Return all the components so far as a delta."""
         left, right, strengths = (
             torch.cat(parts).cpu() for parts in zip(*self.stages, strict=True)
         )
@@ -116,12 +125,13 @@ class LowRankFit:
 
 
 def leading_components(shape: torch.Size, rank: int, fitted: Mapping[str, Tensor]) -> Int4Factors:
+    """Return the delta that is made of the first `rank` components of a fit."""
     leading = {name: fitted[name][:rank] for name in ("left", "right", "strengths")}
     return Int4Factors(shape, rank, torch.float32, exponents=fitted["exponents"], **leading)
 
 
 class Int4Encoder(Encoder):
-    """A candidate's setting is its rank."""
+    """This fits components while they are worth their bytes. A candidate's setting is its rank."""
 
     delta_class = Int4Factors
 

@@ -1,4 +1,4 @@
-"""Stores the entries of a delta that would cost the most to leave out."""
+"""Store the entries of a delta that would cost the most to leave out."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -34,13 +34,16 @@ def pack_sparse(difference: Tensor, kept: Tensor, dtype: torch.dtype) -> Sparse:
 
 
 def size_bins(scaled: Tensor) -> Tensor:
-    """The bin of each entry's size. Its square is the cost of leaving it out, if uncorrelated."""
+    """Return the bin of each entry's size, flattened.
+
+    The square of that size is the cost of leaving the entry out, if errors are uncorrelated.
+    """
     sizes = scaled.flatten().abs().to("cpu", torch.bfloat16)
     return sizes.view(torch.int16).bitwise_right_shift_(BIN_SHIFT)
 
 
 class SparseEncoder(Encoder):
-    """A candidate's setting is the lowest bin whose entries are kept."""
+    """This offers a candidate for each bin of size. Its setting is the lowest bin that is kept."""
 
     delta_class = Sparse
 

@@ -1,4 +1,4 @@
-"""Stores the expert's own tensor."""
+"""Store the expert's tensor itself, in place of a difference."""
 
 from collections.abc import Iterator, Mapping
 
@@ -11,6 +11,8 @@ from .encoder import Encoder, ExpertTensor, Pricing
 
 
 class WholeEncoder(Encoder):
+    """This offers one exact candidate for any tensor."""
+
     delta_class = Whole
     takes_vectors = True
 

@@ -1,1 +1,1 @@
-"""Decides which deltas get which share of the byte budget."""
+"""Decide which deltas get which share of the byte budget."""

@@ -1,4 +1,4 @@
-"""Finds the fewest bytes at which each member keeps the fidelity that was asked for."""
+"""Find the fewest bytes at which each expert keeps the fidelity that was asked for."""
 
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -20,12 +20,12 @@ STANDARD_ERRORS, MARGIN = 2.0, 0.9
 MOST_TRIALS = 6
 # The search ends when a size that fails is within this share of one that passes.
 TOLERANCE = 0.04
-# Of one model, the bytes for which factors are fitted at first, and the growth if they run short.
+# Factors are first fitted for this share of one model's bytes, which grows if they run short.
 FIRST_SHARE, GROWTH = 0.04, 3.0
 
 
-class Found(NamedTuple):
-    """One member's plan within `size` bytes, from that `round` of pricing, and its trial."""
+class Attempt(NamedTuple):
+    """This is one expert's plan within `size` bytes, from a `round` of pricing, and its trial."""
 
     size: int
     loss: float
@@ -35,8 +35,13 @@ class Found(NamedTuple):
     priority: Priority
 
 
-def next_size(predicted: int, failed: Found | None, passed: Found | None, allowed: float) -> int:
-    """Between a failure and a pass, the measured losses are a better guide than a prediction."""
+def next_size(
+    predicted: int, failed: Attempt | None, passed: Attempt | None, allowed: float
+) -> int:
+    """Return the size to try next, given the latest attempts that failed and that passed.
+
+    Between a failure and a pass, the measured losses are a better guide than the prediction.
+    """
     if failed and passed:
         share = log(failed.loss / allowed) / log(failed.loss / max(passed.loss, 1e-9))
         low = max(failed.size, 1)
@@ -46,7 +51,8 @@ def next_size(predicted: int, failed: Found | None, passed: Found | None, allowe
     return min(predicted, round(passed.size * (1 - 2 * TOLERANCE))) if passed else predicted
 
 
-def is_settled(failed: Found | None, passed: Found | None, allowed: float, most: int) -> bool:
+def is_settled(failed: Attempt | None, passed: Attempt | None, allowed: float, most: int) -> bool:
+    """Return whether another trial could save too little, or the `most` bytes have failed."""
     if passed is None:
         return failed is not None and failed.size >= most
     is_close = passed.loss > (1 - 2 * TOLERANCE) * allowed
@@ -54,7 +60,7 @@ def is_settled(failed: Found | None, passed: Found | None, allowed: float, most:
 
 
 class FidelitySearch(Compressor):
-    """Each member is searched alone. If they overrun the budget together, they share it."""
+    """This searches for each expert's size alone. If they overrun the budget, they share it."""
 
     def choose(self, shares: Mapping[str, float], budget: int) -> tuple[Plan, Corrections]:
         job, names = self.job, list(shares)
@@ -71,29 +77,32 @@ class FidelitySearch(Compressor):
                 "Searching for the size",
             )
         found = dict(zip(names, results, strict=True))
-        for name, own in found.items():
+        for name, attempt in found.items():
             # A plan's deltas come from the round that priced it.
-            self.experts[name].round = own.round
-        chosen = {name: own.chosen for name, own in found.items()}
-        if (size := sum(own.size for own in results)) > budget or not self.can_blend(chosen):
-            hulls = {name: self.hulls_of_round(name, own.round) for name, own in found.items()}
-            priorities = {
-                name: own.priority._replace(weight=own.priority.weight / self.allowed_loss(name))
-                for name, own in found.items()
-            }
+            self.experts[name].round = attempt.round
+        chosen = {name: attempt.chosen for name, attempt in found.items()}
+        size = sum(attempt.size for attempt in results)
+        if size > budget or not self.can_blend(chosen):
+            hulls, priorities = {}, {}
+            for name, attempt in found.items():
+                hulls[name] = self.hulls_of_round(name, attempt.round)
+                weight, loss_ratio = attempt.priority
+                priorities[name] = Priority(weight / self.allowed_loss(name), loss_ratio)
             chosen = self.plan(hulls, min(budget, size), priorities)
-        return chosen, {name: own.correction for name, own in found.items()}
+        return chosen, {name: attempt.correction for name, attempt in found.items()}
 
     def can_keep(self, adapters: list[str]) -> bool:
-        """A large adapter may reach the fidelity in far fewer bytes."""
+        """Keep only small adapters, since a large one may reach the fidelity in fewer bytes."""
         is_small = self.experts[adapters[-1]].survey.exact_bytes <= self.likely_bytes(0)
         return is_small and super().can_keep(adapters)
 
     def allowed_loss(self, name: str) -> float:
+        """Return the share of its fidelity that an expert may lose in a trial."""
         loss = MARGIN * (1 - (self.job.options.fidelity or 0) / 100)
         return loss / BASE_PRIORITY if name == BASE_NAME else loss
 
     def likely_bytes(self, round: int) -> float:
+        """Return the bytes of one expert for which this round of pricing fits factors."""
         return FIRST_SHARE * GROWTH**round * self.job.pool.model_bytes
 
     def hulls_of_round(self, name: str, round: int) -> CandidatesByTensor:
@@ -102,48 +111,52 @@ class FidelitySearch(Compressor):
         with part(0, 0):
             return self.hulls(name, self.likely_bytes(round))
 
-    def alone(
+    def plan_alone(
         self, name: str, hulls: CandidatesByTensor, size: int, priority: Priority
     ) -> dict[str, Candidate]:
         return self.plan({name: hulls}, size, {name: priority})[name]
 
     def size_for(self, name: str, hulls: CandidatesByTensor, priority: Priority, most: int) -> int:
-        """The fewest bytes whose predicted loss is allowed, to about 1%."""
+        """Return the fewest bytes whose predicted loss is allowed, to about 1%."""
         sizes = [0, *(round(most * 0.99**step) for step in range(1000, -1, -1))]
 
         def is_enough(size: int) -> bool:
-            chosen = self.alone(name, hulls, size, priority)
+            chosen = self.plan_alone(name, hulls, size, priority)
             return priority.loss(hulls, chosen) <= self.allowed_loss(name)
 
         return sizes[min(bisect_left(sizes, True, key=is_enough), len(sizes) - 1)]
 
-    def search(self, name: str, hulls: CandidatesByTensor, budget: int) -> Found:
-        member, allowed, priority = self.experts[name], self.allowed_loss(name), Priority()
-        most = min(budget, member.survey.exact_bytes)
-        trial = Trial(member, against_base=True) if member.has_own_text else None
-        failed: Found | None = None
-        passed: Found | None = None
+    def search(self, name: str, hulls: CandidatesByTensor, budget: int) -> Attempt:
+        """Try several sizes on an expert's prompts, and return the smallest plan that passes."""
+        expert, allowed, priority = self.experts[name], self.allowed_loss(name), Priority()
+        most = min(budget, expert.survey.exact_bytes)
+        trial = Trial(expert, against_base=True) if expert.has_prompts else None
+        failed: Attempt | None = None
+        passed: Attempt | None = None
         # Each further trial is less likely to be needed.
         for index in track(range(MOST_TRIALS), costs=[0.6**index for index in range(MOST_TRIALS)]):
             size = self.size_for(name, hulls, priority, most)
-            while size > 1.5 * self.likely_bytes(member.round) and not passed:
-                hulls = self.hulls_of_round(name, member.round + 1)
+            while size > 1.5 * self.likely_bytes(expert.round) and not passed:
+                hulls = self.hulls_of_round(name, expert.round + 1)
                 size = self.size_for(name, hulls, priority, most)
             size = min(next_size(size, failed, passed, allowed), most)
-            chosen = self.alone(name, hulls, size, priority)
-            correction, loss, error = (
-                self.job.pieces.once(f"{name}.trial-{index}", partial(trial.run, chosen))
-                if trial
-                else (NO_CORRECTION, allowed, 0.0)
-            )
-            loss += STANDARD_ERRORS * error
+            chosen = self.plan_alone(name, hulls, size, priority)
+            # With no prompts to try it on, the prediction is trusted.
+            correction, loss = NO_CORRECTION, allowed
+            if trial:
+                key = f"{name}.trial-{index}"
+                correction, loss, error = self.job.pieces.once(key, partial(trial.run, chosen))
+                loss += STANDARD_ERRORS * error
             priority = Priority.measured(hulls, chosen, loss)
-            found = Found(size, loss, chosen, correction, member.round, priority)
-            failed, passed = (found, passed) if loss > allowed else (failed, found)
+            found = Attempt(size, loss, chosen, correction, expert.round, priority)
+            if loss > allowed:
+                failed = found
+            else:
+                passed = found
             if is_settled(failed, passed, allowed, most):
                 break
         if passed:
             return passed
         # With no trial left, it errs on the large side.
         size = min(round(self.size_for(name, hulls, priority, most) / MARGIN), most)
-        return found._replace(size=size, chosen=self.alone(name, hulls, size, priority))
+        return found._replace(size=size, chosen=self.plan_alone(name, hulls, size, priority))

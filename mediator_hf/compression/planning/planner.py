@@ -1,4 +1,4 @@
-"""Spends a byte budget across experts and tensors, where it buys the most fidelity.
+"""Spend a byte budget across experts and tensors, where it buys the most fidelity.
 
 A fine-tune's skill is spread over its layers, so the errors in its tensors are strongly correlated.
 The planner therefore sums them before squaring: an expert loses (sum of errors / sum of errors with
@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to store a delta. `error` is the root of the divergence that it alone would cause.
+    """This is one way to store a delta. With no `encoding`, nothing is stored.
 
-    `setting` tells the encoder which one it is. One to `keep` is taken whenever it fits.
-    Where `alone` is set, `error` is instead the share of the expert's fidelity that it loses.
+    `error` is the root of the divergence that it alone would cause. For an `additive` candidate,
+    which is an embedding's, it is instead the share of the expert's fidelity that is lost.
+    `setting` tells the encoder which candidate it is. One to `keep` is taken whenever it fits.
     """
 
     bytes: int
@@ -25,10 +26,10 @@ class Candidate:
     encoding: str | None = None
     setting: int = 0
     keep: bool = False
-    alone: bool = False
+    additive: bool = False
 
 
-# One expert's candidates by tensor, as `lower_hull` leaves them. The first of each is free.
+# These are one expert's candidates, as `lower_hull` leaves them. A tensor's first one is free.
 CandidatesByTensor = Mapping[str, Sequence[Candidate]]
 
 
@@ -37,7 +38,7 @@ def gain_per_byte(cheaper: Candidate, dearer: Candidate) -> float:
 
 
 def lower_hull(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """The lower convex hull, cheapest first: each further step buys less per byte."""
+    """Return the lower convex hull, cheapest first, so that each step buys less per byte."""
     hull: list[Candidate] = []
     for candidate in sorted(candidates, key=lambda candidate: (candidate.bytes, candidate.error)):
         if hull and (candidate.bytes == hull[-1].bytes or candidate.error >= hull[-1].error):
@@ -51,20 +52,18 @@ def lower_hull(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def error_without_deltas(by_tensor: CandidatesByTensor) -> float:
-    """The error of an expert that has no deltas at all."""
-    return (
-        sum(candidates[0].error for candidates in by_tensor.values() if not candidates[0].alone)
-        or 1.0
-    )
+    """Return the summed error of an expert's layers when it has no deltas at all."""
+    free = (candidates[0] for candidates in by_tensor.values())
+    return sum(candidate.error for candidate in free if not candidate.additive) or 1.0
 
 
 def predicted_loss(
     by_tensor: CandidatesByTensor, chosen: Mapping[str, Candidate], loss_ratio: float = 1.0
 ) -> float:
-    """The share of an expert's fidelity that these candidates should lose."""
-    together = sum(candidate.error for candidate in chosen.values() if not candidate.alone)
-    alone = sum(candidate.error for candidate in chosen.values() if candidate.alone)
-    return loss_ratio * (together / error_without_deltas(by_tensor)) ** 2 + alone
+    """Return the share of an expert's fidelity that the chosen candidates should lose."""
+    together = sum(candidate.error for candidate in chosen.values() if not candidate.additive)
+    additive = sum(candidate.error for candidate in chosen.values() if candidate.additive)
+    return loss_ratio * (together / error_without_deltas(by_tensor)) ** 2 + additive
 
 
 class Priority(NamedTuple):
@@ -81,26 +80,33 @@ class Priority(NamedTuple):
     def measured(
         cls, by_tensor: CandidatesByTensor, chosen: Mapping[str, Candidate], loss: float
     ) -> "Priority":
-        """For an expert that had this `loss` with these candidates. The layers get most blame."""
-        alone = predicted_loss(by_tensor, chosen, 0.0)
-        together = max(predicted_loss(by_tensor, chosen) - alone, 1e-9)
-        weight = min(1.0, max(loss, 1e-9) / (alone + together))
-        return cls(weight, max(loss / weight - alone, together) / together)
+        """Return the priority that predicts the `loss` which these candidates really had.
+
+        A loss above the prediction is blamed on the layers.
+        """
+        additive = predicted_loss(by_tensor, chosen, 0.0)
+        together = max(predicted_loss(by_tensor, chosen) - additive, 1e-9)
+        weight = min(1.0, max(loss, 1e-9) / (additive + together))
+        return cls(weight, max(loss / weight - additive, together) / together)
 
     def loss(self, by_tensor: CandidatesByTensor, chosen: Mapping[str, Candidate]) -> float:
+        """Return the weighted loss that the chosen candidates should have."""
         return self.weight * predicted_loss(by_tensor, chosen, self.loss_ratio)
 
 
 class UpgradeQueue:
-    """One expert's steps to dearer candidates that are, or are not, `alone`. The best is last."""
+    """This holds one expert's steps to dearer candidates, with the best last.
 
-    def __init__(self, expert: str, by_tensor: CandidatesByTensor, alone: bool) -> None:
+    Each expert has one queue for its `additive` tensors and one for the rest.
+    """
+
+    def __init__(self, expert: str, by_tensor: CandidatesByTensor, additive: bool) -> None:
         by_tensor = {
             name: candidates
             for name, candidates in by_tensor.items()
-            if candidates[0].alone == alone
+            if candidates[0].additive == additive
         }
-        self.expert, self.alone = expert, alone
+        self.expert, self.additive = expert, additive
         self.error_without_deltas = self.error = error_without_deltas(by_tensor)
         steps = [
             (gain_per_byte(cheaper, dearer), name, dearer)
@@ -110,10 +116,12 @@ class UpgradeQueue:
         self.steps = sorted(steps, key=lambda step: step[0])
 
     def next_gain(self) -> float:
-        """Fidelity per byte of the next step, as a share of the whole."""
-        return self.steps[-1][0] * (
-            1 if self.alone else 2 * max(self.error, 0.0) / self.error_without_deltas**2
-        )
+        """Return the share of the expert's fidelity that each byte of the next step buys."""
+        gain = self.steps[-1][0]
+        if self.additive:
+            return gain
+        # The loss is the square of the summed errors, so this is its slope.
+        return gain * (2 * max(self.error, 0.0) / self.error_without_deltas**2)
 
 
 def plan(
@@ -122,22 +130,26 @@ def plan(
     least_gain: float,
     priorities: Mapping[str, Priority],
 ) -> dict[str, dict[str, Candidate]]:
-    """One candidate for each tensor of each expert."""
+    """Choose one candidate for each tensor of each expert, in at most `budget` bytes.
+
+    Starting from no deltas, it takes the step that buys the most fidelity per byte, and passes over
+    any that does not fit or buys less than `least_gain`.
+    """
     queues = [
-        UpgradeQueue(expert, own, alone)
-        for expert, own in by_expert.items()
-        for alone in (False, True)
+        UpgradeQueue(expert, by_tensor, additive)
+        for expert, by_tensor in by_expert.items()
+        for additive in (False, True)
     ]
 
     def worth(queue: UpgradeQueue) -> float:
         priority = priorities.get(queue.expert, Priority())
-        return queue.next_gain() * priority.weight * (1 if queue.alone else priority.loss_ratio)
+        return queue.next_gain() * priority.weight * (1 if queue.additive else priority.loss_ratio)
 
     chosen = {
-        expert: {name: candidates[0] for name, candidates in own.items()}
-        for expert, own in by_expert.items()
+        expert: {name: candidates[0] for name, candidates in by_tensor.items()}
+        for expert, by_tensor in by_expert.items()
     }
-    waiting = sorted((-worth(own), index) for index, own in enumerate(queues) if own.steps)
+    waiting = sorted((-worth(queue), index) for index, queue in enumerate(queues) if queue.steps)
     while waiting:
         _, index = heapq.heappop(waiting)
         queue = queues[index]

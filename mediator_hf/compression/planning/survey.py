@@ -1,4 +1,4 @@
-"""What is known of a member before any calibration, and the share of the budget that follows."""
+"""Compare an expert with the centre before any calibration, and guess its share of the budget."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Self
@@ -9,16 +9,17 @@ from mediator_hf.options import BASE_NAME
 
 from .planner import Candidate
 
-# Entries of each tensor from which a distance is estimated.
+# A distance is estimated from about this many entries of each tensor.
 SAMPLE = 2**16
-# Of the bytes of an expert as far from the centre, what the base tends to get.
+# The base tends to get this share of the bytes of an expert that lies as far from the centre.
 BASE_SHARE = 0.3
 
 
 class Survey(NamedTuple):
-    """`exact` has the cheapest lossless candidate of each tensor that differs from the centre.
+    """This says where and how far an expert differs from the centre.
 
-    `distance` is the norm of those differences, as a share of the norm of the centre's tensors.
+    `exact` has the cheapest lossless candidate of each tensor that differs. `distance` is the norm
+    of those differences, as a share of the norm of the centre's tensors.
     """
 
     exact: dict[str, Candidate]
@@ -28,48 +29,49 @@ class Survey(NamedTuple):
     def of(cls, tensors: Iterable[ExpertTensor]) -> Self:
         exact, apart, whole = {}, 0.0, 0.0
         for tensor in tensors:
-            own, centre = tensor.checkpoint.read(tensor.name), tensor.read_centre(tensor.name)
+            weight, centre = tensor.checkpoint.read(tensor.name), tensor.read_centre(tensor.name)
             # An adapter's change counts even if it is smaller than that rounding.
-            if is_centre(own, centre) and not (tensor.factors and tensor.factors[0].any()):
+            if is_centre(weight, centre) and not (tensor.factors and tensor.factors[0].any()):
                 continue
             exact[tensor.name] = exact_candidate(tensor)
             # An odd step, so that the sample does not stay in a few columns.
-            step = own.numel() // SAMPLE | 1
-            own, centre = (each.flatten()[::step].float() for each in (own, centre))
-            apart += step * float(own.dist(centre)) ** 2
+            step = weight.numel() // SAMPLE | 1
+            weight, centre = (full.flatten()[::step].float() for full in (weight, centre))
+            apart += step * float(weight.dist(centre)) ** 2
             whole += step * float(centre.norm()) ** 2
         return cls(exact, (apart / whole) ** 0.5 if whole else 1.0)
 
     @property
     def exact_bytes(self) -> int:
-        return sum(own.bytes for own in self.exact.values())
+        return sum(candidate.bytes for candidate in self.exact.values())
 
     @property
     def is_adapter(self) -> bool:
-        return any(own.keep for own in self.exact.values())
+        return any(candidate.keep for candidate in self.exact.values())
 
 
 def adapters_that_fit(
     surveys: Mapping[str, Survey], budget: float, allowed: Callable[[list[str]], bool]
 ) -> list[str]:
-    """Those that, as they are, take no more than an even share of what smaller members leave.
+    """Return the adapters that fit the budget uncompressed.
 
-    `allowed` may refuse a set of them for reasons other than size.
+    Going from the smallest up, each may take an even share of the bytes that are left. `allowed`
+    may refuse a set of them for reasons other than size.
     """
-    waiting = sorted((m for m in surveys if surveys[m].exact), key=lambda m: surveys[m].exact_bytes)
+    waiting = [name for name, survey in surveys.items() if survey.exact]
     kept: list[str] = []
-    for member in waiting:
-        own, rivals = surveys[member], len(waiting) - len(kept)
-        if own.is_adapter and own.exact_bytes * rivals <= budget and allowed([*kept, member]):
-            kept.append(member)
-            budget -= own.exact_bytes
+    for name in sorted(waiting, key=lambda name: surveys[name].exact_bytes):
+        survey, rivals = surveys[name], len(waiting) - len(kept)
+        if survey.is_adapter and survey.exact_bytes * rivals <= budget and allowed([*kept, name]):
+            kept.append(name)
+            budget -= survey.exact_bytes
     return kept
 
 
 def likely_shares(surveys: Mapping[str, Survey]) -> dict[str, float]:
-    """About what the planner will give each member: the root of its distance, against the rest."""
+    """Guess each expert's share of the budget, in proportion to the root of its distance."""
     weights = {
-        member: max(own.distance, 1e-6) ** 0.5 * (BASE_SHARE if member == BASE_NAME else 1)
-        for member, own in surveys.items()
+        name: max(survey.distance, 1e-6) ** 0.5 * (BASE_SHARE if name == BASE_NAME else 1)
+        for name, survey in surveys.items()
     }
-    return {member: weight / sum(weights.values()) for member, weight in weights.items()}
+    return {name: weight / sum(weights.values()) for name, weight in weights.items()}

@@ -1,8 +1,8 @@
-"""Plans only the deltas that another engine runs exactly."""
+"""Plan only the deltas that another engine runs exactly."""
 
 import sys
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -20,7 +20,10 @@ from .targets import TARGETS, Blends, Ranks
 
 
 class TargetCompressor(Compressor):
-    """`fixed` has the ranks of the experts that are in the model already."""
+    """This plans low-rank deltas only, within the limits of the engine that is the target.
+
+    When an expert is added to a merge, `fixed` has the ranks of those that are in it already.
+    """
 
     def __init__(
         self, job: Job, writer: RepositoryWriter, blends: Blends, fixed: Ranks | None = None
@@ -32,14 +35,17 @@ class TargetCompressor(Compressor):
 
     @cached_property
     def adaptable(self) -> set[str]:
+        """Return the names of the tensors that the engine's adapters reach."""
         return self.target.adaptable(meta_model(self.job.pool.config))
 
     def can_blend(self, chosen: Plan) -> bool:
         runs = all(
-            own.encoding in LOW_RANK and name in self.adaptable and own.setting <= self.max_rank
+            candidate.encoding in LOW_RANK
+            and name in self.adaptable
+            and candidate.setting <= self.max_rank
             for by_tensor in chosen.values()
-            for name, own in by_tensor.items()
-            if own.encoding
+            for name, candidate in by_tensor.items()
+            if candidate.encoding
         )
         return runs and self._blend_rank(chosen) <= max(self.target.slot_ranks, default=sys.maxsize)
 
@@ -48,12 +54,13 @@ class TargetCompressor(Compressor):
         return replace(super().pricing(likely_bytes, tensor), max_rank=max_rank)
 
     def hulls(self, name: str, likely_bytes: float) -> CandidatesByTensor:
-        """Every candidate that the engine runs, since the hull depends on the limit on rank."""
-        return {
-            tensor: own[:1]
-            + [c for c in own if c.encoding in LOW_RANK and tensor in self.adaptable]
-            for tensor, own in self.candidates(name, likely_bytes).items()
-        }
+        """Return every candidate that the engine runs. Their hull depends on the rank's limit."""
+        runnable = {}
+        for tensor, (free, *others) in self.candidates(name, likely_bytes).items():
+            runnable[tensor] = [free]
+            if tensor in self.adaptable:
+                runnable[tensor] += [other for other in others if other.encoding in LOW_RANK]
+        return runnable
 
     def plan(
         self,
@@ -61,75 +68,81 @@ class TargetCompressor(Compressor):
         budget: int,
         priorities: Mapping[str, Priority],
     ) -> Plan:
+        """Plan for the engine's smallest slot that loses about as little as its largest does."""
+
         @cache
         def up_to(rank: int, slot: int | None = None) -> Plan:
-            limited = {
-                member: {
-                    name: lower_hull(
-                        [
-                            c
-                            for c in candidates
-                            if c.setting <= rank and self._fits(member, name, c.setting, slot)
-                        ]
-                    )
-                    for name, candidates in by_tensor.items()
-                }
-                for member, by_tensor in hulls.items()
-            }
+            limited = {name: self._limited(name, hulls[name], rank, slot) for name in hulls}
             return Compressor.plan(self, limited, budget, priorities)
 
         def for_slot(slot: int) -> Plan:
-            """The engine pads every matrix to the slot's rank, so one limit serves them all."""
             if self.fixed:
                 return up_to(self.max_rank, slot)
+            # The engine pads every matrix to the slot's rank, so one limit serves them all.
             ranks = range(1, min(slot, self.max_rank) + 1)
             return up_to(bisect_right(ranks, slot, key=lambda rank: self._blend_rank(up_to(rank))))
 
-        def losses(chosen: Plan) -> list[float]:
-            return [priorities.get(m, Priority()).loss(hulls[m], chosen[m]) for m in hulls]
+        def loss(name: str, chosen: Plan) -> float:
+            return priorities.get(name, Priority()).loss(hulls[name], chosen[name])
 
         if not (slots := self.target.slot_ranks):
             return up_to(self.max_rank)
+        if self.fixed:
+            self._require_room(hulls, slots[-1])
         best = for_slot(slots[-1])
-        if self.fixed and not any(
-            self._fits(m, n, 1, slots[-1])
-            for m in hulls
-            for n in self.adaptable & self.job.layout.parts.keys()
-        ):
-            raise OptionError(
-                f"the other experts fill {self.target.title}'s largest slot; merge them all again"
-            )
+        if self.job.options.max_rank:
+            return best
         kept_rank = self._blend_rank({}) if self.kept else 0
-        for slot in () if self.job.options.max_rank else [s for s in slots if s >= kept_rank]:
-            chosen = for_slot(slot)
-            extra = max(
-                own - least for own, least in zip(losses(chosen), losses(best), strict=True)
-            )
+        for chosen in (for_slot(slot) for slot in slots if slot >= kept_rank):
+            extra = max(loss(name, chosen) - loss(name, best) for name in hulls)
             if extra <= self.slot_tolerance and _kept(chosen) >= _kept(best):
                 return chosen
         return best
 
-    def _fits(self, member: str, name: str, rank: int, slot: int | None) -> bool:
-        """Whether the experts that are there already leave room for this rank."""
+    def _limited(
+        self, expert: str, by_tensor: CandidatesByTensor, rank: int, slot: int | None
+    ) -> CandidatesByTensor:
+        """Return the hulls of the candidates that have at most this rank and fit the slot."""
+        limited = {}
+        for name, candidates in by_tensor.items():
+            fitting = [
+                candidate
+                for candidate in candidates
+                if candidate.setting <= rank and self._fits(expert, name, candidate.setting, slot)
+            ]
+            limited[name] = lower_hull(fitting)
+        return limited
+
+    def _require_room(self, experts: Iterable[str], slot: int) -> None:
+        tensors = self.adaptable & self.job.layout.parts.keys()
+        if not any(self._fits(expert, name, 1, slot) for expert in experts for name in tensors):
+            raise OptionError(
+                f"the other experts fill {self.target.title}'s largest slot; merge them all again"
+            )
+
+    def _fits(self, expert: str, name: str, rank: int, slot: int | None) -> bool:
+        """Return whether the experts that are there already leave room for this rank."""
         if slot is None or not rank:
             return True
-        ranks = {expert: own.get(name, 0) for expert, own in self.fixed.items()}
-        return self.blends.matrix_rank(ranks | {member: rank}) <= slot
+        ranks = {other: by_tensor.get(name, 0) for other, by_tensor in self.fixed.items()}
+        return self.blends.matrix_rank(ranks | {expert: rank}) <= slot
 
     def _blend_rank(self, chosen: Plan) -> int:
-        every = self.kept | chosen
-        ranks = {m: {name: c.setting for name, c in own.items()} for m, own in every.items()}
-        return self.blends.rank({**self.fixed, **ranks})
+        """Return the rank that a slot needs for these deltas, with the kept and the fixed ones."""
+        ranks = dict(self.fixed)
+        for expert, by_tensor in (self.kept | chosen).items():
+            ranks[expert] = {name: candidate.setting for name, candidate in by_tensor.items()}
+        return self.blends.rank(ranks)
 
 
 class TargetFidelitySearch(TargetCompressor, FidelitySearch):
-    """The smallest such deltas that keep a fidelity."""
+    """This finds the smallest deltas that an engine runs and that keep a fidelity."""
 
 
 def compressor_for(
     job: Job, writer: RepositoryWriter, blends: Blends, fixed: Ranks | None = None
 ) -> Compressor:
-    """The one that the job's options ask for."""
+    """Return the kind of compressor that the job's options ask for."""
     searches = job.options.fidelity is not None
     if job.options.target:
         return (TargetFidelitySearch if searches else TargetCompressor)(job, writer, blends, fixed)
@@ -137,5 +150,5 @@ def compressor_for(
 
 
 def _kept(chosen: Plan) -> int:
-    """How many matrices of adapters stay exactly as they were trained."""
-    return sum(candidate.keep for own in chosen.values() for candidate in own.values())
+    """Return how many matrices of adapters stay exactly as they were trained."""
+    return sum(candidate.keep for by_tensor in chosen.values() for candidate in by_tensor.values())

@@ -1,4 +1,4 @@
-"""What the adapters of other engines can hold."""
+"""Describe what the adapters of other engines can hold."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from transformers.pytorch_utils import Conv1D
 from mediator_hf.runtime.configuration_mediator import MediatorConfig
 from mediator_hf.runtime.errors import OptionError
 
-# By expert and then by tensor, the rank of each delta.
+# This holds the rank of each delta, by expert and then by tensor.
 Ranks = Mapping[str, Mapping[str, int]]
 
 
 @dataclass(frozen=True)
 class Target:
-    """An engine that runs deltas as LoRA adapters, so none on norms, biases or positions.
+    """This is an engine that runs deltas as LoRA adapters, so none on norms, biases or positions.
 
     Attributes:
         linear_layers: The classes of the layers that its adapters reach.
@@ -34,18 +34,19 @@ class Target:
     slot_ranks: tuple[int, ...] = ()
 
     def adaptable(self, model: PreTrainedModel) -> set[str]:
-        """The names of the parameters that can have a delta."""
+        """Return the names of the parameters that can have a delta."""
         config, ends = model.config, (model.get_input_embeddings(), model.get_output_embeddings())
-        modules = [own for own in model.modules() if isinstance(own, self.linear_layers)]
-        if not (modules := [own for own in modules if own not in ends]):
+        modules = [module for module in model.modules() if isinstance(module, self.linear_layers)]
+        if not (modules := [module for module in modules if module not in ends]):
             raise OptionError(f"{self.title} has no adapters for a {config.model_type} model")
         untied = self.untied_embeddings and not model.all_tied_weights_keys
         small = config.get_text_config().vocab_size <= self.largest_vocabulary
         if small and (untied or config.model_type in self.embedding_families):
             modules += ends
-        return {f"{name}.weight" for name, own in model.named_modules() if own in modules}
+        return {f"{name}.weight" for name, module in model.named_modules() if module in modules}
 
     def slot_rank(self, rank: int) -> int:
+        """Return the smallest slot that holds this rank."""
         return next(slot for slot in self.slot_ranks if slot >= rank)
 
 
@@ -68,8 +69,11 @@ TARGETS = {
 
 @dataclass(frozen=True)
 class Blends:
-    """The blends that a slot must hold: any `top_k` experts, or any two, and the blend that stands
-    in for the `fallback` together with the experts that the router may add to it."""
+    """This describes the blends that one of an engine's slots must hold.
+
+    They are any `top_k` experts, or any two, and the blend that stands in for the `fallback`
+    together with the experts that the router may add to it.
+    """
 
     top_k: int
     fallback: str
@@ -80,16 +84,20 @@ class Blends:
         return cls(config.top_k, config.fallback, config.fallback_blend or ())
 
     def rank(self, ranks: Ranks) -> int:
-        """The highest rank of any matrix in any of them."""
-        tensors = {name for own in ranks.values() for name in own}
-        columns = ({expert: own.get(name, 0) for expert, own in ranks.items()} for name in tensors)
+        """Return the highest rank of any matrix in any of the blends."""
+        tensors = {name for by_tensor in ranks.values() for name in by_tensor}
+        columns = (
+            {expert: by_tensor.get(name, 0) for expert, by_tensor in ranks.items()}
+            for name in tensors
+        )
         return max(map(self.matrix_rank, columns), default=0)
 
     def matrix_rank(self, ranks: Mapping[str, int]) -> int:
+        """Return one matrix's highest rank in any of the blends, given its rank by expert."""
         blend = self.fallback_blend
         others = (rank for name, rank in ranks.items() if name not in (*blend, self.fallback))
-        hedged = sum(ranks[name] for name in blend) + _sum_of_largest(others, self.top_k - 1)
-        return max(hedged, _sum_of_largest(ranks.values(), max(2, self.top_k)))
+        with_fallback = sum(ranks[name] for name in blend) + _sum_of_largest(others, self.top_k - 1)
+        return max(with_fallback, _sum_of_largest(ranks.values(), max(2, self.top_k)))
 
 
 def _sum_of_largest(values: Iterable[int], count: int) -> int:

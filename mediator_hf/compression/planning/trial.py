@@ -1,4 +1,4 @@
-"""Runs a plan on a member's own text, to correct its scale and to see what it really loses."""
+"""Run a plan on an expert's prompts, to correct its scale and to see what it really loses."""
 
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -14,14 +14,14 @@ from mediator_hf.repository.writer import with_delta
 
 from .rescaling import PROBES, ScaleCorrection, fit_correction
 
-# Of a trial's time, for fitting the grids that its plan has chosen.
+# Fitting the grids that a plan has chosen takes this share of a trial's time.
 FITTING_SHARE = 0.5
-# About the length of a response.
+# This many positions, about the length of a response, count as one draw.
 NEIGHBOURS = 32
 
 
 class Outcome(NamedTuple):
-    """`loss` is the share of its fidelity that the member loses, with the `correction`."""
+    """This gives the share of its fidelity that an expert loses, once it has the `correction`."""
 
     correction: ScaleCorrection
     loss: float
@@ -29,40 +29,46 @@ class Outcome(NamedTuple):
 
 
 def ratio_and_error(lost: Tensor, whole: Tensor) -> tuple[float, float]:
-    """The ratio of the sums, and its standard error. Neighbouring positions count as one draw."""
+    """Return the ratio of the sums of two divergences, [positions], and its standard error."""
     ratio = float(lost.sum() / whole.sum())
-    deviations = torch.stack([own.sum() for own in (lost - ratio * whole).split(NEIGHBOURS)])
+    deviations = torch.stack([draw.sum() for draw in (lost - ratio * whole).split(NEIGHBOURS)])
     return ratio, float(deviations.norm() / whole.sum())
 
 
 class Trial:
-    """The loss is against the centre, like the planner's, unless it is `against_base`."""
+    """This measures plans for one expert.
 
-    def __init__(self, member: ExpertCompressor, against_base: bool = False) -> None:
-        self.expert, job = member, member.job
+    A loss is a share of the expert's divergence from the centre, as the planner's is. With
+    `against_base` it is a share of that from the base, as a fidelity is.
+    """
+
+    def __init__(self, expert: ExpertCompressor, against_base: bool = False) -> None:
+        self.expert, job = expert, expert.job
         self.against_base = against_base
-        text = packed_batch(job, member.samples[1])
-        self.logits = partial(member_logits, job, member.name, text=text)
+        text = packed_batch(job, expert.samples[1])
+        self.logits = partial(member_logits, job, expert.name, text=text)
 
     @cached_property
     def teacher(self) -> Tensor:
+        """Return the uncompressed expert's logits, [positions, vocabulary]."""
         return self.logits(self.expert.job.members[self.expert.name].read)
 
     @cached_property
     def whole(self) -> Tensor:
-        """At each position, the divergence that there is to remove."""
+        """Return the divergence that there is to remove, shaped [positions]."""
         if not self.against_base:
-            return torch.full([len(self.teacher)], self.expert.calibrated[1])
+            return torch.full([len(self.teacher)], self.expert.calibrated.divergence)
         found = divergences(self.teacher, self.logits(self.expert.job.pool.base.read))
         return found + max(0.0, SMALLEST_DIVERGENCE - float(found.mean()))
 
     def _weight(self, chosen: Choice, correction: ScaleCorrection, name: str) -> Tensor:
-        member, centre = self.expert, self.expert.read_centre(name)
+        expert, centre = self.expert, self.expert.read_centre(name)
         if name not in chosen or not chosen[name].encoding:
             return centre
-        return with_delta(centre, member.delta(name, chosen[name], correction), member.job.device)
+        return with_delta(centre, expert.delta(name, chosen[name], correction), expert.job.device)
 
     def run(self, chosen: Choice) -> Outcome:
+        """Fit the correction for the chosen candidates, and measure their loss with it."""
         with part(0, FITTING_SHARE, f"Fitting the deltas of {self.expert.name}"):
             self.expert.fit(chosen)
         with part(FITTING_SHARE, 1, f"Trying the deltas of {self.expert.name}"):
