@@ -1,10 +1,9 @@
-"""Carries an adapter that PEFT merges into the centre over to the tensors that experts store whole.
+"""Carry an adapter that PEFT merges into the centre over to the tensors that experts store whole.
 
 Every other delta is added to the centre, and so gains the adapter by itself.
 """
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,10 +15,10 @@ from .wrappers import check_adapters, is_routed
 
 
 class CheckedLayer:
-    """Mixed into PEFT's layers. A kind that is refused in a call must not slip in by merging."""
+    """This is mixed into PEFT's layers, so that a refused adapter cannot slip in by merging."""
 
     stock_class: Any
-    # In a tuple, so that torch does not register the model as a part of its own layer.
+    # The tuple keeps torch from registering the model as a part of one of its layers.
     merged_model: tuple[Any]
 
     def check_model(self) -> None:
@@ -29,7 +28,7 @@ class CheckedLayer:
 
 
 class CheckedCopy(CheckedLayer):
-    """For the layers that hold a trained copy of a module."""
+    """This checks the layers that hold a trained copy of a module."""
 
     def unload_and_optionally_merge_module(self, merge: bool, *args: Any, **kwargs: Any) -> Any:
         if merge:
@@ -38,13 +37,13 @@ class CheckedCopy(CheckedLayer):
 
 
 class MergedIntoExperts(CheckedLayer):
-    """For the layers that add their adapters to a weight."""
+    """This follows the layers that add their adapters to a weight."""
 
     def merge(self: Any, *args: Any, **kwargs: Any) -> None:
         self.check_model()
         before = set(self.merged_adapters)
         self.stock_class.merge(self, *args, **kwargs)
-        shift_whole_tensors(self, (name for name in self.merged_adapters if name not in before), 1)
+        shift_whole_tensors(self, [name for name in self.merged_adapters if name not in before], 1)
 
     def unmerge(self: Any) -> None:
         names = list(self.merged_adapters)
@@ -53,32 +52,35 @@ class MergedIntoExperts(CheckedLayer):
 
 
 @torch.no_grad()
-def shift_whole_tensors(layer: Any, adapters: Iterable[str], sign: int) -> None:
+def shift_whole_tensors(layer: Any, adapters: list[str], sign: int) -> None:
+    """Add `sign` times the adapters of one of PEFT's layers to each whole delta of its weight."""
     module, experts = layer.get_base_layer(), layer.merged_model[0].experts
-    experts.clear_caches()
-    if not is_routed(module) or "weight" not in module.routed:
+    if not is_routed(module) or "weight" not in module.site.tensors:
         return
-    deltas = (experts.delta(expert, module.routed["weight"]) for expert in range(len(experts)))
-    wholes = [delta for delta in deltas if isinstance(delta, Whole)]
-    for adapter in adapters if wholes else ():
-        change = layer.get_delta_weight(adapter).float()
-        # A quantiser turns a Conv1D into a linear layer, but its deltas stay as they were.
-        change = change if module.is_conv1d == module.transposed else change.T
-        for delta in wholes:
-            shifted = delta.tensor + sign * change.to(delta.tensor.device)
-            delta.tensor = shifted.to(delta.tensor.dtype)
+    for expert in range(len(experts)):
+        if (delta := experts.delta(expert, module.site.tensors["weight"])) is None:
+            continue
+        # The centre has changed, so a weight that was folded from it is out of date.
+        delta.mark_changed()
+        if not isinstance(delta, Whole):
+            continue
+        for adapter in adapters:
+            change = layer.get_delta_weight(adapter).to(delta.tensor.device, torch.float32)
+            # A quantiser turns a Conv1D into a linear layer, but its deltas stay as they were.
+            change = change if module.is_conv1d == module.site.transposed else change.T
+            delta.tensor = (delta.tensor + sign * change).to(delta.tensor.dtype)
 
 
 @functools.cache
 def watched_class(stock: type) -> type:
     mixins = {"merge": MergedIntoExperts, "unload_and_optionally_merge_module": CheckedCopy}
     bases = [mixin for method, mixin in mixins.items() if hasattr(stock, method)]
-    members = {"stock_class": stock, "__module__": stock.__module__}
-    return type(stock.__name__, (*bases, stock), members) if bases else stock
+    attributes = {"stock_class": stock, "__module__": stock.__module__}
+    return type(stock.__name__, (*bases, stock), attributes) if bases else stock
 
 
 def watch_merges(model: nn.Module, module: nn.Module) -> None:
-    """Do nothing unless `module` is a layer of PEFT's that has not been seen before."""
+    """Watch `module` for merges, if it is a layer of PEFT's that has not been seen before."""
     stock: type = type(module)
     if stock.__module__.startswith("peft.") and not isinstance(module, CheckedLayer):
         vars(module)["merged_model"] = (model,)

@@ -1,24 +1,28 @@
-"""The encodings in which an expert's difference from the centre is stored and applied."""
+"""A delta is one expert's difference from the centre in one tensor, stored in some encoding.
 
-import functools
+This file says what each encoding stores and means. products.py multiplies by them.
+"""
+
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from .errors import RepositoryError
-from .gpu_kernel import gpu_kernel_takes, launch
 
-# Maps inputs [tokens, in] to what a delta adds to a linear layer's output.
-Product = Callable[[Tensor], Tensor]
+# A sparse row is cut into blocks of this length, whose count of entries always fits in a byte.
+BLOCK = 255
+# The 4-bit codes 0 to 15 stand for -7.5 to 7.5.
+MIDPOINT = 7.5
+# A channel's scale is one byte e, and stands for 2 ** (-e / STEPS_PER_OCTAVE).
+STEPS_PER_OCTAVE = 8
 
 
 class KeepDtype(nn.Module):
-    """A module whose buffers follow the model between devices, but keep their dtype."""
+    """The buffers of this module follow the model between devices, but keep their dtype."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def move_only(tensor: Tensor) -> Tensor:
@@ -28,17 +32,19 @@ class KeepDtype(nn.Module):
         return super()._apply(move_only, recurse)
 
 
-class Delta(KeepDtype):
-    """One expert's difference from the centre in one tensor.
+class Revision:
+    """A token for one state of a delta. Caches hold it weakly, so their items die with it."""
 
-    The tensor is seen as a matrix whose columns are its last axis. `size` and `dtype` mean what the
-    encoding says, and together with the shape they fix the stored buffers.
+
+class Delta(KeepDtype):
+    """The base class of the encodings.
+
+    The tensor is seen as a matrix [height, width] whose columns are its last axis. Each encoding
+    says what `size` and `dtype` mean. Together with the shape, they fix the stored buffers.
     """
 
     encoding: ClassVar[str]
     encodings: ClassVar[dict[str, type["Delta"]]] = {}
-    # Whether `decoding_product` is as precise as `product`, and so can serve scoring too.
-    decodes_exactly = True
 
     def __init_subclass__(cls) -> None:
         Delta.encodings[cls.encoding] = cls
@@ -48,12 +54,14 @@ class Delta(KeepDtype):
         self.shape, self.size, self.dtype = shape, size, dtype
         self.width = shape[-1] if shape else 1
         self.height = math.prod(shape[:-1])
+        self.revision = Revision()
         for name, (buffer_shape, buffer_dtype) in self.layout().items():
             buffer = stored[name] if stored else torch.zeros(buffer_shape, dtype=buffer_dtype)
             self.register_buffer(name, buffer.contiguous())
 
     @staticmethod
     def from_spec(spec: str, shape: torch.Size, **stored: Tensor) -> "Delta":
+        """Build the delta that "encoding:size:dtype" describes, with zeros unless `stored`."""
         encoding, size, dtype = spec.split(":")
         if encoding not in Delta.encodings:
             raise RepositoryError(
@@ -71,47 +79,52 @@ class Delta(KeepDtype):
         return sum(buffer.nbytes for buffer in self.buffers())
 
     def layout(self) -> dict[str, tuple[Any, torch.dtype]]:
-        """The shape and dtype of each stored buffer."""
+        """Return the shape and dtype of each stored buffer."""
         raise NotImplementedError
 
     def dense(self, centre: Tensor) -> Tensor:
-        """The difference in fp32, in the tensor's shape. The reference for every other method."""
-        raise NotImplementedError
-
-    def product(self, transposed: bool, like: Tensor) -> Product:
-        """Apply the difference as a linear layer with inputs `like`; Conv1D is `transposed`."""
-        raise NotImplementedError
-
-    def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int] | None:
-        """A faster product that is worth keeping between calls, and its bytes."""
-        return None
+        """Return the difference in float32, with the shape and the device of `centre`."""
+        return self.lookup(torch.arange(self.height), centre).view(self.shape)
 
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
-        """Rows of the difference, for an embedding."""
+        """Return the rows `ids` of the difference in float32, shaped [*ids.shape, width]."""
         raise NotImplementedError
 
     def rows(self, start: int, stop: int) -> "Delta":
-        """The same for some rows alone, such as one matrix of a stack."""
+        """Return the delta of a range of rows, such as one matrix of a stack."""
         raise NotImplementedError
 
-    def _with_rows(self, height: int, size: int, **changed: Tensor) -> Self:
+    def _with_buffers(self, height: int, size: int, **changed: Tensor) -> Self:
         stored: dict[str, Any] = self._buffers | changed
         return type(self)(torch.Size((height, self.width)), size, self.dtype, **stored)
 
+    def copy_to(self, device: torch.device) -> Self:
+        """Return a new delta on `device`. It shares the buffers that are there already."""
+        stored = {name: buffer.to(device) for name, buffer in self.named_buffers()}
+        return type(self)(self.shape, self.size, self.dtype, **stored)
+
     def damage(self) -> str | None:
-        """What is wrong with the loaded buffers, if anything."""
+        """Say what is wrong with the loaded buffers, or return None."""
         for name, buffer in self.named_buffers():
             if buffer.is_floating_point() and not buffer.isfinite().all():
                 return f"{name} holds NaN or infinity"
         return None
 
+    def mark_changed(self) -> None:
+        """Drop everything that any cache has derived from this delta."""
+        self.revision = Revision()
 
-def as_linear(matrix: Tensor, transposed: bool) -> Tensor:
-    return matrix.T if transposed else matrix
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.mark_changed()
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.mark_changed()
+        super()._load_from_state_dict(*args, **kwargs)
 
 
 class Whole(Delta):
-    """Stores the tensor itself, since centre + (expert - centre) is not exact in floats.
+    """Stores the expert's tensor itself, since centre + (expert - centre) is not exact in floats.
 
     Unlike the other encodings it is a weight, so it takes the dtype that the model is loaded in.
     """
@@ -127,50 +140,27 @@ class Whole(Delta):
         return {"tensor": (self.shape, torch.get_default_dtype())}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.mark_changed()
         return nn.Module._apply(self, fn, recurse)
 
     def dense(self, centre: Tensor) -> Tensor:
         return self.tensor.to(centre.device, torch.float32) - centre.float()
 
-    def product(self, transposed: bool, like: Tensor) -> Product:
-        """The tensor's own product. The caller scales the centre's down, to make room for it."""
-        own = as_linear(self.tensor.to(like), transposed)
-        return lambda x: linear(x, own)
+    def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
+        rows = self.tensor[ids.to(self.tensor.device)]
+        return rows.to(centre.device, torch.float32) - centre[ids].float()
 
     def rows(self, start: int, stop: int) -> Self:
-        return self._with_rows(stop - start, 0, tensor=self.tensor.flatten(0, -2)[start:stop])
-
-    def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
-        own = self.tensor[ids.to(self.tensor.device)]
-        return own.to(centre.device, torch.float32) - centre[ids].float()
+        return self._with_buffers(stop - start, 0, tensor=self.tensor.flatten(0, -2)[start:stop])
 
 
 def factor_dtype(weights: torch.dtype) -> torch.dtype:
-    """Small factors underflow in float16."""
+    """Return the dtype in which to store factors. Small ones would underflow in float16."""
     return torch.bfloat16 if weights == torch.float16 else weights
 
 
-class LowRankProduct:
-    """Applies up @ down as a linear layer's weight, without building it."""
-
-    def __init__(self, up: Tensor, down: Tensor) -> None:
-        self.up, self.down = up.contiguous(), down.contiguous()
-        self.nbytes = up.nbytes + down.nbytes
-
-    @classmethod
-    def of(cls, left: Tensor, right: Tensor, transposed: bool, like: Tensor) -> Self:
-        # Small factors underflow in float16, and on a CPU small products are slow in bfloat16.
-        widen = like.dtype == torch.float16 or like.device.type == "cpu"
-        dtype = torch.promote_types(like.dtype, torch.float32) if widen else like.dtype
-        pair = (right.T, left.T) if transposed else (left, right)
-        return cls(*(factor.to(like.device, dtype) for factor in pair))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return x.to(self.down.dtype) @ self.down.T @ self.up.T
-
-
 class Factors(Delta):
-    """The difference is left @ right. `size` is the rank."""
+    """The difference is left [height, size] @ right [size, width]."""
 
     encoding = "factors"
     left: Tensor
@@ -189,31 +179,20 @@ class Factors(Delta):
     def factors(self) -> tuple[Tensor, Tensor]:
         return self.left.float(), self.right.float()
 
-    def dense(self, centre: Tensor) -> Tensor:
-        left, right = (factor.to(centre.device) for factor in self.factors())
-        return (left @ right).view(self.shape)
-
-    def product(self, transposed: bool, like: Tensor) -> LowRankProduct:
-        return LowRankProduct.of(*self.factors(), transposed, like)
-
-    def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int]:
-        path = self.product(transposed, like)
-        return path, path.nbytes
-
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
-        return (self.left[ids.to(self.left.device)].float() @ self.right.float()).to(centre.device)
+        left = self.left[ids.to(self.left.device)]
+        return left.to(centre.device).float() @ self.right.to(centre.device).float()
 
     def rows(self, start: int, stop: int) -> Self:
-        return self._with_rows(stop - start, self.size, left=self.left[start:stop])
-
-
-# The longest block whose count of entries always fits in a byte.
-BLOCK = 255
+        return self._with_buffers(stop - start, self.size, left=self.left[start:stop])
 
 
 class Sparse(Delta):
-    """`size` entries. Each row is cut into blocks; `counts` says how many entries a block holds,
-    and `offsets` where each lies in its block."""
+    """The difference has `size` entries that are not zero.
+
+    Each row is cut into blocks. `counts` says how many entries each block holds, and `offsets`
+    where each entry lies in its block.
+    """
 
     encoding = "sparse"
     values: Tensor
@@ -228,10 +207,12 @@ class Sparse(Delta):
         }
 
     def row_starts(self) -> Tensor:
+        """Return the index of each row's first entry, and then their total: [height + 1]."""
         return pad(self.counts.sum(1).cumsum(0), (1, 0))
 
     @staticmethod
     def positions(counts: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the row and the column of each entry."""
         blocks = torch.repeat_interleave(counts.flatten().int())
         rows = blocks // counts.shape[1]
         return rows, (blocks - rows * counts.shape[1]) * BLOCK + offsets
@@ -241,38 +222,11 @@ class Sparse(Delta):
         matrix[self.positions(self.counts, self.offsets)] = self.values.float()
         return matrix.view(self.shape).to(centre.device)
 
-    def product(self, transposed: bool, like: Tensor) -> Product:
-        if like.device.type not in ("cpu", "cuda"):
-            # No sparse products elsewhere.
-            dense = self.dense(like)
-            return lambda x: x.float() @ (dense if transposed else dense.T)
-        _, columns = self.positions(self.counts, self.offsets)
-        with warnings.catch_warnings(action="ignore"):  # torch calls CSR a beta
-            matrix = torch.sparse_csr_tensor(
-                self.row_starts().int(),
-                columns,
-                self.values.float(),
-                (self.height, self.width),
-                check_invariants=False,
-            ).to(like.device)
-        if transposed:
-            matrix = matrix.t().to_sparse_csr()
-
-        def apply(x: Tensor) -> Tensor:
-            if len(x) == 1:
-                return torch.mv(matrix, x[0].float())[None]
-            return (matrix @ x.T.float().contiguous()).T
-
-        return apply
-
-    def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int]:
-        return self.product(transposed, like), 8 * self.size
-
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
         wanted = ids.flatten().to(self.counts.device)
         counts = self.counts[wanted]
         lengths = counts.sum(1)
-        # Where each wanted row starts in the stored entries, less where it starts in ours.
+        # A shift is where a wanted row starts among the stored entries, less where it does in ours.
         shifts = self.row_starts()[wanted] - (lengths.cumsum(0) - lengths)
         entries = shifts.repeat_interleave(lengths)
         entries += torch.arange(len(entries), device=entries.device)
@@ -283,9 +237,8 @@ class Sparse(Delta):
     def rows(self, start: int, stop: int) -> Self:
         first, last = self.row_starts()[[start, stop]].tolist()
         entries = {"values": self.values[first:last], "offsets": self.offsets[first:last]}
-        return self._with_rows(
-            stop - start, last - first, counts=self.counts[start:stop], **entries
-        )
+        counts = self.counts[start:stop]
+        return self._with_buffers(stop - start, last - first, counts=counts, **entries)
 
     def damage(self) -> str | None:
         if (total := int(self.counts.sum())) != self.size:
@@ -298,82 +251,25 @@ class Sparse(Delta):
         return super().damage()
 
 
-# Codes 0 to 15 stand for -7.5 to 7.5.
-MIDPOINT = 7.5
-# A channel's scale is one byte e, and stands for 2 ** (-e / STEPS_PER_OCTAVE).
-STEPS_PER_OCTAVE = 8
-# Up to this rank, unpacked factors are about as fast as the kernel, exact, and run on any device.
-LARGEST_PLAIN_RANK = 40
-# More tokens than this are a prompt and no decoding step, so unpacking once costs them little.
-MOST_DECODED = 256
-
-
 def unpack_planes(packed: Tensor, bits: int, length: int) -> Tensor:
-    parts = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-    return torch.cat(parts, dim=-1)[..., :length]
+    """Return each row's `length` codes. The lowest bits of its bytes come first, then the next."""
+    planes = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    return torch.cat(planes, dim=-1)[..., :length]
+
+
+def levels(packed: Tensor, bits: int, length: int) -> Tensor:
+    """Return the unpacked codes in float32, centred on zero."""
+    return unpack_planes(packed, bits, length).float().sub_((2**bits - 1) / 2)
 
 
 def channel_scales(exponents: Tensor) -> Tensor:
     return torch.exp2(exponents.float() / -STEPS_PER_OCTAVE)
 
 
-def levels(packed: Tensor, bits: int, length: int) -> Tensor:
-    """The codes in fp32, centred on zero."""
-    return unpack_planes(packed, bits, length).float().sub_((2**bits - 1) / 2)
-
-
-def packed_matmul(x: Tensor, codes: Tensor, bits: int, width: int, transposed: bool) -> Tensor:
-    """x @ levels.T in float32, or x @ levels if `transposed`. A row has `width` levels."""
-    if (product := launch(x, codes, bits, width, transposed)) is not None:
-        return product
-    return linear(x.float(), as_linear(levels(codes, bits, width), transposed))
-
-
-def while_decoding(packed: Product, delta: Delta, transposed: bool) -> Product:
-    return lambda x: packed(x) if len(x) <= MOST_DECODED else delta.product(transposed, x)(x)
-
-
-class Int4Matrix:
-    """Multiplies by (codes - 7.5) * scales[:, None], in bfloat16, with torch's CPU kernel.
-
-    The kernel is private API. It is used only if it passes a check, and its layout is never saved.
-    """
-
-    GROUP_SIZES = (256, 128, 64, 32)
-
-    def __init__(self, codes: Tensor, scales: Tensor) -> None:
-        self.group = next(size for size in self.GROUP_SIZES if codes.shape[1] % size == 0)
-        convert = torch._convert_weight_to_int4pack_for_cpu
-        # In pieces: whole matrices of int32 codes leave holes in the heap that stay resident.
-        self.packed = torch.cat([convert(rows.int().contiguous(), 1) for rows in codes.split(64)])
-        # The kernel computes (code - 8) * scale + zero.
-        table = torch.stack([scales, scales / 2], dim=-1).bfloat16()
-        self.table = table.expand(codes.shape[1] // self.group, -1, -1).contiguous()
-        self.nbytes = self.packed.nbytes + self.table.nbytes
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch._weight_int4pack_mm_for_cpu(x, self.packed, self.group, self.table)
-
-
-@functools.cache
-def int4_matrix_works() -> bool:
-    codes = (torch.arange(160 * 32, device="cpu") % 13).view(160, 32)
-    try:
-        matrix = Int4Matrix(codes, torch.ones(160, device="cpu"))
-        result = matrix(torch.eye(32, dtype=torch.bfloat16, device="cpu"))
-    except (AttributeError, RuntimeError, TypeError):
-        return False
-    return torch.equal(result.float(), codes.T.float() - MIDPOINT)
-
-
-def int4_matrix_takes(like: Tensor, inputs: int, outputs: int) -> bool:
-    return like.device.type == "cpu" and inputs % 32 == outputs % 16 == 0 and int4_matrix_works()
-
-
 class Int4Factors(Delta):
-    """diag(row scales) @ left.T @ diag(strengths) @ right @ diag(column scales), of rank `size`.
+    """The difference is diag(row scales) @ left.T @ diag(strengths) @ right @ diag(column scales).
 
-    Both factors hold one component a row, so the first r rows are the delta at rank r.
+    Both factors hold `size` rows of 4-bit codes, so their first r rows are the delta at rank r.
     """
 
     encoding = "int4"
@@ -391,102 +287,45 @@ class Int4Factors(Delta):
         }
 
     def scales(self) -> Sequence[Tensor]:
+        """Return the scales of the rows [height] and of the columns [width]."""
         return channel_scales(self.exponents).split([self.height, self.width])
 
     def factors(self) -> tuple[Tensor, Tensor]:
-        rows, columns = self.scales()
-        left = levels(self.left, 4, self.height).mul_(rows)
-        right = levels(self.right, 4, self.width).mul_(columns)
+        """Return float32 factors [height, size] and [size, width] of the difference."""
+        row_scales, column_scales = self.scales()
+        left = levels(self.left, 4, self.height).mul_(row_scales)
+        right = levels(self.right, 4, self.width).mul_(column_scales)
         return left.T, right.mul_(self.strengths[:, None])
 
     def dense(self, centre: Tensor) -> Tensor:
         left, right = (factor.to(centre.device) for factor in self.factors())
         return (left @ right).view(self.shape)
 
-    def sides(self, transposed: bool) -> list[tuple[Tensor, Tensor]]:
-        """The packed codes and channel scales of the input side, then of the output side."""
-        sides = list(zip((self.left, self.right), self.scales(), strict=True))
-        return sides if transposed else sides[::-1]
-
-    def product(self, transposed: bool, like: Tensor) -> Product:
-        (first, inputs), (second, outputs) = (
-            (codes.to(like.device), scales.to(like.device))
-            for codes, scales in self.sides(transposed)
-        )
-        strengths = self.strengths.to(like.device)
-
-        def apply(x: Tensor) -> Tensor:
-            down, up = levels(first, 4, len(inputs)), levels(second, 4, len(outputs))
-            return ((x.float() * inputs) @ down.T * strengths @ up).mul_(outputs)
-
-        return apply
-
-    @property
-    def decodes_exactly(self) -> bool:  # type: ignore[override]
-        return self.size <= LARGEST_PLAIN_RANK
-
-    def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int]:
-        if self.decodes_exactly:
-            path = LowRankProduct.of(*self.factors(), transposed, like)
-            return path, path.nbytes
-        (first, inputs), (second, outputs) = self.sides(transposed)
-        if gpu_kernel_takes(like):
-            first, inputs, second, outputs, strengths = (
-                own.to(like.device) for own in (first, inputs, second, outputs, self.strengths)
-            )
-
-            def apply(x: Tensor) -> Tensor:
-                inner = packed_matmul(x * inputs, first, 4, len(inputs), False).mul_(strengths)
-                return packed_matmul(inner, second, 4, len(outputs), True).mul_(outputs)
-
-            return while_decoding(apply, self, transposed), self.nbytes
-        if not int4_matrix_takes(like, len(inputs), len(outputs)):
-            return self.product(transposed, like), self.nbytes
-        # The rank is the second product's inner size, which the kernel wants in multiples of 32.
-        spare = -self.size % 32
-        first = pad(unpack_planes(first, 4, len(inputs)), (0, 0, 0, spare))
-        second = pad(unpack_planes(second, 4, len(outputs)), (0, 0, 0, spare))
-        down, up = Int4Matrix(first, pad(self.strengths, (0, spare))), Int4Matrix(second.T, outputs)
-        inputs = inputs.bfloat16()
-        return lambda x: up(down(x.bfloat16() * inputs)), down.nbytes + up.nbytes
-
-    def left_codes(self, rows: Tensor) -> Tensor:
-        """[rank, len(rows)]: the left factor's codes for some rows of the matrix."""
+    def _left_codes(self, rows: Tensor) -> Tensor:
+        """Return the left factor's codes for some rows of the matrix, shaped [size, rows]."""
         half = self.left.shape[1]
         return (self.left[:, rows % half] >> (rows // half * 4)) & 15
 
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
         wanted = ids.flatten().to(self.left.device)
-        codes = self.left_codes(wanted)
-        left = (codes.T - MIDPOINT) * self.strengths * channel_scales(self.exponents[wanted, None])
-        if gpu_kernel_takes(left) and len(wanted) <= MOST_DECODED:
-            rows = packed_matmul(left, self.right, 4, self.width, True)
-        else:
-            rows = left @ levels(self.right, 4, self.width)
+        left = (self._left_codes(wanted).T - MIDPOINT) * self.strengths
+        left *= channel_scales(self.exponents[wanted, None])
+        rows = left @ levels(self.right, 4, self.width)
         rows *= channel_scales(self.exponents[self.height :])
         return rows.view(*ids.shape, self.width).to(centre.device)
 
     def rows(self, start: int, stop: int) -> Self:
         count = stop - start
-        codes = self.left_codes(torch.arange(start, stop, device=self.left.device)).byte()
+        codes = self._left_codes(torch.arange(start, stop, device=self.left.device)).byte()
         low, high = pad(codes, (0, count % 2)).chunk(2, dim=1)
         exponents = torch.cat([self.exponents[start:stop], self.exponents[self.height :]])
-        return self._with_rows(count, self.size, left=low | high << 4, exponents=exponents)
-
-
-def unshifted_planes(packed: Tensor, bits: int) -> Tensor:
-    """The codes in fp32, each still multiplied by the value of its place in the byte."""
-    masks = packed.new_tensor([(2**bits - 1) << shift for shift in range(0, 8, bits)])
-    planes = packed.new_empty(len(packed), len(masks), packed.shape[1], dtype=torch.float32)
-    planes.transpose(0, 1).copy_(packed & masks[:, None, None])
-    return planes.flatten(1)
+        return self._with_buffers(count, self.size, left=low | high << 4, exponents=exponents)
 
 
 class Grid(Delta):
-    """Levels one apart around zero, times the row's step and the column's scale. `size` is bits."""
+    """Each entry is a level of `size` bits, times its row's step and its column's scale."""
 
     encoding = "grid"
-    decodes_exactly = False
     codes: Tensor
     steps: Tensor
     exponents: Tensor
@@ -500,57 +339,41 @@ class Grid(Delta):
             "exponents": ((self.width,), torch.uint8),
         }
 
+    def scales(self) -> Sequence[Tensor]:
+        """Return the scales of the rows [height] and of the columns [width]."""
+        return self.steps.float(), channel_scales(self.exponents)
+
     def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
         ids = ids.to(self.codes.device)
-        rows = levels(self.codes[ids], self.size, self.width).mul_(
-            self.steps[ids][..., None].float()
-        )
+        rows = levels(self.codes[ids], self.size, self.width)
+        rows *= self.steps[ids][..., None].float()
         return rows.mul_(channel_scales(self.exponents)).to(centre.device)
 
-    def dense(self, centre: Tensor) -> Tensor:
-        return self.lookup(torch.arange(self.height), centre).view(self.shape)
-
     def rows(self, start: int, stop: int) -> Self:
-        own = {"codes": self.codes[start:stop], "steps": self.steps[start:stop]}
-        return self._with_rows(stop - start, self.size, **own)
+        stored = {"codes": self.codes[start:stop], "steps": self.steps[start:stop]}
+        return self._with_buffers(stop - start, self.size, **stored)
 
-    def sides(self, transposed: bool, device: torch.device) -> list[Tensor]:
-        """The scales of the inputs, then of the outputs."""
-        sides = [channel_scales(self.exponents).to(device), self.steps.float().to(device)]
-        return sides[::-1] if transposed else sides
 
-    def product(self, transposed: bool, like: Tensor) -> Product:
-        codes, (inputs, outputs) = self.codes.to(like.device), self.sides(transposed, like.device)
-        if transposed:
-            return lambda x: ((x * inputs) @ levels(codes, self.size, self.width)).mul_(outputs)
-        # Shifting and centring the inputs costs far less than doing so to every code.
-        midpoint, length = (2**self.size - 1) / 2, codes.shape[1]
-        places = torch.arange(self.width, device=like.device) // length * self.size
-        shifted = inputs / 2**places
+# A delta and its coefficient, which is a tensor of no axes if a gradient is to reach it.
+Part = tuple[Delta, float | Tensor]
 
-        def apply(x: Tensor) -> Tensor:
-            scaled, offsets = x * shifted, (x * inputs).sum(1, keepdim=True).mul_(-midpoint)
-            # In pieces, so that a head's codes are never all unpacked.
-            pieces = [
-                offsets.addmm(scaled, unshifted_planes(piece, self.size)[:, : self.width].T)
-                for piece in codes.split(2048)
-            ]
-            return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)).mul_(outputs)
 
-        return apply
+def stored_whole(parts: Sequence[Part]) -> Tensor | None:
+    """Return the tensor that takes the centre's place, if `parts` are exactly one whole delta."""
+    match parts:
+        case [(Whole() as delta, float(1) | int(1))]:
+            return delta.tensor
+    return None
 
-    def decoding_product(self, transposed: bool, like: Tensor) -> tuple[Product, int]:
-        inputs, outputs = self.sides(transposed, like.device)
-        if gpu_kernel_takes(like):
-            packed = self.codes.to(like.device), self.size, self.width, transposed
 
-            def apply(x: Tensor) -> Tensor:
-                return packed_matmul(x * inputs, *packed).mul_(outputs)
-
-            return while_decoding(apply, self, transposed), self.nbytes
-        if not int4_matrix_takes(like, len(inputs), len(outputs)):
-            return self.product(transposed, like), self.nbytes
-        # As 4-bit codes, whose levels lie around 7.5.
-        codes = unpack_planes(self.codes, self.size, self.width) + (8 - 2 ** (self.size - 1))
-        matrix, inputs = Int4Matrix(as_linear(codes, transposed), outputs), inputs.bfloat16()
-        return lambda x: matrix(x.bfloat16() * inputs), matrix.nbytes
+def blended(centre: Tensor, parts: Sequence[Part]) -> Tensor:
+    """Return centre + sum of coefficient * delta, computed in float32 and rounded once."""
+    if (whole := stored_whole(parts)) is not None:
+        return whole.to(centre)
+    total = centre.float()
+    for delta, coefficient in parts:
+        if isinstance(coefficient, Tensor):
+            total = total + coefficient.to(total.device) * delta.dense(centre)
+        else:
+            total = total.add(delta.dense(centre), alpha=coefficient)
+    return total.to(centre.dtype)

@@ -1,71 +1,187 @@
-"""The state of one call: which tokens follow which experts, and what has been prepared for that.
+"""Hold the state of one call: which tokens follow which route, and what is prepared for that.
 
-It lives in a context variable and never touches the shared weights, so threads cannot meet.
+The state lives in a context variable and never touches the shared weights, so threads cannot meet.
 """
 
-import copy
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import logging
 
 from .configuration_mediator import MediatorConfig
-from .deltas import Delta, Whole
+from .deltas import Delta, Part, Revision
 from .errors import RouteError
-from .experts import Experts, Mix, blended
+from .products import installed_kernels
 from .routes import Route, vocabulary_experts
 
-
-class Gate:
-    """One expert's weight in `every` unit, and its `own` weights in the `units` that it has."""
-
-    def __init__(self, weights: Tensor, device: torch.device) -> None:
-        self.first, self.same = float(weights[0]), bool((weights == weights[0]).all())
-        units = weights.nonzero()[:, 0]
-        self.every, self.units = weights[:, None].to(device), units.to(device)
-        self.own = weights[units, None].to(device)
+# The products of recently used experts may take this share of the centre's memory.
+PRODUCT_CACHE_SHARE = 0.2
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 
 
-class Layout:
-    """Cuts a module's input into equal units, of which number u follows `mixes[index[u]]`.
+class DeltaCache:
+    """Holds what is derived from deltas. An item goes when its delta changes or is dropped."""
 
-    A unit is the whole batch if that has one route, else a row, or a token of packed rows.
+    def __init__(self) -> None:
+        self.items: WeakKeyDictionary[Revision, dict[Hashable, Any]] = WeakKeyDictionary()
+        self.nbytes = 0
+
+    def get(self, delta: Delta, key: Hashable, build: Callable[[], Any]) -> Any:
+        items = self.items.setdefault(delta.revision, {})
+        if key not in items:
+            items[key] = build()
+            self.nbytes += getattr(items[key], "nbytes", 0)
+        return items[key]
+
+
+class RecentCaches(OrderedDict[Hashable, DeltaCache]):
+    """Holds a cache for each of the keys that were used last."""
+
+    lock = threading.Lock()
+
+    def take(self, keys: Sequence[Hashable], is_full: Callable[..., bool]) -> dict[Any, DeltaCache]:
+        """Return the caches of `keys`, and drop the oldest others while `is_full(all caches)`."""
+        with self.lock:
+            for key in keys:
+                self.setdefault(key, DeltaCache())
+                self.move_to_end(key)
+            while len(self) > len(keys) and is_full(self.values()):
+                self.popitem(last=False)
+            return {key: self[key] for key in keys}
+
+
+class Caches:
+    """Everything that one model's calls share: `products` by expert, the kernels' `folds` by
+    route, and the `views` that need little memory, such as slices of a stack."""
+
+    def __init__(self) -> None:
+        self.products, self.folds, self.views = RecentCaches(), RecentCaches(), DeltaCache()
+        self.centre_bytes = 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of the model starts with none."""
+        return Caches, ()
+
+    def products_of(self, experts: list[int]) -> dict[int, DeltaCache]:
+        limit = PRODUCT_CACHE_SHARE * self.centre_bytes
+        return self.products.take(experts, lambda kept: sum(one.nbytes for one in kept) > limit)
+
+
+class Blend:
+    """One distinct route of a batch.
+
+    Attributes:
+        row: A row of the call's `Route` that has it.
+        coefficients: For each expert that it uses, that expert's coefficient in each layer. They
+            are a tensor if gradients are to reach them.
+        unknown_tokens: The ranges of token ids that it may not predict.
+        vectors: The small parameters that have been blended for it, by tensor.
     """
 
-    def __init__(self, mixes: list[Mix], index: Tensor, experts: int) -> None:
-        self.mixes, self.uniform = mixes, len(mixes) == 1
-        self.index = index.new_zeros(1) if self.uniform else index
-        self.chosen = sorted({expert for mix in mixes for expert, _ in mix})
-        rows = [[own.get(expert, 0.0) for expert in range(experts)] for own in map(dict, mixes)]
-        # [units, experts]
-        self.weights = torch.tensor(rows, dtype=torch.float32, device="cpu")[self.index]
-        self.gates: dict[tuple[int, torch.device], Gate] = {}
+    def __init__(self, row: int, coefficients: dict[int, Any], unknown_tokens: Any) -> None:
+        self.row, self.coefficients, self.unknown_tokens = row, coefficients, unknown_tokens
+        self.vectors: dict[str, Tensor] = {}
+
+    def in_layer(self, layer: int) -> dict[int, float | Tensor]:
+        """Return the coefficients in one layer by expert, without those that are a plain 0."""
+        found = {e: values[layer % len(values)] for e, values in self.coefficients.items()}
+        return {e: value for e, value in found.items() if isinstance(value, Tensor) or value}
+
+
+class ExpertWeights(NamedTuple):
+    """One expert's `coefficients` [segments, 1] in one layer.
+
+    If some segments do not use the expert, `users` lists those that do, and `used` has their rows
+    of the coefficients.
+    """
+
+    coefficients: Tensor
+    users: Tensor | None = None
+    used: Tensor | None = None
+
+
+class BatchLayout:
+    """Cuts a module's input into equal segments, of which number s follows `blends[index[s]]`.
+
+    A segment is the whole batch if that has one route. Otherwise it is a row, or a token if
+    sequences are packed into the rows.
+    """
+
+    def __init__(self, blends: list[Blend], index: Tensor | None = None) -> None:
+        self.blends, self.uniform = blends, len(blends) == 1
+        whole_batch = torch.zeros(1, dtype=torch.long, device="cpu")
+        self.index = whole_batch if self.uniform or index is None else index
+        self.by_layer = any(len(row) > 1 for b in blends for row in b.coefficients.values())
+        self.known: dict[Hashable, Any] = {}
 
     def __len__(self) -> int:
         return len(self.index)
 
-    def gate(self, expert: int, device: torch.device) -> Gate:
-        if (expert, device) not in self.gates:
-            self.gates[expert, device] = Gate(self.weights[:, expert], device)
-        return self.gates[expert, device]
+    def _once(self, compute: Callable[[], Any], layer: int, *key: Hashable) -> Any:
+        key = (layer if self.by_layer else 0, *key)
+        if key not in self.known:
+            self.known[key] = compute()
+        return self.known[key]
 
-    def by_unit(self, by_mix: Sequence[Tensor]) -> Tensor:
-        return torch.stack(list(by_mix))[self.index]
+    def experts(self, layer: int) -> list[int]:
+        """Return the experts that any segment uses in a layer."""
+
+        def compute() -> list[int]:
+            present = (self.blends[number] for number in set(self.index.tolist()))
+            return sorted({expert for blend in present for expert in blend.in_layer(layer)})
+
+        return self._once(compute, layer)
+
+    def coefficients(self, layer: int, experts: Sequence[int]) -> Tensor:
+        """Return some experts' coefficients in a layer, as float32 [segments, experts]."""
+
+        def compute() -> Tensor:
+            rows = (blend.in_layer(layer) for blend in self.blends)
+            values = [row.get(expert, 0.0) for row in rows for expert in experts]
+            if isinstance(values[0], Tensor):
+                table = torch.stack(values)
+            else:
+                table = torch.tensor(values, dtype=torch.float32, device="cpu")
+            return table.view(len(self.blends), -1)[self.index]
+
+        return self._once(compute, layer, tuple(experts))
+
+    def weights(self, layer: int, expert: int, device: torch.device) -> ExpertWeights:
+        def compute() -> ExpertWeights:
+            column = self.coefficients(layer, [expert])
+            if column.requires_grad or column.all():
+                return ExpertWeights(column.to(device))
+            users = column.nonzero()[:, 0]
+            return ExpertWeights(column.to(device), users.to(device), column[users].to(device))
+
+        return self._once(compute, layer, expert, device)
+
+    def by_segment(self, by_blend: Sequence[Tensor]) -> Tensor:
+        """Stack one tensor for each blend into one for each segment."""
+        return torch.stack(list(by_blend))[self.index]
 
     @functools.cached_property
-    def units_by_mix(self) -> list[Tensor]:
-        return [(self.index == number).nonzero()[:, 0] for number in range(len(self.mixes))]
+    def segments_by_blend(self) -> list[Tensor]:
+        return [(self.index == number).nonzero()[:, 0] for number in range(len(self.blends))]
 
 
 ACTIVE: ContextVar["RouteContext | None"] = ContextVar("mediator_route", default=None)
+# They are kept beside each model's experts, and not on them, so that a copy shares none.
+CACHES: WeakKeyDictionary[nn.Module, Caches] = WeakKeyDictionary()
 
 
 @contextmanager
 def routed_by(context: "RouteContext | None") -> Iterator[None]:
+    """Make the backbone follow `context` in this thread, or run as the plain centre if None."""
     token = ACTIVE.set(context)
     try:
         yield
@@ -74,15 +190,16 @@ def routed_by(context: "RouteContext | None") -> Iterator[None]:
 
 
 class RouteContext:
-    """One call's routes, and the `plans` by which each module applies them.
+    """Holds one call's routes, and the `plans` by which each module applies them.
 
-    A plan of an `offloaded` model may hold no copy of a weight, or memory would have no bound.
+    A plan is a module's forward on these routes. It is made on first use and serves every later
+    token. An `offloaded` model keeps none, since a plan holds on to its weights.
     """
 
     def __init__(
         self,
         config: MediatorConfig,
-        experts: Experts,
+        experts: Any,
         route: Route,
         dtype: torch.dtype,
         generating: bool,
@@ -90,148 +207,152 @@ class RouteContext:
     ) -> None:
         self.config, self.experts, self.dtype = config, experts, dtype
         self.generating, self.offloaded = generating, offloaded
-        self.routes: Any = None
-        self.vectors: dict[Mix, dict[str, Tensor]] = {}
+        self.caches, self.kernels = CACHES.setdefault(experts, Caches()), installed_kernels()
+        if config.fold_cache and self.kernels is None:
+            logging.get_logger("transformers").warning_once(
+                "fold_cache does nothing without the kernels of the mediator-hf package."
+            )
         self.reached: set[nn.Module] = set()
+        self.blends: dict[Hashable, Blend] = {}
+        self.state: Any = None
         self.set_routes(route)
 
     def set_routes(self, route: Route, lengths: Sequence[int] | None = None) -> None:
-        """One row of `route` for each row of the batch, or else for each of the sequences that
-        are packed into its rows, whose `lengths` count their tokens in the next pass."""
-        routes = route.weights.tolist(), lengths and list(lengths)
-        self.route = route
-        if routes == self.routes:
-            return
-        self.routes, self.lengths = routes, routes[1]
-        numbers: dict[Mix, int] = {}
-        mixes = (tuple(part for part in enumerate(row) if part[1]) for row in routes[0])
-        sequences = [numbers.setdefault(mix, len(numbers)) for mix in mixes]
-        self.mixes, self.sequences = list(numbers), torch.tensor(sequences, device="cpu")
-        self.uniform = len(self.mixes) == 1
-        self.chosen = sorted({expert for mix in self.mixes for expert, _ in mix})
-        self.cached_products = self.experts.cached_products(self.chosen, self.dtype)
-        # A blend rarely comes twice, so folding it would only push out a route that does.
-        limit = self.config.fold_cache
-        self.folding = bool(limit) and self.uniform and len(self.chosen) == 1
-        self.folds = self.experts.cached_weights(self.chosen[0], limit) if self.folding else {}
-        self.vectors = {mix: self.vectors.get(mix, {}) for mix in self.mixes}
-        self.seen: Any = None
-        self.lent: dict[tuple[nn.Module, str], Any] = {}
-        changed = (self.deltas(tensor) for tensor in self.experts.irregular)
-        needs_passes = not self.uniform and any(changed)
-        self.passes = [self._alone(mix) for mix in self.mixes] if needs_passes else []
+        """Follow `route`, which has a row for each row of the batch, or one for all of them.
 
-    def _alone(self, mix: Mix) -> "RouteContext":
-        row = self.sequences.tolist().index(self.mixes.index(mix))
-        parts = self.config, self.experts, self.route.select([row]), self.dtype
-        context = RouteContext(*parts, self.generating, self.offloaded)
+        With `lengths`, it has a row for each of the sequences that are packed into the batch, and
+        `lengths` counts their tokens in the next pass.
+        """
+        wants_gradient = route.coefficients.requires_grad and torch.is_grad_enabled()
+        self.route, self.learning = route, wants_gradient and not self.generating
+        rows = [*self._row_blends(route)]
+        self.lengths = None if lengths is None else list(lengths)
+        state = [key for key, _ in rows], self.lengths
+        if state == self.state:
+            return
+        self.state = state
+        earlier, self.blends = self.blends, {}
+        for key, blend in rows:
+            if key not in self.blends:
+                self.blends[key] = blend
+                blend.vectors = earlier.get(key, blend).vectors
+        numbers = {key: number for number, key in enumerate(self.blends)}
+        self.sequence_blends = torch.tensor([numbers[key] for key, _ in rows], device="cpu")
+        self.uniform = len(self.blends) == 1
+        self.packed = bool(self.lengths) and not self.uniform
+        self.chosen = sorted({expert for _, blend in rows for expert in blend.coefficients})
+        self.has_unknown_tokens = any(blend.unknown_tokens for _, blend in rows)
+        self.products = self.caches.products_of(self.chosen)
+        self.planned_for: Any = None
+        self.plans: dict[Hashable, Any] = {}
+        self.passes: list[RouteContext] | None = None
+
+    def _row_blends(self, route: Route) -> Iterator[tuple[Hashable, Blend]]:
+        """Yield each row's blend, after a key that is equal for rows that can share one."""
+        table = route.coefficients.to("cpu", torch.float32)
+        # The shape becomes [rows, experts, layers], with one layer that stands for all if need be.
+        table = table[..., None] if table.ndim == 2 else table.transpose(1, 2)
+        leads = vocabulary_experts(route, self.config)
+        unknown = [tuple(map(tuple, self.config.experts[lead].unknown_tokens)) for lead in leads]
+        if self.learning:
+            # Each row has a gradient of its own, and so has a coefficient of 0.
+            for row, values in enumerate(table):
+                yield object(), Blend(row, dict(enumerate(values)), unknown[row])
+            return
+        experts = table.any(2).any(0).nonzero()[:, 0]
+        for row, values in enumerate(table[:, experts].tolist()):
+            pairs = zip(experts.tolist(), map(tuple, values), strict=True)
+            used = tuple((expert, by_layer) for expert, by_layer in pairs if any(by_layer))
+            yield (used, unknown[row]), Blend(row, dict(used), unknown[row])
+
+    def on_route(self, route: Route) -> "RouteContext":
+        """Return a context for the same call, in which nothing has been planned yet."""
+        settings = self.dtype, self.generating, self.offloaded
+        context = RouteContext(self.config, self.experts, route, *settings)
         context.reached = self.reached
         return context
-
-    def without_plans(self) -> "RouteContext":
-        """Return a copy for the same pass, in which nothing has been derived from a weight yet."""
-        context = copy.copy(self)
-        context.plans, context.lent, context.vectors = {}, {}, {mix: {} for mix in self.mixes}
-        return context
-
-    @property
-    def packed(self) -> bool:
-        return bool(self.lengths) and not self.uniform
 
     @torch.compiler.disable
     def begin(self, batch: int, tokens: int, kept: int | Tensor | None = None) -> None:
         """Note the shape of the next forward pass, and the positions that its head will see."""
-        self.shape, self.decoding = (batch, tokens), tokens == 1
+        self.batch, self.tokens, self.kept = batch, tokens, kept
         positions = kept.tolist() if self.packed and isinstance(kept, Tensor) else kept
-        seen = (batch, tokens, positions) if self.packed else (batch, self.generating or tokens)
-        if seen == self.seen:
+        shape = (batch, tokens, positions) if self.packed else (batch, self.generating or tokens)
+        if shape == self.planned_for:
             return
-        self.seen, count = seen, len(self.config.expert_names)
-        self.plans: dict[nn.Module, Any] = {}
-        self.layout = self.head_layout = Layout(self.mixes, self._units(batch, tokens), count)
+        self.planned_for, self.plans, blends = shape, {}, list(self.blends.values())
+        self.layout = self.head_layout = BatchLayout(blends, self._segment_blends(batch, tokens))
         if self.packed and (isinstance(positions, list) or positions):
             columns = positions if isinstance(positions, list) else slice(-positions, None)
             index = self.layout.index.view(batch, tokens)[:, columns].flatten()
-            self.head_layout = Layout(self.mixes if len(index) else self.mixes[:1], index, count)
+            self.head_layout = BatchLayout(blends if len(index) else blends[:1], index)
 
-    def _units(self, batch: int, tokens: int) -> Tensor:
+    def _segment_blends(self, batch: int, tokens: int) -> Tensor | None:
         if self.uniform:
-            return self.sequences
-        if self.lengths:
-            if sum(self.lengths) != batch * tokens:
-                total = sum(self.lengths)
-                raise RouteError(f"The routes cover {total} tokens, not {batch * tokens}.")
-            return self.sequences.repeat_interleave(self.sequences.new_tensor(self.lengths))
-        return self.row_routes(batch)
+            return None
+        if not self.lengths:
+            return self.blends_of_rows(batch)
+        if (total := sum(self.lengths)) != batch * tokens:
+            raise RouteError(f"The routes cover {total} tokens, not {batch * tokens}.")
+        return self.sequence_blends.repeat_interleave(torch.tensor(self.lengths, device="cpu"))
 
-    def row_routes(self, batch: int) -> Tensor:
-        """For each row, the index of its mix."""
-        if batch % len(self.sequences):
-            rows = len(self.sequences)
+    def blends_of_rows(self, batch: int) -> Tensor:
+        """Return the number of each row's blend, shaped [batch]. Beams repeat their prompt's."""
+        rows = len(self.sequence_blends)
+        if batch % rows:
             raise RouteError(f"The route has {rows} rows, but the batch has {batch}.")
-        # Beams repeat each prompt's route.
-        return self.sequences.repeat_interleave(batch // len(self.sequences))
+        return self.sequence_blends.repeat_interleave(batch // rows)
 
-    def layout_of(self, module: Any) -> Layout:
-        return self.head_layout if module.is_head else self.layout
+    def deltas(self, tensor: str, experts: Sequence[int]) -> dict[int, Delta]:
+        """Return the deltas of those of `experts` that change a tensor."""
+        found = {expert: self.experts.delta(expert, tensor) for expert in experts}
+        return {expert: delta for expert, delta in found.items() if delta is not None}
 
-    def keep_plan(self, module: nn.Module, plan: Any) -> None:
-        self.reached.add(module)
-        if not self.offloaded:
-            self.plans[module] = plan
+    def parts(self, tensor: str, layer: int, blend: Blend) -> list[Part]:
+        """Return the deltas that a blend adds to a tensor, each with its coefficient."""
+        coefficients = blend.in_layer(layer)
+        deltas = self.deltas(tensor, list(coefficients))
+        return [(delta, coefficients[expert]) for expert, delta in deltas.items()]
 
-    def deltas(self, tensor: str) -> list[tuple[int, Delta]]:
-        """The chosen experts that change this tensor, and how."""
-        found = ((expert, self.experts.delta(expert, tensor)) for expert in self.chosen)
-        return [(expert, delta) for expert, delta in found if delta is not None]
-
-    def replaces(self, tensor: str, foldable: bool = True) -> bool:
-        """Whether one full weight, already at hand or worth keeping, serves the whole batch."""
-        if not self.uniform or len(self.chosen) > 1:
-            return False
-        delta = self.experts.delta(self.chosen[0], tensor)
-        return isinstance(delta, Whole) or (delta is not None and self.folding and foldable)
-
-    def replacement(self, tensor: str, centre: Tensor, mix: Mix) -> Tensor:
-        if not self.folding and centre.ndim > 1:
-            return blended(centre, self.experts.parts(mix, tensor))
-        kept = self.folds if self.folding else self.vectors[mix]
-        if tensor not in kept:
-            source = centre.detach() if self.folding else centre
-            kept[tensor] = blended(source, self.experts.parts(mix, tensor))
-        return kept[tensor].to(centre.device)
-
-    @torch.compiler.disable
-    def embed(self, module: Any, ids: Tensor) -> Tensor:
-        tensor, centre = module.routed["weight"], module._parameters["weight"]
-        self.reached.add(module)
-        if not (deltas := self.deltas(tensor)):
-            return centre[ids]
-        if self.replaces(tensor):
-            return self.replacement(tensor, centre, self.mixes[0])[ids]
-        layout = self.layout
-        # Position ids may come as one row for the whole batch.
-        if not layout.uniform and (ids.ndim == 1 or len(ids) != self.shape[0]):
-            ids = ids.expand(self.shape[0], -1)
-        by_unit = ids.reshape(len(layout), -1)
-        vectors = centre[by_unit].float()
-        for expert, delta in deltas:
-            gate = layout.gate(expert, vectors.device)
-            if gate.same:
-                vectors.add_(delta.lookup(by_unit, centre), alpha=gate.first)
-            else:
-                change = delta.lookup(by_unit[gate.units], centre) * gate.own[..., None]
-                vectors.index_add_(0, gate.units, change)
-        return vectors.to(centre.dtype).view(*ids.shape, -1)
-
-    def hide_unknown_tokens(self, logits: Tensor) -> None:
-        """A sequence never predicts a token that its leading expert did not have."""
+    def hide_unknown_tokens(self, logits: Tensor) -> Tensor:
+        """Return `logits` in which no sequence can predict a token that its expert never had."""
         layout = self.head_layout
-        by_unit = logits.view(
-            len(layout), logits.shape[:-1].numel() // len(layout), logits.shape[-1]
-        )
-        leaders = vocabulary_experts(self.route, self.config)
-        for number, units in enumerate(layout.units_by_mix):
-            leader = leaders[self.sequences.tolist().index(number)]
-            for start, stop in self.config.unknown_tokens[leader]:
-                by_unit[units, :, start:stop] = torch.finfo(logits.dtype).min
+        if not logits.numel():
+            return logits
+        logits = logits.clone() if logits.requires_grad else logits
+        by_segment = logits.view(len(layout), -1, logits.shape[-1])
+        for blend, segments in zip(layout.blends, layout.segments_by_blend, strict=True):
+            for start, stop in blend.unknown_tokens:
+                by_segment[segments, :, start:stop] = torch.finfo(logits.dtype).min
+        return logits
+
+
+class RoutedCheckpoint:
+    """Wraps transformers' gradient checkpointing, so that a layer runs again on the same route."""
+
+    def __init__(self, checkpoint: Callable[..., Any]) -> None:
+        self.checkpoint = checkpoint
+
+    def __call__(self, layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (context := ACTIVE.get()) is None:
+            return self.checkpoint(layer, *args, **kwargs)
+
+        def routed_layer(coefficients: Tensor, *inputs: Any, **options: Any) -> Any:
+            # Each run plans afresh, since a plan may hold tensors of the other run's graph.
+            route = dataclasses.replace(context.route, coefficients=coefficients)
+            fresh = context.on_route(route)
+            fresh.set_routes(route, context.lengths)
+            fresh.begin(context.batch, context.tokens, context.kept)
+            with routed_by(fresh):
+                return layer(*inputs, **options)
+
+        # Reentrant checkpointing returns a gradient only to the tensors among the arguments.
+        return self.checkpoint(routed_layer, context.route.coefficients, *args, **kwargs)
+
+
+def route_checkpoints(backbone: nn.Module) -> None:
+    """Wrap each checkpoint function. Call it often: checkpointing may be turned on at any time."""
+    for attributes in map(vars, backbone.modules()):
+        checkpoint = attributes.get(CHECKPOINT_FUNCTION)
+        if checkpoint is not None and not isinstance(checkpoint, RoutedCheckpoint):
+            attributes[CHECKPOINT_FUNCTION] = RoutedCheckpoint(checkpoint)

@@ -1,8 +1,8 @@
-"""Runs a batch once for each of its routes, where one pass cannot give each row its own weights.
+"""Run a batch once for each of its routes, where one pass cannot give each row its own weights.
 
 That is so when a route changes an irregular tensor: one that the stock code reads from outside its
 module, or applies to rows that it has mixed or gathered. Every pass takes the whole batch, so
-the layout of the inputs does not matter. Each row then keeps its own pass's results.
+the layout of the inputs does not matter. Each row then keeps the results of its route's pass.
 """
 
 import copy
@@ -15,11 +15,11 @@ from transformers import PreTrainedConfig
 
 from .errors import RouteError
 from .kv_cache import CACHE_NAMES
-from .route_context import ACTIVE, routed_by
+from .route_context import ACTIVE, RouteContext, routed_by
 
 
 def fields_of(value: Any) -> Any:
-    """What may hold tensors inside a cache or an output, as a list or a dict."""
+    """Return the list or dict in which a cache or an output may hold tensors."""
     if isinstance(value, list | dict):
         return value
     if isinstance(value, Tensor | nn.Module | PreTrainedConfig | type) or callable(value):
@@ -32,21 +32,24 @@ def keys_of(fields: Any) -> list[Any]:
 
 
 def cloned(value: Any) -> Any:
-    """deepcopy would refuse tensors that have gradients, and copy the config."""
+    """Copy a cache. deepcopy would refuse tensors that have gradients, and copy the config."""
     if isinstance(value, Tensor):
         return value.clone()
     if type(value) is tuple:
         return tuple(map(cloned, value))
     if not fields_of(value) and not isinstance(value, list | dict):
         return value
-    fields = fields_of(twin := copy.copy(value))
+    fields = fields_of(clone := copy.copy(value))
     for key in keys_of(fields):
         fields[key] = cloned(fields[key])
-    return twin
+    return clone
 
 
 def with_rows(value: Any, other: Any, rows: Tensor) -> Any:
-    """`value`, with `other`'s in the `rows` of each tensor. Containers are changed in place."""
+    """Return `value` with the `rows` (a mask) of each tensor taken from its match in `other`.
+
+    Containers are changed in place.
+    """
     if isinstance(value, Tensor):
         if value.shape == other.shape and value.ndim and len(value) % len(rows) == 0:
             chosen = rows.to(value.device).repeat_interleave(len(value) // len(rows))
@@ -55,7 +58,7 @@ def with_rows(value: Any, other: Any, rows: Tensor) -> Any:
             raise RouteError("This model mixes the rows of a batch. Give them all the same route.")
         return value
     if type(value) is tuple:
-        return tuple(with_rows(own, theirs, rows) for own, theirs in zip(value, other, strict=True))
+        return tuple(with_rows(*pair, rows) for pair in zip(value, other, strict=True))
     fields, others = fields_of(value), fields_of(other)
     for key in keys_of(fields):
         fields[key] = with_rows(fields[key], others[key], rows)
@@ -63,7 +66,7 @@ def with_rows(value: Any, other: Any, rows: Tensor) -> Any:
 
 
 def kept_tensors(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
-    """A few models keep their recurrent state on their modules, and not in the cache."""
+    """Return the recurrent state that a few models keep on their modules, and not in the cache."""
     return {
         (module, name): value
         for module in model.modules()
@@ -73,25 +76,39 @@ def kept_tensors(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
 
 
 def keep_tensors(model: nn.Module, states: dict[tuple[nn.Module, str], Tensor]) -> None:
+    """Put back what `kept_tensors` returned, and set any newer state to None."""
     for (module, name), state in (dict.fromkeys(kept_tensors(model)) | states).items():
         vars(module)[name] = state
 
 
+def passes_of(context: RouteContext) -> list[RouteContext]:
+    """Return a context for each distinct route, or none if one pass can serve them all."""
+    if context.passes is None:
+        irregular, names = set(context.config.irregular_tensors), context.config.tensor_names
+        tensors = [str(index) for index, name in enumerate(names) if name in irregular]
+        context.passes = []
+        if any(context.deltas(tensor, context.chosen) for tensor in tensors):
+            routes = (context.route.select([blend.row]) for blend in context.blends.values())
+            context.passes = [context.on_route(route) for route in routes]
+    return context.passes
+
+
 def call_by_route(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Serve as the backbone's __call__, and run it once for each route if need be."""
     call, context = functools.partial(nn.Module.__call__, self), ACTIVE.get()
-    if context is None or not context.passes:
+    if context is None or context.uniform or not (passes := passes_of(context)):
         return call(*args, **kwargs)
     if context.packed:
         raise RouteError("In this model, sequences that share a row must have the same route.")
     inputs = args[0] if args else kwargs.get("input_ids")
-    routes = context.row_routes(len(kwargs["inputs_embeds"] if inputs is None else inputs))
+    routes = context.blends_of_rows(len(kwargs["inputs_embeds"] if inputs is None else inputs))
     given = {name: kwargs.pop(name) for name in CACHE_NAMES if name in kwargs}, kept_tensors(self)
     results = None
-    for number, own in enumerate(context.passes):
+    for number, one_route in enumerate(passes):
         # The last pass fills the caller's cache, and the others' rows are then put into it.
-        caches, states = given if own is context.passes[-1] else cloned(given)
+        caches, states = given if one_route is passes[-1] else cloned(given)
         keep_tensors(self, states)
-        with routed_by(own):
+        with routed_by(one_route):
             output = call(*args, **kwargs, **caches)
         # Not every model returns its cache.
         found = kept_tensors(self), output, caches
@@ -105,6 +122,6 @@ def call_by_route(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def passing_class(stock: type) -> type:
-    """It overrides __call__, since generate() reads the signature of forward."""
-    members = {"__call__": call_by_route, "__module__": stock.__module__}
-    return type(stock.__name__, (stock,), members)
+    """Return a subclass that overrides __call__, since generate() reads forward's signature."""
+    attributes = {"__call__": call_by_route, "__module__": stock.__module__}
+    return type(stock.__name__, (stock,), attributes)

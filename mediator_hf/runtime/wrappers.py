@@ -1,4 +1,4 @@
-"""The quantisers and adapters under which every delta still applies. Others are refused by name."""
+"""Accept the quantisers and adapters under which every delta applies, and refuse others by name."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from .errors import OptionError
-from .routed_linear import is_plain
+from .routed_layers import is_plain
 
 QUANTIZERS = ("bitsandbytes", "torchao")
 ADVICE = (
@@ -33,7 +33,7 @@ def is_routed(module: nn.Module) -> bool:
 
 
 def check_quantizer(settings: Any) -> None:
-    """`settings` is a quantization_config, as an object or as saved."""
+    """Refuse an unknown quantiser. `settings` is a quantization_config, as an object or saved."""
     if settings is None:
         return
     values = settings if isinstance(settings, dict) else vars(settings)
@@ -45,6 +45,7 @@ def check_quantizer(settings: Any) -> None:
 
 
 def check_wrapper(module: Any, name: str) -> None:
+    """Refuse a layer of PEFT's that would not call the routed module that it wraps."""
     if not type(module).__module__.startswith("peft."):
         return
     is_lora = ".lora." in type(module).__module__ and type(module).__name__ in LORA_LAYERS
@@ -61,6 +62,7 @@ def check_wrapper(module: Any, name: str) -> None:
 def check_layer(
     module: nn.Module, name: str, stock: type, linear: bool, parameters: Iterable[str]
 ) -> None:
+    """Refuse a module that has become something to whose `parameters` no delta can be added."""
     if not is_routed(module):
         known = type(module) is stock or (linear and type(module) is nn.Linear)
         if not known and not (linear and class_name(module) in QUANTIZED_LINEARS):
@@ -69,36 +71,34 @@ def check_layer(
             raise OptionError(
                 f"{name} was replaced and hooked after loading, and has lost its delta."
             )
-    for own in parameters:
-        value = module._parameters.get(own)
+    for parameter in parameters:
+        value = module._parameters.get(parameter)
         if is_plain(value):
             continue
         if value is None:
             raise OptionError(
-                f"{class_name(module)} hides {name}.{own}, whose delta would be lost."
+                f"{class_name(module)} hides {name}.{parameter}, whose delta would be lost."
             )
         multiplied = linear or isinstance(module, nn.Linear)
         if not multiplied or class_name(value).partition(".")[0] not in QUANTIZERS:
             raise OptionError(
-                f"{name}.{own} is a {class_name(value)}, to which no delta can be added. Only "
-                "linear layers may be quantised, with bitsandbytes or torchao."
+                f"{name}.{parameter} is a {class_name(value)}, to which no delta can be added. "
+                "Only linear layers may be quantised, with bitsandbytes or torchao."
             )
 
 
 def lora_fault(config: Any) -> str | None:
-    """What in a LoraConfig would act on a merge otherwise than it does on the base."""
+    """Say what in a LoraConfig would not act on a merge as it does on the base, or return None."""
     if getattr(config, "bias", "none") != "none":
         return f"bias={config.bias!r} would replace the centre's biases"
-    if (
-        str(start := getattr(config, "init_lora_weights", True)).lower()
-        not in PLAIN_INITIALISATIONS
-    ):
+    start = getattr(config, "init_lora_weights", True)
+    if str(start).lower() not in PLAIN_INITIALISATIONS:
         return f"init_lora_weights={start!r} changes the centre's weights"
     if options := [name for name in UNSUPPORTED_LORA_OPTIONS if getattr(config, name, None)]:
         return f"{options[0]} is not supported"
     for field in ("rank_pattern", "alpha_pattern", "exclude_modules"):
         value = getattr(config, field, None) or ()
-        anchored = [value] if isinstance(value, str) else [own for own in value if own[:1] == "^"]
+        anchored = [value] if isinstance(value, str) else [key for key in value if key[:1] == "^"]
         for pattern in anchored:
             if "backbone" not in pattern and not pattern.lstrip("^(").startswith(".*"):
                 return f"{field} has {pattern!r}, but modules' names here start with 'backbone.'"
@@ -106,6 +106,7 @@ def lora_fault(config: Any) -> str | None:
 
 
 def check_adapters(model: Any) -> None:
+    """Refuse the adapters that PEFT has put on a merged model, unless all are plain LoRA."""
     if not (configs := getattr(model, "peft_config", None)):
         return
     faults = [lora_fault(config) for config in configs.values()]
@@ -116,7 +117,7 @@ def check_adapters(model: Any) -> None:
 
 
 def check_prompt_learning(model: nn.Module) -> None:
-    """PEFT puts virtual tokens in through a method that the backbone's generate() never calls."""
+    """Refuse virtual tokens: PEFT adds them in a method that the backbone never calls."""
     owner = getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", None)
     config = getattr(owner, "active_peft_config", None)
     if config is not None and config.is_prompt_learning:

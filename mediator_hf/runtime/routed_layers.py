@@ -1,0 +1,415 @@
+"""Plan each kind of module's forward pass on the routes of a call.
+
+A linear layer adds its deltas' products to its output, and an embedding their rows. Any other
+module runs its stock code on a shallow copy that holds blended parameters.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from torch.utils._pytree import tree_map_only
+
+from .deltas import Delta, Whole, blended, stored_whole
+from .products import Product, as_linear, exact_product, int4_product, is_heavy
+from .route_context import ACTIVE, BatchLayout, Blend, RouteContext
+
+Forward = Callable[..., Any]
+# Their filters are short, and go to kernels that need a real tensor.
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+class DeltaLayer(NamedTuple):
+    """A linear layer that is to compute centre(x) + sum of coefficient * delta @ x.
+
+    Attributes:
+        layer: The number of its decoder layer, by which `layout` gives the coefficients.
+        deltas: The deltas of the experts that the routes use, by expert.
+        transposed: Whether they are stored as [inputs, outputs], as those of a Conv1D are.
+        centre: The layer's forward with no deltas.
+        weight: The centre's weight [outputs, inputs], or None if it is quantised.
+        bias: The bias that `centre` adds.
+    """
+
+    context: RouteContext
+    layout: BatchLayout
+    layer: int
+    deltas: dict[int, Delta]
+    transposed: bool
+    centre: Forward
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def product(self, expert: int, x: Tensor, exact: bool = False) -> Product:
+        """Return the product of one expert's delta, for inputs like `x`."""
+        context, delta = self.context, self.deltas[expert]
+        if not context.config.fast_kernels or isinstance(delta, Whole):
+            return exact_product(delta, self.transposed, x)
+        # Neither the batch nor a prompt's padding picks the path, so a row equals its solo run.
+        writing = context.generating or context.tokens == 1
+        may_round = writing and not (exact or x.requires_grad or context.learning)
+        build = int4_product if may_round and is_heavy(delta) else exact_product
+        key = build, self.transposed, x.device, x.dtype
+        return context.products[expert].get(delta, key, partial(build, delta, self.transposed, x))
+
+    def with_products(self, products: dict[int, Product], device: torch.device) -> Forward:
+        """Return a forward that adds `products`, by expert, to the centre's output."""
+        terms = [
+            (product.multiply, *self.layout.weights(self.layer, expert, device))
+            for expert, product in products.items()
+        ]
+        centre, segments = self._scaled_centre(list(products), device), len(self.layout)
+
+        def forward(x: Tensor) -> Tensor:
+            y = centre(x)
+            if not y.numel():
+                return y
+            # A quantiser's autograd function may have returned a view, which must not be changed.
+            y = y.contiguous().clone() if y.requires_grad else y.contiguous()
+            inputs, outputs = x.reshape(-1, x.shape[-1]), y.view(segments, -1)
+            for multiply, coefficients, users, used in terms:
+                if users is None:
+                    outputs.addcmul_(multiply(inputs).reshape(segments, -1), coefficients)
+                    continue
+                chosen = inputs.reshape(segments, -1).index_select(0, users).view(-1, x.shape[-1])
+                change = multiply(chosen).reshape(len(users), -1) * used
+                outputs.index_add_(0, users, change.to(y.dtype))
+            return y
+
+        return forward if terms else centre
+
+    def _scaled_centre(self, experts: list[int], device: torch.device) -> Forward:
+        """Return the centre's forward, less the share that whole deltas take from its weight."""
+        wholes = [expert for expert in experts if isinstance(self.deltas[expert], Whole)]
+        if not wholes:
+            return self.centre
+        kept = 1 - self.layout.coefficients(self.layer, wholes).sum(1).view(-1, 1, 1).to(device)
+        bias = 0 if self.bias is None else (1 - kept) * self.bias.to(device)
+        return lambda x: by_segment(self.centre(x), len(kept), lambda y: y * kept + bias)
+
+
+def apply_deltas(layer: DeltaLayer, x: Tensor) -> Forward:
+    """Return the layer's forward for inputs like `x`.
+
+    This is the seam. Every product with a delta is planned here, so this is where the kernels of
+    an installed mediator-hf take over.
+    """
+    if not layer.deltas:
+        return layer.centre
+    kernels = layer.context.kernels
+    if kernels is not None and (forward := kernels.apply_deltas(layer, x)) is not None:
+        return forward
+    products = {expert: layer.product(expert, x) for expert in layer.deltas}
+    return layer.with_products(products, x.device)
+
+
+def by_segment(y: Tensor, segments: int, change: Forward) -> Tensor:
+    """Apply `change` to `y` seen as [segments, tokens, width], and keep its shape and dtype."""
+    if not y.numel():
+        return y
+    return change(y.reshape(segments, -1, y.shape[-1])).to(y.dtype).view(y.shape)
+
+
+def is_plain(weight: Any) -> bool:
+    """Say if a weight is ordinary floats. Quantisers keep their codes in subclasses."""
+    return type(weight) in (nn.Parameter, Tensor) and weight.is_floating_point()
+
+
+def centre_of(module: nn.Module, name: str) -> Any:
+    """Return a parameter without the deltas that an irregular module's attribute would have."""
+    return module._parameters[name] if name in module._parameters else getattr(module, name)
+
+
+def blended_parameter(context: RouteContext, module: Any, name: str, blend: Blend) -> Tensor:
+    """Return a module's parameter with a blend's deltas added. Vectors are kept for the call."""
+    tensor, centre = module.site.tensors[name], centre_of(module, name)
+    if tensor in blend.vectors:
+        return blend.vectors[tensor].to(centre.device)
+    parts = context.parts(tensor, module.site.layer, blend)
+    parameter = blended(centre, parts) if parts else centre
+    if centre.ndim < 2:
+        blend.vectors[tensor] = parameter
+    return parameter
+
+
+def plan_linear(context: RouteContext, module: Any, layout: BatchLayout, x: Tensor) -> Forward:
+    site, weight, bias = module.site, centre_of(module, "weight"), centre_of(module, "bias")
+    weight = as_linear(weight, module.is_conv1d) if is_plain(weight) else None
+    experts = layout.experts(site.layer)
+    deltas = context.deltas(site.tensors["weight"], experts) if "weight" in site.tensors else {}
+    if layout.uniform and len(deltas) == 1:
+        parts = context.parts(site.tensors["weight"], site.layer, layout.blends[0])
+        if (whole := stored_whole(parts)) is not None:
+            weight = as_linear(whole.to(x if weight is None else weight), site.transposed)
+            deltas = {}
+    shifts = None
+    if "bias" in site.tensors and context.deltas(site.tensors["bias"], experts):
+        biases = [blended_parameter(context, module, "bias", blend) for blend in layout.blends]
+        if layout.uniform and weight is not None:
+            bias = biases[0]
+        else:
+            shifts = layout.by_segment(biases)[:, None].float() - bias.float()
+    centre = module.stock_forward if weight is None else lambda x: linear(x, weight, bias)
+    layer = DeltaLayer(context, layout, site.layer, deltas, site.transposed, centre, weight, bias)
+    forward = apply_deltas(layer, x)
+    if shifts is None:
+        return forward
+    return lambda x: by_segment(forward(x), len(shifts), shifts.add)
+
+
+def plan_embedding(context: RouteContext, module: Any, layout: BatchLayout, _: Tensor) -> Forward:
+    site, centre, batch = module.site, module._parameters["weight"], context.batch
+    deltas = context.deltas(site.tensors["weight"], layout.experts(site.layer))
+    if not deltas:
+        return centre.__getitem__
+    whole = stored_whole(context.parts(site.tensors["weight"], site.layer, layout.blends[0]))
+    if layout.uniform and whole is not None:
+        return lambda ids: whole[ids.to(whole.device)].to(centre)
+
+    def forward(ids: Tensor) -> Tensor:
+        # Position ids may come as one row for the whole batch.
+        if not layout.uniform and (ids.ndim == 1 or len(ids) != batch):
+            ids = ids.expand(batch, -1)
+        segments = ids.reshape(len(layout), -1)
+        vectors = centre[segments].float()
+        for expert, delta in deltas.items():
+            coefficients, users, used = layout.weights(site.layer, expert, vectors.device)
+            if users is None or used is None:
+                vectors.addcmul_(delta.lookup(segments, centre), coefficients[..., None])
+            else:
+                change = delta.lookup(segments[users], centre) * used[..., None]
+                vectors.index_add_(0, users, change)
+        return vectors.to(centre.dtype).view(*ids.shape, -1)
+
+    return forward
+
+
+class LazyWeight:
+    """Stands in for a large blended weight, so that a module's code runs without a copy of it.
+
+    Taking one matrix of a stack, transposing and multiplying keep it lazy, and that is all that a
+    mixture of experts does. Any other use builds the blend, for that use alone.
+    """
+
+    def __init__(self, layer: DeltaLayer, centre: Tensor) -> None:
+        self.layer, self.centre = layer, centre
+        self.views: dict[int | str, LazyWeight] = {}
+        self.forward: Forward | None = None
+
+    def __getitem__(self, index: Any) -> Any:
+        single = isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0)
+        if not single or self.centre.ndim != 3:
+            return self.built()[index]
+        number, height = int(index) % len(self.centre), self.centre.shape[1]
+        if number not in self.views:
+            rows, cache = (number * height, (number + 1) * height), self.layer.context.caches.views
+            deltas = {
+                expert: cache.get(delta, rows, partial(delta.rows, *rows))
+                for expert, delta in self.layer.deltas.items()
+            }
+            self.views[number] = LazyWeight(self.layer._replace(deltas=deltas), self.centre[number])
+        return self.views[number]
+
+    @property
+    def T(self) -> Any:
+        if self.centre.ndim != 2:
+            return self.built().T
+        if "T" not in self.views:
+            layer = self.layer._replace(transposed=not self.layer.transposed)
+            self.views["T"] = LazyWeight(layer, self.centre.T)
+        return self.views["T"]
+
+    def __getattr__(self, name: str) -> Any:
+        describes = name in ("shape", "ndim", "dtype", "device", "size", "dim")
+        return getattr(self.centre if describes else self.built(), name)
+
+    def built(self) -> Tensor:
+        layer = self.layer
+        coefficients = layer.layout.blends[0].in_layer(layer.layer)
+        parts = [(delta, coefficients[expert]) for expert, delta in layer.deltas.items()]
+        return as_linear(blended(as_linear(self.centre, layer.transposed), parts), layer.transposed)
+
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self.forward is None:
+            weight = self.centre if is_plain(self.centre) else None
+            layer = self.layer._replace(centre=partial(linear, weight=self.centre), weight=weight)
+            self.forward = apply_deltas(layer, x)
+        return self.forward(x) if bias is None else self.forward(x) + bias
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        x, weight, bias = [*args, None, None, None][:3]
+        if isinstance(x, Tensor) and isinstance(weight, cls) and weight.ndim == 2 and not kwargs:
+            if function is linear and not isinstance(bias, cls):
+                return weight.linear(x, bias)
+            if function.__name__ in ("matmul", "__matmul__", "mm"):
+                return weight.T.linear(x)
+        args, kwargs = tree_map_only(cls, cls.built, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _on_the_blend(operator: str) -> Any:
+    return lambda self, *args: getattr(self.built(), operator)(*args)
+
+
+# Python looks for operators on the class, and never through __getattr__.
+OPERATORS = "add radd sub rsub mul rmul truediv rtruediv matmul pow neg len iter"
+for _name in OPERATORS.split():
+    setattr(LazyWeight, f"__{_name}__", _on_the_blend(f"__{_name}__"))
+
+
+def routed_parameter(context: RouteContext, module: Any, name: str, blend: Blend) -> Any:
+    """Return what a module's stock code is to see as its parameter: a tensor or a LazyWeight."""
+    site, centre = module.site, centre_of(module, name)
+    is_matrix = centre.ndim == 2 and isinstance(module, nn.Linear)
+    if is_matrix or (centre.ndim > 2 and not isinstance(module, CONVOLUTIONS)):
+        parts = context.parts(site.tensors[name], site.layer, blend)
+        if parts and stored_whole(parts) is None:
+            deltas = context.deltas(site.tensors[name], list(blend.in_layer(site.layer)))
+            layout = BatchLayout([blend])
+            layer = DeltaLayer(context, layout, site.layer, deltas, False, linear, None, None)
+            return LazyWeight(layer, centre)
+    return blended_parameter(context, module, name, blend)
+
+
+def routed_getattr(self: Any, name: str) -> Any:
+    """Serve as an irregular module's __getattr__: whoever reads a parameter gets the route's."""
+    value: Any = nn.Module.__getattr__(self, name)
+    context, attributes = ACTIVE.get(), vars(self)
+    if context is None or not context.uniform or "is_shallow_copy" in attributes:
+        return value
+    if name not in attributes["site"].tensors or value.is_meta:
+        return value
+    # A quantised layer reads its own parameters, and its deltas are added to the result.
+    if not all(is_plain(each) for each in self._parameters.values() if each is not None):
+        return value
+    if (routed := context.plans.get((self, name))) is None:
+        (blend,) = context.blends.values()
+        routed = routed_parameter(context, self, name, blend)
+        small = value.ndim < 2 or isinstance(routed, LazyWeight) or isinstance(self, CONVOLUTIONS)
+        if small and not context.offloaded:
+            context.plans[self, name] = routed
+    return routed
+
+
+def with_parameters(module: Any, parameters: dict[str, Any]) -> Forward:
+    """Return the stock forward of a shallow copy of `module` that holds other parameters."""
+    shallow_copy = object.__new__(type(module))
+    vars(shallow_copy).update(vars(module), is_shallow_copy=True)
+    vars(shallow_copy)["_parameters"] = {**module._parameters, **parameters}
+    forward = type(module).stock_forward
+    if any(isinstance(each, LazyWeight) and each.ndim > 2 for each in parameters.values()):
+        # Only the plain loop over a layer's experts takes their matrices one at a time.
+        forward = inspect.unwrap(forward)
+    return partial(forward, shallow_copy)
+
+
+def by_groups(groups: list[Tensor], forwards: list[Forward]) -> Forward:
+    """Return a forward that runs each group of segments, on the first axis, through its own."""
+    order = torch.cat(groups)
+    undo, sizes = order.argsort(), [len(group) for group in groups]
+
+    def reordered(value: Tensor, index: Tensor) -> Tensor:
+        if len(value) == len(index):
+            return value[index]
+        return value.unflatten(0, (len(index), -1))[index].flatten(0, 1)
+
+    def split(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return [value] * len(groups)
+        return reordered(value, order).split([size * len(value) // len(order) for size in sizes])
+
+    def join(*pieces: Tensor) -> Tensor:
+        return reordered(torch.cat(pieces), undo)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        given, named = [*map(split, args)], {name: split(value) for name, value in kwargs.items()}
+        outputs = [
+            run(*[pieces[n] for pieces in given], **{k: pieces[n] for k, pieces in named.items()})
+            for n, run in enumerate(forwards)
+        ]
+        return join(*outputs) if isinstance(outputs[0], Tensor) else tuple(map(join, *outputs))
+
+    return forward
+
+
+def token_axis(value: Any, batch: int, tokens: int) -> int | None:
+    """Return the axis of the tokens in [batch, ...]. Heads may come first, but not in memory."""
+    if not isinstance(value, Tensor) or value.ndim < 3 or len(value) != batch:
+        return None
+    axes = (axis for axis in range(1, value.ndim - 1) if value.shape[axis] == tokens)
+    return max(axes, key=value.stride, default=None)
+
+
+def token_by_token(forward: Forward, batch: int, tokens: int, *args: Any, **kwargs: Any) -> Any:
+    """Give `forward` each token of packed rows as a row of its own."""
+    axes: dict[int, int] = {}
+
+    def split(value: Any) -> Any:
+        if (axis := token_axis(value, batch, tokens)) is None:
+            return value
+        axes[value.ndim] = axis
+        return value.movedim(axis, 1).flatten(0, 1)[:, None].movedim(1, axis)
+
+    def join(value: Tensor) -> Tensor:
+        if (axis := axes.get(value.ndim)) is None:
+            return value
+        return value.select(axis, 0).unflatten(0, (batch, tokens)).movedim(1, axis)
+
+    output = forward(*map(split, args), **{name: split(value) for name, value in kwargs.items()})
+    return join(output) if isinstance(output, Tensor) else tuple(map(join, output))
+
+
+def plan_general(
+    context: RouteContext, module: Any, layout: BatchLayout, *args: Any, **kwargs: Any
+) -> Forward:
+    """Plan a norm, a mixture of experts or any other module: one run for each distinct blend."""
+    site = module.site
+    parameters = [
+        {name: routed_parameter(context, module, name, blend) for name in site.tensors}
+        for blend in layout.blends
+    ]
+    if layout.uniform:
+        return with_parameters(module, parameters[0])
+    # Blends that leave the module alone all have the centre's parameters, and share a run.
+    alike: dict[tuple[int, ...], list[int]] = {}
+    for number, chosen in enumerate(parameters):
+        alike.setdefault(tuple(map(id, chosen.values())), []).append(number)
+    forwards = [with_parameters(module, parameters[first]) for first, *_ in alike.values()]
+    if len(forwards) == 1:
+        return forwards[0]
+    batch, tokens = context.batch, len(layout) // context.batch
+    if context.kernels is not None and len(args) == 1 and not kwargs:
+        axis = token_axis(args[0], batch, tokens) if context.packed else None
+        run = partial(with_parameters, module)
+        if forward := context.kernels.apply_vectors(module, run, parameters, layout, args[0], axis):
+            return forward
+    groups = [[layout.segments_by_blend[number] for number in group] for group in alike.values()]
+    forward = by_groups([*map(torch.cat, groups)], forwards)
+    return partial(token_by_token, forward, batch, tokens) if context.packed else forward
+
+
+def following_routes(planner: Callable[..., Forward], stock_forward: Forward) -> Forward:
+    """Return a module's forward method: `stock_forward` outside a call, and else its plan."""
+
+    @torch.compiler.disable
+    def plan(context: RouteContext, module: Any, *args: Any, **kwargs: Any) -> Forward:
+        layout = context.head_layout if module.site.is_head else context.layout
+        planned = planner(context, module, layout, *args, **kwargs)
+        context.reached.add(module)
+        if not context.offloaded:
+            context.plans[module] = planned
+        return planned
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (context := ACTIVE.get()) is None:
+            return stock_forward(self, *args, **kwargs)
+        return (context.plans.get(self) or plan(context, self, *args, **kwargs))(*args, **kwargs)
+
+    return forward
