@@ -1,4 +1,4 @@
-"""The scripts in examples/, run on tiny models."""
+"""Run the scripts in examples/ on tiny models."""
 
 import ast
 import runpy
@@ -30,7 +30,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-def own_answer(expert, ids, length):
+def stock_answer(expert, ids, length):
     model = AutoModelForCausalLM.from_pretrained(published.pool().experts[expert])
     output = model.generate(torch.tensor([ids]), max_new_tokens=length)
     return tiny.tokenizer().decode(output[0, len(ids) :], skip_special_tokens=True)
@@ -51,7 +51,7 @@ def test_pipeline_chat(run):
     messages = run("pipeline_chat.py", published.merged(), *questions)["messages"]
     for turn, expert in ((1, "math"), (3, "code")):
         ids = tiny.tokenizer().apply_chat_template(messages[:turn], add_generation_prompt=True)
-        assert messages[turn]["content"] == own_answer(expert, ids["input_ids"], 48)
+        assert messages[turn]["content"] == stock_answer(expert, ids["input_ids"], 48)
 
 
 def test_steer_routes(run, capsys):
@@ -59,7 +59,7 @@ def test_steer_routes(run, capsys):
     run("steer_routes.py", folder, prompt)
     lines = (line.split(": ", 1) for line in capsys.readouterr().out.splitlines()[-5:])
     shown = {label: ast.literal_eval(value) for label, value in lines}
-    math, code = (own_answer(n, tiny.tokenizer().encode(prompt), 24) for n in ("math", "code"))
+    math, code = (stock_answer(n, tiny.tokenizer().encode(prompt), 24) for n in ("math", "code"))
     assert (shown["routed"], shown["forced"], shown["by row"]) == ([math], [code], [math, code])
 
 

@@ -1,4 +1,4 @@
-"""Merges of real checkpoints from the Hub."""
+"""Merge real checkpoints from the Hub, and compare the result with the originals."""
 
 import pytest
 import torch
@@ -39,8 +39,8 @@ def test_smollm2_and_its_instruct_version(tmp_path):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     as_tensors = {"add_generation_prompt": True, "return_tensors": "pt"}
     inputs = tokenizer.apply_chat_template(question, **as_tensors)
-    own = AutoTokenizer.from_pretrained(INSTRUCT).apply_chat_template(question, **as_tensors)
-    assert torch.equal(inputs["input_ids"], own["input_ids"])
+    original = AutoTokenizer.from_pretrained(INSTRUCT).apply_chat_template(question, **as_tensors)
+    assert torch.equal(inputs["input_ids"], original["input_ids"])
     for name, source in (("chat", INSTRUCT), ("base", BASE)):
         with torch.no_grad():
             expected = load(source, dtype=torch.float32)(**inputs).logits
@@ -68,7 +68,7 @@ def conversations(topics):
 
 
 def first_layers(source, folder):
-    """A real checkpoint cut down to two layers, which is quick to merge."""
+    """Save a real checkpoint cut down to two layers, which is quick to merge."""
     load(source, num_hidden_layers=2).save_pretrained(folder)
     AutoTokenizer.from_pretrained(source).save_pretrained(folder)
     return folder
