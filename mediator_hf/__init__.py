@@ -1,18 +1,13 @@
-"""Merge fine-tunes of one base model into one repository that routes each prompt."""
+"""Merge fine-tunes of one base model into one repository that routes each prompt.
 
-import importlib
-import sys
-from typing import TYPE_CHECKING, Any
+Importing the package lets the Auto classes of transformers load such a repository with the
+installed code.
+"""
 
-from mediator_hf.runtime.errors import (
-    CheckpointError,
-    DataError,
-    MediatorError,
-    OptionError,
-    OutputError,
-    RepositoryError,
-    RouteError,
-)
+from typing import TYPE_CHECKING
+
+from mediator_hf import registration  # noqa: F401
+from mediator_hf.public_names import import_public_name
 
 if TYPE_CHECKING:
     from mediator_hf.evaluation.comparison import compare
@@ -28,6 +23,15 @@ if TYPE_CHECKING:
     from mediator_hf.repository.report.inspection import inspect
     from mediator_hf.repository.report.report import Report
     from mediator_hf.runtime.configuration_mediator import MediatorConfig
+    from mediator_hf.runtime.errors import (
+        CheckpointError,
+        DataError,
+        MediatorError,
+        OptionError,
+        OutputError,
+        RepositoryError,
+        RouteError,
+    )
     from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
     from mediator_hf.runtime.routes import Route
     from mediator_hf.serving.server import serve
@@ -58,33 +62,4 @@ __all__ = [
     "serve",
 ]
 
-_HOMES = {
-    "MediatorConfig": "registration",
-    "MediatorForCausalLM": "registration",
-    "Report": "repository.report.report",
-    "Route": "runtime.routes",
-    "add": "merging.editing.add",
-    "compare": "evaluation.comparison",
-    "dry_run": "merging.dry_run",
-    "evaluate": "evaluation.evaluator",
-    "export": "exporting.export",
-    "inspect": "repository.report.inspection",
-    "merge": "merging.merge",
-    "refit": "merging.editing.refit",
-    "refresh": "repository.publish.refreshing",
-    "remove": "merging.editing.remove",
-    "score_routes": "evaluation.route_scores",
-    "serve": "serving.server",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-# Registering imports torch, which takes seconds that `mediator --help` must not wait for. The
-# commands that load a merged model register for themselves.
-if "_mediator_launcher" not in sys.modules:
-    importlib.import_module(f"{__name__}.registration")
+__getattr__ = import_public_name

@@ -1,4 +1,4 @@
-"""The `mediator` command. Each file in `commands` is one verb."""
+"""Run the `mediator` command, in which each file of `commands` is one verb."""
 
 import argparse
 import gc
@@ -23,7 +23,7 @@ OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """One line instead of the whole usage."""
+        """Print one line in place of the whole usage."""
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
@@ -53,6 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Return the arguments. Unknown flags are refused, unless the verb passes them on."""
     parser = build_parser()
     parser.set_defaults(takes_other_flags=lambda _: False)
     arguments, others = parser.parse_known_args(argv)
@@ -63,17 +64,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 class Terminated(KeyboardInterrupt):
-    """Unwinds as Ctrl-C does, so that all that cleans up after that cleans up after this."""
+    """A signal to stop. It is a KeyboardInterrupt, so that it gets the same cleaning up."""
 
 
 @contextmanager
 def unwinding_on_signals() -> Iterator[None]:
-    """By default these end the process at once, which leaves a half-written folder behind."""
+    """Raise `Terminated` on SIGTERM and SIGHUP, which would leave a half-written folder behind."""
     process, received = os.getpid(), list[int]()
 
     def unwind(number: int, _: object) -> None:
         if os.getpid() != process:
-            # A forked worker has nothing of its own to clean up.
+            # A forked worker has nothing to clean up.
             os._exit(128 + number)
         # A scheduler may send it again while the cleaning goes on.
         if not isinstance(sys.exception(), Terminated):
@@ -81,14 +82,14 @@ def unwinding_on_signals() -> Iterator[None]:
             raise Terminated(number)
 
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    numbers = [own for own in numbers if is_main and signal.getsignal(own) is signal.SIG_DFL]
+    known = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    numbers = [number for number in known if is_main and signal.getsignal(number) is signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, unwind)
     try:
         yield
     except Exception as error:
-        # Native code and imports may turn it into an error of their own.
+        # Native code and imports may turn it into another error.
         if received:
             raise Terminated(received[0]) from error
         raise
@@ -103,6 +104,7 @@ def _print_ending(text: str, cause: BaseException) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. Expected errors are printed, not raised."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal that lacks a character must not lose the report of a finished merge.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -127,8 +129,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def script(argv: Sequence[str] | None = None) -> int:
-    """`main` in a process of its own. Searching torch's objects for cycles would take seconds."""
+    """Run `main` as the owner of the process, which may tune its allocator and its collector."""
     heap.allow_tuning()
+    # Searching torch's objects for cycles as often as Python does would take seconds.
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     status = main(argv)
     # Python searches them all once more as it exits.

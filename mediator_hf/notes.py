@@ -1,4 +1,4 @@
-"""The notes and warnings of a report."""
+"""Define a report's notes, and make the inputs' text safe to show in them."""
 
 import unicodedata
 from collections.abc import Iterable
@@ -9,18 +9,18 @@ DIRECTION_CONTROLS = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "P
 
 
 def _is_control(character: str) -> bool:
-    """A terminal obeys these, or reverses the text that follows them."""
+    """Return whether a terminal obeys the character, or reverses the text that follows it."""
     reverses = unicodedata.bidirectional(character) in DIRECTION_CONTROLS
     return reverses or unicodedata.category(character) in ("Cc", "Cs")
 
 
 def printable(text: str) -> str:
-    """Safe for a terminal, with its lines kept."""
-    return "".join(" " if own != "\n" and _is_control(own) else own for own in text)
+    """Return the text with spaces for its control characters, other than line breaks."""
+    return "".join(" " if letter != "\n" and _is_control(letter) else letter for letter in text)
 
 
 def one_line(text: str, length: int | None = None) -> str:
-    """Safe for a terminal, on one line."""
+    """Return the text as one printable line, cut to `length` characters if that is given."""
     text = " ".join(printable(text).split())
     return text if length is None or len(text) <= length else f"{text[: length - 3]}..."
 

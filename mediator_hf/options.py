@@ -1,4 +1,4 @@
-"""The options of a merge: one validated model behind recipe files, flags and Python."""
+"""Define a merge's options as one validated model behind recipe files, flags and Python."""
 
 import re
 from collections.abc import Mapping
@@ -22,14 +22,14 @@ from mediator_hf.validation import Location, choice, user_path, validated
 
 BASE_NAME = "base"
 CENTRE_ROUTER = "centre"
-# Where `published` looks for the encoder's Hub id. No expert can have this name.
+# `published` looks for the encoder's Hub id under this key. No expert can have this name.
 ENCODER_KEY = "(encoder)"
 MAX_EXPERTS = 256
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
-# The calibration tokens, where neither the options nor the recipe choose.
+# An expert is calibrated on this many tokens, if neither the options nor the recipe choose.
 USUAL_TOKENS = 3072
 CENTRES = ("auto", "median", "mean", "base")
-# What an expert may lose in a merge. Each is refused unless `accept_loss` names it.
+# An expert may lose these in a merge. Each is refused unless `accept_loss` names it.
 Loss = Literal[
     "tokenizer",
     "chat_template",
@@ -40,7 +40,7 @@ Loss = Literal[
     "self_check",
 ]
 
-# The options of a merge that `add` and `refit` pass on.
+# `add` and `refit` take these options of a merge.
 ADD_OPTIONS = (
     "adapter_base",
     *PromptLayout.model_fields,
@@ -63,7 +63,7 @@ REFIT_OPTIONS = (
 
 
 def check_name(name: str) -> str:
-    """Names become file names, tensor names and card metadata, so they are kept plain."""
+    """Refuse an expert's name that is unsafe in a file name or in a card's metadata."""
     if not NAME.fullmatch(name):
         raise ValueError(
             "a name has 1 to 64 ASCII letters, digits, _ or -, and starts with a letter or digit"
@@ -93,7 +93,7 @@ def _dtype_name(dtype: object) -> str:
 
 
 def _spelt_out(layers: object) -> object:
-    """`0-2, 5`, as text or as the items of a list, stands for 0, 1, 2 and 5."""
+    """Expand ranges of layers: `0-2, 5`, as text or as a list's items, becomes 0, 1, 2 and 5."""
     if isinstance(layers, str):
         layers = re.findall(r"[^\s,]+", layers)
     if not isinstance(layers, list | tuple):
@@ -304,7 +304,7 @@ class MergeOptions(PromptLayout):
 
     @property
     def has_budget(self) -> bool:
-        """With a `fidelity`, the default budget limits nothing."""
+        """The budget limits the size, unless it is only the default and a `fidelity` is given."""
         return self.fidelity is None or "budget" in self.model_fields_set
 
     @property
@@ -313,15 +313,15 @@ class MergeOptions(PromptLayout):
         return None if self.router == CENTRE_ROUTER else self.router
 
     def inputs(self) -> list[str]:
-        """The recipe file and every model and prompts location, for `check_destination`."""
+        """Return the recipe file and every model and prompts location that the merge reads."""
         prompts = [source.source for source in self.prompts.values()]
         places = (self._recipe_file, self.base, self.encoder, *self.experts.values(), *prompts)
         # `add` takes a folder for an adapter's parent, where a merge takes a name.
-        places += tuple(own for own in self.adapter_base.values() if not NAME.fullmatch(own))
+        places += tuple(place for place in self.adapter_base.values() if not NAME.fullmatch(place))
         return [place for place in places if place]
 
     def for_recipe(self, recipe: str) -> dict[str, Any]:
-        """Keyword arguments of `merge` for another recipe, less the options it would ignore."""
+        """Return `merge`'s keyword arguments for another recipe, less those it would ignore."""
         given = self.model_dump(exclude_unset=True)
         kept = {key: value for key, value in given.items() if recipe in READ_BY.get(key, RECIPES)}
         if recipe not in READ_BY["describe"]:
@@ -329,7 +329,7 @@ class MergeOptions(PromptLayout):
         return kept | {"recipe": recipe}
 
     def published(self, hub_ids: Mapping[str, str | None]) -> dict[str, Any]:
-        """The recipe as a repository shows it, with placeholders for whatever is private."""
+        """Return the recipe as a repository shows it, with placeholders for what is private."""
         shown = {
             "recipe": self.recipe,
             "base": hub_ids.get(BASE_NAME) or f"path/to/{BASE_NAME}",
@@ -341,19 +341,17 @@ class MergeOptions(PromptLayout):
             shown["router"] = hub_ids.get(ENCODER_KEY) or "path/to/encoder"
         # The layout belongs with the prompts, and trust in code is for each reader to give.
         hidden = {*shown, *PromptLayout.model_fields, "prompts", "device", "trust_remote_code"}
-        hidden |= set() if self.has_budget else {"budget"}
+        if not self.has_budget:
+            hidden.add("budget")
         for key, value in self.model_dump(exclude=hidden, exclude_none=True).items():
-            if (
-                self.recipe in READ_BY.get(key, RECIPES)
-                and value is not False
-                and value not in ({}, [])
-            ):
+            is_empty = value is False or value in ({}, [])
+            if self.recipe in READ_BY.get(key, RECIPES) and not is_empty:
                 shown[key] = value
         return shown
 
 
 def load_options(recipe_file: str | Path | None = None, **overrides: Any) -> MergeOptions:
-    """Options from a recipe file, overridden by keywords; None stands for "not given"."""
+    """Return a recipe file's options, overridden by the keywords that are not None."""
     path = None if recipe_file is None else user_path(recipe_file)
     values = read_recipe(path) if path else {}
     for key, value in overrides.items():

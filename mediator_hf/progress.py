@@ -1,4 +1,4 @@
-"""One measure of progress for a whole merge: a bar on a terminal, and a few lines in a log.
+"""Show the progress of a whole merge, as a bar on a terminal or as a few lines in a log.
 
 Each stage gets a span of the whole, and each item of a loop a part of the span around it.
 """
@@ -23,7 +23,10 @@ BAR = "{desc:<32.32} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
 class Progress:
-    """`costs` has what each stage is expected to take, in any unit."""
+    """The share of the work that is `done`, and the `span` of it that the current step covers.
+
+    `costs` has what each stage that is yet to come is expected to take, in any unit.
+    """
 
     def __init__(self, costs: Mapping[str, float], shown: bool) -> None:
         self.costs, self.shown = dict(costs), shown and not os.environ.get("TQDM_DISABLE")
@@ -34,6 +37,7 @@ class Progress:
         self.bar = tqdm(total=1000, bar_format=BAR, smoothing=0) if on_terminal else None
 
     def reach(self, done: float) -> None:
+        """Move forward to the share `done`, and show it."""
         self.done = min(max(self.done, done), 1.0)
         if self.bar is not None:
             self.bar.set_description_str(self.title, refresh=False)
@@ -43,11 +47,13 @@ class Progress:
             print(f"{self.done:4.0%} after {elapsed}: {self.title}", file=sys.stderr, flush=True)
 
     def place(self, share: float) -> float:
+        """Return the share of the whole at which `share` of the current span is done."""
         start, stop = self.span
         return start + share * (stop - start)
 
     @contextmanager
     def within(self, start: float, stop: float, title: str | None) -> Iterator[None]:
+        """Make `start` to `stop` the current span during the block."""
         around, self.span = self.span, (start, stop)
         self.title = title or self.title
         self.reach(start)
@@ -67,6 +73,7 @@ def _progress() -> Progress:
 
 @contextmanager
 def showing_progress(costs: Mapping[str, float], shown: bool = True) -> Iterator[Progress]:
+    """Start the measure to which `stage`, `part` and `track` report during the block."""
     progress = Progress(costs, shown)
     token = _current.set(progress)
     try:
@@ -81,7 +88,7 @@ def showing_progress(costs: Mapping[str, float], shown: bool = True) -> Iterator
 
 @contextmanager
 def stage(name: str, title: str | None = None) -> Iterator[None]:
-    """It gets its share of what is left. The last percent is for putting the files in place."""
+    """Give the block its stage's share of what is left. The last percent is for finishing."""
     progress = _progress()
     left = sum(progress.costs.values()) or 1.0
     share = progress.costs.pop(name, 0.0) / left
@@ -90,14 +97,14 @@ def stage(name: str, title: str | None = None) -> Iterator[None]:
 
 
 def scale_stages(names: Iterable[str], factor: float) -> None:
-    """For stages yet to come, whose cost is now better known."""
+    """Correct the cost of stages that are yet to come, now that it is better known."""
     costs = _progress().costs
     costs |= {name: factor * costs[name] for name in names if name in costs}
 
 
 @contextmanager
 def part(start: float, stop: float, title: str | None = None) -> Iterator[None]:
-    """From one share of the current span to another."""
+    """Give the block the part of the current span from share `start` to share `stop`."""
     progress = _progress()
     with progress.within(progress.place(start), progress.place(stop), title):
         yield
@@ -106,7 +113,7 @@ def part(start: float, stop: float, title: str | None = None) -> Iterator[None]:
 def track(
     items: Sequence[Item], title: str | None = None, costs: Sequence[float] | None = None
 ) -> Iterator[Item]:
-    """The items, each within its part of the current span."""
+    """Yield the items, each within its part of the current span."""
     ends = [0.0, *accumulate(costs or [1.0] * len(items))]
     shares = [end / (ends[-1] or 1.0) for end in ends]
     for index, item in enumerate(items):
@@ -115,7 +122,7 @@ def track(
 
 
 def counter(total: int) -> Callable[[], None]:
-    """A function to call `total` times, from any thread, as autograd's hooks need."""
+    """Return a function to call `total` times, from any thread, as autograd's hooks need."""
     progress = _progress()
     places = iter([progress.place((step + 1) / total) for step in range(total)])
     return lambda: progress.reach(next(places, 0.0))
@@ -123,7 +130,7 @@ def counter(total: int) -> Callable[[], None]:
 
 @contextmanager
 def no_library_bars() -> Iterator[None]:
-    """transformers draws its own for each model that it loads, even in a log."""
+    """Hide the bar that transformers draws for each model that it loads, even in a log."""
     were_enabled = logging.is_progress_bar_enabled()
     with warnings.catch_warnings(action="ignore"):  # if an environment variable has decided
         logging.disable_progress_bar()

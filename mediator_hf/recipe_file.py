@@ -1,4 +1,4 @@
-"""Reads a YAML recipe within limits, and anchors its paths to the file's folder."""
+"""Read a YAML recipe within limits, and anchor its paths to the file's folder."""
 
 # Unlike pathlib, os.path answers "no" for a name that is too long or not permitted.
 # ruff: noqa: PTH110, PTH111
@@ -14,7 +14,7 @@ import yaml
 
 from mediator_hf.prompts.source import HUB_ID, is_file_name
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.validation import printable
+from mediator_hf.validation import escaped
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 16
@@ -25,7 +25,7 @@ MAX_TYPED_CHARACTERS = 100
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for the options to type: YAML reads `no` as false and `010` as 8."""
+    """A loader that leaves scalars as text, since YAML reads `no` as false and `010` as 8."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, pattern) for tag, pattern in found if tag.endswith((":null", ":merge"))]
@@ -38,7 +38,7 @@ class _TextLoader(yaml.SafeLoader):
     }
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        """PyYAML trusts a tag, and fails in its own ways on a value that does not fit it."""
+        """Refuse a value that does not fit its tag, on which PyYAML fails in many ways."""
         if (kind := node.tag.rpartition(":")[2]) not in TYPED_TAGS:
             return super().construct_object(node, deep)
         if isinstance(node, yaml.ScalarNode) and len(node.value) <= MAX_TYPED_CHARACTERS:
@@ -53,7 +53,7 @@ def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
 
 
 def _check_events(text: str) -> None:
-    """Before nodes are built, which takes a level of Python's stack for each level of nesting."""
+    """Refuse a document that is too deep or long, before building it can overflow the stack."""
     depth = values = 0
     for event in yaml.parse(text, _TextLoader):
         depth += isinstance(event, yaml.CollectionStartEvent)
@@ -67,6 +67,7 @@ def _check_events(text: str) -> None:
 
 
 def _values(node: yaml.MappingNode) -> list[yaml.Node]:
+    """Return a mapping's values, and refuse keys that are repeated or are not text."""
     keys = set()
     for key, _ in node.value:
         if not isinstance(key, yaml.ScalarNode):
@@ -78,7 +79,7 @@ def _values(node: yaml.MappingNode) -> list[yaml.Node]:
 
 
 def _expanded(root: yaml.Node) -> list[yaml.Node]:
-    """Every node, once for each use. Refuses aliases that expand past a limit or without end."""
+    """Return every node once for each use, and refuse aliases that expand past a limit."""
     nodes, characters = [(root, 0)], 0
     for node, depth in nodes:
         if isinstance(node, yaml.ScalarNode):
@@ -100,7 +101,7 @@ def _expanded(root: yaml.Node) -> list[yaml.Node]:
 
 
 def _break_template_lines(node: yaml.MappingNode) -> None:
-    """As in --template, \\n is a line break, unless the style has its own way to write one."""
+    """Turn \\n in a template into a line break, unless its YAML style can write one itself."""
     for index, (key, value) in enumerate(node.value):
         if key.value != "template" or not isinstance(value, yaml.ScalarNode):
             continue
@@ -110,7 +111,7 @@ def _break_template_lines(node: yaml.MappingNode) -> None:
 
 
 def _advice(error: yaml.MarkedYAMLError, text: str) -> str:
-    """For slips that cannot be seen, or that YAML's own words do not explain."""
+    """Return a hint for a slip that cannot be seen, or that PyYAML's message does not explain."""
     line = error.problem_mark.line if error.problem_mark else 0
     near = "\n".join(text.splitlines()[max(0, line - 1) : line + 1])
     if not isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError):
@@ -147,7 +148,7 @@ def _parse(path: Path) -> object:
         raise OptionError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = printable(str(error.problem)[:300])
+        problem = escaped(str(error.problem)[:300])
         raise OptionError(f"{path}{line}: {problem}{_advice(error, text)}") from error
     except OptionError:
         raise
@@ -156,10 +157,10 @@ def _parse(path: Path) -> object:
 
 
 def _anchor(place: object, recipe: Path) -> object:
-    """A path is relative to the recipe. What looks like a Hub id and is not there stays an id."""
+    """Resolve a path from the recipe's folder. A Hub id that names no file there stays an id."""
     if not isinstance(place, str) or not place:
         return place
-    if any(own < " " or "\ud800" <= own <= "\udfff" for own in place.rstrip("\n")):
+    if any(letter < " " or "\ud800" <= letter <= "\udfff" for letter in place.rstrip("\n")):
         raise OptionError(
             f"{recipe}: {reprlib.repr(place)} holds a control character. Put a value with "
             "backslashes, such as a Windows path, in single quotes"
@@ -175,8 +176,15 @@ def _anchor(place: object, recipe: Path) -> object:
     return place
 
 
+def _anchor_prompts(source: object, recipe: Path) -> object:
+    """Anchor a source of prompts, which is a location or a mapping that has one."""
+    if isinstance(source, dict):
+        return source | {"source": _anchor(source.get("source"), recipe)}
+    return _anchor(source, recipe)
+
+
 def read_recipe(path: Path) -> dict[str, Any]:
-    """The file's options, not yet validated. An option with an empty value is left out."""
+    """Return the file's options, not yet validated. An option with an empty value is left out."""
     document = _parse(path)
     if not isinstance(document, dict):
         raise OptionError(f"{path}: a recipe is a YAML mapping with keys such as base and experts")
@@ -186,10 +194,6 @@ def read_recipe(path: Path) -> dict[str, Any]:
             values[key] = _anchor(values[key], path)
     for key in ("experts", "prompts"):
         if isinstance(values.get(key), dict):
-            values[key] = {
-                name: place | {"source": _anchor(place.get("source"), path)}
-                if key == "prompts" and isinstance(place, dict)
-                else _anchor(place, path)
-                for name, place in values[key].items()
-            }
+            anchor = _anchor_prompts if key == "prompts" else _anchor
+            values[key] = {name: anchor(place, path) for name, place in values[key].items()}
     return values

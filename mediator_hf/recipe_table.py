@@ -1,11 +1,11 @@
-"""The one list of recipes. It imports none of them, so that `mediator --help` needs no torch."""
+"""List the recipes without importing them, so that `mediator --help` needs no torch."""
 
 import pkgutil
 from typing import Any, NamedTuple
 
 
 class RecipeRow(NamedTuple):
-    """Where a recipe's class is, and which of the options that only some recipes read it reads."""
+    """The location of a recipe's class, and its options beyond those that every recipe takes."""
 
     location: str
     options: tuple[str, ...] = ()
@@ -32,7 +32,7 @@ RECIPES = {
     "wemoe": RecipeRow("baselines.wemoe:Wemoe", (*_CALIBRATED, "steps", "scale")),
 }
 
-# By option, the recipes that read it. Every recipe takes the options that are not here.
+# This maps an option to the recipes that read it. Every recipe takes the options that are not here.
 READ_BY = {
     option: tuple(name for name, row in RECIPES.items() if option in row.options)
     for row in RECIPES.values()
@@ -41,5 +41,5 @@ READ_BY = {
 
 
 def recipe_class(name: str) -> Any:
-    """The subclass of `recipes.recipe.Recipe` that a name stands for."""
+    """Return the subclass of `recipes.recipe.Recipe` that a name stands for."""
     return pkgutil.resolve_name(f"{__package__}.{RECIPES[name].location}")

@@ -1,4 +1,4 @@
-"""Turns pydantic's findings into one OptionError that a person can act on."""
+"""Turn pydantic's findings into one OptionError that a person can act on."""
 
 import difflib
 import os
@@ -18,7 +18,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:
-    """With a leading ~ expanded. As in a shell, and unlike in pathlib, an unknown ~user stays."""
+    """Expand a leading ~. As in a shell, and unlike in pathlib, an unknown ~user stays."""
     return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
@@ -30,7 +30,7 @@ def _location(value: object) -> object:
 
 
 Location = Annotated[str, Field(min_length=1, max_length=4096), BeforeValidator(_location)]
-"""A local path or a Hub id."""
+"""A location is a local path or a Hub id."""
 
 
 def choice(given: object, allowed: Iterable[str]) -> str:
@@ -40,12 +40,12 @@ def choice(given: object, allowed: Iterable[str]) -> str:
     hint = f". Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
     names = ", ".join(by_lower_case.values())
     names = names if len(names) <= MAX_LISTED else f"{names[:MAX_LISTED]}..."
-    return printable(f"{reprlib.repr(given)} is not one of {names}{hint}")
+    return escaped(f"{reprlib.repr(given)} is not one of {names}{hint}")
 
 
-def printable(text: str) -> str:
-    """With control characters escaped, since a terminal would obey them."""
-    return "".join(own if own.isprintable() else repr(own)[1:-1] for own in text)
+def escaped(text: str) -> str:
+    """Escape control characters, which a terminal would obey, so that the user can see them."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def _describe(problem: Mapping[str, Any], model: type[BaseModel], nested: type[BaseModel]) -> str:
@@ -65,7 +65,7 @@ def _describe(problem: Mapping[str, Any], model: type[BaseModel], nested: type[B
             cause = "it has no value"
         case _:
             cause = f"{problem['msg']}, got {reprlib.repr(problem['input'])}"
-    return printable(f"{key}: {cause}" if key else cause)
+    return escaped(f"{key}: {cause}" if key else cause)
 
 
 def validated(
@@ -83,3 +83,6 @@ def validated(
         raise OptionError(f"{origin}: {lines[0]}" if origin else lines[0])
     heading = f"{len(problems)} problems in {origin or 'the options'}:"
     raise OptionError("\n  ".join([heading, *lines]))
+
+
+printable = escaped  # TRANSITION

@@ -1,15 +1,19 @@
+"""The `mediator` command: its start, its flags and its errors."""
+
 import json
 import subprocess
 import sys
 
 import pytest
 import tiny
+from paths import ROOT
 from transformers import AutoTokenizer
 
 import mediator_hf
 from mediator_hf.cli import build_parser, main
 from mediator_hf.commands.merge import given_options
 from mediator_hf.options import load_options
+from mediator_hf.public_names import HOMES
 
 
 @pytest.fixture(scope="module")
@@ -34,14 +38,30 @@ def merged(flags, tmp_path_factory):
     return out
 
 
-def test_help_imports_nothing_heavy():
-    script = "from _mediator_launcher import main; main(['merge', '--help'])"
-    command = [sys.executable, "-X", "importtime", "-c", script]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "--budget" in result.stdout
-    assert "mediator_hf.cli" in imported
-    assert not imported & {"torch", "transformers", "datasets", "matplotlib"}
+LAUNCH = """
+import sys
+from _mediator_launcher import main
+
+assert main(["merge", "--help"]) == 0
+assert main(["merge", "--out", "o", "--expert", "a=b", "--recipe", "papre"]) == 1
+import mediator_hf
+
+assert issubclass(mediator_hf.OptionError, mediator_hf.MediatorError)
+assert mediator_hf.heap._may_tune_allocator
+print("Heavy:", *sys.modules.keys() & {"torch", "transformers", "datasets", "matplotlib"})
+"""
+
+
+def test_help_and_a_mistyped_flag_import_nothing_heavy():
+    done = subprocess.run([sys.executable, "-c", LAUNCH], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert "--budget" in done.stdout and "Did you mean 'paper'" in done.stderr
+    assert done.stdout.endswith("Heavy:\n")
+
+
+def test_every_public_name_has_a_home():
+    assert sorted(HOMES) == sorted(mediator_hf.__all__)
+    assert all(getattr(mediator_hf, name).__name__ == name for name in HOMES)
 
 
 def test_flags_mean_the_same_as_keywords():

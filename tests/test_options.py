@@ -1,3 +1,5 @@
+"""A merge's options, from keywords and from recipe files."""
+
 import re
 from pathlib import Path
 
@@ -219,8 +221,8 @@ def test_a_broken_recipe_names_the_file_and_the_cause(tmp_path, cause):
     ],
 )
 def test_a_template_breaks_lines_as_the_flag_does(tmp_path, typed, template):
-    own = f"prompts:\n  math:\n    source: m.txt\n    template: {typed}\n"
-    options = load_options(write(tmp_path, f"{RECIPE}{own}template: {typed}\n"))
+    source = f"prompts:\n  math:\n    source: m.txt\n    template: {typed}\n"
+    options = load_options(write(tmp_path, f"{RECIPE}{source}template: {typed}\n"))
     assert options.template == options.prompts["math"].template == template
 
 

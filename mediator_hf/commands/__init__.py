@@ -1,4 +1,4 @@
-"""One file a verb: a docstring (its help), `add_arguments(parser)` and `run(arguments)`.
+"""Each file here is a verb, with its help as docstring, `add_arguments` and `run`.
 
 Every verb is imported to show `--help`, so each imports torch and the like inside `run`.
 """

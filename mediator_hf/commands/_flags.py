@@ -1,4 +1,4 @@
-"""Flags that several verbs share."""
+"""Define the flags that several verbs share."""
 
 import argparse
 from typing import Any
@@ -13,7 +13,7 @@ FORMS = {
 
 
 def add_option_flag(group: argparse._ActionsContainer, key: str, text: str | None) -> None:
-    """The flag of one option of a merge. Unless it is typed, its value is None."""
+    """Add the flag for one option of a merge. Unless it is typed, its value is None."""
     kind: dict[str, Any] = {"action": "store_true"} if key in SWITCHES else {}
     if key == "adapter_base":
         kind = {"action": "append", "metavar": "NAME=EXPERT"}
@@ -41,7 +41,7 @@ def add_output_flags(group: argparse._ActionsContainer, required: bool = True) -
 
 
 def named_values(flag: str, pairs: list[str]) -> dict[str, str]:
-    """Repeated NAME=VALUE arguments as a mapping."""
+    """Return the NAME=VALUE arguments of a repeated flag as a mapping."""
     values: dict[str, str] = {}
     for pair in pairs:
         name, _, value = pair.partition("=")

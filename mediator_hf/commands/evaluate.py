@@ -43,10 +43,12 @@ def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def listed(text: str | None) -> list[str] | None:
+    """Split a flag's value at commas and spaces."""
     return None if text is None else re.findall(r"[^\s,]+", text)
 
 
 def scoring_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the flags of `add_scoring_flags` as keyword arguments of `evaluate`."""
     return {key: getattr(arguments, key) for key in (*NUMBERS, "run_code")} | {
         "tasks": named_values("--task", arguments.tasks),
         "metrics": listed(arguments.metrics),
@@ -87,7 +89,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options = scoring_options(arguments)
     layout = {key: getattr(arguments, key) for key in PromptLayout.model_fields}
-    options["tasks"] = {name: {"source": own, **layout} for name, own in options["tasks"].items()}
+    sources = options["tasks"].items()
+    options["tasks"] = {name: {"source": source, **layout} for name, source in sources}
     options["experts"] = named_values("--expert", arguments.expert)
     options["adapter_base"] = named_values("--adapter-base", arguments.adapter_base or [])
     for key in ("base", "cache", "seed", "device", "dtype", "trust_remote_code"):

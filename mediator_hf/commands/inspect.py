@@ -16,8 +16,8 @@ def run(arguments: argparse.Namespace) -> None:
     import mediator_hf
     from mediator_hf.repository.reader import MergedRepository
     from mediator_hf.repository.report.report import REPORT_FILE
+    from mediator_hf.repository.storage.checksums import CHECKSUMS
     from mediator_hf.repository.storage.verification import verdict, verify
-    from mediator_hf.runtime.checksums import CHECKSUMS
 
     if arguments.verify:
         merged = MergedRepository(arguments.model)

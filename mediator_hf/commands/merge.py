@@ -12,6 +12,7 @@ from ._flags import SWITCHES, add_describe_flag, add_option_flag, add_output_fla
 
 
 def _help(key: str) -> str:
+    """Return an option's help, with its choices, its default and the recipes that read it."""
     field = MergeOptions.model_fields[key]
     text = str(field.description)
     kinds = (field.annotation, *get_args(field.annotation))
@@ -24,7 +25,7 @@ def _help(key: str) -> str:
 
 
 def add_option_flags(parser: argparse.ArgumentParser) -> None:
-    """The recipe file and one flag for each field of MergeOptions."""
+    """Add the recipe file, and one flag for each field of MergeOptions."""
     parser.add_argument("recipe_file", nargs="?", metavar="RECIPE.yaml", help="flags override it")
     method = parser.add_argument_group("models and method (brackets: the recipes that take it)")
     prompts = parser.add_argument_group("prompts")
@@ -50,7 +51,7 @@ def add_option_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The flags of `add_option_flags` that were typed, as keyword arguments of `merge`."""
+    """Return the typed flags of `add_option_flags` as keyword arguments of `merge`."""
     given = {key: getattr(arguments, key) for key in MergeOptions.model_fields}
     given = {key: value for key, value in given.items() if value is not None}
     for key, flag in (

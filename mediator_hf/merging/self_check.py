@@ -1,4 +1,4 @@
-"""Compares each expert with the original as its user would run it, and then with the result.
+"""Compare each expert with the original as its user would run it, and then with the result.
 
 Compression lies between our reading of the expert and the weights that were stored, and fidelity
 measures that. On either side of it nothing may differ: the original must equal our reading, which
@@ -45,9 +45,9 @@ TEXT = (
 TOKENS = 64
 # Larger models run in their own 16 bits, from mapped files, and so need a wider tolerance.
 LARGEST_IN_FLOAT32 = 400_000_000
-# Of the merge's size, the memory that loading and running one model takes.
+# Loading and running a model takes this many times its size in memory.
 MEMORY_FACTOR = 1.5
-# KL a token.
+# These limit the mean KL divergence of a token.
 TOLERANCE_FLOAT32, TOLERANCE_16_BITS = 1e-4, 0.03
 # The first token and some special ones soak up attention, with activations so large that in 16 bits
 # the scores after them are mostly rounding. So this many of the worst positions do not count.
@@ -59,14 +59,16 @@ class SelfCheckError(ResumableError, CheckpointError):
 
 
 class SelfCheck:
-    """Gathers what it finds, and what it could not compare, in `notes`."""
+    """The comparisons for one job. `notes` gathers what differs, and what was not compared."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.tokenizer = job, job.pool.tokenizer
         self.notes: list[Note] = []
         self.trust = {"trust_remote_code": job.options.trust_remote_code}
         self.vocabulary = self.tokenizer.get_vocab()
-        self.origins = {name: e.origin for name, e in job.pool.experts.items() if e.origin}
+        self.origins = {
+            name: expert.origin for name, expert in job.pool.experts.items() if expert.origin
+        }
         small = job.pool.model_bytes <= LARGEST_IN_FLOAT32 * job.pool.dtype.itemsize
         self.dtype = torch.float32 if small else job.pool.dtype
         self.tolerance, self.sinks = (
@@ -76,13 +78,14 @@ class SelfCheck:
         )
 
     def check_originals(self) -> None:
+        """Compare each expert, as transformers or PEFT loads it, with our reading of it."""
         if self._has_room(self.job.pool.model_bytes, "the experts", "the originals'"):
             for name in track(list(self.origins)):
                 release_memory(self.job.pool.model_bytes)
                 self._check_original(name, self.origins[name])
 
     def check_folder(self, tokenizer: Any) -> None:
-        """`tokenizer` is the one with which the experts' reading of text was checked."""
+        """Compare the reloaded repository with its stored weights and `tokenizer`."""
         job = self.job
         weights = StoredWeights(MergedRepository(job.folder))
         reloaded = AutoTokenizer.from_pretrained(job.folder, config=weights.config, **self.trust)
@@ -105,11 +108,15 @@ class SelfCheck:
         self.notes.append(Note(text, "unchecked", names))
 
     def _known(self, name: str, logits: Tensor) -> dict[str, int]:
-        """The ids of the tokens that have a score on the expert's route."""
+        """Return, by token, the ids that have a score on the expert's route."""
         spans = self.job.pool.experts[name].unknown_tokens
         rows = min(self.job.embedding_rows, logits.shape[-1])
         hidden = {token for span in spans for token in range(*span)}
-        return {t: n for t, n in self.vocabulary.items() if n < rows and n not in hidden}
+        return {
+            token: index
+            for token, index in self.vocabulary.items()
+            if index < rows and index not in hidden
+        }
 
     def _ids(self, tokens: list[str]) -> Tensor:
         return torch.tensor([[self.vocabulary[token] for token in tokens]])
@@ -117,6 +124,7 @@ class SelfCheck:
     def _compare(
         self, name: str, tokens: list[str], scored: list[str], scores: dict[str, Tensor]
     ) -> None:
+        """Make a note if the two `scores`, each [tokens, scored] under its title, differ."""
         first, second = scores.values()
         if example := self._difference(first, second, tokens, scored, *scores):
             text = f"{name} differs in a way that compression does not explain. {example}"
@@ -124,7 +132,7 @@ class SelfCheck:
 
     def _routed_logits(self, tokens: dict[str, list[str]]) -> dict[str, Tensor]:
         model = MediatorForCausalLM.from_pretrained(self.job.folder, dtype=self.dtype, **self.trust)
-        return {name: model(self._ids(own), route=name).logits[0] for name, own in tokens.items()}
+        return {name: model(self._ids(text), route=name).logits[0] for name, text in tokens.items()}
 
     def _check_reloaded(self, weights: StoredWeights) -> None:
         job = self.job
@@ -154,21 +162,25 @@ class SelfCheck:
             return self._unchecked(name, "the original's", [name], _cause(error))
         read = self._logits(self.job.pool.experts[name].read, self._ids(tokens))
         known = self._known(name, read)
-        shared = {t: n for t, n in vocabulary.items() if t in known and n < alone.shape[-1]}
+        shared = {
+            token: index
+            for token, index in vocabulary.items()
+            if token in known and index < alone.shape[-1]
+        }
         read = read[:, [known[token] for token in shared]]
         scores = {"the original": alone[:, [*shared.values()]], "the merge": read}
         return self._compare(name, tokens, list(shared), scores)
 
-    def _tokens(self, name: str, own: Any) -> list[str]:
-        """A public text in the expert's own template, and its added tokens, whose rows are new."""
+    def _tokens(self, name: str, tokenizer: Any) -> list[str]:
+        """Return a public text in the expert's template, then added tokens, whose rows are new."""
         example = Example(prompt=TEXT)
-        if own.chat_template:
+        if tokenizer.chat_template:
             example = Example(messages=({"role": "user", "content": TEXT},))
         try:
-            ids = encode(example, own).prompt
+            ids = encode(example, tokenizer).prompt
         except DataError:
-            ids = own.encode(TEXT)
-        tokens = [*own.convert_ids_to_tokens(ids), *list(own.get_added_vocab())[-4:]]
+            ids = tokenizer.encode(TEXT)
+        tokens = [*tokenizer.convert_ids_to_tokens(ids), *list(tokenizer.get_added_vocab())[-4:]]
         unknown, ours = self.job.pool.experts[name].unknown_tokens, self.vocabulary
         return [
             token
@@ -184,7 +196,7 @@ class SelfCheck:
     def _difference(
         self, first: Tensor, second: Tensor, read: list[str], names: list[str], *who: str
     ) -> str | None:
-        """The token on which two sets of scores differ most, if they differ."""
+        """Describe the token on which two sets of scores differ most, if they differ."""
         first, second = first.float().log_softmax(-1), second.float().log_softmax(-1)
         divergences = (first.exp() * (first - second)).sum(-1).nan_to_num(torch.inf, torch.inf)
         worst = divergences.argsort(descending=True)[: self.sinks]
@@ -202,7 +214,7 @@ class SelfCheck:
 
 
 def _cause(error: Exception) -> str:
-    """Without the words that may be local paths, since the report is published."""
+    """Return an error's text without words that may be local paths, as a report is published."""
     return re.sub(r"\S*[/\\]\S*", "...", one_line(str(error), 200)).rstrip(".:") or repr(error)
 
 
@@ -213,7 +225,7 @@ def _stored_weight(weights: StoredWeights, expert: str, name: str) -> Tensor:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """What the libraries say of the originals is not about the merge."""
+    """Silence the libraries, since what they say of the originals is not about the merge."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:

@@ -1,4 +1,4 @@
-"""Finds text that reaches an expert in the merge as other tokens than it would get alone."""
+"""Find text that reaches an expert in the merge as other tokens than it would get alone."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ from mediator_hf.runtime.errors import DataError
 from .losses import LOSSES, refuse_losses
 
 MOST_TEXTS, MOST_CHATS = 100, 12
-# Tokens on each side of the first difference.
+# A message shows this many tokens on each side of the first difference.
 SHOWN = 4
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A city"}}}
 TOOL = {
@@ -33,7 +33,7 @@ TOOL = {
 }
 
 
-# A text, and its tokens for the expert alone and in the merge.
+# A reading is a text, and its tokens for the expert alone and in the merge.
 Reading = tuple[str, list[str], list[str]]
 
 
@@ -48,6 +48,7 @@ def public_texts(original: Any, merged: Any, skipped: Collection[str] = ()) -> l
 
 
 def private_texts(examples: Sequence[Example]) -> list[str]:
+    """Return an even sample of the texts in a user's examples."""
     texts = [example.prompt for example in examples if example.prompt]
     texts += [turn["content"] for example in examples for turn in example.messages or ()]
     texts += [example.reply for example in examples if example.reply]
@@ -55,6 +56,7 @@ def private_texts(examples: Sequence[Example]) -> list[str]:
 
 
 def public_chats(with_tools: bool) -> list[Example]:
+    """Return conversations of each usual shape: one turn, several, and with a system prompt."""
     question, answer, follow_up = "What is the time?", "It is noon.", "And in Oslo?"
     turns = [("user", question), ("assistant", answer), ("user", follow_up)]
     chats = (turns[:1], turns, [("system", "Be brief."), *turns[:1]])
@@ -62,7 +64,7 @@ def public_chats(with_tools: bool) -> list[Example]:
         Example(messages=tuple({"role": role, "content": text} for role, text in chat))
         for chat in chats
     ]
-    # With a system prompt, so that templates which differ only in their default one agree.
+    # Tools come with a system prompt, so that templates that differ only in their default agree.
     return [*usual, replace(usual[-1], tools=(TOOL,))] if with_tools else usual
 
 

@@ -1,4 +1,4 @@
-"""The model card of a merged repository."""
+"""Write the model card of a merged repository."""
 
 import json
 import re
@@ -11,15 +11,14 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mediator_hf.notes import one_line
-from mediator_hf.runtime.configuration_mediator import MediatorConfig
-from mediator_hf.runtime.loading import CARD
-from mediator_hf.runtime.versions import OLDEST_TRANSFORMERS
+from mediator_hf.runtime.configuration_mediator import OLDEST_TRANSFORMERS, MediatorConfig
+from mediator_hf.runtime.files import CARD
 
 from .licences import licence_label, licence_metadata, licence_warning, without_licence
 from .plots import draw_plots
 from .report import RECIPE_FILE, ExpertReport, Report
 
-# Stands in the usage snippet until a push knows the repository's name.
+# This stands in the usage snippet until a push knows the repository's name.
 UNNAMED = '"path/to/this-model"'
 MARKUP = r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)"
 # Notes quote the inputs' text too, so only this much of their Markdown is taken to be ours.
@@ -27,23 +26,23 @@ COMMAND = r"(?<!\S)`mediator [a-z]+(?: --[a-z-]+(?: \w[\w./=-]*)?)*`(?!`)"
 
 
 def as_text(value: object) -> str:
-    """One line of Markdown that shows `value` literally, also in a table's cell."""
+    """Return one line of Markdown that shows `value` literally, also in a table's cell."""
     return re.sub(MARKUP, r"\\\g<0>", one_line(str(value)))
 
 
 def as_note(note: str) -> str:
-    """As `as_text`, but the commands that it names are shown as code."""
+    """Return a note as `as_text` does, but with the commands that it names shown as code."""
     pattern = f"(?P<command>{COMMAND})|{MARKUP}"
-    return re.sub(pattern, lambda own: own["command"] or "\\" + own[0], one_line(note))
+    return re.sub(pattern, lambda found: found["command"] or "\\" + found[0], one_line(note))
 
 
 def as_literal(text: str) -> str:
-    """A Python string on one line."""
+    """Return the text as a Python string literal on one line."""
     return json.dumps(text, ensure_ascii=False)
 
 
 def as_licence(parent: ExpertReport) -> str:
-    """Its name, and links to its terms."""
+    """Return Markdown for the name of a model's licence, with links to its terms."""
     links = {name: quote(name) for name in parent.license_files}
     if (link := parent.license_link or "").startswith(("https://", "http://")):
         links = {"terms": quote(link, safe=":/?=#%&", errors="replace")} | links
@@ -74,17 +73,18 @@ def render(template: str, metadata: dict[str, Any], **values: Any) -> str:
     return f"---\n{header}---\n\n{_environment().get_template(template).render(values)}"
 
 
-def stored_wrappers(folder: Path) -> dict[str, str]:
+def published_wrappers(folder: Path) -> dict[str, str]:
+    """Return, by expert, the prompt wrappers in the config that was just written."""
     config = json.loads((folder / "config.json").read_bytes())
     forms = zip(config.get("expert_names", ()), config.get("prompt_forms", ()), strict=False)
     return {name: form["wrapper"] for name, form in forms if form and form["wrapper"]}
 
 
 def write_card(folder: Path, report: Report) -> None:
-    """Write the card and its pictures beside the config and recipe. May add a warning."""
+    """Write the card and its pictures, and warn in the report if the licences differ."""
     parents = [report.base, *report.experts]
-    if (warning := licence_warning(parents)) and warning not in report.warnings:
-        report.warnings.append(warning)
+    if (warning := licence_warning(parents)) and warning.text not in report.warnings:
+        report.add_warnings(warning)
     config = json.loads((folder / "config.json").read_bytes())
     hub_ids = [parent.source.partition("@")[0] for parent in parents if parent.source]
     metadata = {
@@ -95,14 +95,15 @@ def write_card(folder: Path, report: Report) -> None:
         "base_model_relation": "merge",
         "tags": ["merge", "mediator-hf"],
     }
+    frames = (config.get("router") or {}).get("frames", ())
     card = render(
         "merged.md.jinja",
         metadata,
         report=report,
         config=config,
         repo=UNNAMED,
-        wrappers=stored_wrappers(folder),
-        frames=any(any(own.values()) for own in (config.get("router") or {}).get("frames", ())),
+        wrappers=published_wrappers(folder),
+        frames=any(any(frame.values()) for frame in frames),
         unlicensed=without_licence(parents),
         oldest_transformers=OLDEST_TRANSFORMERS,
         routed=config["model_type"] == MediatorConfig.model_type,
@@ -115,5 +116,5 @@ def write_card(folder: Path, report: Report) -> None:
 
 
 def named(card: str, repo_id: str) -> str:
-    """The card with a usage snippet that loads `repo_id`."""
+    """Return the card with a usage snippet that loads `repo_id`."""
     return card.replace(UNNAMED, json.dumps(repo_id))

@@ -1,4 +1,4 @@
-"""Writes the files that describe a merge: its recipe, report, card and experts' templates."""
+"""Write the files that describe a merge: its recipe, report, card and experts' templates."""
 
 import json
 import math
@@ -12,14 +12,14 @@ from mediator_hf.notes import Note
 from mediator_hf.repository.chat_templates import TEMPLATES_FILE
 from mediator_hf.repository.storage.shards import weight_bytes
 
-from .card import stored_wrappers, write_card
+from .card import published_wrappers, write_card
 from .report import RECIPE_FILE, REPORT_FILE, Report
 
 
 def write_description(
     folder: Path, report: Report, recipe: Mapping[str, Any], templates: Mapping[str, str]
 ) -> None:
-    """The weights, the config and the tokenizer must be in `folder` already."""
+    """Describe the merge in `folder`, which must have its weights, config and tokenizer."""
 
     def write(name: str, text: str) -> None:
         (folder / name).write_text(text, encoding="utf-8")
@@ -31,7 +31,7 @@ def write_description(
     report.drop_notes(lambda note: note.kind == "wrappers")
     write_card(folder, report)
     # The card has a table of them, but whoever is about to publish may read only the report.
-    if wrappers := stored_wrappers(folder):
+    if wrappers := published_wrappers(folder):
         text = f"The prompt wrappers of {', '.join(wrappers)} are stored, and the card shows them."
-        report.notes.append(Note(text, "wrappers", wrappers))
+        report.add_notes(Note(text, "wrappers", wrappers))
     write(REPORT_FILE, report.model_dump_json(indent=1))

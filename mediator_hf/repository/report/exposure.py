@@ -1,4 +1,4 @@
-"""Tells whether a repository's router was fitted before prompts were redacted."""
+"""Tell whether a repository's router was fitted before prompts were redacted."""
 
 from typing import Any
 
@@ -14,7 +14,8 @@ EXPOSED = Note(
 
 
 def exposes_prompts(router: dict[str, Any] | None) -> bool:
-    """`router` is that field of a config. One that was made from descriptions saw no prompts."""
+    """Return whether the router that a config describes was fitted on unredacted prompts."""
     if router is None or router.get("redacted"):
         return False
+    # A router that was made from descriptions saw no prompts.
     return "topics" not in router or any(topic["prompts"] for topic in router["topics"])

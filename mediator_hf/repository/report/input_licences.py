@@ -1,4 +1,4 @@
-"""Reads each input's licence files and custom terms, so that they travel with the merge."""
+"""Read each input's licence files and custom terms, so that they travel with the merge."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from mediator_hf.checkpoints.problems import reading
 from mediator_hf.checkpoints.sources import Source
 from mediator_hf.notes import one_line
 from mediator_hf.options import BASE_NAME
-from mediator_hf.runtime.loading import LICENCE_FILES
+from mediator_hf.runtime.files import LICENCE_FILES
 
 from .licences import ENCODER_NOTICE
 from .report import ExpertReport
@@ -34,7 +34,7 @@ def _read(source: Source, name: str) -> bytes:
 
 
 def _carried_name(name: str, owner: str) -> tuple[str, str]:
-    """A stem and a suffix that fit LICENCE_FILES. The base's files keep their names if they can."""
+    """Return a stem and a suffix that fit LICENCE_FILES. Only an expert's stem names its owner."""
     path = Path(re.sub(r"[^\w.-]", "_", name)[:100])
     keyword = KEYWORD.match(path.stem)
     stem = keyword[0].upper() + path.stem[keyword.end() :] if keyword else f"LICENSE-{path.stem}"
@@ -50,8 +50,8 @@ class LicenceFiles:
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
         paths = sorted(path for pattern in LICENCE_FILES for path in folder.glob(pattern))
-        own = (path for path in paths if path.is_file() and path.name != ENCODER_NOTICE)
-        return cls({path.name: path.read_bytes() for path in own})
+        files = (path for path in paths if path.is_file() and path.name != ENCODER_NOTICE)
+        return cls({path.name: path.read_bytes() for path in files})
 
     def take(self, owner: str, source: Source) -> dict[str, Any]:
         """Add an input's files, and return the fields of its report that describe its terms."""

@@ -1,4 +1,4 @@
-"""inspect(): what a merged repository holds, read from its report and config."""
+"""Describe a merged repository from its report and config."""
 
 import json
 from pathlib import Path
@@ -30,7 +30,7 @@ class Inspection(Report):
     verified_files: int | None = None
 
     def to_json(self) -> str:
-        """The fields, and the figures that follow from them."""
+        """Return the fields, and the figures that follow from them, as JSON."""
         values: dict[str, Any] = self.model_dump() | {"size": self.size}
         for fields, layer in zip(values["layers"], self.layers, strict=True):
             fields["routed"] = layer.routed
@@ -52,8 +52,8 @@ class Inspection(Report):
         return printable("\n\n".join(filter(None, sections)))
 
     def _purposes(self) -> str:
-        described = (own for own in self.experts if own.description)
-        return "\n".join(one_line(f"{own.name}: {own.description}") for own in described)
+        described = (expert for expert in self.experts if expert.description)
+        return "\n".join(one_line(f"{expert.name}: {expert.description}") for expert in described)
 
     def _layer_table(self) -> str:
         rows = [
@@ -107,7 +107,8 @@ def inspect(model: str | Path, verify: bool = False) -> Inspection:
     verification.check_present(merged)
     inspection.verified_files = verified
     if config and exposes_prompts(config.router):
-        inspection.warnings.append(EXPOSED)
-    if getattr(config, "quantization_config", None):
-        inspection.warnings.append(Note(QUANTIZED, "quantized"))
+        inspection.add_warnings(EXPOSED)
+    # A quantised copy says so in its report, unless an earlier release saved it.
+    if getattr(config, "quantization_config", None) and not inspection.find("quantized"):
+        inspection.add_warnings(Note(QUANTIZED, "quantized"))
     return inspection

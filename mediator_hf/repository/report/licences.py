@@ -1,11 +1,11 @@
-"""What the parents' licences mean for a merge's card."""
+"""Work out what the inputs' licences mean for a merge's card."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from mediator_hf.notes import Note, one_line
-from mediator_hf.runtime.loading import LICENCE_FILES
+from mediator_hf.runtime.files import LICENCE_FILES
 
 from .report import ExpertReport
 from .router_report import EncoderReport
@@ -19,7 +19,7 @@ USUAL_LICENCES = frozenset({
     "cc0-1.0", "cc-by-4.0", "cc-by-sa-4.0", "cc-by-nc-4.0", "cc-by-nc-sa-4.0", "gemma",
     "llama2", "llama3", "llama3.1", "llama3.2", "llama3.3", "llama4",
 })  # fmt: skip
-# What it takes as a licence's name, and as its link.
+# The Hub accepts these as a licence's name and as its link.
 HUB_NAME, HUB_LINK = r"[a-z0-9.+-]+", r"https://\S+|LICENSE(\.md)?"
 
 
@@ -29,7 +29,7 @@ def _tag(parent: ExpertReport) -> str | None:
 
 
 def _texts(parent: ExpertReport) -> set[str]:
-    """Inputs with the same text share a file, so the names stand for the texts."""
+    """Return the names of the licence files. Inputs with the same text share a file."""
     return {name for name in parent.license_files if name.startswith(("LICEN", "COPYING"))}
 
 
@@ -41,26 +41,31 @@ def _same_terms(first: ExpertReport, second: ExpertReport) -> bool:
     tags = {_tag(first), _tag(second)}
     if None not in tags and tags != {"other"}:
         return len(tags) == 1
-    own, other = (((p.license_name or "").lower(), _texts(p)) for p in (first, second))
-    if agreements := [a == b for a, b in zip(own, other, strict=True) if a and b]:
+    names = [(parent.license_name or "").lower() for parent in (first, second)]
+    texts = [_texts(parent) for parent in (first, second)]
+    if agreements := [pair[0] == pair[1] for pair in (names, texts) if all(pair)]:
         return all(agreements)
     # The link counts last, since each repository may link to its own copy of one licence.
-    return first.license_link == second.license_link and bool(first.license_link or own == other)
+    if first.license_link or second.license_link:
+        return first.license_link == second.license_link
+    return names[0] == names[1] and texts[0] == texts[1]
 
 
 def _holders(parents: Sequence[ExpertReport]) -> list[list[ExpertReport]]:
-    """The parents that state a licence, in a group for each licence."""
+    """Return the parents that state a licence, in a group for each licence."""
     groups: list[list[ExpertReport]] = []
     for parent in filter(_states_terms, parents):
-        group = next((own for own in groups if all(_same_terms(p, parent) for p in own)), None)
-        if group is None:
-            groups.append(group := [])
-        group.append(parent)
+        for group in groups:
+            if all(_same_terms(holder, parent) for holder in group):
+                group.append(parent)
+                break
+        else:
+            groups.append([parent])
     return groups
 
 
 def licence_label(parent: ExpertReport) -> str | None:
-    """What people call it. "other" alone would not tell two custom licences apart."""
+    """Return what people call the licence, as "other" would not tell two custom ones apart."""
     if (tag := _tag(parent)) not in (None, "other"):
         return parent.license
     return parent.license_name or parent.license_link or min(_texts(parent), default=tag)
@@ -71,7 +76,7 @@ def without_licence(parents: Sequence[ExpertReport]) -> list[str]:
 
 
 def licence_metadata(parents: Sequence[ExpertReport]) -> dict[str, str | None]:
-    """The card's fields. They speak for the whole merge, so all parents must state the licence."""
+    """Return the card's licence fields. They speak for the whole merge, so all must agree."""
     holders = _holders(parents)
     if len(holders) > 1:
         return {"license": "other"}
@@ -80,38 +85,41 @@ def licence_metadata(parents: Sequence[ExpertReport]) -> dict[str, str | None]:
     tag = next(filter(None, map(_tag, parents)), "other")
     from_hub = any(p.source and _tag(p) == tag for p in parents) and re.fullmatch(HUB_NAME, tag)
     is_listed = tag in USUAL_LICENCES or from_hub
-    names = [own.license_name or "" for own in parents] + [tag] * (not is_listed and tag != "other")
+    names = [parent.license_name or "" for parent in parents]
+    if not is_listed and tag != "other":
+        names.append(tag)
     slugs = (re.sub(r"[^a-z0-9.]+", "-", name.lower()).strip("-") for name in names)
-    links = (own.license_link for own in parents if re.fullmatch(HUB_LINK, own.license_link or ""))
+    links = (parent.license_link or "" for parent in parents)
     return {
         "license": tag if is_listed else "other",
         "license_name": next(filter(None, slugs), None),
-        "license_link": next(links, None),
+        "license_link": next((link for link in links if re.fullmatch(HUB_LINK, link)), None),
     }
 
 
 def licence_warning(parents: Sequence[ExpertReport]) -> Note | None:
+    """Return a warning if the parents have different licences."""
     holders = _holders(parents)
     if len(holders) < 2:
         return None
     listed = "; ".join(
-        f"{one_line(licence_label(own[0]) or '')} for {', '.join(parent.name for parent in own)}"
-        for own in holders
+        f"{one_line(licence_label(group[0]) or '')} for {', '.join(held.name for held in group)}"
+        for group in holders
     )
     text = f"The licences differ ({listed}). Check that they allow this merge and your use of it."
-    return Note(text, "licences", (parent.name for parent in parents if _states_terms(parent)))
+    return Note(text, "licences", [parent.name for parent in parents if _states_terms(parent)])
 
 
 def encoder_notice(encoder: EncoderReport, folder: Path) -> str:
-    """Says where the router's encoder is from, and gives its terms: its own, or the usual text."""
+    """Return where the encoder is from, and the terms in its `folder` or else the usual text."""
     stated = f"under the licence {encoder.license}" if encoder.license else "with no stated licence"
     heading = (
         f"The tensors named router.encoder.* are {encoder.source or 'a local sentence encoder'}, "
         f"which is published {stated}. They were changed by rounding them to fewer bits."
     )
-    own = sorted(path for name in LICENCE_FILES for path in folder.glob(name) if path.is_file())
+    given = sorted(path for name in LICENCE_FILES for path in folder.glob(name) if path.is_file())
     usual = (path for path in USUAL_TEXTS.glob("*.txt") if path.stem == encoder.license)
-    terms = (path.read_text(encoding="utf-8", errors="replace") for path in own or usual)
+    terms = (path.read_text(encoding="utf-8", errors="replace") for path in given or usual)
     return "\n\n".join([heading, *terms])
 
 

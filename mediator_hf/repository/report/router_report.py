@@ -1,4 +1,4 @@
-"""How well a router did on prompts that it was not fitted on."""
+"""Record how well a router did on prompts that it was not fitted on."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -13,11 +13,13 @@ from mediator_hf.options import BASE_NAME
 Z_95 = 1.959964
 TOPIC_KIND = "topic"
 WARNING_KINDS = ("confusable", "falls_back", "takes_off_topic", "needs_system")
-# The shares of prompts gone astray that earn a warning.
+# A warning is given if these shares of prompts go astray.
 CONFUSED_SHARE, LOST_SHARE, TAKEN_SHARE = 0.15, 0.3, 0.25
 
 
 class Rate(NamedTuple):
+    """A count of `hits` among `total` prompts, which prints with its interval."""
+
     hits: int
     total: int
 
@@ -31,7 +33,7 @@ class Rate(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's, at 95%."""
+        """The 95% Wilson interval of the share."""
         total, spread = self.total + Z_95**2, self.hits * (1 - self.share) + Z_95**2 / 4
         middle, reach = (self.hits + Z_95**2 / 2) / total, Z_95 * math.sqrt(spread) / total
         # At 0 and 100%, rounding could leave the share just outside.
@@ -45,7 +47,7 @@ class Rate(NamedTuple):
 
 
 class EncoderReport(BaseModel):
-    """`source` is a Hub id, never a local path."""
+    """The sentence encoder that a router reads with. `source` is a Hub id, never a local path."""
 
     source: str | None = None
     license: str | None = None
@@ -60,8 +62,9 @@ class SystemReliance(BaseModel):
 
 
 class RouterReport(BaseModel):
-    """`confusion[expert][chosen]` counts where that expert's held-out prompts went.
+    """A router's size, and where prompts went when it was tried.
 
+    `confusion[expert][chosen]` counts where that expert's held-out prompts went.
     `off_topic` counts where everyday prompts, written for no expert, went; the right place for them
     is the `fallback`. `base_prompts` counts the same for the held-out prompts that were given for
     the base. `examples` are public prompts that reach each expert. `alike` are the pairs of experts
@@ -83,16 +86,17 @@ class RouterReport(BaseModel):
 
     @property
     def accuracy(self) -> float | None:
-        """None if no expert had prompts to hold out."""
+        """The share of held-out prompts that reach their expert, or None if there were none."""
         right = sum(row.get(name, 0) for name, row in self.confusion.items())
         total = sum(sum(row.values()) for row in self.confusion.values())
         return right / total if total else None
 
     def held_out(self, name: str) -> Rate:
+        """Return the rate at which an expert's held-out prompts reach it."""
         return Rate.of(name, self.confusion.get(name, {}))
 
     def taken(self, name: str | None) -> Rate:
-        """Of the off-topic prompts."""
+        """Return the rate at which everyday prompts go to `name`."""
         return Rate.of(name, self.off_topic)
 
     @property
@@ -100,7 +104,13 @@ class RouterReport(BaseModel):
         return Rate.of(self.fallback, self.base_prompts)
 
     def warnings(self) -> list[Note]:
-        return [*self._confusable(), *self._alike(), *self._lost(), *self._greedy(), *self._told()]
+        return [
+            *self._confusable(),
+            *self._alike(),
+            *self._falling_back(),
+            *self._taking_off_topic(),
+            *self._needing_system(),
+        ]
 
     @property
     def _without_prompts(self) -> set[str]:
@@ -110,26 +120,28 @@ class RouterReport(BaseModel):
     def _confusable(self) -> Iterator[Note]:
         chosen = (name for row in self.confusion.values() for name in row)
         names = dict.fromkeys([*self.confusion, *chosen])
-        for pair in combinations([own for own in names if own not in self._without_prompts], 2):
+        for pair in combinations([name for name in names if name not in self._without_prompts], 2):
             moves = [
-                (Rate.of(to, self.confusion.get(of, {})), of, to) for of, to in (pair, pair[::-1])
+                (Rate.of(target, self.confusion.get(source, {})), source, target)
+                for source, target in (pair, pair[::-1])
             ]
             rate, source, target = max(moves, key=lambda move: move[0].share)
             if rate.share >= CONFUSED_SHARE and rate.hits > 1:
                 yield _confusable(pair, f"{rate.share:.0%} of {source}'s go to {target}")
 
     def _alike(self) -> Iterator[Note]:
-        """Where both experts have held-out prompts, those are the better evidence."""
+        """Warn of experts that lie close together, unless held-out prompts say more."""
         counted = {frozenset(note.experts) for note in self._confusable()}
         for pair in self.alike:
             if frozenset(pair) not in counted and not {*pair} <= self.confusion.keys():
                 yield _confusable(pair, "what the router knows of them is nearly the same")
 
-    def _lost(self) -> Iterator[Note]:
+    def _falling_back(self) -> Iterator[Note]:
         for name, row in self.confusion.items():
-            lost = Rate(sum(row.get(own, 0) for own in self._without_prompts), sum(row.values()))
+            fell_back = sum(row.get(fallback, 0) for fallback in self._without_prompts)
+            lost = Rate(fell_back, sum(row.values()))
             if lost.share >= LOST_SHARE and lost.hits > 1:
-                more = " and a --describe line" * (self.kind == TOPIC_KIND)
+                more = " and a --describe line" if self.kind == TOPIC_KIND else ""
                 yield Note(
                     f"{lost.share:.0%} of {name}'s held-out prompts fall back. Give `mediator "
                     f"refit` more of its prompts{more}, or merge again with --fallback {name}.",
@@ -137,15 +149,18 @@ class RouterReport(BaseModel):
                     [name],
                 )
 
-    def _told(self) -> Iterator[Note]:
-        # If each expert has its own, choosing the expert is what they are for.
-        all_told = self.confusion.keys() <= self.system_reliance.keys() and len(self.confusion) > 1
-        for name, own in self.system_reliance.items():
-            without, taken = Rate.of(name, own.held_out_without), Rate.of(name, own.off_topic_with)
+    def _needing_system(self) -> Iterator[Note]:
+        # If every expert has a system prompt, choosing the expert is what they are for.
+        all_have_one = (
+            self.confusion.keys() <= self.system_reliance.keys() and len(self.confusion) > 1
+        )
+        for name, reliance in self.system_reliance.items():
+            without = Rate.of(name, reliance.held_out_without)
+            taken = Rate.of(name, reliance.off_topic_with)
             findings = []
             if without.total and self.held_out(name).share - without.share >= CONFUSED_SHARE:
                 findings.append(f"only {without.share:.0%} of its prompts reach it without that")
-            if name != self.fallback and not all_told and taken.share >= TAKEN_SHARE:
+            if name != self.fallback and not all_have_one and taken.share >= TAKEN_SHARE:
                 findings.append(f"it takes {taken.share:.0%} of everyday prompts that have it")
             if findings:
                 yield Note(
@@ -156,9 +171,10 @@ class RouterReport(BaseModel):
                     [name],
                 )
 
-    def _greedy(self) -> Iterator[Note]:
-        takers = [own for own in self.off_topic if own != self.fallback]
-        if not (takers := [own for own in takers if self.taken(own).share >= TAKEN_SHARE]):
+    def _taking_off_topic(self) -> Iterator[Note]:
+        experts = [name for name in self.off_topic if name != self.fallback]
+        takers = [name for name in experts if self.taken(name).share >= TAKEN_SHARE]
+        if not takers:
             return
         if self.kind != TOPIC_KIND:
             yield Note(
