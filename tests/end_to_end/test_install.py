@@ -1,4 +1,4 @@
-"""Installed outside the checkout, the package merges and generates."""
+"""Install the package outside the checkout, and merge and generate with it."""
 
 import os
 import shutil
@@ -26,26 +26,35 @@ def python(*arguments, **options):
     return done.stdout
 
 
-def wheel(folder):
-    # From a copy, since a build leaves files in its source.
+def clone(folder):
+    """Return pip's arguments for a copy of the checkout, as a build leaves files in its source."""
     hidden = shutil.ignore_patterns(".*", "build", "*.egg-info", "mediator-demo", "*.safetensors")
-    source = shutil.copytree(ROOT, folder / "source", ignore=hidden)
-    python("-m", "build", "--wheel", "--outdir", folder, source)
-    return next(folder.glob("*.whl"))
+    # torch brings setuptools, and a build environment would take longer than the rest of the test.
+    return ["--no-build-isolation", shutil.copytree(ROOT, folder / "source", ignore=hidden)]
 
 
 def git_url(folder):
     if not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
-    return f"git+{ROOT.as_uri()}"
+    return [f"git+{ROOT.as_uri()}"]
 
 
-@pytest.mark.parametrize("source", [wheel, slow(git_url)])
+def package_files(parent):
+    files = (path for path in (parent / "mediator_hf").rglob("*") if path.is_file())
+    return {path.relative_to(parent) for path in files if path.suffix != ".pyc"}
+
+
+@pytest.mark.parametrize("source", [clone, slow(git_url)])
 def test_an_installed_package_merges_and_generates(source, tiny_pool, tmp_path):
     site = tmp_path / "site"
-    python("-m", "pip", "install", "--no-deps", "--target", site, source(tmp_path))
+    python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", site, *source(tmp_path))
     assert list(site.glob("bin/mediator*"))
-    recipe = vars(tiny_pool("llama")) | {"calibration_tokens": 64}
+    if source is clone:
+        # Templates, word lists and the kernel's C source are easily left out of a wheel.
+        assert package_files(site) == package_files(ROOT)
+    pool = tiny_pool("llama")
+    recipe = {"base": pool.base, "experts": {"math": pool.experts["math"]}, "centre": "base"}
+    recipe |= {"prompts": {"math": pool.prompts["math"]}, "calibration_tokens": 64}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     printed = python("-c", USE, site, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert "Recipe: auto" in printed
