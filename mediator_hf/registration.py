@@ -1,9 +1,8 @@
-"""Makes the Auto classes load merged repositories with this package's code."""
+"""Make transformers' Auto classes load merged repositories with this package's code."""
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from mediator_hf.runtime.configuration_mediator import MediatorConfig
-from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+from mediator_hf.repository.model import MediatorConfig, MediatorForCausalLM
 
 AutoConfig.register(MediatorConfig.model_type, MediatorConfig, exist_ok=True)
 AutoModelForCausalLM.register(MediatorConfig, MediatorForCausalLM, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Writes the router with only as much of the centre as it reads."""
+"""Write the router with only as much of the centre as it reads."""
 
 import copy
 from pathlib import Path
@@ -8,14 +8,14 @@ import torch
 
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.checkpoints.model.architecture import set_tying
-from mediator_hf.repository.storage.shards import finish_shards, write_shards
-from mediator_hf.repository.writer import save_config_and_code
-from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+from mediator_hf.repository.code import save_config_and_code
+from mediator_hf.repository.model import MediatorForCausalLM
+from mediator_hf.repository.storage.shards import NO_DELTAS, finish_merge, write_shards
 from mediator_hf.runtime.routers import states_after
 
 
 def write_standalone_router(model: MediatorForCausalLM, tokenizer: Any, folder: Path) -> None:
-    """A Mediator repository without deltas or later layers, whose route() is the model's."""
+    """Write a repository without deltas or later layers, whose route() is the model's."""
     folder.mkdir()
     # A router may read none, but a model must have one.
     layers = model.config.router["layers"] if model.config.router else 0
@@ -39,12 +39,14 @@ def _write(model: MediatorForCausalLM, folder: Path, layers: int) -> None:
     set_tying(config.text_config, True)
     short = meta_model(config.text_config)
     config.tensor_names = [name for name, _ in short.named_parameters()]
-    config.deltas = [[None] * len(config.tensor_names) for _ in config.expert_names]
+    for name in config.expert_names:
+        config.change_expert(name, id=NO_DELTAS, deltas=[None] * len(config.tensor_names))
     needed = {f"backbone.{n}" for n in short.state_dict().keys() - short.all_tied_weights_keys}
     tensors = model.state_dict()
     kept = [key for key in tensors if key in needed or key.startswith("router.")]
     write_shards(folder, "all", ((key, tensors[key]) for key in kept))
-    finish_shards(folder)
+    ids = finish_merge(folder, [])
+    config.shard_ids = ids.centre + ids.router
     save_config_and_code(config, folder)
     model.generation_config.save_pretrained(folder)
 

@@ -1,4 +1,4 @@
-"""Opens a merged repository, from a folder or a Hub id with an optional @revision."""
+"""Open a merged repository, from a folder or a Hub id with an optional @revision."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,14 +8,21 @@ from typing import Any
 from huggingface_hub import hf_hub_download, snapshot_download
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from mediator_hf.checkpoints.problems import reading
+from mediator_hf.checkpoints.problems import reading, some
 from mediator_hf.checkpoints.sources import Source, locate
-from mediator_hf.runtime.configuration_mediator import MediatorConfig
+from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
 from mediator_hf.runtime.errors import CheckpointError, RepositoryError
-from mediator_hf.runtime.loading import LICENCE_FILES, TOKENIZER_FILES, copy_files
-from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+from mediator_hf.runtime.files import (
+    CONFIG,
+    LICENCE_FILES,
+    TOKENIZER_FILES,
+    copy_files,
+    expert_and_router_files,
+)
 
 from .chat_templates import TEMPLATES_FILE
+from .migrate import is_earlier_format
+from .model import MediatorConfig, MediatorForCausalLM
 
 # The side files that an edited copy or an export takes along as they are.
 CARRIED_FILES = (*TOKENIZER_FILES, *LICENCE_FILES)
@@ -29,13 +36,34 @@ def as_repository_error() -> Iterator[None]:
         raise RepositoryError(str(error)) from error
 
 
+class MergedSource(Source):
+    """A source whose weights also include a merge's files of experts and its router's."""
+
+    def expert_and_router_files(self) -> dict[str, str | None]:
+        """Return the name of each such file, with its expert's id."""
+        with as_repository_error():
+            saved = self.json(CONFIG) if CONFIG in self.sizes else {}
+        if saved.get("model_type") != MediatorConfig.model_type or is_earlier_format(saved):
+            return {}
+        return expert_and_router_files(MediatorConfig.from_dict(saved))
+
+    def centre_files(self) -> list[str]:
+        return super().weight_files()
+
+    def weight_files(self) -> list[str]:
+        others = list(self.expert_and_router_files())
+        if missing := [name for name in others if name not in self.sizes]:
+            raise CheckpointError(f"{CONFIG} names missing files: {some(missing)}")
+        return [*self.centre_files(), *others]
+
+
 class MergedRepository:
-    """Only small files are fetched until `load`."""
+    """A folder or a Hub repository that a merge wrote. Its weights are fetched only when needed."""
 
     def __init__(self, model: str | Path, with_code: bool = False) -> None:
         self.name = str(model)
         with as_repository_error():
-            self.source: Source = locate(self.name, with_code)
+            self.source = MergedSource(**vars(locate(self.name, with_code)))
 
     def has(self, name: str) -> bool:
         return name in self.source.sizes
@@ -62,30 +90,30 @@ class MergedRepository:
 
     @property
     def is_routed(self) -> bool:
-        return self.json("config.json").get("model_type") == MediatorConfig.model_type
+        return self.json(CONFIG).get("model_type") == MediatorConfig.model_type
 
     @property
     def stored_format(self) -> int:
-        return self.json("config.json").get("format_version", 1)
+        """Return the format version of a routed model's files."""
+        return self.json(CONFIG).get("format_version", FORMAT_VERSION)
 
     def config(self) -> MediatorConfig:
+        """Return a routed model's config in the current format, whatever its file's is."""
         if not self.is_routed:
-            kind = self.json("config.json").get("model_type")
+            kind = self.json(CONFIG).get("model_type")
             raise RepositoryError(f"{self.name} is a {kind!r} model, not a routed Mediator model")
-        config = MediatorConfig.from_pretrained(self.source.folder)
-        config.check_layout()
-        return config
+        return MediatorConfig.from_pretrained(self.source.folder)
 
     def check_unquantized(self) -> None:
-        """For work that reads the centre's weights as numbers."""
-        if self.json("config.json").get("quantization_config"):
+        """Refuse a quantised copy, for work that reads the centre's weights as numbers."""
+        if self.json(CONFIG).get("quantization_config"):
             raise RepositoryError(
                 f"{self.name} was saved quantised, so its centre cannot be read. Use the merge "
                 "that it was made from, and quantise the result."
             )
 
     def expert_templates(self) -> dict[str, str]:
-        """By expert, the chat templates that differ from the tokenizer's."""
+        """Return, by expert, the chat templates that differ from the tokenizer's."""
         return self.json(TEMPLATES_FILE) if self.has(TEMPLATES_FILE) else {}
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -96,7 +124,7 @@ class MergedRepository:
             return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
     def load(self) -> MediatorForCausalLM:
-        """With this package's code, never the repository's."""
+        """Load the model with this package's code, never the repository's."""
         with as_repository_error():
             self.source.fetch_weights()
         return MediatorForCausalLM.from_pretrained(self.source.folder)

@@ -1,107 +1,24 @@
-"""The config of a merged repository: a stock config, plus what is routed and how."""
+"""Describe a merged model: the centre's stock config, the experts' records and the router."""
 
 import math
 import re
-import reprlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
-from .errors import OptionError, RepositoryError, RouteError
-from .versions import OLDEST_TRANSFORMERS, check_transformers  # noqa: F401
+import transformers
+from packaging.version import Version
 
-# transformers imports this file first, and an old one lacks the names below.
-check_transformers()
+from .errors import OptionError, RepositoryError, RouteError, VersionError
+
+# This file is imported first, and an old transformers lacks the names that follow the check.
+OLDEST_TRANSFORMERS = "5.17"
+if Version(transformers.__version__).release < Version(OLDEST_TRANSFORMERS).release:
+    raise VersionError(
+        f"This model needs transformers {OLDEST_TRANSFORMERS} or later, but "
+        f"{transformers.__version__} is installed. Run `pip install -U transformers`."
+    )
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig  # noqa: E402
-
-Check = Callable[[Any], bool]
-
-
-def whole_number(lowest: int, highest: float = math.inf) -> Check:
-    return lambda value: type(value) is int and lowest <= value <= highest
-
-
-def list_of(check: Check, length: int | None = None) -> Check:
-    return lambda value: (
-        isinstance(value, list | tuple) and length in (None, len(value)) and all(map(check, value))
-    )
-
-
-def distinct(check: Check) -> Check:
-    return lambda value: list_of(check)(value) and 0 < len(set(value)) == len(value)
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
-
-
-def is_text(value: Any) -> bool:
-    return isinstance(value, str)
-
-
-def is_hex(value: Any) -> bool:
-    return is_text(value) and re.fullmatch("[0-9a-f]+", value) is not None
-
-
-def is_flag(value: Any) -> bool:
-    return isinstance(value, bool)
-
-
-def optional(check: Check) -> Check:
-    return lambda value: value is None or check(value)
-
-
-def record(**checks: Check) -> Check:
-    """An object whose fields pass these checks. An absent field counts as null."""
-    return lambda value: (
-        isinstance(value, dict) and all(check(value.get(key)) for key, check in checks.items())
-    )
-
-
-def is_form(form: Any) -> bool:
-    if not isinstance(form, dict) or form.keys() != {"chat_template", "wrapper", "chat"}:
-        return False
-    return record(
-        chat=is_flag,
-        chat_template=optional(is_text) if form["chat"] else is_text,
-        wrapper=optional(lambda text: is_text(text) and "{prompt}" in text),
-    )(form)
-
-
-def is_sampling(settings: Any) -> bool:
-    return isinstance(settings, dict) and all(
-        (value in (None, True, False) or is_number(value))
-        if name in SAMPLING_DEFAULTS
-        else name in WHOLE_BATCH_SETTINGS
-        for name, value in settings.items()
-    )
-
-
-def is_blend(blend: Any, names: Any) -> bool:
-    return (
-        isinstance(blend, dict)
-        and all(name in names and is_number(own) and own >= 0 for name, own in blend.items())
-        and (not blend or 0 < sum(blend.values()) < math.inf)
-    )
-
-
-is_topic = record(
-    name=is_text,
-    lengths=lambda lengths: list_of(is_number)(lengths) and len(lengths) > 0,
-    prompts=whole_number(0),
-    offset=is_number,
-    usual_margin=is_number,
-    general=is_flag,
-    system_digests=list_of(is_text),
-    system_signature=optional(is_hex),
-)
-
-
-def require(field: str, value: Any, check: Check, wanted: str) -> None:
-    if not check(value):
-        raise RepositoryError(f"config.json: {field} must be {wanted}, not {reprlib.repr(value)}.")
-
 
 FORMAT_VERSION = 3
 
@@ -151,40 +68,55 @@ MIRRORED_FIELDS = (
 
 @dataclass(frozen=True)
 class ExpertRecord:
-    """Everything that the config says about one expert."""
+    """Everything that config.json says about one expert.
+
+    Attributes:
+        name: What a route calls the expert.
+        id: A hash of its stored deltas, which also names their file. Equal deltas have equal ids.
+        deltas: For each of the config's `tensor_names`, "encoding:size:dtype" or None.
+        end_tokens: The token ids at which it stops.
+        unknown_tokens: The [start, stop) ranges of ids that its vocabulary never had.
+        prompt_form: The form of its training prompts, or None if that is unknown.
+        sampling: The generation settings that it sets.
+    """
 
     name: str
+    id: str
+    deltas: list[str | None]
     end_tokens: list[int]
     unknown_tokens: list[list[int]]
     prompt_form: Any
     sampling: dict[str, Any]
-    deltas: list[str | None]
-    id: str
+
+
+def is_blend(blend: Any, names: list[str]) -> bool:
+    """Return whether `blend` maps some of `names` to weights from 0 up that are not all 0."""
+    if not isinstance(blend, dict) or not blend.keys() <= set(names):
+        return False
+    if not all(type(weight) in (int, float) and weight >= 0 for weight in blend.values()):
+        return False
+    return not blend or 0 < sum(blend.values()) < math.inf
 
 
 class MediatorConfig(PreTrainedConfig):
-    """Describes the centre model, the experts' deltas and the router.
+    """The config of a merged model.
 
     Attributes:
         text_config: The stock config of the centre.
-        expert_names: Every name that a route can use, the fallback included.
-        fallback: Who answers prompts that are unlike any expert's.
+        experts: An ExpertRecord for every name that a route can use, the fallback included.
+        fallback: The expert that answers prompts which are unlike any expert's.
         tensor_names: The centre's parameters. A delta's key holds an index into this list.
-        irregular_tensors: Those that the stock code uses outside their module, or across rows.
-        deltas: For each expert and tensor, "encoding:size:dtype" or None.
-        shard_ids: The ids that the weight files hold, or None if an earlier release wrote them.
+        irregular_tensors: The parameters that stock code uses outside their module or across rows.
+        shard_ids: The ids that the centre's and the router's weight files hold.
+        has_checksums: True if the repository was written with a checksums.json.
         router: The router's kind and sizes, or None if the merge had no prompts.
-        end_tokens: For each expert, the ids at which it stops.
-        unknown_tokens: For each expert, the half-open ranges of ids that it never had.
-        prompt_forms: For each expert, the form of its training prompts, or None if it is unknown.
-        expert_sampling: For each expert, those of its sampling settings that it sets.
         shared_sampling: The settings on which experts differ, as generation_config.json has them.
         fallback_blend: The weights, by name, that answer in the fallback's place, if any do.
-        reformat_prompts: Let generate() put a conversation into its leading expert's form.
+        reformat_prompts: Let generate() put a conversation into its lead expert's form.
         top_k: How many experts a prompt may blend.
-        temperature: Divides the router's logits before blending.
+        temperature: The number that divides the router's logits before blending.
         fold_cache: How many routes to keep folded into full copies of the weights.
-        fast_kernels: Multiply by packed deltas directly. On a CPU this compiles a kernel once.
+        fast_kernels: Multiply by packed deltas directly, where there is a kernel for it.
         deltas_on_host: Keep deltas in host memory when the model moves to an accelerator.
     """
 
@@ -195,17 +127,13 @@ class MediatorConfig(PreTrainedConfig):
 
     text_config: Any = None
     format_version: int = FORMAT_VERSION
-    expert_names: Any = ()
+    experts: Any = ()
     fallback: str = "base"
     tensor_names: Any = ()
     irregular_tensors: Any = ()
-    deltas: Any = ()
-    shard_ids: Any = None
+    shard_ids: Any = ()
+    has_checksums: bool = False
     router: Any = None
-    end_tokens: Any = ()
-    unknown_tokens: Any = ()
-    prompt_forms: Any = None
-    expert_sampling: Any = None
     shared_sampling: Any = None
     fallback_blend: Any = None
     reformat_prompts: bool = True
@@ -216,22 +144,19 @@ class MediatorConfig(PreTrainedConfig):
     deltas_on_host: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if not isinstance(self.format_version, int) or self.format_version > FORMAT_VERSION:
+        if self.format_version != FORMAT_VERSION:
             raise RepositoryError(
-                f"config.json has format version {self.format_version!r}, but this code reads up "
-                f"to version {FORMAT_VERSION}. Upgrade mediator-hf."
+                f"config.json has format version {self.format_version!r}, but this code reads "
+                f"version {FORMAT_VERSION}. Upgrade mediator-hf, and either import it before "
+                "loading or run `mediator refresh` on the repository."
             )
-        names = self.expert_names if isinstance(self.expert_names, list | tuple) else ()
-        # Format 1 has none of these.
-        if self.prompt_forms is None:
-            self.prompt_forms = [None for _ in names]
-        if self.expert_sampling is None:
-            self.expert_sampling = [{} for _ in names]
-        if self.shared_sampling is None:
-            self.shared_sampling = {}
-        # Here it is still the file's own. check_settings() sees what a user put in its place.
-        blend = optional(lambda value: is_blend(value, names))
-        require("fallback_blend", self.fallback_blend, blend, "weights by names in expert_names")
+        try:
+            self.experts = [
+                entry if isinstance(entry, ExpertRecord) else ExpertRecord(**entry)
+                for entry in self.experts
+            ]
+        except TypeError as error:
+            raise RepositoryError(f"config.json: experts is no list of records: {error}") from error
         if isinstance(self.text_config, dict):
             model_type = self.text_config.get("model_type")
             if model_type not in CONFIG_MAPPING:
@@ -245,17 +170,27 @@ class MediatorConfig(PreTrainedConfig):
                 kwargs[field] = getattr(self.text_config, field)
         super().__post_init__(**kwargs)
 
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"experts": [asdict(expert) for expert in self.experts]}
+
     @property
-    def experts(self) -> list[ExpertRecord]:
-        columns = self.end_tokens, self.unknown_tokens, self.prompt_forms, self.expert_sampling
-        rows = zip(self.expert_names, *columns, self.deltas, strict=True)
-        return [ExpertRecord(*row, id=f"{n:016x}") for n, row in enumerate(rows)]
+    def expert_names(self) -> list[str]:
+        return [expert.name for expert in self.experts]
 
     def expert(self, name: str) -> ExpertRecord:
         return self.experts[self.expert_names.index(name)]
 
-    def change_expert(self, name: str, prompt_form: Any) -> None:
-        self.prompt_forms[self.expert_names.index(name)] = prompt_form
+    def change_expert(self, name: str, **fields: Any) -> None:
+        """Replace some fields of the record of the expert `name`."""
+        self.experts[self.expert_names.index(name)] = replace(self.expert(name), **fields)
+
+    # TRANSITION
+    deltas = property(lambda self: [e.deltas for e in self.experts])
+    end_tokens = property(lambda self: [e.end_tokens for e in self.experts])
+    unknown_tokens = property(lambda self: [e.unknown_tokens for e in self.experts])
+    prompt_forms = property(lambda self: [e.prompt_form for e in self.experts])
+    expert_sampling = property(lambda self: [e.sampling for e in self.experts])
+    # END
 
     def _get_generation_parameters(self) -> dict[str, Any]:
         # Our top_k and temperature belong to the router, not to sampling.
@@ -282,66 +217,13 @@ class MediatorConfig(PreTrainedConfig):
             raise RouteError("This model's router cannot use fallback_blend. Run `mediator refit`.")
 
     def check_layout(self) -> None:
-        """Check the fields that a merge wrote."""
+        """Check what a model cannot be built without. The installed package checks every field."""
         if not isinstance(self.text_config, PreTrainedConfig):
             raise RepositoryError("config.json lacks text_config.")
-        experts, vocabulary = self.expert_names, self.text_config.get_text_config().vocab_size
-        is_token = whole_number(0, vocabulary - 1)
-
-        def for_each_expert(check: Check) -> Check:
-            return list_of(check, len(experts))
-
-        require("expert_names", experts, distinct(is_text), "a list of different names")
-        require("fallback", self.fallback, lambda name: name in experts, "one of expert_names")
-        require("tensor_names", self.tensor_names, distinct(is_text), "a list of different names")
-        require("irregular_tensors", self.irregular_tensors, list_of(is_text), "a list of names")
-        specs = list_of(lambda spec: spec is None or is_text(spec), len(self.tensor_names))
-        require("deltas", self.deltas, for_each_expert(specs), "one entry per expert and tensor")
-        require("shard_ids", self.shard_ids, optional(list_of(is_text)), "a list of ids")
-        ends = for_each_expert(list_of(whole_number(0)))
-        require("end_tokens", self.end_tokens, ends, "a list of token ids for each expert")
-        spans = for_each_expert(list_of(list_of(whole_number(0, vocabulary), 2)))
-        require("unknown_tokens", self.unknown_tokens, spans, "a list of ranges for each expert")
-        forms = for_each_expert(optional(is_form))
-        require("prompt_forms", self.prompt_forms, forms, "a form or null for each expert")
-        sampling = for_each_expert(is_sampling)
-        require("expert_sampling", self.expert_sampling, sampling, "settings for each expert")
-        require(
-            "shared_sampling",
-            self.shared_sampling,
-            lambda own: is_sampling(own) and own.keys() <= SAMPLING_DEFAULTS.keys(),
-            "sampling settings",
-        )
-        if self.router is None:
-            return
-        require("router", self.router, lambda value: isinstance(value, dict), "an object or null")
-        require("router.kind", self.router.get("kind"), is_text, "a name")
-        for key, (check, wanted) in router_fields(self.router, len(experts), is_token).items():
-            require(f"router.{key}", self.router.get(key), check, wanted)
-
-
-def router_fields(router: dict[str, Any], experts: int, is_token: Check) -> dict[str, Any]:
-    """For each field that no tensor's shape vouches for, a check and what it wants."""
-    is_class = whole_number(0, experts - 1)
-    reading = {
-        "layers": (whole_number(1), "a number of layers"),
-        "window": (whole_number(1), "a number of tokens"),
-        "lead": (list_of(is_token), "a list of token ids"),
-    }
-    if router.get("kind") == "topic":
-        return ({} if router.get("encoder") else reading) | {
-            "classes": (list_of(is_class), "indices of experts"),
-            "topics": (list_of(is_topic), "a list of topics"),
-            "boilerplate": (list_of(is_text), "a list of digests"),
-            "rule": (
-                lambda rule: isinstance(rule, dict) and all(map(is_number, rule.values())),
-                "numbers by name",
-            ),
-        }
-    runs = list_of(lambda run: list_of(is_token)(run) and len(run) > 0)
-    frames = list_of(record(openings=runs, closings=runs))
-    return reading | {
-        "classes": (distinct(is_class), "indices of experts"),
-        "frames": (frames, "a list of openings and closings"),
-        "padding": (list_of(whole_number(0)), "a list of token ids"),
-    }
+        if not self.experts or not isinstance(self.shared_sampling, dict):
+            raise RepositoryError("config.json lacks experts or shared_sampling.")
+        if self.fallback not in self.expert_names:
+            raise RepositoryError(f"config.json: the fallback {self.fallback!r} is no expert.")
+        # An id becomes part of a path.
+        if not all(re.fullmatch("[0-9a-f]{16}", str(expert.id)) for expert in self.experts):
+            raise RepositoryError("config.json: experts must have ids of 16 hex digits.")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from .configuration_mediator import MediatorConfig
+from .configuration_mediator import ExpertRecord, MediatorConfig
 from .deltas import Delta, Whole
 from .errors import RepositoryError
 
@@ -71,9 +71,26 @@ class Derived(dict[Any, Any]):
         return Derived, ()
 
 
-class Experts(nn.ModuleList):
-    """Deltas by expert and tensor index. Keys that spelled out the tensors' names would be caught
-    by transformers' checkpoint conversion patterns."""
+def blank_deltas(expert: ExpertRecord, tensor_names: list[str], backbone: nn.Module) -> nn.Module:
+    """Return the deltas that a record describes, with tensors that are yet to be loaded."""
+    deltas = nn.ModuleDict()
+    for index, (name, spec) in enumerate(zip(tensor_names, expert.deltas, strict=True)):
+        try:
+            if spec is not None:
+                deltas[str(index)] = Delta.from_spec(spec, backbone.get_parameter(name).shape)
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            raise RepositoryError(
+                f"config.json describes a delta that cannot exist: {spec!r} for {name}."
+            ) from error
+    return deltas
+
+
+class Experts(nn.Module):
+    """Holds each expert's deltas under its id, and within that by the index of their tensor.
+
+    Experts with equal deltas have one id, and so share them. Callers name an expert by its index
+    in the config's `experts`, which is also its column in a route.
+    """
 
     def __init__(self, config: MediatorConfig, backbone: nn.Module) -> None:
         super().__init__()
@@ -82,22 +99,24 @@ class Experts(nn.ModuleList):
         irregular = set(config.irregular_tensors)
         self.irregular = [str(n) for n, name in enumerate(config.tensor_names) if name in irregular]
         self.clear_caches()
-        for specs in config.deltas:
-            deltas = nn.ModuleDict()
-            for index, (name, spec) in enumerate(zip(config.tensor_names, specs, strict=True)):
-                try:
-                    if spec is not None:
-                        shape = backbone.get_parameter(name).shape
-                        deltas[str(index)] = Delta.from_spec(spec, shape)
-                except (AttributeError, RuntimeError, TypeError, ValueError) as error:
-                    raise RepositoryError(
-                        f"config.json describes a delta that cannot exist: {spec!r} for {name}."
-                    ) from error
-            self.append(deltas)
+        self.ids = [expert.id for expert in config.experts]
+        for expert in config.experts:
+            self.add_module(expert.id, blank_deltas(expert, config.tensor_names, backbone))
+
+    def __len__(self) -> int:
+        return len(self.ids)
 
     def delta(self, expert: int, tensor: str) -> Delta | None:
-        """`tensor` is the index into the config's tensor_names, as text."""
-        return self._modules[str(expert)]._modules.get(tensor)  # type: ignore[return-value]
+        """Return an expert's delta, if any. `tensor` is an index into tensor_names, as text."""
+        deltas: Any = self._modules[self.ids[expert]]
+        return deltas._modules.get(tensor)
+
+    def damage(self) -> dict[str, str]:
+        """Return what is wrong with any loaded delta, by its key in the model."""
+        deltas = (
+            pair for pair in self.named_modules(prefix="experts") if isinstance(pair[1], Delta)
+        )
+        return {key: f"is damaged: {fault}" for key, delta in deltas if (fault := delta.damage())}
 
     def delta_of(self, expert: int, matrix: Matrix) -> Delta | None:
         delta = self.delta(expert, matrix.tensor)

@@ -1,121 +1,85 @@
-"""The files around a merged model: finding them, and checking what was loaded."""
+"""Load a merged model, and name whatever in its repository is missing or damaged.
 
-import json
+transformers loads the centre, with any quantiser and device map. The experts and the router are
+set aside meanwhile, and are then filled from their own files.
+"""
+
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from huggingface_hub import is_offline_mode, snapshot_download
+from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file, cached_files
 
-from .configuration_mediator import SETTINGS, MediatorConfig
-from .errors import MediatorError, OptionError, RepositoryError
-from .files import (  # noqa: F401
-    CARD,
+from .configuration_mediator import OLDEST_TRANSFORMERS, SETTINGS, MediatorConfig
+from .errors import MediatorError, OptionError, RepositoryError, VersionError
+from .files import (
+    CONFIG,
+    EXPERT_SHARD,
     GENERATION_CONFIG,
-    INDEX,
-    LICENCE_FILES,
-    PICTURES,
-    REPORT,
-    SHARDS,
+    ROUTER_SHARD,
     SIDE_FILES,
-    TOKENIZER_FILES,
-    WEIGHTS,
-    copy_files,
+    centre_files,
+    check_shard_ids,
+    expert_and_router_files,
+    read_json,
+    shard_metadata,
 )
-from .placement import LOADING, check_arguments, loading
-from .shard_ids import check_shard_ids
-from .versions import unsupported_loading
 from .wrappers import check_quantizer
+
+# The model's modules that have weight files of their own.
+SET_ASIDE = ("experts", "router")
+# While a device map is planned, each layer has an empty buffer of this name for its deltas' bytes.
+STAND_IN = "delta_bytes"
+PARALLEL_ARGUMENTS = ("tp_plan", "tp_size", "device_mesh", "distributed_config")
+
+
+@contextmanager
+def centre_alone(model: nn.Module) -> Iterator[None]:
+    """Hide the experts and the router from code that walks the model. They stay its attributes."""
+    names = [name for name in SET_ASIDE if name in model._modules]
+    vars(model).update({name: model._modules[name] for name in names})
+    for name in names:
+        del model._modules[name]
+    try:
+        yield
+    finally:
+        for name in names:
+            model._modules[name] = vars(model)[name]
+            del vars(model)[name]
+
+
+@contextmanager
+def reading_config(field: str) -> Iterator[None]:
+    """Blame a field of config.json for any failure of the code that builds modules from it."""
+    try:
+        yield
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise RepositoryError(f"config.json: {field} does not fit this model: {error!r}") from error
 
 
 def local_folder(source: Any, arguments: dict[str, Any]) -> Path:
-    """Where the repository's files are on this machine. Nothing is downloaded."""
+    """Return where a repository's files are on this machine. Nothing is downloaded."""
     if Path(source).is_dir():
         return Path(source, arguments.get("subfolder") or "").resolve()
     location = {key: arguments.get(key) for key in ("cache_dir", "revision", "subfolder")}
-    for name in ("config.json", INDEX, WEIGHTS):
-        with suppress(OSError, ValueError):
-            if found := cached_file(source, name, local_files_only=True, **location):
-                return Path(found).parent.resolve()
+    with suppress(OSError, ValueError):
+        if found := cached_file(source, CONFIG, local_files_only=True, **location):
+            return Path(found).parent.resolve()
     raise FileNotFoundError(f"{source} is neither a folder nor in the Hub cache.")
-
-
-def fetch_side_files(source: Any, arguments: dict[str, Any], folder: Path) -> str | None:
-    """Download them beside the weights, so that saving needs neither the Hub nor a token.
-
-    Return the cause of a failure, which matters only if the model is saved.
-    """
-    if Path(source).is_dir() or arguments.get("local_files_only") or is_offline_mode():
-        return None
-    subfolder = Path(arguments.get("subfolder") or "")
-    location: dict[str, Any] = {key: arguments.get(key) for key in ("cache_dir", "token")}
-    # The cache names each snapshot's folder after its commit.
-    location["revision"] = folder.parts[-1 - len(subfolder.parts)]
-    try:
-        patterns = [(subfolder / pattern).as_posix() for pattern in SIDE_FILES]
-        snapshot_download(str(source), allow_patterns=patterns, **location)
-    except Exception as error:  # The client's errors share no base class.
-        # A mirror may serve files that it cannot list, and the model reads prompts with these.
-        for name in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
-            with suppress(OSError):
-                cached_file(source, (subfolder / name).as_posix(), **location)
-        return str(error)
-    return None
-
-
-def weight_files(folder: Path) -> list[Path]:
-    return [folder / WEIGHTS] if (folder / WEIGHTS).exists() else sorted(folder.glob(SHARDS))
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The contents of a file that must be there. transformers would do without some."""
-    if not path.is_file():
-        raise RepositoryError(f"The repository is damaged: {path.name} is missing.")
-    try:
-        contents = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise RepositoryError(f"The repository is damaged: {path.name}: {error}") from error
-    if not isinstance(contents, dict):
-        raise RepositoryError(f"The repository is damaged: {path.name} holds no JSON object.")
-    return contents
-
-
-def load_tokenizer(folder: Path, config: MediatorConfig, arguments: dict[str, Any]) -> Any:
-    # Without this file, transformers may make up an empty tokenizer.
-    read_json(folder / "tokenizer_config.json")
-    trusted = bool(arguments.get("trust_remote_code"))
-    try:
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusted)
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise RepositoryError(f"cannot read the tokenizer of {folder}: {error}") from error
-
-
-def stored_shapes(folder: Path) -> dict[str, Any]:
-    """Reads the header of each weight file that is there."""
-    names = [WEIGHTS]
-    if not (folder / WEIGHTS).exists() and any(folder.glob("model*.safetensors*")):
-        index = read_json(folder / INDEX)
-        if "metadata" not in index or not isinstance(index.get("weight_map"), dict):
-            raise RepositoryError(f"The repository is damaged: {INDEX} lists no tensors.")
-        names = sorted(set(index["weight_map"].values()))
-    shapes: dict[str, Any] = {}
-    for name in (name for name in names if (folder / name).exists()):
-        try:
-            headers = load_state_dict(str(folder / name), map_location="meta")
-        except Exception as error:
-            raise RepositoryError(f"{name} is truncated or damaged: {error}") from error
-        shapes |= {key: tensor.shape for key, tensor in headers.items()}
-    return shapes
 
 
 @contextmanager
 def naming_damage(source: Any, arguments: dict[str, Any]) -> Iterator[None]:
-    """The errors of json and safetensors do not say which file they are about."""
+    """Find the file at fault if loading fails, since json and safetensors do not name it."""
     try:
         yield
     except MediatorError:
@@ -125,139 +89,241 @@ def naming_damage(source: Any, arguments: dict[str, Any]) -> Iterator[None]:
             folder = local_folder(source, arguments)
             if (folder / GENERATION_CONFIG).exists():
                 read_json(folder / GENERATION_CONFIG)
-            stored_shapes(folder)
+            for path in filter(Path.exists, centre_files(folder)):
+                shard_metadata(path)
         if isinstance(error, OSError):
             raise RepositoryError(str(error)) from error
         raise
 
 
-@contextmanager
-def reading_config(field: str) -> Iterator[None]:
-    """Around code that builds modules from a field of the config."""
-    try:
-        yield
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise RepositoryError(f"config.json: {field} does not fit this model: {error!r}") from error
-
-
-def describe_key(key: str, config: MediatorConfig) -> str:
-    kind, *indices = key.split(".")
-    try:
-        expert, tensor = config.expert_names[int(indices[0])], config.tensor_names[int(indices[1])]
-    except (IndexError, ValueError):
-        return key
-    return f"{key} (the delta of {expert!r} for {tensor})" if kind == "experts" else key
-
-
-def is_finite(tensor: torch.Tensor) -> bool:
+def is_finite(tensor: Tensor) -> bool:
     # Unlike isfinite(), this makes nothing as large as the tensor.
-    is_summable = tensor.is_floating_point() and tensor.numel() and tensor.element_size() > 1
-    return not is_summable or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+    has_extremes = tensor.is_floating_point() and tensor.numel() and tensor.element_size() > 1
+    return not has_extremes or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
 
 
-def non_finite_weights(backbone: torch.nn.Module, folder: Path) -> Iterator[str]:
-    """Yield the keys of the centre's weights that hold NaN or infinity."""
+def centre_faults(backbone: nn.Module, files: list[Path]) -> dict[str, str]:
+    """Return what is wrong with the centre's weights, by key, that transformers does not notice."""
     weights = dict(backbone.named_parameters("backbone"))
-    hidden = {k for k, v in weights.items() if v.is_meta or type(v) is not torch.nn.Parameter}
-    yield from (key for key in weights.keys() - hidden if not is_finite(weights[key]))
-    # Those that are quantised or offloaded are read as they are stored, with any scales.
-    for path in weight_files(folder) if hidden else ():
+    hidden = {k for k, v in weights.items() if v.is_meta or type(v) is not nn.Parameter}
+    faults = {
+        k: "holds NaN or infinity" for k in weights.keys() - hidden if not is_finite(weights[k])
+    }
+    # Quantised and offloaded weights are read as they are stored, with any scales.
+    for path in files if hidden else ():
         for key, tensor in load_state_dict(str(path)).items():
-            if key.startswith(tuple(hidden)) and not is_finite(tensor):
-                yield key
+            if key in hidden and weights[key].is_meta and tensor.shape != weights[key].shape:
+                faults[key] = wrong_shape(tensor.shape, weights[key].shape)
+            elif key.startswith(tuple(hidden)) and not is_finite(tensor):
+                faults[key] = "holds NaN or infinity"
+    return faults
 
 
-def check_loaded(model: Any, loading_info: dict[str, Any], folder: Path) -> None:
-    """transformers only warns about these, and leaves the tensors uninitialised."""
-    faults = dict.fromkeys(loading_info["missing_keys"], "is missing")
-    faults |= dict.fromkeys(loading_info["unexpected_keys"], "is not part of this model")
-    mismatched = list(loading_info["mismatched_keys"])
-    # It does not even look at the shapes of those that it leaves on disk.
-    if on_disk := {key: value.shape for key, value in model.named_parameters() if value.is_meta}:
-        stored = stored_shapes(folder)
-        mismatched += [(k, stored[k], s) for k, s in on_disk.items() if stored.get(k, s) != s]
-    for key, found, expected in mismatched:
-        faults[key] = f"has the shape {list(found)}, not {list(expected)}"
-    if not faults:
-        faults = dict.fromkeys(non_finite_weights(model.backbone, folder), "holds NaN or infinity")
-        for key, module in model.experts.named_modules(prefix="experts"):
-            if hasattr(module, "damage") and (damage := module.damage()):
-                faults[key] = f"is damaged: {damage}"
-        for key, buffer in model.router.named_buffers("router") if model.router else ():
-            if buffer.isnan().any():
-                faults[key] = "holds NaN"
-            elif model.router.kind == "topic" and buffer.isinf().any():
-                faults[key] = "holds infinity"
-    if faults:
-        listed = [f"{describe_key(key, model.config)} {faults[key]}" for key in sorted(faults)[:3]]
-        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise RepositoryError(f"The repository is damaged: {'; '.join(listed)}{more}.")
-    if encoder := getattr(model.router, "encoder", None):
-        # It is unpacked on first use, which would otherwise be someone's first prompt.
-        with reading_config("router.encoder"), torch.device("cpu"):
-            encoder(["a"], model.config.fast_kernels)
+def wrong_shape(found: torch.Size, expected: torch.Size) -> str:
+    return f"has the shape {list(found)}, not {list(expected)}"
 
 
-def check_complete(path: Path) -> None:
-    """The config has defaults for format 1, which in a later format would hide a loss."""
-    saved = read_json(path) if path.exists() else {}
-    for field in ("prompt_forms", "expert_sampling", "shared_sampling"):
-        if saved.get("format_version", 1) > 1 and saved.get(field) is None:
-            raise RepositoryError(f"config.json lacks {field}.")
+def refuse_faults(faults: dict[str, str], config: MediatorConfig) -> None:
+    """Raise an error that names the first few of the `faults`, which are given by tensor key."""
+    listed = []
+    for key in sorted(faults)[:3]:
+        subject = key
+        with suppress(LookupError, ValueError):
+            _, expert_id, index, *_ = key.split(".")
+            name = {expert.id: expert.name for expert in config.experts}[expert_id]
+            subject += f" (the delta of {name!r} for {config.tensor_names[int(index)]})"
+        listed.append(f"{subject} {faults[key]}")
+    if len(faults) > 3:
+        listed.append(f"and {len(faults) - 3} more")
+    if listed:
+        raise RepositoryError(f"The repository is damaged: {'; '.join(listed)}.")
+
+
+class Load(ExitStack):
+    """The state of one call of from_pretrained(), which transformers' hooks find in LOADING."""
+
+    def __init__(self, arguments: dict[str, Any], deltas_on_host: bool | None) -> None:
+        super().__init__()
+        self.arguments, self.on_host = arguments, deltas_on_host
+        self.centre_files: list[Path] = []
+        self.device_map: dict[str, Any] = {}
+        self.delta_bytes = Counter[nn.Module]()
+
+    def set_aside(self, model: Any) -> None:
+        """Leave the centre alone in the model, with room for its deltas in any device map."""
+        self.enter_context(centre_alone(model))
+        if self.on_host is not None:
+            model.experts.on_host = self.on_host
+        for deltas in () if model.experts.on_host else model.experts.children():
+            for index, delta in deltas.items():
+                # A device map keeps some kinds of module whole.
+                block = model.backbone
+                for part in model.config.tensor_names[int(index)].split(".")[:-1]:
+                    if type(block).__name__ not in (model.backbone._no_split_modules or ()):
+                        block = getattr(block, part)
+                self.delta_bytes[block] += delta.nbytes
+        for block, nbytes in self.delta_bytes.items():
+            block.register_buffer(STAND_IN, torch.empty(nbytes, dtype=torch.uint8, device="meta"))
+
+    def keep_device_map(self, device_map: dict[str, Any]) -> None:
+        """Remember the final map, and leave in it only what transformers is to dispatch."""
+        self.device_map = dict(device_map)
+        for block in self.delta_bytes:
+            delattr(block, STAND_IN)
+        for name in self.device_map:
+            if name.partition(".")[0] in SET_ASIDE or name.endswith(STAND_IN):
+                del device_map[name]
+
+    def device_of(self, key: str, model: Any) -> Any:
+        """Return the device of a delta's layer, or the host for a tensor of the router."""
+        if not key.startswith("experts.") or model.experts.on_host:
+            return "cpu"
+        name = f"backbone.{model.config.tensor_names[int(key.split('.')[2])]}"
+        while name and name not in self.device_map:
+            name = name.rpartition(".")[0]
+        device = self.device_map.get("experts", self.device_map.get(name))
+        return "cpu" if device in (None, "disk") else device
+
+    def hub_location(self, model: Any) -> dict[str, Any] | None:
+        """Return the arguments that download more of the same commit, or None if none can be."""
+        is_offline = self.arguments.get("local_files_only") or is_offline_mode()
+        if is_offline or Path(model.name_or_path).is_dir():
+            return None
+        # The cache names each snapshot's folder after its commit.
+        depth = len(Path(self.arguments.get("subfolder") or "").parts)
+        location = {key: self.arguments.get(key) for key in ("cache_dir", "token")}
+        return location | {"revision": model.source_folder.parts[-1 - depth]}
+
+    def fetch(self, model: Any, names: list[str]) -> None:
+        """Download some files beside the centre's, if the model comes from the Hub."""
+        forced = bool(self.arguments.get("force_download"))
+        wanted = [name for name in names if forced or not (model.source_folder / name).exists()]
+        if wanted and (location := self.hub_location(model)):
+            subfolder = self.arguments.get("subfolder") or ""
+            cached_files(
+                model.name_or_path, wanted, subfolder=subfolder, force_download=forced, **location
+            )
+
+    def fetch_side_files(self, model: Any) -> str | None:
+        """Download the tokenizer, card and licence, so that saving needs neither Hub nor token.
+
+        Return the cause of a failure, which matters only if the model is saved.
+        """
+        if (location := self.hub_location(model)) is None:
+            return None
+        subfolder = Path(self.arguments.get("subfolder") or "")
+        try:
+            patterns = [(subfolder / pattern).as_posix() for pattern in SIDE_FILES]
+            snapshot_download(model.name_or_path, allow_patterns=patterns, **location)
+        except Exception as error:  # The client's errors share no base class.
+            # A mirror may serve files that it cannot list, and the model reads prompts with these.
+            for name in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
+                with suppress(OSError):
+                    self.fetch(model, [name])
+            return str(error)
+        return None
+
+    def fill(self, model: Any) -> dict[str, str]:
+        """Give the experts and the router their tensors. Return what does not fit, by key."""
+        empty = {
+            f"{prefix}.{field}": (module, field)
+            for prefix, module in model.named_modules()
+            if prefix.partition(".")[0] in SET_ASIDE
+            for field in module._buffers
+        }
+        faults, copy = {}, bool(self.arguments.get("disable_mmap"))
+        for key, tensor in model._stored_tensors():
+            if key not in empty:
+                faults[key] = "is not part of this model"
+                continue
+            module, field = empty.pop(key)
+            blank = module._buffers[field]
+            if tensor.shape != blank.shape:
+                faults[key] = wrong_shape(tensor.shape, blank.shape)
+            module._buffers[field] = tensor.to(self.device_of(key, model), blank.dtype, copy=copy)
+        return faults | dict.fromkeys(empty, "is missing")
+
+
+LOADING: ContextVar[Load | None] = ContextVar("mediator_load", default=None)
 
 
 class LoadedFromRepository(PreTrainedModel):
+    """The part of the merged model that loads it.
+
+    A subclass builds `backbone`, `experts` and `router`, and then calls post_init(). It also has
+    `_install_routing()`, `_reads_text` and `set_tokenizer()`.
+    """
+
+    # Where the model was loaded from. Saving finds the tokenizer, card and licence there.
+    source_folder: Path | None = None
+    # Why those could not all be downloaded, if they could not.
+    download_failure: str | None = None
+    # By an expert's id in memory, its id in `source_folder`, once a save there has changed that.
+    stored_ids: dict[str, str] | None = None
+
     def __init__(self, config: MediatorConfig) -> None:
         config.check_layout()
         super().__init__(config)
 
     def post_init(self) -> None:
         super().post_init()
-        if not hasattr(self, "_install_routing"):
-            return
         if load := LOADING.get():
             check_quantizer(getattr(self.config, "quantization_config", None))
             load.set_aside(self)
         else:
             self._install_routing()
 
-    def _load_tokenizer(self) -> Any:
-        folder = self.source_folder or local_folder(self.config.name_or_path, {})
-        return load_tokenizer(folder, self.config, {})
-
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        """As usual, except that a missing or damaged tensor is an error."""
-        if pretrained_model_name_or_path is None:
-            raise OptionError("Give a folder or a Hub id, or use the model's load_state_dict().")
-        if not hasattr(cls, "_install_routing"):
-            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
-        check_arguments(kwargs)
+        """Load a model as transformers does, but refuse a missing or damaged tensor."""
+        source, wants_info = pretrained_model_name_or_path, kwargs.get("output_loading_info")
+        cls._check_arguments(source, kwargs)
         if isinstance(kwargs.get("device_map"), dict):
-            # Loading changes it.
-            kwargs["device_map"] = dict(kwargs["device_map"])
-        check_quantizer(kwargs.get("quantization_config"))
+            kwargs["device_map"] = dict(kwargs["device_map"])  # Loading changes it.
         # transformers would hand top_k and temperature to sampling as well.
         settings = {name: kwargs.pop(name) for name in SETTINGS if name in kwargs}
-        source, wants_info = pretrained_model_name_or_path, kwargs.get("output_loading_info")
         kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        with naming_damage(source, kwargs), loading(settings.get("deltas_on_host")) as load:
+        with naming_damage(source, kwargs), Load(kwargs, settings.get("deltas_on_host")) as load:
+            load.callback(LOADING.reset, LOADING.set(load))
             model, info = super().from_pretrained(source, *args, **kwargs)
-            if not load.files:
-                raise unsupported_loading(model.config.transformers_version)
-            load.restore(model, info)
-        model._install_routing()
-        model.source_folder = folder = local_folder(source, kwargs)
+        if not load.centre_files:
+            raise VersionError(
+                f"transformers {transformers.__version__} loads models in a way that this model's "
+                "code does not know. The repository is not damaged. Install transformers "
+                f"{model.config.transformers_version or OLDEST_TRANSFORMERS}, with which it works, "
+                "or upgrade mediator-hf and run `mediator refresh` on the repository."
+            )
         if kwargs.get("generation_config") is None:
-            read_json(folder / GENERATION_CONFIG)
-        check_complete(folder / "config.json")
-        check_loaded(model, info, folder)
-        model.download_failure = fetch_side_files(source, kwargs, folder)
-        if model._reads_text:
-            model.set_tokenizer(load_tokenizer(folder, model.config, kwargs))
+            read_json(model.source_folder / GENERATION_CONFIG)
+        model._fill_and_check(load, info)
+        model._install_routing()
         model.config.update(settings)
         model.config.check_settings()
+        if encoder := getattr(model.router, "encoder", None):
+            # It is unpacked on first use, which would otherwise be someone's first prompt.
+            with reading_config("router.encoder"), torch.device("cpu"):
+                encoder(["a"], model.config.fast_kernels)
+        model.download_failure = load.fetch_side_files(model)
+        if model._reads_text:
+            model.set_tokenizer(model._load_tokenizer(bool(kwargs.get("trust_remote_code"))))
+        model.eval()
         return (model, info) if wants_info else model
+
+    @staticmethod
+    def _check_arguments(source: Any, arguments: dict[str, Any]) -> None:
+        if source is None:
+            raise OptionError("Give a folder or a Hub id, or use the model's load_state_dict().")
+        if arguments.get("offload_buffers"):
+            raise OptionError(
+                "offload_buffers=True would put the deltas out of reach. Leave it out."
+            )
+        if given := [name for name in PARALLEL_ARGUMENTS if arguments.get(name) is not None]:
+            raise OptionError(
+                f"A merged model cannot be sharded with {given[0]}= in transformers. Use "
+                "device_map= to spread its layers over devices. For tensor parallelism, serve it "
+                "on vLLM, with `mediator serve DIR --engine vllm`."
+            )
+        check_quantizer(arguments.get("quantization_config"))
 
     @staticmethod
     def _load_pretrained_model(
@@ -268,10 +334,63 @@ class LoadedFromRepository(PreTrainedModel):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """By now a quantiser has replaced its layers, and accelerate has not yet hooked them."""
-        if (load := LOADING.get()) and not load.files:
-            check_shard_ids(map(Path, checkpoint_files), model.config.shard_ids)
-            load.planned(checkpoint_files, load_config)
+        """Run when a quantiser has replaced its layers, and accelerate has not yet hooked them."""
+        # Loading an adapter comes here a second time.
+        if (load := LOADING.get()) and not load.centre_files:
+            load.centre_files = [Path(file) for file in checkpoint_files]
+            model.source_folder = load.centre_files[0].parent.resolve()
+            model._open_files(load, load_config)
+            load.keep_device_map(load_config.device_map or {})
             model._install_routing()
         given = model, state_dict, checkpoint_files, load_config
         return PreTrainedModel._load_pretrained_model(*given, *args, **kwargs)
+
+    def _open_files(self, load: Load, load_config: Any) -> None:
+        """Download the experts' and the router's files, and check that all belong together."""
+        names = expert_and_router_files(self.config)
+        load.fetch(self, list(names))
+        files = {self.source_folder / name: expert_id for name, expert_id in names.items()}
+        check_shard_ids(dict.fromkeys(load.centre_files) | files, self.config.shard_ids)
+
+    def _stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the experts' and the router's tensors in `source_folder`, by state_dict() key."""
+        for expert_id in expert_and_router_files(self.config).values():
+            prefix, name = "router.", ROUTER_SHARD
+            if expert_id:
+                prefix = f"experts.{expert_id}."
+                name = EXPERT_SHARD.format((self.stored_ids or {}).get(expert_id, expert_id))
+            for key, tensor in load_state_dict(str(self.source_folder / name)).items():
+                yield prefix + key, tensor
+
+    def _fill_and_check(self, load: Load, info: dict[str, Any]) -> None:
+        """Refuse faulty tensors, which transformers only warns of and leaves uninitialised."""
+        faults = load.fill(self) | dict.fromkeys(info["missing_keys"], "is missing")
+        faults |= dict.fromkeys(info["unexpected_keys"], "is not part of this model")
+        faults |= {key: wrong_shape(*shapes) for key, *shapes in info["mismatched_keys"]}
+        refuse_faults(faults, self.config)
+        faults = centre_faults(self.backbone, load.centre_files) | self.experts.damage()
+        for key, buffer in self.router.named_buffers("router") if self.router else ():
+            if buffer.isnan().any():
+                faults[key] = "holds NaN"
+            elif self.router.kind == "topic" and buffer.isinf().any():
+                faults[key] = "holds infinity"
+        refuse_faults(faults, self.config)
+
+    def _load_tokenizer(self, trust_remote_code: bool = False) -> Any:
+        # A model that was built from a config, and given its weights by hand, has no folder.
+        folder = self.source_folder or local_folder(self.config.name_or_path, {})
+        # Without this file, transformers may make up an empty tokenizer.
+        read_json(folder / "tokenizer_config.json")
+        try:
+            return AutoTokenizer.from_pretrained(
+                folder, config=self.config, trust_remote_code=trust_remote_code
+            )
+        except Exception as error:  # tokenizers raises nothing narrower.
+            raise RepositoryError(f"cannot read the tokenizer of {folder}: {error}") from error
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        """Load tensors as usual. A Trainer resumes from the centre alone, which is enough."""
+        result = super().load_state_dict(state_dict, strict, assign)
+        if self.source_folder and all(key.startswith("backbone.") for key in state_dict):
+            result.missing_keys[:] = [k for k in result.missing_keys if k.startswith("backbone.")]
+        return result

@@ -1,7 +1,6 @@
-"""What every push of a merge must do: keep restricted weights private, and replace an older one."""
+"""Push a merge to the Hub, where it replaces an older one, and keep restricted weights private."""
 
 import inspect
-import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -11,9 +10,8 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import RepositoryNotFoundError
 
-from .checksums import CHECKSUMS, read_checksums
 from .errors import OutputError, RepositoryError
-from .loading import INDEX, PICTURES, REPORT, SHARDS, WEIGHTS
+from .files import CHECKSUMS, CONFIG, PICTURES, REPORT, WEIGHT_FILES, read_json
 
 
 def restrictions(api: HfApi, inputs: Mapping[str, str]) -> list[str]:
@@ -28,24 +26,19 @@ def restrictions(api: HfApi, inputs: Mapping[str, str]) -> list[str]:
     ]
 
 
-def credited_inputs(folder: Path | None) -> dict[str, str]:
-    """Return the Hub ids, by name, of the models whose weights the merge in `folder` holds."""
-    if folder is None or not (folder / REPORT).exists():
-        return {}
-    report = json.loads((folder / REPORT).read_bytes())
-    sources = {entry["name"]: entry.get("source") for entry in (report["base"], *report["experts"])}
-    sources["the router's encoder"] = ((report.get("router") or {}).get("encoder") or {}).get(
-        "source"
-    )
-    return {name: source.partition("@")[0] for name, source in sources.items() if source}
-
-
 def check_stays_private(
-    folder: Path | None, repo_id: str, private: bool | None, token: Any, advice: str
+    source: Path | None, repo_id: str, private: bool | None, token: Any, advice: str
 ) -> None:
-    """Refuse to publish the merge in `folder` if one of its inputs is private or gated."""
-    api = HfApi(token=token)
-    if not (restricted := restrictions(api, credited_inputs(folder))):
+    """Refuse to publish the merge in `source` if its report names a private or gated input."""
+    if source is None or not (source / REPORT).exists():
+        return
+    report, api = read_json(source / REPORT), HfApi(token=token)
+    entries = {entry["name"]: entry for entry in (report["base"], *report["experts"])}
+    entries["the router's encoder"] = (report.get("router") or {}).get("encoder") or {}
+    inputs = {
+        n: entry["source"].partition("@")[0] for n, entry in entries.items() if entry.get("source")
+    }
+    if not (restricted := restrictions(api, inputs)):
         return
     full_id = repo_id if "/" in repo_id else f"{api.whoami()['name']}/{repo_id}"
     # private=True does nothing to a repository that exists.
@@ -55,35 +48,57 @@ def check_stays_private(
         raise OutputError(f"{' and '.join(restricted)}, but {repo_id} would be public. {advice}")
 
 
-def coming_push(model: Any) -> tuple[str, Any] | None:
-    """Return the repository and token of a Trainer or pipeline that is saving `model` to push it.
+def create_repository(source: Path | None, repo_id: str, private: bool | None, token: Any) -> str:
+    """Make sure of a repository that the merge in `source` may go to, and return its full name."""
+    advice = (
+        "Push to a private repository, or pass allow_private_inputs=True if you may publish "
+        "those weights."
+    )
+    check_stays_private(source, repo_id, private, token, advice)
+    return HfApi(token=token).create_repo(repo_id, private=private, exist_ok=True).repo_id
+
+
+def check_coming_push(model: Any) -> None:
+    """Stop a Trainer or a pipeline that is saving `model` in order to publish restricted weights.
 
     Each uploads the folder itself and tells the model nothing, so only the stack shows it.
     """
+    advice = "Nothing was uploaded. Let a Trainer or a pipeline push only to a private one."
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if (function := frame.f_code.co_name) not in ("save_model", "push_to_hub"):
             continue
-        caller: Any = (variables := frame.f_locals).get("self")
+        variables = frame.f_locals
+        caller: Any = variables.get("self")
         if function == "save_model" and getattr(caller, "hub_model_id", None):
-            return caller.hub_model_id, caller.args.hub_token
-        if "repo_id" in variables and getattr(caller, "model", None) is model:
-            return variables["repo_id"], variables.get("token")
-    return None
+            repo_id, token = caller.hub_model_id, caller.args.hub_token
+        elif "repo_id" in variables and getattr(caller, "model", None) is model:
+            repo_id, token = variables["repo_id"], variables.get("token")
+        else:
+            continue
+        check_stays_private(model.source_folder, repo_id, None, token, advice)
+        return
+
+
+def listed_files(checksums: Path) -> set[str]:
+    """Return the names in a checksums.json, and its own, if mediator-hf wrote it."""
+    with suppress(RepositoryError, KeyError, TypeError):
+        if (listing := read_json(checksums))["written_by"] == "mediator-hf":
+            return {*listing["files"], CHECKSUMS}
+    return set()
 
 
 def earlier_files(api: HfApi, repo_id: str, revision: str | None, whole: bool) -> set[str]:
-    """Return an earlier save's weights, and with `whole` also its other files."""
+    """Return the weights of an earlier save on the Hub, and with `whole` its other files too."""
     info = api.model_info(repo_id, revision=revision)
     present = {sibling.rfilename for sibling in info.siblings or ()}
-    found = {name for name in present if name in (WEIGHTS, INDEX) or fnmatchcase(name, SHARDS)}
+    found = {name for name in present for pattern in WEIGHT_FILES if fnmatchcase(name, pattern)}
     if whole and REPORT in present:
-        found |= present & {*PICTURES}
-    if whole and CHECKSUMS in present:
-        listing = Path(api.hf_hub_download(repo_id, CHECKSUMS, revision=info.sha))
-        with suppress(RepositoryError):
-            found |= present & read_checksums(listing.parent).keys()
-    return found
+        found |= {*PICTURES}
+    if CHECKSUMS in present:
+        listed = listed_files(Path(api.hf_hub_download(repo_id, CHECKSUMS, revision=info.sha)))
+        found |= listed if whole else listed & {CHECKSUMS}
+    return found & present
 
 
 def upload(
@@ -93,8 +108,10 @@ def upload(
     api, revision = HfApi(token=token), options.get("revision")
     if revision and not revision.startswith("refs/pr") and not options.get("create_pr"):
         api.create_branch(repo_id, branch=revision, exist_ok=True)
-    stale = earlier_files(api, repo_id, revision, whole=REPORT in names) - {*names}
-    operations: list[Any] = [*map(CommitOperationDelete, sorted(stale))]
-    operations += [CommitOperationAdd(name, folder / name) for name in sorted(names)]
+    operations: list[Any] = [CommitOperationAdd(name, folder / name) for name in sorted({*names})]
+    # An adapter, which has no config.json, joins what the repository holds.
+    if CONFIG in names:
+        stale = earlier_files(api, repo_id, revision, whole=REPORT in names) - {*names}
+        operations += map(CommitOperationDelete, sorted(stale))
     options["commit_message"] = options.get("commit_message") or "Upload the merged model"
     return api.create_commit(repo_id, operations, **options)

@@ -1,76 +1,128 @@
-"""Makes save_pretrained and push_to_hub write a whole repository, with ids and checksums."""
+"""Save a merged model as a whole repository, without figures that no longer hold for it."""
 
+import copy
 import json
-from contextlib import suppress
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from .checksums import CHECKSUMS, read_checksums, write_checksums
-from .configuration_mediator import MediatorConfig
-from .errors import OutputError, RepositoryError
-from .loading import (
+from .errors import OptionError, OutputError
+from .files import (
     CARD,
+    CHECKSUMS,
+    CONFIG,
+    DESCRIPTION_FILES,
+    ENTRY,
+    EXPERT_SHARD,
     GENERATION_CONFIG,
+    ID_KEY,
     INDEX,
+    PICTURES,
     REPORT,
+    ROUTER_SHARD,
     SHARDS,
     SIDE_FILES,
+    WEIGHT_FILES,
     WEIGHTS,
-    LoadedFromRepository,
+    centre_files,
+    content_id,
     copy_files,
+    find_files,
+    shard_metadata,
 )
-from .publishing import check_stays_private, coming_push, upload
-from .shard_ids import join_shards, shard_id, shard_ids
-from .stale_figures import CHANGED, QUANTIZED, drop_figures, weights_changed
+from .loading import SET_ASIDE, LoadedFromRepository, centre_alone
+from .publishing import check_coming_push, create_repository, listed_files, upload
 
-PUSH_ADVICE = (
-    "Push to a private repository, or pass allow_private_inputs=True if you may publish those "
-    "weights."
+QUANTIZED = "This copy is quantised, so no figure that was measured on the merge holds for it."
+CHANGED = (
+    "This copy's weights were changed, so no figure that was measured on the merge holds for it."
 )
-CALLER_ADVICE = "Nothing was uploaded. Let a Trainer or a pipeline push only to a private one."
+# The kind that each of the two has among the report's notes.
+NOTE_KINDS = {QUANTIZED: "quantized", CHANGED: "changed_weights"}
+MEASURED_SECTIONS = ("Warnings", "Layers", "Router")
+# The other fields of the router's report count where prompts went.
+ROUTER_DESCRIPTION = ("kind", "bytes", "encoder", "fallback", "examples")
+PUSH_OPTIONS = ("commit_message", "commit_description", "create_pr", "private", "revision", "token")
 
 
-def name_in_card(folder: Path, repo_id: str) -> None:
-    """Make the card's usage example load the repository that it is published in."""
+def card_without_figures(card: str, note: str) -> str:
+    """Return the card with `note` under its title, and without what the merge measured."""
+    introduction, *sections = re.split(r"(?m)^(?=## )", card)
+    introduction = re.sub(r"(?m)^(The weights take .*\n|> This copy.*\n\n?)", "", introduction)
+    kept = [re.sub(r"(?m)^# .*", rf"\g<0>\n\n> {note}", introduction, count=1)]
+    for section in sections:
+        title = section.partition("\n")[0].removeprefix("## ").strip()
+        if title == "Experts":
+            # The name, the source and the licence are the first three columns.
+            section = re.sub(r"(?m)^((?:\|(?:\\.|[^|\\\n])*){3}\|).*", r"\1", section)
+            section = re.sub(r"(?m)^(Fidelity is |!\[)(.+\n)+\n?", "", section)
+        elif title == "Recipe":
+            section = "".join(section.rpartition("```\n")[:2]) or section
+        if title not in MEASURED_SECTIONS:
+            kept.append(section)
+    return "".join(kept)
+
+
+def report_without_figures(report: dict[str, Any], note: str, size: int) -> dict[str, Any]:
+    """Return the report with `note` as a warning, and without what the merge measured."""
+    details = [entry for entry in report.get("details", ()) if entry["kind"] == "licences"]
+    details.append({"text": note, "kind": NOTE_KINDS[note], "experts": []})
+    if router := report.get("router"):
+        router = {name: router[name] for name in ROUTER_DESCRIPTION if name in router}
+        router["confusion"] = {}
+    return report | {
+        "base": report["base"] | {"fidelity": None},
+        "experts": [expert | {"fidelity": None} for expert in report["experts"]],
+        "layers": [layer | {"conflict": None} for layer in report.get("layers", ())],
+        "conflict_measure": None,
+        "total_bytes": size,
+        "router": router,
+        "notes": [],
+        "warnings": [entry["text"] for entry in details],
+        "details": details,
+    }
+
+
+def drop_figures(folder: Path, note: str) -> None:
+    """Rewrite the card and the report in `folder`, which then say why with `note`."""
+    for name in PICTURES:
+        (folder / name).unlink(missing_ok=True)
     if (card := folder / CARD).exists():
-        text = card.read_text(encoding="utf-8")
-        card.write_text(text.replace('"path/to/this-model"', json.dumps(repo_id)), encoding="utf-8")
+        text = card_without_figures(card.read_text(encoding="utf-8"), note)
+        card.write_text(text, encoding="utf-8")
+    if (path := folder / REPORT).exists():
+        size = sum((folder / name).stat().st_size for name in find_files(WEIGHT_FILES, folder))
+        report = report_without_figures(json.loads(path.read_bytes()), note, size)
+        path.write_text(json.dumps(report, indent=1), encoding="utf-8")
 
 
-def seal(folder: Path, config: MediatorConfig, side_files: list[str]) -> list[str]:
-    """Give the weights that transformers has just saved their ids, and list the model's files."""
-    shards = sorted(folder.glob(SHARDS))
-    if not shards and not (folder / WEIGHTS).exists():
-        return side_files
-    # transformers removes an earlier save's shards, but not these, and would load the stale file.
-    (folder / (WEIGHTS if shards else INDEX)).unlink(missing_ok=True)
-    shards = shards or [folder / WEIGHTS]
-    for shard in shards:
-        if shard_id(shard) is None:
-            join_shards([shard], shard)
-    config.shard_ids = shard_ids(shards)
-    config.save_pretrained(folder)
-
-    entry = Path(__file__).with_name("modeling_mediator.py")
-    own = [Path(file).name for file in (*shards, entry, *get_relative_import_files(entry))]
-    names = [*own, INDEX, "config.json", GENERATION_CONFIG, *side_files]
-    names = [name for name in names if (folder / name).exists()]
-    earlier = {}
-    with suppress(RepositoryError):
-        earlier = {k: v for k, v in read_checksums(folder).items() if (folder / k).exists()}
-    write_checksums(folder, names, earlier)
-    return [*names, *earlier, CHECKSUMS]
+def save_shard(tensors: Mapping[str, Tensor], folder: Path, name: str, **metadata: str) -> str:
+    """Write a weight file that holds its id, and return the id. It replaces any {} in `name`."""
+    shard_id = content_id(sorted(tensors.items()))
+    # The file that this one replaces may be mapped into memory, so it must not be written into.
+    partial = folder / ".partial.safetensors"
+    try:
+        contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
+        save_file(contiguous, partial, metadata | {ID_KEY: shard_id})
+        shutil.copymode(folder / CONFIG, partial)
+        partial.replace(folder / name.format(shard_id))
+    finally:
+        partial.unlink(missing_ok=True)
+    return shard_id
 
 
 class SavedAsRepository(LoadedFromRepository):
-    # Where saving finds the tokenizer, card and licence.
-    source_folder: Path | None = None
-    # Why they could not all be downloaded, if they could not.
-    download_failure: str | None = None
-    # Why the figures did not hold for the weights that were saved last, if they did not.
-    stale_note: str | None = None
+    """The part of the merged model that saves and pushes it."""
 
     def save_pretrained(
         self,
@@ -78,43 +130,57 @@ class SavedAsRepository(LoadedFromRepository):
         is_main_process: bool = True,
         state_dict: Any = None,
         push_to_hub: bool = False,
-        *args: Any,
+        max_shard_size: int | str = "50GB",
+        *,
         allow_private_inputs: bool = False,
         **kwargs: Any,
-    ) -> None:
-        """Save a whole repository: the tokenizer, card, licence and recipe come along."""
+    ) -> Any:
+        """Save a whole repository: the code, tokenizer, card, licence and recipe come along.
+
+        `max_shard_size` is for the centre. Each expert and the router have one file.
+        """
+        if kwargs.get("variant"):
+            raise OptionError("A merged model has no variants. Save it in a folder of its own.")
         folder = Path(save_directory)
         saves_here = getattr(self, "should_save_on_this_rank", bool)(is_main_process)
+        options = {name: kwargs.pop(name) for name in PUSH_OPTIONS if name in kwargs}
+        repo_id = kwargs.pop("repo_id", folder.name)
         if saves_here and push_to_hub:
-            self._check_push(kwargs.get("repo_id", folder.name), allow_private_inputs, kwargs)
-        if saves_here:
-            # Before saving, which may overwrite the weights that were loaded.
-            self.stale_note = self._stale_note(state_dict)
-        given = save_directory, is_main_process, state_dict, push_to_hub
-        super().save_pretrained(*given, *args, **kwargs)
-        # A push has been through _upload_modified_files by now.
-        if not saves_here or not folder.is_dir() or push_to_hub:
-            return
-        side_files = self._copy_side_files(folder, overwrite=True)
-        if not kwargs.get("variant"):
-            self._seal(folder, side_files)
+            self._check_side_files("Nothing was pushed.")
+            source = None if allow_private_inputs else self.source_folder
+            private, token = options.pop("private", None), options.get("token")
+            repo_id = create_repository(source, repo_id, private, token)
+        tensors = self.state_dict() | dict(state_dict or {}) if saves_here else {}
+        # This comes first, since saving may overwrite the weights that were loaded.
+        note = self._stale_note(tensors) if saves_here else None
+        if state_dict is not None:
+            state_dict = {k: v for k, v in state_dict.items() if k.split(".")[0] not in SET_ASIDE}
+        with centre_alone(self):
+            super().save_pretrained(
+                folder, is_main_process, state_dict, max_shard_size=max_shard_size, **kwargs
+            )
+        if not saves_here or not folder.is_dir():
+            return None
+        # With an adapter loaded, transformers saves only that.
+        is_adapter = getattr(self, "_hf_peft_config_loaded", False)
+        names = [] if is_adapter else self._save_shards(folder, tensors)
+        names += self._copy_side_files(folder, note, repo_id if push_to_hub else None)
+        if is_adapter:
+            names += find_files(["adapter_*", GENERATION_CONFIG], folder)
+        else:
+            names = self._finish_copy(folder, names)
+        if push_to_hub:
+            return upload(folder, names, repo_id, **options)
         self._check_side_files(f"The weights are saved in {folder}.")
-        if push := coming_push(self):
-            repo_id, token = push
-            check_stays_private(self.source_folder, repo_id, None, token, CALLER_ADVICE)
+        return check_coming_push(self)
 
-    def push_to_hub(
-        self, repo_id: str, *, allow_private_inputs: bool = False, **kwargs: Any
-    ) -> Any:
-        """A merge of a private or gated model goes public only with `allow_private_inputs`."""
-        self._check_push(repo_id, allow_private_inputs, kwargs)
-        return super().push_to_hub(repo_id, **kwargs)
+    def push_to_hub(self, repo_id: str, **kwargs: Any) -> Any:
+        """Upload a whole repository in one commit. It takes the arguments of save_pretrained().
 
-    def _check_push(self, repo_id: str, allow_private_inputs: bool, kwargs: dict[str, Any]) -> None:
-        self._check_side_files("Nothing was pushed.")
-        if not allow_private_inputs:
-            destination = repo_id, kwargs.get("private"), kwargs.get("token")
-            check_stays_private(self.source_folder, *destination, PUSH_ADVICE)
+        A merge of a private or gated model goes public only with `allow_private_inputs=True`.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            return self.save_pretrained(folder, push_to_hub=True, repo_id=repo_id, **kwargs)
 
     def _check_side_files(self, outcome: str) -> None:
         if self.download_failure:
@@ -123,46 +189,76 @@ class SavedAsRepository(LoadedFromRepository):
                 f"downloaded when it was loaded: {self.download_failure}"
             )
 
-    def _stale_note(self, state_dict: Any) -> str | None:
+    def _stale_note(self, tensors: Mapping[str, Tensor]) -> str | None:
         """Return why the merge's figures do not hold for these weights, if they do not."""
         if getattr(self.config, "quantization_config", None):
             return QUANTIZED
-        tensors = self.state_dict() if state_dict is None else state_dict
-        return (
-            CHANGED if self.source_folder and weights_changed(tensors, self.source_folder) else None
-        )
+        if self.source_folder is None:
+            return None
+        paths = centre_files(self.source_folder)
+        pairs = (pair for path in paths for pair in load_file(path).items())
+        centre = ((key, stored) for key, stored in pairs if key.startswith("backbone."))
+        try:
+            for key, stored in chain(centre, self._stored_tensors()):
+                # An offloaded tensor cannot have been trained.
+                if not tensors[key].is_meta and not torch.equal(tensors[key].cpu(), stored):
+                    return CHANGED
+        except (KeyError, FileNotFoundError):
+            return CHANGED
+        return None if paths else CHANGED
 
-    def _upload_modified_files(
-        self, working_dir: Any, repo_id: str, files_timestamps: dict[str, float], **kwargs: Any
-    ) -> Any:
-        folder = Path(working_dir)
-        if self.source_folder is not None:
-            # The card is a blank that transformers has just written. The caller's own files stay.
-            copy_files([CARD], self.source_folder, folder)
-            name_in_card(folder, repo_id)
-        names = self._seal(folder, self._copy_side_files(folder, overwrite=False))
-        if CHECKSUMS not in names:
-            # An adapter or a variant of the weights joins what the repository holds.
-            others = {name: time for name, time in files_timestamps.items() if name not in names}
-            return super()._upload_modified_files(working_dir, repo_id, others, **kwargs)
-        paths = filter(Path.is_file, folder.iterdir())
-        new = (
-            path.name for path in paths if path.stat().st_mtime > files_timestamps.get(path.name, 0)
-        )
-        return upload(folder, {*names, *new}, repo_id, **kwargs)
+    def _save_shards(self, folder: Path, tensors: Mapping[str, Tensor]) -> list[str]:
+        """Add the experts, the router and the ids to the centre that transformers has saved.
 
-    def _copy_side_files(self, folder: Path, overwrite: bool) -> list[str]:
+        Return the names of the weight files and the configs.
+        """
+        # transformers removes an earlier save's shards, but not its one file or its index.
+        names = find_files([SHARDS], folder) or [WEIGHTS]
+        config = copy.deepcopy(self.config)
+        config.shard_ids = [
+            save_shard(load_file(folder / name), folder, name, **shard_metadata(folder / name))
+            for name in names
+        ]
+        if names != [WEIGHTS]:
+            names.append(INDEX)
+        if self.router is not None:
+            router = {key: tensors[f"router.{key}"] for key in self.router.state_dict()}
+            config.shard_ids.append(save_shard(router, folder, ROUTER_SHARD))
+            names.append(ROUTER_SHARD)
+        # A cast or load_state_dict() may have changed the deltas, and so their ids.
+        ids = {}
+        for expert_id, deltas in self.experts.named_children():
+            if stored := {
+                key: tensors[f"experts.{expert_id}.{key}"] for key in deltas.state_dict()
+            }:
+                ids[expert_id] = save_shard(stored, folder, EXPERT_SHARD)
+                names.append(EXPERT_SHARD.format(ids[expert_id]))
+        config.experts = [replace(e, id=ids.get(e.id, e.id)) for e in config.experts]
+        config.has_checksums = False
+        config.save_pretrained(folder)
+        for name in set(find_files(WEIGHT_FILES, folder)) - set(names):
+            (folder / name).unlink()
+        if folder.resolve() == self.source_folder:
+            self.stored_ids = ids
+        return [*names, CONFIG, GENERATION_CONFIG]
+
+    def _copy_side_files(self, folder: Path, note: str | None, repo_id: str | None) -> list[str]:
+        """Copy them from the source, and return the names of those that this save has written."""
         if self.source_folder is None:
             return []
-        names = copy_files(SIDE_FILES, self.source_folder, folder, overwrite)
-        if self.stale_note:
-            drop_figures(folder, self.stale_note)
-        # In its own folder, a file such as LICENSE may be the owner's.
-        if folder.resolve() == self.source_folder:
-            names = [CARD, REPORT] if self.stale_note else [CARD]
+        copy_files(DESCRIPTION_FILES, self.source_folder, folder)
+        # A caller who pushes may have saved a tokenizer of their own here first.
+        names = copy_files(SIDE_FILES, self.source_folder, folder, overwrite=repo_id is None)
+        if note:
+            drop_figures(folder, note)
+        if repo_id and (card := folder / CARD).exists():
+            text = card.read_text(encoding="utf-8")
+            card.write_text(text.replace('"path/to/this-model"', f'"{repo_id}"'), encoding="utf-8")
         return [name for name in names if (folder / name).exists()]
 
-    def _seal(self, folder: Path, side_files: list[str]) -> list[str]:
-        # With an adapter loaded, transformers saves only that.
-        is_adapter = getattr(self, "_hf_peft_config_loaded", False)
-        return side_files if is_adapter else seal(folder, self.config, side_files)
+    def _finish_copy(self, folder: Path, names: list[str]) -> list[str]:
+        """Return `names` with those of the code. The installed package also writes checksums."""
+        if listed_files(folder / CHECKSUMS):
+            (folder / CHECKSUMS).unlink()
+        code = get_relative_import_files(folder / ENTRY)
+        return [*names, ENTRY, *(Path(file).name for file in code)]

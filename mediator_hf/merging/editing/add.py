@@ -38,6 +38,7 @@ from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.edit import EditWriter, RepositoryEdit
 from mediator_hf.repository.report.report import Report
 from mediator_hf.repository.report.router_report import WARNING_KINDS
+from mediator_hf.repository.storage.shards import NO_DELTAS
 from mediator_hf.repository.storage.staging import (
     check_destination,
     check_free_disk,
@@ -93,19 +94,15 @@ class Addition:
         self.terms = edit.licences.take(self.name, locate(job.options.experts[self.name]))
 
     def grow(self) -> Report:
-        edit, expert, config = self.edit, self.expert, self.edit.config
-        # The router and the deltas' keys need the expert's index, so it goes in without its specs.
-        specs: list[str | None] = []
-        unknown = [list(span) for span in expert.unknown_tokens]
-        form = dict(zip(config.expert_names, config.prompt_forms, strict=True)).get(self.name)
-        sampling = expert.sampling if config.format_version > 1 else {}
-        put = edit.replace if self.replaces else edit.insert
-        put(self.name, specs, expert.end_tokens, unknown, form, sampling)
+        edit, config = self.edit, self.edit.config
+        # The router needs the expert, so its record goes in before it has any deltas.
+        form = config.expert(self.name).prompt_form if self.replaces else None
+        edit.put(self.writer.record(self.name, NO_DELTAS, form))
         if self.replaces:
             edit.report.drop_notes(
                 lambda own: self.name in own.experts and own.kind not in ROUTER_KINDS
             )
-        if config.format_version > 1:
+        if edit.original.stores_forms:
             add_form(edit, self.job, self.name)
         tokenizer = self._check_expert()
         router = edit.original.router()
@@ -118,8 +115,7 @@ class Addition:
         with reusing_memory(job.pool.model_bytes):
             compressor.write_deltas(max(0, allowance) if self.has_budget else NO_LIMIT)
         edit.report.notes += compressor.notes
-        written = self.writer.written[self.name]
-        specs += [written[name][0] if name in written else None for name in self.writer.indices]
+        edit.put(self.writer.record(self.name, NO_DELTAS, config.expert(self.name).prompt_form))
         self._record(compressor)
         edit.write_model(job.folder, router)
         record_notes(edit.report, check_result(job, tokenizer))
@@ -133,7 +129,7 @@ class Addition:
         job, edit = self.job, self.edit
         tokenizer = copy.copy(job.pool.tokenizer)
         tokenizer.chat_template = edit.chat_template or tokenizer.chat_template
-        forms = dict(zip(edit.config.expert_names, edit.config.prompt_forms, strict=True))
+        forms = {expert.name: expert.prompt_form for expert in edit.config.experts}
         notes = check_reading(job, tokenizer, forms)
         record_notes(edit.report, notes + check_experts(job))
         return tokenizer
@@ -141,18 +137,14 @@ class Addition:
     def _compressor(self, job: Job) -> Compressor:
         config = self.edit.config
         ranks = {
-            expert: {
+            expert.name: {
                 name: int(spec.split(":")[1])
-                for name, spec in zip(config.tensor_names, specs, strict=False)
+                for name, spec in zip(config.tensor_names, expert.deltas, strict=True)
                 if spec
             }
-            for expert, specs in zip(config.expert_names, config.deltas, strict=True)
+            for expert in config.experts
         }
-        compressor = compressor_for(job, self.writer, Blends.of(config), ranks)
-        if config.format_version == 1:
-            # Code that reads only format 1 knows no larger ones.
-            compressor.most_grid_bits = 2
-        return compressor
+        return compressor_for(job, self.writer, Blends.of(config), ranks)
 
     def _route_to_it(self, router: Router | None) -> dict[str, list[str]]:
         """Extend the router, unless the expert is in it. Returns the job's `stand_ins`."""
@@ -170,8 +162,7 @@ class Addition:
 
     def _in_stored_form(self, job: Job) -> Job:
         """With no prompts to show it, calibration takes the form that the model has stored."""
-        config = self.edit.config
-        if (form := config.prompt_forms[config.expert_names.index(self.name)]) is None:
+        if (form := self.edit.config.expert(self.name).prompt_form) is None:
             return job
         layout = {"template": form["wrapper"], "chat": form["chat"]}
         return dataclasses.replace(job, options=job.options.model_copy(update=layout))
@@ -188,7 +179,7 @@ class Addition:
             self.edit.templates.pop(name, None)
         else:
             report.experts.append(entry)
-        self.writer.describe_members([entry])
+        self.writer.describe_experts([entry])
         with stage("fidelity"):
             fidelities = held_out_fidelities(job, self.writer, compressor.kept)
         remedy = Auto.remedy_within(job.options.target, self.has_budget)
@@ -300,7 +291,7 @@ def add(
         pool = open_new_expert(original, chosen, scratch, watched)
         # The base, if it is a member, keeps the deltas that it has.
         work = examples, folder, scratch, device, Distributed()
-        wrappers = stored_wrappers(original.config.prompt_forms)
+        wrappers = stored_wrappers([record.prompt_form for record in original.config.experts])
         job = Job(chosen, pool, pool.experts, *work, stored_wrappers=wrappers)
         edit = RepositoryEdit(original)
         edit.report.notes += notes

@@ -11,7 +11,6 @@ from torch.nn.functional import pad
 from transformers import GenerationConfig
 
 from mediator_hf.checkpoints import Checkpoint, InputMetadata, Pool, open_pool, read_metadata
-from mediator_hf.checkpoints.members import Member
 from mediator_hf.checkpoints.model.configs import differences
 from mediator_hf.checkpoints.model.custom_code import AUTO_CLASS, stock_reference
 from mediator_hf.checkpoints.model.generation_settings import lost_settings
@@ -27,7 +26,7 @@ from mediator_hf.options import BASE_NAME, NAME, MergeOptions
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.storage.shards import finish_shards, shard_limit, write_shards
 from mediator_hf.repository.storage.tensors import MergedTensors, StoredRoute
-from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
+from mediator_hf.repository.writer import is_same_buffer
 from mediator_hf.runtime.errors import CheckpointError, OptionError
 from mediator_hf.validation import choice
 
@@ -111,7 +110,9 @@ def open_new_expert(
     expert = pool.experts[name]
     if is_renamed:
         expert.respelt_tokens = respelt
-    notes = _notes_on(name, pool.notes) + _lost_settings(original, name, member, expert)
+    shared = GenerationConfig.from_dict(original.generation)
+    notes = _notes_on(name, pool.notes)
+    notes += lost_settings(shared, name, member.generation_config, expert.sampling)
     refuse_losses(notes, options.accept_loss)
     return replace(
         pool,
@@ -132,26 +133,6 @@ def _notes_on(name: str, notes: list[Note]) -> list[Note]:
     """
     settled = ("chat_template", "generation_settings", "length_limit", "tokenizer")
     return [note for note in notes if name in note.experts and note.kind not in settled]
-
-
-def _lost_settings(
-    original: MergedTensors, name: str, member: Member, expert: Checkpoint
-) -> list[Note]:
-    shared = GenerationConfig.from_dict(original.generation)
-    if original.config.format_version > 1:
-        return lost_settings(shared, name, member.generation_config, expert.sampling)
-    notes = lost_settings(shared, name, member.generation_config, {})
-    if lost := [
-        key
-        for key, default in SAMPLING_DEFAULTS.items()
-        if expert.sampling.get(key, default) != original.generation.get(key, default)
-    ]:
-        text = (
-            f"{name} has its own {some(lost)}, but a model of format 1 holds one set of sampling "
-            f"settings. To keep them, {REMEDY}."
-        )
-        notes.append(Note(text, "generation_settings", [name]))
-    return notes
 
 
 def _parent_location(original: MergedTensors, options: MergeOptions) -> str | None:
@@ -196,12 +177,11 @@ def _describe_stand_in(original: MergedTensors, folder: Path) -> None:
     config.save_pretrained(folder)
     tokenizer = copy.deepcopy(original.tokenizer)
     tokenizer.chat_template = original.templates.get(BASE_NAME, default_template(tokenizer))
-    forms = dict(zip(original.config.expert_names, original.config.prompt_forms, strict=True))
-    if original.config.format_version > 1 and BASE_NAME in forms:
+    if original.stores_forms and BASE_NAME in original.config.expert_names:
         # The merge's own template may be an expert's, or one that the merge supplied.
-        tokenizer.chat_template = (
-            tokenizer.chat_template if (forms[BASE_NAME] or {}).get("chat") else None
-        )
+        form = original.config.expert(BASE_NAME).prompt_form
+        if not (form and form["chat"]):
+            tokenizer.chat_template = None
     tokenizer.save_pretrained(folder)
     GenerationConfig().save_pretrained(folder)
     (folder / "model.safetensors").touch()
@@ -251,8 +231,7 @@ def _check_weights(original: MergedTensors, pool: Pool, name: str) -> None:
         fault = f"its head differs from its embedding, but the model ties the two; {REMEDY}"
         problems.add(name, [fault])
     for buffer in original.shapes.keys() - set(original.config.tensor_names):
-        own, shared = pool.experts[name].read(buffer), original.centre(buffer)
-        if not (own.to(shared).equal(shared) or shared.to(own).equal(own)):
+        if not is_same_buffer(pool.experts[name].read(buffer), original.centre(buffer)):
             problems.add(name, [f"{buffer} differs, but a buffer cannot be routed"])
     problems.raise_any()
     inner = {key: shape for key, shape in original.shapes.items() if key not in by_token}

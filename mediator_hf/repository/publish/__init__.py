@@ -1,1 +1,1 @@
-"""Publishes a repository on the Hub, and refreshes the code that it ships."""
+"""Publish a repository on the Hub, and refresh the code that it ships."""

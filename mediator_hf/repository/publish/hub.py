@@ -1,4 +1,4 @@
-"""Publishes a finished folder on the Hub, in one commit."""
+"""Publish a finished folder on the Hub, in one commit."""
 
 import logging
 import time
@@ -13,18 +13,17 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, Repository
 from huggingface_hub.utils import parse_ratelimit_headers, validate_repo_id
 
 from mediator_hf.checkpoints.sources import Source
+from mediator_hf.repository.code import earlier_code, start_of
 from mediator_hf.repository.report.card import named
-from mediator_hf.repository.report.report import REPORT_FILE
-from mediator_hf.repository.storage.ownership import MERGE_FILES, code_names, matches, retired_code
-from mediator_hf.runtime.checksums import (
-    CHECKSUMS,
+from mediator_hf.repository.storage.checksums import (
     checksums_file,
     content_checksum,
     read_checksums,
 )
-from mediator_hf.runtime.errors import MediatorError, OptionError, OutputError, RepositoryError
-from mediator_hf.runtime.loading import CARD
-from mediator_hf.runtime.publishing import restrictions
+from mediator_hf.repository.storage.ownership import MERGE_FILES, matches
+from mediator_hf.runtime.errors import MediatorError, OptionError, OutputError
+from mediator_hf.runtime.files import CARD, CHECKSUMS, REPORT
+from mediator_hf.runtime.publishing import listed_files, restrictions
 
 # Seconds to wait before each further attempt at a push.
 RETRY_PAUSES = (1, 3, 10, 30)
@@ -39,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def hub_errors(action: str, advice: str = "") -> Iterator[None]:
-    """The client's errors share no base class, and its HTTP library changes between releases."""
+    """Report any failure of `action` as an OutputError. The client's errors share no base class."""
     try:
         yield
     except Exception as error:
@@ -74,7 +73,7 @@ def check_login(repo_id: str) -> str:
 
 
 def _replaceable_files(repo_id: str, private: bool) -> list[str]:
-    """The files that the repository has now. It must be new, without a model, or a merge."""
+    """Return the files that the repository has now. It must be new, without a model, or a merge."""
     try:
         info = HfApi().model_info(repo_id)
     except HfHubHTTPError as error:
@@ -84,7 +83,7 @@ def _replaceable_files(repo_id: str, private: bool) -> list[str]:
     files = [sibling.rfilename for sibling in info.siblings or []]
     if private and info.private is False:
         raise OutputError(f"{repo_id} exists and is public; make it private or choose another name")
-    if {"config.json", "adapter_config.json"} & set(files) and REPORT_FILE not in files:
+    if {"config.json", "adapter_config.json"} & set(files) and REPORT not in files:
         raise OutputError(f"{repo_id} holds a model that is not a merge; choose another name")
     return files
 
@@ -103,7 +102,7 @@ def check_can_push(repo_id: str, private: bool = False) -> None:
 
 
 def must_stay_private(repo_id: str, inputs: Mapping[str, Source]) -> bool:
-    """Whether an input is private or gated. If so, a public or new `repo_id` is refused."""
+    """Return whether an input is private or gated. If so, refuse a public or new `repo_id`."""
     ids = {name: hub_id for name, source in inputs.items() if (hub_id := source.commit[0])}
     with hub_errors(f"find out whether {', '.join(ids.values())} may be published"):
         restricted = retrying(lambda: restrictions(HfApi(), ids))
@@ -119,7 +118,7 @@ def must_stay_private(repo_id: str, inputs: Mapping[str, Source]) -> bool:
 
 
 def _may_pass(error: BaseException) -> bool:
-    """A lost connection has a different class in each of the client's transports."""
+    """Return whether trying again may help. A lost connection has a class for each transport."""
     if isinstance(error, HfHubHTTPError):
         status = error.response.status_code
         return status in PASSING_STATUSES or status >= HTTPStatus.INTERNAL_SERVER_ERROR
@@ -142,7 +141,7 @@ def _rate_limit_wait(error: BaseException | None) -> int:
 
 
 def retrying(attempt: Callable[[], Result]) -> Result:
-    """The client retries the transfer of each file, but not a look-up, a creation or a commit."""
+    """Call `attempt` until it works. The client retries a transfer, but no look-up or commit."""
     for pause in RETRY_PAUSES:
         try:
             return attempt()
@@ -156,14 +155,15 @@ def retrying(attempt: Callable[[], Result]) -> Result:
 
 
 def _earlier_files(repo_id: str, present: list[str]) -> set[str]:
-    """Those that an earlier merge put into the repository."""
-    usual = (*MERGE_FILES, *code_names())
-    earlier = {name for name in present if matches(name, usual)} | retired_code(present)
-    if CHECKSUMS in present:
-        folder = Path(HfApi().hf_hub_download(repo_id, CHECKSUMS)).parent
-        with suppress(RepositoryError):
-            earlier |= read_checksums(folder).keys() & present
-    return earlier
+    """Return which of the repository's `present` files an earlier merge put there."""
+
+    def download(name: str) -> Path:
+        return Path(HfApi().hf_hub_download(repo_id, name))
+
+    listed = listed_files(download(CHECKSUMS)) if CHECKSUMS in present else set()
+    # Checksums list all the code, so only a repository without them has its imports followed.
+    code = earlier_code(present, listed, lambda name: "" if listed else start_of(download(name)))
+    return {name for name in present if name in listed or matches(name, MERGE_FILES)} | code
 
 
 def _uploads(folder: Path, repo_id: str) -> dict[str, Path | bytes]:

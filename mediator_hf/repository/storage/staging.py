@@ -19,10 +19,10 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from mediator_hf.notes import one_line
-from mediator_hf.runtime.checksums import write_checksums
 from mediator_hf.runtime.errors import MediatorError, OutputError
 from mediator_hf.validation import user_path
 
+from .checksums import write_checksums
 from .ownership import foreign_files
 
 MARK = ".mediator-partial-"
@@ -165,7 +165,7 @@ def has_stopped_run(out: str | Path) -> bool:
     return bool(_stopped_runs(_resolve(out)))
 
 
-def _share_weights(folder: Path) -> None:
+def share_weights(folder: Path) -> None:
     """safetensors writes for the owner alone, and a server often runs as another user."""
     for path in folder.rglob("*.safetensors"):
         # Some file systems have no modes.
@@ -267,7 +267,7 @@ def staged(out: str | Path, overwrite: bool = False, key: str | None = None) -> 
         with naming_full_disk(out):
             yield work / "new"
         with _as_output_error(out), naming_full_disk(out):
-            _share_weights(work / "new")
+            share_weights(work / "new")
             files = (path for path in (work / "new").rglob("*") if path.is_file())
             write_checksums(work / "new", [f.relative_to(work / "new").as_posix() for f in files])
             _flush(work / "new")

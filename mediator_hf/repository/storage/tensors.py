@@ -1,5 +1,7 @@
-"""A merged repository on disk, read one tensor at a time."""
+"""Read a merged repository on disk one tensor at a time, and copy its weights to another."""
 
+import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,17 +19,29 @@ from mediator_hf.checkpoints.tokenizers.info import load_tokenizer
 from mediator_hf.checkpoints.weights.full_checkpoint import FullWeights
 from mediator_hf.checkpoints.weights.tensor_files import TensorFiles
 from mediator_hf.options import BASE_NAME
+from mediator_hf.repository import migrate
+from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.reader import CARRIED_FILES, MergedRepository
 from mediator_hf.repository.report.report import RECIPE_FILE, REPORT_FILE, Report
 from mediator_hf.runtime.configuration_mediator import MediatorConfig
 from mediator_hf.runtime.deltas import Delta
 from mediator_hf.runtime.errors import RepositoryError
 from mediator_hf.runtime.experts import blended
+from mediator_hf.runtime.files import CHECKSUMS, CONFIG, EXPERT_SHARD, ROUTER_SHARD, shard_metadata
 from mediator_hf.runtime.routers import Router
 
+from .shards import (
+    CENTRE,
+    NO_DELTAS,
+    ROUTER,
+    Packer,
+    centre_names,
+    hashed_id,
+    keys_in,
+    shard_id,
+    write_index,
+)
 from .verification import check_intact, check_present
-
-CENTRE, ROUTER = "backbone.", "router."
 
 
 class StoredWeights:
@@ -35,6 +49,7 @@ class StoredWeights:
 
     def __init__(self, merged: MergedRepository) -> None:
         self.merged = merged
+        self._experts: dict[str, TensorFiles] = {}
 
     @cached_property
     def config(self) -> MediatorConfig:
@@ -59,38 +74,119 @@ class StoredWeights:
         return sum(source.sizes[name] for name in source.weight_files())
 
     @cached_property
-    def shards(self) -> list[Path]:
-        return self.merged.source.fetch_weights()
+    def _saved_config(self) -> dict[str, Any]:
+        return self.merged.json(CONFIG)
 
     @cached_property
-    def tensors(self) -> TensorFiles:
-        return TensorFiles(self.shards)
+    def _checkpoint(self) -> list[Path]:
+        """Fetch all weights, and return the centre's files. Earlier formats have no others."""
+        source = self.merged.source
+        source.fetch_weights()
+        return [source.folder / name for name in source.centre_files()]
+
+    @cached_property
+    def _checkpoint_tensors(self) -> TensorFiles:
+        return TensorFiles(self._checkpoint)
 
     @cached_property
     def _centre(self) -> FullWeights:
         # A model that transformers has saved again has the names of a stock checkpoint.
-        return FullWeights(_Under(self.tensors, CENTRE), self.architecture, self.tied)
+        return FullWeights(_Under(self._checkpoint_tensors, CENTRE), self.architecture, self.tied)
+
+    def _shard(self, name: str) -> Path:
+        return self._checkpoint[0].with_name(name)
+
+    def _expert_tensors(self, name: str) -> TensorFiles:
+        """Return the tensors of an expert that has deltas, under the keys `T.FIELD`."""
+        if name not in self._experts:
+            if migrate.is_earlier_format(self._saved_config):
+                prefix = migrate.expert_prefix(self._saved_config, name)
+                self._experts[name] = _Under(self._checkpoint_tensors, prefix)
+            else:
+                path = self._shard(EXPERT_SHARD.format(self.config.expert(name).id))
+                self._experts[name] = TensorFiles([path])
+        return self._experts[name]
+
+    def _router_tensors(self) -> TensorFiles:
+        if migrate.is_earlier_format(self._saved_config):
+            return _Under(self._checkpoint_tensors, ROUTER)
+        return TensorFiles([self._shard(ROUTER_SHARD)])
 
     def centre(self, name: str) -> Tensor:
         return self._centre.read(name)
 
-    def delta(self, member: str, name: str) -> Delta | None:
-        """None if the member uses the centre's tensor, as all do for a buffer."""
+    def delta(self, expert: str, name: str) -> Delta | None:
+        """Return an expert's delta for a tensor, or None if it uses the centre's tensor."""
         if name not in self.config.tensor_names:
             return None
-        expert, index = self.config.expert_names.index(member), self.config.tensor_names.index(name)
-        if (spec := self.config.deltas[expert][index]) is None:
+        index = self.config.tensor_names.index(name)
+        if (spec := self.config.expert(expert).deltas[index]) is None:
             return None
-        with reading(f"the delta of {member} for {name}", RepositoryError):
-            files = _Under(self.tensors, f"experts.{expert}.{index}.")
+        with reading(f"the delta of {expert} for {name}", RepositoryError):
+            files = _Under(self._expert_tensors(expert), f"{index}.")
             fields = {key: files.read(key) for key in files.headers}
             if not fields:
                 raise LookupError("it is missing")
             return Delta.from_spec(spec, self.shapes[name], **fields)
 
+    def copy_to(
+        self,
+        folder: Path,
+        config: MediatorConfig,
+        experts: Iterable[str],
+        with_router: bool = False,
+    ) -> None:
+        """Put the centre and the named `experts` into `folder`, and their ids into `config`.
+
+        A file that is fit for the current format is copied byte for byte. Any other is repacked.
+        `with_router` is only for an earlier format, since an edit writes the router itself.
+        """
+        packer = Packer(self._checkpoint, folder)
+        config.shard_ids = self._copy_centre(packer)
+        for name in experts:
+            if migrate.is_earlier_format(self._saved_config):
+                expert_id = packer.plan_expert(migrate.expert_prefix(self._saved_config, name))
+            else:
+                expert_id = self._copy_expert(name, folder)
+            config.change_expert(name, id=expert_id)
+        if with_router:
+            config.shard_ids += packer.plan_router(ROUTER)
+        packer.write(delete_parts=False)
+
+    def _copy_centre(self, packer: Packer) -> list[str]:
+        """Copy the centre's files, or else have `packer` plan new ones. Return their ids."""
+        files = {path: keys_in(path) for path in self._checkpoint}
+        files = {
+            path: keys for path, keys in files.items() if any(k.startswith(CENTRE) for k in keys)
+        }
+        ids = [found for path in files if (found := shard_id(path))]
+        is_alone = all(key.startswith(CENTRE) for keys in files.values() for key in keys)
+        if not is_alone or len(ids) < len(files):
+            return packer.plan_centre(CENTRE, migrate.centre_metadata(shard_metadata(min(files))))
+        names = dict(zip(centre_names(len(files)), files, strict=True))
+        for name, path in names.items():
+            shutil.copyfile(path, packer.folder / name)
+        write_index(packer.folder, {name: files[path] for name, path in names.items()})
+        return ids
+
+    def _copy_expert(self, name: str, folder: Path) -> str:
+        """Copy an expert's file, and return its id."""
+        expert = self.config.expert(name)
+        if not any(expert.deltas):
+            return NO_DELTAS
+        path = self._shard(EXPERT_SHARD.format(expert.id))
+        # Without checksums, its owner may have changed the deltas, and then the id must change.
+        if self.merged.has(CHECKSUMS) or hashed_id(path) == shard_id(path) == expert.id:
+            shutil.copyfile(path, folder / path.name)
+            return expert.id
+        packer = Packer([path], folder)
+        expert_id = packer.plan_expert("")
+        packer.write(delete_parts=False)
+        return expert_id
+
 
 class MergedTensors(StoredWeights):
-    """The small files are read at once, and the weights when first needed."""
+    """A whole merge. Its small files are read at once, and its weights when first needed."""
 
     def __init__(self, model: str | Path, trust_remote_code: bool = False) -> None:
         self.trust_remote_code = trust_remote_code
@@ -109,7 +205,7 @@ class MergedTensors(StoredWeights):
         self.templates = merged.expert_templates()
 
     def check_intact(self) -> None:
-        """Reads every file, so call it after the quick checks."""
+        """Refuse a damaged merge. This reads every file, so call it after the quick checks."""
         check_intact(self.merged)
         # An earlier release's tokenizer has no checksum, and an edit may have broken any.
         if self.trust_remote_code or "auto_map" not in self.merged.json("tokenizer_config.json"):
@@ -136,21 +232,23 @@ class MergedTensors(StoredWeights):
 
     @property
     def stores_forms(self) -> bool:
-        return self.config.format_version > 1
+        """Return False if no expert has a prompt form although some must chat, as in format 1."""
+        has_forms = any(expert.prompt_form for expert in self.config.experts)
+        return has_forms or default_template(self.tokenizer) is None
 
     def router(self) -> Router | None:
         if (settings := self.config.router) is None:
             return None
         with reading("the router", RepositoryError):
             router = Router.kinds[settings["kind"]](settings, self.config.hidden_size)
-            files = _Under(self.tensors, ROUTER)
+            files = self._router_tensors()
             router.load_state_dict({key: files.read(key) for key in files.headers})
         return router
 
 
 @dataclass(kw_only=True, eq=False)
 class StoredRoute(Checkpoint):
-    """The weights that a member answers with; without one, the centre."""
+    """The weights that an `expert` answers with, or without one the centre's."""
 
     source: MergedTensors = field(repr=False)
     member: str | None = None

@@ -1,4 +1,4 @@
-"""Checks a repository's files against its checksums, its index and its shards' ids."""
+"""Check a repository's files against its checksums, its index and its shards' ids."""
 
 import logging
 from collections.abc import Iterable
@@ -9,12 +9,23 @@ from mediator_hf.checkpoints.weights.tensor_files import TensorFiles
 from mediator_hf.notes import one_line
 from mediator_hf.repository.chat_templates import TEMPLATES_FILE
 from mediator_hf.repository.reader import MergedRepository, as_repository_error
-from mediator_hf.runtime.checksums import CHECKSUMS, Checksum, file_checksum, read_checksums
+from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
 from mediator_hf.runtime.errors import RepositoryError
-from mediator_hf.runtime.loading import CARD, GENERATION_CONFIG, INDEX, TOKENIZER_FILES, WEIGHTS
-from mediator_hf.runtime.shard_ids import check_shard_ids
+from mediator_hf.runtime.files import (
+    CARD,
+    CHECKSUMS,
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    SHARDS,
+    TOKENIZER_FILES,
+    WEIGHTS,
+    check_shard_ids,
+)
 
+from .checksums import Checksum, file_checksum, read_checksums
 from .ownership import WEIGHT_SUFFIXES, matches
+from .shards import hashed_id, shard_id
 
 # The model answers otherwise, or not at all, without one of these.
 NEEDED_FILES = ("*.safetensors", INDEX, GENERATION_CONFIG, TEMPLATES_FILE, *TOKENIZER_FILES)
@@ -52,7 +63,11 @@ def check_present(merged: MergedRepository) -> None:
     _refuse_missing(merged, (n for n in listed if matches(n, NEEDED_FILES) and not merged.has(n)))
     if any(".safetensors" in name for name in source.sizes):
         needed = [GENERATION_CONFIG, "tokenizer_config.json"]
-        needed += [] if merged.has(WEIGHTS) else [INDEX]
+        if not merged.has(WEIGHTS):
+            needed.append(
+                INDEX if any(matches(name, [SHARDS, INDEX]) for name in source.sizes) else WEIGHTS
+            )
+        needed += merged.source.expert_and_router_files()
         if not any(matches(name, VOCABULARY_FILES) for name in source.sizes):
             needed.append("tokenizer.json")
         _refuse_missing(merged, (name for name in needed if not merged.has(name)))
@@ -61,24 +76,41 @@ def check_present(merged: MergedRepository) -> None:
 
 
 def _check_shards(merged: MergedRepository, checksums: dict[str, Checksum]) -> None:
-    """All that can be told without hashes: the files are whole, and belong together."""
+    """Check what needs no hashes: that the weight files are whole, and belong together."""
     with as_repository_error():
         shards = merged.source.fetch_weights()
-        keys = TensorFiles(shards).headers.keys()
     if checksums and (added := _listed({shard.name for shard in shards} - checksums.keys())):
         raise RepositoryError(f"{merged.name} holds weights that it was not written with: {added}.")
-    config = merged.json("config.json")
+    config, expert_ids = merged.json(CONFIG), merged.source.expert_and_router_files()
     # A stock config has no place for the ids.
     if "auto_map" in config:
-        check_shard_ids(shards, config.get("shard_ids"))
+        files = {shard: expert_ids.get(shard.name) for shard in shards}
+        check_shard_ids(files, config.get("shard_ids") or ())
+    with as_repository_error():
+        keys = TensorFiles([shard for shard in shards if shard.name not in expert_ids]).headers
     if not merged.has(WEIGHTS) and merged.has(INDEX):
         _refuse_missing(merged, merged.json(INDEX)["weight_map"].keys() - keys)
+
+
+def _check_without_checksums(merged: MergedRepository) -> None:
+    """Refuse a merge that has lost its checksums, and hash the weights of one that had none."""
+    if not merged.is_routed:
+        if merged.json(CONFIG).get("shard_ids"):
+            _refuse_missing(merged, [CHECKSUMS])
+    elif merged.config().has_checksums:
+        _refuse_missing(merged, [CHECKSUMS])
+    elif merged.stored_format == FORMAT_VERSION:
+        shards = merged.source.fetch_weights()
+        if damaged := _listed(path.name for path in shards if hashed_id(path) != shard_id(path)):
+            raise RepositoryError(
+                f"{merged.name} is damaged: the hash of {damaged} is not its id. {REMEDY}"
+            )
 
 
 def _compare(
     merged: MergedRepository, checksums: dict[str, Checksum]
 ) -> tuple[list[str], list[str]]:
-    """The files that are missing and those that were edited. Damage is an error."""
+    """Return the files that are missing and those that were edited. Damage is an error."""
     folder = merged.source.folder
     missing, edited, damaged = list[str](), list[str](), list[str]()
     if checksums:
@@ -102,7 +134,7 @@ def _compare(
 
 
 def check_intact(merged: MergedRepository) -> None:
-    """Before writing from a merge, as new checksums would hide its damage. Edits are allowed."""
+    """Refuse to write from a damaged merge, since new checksums would hide that. Edits are fine."""
     check_present(merged)
     checksums = stored_checksums(merged)
     missing, edited = _compare(merged, checksums)
@@ -113,15 +145,15 @@ def check_intact(merged: MergedRepository) -> None:
 
 
 def verify(merged: MergedRepository) -> int:
-    """Refuse any change to a merge or an export. Returns the number of files that have a hash."""
+    """Refuse any change to a merge or an export. Return the number of files that have a hash."""
     checksums = stored_checksums(merged)
     missing, edited = _compare(merged, checksums)
     _refuse_missing(merged, missing)
     if merged.has("config.json") or not checksums:
         check_present(merged)
         _check_shards(merged, checksums)
-    if not checksums and merged.json("config.json").get("shard_ids"):
-        _refuse_missing(merged, [CHECKSUMS])
+    if not checksums:
+        _check_without_checksums(merged)
     unlisted = (name for name in merged.source.sizes if checksums and name not in checksums)
     if added := _listed(name for name in unlisted if matches(name, READ_ON_LOADING)):
         raise RepositoryError(f"{merged.name} has gained {added}, which changes how it loads.")
@@ -134,9 +166,11 @@ def verify(merged: MergedRepository) -> int:
 
 
 def verdict(hashed: int) -> str:
+    """Return what to tell the user after verify() has compared `hashed` files."""
     if hashed:
         return f"All {hashed} files match their hashes."
     return (
-        f"It has no {CHECKSUMS}, as earlier releases wrote none. Its weight files are all there "
-        "and of the right length, but their contents cannot be verified."
+        f"It has no {CHECKSUMS}, which neither the first release nor a repository's own code "
+        "writes. Its weight files are whole, and match any ids that they hold. The rest cannot "
+        "be verified."
     )

@@ -1,0 +1,174 @@
+"""Check every field of a config.json that no tensor's shape vouches for."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from mediator_hf.runtime.configuration_mediator import (
+    SAMPLING_DEFAULTS,
+    WHOLE_BATCH_SETTINGS,
+    is_blend,
+)
+from mediator_hf.runtime.errors import RepositoryError
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    if not 0 < len(set(values)) == len(values):
+        raise ValueError("it must have at least one entry, and no name twice")
+    return values
+
+
+def _in_vocabulary(token: int, info: ValidationInfo) -> int:
+    if info.context and token >= info.context["vocabulary_size"]:
+        raise ValueError(f"the vocabulary has no token {token}")
+    return token
+
+
+Names = Annotated[list[str], AfterValidator(_distinct)]
+Token = Annotated[NonNegativeInt, AfterValidator(_in_vocabulary)]
+TokenRun = Annotated[list[Token], Field(min_length=1)]
+SamplingValue = bool | FiniteFloat | None
+
+
+class Strict(BaseModel):
+    # Building the validators can wait until a model is opened.
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+
+class PromptForm(Strict, extra="forbid"):
+    chat: bool
+    chat_template: str | None
+    wrapper: Annotated[str, Field(pattern=r"\{prompt\}")] | None
+
+    @model_validator(mode="after")
+    def _has_a_template(self) -> Self:
+        if not self.chat and self.chat_template is None:
+            raise ValueError("a form that is not a chat needs a chat_template")
+        return self
+
+
+class Expert(Strict):
+    name: str
+    deltas: list[str | None]
+    end_tokens: list[NonNegativeInt]
+    unknown_tokens: list[Annotated[list[NonNegativeInt], Field(min_length=2, max_length=2)]]
+    prompt_form: PromptForm | None
+    sampling: dict[str, SamplingValue]
+
+    @field_validator("unknown_tokens")
+    @classmethod
+    def _lie_in_the_vocabulary(cls, spans: list[list[int]], info: ValidationInfo) -> Any:
+        for span in spans:
+            _in_vocabulary(max(span) - 1, info)
+        return spans
+
+    @field_validator("sampling", mode="before")
+    @classmethod
+    def _has_known_names(cls, sampling: Any) -> Any:
+        """Return the settings whose values must be numbers. The others have many shapes."""
+        if not isinstance(sampling, dict):
+            return sampling
+        if unknown := sampling.keys() - {*SAMPLING_DEFAULTS, *WHOLE_BATCH_SETTINGS}:
+            raise ValueError(f"{min(unknown)} is not a setting that an expert keeps")
+        return {name: value for name, value in sampling.items() if name in SAMPLING_DEFAULTS}
+
+
+class Topic(Strict):
+    name: str
+    lengths: Annotated[list[FiniteFloat], Field(min_length=1)]
+    prompts: NonNegativeInt
+    offset: FiniteFloat
+    usual_margin: FiniteFloat
+    general: bool
+    system_digests: list[str]
+    system_signature: Annotated[str, Field(pattern="^[0-9a-f]+$")] | None = None
+
+
+class TopicRouter(Strict):
+    topics: list[Topic]
+    boilerplate: list[str]
+    rule: dict[str, FiniteFloat]
+
+
+class CentreReader(Strict):
+    """The fields of a router that reads a prompt with the centre's first layers."""
+
+    layers: PositiveInt
+    window: PositiveInt
+    lead: list[Token]
+
+
+class Frame(Strict):
+    openings: list[TokenRun]
+    closings: list[TokenRun]
+
+
+class TokenRouter(CentreReader):
+    experts: Names
+    frames: list[Frame]
+    padding: list[NonNegativeInt]
+
+
+class RouterKind(Strict):
+    kind: str
+
+
+class Config(Strict):
+    tensor_names: Names
+    irregular_tensors: list[str] = []
+    shard_ids: list[str] = []
+    experts: list[Expert]
+    shared_sampling: dict[Literal[tuple(SAMPLING_DEFAULTS)], SamplingValue]  # type: ignore[valid-type]
+    fallback_blend: Any = None
+    router: RouterKind | None = None
+
+    @field_validator("experts")
+    @classmethod
+    def _fit_the_tensors(cls, experts: list[Expert], info: ValidationInfo) -> list[Expert]:
+        _distinct([expert.name for expert in experts])
+        for expert in experts:
+            if len(expert.deltas) != len(info.data.get("tensor_names", expert.deltas)):
+                raise ValueError(f"the deltas of {expert.name} need an entry for each tensor")
+        return experts
+
+    @field_validator("fallback_blend")
+    @classmethod
+    def _names_experts(cls, blend: Any, info: ValidationInfo) -> Any:
+        names = [expert.name for expert in info.data.get("experts", ())]
+        if blend is not None and not is_blend(blend, names):
+            raise ValueError("it must give experts' names weights from 0 up that are not all 0")
+        return blend
+
+
+def check_config(saved: dict[str, Any], vocabulary_size: int) -> None:
+    """Raise an error that names the first impossible field of the config.json `saved`."""
+
+    def check(schema: type[Strict], values: Any, *place: str) -> None:
+        try:
+            schema.model_validate(values, context={"vocabulary_size": vocabulary_size})
+        except ValidationError as error:
+            fault = error.errors()[0]
+            field = ".".join(map(str, (*place, *fault["loc"])))
+            cause = fault["msg"].removeprefix("Value error, ")
+            raise RepositoryError(f"config.json: {field} is not valid: {cause}.") from None
+
+    check(Config, saved)
+    router = saved.get("router") or {}
+    if router.get("kind") == "topic":
+        check(TopicRouter, router, "router")
+        if not router.get("encoder"):
+            check(CentreReader, router, "router")
+    elif router.get("kind") in ("mlp", "gaussian"):
+        check(TokenRouter, router, "router")
