@@ -177,7 +177,7 @@ def reading_order(
     pool, loaded = open_pool(checked_metadata(options)), options.load_prompts()
     job = Job(options, pool, pool.experts, loaded, Path(), Path(), CPU, Distributed())
     examples, samples = job.private_examples[name], job.samples[name]
-    if merged.config.format_version < FIRST_REDACTED_FORMAT:
+    if merged.merged.stored_format < FIRST_REDACTED_FORMAT:
         typed = dict(zip(map(id, examples), job.private_samples[name], strict=True))
         examples, samples = loaded[name], [typed[id(example)] for example in loaded[name]]
     return examples, len(first_tokens(samples, options.calibration_tokens, ROW_TOKENS))

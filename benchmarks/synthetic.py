@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from mediator_hf import MediatorConfig, MediatorForCausalLM
 from mediator_hf.compression.encoders.sparse import pack_sparse
+from mediator_hf.runtime.configuration_mediator import ExpertRecord
 from mediator_hf.runtime.deltas import Delta
 
 # These are the shapes of SmolLM2.
@@ -85,14 +86,15 @@ def random_model(
     ]
     config = MediatorConfig(
         text_config=stock,
-        expert_names=list(experts),
+        experts=[
+            ExpertRecord(name, f"{number:016x}", [delta.spec for delta in deltas], [], [], None, {})
+            for number, (name, deltas) in enumerate(zip(experts, by_expert, strict=True))
+        ],
         fallback="light",
         tensor_names=list(shapes),
-        deltas=[[delta.spec for delta in deltas] for deltas in by_expert],
-        end_tokens=[[] for _ in experts],
-        unknown_tokens=[[] for _ in experts],
+        shared_sampling={},
     )
     model = MediatorForCausalLM(config).eval()
-    for held, deltas in zip(model.experts, by_expert, strict=True):
+    for held, deltas in zip(model.experts.children(), by_expert, strict=True):
         held.update({str(index): delta for index, delta in enumerate(deltas)})
     return model

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from mediator_hf.merging.editing.refit import refit
     from mediator_hf.merging.editing.remove import remove
     from mediator_hf.merging.merge import merge
+    from mediator_hf.registration import MediatorConfig, MediatorForCausalLM
     from mediator_hf.repository.publish.refreshing import refresh
     from mediator_hf.repository.report.inspection import inspect
     from mediator_hf.repository.report.report import Report
-    from mediator_hf.runtime.configuration_mediator import MediatorConfig
     from mediator_hf.runtime.errors import (
         CheckpointError,
         DataError,
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
         RepositoryError,
         RouteError,
     )
-    from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
     from mediator_hf.runtime.routes import Route
     from mediator_hf.serving.server import serve
 

@@ -21,7 +21,6 @@ from mediator_hf.repository.storage.shards import finish_shards, shard_limit, wr
 from mediator_hf.repository.writer import stored_as
 from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.routers import decoder_layers
-from mediator_hf.runtime.shard_ids import shard_ids
 
 from .modeling_gated import GatedModel
 from .static import with_buffers
@@ -124,8 +123,7 @@ def save_gated(job: Job, model: GatedModel) -> None:
     saved = ((f"backbone.{name}", buffer) for name, buffer in buffers if name in job.pool.shapes)
     write_shards(job.folder, "parameters", parameters, shard_limit(job.pool.model_bytes))
     write_shards(job.folder, "buffers", saved)
-    finish_shards(job.folder)
-    config.shard_ids = shard_ids(job.folder.glob("*.safetensors"))
+    config.shard_ids = finish_shards(job.folder)
     config.architectures = [type(model).__name__]
     config.dtype = config.text_config.dtype = dtype
     custom_object_save(model, job.folder, config=config)

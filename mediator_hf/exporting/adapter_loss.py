@@ -9,8 +9,8 @@ from torch import Tensor
 
 from mediator_hf.checkpoints.model.streaming import Reader, streamed_model
 from mediator_hf.job.fidelity import divergence
+from mediator_hf.runtime.deltas import blended
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 
 from .adapters import Adapter, AdapterLimits

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from mediator_hf.compression.svd import randomized_svd
-from mediator_hf.runtime.deltas import Delta, Int4Factors
-from mediator_hf.runtime.experts import blended
+from mediator_hf.runtime.deltas import Delta, Int4Factors, blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routed_modules import tied_names
 

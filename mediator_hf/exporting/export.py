@@ -18,7 +18,7 @@ from mediator_hf.repository.storage.shards import weight_bytes
 from mediator_hf.repository.storage.staging import check_destination, check_free_disk, staged
 from mediator_hf.repository.storage.verification import check_intact
 from mediator_hf.runtime.errors import OptionError, RepositoryError
-from mediator_hf.runtime.loading import CARD, LICENCE_FILES
+from mediator_hf.runtime.files import CARD, LICENCE_FILES
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routes import Route, resolve_route
 

@@ -10,7 +10,7 @@ from mediator_hf.checkpoints import meta_model
 from mediator_hf.checkpoints.model.architecture import set_tying
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.writer import stored_as
-from mediator_hf.runtime.experts import blended
+from mediator_hf.runtime.deltas import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.preparation import Arguments, prepare_request
 from mediator_hf.runtime.routed_modules import tied_names

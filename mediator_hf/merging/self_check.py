@@ -28,13 +28,13 @@ from mediator_hf.job.context import Job
 from mediator_hf.notes import Note, one_line
 from mediator_hf.progress import no_library_bars, stage, track
 from mediator_hf.prompts import Example, encode
+from mediator_hf.repository.model import MediatorForCausalLM
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.storage.shards import weight_bytes
 from mediator_hf.repository.storage.staging import ResumableError
 from mediator_hf.repository.storage.tensors import StoredWeights
 from mediator_hf.repository.writer import with_delta
 from mediator_hf.runtime.errors import CheckpointError, DataError
-from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 
 from .losses import refuse_losses
 from .text_check import public_texts

@@ -20,7 +20,7 @@ from mediator_hf.progress import no_library_bars
 from mediator_hf.repository.report.licences import encoder_notice
 from mediator_hf.repository.report.router_report import EncoderReport
 from mediator_hf.runtime.errors import CheckpointError
-from mediator_hf.runtime.loading import LICENCE_FILES
+from mediator_hf.runtime.files import LICENCE_FILES
 from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder
 
 from .encoder_packing import (

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -31,33 +31,6 @@ from .scoring import ForwardCall
 from .topic_router import TopicRouter
 from .topic_routing import centre_states, route_conversations, spelling_words
 from .wrappers import check_adapters, check_prompt_learning
-
-# transformers downloads the imports of a file only when it first copies that file. This one is
-# always read again, so by naming every shipped file it lets an interrupted download finish.
-if TYPE_CHECKING:
-    from .checksums import Checksum  # noqa: F401
-    from .cpu_kernel import KernelLayer  # noqa: F401
-    from .cpu_kernel_source import SOURCE  # noqa: F401
-    from .deltas import Delta  # noqa: F401
-    from .excerpts import Excerpt  # noqa: F401
-    from .files import CARD  # noqa: F401
-    from .fingerprints import matches  # noqa: F401
-    from .gpu_kernel import launch  # noqa: F401
-    from .kv_cache import Stamp  # noqa: F401
-    from .lazy_weight import LazyWeight  # noqa: F401
-    from .placement import Load  # noqa: F401
-    from .preparation import Request  # noqa: F401
-    from .publishing import upload  # noqa: F401
-    from .route_passes import call_by_route  # noqa: F401
-    from .routed_general import general_forward  # noqa: F401
-    from .routed_linear import linear_forward  # noqa: F401
-    from .row_settings import by_row  # noqa: F401
-    from .sentence_encoder import SentenceEncoder  # noqa: F401
-    from .shard_ids import shard_id  # noqa: F401
-    from .spans import Span  # noqa: F401
-    from .stale_figures import drop_figures  # noqa: F401
-    from .topic_tracking import TopicTracker  # noqa: F401
-    from .versions import check_transformers  # noqa: F401
 
 # Offloading moves the shared weights in and out around each module, so threads must take turns.
 OFFLOAD_LOCK = threading.RLock()
@@ -197,8 +170,6 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         install_routing(self.backbone, self.sites)
         if self.backbone.training:
             route_checkpoints(self.backbone)
-            # An optimiser may have changed the weights that were folded.
-            self.experts.folds.entries.clear()
         parts = self.config, self.experts, route, self.dtype
         return RouteContext(*parts, generating, self._offloaded)
 
@@ -328,7 +299,3 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
         raise OptionError("Continuous batching would mix up the routes here. Use `mediator serve`.")
-
-
-MediatorConfig.register_for_auto_class()
-MediatorForCausalLM.register_for_auto_class("AutoModelForCausalLM")

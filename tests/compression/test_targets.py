@@ -25,9 +25,9 @@ def deltas(folder):
     """(expert, the module's name, encoding, size) of each."""
     config = json.loads((folder / "config.json").read_text())
     return [
-        (expert, name.removesuffix(".weight").rpartition(".")[2], *spec.split(":")[:2])
-        for expert, specs in zip(config["expert_names"], config["deltas"], strict=True)
-        for name, spec in zip(config["tensor_names"], specs, strict=True)
+        (expert["name"], name.removesuffix(".weight").rpartition(".")[2], *spec.split(":")[:2])
+        for expert in config["experts"]
+        for name, spec in zip(config["tensor_names"], expert["deltas"], strict=True)
         if spec
     ]
 

@@ -36,7 +36,7 @@ def test_an_export_cannot_replace_its_input_or_leave_its_folder(tmp_path):
     with pytest.raises(mediator_hf.OutputError, match="is or contains the input"):
         mediator_hf.export(merged, centre=True, out=merged, overwrite=True)
     config = json.loads((merged / "config.json").read_bytes())
-    config["expert_names"][0] = "../../../outside"
+    config["experts"][0]["name"] = "../../../outside"
     (merged / "config.json").write_text(json.dumps(config))
     with pytest.raises(mediator_hf.RepositoryError, match="names the expert"):
         mediator_hf.export(merged, format="peft", out=tmp_path / "out")

@@ -10,7 +10,7 @@ from oracles import GREEDY, MIXED, batch, close, load, random_delta, slow, with_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mediator_hf import OptionError, inspect
-from mediator_hf.runtime import cpu_kernel, deltas, gpu_kernel, placement, routed_linear
+from mediator_hf.runtime import cpu_kernel, deltas, gpu_kernel, loading, routed_linear
 from mediator_hf.runtime.deltas import Delta
 from mediator_hf.runtime.gpu_kernel import triton
 from mediator_hf.serving.engines.quantization import METHODS, quantization_config
@@ -171,18 +171,19 @@ def test_each_delta_is_sent_to_its_layers_device(tiny_merge, on_host, monkeypatc
     layers = {
         f"backbone.model.layers.{n}": own for n, own in enumerate(("cuda:1", "disk", "cuda:2"))
     }
-    sent, device_of = {}, placement.Load.device_of
+    sent, device_of = {}, loading.Load.device_of
 
-    def pretend(self, key, config):
+    def pretend(self, key, model):
         self.device_map = {"": "cuda:0", **layers}
-        sent[key] = device_of(self, key, config)
+        sent[key] = device_of(self, key, model)
         return "cpu"
 
-    monkeypatch.setattr(placement.Load, "device_of", pretend)
-    names = load(tiny_merge("lossless"), deltas_on_host=on_host).config.tensor_names
+    monkeypatch.setattr(loading.Load, "device_of", pretend)
+    config = load(tiny_merge("lossless"), deltas_on_host=on_host).config
+    names, code = config.tensor_names, config.experts[1].id
     assert {device for key, device in sent.items() if key.startswith("router.")} == {"cpu"}
     for part, device in (("embed", "cuda:0"), (".0.", "cuda:1"), (".1.", "cpu"), (".2.", "cuda:2")):
-        found = {sent[f"experts.1.{n}.tensor"] for n, name in enumerate(names) if part in name}
+        found = {sent[f"experts.{code}.{n}.tensor"] for n, name in enumerate(names) if part in name}
         assert found == {"cpu" if on_host else device}
 
 

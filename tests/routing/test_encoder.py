@@ -32,10 +32,8 @@ ROOMY = 1e9
 def test_the_encoder_routes_and_is_paid_for_from_the_budget(with_encoder, tiny_encoder):
     model, report = load(with_encoder), inspect(with_encoder)
     assert nearest(model, PROMPTS) == [*NAMES]
-    stored = {
-        k: v for path in with_encoder.glob("*.safetensors") for k, v in load_file(path).items()
-    }
-    size = sum(own.nbytes for key, own in stored.items() if key.startswith("router.encoder."))
+    stored = load_file(with_encoder / "router.safetensors")
+    size = sum(own.nbytes for key, own in stored.items() if key.startswith("encoder."))
     assert report.router.encoder.bytes == size > 10_000
     on_disk = sum(path.stat().st_size for path in with_encoder.glob("*.safetensors*"))
     assert on_disk <= (1 + recipe_of(with_encoder)["budget"]) * report.model_bytes

@@ -98,11 +98,12 @@ def test_reformatting_can_be_turned_off_and_never_touches_a_forward_pass(model):
         load(speaking.merged(), reformat_prompts="no")
 
 
-def test_format_1_is_never_reformatted(tmp_path):
+def test_a_model_without_forms_is_never_reformatted(tmp_path):
     def edit(config, tensors):
-        for field in ("prompt_forms", "expert_sampling", "shared_sampling", "fallback_blend"):
-            config.pop(field, None)
-        config["format_version"] = 1
+        # This is how a model of format 1 is opened.
+        config["shared_sampling"] = {}
+        for expert in config["experts"]:
+            expert.update(prompt_form=None, sampling={})
 
     old = load(edited(speaking.merged(routed=False), tmp_path / "old", edit))
     inputs = asked(chat("code"))

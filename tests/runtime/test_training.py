@@ -70,8 +70,8 @@ def fused_forward(self, **inputs):
 def test_a_trainer_that_applies_the_head_itself_is_routed_or_refused(tiny_merge, tmp_path):
     def without_head_deltas(config, tensors):
         index = config["tensor_names"].index("model.embed_tokens.weight")
-        for expert, specs in enumerate(config["deltas"]):
-            specs[index] = None
+        for expert, record in enumerate(config["experts"]):
+            record["deltas"][index] = None
             tensors.pop(f"experts.{expert}.{index}.tensor", None)
 
     inputs = batch([f"{PROMPTS[0]}? {PROMPTS[2]}", PROMPTS[1]], "right")
@@ -140,7 +140,11 @@ def test_any_change_of_a_weight_drops_the_figures(tiny_merge, tmp_path, change):
     source = tiny_merge("lossless")
     model = load(folder := shutil.copytree(source, tmp_path / "merged"))
     state = {key: value.clone() for key, value in model.state_dict().items()}
-    key = "experts.1.3.tensor" if change == "delta" else "backbone.model.norm.weight"
+    key = (
+        f"experts.{model.config.experts[1].id}.3.tensor"
+        if change == "delta"
+        else "backbone.model.norm.weight"
+    )
     state[key].view(-1)[-1] += 1e-3
     if change == "given":
         model.save_pretrained(folder := tmp_path / "copy", state_dict=state)

@@ -1,13 +1,11 @@
 """Stock models that a merged one must match, and the ways in which the tests compare them."""
 
 import copy
-import json
-import shutil
 
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file, save_file
+from stored import edited
 from transformers import AutoModelForCausalLM
 
 NAMES = ("math", "code", "qa")
@@ -77,17 +75,6 @@ def assert_rows_match(model, members, routes=MIXED):
         close(torch.cat(model.generate(**inputs, route=route, **stepwise).logits), steps)
 
 
-def edited(source, folder, edit):
-    """A copy of a repository after `edit(config, tensors)`, with its weights in one file."""
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*", "checksums*"))
-    config = json.loads((source / "config.json").read_text())
-    tensors = {k: v for path in source.glob("*.safetensors") for k, v in load_file(path).items()}
-    edit(config, tensors)
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return folder
-
-
 def random_delta(encoding, shape, seed=0, rank=5):
     """Return a spec, its stored tensors, and their meaning, from the format's reference alone."""
     generator = torch.Generator().manual_seed(seed)
@@ -151,7 +138,7 @@ def with_random_deltas(source, folder, encoding, base):
                 rank, seed = (5, 44)[index % 2], 1000 * expert + index
                 spec, stored, dense = random_delta(encoding, parameter.shape, seed, rank)
                 parameter += dense
-                config["deltas"][expert][index] = spec
+                config["experts"][expert]["deltas"][index] = spec
                 del tensors[f"experts.{expert}.{index}.tensor"]
                 tensors |= {f"experts.{expert}.{index}.{k}": v for k, v in stored.items()}
 

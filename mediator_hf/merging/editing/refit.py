@@ -151,7 +151,7 @@ def _stored_pool(original: MergedTensors) -> Pool:
             return StoredRoute(source=original, chat_template=default)
         form = config.prompt_forms[config.expert_names.index(name)]
         # Format 1 does not say which members have no chat template.
-        has_template = config.format_version == 1 or (form and form["chat"])
+        has_template = not original.stores_forms or (form and form["chat"])
         template = original.templates.get(name, default if has_template else None)
         return StoredRoute(source=original, member=name, chat_template=template)
 

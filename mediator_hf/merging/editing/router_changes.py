@@ -73,7 +73,8 @@ def _store_forms(edit: RepositoryEdit, job: Job, forms: Forms) -> None:
             change = "its wrapper" if same else f"from {in_words(old)} to {in_words(new)}"
             text = f"The prompt form of {name} changed {change}."
             edit.report.notes.append(Note(text, "prompt_form", [name]))
-    edit.config.prompt_forms = list(forms.values())
+    for name, form in forms.items():
+        edit.config.change_expert(name, prompt_form=form)
     edit.chat_template = supplied_chat_template(job.pool.tokenizer, forms)
 
 

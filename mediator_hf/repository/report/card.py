@@ -76,7 +76,7 @@ def render(template: str, metadata: dict[str, Any], **values: Any) -> str:
 def published_wrappers(folder: Path) -> dict[str, str]:
     """Return, by expert, the prompt wrappers in the config that was just written."""
     config = json.loads((folder / "config.json").read_bytes())
-    forms = zip(config.get("expert_names", ()), config.get("prompt_forms", ()), strict=False)
+    forms = ((expert["name"], expert["prompt_form"]) for expert in config.get("experts", ()))
     return {name: form["wrapper"] for name, form in forms if form and form["wrapper"]}
 
 

@@ -98,6 +98,8 @@ def inspect(model: str | Path, verify: bool = False) -> Inspection:
     verified = verification.verify(merged) if verify else None
     config = merged.config() if merged.is_routed else None
     settings = {key: getattr(config, key) for key in SETTINGS} if config else {}
+    if config:
+        settings["format_version"] = merged.stored_format
     try:
         inspection = Inspection.model_validate(merged.json(REPORT_FILE) | {"settings": settings})
     except ValidationError as error:

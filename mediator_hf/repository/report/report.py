@@ -17,7 +17,7 @@ from pydantic import (
 from tabulate import tabulate
 
 from mediator_hf.notes import UNKNOWN_KIND, Note, one_line, printable
-from mediator_hf.repository.format_1_notes import classified
+from mediator_hf.repository.migrate import classified
 
 from .router_report import TOPIC_KIND, RouterReport
 

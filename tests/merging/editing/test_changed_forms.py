@@ -23,7 +23,7 @@ STORED = {
 
 def forms(folder):
     config = json.loads((folder / "config.json").read_text())
-    return dict(zip(config["expert_names"], config["prompt_forms"], strict=True))
+    return {expert["name"]: expert["prompt_form"] for expert in config["experts"]}
 
 
 def kinds(folder):

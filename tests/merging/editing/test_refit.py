@@ -10,7 +10,6 @@ import torch
 from oracles import NAMES, PROMPTS, batch, close, load
 from paths import FORMATS
 from routers import chances, nearest, recipe_of, save_encoder
-from safetensors import safe_open
 
 from mediator_hf import MediatorError, inspect, refit
 from mediator_hf.cli import main
@@ -22,12 +21,8 @@ CAPITALS = tiny.prompts("chat", 3, seed=5)
 
 def weight_files(folder):
     """The contents of each file that holds anything but the router."""
-
-    def is_router(path):
-        with safe_open(path, "pt") as file:
-            return all(key.startswith("router.") for key in list(file.keys()))
-
-    return sorted(path.read_bytes() for path in folder.glob("*.safetensors") if not is_router(path))
+    paths = set(folder.glob("*.safetensors")) - {folder / "router.safetensors"}
+    return sorted(path.read_bytes() for path in paths)
 
 
 def kinds(report):
