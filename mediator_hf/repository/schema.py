@@ -116,7 +116,7 @@ class Frame(Strict):
 
 
 class TokenRouter(CentreReader):
-    experts: Names
+    experts: Names | None = None
     frames: list[Frame]
     padding: list[NonNegativeInt]
 
