@@ -110,7 +110,7 @@ class RepositoryEdit:
         write_description(folder, self.report, self.recipe, self.templates)
         # This comes afterwards, so that the card does not advertise it.
         if exposes_prompts(self.config.router):
-            self.report.warnings.append(EXPOSED)
+            self.report.add_warnings(EXPOSED)
         return self.report
 
     def _write_generation_config(self, folder: Path) -> None:

@@ -24,9 +24,8 @@ from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.reader import CARRIED_FILES, MergedRepository
 from mediator_hf.repository.report.report import RECIPE_FILE, REPORT_FILE, Report
 from mediator_hf.runtime.configuration_mediator import MediatorConfig
-from mediator_hf.runtime.deltas import Delta
+from mediator_hf.runtime.deltas import Delta, blended
 from mediator_hf.runtime.errors import RepositoryError
-from mediator_hf.runtime.experts import blended
 from mediator_hf.runtime.files import CHECKSUMS, CONFIG, EXPERT_SHARD, ROUTER_SHARD, shard_metadata
 from mediator_hf.runtime.routers import Router
 
