@@ -21,7 +21,7 @@ from mediator_hf import RepositoryError, add, export, inspect, merge, refit, ref
 from mediator_hf.baselines import modeling_gated
 from mediator_hf.cli import main
 from mediator_hf.repository.storage import shards
-from mediator_hf.runtime.versions import OLDEST_TRANSFORMERS
+from mediator_hf.runtime.configuration_mediator import OLDEST_TRANSFORMERS
 
 FORMAT_1 = FORMATS / "1"
 PROMPTS = tiny.prompts("math", 8, seed=3)
