@@ -225,7 +225,7 @@ def test_a_format_1_model_keeps_its_router_and_takes_no_new_expert_with_it(tmp_p
     close(chances(tmp_path / "new"), chances(old), 0)
     remove(old, expert="qa", out=tmp_path / "fewer")
     model = load(tmp_path / "fewer")
-    assert (model.config.format_version, model.router.kind) == (1, "gaussian")
+    assert (model.config.format_version, model.router.kind) == (3, "gaussian")
     assert nearest(model, PROMPTS[:2]) == ["math", "code"]
 
 
