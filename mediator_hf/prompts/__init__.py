@@ -1,4 +1,8 @@
-"""Experts' prompts: from files, Hub data sets and lists to token ids."""
+"""Read experts' prompts from files, Hub data sets and lists, and turn them into token ids.
+
+`rows.py` streams a source's rows, `example.py` makes an `Example` of each, `loading.py` draws a
+sample of those, and `encoding.py` encodes it.
+"""
 
 from .encoding import Sample, encode, encode_all
 from .example import Example

@@ -1,4 +1,4 @@
-"""The usual names of columns, and what a cell may hold."""
+"""List the usual names of columns, and check what a cell holds."""
 
 import ast
 import json
@@ -35,11 +35,12 @@ TOOL_COLUMNS = ("tools", "functions")
 
 
 def fold(name: object) -> str:
+    """Return a name without its letter case and the spaces around it."""
     return str(name).strip().casefold()
 
 
 def folded(row: Mapping[str, Any]) -> dict[str, Any]:
-    """By lower-case names, and with the arrays of a data frame as lists."""
+    """Return a row under lower-case names, with the arrays of a data frame as lists."""
     cells: dict[str, Any] = {}
     for name, value in row.items():
         value = value.tolist() if hasattr(value, "tolist") else value
@@ -50,10 +51,12 @@ def folded(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def listed(names: Iterable[object]) -> str:
+    """Join names for an error message, within a length that fits one."""
     return one_line(", ".join(map(str, names))[:1000], 300)
 
 
 def is_blank(value: object) -> bool:
+    """Return whether a cell is empty, in any of the ways in which formats mark that."""
     if isinstance(value, str):
         return not value.strip()
     # pandas marks an empty cell with NaN.
@@ -62,10 +65,12 @@ def is_blank(value: object) -> bool:
 
 
 def first_filled(row: Mapping[str, Any], names: Iterable[str]) -> str | None:
+    """Return the first of these columns in which the row has something."""
     return next((name for name in names if name in row and not is_blank(row[name])), None)
 
 
 def text_of(value: object, column: str) -> str:
+    """Return a cell as text. Anything but text or a number is refused, as is too long a text."""
     if not isinstance(value, str | int | float):
         raise DataError(f"{column!r} holds a {type(value).__name__}, not text")
     text = str(value).replace("\r\n", "\n")
@@ -79,18 +84,23 @@ def text_of(value: object, column: str) -> str:
 
 
 def json_of(value: object, column: str) -> str:
-    """Any value as JSON, within the limits on length and depth."""
+    """Return any value as JSON, within the limits on length and depth."""
     pending, count = [(value, 0)], 0
     while pending:
-        own, depth = pending.pop()
+        inner, depth = pending.pop()
         if depth > MAX_DEPTH:
             raise DataError(f"{column!r} is nested more than {MAX_DEPTH} deep")
-        if isinstance(own, dict | list | tuple):
-            if (count := count + len(own)) > MAX_CHARACTERS // 2:
+        if isinstance(inner, dict | list | tuple):
+            if (count := count + len(inner)) > MAX_CHARACTERS // 2:
                 raise DataError(f"{column!r} is longer than {MAX_CHARACTERS:,} characters")
-            parts = own.values() if isinstance(own, dict) else own
+            parts = inner.values() if isinstance(inner, dict) else inner
             pending += [(part, depth + 1) for part in parts]
     return text_of(json.dumps(value, ensure_ascii=False, skipkeys=True, default=_plain), column)
+
+
+def plain_copy(value: object, column: str) -> Any:
+    """Return a copy of a value that holds only JSON's types, within the same limits."""
+    return json.loads(json_of(value, column))
 
 
 def _plain(value: Any) -> object:
@@ -98,7 +108,10 @@ def _plain(value: Any) -> object:
 
 
 def parsed(value: Any) -> Any:
-    """A table's cell holds a list or a mapping as JSON, or as pandas prints it. Text stays text."""
+    """Return the list or mapping that a cell holds as JSON, or as pandas prints it.
+
+    Any other value is returned as it is.
+    """
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:

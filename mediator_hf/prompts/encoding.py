@@ -1,4 +1,4 @@
-"""Turns an example into the token ids that the model will see."""
+"""Turn an example into the token ids that the model will see."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,15 +19,18 @@ MAX_PROBLEMS_SHOWN = 5
 
 @dataclass(frozen=True)
 class Sample:
+    """This holds an example's token ids. The response is empty if the example has none."""
+
     prompt: list[int]
     response: list[int]
 
 
 class NoChatTemplateError(DataError):
-    """The fault of a model, and not of any one row."""
+    """The model has no chat template, which is no fault of any one row."""
 
 
 def _named(example: Example) -> str:
+    """Return words by which a user can find this example."""
     text = example.exchange()[0][-1]["content"] if example.messages else example.prompt or ""
     return f"the prompt {text[:60]!r}" + (f" at {example.place}" if example.place else "")
 
@@ -39,16 +42,16 @@ def _render(
     template: str | None,
     is_prompt: bool = True,
 ) -> str:
-    """In the spelling of tool calls of which the template writes the most."""
-    own = tokenizer.chat_template
-    if template is None and not own:
+    """Apply the chat template, in the spelling of tool calls of which it writes the most."""
+    saved = tokenizer.chat_template
+    if template is None and not saved:
         raise NoChatTemplateError(
             "these prompts are conversations, but the model has no chat template. "
             "Give plain prompts, wrapped with --template if need be"
         )
     options: dict[str, Any] = {"tools": list(example.tools)} if example.tools else {}
-    if example.tools and isinstance(own, dict) and template == own.get("default"):
-        template = own.get("tool_use", template)
+    if example.tools and isinstance(saved, dict) and template == saved.get("default"):
+        template = saved.get("tool_use", template)
     options |= {"chat_template": template, "add_generation_prompt": is_prompt, "tokenize": False}
     texts, errors = [], []
     for spelt in spellings(turns):
@@ -66,8 +69,8 @@ def _render(
 def check_rows(
     ids: Iterable[int], tokenizer: "PreTrainedTokenizerBase", rows: int, holder: str
 ) -> None:
-    """A tokenizer may know tokens that lie past the end of the model's embedding."""
-    if (token := next((own for own in ids if own >= rows), None)) is not None:
+    """Refuse a token that the tokenizer knows, but that lies past the end of the embedding."""
+    if (token := next((token for token in ids if token >= rows), None)) is not None:
         raise DataError(
             f"the token {tokenizer.convert_ids_to_tokens(token)!r} (id {token}) in {holder} has "
             f"no embedding row; the model has {rows:,}. Remove it from the text or template, or "
@@ -82,8 +85,9 @@ def encode(
     end_token: int | None = None,
     rows: int | None = None,
 ) -> Sample:
-    """A conversation's prompt runs to its last user turn, and the reply to that is its response.
+    """Return the token ids of an example's prompt and response.
 
+    A conversation's prompt runs to its last user turn, and the reply to that is its response.
     `rows` is the length of the model's embedding, within which every token must lie.
     """
     response, is_rendered = example.reply, False
@@ -110,7 +114,10 @@ def encode(
 def check_description(
     name: str, line: str, tokenizer: "PreTrainedTokenizerBase", chat_template: str | None, rows: int
 ) -> None:
-    """`chat_template` is that of an expert whose everyday prompts will be written in it."""
+    """Refuse a description that has a token with no row in the embedding.
+
+    If everyday prompts will be written in the expert's `chat_template`, that is checked too.
+    """
     ids = tokenizer.encode(line, add_special_tokens=False)
     check_rows(ids, tokenizer, rows, f"the description of {name}")
     if chat_template:
@@ -130,7 +137,7 @@ def encode_all(
     end_token: int | None = None,
     rows: int | None = None,
 ) -> list[Sample]:
-    """One error names the first few of an expert's examples that cannot be encoded."""
+    """Encode an expert's examples. One error names the first few that cannot be encoded."""
     samples, problems = [], []
     for example in examples:
         try:

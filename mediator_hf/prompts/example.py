@@ -1,188 +1,67 @@
-"""Finds the prompt and the response among a row's columns."""
+"""Make an example, which is a prompt and its response or a conversation, of one row."""
 
 import copy
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 from mediator_hf.runtime.errors import DataError
-from mediator_hf.validation import choice
 
 from .columns import (
-    ANSWERER_COLUMNS,
-    CHAT_COLUMNS,
-    CONTEXT_COLUMNS,
-    MAIN_COLUMNS,
     MAX_CHARACTERS,
-    OTHER_COLUMNS,
     PROMPT_COLUMNS,
-    RESPONSE_COLUMNS,
-    SPEAKER_COLUMNS,
     SYSTEM_COLUMNS,
     TOOL_COLUMNS,
-    first_filled,
     fold,
-    folded,
     is_blank,
-    json_of,
-    listed,
-    parsed,
     text_of,
 )
-from .parts import is_text_part, is_typed_parts, read_parts
+from .row_reader import RowReader, Usage
 from .source import PLACEHOLDER, PromptLayout
 from .tool_calls import Turn, tools_of
-from .turns import Messages, is_turns, messages_of
+from .turns import Messages
 
 
 @dataclass(frozen=True)
 class Example:
-    """Either a prompt with an optional response, or a conversation with the tools it may call."""
+    """This is a prompt with an optional response, or a conversation with the tools it may call."""
 
     prompt: str | None = None
     response: str | None = None
     messages: Messages | None = None
     tools: tuple[dict[str, Any], ...] = ()
 
-    # Its file and line, for errors. This is no field, so that no comparison or cache key sees it.
+    # This gives its file and line in errors. It is no field, so no comparison or cache key sees it.
     place = ""
 
     def at(self, place: str) -> Self:
+        """Return a copy that knows the place from which it was read."""
         placed = copy.copy(self)
         object.__setattr__(placed, "place", place)
         return placed
 
     @property
     def content(self) -> list[object]:
-        """What a sample is drawn by."""
+        """Return everything that makes this example differ from another, ready for hashing."""
         return [self.prompt, self.response, self.messages, *self.tools]
 
     def exchange(self) -> tuple[Messages, Turn | None]:
-        """The turns up to the user's last, and the reply to that."""
+        """Return the turns up to the user's last, and the reply to that if there is one."""
         turns = self.messages or ()
         end = max(index for index, turn in enumerate(turns) if turn["role"] == "user") + 1
-        return turns[:end], next((own for own in turns[end:] if own["role"] == "assistant"), None)
+        return turns[:end], next(
+            (turn for turn in turns[end:] if turn["role"] == "assistant"), None
+        )
 
     @property
     def reply(self) -> str:
-        """The response as text. A reply that only calls tools is given as JSON."""
+        """Return the response as text. A reply that only calls tools is given as JSON."""
         if self.messages is None:
             return self.response or ""
         turn = self.exchange()[1] or {}
         calls = [call["function"] for call in turn.get("tool_calls", ())]
         return turn.get("content") or (json.dumps(calls, ensure_ascii=False) if calls else "")
-
-
-@dataclass
-class Usage:
-    """The columns that rows were read from, and the roles that unknown speakers were given."""
-
-    columns: dict[str, None] = field(default_factory=dict)
-    roles: dict[str, str] = field(default_factory=dict)
-
-
-class _Row:
-    """Each column is read once, in one role."""
-
-    def __init__(self, columns: Mapping[str, Any], layout: PromptLayout, usage: Usage) -> None:
-        self.cells, self.layout, self.usage = folded(columns), layout, usage
-        self.taken = {fold(own) for own in (layout.column, layout.response_column) if own}
-
-    def pick(self, usual: Iterable[str], chosen: str | None = None) -> str | None:
-        """The column to read, or None where this row has nothing in it."""
-        if chosen is None:
-            return first_filled(self.cells, (own for own in usual if own not in self.taken))
-        if fold(chosen) not in self.cells:
-            raise DataError(f"the column {choice(chosen, self.cells)}")
-        return first_filled(self.cells, [fold(chosen)])
-
-    def take(self, column: str) -> Any:
-        self.taken.add(column)
-        self.usage.columns[column] = None
-        return self.cells[column]
-
-    def turns(self, column: str) -> Messages:
-        return messages_of(self.take(column), column, self.usage.roles)
-
-    def prompt_column(self) -> str | None:
-        if self.layout.column is not None:
-            return self.pick((), self.layout.column) or self._alpaca_input(self.layout.column)
-        for names in (MAIN_COLUMNS, OTHER_COLUMNS, SPEAKER_COLUMNS, ("input",)):
-            if any(name in self.cells for name in names):
-                return self.pick([*names, "input"])
-        raise DataError(
-            f"no prompt among the columns {listed(self.cells)}. Pick one with --column "
-            f"(column: in a recipe), or name it one of {', '.join(MAIN_COLUMNS)}, text, input. "
-            "A table's first row must name its columns"
-        )
-
-    def _alpaca_input(self, chosen: str) -> str | None:
-        return self.pick(["input"]) if fold(chosen) == "instruction" else None
-
-    def holds_turns(self, column: str) -> bool:
-        value = self.cells[column]
-        return column in CHAT_COLUMNS or isinstance(value, list) or is_turns(value)
-
-    def reply(self, prompt_column: str) -> Turn | None:
-        usual = RESPONSE_COLUMNS + ANSWERER_COLUMNS * (prompt_column in SPEAKER_COLUMNS)
-        if (column := self.pick(usual, self.layout.response_column)) is None:
-            return None
-        value = self.cells[column]
-        # After a plain prompt, text that looks like turns is what the expert is meant to write.
-        is_text = isinstance(value, str) and not self.holds_turns(prompt_column)
-        if (is_turns(value) and not is_text) or (isinstance(value, Mapping) and "role" in value):
-            self.take(column)
-            turns = messages_of([value] if isinstance(value, Mapping) else value, column)
-            replies = [turn for turn in turns if turn["role"] == "assistant"] or list(turns)
-            # A column such as `chosen` repeats the whole conversation before its reply.
-            repeats = any(turn["role"] == "user" for turn in turns)
-            return replies[-1 if repeats else 0] | {"role": "assistant"} if replies else None
-        if is_typed_parts(value):
-            return {"role": "assistant", "content": read_parts(self.take(column)).text}
-        # Under a usual name, a list or mapping is a set of accepted answers, not a response.
-        if self.layout.response_column is None and isinstance(value, list | Mapping):
-            return None
-        return {"role": "assistant", "content": text_of(self.take(column), column)}
-
-    def history(self) -> Messages:
-        """Earlier turns, or LLaMA-Factory's pairs of a question and its answer."""
-        for column in ("history", "context"):
-            if self.pick([column]):
-                value = parsed(self.cells[column])
-                is_pairs = isinstance(value, list) and all(_is_pair(own) for own in value)
-                if is_turns(value) or (column == "history" and is_pairs):
-                    return self.turns(column)
-        return ()
-
-    def extra(self, usual: Iterable[str], read: Iterable[str]) -> str | None:
-        """A column's text, unless the data set has already put it into what was `read`."""
-        if (column := self.pick(usual)) is None:
-            return None
-        value = self.take(column)
-        if isinstance(value, Mapping) and isinstance(value.get("parts"), list):
-            value = value["parts"]
-        value = [value] if is_text_part(value) else value
-        if isinstance(value, list):
-            passages = [read_parts([part]).text if is_text_part(part) else part for part in value]
-            is_text = all(isinstance(own, str) for own in passages)
-            value = "\n\n".join(passages) if is_text else value
-        text = text_of(value, column) if isinstance(value, str) else json_of(value, column)
-        return None if any(text.strip() in own for own in read) else text
-
-    def context(self, prompt_column: str, read: list[str]) -> list[str]:
-        """Alpaca's input always follows its instruction, however short it is."""
-        found: list[str] = []
-        for name in CONTEXT_COLUMNS:
-            if text := self.extra(
-                [name], found if prompt_column == "instruction" else read + found
-            ):
-                found.append(text)
-        return found
-
-
-def _is_pair(value: object) -> bool:
-    return isinstance(value, list) and len(value) == 2 and all(type(own) is str for own in value)
 
 
 def _wrapped(text: str, template: str | None) -> str:
@@ -193,7 +72,13 @@ def _wrapped(text: str, template: str | None) -> str:
     return template.replace(PLACEHOLDER, text)
 
 
-def _conversation(row: _Row, column: str, given: Messages, reply: Turn | None) -> Example | None:
+def _conversation(
+    row: RowReader, column: str, given: Messages, reply: Turn | None
+) -> Example | None:
+    """Complete the `given` turns with the row's context, system prompt, reply and tools.
+
+    Return None if the user says nothing.
+    """
     turns = list(given)
     asked = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
     if not asked:
@@ -225,8 +110,8 @@ def has_prompt_column(columns: Iterable[object]) -> bool:
 def to_example(
     columns: Mapping[str, Any], layout: PromptLayout, usage: Usage | None = None
 ) -> Example | None:
-    """The row's example, or None when it has no prompt."""
-    row = _Row(columns, layout, usage or Usage())
+    """Return a row's example, or None if it has no prompt. `usage` is told what was read."""
+    row = RowReader(columns, layout, usage or Usage())
     if all(map(is_blank, row.cells.values())) or (column := row.prompt_column()) is None:
         return None
     if row.holds_turns(column):

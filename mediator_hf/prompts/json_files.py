@@ -1,4 +1,4 @@
-"""Streams the rows of JSON and JSON Lines files."""
+"""Stream the rows of JSON and JSON Lines files."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from mediator_hf.notes import one_line
 from mediator_hf.runtime.errors import DataError
 
 from .columns import MAX_DEPTH
-from .lines import Rows, most_rows, open_file, text_rows, too_repetitive
+from .lines import Rows, most_rows, open_text, text_rows, too_repetitive
 
 # One item may be a whole data set that is stored by column.
 MAX_ITEM_CHARACTERS = 100_000_000
@@ -18,6 +18,7 @@ CHUNK_CHARACTERS = 65536
 
 
 def json_lines(path: Path) -> Rows:
+    """Yield the value on each line. A file that starts as indented JSON does is read as that."""
     for count, (place, line) in enumerate(text_rows(path)):
         if count == 0 and line.strip() in ("[", "{"):
             yield from json_items(path)
@@ -35,7 +36,11 @@ def json_lines(path: Path) -> Rows:
 
 
 class _Items:
-    """Builds items from bare events. ijson.items keeps a path for each level: quadratic memory."""
+    """This builds one item at a time from ijson's events, and refuses one that is too large.
+
+    `json.load` would hold the whole file. `ijson.items` has no limits, and keeps a path for each
+    level of nesting, which takes quadratic memory.
+    """
 
     def __init__(self, file: IO[str]) -> None:
         self.file, self.characters = file, 0
@@ -60,7 +65,10 @@ class _Items:
             if depth == 0 and event == ("end_array" if in_array else "start_array"):
                 in_array = not in_array
                 continue
-            depth += (event in ("start_map", "start_array")) - (event in ("end_map", "end_array"))
+            if event in ("start_map", "start_array"):
+                depth += 1
+            elif event in ("end_map", "end_array"):
+                depth -= 1
             if depth > MAX_DEPTH:
                 raise DataError(f"nested more than {MAX_DEPTH} deep")
             builder.event(event, value)
@@ -70,11 +78,11 @@ class _Items:
 
 
 def json_items(path: Path) -> Rows:
-    """An array of rows, or rows one after another, as `datasets` writes under this suffix."""
+    """Yield the items of an array, or values that follow each other as `datasets` writes them."""
     import ijson
 
     number, most = 0, most_rows(path)
-    with open_file(path, "rt", encoding="utf-8-sig") as file:
+    with open_text(path) as file:
         try:
             for number, row in enumerate(_Items(file), 1):
                 if number > most:
@@ -85,7 +93,7 @@ def json_items(path: Path) -> Rows:
         except ijson.JSONError as error:
             # After its first line, the parser quotes the text around the fault.
             cause, _, near = str(error).partition("\n")
-            advice = "; write null in place of NaN" * ("NaN" in near)
+            advice = "; write null in place of NaN" if "NaN" in near else ""
             raise DataError(
                 f"{path}, at item {number + 1}: not valid JSON ({one_line(cause, 200)}){advice}"
             ) from error

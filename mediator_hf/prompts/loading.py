@@ -1,4 +1,4 @@
-"""Draws a seeded sample of distinct examples from each source, in one pass."""
+"""Draw a seeded sample of distinct examples from each source, in one pass."""
 
 import hashlib
 import heapq
@@ -21,7 +21,7 @@ MIN_PROMPTS = 4
 
 @dataclass
 class Tally:
-    """What was read from one source."""
+    """This counts what was read from one source, and prints as a summary of that."""
 
     read: int = 0
     skipped: int = 0
@@ -38,7 +38,7 @@ class Tally:
 
 
 class Examples(list[Example]):
-    """One source's sample, with a line that says how the source was read."""
+    """This is one source's sample, with a line that says how the source was read."""
 
     summary = ""
 
@@ -60,7 +60,10 @@ def _examples(source: PromptSource, tally: Tally) -> Iterator[Example]:
 
 
 def laid_out(place: str, row: Any, source: PromptSource) -> tuple[Mapping[str, Any], PromptSource]:
-    """Bare text has no columns to choose from, whatever was chosen for the other sources."""
+    """Return a row's columns, and the layout to read them by.
+
+    Bare text has no columns to choose from, whatever was chosen for the other sources.
+    """
     columns = as_columns(place, row)
     if columns is row or (source.column is None and source.response_column is None):
         return columns, source
@@ -78,7 +81,9 @@ def sample(examples: Iterable[Example], limit: int | None, seed: int) -> list[Ex
     System prompts and tools only break ties, or the choice among public rows would confirm a
     guess at them. Every exchange is taken once before any is taken with a second system prompt.
     """
+    # The examples are kept by the hash of their exchange, and then by that of the whole.
     kept: dict[int, dict[int, Example]] = {}
+    # The top of this heap names the exchange that loses an example when the sample is full.
     last_first: list[tuple[int, int]] = []
     for example in examples:
         spoken = example.messages and [
@@ -106,7 +111,10 @@ def sample(examples: Iterable[Example], limit: int | None, seed: int) -> list[Ex
 def read_examples(
     source: object, *, limit: int | None = None, seed: int = 0, **layout: Any
 ) -> list[Example]:
-    """A shuffled sample of a file, Hub data set or list; `layout` as in `PromptLayout`."""
+    """Return a shuffled sample of a file, a Hub data set or a list.
+
+    `layout` takes the options of `PromptLayout`.
+    """
     spec = validated(PromptSource, source)
     if layout:
         spec = spec.with_defaults(validated(PromptSource, {"rows": [], **layout}))
@@ -130,7 +138,7 @@ def _load(name: str, source: PromptSource, limit: int, seed: int) -> Examples:
 def load_prompts(
     sources: Mapping[str, PromptSource], limit: int, seed: int
 ) -> dict[str, list[Example]]:
-    """Every expert's examples. One error reports all the sources that cannot be used."""
+    """Return every expert's examples. One error reports all the sources that cannot be used."""
     loaded: dict[str, list[Example]] = {}
     problems = []
     for name, source in sources.items():
@@ -144,5 +152,5 @@ def load_prompts(
 
 
 def summaries(loaded: Mapping[str, list[Example]]) -> list[str]:
-    """For each source that `load_prompts` read: its rows read and skipped, and the columns used."""
-    return [own.summary for own in loaded.values() if isinstance(own, Examples)]
+    """Return a line for each source that `load_prompts` read, on its rows and columns."""
+    return [examples.summary for examples in loaded.values() if isinstance(examples, Examples)]

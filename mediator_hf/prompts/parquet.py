@@ -1,4 +1,4 @@
-"""Streams the rows of a Parquet file, unless its footer shows that it would fill the memory."""
+"""Stream the rows of a Parquet file, unless its footer shows that it would fill the memory."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,13 +18,18 @@ FREE_COPIED_BYTES = 1_000_000_000
 
 
 def without_padding(value: Any) -> Any:
-    """Arrow gives each nested mapping the keys of all the others, with None where it had none."""
+    """Drop the keys that Arrow gives each nested mapping because another one has them."""
     if isinstance(value, list):
-        return [without_padding(own) for own in value] if _is_nested(value) else value
+        return [without_padding(item) for item in value] if _is_nested(value) else value
     if not isinstance(value, dict):
         return value
     kept = (key for key in value if value[key] is not None or key in ("content", "value"))
     return {key: without_padding(value[key]) for key in kept}
+
+
+def unpadded_row(row: dict[str, Any]) -> dict[str, Any]:
+    """Apply `without_padding` to each cell. The row keeps even its empty columns."""
+    return {name: without_padding(cell) for name, cell in row.items()}
 
 
 def _is_nested(values: list[Any]) -> bool:
@@ -32,12 +37,13 @@ def _is_nested(values: list[Any]) -> bool:
 
 
 def _batch_rows(path: Path, footer: Any) -> int:
+    """Refuse a file whose footer shows too much data, or return how many rows to read at once."""
     groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
     if sum(group.num_rows for group in groups) > most_rows(path):
         raise too_repetitive(path)
     chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
-    size, unpacked = path.stat().st_size, sum(own.total_uncompressed_size for own in chunks)
-    values = max((own.num_values for own in chunks), default=0)
+    size, unpacked = path.stat().st_size, sum(chunk.total_uncompressed_size for chunk in chunks)
+    values = max((chunk.num_values for chunk in chunks), default=0)
     if unpacked > FREE_BYTES + MAX_RATIO * size or values > FREE_VALUES + 10 * size:
         raise DataError(
             f"{path} has {size:,} bytes, but unpacks to {unpacked:,}, with {values:,} values in "
@@ -48,7 +54,7 @@ def _batch_rows(path: Path, footer: Any) -> int:
 
 
 def _rows(path: Path, table: Any) -> Iterator[dict[str, Any]]:
-    """The footer counts a repeated value once, so its copies are counted as they are made."""
+    """Yield the rows, and count their bytes, since the footer counts a repeated value once."""
     left = FREE_COPIED_BYTES + MAX_RATIO * path.stat().st_size
     for batch in table.iter_batches(_batch_rows(path, table.metadata), use_threads=False):
         if (left := left - batch.nbytes) < 0:
@@ -63,11 +69,10 @@ def parquet_rows(path: Path) -> Rows:
         try:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             for number, row in enumerate(_rows(path, table), 1):
-                yield f"{path}, row {number}", {k: without_padding(v) for k, v in row.items()}
+                yield f"{path}, row {number}", unpadded_row(row)
         except DataError:
             raise
-        except (
-            Exception
-        ) as error:  # Damage surfaces in Thrift, in Arrow or in a value's conversion.
+        except Exception as error:
+            # Damage surfaces in Thrift, in Arrow or in a value's conversion.
             cause = one_line(str(error)[:1000], 300)
             raise DataError(f"{path} is not a readable Parquet file: {cause}") from error

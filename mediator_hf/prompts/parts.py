@@ -1,4 +1,4 @@
-"""Reads the parts that a message's content is made of. No part is dropped in silence."""
+"""Read the parts that a message's content is made of. No part is dropped in silence."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ MEDIA_PARTS = (
 
 @dataclass
 class Parts:
-    """What the parts of one message hold, by kind."""
+    """This holds the contents of one message's parts, by kind."""
 
     text: str = ""
     reasoning: str = ""
@@ -32,6 +32,7 @@ class Parts:
 
 
 def is_parts(content: object) -> bool:
+    """Return whether a turn's content is a list of parts. Too long a list is refused."""
     if isinstance(content, list) and len(content) > MAX_PARTS:
         raise DataError(f"a turn has more than {MAX_PARTS:,} parts")
     return isinstance(content, list) and all(isinstance(part, Mapping | str) for part in content)

@@ -1,4 +1,4 @@
-"""Streams the rows of a file or a Hub data set, each with its place for error messages."""
+"""Stream the rows of a file or a Hub data set, each with its place for error messages."""
 
 # Unlike pathlib, os.path answers "no" for a name that is too long or not permitted.
 # ruff: noqa: PTH110, PTH112
@@ -18,7 +18,7 @@ from .by_column import rows_within
 from .columns import PROMPT_COLUMNS, fold
 from .json_files import json_items, json_lines
 from .lines import Rows, text_rows
-from .parquet import parquet_rows, without_padding
+from .parquet import parquet_rows, unpadded_row
 from .source import HUB_ID, SUFFIXES, PromptSource, format_of, is_file_name
 from .tables import table_rows
 from .turns import is_turns
@@ -27,13 +27,13 @@ MAX_HUB_ROWS = 100_000
 
 
 def _unpacked(path: Path, rows: Rows, split: str | None, column: str | None) -> Rows:
-    """A JSON file's only value may hold all of its rows."""
+    """Return the rows inside a JSON file's only value if it holds them, or else `rows` again."""
     start = list(itertools.islice(rows, 2))
     only = start[0][1] if len(start) == 1 else None
     within: Iterator[Any] | None = None
     try:
         if isinstance(only, Mapping):
-            is_row = any(column == name and isinstance(own, str) for name, own in only.items())
+            is_row = isinstance(only.get(column), str)
             within = None if is_row else rows_within(only, split)
         elif isinstance(only, list) and format_of(path) != ".json" and not is_turns(only):
             within = iter(only)
@@ -72,7 +72,7 @@ def _data_set(source: str, split: str, most: int | None, **identity: str | None)
     try:
         rows = datasets.load_dataset(split=split, streaming=True, **identity)
         for number, row in enumerate(itertools.islice(rows, most), 1):
-            yield f"{source}, row {number}", {k: without_padding(v) for k, v in row.items()}
+            yield f"{source}, row {number}", unpadded_row(row)
     except Exception as error:  # datasets passes on the errors of all its file and network layers.
         raise DataError(
             f"{source} is neither a file nor a readable data set (OWNER/NAME[:SUBSET]): "
@@ -81,7 +81,7 @@ def _data_set(source: str, split: str, most: int | None, **identity: str | None)
 
 
 def placed_rows(source: str, split: str | None = None, column: str | None = None) -> Rows:
-    """Each row as stored, with the words that tell a user where to find it."""
+    """Return each row of a file or data set as stored, with the words that say where it is."""
     if os.path.isdir(source):
         return _data_set(source, split or "train", None, path=source)
     if os.path.exists(source) or (is_file_name(source) and source.isprintable()):
@@ -99,13 +99,14 @@ def placed_rows(source: str, split: str | None = None, column: str | None = None
 
 
 def source_rows(source: PromptSource, default_split: str | None = None) -> Rows:
+    """Return the placed rows of a source, which may also be a list."""
     if source.source is None:
         return ((f"item {number}", row) for number, row in enumerate(source.rows or [], 1))
     return placed_rows(source.source, source.split or default_split, source.column)
 
 
 def as_columns(place: str, row: object) -> Mapping[str, Any]:
-    """Bare text is a prompt, and a bare list is a conversation."""
+    """Return a row as named columns. Bare text is a prompt, and a bare list a conversation."""
     if isinstance(row, str):
         return {"prompt": row}
     if isinstance(row, list):
@@ -116,6 +117,6 @@ def as_columns(place: str, row: object) -> Mapping[str, Any]:
 
 
 def read_rows(path: str | Path, split: str | None = None) -> Iterator[dict[str, Any]]:
-    """The rows of a file or Hub data set, one at a time, with the columns as named there."""
+    """Yield the rows of a file or Hub data set, with the columns as they are named there."""
     for place, row in placed_rows(str(path), split):
         yield dict(as_columns(place, row))

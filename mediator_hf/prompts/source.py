@@ -1,4 +1,4 @@
-"""Where an expert's prompts are, and how to make text of their rows."""
+"""Define the options that say where an expert's prompts are, and how to read their rows."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ HUB_ID = r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(:(?P<subset>[\w.-]+))?(@(?P<revision
 
 
 def format_of(place: str | PurePath) -> str:
-    """The lower-case suffix that tells a file's format, under any gzip compression."""
+    """Return the lower-case suffix that tells a file's format, under any gzip compression."""
     return PurePath(str(place).lower().removesuffix(".gz")).suffix
 
 
@@ -26,6 +26,8 @@ def is_file_name(place: str) -> bool:
 
 
 class PromptLayout(BaseModel):
+    """These options say how to make prompts of a source's rows."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     column: str | None = Field(default=None, description="the column that holds the prompts")
@@ -49,7 +51,7 @@ class PromptLayout(BaseModel):
 
 
 class PromptSource(PromptLayout):
-    """A file or Hub data set (`source`), or prompts given in place (`rows`)."""
+    """This is a file or Hub data set (`source`), or prompts that are given in place (`rows`)."""
 
     source: Location | None = None
     rows: list[Any] | None = Field(None, repr=False)
@@ -57,6 +59,7 @@ class PromptSource(PromptLayout):
     @model_validator(mode="before")
     @classmethod
     def _from_shorthand(cls, value: object) -> object:
+        """Take a bare path for `source`, and a bare list or table for `rows`."""
         if isinstance(value, str | os.PathLike):
             return {"source": value}
         if isinstance(value, BaseModel):
@@ -72,15 +75,15 @@ class PromptSource(PromptLayout):
     @field_validator("rows", mode="before")
     @classmethod
     def _by_row(cls, rows: Any) -> object:
-        """Iterating over a data frame or a mapping of columns would give only their names."""
+        """Turn a table into a list of rows. Iterating over it would give only its names."""
         if hasattr(rows, "to_pylist"):
             return rows.to_pylist()
         if hasattr(rows, "columns") and hasattr(rows, "to_dict"):
             rows = {name: rows[name] for name in rows.columns}
         if isinstance(rows, Mapping):
             columns = {
-                name: _cells(own) if _is_column(own) and not isinstance(own, Mapping) else own
-                for name, own in rows.items()
+                name: _cells(cell) if _is_column(cell) and not isinstance(cell, Mapping) else cell
+                for name, cell in rows.items()
             }
             return list(rows_within(columns) or [rows])
         return list(rows) if _is_column(rows) else rows
@@ -97,6 +100,7 @@ class PromptSource(PromptLayout):
         return self
 
     def with_defaults(self, defaults: PromptLayout) -> Self:
+        """Return a copy that takes the options which it leaves unset from `defaults`."""
         unset = [key for key in PromptLayout.model_fields if getattr(self, key) is None]
         return self.model_copy(update={key: getattr(defaults, key) for key in unset})
 
@@ -106,7 +110,7 @@ def _is_column(value: object) -> bool:
 
 
 def _cells(column: Any) -> list[Any]:
-    cells = [own.tolist() if hasattr(own, "tolist") else own for own in column]
+    cells = [cell.tolist() if hasattr(cell, "tolist") else cell for cell in column]
     # The empty cells of a pandas column may be NA, which is neither true nor false.
     gaps = column.isna() if hasattr(column, "isna") else [False] * len(cells)
     return [None if gap else cell for cell, gap in zip(cells, gaps, strict=True)]

@@ -1,9 +1,13 @@
-"""Streams the rows of CSV and TSV files, as spreadsheets save them and as people type them."""
+"""Stream the rows of CSV and TSV files, as spreadsheets save them and as people type them.
+
+The `csv` module splits every line. This decides what it cannot: which line is the header, and
+whether a quote is a spreadsheet's or only part of a prompt.
+"""
 
 import csv
 import itertools
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +16,7 @@ from pathlib import Path
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.validation import printable
 
-from .columns import fold, listed
+from .columns import MAX_CHARACTERS, fold, listed
 from .lines import MAX_LINE_CHARACTERS, Rows, lines
 from .source import format_of
 
@@ -20,6 +24,7 @@ MAX_TITLE_LINES = 20
 MAX_COLUMNS = 10_000
 MAX_MISSING_CELLS = 100
 
+# A record is the number of the line on which a row starts, and the row's cells.
 Records = Iterator[tuple[int, list[str]]]
 
 
@@ -28,138 +33,159 @@ class QuotingError(DataError):
 
 
 @dataclass(frozen=True)
-class Header:
+class Table:
+    """This is the part of a file from its `header`, which is line number `start`, to its end."""
+
     path: Path
-    number: int
-    text: str
+    start: int
+    header: str
     delimiter: str
-
-    @property
-    def names(self) -> list[str]:
-        """Only to recognise it by, since a quoted name may hold the delimiter."""
-        return [fold(cell).strip('"') for cell in self.text.split(self.delimiter, MAX_COLUMNS)]
-
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.names))
 
     @cached_property
     def separators(self) -> int:
-        return self.text.count(self.delimiter)
-
-    def split_lines(self) -> Records:
-        """The header and the lines below it, with quotes taken as text."""
-        for number, line in enumerate(lines(self.path), 1):
-            if number >= self.number and line.strip():
-                yield number, line.removesuffix("\n").split(self.delimiter)
+        return self.header.count(self.delimiter)
 
     @cached_property
     def is_even(self) -> bool:
-        return all(len(cells) == self.separators + 1 for _, cells in self.split_lines())
+        """Return whether each line is as wide as the header if quotes are taken as text."""
+        return all(len(cells) == self.separators + 1 for _, cells in self._unquoted_records())
+
+    def records(self) -> Records:
+        """Yield the header and the rows.
+
+        Many TSV files have no quoting. One is read so if only that gives rows of even width.
+        """
+        if self.delimiter == "\t" and self.separators and '"' not in self.header:
+            try:
+                for _ in self._quoted_records():
+                    pass
+            except QuotingError:
+                if not self.is_even:
+                    raise
+                return self._unquoted_records()
+        return self._quoted_records()
+
+    def _lines(self) -> Iterator[str]:
+        return itertools.islice(lines(self.path), self.start - 1, None)
+
+    def _unquoted_records(self) -> Records:
+        reader = csv.reader(self._lines(), delimiter=self.delimiter, quoting=csv.QUOTE_NONE)
+        for number, cells in enumerate(reader, self.start):
+            if self.delimiter.join(cells).strip():
+                yield number, cells
+
+    def _quoted_records(self) -> Records:
+        # These are the lines of the record that is being read.
+        typed: list[str] = []
+
+        def watched_lines() -> Iterator[str]:
+            length = 0
+            for line in self._lines():
+                length = len(line) + (length if typed else 0)
+                if length > MAX_LINE_CHARACTERS:
+                    raise csv.Error(f"a row runs on for over {MAX_LINE_CHARACTERS:,} characters")
+                typed.append(line)
+                yield line
+
+        # A response's leading space counts, unless the header shows that cells are typed "a, b".
+        spaced = f"{self.delimiter} " in self.header
+        reader = csv.reader(
+            watched_lines(), delimiter=self.delimiter, skipinitialspace=spaced, strict=True
+        )
+        number = self.start
+        try:
+            for cells in reader:
+                if self._joins_rows(typed, cells):
+                    raise QuotingError(
+                        f"{self.path}, line {number}: a quote opens here and closes on line "
+                        f"{number + len(typed) - 1}, which joins what look like separate rows. If "
+                        "it is stray, remove it; if it is meant, quote the header too"
+                    )
+                yield number, cells
+                number += len(typed)
+                typed.clear()
+        except csv.Error as error:
+            fault = f"unbalanced quotes ({printable(str(error))})"
+            raise QuotingError(f"{self.path}, line {number}: {fault}") from error
+
+    def _joins_rows(self, typed: list[str], cells: list[str]) -> bool:
+        """Return whether a record's lines would be whole rows if its quotes were mere text."""
+        if self.header.startswith('"') or '"' not in typed[0]:
+            return False
+        filled = [line for line in typed if line.strip()]
+        if self.delimiter != "\t":
+            # Commas are common in text, so only the whole file can show this.
+            return len(filled) > 1 and self.separators > 0 and self.is_even
+        tabs = self.separators
+        if len(typed) == 1:
+            return len(cells) <= tabs == typed[0].count("\t")
+        if not tabs:
+            # Only a program doubles its quotes.
+            return len(filled) > 1 and not any('""' in line for line in filled)
+        # A line whose only tabs lead it is more likely indented code than a row.
+        rows = (line for line in filled if "\t" in line.lstrip("\t"))
+        whole = sum(line.rstrip().count("\t") <= tabs <= line.count("\t") for line in rows)
+        return whole >= 2 and 2 * whole >= len(filled)
 
 
-def _header(path: Path, known: Collection[str]) -> Header:
-    """The first line with text, unless that is a title or comment above one with a known name."""
-    filled = ((number, own) for number, own in enumerate(lines(path), 1) if own.strip(" \t\n,;"))
+def _find_table(path: Path, known: Collection[str]) -> Table:
+    """Return the table that starts at the first line with text.
+
+    That line is taken for a title or a comment if a wider one below it has a `known` name.
+    """
+    filled = ((number, line) for number, line in enumerate(lines(path), 1) if line.strip(" \t\n,;"))
     delimiters = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
     first, widest = None, 0
-    for number, text in itertools.islice(filled, MAX_TITLE_LINES):
-        if first is None and (declared := re.fullmatch(r"sep=([^\"\n])\n", text)):
+    for number, line in itertools.islice(filled, MAX_TITLE_LINES):
+        if first is None and (declared := re.fullmatch(r"sep=([^\"\n])\n", line)):
             delimiters = declared[1]
             continue
         # Only the header can tell the delimiter: prompts are full of commas and semicolons.
-        own = Header(path, number, text, max(delimiters, key=text.count))
-        first = first or own
-        if own.filled > widest and any(name in known for name in own.names):
-            return own
-        if text.startswith("```"):
+        table = Table(path, number, line, max(delimiters, key=line.count))
+        first = first or table
+        [cells] = csv.reader(
+            [line[:MAX_CHARACTERS]], delimiter=table.delimiter, quoting=csv.QUOTE_NONE
+        )
+        names = [name for cell in cells[:MAX_COLUMNS] if (name := fold(cell).strip('"'))]
+        if len(names) > widest and any(name in known for name in names):
+            return table
+        if line.startswith("```"):
             raise DataError(f"{path}, line {number}: a Markdown fence; remove it and its partner")
-        widest = max(widest, 0 if text.startswith("#") else own.filled)
-    return first or Header(path, 1, "", delimiters[0])
+        if not line.startswith("#"):
+            widest = max(widest, len(names))
+    return first or Table(path, 1, "", delimiters[0])
 
 
-def _fuses_rows(typed: list[str], cells: list[str], header: Header) -> bool:
-    """Whether the lines of one record would make whole rows if its quotes were mere text."""
-    if header.text.startswith('"') or '"' not in typed[0]:
-        return False
-    filled, tabs = [line for line in typed if line.strip()], header.separators
-    if header.delimiter != "\t":
-        # Commas are common in text, so only the whole file can show this.
-        return len(filled) > 1 and tabs > 0 and header.is_even
-    if len(typed) == 1:
-        return len(cells) <= tabs == typed[0].count("\t")
-    if not tabs:
-        # Only a program doubles its quotes.
-        return len(filled) > 1 and not any('""' in line for line in filled)
-    # A line whose only tabs lead it is more likely indented code than a row.
-    rows = (line for line in filled if "\t" in line.lstrip("\t"))
-    whole = sum(line.rstrip().count("\t") <= tabs <= line.count("\t") for line in rows)
-    return whole >= 2 and 2 * whole >= len(filled)
-
-
-def _quoted(header: Header) -> Records:
-    typed: list[str] = []
-    path, number = header.path, header.number
-
-    def watched() -> Iterator[str]:
-        length = 0
-        for line in itertools.islice(lines(path), header.number - 1, None):
-            length = len(line) + (length if typed else 0)
-            if length > MAX_LINE_CHARACTERS:
-                raise csv.Error(f"a row runs on for over {MAX_LINE_CHARACTERS:,} characters")
-            typed.append(line)
-            yield line
-
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    # A response's leading space counts, unless the header shows that cells are typed "a, b".
-    spaced = f"{header.delimiter} " in header.text
-    reader = csv.reader(watched(), delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
-    try:
-        for cells in reader:
-            if _fuses_rows(typed, cells, header):
-                raise QuotingError(
-                    f"{path}, line {number}: a quote opens here and closes on line "
-                    f"{number + len(typed) - 1}, which joins what look like separate rows. If it "
-                    "is stray, remove it; if it is meant, quote the header too"
-                )
-            yield number, cells
-            number += len(typed)
-            typed.clear()
-    except csv.Error as error:
-        cause = printable(str(error))
-        raise QuotingError(f"{path}, line {number}: unbalanced quotes ({cause})") from error
-
-
-def _records(header: Header) -> Records:
-    """Many TSV files have no quoting. One is read so if only that gives rows of even width."""
-    if header.delimiter == "\t" and header.separators and '"' not in header.text:
-        try:
-            deque(_quoted(header), maxlen=0)
-        except QuotingError:
-            if not header.is_even:
-                raise
-            return header.split_lines()
-    return _quoted(header)
+def _column_names(place: str, cells: list[str]) -> list[str]:
+    if len(cells) > MAX_COLUMNS:
+        raise DataError(f"{place}: more than {MAX_COLUMNS:,} columns")
+    names = [cell.strip() for cell in cells]
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise DataError(f"{place}: the column {repeated[0][:80]!r} appears twice")
+    return names
 
 
 def table_rows(path: Path, known: Collection[str]) -> Rows:
-    """`known` are the lower-case names by which the header is found under a title."""
-    found, header = _header(path, known), list[str]()
-    for number, cells in _records(found):
+    """Yield each row as a mapping from the names of the columns.
+
+    `known` are the lower-case names by which the header is found under a title.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    table = _find_table(path, known)
+    names: list[str] = []
+    for number, cells in table.records():
         place = f"{path}, line {number}"
         if not "".join(cells).strip():
             continue
-        if not header:
-            if len(cells) > MAX_COLUMNS:
-                raise DataError(f"{place}: more than {MAX_COLUMNS:,} columns")
-            header = [cell.strip() for cell in cells]
-            if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
-                raise DataError(f"{place}: the column {repeated[0][:80]!r} appears twice")
-        elif "".join(cells[len(header) :]).strip() or len(header) - len(cells) > MAX_MISSING_CELLS:
+        if not names:
+            names = _column_names(place, cells)
+            continue
+        if "".join(cells[len(names) :]).strip() or len(names) - len(cells) > MAX_MISSING_CELLS:
             raise DataError(
-                f"{place}: {len(cells)} cells, but the header ({listed(header)[:80]}) has "
-                f"{len(header)}. The first row must name the columns, and text that contains "
-                f"{found.delimiter!r} must be in double quotes"
+                f"{place}: {len(cells)} cells, but the header ({listed(names)[:80]}) has "
+                f"{len(names)}. The first row must name the columns, and text that contains "
+                f"{table.delimiter!r} must be in double quotes"
             )
-        elif [cell.strip() for cell in cells[: len(header) + 1]] != header:
-            yield place, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
+        # Files that were joined repeat the header.
+        if [cell.strip() for cell in cells[: len(names) + 1]] != names:
+            yield place, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))

@@ -1,12 +1,13 @@
-"""Brings tools, calls and results from the usual spellings into the one that templates know."""
+"""Bring tools, calls and results from the usual spellings into the one that templates know."""
 
+import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mediator_hf.runtime.errors import DataError
 
-from .columns import is_blank, json_of, parsed
+from .columns import is_blank, parsed, plain_copy
 
 Turn = dict[str, Any]
 
@@ -22,17 +23,21 @@ RESULT_PARTS = (
 
 
 def first_of(fields: Mapping[str, Any], keys: Sequence[str]) -> Any:
+    """Return the first value under these keys that is not None."""
     return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
 def part_of(part: Mapping[str, Any], kinds: Sequence[str]) -> Mapping[str, Any] | None:
-    """The call or result in a part of a turn, if it is of one of these kinds."""
+    """Return the call or result in a part of a turn, if it is of one of these kinds."""
     inner = first_of(part, kinds)
-    return inner if isinstance(inner, Mapping) else part if part.get("type") in kinds else None
+    if isinstance(inner, Mapping):
+        return inner
+    return part if part.get("type") in kinds else None
 
 
 def _listed(value: object, column: str) -> list[Any]:
-    value = json.loads(json_of(parsed(value), column))
+    """Return a list of calls or tools, from one or several that may be written as JSON."""
+    value = plain_copy(parsed(value), column)
     entries = value if isinstance(value, list) else [value]
     return [inner for entry in entries for inner in _unboxed(parsed(entry), column)]
 
@@ -44,11 +49,12 @@ def _unboxed(entry: Any, column: str) -> list[Any]:
     if not isinstance(boxed := parsed(first_of(entry, ("value", "content"))), dict | list):
         return [entry]
     ids = {key: entry[key] for key in ID_KEYS if entry.get(key) is not None}
-    inner = json.loads(json_of(boxed if isinstance(boxed, list) else [boxed], column))
+    inner = plain_copy(boxed if isinstance(boxed, list) else [boxed], column)
     return [ids | item if isinstance(item, dict) else item for item in map(parsed, inner)]
 
 
 def _call(given: object) -> dict[str, Any]:
+    """Return one call as transformers spells it."""
     call = given if isinstance(given, dict) else {}
     function = parsed(call.get("function"))
     function = function if isinstance(function, dict) else call
@@ -67,33 +73,37 @@ def _call(given: object) -> dict[str, Any]:
 
 
 def calls_of(value: object) -> list[dict[str, Any]]:
-    """One call or several, nested under `function` or flat, and perhaps written as JSON."""
-    calls = [_call(own) for own in _listed(value, "tool_calls")]
-    return json.loads(json_of(calls, "tool_calls"))
+    """Read one call or several, nested under `function` or flat, and perhaps written as JSON."""
+    calls = [_call(call) for call in _listed(value, "tool_calls")]
+    return plain_copy(calls, "tool_calls")
 
 
 def _tool(tool: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the tools that one entry declares, as transformers spells them."""
     declared = first_of(tool, ("functionDeclarations", "function_declarations"))
-    for own in declared if isinstance(declared, list) else [tool]:
-        if not isinstance(own, dict) or "function" in own or "name" not in own:
-            yield own
+    for entry in declared if isinstance(declared, list) else [tool]:
+        if not isinstance(entry, dict) or "function" in entry or "name" not in entry:
+            yield entry
             continue
         function = {
             "parameters" if key in SCHEMA_KEYS else key: value
-            for key, value in own.items()
+            for key, value in entry.items()
             if key != "type"
         }
         yield {"type": "function", "function": function}
 
 
 def tools_of(value: object) -> tuple[dict[str, Any], ...]:
-    """The tools' descriptions. Under the same name, some data sets only list their names."""
-    given = [own for own in _listed(value, "tools") if isinstance(own, dict)]
-    return tuple(json.loads(json_of([tool for own in given for tool in _tool(own)], "tools")))
+    """Return the tools' descriptions. Some data sets list only names, and those are left out."""
+    given = [entry for entry in _listed(value, "tools") if isinstance(entry, dict)]
+    return tuple(plain_copy([tool for entry in given for tool in _tool(entry)], "tools"))
 
 
 def spellings(turns: Sequence[Turn]) -> Iterator[list[Turn]]:
-    """Some templates want a call's arguments as JSON, or see a call only if it has no content."""
+    """Yield a conversation in each of the forms that a chat template may expect.
+
+    Some templates want a call's arguments as JSON, or see a call only if it has no content.
+    """
     yield list(turns)
     if any("tool_calls" in turn for turn in turns):
         for as_json, as_none in ((True, False), (False, True), (True, True)):
@@ -103,7 +113,7 @@ def spellings(turns: Sequence[Turn]) -> Iterator[list[Turn]]:
 def _respelt(turn: Turn, as_json: bool, as_none: bool) -> Turn:
     if "tool_calls" not in turn:
         return turn
-    calls = json.loads(json.dumps(turn["tool_calls"]))
+    calls = copy.deepcopy(turn["tool_calls"])
     for function in (call["function"] for call in calls):
         if as_json and not isinstance(function["arguments"], str):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)

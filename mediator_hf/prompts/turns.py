@@ -1,6 +1,5 @@
-"""Reads a conversation in any of the usual spellings as turns with `role` and `content`."""
+"""Read a conversation in any of the usual spellings as turns with `role` and `content`."""
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from .columns import (
     json_of,
     listed,
     parsed,
+    plain_copy,
     text_of,
 )
 from .parts import Parts, is_parts, is_text_part, is_typed_parts, read_parts
@@ -44,7 +44,7 @@ ROLES = {name: role for role, names in ROLE_NAMES.items() for name in names.spli
 ROLE_KEYS = ("role", "from", "speaker", "author", "sender", "type")
 CONTENT_KEYS = ("content", "value", "text", "message", "utterance", "parts")
 CALL_KEYS = ("tool_calls", "toolcalls", "tool_call", "function_call")
-# What chat templates read. Other fields, such as times, would make equal conversations differ.
+# Chat templates read these. Other fields, such as times, would make equal conversations differ.
 KEPT_KEYS = (
     *("name", "reasoning_content", "reasoning", "thinking", "tool_plan", "tool_responses"),
     *("tools", "functions", "function_calls"),
@@ -53,7 +53,7 @@ SHAPE = "each turn of a conversation needs role and content, or from and value"
 
 
 def _result(fields: Mapping[str, Any]) -> Turn:
-    """A tool may answer with any JSON, where other turns have text."""
+    """Return a tool's turn. A tool may answer with any JSON, where other turns have text."""
     content = first_of(fields, (*CONTENT_KEYS, "output", "response", "result"))
     if content is None or isinstance(content, str):
         text = text_of(content or "", "content")
@@ -77,6 +77,7 @@ def _results(fields: Mapping[str, Any]) -> list[Turn]:
 
 
 def _spoken(role: str, fields: Mapping[str, Any]) -> Iterator[Turn]:
+    """Yield the turn of anyone but a tool, after any results of calls that its parts hold."""
     content, parts = first_of(fields, CONTENT_KEYS), Parts()
     if role == "tool_call":
         role = "assistant"
@@ -95,7 +96,7 @@ def _spoken(role: str, fields: Mapping[str, Any]) -> Iterator[Turn]:
     turn: Turn = {"role": role, "content": "" if content is None else text_of(content, "content")}
     for key in KEPT_KEYS:
         if not is_blank(fields.get(key)):
-            turn[key] = json.loads(json_of(fields[key], key))
+            turn[key] = plain_copy(fields[key], key)
     if parts.reasoning:
         turn.setdefault("reasoning_content", parts.reasoning)
     yield from results
@@ -104,7 +105,7 @@ def _spoken(role: str, fields: Mapping[str, Any]) -> Iterator[Turn]:
 
 
 def _turns(given: object) -> Iterator[Turn]:
-    """One stored turn may hold a whole exchange, or the results of several calls."""
+    """Yield the turns in one stored turn, which may hold an exchange or several results."""
     if isinstance(given, list | tuple) and len(given) == 2:
         first, second = given
         is_role = isinstance(first, str) and first in ("system", "user", "human", "assistant", "ai")
@@ -128,7 +129,7 @@ def _turns(given: object) -> Iterator[Turn]:
         else:
             raise DataError(SHAPE)
     elif speakers := [(ROLES[key], text) for key, text in fields.items() if key in ROLES]:
-        for role, text in sorted(speakers, key=lambda own: list(ROLE_NAMES).index(own[0])):
+        for role, text in sorted(speakers, key=lambda speaker: list(ROLE_NAMES).index(speaker[0])):
             if not is_blank(text):
                 yield from _turns({"role": role, "value": text})
     else:
@@ -136,7 +137,7 @@ def _turns(given: object) -> Iterator[Turn]:
 
 
 def _with_calls_joined(turns: Iterator[Turn]) -> list[Turn]:
-    """Calls that are stored one to a turn were made together."""
+    """Join calls that are stored one to a turn, since they were made together."""
     joined: list[Turn] = []
     for count, turn in enumerate(turns, 1):
         if count > MAX_TURNS:
@@ -150,7 +151,7 @@ def _with_calls_joined(turns: Iterator[Turn]) -> list[Turn]:
 
 
 def _guessed_roles(turns: list[Turn]) -> dict[str, str]:
-    """In a conversation between two, a speaker with an unknown name has the role that is left."""
+    """Return a role for each unknown name in a conversation between two: the one that is left."""
     roles = dict.fromkeys(turn["role"] for turn in turns)
     speakers = [role for role in roles if role not in ("system", "developer", "tool")]
     unknown = [role for role in speakers if role not in ROLES]
@@ -164,13 +165,13 @@ def _guessed_roles(turns: list[Turn]) -> dict[str, str]:
 
 
 def messages_of(value: object, column: str, guessed: dict[str, str] | None = None) -> Messages:
-    """`guessed` is told which role was given to each unknown name."""
+    """Return the turns in a cell. `guessed` is told which role each unknown name was given."""
     if isinstance(given := parsed(value), str):
         raise DataError(f"{column!r} must hold a list of turns, written as JSON")
     if isinstance(given, Mapping):
         columns = folded(given)
         if _holds_lists(columns):
-            if len({len(own) for own in columns.values()}) > 1:
+            if len({len(cells) for cells in columns.values()}) > 1:
                 raise DataError(f"the lists under {column!r} differ in length")
             rows = zip(*columns.values(), strict=True)
             given = [dict(zip(columns, row, strict=True)) for row in rows]
@@ -178,7 +179,7 @@ def messages_of(value: object, column: str, guessed: dict[str, str] | None = Non
         raise DataError(f"{column!r} must hold a list of turns")
     if is_typed_parts(given):
         given = [{"role": "user", "content": given}]
-    turns = _with_calls_joined(turn for own in given for turn in _turns(own))
+    turns = _with_calls_joined(turn for stored in given for turn in _turns(stored))
     roles = _guessed_roles(turns)
     if guessed is not None:
         guessed |= roles
@@ -186,7 +187,7 @@ def messages_of(value: object, column: str, guessed: dict[str, str] | None = Non
 
 
 def is_turns(value: object) -> bool:
-    """Whether a cell is a list of turns, under a name that does not say so."""
+    """Return whether a cell is a list of turns, under a name that does not say so."""
     value = parsed(value)
     first = value[0] if isinstance(value, list) and value else value
     names = {fold(key) for key in first} if isinstance(first, Mapping) else set()
@@ -195,4 +196,4 @@ def is_turns(value: object) -> bool:
 
 
 def _holds_lists(columns: Mapping[str, Any]) -> bool:
-    return all(isinstance(own, list) for own in columns.values())
+    return all(isinstance(cells, list) for cells in columns.values())
