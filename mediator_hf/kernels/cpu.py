@@ -9,6 +9,7 @@ A delta is recognised by its `encoding`, since trust_remote_code makes other cop
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Sequence
 from ctypes import c_int64, c_void_p
 from typing import Any
@@ -47,17 +48,36 @@ def kernel_takes(x: Tensor) -> bool:
 
 
 @functools.cache
-def most_tokens_for_centre(dtype: torch.dtype) -> float:
-    """Return the number of tokens up to which the kernel multiplies by the centre as well."""
-    if native.instruction_set() not in native.INSTRUCTION_FLAGS or not native.openmp_of_torch():
-        return 0
-    return FEW_TOKENS
+def torch_multiplies_faster(dtype: torch.dtype) -> bool:
+    """Return whether torch's product of many tokens beats the kernel's, in this dtype.
+
+    For float32 torch always has a tuned library. For bfloat16 it has one only on the processors
+    that oneDNN supports, and elsewhere takes one dot product after another.
+    """
+    if dtype is torch.float32:
+        return True
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 @functools.cache
-def torch_multiplies_faster(dtype: torch.dtype) -> bool:
-    """Return whether torch's product of large matrices in this dtype beats the kernel's."""
-    return dtype is torch.float32 or native.has_avx512_bfloat16()
+def is_tuned_here() -> bool:
+    """Return whether this is the kind of machine on which the kernel was timed against torch.
+
+    That is x86-64 with AVX2 or AVX-512, where the kernel can use all of torch's threads. Elsewhere
+    it takes only the deltas of a few tokens, which torch would have to unpack at every step.
+    """
+    has_threads = native.openmp_of_torch() is not None
+    return has_threads and native.instruction_set() in native.INSTRUCTION_FLAGS
+
+
+@functools.cache
+def most_tokens_for_centre(dtype: torch.dtype) -> float:
+    """Return the number of tokens up to which the kernel multiplies by the centre as well."""
+    if not is_tuned_here():
+        return 0
+    return FEW_TOKENS if torch_multiplies_faster(dtype) else math.inf
 
 
 class DeltaStruct(ctypes.Structure):
@@ -131,6 +151,13 @@ def is_readable(tensor: Tensor, x: Tensor, shape: tuple[int, ...]) -> bool:
     return alike and tensor.shape == shape and tensor.is_contiguous()
 
 
+def without(coefficients: Tensor, index: int) -> Tensor:
+    """Return a copy of `coefficients` [segments, deltas] in which one delta has only zeros."""
+    remaining = coefficients.clone()
+    remaining[:, index] = 0
+    return remaining
+
+
 class KernelLayer:
     """One linear layer's deltas for the experts of one call. Build it anew for each call.
 
@@ -161,16 +188,12 @@ class KernelLayer:
             and (bias is None or is_readable(bias, x, (self.outputs,)))
         ):
             return self.run(x, weight, bias, None, coefficients)
-        if not self.pays_to_unpack(x, coefficients):
-            return self.add(torch.nn.functional.linear(x, weight, bias), x, coefficients)
-        factored = []
-        for matrices in self.unpack_route(coefficients, x.dtype):
-            if len(matrices) == 1:
-                # A grid is as large as the weight, so one product serves both.
-                weight = matrices[0].T.add_(weight)
-            else:
-                factored.append(matrices)
-        return add_products(torch.nn.functional.linear(x, weight, bias), x, factored)
+        for index in self.worth_unpacking(x, coefficients) if len(coefficients) == 1 else ():
+            if not self.deltas[index].rank:
+                # A grid is as large as the weight, so with one route one product serves both.
+                (grid,) = self.unpack(index, float(coefficients[0, index]), x.dtype)
+                weight, coefficients = grid.T.add_(weight), without(coefficients, index)
+        return self.add(torch.nn.functional.linear(x, weight, bias), x, coefficients)
 
     def add(self, y: Tensor, x: Tensor, coefficients: Tensor) -> Tensor:
         """Return `y` [..., outputs] plus the deltas' products. This may change `y` itself."""
@@ -178,21 +201,43 @@ class KernelLayer:
             return y
         if y.dtype not in BITS:
             return self.add(y.float(), x, coefficients).to(y.dtype)
-        y, x = y.contiguous(), x.to(y.dtype)
-        if self.pays_to_unpack(x, coefficients):
-            return add_products(y, x, self.unpack_route(coefficients, x.dtype))
+        y = y.contiguous()
+        if x.dtype is not y.dtype:
+            x = x.to(y.dtype)
+        if x.numel() >= MANY_TOKENS * self.inputs:
+            for index in self.worth_unpacking(x, coefficients):
+                self.add_unpacked(y, x, index, coefficients[:, index])
+                coefficients = without(coefficients, index)
+            if not coefficients.any():
+                return y
         return self.run(x, None, None, y, coefficients)
 
-    def pays_to_unpack(self, x: Tensor, coefficients: Tensor) -> bool:
-        """Return whether one route has so many tokens, and so large a delta, that torch wins."""
-        if len(coefficients) > 1 or x.numel() < MANY_TOKENS * self.inputs:
-            return False
-        is_light = all(0 < delta.rank <= RANK_STEP for delta in self.deltas)
-        return not is_light and torch_multiplies_faster(x.dtype)
+    def worth_unpacking(self, x: Tensor, coefficients: Tensor) -> list[int]:
+        """Return the deltas that are so large, and have so many tokens, that torch is faster."""
+        if x.numel() < MANY_TOKENS * self.inputs or not torch_multiplies_faster(x.dtype):
+            return []
+        segment_length = x.numel() // self.inputs // len(coefficients)
+        segments = coefficients.count_nonzero(dim=0).tolist()
+        largest_light_rank = RANK_STEP if is_tuned_here() else 0
+        return [
+            index
+            for index, delta in enumerate(self.deltas)
+            if segments[index] * segment_length >= MANY_TOKENS
+            and not 0 < delta.rank <= largest_light_rank
+        ]
 
-    def unpack_route(self, coefficients: Tensor, dtype: torch.dtype) -> list[list[Tensor]]:
-        shares = enumerate(coefficients[0].tolist())
-        return [self.unpack(index, share, dtype) for index, share in shares if share]
+    def add_unpacked(self, y: Tensor, x: Tensor, index: int, coefficients: Tensor) -> None:
+        """Add one delta's product to `y` with torch, given its `coefficients` [segments]."""
+        if len(coefficients) == 1:
+            *down, up = self.unpack(index, float(coefficients), x.dtype)
+            inner = functools.reduce(torch.mm, down, x.reshape(-1, self.inputs))
+            y.view(-1, self.outputs).addmm_(inner, up)
+            return
+        used = coefficients.nonzero()[:, 0]
+        inputs = x.reshape(len(coefficients), -1)[used].view(-1, self.inputs)
+        change = functools.reduce(torch.mm, self.unpack(index, 1.0, x.dtype), inputs)
+        change = change.view(len(used), -1).mul_(coefficients[used, None])
+        y.view(len(coefficients), -1).index_add_(0, used, change)
 
     def unpack(self, index: int, coefficient: float, dtype: torch.dtype) -> list[Tensor]:
         """Return one matrix or two, whose product [inputs, outputs] is coefficient * delta."""
@@ -247,14 +292,6 @@ class KernelLayer:
         ):
             raise MemoryError(OUT_OF_MEMORY)
         return y
-
-
-def add_products(y: Tensor, x: Tensor, deltas: list[list[Tensor]]) -> Tensor:
-    """Add to `y` the product of `x` with each delta, which is one matrix or two factors."""
-    y, inputs = y.contiguous(), x.reshape(-1, x.shape[-1])
-    for *down, up in deltas:
-        y.view(len(inputs), -1).addmm_(inputs @ down[0] if down else inputs, up)
-    return y
 
 
 def packed_linear(

@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import math
 import os
 import shlex
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -130,23 +132,49 @@ def test_a_token_depends_on_neither_neighbours_nor_threads(set_threads, transpos
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_long_prompt_is_multiplied_by_unpacked_deltas(transposed, dtype, monkeypatch):
+@pytest.mark.parametrize(
+    "routes", [[[0.5, 0.3, -2, 0, 1]], [[0.5, 0, -2, 1, 1], [0, 1, 1, 0, 1], [1, 0.3, 0, 0, 1]]]
+)
+def test_many_tokens_are_multiplied_by_unpacked_deltas(routes, transposed, dtype, monkeypatch):
     monkeypatch.setattr(cpu, "most_tokens_for_centre", lambda dtype: 0)
     monkeypatch.setattr(cpu, "torch_multiplies_faster", lambda dtype: True)
-    monkeypatch.setattr(KernelLayer, "run", None)
-    experts = [("int4", 33), ("grid", 1), ("factors", 2), ("grid", 2)]
+    monkeypatch.setattr(cpu, "is_tuned_here", lambda: True)
+    experts = [("int4", 70), ("grid", 1), ("factors", 65), ("grid", 2), ("int4", 7)]
     layer, matrices = layer_of(experts, (135, 192), transposed)
+    layer.unpack = Mock(wraps=layer.unpack)
     torch.manual_seed(0)
-    x, coefficients = torch.randn(2, 64, layer.inputs).to(dtype), torch.tensor([[0.5, 0.3, -2, 0]])
+    x, coefficients = torch.randn(3, 64, layer.inputs).to(dtype), torch.tensor(routes)
     weight = (0.02 * torch.randn(layer.outputs, layer.inputs)).to(dtype)
     bias, untouched = torch.randn(layer.outputs).to(dtype), weight.clone()
     centre = torch.nn.functional.linear(x, weight, bias)
-    change = torch.einsum("e,eoi,rti->rto", coefficients[0], matrices, x.float())
+    change = x.float() @ torch.tensordot(coefficients, matrices, 1).mT
     tolerance = 1e-5 if dtype == torch.float32 else 0.03
     whole_layer = layer.linear(x, weight, bias, coefficients)
     for found in (whole_layer, layer.add(centre.clone(), x, coefficients)):
         assert (found - centre.float() - change).norm() < tolerance * change.norm()
+    # The fourth delta has too few tokens, and the last has too low a rank.
+    assert {call.args[0] for call in layer.unpack.call_args_list} == {0, 1, 2}
     assert torch.equal(weight, untouched)
+    assert torch.equal(coefficients, torch.tensor(routes))
+
+
+@pytest.mark.parametrize(
+    ("instructions", "has_openmp", "torch_is_faster", "expected"),
+    [
+        ("AVX2", True, False, math.inf),
+        ("AVX512", True, True, cpu.FEW_TOKENS),
+        ("AVX512", False, True, 0),
+        ("DEFAULT", True, False, 0),
+    ],
+)
+def test_the_centre_is_left_to_torch_where_the_kernel_is_not_known_to_be_faster(
+    instructions, has_openmp, torch_is_faster, expected, monkeypatch
+):
+    monkeypatch.setattr(native, "instruction_set", lambda: instructions)
+    monkeypatch.setattr(native, "openmp_of_torch", lambda: [] if has_openmp else None)
+    monkeypatch.setattr(cpu, "torch_multiplies_faster", lambda dtype: torch_is_faster)
+    monkeypatch.setattr(cpu, "is_tuned_here", cpu.is_tuned_here.__wrapped__)
+    assert cpu.most_tokens_for_centre.__wrapped__(torch.bfloat16) == expected
 
 
 @pytest.mark.parametrize("tokens", [0, 3, 40])
