@@ -6,37 +6,22 @@ transformers on the same prompts. Run this in the environment that `make test-en
 """
 
 import argparse
-import os
-import signal
-import socket
 import sys
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import openai
 import psutil
 import torch
-from serving import HOST, Prompt, read_prompts
+from serving import MEDIATOR, Prompt, read_prompts, server
 from transformers import AutoModelForCausalLM
 
 import mediator_hf
 from mediator_hf.exporting.manifest import ENGINE_FORMATS, GGUF_MODEL
 
-TOKENS, START_SECONDS = 16, 900
-# For a small machine without a GPU. Nothing leaves it.
-ENVIRONMENT = {
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_HOST_IP": HOST,
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-}
+TOKENS = 16
 FLAGS = {
     "vllm": [
         "--enforce-eager",
@@ -53,45 +38,9 @@ FLOAT32_FLAGS = {
 }
 
 
-def free_port() -> str:
-    with socket.create_server((HOST, 0)) as free:
-        return str(free.getsockname()[1])
-
-
-@contextmanager
-def server(command: Sequence[object], **environment: str) -> Iterator[Any]:
-    """Start a server on a free port, and yield a client whose `process` is that server."""
-    port, environment = free_port(), ENVIRONMENT | dict(os.environ) | environment
-    client: Any = openai.OpenAI(base_url=f"http://{HOST}:{port}/v1", api_key="key", max_retries=0)
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        command = [*map(str, command), "--host", HOST, "--port", port]
-        client.process = psutil.Popen(command, stdout=log, stderr=log, env=environment)
-        try:
-            deadline = time.monotonic() + START_SECONDS
-            while not _answers(client):
-                if client.process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise RuntimeError(f"The server did not start:\n{log.read()[-6000:]}")
-                time.sleep(0.5)
-            yield client
-        finally:
-            if client.process.poll() is None:
-                client.process.send_signal(signal.SIGTERM)
-                client.process.wait()
-
-
-def _answers(client: openai.OpenAI) -> bool:
-    try:
-        client.models.list()
-    except (openai.APIConnectionError, openai.InternalServerError):
-        return False
-    return True
-
-
 def routed_command(engine: str, model: Path, *flags: object) -> list[object]:
     """Return the command that serves a merge or an export on `engine`, behind our router."""
-    mediator = [sys.executable, "-m", "mediator_hf"]
-    return [*mediator, "serve", model, "--engine", engine, *FLAGS[engine], *flags]
+    return [*MEDIATOR, "serve", model, "--engine", engine, *FLAGS[engine], *flags]
 
 
 def stock_command(engine: str, export: Path, *flags: object) -> list[object]:

@@ -1,7 +1,7 @@
-"""What vLLM and llama.cpp cost in fidelity: python benchmarks/engines.py DATA EXPERTS WORK PART...
+"""Measure the fidelity that engines cost: python benchmarks/engines.py DATA EXPERTS WORK PART...
 
-`light` scores a merge for each target, and `mixed` one for vLLM.
-`rounding` measures what vLLM's rounded blends lose. No engine is needed. WORK is as in fidelity.py.
+`light` scores a merge for each target, and `mixed` one for vLLM. `rounding` measures what vLLM's
+rounded blends lose. No engine is needed. WORK is as in fidelity.py.
 """
 
 import json
@@ -16,6 +16,7 @@ from fidelity import Bench, run_parts
 from mediator_hf import MediatorForCausalLM
 from mediator_hf.compression.planning.targets import TARGETS
 from mediator_hf.job.fidelity import divergence
+from mediator_hf.runtime.routes import Route
 from mediator_hf.serving.engines.vllm.rounding import rounded_route
 
 TASKS = ("math", "code", "qa", "gsmplus", "humaneval", "mmlu", "winogrande")
@@ -26,7 +27,7 @@ STEPS = (1, 2, 4, 10)
 class EngineBench(Bench):
     def targets(self, pool: str, targets: Iterable[str]) -> list[dict[str, Any]]:
         folders = [self.variant(target, pool, target=target) for target in targets]
-        return [self.scored(own, pool, forced=None) for own in [*folders, self.headline(pool)]]
+        return [self.scored(path, pool, forced=None) for path in [*folders, self.headline(pool)]]
 
     def light(self) -> list[dict[str, Any]]:
         return self.targets("light", TARGETS)
@@ -36,7 +37,7 @@ class EngineBench(Bench):
 
     @torch.no_grad()
     def rounding(self) -> list[dict[str, Any]]:
-        """On the first blended prompts of each test file, and the answers of the exact blend."""
+        """Score the first blended prompts of each test file, on the exact blend's answers."""
         folder = self.variant("vllm", "light", target="vllm")
         model = MediatorForCausalLM.from_pretrained(folder, dtype=torch.float32)
         tokenizer, blend = model.reader.tokenizer, model.config.fallback_blend
@@ -47,11 +48,8 @@ class EngineBench(Bench):
             scored = 0
             for line in lines:
                 ids = torch.tensor([tokenizer.encode(json.loads(line)["prompt"])])
-                found = model.route(ids)
-                shares = zip(found.names, found.weights[0].tolist(), strict=True)
-                routes.append(route := {name: weight for name, weight in shares if weight})
-                finest = rounded_route(route, blend, STEPS[-1])
-                if all(abs(finest.get(name, 0) - route[name]) < 1e-5 for name in route):
+                routes.append(route := model.route(ids))
+                if rounded_route(route, blend, STEPS[-1]).distance(route) < 1e-5:
                     continue
                 changed, scored = changed + 1, scored + 1
                 if scored <= SCORED_ROWS:
@@ -63,7 +61,7 @@ class EngineBench(Bench):
             {
                 "steps": steps,
                 "distinct routes": len(
-                    {frozenset(rounded_route(own, blend, steps).items()) for own in routes}
+                    {_coefficients(rounded_route(route, blend, steps)) for route in routes}
                 ),
                 "KL a token": statistics.mean(losses[steps]),
                 "worst prompt": max(losses[steps]),
@@ -73,15 +71,20 @@ class EngineBench(Bench):
         ]
 
 
+def _coefficients(route: Route) -> tuple[float, ...]:
+    return tuple(route.coefficients[0].tolist())
+
+
 def _losses(model: Any, ids: torch.Tensor, route: Any, rivals: dict[Any, Any]) -> dict[Any, float]:
+    """Return each rival route's KL a token from `route`, on the answer that `route` writes."""
     text = model.generate(ids, route=route, max_new_tokens=SCORED_TOKENS, do_sample=False)
     answer = text.shape[1] - ids.shape[1]
 
-    def logits(own: Any) -> torch.Tensor:
-        return model(text[:, :-1], route=own, logits_to_keep=answer).logits[0]
+    def logits(taken: Any) -> torch.Tensor:
+        return model(text[:, :-1], route=taken, logits_to_keep=answer).logits[0]
 
     exact = logits(route)
-    return {key: divergence(exact, logits(own)) / answer for key, own in rivals.items()}
+    return {key: divergence(exact, logits(rival)) / answer for key, rival in rivals.items()}
 
 
 if __name__ == "__main__":

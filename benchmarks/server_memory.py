@@ -1,4 +1,4 @@
-"""The server's memory under traffic: python benchmarks/server_memory.py DIR
+"""Follow the server's memory under traffic: python benchmarks/server_memory.py DIR
 
 DIR is a merge with a router. Every prompt has words that no earlier one had. Half the answers are
 streamed, a third are blends, and one in twenty each leaves the batch, is refused, or loses its
@@ -9,20 +9,19 @@ import argparse
 import json
 import random
 import string
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from http.client import HTTPConnection
 
-from engine_agreement import server
-from serving import HOST
+from serving import HOST, MEDIATOR, server
 
 PATH, BODY_BYTES = "/v1/chat/completions", 2**20
 
 
 def ask(port: int, experts: list[str], number: int) -> None:
+    """Send the request with this `number`, which decides its words and its kind."""
     rng, kind = random.Random(number), number % 20
     words = ("".join(rng.choices(string.ascii_lowercase, k=rng.randint(4, 12))) for _ in range(6))
     body = {"messages": [{"role": "user", "content": " ".join(words)}], "stream": number % 2 == 0}
@@ -47,7 +46,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--uploads", type=int, default=300)
     options = parser.parse_args()
-    with server([sys.executable, "-m", "mediator_hf", "serve", options.merge]) as client:
+    with server([*MEDIATOR, "serve", options.merge]) as client:
 
         def megabytes() -> float:
             return client.process.memory_info().rss / 1e6

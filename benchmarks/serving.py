@@ -1,22 +1,23 @@
-"""The server's tokens a second, by its number of clients: python benchmarks/serving.py DIR FILE...
+"""Measure the server's tokens a second by its clients: python benchmarks/serving.py DIR FILE...
 
 DIR is a merge. Each FILE holds one expert's prompts, as JSON lines with `prompt` or `messages`. The
-plain model is the merge's centre in its stock class, behind the same server. Both servers run in
-processes of their own and take turns, and a figure is the median over the rounds. Prompts repeat,
-and so come from the cache, only if the files run out.
+plain model is the merge's centre, served as a merge that has no deltas and no router. Both servers
+run in separate processes and take turns, and a figure is the median over the rounds. Prompts
+repeat, and so come from the cache, only if the files run out.
 """
 
 import argparse
 import json
-import multiprocessing
 import os
 import signal
 import socket
 import statistics
+import sys
+import tempfile
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import cycle, islice
@@ -24,58 +25,77 @@ from pathlib import Path
 from typing import Any
 
 import openai
+import psutil
 from tabulate import tabulate
 
-HOST = "127.0.0.1"
+import mediator_hf
+
+HOST, START_SECONDS = "127.0.0.1", 900
+MEDIATOR = [sys.executable, "-m", "mediator_hf"]
+# These suit vLLM on a small machine without a GPU, and nothing leaves that machine.
+ENVIRONMENT = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": HOST,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+}
 
 Prompt = dict[str, Any]
 
 
-def serve(folder: str, plain: bool, port: int, dtype: str) -> None:
-    """A merge or a stock checkpoint. `plain` serves a merge's centre alone."""
-    import logging
-
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    from mediator_hf.serving.server import run
-
-    logging.disable(logging.INFO)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map="auto")
-    if plain:
-        stock = AutoModelForCausalLM.from_config(model.config.text_config, dtype=model.dtype)
-        stock.load_state_dict(model.backbone.state_dict())
-        model = stock.to(model.device).eval()
-    run("served", model, AutoTokenizer.from_pretrained(folder), HOST, port)
+def free_port() -> str:
+    with socket.create_server((HOST, 0)) as free:
+        return str(free.getsockname()[1])
 
 
 @contextmanager
-def server(folder: str, plain: bool, dtype: str) -> Iterator[openai.OpenAI]:
-    with socket.create_server((HOST, 0)) as free:
-        port = free.getsockname()[1]
-    process = multiprocessing.get_context("spawn").Process(
-        target=serve, args=(folder, plain, port, dtype)
-    )
-    process.start()
-    try:
-        client = openai.OpenAI(base_url=f"http://{HOST}:{port}/v1", api_key="-", max_retries=0)
-        while True:
-            try:
-                client.models.list()
-                break
-            except openai.APIConnectionError:
-                if not process.is_alive():
-                    raise
+def server(command: Sequence[object], **environment: str) -> Iterator[Any]:
+    """Start a server on a free port, and yield a client whose `process` is that server."""
+    port, environment = free_port(), ENVIRONMENT | dict(os.environ) | environment
+    client: Any = openai.OpenAI(base_url=f"http://{HOST}:{port}/v1", api_key="key", max_retries=0)
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        command = [*map(str, command), "--host", HOST, "--port", port]
+        client.process = psutil.Popen(command, stdout=log, stderr=log, env=environment)
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while not _answers(client):
+                if client.process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"The server did not start:\n{log.read()[-6000:]}")
                 time.sleep(0.5)
-        yield client
-    finally:
-        if process.is_alive():
-            os.kill(process.pid, signal.SIGINT)
-        process.join(30)
-        process.kill()
+            yield client
+        finally:
+            if client.process.poll() is None:
+                client.process.send_signal(signal.SIGTERM)
+                client.process.wait()
+
+
+def _answers(client: openai.OpenAI) -> bool:
+    try:
+        client.models.list()
+    except (openai.APIConnectionError, openai.InternalServerError):
+        return False
+    return True
+
+
+def merge_without_deltas(checkpoint: str | Path, out: Path) -> Path:
+    """Wrap a stock checkpoint as a merge, since the server takes nothing else.
+
+    Its one expert is the checkpoint itself, so no layer has a delta, and it has no router.
+    """
+    source = str(checkpoint)
+    mediator_hf.merge(base=source, experts={"plain": source}, recipe="lossless", out=out)
+    return out
+
+
+def first_model(client: openai.OpenAI) -> str:
+    """Return the name of the routed merge, or of its first expert if it has no router."""
+    return client.models.list().data[0].id
 
 
 def read_prompts(files: list[Path]) -> Iterator[Prompt]:
-    """One from each file in turn, without its answer."""
+    """Yield a prompt from each file in turn, without its answer, for ever."""
 
     def prompt(row: dict[str, Any]) -> Prompt:
         if "prompt" in row:
@@ -90,13 +110,17 @@ def read_prompts(files: list[Path]) -> Iterator[Prompt]:
 def rate(
     client: openai.OpenAI, prompts: list[Prompt], clients: int, length: int, experts: Counter[str]
 ) -> float:
-    """Tokens a second, routing and prompts included. Every answer is greedy and of one length."""
+    """Return tokens a second, routing and prompts included, and count who answered in `experts`.
+
+    Every answer is greedy and has `length` tokens.
+    """
     settings = {"generation_config": json.dumps({"min_new_tokens": length})}
+    model = first_model(client)
 
     def ask(prompt: Prompt) -> int:
         endpoint = client.completions if "prompt" in prompt else client.chat.completions
         *_, last = endpoint.create(
-            model="served",
+            model=model,
             **prompt,
             max_tokens=length,
             temperature=0,
@@ -130,9 +154,12 @@ def main() -> None:
     rates: dict[tuple[str, int], list[float]] = {}
     experts: Counter[str] = Counter()
     with ExitStack() as stack:
+        work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        mediator_hf.export(options.merge, centre=True, out=work / "centre")
+        plain = merge_without_deltas(work / "centre", work / "plain")
         clients = {
-            name: stack.enter_context(server(options.merge, name == "plain", options.dtype))
-            for name in ("merge", "plain")
+            name: stack.enter_context(server([*MEDIATOR, "serve", model, "--dtype", options.dtype]))
+            for name, model in {"merge": options.merge, "plain": plain}.items()
         }
         warm_up = list(islice(prompts, many))
         for client in clients.values():

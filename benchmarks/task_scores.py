@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import lm_eval
@@ -23,7 +24,7 @@ import torch
 from lm_eval.api.model import LM
 from peft import PeftModel
 from pools import ADAPTERS, LARGE_BASE
-from serving import server
+from serving import MEDIATOR, first_model, merge_without_deltas, server
 from tabulate import tabulate
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -86,13 +87,14 @@ class Served(LM):
     def __init__(self, client: openai.OpenAI) -> None:
         super().__init__()
         self.client = client.with_options(timeout=None)
+        self.model = first_model(client)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         def complete(request: Any) -> str:
             prompt, settings = request.args
             limits = {"stop": settings["until"], "max_tokens": settings["max_gen_toks"]}
             reply = self.client.completions.create(
-                model="served", prompt=prompt, temperature=0, **limits
+                model=self.model, prompt=prompt, temperature=0, **limits
             )
             return reply.choices[0].text
 
@@ -189,8 +191,11 @@ class Bench:
         if TASKS[task]["output_type"] != "generate_until":
             yield MediatorLM(location, dtype="bfloat16", device=self.arguments.device)
             return
-        with server(location, False, "bfloat16") as client:
-            yield Served(client)
+        with TemporaryDirectory(dir=self.work) as scratch:
+            if name not in ROUTED:
+                location = str(merge_without_deltas(location, Path(scratch, name)))
+            with server([*MEDIATOR, "serve", location, "--dtype", "bfloat16"]) as client:
+                yield Served(client)
 
     def score(self, name: str, task: str) -> Score:
         """Score the first rows of one seeded order, so that more rows extend the sample."""

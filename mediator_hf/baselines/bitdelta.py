@@ -13,14 +13,17 @@ from mediator_hf.checkpoints import InputMetadata, meta_model
 from mediator_hf.checkpoints.model.streaming import products_in, streamed_model
 from mediator_hf.compression.encoders.encoder import is_centre
 from mediator_hf.compression.encoders.factors import adapter_delta
-from mediator_hf.compression.member import Member
+from mediator_hf.compression.expert import ExpertCompressor
 from mediator_hf.compression.rounding import pack_planes
 from mediator_hf.job.batches import calibration_samples, packed_batch
+from mediator_hf.job.context import Job
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
 from mediator_hf.options import USUAL_TOKENS, MergeOptions
 from mediator_hf.progress import stage, track
+from mediator_hf.recipes.routed import DeltaSummary
 from mediator_hf.recipes.topic_routed import TopicRouted
+from mediator_hf.routing.fitting import FittedRouter
 from mediator_hf.runtime.deltas import Delta, Grid, Whole
 from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.routed_modules import is_linear
@@ -94,24 +97,26 @@ class BitDelta(TopicRouted):
     def write_centre(self) -> None:
         self.writer.write_centre(lambda name: (self.job.pool.base.read(name), {}))
 
-    def write_deltas(self, router_bytes: int) -> None:
+    def compress_experts(self, job: Job, router: FittedRouter | None) -> DeltaSummary:
         with stage("writing"):
-            self.writer.write_deltas(self.deltas)
-        job = self.job
+            self.writer.write_deltas(partial(self.deltas, job))
         with_text = {*job.samples, *job.stand_ins} & job.pool.experts.keys()
         if self.steps and (full := sorted(with_text - job.pool.factor_bytes.keys())):
             text = f"The scales of {', '.join(full)} were distilled for {self.steps} steps."
-            self.notes.append(Note(text, "training", full))
+            return DeltaSummary(notes=[Note(text, "training", full)])
+        return DeltaSummary()
 
     @property
     def steps(self) -> int:
         return wanted_steps(self.job.options)
 
-    def deltas(self, member: str) -> Iterator[tuple[str, Delta]]:
+    def deltas(self, job: Job, expert: str) -> Iterator[tuple[str, Delta]]:
         """Yield one expert's deltas, each with the name of its tensor."""
-        expert, signs, scales = Member(self.job, member, self.writer.centre), {}, {}
-        for name in self.job.layout.parts:
-            tensor = expert.tensor(name)
+        compressor = ExpertCompressor(job, expert, self.writer.centre)
+        signs: dict[str, Tensor] = {}
+        scales: dict[str, float] = {}
+        for name in job.layout.parts:
+            tensor = compressor.tensor(name)
             # An adapter is smaller than its signs, and exact.
             if tensor.factors:
                 yield name, adapter_delta(tensor)
@@ -123,21 +128,21 @@ class BitDelta(TopicRouted):
                 signs[name], scales[name] = signs_and_scale(weight.float() - centre)
             else:
                 yield name, Whole.of(weight.to(tensor.dtype))
-        if signs and self.steps and expert.has_own_text:
-            scales = self.distilled(member, signs, scales)
+        if signs and self.steps and compressor.has_prompts:
+            scales = self.distilled(job, expert, signs, scales)
         yield from ((name, as_grid(signs[name], scales[name])) for name in signs)
 
     def distilled(
-        self, member: str, signs: dict[str, Tensor], scales: dict[str, float]
+        self, job: Job, expert: str, signs: dict[str, Tensor], scales: dict[str, float]
     ) -> dict[str, float]:
         """Return the scales after Adam has lowered the logits' squared error, one prompt a step."""
-        job, expert, dtype = self.job, self.job.members[member], self.job.quick_dtype
+        checkpoint, dtype = job.experts[expert], job.quick_dtype
         streamed = partial(streamed_model, job.pool.config, device=job.device, linear_dtype=dtype)
         student = streamed(
-            lambda name: (self.writer.centre if name in signs else expert.read)(name),
+            lambda name: (self.writer.centre if name in signs else checkpoint.read)(name),
             keep_bytes=job.cache_bytes,
         )
-        teacher = streamed(expert.read)
+        teacher = streamed(checkpoint.read)
         logarithms = {
             name: torch.zeros((), device=job.device, requires_grad=True) for name in signs
         }
@@ -151,10 +156,10 @@ class BitDelta(TopicRouted):
             owner = student.get_submodule(name.removesuffix(".weight"))
             owner.register_forward_hook(partial(add_delta, name))
         tokens = job.options.calibration_tokens or max(USUAL_TOKENS, STEP_TOKENS * self.steps)
-        samples, _ = calibration_samples(job, member, tokens, 0)
+        samples, _ = calibration_samples(job, expert, tokens, 0)
         optimizer = torch.optim.Adam(logarithms.values(), LEARNING_RATE)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
-        for step in track(range(self.steps), f"Distilling {member}"):
+        for step in track(range(self.steps), f"Distilling {expert}"):
             text = packed_batch(job, [samples[step % len(samples)]])
             with products_in(dtype, job.device):
                 wanted = text.logits(teacher).float()

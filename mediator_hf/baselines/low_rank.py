@@ -60,7 +60,7 @@ class LowRank(RoutedRecipe):
         job, dtype = self.job, self.job.pool.dtype
         centre, narrow = self.centre(name).to(dtype), factor_dtype(dtype)
         deltas: dict[str, Delta] = {}
-        for expert, checkpoint in job.members.items():
+        for expert, checkpoint in job.experts.items():
             weight = job.read(checkpoint, name)
             if not (difference := weight - centre).any():
                 continue

@@ -136,5 +136,5 @@ class Pcb(StaticRecipe):
             with job.timed("search"), stage("search", "Searching for the scale"):
                 batches = rounds(job, responses=True)
                 chosen = best_scale(loss)
-            report.notes.append(Note(f"The search chose the scale {chosen}.", "search"))
+            report.add_notes(Note(f"The search chose the scale {chosen}.", "search"))
         write_static(job, merged(chosen))

@@ -83,7 +83,7 @@ def write_static(job: Job, merged: Reader) -> None:
     with job.timed("weights"), stage("weights"):
         for number, names in enumerate(track(shard_groups(pool.shapes, pool.dtype), "Merging")):
             part = f"part-{number:05}"
-            job.pieces.once(
+            job.cache.get_or_compute(
                 part, partial(write, part, names), partial(part_files, job.folder, part)
             )
         finish_shards(job.folder)

@@ -149,8 +149,8 @@ def train(
             answered = rounds(job, responses=True)
             kept = best_step(taken(), trained, lambda: fmean(map(float, map(watched, answered))))
             text = f"Of the steps tried, step {kept} had the lowest response loss."
-            report.notes.append(Note(text, "early_stop"))
+            report.add_notes(Note(text, "early_stop"))
         else:
             kept = max(taken())
     text = f"Trained for {kept} steps, each on one prompt of every expert."
-    report.notes.append(Note(text, "training"))
+    report.add_notes(Note(text, "training"))

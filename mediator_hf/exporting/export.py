@@ -1,6 +1,7 @@
 """Export a merged model as a stock checkpoint, or as adapters for PEFT, vLLM or llama.cpp."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,13 +11,12 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.compression.planning.targets import TARGETS
+from mediator_hf.merging.preflight import Preflight
 from mediator_hf.options import BASE_NAME, check_name
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.report.card import render
 from mediator_hf.repository.report.licences import ENCODER_NOTICE
 from mediator_hf.repository.storage.shards import weight_bytes
-from mediator_hf.repository.storage.staging import check_destination, check_free_disk, staged
-from mediator_hf.repository.storage.verification import check_intact
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.files import CARD, LICENCE_FILES
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
@@ -67,53 +67,40 @@ def export(
         check_tools(quantization)
     merged = MergedRepository(model)
     config = merged.config()
-    names = list(config.expert_names)
     merged.check_unquantized()
-    _check_names(names)
+    _check_names(config.expert_names)
+    centre_model = meta_model(config.text_config)
     if format in ENGINES:
-        TARGETS[ENGINES[format]].adaptable(meta_model(config.text_config))
+        # It raises if the engine cannot adapt this architecture.
+        TARGETS[ENGINES[format]].adaptable(centre_model)
     if format == "vllm":
         check_vocabulary(config)
     route = None if expert is None else resolve_route([expert], config, 1)
-    check_destination(out, [merged.source.folder], overwrite)
-    check_intact(merged)
-    tokenizer, templates, loaded = merged.tokenizer(), merged.expert_templates(), merged.load()
-    # An expert that was trained on a wrapper gets a chat template that writes it.
-    for record in loaded.config.experts:
-        if (form := record.prompt_form) and form["wrapper"] and not form["chat"]:
-            templates[record.name] = form["chat_template"]
+    preflight = Preflight(out, overwrite, merged=merged)
+    centre_bytes = centre_model.num_parameters() * (config.dtype or torch.float32).itemsize
     # GGUF goes through a stock checkpoint and an unquantised file.
-    copies = 3 if format == "gguf" else 1
-    check_free_disk(out, copies * sum(weight.nbytes for weight in loaded.backbone.parameters()))
+    preflight.require_disk(3 * centre_bytes if format == "gguf" else centre_bytes)
 
-    def save_tokenizer(place: Path) -> None:
-        merged.copy_files(place)
-        # This older file would override the end token that an expert brings.
-        (place / SPECIAL_TOKENS_MAP_FILE).unlink(missing_ok=True)
-        tokenizer.save_pretrained(place)
-        if place.name != ROUTER:
-            # A stock checkpoint holds none of the router's encoder.
-            (place / ENCODER_NOTICE).unlink(missing_ok=True)
-
-    with staged(out, overwrite) as folder, torch.no_grad():
+    with preflight.writing() as folder, torch.no_grad():
+        tokenizer, loaded = merged.tokenizer(), merged.load()
+        templates = _chat_templates(merged)
+        save_tokenizer = partial(_save_tokenizer, merged, tokenizer)
         merged.copy_files(folder, LICENCE_FILES)
         if format == "transformers":
-            write_stock(loaded, route, folder)
-            if route:
-                template = templates.get(route.leaders[0])
-                end_tokens = routed_generation_config(loaded, route).eos_token_id or []
-                adopt_conventions(tokenizer, end_tokens, template)
-            report = ExportReport(_describe(route), weight_bytes(folder))
+            report = _write_checkpoint(loaded, route, tokenizer, templates, folder)
             save_tokenizer(folder)
         elif format == "peft":
             report = _write_peft(loaded, tokenizer, templates, folder, rank, lora_only, may_lose)
             save_tokenizer(folder / "base")
-        elif format == "vllm":
-            report = write_vllm(_engine_adapters(loaded, format, tokenizer, rank, may_lose), folder)
-            save_tokenizer(folder)
         else:
-            adapters = _engine_adapters(loaded, format, tokenizer, rank, may_lose)
-            report = write_gguf(adapters, folder, save_tokenizer, quantization)
+            adapters = EngineAdapters(loaded, ENGINES[format], tokenizer, rank)
+            if not may_lose:
+                refuse_lossy(adapters.losses, format, f"Merge with --target {adapters.engine}")
+            if format == "vllm":
+                report = write_vllm(adapters, folder)
+                save_tokenizer(folder)
+            else:
+                report = write_gguf(adapters, folder, save_tokenizer, quantization)
         # The server takes each expert's form and settings from there, even with no router.
         if format in ENGINES or (format == "peft" and loaded.router is not None):
             write_standalone_router(loaded, tokenizer, folder / ROUTER)
@@ -168,17 +155,42 @@ def _describe(route: Route | None) -> str:
     return f"The expert {route.leaders[0]}"
 
 
-def _engine_adapters(
+def _chat_templates(merged: MergedRepository) -> dict[str, str]:
+    """Return the chat template of each expert that needs another than the shared one."""
+    templates = merged.expert_templates()
+    for expert in merged.config().experts:
+        # An expert that was trained on a wrapper gets a chat template that writes it.
+        if (form := expert.prompt_form) and form["wrapper"] and not form["chat"]:
+            templates[expert.name] = form["chat_template"]
+    return templates
+
+
+def _save_tokenizer(
+    merged: MergedRepository, tokenizer: PreTrainedTokenizerBase, folder: Path
+) -> None:
+    """Write the tokenizer, and the merge's other side files, into one folder of the export."""
+    merged.copy_files(folder)
+    # This older file would override the end token that an expert brings.
+    (folder / SPECIAL_TOKENS_MAP_FILE).unlink(missing_ok=True)
+    tokenizer.save_pretrained(folder)
+    if folder.name != ROUTER:
+        # A stock checkpoint holds none of the router's encoder.
+        (folder / ENCODER_NOTICE).unlink(missing_ok=True)
+
+
+def _write_checkpoint(
     model: MediatorForCausalLM,
-    format: str,
+    route: Route | None,
     tokenizer: PreTrainedTokenizerBase,
-    rank: int | None,
-    may_lose: bool,
-) -> EngineAdapters:
-    adapters = EngineAdapters(model, ENGINES[format], tokenizer, rank)
-    if not may_lose:
-        refuse_lossy(adapters.losses, format, f"Merge with --target {adapters.engine}")
-    return adapters
+    templates: Mapping[str, str],
+    folder: Path,
+) -> ExportReport:
+    """Write the weights under `route`, and give `tokenizer` its lead expert's conventions."""
+    write_stock(model, route, folder)
+    if route is not None:
+        end_tokens = routed_generation_config(model, route).eos_token_id or []
+        adopt_conventions(tokenizer, end_tokens, templates.get(route.leaders[0]))
+    return ExportReport(_describe(route), weight_bytes(folder))
 
 
 def _write_peft(
@@ -197,7 +209,7 @@ def _write_peft(
         place = folder / ADAPTERS / name
         adapter = routed.adapter(rank, limits)
         adapter.save(place)
-        route = resolve_route(model.config.expert_names[expert], model.config, 1)
+        route = resolve_route(name, model.config, 1)
         routed_generation_config(model, route).save_pretrained(place)
         if name in templates:
             (place / CHAT_TEMPLATE_FILE).write_text(templates[name], encoding="utf-8")

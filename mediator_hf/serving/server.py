@@ -1,4 +1,4 @@
-"""serve(): checks its options, loads a merged model and answers requests until interrupted."""
+"""Check `serve`'s options, load a merged model, and answer requests until interrupted."""
 
 import importlib.util
 import math
@@ -6,10 +6,10 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -23,6 +23,9 @@ from .api.access import API_KEY_VARIABLE, Access
 from .engines.launching import exiting_on_sigterm, is_export, stopped
 from .engines.quantization import quantization_config
 from .engines.vllm.launch import serve_on_vllm
+
+if TYPE_CHECKING:
+    from .api.app import Application
 
 ENGINES = ("transformers", "vllm", "llama.cpp")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -55,56 +58,81 @@ def serve(
     Origin of a request must name the server or one of `allowed_hosts`. After a signal to stop,
     answers have `drain_seconds` to finish.
     """
-    if engine not in ENGINES:
-        raise OptionError(f"engine: {choice(engine, ENGINES)}")
-    if not all(map(importlib.util.find_spec, LIBRARIES + ("aiohttp",) * (engine == "llama.cpp"))):
-        raise OptionError("serving needs the `serve` extra: in the clone, pip install '.[serve]'")
-    if dtype not in DTYPES:
-        raise OptionError(f"dtype is one of {', '.join(DTYPES)}; got {dtype!r}")
-    if isinstance(engine_flags, str):
-        raise OptionError("engine_flags is a list, with an item for each flag and each value")
-    flags = [*map(str, engine_flags)]
-    api_key = os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key
-    if api_key is None and engine == "vllm":
-        api_key = os.environ.get("VLLM_API_KEY") or None
-    access = Access.for_address(
-        host, [] if api_key is None else [api_key], no_api_key, allowed_hosts
-    )
+    _check_engine(engine, engine_flags, device, dtype, kv_cache_tokens)
+    access = _access(engine, host, api_key, no_api_key, allowed_hosts)
     if not (isinstance(drain_seconds, int | float) and 0 <= drain_seconds < math.inf):
         raise OptionError(f"drain_seconds is a number from 0 up; got {drain_seconds!r}")
     name = str(user_path(model)) if str(model).startswith("~") else str(model)
+    flags = [*map(str, engine_flags)]
+    if engine == "transformers":
+        repository, options = _checked(model, device, dtype, quantization, kv_cache_tokens)
+        _check_address(host, port)
+        with _transformers_application(repository, name, options, kv_cache_tokens, access) as app:
+            _listen(app, host, port, drain_seconds)
+    elif engine == "vllm":
+        _check_address(host, port)
+        ours = [f"--host={host}", f"--port={port}"]
+        if dtype != "auto":
+            ours.append(f"--dtype={dtype}")
+        if quantization is not None:
+            ours.append(f"--quantization={quantization}")
+        with exiting_on_sigterm():
+            serve_on_vllm(model, name, [*ours, *flags], access, drain_seconds)
+    else:
+        from .engines.llama_cpp.launch import SERVER, llama_cpp_application
+
+        _check_address(host, port)
+        with (
+            exiting_on_sigterm(),
+            llama_cpp_application(model, name, flags, quantization, access) as (app, process),
+        ):
+            _listen(app, host, port, drain_seconds, until=process.wait)
+            if process.poll():
+                raise stopped(SERVER, process)
+
+
+def _check_engine(
+    engine: str, flags: Sequence[str], device: str, dtype: str, cache_tokens: int | None
+) -> None:
+    """Refuse an engine that cannot be started, and the options that it would not read."""
+    if engine not in ENGINES:
+        raise OptionError(f"engine: {choice(engine, ENGINES)}")
+    libraries = [*LIBRARIES, "aiohttp"] if engine == "llama.cpp" else LIBRARIES
+    if not all(map(importlib.util.find_spec, libraries)):
+        raise OptionError("serving needs the `serve` extra: in the clone, pip install '.[serve]'")
+    if dtype not in DTYPES:
+        raise OptionError(f"dtype is one of {', '.join(DTYPES)}; got {dtype!r}")
+    if isinstance(flags, str):
+        raise OptionError("engine_flags is a list, with an item for each flag and each value")
     if engine == "transformers":
         if flags:
             raise OptionError(f"only --engine vllm and llama.cpp take other flags, as {flags[0]}")
-        repository, options = _checked(model, device, dtype, quantization, kv_cache_tokens)
-        _check_address(host, port)
-        tokenizer = repository.tokenizer()
-        loaded = _load(repository, options)
-        run(name, loaded, tokenizer, host, port, kv_cache_tokens, access, drain_seconds)
         return
-    given = {"--device": device != "auto", "--kv-cache-tokens": kv_cache_tokens is not None}
-    given["--dtype"] = dtype != "auto" and engine == "llama.cpp"
+    given = {
+        "--device": device != "auto",
+        "--kv-cache-tokens": cache_tokens is not None,
+        "--dtype": dtype != "auto" and engine == "llama.cpp",
+    }
     if unused := [flag for flag in given if given[flag]]:
         raise OptionError(f"{unused[0]} is not for --engine {engine}; use that engine's own flags")
-    _check_address(host, port)
-    with exiting_on_sigterm():
-        if engine == "vllm":
-            own = [f"--host={host}", f"--port={port}"] + [f"--dtype={dtype}"] * (dtype != "auto")
-            own += [f"--quantization={quantization}"] * (quantization is not None)
-            serve_on_vllm(model, name, [*own, *flags], access, drain_seconds)
-        else:
-            from .engines.llama_cpp.launch import SERVER, llama_cpp_application
 
-            with llama_cpp_application(model, name, flags, quantization, access) as (app, process):
-                _listen(app, host, port, drain_seconds, until=process.wait)
-                if process.poll():
-                    raise stopped(SERVER, process)
+
+def _access(
+    engine: str, host: str, api_key: str | None, no_api_key: bool, allowed_hosts: Sequence[str]
+) -> Access:
+    """Return the rules of access, with the key from the environment if none is given."""
+    if api_key is None:
+        api_key = os.environ.get(API_KEY_VARIABLE)
+    if api_key is None and engine == "vllm":
+        api_key = os.environ.get("VLLM_API_KEY") or None
+    keys = [] if api_key is None else [api_key]
+    return Access.for_address(host, keys, no_api_key, allowed_hosts)
 
 
 def _checked(
     model: str | Path, device: str, dtype: str, quantization: str | None, cache_tokens: int | None
 ) -> tuple[MergedRepository, dict[str, Any]]:
-    """The merge, and the arguments that transformers loads it with."""
+    """Check transformers' options. Return the merge, and the arguments to load it with."""
     place = usable_device(device)
     if cache_tokens not in (None, 0) and not (
         isinstance(cache_tokens, int) and cache_tokens >= MIN_CACHE_TOKENS
@@ -130,7 +158,7 @@ def _quantization(config: MediatorConfig, method: str, device: torch.device, dty
 
 
 def _check_address(host: str, port: int) -> None:
-    """uvicorn would find out only after the model has been loaded."""
+    """Refuse an address that is taken. uvicorn would find out only after the model has loaded."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
@@ -146,30 +174,32 @@ def _load(repository: MergedRepository, options: dict[str, Any]) -> MediatorForC
         raise RepositoryError(f"cannot serve {repository.name}: {error}") from error
 
 
-def run(
+@contextmanager
+def _transformers_application(
+    repository: MergedRepository,
     name: str,
-    model: Any,
-    tokenizer: Any,
-    host: str,
-    port: int,
-    kv_cache_tokens: int | None = None,
-    access: Access | None = None,
-    drain_seconds: float = DRAIN_SECONDS,
-) -> None:
-    """Serve a loaded merge."""
+    options: dict[str, Any],
+    cache_tokens: int | None,
+    access: Access,
+) -> Iterator["Application"]:
+    """Load the merge with these `options`, and yield the application that serves it."""
+    # These import the `serve` extra, whose absence must get a plain error first.
     from .api.app import Application
     from .engines.transformers.engine import TransformersEngine
     from .preparation import Preparer
 
-    access = access or Access.for_address(host, [], False, ())
-    with closing(TransformersEngine(model, tokenizer, kv_cache_tokens)) as engine:
+    tokenizer, model = repository.tokenizer(), _load(repository, options)
+    with closing(TransformersEngine(model, tokenizer, cache_tokens)) as engine:
         print(engine.summary, file=sys.stderr, flush=True)
-        app = Application(Preparer(name, model, tokenizer), engine, access)
-        _listen(app, host, port, drain_seconds)
+        yield Application(Preparer(name, model, tokenizer), engine, access)
 
 
 def _listen(
-    app: Any, host: str, port: int, drain_seconds: float, until: Callable[[], object] | None = None
+    app: "Application",
+    host: str,
+    port: int,
+    drain_seconds: float,
+    until: Callable[[], object] | None = None,
 ) -> None:
     """Answer requests until a signal arrives, or `until` returns."""
     from .api.listening import DrainingServer

@@ -16,11 +16,11 @@ from engine_agreement import (
     greedy,
     routed_agreement,
     routed_command,
-    server,
     stock_agreement,
     stock_command,
 )
 from oracles import load
+from serving import server
 
 import mediator_hf
 from mediator_hf.demo import chat
@@ -103,7 +103,7 @@ def test_routes_and_tokens_are_those_of_transformers(engine, merged, model, expo
 
 def test_a_cached_prompt_stays_with_its_expert(model, client):
     # Longer than a block of vLLM's cache, and in a form that both experts read as it is.
-    prompt = {"prompt": " ".join(own["prompt"].strip() for own in PROMPTS[:16]) + "\n"}
+    prompt = {"prompt": " ".join(row["prompt"].strip() for row in PROMPTS[:16]) + "\n"}
     assert encoded(model.reader.tokenizer, prompt).shape[1] > 160
     answers = {name: expected(model, prompt, route=name) for name in ("sql", "helpdesk")}
     assert answers["sql"] != answers["helpdesk"]
@@ -152,7 +152,7 @@ def test_a_seed_repeats_a_sample(client):
 
 
 def test_the_interface_is_that_of_the_other_engines(export, client):
-    assert [own.id for own in client.models.list()] == [str(export), *SKILLS, "chat"]
+    assert [entry.id for entry in client.models.list()] == [str(export), *SKILLS, "chat"]
     reply = client.responses.create(model=str(export), input="Why?", max_output_tokens=2)
     assert reply.expert in reply.route
     with pytest.raises(openai.AuthenticationError):

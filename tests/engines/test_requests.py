@@ -9,9 +9,10 @@ import pytest
 import tiny
 import torch
 import transformers
-from engine_agreement import FLAGS, FLOAT32_FLAGS, ask, routed_command, server
+from engine_agreement import FLAGS, FLOAT32_FLAGS, ask, routed_command
 from oracles import load
 from servers import llama_2_tokenizer, penalised
+from serving import server
 
 import mediator_hf
 

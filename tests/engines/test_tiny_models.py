@@ -9,8 +9,9 @@ import pytest
 import tiny
 import torch
 import transformers
-from engine_agreement import FLAGS, FLOAT32_FLAGS, ask, encoded, greedy, routed_command, server
+from engine_agreement import FLAGS, FLOAT32_FLAGS, ask, encoded, greedy, routed_command
 from oracles import load
+from serving import server
 
 import mediator_hf
 
@@ -59,9 +60,9 @@ def merged(tmp_path_factory):
 
 def assert_answers_as_transformers(client, name, folder):
     model, tokenizer = load(folder), transformers.AutoTokenizer.from_pretrained(TOKENIZER)
-    wanted = [greedy(model, tokenizer, encoded(tokenizer, PROMPT), route=own) for own in ROUTES]
+    wanted = [greedy(model, tokenizer, encoded(tokenizer, PROMPT), route=route) for route in ROUTES]
     assert len(set(wanted)) == len(ROUTES)
-    assert [ask(client, name, PROMPT, extra_body={"route": own})[1] for own in ROUTES] == wanted
+    assert [ask(client, name, PROMPT, extra_body={"route": route})[1] for route in ROUTES] == wanted
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """Whatever shares its batch or its cache, an answer is what its stock fine-tune writes alone."""
 
 import asyncio
+import copy
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import speaking
@@ -15,6 +18,7 @@ from oracles import QUICK, close, load, slow, stock_members
 from servers import BATCHES, PATIENCE, needs_batching
 
 import mediator_hf
+from mediator_hf.runtime.routes import Route, resolve_route
 from mediator_hf.serving.api.requests import ChatBody, CompletionBody
 from mediator_hf.serving.engines.transformers import paged
 from mediator_hf.serving.engines.transformers.engine import TransformersEngine
@@ -24,11 +28,6 @@ from mediator_hf.serving.route_queue import RouteQueue
 TOKENIZER = speaking.TOKENIZER
 # Several pages of the cache.
 SHARED = " ".join(tiny.prompts("math", 4))
-
-
-@pytest.fixture(scope="module")
-def model():
-    return load(speaking.merged())
 
 
 class Harness:
@@ -43,8 +42,11 @@ class Harness:
             assert self.open.wait(PATIENCE)
             self.steps.append(bounds.diff().tolist())
 
-    def run(self, *bodies):
-        """The tokens of each answer, or its error. All have arrived before the second step."""
+    def run(self, *bodies, route=None):
+        """Return each answer's tokens, or its error. All have arrived before the second step.
+
+        A `route`, which no request could ask for, takes the place of the first body's.
+        """
 
         async def one(index, generation):
             tokens = [token async for token in self.engine.generate(generation)]
@@ -53,8 +55,10 @@ class Harness:
 
         async def together():
             generations = await asyncio.gather(*map(self.preparer.prepare, bodies))
+            if route is not None:
+                generations[0] = replace(generations[0], route=route)
             self.open.clear()
-            tasks = [asyncio.ensure_future(one(*own)) for own in enumerate(generations)]
+            tasks = [asyncio.ensure_future(one(*pair)) for pair in enumerate(generations)]
             await asyncio.sleep(0)
             self.open.set()
             return await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), PATIENCE)
@@ -66,10 +70,10 @@ class Harness:
 @contextmanager
 def harness(model, cache_tokens=2048):
     engine = TransformersEngine(model, TOKENIZER, cache_tokens)
-    own = Harness(model, engine)
+    server = Harness(model, engine)
     try:
-        with engine.backbone.model.register_forward_pre_hook(own.note, with_kwargs=True):
-            yield own
+        with engine.backbone.model.register_forward_pre_hook(server.note, with_kwargs=True):
+            yield server
     finally:
         engine.close()
 
@@ -91,7 +95,7 @@ def alone(stock, prompt, length=8, **settings):
 def test_different_routes_share_a_step(family):
     chats = [(name, speaking.chat(name, turns)) for name in speaking.SYSTEMS for turns in (1, 3)]
     with harness(load(speaking.merged(family))) as server:
-        answers = server.run(*(ChatBody(messages=own, max_tokens=8, seed=0) for _, own in chats))
+        answers = server.run(*(ChatBody(messages=chat, max_tokens=8, seed=0) for _, chat in chats))
     assert max(map(len, server.steps)) == len(chats)
     for (name, messages), answer in zip(chats, answers, strict=True):
         assert answer == speaking.own_answer(name, messages, family=family)
@@ -104,19 +108,63 @@ def test_a_cached_prefix_serves_its_own_route_only(model, monkeypatch):
         for name, read in (("math", whole), ("code", whole), ("math", whole % 32), ("qa", whole)):
             assert server.run(completion(name, SHARED)) == [alone(name, SHARED)]
             assert server.steps[0] == [read]
-    monkeypatch.setattr(paged, "salted", lambda tokens, route: tokens)
+    monkeypatch.setattr(paged, "salted", lambda tokens, key: tokens)
     with harness(model) as server:
         server.run(completion("math", SHARED))
         assert server.run(completion("code", SHARED)) != [alone("code", SHARED)]
 
 
 @needs_batching
+def test_a_cached_prefix_is_known_by_its_experts_content_and_coefficients(model, monkeypatch):
+    whole, body = len(TOKENIZER.encode(SHARED)), completion("math", SHARED, 2)
+    math, records = resolve_route("math", model.config, 1), model.config.experts
+
+    def tokens_read(route=math, **changes):
+        """The tokens that are not taken from the cache, once math's record has these changes."""
+        config = SimpleNamespace(experts=[replace(records[0], **changes), *records[1:]])
+        with monkeypatch.context() as patch:
+            backbone = copy.copy(server.engine.backbone)
+            backbone.merge = SimpleNamespace(config=config)
+            patch.setattr(server.engine.backbone, "cache_key", backbone.cache_key)
+            server.run(body, route=route)
+        return server.steps[0][0]
+
+    with harness(model) as server:
+        assert [tokens_read(), tokens_read()] == [whole, whole % 32]
+        assert tokens_read(name="renamed") == whole % 32
+        assert tokens_read(replace(math, lead_experts=[1])) == whole % 32
+        assert tokens_read(id="0123456789abcdef") == whole
+        assert tokens_read(replace(math, coefficients=math.coefficients / 2)) == whole
+
+
+@pytest.mark.parametrize("cache_tokens", [2048, 0], ids=["batched", "alone"])
+def test_coefficients_may_differ_by_layer_and_have_any_sum(model, cache_tokens):
+    names = model.config.expert_names
+    coefficients = torch.zeros(1, 4, len(names))
+    coefficients[0, 0, names.index("math")] = 1.5
+    coefficients[0, 2, names.index("qa")] = -1
+    route = Route(names, coefficients, [names.index("base")])
+    stock, base = copy.deepcopy(speaking.stock("base")), speaking.stock("base").state_dict()
+    for name, weight in stock.state_dict().items():
+        for layer, expert, scale in ((0, "math", 1.5), (2, "qa", -1)):
+            if f".layers.{layer}." in name:
+                weight += scale * (speaking.stock(expert).get_parameter(name).detach() - base[name])
+    # The mean over the layers must be another route to the cache.
+    mean = replace(route, coefficients=route.weights)
+    with harness(model, cache_tokens) as server:
+        [averaged] = server.run(completion("base", SHARED), route=mean)
+        answers = server.run(completion("base", SHARED), completion("code", SHARED), route=route)
+    assert answers == [alone(stock, SHARED), alone("code", SHARED)]
+    assert averaged != answers[0]
+
+
+@needs_batching
 def test_a_long_prompt_does_not_hold_up_a_short_one(model):
     long = ["x" * 500, "y" * 500, "z" * 500]
     with harness(model) as server:
-        answers = server.run(*(completion("math", own, 1) for own in (*long, "12")))
+        answers = server.run(*(completion("math", prompt, 1) for prompt in (*long, "12")))
     assert server.ended[0] == 3
-    assert answers == [alone("math", own, 1) for own in (*long, "12")]
+    assert answers == [alone("math", prompt, 1) for prompt in (*long, "12")]
 
 
 @needs_batching
@@ -168,12 +216,13 @@ def test_seeds_are_kept_apart_without_a_batch(model):
     prompts = tiny.prompts("chat", 4)
     with harness(model, 0) as server:
         assert "not batched" in server.engine.summary
-        answers = server.run(*(completion("chat", own) for own in prompts))
-    assert answers == [alone("chat", own) for own in prompts]
+        answers = server.run(*(completion("chat", prompt) for prompt in prompts))
+    assert answers == [alone("chat", prompt) for prompt in prompts]
 
 
 SIZES = {"vocab_size": 320, "eos_token_id": 0, "bos_token_id": 0, "initializer_range": 0.1}
-# Not every version of transformers can batch these.
+# The manual says that these two are served without a batch.
+UNBATCHED = ("bloom", "falcon")
 OLDER = {
     "gptj": transformers.GPTJConfig(**SIZES, n_embd=64, n_layer=2, n_head=4, rotary_dim=8),
     "bloom": transformers.BloomConfig(**SIZES, hidden_size=64, n_layer=2, n_head=4),
@@ -183,6 +232,7 @@ OLDER = {
 }
 
 
+@pytest.mark.usefixtures("no_self_check")
 @pytest.mark.parametrize("family", ["bloom", *map(slow, ["gptj", "falcon", *tiny.FAMILIES])])
 def test_every_family_is_served(family, tmp_path, monkeypatch):
     monkeypatch.setattr(tiny, "FAMILIES", tiny.FAMILIES | OLDER)
@@ -192,48 +242,61 @@ def test_every_family_is_served(family, tmp_path, monkeypatch):
     with harness(load(out)) as server:
         answers = server.run(*(completion(*case) for case in cases))
     assert answers == [alone(stock_members(pool)[name], prompt) for name, prompt in cases]
-    assert server.steps or family in OLDER or not BATCHES, server.engine.summary
+    batched = BATCHES and family not in UNBATCHED
+    assert bool(server.steps) == batched, server.engine.summary
+    assert server.engine.summary.startswith("Requests are batched") == batched
 
 
 @needs_batching
-def test_a_sliding_window_is_kept_in_a_batch():
-    stock, prompts = tiny.base_model("mistral", sliding_window=16), [SHARED, "12", SHARED[:14]]
-    expected = [alone(stock, own) for own in prompts]
-    with harness(stock) as server:
-        assert server.run(*(completion("merged", own) for own in prompts)) == expected
+@pytest.mark.usefixtures("no_self_check")
+def test_a_sliding_window_is_kept_in_a_batch(tmp_path):
+    base, prompts = tiny.base_model("mistral", sliding_window=16), [SHARED, "12", SHARED[:14]]
+    expert, out = tiny.fine_tuned(base, "math"), tmp_path / "merged"
+    experts = {"math": tiny.save(expert, tmp_path / "math")}
+    mediator_hf.merge(
+        base=tiny.save(base, tmp_path / "base"), experts=experts, recipe="lossless", out=out
+    )
+    expected = [alone(expert, prompt) for prompt in prompts]
+    with harness(load(out)) as server:
+        assert server.run(*(completion("math", prompt) for prompt in prompts)) == expected
     assert [1, 1, 1] in server.steps
 
 
 @needs_batching
-def test_a_model_that_ignores_the_packing_is_not_batched():
-    stock = tiny.base_model()
-    with harness(stock) as server:
-        assert server.run(completion("merged", SHARED)) == [alone(stock, SHARED)]
+def test_a_model_that_ignores_the_packing_is_not_batched(model):
+    with harness(model) as server:
+        assert server.run(completion("math", SHARED)) == [alone("math", SHARED)]
         assert server.steps
 
     def forget_positions(module, args, kwargs):
-        return args, kwargs | {"position_ids": None}
+        # A plain pass gives no positions, so only a packed one changes.
+        if (positions := kwargs.get("position_ids")) is not None:
+            kwargs["position_ids"] = torch.zeros_like(positions)
+        return args, kwargs
 
-    stock.model.register_forward_pre_hook(forget_positions, with_kwargs=True)
-    with harness(stock) as server:
-        assert "not batched" in server.engine.summary
+    decoder = model.backbone.model
+    with (
+        decoder.register_forward_pre_hook(forget_positions, with_kwargs=True),
+        harness(model) as server,
+    ):
+        assert "not batched, because the model computes other scores" in server.engine.summary
 
 
 def test_waiting_prompts_are_routed_together_and_fail_apart(model):
     sizes = []
 
-    def route(ids, mask):
-        sizes.append(len(ids))
-        if (mask.sum(1) == 1).any():
+    def route(prompts):
+        sizes.append(len(prompts))
+        if [70] in prompts:
             raise RuntimeError("too short")
-        return model.route(ids, mask)
+        return model.route_prompts(prompts)
 
     async def together(prompts):
         queue = RouteQueue(route)
         return await asyncio.gather(*map(queue.route, prompts), return_exceptions=True)
 
     prompts = [speaking.asked(speaking.chat(n))["input_ids"][0].tolist() for n in speaking.SYSTEMS]
-    assert [own.leaders[0] for own in asyncio.run(together(prompts))] == list(speaking.SYSTEMS)
+    assert [found.leaders[0] for found in asyncio.run(together(prompts))] == list(speaking.SYSTEMS)
     assert sizes == [4]
     bad, good = asyncio.run(together([[70], prompts[1]]))
     assert (str(bad), good.leaders) == ("too short", ["code"])

@@ -5,14 +5,16 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import speaking
 import tiny
-import transformers
 from openai.types import chat, responses
 from openai.types.chat.chat_completion_stream_options_param import ChatCompletionStreamOptionsParam
 from openai.types.responses.response_input_param import FunctionCallOutput
 from openai.types.shared_params import FunctionDefinition, Reasoning
+from oracles import load
 
 from mediator_hf import OptionError
+from mediator_hf.serving.api.prompting import ChatPrompt
 from mediator_hf.serving.api.requests import ChatBody, CompletionBody, ResponseBody
 from mediator_hf.serving.preparation import Preparer
 
@@ -136,14 +138,30 @@ def test_neutral_values_are_accepted():
     parsed(ResponseBody, **shared, include=[], background=False, truncation="disabled")
 
 
-def dispatched(body, template=tiny.CHATML, more_tokens=()):
+@pytest.fixture(scope="module")
+def prepared():
+    """prepared(body) is the text of the base's prompt, and that of its end tokens."""
+    model = load(speaking.merged(), reformat_prompts=False)
+
+    def prepare(body, template=tiny.CHATML, more_tokens=()):
+        tokenizer = tiny.tokenizer()
+        tokenizer.chat_template = template
+        tokenizer.add_tokens(list(more_tokens), special_tokens=True)
+        preparer = Preparer("merged", model, tokenizer)
+        preparer.text_config = SimpleNamespace(vocab_size=len(tokenizer))
+        generation = asyncio.run(preparer.prepare(body.model_copy(update={"model": "base"})))
+        return tokenizer.decode(generation.prompt), tokenizer.decode(generation.end_tokens)
+
+    return prepare
+
+
+def test_the_router_is_given_the_messages_that_the_template_saw():
     tokenizer = tiny.tokenizer()
-    tokenizer.chat_template = template
-    tokenizer.add_tokens(list(more_tokens), special_tokens=True)
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer))
-    model = SimpleNamespace(config=config, generation_config=transformers.GenerationConfig())
-    generation = asyncio.run(Preparer("merged", model, tokenizer).prepare(body))
-    return tokenizer.decode(generation.prompt), tokenizer.decode(generation.end_tokens)
+    tokenizer.chat_template = turns(ONE_SYSTEM)
+    rest = [{"role": "developer", "content": [{"type": "text", "text": "B"}]}, USER]
+    chat = ChatPrompt(tokenizer, parsed(ResponseBody, instructions="A", input=rest), []).render()
+    assert chat.text == "[system A\n\nB][user hello]"
+    assert chat.messages == [{"role": "system", "content": "A\n\nB"}, USER]
 
 
 def turns(condition="true", otherwise=""):
@@ -169,16 +187,16 @@ ONE_SYSTEM = "m.role == 'user' or loop.first and m.role == 'system'"
         (turns(ONE_SYSTEM, RAISES), "[system A\n\nB][user hello]"),
     ],
 )
-def test_instructions_and_developer_messages_all_reach_the_model(template, expected):
+def test_instructions_and_developer_messages_all_reach_the_model(prepared, template, expected):
     rest = [{"role": "developer", "content": "B"}, USER]
     body = parsed(ChatBody, messages=[{"role": "system", "content": "A"}, *rest])
-    assert dispatched(body, template)[0] == expected
-    assert dispatched(parsed(ResponseBody, instructions="A", input=rest), template)[0] == expected
+    assert prepared(body, template)[0] == expected
+    assert prepared(parsed(ResponseBody, instructions="A", input=rest), template)[0] == expected
 
 
-def test_instructions_go_before_a_system_message():
+def test_instructions_go_before_a_system_message(prepared):
     body = parsed(ResponseBody, instructions="A", input=[{"role": "system", "content": "B"}, USER])
-    assert dispatched(body, turns())[0] == "[system A][system B][user hello]"
+    assert prepared(body, turns())[0] == "[system A][system B][user hello]"
 
 
 @pytest.mark.parametrize(
@@ -192,25 +210,25 @@ def test_instructions_go_before_a_system_message():
         ({"chat_template_kwargs": {"enable_thinking": True}}, "`enable_thinking`"),
     ],
 )
-def test_what_the_template_would_leave_out_is_refused(fields, message):
+def test_what_the_template_would_leave_out_is_refused(prepared, fields, message):
     with pytest.raises(OptionError, match=message):
-        dispatched(parsed(ChatBody, **fields), turns(USUAL_ROLES))
+        prepared(parsed(ChatBody, **fields), turns(USUAL_ROLES))
 
 
-def test_a_template_need_not_know_what_is_turned_off():
+def test_a_template_need_not_know_what_is_turned_off(prepared):
     fields = {"tools": [{"name": "add"}], "tool_choice": "none"}
     body = parsed(ChatBody, **fields, chat_template_kwargs={"enable_thinking": False})
-    assert dispatched(body, turns())[0] == "[user hello]"
+    assert prepared(body, turns())[0] == "[user hello]"
 
 
-def test_a_template_need_not_write_names_that_tell_nobody_apart():
+def test_a_template_need_not_write_names_that_tell_nobody_apart(prepared):
     messages = [USER | {"name": "User"}, {"role": "assistant", "content": "hi", "name": "agent"}]
     body = parsed(ChatBody, messages=messages * 2)
-    assert dispatched(body, turns())[0] == "[user hello][assistant hi]" * 2
+    assert prepared(body, turns())[0] == "[user hello][assistant hi]" * 2
 
 
-def test_one_prompt_may_come_in_a_list():
-    assert dispatched(parsed(CompletionBody, prompt=["good night"]))[0] == "good night"
+def test_one_prompt_may_come_in_a_list(prepared):
+    assert prepared(parsed(CompletionBody, prompt=["good night"]))[0] == "good night"
 
 
 def test_top_p_outranks_a_greedy_generation_config():
@@ -218,11 +236,11 @@ def test_top_p_outranks_a_greedy_generation_config():
     assert body.settings() == {"top_p": 0.8, "do_sample": True}
 
 
-def test_a_suffix_is_for_a_model_that_fills_in_the_middle():
+def test_a_suffix_is_for_a_model_that_fills_in_the_middle(prepared):
     body = parsed(CompletionBody, prompt="f(", suffix=")")
     with pytest.raises(OptionError, match=r"^suffix"):
-        dispatched(body)
+        prepared(body)
     marks = ["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|file_sep|>"]
-    prompt, ends = dispatched(body, more_tokens=marks)
+    prompt, ends = prepared(body, more_tokens=marks)
     assert prompt == "<|fim_prefix|>f(<|fim_suffix|>)<|fim_middle|>"
     assert "<|endoftext|>" in ends and "<|file_sep|>" in ends

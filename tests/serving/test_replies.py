@@ -7,17 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 import speaking
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from oracles import load
 from pydantic import TypeAdapter
 from servers import PATIENCE, Scripted, in_process, llama_2_tokenizer, wait_until
-from tokenizers import Tokenizer, decoders, models
-from transformers import PreTrainedTokenizerFast
-
-from mediator_hf.serving.api.text import AnswerText, Detokenizer, StopStrings
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -38,16 +32,16 @@ TEMPLATE = (
 def client(tiny_merge):
     model = load(tiny_merge("lossless", "qwen2"), reformat_prompts=False)
     model.reader.tokenizer.chat_template = TEMPLATE
-    with in_process(model, Scripted()) as own:
-        own.engine = own.app.engine
-        yield own
+    with in_process(model, Scripted()) as client:
+        client.engine = client.app.engine
+        yield client
 
 
 def ask(client, stream=False, messages=HELLO, **options):
     """The message's content, reasoning and calls, and why it ended."""
     reply = client.chat.completions.create(model="qa", messages=messages, stream=stream, **options)
     if stream:
-        chunks = [ChatCompletionChunk.model_validate(own.to_dict()).choices[0] for own in reply]
+        chunks = [ChatCompletionChunk.model_validate(part.to_dict()).choices[0] for part in reply]
         parts, reason = [chunk.delta for chunk in chunks], chunks[-1].finish_reason
         assert not any(chunk.finish_reason for chunk in chunks[:-1])
     else:
@@ -88,7 +82,7 @@ def test_a_response_has_an_item_for_each_part(client):
     client.engine.say(FULL)
     whole = Response.model_validate(client.responses.create(model="qa", input="hello").to_dict())
     with client.responses.stream(model="qa", input="hello") as stream:
-        deltas = [own.delta for own in stream if own.type == "response.output_text.delta"]
+        deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
         streamed = stream.get_final_response()
     for reply in (whole, streamed):
         reasoning, _, *calls = reply.output
@@ -108,7 +102,7 @@ def test_tools_and_their_results_reach_the_template(client):
     function, mood = {"name": "add", "arguments": '{"a": 4}'}, {"mood": "calm"}
     messages = [
         {"role": "system", "content": "Be"},
-        {"role": "user", "content": [{"type": "text", "text": own} for own in "ab"]},
+        {"role": "user", "content": [{"type": "text", "text": letter} for letter in "ab"]},
         {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "function": function}]},
         {"role": "tool", "tool_call_id": "1", "content": "5"},
     ]
@@ -232,49 +226,6 @@ def test_a_failure_is_reported_without_its_details(client):
         ask(client, stream=True)
     *_, last = client.responses.create(model="qa", input="hello", stream=True)
     assert last.response.status == "failed"
-
-
-def word_pieces():
-    """Like Llama 2's, this tokenizer drops the space that starts a text."""
-    pieces = ["<s>", "▁a", "▁", "b", "<0xC3>", "<0xA9>"]
-    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
-    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
-    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
-
-
-@pytest.mark.parametrize(
-    ("tokenizer", "runs"),
-    [
-        (speaking.TOKENIZER, [[token] for token in range(320)]),
-        (word_pieces(), [[0], [1], [2], [3], [4, 5]]),
-    ],
-    ids=["bytes", "pieces"],
-)
-@settings(deadline=None, database=None, derandomize=True)
-@given(data=st.data())
-def test_text_by_the_token_is_the_whole_text(tokenizer, runs, data):
-    tokens = [token for run in data.draw(st.lists(st.sampled_from(runs))) for token in run]
-    reader = Detokenizer(tokenizer, skip_special_tokens=True)
-    text = "".join(map(reader.feed, tokens)) + reader.flush()
-    assert text == tokenizer.decode(tokens, skip_special_tokens=True)
-
-
-@settings(deadline=None, database=None, derandomize=True)
-@given(st.text("ab", max_size=12), st.text("ab", min_size=1, max_size=4), st.integers(1, 3))
-def test_a_stop_string_is_found_however_the_text_is_split(text, stop, size):
-    watch = StopStrings([stop], cut=True)
-    kept = [watch.feed(text[start : start + size]) for start in range(0, len(text), size)]
-    assert ("".join(kept) + watch.flush(), watch.found) == (text.partition(stop)[0], stop in text)
-
-
-@settings(deadline=None, database=None, derandomize=True)
-@given(st.text("ab é\n", min_size=1), st.text("ab é\n"))
-def test_a_completion_joins_its_prompt_as_their_tokens_do(before, after):
-    prompt = LLAMA_2.encode("x" + before)
-    tokens = LLAMA_2.encode("\n" + after)[len(LLAMA_2.encode("\n")) :]
-    reader = AnswerText(LLAMA_2, [], False, True, continues=prompt)
-    assert "".join(map(reader.feed, tokens)) + reader.flush() == after
 
 
 def test_only_a_completion_starts_with_a_space(client, monkeypatch):

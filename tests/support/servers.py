@@ -1,6 +1,8 @@
-"""The server on a loopback port, in this process or in its own, and the answers it must give."""
+"""Run the server on a loopback port, talk to it, and work out the answers that it must give."""
 
 import asyncio
+import http.client
+import json
 import os
 import re
 import signal
@@ -19,12 +21,15 @@ import speaking
 import torch
 import transformers
 from packaging.version import Version
+from prometheus_client.parser import text_string_to_metric_families
 
 from mediator_hf.serving.api.app import Application
 from mediator_hf.serving.api.listening import DrainingServer
 from mediator_hf.serving.engines.transformers.engine import TransformersEngine
 from mediator_hf.serving.preparation import Preparer
 
+MATH = speaking.chat("math")
+CHAT = "/v1/chat/completions"
 LENGTH = 12
 PATIENCE = 120
 BATCHES = Version(transformers.__version__) >= Version("5.27")
@@ -43,9 +48,46 @@ def connect(port, key="unused"):
     return openai.OpenAI(base_url=address, api_key=key, max_retries=0, timeout=PATIENCE)
 
 
+def connection(client):
+    return http.client.HTTPConnection("127.0.0.1", client.base_url.port, timeout=PATIENCE)
+
+
+def fetch(client, path, body=None, **headers):
+    """Send a request that the openai client would not, and return the status and the text."""
+    with closing(connection(client)) as link:
+        link.request("GET" if body is None else "POST", path, body, headers)
+        reply = link.getresponse()
+        return reply.status, reply.read().decode()
+
+
+def metric(client, name, **labels):
+    """Return the sum of one of our metrics, over its series that have these labels."""
+    families = text_string_to_metric_families(fetch(client, "/metrics")[1])
+    samples = [sample for family in families for sample in family.samples]
+    return sum(
+        sample.value
+        for sample in samples
+        if sample.name == f"mediator_{name}" and labels.items() <= sample.labels.items()
+    )
+
+
+def configured(**settings):
+    """Return the client's keywords that send these settings as a `generation_config`."""
+    return {"extra_body": {"generation_config": json.dumps(settings)}}
+
+
+def chat_body(**fields):
+    return json.dumps({"messages": MATH, "max_tokens": 2} | fields)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @contextmanager
 def in_process(model, engine=None, drain_seconds=0):
-    """A client, whose `app` and `server` are those that it talks to."""
+    """Serve `model` in a thread. Yield a client whose `app` and `server` are what it talks to."""
     tokenizer = model.reader.tokenizer
     engine = engine or TransformersEngine(model, tokenizer)
     app = Application(Preparer("merged", model, tokenizer), engine)
@@ -65,8 +107,8 @@ def in_process(model, engine=None, drain_seconds=0):
 
 @contextmanager
 def in_subprocess(folder, log, *flags, key="unused", **environment):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    """Run `mediator serve` with its output in `log`, yield a client, and then stop it by Ctrl-C."""
+    port = free_port()
     command = [Path(sys.executable).with_name("mediator"), "serve", folder.name, *flags]
     with log.open("w") as output:
         server = subprocess.Popen(
@@ -103,8 +145,8 @@ def text(tokens):
     return speaking.TOKENIZER.decode(tokens, skip_special_tokens=True)
 
 
-def own(expert, messages, **settings):
-    """What the stock fine-tune writes, in its own form and with the seed 0."""
+def expert_text(expert, messages, **settings):
+    """Return what the stock fine-tune writes, in its prompt form and with the seed 0."""
     return text(speaking.own_answer(expert, messages, **{"max_new_tokens": LENGTH} | settings))
 
 
@@ -115,7 +157,9 @@ class Scripted:
         self.script, self.asked = [], []
 
     def say(self, words, end=True):
-        self.script = speaking.TOKENIZER.encode(words) + [speaking.TOKENIZER.eos_token_id] * end
+        self.script = speaking.TOKENIZER.encode(words)
+        if end:
+            self.script.append(speaking.TOKENIZER.eos_token_id)
 
     async def generate(self, generation):
         self.asked.append(generation)
@@ -132,7 +176,7 @@ class Scripted:
 
 
 def llama_2_tokenizer():
-    """A mark stands for a space, and decoding drops the one that starts a text."""
+    """Return a tokenizer that has a mark for a space, and drops the one that starts a text."""
     letters = string.ascii_lowercase
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *letters]
     pieces += [f"▁{letter}" for letter in letters]
@@ -144,7 +188,7 @@ def llama_2_tokenizer():
 
 @torch.no_grad()
 def penalised(model, prompt, length, frequency, presence, bias=None, **options):
-    """The greedy tokens under the formula in OpenAI's documentation, one forward pass each."""
+    """Return the greedy tokens under the formula in OpenAI's documentation, one pass for each."""
     written = []
     while len(written) < length:
         scores = model(torch.tensor([prompt + written]), **options).logits[0, -1]

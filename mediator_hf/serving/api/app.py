@@ -1,29 +1,25 @@
-"""The HTTP application: OpenAI's endpoints in front of a preparer and any engine."""
+"""Build the HTTP application, which puts OpenAI's paths in front of a preparer and an engine."""
 
 import asyncio
-import json
-import logging
-import time
-import uuid
-from collections.abc import AsyncGenerator, Callable, Coroutine
-from contextlib import aclosing, nullcontext, suppress
+from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from mediator_hf.runtime.errors import OptionError, RouteError
 from mediator_hf.serving.engines.engine import Engine, Generation
 from mediator_hf.serving.preparation import Preparer
 
 from .access import Access
-from .admission import LARGE_BODY_BYTES, Admission
+from .admission import Admission
 from .answer import Answer
+from .endpoint import Endpoint, event_text
 from .fields import Json
 from .metrics import Metrics
 from .parsing import MessageParser, response_template
@@ -34,27 +30,24 @@ from .requests import (
     CompletionBody,
     ConversationBody,
     ResponseBody,
-    UnknownFieldError,
 )
 from .responses import ResponseReply
 from .text import AnswerText
-
-logger = logging.getLogger(__name__)
 
 ENDPOINTS: dict[str, tuple[type[Body], type[Reply]]] = {
     "/v1/chat/completions": (ChatBody, ChatReply),
     "/v1/completions": (CompletionBody, CompletionReply),
     "/v1/responses": (ResponseBody, ResponseReply),
 }
-UPLOAD_SECONDS = 60
 # A body may have so many bytes for each token of the context, or the minimum if that is more.
 BODY_BYTES_PER_TOKEN, MIN_BODY_BYTES = 16, 2**20
-FAILED = "The server failed on this request. Its log has the cause."
 
 
 class Refusal(JSONResponse):
-    """uvicorn keeps an unread part of a body for as long as the client holds its connection, so
-    this takes that part first."""
+    """An error reply that first takes what has arrived of the request's body.
+
+    uvicorn would keep that unread part for as long as the client held its connection.
+    """
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A client that waits for leave to send its body has sent none, and this would give it.
@@ -66,13 +59,16 @@ class Refusal(JSONResponse):
 
 
 class Application:
+    """The ASGI application. `preparer` makes a request into a Generation, and `engine` writes
+    it."""
+
     def __init__(self, preparer: Preparer, engine: Engine, access: Access | None = None) -> None:
         self.preparer, self.engine, self.access = preparer, engine, access or Access()
         self.metrics = Metrics(preparer.experts)
         self.template = response_template(preparer.tokenizer, preparer.text_config)
         self.max_bytes = max(MIN_BODY_BYTES, BODY_BYTES_PER_TOKEN * preparer.context)
         self.admission = Admission(self.max_bytes)
-        # They are tokenised in turn, so that they cannot take every thread from the small ones.
+        # Large bodies are tokenised in turn, so that they cannot take every thread from small ones.
         self.large_bodies = asyncio.Lock()
         self.app = Starlette(
             routes=[
@@ -82,8 +78,8 @@ class Application:
                 Route("/v1/models", self._models, methods=["GET", "OPTIONS"]),
                 Route("/v1/models/{name:path}", self._model),
                 *(
-                    Route(path, Endpoint(self, *own), methods=["POST"])
-                    for path, own in ENDPOINTS.items()
+                    Route(path, Endpoint(self, *types), methods=["POST"])
+                    for path, types in ENDPOINTS.items()
                 ),
             ],
             exception_handlers={HTTPException: self._refuse},
@@ -93,7 +89,7 @@ class Application:
         await (self.refusal(scope) or self.app)(scope, receive, send)
 
     def refusal(self, scope: Scope) -> Response | None:
-        """The reply to a request that may not use the server."""
+        """Return the reply to a request that may not use the server, or None if it may."""
         if scope["type"] == "lifespan" or not (refused := self.access.refusal(scope)):
             return None
         status, message = refused
@@ -103,6 +99,7 @@ class Application:
         return response
 
     def error(self, message: str, status: int) -> Response:
+        """Count an error, and return its reply."""
         self.metrics.errors.labels(status).inc()
         return Refusal(error_body(message, status), status)
 
@@ -115,9 +112,9 @@ class Application:
         return JSONResponse({"status": "ok"})
 
     async def _load_model(self, request: Request) -> Response:
-        """`transformers chat` waits for this event."""
+        """Say that the model is ready, which `transformers chat` waits for."""
         event = {"status": "ready", "model": self.preparer.name, "cached": True}
-        return Response(_event(event), media_type="text/event-stream")
+        return Response(event_text(event), media_type="text/event-stream")
 
     async def _metrics(self, request: Request) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -133,6 +130,8 @@ class Application:
     def answer(
         self, body: Body, generation: Generation, tokens: AsyncGenerator[int, None]
     ) -> Answer:
+        """Return the reader that turns an engine's `tokens` into the message that `body` asks
+        for."""
         tokenizer, parser = self.preparer.tokenizer, None
         chat = body if isinstance(body, ConversationBody) else None
         if chat and self.template:
@@ -154,115 +153,3 @@ class Application:
 def _model_entry(name: str) -> Json:
     state = {"value": "loaded"}
     return {"id": name, "object": "model", "created": 0, "owned_by": "", "status": state}
-
-
-class Endpoint:
-    """Speaks ASGI itself, so that one block holds an answer from its start to its last byte."""
-
-    def __init__(self, app: Application, body_type: type[Body], reply_type: type[Reply]) -> None:
-        self.app, self.body_type, self.reply_type = app, body_type, reply_type
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app, request = self.app, Request(scope, receive)
-        try:
-            with app.admission.place() as make_room:
-                async with app.admission.until_drained():
-                    content = await _read(request, app.max_bytes, make_room)
-                return await _while_connected(self._answer(request, content, send), receive)
-        except ClientDisconnect:
-            return None
-        except Exception as error:
-            refusal = app.error(*_explained(error))
-        return await refusal(scope, receive, send)
-
-    async def _answer(self, request: Request, content: bytes, send: Send) -> None:
-        app, arrival = self.app, time.monotonic()
-        turn = app.large_bodies if len(content) > LARGE_BODY_BYTES else nullcontext()
-        async with app.admission.until_drained(), turn:
-            body = await asyncio.to_thread(self.body_type.parse, content)
-            generation = await app.preparer.prepare(body)
-        request_id = request.headers.get("x-request-id", "")[:128] or str(uuid.uuid4())
-        async with aclosing(app.engine.generate(generation)) as tokens:
-            answer = app.answer(body, generation, tokens)
-            reply = self.reply_type(request_id, app.preparer.name, body, answer)
-            with app.metrics.track(answer, arrival):
-                async with app.admission.until_drained():
-                    await answer.start()
-                    whole = None if body.stream else await reply.whole()
-                if whole is None:
-                    return await _stream(reply, send, app.admission)
-        response = Response(_json(whole), 200, {"x-request-id": request_id}, "application/json")
-        await response(request.scope, request.receive, send)
-
-
-def _explained(error: Exception) -> tuple[str, int]:
-    """Return the message and the status that a client gets for an error."""
-    if isinstance(error, HTTPException):
-        return error.detail, error.status_code
-    if isinstance(error, OptionError | RouteError):
-        return str(error), 422 if isinstance(error, UnknownFieldError) else 400
-    logger.error("A request failed.", exc_info=error)
-    return FAILED, 500
-
-
-def _json(value: Json) -> str:
-    # In ASCII, because some clients split a stream at every line break that Unicode has.
-    return json.dumps(value, separators=(",", ":"))
-
-
-async def _read(request: Request, limit: int, make_room: Callable[[int], None]) -> bytes:
-    def admit(size: int) -> None:
-        if size > limit:
-            raise HTTPException(413, f"The body is larger than {limit} bytes.")
-        make_room(size)
-
-    if (declared := request.headers.get("content-length", "")).isdigit():
-        admit(int(declared))
-    content = bytearray()
-    try:
-        async with asyncio.timeout(UPLOAD_SECONDS):
-            async for chunk in request.stream():
-                admit(len(content) + len(chunk))
-                content += chunk
-    except TimeoutError as error:
-        raise HTTPException(408, f"The body took more than {UPLOAD_SECONDS} seconds.") from error
-    return bytes(content)
-
-
-async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    """Once the body has been read, the only message left to receive says that the client left."""
-    tasks = [asyncio.ensure_future(work), asyncio.ensure_future(receive())]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-    if not tasks[0].cancelled():
-        tasks[0].result()
-
-
-async def _stream(reply: Reply, send: Send, admission: Admission) -> None:
-    async def write(text: str, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
-    headers = [
-        (b"content-type", b"text/event-stream; charset=utf-8"),
-        (b"cache-control", b"no-cache"),
-        (b"x-request-id", reply.id.encode("latin-1")),
-    ]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    try:
-        async with admission.until_drained():
-            async for event in reply.events():
-                await write(_event(event))
-    except Exception as error:
-        # The status has been sent, so the stream itself must say so.
-        reply.answer.finish_reason = "error"
-        await write("".join(map(_event, reply.failure(*_explained(error)))))
-    await write(reply.last_event, more=False)
-
-
-def _event(event: Json) -> str:
-    name = f"event: {event['type']}\n" if "type" in event else ""
-    return f"{name}data: {_json(event)}\n\n"

@@ -1,4 +1,4 @@
-"""Prometheus metrics, by the expert that led each answer."""
+"""Keep Prometheus metrics, by the expert that led each answer."""
 
 import time
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class Metrics:
+    """The server's metrics, in a `registry` apart from the process's."""
+
     def __init__(self, experts: list[str]) -> None:
         self.registry = CollectorRegistry()
 
@@ -41,10 +43,12 @@ class Metrics:
 
     @contextmanager
     def track(self, answer: Answer, arrival: float) -> Iterator[None]:
+        """Count an answer that is written during the block. `arrival` is a time.monotonic()."""
         generation, expert = answer.generation, answer.generation.expert
         self.read.labels(expert).inc(len(generation.prompt))
         for name, weight in generation.weights.items():
-            self.weight.labels(name).inc(weight)
+            # A counter cannot fall, and a coefficient may be negative.
+            self.weight.labels(name).inc(abs(weight))
         try:
             with self.running.labels(expert).track_inprogress():
                 yield

@@ -77,9 +77,6 @@ class ChatPrompt:
         self.tools, self.variables = body.offered_tools, body.chat_template_kwargs or {}
         self.template = tokenizer.get_chat_template(tools=self.tools)
 
-    def text(self) -> str:
-        return self.render().text
-
     def render(self) -> RenderedChat:
         """Write the first form of the conversation of which the template loses nothing."""
         self._check_variables()

@@ -1,1 +1,2 @@
-"""The engines that write an answer's tokens, behind one interface."""
+"""An engine writes the tokens of an answer. `engine.Engine` is the interface that all three
+have."""

@@ -1,9 +1,14 @@
-"""What the server asks of an engine: the tokens of one fully specified answer."""
+"""Define what the server asks of an engine: the tokens of one fully specified answer."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any, Protocol
 
+import torch
+from torch import Tensor
+
+from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.routes import Route
 
 
@@ -12,12 +17,12 @@ class Generation:
     """A request after routing. Nothing in it is left to the model's defaults.
 
     Attributes:
-        prompt: Token ids, in the leading expert's form.
-        route: A route of one row.
-        settings: Sampling and search settings, under the names that generate() gives them.
-        stop: The server looks for these in the text, so an engine need not.
-        frequency_penalty: It is taken from a token's score for each time that the answer has it.
-        presence_penalty: It is taken once from the score of each token that the answer has.
+        prompt: The token ids, in the lead expert's form.
+        route: The route, which has one row.
+        settings: The sampling and search settings, under the names that generate() gives them.
+        stop: The server looks for these strings in the text, so an engine need not.
+        frequency_penalty: This is taken from a token's score for each time that the answer has it.
+        presence_penalty: This is taken once from the score of each token that the answer has.
     """
 
     prompt: list[int]
@@ -41,14 +46,41 @@ class Generation:
         pairs = zip(self.route.names, self.route.weights[0].tolist(), strict=True)
         return {name: weight for name, weight in sorted(pairs, key=lambda p: -p[1]) if weight}
 
+    def adapter_scales(self, engine: str) -> dict[str, float]:
+        """Return `weights` for an engine that scales whole adapters, if they say everything."""
+        by_layer = self.route.coefficients[0].view(-1, len(self.route.names))
+        differs = (by_layer != by_layer[0]).any(0).tolist()
+        if names := [name for name, bad in zip(self.route.names, differs, strict=True) if bad]:
+            raise OptionError(
+                f"{engine} cannot run coefficients that differ by layer, as this route gives "
+                f"{', '.join(names)}. Serve with --engine transformers."
+            )
+        return self.weights
+
     @property
     def is_penalised(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty)
 
 
-class Engine(Protocol):
-    def generate(self, generation: Generation) -> AsyncGenerator[int, None]:
-        """Each new token, the end token included. Closing the iterator abandons the answer.
-        Raises OptionError if the request is at fault."""
+def weights_key(terms: Iterable[tuple[str, float | Tensor]]) -> bytes:
+    """Return a digest of the weights that a route makes, by which an engine may key its caches.
 
-    def close(self) -> None: ...
+    Each term is the hash of an expert's content, and its coefficient, or one for each layer. Names
+    and positions play no part, so an expert that is replaced never meets its old cache.
+    """
+    tensors = [(content, torch.as_tensor(value, dtype=torch.float32)) for content, value in terms]
+    used = sorted((content, value.flatten().tolist()) for content, value in tensors if value.any())
+    return sha256(repr(used).encode()).digest()
+
+
+class Engine(Protocol):
+    """A source of tokens: transformers in this process, vLLM, or llama.cpp."""
+
+    def generate(self, generation: Generation) -> AsyncGenerator[int, None]:
+        """Yield each new token, the end token included.
+
+        Closing the iterator abandons the answer. It raises OptionError if the request is at fault.
+        """
+
+    def close(self) -> None:
+        """Release what the engine holds, once the server has stopped."""

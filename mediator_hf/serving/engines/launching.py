@@ -1,4 +1,4 @@
-"""What starting vLLM and llama.cpp have in common."""
+"""Start and stop the process of vLLM or llama.cpp, and give it an export to run."""
 
 import ctypes
 import signal
@@ -25,11 +25,12 @@ PR_SET_PDEATHSIG = 1
 
 
 def flag_name(flag: str) -> str:
-    """Both engines read underscores as hyphens."""
+    """Return a flag's name without its value. Both engines read underscores as hyphens."""
     return flag.partition("=")[0].replace("_", "-")
 
 
 def refuse_flags(flags: Sequence[str], reasons: Mapping[tuple[str, ...], str]) -> None:
+    """Raise OptionError for a flag that `reasons` lists, which it does by all of its spellings."""
     for name in map(flag_name, flags):
         for names, reason in reasons.items():
             if name in names:
@@ -37,12 +38,13 @@ def refuse_flags(flags: Sequence[str], reasons: Mapping[tuple[str, ...], str]) -
 
 
 def is_export(model: str | Path) -> bool:
+    """Return whether `model` is the folder of an export for vLLM or llama.cpp."""
     return (user_path(model) / MANIFEST_FILE).exists()
 
 
 @contextmanager
 def exported(model: str | Path, engine: str, quantization: str | None = None) -> Iterator[Path]:
-    """`model` itself if it is an export, or else an export that lasts as long as the block."""
+    """Yield `model` if it is an export, or else an export of it that lasts as long as the block."""
     if is_export(model):
         yield user_path(model).absolute()
         return
@@ -56,7 +58,7 @@ def exported(model: str | Path, engine: str, quantization: str | None = None) ->
 
 @contextmanager
 def exiting_on_sigterm() -> Iterator[None]:
-    """By default the signal would leave the engine running, and a temporary export on the disk."""
+    """Turn SIGTERM into SystemExit, so that the engine stops and a temporary export is deleted."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -68,6 +70,7 @@ def exiting_on_sigterm() -> Iterator[None]:
 
 
 def stopped(title: str, process: subprocess.Popen[bytes]) -> OptionError:
+    """Return the error that says that an engine's process has ended."""
     return OptionError(f"{title} stopped with status {process.poll()}. Its output has the cause.")
 
 
@@ -75,6 +78,7 @@ def stopped(title: str, process: subprocess.Popen[bytes]) -> OptionError:
 def running(
     command: Sequence[object], drain_seconds: float = 0, **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
+    """Run `command` during the block. Then ask it to stop, and kill it if it does not in time."""
     if sys.platform == "linux":
         # The engine stops even if this process is killed.
         options["preexec_fn"] = partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""Checks at start-up that an engine applies adapters to every kind of layer that has deltas.
+"""Check at start-up that an engine applies adapters to every kind of layer that has deltas.
 
 Engines skip what they cannot adapt, at most with a line in their log, and what they can adapt
 depends on the version, the flags and the model's family.
@@ -13,11 +13,12 @@ TOP = 5
 # A probe that is applied moves log-probabilities by far more.
 NOISE = 1e-3
 
-# The likeliest next tokens and their log-probabilities, under a probe or under none.
+# It returns the likeliest next tokens' log-probabilities, under the probe of a kind or under none.
 Scorer = Callable[[str | None], Awaitable[dict[int, float]]]
 
 
 async def check_adapted(title: str, kinds: Sequence[str], score: Scorer) -> None:
+    """Raise OptionError if the probe of any of these `kinds` leaves the engine's scores alone."""
     plain = await score(None)
 
     def unchanged(scores: dict[int, float]) -> bool:

@@ -1,4 +1,4 @@
-"""The quantisation methods that `serve` offers, each as a config for from_pretrained()."""
+"""Build the config for from_pretrained() of each quantisation method that `serve` offers."""
 
 import importlib.util
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def _torchao_8bit(device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def _torchao_4bit(device: torch.device, dtype: torch.dtype) -> Any:
-    """Each kind of device has a packing of its own."""
+    """Return the int4 config with the packing that this kind of device runs."""
     if device.type == "cpu":
         from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 
@@ -57,7 +57,7 @@ METHODS: dict[str, tuple[str, Callable[[torch.device, torch.dtype], Any]]] = {
 def quantization_config(
     name: str, device: str | torch.device = "cpu", dtype: torch.dtype = torch.bfloat16
 ) -> Any:
-    """The config of one of METHODS, for a model that will run on `device` in `dtype`."""
+    """Return the config of one of METHODS, for a model that will run on `device` in `dtype`."""
     if name not in METHODS:
         raise OptionError(f"quantization is one of {', '.join(METHODS)}; got {name!r}")
     library, build = METHODS[name]

@@ -1,1 +1,1 @@
-"""Runs an export in a llama-server of its own."""
+"""Run an export in a llama-server that only this server talks to."""

@@ -1,4 +1,8 @@
-"""Asks llama-server for the tokens of an answer. It blends the adapters by itself."""
+"""Ask llama-server for the tokens of an answer.
+
+It blends the adapters by itself. A slot drops its cached prompt when a request scales the loaded
+adapters differently, so that cache is keyed by the coefficients and the adapters themselves.
+"""
 
 import asyncio
 import json
@@ -11,13 +15,13 @@ import aiohttp
 
 from mediator_hf.exporting.manifest import Manifest
 from mediator_hf.runtime.errors import OptionError
+from mediator_hf.serving.api.fields import Json
 from mediator_hf.serving.engines.engine import Generation
 from mediator_hf.serving.engines.probing import PROMPT, TOP
 from mediator_hf.serving.export_preparation import BANNED, token_biases
 
-Json = dict[str, Any]
-
-# In the order of generate().
+TITLE = "llama.cpp"
+# They are in the order in which generate() applies them.
 SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 # The default parser of a reply fails on a stray byte. This one reads nothing.
 NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
@@ -32,7 +36,7 @@ class LlamaServer:
 
     @asynccontextmanager
     async def request(self, path: str, body: Json | None = None) -> AsyncIterator[Any]:
-        """On a connection of its own, since closing that is what abandons an answer."""
+        """Send a request on a new connection, since closing that is what abandons an answer."""
         method, patient = "GET" if body is None else "POST", aiohttp.ClientTimeout()
         options: Json = {"json": body, "headers": self.headers, "timeout": patient}
         async with aiohttp.request(method, self.url + path, **options) as response:
@@ -44,10 +48,12 @@ class LlamaServer:
             yield response
 
     async def json(self, path: str, body: Json | None = None) -> Any:
+        """Return the JSON of the reply to a GET, or to a POST of `body`."""
         async with self.request(path, body) as response:
             return await response.json()
 
     async def events(self, body: Json) -> AsyncGenerator[Json, None]:
+        """Yield the events of a streamed completion."""
         async with self.request("/completion", body | {"stream": True}) as response:
             async for line in response.content:
                 if line.startswith(b"data: "):
@@ -55,29 +61,33 @@ class LlamaServer:
                         raise RuntimeError(f"llama-server failed: {event['error']}")
                     yield event
 
-    def scales(self, route: dict[str, float], probe: str | None = None) -> list[Json]:
-        """Every adapter's, since an empty list would apply them all."""
-        scales = [route.get(name, 0.0) for name in self.adapters]
+    def scales(self, weights: dict[str, float], probe: str | None = None) -> list[Json]:
+        """Return a scale for every adapter and probe, since an empty list would apply them all."""
+        scales = [weights.get(name, 0.0) for name in self.adapters]
         scales += [float(kind == probe) for kind in self.probes]
         return [{"id": index, "scale": scale} for index, scale in enumerate(scales)]
 
     async def score(self, probe: str | None) -> dict[int, float]:
+        """Return the likeliest tokens' log-probabilities after a fixed prompt, under `probe`."""
         body = {"prompt": PROMPT, "n_predict": 1, "n_probs": TOP, "temperature": 0.0}
         # A token that is half a character would come back with no probabilities.
         body |= {"lora": self.scales({}, probe), "cache_prompt": False, "grammar": 'root ::= "a"'}
         [step] = (await self.json("/completion", body))["completion_probabilities"]
-        return {own["id"]: own["logprob"] or 0.0 for own in step["top_logprobs"]}
+        return {entry["id"]: entry["logprob"] or 0.0 for entry in step["top_logprobs"]}
 
 
 class LlamaCppEngine:
-    """`slots` is how many answers llama-server writes at once."""
+    """The engine in front of a llama-server that writes `slots` answers at once."""
 
     def __init__(self, server: LlamaServer, tokenizer: Any, slots: int = 1) -> None:
         self.server, self.tokenizer, self.slots = server, tokenizer, asyncio.Semaphore(slots)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[int, None]:
-        """An answer keeps a slot between its requests, or another would take its cache. A task of
-        its own writes it, so that a client that reads slowly does not keep the slot."""
+        """Yield the answer's tokens.
+
+        The answer keeps a slot between its requests, or another would take its cache. A separate
+        task writes it, so that a client that reads slowly does not keep the slot.
+        """
         outputs = asyncio.Queue[int | None]()
 
         async def write() -> None:
@@ -97,8 +107,10 @@ class LlamaCppEngine:
             writer.cancel()
 
     async def _tokens(self, generation: Generation) -> AsyncGenerator[int, None]:
-        """llama-server stops at every token that could end any model's turn, and knows no least
-        length. So an answer may take several requests, each going on from the cache."""
+        """Yield the tokens of as many requests as the answer takes, each going on from the cache.
+
+        llama-server stops at every token that could end any model's turn, and has no least length.
+        """
         written: list[int] = []
         go_on = self._penalised_token if generation.is_penalised else self._continue
         while len(written) < generation.max_new_tokens:
@@ -115,7 +127,7 @@ class LlamaCppEngine:
     async def _penalised_token(
         self, generation: Generation, written: list[int]
     ) -> AsyncGenerator[int, None]:
-        """llama-server's own penalties count the prompt too, so ours go as each token's biases."""
+        """Yield one token, with our penalties as biases. llama-server's would count the prompt."""
         one = {"n_predict": 1, "return_tokens": True, "response_fields": ["tokens"]}
         reply = await self.server.json("/completion", self._body(generation, written) | one)
         yield reply["tokens"][0]
@@ -123,6 +135,7 @@ class LlamaCppEngine:
     async def _continue(
         self, generation: Generation, written: list[int]
     ) -> AsyncGenerator[int, None]:
+        """Yield the tokens that follow those `written`, until llama-server stops."""
         body, seen = self._body(generation, written), 0
         async with aclosing(self.server.events(body)) as events:
             async for event in events:
@@ -141,23 +154,27 @@ class LlamaCppEngine:
         raise RuntimeError("llama-server closed the stream early.")
 
     def _spelling(self, text: str) -> list[int]:
-        """A stream leaves out the tokens that end inside a character, but has their text."""
+        """Return the tokens of `text`. A stream gives only text for those inside a character."""
         # After a line break, since some tokenizers put a space before a text.
         start, whole = self.tokenizer(["\n", "\n" + text], add_special_tokens=False)["input_ids"]
         return whole[len(start) :]
 
     def _body(self, generation: Generation, written: list[int]) -> Json:
+        """Return the request that asks llama-server to go on after the tokens `written`."""
         settings, biases = generation.settings, token_biases(generation)
-        for token, count in Counter(written if generation.is_penalised else ()).items():
-            penalty = generation.frequency_penalty * count + generation.presence_penalty
-            biases[token] = biases.get(token, 0.0) - penalty
+        if generation.is_penalised:
+            for token, count in Counter(written).items():
+                penalty = generation.frequency_penalty * count + generation.presence_penalty
+                biases[token] = biases.get(token, 0.0) - penalty
+        # -1 asks for a random seed, and so does the largest one.
+        seed = -1 if generation.seed is None else (generation.seed + len(written)) % (2**32 - 1)
         prompt, length = generation.prompt + written, generation.max_new_tokens
         if len(written) < (shortest := settings.get("min_new_tokens", 0)):
             biases |= dict.fromkeys(generation.end_tokens, BANNED)
             length = min(length, shortest)
         return {
             "prompt": prompt,
-            "lora": self.server.scales(generation.weights),
+            "lora": self.server.scales(generation.adapter_scales(TITLE)),
             "n_predict": length - len(written),
             "samplers": SAMPLERS,
             "temperature": settings["temperature"] if settings["do_sample"] else 0.0,
@@ -170,13 +187,10 @@ class LlamaCppEngine:
             **dict.fromkeys(("frequency_penalty", "presence_penalty", "dynatemp_range"), 0.0),
             "mirostat": 0,
             "logit_bias": list(biases.items()),
-            # The largest seed asks for a random one.
-            "seed": -1
-            if generation.seed is None
-            else (generation.seed + len(written)) % (2**32 - 1),
+            "seed": seed,
             "chat_parser": NO_PARSER,
             "response_fields": ["stop", "stop_type", "tokens_predicted"],
         }
 
     def close(self) -> None:
-        """The launcher stops the server."""
+        """Do nothing, since the launcher stops llama-server."""

@@ -1,4 +1,4 @@
-"""Starts llama-server on a private port, and builds the application that stands in front of it."""
+"""Start llama-server on a private port, and build the application that stands in front of it."""
 
 import asyncio
 import os
@@ -27,9 +27,9 @@ from mediator_hf.serving.engines.launching import (
 from mediator_hf.serving.engines.probing import check_adapted
 from mediator_hf.serving.export_preparation import ExportPreparer
 
-from .engine import LlamaCppEngine, LlamaServer
+from .engine import TITLE, LlamaCppEngine, LlamaServer
 
-TITLE, SERVER = "llama.cpp", "llama-server"
+SERVER = "llama-server"
 POLL_SECONDS = 0.1
 REFUSED: dict[tuple[str, ...], str] = {
     ("--cache-ram", "-cram"): "would reuse one expert's cached prompt for another",
@@ -45,21 +45,22 @@ REFUSED: dict[tuple[str, ...], str] = {
 
 
 def check_version() -> None:
-    """By what it can do, since some builds do not know their own number."""
+    """Refuse an old llama-server. It is judged by its flags, since some builds have no number."""
     usage = llama_cpp.output_of(SERVER, "--help")
     if "--cache-ram" not in usage or "comma-separated" not in usage.partition("--lora ")[2][:200]:
         raise OptionError(f"{llama_cpp.find(SERVER)} is too old. Install build 9222 or newer.")
 
 
 def server_flags(folder: Path, manifest: Manifest, port: int) -> list[object]:
+    """Return the flags that make llama-server load the export in `folder`, and listen on `port`."""
     files = [manifest.adapter(folder, name) for name in manifest.adapters]
     files += [manifest.probe(folder, kind) for kind in manifest.probes]
-    return [
-        *("--model", folder / GGUF_MODEL, "--host", "127.0.0.1", "--port", port),
-        # That cache knows a prompt by its tokens alone, whichever adapters read it.
-        *("--cache-ram", 0),
-        *(("--lora", llama_cpp.listed(files), "--lora-init-without-apply") if files else ()),
-    ]
+    flags: list[object] = ["--model", folder / GGUF_MODEL, "--host", "127.0.0.1", "--port", port]
+    # That cache knows a prompt by its tokens alone, whichever adapters read it.
+    flags += ["--cache-ram", 0]
+    if files:
+        flags += ["--lora", llama_cpp.listed(files), "--lora-init-without-apply"]
+    return flags
 
 
 @contextmanager
@@ -70,6 +71,7 @@ def llama_cpp_application(
     quantization: str | None,
     access: Access,
 ) -> Iterator[tuple[Application, subprocess.Popen[bytes]]]:
+    """Yield the application for a merge or an export, and the llama-server process behind it."""
     check_version()
     refuse_flags(flags, REFUSED)
     if quantization is not None and is_export(model):
@@ -92,8 +94,7 @@ def llama_cpp_application(
 
 
 async def _start(server: LlamaServer, process: subprocess.Popen[bytes]) -> tuple[int, int]:
-    """Wait for the server and check it. Return how many tokens a request may have, and how many
-    requests run at once."""
+    """Wait for the server and check it. Return its context's length and its number of slots."""
     while process.poll() is None:
         with suppress(aiohttp.ClientConnectionError):
             try:

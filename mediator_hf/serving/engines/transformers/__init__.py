@@ -1,1 +1,5 @@
-"""The engine that runs the model in this process, with transformers."""
+"""Run the merge in this process, with transformers.
+
+`engine` takes each request. It goes to the `batcher`, whose thread steps a `paged` batch and picks
+tokens with a `sampler`, or else to `solo`, which calls generate().
+"""

@@ -1,33 +1,42 @@
-"""The stock model inside a merge, and the way to run it on some routes. A stock model is its own
-backbone, and has no routes."""
+"""Run the stock model that is inside a merge, on routes that the server has already chosen."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
 
 import torch
 
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+from mediator_hf.runtime.route_context import RouteContext
 from mediator_hf.runtime.routes import Route
+from mediator_hf.serving.engines.engine import weights_key
 
 
 class Backbone:
-    def __init__(self, model: Any) -> None:
-        self.merge = model if isinstance(model, MediatorForCausalLM) else None
-        self.model = model if self.merge is None else model.backbone
-        places = set(getattr(model, "hf_device_map", {}).values())
-        self.on_one_device = len(places) <= 1 and "disk" not in places
-        self.device = torch.device("cpu") if model.device.type == "meta" else model.device
+    """A `merge`, and the stock `model` in it, which transformers' batching and generate() drive."""
 
-    def context(self, routes: list[Route]) -> Any:
-        return self.merge and self.merge.route_context(Route.joined(routes), generating=True)
+    def __init__(self, merge: MediatorForCausalLM) -> None:
+        self.merge, self.model = merge, merge.backbone
+        self.text_config = self.model.config.get_text_config()
+        places = set(getattr(merge, "hf_device_map", {}).values())
+        self.on_one_device = len(places) <= 1 and "disk" not in places
+        self.device = torch.device("cpu") if merge.device.type == "meta" else merge.device
+
+    def context(self, route: Route) -> RouteContext:
+        """Return a context in which to write answers on `route`."""
+        return self.merge.route_context(route, generating=True)
 
     @contextmanager
-    def running(self, context: Any) -> Iterator[None]:
-        with self.merge.running(context) if self.merge else nullcontext(), torch.no_grad():
+    def running(self, context: RouteContext | None) -> Iterator[None]:
+        """Let `model` follow the context's route in this thread, or be the centre without one."""
+        with self.merge.running(context), torch.no_grad():
             yield
 
+    def cache_key(self, route: Route) -> bytes:
+        """Return the digest under which what one row's `route` computes may be cached."""
+        ids = [expert.id for expert in self.merge.config.experts]
+        return weights_key(zip(ids, route.coefficients[0].unbind(-1), strict=True))
+
     def warm_up(self) -> None:
-        """Some quantisers repack their weights on first use, which threads must not do at once."""
+        """Run one pass, since some quantisers repack on first use, which threads must not race."""
         with self.running(None):
             self.model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=self.device))

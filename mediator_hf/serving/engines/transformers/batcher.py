@@ -1,4 +1,4 @@
-"""The thread that keeps a batch stepping, while sequences join and leave it."""
+"""Keep a batch stepping in a thread, while sequences join and leave it."""
 
 import logging
 import threading
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.runtime.routes import Route, resolve_route
+from mediator_hf.runtime.routes import resolve_route
 from mediator_hf.serving.engines.engine import Generation
 
 from .backbone import Backbone
@@ -23,12 +23,12 @@ logger = logging.getLogger(__name__)
 
 
 class CannotBatchError(Exception):
-    pass
+    """The model cannot run in a continuous batch. The message is the reason, as a clause."""
 
 
 def default_cache_tokens(backbone: Backbone) -> int:
-    """transformers would take most of the free memory, which on a CPU is the whole machine's."""
-    config, device = backbone.model.config.get_text_config(), backbone.device
+    """Return a modest size for the KV cache, where transformers would take most free memory."""
+    config, device = backbone.text_config, backbone.device
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     token_bytes = 2 * config.num_hidden_layers * heads * width * backbone.model.dtype.itemsize
@@ -38,8 +38,11 @@ def default_cache_tokens(backbone: Backbone) -> int:
 
 
 def _longest(backbone: Backbone, cache_tokens: int) -> int:
-    """No sequence may crowd the others out of the cache, or change how they are computed."""
-    config, longest = backbone.model.config.get_text_config(), cache_tokens // 2
+    """Return the length at which a sequence must leave the batch.
+
+    A longer one would crowd the others out of the cache, or change how they are computed.
+    """
+    config, longest = backbone.text_config, cache_tokens // 2
     rope = getattr(config, "rope_parameters", None) or {}
     # Past this length, the whole forward pass switches to other frequencies.
     if rope.get("rope_type") == "longrope":
@@ -47,11 +50,15 @@ def _longest(backbone: Backbone, cache_tokens: int) -> int:
     return longest
 
 
-def _check(batch: PagedBatch, route: Route) -> None:
-    """A model that ignores the packing may run without an error. So two prompts go through two
-    steps, and their scores must be those of the plain forward pass."""
+def _check(batch: PagedBatch) -> None:
+    """Run two prompts through two steps, and compare their scores with a plain forward pass.
+
+    A model that ignores the packing may run without any error, so nothing else would show it.
+    """
     backbone, found = batch.backbone, []
-    size = backbone.model.config.get_text_config().vocab_size
+    size = backbone.text_config.vocab_size
+    config = backbone.merge.config
+    route = resolve_route(config.expert_names[0], config, 1)
 
     def note(sequence: Sequence, scores: Tensor) -> int:
         found.append((sequence.tokens, scores[0]))
@@ -67,7 +74,7 @@ def _check(batch: PagedBatch, route: Route) -> None:
     if len(found) != 4 or not batch.routes_are_apart:
         raise CannotBatchError("transformers' engine does not schedule or cache as expected")
     for tokens, scores in found:
-        with backbone.running(backbone.context([route])):
+        with backbone.running(backbone.context(route)):
             ids = torch.tensor([tokens], device=backbone.device)
             alone = backbone.model(input_ids=ids, use_cache=False).logits[0, -1].float()
         # The logits of hidden tokens are huge, and would swamp the rest.
@@ -79,18 +86,19 @@ def _check(batch: PagedBatch, route: Route) -> None:
 
 
 class Batcher:
-    """`hand_over` takes each sequence that cannot go on in the batch."""
+    """The continuous batch and its thread. Making one raises CannotBatchError if it cannot run.
+
+    `hand_over` is called with each sequence that cannot go on in the batch.
+    """
 
     def __init__(
         self, backbone: Backbone, cache_tokens: int | None, hand_over: Callable[[Sequence], object]
     ) -> None:
         if not backbone.on_one_device:
             raise CannotBatchError("the model is not on one device")
-        if backbone.merge and backbone.merge.config.irregular_tensors:
+        if backbone.merge.config.irregular_tensors:
             raise CannotBatchError("some of its layers cannot keep packed requests apart")
         self.device, self.hand_over = backbone.device, hand_over
-        config = backbone.merge.config
-        route = resolve_route(config.expert_names[0], config, 1)
         try:
             self.cache_tokens = cache_tokens or default_cache_tokens(backbone)
             self.longest = _longest(backbone, self.cache_tokens)
@@ -99,7 +107,7 @@ class Batcher:
             self.batch = PagedBatch(backbone, self.cache_tokens, step_tokens)
             with ExitStack() as on_failure:
                 on_failure.callback(self.batch.restore_attention)
-                _check(self.batch, route)
+                _check(self.batch)
                 on_failure.pop_all()
         except CannotBatchError:
             raise
@@ -112,10 +120,12 @@ class Batcher:
         self.thread.start()
 
     def takes(self, sequence: Sequence) -> bool:
+        """Return whether the sequence's length and settings let it join the batch."""
         fits = sequence.length < self.longest and self.thread.is_alive()
         return fits and can_sample(sequence.generation.settings)
 
     def add(self, sequence: Sequence) -> None:
+        """Let a sequence join at the next step. Any thread may call this."""
         self.arrivals.put(sequence)
 
     def close(self) -> None:
@@ -136,7 +146,7 @@ class Batcher:
                 self.hand_over(sequence)
 
     def _admit(self) -> bool:
-        """Waits while there is nothing to do. False means that the server is closing."""
+        """Add the arrivals, waiting while there is no work. Return False if the server closes."""
         while not (self.samplers and self.arrivals.empty()):
             if (sequence := self.arrivals.get()) is None:
                 return False
@@ -149,18 +159,21 @@ class Batcher:
         return True
 
     def _step(self) -> None:
+        """Run one forward pass, and then remove the sequences that have ended or grown too long."""
         try:
             self.batch.step(self._choose)
         except Exception:
             logger.exception("A batch failed. Each of its requests goes on alone.")
             self._recover()
-        for sequence in [own for own in self.samplers if own.over or own.length >= self.longest]:
-            self.batch.remove(sequence)
-            del self.samplers[sequence]
-            if not sequence.over:
-                self.hand_over(sequence)
+        for sequence in list(self.samplers):
+            if sequence.over or sequence.length >= self.longest:
+                self.batch.remove(sequence)
+                del self.samplers[sequence]
+                if not sequence.over:
+                    self.hand_over(sequence)
 
     def _choose(self, sequence: Sequence, scores: Tensor) -> int:
+        """Write the sequence's next token from `scores` [1, vocabulary], and return it."""
         try:
             token = self.samplers[sequence](scores)
         except Exception as error:
@@ -170,11 +183,13 @@ class Batcher:
         return token
 
     def _recover(self) -> None:
-        """Nothing says which sequence broke the step, so each of its sequences runs apart."""
+        """Hand over every sequence of a failed step, since nothing says which one broke it."""
         for sequence in self.batch.scheduled or list(self.samplers):
             del self.samplers[sequence]
             self.hand_over(sequence)
         self.batch.clear()
-        self.samplers = {own: sampler for own, sampler in self.samplers.items() if not own.over}
+        self.samplers = {
+            sequence: sampler for sequence, sampler in self.samplers.items() if not sequence.over
+        }
         for sequence in self.samplers:
             self.batch.add(sequence)

@@ -1,4 +1,4 @@
-"""Sends each answer to the continuous batch, or else to a generate() of its own."""
+"""Send each answer to the continuous batch, or else to a separate call of generate()."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.serving.engines.engine import Generation
 
 from .backbone import Backbone
@@ -18,10 +19,15 @@ SOLO_THREADS = 64
 
 
 class TransformersEngine:
-    """`cache_tokens` sizes the batch's KV cache, and 0 turns batching off. `summary` is a
-    sentence on how requests will run."""
+    """The engine that runs a loaded merge.
 
-    def __init__(self, model: Any, tokenizer: Any, cache_tokens: int | None = None) -> None:
+    `cache_tokens` sizes the batch's KV cache, and 0 turns batching off. `summary` is a sentence
+    that says how requests will run.
+    """
+
+    def __init__(
+        self, model: MediatorForCausalLM, tokenizer: Any, cache_tokens: int | None = None
+    ) -> None:
         self.backbone, self.tokenizer = Backbone(model), tokenizer
         self.backbone.warm_up()
         self.threads = ThreadPoolExecutor(SOLO_THREADS, "generate")

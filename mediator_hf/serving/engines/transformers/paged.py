@@ -1,11 +1,10 @@
-"""transformers' continuous batching, one step at a time, with a route for each sequence.
+"""Drive transformers' continuous batching one step at a time, with a route for each sequence.
 
-It has no public hook for that, so all that depends on its internals is in this file. Its
-scheduler, paged cache and packing are used as they are; the forward pass and sampling are ours.
+It has no public hook for that, so all that depends on its internals is in this file. Its scheduler,
+paged cache and packing are used as they are; the forward pass and sampling are ours.
 """
 
 import copy
-import hashlib
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -25,16 +24,22 @@ PAGE_TOKENS = 32
 SALT_TOKENS = 8
 
 
-def salted(tokens: list[int], route: Route) -> list[int]:
-    """A page's hash covers its tokens and the page before, so changing the first few tokens keeps
-    each route's cached pages apart."""
-    digest = hashlib.sha256(repr(route.key(0)).encode()).digest()
-    salt = struct.unpack(f"{SALT_TOKENS}i", digest)
+def salted(tokens: list[int], key: bytes) -> list[int]:
+    """Return the tokens as the prefix cache should see them under a route's 32-byte `key`.
+
+    A page's hash covers its tokens and the page before, so changing the first few tokens keeps all
+    of a route's pages apart from other routes'.
+    """
+    salt = struct.unpack(f"{SALT_TOKENS}i", key)
     return [token ^ word for token, word in zip(tokens, salt, strict=False)] + tokens[SALT_TOKENS:]
 
 
 class PagedBatch:
-    """For one thread. A sequence is in it from add() until its end or remove()."""
+    """A batch over a paged KV cache, for use by one thread.
+
+    A sequence is in it from `add` until `remove`. transformers knows each by a name, which
+    `sequences` and `names` map both ways. `scheduled` holds those of the latest step.
+    """
 
     def __init__(self, backbone: Backbone, cache_tokens: int, step_tokens: int) -> None:
         self.backbone, model = backbone, backbone.model
@@ -70,21 +75,26 @@ class PagedBatch:
             model.set_attn_implementation(attention.NAME)
 
     def restore_attention(self) -> None:
+        """Give the model back the attention function that it was loaded with."""
         if self.backbone.model.config._attn_implementation != self.attention:
             self.backbone.model.set_attn_implementation(self.attention)
 
     def _keep_routes_apart(self, cache: Any) -> None:
+        """Salt the tokens that the prefix cache looks up, and those that it stores."""
         search, mark = cache.search_prefix_match, cache.mark_complete_blocks
+
+        def salted_for(name: str, tokens: list[int]) -> list[int]:
+            return salted(tokens, self.backbone.cache_key(self.sequences[name].generation.route))
 
         def search_prefix_match(name: str, prompt: list[int]) -> int:
             self.hooks_called.add("search")
-            return search(name, salted(prompt, self.sequences[name].generation.route))
+            return search(name, salted_for(name, prompt))
 
         def mark_complete_blocks(state: Any, blocks: Any) -> None:
             if blocks:
                 self.hooks_called.add("mark")
-                state, route = copy.copy(state), self.sequences[state.request_id].generation.route
-                state.initial_tokens = salted(state.initial_tokens + state.generated_tokens, route)
+                tokens, state = state.initial_tokens + state.generated_tokens, copy.copy(state)
+                state.initial_tokens = salted_for(state.request_id, tokens)
                 state.generated_tokens = []
                 mark(state, blocks)
 
@@ -93,12 +103,15 @@ class PagedBatch:
 
     @property
     def routes_are_apart(self) -> bool:
-        """Meaningful once a page has been filled. A later transformers might bypass the hooks."""
+        """True if the salt is in force, which shows only once a page has been filled.
+
+        A later transformers might bypass the hooks.
+        """
         return not self.processor.cache.use_prefix_sharing or len(self.hooks_called) == 2
 
     @staticmethod
     def _put_short_prompts_first(scheduler: Any) -> None:
-        """In order of arrival, a long prompt would fill every step until it had been read."""
+        """Sort waiting prompts by length, or a long one would fill every step until it was read."""
         process = scheduler._process_candidates
         scheduler._process_candidates = lambda states, *rest, **named: process(
             sorted(states, key=lambda state: len(state.remaining_prefill_tokens)), *rest, **named
@@ -118,7 +131,8 @@ class PagedBatch:
         self.processor.scheduler.block_new_requests = False
 
     def step(self, choose: Callable[[Sequence, Tensor], int]) -> None:
-        """One forward pass. `choose` gets the scores of each sequence that is due a token."""
+        """Run one forward pass, and give `choose` the scores of each sequence that is due a
+        token."""
         self.scheduled = []
         if self.processor.prepare_next_batch():
             buffers = self.processor.inputs_and_outputs
@@ -139,10 +153,10 @@ class PagedBatch:
                 raise RuntimeError(output.error)
 
     def _forward(self, inputs: dict[str, Any], lengths: list[int], rows: int) -> Tensor:
-        routes = [sequence.generation.route for sequence in self.scheduled]
-        if self.backbone.merge:
-            self.context = self.context or self.backbone.context(routes)
-            self.context.set_routes(Route.joined(routes), lengths)
+        """Return the scores [rows, vocabulary] of a packed row of sequences of these `lengths`."""
+        route = Route.joined([sequence.generation.route for sequence in self.scheduled])
+        self.context = self.context or self.backbone.context(route)
+        self.context.set_routes(route, lengths)
         # The mask says the same, and transformers would put this in the config for the length of
         # the pass, where the router and generate() would find it from their threads.
         inputs.pop("is_causal", None)

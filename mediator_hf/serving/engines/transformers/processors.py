@@ -1,4 +1,4 @@
-"""The steps on an answer's scores that generate() lacks."""
+"""Provide the steps on an answer's scores that generate() lacks."""
 
 import torch
 from torch import Tensor
@@ -23,7 +23,10 @@ class AdditivePenalties(LogitsProcessor):
 
 
 class SomeTokenIsLeft(LogitsProcessor):
-    """Otherwise argmax would pick a banned token, and on a GPU a draw would end the process."""
+    """A check that the settings have not banned every token.
+
+    Otherwise argmax would pick a banned one, and on a GPU a draw would end the process.
+    """
 
     def __init__(self, generation: Generation) -> None:
         settings = generation.settings
@@ -36,4 +39,5 @@ class SomeTokenIsLeft(LogitsProcessor):
 
 
 def penalties(generation: Generation) -> LogitsProcessorList:
+    """Return the processor for OpenAI's penalties, in a list that is empty if there are none."""
     return LogitsProcessorList([AdditivePenalties(generation)] if generation.is_penalised else [])

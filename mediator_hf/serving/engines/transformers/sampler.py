@@ -1,4 +1,4 @@
-"""Picks one answer's next token as generate() would, whatever else is in the batch."""
+"""Pick one answer's next token as generate() would, whatever else is in the batch."""
 
 from typing import Any
 
@@ -17,17 +17,19 @@ KNOWN |= {*PENALTIES, *WARPERS}
 
 
 def can_sample(settings: dict[str, Any]) -> bool:
-    """Whether a Sampler does all that these settings ask for."""
+    """Return whether a Sampler does all that these settings ask for."""
     return all(name in KNOWN or value == NEUTRAL.get(name) for name, value in settings.items())
 
 
 class Sampler:
+    """The processors of one sequence's settings, and the tokens that they look back on."""
+
     def __init__(self, sequence: Sequence, device: torch.device) -> None:
         generation, settings = sequence.generation, sequence.generation.settings
         self.sequence, self.samples = sequence, bool(settings["do_sample"])
         ends = torch.tensor(generation.end_tokens, dtype=torch.long, device=device)
 
-        # In the order of generate().
+        # The steps are in the order in which generate() applies them.
         self.steps = []
         if biases := settings.get("sequence_bias"):
             self.steps.append(transformers.SequenceBiasLogitsProcessor(biases))
@@ -47,7 +49,7 @@ class Sampler:
         self.ids = torch.tensor([sequence.tokens], device=device)
 
     def __call__(self, scores: Tensor) -> int:
-        """`scores` has the shape [1, vocabulary]."""
+        """Return the next token, given the model's `scores` [1, vocabulary]."""
         for step in self.steps:
             scores = step(self.ids, scores)
         if self.samples:

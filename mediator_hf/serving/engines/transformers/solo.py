@@ -1,4 +1,4 @@
-"""Writes one answer with generate(), for the settings and models that cannot join a batch."""
+"""Write one answer with generate(), for the settings and models that cannot join a batch."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -18,25 +18,30 @@ from .sequence import Sequence
 
 
 class DrawingFrom(TorchFunctionMode):
-    """generate() draws from the process's generator. This gives one thread another."""
+    """A mode in which one thread samples from `generator`. generate() takes no generator."""
 
     def __init__(self, generator: torch.Generator) -> None:
         super().__init__()
         self.generator = generator
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own = {"generator": self.generator} if func is torch.multinomial else {}
-        return func(*args, **(kwargs or {}) | own)
+        kwargs = kwargs or {}
+        if func is torch.multinomial:
+            kwargs = kwargs | {"generator": self.generator}
+        return func(*args, **kwargs)
 
 
 class Streamer:
+    """A streamer for generate() that writes to a sequence. Its first tokens are the prompt."""
+
     def __init__(self, sequence: Sequence) -> None:
         self.sequence, self.has_prompt = sequence, False
 
     def put(self, tokens: Tensor) -> None:
-        for token in tokens.flatten().tolist() if self.has_prompt else ():
-            if not self.sequence.over:
-                self.sequence.write(token)
+        if self.has_prompt:
+            for token in tokens.flatten().tolist():
+                if not self.sequence.over:
+                    self.sequence.write(token)
         self.has_prompt = True
 
     def end(self) -> None:
@@ -44,6 +49,7 @@ class Streamer:
 
 
 def write_alone(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
+    """Write the rest of a sequence and end it, with an error if anything fails."""
     if sequence.over:
         return
     try:
@@ -64,23 +70,20 @@ def _generate(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
         # generate() would warn of them.
         settings |= {name: SAMPLING_DEFAULTS[name] for name in WARPERS}
     if shortest := settings.get("min_new_tokens"):
-        settings["min_new_tokens"] = min(
-            max(shortest - len(sequence.written), 0), sequence.remaining
-        )
+        still_due = max(shortest - len(sequence.written), 0)
+        settings["min_new_tokens"] = min(still_due, sequence.remaining)
     # Which of several rows is the answer is known only at the end.
     streams = settings.get("num_beams", 1) == 1
-    if (
-        not streams
-        and len(generation.end_tokens) >= backbone.model.config.get_text_config().vocab_size
-    ):
+    if not streams and len(generation.end_tokens) >= backbone.text_config.vocab_size:
         raise ValueError("eos_token_id leaves no token for the beams to go on with.")
+    # The server finds stop strings in a stream, but beams must look for themselves.
     stop = [] if streams else generation.stop
 
     def is_over(rows: Tensor, scores: Any, **_: Any) -> Tensor:
         # A character has at most four bytes, and a token at least one.
         start = max(ids.shape[1], rows.shape[1] - 4 * max(map(len, stop), default=0))
         texts = tokenizer.batch_decode(rows[:, start:]) if stop else [""] * len(rows)
-        over = [sequence.over or any(own in text for own in stop) for text in texts]
+        over = [sequence.over or any(string in text for string in stop) for text in texts]
         return torch.tensor(over, device=rows.device)
 
     # The mode slows every operation a little, so only a seed is worth it.
@@ -88,7 +91,7 @@ def _generate(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
     drawing = DrawingFrom(sequence.generator) if seeded else nullcontext()
     streamer = Streamer(sequence)
     steps = LogitsProcessorList([*penalties(generation), SomeTokenIsLeft(generation)])
-    with backbone.running(backbone.context([generation.route])), drawing:
+    with backbone.running(backbone.context(generation.route)), drawing:
         rows = backbone.model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),

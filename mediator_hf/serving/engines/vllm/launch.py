@@ -1,4 +1,4 @@
-"""Starts stock vLLM with the plugin, and checks that its options will apply every delta."""
+"""Start stock vLLM with the plugin, and check that its options will apply every delta."""
 
 import math
 import os
@@ -37,8 +37,8 @@ REFUSED: dict[tuple[str, ...], str] = {
 
 
 def check_version() -> str:
-    """Returns the name that vLLM is installed under, which some builds change."""
-    official = [own.name for own in metadata.distributions(name="vllm")]
+    """Refuse a missing or old vLLM. Return its package's name, which some builds change."""
+    official = [package.name for package in metadata.distributions(name="vllm")]
     if not (builds := official or metadata.packages_distributions().get("vllm")):
         raise OptionError("vLLM is not installed in this environment. Run `pip install vllm`.")
     if Version(version := metadata.version(builds[0])).release < Version(OLDEST).release:
@@ -55,6 +55,7 @@ def _check_slot(rank: int, manifest: Manifest) -> None:
 
 
 def check_lora_config(config: Any, manifest: Manifest, folder: Path) -> None:
+    """Refuse vLLM's LoRA `config` if the export's adapters and their blends cannot run under it."""
     if not manifest.adapters:
         return
     if config is None:
@@ -63,6 +64,7 @@ def check_lora_config(config: Any, manifest: Manifest, folder: Path) -> None:
 
 
 def _value(flags: Sequence[str], name: str) -> str | None:
+    """Return the last value that `flags` give the flag `name`, or None if they lack it."""
     values = [
         flag.partition("=")[2] or following
         for flag, following in zip(flags, [*flags[1:], ""], strict=False)
@@ -72,22 +74,28 @@ def _value(flags: Sequence[str], name: str) -> str | None:
 
 
 def _environment(access: Access) -> dict[str, str]:
+    """Return the environment in which vLLM loads the plugin, and the plugin finds `access`."""
     if os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
         raise OptionError("VLLM_USE_RUST_FRONTEND would leave out the router and the deltas")
     points = metadata.entry_points()
-    if PLUGIN not in points.select(group=PLUGIN_GROUP).names:
+    # An editable install keeps the entry point of the version that was installed, and vLLM would
+    # pass over one whose module has moved, and serve the bare centre.
+    found = points.select(group=PLUGIN_GROUP, name=PLUGIN)
+    if f"{__package__}.plugin" not in {point.module for point in found}:
         raise OptionError("vLLM cannot find the plugin. In the clone, pip install '.[serve]'.")
     # Naming any plugin turns off those that vLLM would have loaded by itself.
-    groups = [own for own in points.groups if own.startswith("vllm.") and own != PLUGIN_GROUP]
+    groups = [name for name in points.groups if name.startswith("vllm.") and name != PLUGIN_GROUP]
     usual = ",".join(name for group in groups for name in points.select(group=group).names)
     plugins = ",".join(filter(None, [os.environ.get("VLLM_PLUGINS", usual), PLUGIN]))
     ours = {"VLLM_PLUGINS": plugins, HOSTS_VARIABLE: ",".join(access.allowed_hosts)}
     ours[NO_KEY_VARIABLE] = "1" if not access.keys and not access.loopback else "0"
-    return {**os.environ, **ours} | ({"VLLM_API_KEY": access.keys[0]} if access.keys else {})
+    if access.keys:
+        ours["VLLM_API_KEY"] = access.keys[0]
+    return {**os.environ, **ours}
 
 
 def vllm_flags(manifest: Manifest, name: str, given: Sequence[str]) -> list[str]:
-    """Ours, less those that the user has set, and then the user's."""
+    """Return the flags that the export needs, less those that are `given`, and then those."""
     options: dict[str, Any] = {"served-model-name": name} | manifest.vllm_options()
     if manifest.adapters:
         if (rank := _value(given, "--max-lora-rank") or "").isdecimal():
@@ -109,6 +117,7 @@ def vllm_flags(manifest: Manifest, name: str, given: Sequence[str]) -> list[str]
 def serve_on_vllm(
     model: str | Path, name: str, flags: Sequence[str], access: Access, drain_seconds: float
 ) -> None:
+    """Run vLLM on a merge or an export until it stops."""
     # The `vllm` command fails under any other name. Only it can start several API servers.
     program = ["vllm.entrypoints.cli.main", "serve"]
     if check_version() != "vllm":

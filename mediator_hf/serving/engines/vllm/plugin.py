@@ -1,7 +1,7 @@
-"""The endpoint plugin that `VLLM_PLUGINS=mediator vllm serve EXPORT` loads.
+"""Put our application inside vLLM, as the plugin that `VLLM_PLUGINS=mediator` loads.
 
 If importing this file failed, vLLM would go on and serve the bare centre. So all else is imported
-once the plugin runs.
+once the plugin runs. Exports name `RequirePlugin` by its path, so this file must stay where it is.
 """
 
 import asyncio
@@ -20,14 +20,18 @@ VLLM_POSTS = ("/tokenize", "/detokenize", "/ping")
 
 
 class Plugin:
+    """The entry point. vLLM calls `attach_router` as it builds its app, and then `init_state`."""
+
     name, required_tasks = "mediator", None
 
     def attach_router(self, app: Any) -> None:
-        """As the innermost middleware, so that vLLM's CORS settings apply."""
+        """Take over vLLM's requests as its innermost middleware, so that its CORS settings
+        apply."""
         app.state.mediator_plugin = self
         app.add_middleware(lambda app: partial(self._handle, app))
 
     async def _handle(self, vllm_app: Any, scope: Any, receive: Any, send: Any) -> None:
+        """Answer a request, or pass it to vLLM if it asks for no text and is allowed."""
         path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
         answers = scope.get("method") == "POST" and path not in VLLM_POSTS
         if answers or path.startswith("/v1/models"):
@@ -37,6 +41,7 @@ class Plugin:
         await app(scope, receive, send)
 
     async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
+        """Build the application once vLLM's engine runs. Stop vLLM if that fails."""
         try:
             self.application = await _application(engine_client, args)
             _drain_before_shutdown(engine_client, self.application)
@@ -45,7 +50,7 @@ class Plugin:
 
 
 class RequirePlugin:
-    """An export's vllm.yaml names this middleware, since vLLM alone would serve the bare centre."""
+    """A middleware that stops a vLLM without the plugin. An export's vllm.yaml names it."""
 
     def __init__(self, app: Any) -> None:
         self.app = app
@@ -61,6 +66,7 @@ class RequirePlugin:
 
 
 def _access(args: Namespace) -> Any:
+    """Return the rules of access that vLLM's flags and our environment variables give."""
     from mediator_hf.serving.api.access import Access, is_loopback
 
     from .launch import HOSTS_VARIABLE, NO_KEY_VARIABLE
@@ -77,7 +83,7 @@ def _access(args: Namespace) -> Any:
 
 
 def _drain_before_shutdown(client: Any, application: Any) -> None:
-    """On a signal, vLLM stops its engine from another thread, and then drops its connections."""
+    """Let answers finish first when, on a signal, vLLM stops its engine from another thread."""
     from mediator_hf.serving.engines.launching import LAST_WORDS_SECONDS
 
     loop, loop_thread, stop = asyncio.get_running_loop(), threading.get_ident(), client.shutdown
@@ -92,15 +98,16 @@ def _drain_before_shutdown(client: Any, application: Any) -> None:
 
 
 async def _application(client: Any, args: Namespace) -> Any:
+    """Check vLLM and the export, load the adapters, and return the application for them."""
     from prometheus_client import REGISTRY
 
     from mediator_hf.exporting.manifest import Manifest
     from mediator_hf.serving.api.app import Application
     from mediator_hf.serving.export_preparation import ExportPreparer
 
-    from .engine import VllmEngine
+    from .engine import TITLE, VllmEngine
     from .launch import check_lora_config, check_version
-    from .rounding import rounded_route
+    from .rounding import normalised, rounded_weights
 
     check_version()
     access = _access(args)
@@ -109,12 +116,11 @@ async def _application(client: Any, args: Namespace) -> Any:
     folder, names = Path(args.model).absolute(), args.served_model_name or [args.model]
     manifest = Manifest.read(folder, "vllm")
     check_lora_config(client.vllm_config.lora_config, manifest, folder)
-    preparer = ExportPreparer(names, folder, "vLLM", client.model_config.max_model_len)
-    blend = preparer.config.fallback_blend
-    preparer.rounded = lambda route: rounded_route(route, blend, manifest.blend_steps)
+    preparer = ExportPreparer(names, folder, TITLE, client.model_config.max_model_len)
+    blend, steps = preparer.config.fallback_blend, manifest.blend_steps
+    preparer.rounded = lambda weights: rounded_weights(weights, blend, steps)
     engine = VllmEngine(client, folder, manifest)
-    shares = {name: own / sum(blend.values()) for name, own in (blend or {}).items()}
-    await engine.start([preparer.rounded(shares)] if shares else [])
+    await engine.start([rounded_weights(normalised(blend), blend, steps)] if blend else [])
     for note in preparer.notes():
         print(note, file=sys.stderr, flush=True)
     application = Application(preparer, engine, access)
