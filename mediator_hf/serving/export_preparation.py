@@ -5,13 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from mediator_hf.exporting.manifest import ROUTER
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.preparation import Request
-from mediator_hf.runtime.routes import Route, row_weights
+from mediator_hf.runtime.routes import Route
 
 from .api.requests import Body
 from .api.settings import BEAMS_ONLY, NEUTRAL, SAMPLING_ONLY, Settings
@@ -27,8 +25,6 @@ SERVER_SETTINGS = ("route", "seed", "max_new_tokens", "max_length", "stop_string
 # JSON has no infinity.
 BANNED = -1e9
 
-Weights = dict[str, float]
-
 
 class ExportPreparer(Preparer):
     """`names` stand for the routed merge. `context` is the engine's, which may be the shorter."""
@@ -38,7 +34,7 @@ class ExportPreparer(Preparer):
         super().__init__(names[0], router.load(), router.tokenizer())
         self.aliases, self.title, self.context = names[1:], title, min(self.context, context)
         # It applies to the router's blends. A request's own `route` is run as it was given.
-        self.rounded: Callable[[Weights], Weights] = dict
+        self.rounded: Callable[[Route], Route] = lambda route: route
 
     def notes(self) -> list[str]:
         """Return a line for each saved setting that the engine lacks."""
@@ -73,8 +69,7 @@ class ExportPreparer(Preparer):
         ]
         settings["suppress_tokens"] = [t for t in hidden if t < self.text_config.vocab_size]
         if "route" not in chosen:
-            rounded = row_weights(self.rounded(generation.weights), route.names)
-            route = replace(route, coefficients=torch.tensor([rounded]))
+            route = self.rounded(route)
         generation = replace(generation, route=route, settings=settings)
         if [*token_biases(generation).values()].count(BANNED) >= self.text_config.vocab_size:
             raise OptionError("generation_config: These settings leave no token to draw.")

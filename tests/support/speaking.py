@@ -86,11 +86,8 @@ def with_ends(source, folder, end_tokens, **defaults):
     """Return a copy of a merge whose experts have these lists of end tokens."""
     shutil.copytree(source, folder)
     config = json.loads((folder / "config.json").read_text())
-    if "experts" in config:
-        for expert, ends in zip(config["experts"], end_tokens, strict=True):
-            expert["end_tokens"] = ends
-    else:
-        config["end_tokens"] = end_tokens
+    for expert, ends in zip(config["experts"], end_tokens, strict=True):
+        expert["end_tokens"] = ends
     (folder / "config.json").write_text(json.dumps(config))
     path = folder / "generation_config.json"
     defaults["eos_token_id"] = sorted(set().union(*end_tokens))

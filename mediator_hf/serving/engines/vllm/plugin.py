@@ -107,7 +107,7 @@ async def _application(client: Any, args: Namespace) -> Any:
 
     from .engine import TITLE, VllmEngine
     from .launch import check_lora_config, check_version
-    from .rounding import normalised, rounded_weights
+    from .rounding import normalised, rounded_route, rounded_weights
 
     check_version()
     access = _access(args)
@@ -118,7 +118,7 @@ async def _application(client: Any, args: Namespace) -> Any:
     check_lora_config(client.vllm_config.lora_config, manifest, folder)
     preparer = ExportPreparer(names, folder, TITLE, client.model_config.max_model_len)
     blend, steps = preparer.config.fallback_blend, manifest.blend_steps
-    preparer.rounded = lambda weights: rounded_weights(weights, blend, steps)
+    preparer.rounded = lambda route: rounded_route(route, blend, steps)
     engine = VllmEngine(client, folder, manifest)
     await engine.start([rounded_weights(normalised(blend), blend, steps)] if blend else [])
     for note in preparer.notes():
