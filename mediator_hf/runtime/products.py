@@ -88,7 +88,8 @@ def low_rank_product(delta: Factors | Int4Factors, transposed: bool, like: Tenso
     down, up = (left, right) if transposed else (right.T, left.T)
     # With one component a row in memory, torch multiplies a few tokens fastest.
     down, up = down.T.contiguous().T, up.contiguous()
-    return Product(lambda x: x.to(dtype).mm(down).mm(up), down.nbytes + up.nbytes, (down, up))
+    nbytes = down.nbytes + up.nbytes
+    return Product(lambda x: x.to(dtype=dtype).mm(down).mm(up), nbytes, (down, up))
 
 
 def grid_product(delta: Grid, transposed: bool) -> Product:

@@ -100,11 +100,12 @@ class Blend:
 class ExpertWeights(NamedTuple):
     """One expert's `coefficients` [segments, 1] in one layer.
 
-    If some segments do not use the expert, `users` lists those that do, and `used` has their rows
-    of the coefficients.
+    If they are all one number that needs no gradient, that number is `shared`. If some segments do
+    not use the expert, `users` lists those that do, and `used` has their coefficients.
     """
 
     coefficients: Tensor
+    shared: float | None = None
     users: Tensor | None = None
     used: Tensor | None = None
 
@@ -158,10 +159,14 @@ class BatchLayout:
     def weights(self, layer: int, expert: int, device: torch.device) -> ExpertWeights:
         def compute() -> ExpertWeights:
             column = self.coefficients(layer, [expert])
-            if column.requires_grad or column.all():
-                return ExpertWeights(column.to(device))
-            users = column.nonzero()[:, 0]
-            return ExpertWeights(column.to(device), users.to(device), column[users].to(device))
+            weights = ExpertWeights(column.to(device))
+            if column.requires_grad:
+                return weights
+            if (column == column[0]).all():
+                return weights._replace(shared=float(column[0]))
+            if len(users := column.nonzero()[:, 0]) == len(column):
+                return weights
+            return weights._replace(users=users.to(device), used=column[users].to(device))
 
         return self._once(compute, layer, expert, device)
 

@@ -16,9 +16,11 @@ from torch.utils._pytree import tree_map_only
 
 from .deltas import Delta, Whole, blended, stored_whole
 from .products import Product, as_linear, exact_product, int4_product, is_heavy
-from .route_context import ACTIVE, BatchLayout, Blend, RouteContext
+from .route_context import ACTIVE, BatchLayout, Blend, ExpertWeights, RouteContext
 
 Forward = Callable[..., Any]
+# For so few tokens, a low-rank product of them all costs less than picking an expert's out.
+FEW_TOKENS = 32
 # Their filters are short, and go to kernels that need a real tensor.
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -59,26 +61,22 @@ class DeltaLayer(NamedTuple):
     def with_products(self, products: dict[int, Product], device: torch.device) -> Forward:
         """Return a forward that adds `products`, by expert, to the centre's output."""
         terms = [
-            (product.multiply, *self.layout.weights(self.layer, expert, device))
+            (product, self.layout.weights(self.layer, expert, device))
             for expert, product in products.items()
         ]
-        centre, segments = self._scaled_centre(list(products), device), len(self.layout)
+        centre = self._scaled_centre(list(products), device)
+        # Several products are summed in float32, which rounds once and saves a cast for each.
+        widen = len(terms) > 1 and device.type == "cpu"
 
         def forward(x: Tensor) -> Tensor:
             y = centre(x)
             if not y.numel():
                 return y
-            # A quantiser's autograd function may have returned a view, which must not be changed.
-            y = y.contiguous().clone() if y.requires_grad else y.contiguous()
-            inputs, outputs = x.reshape(-1, x.shape[-1]), y.view(segments, -1)
-            for multiply, coefficients, users, used in terms:
-                if users is None:
-                    outputs.addcmul_(multiply(inputs).reshape(segments, -1), coefficients)
-                    continue
-                chosen = inputs.reshape(segments, -1).index_select(0, users).view(-1, x.shape[-1])
-                change = multiply(chosen).reshape(len(users), -1) * used
-                outputs.index_add_(0, users, change.to(y.dtype))
-            return y
+            total = y.float() if widen and y.itemsize < 4 else writable(y)
+            inputs, outputs = x.reshape(-1, x.shape[-1]), total.view(-1, y.shape[-1])
+            for product, weights in terms:
+                add_product(outputs, inputs, product, weights)
+            return total.to(y.dtype) if widen else total
 
         return forward if terms else centre
 
@@ -90,6 +88,25 @@ class DeltaLayer(NamedTuple):
         kept = 1 - self.layout.coefficients(self.layer, wholes).sum(1).view(-1, 1, 1).to(device)
         bias = 0 if self.bias is None else (1 - kept) * self.bias.to(device)
         return lambda x: by_segment(self.centre(x), len(kept), lambda y: y * kept + bias)
+
+
+def writable(y: Tensor) -> Tensor:
+    """Return `y` in a form that may be changed in place, which a quantiser's output may not be."""
+    return y.contiguous().clone() if y.requires_grad else y.contiguous()
+
+
+def add_product(y: Tensor, x: Tensor, product: Product, weights: ExpertWeights) -> None:
+    """Add one expert's weighted product with `x` [tokens, inputs] to `y` [tokens, outputs]."""
+    coefficients, shared, users, used = weights
+    if shared is not None:
+        y.add_(product.multiply(x), alpha=shared)
+    elif users is None or (product.factors and len(x) <= FEW_TOKENS):
+        segments = y.view(len(coefficients), -1)
+        segments.addcmul_(product.multiply(x).reshape_as(segments), coefficients)
+    else:
+        chosen = x.reshape(len(coefficients), -1).index_select(0, users).view(-1, x.shape[1])
+        change = product.multiply(chosen).reshape(len(users), -1) * used
+        y.view(len(coefficients), -1).index_add_(0, users, change.to(y.dtype))
 
 
 def apply_deltas(layer: DeltaLayer, x: Tensor) -> Forward:
@@ -177,7 +194,7 @@ def plan_embedding(context: RouteContext, module: Any, layout: BatchLayout, _: T
         segments = ids.reshape(len(layout), -1)
         vectors = centre[segments].float()
         for expert, delta in deltas.items():
-            coefficients, users, used = layout.weights(site.layer, expert, vectors.device)
+            coefficients, _, users, used = layout.weights(site.layer, expert, vectors.device)
             if users is None or used is None:
                 vectors.addcmul_(delta.lookup(segments, centre), coefficients[..., None])
             else:
