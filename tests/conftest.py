@@ -32,7 +32,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session", autouse=True)
 def draw_picture():
-    """Leave flushing and drawing out of every merge, and return the function that really draws."""
+    """Leave flushing, timing and drawing out of every test, and return what really draws."""
     from mediator_hf.repository.report import plots
 
     def write_placeholder(make_figure, report, path):
@@ -42,6 +42,7 @@ def draw_picture():
     real = plots.draw_picture
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
+        patch.setattr("mediator_hf.job.work.PROBE_SECONDS", 0)
         patch.setattr(plots, "draw_picture", write_placeholder)
         yield real
 

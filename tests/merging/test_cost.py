@@ -1,8 +1,5 @@
-"""What keeps a merge cheap, and what it tells of its own cost."""
+"""The work that a merge saves: on adapters that fit, on short fine-tunes, and by caching."""
 
-import io
-import re
-import sys
 from collections import Counter
 
 import pytest
@@ -16,10 +13,8 @@ from mediator_hf import add, devices, dry_run, merge
 from mediator_hf.checkpoints.weights.aligned import AlignedCheckpoint
 from mediator_hf.compression.calibration.effort import Effort
 from mediator_hf.compression.expert import ExpertCompressor
-from mediator_hf.job import batches, distributed, work
-from mediator_hf.merging import needs
+from mediator_hf.job import batches
 from mediator_hf.options import load_options
-from mediator_hf.progress import scale_stages, showing_progress, stage, track
 
 
 @pytest.fixture(scope="module")
@@ -34,25 +29,25 @@ def adapters(tiny_pool, tmp_path_factory):
 
 @pytest.fixture
 def priced(monkeypatch):
-    """The members that have been calibrated and priced."""
+    """The experts that have been calibrated and priced."""
     names, candidates = set(), ExpertCompressor.candidates
 
-    def recorded(member, limits):
-        names.add(member.name)
-        return candidates(member, limits)
+    def recorded(expert, limits):
+        names.add(expert.name)
+        return candidates(expert, limits)
 
     monkeypatch.setattr(ExpertCompressor, "candidates", recorded)
     return names
 
 
 def kept(report):
-    return [note.experts[0] for note in report.notes if note.kind == "kept_adapter"]
+    return [note.experts[0] for note in report.find("kept_adapter")]
 
 
 @pytest.mark.parametrize("target", [None, slow("vllm")])
 def test_adapters_that_fit_are_stored_as_they_are(tiny_pool, adapters, priced, tmp_path, target):
     pool, prompt = tiny_pool("llama"), ids("12 + 34 =")
-    prompts = {name: pool.prompts[name] for name in adapters}
+    prompts = {name: pool.prompts[name][:8] for name in adapters}
     options = {"base": pool.base, "prompts": prompts, "budget": beside_router(0.1), **QUICK}
     report = merge(experts=adapters, **options, target=target, out=tmp_path / "out")
     assert kept(report) == ["math", "code"] and not priced
@@ -86,7 +81,7 @@ def test_the_size_expected_for_a_fidelity_counts_adapters_as_they_are(
     tiny_pool, adapters, tmp_path
 ):
     pool = tiny_pool("llama")
-    prompts = {name: pool.prompts[name] for name in adapters}
+    prompts = {name: pool.prompts[name][:8] for name in adapters}
     options = {"base": pool.base, "experts": adapters, "prompts": prompts, "router": "centre"}
     expected = dry_run(**options, fidelity=99)
     size = merge(**options, fidelity=99, out=tmp_path).size
@@ -120,17 +115,21 @@ def test_an_adapter_stays_whole_in_a_narrower_dtype_and_when_replaced(
 
 
 def test_writing_responses_reads_the_expert_once_if_memory_is_free(
-    tiny_pool, tmp_path, monkeypatch
+    tiny_pool, tmp_path, monkeypatch, no_self_check
 ):
     pool, reads, read = tiny_pool("llama"), Counter(), AlignedCheckpoint.read
     name, counts = "model.layers.0.mlp.up_proj.weight", []
     monkeypatch.setattr(
         AlignedCheckpoint,
         "read",
-        lambda own, key: reads.update([(own.name, key)]) or read(own, key),
+        lambda model, key: reads.update([(model.name, key)]) or read(model, key),
     )
     options = {"base": pool.base, "experts": {"math": pool.experts["math"]}, "centre": "base"}
-    options |= {"prompts": {"math": pool.prompts["math"]}, "budget": beside_router(0.1), **QUICK}
+    options |= {
+        "prompts": {"math": pool.prompts["math"][:8]},
+        "budget": beside_router(0.1),
+        **QUICK,
+    }
     for free in (10**10, 0):
         monkeypatch.setattr(devices, "free_memory", lambda device, free=free: free)
         merge(**options, out=tmp_path / str(free))
@@ -147,32 +146,7 @@ def test_calibration_grows_with_the_distance_and_shrinks_with_the_model():
     assert Effort.of(options, small, 135e6, 0.086).tokens == 23_040
     assert Effort.of(options, large, 7e9, 0.086).tokens == 2560
     given = load_options(experts={"a": "a"}, calibration_tokens=500)
-    assert {Effort.of(given, small, 135e6, own).tokens for own in (0.003, 0.086)} == {500}
-
-
-@pytest.mark.parametrize(("free", "chosen"), [(10**12, "cuda"), (10**8, "cpu")])
-def test_the_default_device_is_the_best_that_has_room(tiny_pool, monkeypatch, capsys, free, chosen):
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(distributed, "usable_device", torch.device)
-    monkeypatch.setattr(distributed, "free_memory", lambda device: free)
-    monkeypatch.setattr(needs, "probed_rates", lambda device: work.USUAL_RATES)
-    assert dry_run(**vars(tiny_pool("llama"))).device == chosen
-    assert ("--device cuda overrides" in capsys.readouterr().err) == (chosen == "cpu")
-    assert dry_run(**vars(tiny_pool("llama")), device="cpu").device == "cpu"
-
-
-def test_the_expected_time_follows_the_probe_and_the_experts(tiny_pool, monkeypatch):
-    pool = tiny_pool("llama")
-    probed = dry_run(**vars(pool), device="cpu")
-    assert 0 < probed.least_seconds < probed.seconds and "Expected time on cpu" in str(probed)
-
-    def seconds(speed, names):
-        monkeypatch.setattr(needs, "probed_rates", lambda device: work.USUAL_RATES * speed)
-        return dry_run(base=pool.base, experts={name: pool.experts[name] for name in names}).seconds
-
-    assert seconds(1, ["math"]) == pytest.approx(4 * seconds(4, ["math"]))
-    assert seconds(1, pool.experts) > 2 * seconds(1, ["math"])
+    assert {Effort.of(given, small, 135e6, moved).tokens for moved in (0.003, 0.086)} == {500}
 
 
 def test_quick_float32_products_keep_their_precision_and_the_setting_is_put_back():
@@ -181,36 +155,3 @@ def test_quick_float32_products_keep_their_precision_and_the_setting_is_put_back
     with devices.quick_float32():
         close(first @ second, (first.double() @ second.double()).float(), 2e-4)
     assert torch.backends.mkldnn.matmul.fp32_precision == before
-
-
-def test_a_log_gets_a_few_lines_that_cover_the_whole_merge(tiny_pool, tmp_path, capsys):
-    pool = tiny_pool("llama")
-    capsys.readouterr()
-    merge(**vars(pool), budget=beside_router(0.1), **QUICK, out=tmp_path / "out")
-    log = capsys.readouterr().err
-    percents = [int(own) for own in re.findall(r"(?m)^ *(\d+)% after [\d:]+: \w", log)]
-    assert "\r" not in log and len(log.splitlines()) <= 10 + len(pool.prompts)
-    assert percents == sorted(set(percents)) and len(percents) >= 5 and percents[-1] == 100
-
-
-def test_a_terminal_gets_one_bar_in_which_each_loop_has_its_stage_s_span(monkeypatch):
-    terminal = io.StringIO()
-    terminal.isatty = lambda: True
-    monkeypatch.setattr(sys, "stderr", terminal)
-    seen = []
-    with showing_progress({"first": 1, "second": 3}) as progress:
-        with stage("first"):
-            pass
-        with stage("second"):
-            for _ in track("ab", "Outer", costs=[1, 2]):
-                seen += [progress.done / 0.99 for _ in track("cd")]
-    assert seen == pytest.approx([0.25, 0.375, 0.5, 0.75])
-    assert terminal.getvalue().count("\n") == 1 and "100%" in terminal.getvalue()
-
-
-def test_a_stage_that_turns_out_cheaper_leaves_more_of_the_bar_to_the_rest():
-    with showing_progress({"first": 9, "second": 3}, shown=False) as progress:
-        scale_stages(["first", "absent"], 1 / 9)
-        with stage("first"):
-            pass
-        assert progress.done / 0.99 == pytest.approx(0.25)

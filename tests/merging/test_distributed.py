@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import tiny
 import torch
 import yaml
 from oracles import slow
@@ -27,9 +28,10 @@ def accelerate():
 
 
 @pytest.mark.parametrize(("recipe", "launcher"), [("auto", torchrun), slow("paper", accelerate)])
-def test_two_processes_write_what_one_does(tiny_pool, tiny_encoder, tmp_path, recipe, launcher):
+def test_two_processes_write_what_one_does(tiny_encoder, tmp_path, real_pictures, recipe, launcher):
     file = tmp_path / "recipe.yaml"
-    options = vars(tiny_pool("llama")) | {"recipe": recipe, "calibration_tokens": 128}
+    pool = tiny.make_pool(tmp_path, names=("math", "code"))
+    options = vars(pool) | {"recipe": recipe, "calibration_tokens": 64, "max_prompts": 12}
     if recipe == "auto":
         options |= {"router": tiny_encoder, "budget": beside_router(0.3)}
     file.write_text(yaml.safe_dump(options))

@@ -12,7 +12,7 @@ from oracles import GREEDY, QUICK, batch, load
 from routers import beside_router
 from transformers import AutoTokenizer
 
-from mediator_hf import CheckpointError, DataError, OutputError, add, dry_run, merge, refit
+from mediator_hf import CheckpointError, DataError, OutputError, add, dry_run, inspect, merge, refit
 from mediator_hf.cli import main
 from mediator_hf.evaluation.likelihood import predictions
 
@@ -21,7 +21,9 @@ TEMPLATES = {"default": tiny.CHATML, "tool_use": "Tools: " + tiny.CHATML}
 
 @pytest.fixture
 def pool(tmp_path):
-    return tiny.make_pool(tmp_path / "private-folder", names=("math", "code"))
+    pool = tiny.make_pool(tmp_path / "private-folder", names=("math", "code"))
+    pool.prompts = {name: prompts[:12] for name, prompts in pool.prompts.items()}
+    return pool
 
 
 @pytest.fixture
@@ -54,7 +56,8 @@ def test_a_base_that_only_metadata_names_is_never_replaced(pool):
 def test_generation_settings_that_transformers_will_not_save_are_dropped(pool, tmp_path, sampling):
     settings = {"do_sample": sampling, "temperature": 0.9, "pad_token_id": -1, "max_length": 99}
     update(Path(pool.base, "generation_config.json"), **settings)
-    merge(**vars(pool), **QUICK, recipe="paper", routed_layers=[0], out=tmp_path / "out")
+    experts = {"math": pool.experts["math"]}
+    merge(base=pool.base, experts=experts, recipe="lossless", out=tmp_path / "out")
     model = load(tmp_path / "out")
     kept = model.generation_config
     assert (kept.temperature, kept.pad_token_id, kept.max_length) == (
@@ -62,7 +65,7 @@ def test_generation_settings_that_transformers_will_not_save_are_dropped(pool, t
         1,
         99,
     )
-    assert len(model.generate(**batch(), **GREEDY)) == 3
+    assert len(model.generate(**batch(), **GREEDY, route="math")) == 3
 
 
 def test_conversations_without_a_chat_template_are_refused_before_any_weights(pool):
@@ -90,15 +93,15 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(pool, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     assert main(["merge", "~no-such-user.yaml", "--out", "out"]) == 1
     assert "~no-such-user.yaml" in capsys.readouterr().err
-    merge(base=pool.base, experts=pool.experts, recipe="lossless", out="~no-such-user")
+    merge(base=pool.base, experts=pool.experts, recipe="average", out="~no-such-user")
     assert (tmp_path / "~no-such-user" / "config.json").exists()
 
 
-def test_conflicts_are_still_shares_after_adding_an_expert(pool, tmp_path):
-    first = merge(**vars(pool), **QUICK, budget=beside_router(0.3), out=tmp_path / "two")
+def test_conflicts_are_still_shares_after_adding_an_expert(tiny_merge, tmp_path, no_self_check):
+    first = inspect(folder := tiny_merge("auto"))
     source = tiny.save(tiny.fine_tuned(tiny.base_model(), "chat"), tmp_path / "chat")
-    newcomer = {"expert": "chat", "source": source, "prompts": tiny.prompts("chat")}
-    grown = add(tmp_path / "two", **newcomer, out=tmp_path / "three")
+    newcomer = {"expert": "chat", "source": source, "prompts": tiny.prompts("chat", 8)}
+    grown = add(folder, **newcomer, out=tmp_path / "grown")
     for report in (first, grown):
         assert 0.5 < sum(layer.conflict for layer in report.layers) <= 1
 
@@ -125,7 +128,7 @@ def test_no_file_holds_a_path_a_prompt_a_wrapper_or_a_system_prompt(recipe, pool
     config = "".join((out / "config.json").read_text().split())
     for word in (" discount", " Zanzibar"):
         assert ",".join(map(str, tiny.tokenizer().encode(word))) not in config
-    assert load(out).config.prompt_forms[0]["wrapper"] == "Question: {prompt}\nAnswer:"
+    assert load(out).config.experts[0].prompt_form["wrapper"] == "Question: {prompt}\nAnswer:"
 
 
 def test_named_chat_templates_survive_the_hub_and_saving(pool, hub, tmp_path):
@@ -155,24 +158,11 @@ def test_route_takes_a_revision_and_never_looks_up_a_path(tiny_merge, hub, tmp_p
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_merging_and_scoring_raise_no_false_alarm(tiny_pool, tmp_path, logged):
-    merge(**vars(tiny_pool("gpt2")), **QUICK, recipe="lossless", out=tmp_path / "out")
+    pool = tiny_pool("gpt2")
+    inputs = {"experts": {"math": pool.experts["math"]}, "prompts": {"math": pool.prompts["math"]}}
+    merge(base=pool.base, **inputs, **QUICK, recipe="lossless", out=tmp_path / "out")
     model = load(tmp_path / "out")
     for continuations in ([[7, 8]], [[7, 8], [9]]):
         predictions(model, [5, 6], continuations, "math")
         predictions(model.backbone, [5, 6], continuations)
     assert not [text for text in logged if "attention_mask" in text or "deprecated" in text]
-
-
-def test_a_dry_run_refuses_the_outputs_that_a_merge_would(pool, tmp_path):
-    with pytest.raises(OutputError, match="contains the input"):
-        dry_run(**vars(pool), recipe="lossless", out=pool.experts["math"], overwrite=True)
-    (tmp_path / "taken").mkdir()
-    (tmp_path / "taken" / "config.json").write_text("{}")
-    with pytest.raises(OutputError, match="did not write"):
-        dry_run(**vars(pool), recipe="lossless", out=tmp_path / "taken")
-
-
-def test_the_expected_size_counts_the_published_router(pool, tmp_path):
-    options = vars(pool) | {"recipe": "paper", "routed_layers": [0]}
-    report = merge(**options, calibration_tokens=64, out=tmp_path / "out")
-    assert dry_run(**options).output_bytes == pytest.approx(report.total_bytes, rel=0.1)

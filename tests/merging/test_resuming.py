@@ -21,16 +21,21 @@ from routers import beside_router
 from mediator_hf import OutputError, merge
 from mediator_hf.cli import main
 from mediator_hf.devices import CPU
-from mediator_hf.job.pieces import Pieces
+from mediator_hf.job.resume_cache import ResumeCache
 from mediator_hf.merging import resuming
-from mediator_hf.merging.dry_run import checked_metadata
+from mediator_hf.merging.input_checks import checked_metadata
 from mediator_hf.options import load_options
+
+# The self-check keeps no work, so it would only run again on every start.
+pytestmark = pytest.mark.usefixtures("no_self_check")
 
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     pool = tiny.make_pool(tmp_path_factory.mktemp("pool"), names=("math", "code"))
-    return vars(pool) | {"budget": beside_router(0.1), "calibration_tokens": 64}
+    prompts = {name: texts[:8] for name, texts in pool.prompts.items()}
+    options = {"centre": "base", "budget": beside_router(0.1), "calibration_tokens": 64}
+    return vars(pool) | options | {"prompts": prompts}
 
 
 def files(folder):
@@ -44,19 +49,19 @@ def unbroken(inputs, tmp_path_factory):
 
 
 class Recorder:
-    """Lists the pieces that are finished, and calls `stop` once after each one in `stops`."""
+    """A recorder lists the finished pieces, and calls `stop` once after each one in `stops`."""
 
     def __init__(self, monkeypatch, stops=(), stop=None):
-        self.names, self.stops, put = [], list(stops), Pieces.put
+        self.names, self.stops, put = [], list(stops), ResumeCache.put
 
-        def recorded(pieces, name, *arguments):
-            put(pieces, name, *arguments)
+        def recorded(cache, name, *arguments):
+            put(cache, name, *arguments)
             self.names.append(name)
             if self.stops and name == self.stops[0]:
                 del self.stops[0]
                 (stop or interrupt)()
 
-        monkeypatch.setattr(Pieces, "put", recorded)
+        monkeypatch.setattr(ResumeCache, "put", recorded)
 
 
 def interrupt(*_):
@@ -139,19 +144,21 @@ def test_what_a_power_cut_spoiled_is_done_again(inputs, unbroken, tmp_path, monk
 
 @pytest.mark.parametrize("change", ["nothing", "option", "weights", "prompts", "owner"])
 def test_changed_inputs_or_options_start_afresh(inputs, tmp_path, monkeypatch, capsys, change):
-    own = shutil.copytree(inputs["experts"]["math"], tmp_path / "math")
-    (prompts := tmp_path / "math.txt").write_text("\n".join(tiny.prompts("math")))
-    options = inputs | {"experts": {"math": own}, "prompts": {"math": prompts}}
+    copied = shutil.copytree(inputs["experts"]["math"], tmp_path / "math")
+    (prompts := tmp_path / "math.txt").write_text("\n".join(tiny.prompts("math", 8)))
+    options = inputs | {"experts": {"math": copied}, "prompts": {"math": prompts}}
     options["out"] = tmp_path / "merges" / "out"
     stopped_at("centre-00000", monkeypatch, **options)
-    (own / "merge.log").write_text("Only a log has changed.")
+    (copied / "merge.log").write_text("Only a log has changed.")
     options["experts"] = {"math": f"{tmp_path}/./math/"}
     if change == "option":
         options["seed"] = 1
     elif change == "weights":
-        shutil.copyfile(f"{inputs['experts']['code']}/model.safetensors", own / "model.safetensors")
+        shutil.copyfile(
+            f"{inputs['experts']['code']}/model.safetensors", copied / "model.safetensors"
+        )
     elif change == "prompts":
-        prompts.write_text("\n".join(tiny.prompts("math", seed=1)))
+        prompts.write_text("\n".join(tiny.prompts("math", 8, seed=1)))
     elif change == "owner":
         monkeypatch.setattr(os, "getuid", lambda real=os.getuid: real() + 1)
     recorder = Recorder(monkeypatch, ["fitted-router"])
@@ -198,20 +205,20 @@ def test_a_fault_while_a_piece_is_written_keeps_the_work_if_it_may_pass(
 
 
 def test_an_input_that_drops_out_for_a_while_costs_no_work(inputs, tmp_path, monkeypatch, capsys):
-    own, away = shutil.copytree(inputs["experts"]["math"], tmp_path / "math"), tmp_path / "away"
-    command = ["merge", "--base", inputs["base"], "--expert", f"math={own}", "--centre", "base"]
+    copied, away = shutil.copytree(inputs["experts"]["math"], tmp_path / "math"), tmp_path / "away"
+    command = ["merge", "--base", inputs["base"], "--expert", f"math={copied}", "--centre", "base"]
     command += ["--out", str(tmp_path / "out")]
-    recorder = Recorder(monkeypatch, ["centre-00000"], lambda: own.rename(away))
+    recorder = Recorder(monkeypatch, ["centre-00000"], lambda: copied.rename(away))
     assert main(command) == 1
     *_, error, note = capsys.readouterr().err.splitlines()
     assert "cannot read" in error and note.endswith("Run it again to resume.")
-    away.rename(own)
+    away.rename(copied)
     assert main(command) == 0 and recorder.names.count("centre-00000") == 1
 
 
 def test_a_merge_that_falls_back_to_the_cpu_keeps_its_key(inputs, monkeypatch):
     monkeypatch.setattr(resuming, "best_device", lambda: torch.device("cuda"))
-    default, forced = (load_options(**inputs, device=own) for own in ("auto", "cpu"))
+    default, forced = (load_options(**inputs, device=name) for name in ("auto", "cpu"))
     key = partial(resuming.fingerprint, models=checked_metadata(default).files, examples={})
     on_gpu = key(default, device=torch.device("cuda"))
     assert key(default, device=CPU) == on_gpu != key(forced, device=CPU)

@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 import mediator_hf
 from mediator_hf import CheckpointError
 from mediator_hf.checkpoints.adapters.lora_checkpoint import AdapterWeights
-from mediator_hf.job.pieces import Pieces
+from mediator_hf.job.resume_cache import ResumeCache
 from mediator_hf.merging import self_check
 from mediator_hf.runtime import routed_modules
 
@@ -32,7 +32,7 @@ def adapter(base, tmp_path_factory):
 
 
 def findings(report, kind="self_check"):
-    return [own for own in [*report.warnings, *report.notes] if own.kind == kind]
+    return [note.text for note in report.find(kind)]
 
 
 def merged(base, experts, tmp_path, **options):
@@ -61,7 +61,7 @@ def refused(pattern):
 @pytest.fixture
 def no_work(monkeypatch):
     """Fail the test if the merge finishes any piece of its work."""
-    monkeypatch.setattr(Pieces, "put", lambda _, name, *__: pytest.fail(f"{name} was worked out"))
+    monkeypatch.setattr(ResumeCache, "put", lambda _, name, *__: pytest.fail(f"{name} was done"))
 
 
 def test_a_wrongly_applied_adapter_is_refused_at_once(
@@ -76,7 +76,7 @@ def test_a_wrongly_applied_adapter_is_refused_at_once(
 def test_an_added_expert_is_checked_too(tiny_merge, base, adapter, tmp_path, monkeypatch):
     model = tiny_merge("auto")
     skip_adapters(monkeypatch)
-    options = {"source": adapter, "base": base, "prompts": tiny.prompts("chat")}
+    options = {"source": adapter, "base": base, "prompts": tiny.prompts("chat", 8)}
     with refused("^chat differs"):
         mediator_hf.add(model, expert="chat", out=tmp_path / "more", **options)
     assert not any(tmp_path.iterdir())
@@ -121,9 +121,9 @@ def test_in_16_bits_a_few_positions_may_differ(
 def test_a_token_that_only_the_expert_keeps_whole_is_refused(tiny_pool, tmp_path, no_work):
     pool, tokenizer = tiny_pool("llama"), tiny.tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["a"]})
-    own = tiny.save(load(pool.experts["qa"]), tmp_path / "qa", tokenizer)
+    tuned = tiny.save(load(pool.experts["qa"]), tmp_path / "qa", tokenizer)
     with refused("The tokenizer of qa splits.*--accept-loss tokenizer$"):
-        merged(pool.base, pool.experts | {"qa": own}, tmp_path)
+        merged(pool.base, pool.experts | {"qa": tuned}, tmp_path)
 
 
 def test_a_warning_quotes_nothing_of_the_prompts(tiny_pool, tmp_path):
@@ -162,8 +162,8 @@ def test_what_could_not_be_compared_is_said(base, adapter, tmp_path, monkeypatch
 def test_tools_that_only_the_experts_template_writes_need_that_template(tiny_pool, tmp_path):
     pool, tokenizer = tiny_pool("llama"), tiny.tokenizer()
     tokenizer.chat_template = "{% if tools %}{{ tools | tojson }}{% endif %}" + tiny.CHATML
-    own = tiny.save(load(pool.experts["qa"]), tmp_path / "qa", tokenizer)
-    experts = {"math": pool.experts["math"], "qa": own}
+    tuned = tiny.save(load(pool.experts["qa"]), tmp_path / "qa", tokenizer)
+    experts = {"math": pool.experts["math"], "qa": tuned}
     with refused("^qa does not get every conversation.*--chat-template-from qa"):
         merged(pool.base, experts, tmp_path)
     assert not merged(pool.base, experts, tmp_path, chat_template_from="qa").warnings

@@ -20,11 +20,11 @@ def layer_of(name):
     return found and int(found[1])
 
 
-def by_hand(members, layers=None):
-    """Each member as the published method leaves it, and the conflict of each layer."""
+def by_hand(models, layers=None):
+    """Return each expert as the published method leaves it, and the conflict of each layer."""
     weights = {
-        member: {name: value.detach().numpy() for name, value in model.named_parameters()}
-        for member, model in members.items()
+        route: {name: value.detach().numpy() for name, value in model.named_parameters()}
+        for route, model in models.items()
     }
     base = weights["base"]
     denoised = {name: [] for name in base}
@@ -34,18 +34,19 @@ def by_hand(members, layers=None):
             noise = (tau.mean() - tau.std() < tau) & (tau < tau.mean() + tau.std())
             denoised[name].append(np.where(noise, 0, tau))
     conflicts = []
-    for layer in range(members["base"].config.num_hidden_layers):
-        own = [name for name in base if layer_of(name) == layer]
-        opposed = sum((a * b < 0).sum() for name in own for a, b in combinations(denoised[name], 2))
-        conflicts.append(opposed / sum(base[name].size for name in own))
+    for layer in range(models["base"].config.num_hidden_layers):
+        names = [name for name in base if layer_of(name) == layer]
+        pairs = (pair for name in names for pair in combinations(denoised[name], 2))
+        opposed = sum((first * second < 0).sum() for first, second in pairs)
+        conflicts.append(opposed / sum(base[name].size for name in names))
     if layers is None:
         layers = np.flatnonzero(conflicts >= np.mean(conflicts) + np.std(conflicts)).tolist()
-    merged = {member: copy.deepcopy(model) for member, model in members.items()}
-    for member, model in merged.items():
+    merged = {route: copy.deepcopy(model) for route, model in models.items()}
+    for route, model in merged.items():
         for name, parameter in model.named_parameters():
             if layer_of(name) in layers and ".mlp." in name:
                 centre = np.mean([weights[expert][name] for expert in NAMES], axis=0)
-                delta = (weights[member][name] - centre).ravel()
+                delta = (weights[route][name] - centre).ravel()
                 delta[np.argsort(-abs(delta), kind="stable")[round(0.14 * delta.size) :]] = 0
                 value = centre + delta.reshape(centre.shape)
             else:
@@ -56,8 +57,8 @@ def by_hand(members, layers=None):
 
 def routed_layers(model):
     config = model.config
-    pairs = (pair for own in config.deltas for pair in zip(config.tensor_names, own, strict=True))
-    return sorted({layer_of(name) for name, spec in pairs if spec})
+    specs = (zip(config.tensor_names, expert.deltas, strict=True) for expert in config.experts)
+    return sorted({layer_of(name) for pairs in specs for name, spec in pairs if spec})
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -68,23 +69,23 @@ def test_layers_listed_by_hand(family, tiny_pool, tiny_merge):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_layer_in_conflict_is_routed(family, tmp_path):
+def test_the_layer_in_conflict_is_routed(family, tmp_path, no_self_check):
     base = tiny.base_model(family)
-    members = {name: tiny.fine_tuned(base, name) for name in NAMES} | {"base": base}
-    for name, parameter in members["code"].named_parameters():
+    models = {name: tiny.fine_tuned(base, name) for name in NAMES} | {"base": base}
+    for name, parameter in models["code"].named_parameters():
         if layer_of(name) == 1:
-            change = members["math"].get_parameter(name) - base.get_parameter(name)
+            change = models["math"].get_parameter(name) - base.get_parameter(name)
             parameter.data.copy_(base.get_parameter(name) - 0.8 * change)
-    paths = {name: tiny.save(model, tmp_path / name) for name, model in members.items()}
+    paths = {name: tiny.save(model, tmp_path / name) for name, model in models.items()}
     report = merge(base=paths.pop("base"), experts=paths, recipe="paper", out=tmp_path / "merged")
-    expected, conflicts, layers = by_hand(members)
+    expected, conflicts, layers = by_hand(models)
     model = load(tmp_path / "merged")
     assert routed_layers(model) == layers == [1]
     assert [layer.conflict for layer in report.layers] == pytest.approx(conflicts, abs=1e-4)
     assert_rows_match(model, expected)
 
 
-def test_a_merge_that_routes_no_layer_says_so(tiny_pool, tmp_path):
+def test_a_merge_that_routes_no_layer_says_so(tiny_pool, tmp_path, no_self_check):
     pool = tiny_pool("llama")
     assert by_hand(stock_members(pool))[2] == []
     report = merge(base=pool.base, experts=pool.experts, recipe="paper", out=tmp_path / "merged")

@@ -17,6 +17,7 @@ from published import MARKDOWN, cells, read_card
 
 import mediator_hf
 from mediator_hf.cli import main
+from mediator_hf.notes import Note
 from mediator_hf.repository.report import plots
 from mediator_hf.repository.report.card import as_note, as_text, write_card
 from mediator_hf.repository.report.report import ExpertReport, LayerReport, Report
@@ -100,7 +101,7 @@ def test_a_baseline_with_its_own_code_asks_for_trust(tmp_path):
 )
 def test_licences(folder, licences, tag, differ):
     report = read_report(folder)
-    report.warnings = []
+    report.drop_notes(lambda note: True)
     for parent, licence in zip([report.base, *report.experts], licences, strict=True):
         parent.license = licence
     write_card(folder, report)
@@ -113,7 +114,8 @@ def test_licences(folder, licences, tag, differ):
 def test_text_from_the_inputs_stays_text(folder):
     odd = "<b>x</b> | [a](b) *c* __d__ `e` {{ 1 + 1 }} &amp;\n---\nlicense: mit"
     report = read_report(folder)
-    report.experts[0].license, report.notes = odd, [f"math adds the tokens {odd}"]
+    report.experts[0].license = odd
+    report.add_notes(Note(f"math adds the tokens {odd}"))
     report.experts[0].description = report.router.examples["math"] = odd
     write_card(folder, report)
     card = read_card(folder)
@@ -136,8 +138,8 @@ def test_any_text_survives_a_table_cell(text):
 def test_commands_in_notes_are_code_and_nothing_else_is(folder):
     report, commands = read_report(folder), ["mediator refit", "mediator refit --router a/b_c-v2"]
     quoted = "`rm x` and `mediator <b>` and *c*"
-    report.warnings = [f"Give `{commands[0]}` more, as {quoted} says."]
-    report.notes = [f"math adds the tokens {quoted}. Run `{commands[1]}`."]
+    report.add_warnings(Note(f"Give `{commands[0]}` more, as {quoted} says."))
+    report.add_notes(Note(f"math adds the tokens {quoted}. Run `{commands[1]}`."))
     report.experts[0].description = "Explains `mediator merge` to people."
     write_card(folder, report)
     page = MARKDOWN.render(read_card(folder))
@@ -149,7 +151,8 @@ def test_commands_in_notes_are_code_and_nothing_else_is(folder):
 
 def test_an_example_stands_for_a_missing_description_which_only_the_report_asks_for(folder):
     report = read_report(folder)
-    report.warnings, report.router.examples = [], {"math": "What is *2*?", "code": "Sort a list."}
+    report.drop_notes(lambda note: True)
+    report.router.examples = {"math": "What is *2*?", "code": "Sort a list."}
     assert "--describe" not in str(report)
     report.router.kind = "topic"
     write_card(folder, report)

@@ -60,7 +60,7 @@ def test_custom_licences_are_told_apart(tmp_path, card, text, differ):
     base = licensed(tmp_path, "base", ACME, LICENSE="Be kind.")
     math = licensed(tmp_path, "math", card, **{"license.md": text} if text else {})
     report, metadata = merged(tmp_path, base, math)
-    assert [own.kind for own in report.warnings] == ["licences"] * differ
+    assert len(report.warnings) == len(report.find("licences")) == differ
     assert (metadata["license"], "license_name" in metadata) == ("other", not differ)
     if text == "Pay us.":
         assert (tmp_path / "out" / "LICENSE-of-math.md").read_text() == text

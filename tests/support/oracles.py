@@ -147,7 +147,7 @@ def with_random_deltas(source, folder, encoding, base):
 
 def packed_row(texts=PROMPTS):
     sequences = [ids(text)[0] for text in texts]
-    positions = [torch.arange(len(own)) for own in sequences]
+    positions = [torch.arange(len(tokens)) for tokens in sequences]
     return {"input_ids": torch.cat(sequences)[None], "position_ids": torch.cat(positions)[None]}
 
 
