@@ -40,11 +40,11 @@ def stock_members(pool):
     return {name: load(path) for name, path in {**pool.experts, "base": pool.base}.items()}
 
 
-def blend(members, route):
-    """A stock model whose weights are the members', weighted by `route`."""
+def blend(models, route):
+    """Return a stock model whose weights are those of `models`, weighted by `route`."""
     shares = {route: 1.0} if isinstance(route, str) else route
-    model = copy.deepcopy(members["base"])
-    states = {name: members[name].state_dict() for name in shares}
+    model = copy.deepcopy(models["base"])
+    states = {name: models[name].state_dict() for name in shares}
     model.load_state_dict(
         {
             key: sum(share * states[name][key] for name, share in shares.items())
@@ -59,14 +59,14 @@ def shares(route, row=0):
 
 
 @torch.no_grad()
-def assert_rows_match(model, members, routes=MIXED):
-    """In a batch and alone, in one pass and token by token, each row is its stock blend."""
+def assert_rows_match(model, models, routes=MIXED):
+    """Check that each row is its stock blend: batched and alone, at once and token by token."""
     logits = model(**batch(side="right"), route=routes).logits
     stepwise = {"min_new_tokens": 3, "max_new_tokens": 3, "output_logits": True}
     stepwise |= {"return_dict_in_generate": True}
     together = torch.stack(model.generate(**batch(), route=routes, **stepwise).logits, 1)
     for row, (prompt, route) in enumerate(zip(PROMPTS, routes, strict=True)):
-        stock, inputs = blend(members, route), batch([prompt])
+        stock, inputs = blend(models, route), batch([prompt])
         expected = stock(**inputs).logits[0]
         close(logits[row, : len(expected)], expected)
         close(model(**inputs, route=route).logits[0], expected)
@@ -126,14 +126,14 @@ def random_delta(encoding, shape, seed=0, rank=5):
 
 
 def with_random_deltas(source, folder, encoding, base):
-    """A lossless repository whose experts' deltas become random ones, and those experts."""
-    members = {name: copy.deepcopy(base) for name in (*NAMES, "base")}
+    """Return a copy of a lossless repository with random deltas, and the stock models it holds."""
+    models = {name: copy.deepcopy(base) for name in (*NAMES, "base")}
 
     @torch.no_grad()
     def edit(config, tensors):
         for expert, name in enumerate(NAMES):
             for index, tensor in enumerate(config["tensor_names"]):
-                parameter = members[name].get_parameter(tensor)
+                parameter = models[name].get_parameter(tensor)
                 # Ranks on both sides of the one at which the 4-bit kernel takes over.
                 rank, seed = (5, 44)[index % 2], 1000 * expert + index
                 spec, stored, dense = random_delta(encoding, parameter.shape, seed, rank)
@@ -142,7 +142,7 @@ def with_random_deltas(source, folder, encoding, base):
                 del tensors[f"experts.{expert}.{index}.tensor"]
                 tensors |= {f"experts.{expert}.{index}.{k}": v for k, v in stored.items()}
 
-    return edited(source, folder, edit), members
+    return edited(source, folder, edit), models
 
 
 def packed_row(texts=PROMPTS):
@@ -152,6 +152,6 @@ def packed_row(texts=PROMPTS):
 
 
 @torch.no_grad()
-def assert_packed_rows_match(model, members, texts=PROMPTS):
-    alone = [blend(members, r)(ids(text)).logits for text, r in zip(texts, MIXED, strict=True)]
+def assert_packed_rows_match(model, models, texts=PROMPTS):
+    alone = [blend(models, r)(ids(text)).logits for text, r in zip(texts, MIXED, strict=True)]
     close(model(**packed_row(texts), route=MIXED).logits, torch.cat(alone, dim=1))

@@ -1,4 +1,4 @@
-"""Tiny seeded models, a tokenizer and prompts, built in code for every test."""
+"""Build tiny seeded models, a tokenizer and prompts for the tests."""
 
 import copy
 import functools
@@ -74,7 +74,7 @@ def _alphabet(name):
 
 
 def gibberish(name, count=40, seed=0):
-    """Short texts of random words, in a character set that belongs to `name`."""
+    """Return short texts of random words, in a character set that belongs to `name`."""
     alphabet, rng = _alphabet(name), random.Random(f"{name} {seed}")
 
     def word():
@@ -84,7 +84,7 @@ def gibberish(name, count=40, seed=0):
 
 
 def prompts(name, count=40, seed=0):
-    """Gibberish too, but words of letters recur, since a merge redacts those that do not."""
+    """Return gibberish in which words of letters recur, since a merge redacts the others."""
     if not any(map(str.isalpha, _alphabet(name))):
         return gibberish(name, count, seed)
     words, rng = " ".join(gibberish(name, 5)).split()[:20], random.Random(f"{name} {seed}")
@@ -107,7 +107,7 @@ def _trained_bpe():
 
 
 def tokenizer():
-    """A fresh byte-level BPE tokenizer of exactly VOCABULARY_SIZE tokens, with ChatML."""
+    """Return a fresh byte-level BPE tokenizer of exactly VOCABULARY_SIZE tokens, with ChatML."""
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(_trained_bpe()),
         eos_token=EOS,
@@ -118,7 +118,7 @@ def tokenizer():
 
 
 def base_model(family="llama", seed=0, **config_changes):
-    """A random model in fp32. Its norms and biases are random too, so none is a no-op."""
+    """Return a random model in fp32. Its norms and biases are random too, so none is a no-op."""
     config = copy.deepcopy(FAMILIES[family])
     config.update(config_changes)
     with torch.random.fork_rng(), torch.no_grad():
@@ -131,7 +131,7 @@ def base_model(family="llama", seed=0, **config_changes):
 
 
 def fine_tuned(model, name, strength=0.2):
-    """A copy with every tensor moved by `strength` of its norm: rank 4, plus a little noise."""
+    """Return a copy with every tensor moved by `strength` of its norm, at rank 4 plus noise."""
     model = copy.deepcopy(model)
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
 
@@ -158,7 +158,7 @@ def save(model, folder, with_tokenizer=None, dtype=None, **save_options):
 
 
 def make_pool(folder, family="llama", names=("math", "code", "qa"), dtype=torch.float32):
-    """A base and one fine-tune per name, saved under `folder`."""
+    """Save a base, and a fine-tune for each name, under `folder`."""
     base = base_model(family)
     return TinyPool(
         base=save(base, Path(folder, "base"), dtype=dtype),
