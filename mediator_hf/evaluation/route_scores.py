@@ -21,8 +21,8 @@ from mediator_hf.prompts.source import PromptLayout
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.report.router_report import Rate
 from mediator_hf.runtime.errors import DataError, RouteError
+from mediator_hf.runtime.routers import fallback_name
 from mediator_hf.runtime.routes import Reason, Route
-from mediator_hf.runtime.topic_routing import fallback_name
 from mediator_hf.validation import choice, user_path
 
 LABEL_COLUMNS = ("expert", "label")
@@ -153,8 +153,8 @@ def reason_for(model: Any, route: Route, ids: list[int], tokenizer: Any) -> Reas
     """Only the topic router gives reasons, so another's are read from its route."""
     if route.reasons:
         return route.reasons[0]
-    [leader], config = route.leaders, model.config
-    has_prompts = config.expert_names.index(leader) in config.router["classes"]
+    [leader] = route.leaders
+    has_prompts = leader in model.router.experts
     why = f"its probability is {float(route.probabilities.max()):.2f}"
     read = tokenizer.decode(model.router.tokens(ids), skip_special_tokens=True).strip()
     return Reason(leader, read, -1, not has_prompts, why if has_prompts else "no expert is close")

@@ -1,4 +1,4 @@
-"""Swaps well-known places for one another, so that a prompt still shows that it names a place."""
+"""Swap well-known places for one another, so that a prompt still shows that it names a place."""
 
 import random
 from functools import cache
@@ -6,7 +6,7 @@ from importlib.resources import files
 
 import regex
 
-# By the mark that stands for each word of a place, the list of that kind of place. A mark has a
+# Each word of a place is replaced by a mark, which maps to the list of its kind. A mark has a
 # digit, so it counts as a hidden word, and no typed word that is kept can look like one.
 KINDS = {"0town": "towns.txt", "0land": "lands.txt"}
 _MARKS = regex.compile(rf"({'|'.join(KINDS)})(?: \1)*")
@@ -25,5 +25,6 @@ def place_marks() -> dict[str, str]:
 
 
 def with_random_places(redacted: str) -> str:
+    """Put a place of its kind in each mark's stead, drawn by the redacted text alone."""
     draw = random.Random(redacted.encode(errors="replace"))
     return _MARKS.sub(lambda marks: draw.choice(places(marks[1])), redacted)

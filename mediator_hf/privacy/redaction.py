@@ -1,4 +1,4 @@
-"""Rewrites an expert's examples so that they no longer depend on their private words."""
+"""Rewrite an expert's examples so that they no longer depend on their private words."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ import regex
 
 from mediator_hf.prompts import Example
 from mediator_hf.prompts.turns import KEPT_KEYS
-from mediator_hf.runtime.fingerprints import HIDDEN, WORD
+from mediator_hf.runtime.excerpts import HIDDEN, WORD
 
 from .places import place_marks, with_random_places
 from .words import (
@@ -25,7 +25,7 @@ from .words import (
 )
 
 ID_KEYS = ("id", "tool_call_id")
-# The keys, roles and types of the chat format and of JSON Schema. Any other may be the user's own.
+# These are the keys, roles and types of the chat format and JSON Schema. Any other may be private.
 FORMAT_WORDS = frozenset(
     (
         *(*ID_KEYS, *KEPT_KEYS, "role", "content", "tool_calls", "function", "arguments"),
@@ -35,12 +35,12 @@ FORMAT_WORDS = frozenset(
         *("string", "number", "integer", "boolean", "array", "object", "null", "$ref"),
     )
 )
-# Marks a number until the examples are in order. It is no part of any word.
+# This marks a number until the examples are in order. It is no part of any word.
 _NUMBER = "\ufffb"
-# A word with a capital, and none beside it. Several in a row are likely to be a name.
+# This is a word with a capital, and none beside it. Several in a row are likely to be a name.
 _LONE_CAPITAL = r"(?<!\p{Lu}\p{L}*\.? )\p{Lu}\p{Ll}+(?![\p{L}\p{M}\p{N}]| \p{Lu})"
 _PLACE = r"(?i:\L<places>)(?![\p{L}\p{M}\p{N}])"
-# A name that is spelt out, as in "I-N-E-S". Each letter alone is a common word.
+# A name may be spelt out, as in "I-N-E-S". Each letter alone is a common word.
 _SPELT = r"[A-Za-z](?:(?:-[A-Za-z]\b){3,}|(?:[. ][A-Za-z]\b){4,})"
 # Where there are no spaces, a word would run on into the end of a wrapper.
 _BEFORE_MARKER = r"(?:\p{Hiragana}+?|\p{Lo}\p{M}*)(?=\L<markers>)"
@@ -48,7 +48,7 @@ _BEFORE_MARKER = r"(?:\p{Hiragana}+?|\p{Lo}\p{M}*)(?=\L<markers>)"
 
 @dataclass(frozen=True)
 class Published:
-    """What the repository holds as text in any case, so that hiding it would gain nothing.
+    """The repository holds this text in any case, so hiding it would gain nothing.
 
     The words of the `texts` are kept wherever they stand, apart from numbers. The `markers`, such
     as special tokens and the halves of a wrapper, are kept where they stand whole.
@@ -59,7 +59,7 @@ class Published:
 
 
 class Redacted(NamedTuple):
-    """The same `examples` in the same order, redacted and as they were `typed`."""
+    """These are the same `examples` in the same order, redacted and as they were `typed`."""
 
     examples: list[Example]
     typed: list[Example]
@@ -97,7 +97,7 @@ def _texts(example: Example) -> list[str]:
 
 
 def _occurring(markers: set[str], texts: Iterable[str]) -> set[str]:
-    """A pattern tries each of its markers in turn, and a tokenizer may have thousands."""
+    """Return the markers that occur. A pattern tries each in turn, and there may be thousands."""
     lengths = defaultdict[str, set[int]](set)
     for marker in markers:
         lengths[marker[0]].add(len(marker))
@@ -145,7 +145,7 @@ def _masking(examples: Sequence[Example], published: Published) -> Callable[[str
 
 
 def _with_replaced(example: Example, mark: str, stand_in: Callable[[], str]) -> Example:
-    """Equal texts stay equal, since a template may look a tool or a parameter up by its name."""
+    """Replace each mark. Equal texts stay equal, since a template may look a tool up by name."""
     return _rewritten(example, cache(lambda text: regex.sub(mark, lambda _: stand_in(), text)))
 
 

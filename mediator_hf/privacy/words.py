@@ -1,4 +1,4 @@
-"""Decides which words of an expert's prompts a repository may depend on."""
+"""Decide which words of an expert's prompts a repository may depend on."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import regex
 
-from mediator_hf.runtime.fingerprints import DIGIT, HIDDEN, WORD, is_hidden
+from mediator_hf.runtime.excerpts import HIDDEN, WORD, masked_digest
 
 from .places import KINDS, with_random_places
 
@@ -15,7 +15,7 @@ from .places import KINDS, with_random_places
 LEAST_PROMPTS = 3
 # A word with a capital may be a name, so this share of the prompts must use it too.
 NAME_SHARE = 0.05
-# Each ending of an inflected word, with what it may have replaced.
+# Each ending of an inflected word is paired with what it may have replaced.
 ENDINGS = (
     *((ending, "") for ending in ("s", "es", "d", "ed", "ing", "ly")),
     *(("ing", "e"), ("ies", "y"), ("ied", "y")),
@@ -26,6 +26,7 @@ SHORTEST_STEM = 4
 TELLING_WORDS = 5
 # With this share of its words hidden, a text no longer reads like the one that was typed.
 GARBLED_SHARE = 0.25
+DIGIT = regex.compile(r"\p{N}")
 NUMBER_WORD = regex.compile(
     r"(?i)zero|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand"
     r"|million|(thir|four|fif|six|seven|eigh|nine)teen|(twen|thir|for|fif|six|seven|eigh|nine)ty"
@@ -50,6 +51,7 @@ def name_words() -> frozenset[str]:
 
 
 def is_common(word: str) -> bool:
+    """Return whether a word is a common one, an inflection of one, or one in capitals."""
     if word in (known := common_words()):
         return True
     if word.isupper():
@@ -69,7 +71,7 @@ def is_number(word: str) -> bool:
 
 
 def _as_neighbour(word: str) -> str:
-    """All numbers count as one neighbour, and so do all names."""
+    """Return what a word counts as beside another. All numbers are alike, and so are all names."""
     if is_number(word):
         return "0"
     return "A" if word.istitle() and not is_common(word) else word.casefold()
@@ -89,7 +91,7 @@ def shared_words(texts_by_prompt: Sequence[Iterable[str]]) -> set[str]:
     before, after = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
     counted: set[str] = set()
     seen: set[tuple[str, str, str]] = set()
-    # The longest first, so that a dialogue claims its lines before its own beginning does.
+    # The longest go first, so that a dialogue claims its lines before its own beginning does.
     for lines in sorted(by_prompt, key=lambda lines: (-len(lines), sorted(lines))):
         uses = set()
         for line in lines - counted:
@@ -112,14 +114,36 @@ def shared_words(texts_by_prompt: Sequence[Iterable[str]]) -> set[str]:
     }
 
 
+def _hidden_words(redacted: str) -> list[bool]:
+    """Return which words are hidden. A number only stands in for the one that was typed."""
+    return [word == HIDDEN or bool(DIGIT.search(word)) for word in WORD.findall(redacted)]
+
+
+@lru_cache(1024)
+def fingerprint(redacted: str) -> str:
+    """Return "DIGEST-MASK" for a redacted text, or just its digest if nothing in it is hidden.
+
+    The mask says which words are hidden, so the text as it was typed has the same fingerprint.
+    """
+    flags = "".join("1" if hidden else "0" for hidden in _hidden_words(redacted))
+    bits = int(flags[::-1] or "0", 2)
+    return masked_digest(redacted, f"{bits:x}" if bits else "")
+
+
+def is_mostly_shown(redacted: str) -> bool:
+    """Return whether at least half of a text's words are left."""
+    hidden = _hidden_words(redacted)
+    return 2 * sum(hidden) <= len(hidden)
+
+
 @lru_cache(1024)
 def is_recognisable(redacted: str) -> bool:
     """Return whether enough is left of a text to tell it from most others."""
-    hidden = [is_hidden(word) for word in WORD.findall(redacted)]
-    return 2 * sum(hidden) <= len(hidden) or len(hidden) >= TELLING_WORDS
+    return is_mostly_shown(redacted) or len(WORD.findall(redacted)) >= TELLING_WORDS
 
 
 def is_garbled(redacted: str) -> bool:
+    """Return whether so much is hidden that a text no longer reads like the one that was typed."""
     words = WORD.findall(redacted)
     return sum(word == HIDDEN or word in KINDS for word in words) > GARBLED_SHARE * len(words)
 

@@ -1,1 +1,1 @@
-"""Fits and edits routers."""
+"""Fit routers to the experts' prompts, measure them, and edit them. runtime/ only runs them."""

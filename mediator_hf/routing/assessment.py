@@ -1,7 +1,7 @@
-"""Measures a topic router on prompts that it was not fitted on."""
+"""Measure a topic router on prompts that it was not fitted on."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,27 +10,26 @@ from torch import Tensor
 
 from mediator_hf.repository.report.router_report import SystemReliance
 from mediator_hf.runtime.conversations import Conversation
-from mediator_hf.runtime.topic_router import Topic
-from mediator_hf.runtime.topic_tracking import TopicTracker
+from mediator_hf.runtime.topic_tracking import Topic
 
 from .clusters import GROUP
 from .public_text import public_prompts
-from .topics import TopicFitter, own_system
+from .topics import TopicFitter, telling_system
 from .training_prompts import TrainingPrompt, user_turns
 
 FOLDS = 5
 MOST_SCORED = 300
 TRIED_EXAMPLES = 20
-# The share of an expert's held-out prompts that lie under its usual margin.
+# This share of an expert's held-out prompts lies under its usual margin.
 UNUSUAL_SHARE = 0.05
 # An example must be nearer to an expert's prompts than this share of them are to the rest.
 ATYPICAL_SHARE = 0.25
-# Keeps a margin finite when the fallback's probability underflows.
+# This keeps a margin finite when the fallback's probability underflows.
 LARGEST_MARGIN = 30.0
 
 
 class HeldOut(NamedTuple):
-    """Where an expert's prompts went, and by how many logits nearly all beat the fallback."""
+    """This says where an expert's prompts went, and by what margin most beat the fallback."""
 
     counts: dict[str, int]
     usual_margin: float = 0.0
@@ -38,13 +37,13 @@ class HeldOut(NamedTuple):
 
 @dataclass
 class Assessor:
-    """`names` are the members, and `fallback` is the one that takes prompts with no topic.
+    """An assessor routes prompts among the experts `names` with the fitter's router.
 
-    Public prompts are asked as chat messages, if there is a `chat_template`.
+    The `fallback` takes the prompts that have no topic. Public prompts are asked as chat messages
+    if there is a `chat_template`. `wrapped` names the experts that have a wrapper.
     """
 
     fitter: TopicFitter
-    words: Mapping[str, int]
     names: list[str]
     fallback: str
     chat_template: str | None
@@ -53,19 +52,18 @@ class Assessor:
     def asked(self, text: str, system: str = "") -> Conversation:
         return Conversation((("user", text.strip()),), system, template=self.chat_template)
 
-    def tracker(self, topics: Sequence[Topic]) -> TopicTracker:
-        return TopicTracker(self.fitter.router, topics, self.fitter.embed, self.words, self.wrapped)
-
-    def chances(self, conversations: Sequence[Conversation], topics: Sequence[Topic]) -> Tensor:
-        """[conversations, members]"""
-        router, beliefs = self.fitter.router, self.tracker(topics).follow_all(conversations)
-        fallback = self.names.index(self.fallback)
-        return torch.stack([router.by_member(own, len(self.names), fallback) for own, _ in beliefs])
+    def chances(self, conversations: Sequence[Conversation], topics: list[Topic]) -> Tensor:
+        """Return the probabilities [conversations, experts] that these topics would give."""
+        router = self.fitter.router
+        followed = router.tracker(topics, self.fitter.embed, self.wrapped).follow(conversations)
+        rows = [router.probabilities(belief, self.names, self.fallback) for belief, _ in followed]
+        return torch.stack(rows)
 
     def leaders(self, chances: Tensor) -> list[str]:
         return [self.names[index] for index in chances.argmax(1).tolist()]
 
     def counted(self, chances: Tensor) -> dict[str, int]:
+        """Return how many rows of the probabilities each expert leads."""
         return dict.fromkeys(self.names, 0) | Counter(self.leaders(chances))
 
     def held_out(self, name: str, prompts: Sequence[TrainingPrompt], bare: bool = False) -> HeldOut:
@@ -89,7 +87,8 @@ class Assessor:
             if bare:
                 asked = [Conversation(whole.turns, template=self.chat_template) for whole in asked]
             typed.append(self.chances(asked, trial))
-            redacted.append(self.chances([prompt.redacted for prompt in held], trial))
+            hidden = [prompt.redacted for prompt in held]
+            redacted.append(typed[-1] if hidden == asked else self.chances(hidden, trial))
         chances = torch.cat(redacted)
         margins = (chances.amax(1) / chances[:, self.names.index(self.fallback)]).log()
         return HeldOut(
@@ -98,13 +97,13 @@ class Assessor:
         )
 
     def off_topic(self, system: str = "") -> dict[str, int]:
-        """Where the everyday prompts that the router never saw go."""
+        """Count where the everyday prompts that the router never saw go, after a system prompt."""
         held_out = [self.asked(text, system) for text in public_prompts()[1]]
         return self.counted(self.chances(held_out, self.fitter.router.topics))
 
     def reliance(self, name: str, prompts: Sequence[TrainingPrompt]) -> SystemReliance:
-        """For an expert that is known by a system prompt or a wrapper, how much that decides."""
-        told = Counter(filter(None, (own_system(prompt.typed) for prompt in prompts)))
+        """Measure how much an expert's system prompt or wrapper decides."""
+        told = Counter(filter(None, (telling_system(prompt.typed) for prompt in prompts)))
         return SystemReliance(
             held_out_without=self.held_out(name, prompts, bare=True).counts,
             off_topic_with=self.off_topic(told.most_common(1)[0][0]) if told else {},
@@ -130,7 +129,7 @@ class Assessor:
         return next(reached, None)
 
     def _typical_public_prompts(self, topic: Topic, prompts: Sequence[TrainingPrompt]) -> list[str]:
-        """Return those that have as near a neighbour among the prompts as most prompts do."""
+        """Return the public prompts that are as near to one of `prompts` as most of those are."""
         fitter, router = self.fitter, self.fitter.router
         nearest = fitter.nearest_public(topic)[:TRIED_EXAMPLES]
         texts = [text for text in nearest if text[0].isupper() and text[-1] in ".?"] or nearest

@@ -1,4 +1,4 @@
-"""Chooses what the topic router reads with, and packs it to suit the budget."""
+"""Choose what the topic router reads with, and pack it to suit the budget."""
 
 import copy
 from contextlib import suppress
@@ -9,7 +9,6 @@ import torch
 from huggingface_hub import HfApi, snapshot_download
 from transformers import AutoConfig, AutoModel
 
-from mediator_hf.checkpoints.members import licence
 from mediator_hf.checkpoints.problems import reading, some
 from mediator_hf.checkpoints.sources import Source, cached, locate
 from mediator_hf.checkpoints.tokenizers.info import load_tokenizer
@@ -35,13 +34,13 @@ from .encoder_packing import (
 from .public_text import public_prompts
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-# Twice as deep, and used when the deltas can spare its bytes.
+# This is twice as deep, and is used when the deltas can spare its bytes.
 DEEPER_ENCODER = "sentence-transformers/all-MiniLM-L12-v2"
 DEFAULT_ENCODERS = (DEFAULT_ENCODER, DEEPER_ENCODER)
 # Their cards say so, but a cached copy often lacks the card.
 DEFAULT_LICENCE = "apache-2.0"
 DEFAULT_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
-# At their coarsest. Knowing it spares a small merge the download.
+# These are their sizes at the coarsest. Knowing them spares a small merge the download.
 DEFAULT_ENCODER_BYTES, DEEPER_ENCODER_BYTES = 9_400_000, 15_000_000
 # The default encoder is used if it takes no more than this share of the budget.
 LARGEST_SHARE = 0.5
@@ -51,19 +50,21 @@ HUB_SECONDS = 10.0
 
 @dataclass
 class PackedEncoder:
+    """A packed encoder comes with its entry for the report, and its licence `notice`."""
+
     encoder: SentenceEncoder
     origin: EncoderReport
     notice: str
 
 
 def _located(location: str) -> Source:
-    """A merge of local models must not hang on a network that drops its requests."""
+    """Find an encoder. A default one is given up on soon, so that a local merge cannot hang."""
     if location in DEFAULT_ENCODERS:
         if found := cached(location, DEFAULT_FILES):
             return found
         with reading("it from the Hub"):
             HfApi().model_info(location, timeout=HUB_SECONDS)
-        # So that a folder with its owner's name is not taken for it.
+        # With a revision, a folder that has its owner's name cannot be taken for it.
         location += "@main"
     source = locate(location)
     if source.hub_id and any(name.startswith(("LICEN", "NOTICE")) for name in source.sizes):
@@ -74,7 +75,7 @@ def _located(location: str) -> Source:
 
 
 class EncoderSource:
-    """A sentence encoder that has passed the checks that need no weights."""
+    """This opens a sentence encoder, and makes the checks that need no weights."""
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -114,11 +115,13 @@ class EncoderSource:
             raise CheckpointError(f"it has {tokens:,} tokens, but {rows:,} embedding rows")
 
     def packed_bytes(self, precision: Precision) -> int:
+        """Return the size that the encoder would have, without packing it."""
         with torch.device("meta"):
             blank = SentenceEncoder(encoder_settings(self.layout, precision, self.tokenizer_bytes))
         return module_bytes(blank)
 
     def _model(self) -> Any:
+        """Load the encoder, and refuse it unless the router could run it."""
         self.source.fetch_weights()
         with reading("its weights"), no_library_bars(), torch.random.fork_rng(devices=[]):
             model, info = AutoModel.from_pretrained(
@@ -132,7 +135,8 @@ class EncoderSource:
         # transformers fills these with random numbers. The pooler is never run.
         if missing := sorted(key for key in info["missing_keys"] if not key.startswith("pooler.")):
             raise CheckpointError(f"its weights lack {some(missing)}")
-        if bad := [name for name, own in model.named_parameters() if not own.isfinite().all()]:
+        weights = model.named_parameters()
+        if bad := [name for name, weight in weights if not weight.isfinite().all()]:
             raise CheckpointError(f"it has NaN or infinity in {some(bad)}")
         ids = torch.full((1, MAX_TOKENS), len(self.tokenizer) - 1)
         table = model.get_input_embeddings().weight
@@ -144,21 +148,21 @@ class EncoderSource:
 
     @torch.no_grad()
     def packed(self, spare_bytes: float) -> PackedEncoder:
-        """In more bits if those fit in the bytes that the deltas can spare."""
-        fitting = (own for own in (FINE, MEDIUM) if self.packed_bytes(own) <= spare_bytes)
+        """Pack the encoder, in more bits if those fit in the bytes that the deltas can spare."""
+        fitting = (bits for bits in (FINE, MEDIUM) if self.packed_bytes(bits) <= spare_bytes)
         precision = next(fitting, COARSE)
         texts, source = public_prompts()[0][:CALIBRATION_PROMPTS], self.source
         try:
             model = self._model()
             with reading("its layers"):
                 encoder = pack_encoder(model, self.tokenizer, precision, texts)
-                # On a copy, so that what is passed on holds nothing unpacked.
+                # A copy is tried, so that what is passed on holds nothing unpacked.
                 copy.deepcopy(encoder)(texts[:1])
         except CheckpointError as error:
             raise self._blamed(error) from error
         origin = EncoderReport(
             source=source.hub_id and f"{source.hub_id}@{source.revision}",
-            license=DEFAULT_LICENCE if source.hub_id in DEFAULT_ENCODERS else licence(source),
+            license=DEFAULT_LICENCE if source.hub_id in DEFAULT_ENCODERS else source.licence(),
             bytes=sum(buffer.nbytes for buffer in encoder.buffers()),
         )
         return PackedEncoder(encoder, origin, encoder_notice(origin, source.folder))
@@ -167,13 +171,16 @@ class EncoderSource:
 def chosen_encoder(
     wanted: str | None, budget_bytes: float, spare_bytes: float
 ) -> tuple[PackedEncoder | None, list[Note]]:
-    """None stands for the centre. The notes say why, unless it was asked for."""
+    """Return the encoder, or None for the centre with a note on why, unless that was `wanted`."""
     if wanted is not None:
         return None if wanted == CENTRE_ROUTER else EncoderSource(wanted).packed(spare_bytes), []
     if budget_bytes * LARGEST_SHARE < DEFAULT_ENCODER_BYTES:
         cause = f"a sentence encoder's {DEFAULT_ENCODER_BYTES / 1e6:.0f} MB is too large a share"
         return None, [_reads_with_centre(cause, "router_budget")]
-    for location in [DEEPER_ENCODER] * (spare_bytes >= DEEPER_ENCODER_BYTES) + [DEFAULT_ENCODER]:
+    locations = [DEFAULT_ENCODER]
+    if spare_bytes >= DEEPER_ENCODER_BYTES:
+        locations.insert(0, DEEPER_ENCODER)
+    for location in locations:
         with suppress(CheckpointError):
             return EncoderSource(location).packed(spare_bytes), []
     cause = "the sentence encoder could not be downloaded or read"

@@ -1,4 +1,4 @@
-"""Packs a sentence encoder for the router: its layers by GPTQ, and its vocabulary by rounding."""
+"""Pack a sentence encoder for the router: its layers by GPTQ, and its vocabulary by rounding."""
 
 import json
 import zlib
@@ -19,12 +19,12 @@ from mediator_hf.runtime.sentence_encoder import (
 
 # A few weights in an encoder are a hundred times the rest, and would leave no levels for those.
 OUTLIER_SHARE = 0.002
-# Of the median input's second moment; the mean is swamped by a few huge activations.
+# This is a share of the median input's second moment. A few huge activations swamp the mean.
 DAMPING = 0.1
 CLIPPINGS = (1.0, 0.85, 0.7, 0.55)
 BLOCK = 64
 COMMON_TOKENS = 256
-# By bits, the distance between levels in standard deviations that suits a Gaussian.
+# By bits, this is the distance between levels in standard deviations that suits a Gaussian.
 GAUSSIAN_STEPS = {2: 1.0, 4: 0.335}
 
 
@@ -37,11 +37,15 @@ FINE, MEDIUM, COARSE = Precision(8, 4), Precision(4, 4), Precision(4, 2)
 
 
 def gptq(weight: Tensor, moments: Tensor, bits: int) -> dict[str, Tensor]:
-    """Rounds one input channel at a time, and lets the later ones make up for its error."""
+    """Return the buffers of a PackedTensor for a weight [outputs, inputs].
+
+    It rounds one input channel at a time, and lets the later ones make up for its error, as judged
+    by the inputs' second `moments` [inputs, inputs].
+    """
     order = moments.diag().argsort(descending=True, stable=True)
     moments = (moments / moments.diag().median().clamp(min=1e-12))[order][:, order].double()
     damped = moments + DAMPING * torch.eye(len(order))
-    # The upper Cholesky factor of the inverse, from that of the matrix in reverse order.
+    # The upper Cholesky factor of the inverse comes from that of the matrix in reverse order.
     root = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1).float()
     feedback = torch.linalg.solve_triangular(root, torch.eye(len(order)), upper=True).contiguous()
 
@@ -53,7 +57,7 @@ def gptq(weight: Tensor, moments: Tensor, bits: int) -> dict[str, Tensor]:
     rest = columns * ~exact
     widest = rest.abs().amax(0).clamp(min=1e-12) / ((2**bits - 1) / 2)
     choices = torch.stack([widest * clipping for clipping in CLIPPINGS]).bfloat16().float()
-    errors = [(nearest_levels(rest / own, bits) * own - rest).square().sum(0) for own in choices]
+    errors = [(nearest_levels(rest / step, bits) * step - rest).square().sum(0) for step in choices]
     steps = choices.gather(0, torch.stack(errors).argmin(0)[None])[0]
 
     columns /= steps
@@ -61,14 +65,14 @@ def gptq(weight: Tensor, moments: Tensor, bits: int) -> dict[str, Tensor]:
         stop = min(start + BLOCK, len(columns))
         missed = torch.empty_like(columns[start:stop])
         for index in range(start, stop):
-            own = columns[index]
-            kept = torch.where(exact[index], own, nearest_levels(own, bits))
-            missed[index - start] = (own - kept) / feedback[index, index]
+            column = columns[index]
+            kept = torch.where(exact[index], column, nearest_levels(column, bits))
+            missed[index - start] = (column - kept) / feedback[index, index]
             columns[index] = kept
             later = slice(index + 1, stop)
             columns[later].addr_(feedback[index, later], missed[index - start], alpha=-1)
         columns[stop:] -= feedback[start:stop, stop:].T @ missed
-    rounded, exact = (own[order.argsort()].T for own in (columns, exact))
+    rounded, exact = columns[order.argsort()].T, exact[order.argsort()].T
     return _codes(nearest_levels(rounded, bits), steps, bits) | {
         "places": exact.flatten().nonzero()[:, 0],
         "outliers": (rounded * steps[:, None])[exact],
@@ -85,14 +89,20 @@ def _codes(levels: Tensor, steps: Tensor, bits: int) -> dict[str, Tensor]:
 
 
 def rounded_rows(rows: Tensor, bits: int) -> dict[str, Tensor]:
-    """Each row keeps its length."""
+    """Return the buffers of a PackedTensor in which each row keeps its length."""
     deviations = rows.square().mean(1, keepdim=True).sqrt().clamp(min=1e-12)
     levels = nearest_levels(rows / deviations / GAUSSIAN_STEPS[bits], bits)
     return _codes(levels, rows.norm(dim=1) / levels.norm(dim=1), bits)
 
 
+def _linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Return the linear layers by the names of their weights."""
+    modules = model.named_modules()
+    return {f"{name}.weight": layer for name, layer in modules if isinstance(layer, nn.Linear)}
+
+
 def input_moments(model: PreTrainedModel, rows: Sequence[list[int]]) -> dict[str, Tensor]:
-    """By weight, the second moments of each linear layer's inputs."""
+    """Return the second moments of each linear layer's inputs, by the name of its weight."""
     moments: dict[str, Any] = {}
     # Queries, keys and values have the same inputs.
     latest: list[Tensor] = []
@@ -106,8 +116,7 @@ def input_moments(model: PreTrainedModel, rows: Sequence[list[int]]) -> dict[str
 
         return module.register_forward_pre_hook(add)
 
-    linear = [(name, own) for name, own in model.named_modules() if isinstance(own, nn.Linear)]
-    hooks = [watch(f"{name}.weight", module) for name, module in linear]
+    hooks = [watch(name, module) for name, module in _linear_layers(model).items()]
     for batch in batches_by_length(rows):
         ids, mask = padded([rows[index] for index in batch])
         model(input_ids=ids, attention_mask=mask.long())
@@ -119,21 +128,21 @@ def input_moments(model: PreTrainedModel, rows: Sequence[list[int]]) -> dict[str
 def encoder_settings(
     model: PreTrainedModel, precision: Precision, tokenizer: int
 ) -> dict[str, Any]:
-    """The layout of the packed encoder. `model` may be on the meta device."""
+    """Return the settings of the packed encoder. The `model` may be on the meta device."""
     table = model.get_input_embeddings().weight
-    linear = {f"{name}.weight" for name, own in model.named_modules() if isinstance(own, nn.Linear)}
+    linear, tensors = _linear_layers(model), {}
+    for name, weight in sorted(model.named_parameters()):
+        if name.startswith("pooler.") or weight is table:
+            # The router never runs the pooler, and the table is stored as the vocabulary.
+            continue
+        if name in linear:
+            tensors[name] = [[*weight.shape], precision.layer_bits, outlier_count(weight)]
+        else:
+            tensors[name] = [[*weight.shape], 16, 0]
     config = model.config.to_diff_dict()
     return {
         "config": {key: config[key] for key in config.keys() - {"transformers_version", "dtype"}},
-        "tensors": {
-            name: [
-                [*own.shape],
-                *((precision.layer_bits, outlier_count(own)) if name in linear else (16, 0)),
-            ]
-            for name, own in sorted(model.named_parameters())
-            # Only the mean of the states is used.
-            if own is not table and not name.startswith("pooler.")
-        },
+        "tensors": tensors,
         "vocabulary": [[*table.shape], precision.vocabulary_bits, 0],
         "common": min(COMMON_TOKENS, len(table)),
         "tokenizer": tokenizer,
@@ -149,7 +158,7 @@ def compressed_tokenizer(tokenizer: Any) -> Tensor:
 def pack_encoder(
     model: PreTrainedModel, tokenizer: Any, precision: Precision, texts: Sequence[str]
 ) -> SentenceEncoder:
-    """`texts` are public, since what is fitted to them is published."""
+    """Pack an encoder, calibrated on `texts`. Those must be public, since the result is."""
     tokenizer_json = compressed_tokenizer(tokenizer)
     encoder = SentenceEncoder(encoder_settings(model, precision, len(tokenizer_json)))
     rows = tokenizer(list(texts), truncation=True, max_length=MAX_TOKENS)["input_ids"]

@@ -1,4 +1,4 @@
-"""Chooses who answers the prompts that are for no expert, by measuring everyday chats."""
+"""Choose who answers the prompts that are for no expert, by measuring everyday chats."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,12 +21,12 @@ from mediator_hf.runtime.conversations import ConversationReader, PromptForm, re
 
 from .forms import PLAIN_CHAT, Forms, start_text, transcript_template
 
-# In nats a token. An expert brings its own style, so it must win by more than this to answer alone.
+# An expert brings a style, so it must win by more than this many nats a token to answer alone.
 CLEAR_LEAD = 0.05
-# Joins the names of a blend in `FallbackChoice.losses`.
+# This joins the names of a blend in `FallbackChoice.losses`.
 PLUS = " + "
 EVERYDAY_TOKENS = 800
-# For a member that cannot write an answer at all. JSON has no infinity.
+# An expert that cannot write an answer at all gets this loss, since JSON has no infinity.
 WORST_LOSS = 100.0
 
 
@@ -38,16 +38,16 @@ def everyday_chats() -> list[list[str]]:
 
 @dataclass
 class FallbackChoice:
-    """Compares the `members` on everyday chats, each asked in the form that it would be in use.
+    """A choice compares the `experts` on everyday chats, each asked in the form that it would get.
 
-    `fallback` is the member that the config names. Others may answer in its place only if
+    `fallback` is the expert that the config names. Others may answer in its place only if
     `replaceable`. `losses` holds each mean loss that is known, by the names that answer together.
     """
 
     config: PreTrainedConfig
     tokenizer: Any
     device: torch.device
-    members: Mapping[str, Checkpoint]
+    experts: Mapping[str, Checkpoint]
     forms: Forms
     fallback: str
     replaceable: bool
@@ -57,14 +57,14 @@ class FallbackChoice:
     def of(cls, job: Job, forms: Forms, replaceable: bool) -> Self:
         pool = job.pool
         model = pool.config, pool.tokenizer, job.device
-        return cls(*model, job.members, forms, job.fallback, replaceable)
+        return cls(*model, job.experts, forms, job.fallback, replaceable)
 
     def blend(self) -> dict[str, float] | None:
         """Return the config's `fallback_blend`: who measures best, or {} if the fallback does."""
         if not self.replaceable:
             return None
         best = self._best_without_a_style
-        alone = min(self._experts, key=lambda name: self.loss([name]))
+        alone = min(self._others, key=lambda name: self.loss([name]))
         if self.loss([alone]) < self.loss(best) - CLEAR_LEAD:
             best = [alone]
         return {} if best == [self.fallback] else dict.fromkeys(best, 1.0)
@@ -76,14 +76,14 @@ class FallbackChoice:
         return self.loss([expert]) <= self.loss(self._best_without_a_style) + CLEAR_LEAD
 
     @property
-    def _experts(self) -> list[str]:
+    def _others(self) -> list[str]:
         return [name for name in self.forms if name != self.fallback]
 
     @cached_property
     def _best_without_a_style(self) -> list[str]:
-        """The fallback or the even blend. Chat models need another form, so they are not in it."""
+        """The better of the fallback and the even blend, which leaves out chat models."""
         chat_models = {name for name, form in self.forms.items() if form and form["chat"]}
-        plain = [name for name in self._experts if name not in chat_models]
+        plain = [name for name in self._others if name not in chat_models]
         if self.replaceable and len(plain) > 1:
             return min(plain, [self.fallback], key=self.loss)
         return [self.fallback]
@@ -96,17 +96,17 @@ class FallbackChoice:
 
     @torch.no_grad()
     def _measured(self, names: Sequence[str]) -> float:
-        blended = [self.members[name] for name in names]
+        blended = [self.experts[name] for name in names]
 
         def read(tensor: str) -> Tensor:
-            # One at a time, since there may be hundreds.
+            # They are read one at a time, since there may be hundreds.
             total = blended[0].read(tensor).to(torch.float32, copy=True)
-            for member in blended[1:]:
-                total += member.read(tensor)
+            for expert in blended[1:]:
+                total += expert.read(tensor)
             return total.div_(len(blended))
 
         lead = names[0] if len(names) == 1 else self.fallback
-        ends = list(dict.fromkeys(token for member in blended for token in member.end_tokens))
+        ends = list(dict.fromkeys(token for expert in blended for token in expert.end_tokens))
         samples = self._samples(self.forms[lead], ends[:1])
         # Padding on the right is harmless, since the model is causal.
         rows = [torch.tensor(sample.prompt + sample.response) for sample in samples]
@@ -126,6 +126,7 @@ class FallbackChoice:
         return float(cross_entropy(logits, ids[scored]).nan_to_num(WORST_LOSS, WORST_LOSS))
 
     def _samples(self, form: PromptForm | None, end: list[int]) -> list[Sample]:
+        """Return the everyday chats as token ids in a form, each followed by the `end` token."""
         reader = ConversationReader(self.tokenizer, [form])
         plain = transcript_template(PLAIN_CHAT, start_text(self.tokenizer))
         template = (form and form["chat_template"]) or reader.default or plain

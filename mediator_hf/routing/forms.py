@@ -1,4 +1,4 @@
-"""Works out the form of each expert's training prompts, and which of that may be published."""
+"""Work out the form of each expert's training prompts, and which of that may be published."""
 
 import json
 import re
@@ -26,7 +26,7 @@ GENERIC_WORDS = (
 _LABEL = rf"(?:[#*]{{0,4}} ?(?:{GENERIC_WORDS}) ?:\**|[<\[]\|?/?(?:{GENERIC_WORDS})\|?[>\]])"
 GENERIC_OPENING = re.compile(rf"(?:^|(?<=\s))(?=\S){_LABEL}\s{{0,2}}", re.IGNORECASE)
 GENERIC_CLOSING = re.compile(rf"\s{{1,3}}{_LABEL}\s{{0,2}}\Z", re.IGNORECASE)
-# For a model with no chat template, so that it can take chat messages at all.
+# A model with no chat template is given this one, so that it can take chat messages at all.
 PLAIN_CHAT = f"User: {PLACEHOLDER}\nAssistant:"
 # Without these, a greeting would read as the system prompt, and a later system turn as an answer.
 PLAIN_LABELS = (
@@ -37,7 +37,7 @@ PLAIN_LABELS = (
 
 
 def usual_start(texts: Sequence[str]) -> str:
-    """The longest start that nearly all texts share."""
+    """Return the longest start that nearly all texts share."""
     ordered, span = sorted(texts), max(2, round(WRAPPED_SHARE * len(texts)))
     pairs = zip(ordered, ordered[span - 1 :], strict=False)
     return max((commonprefix(pair) for pair in pairs), key=len, default="")
@@ -48,7 +48,7 @@ def usual_end(texts: Sequence[str]) -> str:
 
 
 def generic_wrapper(texts: Sequence[str]) -> str | None:
-    """The labels, such as "Question:" and "Answer:", that stand nearest to the texts' content."""
+    """Return a wrapper of the labels, such as "Question:", that stand nearest to the content."""
     openings = GENERIC_OPENING.findall(usual_start(texts))
     closing = GENERIC_CLOSING.search(usual_end(texts))
     if not openings and not closing:
@@ -57,7 +57,10 @@ def generic_wrapper(texts: Sequence[str]) -> str | None:
 
 
 def transcript_template(wrapper: str, start: str = "", before_turn: str = "") -> str:
-    """A chat template that writes each exchange as the wrapper followed by its answer."""
+    """Return a chat template that writes each exchange as the wrapper followed by its answer.
+
+    It begins with the text `start`, and runs the Jinja code `before_turn` before each turn.
+    """
 
     def literal(text: str) -> str:
         return json.dumps(text, ensure_ascii=False)
@@ -74,14 +77,14 @@ def transcript_template(wrapper: str, start: str = "", before_turn: str = "") ->
 
 
 def start_text(tokenizer: Any) -> str:
-    """What the tokenizer puts before plain text, and a template must therefore write itself."""
+    """Return what the tokenizer puts before plain text, which a template must write itself."""
     return tokenizer.bos_token if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else ""
 
 
 def prompt_form(
     examples: Sequence[Example], layout: PromptLayout, chat_template: str | None, tokenizer: Any
 ) -> PromptForm | None:
-    """`chat_template` is the expert's own, and `layout` holds any wrapper that the user gave."""
+    """Return the form of an expert with this chat template. The user's flags are in `layout`."""
     chats = [example.messages for example in examples if example.messages]
     is_chat = 2 * len(chats) > len(examples) if examples else bool(layout.chat)
     if is_chat:
@@ -91,8 +94,8 @@ def prompt_form(
     wrapper = layout.template or generic_wrapper(texts)
     # Bare prompts for a chat model say what it is asked, not how.
     if is_chat or (chat_template and wrapper is None):
-        own = None if chat_template == default_template(tokenizer) else chat_template
-        return {"chat_template": own, "wrapper": wrapper, "chat": True}
+        stored = None if chat_template == default_template(tokenizer) else chat_template
+        return {"chat_template": stored, "wrapper": wrapper, "chat": True}
     if not examples and wrapper is None:
         return None
     template = transcript_template(wrapper or PLACEHOLDER, start_text(tokenizer))
@@ -100,7 +103,7 @@ def prompt_form(
 
 
 def commonest_plain_form(forms: Mapping[str, PromptForm | None]) -> PromptForm | None:
-    """For a base with no chat template: a generic wrapper suits it better than chat markers do."""
+    """Return the form for a base with no chat template, which a generic wrapper suits best."""
     plain = [
         form for form in forms.values() if form and not form["chat"] and is_generic(form["wrapper"])
     ]
@@ -109,6 +112,7 @@ def commonest_plain_form(forms: Mapping[str, PromptForm | None]) -> PromptForm |
 
 
 def is_generic(wrapper: str | None) -> bool:
+    """Return whether a wrapper says nothing but labels such as "Question:"."""
     return (
         wrapper is not None
         and generic_wrapper([wrapper.replace(PLACEHOLDER, word) for word in "xy"]) == wrapper
@@ -116,22 +120,26 @@ def is_generic(wrapper: str | None) -> bool:
 
 
 def given_layout(options: MergeOptions, name: str) -> PromptLayout:
-    """--template and --chat are for the experts that have prompts or a description."""
+    """Return --template and --chat for an expert, if it has prompts or a description."""
     if name != BASE_NAME and (source := options.prompts.get(name)) is not None:
         return source.with_defaults(options)
     return options if name in options.describe else PromptLayout()
 
 
-def member_forms(job: Job) -> Forms:
+def expert_forms(job: Job) -> Forms:
+    """Return the form of each expert that a route can name."""
     tokenizer, forms = job.pool.tokenizer, {}
-    for name, member in job.members.items():
+    for name, expert in job.experts.items():
         layout = given_layout(job.options, name)
-        # As typed, since stand-ins break up what prompts share. Only generic labels are taken.
+        # Redaction breaks up what prompts share, so the typed ones are read, for generic labels.
         examples = [] if name == BASE_NAME else job.private_examples.get(name, [])
-        forms[name] = prompt_form(examples, layout, member.chat_template, tokenizer)
+        forms[name] = prompt_form(examples, layout, expert.chat_template, tokenizer)
     if BASE_NAME in forms:
         forms[BASE_NAME] = forms[BASE_NAME] or commonest_plain_form(forms)
     return forms
+
+
+member_forms = expert_forms  # TRANSITION
 
 
 def stored_wrappers(forms: Iterable[PromptForm | None]) -> list[str]:
@@ -141,7 +149,7 @@ def stored_wrappers(forms: Iterable[PromptForm | None]) -> list[str]:
 def refitted_form(
     stored: PromptForm | None, found: PromptForm | None, layout: PromptLayout
 ) -> PromptForm | None:
-    """The weights stay, so later prompts do not show what they were trained on. Flags may say."""
+    """Return the form after a refit. Only flags change it, since the weights stay as they were."""
     if stored is None or layout.template or (layout.chat and not stored["chat"]):
         return found
     return stored
@@ -150,7 +158,7 @@ def refitted_form(
 def replaced_form(
     stored: PromptForm | None, found: PromptForm | None, has_prompts: bool
 ) -> PromptForm | None:
-    """New weights take the form of their prompts. With none, only a chat template is theirs."""
+    """Return the form for new weights. Without prompts, they bring only their chat template."""
     if stored is None or has_prompts:
         return found
     if stored["chat"] and found is not None:
@@ -159,14 +167,14 @@ def replaced_form(
 
 
 def in_words(form: PromptForm) -> str:
-    """The wrapper is left out, since it may be one that is no longer published."""
-    return ("chat" if form["chat"] else "plain text") + " in a wrapper" * bool(form["wrapper"])
+    """Describe a form without quoting its wrapper, which may no longer be published."""
+    kind = "chat" if form["chat"] else "plain text"
+    return f"{kind} in a wrapper" if form["wrapper"] else kind
 
 
 def supplied_chat_template(tokenizer: Any, forms: Forms) -> str | None:
-    """One for a tokenizer that has none, if chat messages could then reach an expert's form."""
-    if tokenizer.chat_template or not any(
-        f and (f["wrapper"] or f["chat"]) for f in forms.values()
-    ):
+    """Return a template for a tokenizer with none, if messages could then reach a form."""
+    reachable = any(form and (form["wrapper"] or form["chat"]) for form in forms.values())
+    if tokenizer.chat_template or not reachable:
         return None
     return transcript_template(PLAIN_CHAT, start_text(tokenizer), PLAIN_LABELS)

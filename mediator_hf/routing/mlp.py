@@ -1,22 +1,21 @@
-"""Trains the published router on cached features."""
+"""Train the published router on the centre's states of the experts' prompts."""
+
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from transformers import PreTrainedModel
 
-from mediator_hf.checkpoints.model.streaming import Reader
+from mediator_hf.checkpoints.model.streaming import Reader, streamed_model
 from mediator_hf.job.context import Job
 from mediator_hf.job.everyday import off_topic_samples
-from mediator_hf.runtime.routers import MlpRouter
+from mediator_hf.prompts import Sample
+from mediator_hf.repository.report.router_report import RouterReport
+from mediator_hf.runtime.mlp_router import MlpRouter
+from mediator_hf.runtime.sentence_encoder import batches_by_length, padded
 
-from .fitting import (
-    FittedRouter,
-    classes_of,
-    fallback_row,
-    held_out_report,
-    leader_counts,
-    prompt_features,
-)
+from .fitting import FittedRouter, router_bytes
 
 LAYERS, WIDTH, DROPOUT, LEARNING_RATE = 9, 1280, 0.05, 3e-4
 TEMPERATURE, CONFIDENCE = 1.5, 0.5
@@ -27,7 +26,8 @@ ROUND_STEPS, MOST_ROUNDS, CONVERGED = 50, 60, 1e-3
 
 
 def train_head(features: Tensor, labels: Tensor, classes: int, seed: int) -> dict[str, Tensor]:
-    """The router's buffers. Standardising helps training, and is folded into the first layer."""
+    """Train on the features [prompts, hidden], and return the router's buffers by name."""
+    # Standardising helps training. It is folded into the first layer afterwards.
     mean, deviation = features.mean(0), features.std(0, correction=0).clamp(min=1e-6)
     inputs = (features - mean) / deviation
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -57,9 +57,11 @@ def train_head(features: Tensor, labels: Tensor, classes: int, seed: int) -> dic
 def fit_mlp_router(
     job: Job, centre: Reader, layers: int = LAYERS, confidence: float = CONFIDENCE
 ) -> FittedRouter:
+    """Fit the router on four of each five prompts, and measure it on the rest as typed."""
     settings = {
         "kind": MlpRouter.kind,
-        "classes": classes_of(job),
+        "experts": list(job.samples),
+        "classes": [list(job.experts).index(name) for name in job.samples],  # TRANSITION
         "layers": min(layers, len(job.layout.layers)),
         "window": job.context_length(WINDOW),
         "frames": [],
@@ -71,26 +73,52 @@ def fit_mlp_router(
         "redacted": True,
     }
     router = MlpRouter(settings, job.pool.config.hidden_size)
-    groups = list(job.samples.values())
-    rows = [(label, at, s) for label, own in enumerate(groups) for at, s in enumerate(own)]
-    labels = torch.tensor([label for label, _, _ in rows])
-    held_out = torch.tensor([at % HELD_OUT_EVERY == 0 for _, at, _ in rows])
-    prompts = [sample.prompt for _, at, sample in rows if at % HELD_OUT_EVERY]
-    training = prompt_features(job, centre, router, prompts), labels[~held_out]
-    router.load_state_dict(
-        job.distributed.on_main_process(
-            lambda: train_head(*training, len(groups), job.options.seed)
-        )
-    )
-    typed = [s.prompt for own in job.private_samples.values() for s in own[::HELD_OUT_EVERY]]
-    features = prompt_features(job, centre, router, typed)
-    weights, _ = router.decide(features, fallback_row(job), 1, TEMPERATURE)
-    report = held_out_report(job, router, labels[held_out], weights)
+    model = streamed_model(job.pool.config, centre, job.device, job.cache_bytes)
+    router.attach(model)
+    features_of = partial(_features, job, model, router)
+
+    training = [
+        (label, sample.prompt)
+        for label, samples in enumerate(job.samples.values())
+        for index, sample in enumerate(samples)
+        if index % HELD_OUT_EVERY
+    ]
+    features = features_of([prompt for _, prompt in training])
+    labels = torch.tensor([label for label, _ in training])
+    train = partial(train_head, features, labels, len(job.samples), job.options.seed)
+    router.load_state_dict(job.distributed.on_main_process(train))
+
+    def leader_counts(samples: list[Sample]) -> dict[str, int]:
+        names, features = list(job.experts), features_of([sample.prompt for sample in samples])
+        weights, _ = router.decide(features, names, job.fallback, 1, TEMPERATURE)
+        counts = weights.argmax(-1).bincount(minlength=len(names))
+        return dict(zip(names, counts.tolist(), strict=True))
+
+    confusion = {
+        name: leader_counts(samples[::HELD_OUT_EVERY])
+        for name, samples in job.private_samples.items()
+    }
+    report = RouterReport(kind=router.kind, bytes=router_bytes(router), confusion=confusion)
     # With no confidence to reach, the router never falls back.
     if confidence:
-        prompts = [sample.prompt for sample in off_topic_samples(job, OFF_TOPIC_PROMPTS)]
-        features = prompt_features(job, centre, router, prompts)
-        weights, _ = router.decide(features, fallback_row(job), 1, TEMPERATURE)
         report.fallback = job.fallback
-        report.off_topic = leader_counts(job, weights)
+        report.off_topic = leader_counts(off_topic_samples(job, OFF_TOPIC_PROMPTS))
     return FittedRouter(router, TEMPERATURE, report, report.warnings())
+
+
+def _features(
+    job: Job, centre: PreTrainedModel, router: MlpRouter, prompts: list[list[int]]
+) -> Tensor:
+    """Return the prompts' features [prompts, hidden], as the router computes them when it runs."""
+    # A prompt that is all padding still needs a row.
+    rows = [router.tokens(prompt) or prompt[-1:] for prompt in prompts]
+    batches = batches_by_length(rows)
+
+    @torch.no_grad()
+    def pooled(batch: list[int]) -> Tensor:
+        ids, mask = padded([rows[index] for index in batch])
+        states = zip(router.states(centre, ids.to(job.device)), mask.sum(1).tolist(), strict=True)
+        return torch.stack([router.pool(row[:length]) for row, length in states]).cpu()
+
+    by_length = torch.cat(job.distributed.map(pooled, batches, "Reading prompts"))
+    return by_length[torch.tensor([index for batch in batches for index in batch]).argsort()]

@@ -1,4 +1,4 @@
-"""Finds the experts that lie close together in a topic router, which needs no held-out prompts."""
+"""Find the experts that lie close together in a topic router, which needs no held-out prompts."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -6,7 +6,7 @@ from itertools import combinations
 from torch.nn.functional import normalize
 
 from mediator_hf.options import BASE_NAME
-from mediator_hf.runtime.topic_router import Topic
+from mediator_hf.runtime.topic_tracking import Topic
 
 # With the default encoder, close rewordings of a description lie above this cosine, and
 # neighbouring subjects below it.
@@ -14,11 +14,10 @@ ALIKE = 0.8
 
 
 def alike_pairs(topics: Sequence[Topic]) -> list[tuple[str, str]]:
-    directions = {
-        own.name: normalize(normalize(own.centres.float()).mean(0), dim=0)
-        for own in topics
-        if own.name != BASE_NAME
+    """Return the names of each two experts whose centroids point nearly the same way."""
+    middles = {
+        topic.name: normalize(normalize(topic.centroids.float()).mean(0), dim=0)
+        for topic in topics
+        if topic.name != BASE_NAME
     }
-    return [
-        (a, b) for a, b in combinations(directions, 2) if directions[a] @ directions[b] >= ALIKE
-    ]
+    return [(a, b) for a, b in combinations(middles, 2) if middles[a] @ middles[b] >= ALIKE]

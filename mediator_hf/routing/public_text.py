@@ -1,4 +1,4 @@
-"""The text that every topic router is fitted against. A model wrote it for this package."""
+"""Every topic router is fitted against this text. A model wrote it for this package."""
 
 import math
 from importlib.resources import files
@@ -12,7 +12,7 @@ FULL_DIMENSIONS = 512
 
 
 class AnchorTexts(NamedTuple):
-    """Several ways to ask for each of many `requests`, and for things to do with a pasted text."""
+    """Each of the `requests`, and the `instructions` about a pasted text, has many wordings."""
 
     requests: list[list[str]]
     instructions: list[list[str]]
@@ -29,7 +29,7 @@ def _lines(name: str) -> list[str]:
 
 
 def public_prompts() -> tuple[list[str], list[str]]:
-    """The everyday prompts to fit on, and those that are held out."""
+    """Return the everyday prompts to fit on, and those that are held out."""
     prompts = everyday_prompts()
     fitting = [text for index, text in enumerate(prompts) if index % HELD_OUT_EVERY]
     return fitting, prompts[::HELD_OUT_EVERY]
@@ -40,12 +40,12 @@ def _groups(name: str, step: int) -> list[list[str]]:
 
 
 def anchor_texts(dimensions: int) -> AnchorTexts:
-    """A narrow state tells few things apart, and belongs to a small model, so it gets a sample."""
+    """Return the texts for embeddings of this size. A narrow one tells less, and gets a sample."""
     step = math.ceil(FULL_DIMENSIONS / dimensions)
     requests, instructions = _groups("paraphrases.txt", step), _groups("instructions.txt", step)
     return AnchorTexts(requests, instructions, public_prompts()[0][::step], follow_ups()[::step])
 
 
 def follow_ups() -> list[str]:
-    """Turns with no subject of their own."""
+    """Return user turns that have no subject of their own."""
     return _lines("follow_ups.txt")

@@ -1,11 +1,30 @@
-"""The constants of the topic router's decision, for each thing that it can read with.
+"""The topic router has one set of constants for a sentence encoder, and one for the centre.
 
 `benchmarks/router_rule.py` fits them by gradient descent on validation data.
 """
 
-from mediator_hf.runtime.topic_router import Rule
+from dataclasses import dataclass
 
-ENCODER_RULE = Rule(
+from mediator_hf.runtime.topic_tracking import Rule
+
+
+@dataclass(frozen=True)
+class FittingRule(Rule):
+    """Only fitting uses these further constants. They are saved for the topics of later edits."""
+
+    # A topic's offset is made of multiples of the anchors' median closeness, of how far their 90th
+    # percentile lies above that, and of the instruction probe, since any request is a little like
+    # an instruction. Two constants are added, for having only a description and for being general.
+    offset_median: float
+    offset_spread: float
+    offset_instruction: float
+    offset_description: float
+    offset_general: float
+    # An expert is general if its prompts' self-similarity is under this multiple of public ones'.
+    general_kinship: float
+
+
+ENCODER_RULE = FittingRule(
     second_state=0.55,
     whitening=0.0,
     smoothing=0.6,
@@ -37,7 +56,7 @@ ENCODER_RULE = Rule(
 )
 # A language model's states vary mostly in a few directions, so they are whitened. They also tell
 # less, so these constants were fitted with `--off-topic-weight 1`.
-CENTRE_RULE = Rule(
+CENTRE_RULE = FittingRule(
     second_state=0.0,
     whitening=0.5,
     smoothing=0.6,

@@ -1,21 +1,24 @@
-"""Refuses experts that only the redacted words of their system prompts could tell apart."""
+"""Refuse experts that only the redacted words of their system prompts could tell apart."""
 
 from collections.abc import Mapping, Sequence
 
 from mediator_hf.repository.report.router_report import RouterReport
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.runtime.topic_router import Topic
+from mediator_hf.runtime.topic_tracking import Topic
 
-from .topics import own_system
+from .topics import telling_system
 from .training_prompts import TrainingPrompt
 
 
 def check_systems_differ(
     report: RouterReport, topics: Mapping[str, Topic], given: Mapping[str, Sequence[TrainingPrompt]]
 ) -> None:
+    """Refuse two experts that the report confuses, if their system prompts were redacted alike."""
     confused = (note.experts for note in report.warnings() if note.kind == "confusable")
     for first, second in (pair for pair in confused if all(given.get(name) for name in pair)):
-        one, other = ({own_system(row.typed) for row in given[name]} for name in (first, second))
+        one, other = (
+            {telling_system(row.typed) for row in given[name]} for name in (first, second)
+        )
         if one.isdisjoint(other) and topics[first].system_digests == topics[second].system_digests:
             raise OptionError(
                 f"the system prompts of {first} and {second} differ only in names, numbers or "

@@ -1,4 +1,4 @@
-"""Makes a job's topic router, or changes the topics of one that exists."""
+"""Make a job's topic router, or change the topics of one that exists."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -16,37 +16,37 @@ from mediator_hf.progress import part, track
 from mediator_hf.repository.report.exposure import exposes_prompts
 from mediator_hf.repository.report.router_report import RouterReport
 from mediator_hf.runtime.conversations import ConversationReader
-from mediator_hf.runtime.routers import allow_exit
 from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder
 from mediator_hf.runtime.topic_router import Embed, TopicRouter
-from mediator_hf.runtime.topic_routing import centre_states, spelling_words, wrapped_names
 
-from .assessment import Assessor
+from .assessment import Assessor, HeldOut
 from .background import background_directions, component_count
 from .fallback import FallbackChoice
 from .fitting import FittedRouter, router_bytes
 from .rules import CENTRE_RULE, ENCODER_RULE
 from .system_prompts import check_systems_differ
-from .topics import MOST_CENTRES, TopicFitter, set_topics
-from .training_prompts import boilerplate, chat_template, distinct, first_prompts
+from .topics import MOST_CENTROIDS, TopicFitter, set_topics
+from .training_prompts import TrainingPrompt, boilerplate, chat_template, distinct, first_prompts
 
-# One of the centre's layers in this many is run.
+# A router that reads with the centre runs one of its layers in this many.
 DEPTH_DIVISOR = 7.5
 MANY_TEXTS = 32
 TEMPERATURE = 1.0
 
+PromptsByName = Mapping[str, list[TrainingPrompt]]
+
 
 def statistics_bytes(dimensions: int, topics: int) -> int:
-    """The most that a router takes without its encoder, if its states have this many numbers."""
-    directions = background_directions(dimensions) + topics * (MOST_CENTRES + 2)
+    """Return the most that a router takes without its encoder, for embeddings of this size."""
+    directions = background_directions(dimensions) + topics * (MOST_CENTROIDS + 2)
     return dimensions * (directions + 4) + 4 * component_count(dimensions) if topics else 0
 
 
 def blank_router(job: Job, encoder: SentenceEncoder | None) -> TopicRouter:
+    """Return a router with no topics or background, which reads with the encoder or the centre."""
     hidden_size = job.pool.config.hidden_size
     settings: dict[str, Any] = {
         "kind": TopicRouter.kind,
-        "classes": [],
         "topics": [],
         "anchors": 0,
         "follow_ups": 0,
@@ -70,8 +70,8 @@ def blank_router(job: Job, encoder: SentenceEncoder | None) -> TopicRouter:
     return TopicRouter(settings, hidden_size)
 
 
-def encoder_states(encoder: SentenceEncoder, texts: list[str]) -> Tensor:
-    """The kernel suits one conversation. Hundreds of texts are quicker with unpacked weights."""
+def _encoder_states(encoder: SentenceEncoder, texts: list[str]) -> Tensor:
+    """Embed hundreds of texts with unpacked weights, since the kernel suits only a few."""
     wide = encoder.vocabulary.shape[1] ** 2 >= SMALLEST_IN_BFLOAT16
     if not (wide and has_native_bfloat16(CPU)) or len(texts) < MANY_TEXTS:
         return encoder(texts)
@@ -79,19 +79,18 @@ def encoder_states(encoder: SentenceEncoder, texts: list[str]) -> Tensor:
         return encoder(texts, fast_kernels=False).float()
 
 
-def embedding(job: Job, router: TopicRouter, centre: Reader) -> Embed:
+def _embedding(job: Job, router: TopicRouter, centre: Reader) -> Embed:
+    """Return a function that embeds texts as the router will, but is quicker on many."""
     if router.encoder is not None:
-        return partial(encoder_states, router.encoder)
+        return partial(_encoder_states, router.encoder)
     wide = router.settings["width"] ** 2 >= SMALLEST_IN_BFLOAT16
     dtype = job.quick_dtype if wide else torch.float32
     model = streamed_model(job.pool.config, centre, job.device, job.cache_bytes, dtype, wide)
-    layer = allow_exit(model, router.settings["layers"])
+    router.attach(model)
 
     def states(texts: list[str]) -> Tensor:
         with products_in(dtype, job.device):
-            return centre_states(
-                model, layer, job.pool.tokenizer, router.settings, job.device, texts
-            )
+            return router.centre_states(model, job.pool.tokenizer, job.device, texts)
 
     return states
 
@@ -105,69 +104,82 @@ def fit_topics(
 ) -> FittedRouter:
     """Fit a topic for each name that the job has prompts or a description for, and keep the rest.
 
-    The `choice` has a form for every member, in their order.
+    The `choice` has a form for every expert, in their order. The `earlier_examples` of the card
+    stay for as long as they reach their experts.
     """
-    forms, fallback = choice.forms, choice.fallback
-    names, descriptions = list(forms), job.options.describe
-    reader = ConversationReader(job.pool.tokenizer, forms.values())
-    given = {name: first_prompts(job, name, reader) for name in [*job.examples, *descriptions]}
+    forms, tokenizer = choice.forms, job.pool.tokenizer
+    reader = ConversationReader(tokenizer, forms.values())
+    given = _training_prompts(job, router, reader)
     topics = {topic.name: topic for topic in router.topics}
-    all_new = all(name in job.examples for name, topic in topics.items() if topic.prompts)
+    with part(0, 0.2):
+        fitter = TopicFitter(router, _embedding(job, router, centre), choice.answers_well)
+    with part(0.2, 0.75):
+        for name, prompts in track(list(given.items())):
+            earlier = topics.get(name)
+            description = job.options.describe.get(name, earlier.description if earlier else None)
+            if earlier and not prompts:
+                topics[name] = fitter.described(earlier, description)
+            else:
+                topics[name] = fitter.topic(name, [p.redacted for p in prompts], description)
+    topics = {name: topics[name] for name in [*forms, BASE_NAME] if name in topics}
+    set_topics(router, list(topics.values()))
+    router.set_tokenizer(tokenizer)
+
+    blend = choice.blend()
+    fallback = next(iter(blend)) if blend and len(blend) == 1 else choice.fallback
+    wrapped = [name for name, form in forms.items() if form and form["wrapper"]]
+    assessor = Assessor(fitter, list(forms), fallback, chat_template(reader), wrapped)
+    held_out = {name: assessor.held_out(name, rows) for name, rows in given.items() if rows}
+    for name, found in held_out.items():
+        topics[name] = replace(topics[name], usual_margin=found.usual_margin)
+    set_topics(router, list(topics.values()))
+    owners = [choice.fallback if name == BASE_NAME else name for name in topics]  # TRANSITION
+    router.settings["classes"] = [list(forms).index(name) for name in owners]  # TRANSITION
+
+    report = _report(assessor, given, held_out, earlier_examples)
+    report.everyday_losses = choice.losses
+    check_systems_differ(report, topics, given)
+    stand_ins = {name: fitter.nearest_public(topics[name]) for name in given if not given[name]}
+    return FittedRouter(router, TEMPERATURE, report, report.warnings(), blend, stand_ins)
+
+
+def _training_prompts(job: Job, router: TopicRouter, reader: ConversationReader) -> PromptsByName:
+    """Return the distinct prompts of each topic to fit, and store the lines to skip in them."""
+    names = [*job.examples, *job.options.describe]
+    given = {name: first_prompts(job, name, reader) for name in names}
+    all_new = all(topic.name in job.examples for topic in router.topics if topic.prompts)
     router.settings["redacted"] = all_new or not exposes_prompts(router.settings)
     if all_new:
         prompted = (prompts for name, prompts in given.items() if prompts and name != BASE_NAME)
         router.settings["boilerplate"] = boilerplate(prompted)
-    given = {name: distinct(prompts, router) for name, prompts in given.items()}
-    with part(0, 0.2):
-        fitter = TopicFitter(router, embedding(job, router, centre), choice.answers_well)
-    with part(0.2, 0.75):
-        for name, own in track(list(given.items())):
-            earlier = topics.get(name)
-            description = descriptions.get(name, earlier.description if earlier else None)
-            if earlier and not own:
-                topics[name] = fitter.described(earlier, description)
-            else:
-                topics[name] = fitter.topic(name, [prompt.redacted for prompt in own], description)
-    ordered = [topics[name] for name in dict.fromkeys([*names, BASE_NAME]) if name in topics]
-    set_topics(
-        router, ordered, [names.index(fallback if t.name == BASE_NAME else t.name) for t in ordered]
-    )
+    return {name: distinct(prompts, router) for name, prompts in given.items()}
 
-    blend = choice.blend()
-    answering = next(iter(blend)) if blend and len(blend) == 1 else fallback
-    words = spelling_words(router, job.pool.tokenizer)
-    wrapped = wrapped_names(forms.items())
-    assessor = Assessor(fitter, words, names, answering, chat_template(reader), wrapped)
-    held_out = {name: assessor.held_out(name, own) for name, own in given.items() if own}
-    for name, found in held_out.items():
-        topics[name] = replace(topics[name], usual_margin=found.usual_margin)
-    set_topics(router, [topics[own.name] for own in ordered], router.settings["classes"])
-    rows = {name: found.counts for name, found in held_out.items()}
-    on_base_prompts = rows.pop(BASE_NAME, {})
-    experts = [own for own in ordered if own.name != BASE_NAME]
-    has_general = any(own.general for own in experts)
-    examples = {
-        own.name: assessor.example(own, given.get(own.name, []), earlier_examples.get(own.name))
-        for own in experts
-    }
-    report = RouterReport(
+
+def _report(
+    assessor: Assessor,
+    given: PromptsByName,
+    held_out: Mapping[str, HeldOut],
+    earlier_examples: Mapping[str, str],
+) -> RouterReport:
+    router = assessor.fitter.router
+    confusion = {name: found.counts for name, found in held_out.items() if found.counts}
+    on_base_prompts = confusion.pop(BASE_NAME, {})
+    topics = [topic for topic in router.topics if topic.name != BASE_NAME]
+    has_general = any(topic.general for topic in topics)
+    examples, reliance = {}, {}
+    for topic in topics:
+        name, prompts = topic.name, given.get(topic.name, [])
+        if example := assessor.example(topic, prompts, earlier_examples.get(name)):
+            examples[name] = example
+        if prompts and (topic.system_signature or (name in assessor.wrapped and has_general)):
+            reliance[name] = assessor.reliance(name, prompts)
+    return RouterReport(
         kind=router.kind,
         bytes=router_bytes(router),
-        confusion={name: row for name, row in rows.items() if row},
-        fallback=answering,
-        everyday_losses=choice.losses,
+        confusion=confusion,
+        fallback=assessor.fallback,
         off_topic=assessor.off_topic(),
         base_prompts=on_base_prompts,
-        system_reliance={
-            own.name: assessor.reliance(own.name, given[own.name])
-            for own in experts
-            if given.get(own.name)
-            and (own.system_signature or (own.name in wrapped and has_general))
-        },
-        examples={name: text for name, text in examples.items() if text},
+        system_reliance=reliance,
+        examples=examples,
     )
-    check_systems_differ(report, topics, given)
-    stand_ins = {
-        name: fitter.nearest_public(topics[name]) for name, own in given.items() if not own
-    }
-    return FittedRouter(router, TEMPERATURE, report, report.warnings(), blend, stand_ins)

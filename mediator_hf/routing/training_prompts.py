@@ -1,16 +1,16 @@
-"""Picks the conversations that a topic is fitted on, and the lines that are skipped in them."""
+"""Pick the conversations that a topic is fitted on, and the lines that are skipped in them."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from dataclasses import replace
 from typing import NamedTuple
 
 from mediator_hf.job.context import Job
+from mediator_hf.privacy import fingerprint, is_mostly_shown
 from mediator_hf.prompts import Example
 from mediator_hf.runtime.conversations import Conversation, ConversationReader
-from mediator_hf.runtime.excerpts import both_ends
-from mediator_hf.runtime.fingerprints import WORD, fingerprint, is_hidden
+from mediator_hf.runtime.excerpts import both_ends, without_lines
 from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.runtime.topic_tracking import MAX_TURNS
 
@@ -38,19 +38,17 @@ def conversation_of(example: Example, reader: ConversationReader) -> Conversatio
     if example.messages is None:
         return reader.content(reader.parse(example.prompt or ""))
     turns = [(turn["role"], turn["content"]) for turn in example.messages]
-    last = max(index for index, (role, _) in enumerate(turns) if role == "user")
-    spoken = tuple(turn for turn in turns[: last + 1] if turn[0] in ("user", "assistant"))
-    early = takewhile(lambda turn: turn[0] != "user", turns)
-    system = next((text for role, text in early if role in ("system", "developer")), "")
-    if system and reader.default:
-        told, untold = [("system", system), ("user", "a")], [("user", "a")]
-        # The template's own default cannot be told from no system prompt at all.
+    found = Conversation.of(turns, chat_template(reader))
+    if found.system and reader.default:
+        told, untold = [("system", found.system), ("user", "a")], [("user", "a")]
+        # The template's default cannot be told from no system prompt at all.
         if reader.render(told, reader.default) == reader.render(untold, reader.default):
-            system = ""
-    return reader.content(Conversation(spoken, system, template=chat_template(reader)))
+            found = replace(found, system="")
+    return reader.content(found)
 
 
 def first_prompts(job: Job, name: str, reader: ConversationReader) -> list[TrainingPrompt]:
+    """Return as many of an expert's prompts as are worth reading."""
     pairs = zip(job.examples.get(name, []), job.private_examples.get(name, []), strict=True)
     taken: list[TrainingPrompt] = []
     characters = 0
@@ -63,8 +61,10 @@ def first_prompts(job: Job, name: str, reader: ConversationReader) -> list[Train
 
 
 def user_turns(router: TopicRouter, conversation: Conversation) -> list[str]:
-    turns = router.turns(conversation)
-    return [text for role, text in turns if role == "user" and text][:MAX_TURNS]
+    """Return the texts of the user's first turns, without the lines that the router skips."""
+    skipped = router.settings["boilerplate"]
+    texts = (without_lines(text, skipped) for role, text in conversation.turns if role == "user")
+    return [text for text in texts if text][:MAX_TURNS]
 
 
 def distinct(prompts: Sequence[TrainingPrompt], router: TopicRouter) -> list[TrainingPrompt]:
@@ -81,12 +81,6 @@ def distinct(prompts: Sequence[TrainingPrompt], router: TopicRouter) -> list[Tra
     return [prompt for words, prompt in by_words.items() if words not in starts]
 
 
-def _is_skippable(line: str) -> bool:
-    """The fingerprint of a line that is mostly hidden would fit requests of the same shape too."""
-    hidden = [is_hidden(word) for word in WORD.findall(line)]
-    return 2 * sum(hidden) <= len(hidden)
-
-
 def boilerplate(by_expert: Iterable[Sequence[TrainingPrompt]]) -> list[str]:
     """Return the fingerprints of the lines that most experts have in nearly every prompt.
 
@@ -98,7 +92,8 @@ def boilerplate(by_expert: Iterable[Sequence[TrainingPrompt]]) -> list[str]:
         for prompt in prompts:
             lines = {line for line in prompt.redacted.turns[-1][1].split("\n") if line.strip()}
             if len(lines) > 1:
-                counts.update({fingerprint(line) for line in lines if _is_skippable(line)})
+                # A line that is mostly hidden would match requests of the same shape too.
+                counts.update({fingerprint(line) for line in lines if is_mostly_shown(line)})
         holders.update(line for line in counts if counts[line] >= WRAPPED_SHARE * len(prompts))
         experts += 1
     return sorted(line for line, count in holders.items() if count > max(1, experts / 2))

@@ -1,29 +1,38 @@
-"""Recovers a conversation from token ids, and writes it out again in an expert's own form."""
+"""Read a prompt as a conversation, and write it out again in an expert's form."""
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from itertools import groupby, product, takewhile
 from os.path import commonprefix
-from typing import Any, TypedDict
-
-from jinja2 import TemplateError
+from typing import Any, NamedTuple, Self, TypedDict
 
 PLACEHOLDER = "{prompt}"
-# Stands for each turn's text when a template is rendered to find its markers.
+# This stands for each turn's text when a template is rendered to find its markers.
 PROBE = "Xqprobe"
 ROLES = ("system", "user", "assistant")
+# These are the values that a template's `enable_thinking` can have, where None leaves it unset.
+THINKING = (None, False, True)
 
+# Each turn is a role and a text.
 Turns = tuple[tuple[str, str], ...]
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Prompt(NamedTuple):
+    """A prompt is its token `ids`, with the `messages` that made them if the caller has those."""
+
+    ids: list[int]
+    messages: Messages | None = None
 
 
 class PromptForm(TypedDict):
-    """How an expert's training prompts looked.
+    """A form says how an expert's training prompts looked.
 
     `chat_template` is None for the tokenizer's own. If `chat` is true, the `wrapper` goes around
-    each user turn; if not, the template was made from the wrapper and writes it itself.
+    each user turn. If not, the template was made from the wrapper and writes it itself.
     """
 
     chat_template: str | None
@@ -33,13 +42,17 @@ class PromptForm(TypedDict):
 
 @dataclass(frozen=True)
 class Conversation:
-    """`turns` are (role, text), and `reply` is as much of the last answer as has been written.
+    """A conversation is what a prompt says, without the markers of its template.
 
-    `turns` are the user's and the assistant's, in any order, and end with the user's. `messages`
-    are all the turns that were found, with the system prompt and any later system turns in place.
-
-    `template` is the one whose markers were found, and is None for plain text. `thinking` is the
-    `enable_thinking` that it was given, if that shows. `exact` says that nothing was left out.
+    Attributes:
+        turns: The user's and the assistant's turns, up to the user's last.
+        system: The system prompt that comes before the user's first turn.
+        reply: As much of the last answer as has been written.
+        template: The chat template that it was written in, or None for plain text.
+        wrapper: The known wrapper that its user turns were in, if any.
+        thinking: The `enable_thinking` that the template was given, if that shows.
+        exact: True if `messages` and `reply` account for the whole prompt.
+        messages: All the turns that were found, with the system's in their places.
     """
 
     turns: Turns
@@ -51,9 +64,27 @@ class Conversation:
     exact: bool = False
     messages: Turns = ()
 
+    @classmethod
+    def of(cls, messages: Iterable[tuple[str, str]], template: str | None) -> Self:
+        """Return the conversation of turns with any roles. A tool's result is no part of it."""
+        messages = tuple(("system" if r == "developer" else r, text) for r, text in messages)
+        turns = [turn for turn in messages if turn[0] in ("user", "assistant")]
+        while turns and turns[-1][0] != "user":
+            turns.pop()
+        early = takewhile(lambda turn: turn[0] != "user", messages)
+        system = next((text for role, text in early if role == "system"), "")
+        said = tuple(turn for turn in messages if turn != ("system", ""))
+        return cls(tuple(turns), system, template=template, messages=said)
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    """Return a message's words. Its content may be a text, a list of parts, or missing."""
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else " ".join(p.get("text", "") for p in content)
+
 
 def unwrapped(text: str, wrapper: str) -> str | None:
-    """What stands in the wrapper's placeholder, or None if the text is not in that wrapper."""
+    """Return what stands in the wrapper's placeholder, or None if the text is not so wrapped."""
     before, *_, after = (part.strip() for part in wrapper.split(PLACEHOLDER))
     text = text.strip()
     if not (before or after) or not text.startswith(before) or not text.endswith(after):
@@ -62,7 +93,7 @@ def unwrapped(text: str, wrapper: str) -> str | None:
 
 
 def rewrapped(turns: Turns, form: PromptForm) -> Turns:
-    """As the form's template must be given them, so that the user's are wrapped just once."""
+    """Return the turns to give the form's template, so that the user's are wrapped just once."""
     if not (wrapper := form["wrapper"]):
         return turns
     around = wrapper if form["chat"] else PLACEHOLDER
@@ -74,36 +105,42 @@ def rewrapped(turns: Turns, form: PromptForm) -> Turns:
     )
 
 
-def with_system(system: str, turns: Turns) -> Turns:
+def alternating(messages: Turns, wrapper: str | None) -> Turns:
+    """Join the messages into one system prompt and strict turns, starting with the user's."""
+    spoken = []
+    for role, text in messages:
+        if role == "user" and wrapper:
+            text = unwrapped(text, wrapper) or text
+        if role != "system":
+            spoken.append((role, text))
+    runs = groupby(spoken, key=lambda turn: turn[0])
+    turns = tuple((role, "\n\n".join(text for _, text in run)) for role, run in runs)
+    turns = turns[1:] if turns[0][0] == "assistant" else turns
+    system = "\n\n".join(text for role, text in messages if role == "system")
     return (("system", system), *turns) if system else turns
 
 
-def alternating(messages: Turns, wrapper: str | None) -> Turns:
-    """One system prompt, and then the user and the assistant by turns, starting with the user."""
-    system = "\n\n".join(text for role, text in messages if role == "system")
-    spoken = (
-        (role, (role == "user" and wrapper and unwrapped(text, wrapper)) or text)
-        for role, text in messages
-        if role != "system"
-    )
-    runs = groupby(spoken, key=lambda turn: turn[0])
-    turns = tuple((role, "\n\n".join(text for _, text in run)) for role, run in runs)
-    return with_system(system, turns[1:] if turns[0][0] == "assistant" else turns)
-
-
 class Markers:
-    """The text that a chat template puts between turns, found by rendering known ones."""
+    """Markers are the text that a chat template puts between turns. They are found by trying it.
+
+    Attributes:
+        head: What comes before the first `opening`, such as a default system prompt.
+        opening, closing: What stands before and after a user's turn. Both are empty if unknown.
+        lead: What stands between the `closing` and an earlier answer.
+        before_answer: The same for the answer to be written, by the value of `enable_thinking`.
+        around_system: What stands before and after a system prompt.
+        inner_system: What opens a system prompt inside the first turn, in templates that do so.
+        greeting: What opens an assistant's turn that comes before the user's first.
+        endings: By role, what ends a turn if the user is next.
+        gaps: By role, each text that leads on to a turn that is not the user's, with its role.
+    """
 
     def __init__(self, reader: "ConversationReader", template: str) -> None:
-        def pieces(*roles: str, thinking: bool | None = None) -> list[str]:
-            text = reader.render([(role, PROBE) for role in roles], template, thinking)
-            return reader.normalised(text or "").split(PROBE)
-
         self.reader, self.template, self.opening, self.closing = reader, template, "", ""
-        if len(found := pieces("user", "assistant", "user")) != 4:
+        if len(pieces := self._pieces("user", "assistant", "user")) != 4:
             return
-        start, to_reply, to_user, end = found
-        # By whole special tokens, since <s> and </s> merely end alike.
+        start, to_reply, to_user, end = pieces
+        # Compare whole special tokens, since <s> and </s> merely end alike.
         backwards: list[Any] = [reader.atoms(text)[::-1] for text in (start, to_user)]
         self.opening = "".join(commonprefix(backwards)[::-1])
         self.closing = "".join(commonprefix([reader.atoms(to_reply), reader.atoms(end)]))
@@ -111,40 +148,55 @@ class Markers:
         if (ending := reader.special.match(end)) and self.opening.startswith(ending[0]):
             self.opening = self.opening.removeprefix(ending[0]).lstrip() or self.opening
         # The marker's leading space may be one that a tokenizer adds only after special tokens.
-        again = pieces("user", "user")[1:2]
-        if again and not again[0].endswith(self.opening) and self.opening.lstrip() in again[0]:
+        again = "".join(self._pieces("user", "user")[1:2])
+        if not again.endswith(self.opening) and self.opening.lstrip() in again:
             self.opening = self.opening.lstrip()
         self.head, self.lead = start.removesuffix(self.opening), to_reply.removeprefix(self.closing)
-        ends = {own: pieces("user", thinking=own)[-1] for own in (None, False, True)}
-        self.before_answer = {own: text.removeprefix(self.closing) for own, text in ends.items()}
-        before, between = [*pieces("system", "user"), ""][:2]
+        self.before_answer = {
+            thinking: self._pieces("user", thinking=thinking)[-1].removeprefix(self.closing)
+            for thinking in THINKING
+        }
+        before, between = [*self._pieces("system", "user"), ""][:2]
         self.around_system = before, between.removesuffix(self.opening)
-        # Some templates mark a system prompt inside the first turn.
         self.inner_system = before.removeprefix(start) if before.startswith(start) else ""
-        self.greeting = pieces("assistant", "user")[0].removeprefix(self.head)
-        self.greeting = self.greeting.removesuffix(self.lead)
-
-        # What ends each role's turn if the user is next, and else what leads to which role.
+        greeting = self._pieces("assistant", "user")[0]
+        self.greeting = greeting.removeprefix(self.head).removesuffix(self.lead)
         self.endings = {"system": self.around_system[1]}
         self.endings["assistant"] = to_user.removesuffix(self.opening)
-        if again and again[0].endswith(self.opening):
-            self.endings["user"] = again[0].removesuffix(self.opening)
-        self.gaps: dict[str, dict[str, str]] = {role: {} for role in ROLES}
-        self.gaps["user"][self.closing] = "assistant"
+        if again.endswith(self.opening):
+            self.endings["user"] = again.removesuffix(self.opening)
+        self.gaps = self._gaps()
+
+    def _pieces(self, *roles: str, thinking: bool | None = None) -> list[str]:
+        """Return what the template writes before, between and after turns with these roles."""
+        text = self.reader.render_probes(roles, self.template, thinking)
+        return self.reader.normalised(text).split(PROBE)
+
+    def _gaps(self) -> dict[str, dict[str, str]]:
+        gaps = {"system": {}, "user": {self.closing: "assistant"}, "assistant": {}}
         for role, following in product(ROLES, ("assistant", "system")):
-            roles = ["user", *[role] * (role != "user"), following, "user"]
-            if len(found := pieces(*roles)) == len(roles) + 1:
-                gap = found[-3].removesuffix(self.lead if following == "assistant" else "")
+            roles = ["user"] if role == "user" else ["user", role]
+            if len(pieces := self._pieces(*roles, following, "user")) == len(roles) + 3:
+                gap = pieces[-3].removesuffix(self.lead if following == "assistant" else "")
                 # A system turn that is written like an answer is read as one.
-                if gap.strip() not in ("", *map(str.strip, self.gaps[role])):
-                    self.gaps[role][gap] = following
+                if gap.strip() not in ("", *map(str.strip, gaps[role])):
+                    gaps[role][gap] = following
+        return gaps
 
     def found_in(self, text: str) -> bool:
+        """Return whether the text seems to be written in this template."""
         _, opened, last = text.rpartition(self.opening)
         # Ordinary words such as "Question:" are a marker only with their counterpart.
         return bool(opened and (self.closing in last or self.reader.special.search(opened)))
 
+    def could_split(self, text: str) -> bool:
+        """Return whether `parse` might take a part of this turn's text for a marker."""
+        gaps = (gap for by_role in self.gaps.values() for gap in by_role)
+        marks = {mark.strip() for mark in (self.opening, self.inner_system, *gaps)} - {""}
+        return any(mark in text for mark in marks) or bool(self.reader.special.search(text))
+
     def parse(self, text: str) -> Conversation:
+        """Split a text in which these markers were found into its turns."""
         head, *exchanges = text.split(self.opening)
         messages, after = self._before_the_user(head), self.around_system[1]
         if self.inner_system and after and exchanges[0].startswith(self.inner_system):
@@ -154,18 +206,14 @@ class Markers:
             messages += self._turns("user", exchange)
         messages += self._turns("user", exchanges[-1], last=True)
         answer = messages.pop()[1] if messages[-1][0] == "assistant" else ""
-        leads = {own: lead for own, lead in self.before_answer.items() if answer.startswith(lead)}
-        thinking = max(leads, key=lambda own: len(leads[own]), default=None)
+        leads = {key: lead for key, lead in self.before_answer.items() if answer.startswith(lead)}
+        thinking = max(leads, key=lambda key: len(leads[key]), default=None)
         reply = answer.removeprefix(leads.get(thinking, ""))
-        turns = tuple(own for own in messages if own[0] != "system")
-        early = takewhile(lambda own: own[0] != "user", messages)
-        system = next((words for role, words in early if role == "system"), "")
-        said = tuple(own for own in messages if own != ("system", ""))
-        found = Conversation(turns, system, reply, self.template, thinking=thinking, messages=said)
+        found = replace(Conversation.of(messages, self.template), reply=reply, thinking=thinking)
         return replace(found, exact=self._accounts_for(text, found))
 
     def _before_the_user(self, head: str) -> list[tuple[str, str]]:
-        """Any system prompt and greeting. The template's own default is neither."""
+        """Return any system prompt and greeting. The template's default is neither."""
         words, (before, after) = self.reader.words, self.around_system
         if words(head) in (unsaid := ("", words(self.head))):
             return []
@@ -183,7 +231,7 @@ class Markers:
         return self._turns("system", system)
 
     def _turns(self, role: str, text: str, last: bool = False) -> list[tuple[str, str]]:
-        """Splits a text that starts in a turn of `role`, and runs up to the user's next one.
+        """Split a text that starts in a turn of `role`, and runs up to the user's next one.
 
         In the `last` such text, all that follows the start of an answer is that answer.
         """
@@ -203,44 +251,47 @@ class Markers:
         return [*turns, (role, text[at:])]
 
     def _accounts_for(self, text: str, found: Conversation) -> bool:
-        """Whether the template writes the text again, but for start tokens and padding."""
+        """Return whether the template writes the text again, but for start tokens and padding."""
         reader, turns = self.reader, found.messages
         # Special tokens inside a turn are tool calls or roles that the markers do not cover.
         if any(map(reader.special.search, [found.reply, *(words for _, words in turns)])):
             return False
-        again = reader.normalised(reader.render(turns, self.template, found.thinking) or "")
+        again = reader.normalised(reader.render(turns, self.template, found.thinking))
         head, _, body = text.partition(self.opening)
-        own_head, _, own_body = again.partition(self.opening)
-        heads = head, own_head, self.head
-        head, own_head, default = (reader.special.sub("", own).lstrip() for own in heads)
-        allowed = "", own_head, own_head.removeprefix(default).lstrip()
-        return body == own_body + found.reply and head in allowed
+        new_head, _, new_body = again.partition(self.opening)
+        heads = head, new_head, self.head
+        head, new_head, default = (reader.special.sub("", part).lstrip() for part in heads)
+        allowed = "", new_head, new_head.removeprefix(default).lstrip()
+        return body == new_body + found.reply and head in allowed
 
 
 class ConversationReader:
-    """Knows the tokenizer's chat template and the experts' forms."""
+    """A reader knows the tokenizer's `default` chat template, and the forms of the experts."""
 
     def __init__(self, tokenizer: Any, forms: Iterable[PromptForm | None]) -> None:
         self.tokenizer = tokenizer
         known = [form for form in forms if form]
-        own = tokenizer.chat_template
-        self.default: str | None = own.get("default") if isinstance(own, dict) else own
+        saved = tokenizer.chat_template
+        self.default: str | None = saved.get("default") if isinstance(saved, dict) else saved
         # A chat may hold a plain wrapper's markers, but not the other way round.
         ordered = sorted(known, key=lambda form: not form["chat"])
         templates = [self.default, *(form["chat_template"] for form in ordered)]
         self.templates = [template for template in dict.fromkeys(templates) if template]
         wrappers = {form["wrapper"] for form in known if form["wrapper"]}
         self.wrappers = sorted(wrappers, key=lambda wrapper: (-len(wrapper), wrapper))
-        self.written_by = {own["chat_template"]: own["wrapper"] for own in known if not own["chat"]}
+        # This maps each template that was made from a wrapper to that wrapper.
+        self.written_by = {f["chat_template"]: f["wrapper"] for f in known if not f["chat"]}
         added = tokenizer.added_tokens_decoder.values()
-        specials = sorted((own.content for own in added if own.special), key=len, reverse=True)
+        specials = sorted((t.content for t in added if t.special), key=len, reverse=True)
         self.special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
         self._markers: tuple[date | None, list[Markers]] = None, []
 
     def atoms(self, text: str) -> Any:
+        """Split a text into special tokens and single characters."""
         return re.findall(f"{self.special.pattern}|.", text, re.DOTALL)
 
     def words(self, text: str) -> str:
+        """Return a text without its special tokens."""
         return self.special.sub(" ", text).strip()
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -250,36 +301,67 @@ class ConversationReader:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def normalised(self, text: str) -> str:
-        """As it comes back from token ids, since some tokenizers add or drop spaces."""
+        """Return a text as it comes back from token ids. Some tokenizers add or drop spaces."""
         return self.decode(self.encode(text))
 
     def render(
         self, turns: Iterable[tuple[str, str]], template: str, thinking: bool | None = None
-    ) -> str | None:
-        """None if the template refuses these turns."""
+    ) -> str:
+        """Return the turns as a prompt in the template, or "" if the template refuses them."""
         messages = [{"role": role, "content": text} for role, text in turns]
         options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
-        options |= {} if thinking is None else {"enable_thinking": thinking}
+        if thinking is not None:
+            options["enable_thinking"] = thinking
         try:
             return self.tokenizer.apply_chat_template(messages, **options)
-        except (TemplateError, TypeError):
-            return None
+        except Exception:  # A template is a program, and may fail in any way.
+            return ""
+
+    def render_probes(
+        self, roles: Iterable[str], template: str, thinking: bool | None = None
+    ) -> str:
+        """Render a turn of each role that says only PROBE, to see what the template adds."""
+        return self.render([(role, PROBE) for role in roles], template, thinking)
 
     def markers(self) -> list[Markers]:
+        """Return the markers of each known template that has any."""
         # Some templates write today's date.
         if self._markers[0] != date.today():
             found = (Markers(self, template) for template in self.templates)
-            usable = [own for own in found if own.opening.strip() and own.closing.strip()]
+            usable = [each for each in found if each.opening.strip() and each.closing.strip()]
             self._markers = date.today(), usable
         return self._markers[1]
 
+    def read(self, prompt: Prompt) -> Conversation:
+        """Return the conversation that a prompt holds.
+
+        Its messages decide wherever token ids would lose the roles. A plain chat is read from its
+        ids, as generate() must read it, since a template may trim, join or leave out turns.
+        """
+        if not prompt.messages or self.default is None or self._is_plain_chat(prompt.messages):
+            return self.parse(self.decode(prompt.ids))
+        found = Conversation.of(((m["role"], text_of(m)) for m in prompt.messages), self.default)
+        roles = [role for role, _ in found.messages if role != "system"]
+        if {*roles} <= {*ROLES} and roles[-1:] == ["user"]:
+            for thinking in THINKING:
+                if self.encode(self.render(found.messages, self.default, thinking)) == prompt.ids:
+                    return replace(found, thinking=thinking, exact=True)
+        return found
+
+    def _is_plain_chat(self, messages: Messages) -> bool:
+        """Return whether the messages have no tool turns, and no text that looks like a marker."""
+        if any(m["role"] not in (*ROLES, "developer") or m.get("tool_calls") for m in messages):
+            return False
+        markers = [markers for markers in self.markers() if markers.template == self.default]
+        return not any(each.could_split(text_of(m)) for each in markers for m in messages)
+
     def parse(self, text: str) -> Conversation:
-        """Text in no known form is a single user turn."""
+        """Split a text into turns. Text in no known form is a single user turn."""
         found = [markers.parse(text) for markers in self.markers() if markers.found_in(text)]
-        return max(found, key=lambda own: own.exact, default=Conversation((("user", text),)))
+        return max(found, key=lambda each: each.exact, default=Conversation((("user", text),)))
 
     def content(self, conversation: Conversation) -> Conversation:
-        """The words alone, without special tokens or a known wrapper."""
+        """Return a conversation's words alone, without special tokens or a known wrapper."""
         turns, used = [], self.written_by.get(conversation.template)
         for role, text in conversation.turns:
             text = self.words(text)
@@ -291,12 +373,13 @@ class ConversationReader:
         system = self.words(conversation.system)
         return replace(conversation, turns=tuple(turns), system=system, wrapper=used)
 
-    def reformatted(self, ids: list[int], form: PromptForm | None) -> list[int]:
-        """The prompt in `form`. It stays as it is unless all of it can be accounted for."""
+    def reformatted(
+        self, ids: list[int], form: PromptForm | None, messages: Messages | None = None
+    ) -> list[int]:
+        """Return a prompt's ids in `form`. They stay as they are unless all is accounted for."""
         if form is None or (target := form["chat_template"] or self.default) is None:
             return ids
-        text = self.decode(ids)
-        found = self.parse(text)
+        found = self.read(Prompt(ids, messages))
         turns = rewrapped(found.messages, form)
         if not found.exact or (found.template == target and turns == found.messages):
             return ids
@@ -305,10 +388,10 @@ class ConversationReader:
             turns = regular
         if turns[0][0] == "system" and not self._has_system_role(target):
             turns = ("user", f"{turns[0][1]}\n\n{turns[1][1]}"), *turns[2:]
-        written = self.render(turns, target, found.thinking)
+        text, written = self.decode(ids), self.render(turns, target, found.thinking)
         if not written or self.normalised(written) + found.reply == text:
             return ids
-        # An answer that goes on keeps its own tokens, which its text alone may not give back.
+        # An answer that goes on keeps its tokens, which its text alone may not give back.
         asked = text.removesuffix(found.reply)
         cut = bisect_left(range(len(ids)), len(asked), key=lambda n: len(self.decode(ids[:n])))
         if self.decode(ids[:cut]) == asked:
@@ -316,16 +399,16 @@ class ConversationReader:
         return self._encode_as(written + found.reply, form)
 
     def _can_write(self, turns: Turns, template: str) -> bool:
-        """Some templates refuse roles in an unusual order, and some lose or mislabel a turn."""
+        """Return whether a template keeps turns in this order, and mislabels none."""
         probes = tuple((role, PROBE) for role, _ in turns)
-        return self.parse(self.normalised(self.render(probes, template) or "")).messages == probes
+        return self.parse(self.normalised(self.render(probes, template))).messages == probes
 
     def _has_system_role(self, template: str) -> bool:
-        """Some templates refuse a system prompt, and some leave it out."""
-        return PROBE in (self.render([("system", PROBE), ("user", "a")], template) or "")
+        """Return whether a template writes a system prompt. Some refuse it, and some drop it."""
+        return PROBE in self.render([("system", PROBE), ("user", "a")], template)
 
     def _encode_as(self, text: str, form: PromptForm) -> list[int]:
-        """A plain prompt is split into tokens before its start token is added, which can matter."""
+        """Encode a plain prompt before its start token is added, since that can change its ids."""
         start = self.tokenizer.bos_token
         if form["chat"] or not start or not text.startswith(start):
             return self.encode(text)

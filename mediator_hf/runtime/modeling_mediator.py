@@ -2,9 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -12,9 +11,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, GenerationMixin
 
 from .adapter_merging import watch_merges
-from .checkpointing import route_checkpoints
 from .configuration_mediator import MediatorConfig
-from .conversations import ConversationReader
+from .conversations import ConversationReader, Prompt
 from .errors import OptionError, RouteError
 from .experts import Experts
 from .generation import GenerateCall
@@ -23,14 +21,12 @@ from .loading import (
     reading_config,
 )
 from .route_context import RouteContext, routed_by
-from .routed_modules import check_reached, find_sites, install_hooks, install_routing
-from .routers import Router, allow_exit, states_after
-from .routes import Route, RouteRequest, resolve_route
+from .routed_modules import check_reached, find_sites, install_hooks, install_routing, start_call
+from .routers import Router, build_router
+from .routes import Route, RouteRequest
 from .saving import SavedAsRepository
 from .scoring import ForwardCall
-from .topic_router import TopicRouter
-from .topic_routing import centre_states, route_conversations, spelling_words
-from .wrappers import check_adapters, check_prompt_learning
+from .wrappers import check_prompt_learning
 
 # Offloading moves the shared weights in and out around each module, so threads must take turns.
 OFFLOAD_LOCK = threading.RLock()
@@ -73,15 +69,10 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         with reading_config("tensor_names"):
             self.sites = find_sites(self.backbone, config)
         install_hooks(self.backbone)
-        self.router: Router | None = None
-        if config.router is not None:
-            with reading_config("router"):
-                self.router = Router.kinds[config.router["kind"]](config.router, config.hidden_size)
-                if config.router["layers"]:
-                    # In a tuple, so that torch does not register the layer a second time.
-                    self.router_exit = (allow_exit(self.backbone, config.router["layers"]),)
+        with reading_config("router"):
+            self.router = build_router(config, self.backbone)
+        self.router_exit = (self.router,)  # TRANSITION
         self.reader: ConversationReader | None = None
-        self.words: dict[str, int] = {}
         self.post_init()
 
     def _install_routing(self) -> None:
@@ -140,15 +131,14 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         self.reader = ConversationReader(
             tokenizer, [expert.prompt_form for expert in self.config.experts]
         )
-        if isinstance(self.router, TopicRouter):
-            self.words = spelling_words(self.router, tokenizer)
+        if self.router is not None:
+            self.router.set_tokenizer(tokenizer)
 
     @property
     def _reads_text(self) -> bool:
-        """Never true of format 1."""
-        return isinstance(self.router, TopicRouter) or any(
-            expert.prompt_form for expert in self.config.experts
-        )
+        """True if the router or a prompt form needs the tokenizer."""
+        has_forms = any(expert.prompt_form for expert in self.config.experts)
+        return has_forms or (self.router is not None and self.router.reads_text)
 
     def conversation_reader(self) -> ConversationReader:
         """Return what reads prompts as conversations, and writes them in an expert's form."""
@@ -166,12 +156,7 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
 
     def route_context(self, route: Route, generating: bool = False) -> RouteContext:
         """Return a context for running(), inside which the backbone follows `route`."""
-        check_adapters(self)
-        install_routing(self.backbone, self.sites)
-        if self.backbone.training:
-            route_checkpoints(self.backbone)
-        parts = self.config, self.experts, route, self.dtype
-        return RouteContext(*parts, generating, self._offloaded)
+        return start_call(self, route, generating, self._offloaded)
 
     @contextmanager
     def running(self, context: RouteContext | None) -> Iterator[None]:
@@ -190,8 +175,7 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         """Choose the experts for each row of prompts, or for each sequence of packed rows."""
         if packing := find_packing(input_ids, attention_mask, position_ids):
             return self.route(packing.unpacked(input_ids), packing.unpacked(packing.mask))
-        prompts = unpadded(input_ids, attention_mask)
-        return self.route_prompts(prompts)
+        return self.route_prompts([Prompt(ids) for ids in unpadded(input_ids, attention_mask)])
 
     def required_router(self) -> Router:
         if self.router is None:
@@ -201,45 +185,13 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
             )
         return self.router
 
-    @torch.no_grad()
-    def route_prompts(self, prompts: list[list[int]]) -> Route:
+    def route_prompts(self, prompts: Sequence[Prompt]) -> Route:
+        """Return a route with a row for each prompt."""
         device = torch.device("cpu") if self.device.type == "meta" else self.device
-        config, router = self.config, self.required_router()
-        config.check_settings()
-        if isinstance(router, TopicRouter):
-            return self._route_by_topic(router, prompts, device)
-        fallback = resolve_route(config.fallback, config, 1).weights[0]
-        weights = fallback.repeat(len(prompts), 1)
-        probabilities = weights.clone()
-        # One row at a time, so that neither padding nor neighbours can move a route.
-        for row, prompt in enumerate(prompts):
-            if tokens := router.tokens(prompt):
-                ids = torch.tensor([tokens], device=device)
-                with self.running(None):
-                    states = states_after(self.backbone, self.router_exit[0], ids)
-                weights[row], probabilities[row] = router.decide(
-                    router.pool(states[0])[None], fallback, config.top_k, config.temperature
-                )
-        return Route(list(config.expert_names), weights, weights.argmax(1).tolist(), probabilities)
-
-    def _route_by_topic(
-        self, router: TopicRouter, prompts: list[list[int]], device: torch.device
-    ) -> Route:
-        reader = self.conversation_reader()
-        conversations = [reader.content(reader.parse(reader.decode(ids))) for ids in prompts]
-        embed = router.encoder and partial(router.encoder, fast_kernels=self.config.fast_kernels)
-        embed = embed or partial(
-            centre_states,
-            self.backbone,
-            self.router_exit[0],
-            reader.tokenizer,
-            router.settings,
-            device,
-        )
-        # Entering a device slows every operation down.
-        on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-        with self.running(None), on_cpu, torch.autocast("cpu", enabled=False):
-            return route_conversations(router, self.config, conversations, embed, self.words)
+        router = self.required_router()
+        reader = self.conversation_reader() if router.reads_text else None
+        with self.running(None):
+            return router.route(prompts, self.backbone, self.config, reader, device)
 
     def forward(
         self,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .conversations import Prompt
 from .errors import RouteError
 from .inputs import Packing, check_inputs, find_packing, token_mask
 from .kv_cache import CACHE_NAMES, Stamp, cache_in, empty, read_stamp, tokens_so_far, write_stamp
@@ -147,10 +148,7 @@ class ForwardCall:
     def _routes_by_text(self) -> tuple[Route, list[Stretch]]:
         """Return the route at each sequence's end, and the stretches that have another."""
         model, names = self.model, list(self.model.config.expert_names)
-        frames, reader = (
-            model.required_router().settings.get("frames", ()),
-            model.conversation_reader(),
-        )
+        frames, reader = model.required_router().frames, model.conversation_reader()
         marks = known_marks(reader, frames)
         # Scorers such as lm-eval pad on the right and pass no mask.
         pads = {0, reader.tokenizer.pad_token_id, model.generation_config.pad_token_id}
@@ -180,7 +178,7 @@ class ForwardCall:
         needed = [(span, columns) for span, columns in parts[:-1] if columns] + parts[-1:]
         # Only a sentence's route depends on the routes before it.
         parts = parts if any(span.is_sentence for span, _ in needed) else needed
-        routes = self.model.route_prompts([text.ids[: span.read] for span, _ in parts])
+        routes = self.model.route_prompts([Prompt(text.ids[: span.read]) for span, _ in parts])
         stretches: list[Stretch] = []
         for row, (span, columns) in enumerate(parts):
             route = routes.select([row])

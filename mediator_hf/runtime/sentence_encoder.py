@@ -1,9 +1,9 @@
-"""A stock sentence encoder, stored in a few bits a weight with its own tokenizer."""
+"""The router's sentence encoder is a stock one, stored in a few bits with its own tokenizer."""
 
 import functools
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,9 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, AutoModel
 
-from .cpu_kernel import SHORTEST_ROW, DeltaStruct, KernelLayer, kernel
 from .deltas import KeepDtype, levels
 from .errors import RepositoryError
-from .experts import Derived
+from .products import installed_kernels
 
 MAX_TOKENS = 128
 MAX_TOKENIZER_BYTES = 200_000_000
@@ -24,9 +23,9 @@ MOST_PADDING = 16
 
 
 class PackedTensor(KeepDtype):
-    """A matrix as levels times each row's step, with a few `outliers` kept in 16 bits.
+    """A matrix is stored as levels times each row's step, with a few `outliers` kept in 16 bits.
 
-    With 16 `bits`, a tensor of any shape as it is.
+    `places` are the outliers' flat indices. With 16 `bits`, `codes` is the tensor, of any shape.
     """
 
     codes: Tensor
@@ -49,54 +48,23 @@ class PackedTensor(KeepDtype):
         ):
             self.register_buffer(name, torch.zeros(size, dtype=dtype))
 
-    def rows(self, wanted: Any) -> Tensor:
-        """Without the outliers."""
-        rows = levels(self.codes[wanted], self.bits, self.shape[1])
-        return rows.mul_(self.steps[wanted][..., None]).cpu()
+    def rows(self, index: Any) -> Tensor:
+        """Return the rows at `index` in float32 on the CPU, without their outliers."""
+        rows = levels(self.codes[index], self.bits, self.shape[1])
+        return rows.mul_(self.steps[index][..., None]).cpu()
 
     def dense(self) -> Tensor:
+        """Return the whole tensor in float32 on the CPU."""
         if self.bits == 16:
             return self.codes.float().cpu()
         return self.rows(...).put_(self.places.long().cpu(), self.outliers.float().cpu())
 
 
-class PackedLinear(nn.Module):
-    """Multiplies by a packed matrix in the CPU kernel, which needs no unpacked copy."""
-
-    def __init__(self, packed: PackedTensor, bias: Tensor | None) -> None:
-        super().__init__()
-        rows, width = packed.shape
-        places = packed.places.cpu()
-        corrections = packed.outliers.float().cpu() - packed.rows(...).take(places.long())
-        if (places < 0).any():
-            raise IndexError("an outlier's place is negative")
-        tensors = {
-            "first": packed.codes.cpu(),
-            "output_steps": packed.steps.float().cpu(),
-            "places": places,
-            "corrections": corrections,
-        }
-        delta = DeltaStruct(packed.bits, 0, len(places), **tensors)
-        self.layer = KernelLayer([delta], width, rows, transposed=False)
-        self.bias = torch.zeros(rows, dtype=torch.float32) if bias is None else bias
-        self.gates = torch.ones(1, 1, dtype=torch.float32)
-
-    @staticmethod
-    def replaces(module: nn.Module, packed: PackedTensor) -> bool:
-        if type(module) is not nn.Linear or packed.bits not in (1, 2, 4, 8):
-            return False
-        return module.weight.shape == packed.shape and packed.codes.shape[1] >= SHORTEST_ROW
-
-    def forward(self, x: Tensor) -> Tensor:
-        self.layer.follow([0])
-        return self.layer.linear(x.float(), None, self.bias, self.gates)
-
-
 class SentenceEncoder(KeepDtype):
-    """Runs on the CPU in float32, so that a route does not depend on the model's device or dtype.
+    """It runs on the CPU in float32, so that no route depends on the model's device or dtype.
 
-    `settings` holds the stock `config`, each of its `tensors` as the arguments of `PackedTensor`,
-    the same for the `vocabulary`, how many `common` tokens have exact embeddings, and the size of
+    `settings` holds the stock `config`, the arguments of a `PackedTensor` for the `vocabulary` and
+    for each of the other `tensors`, how many `common` tokens have exact embeddings, and the size of
     the compressed `tokenizer`.
     """
 
@@ -108,10 +76,10 @@ class SentenceEncoder(KeepDtype):
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__()
         self.settings = settings
-        # The stock model, with and without the kernel. torch must not register and save it.
-        self.stock_models = Derived()
+        # This holds the stock model with and without kernels, where torch will not save it.
+        self.stock_models: dict[bool, nn.Module] = {}
         self.tensors: Any = nn.ModuleList(
-            PackedTensor(*own) for own in settings["tensors"].values()
+            PackedTensor(*layout) for layout in settings["tensors"].values()
         )
         self.vocabulary = PackedTensor(*settings["vocabulary"])
         width, common = self.vocabulary.shape[1], settings["common"]
@@ -122,6 +90,10 @@ class SentenceEncoder(KeepDtype):
             ("common_rows", (common, width), torch.float16),
         ):
             self.register_buffer(name, torch.zeros(shape, dtype=dtype))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A kernel's layer points at this module's buffers, so a copy must unpack for itself.
+        return super().__getstate__() | {"stock_models": {}}
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         vars(self).pop("tokenizer", None)
@@ -140,28 +112,38 @@ class SentenceEncoder(KeepDtype):
         tokenizer.enable_truncation(MAX_TOKENS)
         return tokenizer
 
-    def _stock_model(self, with_kernel: bool) -> nn.Module:
-        if with_kernel in self.stock_models:
-            return self.stock_models[with_kernel]
+    def prepare(self, fast_kernels: bool) -> None:
+        """Unpack the encoder and try it, which would otherwise happen at someone's first prompt."""
+        try:
+            with torch.device("cpu"):
+                self(["a"], fast_kernels)
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise RepositoryError(
+                f"config.json: router.encoder does not fit this model: {error!r}"
+            ) from error
+
+    def _stock_model(self, kernels: Any) -> nn.Module:
+        """Unpack the stock model. Installed `kernels` multiply by the packed weights directly."""
         config = CONFIG_MAPPING[self.settings["config"]["model_type"]](**self.settings["config"])
         # Token embeddings are looked up in packed form, so the stock table can be tiny.
         config.vocab_size = (config.pad_token_id or 0) + 1
+        tensors = dict(zip(self.settings["tensors"], self.tensors, strict=True))
         # Building it must not use up the caller's seeded random numbers.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
             # On short texts, plain attention is quicker than the fused kind.
             model = AutoModel.from_config(config, dtype=torch.float32, attn_implementation="eager")
             model.eval().requires_grad_(False)
-            for name, packed in zip(self.settings["tensors"], self.tensors, strict=True):
+            for name, packed in tensors.items():
                 model.get_parameter(name).copy_(packed.dense())
-            for name, packed in zip(self.settings["tensors"], self.tensors, strict=True):
+            for name, packed in tensors.items():
                 owner, _, parameter = name.rpartition(".")
-                module = model.get_submodule(owner)
-                if with_kernel and parameter == "weight" and PackedLinear.replaces(module, packed):
-                    model.set_submodule(owner, PackedLinear(packed, module.bias))
-        self.stock_models[with_kernel] = model
+                if kernels and parameter == "weight":
+                    layer = model.get_submodule(owner)
+                    model.set_submodule(owner, kernels.packed_linear(layer, packed) or layer)
         return model
 
     def token_embeddings(self, ids: Tensor) -> Tensor:
+        """Return the embeddings [rows, tokens, width] of the ids [rows, tokens]."""
         rows = self.vocabulary.rows(ids.to(self.common_ids.device)) + self.vocabulary_mean.cpu()
         common = self.common_ids.cpu()
         place = torch.searchsorted(common, ids).clamp(max=len(common) - 1)
@@ -169,27 +151,28 @@ class SentenceEncoder(KeepDtype):
         return torch.where((common[place] == ids)[..., None], exact, rows)
 
     def forward(self, texts: Sequence[str], fast_kernels: bool = True) -> Tensor:
-        """[texts, 2, width]: the mean states of the last layer and of the middle one."""
-        rows = [self.tokenizer.encode(text).ids or [0] for text in texts]
-        model = self._stock_model(fast_kernels and kernel() is not None)
-        pooled: dict[int, Tensor] = {}
-        for batch in batches_by_length(rows, MOST_PADDING):
-            ids, mask = padded([rows[index] for index in batch])
+        """Return the mean states of the last layer and of the middle one, as [texts, 2, width]."""
+        kernels = installed_kernels() if fast_kernels else None
+        if (model := self.stock_models.get(bool(kernels))) is None:
+            model = self.stock_models[bool(kernels)] = self._stock_model(kernels)
+
+        def pooled(ids: Tensor, mask: Tensor) -> Tensor:
             states = model(
                 inputs_embeds=self.token_embeddings(ids),
                 attention_mask=mask.long(),
                 output_hidden_states=True,
             ).hidden_states
             layers = torch.stack([states[-1], states[len(states) // 2]], dim=1)
-            means = (layers * mask[:, None, :, None]).sum(2) / mask.sum(1)[:, None, None]
-            pooled |= dict(zip(batch, means, strict=True))
-        return torch.stack([pooled[index] for index in range(len(rows))])
+            return (layers * mask[:, None, :, None]).sum(2) / mask.sum(1)[:, None, None]
+
+        rows = [self.tokenizer.encode(text).ids or [0] for text in texts]
+        return in_batches(pooled, rows, MOST_PADDING)
 
 
 def batches_by_length(
     rows: Sequence[Sequence[int]], most_padding: float = math.inf
 ) -> list[list[int]]:
-    """The rows' indices, in groups that need little padding."""
+    """Return the rows' indices, in groups that need at most `most_padding` tokens of padding."""
     batches: list[list[int]] = []
     tokens = 0
     for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
@@ -204,8 +187,18 @@ def batches_by_length(
 
 
 def padded(rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
-    """Ids padded on the right, and the mask of the real ones."""
+    """Return the ids padded on the right, and the mask of the real ones, both [rows, tokens]."""
     width = max(map(len, rows))
     ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device="cpu")
     lengths = ids.new_tensor([len(row) for row in rows])
     return ids, torch.arange(width, device="cpu") < lengths[:, None]
+
+
+def in_batches(
+    pool: Callable[[Tensor, Tensor], Tensor], rows: list[list[int]], most_padding: float = math.inf
+) -> Tensor:
+    """Call `pool(ids, mask)` on padded batches, and return its results in the rows' order."""
+    results: dict[int, Tensor] = {}
+    for batch in batches_by_length(rows, most_padding):
+        results |= zip(batch, pool(*padded([rows[index] for index in batch])), strict=True)
+    return torch.stack([results[index] for index in range(len(rows))])

@@ -1,117 +1,46 @@
-"""What the default router stores: the experts' topics, in a space of sentence embeddings."""
+"""The default router compares a conversation with each expert's topic, by sentence embeddings."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
+from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
+from transformers import PreTrainedModel
 
-from .conversations import Conversation
-from .fingerprints import without_lines
-from .routers import Router
-from .sentence_encoder import SentenceEncoder
+from .configuration_mediator import MediatorConfig
+from .conversations import ConversationReader, Prompt
+from .excerpts import known_words
+from .routers import Router, fallback_name
+from .routes import Reason, Route, row_weights
+from .sentence_encoder import SentenceEncoder, in_batches
+from .topic_tracking import Reading, Rule, Topic, TopicTracker, directions
 
-# Maps texts to one or two pooled states of each: [texts, states, width].
+# Such a function maps texts to one or two pooled states of each, shaped [texts, states, width].
 Embed = Callable[[list[str]], Tensor]
 
-RIDGE = 0.3
-# Added to each variance before whitening, as a share of their mean.
+# The topic of this name is fitted on prompts that should go to the fallback.
+BASE_TOPIC = "base"
+# This is added to each variance before whitening, as a share of their mean.
 WHITENING_RIDGE = 0.3
-
-
-@dataclass(frozen=True)
-class Rule:
-    """The constants of the decision. They are saved, so that a model always routes as it did."""
-
-    second_state: float  # the weight of a second pooled state against the first, or 0 for none
-    whitening: float  # the power of its variance that each principal component is divided by
-    # How far a text is moved towards its nearest anchors, and the temperature that picks those.
-    smoothing: float
-    anchor_temperature: float
-    discriminant: float  # its weight in a score, against closeness to the centres
-    rivals: float  # the weight against a topic of a text's being like the other topics too
-    sharpness: float  # logits for each unit of score
-    # A new topic's offset: multiples of the anchors' median closeness, of how far their 90th
-    # percentile lies above that, and of the instruction probe, since any request is a little like
-    # an instruction; and constants for having only a description and for being general.
-    offset_median: float
-    offset_spread: float
-    offset_instruction: float
-    offset_description: float
-    offset_general: float
-    # An expert is general if its prompts are less alike than this multiple of public ones. Then the
-    # discriminant's weight and the floor change, since it can answer what is in doubt.
-    general_kinship: float
-    general_discriminant: float
-    general_floor: float
-    # The score that a topic must exceed: a constant, plus a multiple of the text's likeness to the
-    # anchors.
-    floor: float
-    floor_anchors: float
-    # The logit that an excerpt holds the turn's request: for the whole of a short turn or a long
-    # one, and for a sentence by whether it stands apart and by the two probes.
-    whole_short: float
-    whole_long: float
-    sentence_apart: float
-    sentence_instruction: float
-    sentence_follow_up: float
-    # The logit that a turn only continues the last topic: a constant, plus multiples of the
-    # follow-up probe, of how much nearer it is to public follow-ups than to the anchors, of its
-    # likeness to the last reply, and of its own evidence for that topic.
-    stay: float
-    stay_follow_up: float
-    stay_nearer: float
-    stay_echo: float
-    stay_evidence: float
-    reply: float  # the weight of an earlier reply's evidence, against a user's
-
-
-@dataclass(frozen=True)
-class Topic:
-    """One expert's part of the router. It depends only on its own prompts and on public text.
-
-    Each of the `centres` is the mean of several prompts, and the `description` adds a last one.
-    Their `lengths` make up for how much those prompts differ. The `discriminant` tells the prompts
-    from public text. The `offset` puts its scores on other topics' scale. Nearly all of its
-    held-out prompts beat the fallback by `usual_margin` logits. The `system_digests` are
-    fingerprints of its system prompts.
-    """
-
-    name: str
-    centres: Tensor
-    discriminant: Tensor
-    lengths: list[float]
-    prompts: int = 0
-    offset: float = 0.0
-    usual_margin: float = 0.0
-    general: bool = False
-    description: str | None = None
-    system_digests: list[str] = field(default_factory=list)
-    system_signature: str | None = None
-
-    def closeness(self, vectors: Tensor) -> Tensor:
-        """The length of a ridge projection on the centres, so a text between two scores well."""
-        centres = normalize(self.centres.float()) * torch.tensor(self.lengths)[:, None]
-        products = (vectors @ centres.T).relu()
-        gram = (centres @ centres.T + RIDGE * torch.eye(len(centres))) / (1 + RIDGE)
-        return (torch.linalg.solve(gram, products.T).T * products).sum(1).relu().sqrt()
+# A smaller share of a blend changes an answer without making it that expert's.
+SMALLEST_SHARE = 0.3
 
 
 class TopicRouter(Router):
-    """Reads with its own `encoder`, or if that is None with the centre's first `layers`.
+    """This router reads with its `encoder`, or with the centre's first layers if it has none.
 
-    The `anchors` are means of public prompts, and the `follow_ups` of public follow-ups. The
-    `probes` detect a follow-up and an instruction. The principal `components` of public text, with
-    their `variances`, whiten a state and give a new topic its discriminant.
-
-    Its settings add the `rule`, the `topics`, the `width` of a state, how many `anchors`,
-    `follow_ups` and `components` there are, and the fingerprints of the `boilerplate` lines
-    that all experts' prompts carry. Directions are stored as int8.
+    Its directions are stored as int8 rows. The `anchors` are means of public prompts, and the
+    `follow_ups` are means of public follow-ups. The two `probes` detect a follow-up and an
+    instruction. The principal `components` of public text, with their `variances`, whiten a state.
+    `centres` holds each topic's centroids in turn, and `discriminants` has a row for each topic.
     """
 
     kind = "topic"
+    reads_text = True
     mean: Tensor
     variances: Tensor
     anchors: Tensor
@@ -123,63 +52,200 @@ class TopicRouter(Router):
 
     def __init__(self, settings: dict[str, Any], hidden_size: int) -> None:
         super().__init__(settings, hidden_size)
-        self.rule, width = Rule(**settings["rule"]), settings["width"]
-        self.encoder = settings["encoder"] and SentenceEncoder(settings["encoder"])
+        self.rule = Rule(*(settings["rule"][constant.name] for constant in fields(Rule)))
+        self.encoder = SentenceEncoder(settings["encoder"]) if settings["encoder"] else None
+        # Slips of spelling are repaired to these words.
+        self.words: dict[str, int] = {}
         states = 2 if self.rule.second_state else 1
-        self.allocate(mean=(states, width), variances=(settings["components"],))
-        counts = {
-            "anchors": settings["anchors"],
-            "follow_ups": settings["follow_ups"],
-            "components": settings["components"],
-            "probes": 2,
-            "centres": sum(len(own["lengths"]) for own in settings["topics"]),
-            "discriminants": len(settings["topics"]),
-        }
-        for name, count in counts.items():
-            self.register_buffer(name, torch.zeros(count, states * width, dtype=torch.int8))
-        if len(self.topics) != len(settings["classes"]):
-            raise ValueError("there must be one class for each topic")
+        self.allocate(mean=(states, settings["width"]), variances=(settings["components"],))
+        size = states * settings["width"]
+        self.allocate(
+            torch.int8,
+            anchors=(settings["anchors"], size),
+            follow_ups=(settings["follow_ups"], size),
+            components=(settings["components"], size),
+            probes=(2, size),
+            centres=(sum(len(topic["lengths"]) for topic in settings["topics"]), size),
+            discriminants=(len(settings["topics"]), size),
+        )
 
     @property
     def topics(self) -> list[Topic]:
-        saved, centres, discriminants = self.settings["topics"], self.centres, self.discriminants
-        if not centres.is_meta:
-            centres, discriminants = centres.cpu(), discriminants.cpu()
-        parts = centres.split([len(own["lengths"]) for own in saved])
+        """The topics of the settings, each with its rows of the buffers."""
+        saved = self.settings["topics"]
+        centroids = self.centres.cpu().split([len(topic["lengths"]) for topic in saved])
         return [
-            Topic(**own, centres=part, discriminant=discriminant)
-            for own, part, discriminant in zip(saved, parts, discriminants, strict=True)
+            Topic(**topic, centroids=rows, discriminant=discriminant)
+            for topic, rows, discriminant in zip(
+                saved, centroids, self.discriminants.cpu(), strict=True
+            )
         ]
 
+    @property
+    def experts(self) -> list[str]:
+        return [topic["name"] for topic in self.settings["topics"] if topic["name"] != BASE_TOPIC]
+
+    def set_tokenizer(self, tokenizer: Any) -> None:
+        # Spelling is repaired only for a sentence encoder, which knows few misspelt words.
+        if self.encoder is not None:
+            self.words = known_words(tokenizer.get_vocab(), self.encoder.tokenizer.get_vocab())
+
+    def prepare(self, config: MediatorConfig) -> None:
+        if self.encoder is not None:
+            self.encoder.prepare(config.fast_kernels)
+
+    @torch.no_grad()
+    def route(
+        self,
+        prompts: Sequence[Prompt],
+        backbone: PreTrainedModel,
+        config: MediatorConfig,
+        reader: ConversationReader | None,
+        device: torch.device,
+    ) -> Route:
+        assert reader is not None
+        config.check_settings()
+        conversations = [reader.content(reader.read(prompt)) for prompt in prompts]
+        wrapped = [e.name for e in config.experts if e.prompt_form and e.prompt_form["wrapper"]]
+        # Entering a device slows every operation down, so it is done only if need be.
+        on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+        with on_cpu, torch.autocast("cpu", enabled=False):
+            if self.encoder is not None:
+                embed: Embed = partial(self.encoder, fast_kernels=config.fast_kernels)
+                batches = [conversations]
+            else:
+                embed = partial(self.centre_states, backbone, reader.tokenizer, device)
+                # The centre may compute in 16 bits, where neighbours could move a route.
+                batches = [[conversation] for conversation in conversations]
+            tracker = self.tracker(self.topics, embed, wrapped)
+            rows = [
+                self._decide(tracker.topics, belief, reading, config)
+                for batch in batches
+                for belief, reading in tracker.follow(batch)
+            ]
+            weights, probabilities, reasons = zip(*rows, strict=True)
+            names = list(config.expert_names)
+            leads = [names.index(reason.leader) for reason in reasons]
+            return Route(names, torch.stack(weights), leads, torch.stack(probabilities), reasons)
+
+    def centre_states(
+        self, backbone: PreTrainedModel, tokenizer: Any, device: torch.device, texts: list[str]
+    ) -> Tensor:
+        """Return the sum of each text's normalised states in the centre, as [texts, 1, hidden]."""
+        lead, window = self.settings["lead"], self.settings["window"]
+
+        def pooled(ids: Tensor, mask: Tensor) -> Tensor:
+            # A few tokens have states that are many times larger than the rest.
+            states = normalize(self.states(backbone, ids.to(device)).float().cpu(), dim=-1)
+            mask[:, : len(lead)] = False
+            return (states * mask[..., None]).sum(1, keepdim=True)
+
+        encoded = tokenizer([" " + text for text in texts], add_special_tokens=False)["input_ids"]
+        return in_batches(pooled, [lead + ids[:window] for ids in encoded])
+
     def place(self, states: Tensor) -> Tensor:
-        """Unit vectors around the public mean, which puts any encoder's cosines on one scale."""
+        """Turn states [texts, states, width] into unit vectors [texts, states * width].
+
+        They are centred on the public mean, which puts any encoder's cosines on one scale.
+        """
         centred = normalize(normalize(states.cpu().float(), dim=-1) - self.mean.cpu(), dim=-1)
         centred[:, 1:] *= self.rule.second_state
         return self.whitened(normalize(centred.flatten(1)), self.rule.whitening, WHITENING_RIDGE)
 
     def whitened(self, vectors: Tensor, power: float, ridge: float) -> Tensor:
+        """Divide each principal component by that `power` of its variance, and normalise."""
         if not (power and len(self.components)):
             return vectors
         components, variances = directions(self.components), self.variances.cpu() + ridge
         removed = 1 - (variances[-1] / variances) ** power
         return normalize(vectors - (vectors @ components.T * removed) @ components)
 
-    def smoothed(self, vectors: Tensor, anchors: Tensor) -> Tensor:
-        """Two ways of asking for one thing move towards the same anchor, and so come closer."""
-        nearest = (vectors @ anchors.T / self.rule.anchor_temperature).softmax(1)
-        return normalize(vectors + self.rule.smoothing * nearest @ anchors)
+    def tracker(self, topics: list[Topic], embed: Embed, wrapped: Collection[str]) -> TopicTracker:
+        """Return a tracker of `topics`. The experts named in `wrapped` have a wrapper."""
+        return TopicTracker(
+            rule=self.rule,
+            topics=topics,
+            anchors=directions(self.anchors),
+            follow_ups=directions(self.follow_ups),
+            probes=directions(self.probes),
+            vectors_of=lambda texts: self.place(embed(texts)),
+            words=self.words,
+            boilerplate=self.settings["boilerplate"],
+            wrapped=wrapped,
+        )
 
-    def turns(self, conversation: Conversation) -> list[tuple[str, str]]:
-        boilerplate = self.settings["boilerplate"]
-        return [(role, without_lines(text, boilerplate)) for role, text in conversation.turns]
+    def probabilities(self, belief: Tensor, names: list[str], fallback: str) -> Tensor:
+        """Turn a tracker's belief [topics + 1] into a probability for each of the experts `names`.
 
-    def by_member(self, belief: Tensor, members: int, fallback: int) -> Tensor:
-        """Probabilities for the members. The base's topic and none count for the `fallback`."""
-        pairs = zip(self.settings["topics"], self.settings["classes"], strict=True)
-        owners = [fallback if topic["name"] == "base" else member for topic, member in pairs]
-        classes = torch.tensor([*owners, fallback])
-        return torch.zeros(members).index_add_(0, classes, belief.exp())
+        Both the base's topic and the belief in no topic count for the `fallback`.
+        """
+        owners = [*(topic["name"] for topic in self.settings["topics"]), BASE_TOPIC]
+        columns = [names.index(fallback if name == BASE_TOPIC else name) for name in owners]
+        return torch.zeros(len(names)).index_add_(0, torch.tensor(columns), belief.exp())
+
+    def _decide(
+        self, topics: list[Topic], belief: Tensor, reading: Reading | None, config: MediatorConfig
+    ) -> tuple[Tensor, Tensor, Reason]:
+        """Return one conversation's weights [experts], its probabilities, and the reason."""
+        names, fallback = list(config.expert_names), fallback_name(config)
+        probabilities = self.probabilities(belief, names, fallback)
+        leader = names[int(probabilities.argmax())]
+        weights = torch.tensor(row_weights(config.fallback_blend or fallback, names))
+        if leader != fallback:
+            logits = probabilities.log()
+            fallback_logit = float(logits[names.index(fallback)])
+            logits[names.index(fallback)] = -torch.inf
+            chosen = blend(logits, fallback_logit, config.top_k, config.temperature)
+            if config.top_k > 1:
+                [usual] = (topic.usual_margin for topic in topics if topic.name == leader)
+                margin = float(logits.max() - fallback_logit)
+                chosen = blend_towards_fallback(chosen, weights, margin, usual)
+            weights = chosen
+        winner = [*topics, None][int(belief.argmax())]
+        by_its_topic = winner is not None and winner.name == leader != BASE_TOPIC
+        reason = Reason(
+            leader=leader,
+            read=reading.text if reading else "",
+            turn=reading.turn if reading else -1,
+            fell_back=leader == fallback and not by_its_topic,
+            why=explanation(reading, winner) if reading else "the user has said nothing",
+        )
+        return weights, probabilities, reason
 
 
-def directions(stored: Tensor) -> Tensor:
-    return normalize(stored.cpu().float(), dim=-1)
+def blend(logits: Tensor, fallback_logit: float, top_k: int, temperature: float) -> Tensor:
+    """Return weights [experts] for the best experts. Any that the fallback beats is left out."""
+    top = logits.topk(min(top_k, len(logits)))
+    shares = ((top.values.double() - top.values[0]) / temperature).softmax(0).float()
+    least = SMALLEST_SHARE * 2 / max(2, top_k)
+    shares[1:] *= (shares[1:] >= least) & (top.values[1:] > fallback_logit)
+    return torch.zeros_like(logits).scatter(0, top.indices, shares / shares.sum())
+
+
+def blend_towards_fallback(
+    weights: Tensor, fallback_blend: Tensor, margin: float, usual_margin: float
+) -> Tensor:
+    """Move the weights towards the fallback's blend if the leader's `margin` is unusually small.
+
+    The prompt may be from a task that no expert knows, where the blend does better than any one.
+    """
+    if margin >= usual_margin or fallback_blend[weights.argmax()] < fallback_blend.max():
+        return weights
+    return torch.lerp(fallback_blend, weights, margin / usual_margin)
+
+
+def explanation(reading: Reading, winner: Topic | None) -> str:
+    """Say why the `winner`, or no topic, was chosen."""
+    name, is_close = reading.nearest.name, reading.score >= reading.floor
+    figures = f"{reading.score:.2f} where {reading.floor:.2f} is needed"
+    if winner is None and is_close:
+        why = f"the system prompt or the other text read points away from {name}"
+    elif winner is None:
+        why = f"no expert is close; the nearest is {name}, with {figures}"
+    elif is_close:
+        why = f"it is like the prompts of {name}, with {figures}"
+    elif winner.general:
+        why = f"no other expert is close enough, and {name} is a general one"
+    else:
+        why = f"the system prompt or the other text read points to {name}"
+    return f"{why}; the later turns follow it up" if reading.is_followed_up else why

@@ -1,275 +1,375 @@
-"""Follows the topic of a conversation from turn to turn, as a hidden Markov model does."""
+"""Follow the topic of a conversation from turn to turn, as a hidden Markov model does.
+
+Tensors shaped [topics + 1] have a last entry for "no topic", which the fallback answers.
+"""
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import normalize, pad
 
 from .conversations import Conversation
-from .excerpts import WINDOW, Excerpt, both_ends, excerpts, with_repairs
-from .fingerprints import looseness, matches
-from .topic_router import Embed, Topic, TopicRouter, directions
+from .excerpts import (
+    WINDOW,
+    Excerpt,
+    both_ends,
+    excerpts,
+    looseness,
+    matches,
+    with_repairs,
+    without_lines,
+)
 
-# User turns read: the first, and the latest ones.
+RIDGE = 0.3
+# This many user turns are read: the first, and the latest ones.
 MAX_TURNS = 12
 SIGNATURE_BITS, SYSTEM_PARAGRAPHS = 128, 12
-# Logits that a system prompt adds: when it rules an expert in or out, when only one expert has
+# A system prompt adds these logits when it rules an expert in or out, when only one expert has
 # any, and between otherwise equal experts.
 DECISIVE, SUGGESTIVE, TIE_BREAK = 20.0, 8.0, 2.0
 # Two system prompts are alike if at most this share of their signatures' bits differ.
 ALIKE, LOGITS_PER_DISTANCE = 0.25, 40.0
-# Logits for a general expert when a prompt comes in its form, or against it in another's.
-OWN_FORM = 6.0
+# A general expert gains these logits when a prompt is in its form, and loses them in another's.
+FORM_LOGITS = 6.0
+
+
+@dataclass(frozen=True)
+class Rule:
+    """These constants of the decision are saved in a model, so that it always routes as it did."""
+
+    second_state: float  # the weight of a second pooled state against the first, or 0 for none
+    whitening: float  # the power of its variance that each principal component is divided by
+    smoothing: float  # how far a text is moved towards its nearest anchors
+    anchor_temperature: float  # the temperature that picks those anchors
+    discriminant: float  # its weight in a score, against closeness to the centroids
+    rivals: float  # the weight against a topic of a text's being like the other topics too
+    sharpness: float  # logits for each unit of score
+    # A topic's score must exceed a constant, plus a multiple of the text's likeness to the anchors.
+    floor: float
+    floor_anchors: float
+    # A general expert can answer what is in doubt, so it shifts `discriminant` and `floor`.
+    general_discriminant: float
+    general_floor: float
+    # These give the logit that an excerpt holds the turn's request: for the whole of a short turn
+    # or a long one, and for a sentence by whether it stands apart and by the two probes.
+    whole_short: float
+    whole_long: float
+    sentence_apart: float
+    sentence_instruction: float
+    sentence_follow_up: float
+    # The logit that a turn only continues the last topic is a constant, plus multiples of the
+    # follow-up probe, of how much nearer it is to public follow-ups than to the anchors, of its
+    # likeness to the last reply, and of its evidence for that topic.
+    stay: float
+    stay_follow_up: float
+    stay_nearer: float
+    stay_echo: float
+    stay_evidence: float
+    reply: float  # the weight of an earlier reply's evidence, against a user's
+
+    def smoothed(self, vectors: Tensor, anchors: Tensor) -> Tensor:
+        """Move unit vectors towards their nearest anchors, which brings rewordings together."""
+        nearest = (vectors @ anchors.T / self.anchor_temperature).softmax(1)
+        return normalize(vectors + self.smoothing * nearest @ anchors)
+
+
+@dataclass(frozen=True)
+class Topic:
+    """A topic is one expert's part of the router. It depends on no other expert's prompts.
+
+    Each of the `centroids` [count, size] is the mean of several prompts, and the `description` adds
+    a last one. Their `lengths` make up for how much those prompts differ. The `discriminant` [size]
+    tells the prompts from public text. The `offset` puts its scores on other topics' scale. Nearly
+    all of its held-out prompts beat the fallback by `usual_margin` logits. The `system_digests` are
+    fingerprints of its system prompts, and the `system_signature` is their SimHash.
+    """
+
+    name: str
+    centroids: Tensor
+    discriminant: Tensor
+    lengths: list[float]
+    prompts: int = 0
+    offset: float = 0.0
+    usual_margin: float = 0.0
+    general: bool = False
+    description: str | None = None
+    system_digests: list[str] = field(default_factory=list)
+    system_signature: str | None = None
+
+    def closeness(self, vectors: Tensor) -> Tensor:
+        """Return the length of each vector's ridge projection on the centroids, as [vectors].
+
+        Unlike the largest cosine, this is high for a text that lies between two centroids.
+        """
+        centroids = normalize(self.centroids.float()) * torch.tensor(self.lengths)[:, None]
+        products = (vectors @ centroids.T).relu()
+        gram = (centroids @ centroids.T + RIDGE * torch.eye(len(centroids))) / (1 + RIDGE)
+        return (torch.linalg.solve(gram, products.T).T * products).sum(1).relu().sqrt()
 
 
 class Reading(NamedTuple):
-    """The excerpt that set the topic, its `nearest` topic's `score`, and the `floor` to exceed."""
+    """The excerpt `text` set the topic. Its `nearest` topic's `score` had to exceed the `floor`."""
 
     turn: int
     text: str
-    nearest: int
+    nearest: Topic
     score: float
     floor: float
+    is_followed_up: bool
 
 
 class Evidence(NamedTuple):
-    """What one text says: its `closeness`, `discriminants` and `rivals` by topic, and the probes.
-
-    `anchored` is its likeness to public requests, and `continuing` to public follow-ups.
-    """
+    """These are the measurements of one text, whose embedding is `vector`."""
 
     vector: Tensor
+    # These three are shaped [topics].
     closeness: Tensor
     discriminants: Tensor
     rivals: Tensor
+    # These are the two probes' scores, and its likeness to public requests and follow-ups.
     follow_up: float
     instruction: float
-    anchored: float
-    continuing: float
+    like_anchors: float
+    like_follow_ups: float
 
 
-class Passages(NamedTuple):
-    """What is `read` of a conversation's user turns, the `replies` before them, both by turn, and
-    what is `told` by the `system` prompt, if any expert has one."""
+class UserTurn(NamedTuple):
+    """These texts are read for the turn at `position`. Only the first turn follows no `reply`."""
 
-    conversation: Conversation
-    turns: list[tuple[str, str]]
-    read: dict[int, list[Excerpt]]
-    replies: dict[int, str]
-    system: str
-    told: list[str]
+    position: int
+    excerpts: list[Excerpt]
+    is_long: bool
+    reply: str | None
 
-    @property
-    def texts(self) -> set[str]:
-        excerpts = (own.text for turn in self.read.values() for own in turn)
-        return {*self.told, *self.replies.values(), *excerpts}
+
+def directions(stored: Tensor) -> Tensor:
+    """Return stored int8 rows as unit vectors on the CPU."""
+    return normalize(stored.cpu().float(), dim=-1)
 
 
 def signature(vector: Tensor) -> int:
-    """A SimHash: similar texts share most of its bits, which are too few to give a text back."""
+    """Return a SimHash. Similar texts share most of its bits, which are too few to reveal one."""
     sums = pad(vector, (0, -len(vector) % SIGNATURE_BITS)).view(-1, SIGNATURE_BITS).sum(0)
     return sum(1 << bit for bit, positive in enumerate((sums > 0).tolist()) if positive)
 
 
 def system_logits(text: str, bits: int, topics: Sequence[Topic]) -> Tensor:
-    """What a system prompt says of each topic. It says nothing if all were trained with it."""
-    has = torch.tensor([own.system_signature is not None for own in topics])
+    """Return what a system prompt with the signature `bits` says for each topic, as [topics].
+
+    It says nothing if all the experts were trained with it.
+    """
+    has_system = torch.tensor([topic.system_signature is not None for topic in topics])
+    tie_break = 0.0 if has_system.all() else TIE_BREAK
     # A system prompt that is known word for word outranks one that it fits with words hidden.
-    loose = torch.tensor([looseness(text, own.system_digests) for own in topics], dtype=torch.float)
-    exact = loose.isfinite() & (loose == loose.min())
-    differing = [(bits ^ int(own.system_signature or "0", 16)).bit_count() for own in topics]
-    distances = (torch.tensor(differing) / SIGNATURE_BITS).masked_fill(~has, 1.0)
-    if exact.any():
-        behind, bonus = DECISIVE * ~exact, DECISIVE if (has & ~exact).any() else SUGGESTIVE
+    hidden = torch.tensor([float(looseness(text, topic.system_digests)) for topic in topics])
+    known = hidden.isfinite() & (hidden == hidden.min())
+    differing = [(bits ^ int(topic.system_signature or "0", 16)).bit_count() for topic in topics]
+    distances = (torch.tensor(differing) / SIGNATURE_BITS).masked_fill(~has_system, 1.0)
+    if known.any():
+        behind = DECISIVE * ~known
+        bonus = DECISIVE if (has_system & ~known).any() else SUGGESTIVE
     elif text and distances.min() <= ALIKE:
         behind = (LOGITS_PER_DISTANCE * (distances - distances.min())).clamp(max=SUGGESTIVE)
         behind, bonus = behind * (behind > TIE_BREAK), SUGGESTIVE
     else:
-        return -TIE_BREAK * (has & ~has.all())
-    ahead = has & (behind == 0)
+        return -tie_break * has_system
+    ahead = has_system & (behind == 0)
     singled_out = ahead.sum() == 1 and len(topics) > 1
-    return -behind * has + ahead * (bonus if singled_out else TIE_BREAK * ~has.all())
+    return -behind * has_system + ahead * (bonus if singled_out else tie_break)
 
 
 def form_logits(
     conversation: Conversation, topics: Sequence[Topic], wrapped: Collection[str]
 ) -> Tensor:
-    """For each topic and for none, what a chat message or a wrapper says.
+    """Return what being a chat message, or being in a wrapper, says, as [topics + 1].
 
     A general expert's subjects overlap everyone's, so its form is what sets its prompts apart.
     """
-    general = torch.tensor([*(own.general and own.name not in wrapped for own in topics), False])
-    if not (general.any() and any(own.name in wrapped for own in topics)):
-        return torch.zeros(len(general))
-    if conversation.wrapper:
-        return -OWN_FORM * general
-    # The others lose it, so that a follow-up is no likelier to leave its topic.
-    return -OWN_FORM * (~general & (conversation.template is not None))
+    general = torch.tensor([*(t.general and t.name not in wrapped for t in topics), False])
+    if general.any() and any(topic.name in wrapped for topic in topics):
+        if conversation.wrapper:
+            return -FORM_LOGITS * general
+        if conversation.template is not None:
+            # The others lose the logits, so that a follow-up is no likelier to leave its topic.
+            return -FORM_LOGITS * ~general
+    return torch.zeros(len(general))
 
 
-def nearest_two(vectors: Tensor, anchors: Tensor) -> Tensor:
-    return (vectors @ anchors.T).topk(2).values.mean(1)
-
-
-def rival_directions(discriminants: Tensor) -> Tensor:
-    """For each topic, the others' mean discriminant without what it shares with the topic's own.
-
-    A text that is a little like every topic is about none, but alike topics must not cancel out.
-    """
-    others = (discriminants.sum(0) - discriminants) / max(1, len(discriminants) - 1)
-    return others - (others * discriminants).sum(1, keepdim=True) * discriminants
-
-
+@dataclass(eq=False)
 class TopicTracker:
-    """`wrapped` names the experts that were trained with a wrapper."""
+    """A tracker weighs the topics for conversations. `TopicRouter.tracker` makes one.
 
-    def __init__(
-        self,
-        router: TopicRouter,
-        topics: Sequence[Topic],
-        embed: Embed,
-        words: Mapping[str, int],
-        wrapped: Collection[str] = (),
-    ) -> None:
-        self.router, self.rule, self.topics = router, router.rule, topics
-        self.embed, self.words, self.wrapped = embed, words, wrapped
-        self.anchors, self.follow_ups = directions(router.anchors), directions(router.follow_ups)
-        self.probes = directions(router.probes)
-        self.discriminants = directions(torch.stack([own.discriminant for own in topics]))
-        self.rivals = rival_directions(self.discriminants)
-        self.offsets = torch.tensor([own.offset for own in topics])
-        self.has_general = any(own.general for own in topics)
+    `vectors_of` embeds texts as unit vectors [texts, size], which is also the form of the
+    `anchors`, `follow_ups` and `probes`. Slips are repaired to the `words`, and the lines with a
+    fingerprint in `boilerplate` are skipped. `wrapped` names the experts that have a wrapper.
+    """
 
-    def floor(self, evidence: Evidence) -> float:
-        rule = self.rule
-        general = rule.general_floor * self.has_general
-        # The topics share one prior, since one of many is often close by chance.
-        crowding = math.log(len(self.topics)) / rule.sharpness
-        return rule.floor + rule.floor_anchors * evidence.anchored + general + crowding
+    rule: Rule
+    topics: Sequence[Topic]
+    anchors: Tensor
+    follow_ups: Tensor
+    probes: Tensor
+    vectors_of: Callable[[list[str]], Tensor]
+    words: Mapping[str, int]
+    boilerplate: Collection[str]
+    wrapped: Collection[str]
 
-    def scores(self, evidence: Evidence) -> Tensor:
-        rule = self.rule
-        weight = rule.discriminant + rule.general_discriminant * self.has_general
-        linear = weight * evidence.discriminants - rule.rivals * evidence.rivals
-        return evidence.closeness + linear - self.offsets
+    def __post_init__(self) -> None:
+        self.offsets = torch.tensor([topic.offset for topic in self.topics])
+        self.has_general = any(topic.general for topic in self.topics)
+        self.has_systems = any(topic.system_signature for topic in self.topics)
+        discriminants = directions(torch.stack([topic.discriminant for topic in self.topics]))
+        # A text that is a little like every topic is about none, so the others' mean counts against
+        # a topic. What they share with it is taken out, since alike topics must not cancel.
+        others = (discriminants.sum(0) - discriminants) / max(1, len(discriminants) - 1)
+        self.rivals = others - (others * discriminants).sum(1, keepdim=True) * discriminants
+        self.discriminants = discriminants
+
+    def follow(self, conversations: Sequence[Conversation]) -> list[tuple[Tensor, Reading | None]]:
+        """Return each conversation's belief, as log-probabilities [topics + 1], and its reading.
+
+        The texts of all the conversations are embedded together.
+        """
+        conversations = [self._with_system_apart(conversation) for conversation in conversations]
+        turns = [self._user_turns(conversation) for conversation in conversations]
+        texts = {excerpt.text for row in turns for turn in row for excerpt in turn.excerpts}
+        texts |= {turn.reply for row in turns for turn in row if turn.reply is not None}
+        if self.has_systems:
+            texts |= {both_ends(row.system or row.wrapper or "") for row in conversations}
+        seen = self.evidence(sorted(texts))
+        return [self._filter(*row, seen) for row in zip(conversations, turns, strict=True)]
 
     def read(self, text: str) -> list[Excerpt]:
         return with_repairs(excerpts(text), self.words)
 
     def evidence(self, texts: list[str]) -> dict[str, Evidence]:
+        """Embed the texts, and return the measurements of each."""
         if not texts:
             return {}
-        vectors = self.router.place(self.embed(texts))
-        smoothed = self.router.smoothed(vectors, self.anchors)
-        closeness = torch.stack([own.closeness(smoothed) for own in self.topics], dim=1)
-        by_topic = zip(
-            closeness, vectors @ self.discriminants.T, vectors @ self.rivals.T, strict=True
+        vectors = self.vectors_of(texts)
+        smoothed = self.rule.smoothed(vectors, self.anchors)
+        columns = (
+            vectors,
+            torch.stack([topic.closeness(smoothed) for topic in self.topics], dim=1),
+            vectors @ self.discriminants.T,
+            vectors @ self.rivals.T,
+            *(vectors @ self.probes.T).T.tolist(),
+            (vectors @ self.anchors.T).topk(2).values.mean(1).tolist(),
+            (vectors @ self.follow_ups.T).topk(2).values.mean(1).tolist(),
         )
-        public = [nearest_two(vectors, own) for own in (self.anchors, self.follow_ups)]
-        numbers = torch.column_stack([vectors @ self.probes.T, *public]).tolist()
-        return {
-            text: Evidence(vector, *own, *rest)
-            for text, vector, own, rest in zip(texts, vectors, by_topic, numbers, strict=True)
-        }
-
-    def follow(self, conversation: Conversation) -> tuple[Tensor, Reading | None]:
-        """Log-probabilities of the topics and then of none, by filtering over the user's turns."""
-        return self.follow_all([conversation])[0]
-
-    def follow_all(
-        self, conversations: Sequence[Conversation]
-    ) -> list[tuple[Tensor, Reading | None]]:
-        """The same for several conversations, whose texts are embedded together."""
-        chosen = [self._passages(own) for own in conversations]
-        seen = self.evidence(sorted({text for own in chosen for text in own.texts}))
-        return [self._filtered(own, seen) for own in chosen]
-
-    def _passages(self, conversation: Conversation) -> Passages:
-        conversation = self._with_system_apart(conversation)
-        turns = self.router.turns(conversation)
-        spoken = [index for index, (role, text) in enumerate(turns) if role == "user" and text]
-        spoken = spoken[:1] + spoken[1:][1 - MAX_TURNS :]
-        read = {index: self.read(turns[index][1]) for index in spoken}
-        # Of two user turns in a row, the first stands in for the reply.
-        replies = {index: both_ends(turns[index - 1][1]) for index in spoken[1:]}
-        system = conversation.system or conversation.wrapper or ""
-        told = [both_ends(system)] if any(own.system_signature for own in self.topics) else []
-        return Passages(conversation, turns, read, replies, system, told)
-
-    def _filtered(
-        self, passages: Passages, seen: Mapping[str, Evidence]
-    ) -> tuple[Tensor, Reading | None]:
-        conversation, turns, read, replies, system, told = passages
-        prior = system_logits(system, signature(seen[told[0]].vector) if told else 0, self.topics)
-        belief = pad(prior - SUGGESTIVE - TIE_BREAK, (0, 1)).log_softmax(0)
-        prior = pad(prior, (0, 1)) + form_logits(conversation, self.topics, self.wrapped)
-        # For each topic and for none, the turn and the excerpt that would have set it.
-        sources: list[tuple[int, str]] = []
-        for index in read:
-            pieces = [seen[own.text] for own in read[index]]
-            long = len(turns[index][1]) > WINDOW
-            attention = torch.stack([self._attention(own, seen, long) for own in read[index]])
-            by_piece = attention.log_softmax(0) + torch.stack([self._logits(own) for own in pieces])
-            fresh = by_piece.logsumexp(0)
-            latest = [(index, read[index][best].text) for best in by_piece.argmax(0).tolist()]
-            if index in replies:
-                kept = self._kept(belief, pieces[0], seen[replies[index]], fresh)
-                fresh = fresh + prior
-                choices = zip(sources, latest, kept > fresh, strict=True)
-                sources = [old if stays else new for old, new, stays in choices]
-                belief = torch.logaddexp(kept, fresh).log_softmax(0)
-            else:
-                sources, belief = latest, (fresh + prior).log_softmax(0)
-        if not sources:
-            return belief, None
-        winner = int(belief.argmax())
-        turn, text = sources[winner]
-        scores = self.scores(seen[text])
-        nearest = winner if winner < len(scores) else int(scores.argmax())
-        return belief, Reading(turn, text, nearest, scores[nearest].item(), self.floor(seen[text]))
+        return {text: Evidence(*row) for text, *row in zip(texts, *columns, strict=True)}
 
     def _with_system_apart(self, conversation: Conversation) -> Conversation:
-        """Some chat templates put the system prompt at the head of a user turn, with no marker."""
-        known = {own for topic in self.topics for own in topic.system_digests}
-        turns = conversation.turns
-        for index, (role, text) in enumerate(turns if known and not conversation.system else ()):
-            for gap in islice(re.finditer("\n\n", text), SYSTEM_PARAGRAPHS * (role == "user")):
+        """Find a known system prompt that a template has put at the head of a user turn."""
+        known = {digest for topic in self.topics for digest in topic.system_digests}
+        if conversation.system or not known:
+            return conversation
+        turns = list(conversation.turns)
+        for position, (role, text) in enumerate(turns):
+            if role != "user":
+                continue
+            for gap in islice(re.finditer("\n\n", text), SYSTEM_PARAGRAPHS):
                 if matches(system := text[: gap.start()], known):
-                    rest = (*turns[:index], (role, text[gap.end() :]), *turns[index + 1 :])
-                    return replace(conversation, system=system, turns=rest)
+                    turns[position] = role, text[gap.end() :]
+                    return replace(conversation, system=system, turns=tuple(turns))
         return conversation
 
-    def _logits(self, evidence: Evidence) -> Tensor:
-        """Of each topic against none, and then 0 for none itself."""
-        return pad(self.rule.sharpness * (self.scores(evidence) - self.floor(evidence)), (0, 1))
+    def _user_turns(self, conversation: Conversation) -> list[UserTurn]:
+        roles = [role for role, _ in conversation.turns]
+        texts = [without_lines(text, self.boilerplate) for _, text in conversation.turns]
+        spoken = [at for at, role in enumerate(roles) if role == "user" and texts[at]]
+        turns: list[UserTurn] = []
+        for at in spoken[:1] + spoken[1:][1 - MAX_TURNS :]:
+            # Of two user turns in a row, the first stands in for the reply.
+            reply = both_ends(texts[at - 1]) if turns else None
+            turns.append(UserTurn(at, self.read(texts[at]), len(texts[at]) > WINDOW, reply))
+        return turns
 
-    def _attention(self, excerpt: Excerpt, seen: Mapping[str, Evidence], long: bool) -> Tensor:
-        """The logit that the excerpt holds the request."""
-        rule, own = self.rule, seen[excerpt.text]
-        if excerpt.whole:
-            logit = rule.whole_long if long else rule.whole_short
-        else:
-            logit = (
-                rule.sentence_apart * excerpt.apart
-                + rule.sentence_instruction * (own.instruction * long)
-                + rule.sentence_follow_up * own.follow_up
-            )
-        return torch.as_tensor(logit)[None]
+    def _filter(
+        self, conversation: Conversation, turns: list[UserTurn], seen: Mapping[str, Evidence]
+    ) -> tuple[Tensor, Reading | None]:
+        """Carry the belief through the user's turns, each of which keeps a topic or sets one."""
+        system = conversation.system or conversation.wrapper or ""
+        bits = signature(seen[both_ends(system)].vector) if self.has_systems else 0
+        prior = system_logits(system, bits, self.topics)
+        if not turns:
+            return pad(prior - SUGGESTIVE - TIE_BREAK, (0, 1)).log_softmax(0), None
+        prior = pad(prior, (0, 1)) + form_logits(conversation, self.topics, self.wrapped)
+
+        fresh, sources = self._fresh(turns[0], seen)
+        belief = (fresh + prior).log_softmax(0)
+        for turn in turns[1:]:
+            fresh, latest = self._fresh(turn, seen)
+            kept = self._kept(belief, seen[turn.excerpts[0].text], seen[turn.reply or ""], fresh)
+            fresh = fresh + prior
+            choices = zip(sources, latest, kept > fresh, strict=True)
+            sources = [old if stays else new for old, new, stays in choices]
+            belief = torch.logaddexp(kept, fresh).log_softmax(0)
+
+        winner = int(belief.argmax())
+        position, text = sources[winner]
+        scores, floor = self._scores(seen[text]), self._floor(seen[text])
+        nearest = winner if winner < len(scores) else int(scores.argmax())
+        is_followed_up = position < len(conversation.turns) - 1
+        topic, score = self.topics[nearest], scores[nearest].item()
+        return belief, Reading(position, text, topic, score, floor, is_followed_up)
+
+    def _fresh(
+        self, turn: UserTurn, seen: Mapping[str, Evidence]
+    ) -> tuple[Tensor, list[tuple[int, str]]]:
+        """Return the logits [topics + 1] of a turn by itself.
+
+        With them comes the source of each logit: the turn's position and its strongest excerpt.
+        """
+        attention = [self._attention(e, seen[e.text], turn.is_long) for e in turn.excerpts]
+        logits = torch.stack([self._logits(seen[excerpt.text]) for excerpt in turn.excerpts])
+        weighted = torch.stack(attention)[:, None].log_softmax(0) + logits
+        sources = [(turn.position, turn.excerpts[at].text) for at in weighted.argmax(0).tolist()]
+        return weighted.logsumexp(0), sources
 
     def _kept(self, belief: Tensor, turn: Evidence, reply: Evidence, fresh: Tensor) -> Tensor:
-        """For each topic and for none, the logit that the turn continues it."""
+        """Return the logits [topics + 1] that the turn only continues each topic."""
         rule = self.rule
         staying = (
             rule.stay
             + rule.stay_follow_up * turn.follow_up
-            + rule.stay_nearer * (turn.continuing - turn.anchored)
+            + rule.stay_nearer * (turn.like_follow_ups - turn.like_anchors)
             + rule.stay_echo * float(turn.vector @ reply.vector)
         )
         discussed = (belief + rule.reply * self._logits(reply).relu()).log_softmax(0)
         return discussed + staying + rule.stay_evidence * fresh.relu()
+
+    def _attention(self, excerpt: Excerpt, evidence: Evidence, in_long_turn: bool) -> Tensor:
+        """Return the logit that the excerpt holds its turn's request."""
+        rule = self.rule
+        if excerpt.whole:
+            return torch.as_tensor(rule.whole_long if in_long_turn else rule.whole_short)
+        logit = rule.sentence_apart if excerpt.apart else 0.0
+        if in_long_turn:
+            logit = logit + rule.sentence_instruction * evidence.instruction
+        return torch.as_tensor(logit + rule.sentence_follow_up * evidence.follow_up)
+
+    def _logits(self, evidence: Evidence) -> Tensor:
+        """Return each topic's log-odds against no topic, and then 0 for that, as [topics + 1]."""
+        return pad(self.rule.sharpness * (self._scores(evidence) - self._floor(evidence)), (0, 1))
+
+    def _scores(self, evidence: Evidence) -> Tensor:
+        """Return how well a text fits each topic, as [topics]."""
+        rule = self.rule
+        weight = rule.discriminant + (rule.general_discriminant if self.has_general else 0.0)
+        linear = weight * evidence.discriminants - rule.rivals * evidence.rivals
+        return evidence.closeness + linear - self.offsets
+
+    def _floor(self, evidence: Evidence) -> float:
+        """Return the score that a topic must exceed for this text."""
+        rule = self.rule
+        general = rule.general_floor if self.has_general else 0.0
+        # The topics share one prior, since one of many is often close by chance.
+        crowding = math.log(len(self.topics)) / rule.sharpness
+        return rule.floor + rule.floor_anchors * evidence.like_anchors + general + crowding

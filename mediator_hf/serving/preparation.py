@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
+from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.preparation import Arguments, Request, prepare_request
 from mediator_hf.runtime.routes import Route, resolve_route
@@ -120,7 +121,7 @@ class Preparer:
             return route
         if not self.router:
             raise OptionError(f"{self.name} has no router to choose an expert. {self._choices()}")
-        return await self.router.route(prompt)
+        return await self.router.route(Prompt(prompt))
 
     def _generation(self, route: Route, request: Request, chosen: dict[str, Any]) -> Generation:
         """Fill in all that neither the request nor its expert has set."""

@@ -3,21 +3,22 @@
 import asyncio
 from collections.abc import Callable
 
+from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.runtime.routes import Route
 
 # Keeps one call short, since those who arrive during it wait for its end.
 MAX_PROMPTS = 32
 
-Waiting = tuple[list[int], asyncio.Future[Route]]
+Waiting = tuple[Prompt, asyncio.Future[Route]]
 
 
 class RouteQueue:
-    def __init__(self, route: Callable[[list[list[int]]], Route]) -> None:
+    def __init__(self, route: Callable[[list[Prompt]], Route]) -> None:
         self._route = route
         self._waiting: list[Waiting] = []
         self._worker: asyncio.Task[None] | None = None
 
-    async def route(self, prompt: list[int]) -> Route:
+    async def route(self, prompt: Prompt) -> Route:
         """Return the route of one prompt."""
         result = asyncio.get_running_loop().create_future()
         self._waiting.append((prompt, result))
@@ -26,7 +27,7 @@ class RouteQueue:
         return await result
 
     async def _drain(self) -> None:
-        while waiting := [(ids, result) for ids, result in self._waiting if not result.cancelled()]:
+        while waiting := [entry for entry in self._waiting if not entry[1].cancelled()]:
             self._waiting = waiting[MAX_PROMPTS:]
             await self._settle(waiting[:MAX_PROMPTS])
         self._waiting = []

@@ -6,13 +6,13 @@ import weakref
 import pytest
 import tiny
 import torch
+from mediator_hf.runtime.gpu_kernel import triton
 from oracles import GREEDY, MIXED, batch, close, load, random_delta, slow, with_random_deltas
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mediator_hf import OptionError, inspect
 from mediator_hf.runtime import cpu_kernel, deltas, gpu_kernel, loading, routed_linear
 from mediator_hf.runtime.deltas import Delta
-from mediator_hf.runtime.gpu_kernel import triton
 from mediator_hf.serving.engines.quantization import METHODS, quantization_config
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -13,10 +13,10 @@ from paths import FORMATS
 from routers import beside_router
 
 from mediator_hf import MediatorError, add, inspect, merge, refit, remove
-from mediator_hf.privacy import Published, redact, with_stand_ins, without_hidden
+from mediator_hf.privacy import Published, fingerprint, redact, with_stand_ins, without_hidden
 from mediator_hf.privacy.places import places
 from mediator_hf.prompts import Example, read_examples
-from mediator_hf.runtime.fingerprints import HIDDEN, fingerprint, matches
+from mediator_hf.runtime.excerpts import HIDDEN, matches
 
 SEEDED = settings(max_examples=60, deadline=None, derandomize=True)
 FRAMES = (

@@ -11,12 +11,12 @@ from oracles import NAMES, QUICK, batch, ids, load, shares
 from torch.nn.functional import normalize
 
 from mediator_hf import merge, refit
-from mediator_hf.routing.clusters import GROUP, group_means
+from mediator_hf.routing.clusters import GROUP, group_sums
 from mediator_hf.runtime.conversations import Conversation
-from mediator_hf.runtime.excerpts import WINDOW, excerpts, known_words, respelt, with_repairs
-from mediator_hf.runtime.routers import trimmed_blend
-from mediator_hf.runtime.topic_routing import SMALLEST_SHARE, blend, hedged
-from mediator_hf.runtime.topic_tracking import OWN_FORM, form_logits
+from mediator_hf.runtime.excerpts import WINDOW, excerpts, known_words, with_repairs
+from mediator_hf.runtime.gaussian_router import trimmed_blend
+from mediator_hf.runtime.topic_router import SMALLEST_SHARE, blend, blend_towards_fallback
+from mediator_hf.runtime.topic_tracking import FORM_LOGITS, form_logits
 
 SEEDED = settings(max_examples=100, deadline=None, derandomize=True)
 TOKENIZER = tiny.tokenizer()
@@ -129,7 +129,7 @@ def test_experts_that_differ_only_by_system_prompt_are_told_apart(folder, tmp_pa
 @given(st.integers(GROUP, 70), st.integers(1, 20), st.integers(0, 99))
 def test_every_stored_centre_is_a_sum_of_several_prompts(count, most, seed):
     vectors = normalize(torch.randn(count, 128, generator=torch.Generator().manual_seed(seed)))
-    members = group_means(vectors, most) @ torch.linalg.pinv(vectors)
+    members = group_sums(vectors, most) @ torch.linalg.pinv(vectors)
     torch.testing.assert_close(members, members.round(), atol=1e-3, rtol=0)
     assert members.round().sum(0).tolist() == [1] * count
     assert len(members) <= most and members.round().sum(1).min() >= GROUP
@@ -138,8 +138,8 @@ def test_every_stored_centre_is_a_sum_of_several_prompts(count, most, seed):
 @pytest.mark.parametrize(
     ("others_wrapped", "form", "lead"),
     [
-        (True, {"template": "chat"}, OWN_FORM),
-        (True, {"template": "chat", "wrapper": "Q: {prompt}"}, -OWN_FORM),
+        (True, {"template": "chat"}, FORM_LOGITS),
+        (True, {"template": "chat", "wrapper": "Q: {prompt}"}, -FORM_LOGITS),
         (True, {}, 0),
         (False, {"template": "chat"}, 0),
     ],
@@ -154,7 +154,7 @@ def test_a_form_counts_only_where_it_sets_a_general_expert_apart(model, others_w
 def test_similar_prompts_share_a_centre():
     kinds = torch.eye(16)[:3]
     noise = 0.1 * torch.randn(3 * GROUP, 16, generator=torch.Generator().manual_seed(0))
-    centres = normalize(group_means(normalize(kinds.repeat(GROUP, 1) + noise), 3))
+    centres = normalize(group_sums(normalize(kinds.repeat(GROUP, 1) + noise), 3))
     assert (centres @ kinds.T).amax(0).min() > 0.95
 
 
@@ -188,7 +188,6 @@ def test_an_instruction_at_either_end_is_read_alone(layout):
 )
 def test_slips_of_spelling_are_repaired(typed, meant):
     words = known_words({"Ġthe": 0, "Ġparce": 1, "Ġparcel": 2, "cel": 3}, {"the": 0, "parcel": 1})
-    assert respelt(typed, words) == meant
     read = with_repairs(excerpts(typed), words)
     assert [own.text for own in read] == list(dict.fromkeys([typed, meant]))
 
@@ -202,7 +201,7 @@ def test_slips_of_spelling_are_repaired(typed, meant):
 )
 def test_a_blend_is_led_by_the_best_and_leaves_out_weak_experts(logits, floor, top_k, temperature):
     logits = torch.tensor(logits)
-    weights = blend(logits, torch.tensor(floor), top_k, temperature)
+    weights = blend(logits, floor, top_k, temperature)
     assert float(weights.sum()) == pytest.approx(1, abs=1e-5)
     assert 1 <= (weights > 0).sum() <= top_k
     assert logits[weights.argmax()] == pytest.approx(float(logits.max()), abs=1e-3)
@@ -220,7 +219,10 @@ def test_a_blend_is_led_by_the_best_and_leaves_out_weak_experts(logits, floor, t
     ],
 )
 def test_only_an_expert_of_the_fallbacks_blend_is_moved_towards_it(fallback, margin, expected):
-    assert hedged(torch.eye(3)[0], torch.tensor(fallback), margin, 4.0).tolist() == expected
+    assert (
+        blend_towards_fallback(torch.eye(3)[0], torch.tensor(fallback), margin, 4.0).tolist()
+        == expected
+    )
 
 
 @SEEDED

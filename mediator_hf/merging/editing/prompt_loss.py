@@ -1,27 +1,15 @@
-"""Stops a refit that would make the router forget prompts, or keep those that it gives away."""
+"""Stop a refit that would make the router forget prompts, or keep those that it gives away."""
 
 from collections.abc import Mapping, Sized
 
 from mediator_hf.options import MergeOptions
 from mediator_hf.repository.report.exposure import exposes_prompts
 from mediator_hf.repository.storage.tensors import MergedTensors
-from mediator_hf.routing.mlp import HELD_OUT_EVERY
+from mediator_hf.routing.editing import known_prompts
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.runtime.routers import MlpRouter
 
 # A file from which a few bad prompts were taken out is still the expert's whole file.
 KEPT_SHARE = 0.9
-
-
-def known_prompts(original: MergedTensors) -> dict[str, int]:
-    """Return, by name, the least number of prompts that the router can have been fitted on."""
-    router, report = original.config.router or {}, original.report.router
-    if "topics" in router:
-        return {topic["name"]: topic["prompts"] for topic in router["topics"] if topic["prompts"]}
-    # The other routers keep no count, but the report has that of the prompts that were held out.
-    step = HELD_OUT_EVERY if router.get("kind") == MlpRouter.kind else 1
-    held_out = report.confusion if report else {}
-    return {name: step * (sum(row.values()) - 1) + 1 for name, row in held_out.items()}
 
 
 def check_nothing_is_lost(
@@ -31,7 +19,9 @@ def check_nothing_is_lost(
     keeps_other_topics: bool,
     replace: bool,
 ) -> None:
-    known = known_prompts(original)
+    """Refuse the `given` prompts if they are fewer than the router knows, unless to `replace`."""
+    report = original.report.router
+    known = known_prompts(original.config.router, report.confusion if report else {})
     absent = [name for name in known if name not in given]
     if keeps_other_topics:
         if absent and exposes_prompts(original.config.router):

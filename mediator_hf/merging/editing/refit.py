@@ -1,21 +1,20 @@
-"""refit(): a merged model with a new router, and the same weights."""
+"""Copy a merged model with a new router, and the same weights."""
 
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
 from mediator_hf.checkpoints import Checkpoint, Pool
 from mediator_hf.checkpoints.model.architecture import largest_layer_bytes
-from mediator_hf.checkpoints.watching import WatchedFiles, unchanged
 from mediator_hf.devices import quick_float32
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
-from mediator_hf.merging.dry_run import announce, chosen_device
 from mediator_hf.merging.needs import working_memory
+from mediator_hf.merging.preflight import Preflight, announce, chosen_device
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, CENTRE_ROUTER, REFIT_OPTIONS, MergeOptions, load_options
 from mediator_hf.progress import showing_progress, stage
@@ -27,17 +26,12 @@ from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.report.report import Report
 from mediator_hf.repository.storage.shards import weight_bytes
-from mediator_hf.repository.storage.staging import (
-    check_destination,
-    check_free_disk,
-    scratch_of,
-    staged,
-)
 from mediator_hf.repository.storage.tensors import MergedTensors, StoredRoute
+from mediator_hf.routing.editing import is_extendable
 from mediator_hf.routing.fitting import FittedRouter
 from mediator_hf.routing.forms import stored_wrappers
 from mediator_hf.runtime.errors import OptionError, RepositoryError
-from mediator_hf.runtime.topic_router import TopicRouter
+from mediator_hf.runtime.routers import Router
 from mediator_hf.validation import choice
 
 from .prompt_loss import check_nothing_is_lost
@@ -46,7 +40,7 @@ from .router_changes import change_topics, fallback_choice, record_router, refit
 
 # These default to what the model was merged with.
 INHERITED = ("recipe", "fallback", "budget", "max_prompts", "seed", "temperature")
-# Notes on the router that a new one makes untrue.
+# A new router makes the notes of these kinds untrue.
 NEW_ROUTER_KINDS = ("router_budget", "router_offline", "old_router", "prompts_lost")
 
 
@@ -79,48 +73,43 @@ def refit(
         )
     given = {key: original.recipe.get(key) for key in INHERITED}
     given |= {key: value for key, value in options.items() if value is not None}
-    experts = {expert.name: original.name for expert in original.report.experts}
-    chosen = load_options(**given, experts=experts, prompts=prompts, describe=describe)
+    sources = {expert.name: original.name for expert in original.report.experts}
+    chosen = load_options(**given, experts=sources, prompts=prompts, describe=describe)
     changed = list(dict.fromkeys([*chosen.prompts, *chosen.describe]))
-    keeps = chosen.router is None and (original.config.router or {}).get("kind") == TopicRouter.kind
+    keeps = chosen.router is None and is_extendable(original.config.router)
     if not keeps:
         chosen = _for_a_new_router(original, chosen)
     layer_bytes = largest_layer_bytes(original.shapes)
     needed = working_memory(chosen, original.config.text_config, layer_bytes, has_text=False)
     device = chosen_device(Distributed(), chosen.device, needed)
-    check_destination(out, [original.folder, *chosen.inputs()], overwrite)
+    preflight = Preflight(out, overwrite, chosen.inputs(), original.merged)
     examples = chosen.load_prompts()
     announce(summaries(examples))
     check_nothing_is_lost(original, chosen, examples, keeps, replace)
-    check_free_disk(out, original.weight_bytes)
-    files = WatchedFiles(original.name, original.merged.source)
-    files.weights()
-    original.check_intact()
-    kept = cast(TopicRouter, original.router()) if keeps else None
+    preflight.require_disk(original.weight_bytes)
     with (
+        preflight.writing() as folder,
         showing_progress({"router": 1}),
-        staged(out, overwrite) as folder,
-        unchanged([files]),
         torch.no_grad(),
         quick_float32(),
     ):
+        kept = original.router() if keeps else None
         edit, pool = RepositoryEdit(original), _stored_pool(original)
-        members = {name: pool.experts.get(name, pool.base) for name in edit.config.expert_names}
-        job = Job(
+        experts = {name: pool.experts.get(name, pool.base) for name in edit.config.expert_names}
+        wrappers = stored_wrappers(expert.prompt_form for expert in edit.config.experts)
+        job = Job.create(
             recipe.resolve(chosen),
             pool,
-            members,
+            experts,
             examples,
             folder,
-            scratch_of(folder),
             device,
-            Distributed(),
-            stored_wrappers=stored_wrappers(edit.config.prompt_forms),
+            stored_wrappers=wrappers,
         )
         refit_forms(edit, job)
         with stage("router", "Fitting the router"):
             fitted = _fitted(job, edit, recipe, kept)
-        record_router(edit, fitted, changed, examples if kept else members)
+        record_router(edit, fitted, changed, examples if kept else experts)
         _record(edit, chosen, fitted, is_new=kept is None)
         edit.write_model(folder, fitted.router)
         _check_budget(edit, weight_bytes(folder))
@@ -128,8 +117,8 @@ def refit(
 
 
 def _for_a_new_router(original: MergedTensors, options: MergeOptions) -> MergeOptions:
-    """Every expert needs data again, unless a description was all that it had."""
-    lines = {own.name: own.description for own in original.report.experts if own.description}
+    """Add the stored descriptions, and refuse if an expert that had prompts now has no data."""
+    lines = {e.name: e.description for e in original.report.experts if e.description}
     prompted = original.recipe.get("prompts", {})
     covered = {*options.prompts, *options.describe, *(lines.keys() - prompted), options.fallback}
     if missing := [name for name in options.experts if name not in covered]:
@@ -144,16 +133,17 @@ def _for_a_new_router(original: MergedTensors, options: MergeOptions) -> MergeOp
 
 
 def _stored_pool(original: MergedTensors) -> Pool:
+    """Return the stored experts as if they were the inputs of a merge."""
     config, default = original.config, default_template(original.tokenizer)
+    forms = {expert.name: expert.prompt_form for expert in config.experts}
 
-    def member(name: str) -> Checkpoint:
-        if name not in config.expert_names:
+    def checkpoint(name: str) -> Checkpoint:
+        if name not in forms:
             return StoredRoute(source=original, chat_template=default)
-        form = config.prompt_forms[config.expert_names.index(name)]
-        # Format 1 does not say which members have no chat template.
-        has_template = not original.stores_forms or (form and form["chat"])
+        # Format 1 does not say which experts have no chat template.
+        has_template = not original.stores_forms or (forms[name] and forms[name]["chat"])
         template = original.templates.get(name, default if has_template else None)
-        return StoredRoute(source=original, member=name, chat_template=template)
+        return StoredRoute(source=original, expert=name, chat_template=template)
 
     return Pool(
         config=config.text_config,
@@ -161,8 +151,8 @@ def _stored_pool(original: MergedTensors) -> Pool:
         tokenizer=original.tokenizer,
         generation_config=GenerationConfig.from_dict(original.generation),
         shapes=original.shapes,
-        base=member(BASE_NAME),
-        experts={own.name: member(own.name) for own in original.report.experts},
+        base=checkpoint(BASE_NAME),
+        experts={entry.name: checkpoint(entry.name) for entry in original.report.experts},
         notes=[],
     )
 
@@ -171,8 +161,9 @@ def _fitted(
     job: Job,
     edit: RepositoryEdit,
     recipe: type[RoutedRecipe],
-    kept: TopicRouter | None,
+    kept: Router | None,
 ) -> FittedRouter:
+    """Extend the `kept` router, or fit the recipe's router afresh if there is none."""
     centre, report = edit.original.centre, edit.report
     if not issubclass(recipe, TopicRouted):
         return recipe.router_fitter(job)(centre)
@@ -181,15 +172,15 @@ def _fitted(
         return change_topics(edit, job, kept, choice)
     choice.replaceable = recipe.blends_for(job)
     budget = job.options.budget * report.model_bytes
-    spare = max(
-        SPARE_SHARE * budget, budget - sum(own.bytes for own in [report.base, *report.experts])
-    )
+    taken = sum(entry.bytes for entry in [report.base, *report.experts])
+    spare = max(SPARE_SHARE * budget, budget - taken)
     return topic_fitter(job, choice, spare)(centre)
 
 
 def _record(
     edit: RepositoryEdit, options: MergeOptions, fitted: FittedRouter, is_new: bool
 ) -> None:
+    """Put the descriptions and the router's sources into the report and the recipe."""
     config, report, recipe = edit.config, edit.report, edit.recipe
     redescribed = set()
     for entry in report.experts:
@@ -198,8 +189,8 @@ def _record(
             redescribed.add(entry.name)
     report.drop_notes(lambda note: note.kind == "described" and note.experts[0] in redescribed)
     if is_new:
-        report.drop_notes(lambda own: own.kind in NEW_ROUTER_KINDS and own not in fitted.notes)
-        edit.upgrade()
+        report.drop_notes(lambda note: note.kind in NEW_ROUTER_KINDS and note not in fitted.notes)
+        edit.upgrade()  # TRANSITION
         config.temperature = options.temperature or fitted.temperature
         edit.replace_encoder_notice(fitted.notice)
         recipe.pop("prompts", None)
@@ -215,7 +206,7 @@ def _record(
 
 
 def _check_budget(edit: RepositoryEdit, total_bytes: int) -> None:
-    """The deltas are copied as they are, so they cannot make room for a larger router."""
+    """Raise the budget, with a warning, if the router has outgrown it. The deltas cannot shrink."""
     earlier, budget = edit.original.report, edit.recipe.get("budget")
     extra, grown = total_bytes - earlier.model_bytes, total_bytes - earlier.total_bytes
     if budget is None or grown <= 0 or (share := extra / earlier.model_bytes) <= budget:
@@ -227,4 +218,4 @@ def _check_budget(edit: RepositoryEdit, total_bytes: int) -> None:
         f"({extra / 1e6:,.2f} MB). The saved recipe has the larger budget. To stay within "
         f"{budget:g}, merge again with this router, or refit with a smaller one."
     )
-    edit.report.warnings.append(Note(text, "over_budget"))
+    edit.report.add_warnings(Note(text, "over_budget"))

@@ -1,94 +1,99 @@
-"""Puts a changed router, and the prompt forms that go with it, into a repository's edit."""
+"""Put a changed router, and the prompt forms that go with it, into the edit of a repository."""
 
 from collections.abc import Collection, Mapping
+from typing import cast
 
 import torch
 
 from mediator_hf.checkpoints import Checkpoint
 from mediator_hf.job.context import Job
+from mediator_hf.job.everyday import everyday_prompts
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME
 from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.report.router_report import WARNING_KINDS
-from mediator_hf.repository.storage.tensors import StoredRoute
+from mediator_hf.repository.storage.tensors import MergedTensors, StoredRoute
+from mediator_hf.routing.editing import is_extendable
 from mediator_hf.routing.fallback import PLUS, FallbackChoice
 from mediator_hf.routing.fitting import FittedRouter
 from mediator_hf.routing.forms import (
     Forms,
     commonest_plain_form,
+    expert_forms,
     given_layout,
     in_words,
-    member_forms,
     refitted_form,
     replaced_form,
     supplied_chat_template,
 )
 from mediator_hf.routing.overlap import alike_pairs
 from mediator_hf.routing.topic_fitting import fit_topics
+from mediator_hf.runtime.configuration_mediator import MediatorConfig
+from mediator_hf.runtime.errors import RepositoryError
+from mediator_hf.runtime.routers import Router, fallback_name
 from mediator_hf.runtime.topic_router import TopicRouter
-from mediator_hf.runtime.topic_routing import fallback_name
 
 
 def refit_forms(edit: RepositoryEdit, job: Job) -> None:
-    """Store every member's form. One that is stored changes only by --template or --chat."""
-    stored, found = _stored_forms(edit), member_forms(job)
+    """Store every expert's form. One that is stored changes only by --template or --chat."""
+    stored, found = _stored_forms(edit.config), expert_forms(job)
     forms = {
-        name: refitted_form(own, found[name], given_layout(job.options, name))
-        for name, own in stored.items()
+        name: refitted_form(form, found[name], given_layout(job.options, name))
+        for name, form in stored.items()
     }
-    if BASE_NAME in forms and (base := forms[BASE_NAME]) and not base["chat"]:
-        # It borrows a form that the experts have, and not one that only these prompts show.
+    if (base := forms.get(BASE_NAME)) and not base["chat"]:
+        # The base borrows a form that the experts have, and not one that only these prompts show.
         forms[BASE_NAME] = stored[BASE_NAME] or commonest_plain_form(forms | {BASE_NAME: None})
     _store_forms(edit, job, forms)
-    for name in (own for own in job.examples if own != BASE_NAME):
+    for name in (name for name in job.examples if name != BASE_NAME):
         kept, shown = forms[name], found[name]
         if kept and shown and shown["wrapper"] not in (None, kept["wrapper"]):
             text = (
                 f"{name} keeps its prompt form, although its new prompts are in another wrapper. "
                 "`mediator refit --template` changes the form."
             )
-            edit.report.notes.append(Note(text, "prompt_form", [name]))
+            edit.report.add_notes(Note(text, "prompt_form", [name]))
 
 
 def add_form(edit: RepositoryEdit, job: Job, name: str) -> None:
-    """Store the form of `name`, now that it has the job's weights."""
-    forms, found = _stored_forms(edit), member_forms(job)[name]
+    """Store the form of the expert `name`, now that it has the job's weights."""
+    forms, found = _stored_forms(edit.config), expert_forms(job)[name]
     forms[name] = replaced_form(forms[name], found, name in job.examples)
     _store_forms(edit, job, forms)
 
 
-def _stored_forms(edit: RepositoryEdit) -> Forms:
-    return dict(zip(edit.config.expert_names, edit.config.prompt_forms, strict=True))
+def _stored_forms(config: MediatorConfig) -> Forms:
+    return {expert.name: expert.prompt_form for expert in config.experts}
 
 
 def _store_forms(edit: RepositoryEdit, job: Job, forms: Forms) -> None:
+    """Put the forms into the config, with a note for each that changes."""
     edit.report.drop_notes(lambda note: note.kind == "prompt_form")
-    for name, old in _stored_forms(edit).items():
-        if (
-            old
-            and (new := forms[name])
-            and (old["chat"], old["wrapper"]) != (new["chat"], new["wrapper"])
-        ):
+    for name, old in _stored_forms(edit.config).items():
+        new = forms[name]
+        edit.config.change_expert(name, prompt_form=new)
+        if old and new and (old["chat"], old["wrapper"]) != (new["chat"], new["wrapper"]):
             same = in_words(old) == in_words(new)
             change = "its wrapper" if same else f"from {in_words(old)} to {in_words(new)}"
             text = f"The prompt form of {name} changed {change}."
-            edit.report.notes.append(Note(text, "prompt_form", [name]))
-    for name, form in forms.items():
-        edit.config.change_expert(name, prompt_form=form)
+            edit.report.add_notes(Note(text, "prompt_form", [name]))
     edit.chat_template = supplied_chat_template(job.pool.tokenizer, forms)
 
 
 def fallback_choice(
     edit: RepositoryEdit, device: torch.device, newcomers: Mapping[str, Checkpoint]
 ) -> FallbackChoice:
-    """Compare the members as the edit leaves them. Only what has changed is measured again."""
-    original, config, forms = edit.original, edit.config, _stored_forms(edit)
-    earlier_forms = dict(
-        zip(original.config.expert_names, original.config.prompt_forms, strict=True)
-    )
-    members: dict[str, Checkpoint] = {
-        name: StoredRoute(source=original, member=name, end_tokens=ends, unknown_tokens=unknown)
-        for name, ends, unknown in zip(forms, config.end_tokens, config.unknown_tokens, strict=True)
+    """Compare the experts as the edit leaves them. Only what has changed is measured again."""
+    original, config = edit.original, edit.config
+    forms, earlier_forms = _stored_forms(config), _stored_forms(original.config)
+    stored = {
+        expert.name: StoredRoute(
+            source=original,
+            expert=expert.name,
+            end_tokens=expert.end_tokens,
+            unknown_tokens=expert.unknown_tokens,
+        )
+        for expert in config.experts
     }
     same = {name for name in forms.keys() - newcomers if forms[name] == earlier_forms[name]}
     known = edit.report.router.everyday_losses if edit.report.router else {}
@@ -96,7 +101,7 @@ def fallback_choice(
         config.text_config,
         original.tokenizer,
         device,
-        {**members, **newcomers},
+        {**stored, **newcomers},
         forms,
         config.fallback,
         replaceable=config.fallback_blend is not None,
@@ -106,7 +111,7 @@ def fallback_choice(
 
 
 def choose_fallback_again(edit: RepositoryEdit, choice: FallbackChoice) -> None:
-    """Do so for an edit that changes the members but fits no topic."""
+    """Choose who answers for the fallback, after an edit that changes experts but fits no topic."""
     edit.config.fallback_blend = choice.blend()
     if (report := edit.report.router) is None:
         return
@@ -115,11 +120,41 @@ def choose_fallback_again(edit: RepositoryEdit, choice: FallbackChoice) -> None:
         report.fallback, report.off_topic, report.base_prompts = answering, {}, {}
 
 
+def check_extendable(original: MergedTensors) -> None:
+    """Refuse a further expert for a model whose router cannot learn one."""
+    if original.config.router and not is_extendable(original.config.router):
+        raise RepositoryError(
+            f"{original.name} has the router of format 1, which would send a new expert few of its "
+            "prompts; run `mediator refit` first"
+        )
+
+
+def extend_router(
+    edit: RepositoryEdit,
+    job: Job,
+    router: Router | None,
+    name: str,
+    expert: Checkpoint,
+    replaces: bool,
+) -> dict[str, list[str]]:
+    """Teach the router a new expert, unless that `replaces` one. Return the job's `stand_ins`."""
+    if router is None:
+        return {}
+    choice = fallback_choice(edit, job.device, {name: expert})
+    if replaces:
+        if is_extendable(router.settings):
+            choose_fallback_again(edit, choice)
+        return {} if job.samples else {name: everyday_prompts()}
+    fitted = change_topics(edit, job, router, choice)
+    record_router(edit, fitted, [name], [name])
+    return fitted.stand_ins
+
+
 def change_topics(
-    edit: RepositoryEdit, job: Job, router: TopicRouter, choice: FallbackChoice
+    edit: RepositoryEdit, job: Job, extendable: Router, choice: FallbackChoice
 ) -> FittedRouter:
     """Fit the topics that the job has prompts or descriptions for, and keep the rest."""
-    earlier = edit.report.router
+    router, earlier = cast(TopicRouter, extendable), edit.report.router
     # An earlier release's examples were not checked for being typical.
     examples = earlier.examples if earlier and router.settings.get("redacted") else {}
     # A description that has been replaced must not live on as an example.
@@ -134,7 +169,7 @@ def change_topics(
 def record_router(
     edit: RepositoryEdit, fitted: FittedRouter, changed: Collection[str], prompted: Collection[str]
 ) -> None:
-    """An expert keeps its earlier figures if the router still has its earlier prompts."""
+    """Put a router's figures into the report. Experts that were not `prompted` keep theirs."""
     report, new = edit.report, fitted.report
     earlier = report.router.confusion if report.router else {}
     kept = {name: row for name, row in earlier.items() if name not in prompted}
@@ -148,17 +183,12 @@ def record_router(
     report.drop_notes(lambda note: note.kind in stale)
     report.router, edit.config.fallback_blend = new, fitted.fallback_blend
     # The earlier figures may count prompts that went to an expert which is gone.
-    members = {*edit.config.expert_names}
-    report.warnings += [note for note in new.warnings() if {*note.experts} <= members]
-    report.notes += fitted.notes
+    present = {*edit.config.expert_names}
+    report.add_warnings(*(note for note in new.warnings() if {*note.experts} <= present))
+    report.add_notes(*fitted.notes)
     if kept:
-        report.notes.append(_stale_figures(kept, changed))
-
-
-def _stale_figures(kept: Collection[str], changed: Collection[str]) -> Note:
-    return Note(
-        f"The held-out figures of {', '.join(kept)} were measured before the change to "
-        f"{', '.join(changed)}; the model keeps no prompts to measure them again.",
-        "stale_figures",
-        changed,
-    )
+        text = (
+            f"The held-out figures of {', '.join(kept)} were measured before the change to "
+            f"{', '.join(changed)}; the model keeps no prompts to measure them again."
+        )
+        report.add_notes(Note(text, "stale_figures", changed))

@@ -40,7 +40,7 @@ def test_one_expert_gets_new_prompts_and_the_rest_stays(with_encoder, tmp_path, 
     assert nearest(model, [PROMPTS[0], *CAPITALS]) == ["math", *["code"] * 3]
     assert chances(with_encoder, CAPITALS)["code"].max() < chances(out, CAPITALS)["code"].min()
     for new, old in zip(model.router.topics, earlier.router.topics, strict=True):
-        assert new.centres.equal(old.centres) == (new.name != "code")
+        assert new.centroids.equal(old.centroids) == (new.name != "code")
     before, after = inspect(with_encoder), inspect(out)
     assert after.router.confusion["math"] == before.router.confusion["math"]
     assert after.router.encoder == before.router.encoder
