@@ -11,14 +11,13 @@ from mediator_hf.checkpoints.model.architecture import set_tying
 from mediator_hf.repository.code import save_config_and_code
 from mediator_hf.repository.model import MediatorForCausalLM
 from mediator_hf.repository.storage.shards import NO_DELTAS, finish_merge, write_shards
-from mediator_hf.runtime.routers import states_after
 
 
 def write_standalone_router(model: MediatorForCausalLM, tokenizer: Any, folder: Path) -> None:
     """Write a repository without deltas or later layers, whose route() is the model's."""
     folder.mkdir()
     # A router may read none, but a model must have one.
-    layers = model.config.router["layers"] if model.config.router else 0
+    layers = model.router.layers if model.router else 0
     _write(model, folder, max(1, layers))
     tokenizer.save_pretrained(folder)
     if layers and not _reads_alike(model, MediatorForCausalLM.from_pretrained(folder)):
@@ -53,5 +52,5 @@ def _write(model: MediatorForCausalLM, folder: Path, layers: int) -> None:
 
 def _reads_alike(first: MediatorForCausalLM, second: MediatorForCausalLM) -> bool:
     ids = torch.arange(8)[None]
-    full, short = (states_after(own.backbone, own.router_exit[0], ids) for own in (first, second))
+    full, short = (model.required_router().states(model.backbone, ids) for model in (first, second))
     return torch.allclose(full, short, rtol=1e-3, atol=1e-5)

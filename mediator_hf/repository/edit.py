@@ -71,13 +71,6 @@ class RepositoryEdit:
     def replace_encoder_notice(self, notice: str | None) -> None:
         self._notices = [notice]
 
-    def upgrade(self) -> None:
-        pass
-
-    def renumbered(self, members: list[int]) -> list[int]:
-        old, new = self.original.config.expert_names, self.config.expert_names
-        return [new.index(old[member]) for member in members if old[member] in new]
-
     def write(self, folder: Path, router: Router | None) -> Report:
         self.write_model(folder, router)
         return self.describe(folder)

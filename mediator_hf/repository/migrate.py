@@ -86,7 +86,7 @@ def migrated_config(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def _migrated_router(saved: dict[str, Any], names: list[str]) -> dict[str, Any]:
     router = dict(saved)
-    classes = router.get("classes")  # POP
+    classes = router.pop("classes", None)
     if not isinstance(classes, list) or any(index not in range(len(names)) for index in classes):
         raise RepositoryError("config.json: router.classes must be indices of experts.")
     # A topic has its expert's name already.

@@ -116,7 +116,7 @@ class Frame(Strict):
 
 
 class TokenRouter(CentreReader):
-    experts: Names | None = None
+    experts: Names
     frames: list[Frame]
     padding: list[NonNegativeInt]
 

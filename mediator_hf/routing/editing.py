@@ -70,11 +70,3 @@ def is_extendable(settings: Settings | None) -> bool:
 def known_prompts(settings: Settings | None, confusion: Confusion) -> dict[str, int]:
     """Return, by expert, the fewest prompts that a config's `router` can have been fitted on."""
     return EDITORS[settings["kind"]].known_prompts(settings, confusion) if settings else {}
-
-
-def drop_member(router: Router, member: int, renumbered: Any) -> None:  # TRANSITION
-    classes = router.settings["classes"]
-    names = [t["name"] for t in router.settings.get("topics", [])] or router.experts
-    if member in classes:
-        drop_expert(router, names[classes.index(member)])
-    router.settings = router.settings | {"classes": renumbered(classes)}

@@ -61,7 +61,6 @@ def fit_mlp_router(
     settings = {
         "kind": MlpRouter.kind,
         "experts": list(job.samples),
-        "classes": [list(job.experts).index(name) for name in job.samples],  # TRANSITION
         "layers": min(layers, len(job.layout.layers)),
         "window": job.context_length(WINDOW),
         "frames": [],

@@ -133,8 +133,6 @@ def fit_topics(
     for name, found in held_out.items():
         topics[name] = replace(topics[name], usual_margin=found.usual_margin)
     set_topics(router, list(topics.values()))
-    owners = [choice.fallback if name == BASE_NAME else name for name in topics]  # TRANSITION
-    router.settings["classes"] = [list(forms).index(name) for name in owners]  # TRANSITION
 
     report = _report(assessor, given, held_out, earlier_examples)
     report.everyday_losses = choice.losses

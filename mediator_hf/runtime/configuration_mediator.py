@@ -213,8 +213,6 @@ class MediatorConfig(PreTrainedConfig):
                 f"not all 0; got {self.fallback_blend!r}. The experts are: "
                 f"{', '.join(self.expert_names)}."
             )
-        if self.fallback_blend and self.router and self.router.get("kind") != "topic":
-            raise RouteError("This model's router cannot use fallback_blend. Run `mediator refit`.")
 
     def check_layout(self) -> None:
         """Check what a model cannot be built without. The installed package checks every field."""

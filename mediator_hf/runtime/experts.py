@@ -10,13 +10,6 @@ from .deltas import Delta
 from .errors import RepositoryError
 
 
-class Derived(dict[Any, Any]):
-    """Holds views of tensors, which a copy of the model must not share."""
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Derived, ()
-
-
 def blank_deltas(expert: ExpertRecord, tensor_names: list[str], backbone: nn.Module) -> nn.Module:
     """Return the deltas that a record describes, with tensors that are yet to be loaded."""
     deltas = nn.ModuleDict()

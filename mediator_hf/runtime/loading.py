@@ -299,10 +299,8 @@ class LoadedFromRepository(PreTrainedModel):
         model._install_routing()
         model.config.update(settings)
         model.config.check_settings()
-        if encoder := getattr(model.router, "encoder", None):
-            # It is unpacked on first use, which would otherwise be someone's first prompt.
-            with reading_config("router.encoder"), torch.device("cpu"):
-                encoder(["a"], model.config.fast_kernels)
+        if model.router is not None:
+            model.router.prepare(model.config)
         model.download_failure = load.fetch_side_files(model)
         if model._reads_text:
             model.set_tokenizer(model._load_tokenizer(bool(kwargs.get("trust_remote_code"))))
@@ -369,11 +367,8 @@ class LoadedFromRepository(PreTrainedModel):
         faults |= {key: wrong_shape(*shapes) for key, *shapes in info["mismatched_keys"]}
         refuse_faults(faults, self.config)
         faults = centre_faults(self.backbone, load.centre_files) | self.experts.damage()
-        for key, buffer in self.router.named_buffers("router") if self.router else ():
-            if buffer.isnan().any():
-                faults[key] = "holds NaN"
-            elif self.router.kind == "topic" and buffer.isinf().any():
-                faults[key] = "holds infinity"
+        if self.router is not None:
+            faults |= self.router.damage()
         refuse_faults(faults, self.config)
 
     def _load_tokenizer(self, trust_remote_code: bool = False) -> Any:

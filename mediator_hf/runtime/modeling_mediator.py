@@ -71,7 +71,6 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         install_hooks(self.backbone)
         with reading_config("router"):
             self.router = build_router(config, self.backbone)
-        self.router_exit = (self.router,)  # TRANSITION
         self.reader: ConversationReader | None = None
         self.post_init()
 

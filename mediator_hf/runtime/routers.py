@@ -52,7 +52,7 @@ class Router(KeepDtype):
     @property
     def experts(self) -> list[str]:
         """The names of the experts that the router has been fitted for."""
-        return self.settings.get("experts") or self.settings["classes"]  # TRANSITION
+        return self.settings["experts"]
 
     def route(
         self,
@@ -119,8 +119,6 @@ def build_router(config: MediatorConfig, backbone: PreTrainedModel | None = None
     if (settings := config.router) is None:
         return None
     kind = settings["kind"]
-    if "classes" in settings and kind != "topic":  # TRANSITION
-        settings["experts"] = [config.expert_names[index] for index in settings["classes"]]
     if kind not in Router.kinds:
         with suppress(ModuleNotFoundError):
             importlib.import_module(f".{kind}_router", __package__)
@@ -175,13 +173,3 @@ def _run_until_exit(model: PreTrainedModel, input_ids: Tensor) -> Tensor:
     finally:
         EXIT_EARLY.reset(token)
     raise LookupError(f"{type(model).__name__} never ran the router's layer")
-
-
-def states_after(backbone: Any, router: Router, ids: Tensor) -> Tensor:  # TRANSITION
-    return router.states(backbone, ids)
-
-
-def __getattr__(name: str) -> Any:  # TRANSITION
-    if name != "GaussianRouter":
-        raise AttributeError(name)
-    return importlib.import_module(".gaussian_router", __package__).GaussianRouter

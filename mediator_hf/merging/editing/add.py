@@ -21,7 +21,6 @@ from mediator_hf.devices import quick_float32
 from mediator_hf.heap import reusing_memory
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
-from mediator_hf.job.everyday import everyday_prompts
 from mediator_hf.job.fidelity import HELD_OUT_SHARE, held_out_fidelities, measuring_tokens
 from mediator_hf.merging.dry_run import announce, budget_warnings, chosen_device
 from mediator_hf.merging.losses import LOSSES, record_notes
@@ -46,21 +45,14 @@ from mediator_hf.repository.storage.staging import (
     staged,
 )
 from mediator_hf.repository.storage.tensors import MergedTensors
+from mediator_hf.routing.editing import is_extendable
 from mediator_hf.routing.forms import stored_wrappers
 from mediator_hf.runtime.errors import OptionError, RepositoryError
-from mediator_hf.runtime.routers import GaussianRouter, Router
-from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.validation import choice
 
 from .new_expert import open_new_expert
 from .remove import average_share, forget_layer_bytes, stored_recipe
-from .router_changes import (
-    add_form,
-    change_topics,
-    choose_fallback_again,
-    fallback_choice,
-    record_router,
-)
+from .router_changes import add_form, check_extendable, extend_router
 
 # These default to what the model was merged with.
 INHERITED = ("budget", "calibration_tokens", "max_prompts", "seed", "target", "max_rank")
@@ -107,7 +99,8 @@ class Addition:
         tokenizer = self._check_expert()
         router = edit.original.router()
         before = module_bytes(router)
-        job = self.job.with_stand_ins(self._route_to_it(router))
+        stand_ins = extend_router(edit, self.job, router, self.name, self.expert, self.replaces)
+        job = dataclasses.replace(self.job, stand_ins=stand_ins)
         if self.replaces and not job.examples:
             job = self._in_stored_form(job)
         allowance = int(self.share * job.pool.model_bytes) - (module_bytes(router) - before)
@@ -145,20 +138,6 @@ class Addition:
             for expert in config.experts
         }
         return compressor_for(job, self.writer, Blends.of(config), ranks)
-
-    def _route_to_it(self, router: Router | None) -> dict[str, list[str]]:
-        """Extend the router, unless the expert is in it. Returns the job's `stand_ins`."""
-        job, edit = self.job, self.edit
-        choice = fallback_choice(edit, job.device, {self.name: self.expert})
-        if self.replaces:
-            if isinstance(router, TopicRouter):
-                choose_fallback_again(edit, choice)
-            return {} if job.samples or router is None else {self.name: everyday_prompts()}
-        if not isinstance(router, TopicRouter):
-            return {}
-        fitted = change_topics(edit, job, router, choice)
-        record_router(edit, fitted, [self.name], [self.name])
-        return fitted.stand_ins
 
     def _in_stored_form(self, job: Job) -> Job:
         """With no prompts to show it, calibration takes the form that the model has stored."""
@@ -330,9 +309,7 @@ def _check_can_add(original: MergedTensors, options: MergeOptions, replace: bool
             f"{original.name} was merged with the recipe '{original.report.recipe}', but only "
             "'auto' models can grow; merge all the experts again"
         )
-    if options.describe and (
-        replace or (original.config.router or {}).get("kind") != TopicRouter.kind
-    ):
+    if options.describe and (replace or not is_extendable(original.config.router)):
         raise OptionError("--describe would change nothing here; give it to `mediator refit`")
     if replace:
         if (options.template or options.chat) and not options.prompts:
@@ -340,11 +317,7 @@ def _check_can_add(original: MergedTensors, options: MergeOptions, replace: bool
         if name not in (experts := [own.name for own in original.report.experts]):
             raise OptionError(f"--replace: {choice(name, experts)}")
         return
-    if (original.config.router or {}).get("kind") == GaussianRouter.kind:
-        raise RepositoryError(
-            f"{original.name} has the router of format 1, which would send a new expert few of its "
-            "prompts; run `mediator refit` first"
-        )
+    check_extendable(original)
     for other in original.config.expert_names:
         if other.lower() == name.lower():
             raise OptionError(

@@ -190,7 +190,6 @@ def _record(
     report.drop_notes(lambda note: note.kind == "described" and note.experts[0] in redescribed)
     if is_new:
         report.drop_notes(lambda note: note.kind in NEW_ROUTER_KINDS and note not in fitted.notes)
-        edit.upgrade()  # TRANSITION
         config.temperature = options.temperature or fitted.temperature
         edit.replace_encoder_notice(fitted.notice)
         recipe.pop("prompts", None)

@@ -15,8 +15,9 @@ from mediator_hf.repository.report.licences import licence_label
 from mediator_hf.repository.report.report import Report
 from mediator_hf.repository.storage.staging import check_destination, check_free_disk, staged
 from mediator_hf.repository.storage.tensors import MergedTensors
-from mediator_hf.routing.editing import drop_member
+from mediator_hf.routing.editing import drop_expert
 from mediator_hf.runtime.errors import OptionError, RepositoryError
+from mediator_hf.runtime.routers import Router
 from mediator_hf.validation import choice
 
 from .router_changes import choose_fallback_again, fallback_choice
@@ -51,11 +52,12 @@ def remove(
     files.weights()
     original.check_intact()
     edit, router = RepositoryEdit(original), original.router()
+    _check_is_not_last(original, router, expert)
     edit.delete(expert)
     if edit.config.fallback == expert:
         edit.config.fallback = edit.config.expert_names[0]
     if router is not None:
-        drop_member(router, original.config.expert_names.index(expert), edit.renumbered)
+        drop_expert(router, expert)
     if edit.config.fallback_blend is not None:
         choose_fallback_again(edit, fallback_choice(edit, CPU, {}))
     _forget(edit, expert)
@@ -78,9 +80,10 @@ def _check_can_remove(original: MergedTensors, name: str) -> None:
         )
     if name not in experts:
         raise OptionError(f"expert: {choice(name, experts)}")
-    topics = config.router.get("topics") if config.router else None
-    routed = [own["name"] for own in topics if own["name"] != BASE_NAME] if topics else None
-    if len(experts) == 1 or (config.router and len(routed or config.router["classes"]) == 1):
+
+
+def _check_is_not_last(original: MergedTensors, router: Router | None, name: str) -> None:
+    if len(original.report.experts) == 1 or (router is not None and len(router.experts) == 1):
         raise OptionError(
             f"{name} is the last expert that a prompt can be routed to, so it cannot be removed; "
             "`mediator export` writes a single model"

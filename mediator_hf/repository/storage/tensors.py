@@ -27,7 +27,7 @@ from mediator_hf.runtime.configuration_mediator import MediatorConfig
 from mediator_hf.runtime.deltas import Delta, blended
 from mediator_hf.runtime.errors import RepositoryError
 from mediator_hf.runtime.files import CHECKSUMS, CONFIG, EXPERT_SHARD, ROUTER_SHARD, shard_metadata
-from mediator_hf.runtime.routers import Router
+from mediator_hf.runtime.routers import Router, build_router
 
 from .shards import (
     CENTRE,
@@ -236,10 +236,9 @@ class MergedTensors(StoredWeights):
         return has_forms or default_template(self.tokenizer) is None
 
     def router(self) -> Router | None:
-        if (settings := self.config.router) is None:
-            return None
         with reading("the router", RepositoryError):
-            router = Router.kinds[settings["kind"]](settings, self.config.hidden_size)
+            if (router := build_router(self.config)) is None:
+                return None
             files = self._router_tensors()
             router.load_state_dict({key: files.read(key) for key in files.headers})
         return router
