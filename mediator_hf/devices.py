@@ -1,4 +1,4 @@
-"""Which device to use, what it can do, and how much memory it has free."""
+"""Choose a device, and find out what it can do and how much memory it has free."""
 
 import functools
 from collections.abc import Iterator
@@ -25,6 +25,7 @@ def best_device() -> torch.device:
 
 
 def usable_device(name: str) -> torch.device:
+    """Return the device of this name, or raise an OptionError if it cannot hold a tensor."""
     name = str(best_device()) if name == BEST else name
     try:
         torch.zeros(1, device=name).item()
@@ -35,6 +36,7 @@ def usable_device(name: str) -> torch.device:
 
 
 def free_memory(device: torch.device = CPU) -> int:
+    """Return the bytes that this process could still allocate on the device."""
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
@@ -51,6 +53,7 @@ def free_memory(device: torch.device = CPU) -> int:
 
 
 def cache_bytes(device: torch.device) -> int:
+    """Return the bytes that a cache of weights may take on the device."""
     return int(CACHE_SHARE * free_memory(device))
 
 
@@ -60,20 +63,20 @@ def _cpu_has(feature: str) -> bool:
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
-    """Without it, bfloat16 products are far slower than fp32."""
+    """Return whether the device multiplies bfloat16 itself. Otherwise float32 is far faster."""
     if device.type == "cpu":
         return _cpu_has("avx512_bf16") or _cpu_has("amx_bf16")
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def quick_dtype(matrix: Tensor) -> torch.dtype:
-    """For products with a matrix that need only three digits."""
+    """Return the fastest dtype for products with this matrix that need only three digits."""
     quick = matrix.numel() >= SMALLEST_IN_BFLOAT16 and has_native_bfloat16(matrix.device)
     return torch.bfloat16 if quick else torch.float32
 
 
 def for_linalg(matrix: Tensor) -> Tensor:
-    """In float32, and on the CPU unless its device has all of torch.linalg, which mps lacks."""
+    """Return the matrix in float32, on a device that has all of torch.linalg, which mps lacks."""
     return matrix.float() if matrix.is_cuda else matrix.cpu().float()
 
 
@@ -89,7 +92,7 @@ def _bfloat16_allowed() -> Iterator[None]:
 
 @functools.cache
 def _onednn_keeps_float32() -> bool:
-    """Only processors with a matrix unit take up the offer to round."""
+    """Return whether oneDNN stays exact when it may round, as it does without a matrix unit."""
     values = torch.linspace(1, 2, 512 * 512).view(512, 512)
     with _bfloat16_allowed():
         return torch.equal(values @ torch.eye(512), values)

@@ -1,6 +1,7 @@
 """Merges and merged models give the CPU's results on a device that is as strict as a real one."""
 
 import multiprocessing
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -23,8 +24,9 @@ from mediator_hf.checkpoints import meta_model
 from mediator_hf.checkpoints.model import streaming
 from mediator_hf.compression.calibration import moments, sensitivity
 from mediator_hf.job import batches, context, distributed, work
+from mediator_hf.kernels import gpu
 from mediator_hf.recipe_table import READ_BY, RECIPES
-from mediator_hf.runtime import gpu_kernel, route_passes, routed_linear
+from mediator_hf.runtime import route_passes, routed_layers
 from mediator_hf.runtime.deltas import Delta
 
 FAMILIES = ("llama", "gpt2", "mixtral")
@@ -32,9 +34,9 @@ FAMILIES = ("llama", "gpt2", "mixtral")
 
 def in_worker(check, arguments, like):
     simulated_device.install()
-    DeviceTensor.is_cuda, gpu_kernel.triton = like == "cuda", None
+    DeviceTensor.is_cuda, gpu.triton = like == "cuda", None
     # These take any subclass of Tensor for a quantiser's.
-    routed_linear.type = route_passes.type = simulated_device.real_type
+    routed_layers.type = route_passes.type = simulated_device.real_type
     # The CPU gets the device's float32 and attention, since a last digit can change a plan.
     with (
         patch.object(torch.cpu, "get_capabilities", dict, create=True),
@@ -49,7 +51,10 @@ def in_worker(check, arguments, like):
 @pytest.fixture(scope="module")
 def simulate():
     """simulate(check, *arguments) calls check(folder, *arguments) where the device exists."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+    # A fork saves importing torch again, but is safe only with one thread and no real accelerator.
+    can_fork = sys.platform == "linux" and not torch.accelerator.is_available()
+    start = multiprocessing.get_context("fork" if can_fork else "spawn")
+    with ProcessPoolExecutor(1, start, torch.set_num_threads, (1,)) as worker:
         yield lambda check, *arguments, like="mps": worker.submit(
             in_worker, check, arguments, like
         ).result()
@@ -60,7 +65,7 @@ def answered(name):
 
 
 def small_merge(folder, family="llama", recipe="auto", **options):
-    """The options of a merge of two fine-tunes with one layer."""
+    """Return the options of a merge of two fine-tunes with one layer."""
     base, names = tiny.base_model(family, num_hidden_layers=1), ("math", "code")
     usual = {"calibration_tokens": 64, "steps": 1, "budget": 0.6, "routed_layers": [0]}
     given = {key: value for key, value in usual.items() if recipe in READ_BY[key]}
@@ -70,13 +75,13 @@ def small_merge(folder, family="llama", recipe="auto", **options):
 
 
 def outputs(model):
-    """Logits under the router's choice, then under each member, and the router's beliefs."""
-    inputs = {key: own.to(model.device) for key, own in batch(side="right").items()}
+    """Return the logits of each expert and of the router's choice, and its probabilities."""
+    inputs = {key: value.to(model.device) for key, value in batch(side="right").items()}
     routed = hasattr(model.config, "expert_names") and hasattr(model, "route")
     requests = [{"route": name} for name in model.config.expert_names] if routed else []
     if not routed or model.router is not None:
         requests.append({})
-    found = [model(**inputs, **own).logits.cpu() for own in requests]
+    found = [model(**inputs, **request).logits.cpu() for request in requests]
     if routed and model.router is not None:
         found.append(model.route(**inputs).probabilities)
     return found
@@ -91,9 +96,9 @@ def assert_same_on_both(folder, write, *arguments, **options):
     close(outputs(load(folder / NAME, dtype=torch.float32).to(NAME)), expected, 1e-3)
     on_cpu, on_device = inspect(folder / "cpu"), inspect(folder / NAME)
     # The self-check turns its errors into warnings.
-    assert [own.kind for own in on_device.warnings] == [own.kind for own in on_cpu.warnings]
-    for own, reference in zip(on_device.experts, on_cpu.experts, strict=True):
-        assert own.fidelity == pytest.approx(reference.fidelity, abs=0.1)
+    assert [note.kind for note in on_device.details] == [note.kind for note in on_cpu.details]
+    for expert, reference in zip(on_device.experts, on_cpu.experts, strict=True):
+        assert expert.fidelity == pytest.approx(reference.fidelity, abs=0.1)
 
 
 def check_refusals(folder):
@@ -191,7 +196,7 @@ def test_training_that_stops_early(simulate, recipe):
 
 
 def check_long_text(folder):
-    """As in a large model: sums wait on disk, and wide moments are never formed."""
+    """Make sums wait on disk and leave wide moments unformed, as in a large model."""
     given = small_merge(folder, calibration_tokens=256, centre="base")
     sparse = load(given["base"])
     for parameter in sparse.parameters():
@@ -218,7 +223,7 @@ def check_autocast(folder, family, recipe):
         patch.object(batches, "WRITTEN_TOKENS", 8),
     ):
         reports = [merge(**given, out=folder / name, device=name) for name in ("cpu", NAME)]
-    on_cpu, on_device = ([own.fidelity for own in report.experts] for report in reports)
+    on_cpu, on_device = ([expert.fidelity for expert in report.experts] for report in reports)
     assert on_device == pytest.approx(on_cpu, abs=2)
 
 
@@ -295,14 +300,14 @@ def test_a_device_without_room_is_passed_over(simulate):
 def check_running(folder, merged):
     def results(model):
         def moved(inputs):
-            return {key: own.to(model.device) for key, own in inputs.items()}
+            return {key: value.to(model.device) for key, value in inputs.items()}
 
         steps = GREEDY | {"max_new_tokens": 2, "output_logits": True}
         steps |= {"return_dict_in_generate": True, **moved(batch())}
         found = [model(**moved(packed_row()), route=MIXED).logits, model.route(**batch()).weights]
         for options in ({}, {"route": "math"}, {"route": MIXED, "num_beams": 2}):
             found += model.generate(**steps, **options).logits
-        return [own.cpu() for own in found]
+        return [tensor.cpu() for tensor in found]
 
     expected = results(load(merged, fast_kernels=False))
     for on_host in (False, True):

@@ -1,4 +1,4 @@
-"""An accelerator that computes on the CPU, and refuses whatever cuda or mps would.
+"""Simulate an accelerator that computes on the CPU, and refuses whatever cuda or mps would.
 
 `install` makes it torch's accelerator for good, so it needs a process of its own.
 """
@@ -39,7 +39,7 @@ deferred = []
 
 
 class Refused(Exception):
-    """Not a RuntimeError, which code that probes a device would swallow."""
+    """This is not a RuntimeError, which code that probes a device would swallow."""
 
 
 def refuse(reason):
@@ -57,14 +57,16 @@ def in_backward():
 
 @functools.cache
 def native_functions():
-    """By name, the backends that have a kernel for each of torch's operations."""
+    """Return the backends that have a kernel for each of torch's operations, by its name."""
     text = (files("torchgen") / "packaged/ATen/native/native_functions.yaml").read_text("utf-8")
-    entries = {own["func"].partition("(")[0]: own for own in yaml.load(text, yaml.CSafeLoader)}
+    entries = {
+        entry["func"].partition("(")[0]: entry for entry in yaml.load(text, yaml.CSafeLoader)
+    }
 
     def backends(entry):
-        own = {key for keys in entry.get("dispatch", ()) for key in keys.split(", ")}
+        direct = {key for keys in entry.get("dispatch", ()) for key in keys.split(", ")}
         delegate = entry.get("structured_delegate")
-        return own | backends(entries[delegate]) if delegate else own
+        return direct | backends(entries[delegate]) if delegate else direct
 
     return {name: backends(entry) for name, entry in entries.items()}
 
@@ -72,7 +74,7 @@ def native_functions():
 @functools.cache
 def mps_lacks(name):
     backends = native_functions().get(name, ())
-    return "CPU" in backends and not any(own.startswith(("MPS", "Composite")) for own in backends)
+    return "CPU" in backends and not any(key.startswith(("MPS", "Composite")) for key in backends)
 
 
 class DeviceTensor(Tensor):
@@ -116,12 +118,12 @@ class DeviceTensor(Tensor):
 
 
 def real_type(value):
-    """What `type` would say on a real device."""
+    """Return what `type` would say on a real device."""
     return Tensor if isinstance(value, DeviceTensor) else type(value)
 
 
 def restored(host):
-    """Where `map_location` says, or else on the device again."""
+    """Put an unpickled tensor where `map_location` says, or else on the device again."""
     return host.to(torch._utils._get_restore_location(torch.device(NAME, 0)))
 
 
@@ -132,9 +134,9 @@ def is_composite(operation):
 
 
 def mapped(change, value):
-    """Several times quicker than torch's `tree_map`."""
+    """Apply `change` throughout nested lists, several times faster than torch's `tree_map`."""
     if type(value) in (list, tuple):
-        return type(value)([mapped(change, own) for own in value])
+        return type(value)([mapped(change, item) for item in value])
     return change(value)
 
 
@@ -149,12 +151,12 @@ def check(operation, args, kwargs):
     takes_scalars = packet in TAKE_SCALARS or torch.Tag.pointwise in operation.tags
     written = kwargs.get("out", args[0]) if operation._schema.is_mutable else None
 
-    def check_argument(own):
-        if isinstance(own, torch.Generator):
+    def check_argument(argument):
+        if isinstance(argument, torch.Generator):
             refuse(f"{operation} got a generator of the CPU")
-        is_elsewhere = isinstance(own, Tensor) and not isinstance(own, DeviceTensor)
-        if is_elsewhere and (own.ndim or own is written or not takes_scalars):
-            refuse(f"{operation} mixes {NAME} with {own.device} {list(own.shape)}")
+        is_elsewhere = isinstance(argument, Tensor) and not isinstance(argument, DeviceTensor)
+        if is_elsewhere and (argument.ndim or argument is written or not takes_scalars):
+            refuse(f"{operation} mixes {NAME} with {argument.device} {list(argument.shape)}")
 
     mapped(check_argument, [*args, *kwargs.values()])
 
@@ -196,7 +198,7 @@ def run(operation, *args, **kwargs):
 
 
 def autocast_operations(macro):
-    """Those that cuda's autocast handles alike, from torch's own list."""
+    """Yield the operations that cuda's autocast handles alike, from torch's header."""
     header = (files("torch") / "include/ATen/autocast_mode.h").read_text("utf-8")
     listed = header.partition(f"#define AT_FORALL_{macro}(_)")[2].partition("\n\n")[0]
     for name, overload in re.findall(r" _\((\w+)(?:, (\w+))?\)", listed):
@@ -204,8 +206,12 @@ def autocast_operations(macro):
 
 
 def autocast(operation, dtype, /, *args, **kwargs):
-    def cast(own):
-        return own.to(dtype) if isinstance(own, DeviceTensor) and own.is_floating_point() else own
+    def cast(argument):
+        return (
+            argument.to(dtype)
+            if isinstance(argument, DeviceTensor) and argument.is_floating_point()
+            else argument
+        )
 
     with torch.autocast(NAME, torch.bfloat16, enabled=False):
         return operation(*mapped(cast, args), **{key: cast(kwargs[key]) for key in kwargs})
