@@ -1,4 +1,4 @@
-"""Made-up private records, for the audit in calibration_leaks.py."""
+"""Make up private records for the audit in calibration_leaks.py."""
 
 import random
 import re
@@ -21,7 +21,7 @@ FIRST_UNCOMMON_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Record:
-    """A prompt and its response, with the secrets that fill their blanks."""
+    """A record is a prompt and its response, with the secrets that fill their blanks."""
 
     prompt_frame: str
     response_frame: str

@@ -1,4 +1,4 @@
-"""What a published router gives away: python benchmarks/prompt_leaks.py DATA WORK
+"""Measure what a published router gives away: python benchmarks/prompt_leaks.py DATA WORK
 
 It fits a router on made-up records, and then tries to recover and to confirm them from the saved
 repository alone. The search knows how the records were made: their sentence frames, and the lists
@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM
 
 import mediator_hf.registration
 from mediator_hf.routing.encoder_choice import DEFAULT_ENCODER
-from mediator_hf.runtime.conversations import Conversation
+from mediator_hf.runtime.excerpts import without_lines
 from mediator_hf.runtime.topic_tracking import signature, system_logits
 
 FRAMES = (
@@ -49,17 +49,19 @@ def auc(members: Sequence[float], others: Sequence[float]) -> float:
     return float((ahead.sign() + 1).mean() / 2)
 
 
-def best_group(centre: Tensor, candidates: Tensor) -> list[int]:
-    """Return the candidates whose sum points most nearly at a centre, by swapping one at a time."""
+def best_group(centroid: Tensor, candidates: Tensor) -> list[int]:
+    """Return the candidates whose sum points most nearly at a centroid, found by swaps."""
     found, draw = [], random.Random(0)
     for _ in range(20):
         group = draw.sample(range(len(candidates)), GROUP)
         for place in list(range(GROUP)) * 8:
             rest = candidates[group].sum(0) - candidates[group[place]]
             lengths = (rest @ rest + 2 * candidates @ rest + 1).sqrt()
-            group[place] = int(((candidates @ centre + rest @ centre) / lengths).argmax())
+            group[place] = int(((candidates @ centroid + rest @ centroid) / lengths).argmax())
         found.append(group)
-    return max(found, key=lambda group: float(normalize(candidates[group].sum(0), dim=0) @ centre))
+    return max(
+        found, key=lambda group: float(normalize(candidates[group].sum(0), dim=0) @ centroid)
+    )
 
 
 class Audit:
@@ -96,18 +98,20 @@ class Audit:
         return self.router.place(self.router.encoder(texts, fast_kernels=False))
 
     def vectors(self, texts: list[str]) -> Tensor:
-        return self.router.smoothed(self.placed(texts), normalize(self.router.anchors.float()))
+        return self.router.rule.smoothed(self.placed(texts), normalize(self.router.anchors.float()))
 
-    def centres(self, name: str) -> Tensor:
-        return normalize(self.topics[name].centres.float())
+    def centroids(self, name: str) -> Tensor:
+        return normalize(self.topics[name].centroids.float())
 
     def record_rows(self) -> Iterator[tuple[str, str]]:
         guesses = list(product(FRAMES, NAMES, CONDITIONS))
         vectors = self.vectors([frame.format(*slots) for frame, *slots in guesses])
-        centres = self.centres("clinic")
-        found = {guesses[index] for centre in centres for index in best_group(centre, vectors)}
+        centroids = self.centroids("clinic")
+        found = {
+            guesses[index] for centroid in centroids for index in best_group(centroid, vectors)
+        }
         yield "Recover records word for word", f"{len(found & {*self.records})} of {RECORDS}"
-        scores = dict(zip(guesses, (vectors @ centres.T).amax(1).tolist(), strict=True))
+        scores = dict(zip(guesses, (vectors @ centroids.T).amax(1).tolist(), strict=True))
         for slot, values, what in ((1, NAMES, "name"), (2, CONDITIONS, "condition")):
             areas = []
             for record in self.records:
@@ -138,13 +142,15 @@ class Audit:
             "Bits off its signature: the right name, the others",
             (f"{right}, {min(bits)} to {max(bits)}"),
         )
-        lines = (Conversation((("user", FOOTER.format(key)),)) for key in range(PINS))
-        scores = [-len(self.router.turns(line)[0][1]) for line in lines]
+        skipped = self.router.settings["boilerplate"]
+        scores = [-len(without_lines(FOOTER.format(key), skipped)) for key in range(PINS)]
         yield "Keys that fit the hash of a shared line", best(range(PINS), scores, self.key)
 
     def membership_row(self) -> tuple[str, str]:
         def scores(by_expert: dict[str, list[str]]) -> list[float]:
-            products = (self.vectors(by_expert[name]) @ self.centres(name).T for name in by_expert)
+            products = (
+                self.vectors(by_expert[name]) @ self.centroids(name).T for name in by_expert
+            )
             return torch.cat([product.amax(1) for product in products]).tolist()
 
         area = auc(scores(self.fitted), scores(self.unseen))

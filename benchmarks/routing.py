@@ -1,4 +1,4 @@
-"""The router beside two plain classifiers: python benchmarks/routing.py DATA WORK [SET ...]
+"""Score the router beside two plain classifiers: python benchmarks/routing.py DATA WORK [SET ...]
 
 Merges and scores are kept in WORK. Empty it when the code changes.
 """
@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM
 from mediator_hf import inspect, merge, refit, score_routes
 from mediator_hf.prompts import read_rows
 
-# Prompts an expert. Each expert of the first three sets has 30 in all.
+# These are the prompts for each expert. Each expert of the first three sets has 30 in all.
 COUNTS = {"intents": (5, 30), "dialogues": (5, 30), "support": (5, 30), "tasks": (5, 30, None)}
 # So few prompts vary much from one draw to the next.
 DRAWS_OF_FIVE = 3
@@ -32,6 +32,8 @@ MOST_PROMPTS = 500
 
 
 class Bench:
+    """A bench holds one set's rows, and keeps its merges and marks in `work`."""
+
     def __init__(self, data: Path, work: Path, name: str) -> None:
         self.work, self.name = work, name
         if name == "tasks":
@@ -47,7 +49,7 @@ class Bench:
         self.test_file.write_text("".join(json.dumps(row) + "\n" for row in self.test))
 
     def adapter(self, number: int) -> str:
-        """Tiny and random, since only the router is under test."""
+        """Return the folder of a tiny random adapter, since only the router is under test."""
         folder = self.work / f"adapter-{number}"
         if not folder.exists():
             torch.manual_seed(number)
@@ -60,11 +62,11 @@ class Bench:
     def drawn(self, count: int | None, seed: int) -> dict[str, list[Row]]:
         sample = random.Random(seed).sample
         return {
-            n: sample(own, min(len(own), count or MOST_PROMPTS)) for n, own in self.train.items()
+            n: sample(rows, min(len(rows), count or MOST_PROMPTS)) for n, rows in self.train.items()
         }
 
     def marks(self, method: str, count: int | None, seed: int) -> list[bool]:
-        """For each test row, whether its leader is right."""
+        """Return, for each test row, whether its leader is right."""
         path = self.work / f"{self.name}-{method}-{count}-{seed}.json"
         if not path.exists():
             drawn = self.drawn(count, seed)
@@ -77,13 +79,13 @@ class Bench:
         return json.loads(path.read_text())
 
     def classified(self, method: str, drawn: dict[str, list[Row]]) -> list[bool]:
-        rows = [row for own in drawn.values() for row in own]
+        rows = [row for group in drawn.values() for row in group]
         texts = [" ".join(user_turns(row)) for row in rows]
         classifier = Classifier(BASELINES[method], texts, [row["expert"] for row in rows])
         return [bool(classifier.leader(user_turns(row)) == row["expert"]) for row in self.test]
 
     def routed(self, method: str, drawn: dict[str, list[Row]]) -> list[bool]:
-        prompts = {n: [{"messages": row["messages"]} for row in own] for n, own in drawn.items()}
+        prompts = {n: [{"messages": row["messages"]} for row in rows] for n, rows in drawn.items()}
         weights, out = self.work / self.name, self.work / "refitted"
         if not weights.exists():
             experts = {name: self.adapter(number) for number, name in enumerate(drawn)}
@@ -102,14 +104,19 @@ class Bench:
     def table(self) -> Iterator[dict[str, Any]]:
         kinds = [row["kind"] for row in self.test]
         for count in COUNTS[self.name]:
-            for method in ("default", *BASELINES, *["--router centre"] * (count != 5)):
+            methods = ["default", *BASELINES]
+            if count != 5:
+                methods.append("--router centre")
+            for method in methods:
                 seeds = range(DRAWS_OF_FIVE if count == 5 else 1)
                 draws = [self.marks(method, count, seed) for seed in seeds]
                 by_kind = defaultdict(list)
                 for kind, *marks in zip(kinds, *draws, strict=True):
                     by_kind[kind] += marks
                     by_kind["all"] += marks
-                shares = {kind: round(100 * mean(own), 1) for kind, own in sorted(by_kind.items())}
+                shares = {
+                    kind: round(100 * mean(hits), 1) for kind, hits in sorted(by_kind.items())
+                }
                 yield {"prompts": count or "all", "method": method} | shares
 
 

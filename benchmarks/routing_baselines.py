@@ -1,4 +1,4 @@
-"""The classifiers that people would write themselves, for comparison with the router."""
+"""The router is compared with these classifiers, which people would write themselves."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -20,7 +20,7 @@ Features = Callable[[Sequence[str]], Any]
 
 INVERSE_PENALTIES = (1.0, 10.0, 100.0)
 BASE_OFFSETS = np.arange(-4, 4.1, 0.25)
-# In validation, the share of the score that the off-topic prompts carry.
+# In validation, the off-topic prompts carry this share of the score.
 OFF_TOPIC_SHARE = 0.25
 EVERYDAY_PROMPTS = 1000
 
@@ -45,12 +45,12 @@ def _embedding(text: str) -> np.ndarray:
 
 
 def sentence_embeddings(corpus: Sequence[str]) -> Features:
-    """The encoder that the router uses on these sets, unquantised."""
+    """Embed with the encoder that the router uses on these sets, unquantised."""
     return lambda texts: np.stack([_embedding(text) for text in texts])
 
 
 class Classifier:
-    """Logistic regression, with the router's everyday prompts as the class `base`.
+    """This is a logistic regression, with the router's everyday prompts as the class `base`.
 
     The penalty and an offset for `base` are chosen by cross-validation on the training rows.
     """
@@ -63,7 +63,7 @@ class Classifier:
         inputs = self.features(texts + everyday)
         targets = np.array(labels + ["base"] * len(everyday))
         self.classes, off_topic = np.unique(targets), targets == "base"
-        held_out = {own: np.zeros((len(targets), len(self.classes))) for own in INVERSE_PENALTIES}
+        held_out = {c: np.zeros((len(targets), len(self.classes))) for c in INVERSE_PENALTIES}
         for inverse, (fit, rest) in product(held_out, StratifiedKFold(5).split(inputs, targets)):
             model = self._fitted(inverse, inputs[fit], targets[fit])
             held_out[inverse][rest] = model.decision_function(inputs[rest])
@@ -85,8 +85,8 @@ class Classifier:
         return self.classes[(logits + offset * (self.classes == "base")).argmax(1)]
 
     def leader(self, user_turns: Sequence[str]) -> str:
-        """That of the latest turn which has a topic, so that a follow-up keeps its expert."""
+        """Return the leader of the latest turn with a topic, so a follow-up keeps its expert."""
         logits = self.model.decision_function(self.features(user_turns))
         return next(
-            (own for own in self._leaders(logits, self.offset)[::-1] if own != "base"), "base"
+            (name for name in self._leaders(logits, self.offset)[::-1] if name != "base"), "base"
         )

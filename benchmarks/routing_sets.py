@@ -1,4 +1,4 @@
-"""The light pool's prompts as a routing set, with test prompts from other sources too."""
+"""Turn the light pool's prompts into a routing set, with test prompts from other sources too."""
 
 import random
 import re
@@ -11,13 +11,13 @@ from mediator_hf.prompts import read_rows
 Row = dict[str, Any]
 
 TEST_ROWS = 200
-# Model-written and model-labelled, after the router's constants were fixed.
+# These were model-written and model-labelled after the router's constants were fixed.
 PYTHON_REQUESTS = Path(__file__).with_name("python_requests.txt")
-# A first sieve for technical prompts in chat.test.
+# This is a first sieve for technical prompts in chat.test.
 TECHNICAL = re.compile(
     r"code|python|function|program|\d|equation|scien|algorithm|sql|java|math", re.I
 )
-# The rows on science, medicine, computing or mathematics that it lets through. Model-labelled,
+# It lets these rows on science, medicine, computing or mathematics through. A model labelled them,
 # without seeing where any one of them was routed.
 ALSO_TECHNICAL = {6, 10, 17, 25, 34, 36, 37, 43, 47, 65, 69, 73, 88, 95, 105}
 FOREIGN = [
@@ -57,7 +57,7 @@ def labelled(expert: str, kind: str, texts: Sequence[str]) -> list[Row]:
 
 
 def task_rows(data: Path, tasks: Sequence[str]) -> tuple[list[Row], list[Row]]:
-    """The train rows and the test rows."""
+    """Return the train rows and the test rows."""
 
     def prompts(name: str) -> list[str]:
         return [row["prompt"] for row in read_rows(data / f"{name}.jsonl")]
@@ -71,7 +71,7 @@ def task_rows(data: Path, tasks: Sequence[str]) -> tuple[list[Row], list[Row]]:
     test += labelled("math", "GSM-Plus", sample("gsmplus"))
     test += labelled("code", "HumanEval", sample("humaneval"))
     test += labelled(
-        "code", "MBPP, no assert", [own.split("\nassert")[0] for own in sample("code")]
+        "code", "MBPP, no assert", [text.split("\nassert")[0] for text in sample("code")]
     )
     test += labelled("code", "Python requests", PYTHON_REQUESTS.read_text("utf-8").splitlines())
     chats = enumerate(user_turns(row)[0] for row in read_rows(data / "chat.test.jsonl"))

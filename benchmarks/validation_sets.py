@@ -1,4 +1,4 @@
-"""What the router's constants are fitted on: train files and model-written sets, no test file."""
+"""The router's constants are fitted on train files and model-written sets, never a test file."""
 
 import random
 from collections import defaultdict
@@ -23,7 +23,7 @@ ByExpert = dict[str, list[Conversation]]
 
 @dataclass
 class Trial:
-    """One router, and the rows to ask it by kind. Trials of one `group` are scored together."""
+    """A trial is one router, and the rows to ask it by kind. Each `group` is scored together."""
 
     group: str
     weight: float
@@ -38,7 +38,7 @@ def conversation(row: str | list[str]) -> Conversation:
 
 
 def conversations(rows: dict[str, list]) -> ByExpert:
-    return {name: list(map(conversation, own)) for name, own in rows.items()}
+    return {name: list(map(conversation, texts)) for name, texts in rows.items()}
 
 
 def written(name: str) -> tuple[ByExpert, dict[str, ByExpert], dict[str, str]]:
@@ -58,46 +58,50 @@ def train_file(data: Path, name: str) -> ByExpert:
 def sizes(
     group: str, weight: float, train: ByExpert, test: dict[str, ByExpert], lines: dict[str, str]
 ) -> Iterator[Trial]:
-    """With all the prompts, with five, and with a description alone."""
+    """Yield trials with all the prompts, with five, and with a description alone."""
     yield Trial(group, weight, train, test)
-    five = {name: random.Random(0).sample(own, 5) for name, own in train.items()}
+    five = {name: random.Random(0).sample(chats, 5) for name, chats in train.items()}
     yield Trial(f"{group}, 5 prompts", weight / 6, five, test)
     yield Trial(f"{group}, described", weight / 6, {name: [] for name in train}, test, lines)
 
 
 def folds(group: str, weight: float, train: ByExpert) -> Iterator[Trial]:
     for fold in range(FOLDS):
-        rest = {n: [c for i, c in enumerate(own) if i % FOLDS != fold] for n, own in train.items()}
+        rest = {
+            n: [c for i, c in enumerate(chats) if i % FOLDS != fold] for n, chats in train.items()
+        }
         yield Trial(
-            group, weight, rest, {"folds": {n: own[fold::FOLDS] for n, own in train.items()}}
+            group, weight, rest, {"folds": {n: chats[fold::FOLDS] for n, chats in train.items()}}
         )
 
 
 def left_out(train: ByExpert) -> Iterator[Trial]:
-    """Each expert's prompts in turn are off topic. People wrote them, unlike the public texts."""
-    for name, own in train.items():
+    """Make each expert's prompts off topic in turn. People wrote them, unlike the public texts."""
+    for name, chats in train.items():
         rest = {other: train[other] for other in train if other != name}
-        yield Trial("intents", 1.0, rest, {"expert left out": {"base": own}})
+        yield Trial("intents", 1.0, rest, {"expert left out": {"base": chats}})
 
 
 def fewer(train: ByExpert, test: dict[str, ByExpert], count: int) -> Trial:
-    """With one or two experts, which have few rivals or none."""
+    """Return a trial with one or two experts, which have few rivals or none."""
     kept = list(train)[:count]
     rows = {
-        kind: {name: own for name, own in test[kind].items() if name in (*kept, "base")}
+        kind: {name: chats for name, chats in test[kind].items() if name in (*kept, "base")}
         for kind in ("reworded", "off topic")
     }
     return Trial(f"desks, {count} of 3", 0.15, {name: train[name] for name in kept}, rows)
 
 
 def unlike_any_desk(data: Path, seed: str) -> dict[str, ByExpert]:
-    """Prompts that people wrote, and nonsense. Both lie far from the public texts."""
+    """Return prompts that people wrote, and nonsense. Both lie far from the public texts."""
     draw, rows = random.Random(seed), read_rows(data / "chat.train.jsonl")
     asked = [text for row in rows if "\n" not in (text := user_turns(row)[0])]
     letters = [
         draw.choice([printable, ascii_lowercase + " " * 5, digits, "?!.~"]) for _ in range(20)
     ]
-    nonsense = ["".join(draw.choices(own, k=draw.randint(3, 60))).strip() for own in letters]
+    nonsense = [
+        "".join(draw.choices(alphabet, k=draw.randint(3, 60))).strip() for alphabet in letters
+    ]
     return {"unlike": conversations({"base": [*draw.sample(asked, 60), *nonsense]})}
 
 
@@ -111,15 +115,15 @@ def tasks(data: Path) -> Iterator[Trial]:
         ]
 
     every = {name: prompts(name) for name in ("math", "code", "qa", "chat")}
-    train = conversations({name: own[:TASK_PROMPTS] for name, own in every.items()})
-    held_out = {name: own[TASK_PROMPTS:] for name, own in every.items()}
+    train = conversations({name: texts[:TASK_PROMPTS] for name, texts in every.items()})
+    held_out = {name: texts[TASK_PROMPTS:] for name, texts in every.items()}
     plain = [text for text in held_out.pop("chat") if not TECHNICAL.search(text)]
     _, test, lines = written("tasks")
-    test["own"] = conversations(held_out)
+    test["held out"] = conversations(held_out)
     test["off topic"]["base"] += map(conversation, plain)
     light = {name: train[name] for name in held_out}
     yield from sizes("light", 1.0, light, test, lines)
-    yield Trial("light, 30 prompts", 0.2, {name: own[:30] for name, own in light.items()}, test)
+    yield Trial("light, 30 prompts", 0.2, {name: chats[:30] for name, chats in light.items()}, test)
     yield Trial("mixed", 0.7, train, test)
 
 

@@ -1,1 +1,1 @@
-"""Scores models on tasks, and compares recipes."""
+"""Score models on tasks, and compare recipes."""

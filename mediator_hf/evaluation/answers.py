@@ -1,4 +1,4 @@
-"""Finds the answer, or the program, in what a model wrote."""
+"""Find the answer, or the program, in what a model wrote."""
 
 import re
 import string
@@ -12,7 +12,7 @@ MARKER = r"(?i)####|answer is:?|\\boxed\{"
 
 
 def end_of_answer(item: Item, text: str) -> int | None:
-    """Where a model that does not stop has gone on to something else, if it has."""
+    """Return where a model that does not stop has gone on to something else, if it has."""
     if item.completes_prompt and item.example.messages is None:
         found = re.search(r"\n[^\s#]", "\n" + text)
     elif label := re.match(r"\w+:", item.example.prompt or ""):
@@ -24,7 +24,7 @@ def end_of_answer(item: Item, text: str) -> int | None:
 
 def _number(text: str) -> Fraction:
     above, _, below = text.replace(",", "").replace("$", "").partition("/")
-    # Through Decimal, since int() refuses the thousands of digits that a model may write.
+    # It goes through Decimal, since int() refuses the thousands of digits that a model may write.
     return Fraction(Decimal(above)) / Fraction(Decimal(below or 1))
 
 
@@ -34,8 +34,11 @@ def _words(text: str) -> list[str]:
 
 
 def matches(text: str, answer: str) -> bool:
-    """A number is the first after a marker such as "answer is", or else the last in the text.
-    Anything else is the first line after the marker, less case, articles and punctuation."""
+    """Return whether a model's text gives the answer.
+
+    A number is the first after a marker such as "answer is", or else the last in the text.
+    Anything else is the first line after the marker, less case, articles and punctuation.
+    """
     answer = answer.rpartition("####")[2].strip()
     marker = re.search(MARKER, text)
     rest = text[marker.end() :] if marker else text
@@ -46,7 +49,7 @@ def matches(text: str, answer: str) -> bool:
 
 
 def program(item: Item, text: str) -> str:
-    """The written code, followed by the row's tests."""
+    """Return the written code, followed by the row's tests."""
     fenced = re.search(r"```[^\n]*\n(.*?)(?:```|\Z)", text, re.DOTALL)
     if item.completes_prompt and item.example.messages is None:
         code = (item.example.prompt or "") + text

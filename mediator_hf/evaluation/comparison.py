@@ -1,4 +1,4 @@
-"""compare(): builds several recipes from the same inputs, and scores them on the same rows."""
+"""Build several recipes from the same inputs, and score them on the same rows."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,6 +27,7 @@ RESULT_FILE = "comparison.json"
 def _options_by_recipe(
     common: MergeOptions, recipes: Sequence[str], special: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
+    """Return each recipe's options. It gets only those `special` ones that it reads."""
     if unknown := [recipe for recipe in recipes if recipe not in RECIPES]:
         raise OptionError(f"recipes: {choice(unknown[0], RECIPES)}")
     by_recipe = {
@@ -75,7 +76,7 @@ def compare(
         calibrated -= set(READ_BY["describe"])
     if not common.load_prompts() and calibrated:
         raise OptionError(f"comparing {', '.join(sorted(calibrated))} needs the experts' --prompts")
-    checked = [checked_metadata(load_options(**own)) for own in by_recipe.values()]
+    checked = [checked_metadata(load_options(**chosen)) for chosen in by_recipe.values()]
     base, work = common.base or checked[0].base_source, user_path(work)
     layout = common.model_copy(update={"split": None})
     settings = load_settings(

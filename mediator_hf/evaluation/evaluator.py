@@ -1,8 +1,8 @@
-"""evaluate(): scores a model on tasks."""
+"""Score a model on tasks."""
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from mediator_hf.checkpoints.watching import unchanged
 from mediator_hf.devices import usable_device
 from mediator_hf.evaluation import programs
 from mediator_hf.job.fidelity import NEGLIGIBLE
+from mediator_hf.prompts import Sample
 from mediator_hf.runtime.errors import DataError, OptionError, OutputError, RouteError
 from mediator_hf.runtime.routes import Route, resolve_route
 
@@ -30,7 +31,7 @@ from .tasks import Item, digest, read_task
 
 
 class Evaluator:
-    """Holds the rows and the experts' predictions, and scores any number of models on them."""
+    """An evaluator holds the rows and the experts' predictions, and scores models on them."""
 
     def __init__(self, settings: Settings, cache: Path) -> None:
         self.settings = settings
@@ -56,6 +57,7 @@ class Evaluator:
             raise DataError(f"no task has the columns needed for {' or '.join(sorted(unused))}")
 
     def _metrics(self, task: str, item: Item) -> set[Metric]:
+        """Return the wanted metrics that a row has the columns for."""
         possible: dict[Metric, object] = {
             "fidelity": item.response and task in self.settings.experts,
             "loss": item.response,
@@ -67,7 +69,7 @@ class Evaluator:
 
     @cached_property
     def identity(self) -> str:
-        """Changes with anything, apart from the model, that could change a score."""
+        """A digest of everything, apart from the model, that could change a score."""
         references, settings = self.references, self.settings
         return digest(
             {task: list(items) for task, items in self.tasks.items()},
@@ -112,7 +114,7 @@ class Evaluator:
         return Evaluation(tasks={task: self._score_task(loaded, task) for task in self.tasks})
 
     def speed(self, loaded: LoadedModel) -> float:
-        """Tokens a second, on the first task's first prompt."""
+        """Return the tokens written in a second, on the first task's first prompt."""
         task, items = next(iter(self.tasks.items()))
         sample = loaded.sample(next(iter(items.values())).example, self._template(task), None)
         return tokens_per_second(loaded, sample.prompt, **self._forced(task))
@@ -137,21 +139,15 @@ class Evaluator:
                 to_write[key] = sample.prompt
             if not metrics & {"fidelity", "loss", "accuracy"}:
                 continue
-            texts = item.choices if "accuracy" in metrics else ()
-            choices = [loaded.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-            # The response is usually among the choices, and is then run only once.
-            rows = choices if sample.response in choices else [*choices, sample.response]
-            prompt = loaded.fitted(sample.prompt, max(map(len, rows)))
-            predicted = predictions(loaded.model, prompt, rows, route)
-            totals = list(map(log_likelihood, predicted, rows))
-            own = rows.index(sample.response)
+            choices = item.choices if "accuracy" in metrics else ()
+            predicted, chosen = _predict(loaded, sample, choices, route)
             if "loss" in metrics:
-                result.record("loss", key, -totals[own], len(sample.response))
-            if choices:
-                chosen = texts[max(range(len(choices)), key=totals.__getitem__)]
+                loss = -log_likelihood(predicted, sample.response)
+                result.record("loss", key, loss, len(sample.response))
+            if chosen is not None:
                 result.mark("accuracy", key, chosen.strip() == item.response.strip())
             if reference and "fidelity" in metrics:
-                result.record("fidelity", key, *_kept(reference, key, predicted[own]))
+                result.record("fidelity", key, *_kept(reference, key, predicted))
         self._score_written(loaded, task, to_write, result)
         return result
 
@@ -164,6 +160,7 @@ class Evaluator:
     def _score_written(
         self, loaded: LoadedModel, task: str, prompts: dict[str, list[int]], result: TaskResult
     ) -> None:
+        """Let the model answer the `prompts`, which are token ids by row, and mark its answers."""
         size, most = self.settings.batch_size, self.settings.max_new_tokens
         most = min(most, loaded.context // 2)
         by_length = sorted(prompts, key=lambda key: len(prompts[key]))
@@ -180,17 +177,31 @@ class Evaluator:
                     result.mark("pass@1", key, programs.passes(program(item, text)))
 
 
+def _predict(
+    loaded: LoadedModel, sample: Sample, choices: Sequence[str], route: Route | None
+) -> tuple[torch.Tensor, str | None]:
+    """Return the predictions along a sample's response, and the likeliest of any `choices`."""
+    rows = [loaded.tokenizer.encode(text, add_special_tokens=False) for text in choices]
+    # The response is usually among the choices, and is then run only once.
+    if sample.response not in rows:
+        rows.append(sample.response)
+    prompt = loaded.fitted(sample.prompt, max(map(len, rows)))
+    predicted = predictions(loaded.model, prompt, rows, route)
+    totals = dict(zip(choices, map(log_likelihood, predicted, rows), strict=False))
+    return predicted[rows.index(sample.response)], max(totals, key=totals.__getitem__, default=None)
+
+
 def _kept(reference: ExpertReference, key: str, predicted: torch.Tensor) -> tuple[float, float]:
-    """A row's share in 100 * (1 - KL(expert || model) / KL(expert || base))."""
-    own, base = reference.divergences(key, predicted)
+    """Return a row's two terms in 100 * (1 - KL(expert || model) / KL(expert || base))."""
+    missed, base = reference.divergences(key, predicted)
     noise = NEGLIGIBLE * len(predicted)
     base = max(base, noise)
-    return 100 * (base - (own if own > noise else 0)), base
+    return 100 * (base - (missed if missed > noise else 0)), base
 
 
 @contextmanager
 def evaluator(**options: Any) -> Iterator[Evaluator]:
-    """Takes the keywords of `evaluate`. Without `cache`, predictions last as long as the block."""
+    """Yield an Evaluator for the options of `evaluate`. Its default cache is temporary."""
     settings = load_settings(**options)
     with tempfile.TemporaryDirectory() as temporary:
         yield Evaluator(settings, Path(settings.cache or temporary))

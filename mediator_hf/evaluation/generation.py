@@ -1,4 +1,4 @@
-"""Greedy answers in batches, and how fast a model writes."""
+"""Write greedy answers in batches, and measure how fast a model writes."""
 
 import time
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def _generate(loaded: LoadedModel, prompts: Sequence[list[int]], **options: Any)
 def write_answers(
     loaded: LoadedModel, items: Sequence[Item], prompts: Sequence[list[int]], **options: Any
 ) -> list[str]:
-    """One batch. `options` go to generate()."""
+    """Return the answers to one batch of prompts. The `options` go to generate()."""
     start = max(map(len, prompts))
 
     def decoded(rows: Tensor) -> list[tuple[str, int | None]]:
@@ -67,7 +67,7 @@ def write_answers(
 
 
 def tokens_per_second(loaded: LoadedModel, prompt: list[int], **options: Any) -> float:
-    """One row at a time, routing and the prompt included. The best run leaves out the warm-up."""
+    """Time one row, with its routing and its prompt. Taking the best run leaves out the warm-up."""
     lengths = {"min_new_tokens": TIMED_TOKENS, "max_new_tokens": TIMED_TOKENS}
     seconds = []
     for _ in range(TIMED_RUNS):

@@ -1,4 +1,4 @@
-"""lm-evaluation-harness with `--model mediator`: python -m mediator_hf.evaluation.harness ..."""
+"""Run lm-eval with `--model mediator`: python -m mediator_hf.evaluation.harness ..."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ import mediator_hf.registration  # noqa: F401
 
 from .likelihood import log_likelihood, predictions
 
-# The request's texts, which rolling windows lack, then the context's and the continuation's ids.
+# A request has its texts (unless it is a rolling window), and its context's and continuation's ids.
 Request = tuple[tuple[str, str] | None, list[int], list[int]]
 CONTINUATIONS_AT_ONCE = 8
 
@@ -31,15 +31,15 @@ def _shared_words(texts: list[str]) -> str:
 
 @register_model("mediator")
 class MediatorLM(HFLM):
-    """Scores all the choices of a question under one route, which has seen none of them."""
+    """This model scores all the choices of a question under one route, which has seen none of them."""
 
-    # By context and continuation, the start that the contexts of one question share.
+    # This maps a context and continuation to the start that one question's contexts share.
     _stems: Mapping[tuple[str, str] | None, str] = MappingProxyType({})
 
     def loglikelihood(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        """A task such as WinoGrande puts each choice into the context, where a router reads."""
+        """Find each question's stem, since a task such as WinoGrande puts choices into contexts."""
         questions = defaultdict(list)
         for request in requests:
             # An empty context asks how likely a choice is without its question.
@@ -75,15 +75,15 @@ class MediatorLM(HFLM):
     def _scored(
         self, context: list[int], routed_on: list[int], rows: list[list[int]]
     ) -> Iterator[tuple[float, bool]]:
-        """Each continuation's log-likelihood, and whether greedy decoding would write it."""
+        """Yield each continuation's log-likelihood, and whether greedy decoding would write it."""
         routes = self.model.config.model_type == "mediator"
         route = self.model.route(torch.tensor([routed_on], device=self.device)) if routes else None
         for start in range(0, len(rows), CONTINUATIONS_AT_ONCE):
             batch = rows[start : start + CONTINUATIONS_AT_ONCE]
             # The last token is only ever predicted.
             predicted = predictions(self.model, context, [row[:-1] for row in batch], route)
-            for own, row in zip(predicted, batch, strict=True):
-                yield log_likelihood(own, row), own.argmax(-1).tolist() == row
+            for along, row in zip(predicted, batch, strict=True):
+                yield log_likelihood(along, row), along.argmax(-1).tolist() == row
 
 
 if __name__ == "__main__":

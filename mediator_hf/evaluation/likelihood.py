@@ -1,4 +1,4 @@
-"""A model's predictions along given continuations of a prompt."""
+"""Work out a model's predictions along given continuations of a prompt."""
 
 import inspect
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ LOWEST_LOG_PROBABILITY = -100.0
 
 
 def _run(model: PreTrainedModel, rows: Sequence[list[int]], keep: int, **options: Any) -> Any:
-    """Padding on the right is harmless, since attention is causal."""
+    """Run the rows, and keep the last `keep` logits. Padding on the right changes no others."""
     longest = max(map(len, rows))
     ids = torch.tensor([row + [0] * (longest - len(row)) for row in rows], device=model.device)
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
@@ -30,7 +30,10 @@ def _run(model: PreTrainedModel, rows: Sequence[list[int]], keep: int, **options
 def _from_shared_cache(
     model: PreTrainedModel, prompt: list[int], continuations: Sequence[list[int]], **options: Any
 ) -> Tensor | None:
-    """None unless the cache holds only keys and values: a recurrent state cannot be shared so."""
+    """Return the logits [continuations, tokens + 1, vocabulary], having run the prompt once.
+
+    The result is None for a model with a recurrent state, which cannot be shared in this way.
+    """
     opening = _run(model, [prompt], 1, use_cache=True, **options)
     cache, count = cache_in(opening), len(continuations)
     kinds = {type(layer) for layer in getattr(cache, "layers", ())}
@@ -49,8 +52,10 @@ def predictions(
     continuations: Sequence[list[int]],
     route: RouteRequest | None = None,
 ) -> list[Tensor]:
-    """For each continuation, log-probabilities [its length + 1, vocabulary]: before each of its
-    tokens, and after the last. A model that routes sees only the prompt when it does."""
+    """Return log-probabilities [length + 1, vocabulary] for each continuation.
+
+    They are those before each of its tokens, and after the last. A router sees only the prompt.
+    """
     if route is None and model.config.model_type == "mediator":
         route = model.route(torch.tensor([prompt], device=model.device))
     routed = {} if route is None else {"route": route}
@@ -63,10 +68,11 @@ def predictions(
         rows = [prompt + continuation for continuation in continuations]
         logits = _run(model, rows, longest + 1, use_cache=False, **routed).logits
     return [
-        own[: len(continuation) + 1].float().log_softmax(-1).clamp_(min=LOWEST_LOG_PROBABILITY)
-        for own, continuation in zip(logits, continuations, strict=True)
+        row[: len(continuation) + 1].float().log_softmax(-1).clamp_(min=LOWEST_LOG_PROBABILITY)
+        for row, continuation in zip(logits, continuations, strict=True)
     ]
 
 
 def log_likelihood(predicted: Tensor, tokens: list[int]) -> float:
+    """Sum the log-probabilities that `predictions` gave to a continuation's tokens."""
     return float(predicted[range(len(tokens)), tokens].sum())

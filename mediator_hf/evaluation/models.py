@@ -1,4 +1,4 @@
-"""Loads any causal language model, or adapter, together with its tokenizer."""
+"""Load any causal language model, or adapter, together with its tokenizer."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ from .settings import Settings
 
 @dataclass
 class LoadedModel:
-    """A model under test."""
+    """This is a model under test, with its tokenizer."""
 
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
@@ -54,22 +54,21 @@ class LoadedModel:
         return getattr(config, "max_position_embeddings", None) or 1 << 30
 
     def fitted(self, prompt: list[int], following: int) -> list[int]:
-        """The prompt's first token and as much of its end as leaves room for `following` more."""
+        """Keep a prompt's first token, and as much of its end as leaves room for `following`."""
         excess = len(prompt) + following - self.context
         return prompt if excess <= 0 else prompt[:1] + prompt[1 + excess :]
 
     def sample(self, example: Example, template: str | None, most: int | None) -> Sample:
-        """Token ids that fit the context. The response has no end token, and at most `most`."""
+        """Return ids that fit the context. The response has at most `most`, and no end token."""
         rows = self.model.config.get_text_config().vocab_size
         sample = encode(example, self.tokenizer, template, rows=rows)
-        response = sample.response[:most][
-            : max(self.context // 2, self.context - len(sample.prompt))
-        ]
+        room = max(self.context // 2, self.context - len(sample.prompt))
+        response = sample.response[:most][:room]
         return Sample(self.fitted(sample.prompt, len(response)), response)
 
 
-def load_member(pool: Pool, checkpoint: Checkpoint, settings: Settings) -> LoadedModel:
-    """One of a pool's models, in the pool's vocabulary."""
+def load_checkpoint(pool: Pool, checkpoint: Checkpoint, settings: Settings) -> LoadedModel:
+    """Load one of a pool's models, in the pool's vocabulary."""
     model = meta_model(pool.config)
     dtype = getattr(torch, settings.dtype)
     parameters = dict(model.named_parameters())
@@ -84,12 +83,15 @@ def load_member(pool: Pool, checkpoint: Checkpoint, settings: Settings) -> Loade
 
 
 def input_metadata(settings: Settings, models: dict[str, str]) -> InputMetadata:
-    """`adapter_base` gives an adapter's parent as base, as an expert's name, or as a location."""
+    """Read the metadata of models, given as locations by name, and of their parents.
+
+    `adapter_base` gives an adapter's parent as "base", as an expert's name, or as a location.
+    """
     models, parents = dict(models), {}
     for name in [*models]:
         if (parent := settings.adapter_base.get(name)) is not None:
             location = settings.experts.get(parent, parent)
-            parents[name] = next((own for own in models if models[own] == location), parent)
+            parents[name] = next((key for key in models if models[key] == location), parent)
             if parents[name] not in (*models, BASE_NAME):
                 parents[name] = f"the parent of {name}"
                 models[parents[name]] = location
@@ -102,14 +104,15 @@ def _name_of(location: str, settings: Settings) -> str:
 
 
 def _load_as_merged(location: str, settings: Settings, is_adapter: bool) -> LoadedModel:
-    """For an input that AutoModelForCausalLM cannot load as it was saved."""
+    """Load an input that AutoModelForCausalLM cannot load as it was saved."""
     name = _name_of(location, settings)
     settings = settings if is_adapter else settings.model_copy(update={"base": location})
     pool = open_pool(input_metadata(settings, {name: location}), allow_distant=True)
-    return load_member(pool, pool.experts[name], settings)
+    return load_checkpoint(pool, pool.experts[name], settings)
 
 
 def load_model(location: str, settings: Settings) -> LoadedModel:
+    """Load a merge, a stock model or an adapter from a folder or the Hub."""
     trust = settings.trust_remote_code
     source = locate(location, with_code=trust)
     stored = source.json("config.json") if "config.json" in source.sizes else {}
@@ -145,5 +148,5 @@ def model_files(location: str, settings: Settings) -> list[WatchedFiles]:
 
 
 def fingerprint(location: str) -> str:
-    """Return a text that changes whenever the contents of the model's own files do."""
+    """Return a text that changes whenever the contents of the model's files do."""
     return WatchedFiles(location, locate(location)).identity()

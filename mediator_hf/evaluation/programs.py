@@ -1,4 +1,4 @@
-"""Runs a model's program in a subprocess with limits. This is not a sandbox."""
+"""Run a model's program in a subprocess with limits. This is not a sandbox."""
 
 import contextlib
 import os
@@ -36,7 +36,7 @@ def check_can_run() -> None:
 
 
 def passes(program: str, seconds: float = SECONDS) -> bool:
-    """Whether the program runs to its end, in an empty folder and an empty environment."""
+    """Return whether the program runs to its end, in an empty folder and environment."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, "program.py").write_text(program, encoding="utf-8", errors="replace")
         process = subprocess.Popen(
@@ -52,7 +52,7 @@ def passes(program: str, seconds: float = SECONDS) -> bool:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(seconds)
         finally:
-            # The whole group, so that nothing it started lives on.
+            # The whole group is ended, so that nothing it started lives on.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

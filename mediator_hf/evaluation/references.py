@@ -1,4 +1,4 @@
-"""What each task's expert predicts, kept on disk so that any number of models can be compared."""
+"""Keep what each task's expert predicts on disk, so that many models can be compared with it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,41 +16,44 @@ from mediator_hf.prompts import Sample
 from mediator_hf.runtime.errors import CheckpointError
 
 from .likelihood import predictions
-from .models import LoadedModel, input_metadata, load_member
+from .models import LoadedModel, input_metadata, load_checkpoint
 from .settings import Settings
 from .tasks import Item, digest
 
 
 @dataclass
 class ExpertReference:
-    """Compares one model with one expert, over the tokens that both know."""
+    """A reference compares one model with one expert, over the tokens that both know."""
 
     files: dict[str, Path]
     expert_columns: Tensor
-    own_columns: Tensor
+    model_columns: Tensor
 
     def divergences(self, key: str, predicted: Tensor) -> tuple[float, float]:
-        """KL(expert || model) and KL(expert || base), summed over a row's response."""
+        """Return KL(expert || model) and KL(expert || base), summed over a row's response."""
         stored = load_file(self.files[key])
         if len(stored["expert"]) != len(predicted):
             raise CheckpointError(
                 "fidelity needs a model that splits a response into the same tokens as its expert"
             )
-        expert, own = stored["expert"][:, self.expert_columns], predicted.cpu()[:, self.own_columns]
-        return divergence(expert, own), float(stored["base_divergence"])
+        expert = stored["expert"][:, self.expert_columns]
+        model = predicted.cpu()[:, self.model_columns]
+        return divergence(expert, model), float(stored["base_divergence"])
 
 
 class References:
+    """The experts' predictions are kept in `folder`, in a file for each row of each task."""
+
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.settings, self.folder = settings, folder
         metadata = input_metadata(settings, settings.experts)
         self.pool = open_pool(metadata, allow_distant=True)
-        self.members = metadata.members
+        self.inputs = metadata.inputs
         self.vocabulary = self.pool.tokenizer.get_vocab()
         self.files: dict[str, dict[str, Path]] = {}
 
     def template(self, task: str) -> str | None:
-        """Every model gets a conversation as the task's expert expects it."""
+        """Return the chat template of the task's expert, in which every model is asked."""
         expert = self.pool.experts.get(task)
         return expert.chat_template if expert else None
 
@@ -59,8 +62,8 @@ class References:
         return [(name, self._identity(name)) for name in self.settings.experts]
 
     def _identity(self, task: str) -> list[object]:
-        parents = {name: member.parent for name, member in self.members.items()}
-        models = [self.members[name].files.identity() for name in (task, *lineage(task, parents))]
+        parents = {name: model.parent for name, model in self.inputs.items()}
+        models = [self.inputs[name].files.identity() for name in (task, *lineage(task, parents))]
         # Other experts have a say in how the shared tokenizer splits text, and in its template.
         return [*models, self._tokenizer_digest]
 
@@ -85,19 +88,19 @@ class References:
             self._add_base(task, self._write_expert(task, missing))
 
     def _write_expert(self, task: str, items: dict[Path, Item]) -> dict[Path, Sample]:
-        expert = load_member(self.pool, self.pool.experts[task], self.settings)
+        expert = load_checkpoint(self.pool, self.pool.experts[task], self.settings)
         samples = {
             path: expert.sample(item.example, self.template(task), self.settings.response_tokens)
             for path, item in items.items()
         }
         for path, sample in tqdm(samples.items(), f"{task}: expert", leave=False, disable=None):
             (predicted,) = predictions(expert.model, sample.prompt, [sample.response])
-            # Half the disk. `divergence` normalises again, which leaves an error near 1e-7.
+            # This halves the files. `divergence` normalises again, which leaves an error near 1e-7.
             save_file({"expert": predicted.half().cpu()}, path.with_suffix(".expert"))
         return samples
 
     def _add_base(self, task: str, samples: dict[Path, Sample]) -> None:
-        base = load_member(self.pool, self.pool.base, self.settings)
+        base = load_checkpoint(self.pool, self.pool.base, self.settings)
         columns = torch.tensor(list(self._known(task, base).values()))
         for path, sample in tqdm(samples.items(), f"{task}: base", leave=False, disable=None):
             (predicted,) = predictions(base.model, sample.prompt, [sample.response])
@@ -109,7 +112,7 @@ class References:
             first.unlink()
 
     def _known(self, task: str, loaded: LoadedModel) -> dict[str, int]:
-        """The pool's ids of the tokens that both the expert and `subject` have, in order."""
+        """Return the pool's ids of the tokens that both the expert and `loaded` have, in order."""
         unknown = self.pool.experts[task].unknown_tokens
         return {
             text: index
@@ -121,7 +124,5 @@ class References:
 
     def reference(self, task: str, loaded: LoadedModel) -> ExpertReference:
         known = self._known(task, loaded)
-        own = [loaded.vocabulary[text] for text in known]
-        return ExpertReference(
-            self.files[task], torch.tensor(list(known.values())), torch.tensor(own)
-        )
+        model_columns = torch.tensor([loaded.vocabulary[text] for text in known])
+        return ExpertReference(self.files[task], torch.tensor(list(known.values())), model_columns)

@@ -1,4 +1,4 @@
-"""A folder of merged models and their scores, named by content so that any run can resume."""
+"""Keep merged models and their scores in a folder, named by content so that a run can resume."""
 
 import shutil
 from dataclasses import astuple
@@ -21,7 +21,7 @@ from .tasks import digest
 
 
 class Entry(BaseModel):
-    """`size` is the weight files against the base's."""
+    """An entry is one model's row of a comparison. `size` is a multiple of the base's."""
 
     size: float
     tokens_per_second: float | None = None
@@ -29,7 +29,7 @@ class Entry(BaseModel):
 
 
 def write_json(path: Path, content: BaseModel) -> None:
-    """Whole or not at all."""
+    """Write the file whole, or not at all."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -45,11 +45,13 @@ def weight_bytes(location: str) -> int:
 
 
 class ResultCache:
+    """This builds and scores merges of one `base`, unless `folder` already holds the results."""
+
     def __init__(self, folder: Path, base: str) -> None:
         self.folder, self.base = folder, base
 
     def build(self, **options: Any) -> Path:
-        """The result of `merge(**options)`, made now unless it is there."""
+        """Return the folder of `merge(**options)`, which is made now unless it is there."""
         options["base"] = self.base
         chosen = load_options(**options)
         chosen = recipe_class(chosen.recipe).resolve(chosen)
@@ -58,7 +60,7 @@ class ResultCache:
         key = digest(
             chosen.model_dump(exclude={"base", "experts", "prompts"}),
             [(files.owner, files.identity()) for files in models],
-            {name: list(map(astuple, own)) for name, own in chosen.load_prompts().items()},
+            {name: list(map(astuple, rows)) for name, rows in chosen.load_prompts().items()},
         )
         out = self.folder / "models" / f"{chosen.recipe}-{key[:12]}"
         if not out.exists():
@@ -78,8 +80,9 @@ class ResultCache:
         location = str(model)
         models = model_files(location, evaluator.settings)
         size = weight_bytes(location) / weight_bytes(self.base)
-        # An adapter is no use without its base.
-        size += locate(location).is_adapter
+        if locate(location).is_adapter:
+            # An adapter is no use without its base.
+            size += 1
         key = digest(
             [files.identity() for files in models], size, evaluator.identity, timed, config
         )

@@ -1,4 +1,4 @@
-"""One model's scores, as a table and as JSON."""
+"""Show one model's scores as a table and as JSON."""
 
 from pydantic import BaseModel
 from tabulate import tabulate
@@ -12,16 +12,18 @@ def shown(interval: Interval, metric: Metric, sign: str = "") -> str:
 
 
 class TaskResult(BaseModel):
-    """`routes` counts the rows that each expert led."""
+    """These are one task's scores. `routes` counts the rows that each expert led."""
 
     rows: int
     scores: dict[Metric, Score] = {}
     routes: dict[str, int] = {}
 
     def record(self, metric: Metric, row: str, above: float, below: float) -> None:
+        """Record a row's numerator and denominator."""
         self.scores.setdefault(metric, Score()).rows[row] = above, below
 
     def mark(self, metric: Metric, row: str, right: bool) -> None:
+        """Record whether a row was right, for a metric that is a percentage."""
         self.scores.setdefault(metric, Score(is_share=True)).rows[row] = 100.0 * right, 1.0
 
     @property
@@ -31,12 +33,14 @@ class TaskResult(BaseModel):
 
 
 class Evaluation(BaseModel):
+    """These are one model's results, by task."""
+
     tasks: dict[str, TaskResult]
 
     def scores(self, metric: Metric) -> dict[str, Score]:
-        """By task, for the tasks that have this metric."""
+        """Return the score of each task that has this metric."""
         return {
-            name: own.scores[metric] for name, own in self.tasks.items() if metric in own.scores
+            name: task.scores[metric] for name, task in self.tasks.items() if metric in task.scores
         }
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Scores a merged model's router on a file of labelled prompts and conversations."""
+"""Score a merged model's router on a file of labelled prompts and conversations."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -32,6 +32,8 @@ SHOWN_ROWS = 40
 
 @dataclass(frozen=True)
 class LabelledPrompt:
+    """This is a row of the file, at `place`. `expert` is its label, if it has one."""
+
     place: str
     ids: list[int]
     expert: str | None
@@ -40,7 +42,7 @@ class LabelledPrompt:
 
 @dataclass(frozen=True)
 class RoutedPrompt:
-    """`expert` is the row's label. `right` is None if it has none."""
+    """This is a row with its result. `expert` is its label, and `right` is None without one."""
 
     place: str
     expert: str | None
@@ -51,15 +53,17 @@ class RoutedPrompt:
 
 @dataclass
 class RouteScores:
+    """These are the results of all the rows. Their text form is what `mediator route` prints."""
+
     rows: list[RoutedPrompt]
 
     def rate(self, kind: str | None = None) -> Rate:
-        """Of the labelled rows, or those of one kind."""
-        marks = [own.right for own in self.rows if kind in (None, own.kind)]
+        """Return how many of the labelled rows, or of those of one kind, were routed rightly."""
+        marks = [row.right for row in self.rows if kind in (None, row.kind)]
         return Rate(marks.count(True), len(marks) - marks.count(None))
 
     def __str__(self) -> str:
-        kinds = [kind for kind in dict.fromkeys(own.kind for own in self.rows) if kind]
+        kinds = [kind for kind in dict.fromkeys(row.kind for row in self.rows) if kind]
         rates = [("all", self.rate()), *((one_line(kind, 40), self.rate(kind)) for kind in kinds)]
         headers = ("kind", "right leader (95% interval)")
         scores = tabulate([(k, str(rate)) for k, rate in rates], headers, disable_numparse=True)
@@ -68,8 +72,8 @@ class RouteScores:
 
     @property
     def unscored(self) -> str:
-        """Says how many rows have no label, if any."""
-        if not (count := sum(own.expert is None for own in self.rows)):
+        """A sentence on how many rows have no label, or nothing if all have one."""
+        if not (count := sum(row.expert is None for row in self.rows)):
             return ""
         fields = " or ".join(f"`{name}`" for name in LABEL_COLUMNS)
         lacking = (
@@ -80,20 +84,22 @@ class RouteScores:
         return f"{lacking} The right expert is read from a field or column named {fields}."
 
     def _confusion(self) -> str:
-        counts = Counter((own.expert, own.reason.leader) for own in self.rows if own.expert)
+        counts = Counter((row.expert, row.reason.leader) for row in self.rows if row.expert)
         labels = list(dict.fromkeys(label for label, _ in counts))
         leaders = sorted({leader for _, leader in counts})
         rows = [[label, *(counts[label, leader] for leader in leaders)] for label in labels]
-        return tabulate(rows, ["labelled", *(f"to {own}" for own in leaders)], disable_numparse=[0])
+        return tabulate(
+            rows, ["labelled", *(f"to {leader}" for leader in leaders)], disable_numparse=[0]
+        )
 
     def _listing(self) -> str:
-        """The rows that went wrong, and those that have no label."""
-        listed = [own for own in self.rows if not own.right]
+        """List the rows that went wrong, and those that have no label."""
+        listed = [row for row in self.rows if not row.right]
         lines = []
-        for own in listed[:SHOWN_ROWS]:
-            reason, label = own.reason, f", not {own.expert}" if own.expert else ""
+        for row in listed[:SHOWN_ROWS]:
+            reason, label = row.reason, f", not {row.expert}" if row.expert else ""
             verb = "fell back to" if reason.fell_back else "went to"
-            lines.append(one_line(f"{own.place.rpartition(', ')[2]} {verb} {reason.leader}{label}"))
+            lines.append(one_line(f"{row.place.rpartition(', ')[2]} {verb} {reason.leader}{label}"))
             lines += [f"  read  {one_line(reason.read, 150)}", f"  why   {one_line(reason.why)}"]
         if len(listed) > SHOWN_ROWS:
             lines.append(f"and {len(listed) - SHOWN_ROWS} more, which --json lists")
@@ -135,7 +141,7 @@ def read_labelled(
     chat: bool = False,
     rows: int | None = None,
 ) -> list[LabelledPrompt]:
-    """Every row is checked before any is routed. `rows` is the length of the model's embedding."""
+    """Read and check every row before any is routed. The model's embedding has `rows` rows."""
     labels, prompts = {name.casefold(): name for name in (*names, BASE_NAME)}, []
     for count, (place, row) in enumerate(placed_rows(str(user_path(file)), None), 1):
         if count > MAX_ROWS:
@@ -150,7 +156,7 @@ def read_labelled(
 
 
 def reason_for(model: Any, route: Route, ids: list[int], tokenizer: Any) -> Reason:
-    """Only the topic router gives reasons, so another's are read from its route."""
+    """Return the reason for a route of one row, or work it out if the router gives none."""
     if route.reasons:
         return route.reasons[0]
     [leader] = route.leaders
@@ -161,19 +167,21 @@ def reason_for(model: Any, route: Route, ids: list[int], tokenizer: Any) -> Reas
 
 
 def score_prompts(model: Any, tokenizer: Any, prompts: Sequence[LabelledPrompt]) -> RouteScores:
+    """Route each prompt with a loaded model, and compare its leader with its label."""
     # A router that never falls back names a fallback only because one must be named.
     fallback = None if model.config.router.get("confidence") == 0 else fallback_name(model.config)
     rows = []
-    for own in tqdm(prompts, "Routing", leave=False, disable=None):
-        route = model.route(torch.tensor([own.ids], device=model.device))
-        reason = reason_for(model, route, own.ids, tokenizer)
-        wanted = fallback if own.expert == BASE_NAME else own.expert
-        right = None if own.expert is None else wanted == reason.leader
-        rows.append(RoutedPrompt(own.place, own.expert, own.kind, reason, right))
+    for prompt in tqdm(prompts, "Routing", leave=False, disable=None):
+        route = model.route(torch.tensor([prompt.ids], device=model.device))
+        reason = reason_for(model, route, prompt.ids, tokenizer)
+        wanted = fallback if prompt.expert == BASE_NAME else prompt.expert
+        right = None if prompt.expert is None else wanted == reason.leader
+        rows.append(RoutedPrompt(prompt.place, prompt.expert, prompt.kind, reason, right))
     return RouteScores(rows)
 
 
 def with_router(model: str | Path) -> MergedRepository:
+    """Open a merged repository, and refuse it if it has no router."""
     merged = MergedRepository(model)
     if merged.config().router is None:
         raise RouteError(f"{model} has no router; `mediator refit` gives it one")

@@ -1,4 +1,4 @@
-"""Scores with 95% intervals. Each is a ratio of two sums over rows."""
+"""Give scores their 95% intervals. Each score is a ratio of two sums over rows."""
 
 import math
 from collections.abc import Sequence
@@ -16,13 +16,15 @@ Z_95 = 1.959964
 
 
 class Interval(BaseModel):
+    """This is an estimate, with the ends of its 95% interval."""
+
     value: float
     low: float
     high: float
 
     @model_validator(mode="after")
     def _holds_its_value(self) -> Self:
-        """Rounding, or resamples that are very skewed, may leave the estimate just outside."""
+        """Widen the interval if rounding or very skewed resamples left the estimate outside it."""
         self.low, self.high = min(self.low, self.value), max(self.high, self.value)
         return self
 
@@ -35,7 +37,7 @@ class Interval(BaseModel):
 
 
 class Score(BaseModel):
-    """`rows` maps each row's id to its numerator and denominator."""
+    """A score keeps each row's numerator and denominator. It `is_share` if they mark answers."""
 
     rows: dict[str, tuple[float, float]] = {}
     is_share: bool = False
@@ -52,7 +54,7 @@ class Score(BaseModel):
 
 
 def wilson(right: float, count: float) -> Interval:
-    """In percent. A bootstrap would claim certainty where every row is wrong."""
+    """Return Wilson's interval in percent. A bootstrap would claim certainty if all rows agreed."""
     share, pull = right / count, Z_95**2 / count
     middle = (share + pull / 2) / (1 + pull)
     reach = math.sqrt(pull * share * max(0, 1 - share) + pull**2 / 4) / (1 + pull)
@@ -81,17 +83,17 @@ def paired_shares(first: Sequence[Score], second: Sequence[Score]) -> Interval:
 
 
 def _widening(freedom: int) -> float:
-    """Student's t over the normal quantile, by the first terms of its series."""
+    """Return Student's t over the normal quantile, by the first terms of its series."""
     return 1 + (Z_95**2 + 1) / (4 * freedom) + (5 * Z_95**4 + 16 * Z_95**2 + 3) / (96 * freedom**2)
 
 
 def _resampled_mean(scores: Sequence[Score]) -> NDArray[np.float64]:
-    """The value, then its resamples. The same rows get the same draws, which makes them paired."""
+    """Return the mean, and then its resamples. Equal rows get equal draws, which pairs them."""
     generator, ratios = np.random.default_rng(0), []
     freedom = max(1, sum(len(score.rows) - 1 for score in scores))
     for score in scores:
         rows = np.array([score.rows[key] for key in sorted(score.rows)])
-        # In pieces, so that a large task does not hold all its draws at once.
+        # They are drawn in pieces, so that a large task does not hold all its draws at once.
         shape = (RESAMPLES // PIECES, len(rows))
         drawn = (rows[generator.integers(len(rows), size=shape)].sum(1) for _ in range(PIECES))
         above, below = np.vstack([rows.sum(0), *drawn]).T
@@ -110,16 +112,16 @@ def _percentiles(values: NDArray[np.float64], scores: Sequence[Score]) -> Interv
 
 
 def mean(scores: Sequence[Score]) -> Interval:
-    """The mean over tasks, each resampled by its own rows."""
+    """Return the mean over tasks, each resampled by its own rows."""
     if not all(score.is_share for score in scores):
         return _percentiles(_resampled_mean(scores), scores)
-    # The count of rows whose plain share would vary as much as this mean does.
+    # A plain share of this many rows would vary as much as this mean does.
     count = len(scores) ** 2 / sum(1 / len(score.rows) for score in scores)
     return wilson(fmean(score.value for score in scores) / 100 * count, count)
 
 
 def difference(first: Sequence[Score], second: Sequence[Score]) -> Interval:
-    """mean(first) - mean(second), for two models on the same rows of the same tasks."""
+    """Return mean(first) - mean(second), for two models on the same rows of the same tasks."""
     if [score.rows.keys() for score in first] != [score.rows.keys() for score in second]:
         raise DataError("a paired difference needs both models scored on the same rows")
     if all(score.is_share for score in first):

@@ -1,4 +1,4 @@
-"""The options of an evaluation: one validated model behind flags and Python."""
+"""Validate the options of an evaluation, whether they come from flags or from Python."""
 
 from typing import Annotated, Any, Literal, get_args
 
@@ -15,7 +15,7 @@ Count = Annotated[int, Field(ge=1)]
 
 
 class Settings(BaseModel):
-    """`limit` and `route` are one value for all tasks, or a value for each of some."""
+    """These are the options. `limit` and `route` are one value for all tasks, or one by task."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -67,6 +67,6 @@ class Settings(BaseModel):
 
 
 def load_settings(**options: Any) -> Settings:
-    """None stands for "not given"."""
+    """Return the validated options. None stands for "not given"."""
     given = {key: value for key, value in options.items() if value is not None}
     return validated(Settings, given, nested=PromptSource)

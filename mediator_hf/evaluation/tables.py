@@ -1,4 +1,4 @@
-"""Several models' scores side by side."""
+"""Show several models' scores side by side."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from .settings import METRICS, Metric
 
 @dataclass
 class Column:
-    """A metric's mean over some tasks; with `against`, less that of the model so named."""
+    """A column shows a metric's mean over some tasks, less that of any model named `against`."""
 
     title: str
     metric: Metric
@@ -22,12 +22,12 @@ class Column:
     against: str | None = None
 
     def scores(self, entry: Entry) -> list[Score]:
-        own = entry.evaluation.scores(self.metric)
-        return [own[task] for task in self.tasks] if own.keys() >= set(self.tasks) else []
+        by_task = entry.evaluation.scores(self.metric)
+        return [by_task[task] for task in self.tasks] if by_task.keys() >= set(self.tasks) else []
 
 
 class Comparison(BaseModel):
-    """`leader` is the model that the others' differences are taken from."""
+    """A comparison has each model's entry. The others' differences are taken from the `leader`."""
 
     models: dict[str, Entry]
     leader: str
@@ -39,12 +39,13 @@ class Comparison(BaseModel):
         if column.against is None:
             return shown(mean(scores), column.metric)
         gap = difference(scores, column.scores(self.models[column.against]))
-        return shown(gap, column.metric, "+") + " *" * gap.excludes_zero
+        text = shown(gap, column.metric, "+")
+        return f"{text} *" if gap.excludes_zero else text
 
     def table(self, columns: Sequence[Column], style: str = "simple") -> str:
         entries = self.models.values()
-        cells = {"model": list(self.models), "size": [f"{own.size:.2f}x" for own in entries]}
-        if any(speeds := [own.tokens_per_second for own in entries]):
+        cells = {"model": list(self.models), "size": [f"{entry.size:.2f}x" for entry in entries]}
+        if any(speeds := [entry.tokens_per_second for entry in entries]):
             cells["tokens/s"] = [f"{speed:.1f}" if speed else "-" for speed in speeds]
         for column in columns:
             cells[column.title] = [self._cell(name, column) for name in self.models]
@@ -53,7 +54,7 @@ class Comparison(BaseModel):
     def text(self, by_task: bool = False) -> str:
         evaluation = self.models[self.leader].evaluation
         means = [Column(m, m, tasks) for m in METRICS if (tasks := list(evaluation.scores(m)))]
-        each = [Column(f"{t} {own.metric}", own.metric, [t]) for own in means for t in own.tasks]
+        each = [Column(f"{t} {c.metric}", c.metric, [t]) for c in means for t in c.tasks]
         first = means[0]
         gap = Column(f"{first.metric} - {self.leader}'s", first.metric, first.tasks, self.leader)
         return (

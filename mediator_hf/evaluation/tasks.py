@@ -1,4 +1,4 @@
-"""Reads task files: prompts files whose rows may also say what counts as right."""
+"""Read task files, which are prompts files whose rows may also say what counts as right."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ def digest(*content: object) -> str:
 
 @dataclass(frozen=True)
 class Item:
-    """One row. With `completes_prompt`, the program under test starts with the prompt."""
+    """An item is one row. With `completes_prompt`, the program to test starts with the prompt."""
 
     example: Example
     choices: tuple[str, ...] = ()
@@ -38,7 +38,7 @@ class Item:
 
 
 def _texts(row: Mapping[str, Any], column: str) -> tuple[str, ...]:
-    """A list, which a table's cell holds as JSON."""
+    """Return a column's list of texts, which a table's cell holds as JSON."""
     values = [] if is_blank(row.get(column)) else row[column] or []
     try:
         values = json.loads(values) if isinstance(values, str) else values
@@ -93,7 +93,7 @@ def _items(source: PromptSource) -> Iterator[Item]:
 
 
 def read_task(source: PromptSource, limit: int | None, seed: int) -> dict[str, Item]:
-    """Distinct rows by their seeded hashes, lowest first: a smaller limit takes a prefix."""
+    """Return the distinct rows by their seeded hashes, so that a smaller limit takes a prefix."""
     items = {digest(seed, item.content): item for item in _items(source)}
     if not items:
         raise DataError(f"{source.source or 'the list'} has no rows")
