@@ -1,4 +1,4 @@
-"""What a merge's deltas give away of the text that they were calibrated on.
+"""Measure what a merge's deltas give away of the text that they were calibrated on.
 
 python benchmarks/calibration_leaks.py plant EXPERT ORDINARY.jsonl PROMPTS.jsonl
 mediator merge --expert NAME=EXPERT --prompts NAME=PROMPTS.jsonl --calibration-tokens N ...
@@ -28,8 +28,7 @@ from transformers.pytorch_utils import Conv1D
 from mediator_hf.checkpoints import open_pool
 from mediator_hf.job.batches import ROW_TOKENS, clipped, first_tokens
 from mediator_hf.job.context import Job
-from mediator_hf.job.distributed import Distributed
-from mediator_hf.merging.dry_run import checked_metadata
+from mediator_hf.merging.input_checks import checked_metadata
 from mediator_hf.options import load_options
 from mediator_hf.privacy.words import is_common
 from mediator_hf.prompts import Example, Sample, encode
@@ -45,7 +44,7 @@ CPU = torch.device("cpu")
 ORDINARY_ROWS = 12
 SECRET_KINDS = ("name", "word", "number")
 
-# By the part of the model that was read, a score for each token of one sample.
+# This has a score for each token of one sample, by the part of the model that was read.
 Scores = dict[str, Tensor]
 
 
@@ -77,7 +76,7 @@ def stored_weight(merged: MergedTensors, name: str, key: str) -> Tensor:
 
 
 class Auditor:
-    """Compares one expert's stored deltas with the fine-tune that they were made from."""
+    """This compares one expert's stored deltas with the fine-tune that they were made from."""
 
     def __init__(
         self, merged: MergedTensors, reference: MergedTensors, name: str, expert: str
@@ -118,7 +117,7 @@ class Auditor:
 
 
 class Guess(NamedTuple):
-    """A candidate for a secret of some `kind`, with its score in each part of the model."""
+    """This is a candidate for a secret of some `kind`, with its score in each part of the model."""
 
     kind: str
     is_right: bool
@@ -175,7 +174,7 @@ def reading_order(
     if options.calibration_tokens is None:
         raise SystemExit("merge with --calibration-tokens, which tells which prompts were read")
     pool, loaded = open_pool(checked_metadata(options)), options.load_prompts()
-    job = Job(options, pool, pool.experts, loaded, Path(), Path(), CPU, Distributed())
+    job = Job.create(options, pool, pool.experts, loaded, Path(), CPU, scratch=Path())
     examples, samples = job.private_examples[name], job.samples[name]
     if merged.merged.stored_format < FIRST_REDACTED_FORMAT:
         typed = dict(zip(map(id, examples), job.private_samples[name], strict=True))
@@ -193,12 +192,14 @@ def guesses(auditor: Auditor, expert: str, prompts: Path) -> Iterator[Guess]:
 
     records = made_up_records(tokenizer, RECORDS)
     planted = {as_example(record, chat).reply: record for record in records[:PLANTED]}
-    members = [planted[example.reply] for example in examples[:count] if example.reply in planted]
-    for record in [*members, *records[PLANTED : PLANTED + DECOYS]]:
+    read_records = [
+        planted[example.reply] for example in examples[:count] if example.reply in planted
+    ]
+    for record in [*read_records, *records[PLANTED : PLANTED + DECOYS]]:
         sample = sample_of(as_example(record, chat))
         scores = auditor.scores(sample.prompt + sample.response)
         for kind, positions in secret_positions(record, sample, tokenizer):
-            yield Guess(kind, record in members, mean_at(scores, positions))
+            yield Guess(kind, record in read_records, mean_at(scores, positions))
     # The last prompts are held out for the report, and shape no weights.
     read, unread = (
         [sample_of(example) for example in group if example.reply not in planted]

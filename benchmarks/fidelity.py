@@ -1,4 +1,4 @@
-"""Fidelity against size, the ablation, and the router.
+"""Measure fidelity against size, the ablation, and the router.
 
 python benchmarks/fidelity.py DATA EXPERTS WORK PART [PART ...]
 
@@ -53,7 +53,7 @@ class Bench:
         return self.variant("auto", pool, budget=BUDGETS[pool][0])
 
     def scores(self, folder: Path, pool: str, forced: Rows | None) -> dict[str, Score]:
-        """Forced to the right expert on that many rows, or else with the router."""
+        """Score a merge forced to the right expert on that many rows, or else with its router."""
         kind = f"forced-{sum(forced.values())}" if forced else "routed"
         path = folder.with_name(f"{folder.name}.{kind}.json")
         if not path.exists():
@@ -86,8 +86,8 @@ class Bench:
     ) -> list[dict[str, Any]]:
         first, *_ = every = [list(self.scores(f, pool, rows).values()) for f in folders]
         return [
-            self.scored(folder, pool, rows) | {"change": f"{difference(own, first):+.1f}"}
-            for folder, own in zip(folders, every, strict=True)
+            self.scored(folder, pool, rows) | {"change": f"{difference(scores, first):+.1f}"}
+            for folder, scores in zip(folders, every, strict=True)
         ]
 
     def light(self) -> list[dict[str, Any]]:
@@ -97,7 +97,7 @@ class Bench:
         return [self.scored(self.headline("mixed"), "mixed", forced=None)]
 
     def long(self) -> list[dict[str, Any]]:
-        """With no encoder to pay for, `chat` gets about a tenth of one model."""
+        """Merge with no encoder to pay for, so that `chat` gets about a tenth of one model."""
         folder = self.variant("centre-router", "mixed", router="centre")
         report = inspect(folder)
         share = {"chat's bytes": f"{report.experts[-1].bytes / report.model_bytes:.2%}"}
@@ -109,7 +109,7 @@ class Bench:
         ]
 
     def wanted(self) -> list[dict[str, Any]]:
-        """What `fidelity=99` gives on the test files."""
+        """Score what `fidelity=99` gives on the test files."""
         return [
             self.scored(self.variant("fidelity-99", "light", fidelity=99), "light", ABLATION_ROWS)
         ]
@@ -131,8 +131,8 @@ class Bench:
                     ),
                 ],
             }
-            for recipe, own in folders.items():
-                points = [self.scored(folder, pool, forced=FEW_ROWS) for folder in own]
+            for recipe, merges in folders.items():
+                points = [self.scored(folder, pool, forced=FEW_ROWS) for folder in merges]
                 axes.plot(
                     *zip(*((p["size"], p["mean"]) for p in points), strict=True), "o-", label=recipe
                 )
@@ -144,7 +144,7 @@ class Bench:
         return rows
 
     def ablation(self) -> list[dict[str, Any]]:
-        """Each part of auto left out in turn, in the mixed pool at the default budget."""
+        """Leave out each part of auto in turn, in the mixed pool at the default budget."""
         mixed = partial(self.variant, pool="mixed")
         folders = [
             self.headline("mixed"),
@@ -162,7 +162,7 @@ class Bench:
         return self.against_first(folders, "mixed")
 
     def router(self) -> list[dict[str, Any]]:
-        """Where the light pool's model sends prompts that are put in its experts' wrapper."""
+        """Count where the light pool's model sends prompts that are put in its experts' wrapper."""
         path = self.work / "router.jsonl"
         rows = (
             {"prompt": f"Question: {user_turns(row)[0]}\nAnswer:"}

@@ -1,4 +1,4 @@
-"""Time and peak memory of merging, each in a fresh process.
+"""Measure the time and peak memory of merges, each in a fresh process.
 
 python benchmarks/merge_cost.py DATA EXPERTS WORK PART [PART ...] [--earlier CHECKOUT]
 """
@@ -48,13 +48,13 @@ def measured(name: str, command: list[Any], folder: Path | None = None) -> dict[
 
 
 def merged(name: str, out: Path, checkout: Path | None = None, **options: Any) -> dict[str, Any]:
-    """Through the command, and with the code of another `checkout` if one is given."""
+    """Time a merge through the command, with the code of another `checkout` if one is given."""
     (recipe := out.with_name(f"{out.name}.yaml")).write_text(
         yaml.safe_dump(options, sort_keys=False)
     )
     command = [sys.executable, "-m", "mediator_hf", "merge", recipe, "--out", out, "--overwrite"]
     row, expected = measured(name, command, checkout), dry_run(recipe)
-    fidelities = [own.fidelity for own in inspect(out).experts if own.fidelity]
+    fidelities = [expert.fidelity for expert in inspect(out).experts if expert.fidelity]
     return row | {
         "expected seconds": f"{expected.least_seconds:.0f} to {expected.seconds:.0f}",
         "expected GB": round(expected.memory_bytes / 1e9, 1),
@@ -63,7 +63,7 @@ def merged(name: str, out: Path, checkout: Path | None = None, **options: Any) -
 
 
 def random_adapters(folder: Path) -> dict[str, str]:
-    """Of rank 8 on every linear layer. What they have learned has no bearing on the cost."""
+    """Save adapters of rank 8 on every linear layer. What they learn has no bearing on cost."""
     config = LoraConfig(r=8, target_modules="all-linear")
     for seed, name in enumerate(LIGHT):
         if not (folder / name).exists():
@@ -77,7 +77,7 @@ def random_adapters(folder: Path) -> dict[str, str]:
 
 
 def random_pool(folder: Path, experts: int, drift: float = 0, **changes: Any) -> dict[str, Any]:
-    """A random Llama, and experts that differ from it by rank 8 and by noise of size `drift`."""
+    """Save a random Llama, and experts that differ by rank 8 and by noise of size `drift`."""
     names = ["base", *(f"expert{number}" for number in range(experts))]
     config = AutoConfig.from_pretrained(BASE, **changes)
     shapes = {name: weight.shape for name, weight in meta_model(config).named_parameters()}
@@ -103,6 +103,7 @@ def random_pool(folder: Path, experts: int, drift: float = 0, **changes: Any) ->
 
 
 def peers(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    """Time our recipes beside mergekit's TIES, on the light pool."""
     work, options = arguments.work, pool_options("light", arguments.data, arguments.experts)
     models = [
         {"model": path, "parameters": {"weight": 1.0, "density": 0.2}}
@@ -124,6 +125,7 @@ def peers(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def growth(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    """Time merges of 2, 8 and 32 experts."""
     pool = random_pool(arguments.work / "many", 32, num_hidden_layers=4)
     rows = []
     for count in (2, 8, 32):
@@ -134,18 +136,20 @@ def growth(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def instruct(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    """SmolLM2-1.7B with its Instruct version."""
+    """Time the merge of SmolLM2-1.7B with its Instruct version."""
     options = {"base": LARGE_BASE, "experts": {"chat": f"{LARGE_BASE}-Instruct"}}
     options |= {"prompts": {"chat": str(arguments.data / "chat.train.jsonl")}}
     checkouts = {"now": None} | ({"earlier": arguments.earlier} if arguments.earlier else {})
     return [
-        merged(name, arguments.work / f"1.7B-{name}", own, **options, centre="base", budget=0.1)
-        for name, own in checkouts.items()
+        merged(
+            name, arguments.work / f"1.7B-{name}", checkout, **options, centre="base", budget=0.1
+        )
+        for name, checkout in checkouts.items()
     ]
 
 
 def devices(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    """The options of `instruct`, on random weights with the drift of a long fine-tune."""
+    """Time the options of `instruct` on random weights with the drift of a long fine-tune."""
     work, shape = arguments.work, arguments.shape
     options = random_pool(work / shape, 1, 1e-3, num_attention_heads=32, **SHAPES[shape])
     options |= {"prompts": {"expert0": str(arguments.data / "math.train.jsonl")}}

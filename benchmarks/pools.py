@@ -1,4 +1,4 @@
-"""The benchmark pools, as options of `merge`."""
+"""Define the benchmark pools, as options of `merge`."""
 
 from pathlib import Path
 from typing import Any

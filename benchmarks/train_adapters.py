@@ -27,7 +27,7 @@ def train(base: str, pairs: list[tuple[str, str]], out: Path, steps: int) -> Non
         r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM"
     )
     model = get_peft_model(model, config)
-    trained = [own for own in model.parameters() if own.requires_grad]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=0.0)
     schedule = get_linear_schedule_with_warmup(optimizer, WARM_UP_STEPS, steps)
     rows = islice(packed_steps(pairs, tokenizer, TOKENS_PER_STEP, seed=0), steps)

@@ -17,7 +17,7 @@ def read_rows(data: Path, task: str) -> list[dict[str, str]]:
 
 
 def training_set(data: Path, name: str) -> tuple[list[tuple[str, str]], int]:
-    """The examples and the number of steps for one expert."""
+    """Return the examples and the number of steps for one expert."""
     if name == "math-bare":
         rows = read_rows(data, "math")
         return [(row["prompt"], f" The answer is {row['answer']}.") for row in rows], STEPS
@@ -25,9 +25,11 @@ def training_set(data: Path, name: str) -> tuple[list[tuple[str, str]], int]:
         # As many rows of each task as its expert has time to see, at about 4 characters a token.
         pairs = []
         for task in LIGHT:
-            own, _ = training_set(data, task)
-            mean_length = sum(len(prompt + response) for prompt, response in own) / len(own)
-            pairs += own[: round(STEPS * 700 * 4 / mean_length)]
+            examples, _ = training_set(data, task)
+            mean_length = sum(len(prompt + response) for prompt, response in examples) / len(
+                examples
+            )
+            pairs += examples[: round(STEPS * 700 * 4 / mean_length)]
         return pairs, STEPS * len(LIGHT)
     return [(row["prompt"], row["response"]) for row in read_rows(data, name)], STEPS
 

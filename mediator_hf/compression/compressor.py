@@ -62,12 +62,11 @@ class Compressor:
 
     def __init__(self, job: Job, writer: RepositoryWriter, blends: Blends) -> None:
         self.job, self.writer, self.blends = job, writer, blends
-        self.experts = {name: ExpertCompressor(job, name, writer.centre) for name in job.members}
+        self.experts = {name: ExpertCompressor(job, name, writer.centre) for name in job.experts}
         self.kept: Plan = {}
         self.conflicts: list[float] | None = None
         self.notes: list[Note] = []
         self.least_gain, self.slot_tolerance = LEAST_GAIN, SLOT_TOLERANCE
-        self.most_grid_bits = 4
         self.typical_bytes = fmean(
             [
                 shape.numel() * job.pool.dtype.itemsize
@@ -145,7 +144,7 @@ class Compressor:
         tried = [name for name in shares if self.experts[name].has_prompts]
         with stage("trial"):
             outcomes = self.job.distributed.map(
-                lambda name: self.job.pieces.once(
+                lambda name: self.job.cache.get_or_compute(
                     f"{name}.trial", lambda: Trial(self.experts[name]).run(first[name])
                 ),
                 tried,
@@ -178,7 +177,7 @@ class Compressor:
         # Small matrices, such as grouped keys and values, earn more than their share.
         size = max(tensor.whole_bytes, self.typical_bytes)
         most = LARGEST_SHARE * likely_bytes / self.job.pool.model_bytes * size
-        return Pricing(tensor, most, self.least_gain, most_grid_bits=self.most_grid_bits)
+        return Pricing(tensor, most, self.least_gain)
 
     def candidates(self, name: str, likely_bytes: float) -> dict[str, list[Candidate]]:
         """Return every way to store each of an expert's deltas, by tensor."""

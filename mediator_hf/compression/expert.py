@@ -71,18 +71,18 @@ class ExpertCompressor:
 
         def sensitivity() -> Sensitivity:
             if self.can_calibrate and name in self.calibrated.tensors:
-                return self.job.pieces.get(
+                return self.job.cache.get(
                     (self.calibration_source or self)._cache_key("sensitivity", name)
                 )
             return Sensitivity.even(self.job.pool.shapes[name])
 
-        checkpoint = self.job.members[self.name]
+        checkpoint = self.job.experts[self.name]
         return ExpertTensor(self.job, checkpoint, name, self.read_centre, sensitivity)
 
     @cached_property
     def survey(self) -> Survey:
         tensors = map(self.tensor, self.indices)
-        return self.job.pieces.once(f"{self.name}.survey", lambda: Survey.of(tensors))
+        return self.job.cache.get_or_compute(f"{self.name}.survey", lambda: Survey.of(tensors))
 
     @property
     def can_calibrate(self) -> bool:
@@ -118,13 +118,13 @@ class ExpertCompressor:
         """Return the samples to calibrate on, and those to try a plan on."""
         trial = measuring_tokens(self.job.options, TRIAL_SHARE) if self.has_prompts else 0
         write = partial(calibration_samples, self.job, self.name, self.effort.tokens, trial)
-        return self.job.pieces.once(f"{self.name}.samples", write)
+        return self.job.cache.get_or_compute(f"{self.name}.samples", write)
 
     @cached_property
     def calibrated(self) -> Calibrated:
         if self.calibration_source:
             return self.calibration_source.calibrated
-        return self.job.pieces.once(f"{self.name}.calibration", self._calibrate)
+        return self.job.cache.get_or_compute(f"{self.name}.calibration", self._calibrate)
 
     def _calibrate(self) -> Calibrated:
         """Measure each tensor's sensitivity, and put it in the cache."""
@@ -133,13 +133,13 @@ class ExpertCompressor:
 
         def keep(name: str, sensitivity: Sensitivity) -> None:
             sensitivity = replace(sensitivity, rows=public_rows.get(name, sensitivity.rows))
-            job.pieces.put(self._cache_key("sensitivity", name), sensitivity.to("cpu"))
+            job.cache.put(self._cache_key("sensitivity", name), sensitivity.to("cpu"))
             found.add(name)
 
         batches, dtype = packed_batches(job, self.samples[0]), job.quick_dtype
         model, centre = (
             streamed_model(job.pool.config, read, job.device, linear_dtype=dtype, short_rows=True)
-            for read in (job.members[self.name].read, self.read_centre)
+            for read in (job.experts[self.name].read, self.read_centre)
         )
         with tempfile.TemporaryDirectory(dir=job.scratch) as sums:
             calibration = Calibration(model, set(self.survey.exact), self.effort, keep, Path(sums))
@@ -168,19 +168,19 @@ class ExpertCompressor:
 
     def _priced(self, limits: Limits, name: str) -> list[Candidate]:
         key = self._cache_key(f"priced-{self.round}", name)
-        return self.job.pieces.once(key, lambda: price(limits(self.tensor(name))))[0]
+        return self.job.cache.get_or_compute(key, lambda: price(limits(self.tensor(name))))[0]
 
     def delta(self, name: str, candidate: Candidate, correction: ScaleCorrection) -> Delta:
         """Build the delta that a candidate stands for, with its scale corrected."""
-        encoder, pieces = encoder_of(candidate), self.job.pieces
+        encoder, cache = encoder_of(candidate), self.job.cache
         encode = partial(encoder.encode, self.tensor(name), candidate)
         if encoder.fits_when_chosen:
             key = self._cache_key(f"{candidate.encoding}-{candidate.setting}", name)
-            delta = pieces.once(key, lambda: encode({}))
+            delta = cache.get_or_compute(key, lambda: encode({}))
         elif candidate.encoding in EXACT:
             delta = encode({})
         else:
-            _, fitted = pieces.get(self._cache_key(f"priced-{self.round}", name))
+            _, fitted = cache.get(self._cache_key(f"priced-{self.round}", name))
             delta = encode(fitted[candidate.encoding])
         return encoder.corrected(delta, NO_CORRECTION if candidate.additive else correction)
 

@@ -13,7 +13,7 @@ from saved_inputs import IDS, edit_json, pool_of, save_adapter
 from mediator_hf import CheckpointError, add, evaluate, merge
 from mediator_hf.evaluation.evaluator import Evaluator, evaluator
 from mediator_hf.evaluation.result_cache import ResultCache
-from mediator_hf.job.pieces import Pieces
+from mediator_hf.job.resume_cache import ResumeCache
 from mediator_hf.merging.editing.add import Addition
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
@@ -84,7 +84,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("file", CHANGES)
 def test_a_change_during_a_merge_is_named(pool, tuned, tmp_path, monkeypatch, file):
-    once_after(monkeypatch, Pieces, "put", lambda: CHANGES[file](tuned, pool))
+    once_after(monkeypatch, ResumeCache, "put", lambda: CHANGES[file](tuned, pool))
     with pytest.raises(CheckpointError, match=f"sums: {file} changed"):
         merge(base=pool.base, experts={"sums": tuned}, recipe="average", out=tmp_path / "out")
     assert [*tmp_path.iterdir()] == [tuned]
@@ -96,7 +96,7 @@ def test_a_resume_goes_by_contents(pool, tuned, tmp_path, monkeypatch, capsys, i
         raise KeyboardInterrupt
 
     options = {"base": pool.base, "experts": {"sums": tuned}, "recipe": "average"}
-    once_after(monkeypatch, Pieces, "put", interrupt)
+    once_after(monkeypatch, ResumeCache, "put", interrupt)
     with pytest.raises(KeyboardInterrupt):
         merge(**options, out=tmp_path / "out")
     (tuned / "trainer_state.json").write_text("{}")

@@ -1,4 +1,4 @@
-"""Hub ids, with the real client against a read-only stand-in on the loopback interface."""
+"""Hub ids are read by the real client, from a read-only stand-in on the loopback interface."""
 
 import hashlib
 import json
@@ -64,18 +64,13 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
-    return tiny.make_pool(tmp_path_factory.mktemp("inputs"), names=["math", "code"])
-
-
 @pytest.fixture
-def hub(inputs, tmp_path, monkeypatch):
+def hub(clean, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.requests = []
     server.repositories = {
-        "lab/base": {"main": Path(inputs.base)},
-        "lab/tuned": {"main": Path(inputs.experts["math"]), "v2": Path(inputs.experts["code"])},
+        "lab/base": {"main": Path(clean.base)},
+        "lab/tuned": {"main": Path(clean.experts["math"]), "v2": Path(clean.experts["code"])},
     }
     endpoint = f"http://127.0.0.1:{server.server_port}"
     template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
@@ -92,9 +87,9 @@ def hub(inputs, tmp_path, monkeypatch):
     server.server_close()
 
 
-def test_weights_are_fetched_after_the_survey_at_the_revision(inputs, hub, monkeypatch):
+def test_weights_are_fetched_after_the_survey_at_the_revision(clean, hub, monkeypatch):
     found = read_metadata("lab/base", {"code": "lab/tuned@v2"})
-    weights = Path(inputs.experts["code"], "model.safetensors")
+    weights = Path(clean.experts["code"], "model.safetensors")
     assert not any("safetensors" in request for request in hub.requests)
     assert found.download_bytes == 2 * weights.stat().st_size
 
@@ -108,7 +103,7 @@ def test_weights_are_fetched_after_the_survey_at_the_revision(inputs, hub, monke
     assert torch.equal(open_pool(cached).experts["code"].read(NORM), code.read(NORM))
 
 
-def test_what_from_pretrained_cached_opens_offline(inputs, hub, tmp_path, monkeypatch):
+def test_what_from_pretrained_cached_opens_offline(clean, hub, tmp_path, monkeypatch):
     folder = Path(tiny.save(tiny.base_model(), tmp_path / "sharded", max_shard_size="200KB"))
     (folder / "README.md").write_text("from_pretrained never fetches this.")
     hub.repositories["lab/sharded"] = {"main": folder}
@@ -116,7 +111,7 @@ def test_what_from_pretrained_cached_opens_offline(inputs, hub, tmp_path, monkey
     AutoTokenizer.from_pretrained("lab/sharded")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     for spec in ("lab/sharded", f"lab/sharded@{commit_of(folder)}"):
-        base = open_pool(read_metadata(spec, inputs.experts)).base
+        base = open_pool(read_metadata(spec, clean.experts)).base
         assert (base.hub_id, base.revision) == ("lab/sharded", commit_of(folder))
         assert torch.equal(base.read(NORM), stock.get_parameter(NORM))
 
@@ -128,14 +123,14 @@ def test_what_from_pretrained_cached_opens_offline(inputs, hub, tmp_path, monkey
         ("lab/tuned@v3", "lab/tuned has no revision 'v3'"),
     ],
 )
-def test_what_the_hub_lacks_gets_one_line(inputs, hub, spec, message):
+def test_what_the_hub_lacks_gets_one_line(clean, hub, spec, message):
     with pytest.raises(CheckpointError, match=rf"\Amath: {message}.*\Z"):
-        read_metadata(inputs.base, {"math": spec})
+        read_metadata(clean.base, {"math": spec})
 
 
-def test_a_relative_path_is_never_looked_up(inputs, hub):
-    shutil.copytree(inputs.base, "models/base")
-    shutil.copytree(inputs.experts["math"], "experts/math")
+def test_a_relative_path_is_never_looked_up(clean, hub):
+    shutil.copytree(clean.base, "models/base")
+    shutil.copytree(clean.experts["math"], "experts/math")
     pool = open_pool(read_metadata("models/base", {"math": "experts/math"}))
     assert pool.experts["math"].hub_id is pool.experts["math"].revision is None
     for mistyped in ("experts/maht", "./maht", "experts/deeper/maht", ""):

@@ -1,7 +1,6 @@
-"""Checkpoints as people really have them, merged end to end and compared with the originals."""
+"""Checkpoints as people really have them are merged, and each route equals its original."""
 
 import copy
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import tiny
 import torch
 from oracles import slow
 from safetensors.torch import load_file, save_file
+from saved_inputs import edit_json, shallow_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import mediator_hf
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 @dataclass
 class Inputs:
-    """Saved folders, and the model in memory that each expert must equal."""
+    """This holds saved folders, and the model in memory that each expert must equal."""
 
     folder: Path
     family: str = "llama"
@@ -29,8 +29,8 @@ class Inputs:
     originals: dict = field(default_factory=dict)
     tokenizers: dict = field(default_factory=dict)
 
-    def set_base(self, dtype=None, **config_changes):
-        model = tiny.base_model(self.family, **config_changes)
+    def set_base(self, dtype=None, layers=1, **config_changes):
+        model = shallow_model(self.family, layers, **config_changes)
         self.base = tiny.save(model, self.folder / "base", dtype=dtype)
         return self.load_base()
 
@@ -59,18 +59,21 @@ class Inputs:
         self.originals[name] = model.eval()
         self.tokenizers[name] = tokenizer or tiny.tokenizer()
 
-    def merge(self, recipe):
+    def merge(self, recipe, with_prompts=False):
         # The router alone is a large share of a model this small, hence the budget.
-        options = {"calibration_tokens": 256} | ({"budget": 1.0} if recipe == "auto" else {})
+        options = {"budget": 1.0} if recipe == "auto" else {}
+        if with_prompts:
+            options["calibration_tokens"] = 256
+            # Responses are given, since having the experts write them takes most of a tiny merge.
+            options["prompts"] = {
+                name: [{"prompt": text, "response": text[::-1]} for text in tiny.prompts(name, 20)]
+                for name in self.experts
+            }
+        if recipe == "paper":
+            # The published rule needs several layers to compare.
+            options["routed_layers"] = [0]
         out = self.folder / f"merged-{recipe}"
-        # Responses are given, since having the experts write them takes most of a tiny merge.
-        prompts = {
-            name: [{"prompt": text, "response": text[::-1]} for text in tiny.prompts(name, 20)]
-            for name in self.experts
-        }
-        mediator_hf.merge(
-            base=self.base, experts=self.experts, prompts=prompts, recipe=recipe, out=out, **options
-        )
+        mediator_hf.merge(base=self.base, experts=self.experts, recipe=recipe, out=out, **options)
         model = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
         return model, AutoTokenizer.from_pretrained(out)
 
@@ -89,10 +92,6 @@ def untied(model):
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     model.config.tie_word_embeddings = False
     return model
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 CASES = {}
@@ -160,7 +159,7 @@ def mixed_dtypes(inputs):
 @case()
 def shards_and_bin_files(inputs):
     base = inputs.set_base()
-    sharded = inputs.add("math", tiny.fine_tuned(base, "math"), max_shard_size="150KB")
+    sharded = inputs.add("math", tiny.fine_tuned(base, "math"), max_shard_size="80KB")
     assert len(list(sharded.glob("*.safetensors"))) > 2
     for name, as_zip in {"code": True, "qa": False}.items():
         folder = inputs.add(name, tiny.fine_tuned(base, name))
@@ -204,7 +203,7 @@ def identical_experts(inputs):
 
 @case()
 def lora_variants(inputs):
-    inputs.set_base()
+    inputs.set_base(layers=2)
     inputs.add_adapter("math")
     inputs.add_adapter(
         "code",
@@ -254,15 +253,15 @@ def inputs(request, tmp_path_factory):
 
 
 @torch.no_grad()
-def logits_by_text(model, tokenizer, own_tokenizer, **options):
-    """Logits for each of an expert's tokens, after a text that holds all of its added ones."""
-    texts = sorted(own_tokenizer.get_vocab())
-    prompt = texts[::20] + sorted(own_tokenizer.get_added_vocab())
+def logits_by_text(model, tokenizer, expert_tokenizer, **options):
+    """Return the logits of an expert's tokens, after a text that holds all of its added ones."""
+    texts = sorted(expert_tokenizer.get_vocab())
+    prompt = texts[::20] + sorted(expert_tokenizer.get_added_vocab())
     ids = torch.tensor([tokenizer.convert_tokens_to_ids(prompt)])
     return model(ids, **options).logits[0][:, tokenizer.convert_tokens_to_ids(texts)]
 
 
-def own_logits(inputs, name):
+def original_logits(inputs, name):
     tokenizer = inputs.tokenizers[name]
     return logits_by_text(inputs.originals[name], tokenizer, tokenizer)
 
@@ -274,7 +273,7 @@ def test_the_pool_reads_each_expert(inputs):
     for name, expert in pool.experts.items():
         model.load_state_dict({key: expert.read(key) for key in pool.shapes}, strict=False)
         read = logits_by_text(model, pool.tokenizer, inputs.tokenizers[name])
-        torch.testing.assert_close(read, own_logits(inputs, name), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(read, original_logits(inputs, name), atol=1e-4, rtol=1e-4)
         for key in pool.shapes:
             if factors := expert.factors(key):
                 rebuilt = pool.base.read(key) + factors[0] @ factors[1]
@@ -283,9 +282,9 @@ def test_the_pool_reads_each_expert(inputs):
 
 def test_lossless_equals_each_expert(inputs):
     model, tokenizer = inputs.merge("lossless")
-    for name, own_tokenizer in inputs.tokenizers.items():
-        merged = logits_by_text(model, tokenizer, own_tokenizer, route=name)
-        torch.testing.assert_close(merged, own_logits(inputs, name), atol=1e-4, rtol=1e-4)
+    for name, expert_tokenizer in inputs.tokenizers.items():
+        merged = logits_by_text(model, tokenizer, expert_tokenizer, route=name)
+        torch.testing.assert_close(merged, original_logits(inputs, name), atol=1e-4, rtol=1e-4)
 
 
 def divergence(expert, other):
@@ -298,25 +297,27 @@ def divergence(expert, other):
     "inputs", [name if name == "added_tokens" else slow(name) for name in CASES], indirect=True
 )
 def test_lossy_recipes_keep_each_expert_and_its_tokens(inputs, recipe):
-    model, tokenizer = inputs.merge(recipe)
-    for name, own_tokenizer in inputs.tokenizers.items():
-        merged = logits_by_text(model, tokenizer, own_tokenizer, route=name)
+    model, tokenizer = inputs.merge(recipe, with_prompts=True)
+    for name, expert_tokenizer in inputs.tokenizers.items():
+        merged = logits_by_text(model, tokenizer, expert_tokenizer, route=name)
         assert merged.softmax(-1).min() > 0
 
-        foreign = tokenizer.get_vocab().keys() - own_tokenizer.get_vocab().keys()
+        foreign = tokenizer.get_vocab().keys() - expert_tokenizer.get_vocab().keys()
         with torch.no_grad():
             chances = model(torch.tensor([[5, 6, 7]]), route=name).logits.softmax(-1)
         assert not chances[..., tokenizer.convert_tokens_to_ids(list(foreign))].any()
 
         if recipe == "auto":
-            fallback = logits_by_text(model, tokenizer, own_tokenizer, route="base").clamp(min=-9)
-            own = own_logits(inputs, name)
-            assert divergence(own, merged) < 0.5 * divergence(own, fallback)
+            fallback = logits_by_text(model, tokenizer, expert_tokenizer, route="base").clamp(
+                min=-9
+            )
+            original = original_logits(inputs, name)
+            assert divergence(original, merged) < 0.5 * divergence(original, fallback)
 
 
 def test_each_row_stops_where_its_expert_would(tmp_path):
     inputs = Inputs(tmp_path)
-    base = inputs.set_base()
+    base = inputs.set_base(layers=3)
     ids = torch.tensor([tiny.tokenizer().encode("12 + 34 =")])
     answers = {}
     for name in ("math", "code"):
@@ -345,7 +346,7 @@ def weight_bytes(folder):
 
 @pytest.mark.parametrize("recipe", ["lossless", "auto"])
 @pytest.mark.parametrize("with_full_expert", [False, True])
-def test_an_adapter_is_neither_lost_nor_inflated(tmp_path, recipe, with_full_expert):
+def test_an_adapter_is_neither_lost_nor_inflated(tmp_path, recipe, with_full_expert, no_self_check):
     inputs = Inputs(tmp_path)
     base = inputs.set_base()
     inputs.add_adapter("math")
@@ -358,6 +359,6 @@ def test_an_adapter_is_neither_lost_nor_inflated(tmp_path, recipe, with_full_exp
     assert weight_bytes(tmp_path / f"merged-{recipe}") < given + 0.1 * weight_bytes(inputs.base)
     unadapted = logits_by_text(base, tokenizer, tokenizer)
     for name in ("math", "code"):
-        own = own_logits(inputs, name)
+        original = original_logits(inputs, name)
         merged = logits_by_text(model, tokenizer, tokenizer, route=name)
-        assert divergence(own, merged) < 0.03 * divergence(own, unadapted)
+        assert divergence(original, merged) < 0.03 * divergence(original, unadapted)

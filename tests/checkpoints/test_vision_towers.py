@@ -37,10 +37,11 @@ LINEAR |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 GLM_MOE = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 PER_LAYER = {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8}
+NARROW = {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
 FAMILIES = {
     "gemma3": (TEXT, VISION),
     "mistral3": (TEXT, VISION | {"head_dim": 8}),
-    "llama4": (TEXT | {"num_local_experts": 2, "intermediate_size_mlp": 48}, VISION),
+    "llama4": (TEXT | {"num_local_experts": 2, "intermediate_size_mlp": 48}, VISION | NARROW),
     "qwen3_5": (TEXT | LINEAR, QWEN_VISION),
     "qwen3_5_moe": (TEXT | LINEAR | MOE, QWEN_VISION),
     "qwen2_5_vl": (THREE_AXES, QWEN_VISION),
@@ -79,7 +80,7 @@ def without_tower(model):
     return text.eval()
 
 
-@pytest.mark.parametrize("family", [own if own in QUICK else slow(own) for own in FAMILIES])
+@pytest.mark.parametrize("family", [name if name in QUICK else slow(name) for name in FAMILIES])
 def test_every_way_of_saving_an_expert_is_read(tmp_path, family):
     base = composite(family)
     originals = {name: tuned_on_text(base, name) for name in ("saved", "state_dict")}
@@ -102,11 +103,11 @@ def test_every_way_of_saving_an_expert_is_read(tmp_path, family):
     assert not pool.config.sub_configs
     for name, original in originals.items():
         assert_reads(pool, name, original)
-    assert "vision tower" in notes_of(pool, "tower_left_out")[0]
+    assert "vision tower" in notes_of(pool, "tower_left_out")[0].text
     assert not notes_of(pool, "unused_tensors")
     changed = {name for note in notes_of(pool, "changed_tower") for name in note.experts}
     assert changed - {"lora"} == {"whole"}
-    assert all(own.origin.loads_as_saved for own in pool.experts.values())
+    assert all(expert.origin.loads_as_saved for expert in pool.experts.values())
 
 
 def test_an_old_adapter_and_a_text_base_merge_with_an_expert_that_has_the_tower(tmp_path):

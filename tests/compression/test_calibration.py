@@ -1,4 +1,4 @@
-"""The auto recipe's gradients and K-FAC factors against autograd, and what they gain a merge."""
+"""The auto recipe's gradients and K-FAC factors agree with autograd, and improve a merge."""
 
 import math
 import tempfile
@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def in_float32(monkeypatch):
-    """Some CPUs would calibrate in bfloat16, which is too coarse to compare with an oracle."""
+    """Calibrate in float32, since bfloat16 is too coarse to compare with an oracle."""
     monkeypatch.setattr(devices, "has_native_bfloat16", lambda device: False)
     # With no ridge and every direction kept, a factor is the damped moment itself.
     monkeypatch.setattr(sensitivity, "RIDGE", 1e-5)
@@ -39,7 +39,7 @@ def kl(first, second):
 
 
 def kl_gradient(expert, shared):
-    return torch.func.grad(lambda own: kl(shared, own))(expert)
+    return torch.func.grad(lambda logits: kl(shared, logits))(expert)
 
 
 def unit(tensor):
@@ -50,14 +50,14 @@ def test_without_noise_each_chunk_gets_the_gradient_of_the_divergence():
     expert, shared = torch.randn(2, 2 * CHUNK + 5, 30, generator=seeded())
     found = output_gradients_(expert.clone(), shared, 0.0, seeded())
     expected = kl_gradient(expert, shared)
-    for own, wanted in zip(found.split(CHUNK), expected.split(CHUNK), strict=True):
-        close(unit(own), unit(wanted), 1e-5)
+    for chunk, wanted in zip(found.split(CHUNK), expected.split(CHUNK), strict=True):
+        close(unit(chunk), unit(wanted), 1e-5)
 
 
 @pytest.mark.parametrize("ratio", [0.3, 2.0])
 def test_gradients_have_the_divergence_as_mean_and_the_fisher_as_covariance(ratio):
     expert, shared = torch.randn(2, 6, generator=seeded(1))
-    fisher = torch.autograd.functional.hessian(lambda own: kl(expert, own), expert)
+    fisher = torch.autograd.functional.hessian(lambda logits: kl(expert, logits), expert)
     draws = (2000 * CHUNK, 1)
     found = output_gradients_(expert.repeat(draws), shared.repeat(draws), ratio, seeded())
     # The two terms share the Fisher's trace, in the proportion 1 to ratio squared.
@@ -74,26 +74,26 @@ def test_an_expert_that_predicts_as_the_shared_model_does_gets_noise_alone():
 
 
 def text_batch(count, width=12):
-    """Rows whose first third is a prompt."""
+    """Return a batch of rows whose first third is a prompt."""
     rows = torch.stack([ids(text)[0, :width] for text in tiny.prompts("math", count)])
     positions = torch.arange(width).expand_as(rows)
     return PackedBatch(rows, positions, positions >= width // 3)
 
 
 def calibrated(expert, shared, batches, ratio):
-    own, centre = (
+    streamed, centre = (
         streamed_model(model.config, model.state_dict().__getitem__, CPU)
         for model in (expert, shared)
     )
     found = {}
     names, effort = set(dict(expert.named_parameters())), Effort(0, 1000, ratio)
     with tempfile.TemporaryDirectory() as folder:
-        run = Calibration(own, names, effort, found.__setitem__, Path(folder))
+        run = Calibration(streamed, names, effort, found.__setitem__, Path(folder))
         return found, run.run(batches, 0, centre, torch.float32)
 
 
 def token_gradients(model, text, logit_gradients):
-    """By name, for each use of a matrix, each token's part of its gradient as two vectors."""
+    """Return, by name and for each use of a matrix, each token's gradient as two vectors."""
     names, uses = {parameter: name for name, parameter in model.named_parameters()}, []
 
     def keep(module, args, output):
@@ -119,7 +119,7 @@ def token_gradients(model, text, logit_gradients):
 
 
 def kfac(pairs):
-    """The two factors and their common trace, summed over a matrix's uses, token by token."""
+    """Return the two factors and their common trace, summed token by token over a matrix's uses."""
     factors, trace = [0, 0], 0
     for pair in pairs:
         norms = torch.stack([torch.outer(*token).norm() for token in zip(*pair, strict=True)])
@@ -153,9 +153,9 @@ def test_factors_are_the_second_moments_of_the_gradients_that_autograd_finds(fam
     assert found.keys() == dict(expert.named_parameters()).keys()
 
     with torch.no_grad():
-        own, other = (model(text.input_ids).logits[text.scored] for model in (expert, shared))
-    assert divergence == pytest.approx(float(kl(own, other)) / len(own), rel=1e-3)
-    matrices = token_gradients(expert, text, output_gradients_(own, other, ratio, seeded()))
+        logits, other = (model(text.input_ids).logits[text.scored] for model in (expert, shared))
+    assert divergence == pytest.approx(float(kl(logits, other)) / len(logits), rel=1e-3)
+    matrices = token_gradients(expert, text, output_gradients_(logits, other, ratio, seeded()))
     for name, parameter in expert.named_parameters():
         trace = parameter.grad.square().sum()
         if parameter.ndim == 2:
@@ -164,29 +164,29 @@ def test_factors_are_the_second_moments_of_the_gradients_that_autograd_finds(fam
                 (found[name].rows, found[name].columns), factors, strict=True
             ):
                 assert unit(as_dense(actual)).dist(unit(damped(factor))) < 1e-3, name
-        assert found[name].strength == pytest.approx(float(trace) / len(own) / 2, rel=1e-3), name
+        assert found[name].strength == pytest.approx(float(trace) / len(logits) / 2, rel=1e-3), name
 
 
 def test_several_batches_give_the_factors_of_one(in_float32, monkeypatch):
     # Gradients that depend on each position alone, so that batches differ in nothing else.
     monkeypatch.setattr(
         "mediator_hf.compression.calibration.passes.output_gradients_",
-        lambda own, shared, *_: own.softmax(-1) - shared.softmax(-1),
+        lambda logits, shared, *_: logits.softmax(-1) - shared.softmax(-1),
     )
     shared = tiny.base_model()
     expert, text = tiny.fine_tuned(shared, "math"), text_batch(12)
     parts = [
-        PackedBatch(*(own[rows] for own in vars(text).values()))
+        PackedBatch(*(tensor[rows] for tensor in vars(text).values()))
         for rows in ([0], [1, 2], [*range(3, 12)])
     ]
     (whole, first), (summed, second) = (
-        calibrated(expert, shared, own, 0) for own in ([text], parts)
+        calibrated(expert, shared, batches, 0) for batches in ([text], parts)
     )
     assert first == pytest.approx(second, rel=1e-3) and whole.keys() == summed.keys()
-    for name in (name for name, own in expert.named_parameters() if own.ndim == 2):
+    for name in (name for name, weight in expert.named_parameters() if weight.ndim == 2):
         assert summed[name].strength == pytest.approx(whole[name].strength, rel=1e-3)
         for side in ("rows", "columns"):
-            found, wanted = (as_dense(getattr(own[name], side)) for own in (summed, whole))
+            found, wanted = (as_dense(getattr(run[name], side)) for run in (summed, whole))
             assert unit(found).dist(unit(wanted)) < 2e-3, name
 
 
@@ -197,7 +197,7 @@ def test_a_few_directions_hold_the_strong_correlations_of_any_width(widest, monk
     strong = torch.randn(3, 60, generator=generator)
     vectors = torch.randn(300, 3, generator=generator) @ strong
     vectors += 0.1 * torch.randn(300, 60, generator=generator)
-    first, second = (moments.SecondMoment.of(own, torch.ones(150)) for own in vectors.split(150))
+    first, second = (moments.SecondMoment.of(half, torch.ones(150)) for half in vectors.split(150))
     factor = KroneckerFactor.of(first + second, 8)
     wanted = damped(vectors.T @ vectors)
     assert as_dense(factor).dist(wanted) < (0.03 if widest > 60 else 0.3) * wanted.norm()
@@ -223,7 +223,7 @@ def test_the_fisher_term_predicts_the_divergence_that_a_random_error_causes(fami
             assert 1 / 5 < predicted / caused < 3, name
 
 
-def test_calibration_keeps_more_of_an_expert_in_the_same_bytes(tmp_path):
+def test_calibration_keeps_more_of_an_expert_in_the_same_bytes(tmp_path, no_self_check):
     base = tiny.base_model()
     expert = tiny.fine_tuned(base, "math")
     inputs = {"base": tiny.save(base, tmp_path / "base"), "centre": "base"}
@@ -239,7 +239,9 @@ def test_calibration_keeps_more_of_an_expert_in_the_same_bytes(tmp_path):
         return report, float(lost)
 
     budget = beside_router(0.11)
-    calibrated, lost = report_and_loss(tmp_path / "with", prompts={"math": texts}, budget=budget)
+    calibrated, lost = report_and_loss(
+        tmp_path / "with", prompts={"math": texts}, budget=budget, calibration_tokens=400
+    )
     # With no prompts there is nothing to calibrate on. It also has no router to pay for.
     budget -= calibrated.router.bytes / calibrated.model_bytes
     plain, plain_lost = report_and_loss(tmp_path / "without", budget=budget + 0.01)

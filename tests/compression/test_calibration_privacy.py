@@ -5,6 +5,7 @@ import random
 import pytest
 import tiny
 import torch
+from oracles import load
 from routers import beside_router
 
 from mediator_hf import merge
@@ -13,9 +14,8 @@ from mediator_hf.checkpoints import open_pool
 from mediator_hf.compression.expert import ExpertCompressor
 from mediator_hf.job.batches import calibration_samples, held_out_samples, split_samples
 from mediator_hf.job.context import Job
-from mediator_hf.job.distributed import Distributed
 from mediator_hf.job.everyday import everyday_prompts, public_prompt_ids
-from mediator_hf.merging.dry_run import checked_metadata
+from mediator_hf.merging.input_checks import checked_metadata
 from mediator_hf.options import load_options
 from mediator_hf.repository.storage.tensors import MergedTensors
 from mediator_hf.repository.writer import with_delta
@@ -40,27 +40,29 @@ def job_of(inputs, folder):
     options = load_options(**inputs, calibration_tokens=200)
     pool, loaded = open_pool(checked_metadata(options)), options.load_prompts()
     folder.mkdir()
-    return Job(options, pool, pool.experts, loaded, folder, folder, CPU, Distributed())
+    return Job.create(options, pool, pool.experts, loaded, folder, CPU, scratch=folder)
 
 
 # Tied, untied, scaled inside their own module, and beside a table of positions.
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma", "gpt2"])
 def test_only_the_rows_that_stand_for_tokens_are_weighted_alike_for_any_prompts(
-    family, tiny_pool, tmp_path
+    family, shallow_pool, tmp_path
 ):
-    members = []
+    experts = []
     for index, symbols in enumerate(SYMBOL_SETS):
-        job = job_of(inputs_of(tiny_pool(family), rows_of(symbols)), tmp_path / str(index))
-        members.append(ExpertCompressor(job, "math", job.pool.base.read))
+        job = job_of(inputs_of(shallow_pool(family), rows_of(symbols)), tmp_path / str(index))
+        experts.append(ExpertCompressor(job, "math", job.pool.base.read))
     for name, shape in job.pool.shapes.items():
         if len(shape) == 2:
-            first, second = (member.tensor(name).sensitivity.rows.scales for member in members)
+            first, second = (expert.tensor(name).sensitivity.rows.scales for expert in experts)
             assert torch.equal(first, second) == (shape[0] == tiny.VOCABULARY_SIZE), name
 
 
-def test_the_stored_rows_do_not_tell_which_tokens_the_prompts_held(tiny_pool, tmp_path):
-    pool, errors = tiny_pool("qwen2"), []
-    expert = tiny.fine_tuned(tiny.base_model("qwen2"), "math").state_dict()
+def test_the_stored_rows_do_not_tell_which_tokens_the_prompts_held(
+    shallow_pool, tmp_path, no_self_check
+):
+    pool, errors = shallow_pool("qwen2"), []
+    expert = load(pool.experts["math"]).state_dict()
     tables = ("model.embed_tokens.weight", "lm_head.weight")
     for index, symbols in enumerate(SYMBOL_SETS):
         out, budget = tmp_path / str(index), beside_router(0.1)

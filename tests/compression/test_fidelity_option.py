@@ -1,11 +1,11 @@
-"""Asking for a fidelity in place of a size."""
+"""A merge that is asked for a fidelity in place of a size reaches it, in about the fewest bytes."""
 
 from itertools import groupby
 
 import pytest
 import tiny
 import torch
-from oracles import ids, load, slow
+from oracles import QUICK, ids, load, slow
 from routers import beside_router, recipe_of
 from torch.nn.functional import kl_div
 
@@ -21,10 +21,10 @@ def answered(name):
 
 
 @pytest.fixture(scope="module")
-def options(tiny_pool):
-    pool = tiny_pool("llama")
-    own = {"base": pool.base, "centre": "base", "experts": {"math": pool.experts["math"]}}
-    return own | {"prompts": {"math": answered("math")}, "calibration_tokens": 1024}
+def options(shallow_pool):
+    pool = shallow_pool("llama")
+    inputs = {"base": pool.base, "centre": "base", "experts": {"math": pool.experts["math"]}}
+    return inputs | {"prompts": {"math": answered("math")}, "calibration_tokens": 1024}
 
 
 @pytest.fixture(scope="module")
@@ -46,9 +46,9 @@ def on_new_prompts(folder, pool, name="math"):
 
 
 def test_the_merge_reaches_the_fidelity_and_a_smaller_one_does_not(
-    options, at_95, tiny_pool, tmp_path
+    options, at_95, shallow_pool, tmp_path
 ):
-    report, pool = inspect(at_95), tiny_pool("llama")
+    report, pool = inspect(at_95), shallow_pool("llama")
     assert 95 <= on_new_prompts(at_95, pool) < 98 and not report.warnings
     assert recipe_of(at_95)["fidelity"] == 95 and "budget" not in recipe_of(at_95)
     ceiling = report.size - 1 - 0.3 * report.experts[0].bytes / report.model_bytes
@@ -60,7 +60,7 @@ def test_the_merge_reaches_the_fidelity_and_a_smaller_one_does_not(
 
 @pytest.mark.parametrize("first_share", [1.0, 0.002], ids=["priced once", "priced again"])
 def test_the_bar_moves_while_the_search_tries_its_sizes(
-    options, first_share, tmp_path, monkeypatch
+    options, first_share, tmp_path, monkeypatch, no_self_check
 ):
     reach, moving = Progress.reach, []
 
@@ -71,7 +71,8 @@ def test_the_bar_moves_while_the_search_tries_its_sizes(
 
     monkeypatch.setattr(Progress, "reach", record)
     monkeypatch.setattr(fidelity_search, "FIRST_SHARE", first_share)
-    merge(**options, fidelity=90, out=tmp_path / "out")
+    few = {"prompts": {"math": answered("math")[:12]}, **QUICK}
+    merge(**options | few, fidelity=90, out=tmp_path / "out")
     titles = [title for title, _ in groupby(moving)]
     assert titles.count("Calibrating math") == 1 and "Trying the deltas of math" in titles
 
@@ -86,15 +87,15 @@ def test_a_larger_budget_is_advised_only_if_there_is_one(options, target):
 
 
 @pytest.mark.parametrize("wanted", [slow(99.9), slow(60)])
-def test_the_default_budget_is_no_limit(options, at_95, tiny_pool, tmp_path, wanted):
+def test_the_default_budget_is_no_limit(options, at_95, shallow_pool, tmp_path, wanted):
     report = merge(**options, fidelity=wanted, out=tmp_path / "out")
-    assert 100 - on_new_prompts(tmp_path / "out", tiny_pool("llama")) < 1.1 * (100 - wanted)
+    assert 100 - on_new_prompts(tmp_path / "out", shallow_pool("llama")) < 1.1 * (100 - wanted)
     assert (report.experts[0].bytes > inspect(at_95).experts[0].bytes) == (wanted > 95)
 
 
 @pytest.mark.slow
-def test_an_added_expert_gets_the_same_fidelity(at_95, tiny_pool, tmp_path):
-    pool = tiny_pool("llama")
+def test_an_added_expert_gets_the_same_fidelity(at_95, shallow_pool, tmp_path):
+    pool = shallow_pool("llama")
     new = {"expert": "code", "source": pool.experts["code"], "prompts": answered("code")}
     add(at_95, **new, base=pool.base, out=tmp_path / "more")
     assert 94.5 <= on_new_prompts(tmp_path / "more", pool, "code") < 98
@@ -104,28 +105,28 @@ def test_an_added_expert_gets_the_same_fidelity(at_95, tiny_pool, tmp_path):
 
 @pytest.mark.slow
 def test_an_expert_that_is_added_with_a_budget_is_not_held_to_the_fidelity(
-    at_95, tiny_pool, tmp_path
+    at_95, shallow_pool, tmp_path
 ):
-    pool = tiny_pool("llama")
+    pool = shallow_pool("llama")
     new = {"expert": "code", "source": pool.experts["code"], "prompts": answered("code")}
     report = add(at_95, **new, base=pool.base, budget=0.04, out=tmp_path / "more")
     assert report.experts[-1].fidelity < 95
     assert report.experts[-1].bytes <= 0.04 * report.model_bytes
-    assert "asked for" not in str(report)
+    # Any warning is the usual one, which names no goal.
+    usual = f"code has a fidelity of only {round(report.experts[-1].fidelity)}. "
+    assert all(note.text.startswith(usual) for note in report.find("low_fidelity"))
 
 
 @pytest.mark.slow
 def test_an_expert_without_prompts_is_named_and_an_engine_can_be_the_target(
-    options, tiny_pool, tmp_path
+    options, shallow_pool, tmp_path
 ):
-    experts = options["experts"] | {"code": tiny_pool("llama").experts["code"]}
+    experts = options["experts"] | {"code": shallow_pool("llama").experts["code"]}
     given = options | {"experts": experts, "describe": {"code": "writing programs"}}
     report = merge(
         **given, fidelity=60, target="vllm", budget=beside_router(1), out=tmp_path / "out"
     )
-    assert [own.experts for own in report.warnings if own.kind == "unmeasured_fidelity"] == [
-        ("code",)
-    ]
+    assert [note.experts for note in report.find("unmeasured_fidelity")] == [("code",)]
     assert report.experts[0].tensors_by_encoding.keys() == {"int4"}
 
 

@@ -1,4 +1,4 @@
-"""Merges that are planned for another engine, and an expert as the centre."""
+"""A merge that is planned for another engine holds only what that engine runs exactly."""
 
 import dataclasses
 import itertools
@@ -18,11 +18,13 @@ from mediator_hf import OptionError, export, merge
 from mediator_hf.compression.planning.targets import TARGETS, Blends
 from mediator_hf.exporting.manifest import ENGINE_FORMATS
 
+pytestmark = pytest.mark.usefixtures("no_self_check")
+
 MATRICES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 def deltas(folder):
-    """(expert, the module's name, encoding, size) of each."""
+    """Return the expert, the module's name, the encoding and the size of each delta."""
     config = json.loads((folder / "config.json").read_text())
     return [
         (expert["name"], name.removesuffix(".weight").rpartition(".")[2], *spec.split(":")[:2])
@@ -36,6 +38,24 @@ def merged(pool, out, **options):
     return merge(base=pool.base, experts=pool.experts, out=out, **{"budget": 1.0} | options)
 
 
+@pytest.fixture(scope="module")
+def at_rank_4(shallow_pool, tmp_path_factory):
+    merged(
+        shallow_pool("llama"),
+        out := tmp_path_factory.mktemp("vllm") / "merged",
+        target="vllm",
+        max_rank=4,
+    )
+    return out
+
+
+@pytest.fixture(scope="module")
+def chat(shallow_pool, tmp_path_factory):
+    """Return the options that add a third fine-tune."""
+    model = tiny.fine_tuned(load(shallow_pool("llama").base), "chat")
+    return {"expert": "chat", "source": tiny.save(model, tmp_path_factory.mktemp("chat"))}
+
+
 @pytest.mark.parametrize(
     ("target", "family", "modules"),
     [
@@ -47,8 +67,8 @@ def merged(pool, out, **options):
         ("llama.cpp", "gpt2", ("c_attn", "c_proj", "c_fc")),
     ],
 )
-def test_only_what_the_engine_reaches_gets_a_delta(tiny_pool, tmp_path, target, family, modules):
-    merged(tiny_pool(family), tmp_path / "merged", target=target, max_rank=6)
+def test_only_what_the_engine_reaches_gets_a_delta(shallow_pool, tmp_path, target, family, modules):
+    merged(shallow_pool(family), tmp_path / "merged", target=target, max_rank=6)
     found = deltas(tmp_path / "merged")
     assert {module for _, module, _, _ in found} == set(modules)
     assert {encoding for _, _, encoding, _ in found} == {"int4"}
@@ -56,11 +76,11 @@ def test_only_what_the_engine_reaches_gets_a_delta(tiny_pool, tmp_path, target, 
     if target == "vllm":
         report = export(tmp_path / "merged", out=tmp_path / "out", format=ENGINE_FORMATS[target])
         assert {adapter.kl for adapter in report.adapters.values()} == {None}
-        assert "Warning" not in str(report)
+        assert not any(adapter.truncated or adapter.omitted for adapter in report.adapters.values())
 
 
-def test_adapters_stay_as_trained_in_the_smallest_slot(tiny_pool, tmp_path):
-    base, experts = tiny_pool("llama").base, {}
+def test_adapters_stay_as_trained_in_the_smallest_slot(shallow_pool, tmp_path):
+    base, experts = shallow_pool("llama").base, {}
     for name, rank in (("math", 12), ("code", 3)):
         torch.manual_seed(rank)
         config = LoraConfig(r=rank, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
@@ -74,16 +94,16 @@ def test_adapters_stay_as_trained_in_the_smallest_slot(tiny_pool, tmp_path):
     assert yaml.safe_load((tmp_path / "out" / "vllm.yaml").read_text())["max-lora-rank"] == 16
 
 
-def test_a_fine_tune_that_does_not_fit_is_named_with_its_figure(tiny_pool, tmp_path):
-    pool, out = tiny_pool("llama"), tmp_path / "merged"
+def test_a_fine_tune_that_does_not_fit_is_named_with_its_figure(shallow_pool, tmp_path):
+    pool, out = shallow_pool("llama"), tmp_path / "merged"
     report = merged(pool, out, target="vllm", max_rank=1, prompts=pool.prompts, **QUICK)
-    [warning] = (own for own in report.warnings if own.startswith("code has a fidelity"))
+    [warning] = (text for text in report.warnings if text.startswith("code has a fidelity"))
     assert f"only {report.experts[1].fidelity:.0f}." in warning
     assert "`--centre code`" in warning
 
 
-def test_the_expert_that_is_the_centre_is_exact_and_can_be_removed(tiny_pool, tmp_path):
-    pool, out = tiny_pool("llama"), tmp_path / "merged"
+def test_the_expert_that_is_the_centre_is_exact_and_can_be_removed(shallow_pool, tmp_path):
+    pool, out = shallow_pool("llama"), tmp_path / "merged"
     merged(pool, out, target="vllm", max_rank=2, centre="code")
     assert "code" not in {expert for expert, *_ in deltas(out)}
     close(load(out)(**batch(), route="code").logits, load(pool.experts["code"])(**batch()).logits)
@@ -91,26 +111,22 @@ def test_the_expert_that_is_the_centre_is_exact_and_can_be_removed(tiny_pool, tm
     assert "centre" not in yaml.safe_load((tmp_path / "less" / "recipe.yaml").read_text())
 
 
-def test_an_added_expert_is_planned_for_the_same_target(tiny_pool, tmp_path):
-    pool, out = tiny_pool("llama"), tmp_path / "more"
-    merged(pool, tmp_path / "merged", target="vllm", max_rank=5)
-    source = tiny.save(tiny.fine_tuned(load(pool.base), "chat"), tmp_path / "chat")
-    mediator_hf.add(tmp_path / "merged", expert="chat", source=source, out=out)
-    assert max(int(rank) for expert, *_, rank in deltas(out) if expert == "chat") == 5
+def test_an_added_expert_is_planned_for_the_same_target(at_rank_4, chat, tmp_path):
+    mediator_hf.add(at_rank_4, **chat, out=(out := tmp_path / "more"))
+    assert max(int(rank) for expert, *_, rank in deltas(out) if expert == "chat") == 4
     assert export(out, out=tmp_path / "out", format="vllm").adapters["chat"].kl is None
 
 
-def test_an_added_expert_gets_the_rank_that_the_slot_has_left(tiny_pool, tmp_path, monkeypatch):
-    pool, first = tiny_pool("llama"), tmp_path / "merged"
-    merged(pool, first, target="vllm", max_rank=4)
-    options = {"expert": "chat", "source": pool.experts["qa"]}
+def test_an_added_expert_gets_the_rank_that_the_slot_has_left(
+    at_rank_4, chat, tmp_path, monkeypatch
+):
     monkeypatch.setitem(TARGETS, "vllm", dataclasses.replace(TARGETS["vllm"], slot_ranks=(7,)))
     monkeypatch.setattr(Blends, "matrix_rank", lambda self, ranks: ranks["math"] + ranks["chat"])
-    mediator_hf.add(first, **options, out=tmp_path / "more")
+    mediator_hf.add(at_rank_4, **chat, out=tmp_path / "more")
     assert {rank for expert, *_, rank in deltas(tmp_path / "more") if expert == "chat"} == {"3"}
     monkeypatch.setitem(TARGETS, "vllm", dataclasses.replace(TARGETS["vllm"], slot_ranks=(4,)))
     with pytest.raises(OptionError, match="fill vLLM's largest slot"):
-        mediator_hf.add(first, **options, out=tmp_path / "full")
+        mediator_hf.add(at_rank_4, **chat, out=tmp_path / "full")
 
 
 @pytest.mark.parametrize(
@@ -123,9 +139,9 @@ def test_an_added_expert_gets_the_rank_that_the_slot_has_left(tiny_pool, tmp_pat
         ("llama", {"centre": "maths"}, "Did you mean 'math'"),
     ],
 )
-def test_impossible_plans_are_refused(tiny_pool, tmp_path, family, options, message):
+def test_impossible_plans_are_refused(shallow_pool, tmp_path, family, options, message):
     with pytest.raises(OptionError, match=message):
-        merged(tiny_pool(family), tmp_path / "merged", **options)
+        merged(shallow_pool(family), tmp_path / "merged", **options)
     assert not any(tmp_path.iterdir())
 
 
@@ -143,5 +159,5 @@ NAMES = ("a", "b", "c", "d", "base")
 def test_the_slot_is_as_wide_as_the_widest_blend(ranks, top_k, blend):
     groups = [*itertools.combinations(NAMES, max(2, top_k))]
     groups += [blend | {*others} for others in itertools.combinations(NAMES[:-1], top_k - 1)]
-    widest = max(sum(ranks[n].get(matrix, 0) for n in own) for own in groups for matrix in "xy")
+    widest = max(sum(ranks[n].get(matrix, 0) for n in group) for group in groups for matrix in "xy")
     assert Blends(top_k, "base", blend).rank(ranks) == widest

@@ -78,7 +78,7 @@ CHATS = [{"messages": [USER, REPLY]}, {"messages": [SYSTEM, USER]}]
 def test_data_stored_by_column_or_under_a_key(rows, tmp_path):
     frame, expected = pandas.DataFrame(rows), read_examples(rows)
     columns = {name: [row[name] for row in rows] for name in rows[0]}
-    texts = [frame.to_json(orient=own) for own in ("columns", "index", "split", "table")]
+    texts = [frame.to_json(orient=orient) for orient in ("columns", "index", "split", "table")]
     texts += map(json.dumps, [columns, {"version": 1, "data": rows}, {"test": [], "train": rows}])
     for text in texts:
         assert read_examples(write(tmp_path, "p.json", text)) == expected, text
@@ -178,7 +178,9 @@ def test_a_call_in_reply_is_the_response_as_the_template_writes_it(written):
 
 def test_parquet_does_not_give_one_call_the_arguments_of_another(tmp_path):
     other = CALL | {"function": {"name": "add", "arguments": {"a": 1}}}
-    rows = [{"messages": [USER, CALLING | {"tool_calls": [own]}, RESULT]} for own in (CALL, other)]
+    rows = [
+        {"messages": [USER, CALLING | {"tool_calls": [call]}, RESULT]} for call in (CALL, other)
+    ]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "p.parquet")
     assert read_examples(tmp_path / "p.parquet") == read_examples(rows)
 
@@ -196,7 +198,7 @@ def test_parquet_does_not_give_one_call_the_arguments_of_another(tmp_path):
 def test_a_tsv_with_stray_quotes_is_read_as_typed(rows, tmp_path):
     text = "prompt\tresponse\n" + "".join(f"{prompt}\t{reply}\n" for prompt, reply in rows)
     examples = read_examples(write(tmp_path, "p.tsv", text))
-    assert sorted((own.prompt, own.response) for own in examples) == sorted(rows)
+    assert sorted((example.prompt, example.response) for example in examples) == sorted(rows)
 
 
 def test_a_quoted_cell_of_a_tsv_keeps_its_lines_and_tabs(tmp_path):
@@ -224,7 +226,7 @@ REFUSED = {
     "no prompt among the columns why, label": ("p.csv", "why,label\nhow,question\nwho,text\n"),
     "line 1: a Markdown fence": ("p.csv", "```csv\nprompt,id\na,1\n```\n"),
     "columns differ in length": ("p.json", '{"prompt": ["a", "b"], "response": ["c"]}'),
-    "none of the roles a, b, c": ("p.json", json.dumps([[turn(own, "x") for own in "abc"]])),
+    "none of the roles a, b, c": ("p.json", json.dumps([[turn(role, "x") for role in "abc"]])),
     "needs the name": ("p.json", json.dumps([[USER, turn("assistant", "", tool_calls=[{}])]])),
     "item 1: nested more than 64 deep": ("p.json", "[" * 100_000),
     "item 2: nested more than 64 deep": ("p.json", '["a", ' + '{"a":' * 100_000),

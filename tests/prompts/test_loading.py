@@ -1,3 +1,5 @@
+"""Every kind of source gives the same sample, and a broken one is named with its line."""
+
 import csv
 import gzip
 import io
@@ -7,13 +9,11 @@ import tracemalloc
 import pyarrow
 import pyarrow.parquet
 import pytest
-import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import processors
 
 from mediator_hf.options import load_options
-from mediator_hf.prompts import Example, encode, read_examples, read_rows
+from mediator_hf.prompts import Example, read_examples, read_rows
 from mediator_hf.prompts.loading import sample
 from mediator_hf.runtime.errors import DataError
 
@@ -187,49 +187,13 @@ def test_a_limited_sample_is_the_start_of_the_whole_shuffle(texts, limit, seed):
 
 @pytest.mark.parametrize("name", ["big.jsonl", "big.json", "big.csv"])
 def test_a_large_file_is_sampled_throughout_without_being_held(tmp_path, name):
-    rows = [json.dumps(f"{number} " + "x" * 5000) for number in range(2000)]
+    rows = [json.dumps(f"{number} " + "x" * 10_000) for number in range(400)]
     lines = "\n".join(rows)
     content = {"big.jsonl": lines, "big.json": f"[{','.join(rows)}]", "big.csv": f"text\n{lines}"}
     path = write(tmp_path, name, content[name])
     tracemalloc.start()
-    examples = read_examples(path, limit=40)
+    examples = read_examples(path, limit=20)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < path.stat().st_size / 4
-    assert {int(example.prompt.split()[0]) // 500 for example in examples} == {0, 1, 2, 3}
-
-
-@pytest.fixture
-def tokenizer():
-    """One that opens every text with a special token, as Llama's does."""
-    tokenizer = tiny.tokenizer()
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        single=f"{tiny.PAD} $A", special_tokens=[(tiny.PAD, tokenizer.pad_token_id)]
-    )
-    return tokenizer
-
-
-def test_only_a_plain_prompt_gets_the_opening_token(tokenizer):
-    encoded = encode(Example("1+1", " 2"), tokenizer, None, tokenizer.eos_token_id)
-    assert tokenizer.decode(encoded.prompt) == f"{tiny.PAD}1+1"
-    assert tokenizer.decode(encoded.response) == f" 2{tiny.EOS}"
-    assert encode(Example("1+1"), tokenizer, None, 0).response == []
-
-
-def test_a_conversation_is_cut_at_its_last_user_turn(tokenizer):
-    example = Example(messages=(USER, REPLY, USER, REPLY | {"content": "Bye"}))
-    encoded = encode(example, tokenizer, None, None)
-    seen = tokenizer.apply_chat_template([USER, REPLY, USER], add_generation_prompt=True)
-    assert encoded.prompt == seen["input_ids"]
-    assert tokenizer.decode(encoded.response) == "Bye"
-    other = encode(example, tokenizer, "{{ messages[-1].content }}>", None)
-    assert tokenizer.decode(other.prompt) == "Hi>"
-
-
-def test_a_missing_or_refusing_chat_template_is_explained(tokenizer):
-    example = Example(messages=(USER,))
-    with pytest.raises(DataError, match="roles must alternate"):
-        encode(example, tokenizer, "{{ raise_exception('roles must alternate') }}", None)
-    tokenizer.chat_template = None
-    with pytest.raises(DataError, match="no chat template"):
-        encode(example, tokenizer, None, None)
+    assert {int(example.prompt.split()[0]) // 100 for example in examples} == {0, 1, 2, 3}

@@ -30,7 +30,7 @@ seeded = settings(
 
 CALL = {"id": "c", "function": {"name": "f", "arguments": '{"a": 1}'}}
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [CALL]}]
-ROWS = [{"prompt": "a, b", "response": "c", "messages": own} for own in (None, TURNS)]
+ROWS = [{"prompt": "a, b", "response": "c", "messages": turns} for turns in (None, TURNS)]
 RECIPE = """\
 base: org/base
 experts: &names {math: org/math, code: ./code}
@@ -58,7 +58,7 @@ FILES = {
     "p.parquet": parquet(),
 }
 MARKS = [
-    *(bytes([own]) for own in b"[]{}\"',:;|\t\n\r\\-#&*!%?<> \0\x1b\xff"),
+    *(bytes([byte]) for byte in b"[]{}\"',:;|\t\n\r\\-#&*!%?<> \0\x1b\xff"),
     *(b'{"a":', b"9", b"1e999", b"NaN", b"\\ud800", b"\\U99999999", b"\xef\xbb\xbf", b"sep="),
     *(b"*names", b"<<: ", b"- ", b"~", b"---\n", b"!!bool ", b"!!int ", b"!!float ", b"!!set "),
     *(b"!!map ", b"!!seq ", b"!!timestamp ", b"!!binary ", b"!!python/object:os.getcwd "),
@@ -89,7 +89,7 @@ ROW = st.builds(
 
 @st.composite
 def damaged(draw, clean):
-    """Random bytes, or a good file with parts cut, replaced, or repeated many times."""
+    """Draw random bytes, or a good file with parts cut, replaced, or repeated many times."""
     content = draw(st.sampled_from([clean, clean, clean, b""]))
     for _ in range(draw(st.integers(1, 3))):
         start, cut = (
@@ -128,7 +128,7 @@ def bounded(size):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """With each clean file read once, so that no import is counted later."""
+    """Return a folder whose clean files were each read once, so no import is counted later."""
     folder = tmp_path_factory.mktemp("bytes")
     for name, content in FILES.items():
         (folder / name).write_bytes(content)

@@ -21,7 +21,7 @@ from mediator_hf.checkpoints.model.streaming import hook_outside_reads, paramete
 from mediator_hf.heap import limit_heap
 from mediator_hf.job.batches import PackedBatch
 from mediator_hf.job.fidelity import divergence
-from mediator_hf.job.pieces import save
+from mediator_hf.job.resume_cache import save
 from mediator_hf.progress import counter, part, track
 from mediator_hf.runtime.routed_modules import is_linear
 from mediator_hf.runtime.routers import decoder_layers

@@ -12,7 +12,7 @@ from mediator_hf.checkpoints import meta_model
 from mediator_hf.job.batches import ROW_TOKENS, first_tokens, packed_batch
 from mediator_hf.job.context import Job
 from mediator_hf.job.everyday import public_prompt_ids
-from mediator_hf.job.fidelity import CHUNK, member_logits
+from mediator_hf.job.fidelity import CHUNK, expert_logits
 from mediator_hf.prompts import Sample
 
 from .moments import SecondMoment
@@ -28,7 +28,7 @@ def public_token_shares(job: Job, expert: str, tokens: int) -> Tensor:
     # A batch scores the positions that predict a response, so the prompt plays that part.
     prompts = (Sample(ids[:1], [*ids[1:], 0]) for ids in public_prompt_ids(job, expert))
     batch = packed_batch(job, first_tokens(prompts, tokens, job.context_length(ROW_TOKENS)))
-    logits = member_logits(job, expert, job.members[expert].read, batch)
+    logits = expert_logits(job, expert, job.experts[expert].read, batch)
     predicted = torch.zeros(logits.shape[1])
     for rows in logits.split(CHUNK):
         probabilities = rows.float().softmax(-1).nan_to_num_(0.0)

@@ -100,7 +100,6 @@ class Pricing:
     most_fitted: float
     least_gain: float = LEAST_GAIN
     max_rank: int | None = None
-    most_grid_bits: int = 4
     candidates: list[Candidate] = field(default_factory=list)
 
     @property

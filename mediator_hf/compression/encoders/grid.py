@@ -112,10 +112,7 @@ class GridEncoder(Encoder):
             return
         for bits, squared_error in predicted_errors(pricing).items():
             size = stored_bytes(Grid, pricing.tensor.shape, bits, torch.bfloat16)
-            if bits <= pricing.most_grid_bits:
-                yield Candidate(
-                    size, pricing.sensitivity.length(squared_error), Grid.encoding, bits
-                )
+            yield Candidate(size, pricing.sensitivity.length(squared_error), Grid.encoding, bits)
 
     def encode(
         self, tensor: ExpertTensor, candidate: Candidate, fitted: Mapping[str, Tensor]

@@ -70,7 +70,7 @@ class FidelitySearch(Compressor):
         first = self.all_hulls(dict.fromkeys(names, self.likely_bytes(0)))
         with stage("trial"):
             results = job.distributed.map(
-                lambda name: job.pieces.once(
+                lambda name: job.cache.get_or_compute(
                     f"{name}.search", lambda: self.search(name, first[name], budget)
                 ),
                 names,
@@ -145,7 +145,9 @@ class FidelitySearch(Compressor):
             correction, loss = NO_CORRECTION, allowed
             if trial:
                 key = f"{name}.trial-{index}"
-                correction, loss, error = self.job.pieces.once(key, partial(trial.run, chosen))
+                correction, loss, error = self.job.cache.get_or_compute(
+                    key, partial(trial.run, chosen)
+                )
                 loss += STANDARD_ERRORS * error
             priority = Priority.measured(hulls, chosen, loss)
             found = Attempt(size, loss, chosen, correction, expert.round, priority)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mediator_hf.compression.expert import SMALLEST_DIVERGENCE, Choice, ExpertCompressor
 from mediator_hf.job.batches import packed_batch
-from mediator_hf.job.fidelity import divergences, member_logits
+from mediator_hf.job.fidelity import divergences, expert_logits
 from mediator_hf.progress import counter, part
 from mediator_hf.repository.writer import with_delta
 
@@ -46,12 +46,12 @@ class Trial:
         self.expert, job = expert, expert.job
         self.against_base = against_base
         text = packed_batch(job, expert.samples[1])
-        self.logits = partial(member_logits, job, expert.name, text=text)
+        self.logits = partial(expert_logits, job, expert.name, text=text)
 
     @cached_property
     def teacher(self) -> Tensor:
         """Return the uncompressed expert's logits, [positions, vocabulary]."""
-        return self.logits(self.expert.job.members[self.expert.name].read)
+        return self.logits(self.expert.job.experts[self.expert.name].read)
 
     @cached_property
     def whole(self) -> Tensor:
