@@ -24,9 +24,9 @@ def routed_weights(model: MediatorForCausalLM, route: Route | None) -> dict[str,
         name: tensor for name, tensor in backbone.state_dict().items() if name not in aliases
     }
     coefficients = route.weights[0].tolist() if route else []
-    mix = tuple((expert, value) for expert, value in enumerate(coefficients) if value)
+    blend = [(expert, value) for expert, value in enumerate(coefficients) if value]
     for index, name in enumerate(model.config.tensor_names):
-        if parts := model.experts.parts(mix, str(index)):
+        if parts := model.experts.parts(blend, str(index)):
             centre = weights[name]
             weights[name] = stored_as(blended(centre, parts), centre.dtype, name)
     return weights

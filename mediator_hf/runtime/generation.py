@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
+from .conversations import Prompt
 from .errors import RouteError
 from .inputs import are_token_ids, check_inputs, unpadded
 from .kv_cache import Stamp, cache_in, empty, length_of, read_stamp, tokens_so_far, write_stamp
@@ -198,13 +199,14 @@ class GenerateCall:
     def _prepare(self, route: Route) -> tuple[list[Request], Reformatted | None]:
         """Return each row's request, and the prompts in their new forms if any has changed."""
         arguments, mask = self.arguments, padding_mask(self.arguments)
-        given: list[Any] = [None] * len(route)
         is_plain_text = self.is_whole and all(arguments[name] is None for name in PER_TOKEN)
-        if is_plain_text and (mask is None or getattr(mask, "ndim", None) == 2):
-            given = unpadded(self.prompts, mask)
+        rows = [route.select([row]) for row in range(len(route))]
+        if not is_plain_text or (mask is not None and getattr(mask, "ndim", None) != 2):
+            return [prepare_request(self.model, row, arguments) for row in rows], None
+        given = unpadded(self.prompts, mask)
         requests = [
-            prepare_request(self.model, route.select([row]), arguments, prompt)
-            for row, prompt in enumerate(given)
+            prepare_request(self.model, row, arguments, Prompt(ids))
+            for row, ids in zip(rows, given, strict=True)
         ]
         if (prompts := [request.prompt for request in requests]) == given:
             return requests, None

@@ -17,9 +17,7 @@ from .errors import OptionError, RouteError
 from .experts import Experts
 from .generation import GenerateCall
 from .inputs import find_packing, unpadded
-from .loading import (
-    reading_config,
-)
+from .loading import reading_config
 from .route_context import RouteContext, routed_by
 from .routed_modules import check_reached, find_sites, install_hooks, install_routing, start_call
 from .routers import Router, build_router
@@ -41,12 +39,6 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
 
     config_class = MediatorConfig
     base_model_prefix = "backbone"
-    _no_split_modules: ClassVar[list[str]] = [
-        "Experts",
-        "GaussianRouter",
-        "MlpRouter",
-        "TopicRouter",
-    ]
     # PEFT renames the keys of an adapter of the base by this.
     _checkpoint_conversion_mapping: ClassVar[dict[str, str]] = {r"^(?!backbone\.)": "backbone."}
     # The backbone checks these for itself.

@@ -9,6 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 from .configuration_mediator import SAMPLING_DEFAULTS, MediatorConfig
+from .conversations import Prompt
 from .routes import Route, stand_ins, vocabulary_experts
 
 
@@ -81,7 +82,7 @@ def prepare_request(
     model: Any,
     route: Route,
     arguments: Arguments,
-    prompt: list[int] | None = None,
+    prompt: Prompt | None = None,
     context: int | None = None,
 ) -> Request:
     """Combine a route of one row with what the caller chose, which always wins.
@@ -91,10 +92,11 @@ def prepare_request(
     config, (lead,) = model.config, route.lead_experts
     experts = config.experts
 
+    ids = None if prompt is None else prompt.ids
     if prompt is not None and config.reformat_prompts and (form := experts[lead].prompt_form):
-        reformatted = model.conversation_reader().reformatted(prompt, form)
-        if not len(prompt) < (context or context_length(config)) <= len(reformatted):
-            prompt = reformatted
+        reformatted = model.conversation_reader().reformatted(prompt.ids, form, prompt.messages)
+        if not len(prompt.ids) < (context or context_length(config)) <= len(reformatted):
+            ids = reformatted
 
     end_tokens = token_list(arguments["eos_token_id"])
     if set(end_tokens) == {token for expert in experts for token in expert.end_tokens}:
@@ -109,4 +111,4 @@ def prepare_request(
     settings = {n: sampling.get(n) for n in saved if not arguments.is_chosen(n, saved[n])}
 
     (vocabulary,) = vocabulary_experts(route, config)
-    return Request(prompt, end_tokens, settings, experts[vocabulary].unknown_tokens)
+    return Request(ids, end_tokens, settings, experts[vocabulary].unknown_tokens)

@@ -101,13 +101,6 @@ RowRequest = str | Mapping[str, float]
 RouteRequest = Route | RowRequest | Sequence[RowRequest]
 
 
-def top_k_blend(logits: Tensor, top_k: int, temperature: float) -> Tensor:
-    """softmax(logits / temperature) over the top K, and zero elsewhere."""
-    top = logits.double().topk(min(top_k, logits.shape[-1]))
-    shares = ((top.values - top.values[..., :1]) / temperature).softmax(-1)
-    return torch.zeros_like(logits).scatter(-1, top.indices, shares.to(logits.dtype))
-
-
 def expert_index(name: str, names: list[str]) -> int:
     if name not in names:
         raise RouteError(f"Unknown expert {name!r}. The experts are: {', '.join(names)}.")

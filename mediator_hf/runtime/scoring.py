@@ -99,10 +99,13 @@ class ForwardCall:
     def _resolved(self, requested: Any) -> Route:
         """Packed rows take a route for each sequence, or one for each row."""
         config, rows = self.model.config, len(self.inputs)
-        if not self.packing:
-            return resolve_route(requested, config, rows)
         entries = getattr(requested, "lead_experts", requested)
-        if isinstance(entries, list | tuple | Tensor) and len(entries) == rows:
+        count = len(entries) if isinstance(entries, list | tuple | Tensor) else None
+        if not self.packing:
+            # Rows that carry gradients are run apart, so one that serves a whole batch stays one.
+            is_shared = count == 1 and entries is not requested
+            return resolve_route(requested, config, 1 if is_shared else rows)
+        if count == rows:
             return resolve_route(requested, config, rows).select(self.packing.rows)
         return resolve_route(requested, config, len(self.packing.lengths))
 

@@ -80,38 +80,39 @@ class Preparer:
     def _choices(self) -> str:
         return f"Set `model` to one of: {', '.join(self.names)}."
 
-    def _encode(self, body: Body) -> list[int]:
+    def _encode(self, body: Body) -> Prompt:
         if isinstance(body, ConversationBody):
             prompt = self._encode_conversation(body)
         else:
             assert isinstance(body, CompletionBody)
             prompt = self._encode_completion(body)
-        if not prompt:
+        if not prompt.ids:
             raise OptionError("The prompt is empty.")
-        if len(prompt) >= self.context:
+        if len(prompt.ids) >= self.context:
             raise OptionError(
-                f"The prompt has {len(prompt)} tokens, but the model's context holds "
+                f"The prompt has {len(prompt.ids)} tokens, but the model's context holds "
                 f"{self.context}, the answer included."
             )
-        if max(prompt) >= self.text_config.vocab_size:
-            raise OptionError(f"The prompt has token {max(prompt)}, which the model lacks.")
+        if max(prompt.ids) >= self.text_config.vocab_size:
+            raise OptionError(f"The prompt has token {max(prompt.ids)}, which the model lacks.")
         return prompt
 
-    def _encode_conversation(self, body: ConversationBody) -> list[int]:
+    def _encode_conversation(self, body: ConversationBody) -> Prompt:
         if not self.tokenizer.chat_template:
             raise OptionError(f"{self.name} has no chat template. Use /v1/completions.")
         chat = ChatPrompt(self.tokenizer, body, self.expert_templates).render()
-        return self.tokenizer(chat.text, add_special_tokens=False, verbose=False)["input_ids"]
+        ids = self.tokenizer(chat.text, add_special_tokens=False, verbose=False)["input_ids"]
+        return Prompt(ids, chat.messages)
 
-    def _encode_completion(self, body: CompletionBody) -> list[int]:
+    def _encode_completion(self, body: CompletionBody) -> Prompt:
         text = body.prompt
         if body.suffix:
             if not self.fill_marks:
                 raise OptionError(f"suffix: {self.name} has no tokens for filling in the middle.")
             text = self.fill_marks.prompt(text, body.suffix)
-        return self.tokenizer(text, verbose=False)["input_ids"]
+        return Prompt(self.tokenizer(text, verbose=False)["input_ids"])
 
-    async def _route(self, name: str | None, prompt: list[int], requested: Any) -> Route:
+    async def _route(self, name: str | None, prompt: Prompt, requested: Any) -> Route:
         """Return the `requested` route, else that of the expert `name`, else the router's."""
         names_expert = name in self.experts and not (name == self.name and self.router)
         if requested is not None or names_expert:
@@ -121,7 +122,7 @@ class Preparer:
             return route
         if not self.router:
             raise OptionError(f"{self.name} has no router to choose an expert. {self._choices()}")
-        return await self.router.route(Prompt(prompt))
+        return await self.router.route(prompt)
 
     def _generation(self, route: Route, request: Request, chosen: dict[str, Any]) -> Generation:
         """Fill in all that neither the request nor its expert has set."""

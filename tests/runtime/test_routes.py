@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from oracles import GREEDY, PROMPTS, batch, close, ids, load, shares
 
 from mediator_hf import Route, RouteError
-from mediator_hf.runtime.routes import resolve_route, top_k_blend
+from mediator_hf.runtime.routes import resolve_route
+from mediator_hf.runtime.token_router import top_k_blend
 
 EXPERTS = ["math", "code", "qa", "base"]
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
