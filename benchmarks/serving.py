@@ -85,7 +85,10 @@ def merge_without_deltas(checkpoint: str | Path, out: Path) -> Path:
     Its one expert is the checkpoint itself, so no layer has a delta, and it has no router.
     """
     source = str(checkpoint)
-    mediator_hf.merge(base=source, experts={"plain": source}, recipe="lossless", out=out)
+    # Any expert but the fallback would get a router from the description in its card.
+    mediator_hf.merge(
+        base=source, experts={"plain": source}, fallback="plain", recipe="lossless", out=out
+    )
     return out
 
 
