@@ -7,7 +7,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import speaking
@@ -18,6 +17,7 @@ from oracles import QUICK, close, load, slow, stock_members
 from servers import BATCHES, PATIENCE, needs_batching
 
 import mediator_hf
+from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.runtime.routes import Route, resolve_route
 from mediator_hf.serving.api.requests import ChatBody, CompletionBody
 from mediator_hf.serving.engines.transformers import paged
@@ -116,16 +116,13 @@ def test_a_cached_prefix_serves_its_own_route_only(model, monkeypatch):
 
 @needs_batching
 def test_a_cached_prefix_is_known_by_its_experts_content_and_coefficients(model, monkeypatch):
-    whole, body = len(TOKENIZER.encode(SHARED)), completion("math", SHARED, 2)
+    whole, body = len(TOKENIZER.encode(SHARED)), completion("base", SHARED, 2)
     math, records = resolve_route("math", model.config, 1), model.config.experts
 
     def tokens_read(route=math, **changes):
-        """The tokens that are not taken from the cache, once math's record has these changes."""
-        config = SimpleNamespace(experts=[replace(records[0], **changes), *records[1:]])
+        """Count the tokens that miss the cache, once math's record has these changes."""
         with monkeypatch.context() as patch:
-            backbone = copy.copy(server.engine.backbone)
-            backbone.merge = SimpleNamespace(config=config)
-            patch.setattr(server.engine.backbone, "cache_key", backbone.cache_key)
+            patch.setattr(model.config, "experts", [replace(records[0], **changes), *records[1:]])
             server.run(body, route=route)
         return server.steps[0][0]
 
@@ -287,7 +284,7 @@ def test_waiting_prompts_are_routed_together_and_fail_apart(model):
 
     def route(prompts):
         sizes.append(len(prompts))
-        if [70] in prompts:
+        if any(len(prompt.ids) == 1 for prompt in prompts):
             raise RuntimeError("too short")
         return model.route_prompts(prompts)
 
@@ -295,8 +292,9 @@ def test_waiting_prompts_are_routed_together_and_fail_apart(model):
         queue = RouteQueue(route)
         return await asyncio.gather(*map(queue.route, prompts), return_exceptions=True)
 
-    prompts = [speaking.asked(speaking.chat(n))["input_ids"][0].tolist() for n in speaking.SYSTEMS]
+    chats = [speaking.chat(name) for name in speaking.SYSTEMS]
+    prompts = [Prompt(speaking.asked(chat)["input_ids"][0].tolist(), chat) for chat in chats]
     assert [found.leaders[0] for found in asyncio.run(together(prompts))] == list(speaking.SYSTEMS)
     assert sizes == [4]
-    bad, good = asyncio.run(together([[70], prompts[1]]))
+    bad, good = asyncio.run(together([Prompt([70]), prompts[1]]))
     assert (str(bad), good.leaders) == ("too short", ["code"])

@@ -1,12 +1,20 @@
 """An export's requests are prepared as a merge's are, within what its engine can do."""
 
+import asyncio
 import json
+import shutil
 
 import pytest
 import speaking
+import torch
 from engine_stand_ins import prepared
+from oracles import close
+from paths import FORMATS
+from safetensors.torch import load_file
+from saved_models import PROMPTS
 
 from mediator_hf import OptionError
+from mediator_hf.serving.api.requests import CompletionBody
 from mediator_hf.serving.export_preparation import BANNED, ExportPreparer, token_biases
 from mediator_hf.serving.preparation import Preparer
 
@@ -26,6 +34,15 @@ def test_every_engine_gets_the_same_route_prompt_and_settings(preparer, expert):
     assert found.settings == usual.settings | {"suppress_tokens": []}
 
 
+@pytest.mark.parametrize("saved", sorted(FORMATS.iterdir()), ids=lambda path: path.name)
+def test_an_export_whose_router_has_a_released_format_routes_as_it_did(saved, tmp_path):
+    shutil.copytree(saved / "auto", tmp_path / "router")
+    preparer = ExportPreparer(["merged"], tmp_path, "The engine", 256)
+    bodies = [CompletionBody(prompt=prompt) for prompt in PROMPTS]
+    weights = [asyncio.run(preparer.prepare(body)).route.weights for body in bodies]
+    close(torch.cat(weights), load_file(saved / "auto.outputs.safetensors")["weights"], 1e-2)
+
+
 def test_what_an_engine_cannot_do_is_said(preparer):
     [note] = preparer.notes()
     assert "the no_repeat_ngram_size of qa. A request that would use it is refused" in note
@@ -42,7 +59,7 @@ def test_what_an_engine_cannot_do_is_said(preparer):
 
 def test_tokens_that_the_lead_expert_never_had_are_banned(exported):
     preparer = ExportPreparer(["merged"], exported, "The engine", 256)
-    preparer.config.experts[0].unknown_tokens.append([300, 302])
+    preparer.config.change_expert("math", unknown_tokens=[[300, 302]])
     chosen = {"logit_bias": {"7": 2.5}, "generation_config": '{"bad_words_ids": [[0], [9]]}'}
     banned = dict.fromkeys([9, 300, 301], BANNED)
     assert token_biases(prepared(preparer, **chosen)) == {7: 2.5} | banned

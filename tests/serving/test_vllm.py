@@ -122,6 +122,10 @@ def test_blends_are_bounded_and_none_goes_while_it_is_used(exported, monkeypatch
     store.close()
 
 
+class Invalid(ValueError):
+    pass
+
+
 class Overloaded(Exception):
     http_status = 429
 
@@ -163,7 +167,7 @@ def plugin_app(exported, tmp_path, monkeypatch):
 
     params = {"SamplingParams": dict, "RequestOutputKind": SimpleNamespace(DELTA=1)}
     modules = {
-        "exceptions": {"VLLMValidationError": ValueError, "GracefulHTTPError": Overloaded},
+        "exceptions": {"VLLMValidationError": Invalid, "GracefulHTTPError": Overloaded},
         "sampling_params": params,
     }
     for name, experts in (modules | {"lora.request": {"LoRARequest": lora_request}}).items():
