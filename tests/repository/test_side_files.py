@@ -27,7 +27,7 @@ COPIES = {
 
 
 @pytest.mark.parametrize("verb", COPIES)
-def test_the_licence_and_the_tokenizer_travel(verb, tiny_merge, tiny_pool, tmp_path):
+def test_the_licence_and_the_tokenizer_travel(verb, tiny_merge, tiny_pool, tmp_path, no_self_check):
     source = shutil.copytree(tiny_merge("auto", budget=beside_router(0.1)), tmp_path / "source")
     (source / "additional_chat_templates").mkdir()
     for name, text in (EXTRAS | {"diary.txt": "private"}).items():

@@ -1,9 +1,9 @@
 import contextlib
-import json
+import multiprocessing
+import os
 import resource
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy
 import published
 import pytest
 import tiny
+import torch
 from safetensors.numpy import save_file
 
 import mediator_hf
@@ -169,25 +170,24 @@ def test_sigterm_gives_one_line_and_leaves_nothing(out, verb, monkeypatch, capsy
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
 
-MERGE_UNTIL_KILLED = """
-import json, os, signal, sys
-import mediator_hf
+def merge_until_killed(options):
+    def kill_once_weights_are_written(event, arguments):
+        if event == "open" and str(arguments[0]).endswith("recipe.yaml"):
+            os.kill(os.getpid(), signal.SIGKILL)
 
-def kill_once_weights_are_written(event, arguments):
-    if event == "open" and str(arguments[0]).endswith("recipe.yaml"):
-        os.kill(os.getpid(), signal.SIGKILL)
-
-sys.addaudithook(kill_once_weights_are_written)
-mediator_hf.merge(**json.loads(sys.argv[1]))
-"""
+    # The parent's threads are not in a forked process.
+    torch.set_num_threads(1)
+    sys.addaudithook(kill_once_weights_are_written)
+    mediator_hf.merge(**options)
 
 
-def test_a_killed_merge_leaves_the_old_output_and_the_next_one_tidies_up(out, tmp_path):
-    pool = tiny.make_pool(tmp_path / "pool", names=("math", "code"))
-    options = {"base": pool.base, "experts": pool.experts, "recipe": "lossless"}
-    options |= {"out": str(out), "overwrite": True}
-    killed = subprocess.run([sys.executable, "-c", MERGE_UNTIL_KILLED, json.dumps(options)])
-    assert killed.returncode == -signal.SIGKILL
+def test_a_killed_merge_leaves_the_old_output_and_the_next_one_tidies_up(out, no_self_check):
+    options = published.options(prompts=None, out=out, overwrite=True)
+    killed = multiprocessing.get_context("fork").Process(target=merge_until_killed, args=[options])
+    killed.start()
+    killed.join(120)
+    killed.terminate()
+    assert killed.exitcode == -signal.SIGKILL
     assert_untouched(out)
     assert list(out.parent.rglob("*.safetensors"))
 

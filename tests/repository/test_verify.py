@@ -1,10 +1,8 @@
-"""Shard ids, checksums, and what the verbs do with a repository that fails them."""
+"""Shard ids and checksums find damage, and every verb refuses a repository that has any."""
 
 import hashlib
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import published
@@ -15,13 +13,11 @@ from oracles import load
 from paths import FORMATS
 from safetensors import safe_open
 from safetensors.torch import load_file
+from stored import content_id, expert_file
 
-import mediator_hf.baselines.registration
 from mediator_hf import RepositoryError, add, export, inspect, merge, refit, refresh, remove
-from mediator_hf.baselines import modeling_gated
 from mediator_hf.cli import main
 from mediator_hf.repository.storage import shards
-from mediator_hf.runtime.configuration_mediator import OLDEST_TRANSFORMERS
 
 FORMAT_1 = FORMATS / "1"
 PROMPTS = tiny.prompts("math", 8, seed=3)
@@ -44,8 +40,8 @@ def weights(folder):
     return sorted(folder.glob("*.safetensors"))
 
 
-def assert_sealed(folder):
-    """From docs/format.md alone."""
+def assert_verifies(folder):
+    """Check the checksums and the ids from docs/reference/format.md alone, and return the ids."""
     listed = json.loads((folder / "checksums.json").read_bytes())["files"]
     files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
     assert listed.keys() == files.keys() - {"checksums.json"}
@@ -54,7 +50,10 @@ def assert_sealed(folder):
         assert entry == {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
     assert main(["inspect", str(folder), "--verify"]) == 0
     if ids := getattr(load(folder).config, "shard_ids", None):
-        assert ids == sorted(safe_open(p, "pt").metadata()["shard_id"] for p in weights(folder))
+        held = {path: safe_open(path, "pt").metadata()["shard_id"] for path in weights(folder)}
+        assert ids == [held[path] for path in held if not path.name.startswith("expert-")]
+        for path in folder.glob("expert-*"):
+            assert path.stem == f"expert-{held[path]}" == f"expert-{content_id(load_file(path))}"
     return ids
 
 
@@ -70,7 +69,9 @@ def half_zeroed(path):
 
 
 @pytest.mark.parametrize("verb", VERBS)
-def test_edited_settings_are_reported_but_stop_no_verb(folder, tmp_path, verb, caplog):
+def test_edited_settings_are_reported_but_stop_no_verb(
+    folder, tmp_path, verb, caplog, no_self_check
+):
     edits = {"config.json": {"top_k": 1}, "generation_config.json": {"max_new_tokens": 9}}
     for name, edit in edits.items():
         (folder / name).write_text(json.dumps(json.loads((folder / name).read_bytes()) | edit))
@@ -79,17 +80,18 @@ def test_edited_settings_are_reported_but_stop_no_verb(folder, tmp_path, verb, c
         inspect(folder, verify=True)
     VERBS[verb](folder, tmp_path / "out")
     assert "changes to config.json, generation_config.json" in caplog.text
-    assert assert_sealed(tmp_path / "out") or verb == "export"
+    assert assert_verifies(tmp_path / "out") or verb == "export"
 
 
 @pytest.mark.parametrize(
     ("pattern", "damage"),
     [
-        ("model-00001-*", flip),
-        ("model-00002-*", half_zeroed),
-        ("model-00002-*", Path.unlink),
-        ("model-00001-*", lambda path: path.write_bytes(b"")),
-        ("*.index.json", Path.unlink),
+        ("model.safetensors", flip),
+        ("model.safetensors", Path.unlink),
+        ("model.safetensors", lambda path: path.write_bytes(b"")),
+        ("expert-*", half_zeroed),
+        ("expert-*", Path.unlink),
+        ("router.safetensors", Path.unlink),
         ("tokenizer.json", flip),
         ("tokenizer.json", Path.unlink),
         ("chat_template.jinja", Path.unlink),
@@ -97,7 +99,7 @@ def test_edited_settings_are_reported_but_stop_no_verb(folder, tmp_path, verb, c
     ],
 )
 def test_damage_is_named_and_stops_every_verb(folder, tmp_path, pattern, damage):
-    (path,) = folder.glob(pattern)
+    path = min(folder.glob(pattern))
     damage(path)
     checks = [lambda model, _: inspect(model, verify=damage is not Path.unlink), *VERBS.values()]
     for check in checks:
@@ -116,41 +118,40 @@ def test_an_earlier_releases_missing_file_is_named_too(tmp_path, pattern):
         remove(path.parent, expert="math", out=tmp_path / "out")
 
 
-def test_an_earlier_release_opens_unverified_and_its_edit_is_sealed(tmp_path):
+def test_an_earlier_release_opens_unverified_and_its_edit_verifies(tmp_path):
     assert "cannot be verified" in str(inspect(FORMAT_1 / "auto", verify=True))
     remove(FORMAT_1 / "auto", expert="math", out=tmp_path / "out")
-    assert assert_sealed(tmp_path / "out")
+    assert assert_verifies(tmp_path / "out")
 
 
 def test_refreshing_does_not_hide_damage(folder):
-    flip(weights(folder)[0])
+    flip(folder / "model.safetensors")
     (folder / "routes.py").write_text("# older")
     refresh(folder)
-    with pytest.raises(RepositoryError, match="hash of model-00001"):
+    with pytest.raises(RepositoryError, match="hash of model.safetensors"):
         inspect(folder, verify=True)
 
 
 @pytest.mark.parametrize("recipe", ["lossless", "btx"])
-def test_shards_of_two_merges_never_load_together(tmp_path, recipe, monkeypatch):
-    monkeypatch.setattr(shards, "LARGEST_SHARD", 1)
-    monkeypatch.setattr(shards, "SMALLEST_SHARD", 100_000)
+def test_shards_of_two_merges_never_load_together(tmp_path, recipe, monkeypatch, no_self_check):
+    monkeypatch.setattr(shards, "LARGEST_SHARD", 300_000)
     experts = published.pool().experts
-    for name, own in {"a": [*experts.values()], "b": [*experts.values()][::-1]}.items():
-        chosen = {"recipe": recipe, "experts": dict(zip(experts, own, strict=True))}
-        chosen |= {"steps": 0} if recipe == "btx" else {"prompts": None}
+    for name, sources in {"a": [*experts.values()], "b": [experts["code"]] * 2}.items():
+        chosen = {"recipe": recipe, "experts": dict(zip(experts, sources, strict=True))}
+        chosen |= {"steps": 0} if recipe == "btx" else {"prompts": None, "centre": "math"}
         merge(out=tmp_path / name, **published.options(**chosen))
-    assert len(assert_sealed(tmp_path / "a")) > 2
-    pairs = zip(weights(tmp_path / "a"), weights(tmp_path / "b"), strict=True)
-    own, other = next((a, b) for a, b in pairs if a.read_bytes() != b.read_bytes())
-    assert load_file(own).keys() == load_file(other).keys()
-    shutil.copyfile(other, own)
-    with pytest.raises(OSError, match=f"{own.name} and config.json are from different merges"):
+    assert len(assert_verifies(tmp_path / "a")) > 1
+    pairs = ((path, tmp_path / "b" / path.name) for path in (tmp_path / "a").glob("model-*"))
+    ours, other = next((a, b) for a, b in pairs if a.read_bytes() != b.read_bytes())
+    assert load_file(ours).keys() == load_file(other).keys()
+    shutil.copyfile(other, ours)
+    with pytest.raises(OSError, match=f"{ours.name} and config.json are from different merges"):
         load(tmp_path / "a")
 
 
 def test_a_new_shard_among_an_earlier_releases_and_the_reverse(folder, tmp_path):
     old = shutil.copytree(FORMAT_1 / "auto", tmp_path / "old")
-    first, second = weights(old)[1], weights(folder)[1]
+    first, second = weights(old)[1], expert_file(folder, "math")
     swapped = first.read_bytes(), second.read_bytes()
     for path, content in zip((second, first), swapped, strict=True):
         path.write_bytes(content)
@@ -163,7 +164,7 @@ def test_each_save_over_another_loads_and_verifies(folder, tmp_path):
     for place in (tmp_path / "saved", tmp_path / "saved", folder):
         for size in ("1GB", "100KB"):
             model.save_pretrained(place, max_shard_size=size)
-            assert (len(assert_sealed(place)) == 1) == (size == "1GB")
+            assert (len(assert_verifies(place)) == 2) == (size == "1GB")
     torch.testing.assert_close(
         load(folder).state_dict(), load(published.merged("auto")).state_dict()
     )
@@ -177,29 +178,13 @@ def test_small_parts_become_few_shards(tmp_path, monkeypatch):
     shards.write_shards(tmp_path, "centre", tensors.items(), limit=1000)
     shards.write_shards(tmp_path, "router", [("router.mean", torch.ones(3))])
     assert len(weights(tmp_path)) > 15
-    shards.finish_shards(tmp_path)
+    ids = shards.finish_merge(tmp_path, [])
     first, second, router = map(load_file, weights(tmp_path))
     torch.testing.assert_close(first | second, tensors, rtol=0, atol=0)
-    assert [*router] == ["router.mean"]
-    assert max(path.stat().st_size for path in weights(tmp_path)) <= 20_000
+    assert [*router] == ["mean"]
+    assert [*ids.centre, *ids.router] == [*map(content_id, (first, second, router))]
+    assert max(sum(tensor.nbytes for tensor in s.values()) for s in (first, second)) <= 20_000
     assert len(list(tmp_path.iterdir())) == 4
-
-
-OLD_TRANSFORMERS = """
-import importlib, sys, types
-sys.modules["transformers"] = types.SimpleNamespace(__version__=sys.argv[1])
-importlib.import_module("merged.configuration_mediator")
-"""
-
-
-def test_an_old_transformers_is_told_the_version_that_the_card_states(folder):
-    command = [sys.executable, "-c", OLD_TRANSFORMERS, "5.2.0"]
-    done = subprocess.run(command, cwd=folder.parent, capture_output=True, text=True)
-    assert "needs transformers 5.17 or later, but 5.2.0" in done.stderr.splitlines()[-1]
-    assert "`transformers` 5.17 or later" in published.read_card(folder)
-    project = Path(mediator_hf.__file__).parents[1] / "pyproject.toml"
-    assert f'"transformers>={OLDEST_TRANSFORMERS},' in project.read_text()
-    assert modeling_gated.OLDEST_TRANSFORMERS == OLDEST_TRANSFORMERS
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,13 @@ import re
 import shutil
 
 import pytest
-import tiny
 import torch
 import transformers
 from oracles import edited, load
-from transformers import BertConfig, BertModel, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
 from mediator_hf import MediatorError, MediatorForCausalLM, RepositoryError
+from mediator_hf.runtime.loading import LoadedFromRepository
 
 INDEX = "model.safetensors.index.json"
 CENTRE = "backbone.model.layers.1.self_attn.q_proj.weight"
@@ -23,8 +23,16 @@ def source(tiny_merge):
 
 
 @pytest.fixture(scope="module")
+def sharded(paper_model, tmp_path_factory):
+    paper_model.save_pretrained(
+        folder := tmp_path_factory.mktemp("sharded"), max_shard_size="300KB"
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
 def delta(source):
-    """The key of one delta, and how an error must describe it."""
+    """Return one delta's key in `edited`, and how an error must describe it."""
     config = json.loads((source / "config.json").read_text())
     index = config["tensor_names"].index("model.layers.2.mlp.up_proj.weight")
     return f"experts.1.{index}", "the delta of 'code' for model.layers.2.mlp.up_proj.weight"
@@ -46,17 +54,34 @@ FILE_FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FILE_FAULTS)
-@pytest.mark.parametrize("pattern", ["model-00001-*", "model-00002-*", INDEX, "generation_config*"])
-def test_a_damaged_file(source, tmp_path, pattern, fault):
-    (path,) = shutil.copytree(source, tmp_path / "copy").glob(pattern)
+@pytest.mark.parametrize(
+    "pattern", ["model-*", "expert-*", "router.s*", INDEX, "generation_config*"]
+)
+def test_a_damaged_file(sharded, tmp_path, pattern, fault):
+    path = min(shutil.copytree(sharded, tmp_path / "copy").glob(pattern))
     FILE_FAULTS[fault](path)
     refused(path.parent, path.name)
 
 
-def test_an_index_without_its_map(source, tmp_path):
+@pytest.mark.parametrize("fault", FILE_FAULTS)
+def test_a_damaged_centre_in_one_file(source, tmp_path, fault):
     folder = shutil.copytree(source, tmp_path / "copy")
+    FILE_FAULTS[fault](folder / "model.safetensors")
+    refused(folder, "model.safetensors")
+
+
+def test_an_index_without_its_map(sharded, tmp_path):
+    folder = shutil.copytree(sharded, tmp_path / "copy")
     (folder / INDEX).write_text("{}")
     refused(folder, INDEX)
+
+
+def test_an_id_cannot_name_a_file_elsewhere(source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "copy")
+    config = json.loads((folder / "config.json").read_text())
+    config["experts"][0]["id"] = "/../../other"
+    (folder / "config.json").write_text(json.dumps(config))
+    refused(folder, "ids of 16 hex digits")
 
 
 def test_a_config_that_is_not_json(source, tmp_path):
@@ -83,14 +108,16 @@ def test_a_tensor_that_is_missing_or_misshapen(source, delta, tmp_path, part, fa
             tensors[key] = tensor[:-1].clone()
 
     options = {"device_map": {"": "disk"}, "offload_folder": tmp_path / "offload"}
-    refused(edited(source, tmp_path / "copy", edit), key, **options if offloaded else {})
+    # An error has the expert's id where this key has its position.
+    named = key.removeprefix("experts.1")
+    refused(edited(source, tmp_path / "copy", edit), named, **options if offloaded else {})
 
 
 def test_a_tensor_that_the_config_does_not_know(source, delta, tmp_path):
     def edit(config, tensors):
-        config["deltas"][1][int(delta[0].split(".")[2])] = None
+        config["experts"][1]["deltas"][int(delta[0].split(".")[2])] = None
 
-    refused(edited(source, tmp_path / "copy", edit), *delta, "not part of this model")
+    refused(edited(source, tmp_path / "copy", edit), delta[1], "not part of this model")
 
 
 @pytest.mark.parametrize(
@@ -108,12 +135,12 @@ def test_a_delta_with_impossible_contents(source, delta, tmp_path, field, value,
     def edit(config, tensors):
         tensors[f"{delta[0]}.{field}"][-2:] = value
 
-    refused(edited(source, tmp_path / "copy", edit), *delta, message)
+    refused(edited(source, tmp_path / "copy", edit), delta[1], message)
 
 
 def test_an_unknown_encoding_is_named(source, tmp_path):
     def edit(config, tensors):
-        config["deltas"][0][0] = "int3:1:float32"
+        config["experts"][0]["deltas"][0] = "int3:1:float32"
 
     refused(edited(source, tmp_path / "copy", edit), "encoding 'int3'", "int4", "Upgrade")
 
@@ -126,8 +153,8 @@ def test_a_router_that_holds_nan(source, tmp_path):
 
 
 GONE = object()
-NEW_FIELDS = ("prompt_forms", "expert_sampling", "shared_sampling")
-TOPIC_FIELDS = ("rule", "topics", "classes", "boilerplate", "encoder", "width", "window", "lead")
+NEW_FIELDS = ("experts.0.sampling", "shared_sampling")
+TOPIC_FIELDS = ("rule", "topics", "boilerplate", "encoder", "width", "window", "lead")
 
 
 @pytest.mark.parametrize(
@@ -137,21 +164,24 @@ TOPIC_FIELDS = ("rule", "topics", "classes", "boilerplate", "encoder", "width", 
         ("format_version", "1", "format version '1'"),
         ("text_config", GONE, "text_config"),
         ("text_config.model_type", "llama99", "llama99"),
-        ("expert_names", None, "expert_names"),
-        ("expert_names.0", "code", "expert_names"),
+        ("experts", None, "experts"),
+        ("experts", [], "experts"),
+        ("experts.0.colour", "red", "colour"),
+        ("experts.0.name", "code", "no name twice"),
         ("fallback", "nobody", "fallback"),
         ("tensor_names", GONE, "tensor_names"),
         ("tensor_names.23", "model.nothing.weight", "model.nothing.weight"),
-        ("deltas", GONE, "deltas"),
-        ("deltas.0", [], "deltas"),
-        ("deltas.0.0", "zip:1:float32", "'zip'"),
-        ("deltas.0.0", "sparse:-1:float32", "sparse:-1:float32"),
-        ("deltas.0.0", "sparse:1:nn", "sparse:1:nn"),
-        ("deltas.0.0", "sparse", "sparse"),
-        ("end_tokens.0", 0, "end_tokens"),
-        ("unknown_tokens.0", [[5]], "unknown_tokens"),
+        ("experts.0.deltas", GONE, "deltas"),
+        ("experts.0.deltas", [], "deltas"),
+        ("experts.0.deltas.0", "zip:1:float32", "'zip'"),
+        ("experts.0.deltas.0", "sparse:-1:float32", "sparse:-1:float32"),
+        ("experts.0.deltas.0", "sparse:1:nn", "sparse:1:nn"),
+        ("experts.0.deltas.0", "sparse", "sparse"),
+        ("experts.0.end_tokens", 0, "end_tokens"),
+        ("experts.0.unknown_tokens", [[5]], "unknown_tokens"),
+        ("experts.0.unknown_tokens", [[5, 10_000]], "unknown_tokens"),
         ("router", "mlp", "router"),
-        ("router", None, "router."),
+        ("router", None, "router"),
         ("router.kind", "oracle", "oracle"),
         ("router.kind", GONE, "kind"),
         ("router.width", GONE, "width"),
@@ -160,8 +190,8 @@ TOPIC_FIELDS = ("rule", "topics", "classes", "boilerplate", "encoder", "width", 
         ("router.layers", 0, "router.layers"),
         ("router.layers", 4, "router"),
         ("router.window", 0, "router.window"),
-        ("router.classes", [0, 1, 9], "router.classes"),
-        ("router.classes", [0, 1, 1], "router.classes"),
+        ("router.experts", ["math", "code", "nobody"], "nobody"),
+        ("router.experts", ["math", "code", "code"], "router.experts"),
         ("router.frames", [{"openings": [[]], "closings": []}], "router.frames"),
         ("router.lead", [10_000], "router.lead"),
         ("router.padding", GONE, "router.padding"),
@@ -175,19 +205,23 @@ def test_a_damaged_config(source, tmp_path, path, value, named):
 @pytest.mark.parametrize(
     ("path", "value"),
     [
-        *((field, own) for field in NEW_FIELDS for own in (GONE, None, 0, [], "text")),
-        ("prompt_forms.0.chat", "yes"),
-        ("prompt_forms.0.wrapper", "no placeholder"),
-        ("prompt_forms.0.chat_template", GONE),
-        ("prompt_forms.0", {"chat": False, "chat_template": None, "wrapper": None}),
-        ("expert_sampling.0", {"temperature": "hot"}),
-        ("expert_sampling.0", {"temperature": float("nan")}),
+        *((field, value) for field in NEW_FIELDS for value in (GONE, None, 0, [], "text")),
+        *(("experts.0.prompt_form", value) for value in (GONE, 0, [], "text")),
+        ("experts.0.prompt_form.chat", "yes"),
+        ("experts.0.prompt_form.wrapper", "no placeholder"),
+        ("experts.0.prompt_form.chat_template", GONE),
+        ("experts.0.prompt_form", {"chat": False, "chat_template": None, "wrapper": None}),
+        ("experts.0.sampling", {"temperature": "hot"}),
+        ("experts.0.sampling", {"temperature": float("nan")}),
         ("shared_sampling", {"num_beams": 2}),
-        *(("fallback_blend", own) for own in ("math", {"nobody": 1}, {"math": -1}, {"math": 0})),
+        *(
+            ("fallback_blend", blend)
+            for blend in ("math", {"nobody": 1}, {"math": -1}, {"math": 0})
+        ),
         *((f"router.{field}", GONE) for field in TOPIC_FIELDS),
         ("router.layers", 0),
         ("router.lead", [10_000]),
-        ("router.classes", [0]),
+        ("router.topics.0.name", "nobody"),
         ("router.rule.floor", "high"),
         ("router.rule.floor", GONE),
         ("router.topics", []),
@@ -199,19 +233,9 @@ def test_a_damaged_config(source, tmp_path, path, value, named):
     ],
     ids=lambda value: "gone" if value is GONE else None,
 )
-def test_a_damaged_field_of_format_2(tiny_merge, tmp_path, path, value):
+def test_a_damaged_form_setting_or_topic(tiny_merge, tmp_path, path, value):
     folder = edited(tiny_merge("lossless"), tmp_path / "copy", setting(path, value))
-    refused(folder, path.split(".")[0])
-
-
-@pytest.fixture(scope="module")
-def with_encoder(tiny_merge, tmp_path_factory):
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = BertConfig(vocab_size=tiny.VOCABULARY_SIZE, intermediate_size=64, **sizes)
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        encoder = tiny.save(BertModel(config), tmp_path_factory.mktemp("encoder"))
-    return tiny_merge("lossless", router=encoder)
+    refused(folder, path.removeprefix("experts.0.").split(".")[0])
 
 
 @pytest.mark.parametrize(
@@ -279,6 +303,6 @@ def test_a_centre_that_is_not_finite_is_named(source, tmp_path, value, placement
 
 
 def test_a_transformers_without_the_loading_hook_is_named(source, monkeypatch):
-    monkeypatch.delattr(MediatorForCausalLM, "_load_pretrained_model")
+    monkeypatch.delattr(LoadedFromRepository, "_load_pretrained_model")
     with pytest.raises(MediatorError, match=rf"{transformers.__version__}.*`mediator refresh`"):
         load(source)

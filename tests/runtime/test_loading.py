@@ -1,79 +1,22 @@
-"""Loading, casting, offloading, copying and saving, with and without this package."""
+"""Loading, casting, offloading, copying and saving, with this package installed."""
 
 import copy
-import json
 import logging
-import os
-import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata
 
 import pytest
+import stored
 import tiny
 import torch
 from oracles import GREEDY, MIXED, PROMPTS, assert_rows_match, batch, close, load, stock_members
-from packaging.requirements import Requirement
-from transformers import AutoConfig, AutoTokenizer, pipeline
+from transformers import AutoConfig, AutoTokenizer, Trainer, TrainingArguments, pipeline
 
 from mediator_hf import MediatorConfig, MediatorForCausalLM, OptionError
-
-STRANGER = """
-import json, sys
-
-folder, saved, prompts, absent = json.loads(sys.argv[1])
-sys.modules.update(dict.fromkeys(absent))  # None makes an import fail, and find_spec find nothing
-from transformers import AutoModelForCausalLM, pipeline
-
-def answers(folder):
-    generator = pipeline("text-generation", folder, trust_remote_code=True)
-    assert type(generator.model).__module__.startswith("transformers_modules.")
-    return generator(prompts, max_new_tokens=6, do_sample=False)
-
-AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True).save_pretrained(saved)
-print(json.dumps([answers(folder), answers(saved)]))
-"""
-
-
-def modules_beyond(*roots):
-    """The installed top-level modules that the distributions `roots` do not require."""
-
-    def plain(name):
-        return re.sub(r"[-_.]+", "-", name).lower()
-
-    needed, waiting = set(), list(roots)
-    while waiting:
-        if (name := plain(waiting.pop())) not in needed:
-            needed.add(name)
-            requirements = map(Requirement, metadata.requires(name) or ())
-            waiting += [
-                r.name for r in requirements if not r.marker or r.marker.evaluate({"extra": ""})
-            ]
-    owners = metadata.packages_distributions()
-    return [module for module in owners if not needed & set(map(plain, owners[module]))]
-
-
-def test_a_stranger_with_only_torch_and_transformers(tiny_merge, tmp_path):
-    folder, absent = str(tiny_merge("paper")), modules_beyond("torch", "transformers")
-    assert {"accelerate", "datasets", "peft"} <= set(absent)
-    arguments = json.dumps([folder, str(tmp_path / "saved"), PROMPTS, [*absent, "mediator_hf"]])
-    result = subprocess.run(
-        [sys.executable, "-c", STRANGER, arguments],
-        env=os.environ | {"HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "1"},
-        cwd=tmp_path,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    expected = pipeline("text-generation", folder)(PROMPTS, **GREEDY)
-    assert json.loads(result.stdout) == [expected, expected]
 
 
 @pytest.fixture
 def complaints(recwarn, monkeypatch):
-    """Returns what has been logged or warned of. A question to the user fails the test."""
+    """Return a function that lists what has been logged or warned of. A question fails."""
     records = []
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: records.append(record.getMessage())
@@ -127,10 +70,10 @@ def test_router_settings_never_reach_sampling(tiny_merge, paper_model, tmp_path,
         torch.manual_seed(0)
         return model.generate(**batch(), route="math", do_sample=True, max_new_tokens=6)
 
-    for own in (model, load(tmp_path)):
-        assert (own.config.top_k, own.config.temperature) == (1, 0.01)
-        assert own.route(**batch()).weights.count_nonzero() == 3
-        assert torch.equal(sample(own), sample(paper_model))
+    for loaded in (model, load(tmp_path)):
+        assert (loaded.config.top_k, loaded.config.temperature) == (1, 0.01)
+        assert loaded.route(**batch()).weights.count_nonzero() == 3
+        assert torch.equal(sample(loaded), sample(paper_model))
 
 
 @pytest.mark.parametrize(
@@ -203,11 +146,11 @@ def test_threads_under_disk_offload(tiny_merge, paper_model, tmp_path):
 def test_a_deep_copy_shares_nothing(tiny_merge):
     model = load(tiny_merge("paper"), fold_cache=1)
     expected = [model.generate(**batch(), route=route, **GREEDY) for route in ("qa", MIXED, None)]
-    twin = copy.deepcopy(model)
+    copied = copy.deepcopy(model)
     for tensor in model.state_dict().values():
         tensor.zero_()
     for route, tokens in zip(("qa", MIXED, None), expected, strict=True):
-        assert torch.equal(twin.generate(**batch(), route=route, **GREEDY), tokens)
+        assert torch.equal(copied.generate(**batch(), route=route, **GREEDY), tokens)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "mixtral"])
@@ -220,6 +163,7 @@ def test_saving_gives_a_whole_repository(tiny_merge, tmp_path, family):
         return {path.name for path in folder.iterdir() if ".safetensors" not in path.name}
 
     assert others(tmp_path) == others(folder)
+    assert stored.read_config(tmp_path)["experts"] == stored.read_config(folder)["experts"]
     saved = load(tmp_path)
     close(saved.state_dict(), model.state_dict(), 0)
     close(saved(**batch()).logits, model(**batch()).logits)
@@ -228,3 +172,34 @@ def test_saving_gives_a_whole_repository(tiny_merge, tmp_path, family):
 def test_the_top_level_config_has_what_tools_read(tiny_merge):
     config = AutoConfig.from_pretrained(tiny_merge("lossless", "gpt2"))
     assert (config.vocab_size, config.hidden_size, config.max_position_embeddings) == (320, 64, 512)
+
+
+def test_a_model_made_from_a_config_takes_a_state_dict(tiny_merge, paper_model):
+    model = MediatorForCausalLM(AutoConfig.from_pretrained(tiny_merge("paper"))).eval()
+    centre = {k: v for k, v in paper_model.state_dict().items() if k.startswith("backbone.")}
+    assert "router.hidden_bias" in model.load_state_dict(centre, strict=False).missing_keys
+    model.load_state_dict(paper_model.state_dict())
+    close(model(**batch()).logits, paper_model(**batch()).logits, 0)
+
+
+def test_a_trainer_resumes_from_its_checkpoint(tiny_merge, tmp_path, request):
+    text = batch(PROMPTS[:1])["input_ids"][0]
+
+    def trained(**options):
+        settings = {"max_steps": 2, "save_steps": 1, "use_cpu": True, "report_to": []}
+        rows = [{"input_ids": text, "labels": text}]
+        arguments = TrainingArguments(tmp_path, **settings)
+        trainer = Trainer(load(tiny_merge("paper")), arguments, train_dataset=rows)
+        trainer.train(**options)
+        return trainer.model.state_dict()
+
+    expected = trained()
+    close(load(tmp_path / "checkpoint-2").state_dict(), expected, 0)
+    complaints = request.getfixturevalue("complaints")
+    close(trained(resume_from_checkpoint=str(tmp_path / "checkpoint-1")), expected, 0)
+    assert [text for text in complaints() if "experts." in text] == []
+
+
+def test_a_variant_is_refused(paper_model, tmp_path):
+    with pytest.raises(OptionError, match="no variants"):
+        paper_model.save_pretrained(tmp_path, variant="fp16")

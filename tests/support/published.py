@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import json
 import re
 import shutil
 import tempfile
@@ -61,3 +62,35 @@ def cells(markdown):
         elif token.type == "inline" and token.level == 4:
             rows[-1].append("".join(child.content for child in token.children))
     return rows
+
+
+EXTRAS = {
+    "LICENSE": b"MIT",
+    "NOTICE.txt": b"Built with others' work.",
+    "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
+}
+
+
+def outdated(folder):
+    """Return a merge with another release's code: one file differs and one more is imported."""
+    shutil.copytree(merged(), folder)
+    (folder / "retired.py").write_text("raise ImportError('too old')\n")
+    with (folder / "routes.py").open("a") as file:
+        file.write("from .retired import anything\n")
+    (folder / "handler.py").write_text("# the owner's own\n")
+    return folder
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def crediting(folder, part):
+    """Return a merge whose report says that one of its parts came from lab/input."""
+    shutil.copytree(merged(), folder)
+    report = json.loads((folder / "report.json").read_bytes())
+    report["router"]["encoder"] = {"bytes": 1} if part == "encoder" else None
+    entries = {"base": report["base"], "expert": report["experts"][1]}
+    entries.get(part, report["router"]["encoder"])["source"] = "lab/input@0123"
+    (folder / "report.json").write_text(json.dumps(report))
+    return folder

@@ -9,13 +9,13 @@ import hub_stand_in
 import peft
 import pytest
 import saved_models
+import stored
 import tiny
 import torch
 import yaml
 from oracles import NAMES, PROMPTS, batch, close, ids, load
 from paths import FORMATS
 from routers import ENCODER_TERMS, beside_router, chances, nearest, recipe_of
-from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from mediator_hf import MediatorError, OutputError, add, inspect, merge, refit, remove
@@ -27,14 +27,16 @@ AUTO = {"budget": BUDGET, "calibration_tokens": 512}
 OWN_TEMPLATE = "{% for m in messages %}User: {{ m['content'] }}\n{% endfor %}Bot:"
 UNSEEN = tiny.prompts("chat", 6, seed=5)
 
+# The module's fixtures still run the self-check, and the tests have oracles of their own.
+pytestmark = pytest.mark.usefixtures("no_self_check")
+
 
 def answered(name):
     return [{"prompt": prompt, "response": prompt[:4]} for prompt in tiny.prompts(name)]
 
 
-def tensors(folder):
-    shards = map(load_file, sorted(folder.glob("*.safetensors")))
-    return {key: tensor for shard in shards for key, tensor in shard.items()}
+def weight_files(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.safetensors*")}
 
 
 def with_token(model, token):
@@ -54,9 +56,14 @@ def save_adapter(folder, **options):
 
 
 @torch.no_grad()
-def assert_unchanged(before, after, members):
+def assert_unchanged(before, after, experts):
+    """Check that these experts and the centre keep their records, files and answers."""
     first, second = load(before), load(after)
-    for route in [*members, dict.fromkeys(members[:2], 0.5)]:
+    names = ["model.safetensors", *(stored.expert_file(before, name).name for name in experts)]
+    old, new = weight_files(before), weight_files(after)
+    assert [new.get(name) for name in names] == [old.get(name) for name in names]
+    assert all(first.config.expert(name) == second.config.expert(name) for name in experts)
+    for route in [*experts, dict.fromkeys(experts[:2], 0.5)]:
         assert torch.equal(*(m(**batch(), route=route).logits for m in (first, second)))
         written = (m.generate(**batch(), route=route, max_new_tokens=3) for m in (first, second))
         assert torch.equal(*written)
@@ -123,7 +130,7 @@ def test_every_file_knows_of_the_new_expert(original, grown, chat):
         "math, code, qa were measured before the change to chat" in note for note in after.notes
     )
     assert not [note for note in after.warnings if note.kind == "confusable" and "chat" in note]
-    assert model.config.end_tokens == [[0], [0], [0], [3], [0]]
+    assert [e.end_tokens for e in model.config.experts] == [[0], [0], [0], [3], [0]]
     assert model.generation_config.eos_token_id == [0, 3]
     assert json.loads((grown / "expert_chat_templates.json").read_text()) == {"chat": OWN_TEMPLATE}
     assert AutoTokenizer.from_pretrained(grown).chat_template == tiny.CHATML
@@ -139,7 +146,7 @@ def test_every_file_knows_of_the_new_expert(original, grown, chat):
 def test_removing_undoes_adding(original, grown, tmp_path):
     assert main(["remove", str(grown), "--expert", "chat", "--out", str(tmp_path / "back")]) == 0
     back = tmp_path / "back"
-    torch.testing.assert_close(tensors(back), tensors(original), atol=0, rtol=0)
+    assert weight_files(back) == weight_files(original)
     for name in ("config.json", "generation_config.json", "recipe.yaml", "tokenizer.json"):
         assert (back / name).read_bytes() == (original / name).read_bytes()
     assert not (back / "expert_chat_templates.json").exists()
@@ -151,7 +158,7 @@ def test_removing_undoes_adding(original, grown, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["auto", "lossless", "paper", "lora"])
-def test_removing_the_first_expert_renumbers_the_rest(recipe, original, tiny_merge, tmp_path):
+def test_removing_the_first_expert_leaves_the_rest_alone(recipe, original, tiny_merge, tmp_path):
     source = original if recipe == "auto" else tiny_merge(recipe)
     report = remove(source, expert="math", out=tmp_path / "less")
     left = ["code", "qa"] if recipe == "lora" else ["code", "qa", "base"]
@@ -191,7 +198,7 @@ def test_an_expert_that_is_removed_and_added_gets_the_prompts_that_it_got(
     close(after, before)
     assert report.router.confusion["math"] == inspect(with_encoder).router.confusion["math"]
     assert not any("removed" in note or "no part" in note for note in report.notes)
-    budgets = [recipe_of(own)["budget"] for own in (with_encoder, tmp_path / "again")]
+    budgets = [recipe_of(folder)["budget"] for folder in (with_encoder, tmp_path / "again")]
     assert budgets[1] == pytest.approx(budgets[0], rel=1e-4)
     assert inspect(tmp_path / "less").size <= 1 + recipe_of(tmp_path / "less")["budget"]
     for folder in ("less", "again"):
@@ -209,9 +216,13 @@ def test_replacing_changes_only_that_experts_weights(prompted, original, tmp_pat
     assert main(["add", str(original), *flags, "--calibration-tokens=128", f"--out={out}"]) == 0
     model = assert_unchanged(original, out, ["math", "qa", "base"])
     close(chances(out), chances(original), 0)
+    old, new = weight_files(original), weight_files(out)
+    shards = {stored.expert_file(folder, "code").name for folder in (original, out)}
+    assert {name for name in old | new if old.get(name) != new.get(name)} == shards
+    assert len(shards) == 2
     assert measured_fidelity(model, "code", newer, tiny.base_model()) > 80
     before, after = inspect(original), inspect(out)
-    assert after.router == before.router and [own.name for own in after.experts] == [*NAMES]
+    assert after.router == before.router and [entry.name for entry in after.experts] == [*NAMES]
     assert (after.experts[1].fidelity is not None) == prompted
     assert after.size <= 1 + BUDGET == 1 + recipe_of(out)["budget"]
 
@@ -246,10 +257,10 @@ def test_a_model_without_a_router_and_with_added_tokens_grows(tmp_path):
         logits = model(ids(UNSEEN[0]), route="lora").logits
         close(logits[..., :-1], adapter(ids(UNSEEN[0])).logits)
         assert logits[..., -1].max() < -1e30
-        own, origin = (stock(ids(UNSEEN[0])).logits for stock in (plain, base))
+        tuned_logits, origin = (stock(ids(UNSEEN[0])).logits for stock in (plain, base))
         kept = model(ids(UNSEEN[0]), route="code").logits[..., :-1]
-        assert kept.dist(own) < 0.15 * origin.dist(own)
-    assert model.config.unknown_tokens == [[], *[[[320, 321]]] * 3]
+        assert kept.dist(tuned_logits) < 0.15 * origin.dist(tuned_logits)
+    assert [e.unknown_tokens for e in model.config.experts] == [[], *[[[320, 321]]] * 3]
 
 
 def test_a_resaved_moe_in_bfloat16_with_an_expert_as_fallback_grows(tmp_path):
@@ -262,7 +273,12 @@ def test_a_resaved_moe_in_bfloat16_with_an_expert_as_fallback_grows(tmp_path):
     report = add(
         tmp_path / "b", expert="chat", source=source, prompts=answered("chat"), out=tmp_path / "c"
     )
-    model = assert_unchanged(tmp_path / "a", tmp_path / "c", ["math", "code"])
+    model = assert_unchanged(tmp_path / "b", tmp_path / "c", ["math", "code"])
+    close(
+        model(**batch(), route="math").logits,
+        load(tmp_path / "a")(**batch(), route="math").logits,
+        0,
+    )
     assert nearest(model, [PROMPTS[0], UNSEEN[0]]) == ["math", "chat"]
     assert report.experts[-1].fidelity > 50
     assert any("the centre stood in" in note for note in report.notes)
@@ -281,8 +297,8 @@ def test_a_model_whose_tokenizer_has_its_own_code_grows_when_trusted(tmp_path, m
     )
     settings = Path(pool.base, "tokenizer_config.json")
     auto_map = {"AutoTokenizer": [None, "tokenization_own.OwnTokenizer"]}
-    own = {"auto_map": auto_map, "tokenizer_class": "OwnTokenizer"}
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | own))
+    custom = {"auto_map": auto_map, "tokenizer_class": "OwnTokenizer"}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | custom))
     newcomer = {"expert": "code", "source": pool.experts.pop("code"), "out": tmp_path / "two"}
     merge(base=pool.base, experts=pool.experts, trust_remote_code=True, out=tmp_path / "one")
     with pytest.raises(MediatorError, match="--trust-remote-code"):

@@ -9,8 +9,11 @@ import sys
 import paths
 import pytest
 import saved_models
+import stored
+from oracles import load
+from published import contents
 
-from mediator_hf import MediatorConfig, add, inspect, refit, refresh, remove
+from mediator_hf import MediatorConfig, RepositoryError, add, inspect, refit, remove
 from mediator_hf.options import load_options
 
 FORMATS = sorted(paths.FORMATS.iterdir())
@@ -50,22 +53,23 @@ def test_a_released_sentence_encoder_routes_as_it_did(saved):
 
 def test_format_1_is_held_in_every_encoding():
     configs = [MediatorConfig.from_pretrained(FORMATS[0] / name) for name in ("auto", "paper")]
-    specs = {spec for config in configs for own in config.deltas for spec in own if spec}
+    specs = {spec for config in configs for e in config.experts for spec in e.deltas if spec}
     assert {spec.split(":")[0] for spec in specs} == {"factors", "grid", "int4", "sparse", "whole"}
 
 
 def test_format_2_is_held_in_every_grid():
-    deltas = MediatorConfig.from_pretrained(FORMATS[1] / "auto").deltas
-    grids = {spec for own in deltas for spec in own if spec and spec.startswith("grid")}
+    experts = MediatorConfig.from_pretrained(FORMATS[1] / "auto").experts
+    grids = {spec for e in experts for spec in e.deltas if spec and spec.startswith("grid")}
     assert {spec.split(":")[1] for spec in grids} == {"1", "2", "4"}
 
 
 @pytest.mark.parametrize("saved", FORMATS, ids=lambda path: path.name)
-def test_a_released_format_can_be_inspected_changed_and_refreshed(saved, tmp_path):
+def test_a_released_format_can_be_inspected_and_changed(saved, tmp_path, no_self_check):
     folder = shutil.copytree(saved / "auto", tmp_path / "auto")
     report = json.loads((folder / "report.json").read_text())
     assert all(expert["name"] in str(inspect(folder)) for expert in report["experts"])
 
+    assert inspect(folder).settings["format_version"] == int(saved.name)
     pool = saved_models.make_pool(tmp_path)
     remove(folder, expert="math", out=tmp_path / "fewer")
     if saved.name == "1":
@@ -77,10 +81,45 @@ def test_a_released_format_can_be_inspected_changed_and_refreshed(saved, tmp_pat
     add(tmp_path / "fewer", expert="math", **newcomer, out=tmp_path / "again")
     before, after = map(saved_models.outputs, (folder, tmp_path / "again"))
     assert after["logits of code"].equal(before["logits of code"])
+    assert contents(folder) == contents(saved / "auto")
 
-    refresh(folder)
-    expected = saved / "auto.outputs.safetensors"
-    run(sys.executable, "-c", WITH_SHIPPED_CODE, folder, expected, home=tmp_path / "home")
+
+@pytest.mark.parametrize("name", ["1/auto", "1/paper", "2/encoder"])
+def test_saving_migrates_and_the_ids_are_those_of_the_loaded_model(name, tmp_path):
+    folder = shutil.copytree(paths.FORMATS / name, tmp_path / "old")
+    model = load(folder)
+    assert contents(folder) == contents(paths.FORMATS / name)
+    for place in (tmp_path / "new", folder):
+        model.save_pretrained(place)
+        config = stored.read_config(place)
+        assert config["format_version"] == 3
+        assert [e["id"] for e in config["experts"]] == [e.id for e in model.config.experts]
+        assert inspect(place, verify=True).experts == inspect(paths.FORMATS / name).experts
+    saved_models.assert_same_outputs(folder, paths.FORMATS / f"{name}.outputs.safetensors")
+
+
+def test_an_edit_keeps_the_centres_file_of_format_2(tmp_path):
+    remove(FORMATS[1] / "auto", expert="qa", out=tmp_path / "fewer")
+    centre = (FORMATS[1] / "auto" / "model-00001-of-00005.safetensors").read_bytes()
+    assert (tmp_path / "fewer" / "model.safetensors").read_bytes() == centre
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "named"),
+    [
+        ("expert_names", None, "expert_names"),
+        ("prompt_forms", None, "prompt_forms"),
+        ("expert_sampling", [], "expert_sampling"),
+        ("shared_sampling", None, "shared_sampling"),
+        ("deltas", [[None] * 11] * 4, "is not part of this model"),
+        ("router", {"kind": "mlp", "classes": [0, 1, 9]}, "router.classes"),
+    ],
+)
+def test_a_damaged_config_of_format_2_is_named(tmp_path, field, value, named):
+    folder = shutil.copytree(FORMATS[1] / "paper", tmp_path / "old")
+    (folder / "config.json").write_text(json.dumps(stored.read_config(folder) | {field: value}))
+    with pytest.raises(RepositoryError, match=named):
+        load(folder)
 
 
 @pytest.mark.skipif("OTHER_PYTHON" not in os.environ, reason="run by `make test-versions`")
