@@ -89,6 +89,11 @@ def start_of(path: Path) -> str:
     return ""
 
 
+def is_model_code(name: str) -> bool:
+    """Return whether a file that mediator-hf wrote is the model's code, and not the tokenizer's."""
+    return name.endswith(".py") and not any(fnmatchcase(name, p) for p in TOKENIZER_FILES)
+
+
 def earlier_code(
     present: Collection[str], listed: Iterable[str], read: Callable[[str], str]
 ) -> set[str]:
@@ -103,11 +108,7 @@ def earlier_code(
         found.add(name := waiting.pop())
         modules = re.findall(r"(?m)^\s*from \.(\w+) import", read(name))
         waiting |= {f"{module}.py" for module in modules}.intersection(present) - found
-    for name in {*listed} & {*present}:
-        is_tokenizers = any(fnmatchcase(name, pattern) for pattern in TOKENIZER_FILES)
-        if name.endswith(".py") and not is_tokenizers:
-            found.add(name)
-    return found
+    return found | set(filter(is_model_code, {*listed} & {*present}))
 
 
 def earlier_code_in(folder: Path, listed: Iterable[str] = ()) -> set[str]:

@@ -25,6 +25,8 @@ EXPERT_SHARD = "expert-{}.safetensors"
 ROUTER_SHARD = "router.safetensors"
 WEIGHT_FILES = (WEIGHTS, SHARDS, INDEX, EXPERT_SHARD.format("[0-9a-f]" * 16), ROUTER_SHARD)
 ID_KEY = "shard_id"
+# The id of an expert that has no deltas, which is the hash of nothing.
+NO_DELTAS = "e3b0c44298fc1c14"
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -102,7 +104,7 @@ def expert_and_router_files(config: Any) -> dict[str, str | None]:
 
     Experts with equal deltas share a file, and one with no deltas has none.
     """
-    ids = (expert.id for expert in config.experts if any(expert.deltas))
+    ids = (e.id for e in config.experts if any(e.deltas) or e.id != NO_DELTAS)
     files: dict[str, str | None] = {EXPERT_SHARD.format(expert_id): expert_id for expert_id in ids}
     if config.router is not None:
         files[ROUTER_SHARD] = None

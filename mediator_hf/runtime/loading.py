@@ -346,6 +346,8 @@ class LoadedFromRepository(PreTrainedModel):
     def _open_files(self, load: Load, load_config: Any) -> None:
         """Download the experts' and the router's files, and check that all belong together."""
         names = expert_and_router_files(self.config)
+        if ROUTER_SHARD not in names and (self.source_folder / ROUTER_SHARD).exists():
+            raise RepositoryError(f"config.json has no router, although {ROUTER_SHARD} is there.")
         load.fetch(self, list(names))
         files = {self.source_folder / name: expert_id for name, expert_id in names.items()}
         check_shard_ids(dict.fromkeys(load.centre_files) | files, self.config.shard_ids)

@@ -27,6 +27,7 @@ from .files import (
     GENERATION_CONFIG,
     ID_KEY,
     INDEX,
+    NO_DELTAS,
     PICTURES,
     REPORT,
     ROUTER_SHARD,
@@ -228,12 +229,12 @@ class SavedAsRepository(LoadedFromRepository):
         # A cast or load_state_dict() may have changed the deltas, and so their ids.
         ids = {}
         for expert_id, deltas in self.experts.named_children():
-            if stored := {
-                key: tensors[f"experts.{expert_id}.{key}"] for key in deltas.state_dict()
-            }:
+            ids[expert_id] = NO_DELTAS
+            keys = deltas.state_dict()
+            if stored := {key: tensors[f"experts.{expert_id}.{key}"] for key in keys}:
                 ids[expert_id] = save_shard(stored, folder, EXPERT_SHARD)
                 names.append(EXPERT_SHARD.format(ids[expert_id]))
-        config.experts = [replace(e, id=ids.get(e.id, e.id)) for e in config.experts]
+        config.experts = [replace(expert, id=ids[expert.id]) for expert in config.experts]
         config.has_checksums = False
         config.save_pretrained(folder)
         for name in set(find_files(WEIGHT_FILES, folder)) - set(names):

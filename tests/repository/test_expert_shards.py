@@ -25,7 +25,7 @@ def equal_experts(tmp_path_factory):
     """Return a merge in which two experts are equal, and two have no deltas."""
     pool, out = published.pool(), tmp_path_factory.mktemp("equal") / "merged"
     experts = {"first": pool.experts["math"], "same": pool.base, "second": pool.experts["math"]}
-    merge(**published.options(experts=experts, prompts=None, centre="base"), out=out)
+    merge(**published.options(experts=experts, prompts=None), out=out)
     return out
 
 

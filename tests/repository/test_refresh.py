@@ -116,6 +116,11 @@ def test_an_earlier_format_is_migrated_alike_in_a_folder_and_on_the_hub(hub, tmp
     folder = shutil.copytree(FORMATS / saved, tmp_path / "old")
     (folder / "modeling_mediator.py").write_text("from .dispatch import anything\n")
     (folder / "dispatch.py").touch()
+    if (path := folder / "checksums.json").exists():
+        # The saved repositories come without their pictures.
+        listing = json.loads(path.read_bytes())
+        del listing["files"]["bytes.png"], listing["files"]["conflict.png"]
+        path.write_text(json.dumps(listing))
     hub.add("me/old", folder)
     changed = mediator_hf.refresh(folder)
     assert {"config.json", "dispatch.py", "router.safetensors"} <= set(changed)

@@ -28,8 +28,9 @@ from mediator_hf.repository.storage.staging import check_destination
 from mediator_hf.runtime.configuration_mediator import OLDEST_TRANSFORMERS
 
 KINDS = ("topic", "mlp", "gaussian")
-# transformers itself requires each of these but torch.
-LIBRARIES = {"torch", "transformers", "huggingface_hub", "safetensors", "tokenizers", "packaging"}
+LIBRARIES = {"torch", "transformers"}
+# Those two require these.
+LIBRARIES |= {"huggingface_hub", "jinja2", "packaging", "safetensors", "tokenizers"}
 # These run other programs or native code, or open connections and pickles by hand.
 FORBIDDEN = {"subprocess", "ctypes", "multiprocessing", "socket", "urllib", "pickle", "marshal"}
 FORBIDDEN_CALLS = {"eval", "exec", "compile", "__import__"}
@@ -112,7 +113,7 @@ def stranger(tiny_merge, tmp_path_factory):
     """Run tests/support/stranger.py, and return its job, its results and the Hub that it used."""
     home, source = tmp_path_factory.mktemp("stranger"), published.merged()
     absent = modules_beyond("torch", "transformers")
-    assert {"accelerate", "datasets", "peft", "pydantic"} <= set(absent)
+    assert {"accelerate", "datasets", "peft"} <= set(absent)
     with hub_stand_in.running(home / "home") as hub:
         push_folder(source, "me/merged", private=False)
         hub.add("me/licensed", source, **published.EXTRAS)

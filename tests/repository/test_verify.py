@@ -128,7 +128,7 @@ def test_refreshing_does_not_hide_damage(folder):
     flip(folder / "model.safetensors")
     (folder / "routes.py").write_text("# older")
     refresh(folder)
-    with pytest.raises(RepositoryError, match="hash of model.safetensors"):
+    with pytest.raises(RepositoryError, match=r"hash of model\.safetensors"):
         inspect(folder, verify=True)
 
 
@@ -138,7 +138,7 @@ def test_shards_of_two_merges_never_load_together(tmp_path, recipe, monkeypatch,
     experts = published.pool().experts
     for name, sources in {"a": [*experts.values()], "b": [experts["code"]] * 2}.items():
         chosen = {"recipe": recipe, "experts": dict(zip(experts, sources, strict=True))}
-        chosen |= {"steps": 0} if recipe == "btx" else {"prompts": None, "centre": "math"}
+        chosen |= {"steps": 0} if recipe == "btx" else {"prompts": None, "base": sources[0]}
         merge(out=tmp_path / name, **published.options(**chosen))
     assert len(assert_verifies(tmp_path / "a")) > 1
     pairs = ((path, tmp_path / "b" / path.name) for path in (tmp_path / "a").glob("model-*"))

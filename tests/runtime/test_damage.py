@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 from oracles import edited, load
+from paths import FORMATS
+from stored import read_config
 from transformers import BitsAndBytesConfig
 
 from mediator_hf import MediatorError, MediatorForCausalLM, RepositoryError
@@ -114,10 +116,10 @@ def test_a_tensor_that_is_missing_or_misshapen(source, delta, tmp_path, part, fa
 
 
 def test_a_tensor_that_the_config_does_not_know(source, delta, tmp_path):
-    def edit(config, tensors):
-        config["experts"][1]["deltas"][int(delta[0].split(".")[2])] = None
-
-    refused(edited(source, tmp_path / "copy", edit), delta[1], "not part of this model")
+    one = setting(f"experts.1.deltas.{delta[0].split('.')[2]}", None)
+    refused(edited(source, tmp_path / "one", one), delta[1], "not part of this model")
+    every = setting("experts.1.deltas", [None] * len(read_config(source)["tensor_names"]))
+    refused(edited(source, tmp_path / "all", every), "of 'code'", "not part of this model")
 
 
 @pytest.mark.parametrize(
@@ -236,6 +238,12 @@ def test_a_damaged_config(source, tmp_path, path, value, named):
 def test_a_damaged_form_setting_or_topic(tiny_merge, tmp_path, path, value):
     folder = edited(tiny_merge("lossless"), tmp_path / "copy", setting(path, value))
     refused(folder, path.removeprefix("experts.0.").split(".")[0])
+
+
+@pytest.fixture(scope="module")
+def with_encoder(tmp_path_factory):
+    load(FORMATS / "2/encoder").save_pretrained(folder := tmp_path_factory.mktemp("encoder"))
+    return folder
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,12 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-from mediator_hf.repository.code import earlier_code_in, save_config_and_code, shipped_code
+from mediator_hf.repository.code import (
+    earlier_code_in,
+    is_model_code,
+    save_config_and_code,
+    shipped_code,
+)
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.storage.checksums import Checksum, checksums_file, file_checksum
 from mediator_hf.repository.storage.ownership import MERGE_FILES, matches
@@ -90,7 +95,8 @@ def _differences(
     unused = sorted(replaced - fresh.keys())
     if checksums:
         # The other files keep their hashes, so that any damage to them still shows.
-        kept = {name: checksum for name, checksum in checksums.items() if name not in unused}
+        gone = {*unused, *filter(is_model_code, checksums)}
+        kept = {name: checksum for name, checksum in checksums.items() if name not in gone}
         (scratch / CHECKSUMS).write_bytes(checksums_file(kept | fresh))
         fresh[CHECKSUMS] = file_checksum(scratch / CHECKSUMS)
     new = [

@@ -16,6 +16,7 @@ from mediator_hf.runtime.files import (
     EXPERT_SHARD,
     ID_KEY,
     INDEX,
+    NO_DELTAS,
     ROUTER_SHARD,
     WEIGHTS,
     content_id,
@@ -30,8 +31,6 @@ MOST_SHARDS = 200
 # The centre's parts are then joined, on disk, into files of up to this size.
 LARGEST_SHARD = 5_000_000_000
 DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
-# The id of an expert that has no deltas.
-NO_DELTAS = content_id([])
 
 
 def shard_limit(model_bytes: int) -> int:

@@ -26,12 +26,18 @@ from mediator_hf.repository.report.report import RECIPE_FILE, REPORT_FILE, Repor
 from mediator_hf.runtime.configuration_mediator import MediatorConfig
 from mediator_hf.runtime.deltas import Delta, blended
 from mediator_hf.runtime.errors import RepositoryError
-from mediator_hf.runtime.files import CHECKSUMS, CONFIG, EXPERT_SHARD, ROUTER_SHARD, shard_metadata
+from mediator_hf.runtime.files import (
+    CHECKSUMS,
+    CONFIG,
+    EXPERT_SHARD,
+    NO_DELTAS,
+    ROUTER_SHARD,
+    shard_metadata,
+)
 from mediator_hf.runtime.routers import Router, build_router
 
 from .shards import (
     CENTRE,
-    NO_DELTAS,
     ROUTER,
     Packer,
     centre_names,
