@@ -1,1 +1,1 @@
-"""The one reader and writer of a merged repository, with its report, card and Hub client."""
+"""Read, write, migrate, describe and publish a merged repository."""

@@ -1,4 +1,4 @@
-"""Keeps the experts' own chat templates for export; a merged model's tokenizer has just one."""
+"""Keep the experts' own chat templates for export; a merged model's tokenizer has just one."""
 
 from transformers import PreTrainedTokenizerBase
 
@@ -14,7 +14,7 @@ def default_template(tokenizer: PreTrainedTokenizerBase) -> str | None:
 
 
 def expert_templates(pool: Pool) -> dict[str, str]:
-    """Those that differ from the tokenizer's."""
+    """Return, by expert, the chat templates that differ from the tokenizer's."""
     kept = default_template(pool.tokenizer)
     return {
         name: checkpoint.chat_template

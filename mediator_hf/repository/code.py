@@ -10,6 +10,7 @@ from typing import Any
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from mediator_hf import runtime
+from mediator_hf.runtime.errors import RepositoryError
 from mediator_hf.runtime.files import ENTRY, TOKENIZER_FILES
 
 from .migrate import format_1_code
@@ -60,8 +61,14 @@ READ_BYTES = 10_000_000
 def shipped_code(router: dict[str, Any] | None) -> dict[str, bytes]:
     """Return the Python files, by name, of a repository whose config has this `router`."""
     roots = [RUNTIME / "modeling_mediator.py"]
-    if router is not None and (module := RUNTIME / f"{router['kind']}_router.py").is_file():
-        roots.append(module)
+    if router is not None:
+        kinds = {path.name.removesuffix("_router.py"): path for path in RUNTIME.glob("*_router.py")}
+        if router["kind"] not in kinds:
+            raise RepositoryError(
+                f"config.json names the router {router['kind']!r}, which this release does not "
+                "have. Upgrade mediator-hf."
+            )
+        roots.append(kinds[router["kind"]])
     imported = {Path(file) for root in roots for file in get_relative_import_files(root)}
     files = sorted({*roots, *imported})
     imports = "\n".join(f"    from .{file.stem} import *" for file in files)

@@ -31,6 +31,7 @@ class RepositoryEdit:
     """
 
     def __init__(self, original: MergedTensors) -> None:
+        original.check_tokenizer()
         self.original = original
         self.config = copy.deepcopy(original.config)
         self.recipe = copy.deepcopy(original.recipe)

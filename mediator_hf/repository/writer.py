@@ -167,8 +167,6 @@ class RepositoryWriter:
             entry.bytes, entry.bytes_by_part = by_part.total(), dict(sorted(by_part.items()))
             entry.tensors_by_encoding = dict(sorted(encodings.items()))
 
-    describe_members = describe_experts
-
     def layer_reports(self, conflicts: Sequence[float] | None) -> list[LayerReport]:
         """Return each decoder layer's conflict, and the bytes of all its deltas."""
         sizes: Counter[str] = Counter()

@@ -184,14 +184,6 @@ class MediatorConfig(PreTrainedConfig):
         """Replace some fields of the record of the expert `name`."""
         self.experts[self.expert_names.index(name)] = replace(self.expert(name), **fields)
 
-    # TRANSITION
-    deltas = property(lambda self: [e.deltas for e in self.experts])
-    end_tokens = property(lambda self: [e.end_tokens for e in self.experts])
-    unknown_tokens = property(lambda self: [e.unknown_tokens for e in self.experts])
-    prompt_forms = property(lambda self: [e.prompt_form for e in self.experts])
-    expert_sampling = property(lambda self: [e.sampling for e in self.experts])
-    # END
-
     def _get_generation_parameters(self) -> dict[str, Any]:
         # Our top_k and temperature belong to the router, not to sampling.
         return {}

@@ -5,7 +5,7 @@ import shutil
 import published
 import pytest
 import tiny
-from oracles import load
+from oracles import load, slow
 from paths import FORMATS
 
 from mediator_hf import OutputError, add, export, refit, remove
@@ -72,11 +72,17 @@ OUTPUTS = {
     "auto 1": lambda out: shutil.copytree(FORMAT_1 / "auto", out),
     "btx 1": lambda out: shutil.copytree(FORMAT_1 / "btx", out),
 }
-OWN_FILES = ("notes.txt", "LICENSE", "handler.py", ".git/HEAD", "adapters/own/adapter_config.json")
+OWNERS_FILES = (
+    "notes.txt",
+    "LICENSE",
+    "handler.py",
+    ".git/HEAD",
+    "adapters/own/adapter_config.json",
+)
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k in ("stock", "vllm"))) for k in OUTPUTS]
+    "kind", [slow(kind) if kind in ("stock", "vllm") else kind for kind in OUTPUTS]
 )
 def test_an_output_is_replaced_unless_it_holds_something_else(kind, tmp_path):
     out = tmp_path / "out"
@@ -88,7 +94,7 @@ def test_an_output_is_replaced_unless_it_holds_something_else(kind, tmp_path):
     for _ in range(2):
         with pytest.raises(OutputError, match="pass --overwrite"):
             check_destination(out, [], overwrite=False)
-        for name in OWN_FILES:
+        for name in OWNERS_FILES:
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             (out / name).touch()
             assert_refused(out, name)

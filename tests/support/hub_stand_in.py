@@ -69,7 +69,7 @@ class Handler(BaseHTTPRequestHandler):
         except Refusal as refusal:
             status, code = refusal.args
             content, self.extra = {"error": code}, self.extra | {"X-Error-Code": code}
-        if fault := next((own for own in self.server.faults if own[0] in path), None):
+        if fault := next((fault for fault in self.server.faults if fault[0] in path), None):
             self.server.faults.remove(fault)
             if fault[1] is None:
                 return

@@ -48,7 +48,7 @@ def make_pool(folder):
 
 @torch.no_grad()
 def outputs(folder, **options):
-    """The last logits, and where the model has routes, those and each expert's own logits."""
+    """Return the last logits, and for a routed model its routes and each expert's logits."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
     tokenizer = AutoTokenizer.from_pretrained(folder, **options)
     inputs = tokenizer(PROMPTS, padding=True, padding_side="left", return_tensors="pt")

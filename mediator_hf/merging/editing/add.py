@@ -1,4 +1,4 @@
-"""add(): one more fine-tune in an auto model, without the other experts' checkpoints or prompts."""
+"""Add a fine-tune to an auto model, without the other experts' checkpoints or prompts."""
 
 import copy
 import dataclasses
@@ -11,7 +11,6 @@ from transformers import PreTrainedTokenizerBase
 from mediator_hf.checkpoints.descriptions import card_description, described_note
 from mediator_hf.checkpoints.model.architecture import largest_layer_bytes
 from mediator_hf.checkpoints.sources import locate
-from mediator_hf.checkpoints.watching import WatchedFiles, unchanged
 from mediator_hf.compression.calibration.effort import calibration_bytes
 from mediator_hf.compression.compressor import Compressor
 from mediator_hf.compression.encoders.encoder import module_bytes
@@ -22,10 +21,11 @@ from mediator_hf.heap import reusing_memory
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.job.fidelity import HELD_OUT_SHARE, held_out_fidelities, measuring_tokens
-from mediator_hf.merging.dry_run import announce, budget_warnings, chosen_device
+from mediator_hf.merging.dry_run import budget_warnings
 from mediator_hf.merging.losses import LOSSES, record_notes
 from mediator_hf.merging.merge import expert_report
 from mediator_hf.merging.needs import working_memory
+from mediator_hf.merging.preflight import Preflight, announce, chosen_device
 from mediator_hf.merging.self_check import check_experts, check_result
 from mediator_hf.merging.text_check import check_reading
 from mediator_hf.notes import Note
@@ -35,19 +35,14 @@ from mediator_hf.prompts import summaries
 from mediator_hf.recipes.auto import NO_LIMIT, Auto
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.edit import EditWriter, RepositoryEdit
-from mediator_hf.repository.report.report import Report
+from mediator_hf.repository.report.report import ExpertReport, Report
 from mediator_hf.repository.report.router_report import WARNING_KINDS
-from mediator_hf.repository.storage.shards import NO_DELTAS
-from mediator_hf.repository.storage.staging import (
-    check_destination,
-    check_free_disk,
-    scratch_of,
-    staged,
-)
+from mediator_hf.repository.storage.staging import scratch_of
 from mediator_hf.repository.storage.tensors import MergedTensors
 from mediator_hf.routing.editing import is_extendable
 from mediator_hf.routing.forms import stored_wrappers
 from mediator_hf.runtime.errors import OptionError, RepositoryError
+from mediator_hf.runtime.files import NO_DELTAS
 from mediator_hf.validation import choice
 
 from .new_expert import open_new_expert
@@ -56,7 +51,7 @@ from .router_changes import add_form, check_extendable, extend_router
 
 # These default to what the model was merged with.
 INHERITED = ("budget", "calibration_tokens", "max_prompts", "seed", "target", "max_rank")
-# Notes on the router, which stay true when an expert's weights are replaced.
+# These notes are on the router, so they stay true when an expert's weights are replaced.
 ROUTER_KINDS = (*WARNING_KINDS, "described", "stale_figures", "old_router", "prompts_lost")
 STAGE_COSTS = {
     "inputs": 1,
@@ -78,41 +73,48 @@ class Addition:
 
     def __init__(self, job: Job, edit: RepositoryEdit, share: float, wanted: float | None) -> None:
         self.job, self.edit, self.share, self.wanted = job, edit, share, wanted
-        places = job.folder, job.pool, job.members, job.layout
-        self.writer = EditWriter(*places, job.device, job.distributed, job.pieces.once, edit)
-        [(self.name, self.expert)] = job.members.items()
+        places = job.folder, job.pool, job.experts, job.layout
+        self.writer = EditWriter(
+            *places, job.device, job.distributed, job.cache.get_or_compute, edit
+        )
+        [(self.name, self.expert)] = job.experts.items()
         self.has_budget = job.options.fidelity is None or "budget" in edit.recipe
         self.replaces = self.name in edit.config.expert_names
-        self.terms = edit.licences.take(self.name, locate(job.options.experts[self.name]))
+        self.licence_terms = edit.licences.take(self.name, locate(job.options.experts[self.name]))
 
     def grow(self) -> Report:
+        """Write the model with the expert into the job's folder, and return its report."""
         edit, config = self.edit, self.edit.config
         # The router needs the expert, so its record goes in before it has any deltas.
         form = config.expert(self.name).prompt_form if self.replaces else None
         edit.put(self.writer.record(self.name, NO_DELTAS, form))
         if self.replaces:
             edit.report.drop_notes(
-                lambda own: self.name in own.experts and own.kind not in ROUTER_KINDS
+                lambda note: self.name in note.experts and note.kind not in ROUTER_KINDS
             )
         if edit.original.stores_forms:
             add_form(edit, self.job, self.name)
         tokenizer = self._check_expert()
         router = edit.original.router()
-        before = module_bytes(router)
+        router_bytes = module_bytes(router)
         stand_ins = extend_router(edit, self.job, router, self.name, self.expert, self.replaces)
         job = dataclasses.replace(self.job, stand_ins=stand_ins)
         if self.replaces and not job.examples:
             job = self._in_stored_form(job)
-        allowance = int(self.share * job.pool.model_bytes) - (module_bytes(router) - before)
+        # The expert's share also pays for its part of the router.
+        allowance = int(self.share * job.pool.model_bytes) - (module_bytes(router) - router_bytes)
         compressor = self._compressor(job)
         with reusing_memory(job.pool.model_bytes):
             compressor.write_deltas(max(0, allowance) if self.has_budget else NO_LIMIT)
-        edit.report.notes += compressor.notes
+        edit.report.add_notes(*compressor.notes)
         edit.put(self.writer.record(self.name, NO_DELTAS, config.expert(self.name).prompt_form))
-        self._record(compressor)
+        entry = self._update_report(compressor)
+        self._add_notes(entry)
+        self._keep_chat_template()
+        self._update_recipe(entry)
         edit.write_model(job.folder, router)
         record_notes(edit.report, check_result(job, tokenizer))
-        if accepted := {LOSSES[note.kind] for note in edit.report.warnings if note.kind in LOSSES}:
+        if accepted := {LOSSES[note.kind] for note in edit.report.find(*LOSSES) if note.is_warning}:
             # Without it, the saved recipe would be refused.
             edit.recipe["accept_loss"] = sorted(accepted)
         return edit.describe(job.folder)
@@ -140,22 +142,23 @@ class Addition:
         return compressor_for(job, self.writer, Blends.of(config), ranks)
 
     def _in_stored_form(self, job: Job) -> Job:
-        """With no prompts to show it, calibration takes the form that the model has stored."""
+        """Return the job with the expert's stored form, for calibrating when it has no prompts."""
         if (form := self.edit.config.expert(self.name).prompt_form) is None:
             return job
         layout = {"template": form["wrapper"], "chat": form["chat"]}
         return dataclasses.replace(job, options=job.options.model_copy(update=layout))
 
-    def _record(self, compressor: Compressor) -> None:
-        """Put the expert into the report, the recipe and the chat templates."""
-        name, expert, job = self.name, self.expert, self.job
-        report, recipe = self.edit.report, self.edit.recipe
-        entry = expert_report(name, expert, job.options.describe.get(name), **self.terms)
+    def _update_report(self, compressor: Compressor) -> ExpertReport:
+        """Put the expert's sizes, fidelity and conflicts into the report, and return its entry."""
+        name, job, report = self.name, self.job, self.edit.report
+        entry = expert_report(
+            name, self.expert, job.options.describe.get(name), **self.licence_terms
+        )
         if self.replaces:
-            index = [own.name for own in report.experts].index(name)
-            entry.description, report.experts[index] = report.experts[index].description, entry
+            index = [expert.name for expert in report.experts].index(name)
+            entry.description = report.experts[index].description
+            report.experts[index] = entry
             forget_layer_bytes(self.edit, name)
-            self.edit.templates.pop(name, None)
         else:
             report.experts.append(entry)
         self.writer.describe_experts([entry])
@@ -163,8 +166,8 @@ class Addition:
             fidelities = held_out_fidelities(job, self.writer, compressor.kept)
         remedy = Auto.remedy_within(job.options.target, self.has_budget)
         report.record_fidelities(fidelities, remedy, self.wanted)
-        # A layer's conflict is a mean over the members.
-        weight = 1 / len(self.edit.config.expert_names)
+        # A layer's conflict is a mean over the experts.
+        weight = 1 / len(self.edit.config.experts)
         layers = self.writer.layer_reports(compressor.conflicts)
         for layer, added in zip(report.layers, layers, strict=False):
             layer.bytes += added.bytes
@@ -172,38 +175,47 @@ class Addition:
                 earlier = added.conflict if layer.conflict is None else layer.conflict
                 layer.conflict = (1 - weight) * earlier + weight * added.conflict
                 report.conflict_measure = Auto.conflict_measure
+        return entry
 
-        text = f"{name} was added later, so it had no part in the centre."
-        if returns := any(own.kind == "removed" and name in own.experts for own in report.notes):
+    def _add_notes(self, entry: ExpertReport) -> None:
+        """Say in the report how the expert relates to the centre, and how it was measured."""
+        name, report = self.name, self.edit.report
+        was_removed = any(name in note.experts for note in report.find("removed"))
+        if was_removed:
             report.drop_notes(lambda note: note.kind in REMOVAL_KINDS and name in note.experts)
-        if self.replaces or returns:
+        if self.replaces or was_removed:
             text = f"{name} was replaced. The centre may still hold a share of its earlier weights."
-        report.notes.append(Note(text, "replaced" if self.replaces or returns else "added", [name]))
-        record_notes(report, job.pool.notes)
-        if job.options.base is None and entry.fidelity is not None:
+            report.add_notes(Note(text, "replaced", [name]))
+        else:
+            text = f"{name} was added later, so it had no part in the centre."
+            report.add_notes(Note(text, "added", [name]))
+        record_notes(report, self.job.pool.notes)
+        if self.job.options.base is None and entry.fidelity is not None:
             has_base = BASE_NAME in self.edit.config.expert_names
-            zero = "this model's own base route" if has_base else "the centre"
-            report.notes.append(
-                Note(
-                    f"For the fidelity of {name}, {zero} stood in for the base.",
-                    "fidelity_reference",
-                    [name],
-                )
-            )
-        if expert.chat_template not in (None, default_template(job.pool.tokenizer)):
-            self.edit.templates[name] = expert.chat_template
-            text = f"{name} has its own chat template, which the tokenizer lacks."
-            report.notes.append(Note(text, "chat_template", [name]))
+            reference = "this model's own base route" if has_base else "the centre"
+            text = f"For the fidelity of {name}, {reference} stood in for the base."
+            report.add_notes(Note(text, "fidelity_reference", [name]))
+
+    def _keep_chat_template(self) -> None:
+        self.edit.templates.pop(self.name, None)
+        template = self.expert.chat_template
+        if template is not None and template != default_template(self.job.pool.tokenizer):
+            self.edit.templates[self.name] = template
+            text = f"{self.name} has its own chat template, which the tokenizer lacks."
+            self.edit.report.add_notes(Note(text, "chat_template", [self.name]))
+
+    def _update_recipe(self, entry: ExpertReport) -> None:
+        name, options, recipe = self.name, self.job.options, self.edit.recipe
         recipe["experts"][name] = entry.source or f"path/to/{name}"
         recipe.get("adapter_base", {}).pop(name, None)
-        if (parent := job.options.adapter_base.get(name)) in (*recipe["experts"], BASE_NAME):
+        if (parent := options.adapter_base.get(name)) in (*recipe["experts"], BASE_NAME):
             recipe.setdefault("adapter_base", {})[name] = parent
-        if job.examples and self.edit.config.router and not self.replaces:
+        if self.job.examples and self.edit.config.router and not self.replaces:
             recipe.setdefault("prompts", {})[name] = f"path/to/{name}.jsonl"
-        if job.options.describe:
-            recipe["describe"] = recipe.get("describe", {}) | job.options.describe
+        if options.describe:
+            recipe["describe"] = recipe.get("describe", {}) | options.describe
         if "budget" in recipe:
-            recipe["budget"] = job.options.budget
+            recipe["budget"] = options.budget
 
 
 def add(
@@ -230,8 +242,10 @@ def add(
         raise OptionError(f"unknown option; {choice(unknown[0], ADD_OPTIONS)}")
     given = {key: value for key, value in options.items() if value is not None}
     given |= {"experts": {expert: source}, "base": base}
-    given |= {} if prompts is None else {"prompts": {expert: prompts}}
-    given |= {} if describe is None else {"describe": {expert: describe}}
+    if prompts is not None:
+        given["prompts"] = {expert: prompts}
+    if describe is not None:
+        given["describe"] = {expert: describe}
     asked = load_options(**given, budget=budget)
     original = MergedTensors(model, asked.trust_remote_code)
     _check_can_add(original, asked, replace)
@@ -251,48 +265,46 @@ def add(
     layer_bytes = largest_layer_bytes(original.shapes)
     needed = working_memory(chosen, original.config.text_config, layer_bytes)
     device = chosen_device(Distributed(), chosen.device, needed)
-    check_destination(out, [original.folder, *chosen.inputs()], overwrite)
-    announce(f"Warning: {own}" for own in budget_warnings(asked.budget))
+    preflight = Preflight(out, overwrite, chosen.inputs(), original.merged)
+    announce(f"Warning: {warning}" for warning in budget_warnings(asked.budget))
     examples = chosen.load_prompts()
     announce(summaries(examples))
-    check_free_disk(out, _disk_bytes(original, chosen, share))
-    watched = [WatchedFiles(original.name, original.merged.source)]
-    watched[0].weights()
-    original.check_intact()
+    preflight.require_disk(_disk_bytes(original, chosen, share))
     with (
         showing_progress(STAGE_COSTS),
-        staged(out, overwrite) as folder,
-        unchanged(watched),
+        preflight.writing() as folder,
         torch.no_grad(),
         quick_float32(),
     ):
-        scratch = scratch_of(folder)
-        pool = open_new_expert(original, chosen, scratch, watched)
-        # The base, if it is a member, keeps the deltas that it has.
-        work = examples, folder, scratch, device, Distributed()
+        pool = open_new_expert(original, chosen, scratch_of(folder), preflight.watched)
         wrappers = stored_wrappers([record.prompt_form for record in original.config.experts])
-        job = Job(chosen, pool, pool.experts, *work, stored_wrappers=wrappers)
+        # The job has only the new expert, since even the base keeps the deltas that it has.
+        job = Job.create(
+            chosen, pool, pool.experts, examples, folder, device, stored_wrappers=wrappers
+        )
         edit = RepositoryEdit(original)
-        edit.report.notes += notes
+        edit.report.add_notes(*notes)
         return Addition(job, edit, share, wanted).grow()
 
 
 def _shares(
     original: MergedTensors, name: str, budget: float, asked: float | None
 ) -> tuple[float, float]:
-    """What the expert may take, and the whole model's budget with it."""
+    """Return the share of a model's size that the expert may take, and the budget with it."""
     report, config = original.report, original.config
     if name not in config.expert_names:
         share = asked or average_share(report, budget)
         return share, budget + share
-    replaced_bytes = sum(module_bytes(original.delta(name, own)) for own in config.tensor_names)
+    replaced_bytes = sum(module_bytes(original.delta(name, t)) for t in config.tensor_names)
     freed = max(0, budget + 1 - report.size) + replaced_bytes / report.model_bytes
-    return asked or freed, budget + max(0, (asked or freed) - freed)
+    share = asked or freed
+    return share, budget + max(0, share - freed)
 
 
 def _described_by_card(
     original: MergedTensors, options: MergeOptions
 ) -> tuple[MergeOptions, list[Note]]:
+    """Return the options with a description from the expert's card, and a note that says so."""
     [(name, source)] = options.experts.items()
     if not (line := card_description(locate(source))):
         raise OptionError(
@@ -314,7 +326,7 @@ def _check_can_add(original: MergedTensors, options: MergeOptions, replace: bool
     if replace:
         if (options.template or options.chat) and not options.prompts:
             raise OptionError("--template and --chat say how to read --prompts; give those too")
-        if name not in (experts := [own.name for own in original.report.experts]):
+        if name not in (experts := [entry.name for entry in original.report.experts]):
             raise OptionError(f"--replace: {choice(name, experts)}")
         return
     check_extendable(original)
@@ -331,8 +343,11 @@ def _check_can_add(original: MergedTensors, options: MergeOptions, replace: bool
 
 
 def _disk_bytes(original: MergedTensors, options: MergeOptions, share: float) -> int:
-    """The new repository, then the stand-in for the base, fitted deltas and held-out logits."""
-    models = min(1, share) + (options.base is None) + min(1, 5 * share)
+    """Return the room for the new repository, and for the scratch files of the work."""
+    # These are the stored deltas, and the ones that are fitted to choose them from.
+    models = min(1, share) + min(1, 5 * share)
+    if options.base is None:
+        models += 1  # A stand-in for the base is written.
     logits = 4 * measuring_tokens(options, HELD_OUT_SHARE) * original.config.vocab_size
     factors = calibration_bytes(options, original.config.text_config)
     return round(original.weight_bytes + models * original.report.model_bytes + logits + factors)

@@ -1,4 +1,4 @@
-"""Opens a new expert against a merged model, and refuses one that would change the others."""
+"""Open a new expert against a merged model, and refuse one that would change the others."""
 
 import copy
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ from mediator_hf.runtime.errors import CheckpointError, OptionError
 from mediator_hf.validation import choice
 
 REMEDY = "merge all the experts again"
-# In the pool, the model that a new adapter was trained on. No expert can have this name.
+# In the pool, this names the model that a new adapter was trained on. No expert can take it.
 PARENT = "the parent model"
 
 
@@ -39,15 +39,15 @@ PARENT = "the parent model"
 class Widened(Checkpoint):
     """A checkpoint with the centre's rows for the tokens that only other experts have."""
 
-    own: Checkpoint = field(repr=False)
+    narrow: Checkpoint = field(repr=False)
     original: MergedTensors = field(repr=False)
 
     def read(self, name: str) -> Tensor:
-        own = self.own.read(name)
+        tensor = self.narrow.read(name)
         if name not in self.original.architecture.vocabulary_tensors or not self.unknown_tokens:
-            return own
+            return tensor
         centre = self.original.centre(name)
-        rows = torch.cat([own, centre[len(own) :]])
+        rows = torch.cat([tensor, centre[len(tensor) :]])
         for start, stop in self.unknown_tokens:
             rows[start:stop] = centre[start:stop]
         for old, new in self.respelt_tokens.items():
@@ -57,7 +57,7 @@ class Widened(Checkpoint):
         return rows
 
     def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
-        factors = self.own.factors(name)
+        factors = self.narrow.factors(name)
         if factors is None or name not in self.original.architecture.vocabulary_tensors:
             return factors
         left, right = factors
@@ -89,18 +89,18 @@ def open_new_expert(
         adapter_base={name: PARENT} if parent else options.adapter_base,
         keep_tokenizer=True,
     )
-    member = metadata.members[name]
-    respelt = member.tokenizer_info.respelt
+    newcomer = metadata.inputs[name]
+    respelt = newcomer.tokenizer_info.respelt
     # The tokenizer cannot grow, but a start token that is only spelt differently need not join it.
     if is_renamed := bool({*respelt.values()} - original.tokenizer.get_vocab().keys()):
-        renamed = member.tokenizer_info.in_base_spelling()
-        metadata.members[name] = replace(member, tokenizer_info=renamed)
+        renamed = newcomer.tokenizer_info.in_base_spelling()
+        metadata.inputs[name] = replace(newcomer, tokenizer_info=renamed)
     _check_descriptions(original, metadata)
     refuse_losses(_notes_on(name, metadata.notes), options.accept_loss)
     if options.base is None:
         _fill_stand_in(original, stand_in)
-        metadata.members[BASE_NAME] = replace(
-            metadata.members[BASE_NAME], files=WatchedFiles(BASE_NAME, locate(str(stand_in)))
+        metadata.inputs[BASE_NAME] = replace(
+            metadata.inputs[BASE_NAME], files=WatchedFiles(BASE_NAME, locate(str(stand_in)))
         )
     watched += metadata.files
     pool = open_pool(
@@ -112,7 +112,7 @@ def open_new_expert(
         expert.respelt_tokens = respelt
     shared = GenerationConfig.from_dict(original.generation)
     notes = _notes_on(name, pool.notes)
-    notes += lost_settings(shared, name, member.generation_config, expert.sampling)
+    notes += lost_settings(shared, name, newcomer.generation_config, expert.sampling)
     refuse_losses(notes, options.accept_loss)
     return replace(
         pool,
@@ -136,12 +136,12 @@ def _notes_on(name: str, notes: list[Note]) -> list[Note]:
 
 
 def _parent_location(original: MergedTensors, options: MergeOptions) -> str | None:
-    """Where to find what a new adapter was trained on, unless that is the base.
+    """Return where to find what a new adapter was trained on, unless that is the base.
 
     The merged model holds its experts only approximately, so their own files are needed.
     """
     [(name, location)] = options.experts.items()
-    sources = {own.name: own.source for own in original.report.experts if own.name != name}
+    sources = {entry.name: entry.source for entry in original.report.experts if entry.name != name}
     given = options.adapter_base.get(name)
     if given is None:
         source = locate(location)
@@ -149,7 +149,7 @@ def _parent_location(original: MergedTensors, options: MergeOptions) -> str | No
         claim = str(stored.get("base_model_name_or_path") or "")
         if not claim or is_copy(claim, options.base or original.report.base.source or ""):
             return None
-        alike = [own for own, place in sources.items() if is_copy(claim, place or own)]
+        alike = [other for other, place in sources.items() if is_copy(claim, place or other)]
         if len(alike) > 1:
             raise OptionError(
                 f"{name} may have been trained on any of {some(alike)}; pass --adapter-base "
@@ -169,9 +169,9 @@ def _parent_location(original: MergedTensors, options: MergeOptions) -> str | No
 
 
 def _describe_stand_in(original: MergedTensors, folder: Path) -> None:
-    """All of a stock checkpoint but its weights, which can wait until the quick checks pass."""
+    """Write a stand-in for the base without its weights, which wait for the quick checks."""
     config = copy.deepcopy(original.config.text_config)
-    if any(note.kind == "own_code" for note in original.report.notes):
+    if original.report.find("own_code"):
         # The family ships its code, so a new expert may have inherited it.
         config.auto_map = {AUTO_CLASS: stock_reference(config)}
     config.save_pretrained(folder)
@@ -188,8 +188,9 @@ def _describe_stand_in(original: MergedTensors, folder: Path) -> None:
 
 
 def _fill_stand_in(original: MergedTensors, folder: Path) -> None:
-    member = BASE_NAME if BASE_NAME in original.config.expert_names else None
-    route = StoredRoute(source=original, member=member)
+    """Give the stand-in the weights of the model's base route, or else of its centre."""
+    expert = BASE_NAME if BASE_NAME in original.config.expert_names else None
+    route = StoredRoute(source=original, expert=expert)
     (folder / "model.safetensors").unlink()
     tensors = ((name, route.read(name)) for name in original.shapes)
     write_shards(folder, "all", tensors, shard_limit(original.report.model_bytes))
@@ -197,6 +198,7 @@ def _fill_stand_in(original: MergedTensors, folder: Path) -> None:
 
 
 def _new_tokens(original: MergedTensors, tokens: Iterable[str]) -> list[str]:
+    """Return a fault in a list if the model lacks some of these tokens, or else no fault."""
     known = original.tokenizer.get_vocab()
     new = sorted(repr(token) for token in tokens if token not in known)
     fault = f"adds the tokens {some(new)}, which would change the others' outputs; {REMEDY}"
@@ -204,12 +206,13 @@ def _new_tokens(original: MergedTensors, tokens: Iterable[str]) -> list[str]:
 
 
 def _check_descriptions(original: MergedTensors, metadata: InputMetadata) -> None:
-    problems, base = Problems(), metadata.members[BASE_NAME]
+    """Refuse inputs whose configs or tokenizers do not fit the merged model."""
+    problems, base = Problems(), metadata.inputs[BASE_NAME]
     faults = differences(base.config, original.config.text_config)
     faults += base.tokenizer_info.conflicts(TokenizerInfo.of(original.tokenizer))
     problems.add(f"--base is not the base of {original.name}", faults)
-    for name, member in metadata.members.items():
-        rows, tokenizer_info = member.config.get_text_config().vocab_size, member.tokenizer_info
+    for name, model in metadata.inputs.items():
+        rows, tokenizer_info = model.config.get_text_config().vocab_size, model.tokenizer_info
         problems.add(
             name,
             _new_tokens(
@@ -220,6 +223,7 @@ def _check_descriptions(original: MergedTensors, metadata: InputMetadata) -> Non
 
 
 def _check_weights(original: MergedTensors, pool: Pool, name: str) -> None:
+    """Refuse an expert whose tensors the model has no place for, or a base that is another."""
     by_token, problems = original.architecture.vocabulary_tensors, Problems()
     # Only its weights show how many rows an adapter has.
     problems.add(name, _new_tokens(original, pool.tokenizer.get_vocab()))
@@ -245,9 +249,10 @@ def _check_weights(original: MergedTensors, pool: Pool, name: str) -> None:
         )
 
 
-def _widened(original: MergedTensors, pool: Pool, own: Checkpoint) -> Widened:
+def _widened(original: MergedTensors, pool: Pool, narrow: Checkpoint) -> Widened:
     embedding = original.architecture.vocabulary_tensors[0]
     rows, most = pool.shapes[embedding][0], original.shapes[embedding][0]
-    facts = {fact.name: getattr(own, fact.name) for fact in fields(Checkpoint)}
-    facts["unknown_tokens"] = [*own.unknown_tokens, *([(rows, most)] if rows < most else [])]
-    return Widened(own=own, original=original, **facts)
+    facts = {fact.name: getattr(narrow, fact.name) for fact in fields(Checkpoint)}
+    if rows < most:
+        facts["unknown_tokens"] = [*narrow.unknown_tokens, (rows, most)]
+    return Widened(narrow=narrow, original=original, **facts)

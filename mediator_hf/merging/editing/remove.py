@@ -1,11 +1,11 @@
-"""remove(): a routed model without one of its experts."""
+"""Take one expert out of a routed model."""
 
 from pathlib import Path
 
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.checkpoints.model.layout import ParameterLayout
-from mediator_hf.checkpoints.watching import WatchedFiles, unchanged
 from mediator_hf.devices import CPU
+from mediator_hf.merging.preflight import Preflight
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, CENTRES
 from mediator_hf.recipe_table import READ_BY, RECIPES, recipe_class
@@ -13,7 +13,6 @@ from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.report.licences import licence_label
 from mediator_hf.repository.report.report import Report
-from mediator_hf.repository.storage.staging import check_destination, check_free_disk, staged
 from mediator_hf.repository.storage.tensors import MergedTensors
 from mediator_hf.routing.editing import drop_expert
 from mediator_hf.runtime.errors import OptionError, RepositoryError
@@ -24,6 +23,7 @@ from .router_changes import choose_fallback_again, fallback_choice
 
 
 def stored_recipe(original: MergedTensors) -> type[Recipe]:
+    """Return the class of the recipe that a model was merged with."""
     if original.report.recipe not in RECIPES:
         raise RepositoryError(
             f"{original.name} was merged with the recipe {original.report.recipe!r}, which this "
@@ -46,22 +46,19 @@ def remove(
     """
     original = MergedTensors(model, trust_remote_code)
     _check_can_remove(original, expert)
-    check_destination(out, [original.folder], overwrite)
-    check_free_disk(out, original.weight_bytes)
-    files = WatchedFiles(original.name, original.merged.source)
-    files.weights()
-    original.check_intact()
-    edit, router = RepositoryEdit(original), original.router()
-    _check_is_not_last(original, router, expert)
-    edit.delete(expert)
-    if edit.config.fallback == expert:
-        edit.config.fallback = edit.config.expert_names[0]
-    if router is not None:
-        drop_expert(router, expert)
-    if edit.config.fallback_blend is not None:
-        choose_fallback_again(edit, fallback_choice(edit, CPU, {}))
-    _forget(edit, expert)
-    with staged(out, overwrite) as folder, unchanged([files]):
+    preflight = Preflight(out, overwrite, merged=original.merged)
+    preflight.require_disk(original.weight_bytes)
+    with preflight.writing() as folder:
+        edit, router = RepositoryEdit(original), original.router()
+        _check_is_not_last(original, router, expert)
+        edit.delete(expert)
+        if edit.config.fallback == expert:
+            edit.config.fallback = edit.config.expert_names[0]
+        if router is not None:
+            drop_expert(router, expert)
+        if edit.config.fallback_blend is not None:
+            choose_fallback_again(edit, fallback_choice(edit, CPU, {}))
+        _forget(edit, expert)
         return edit.write(folder, router)
 
 
@@ -91,12 +88,13 @@ def _check_is_not_last(original: MergedTensors, router: Router | None, name: str
 
 
 def average_share(report: Report, budget: float) -> float:
-    """An expert's part of the budget, which leaves out the router's encoder."""
+    """Return an expert's part of the budget, which leaves out the router's encoder."""
     encoder = report.router.encoder.bytes if report.router and report.router.encoder else 0
     return max(0.0, budget - encoder / report.model_bytes) / len(report.experts)
 
 
 def forget_layer_bytes(edit: RepositoryEdit, name: str) -> None:
+    """Subtract the bytes of an expert's original deltas from the report's layers."""
     layout = ParameterLayout.of(meta_model(edit.config.text_config))
     for layer, tensors in zip(edit.report.layers, layout.layers, strict=False):
         deltas = (edit.original.delta(name, tensor) for tensor in tensors)
@@ -128,17 +126,17 @@ def _forget(edit: RepositoryEdit, name: str) -> None:
     report.drop_notes(lambda note: name in note.experts)
 
     text = f"{name} was removed. The conflicts were measured while it was there."
-    report.notes.append(Note(text, "removed", [name]))
+    report.add_notes(Note(text, "removed", [name]))
     if report.router:
         report.router.confusion.pop(name, None)
         report.router.examples.pop(name, None)
         report.router.system_reliance.pop(name, None)
         report.router.alike = [pair for pair in report.router.alike if name not in pair]
         text = f"The router's figures were measured before {name} was removed."
-        report.notes.append(Note(text, "stale_figures", [name]))
+        report.add_notes(Note(text, "stale_figures", [name]))
     if not stored_recipe(original).centred_on_base and recipe.get("centre") != BASE_NAME:
         licence = f" (licence: {label})" if (label := licence_label(entry)) else ""
         text = f"The centre may still hold a share of the weights of {name}{licence}."
-        report.notes.append(Note(text, "left_in_centre", [name]))
+        report.add_notes(Note(text, "left_in_centre", [name]))
     else:
         edit.licences.drop(entry, [report.base, *report.experts])

@@ -1,1 +1,1 @@
-"""Writes, reads and verifies the files of a repository."""
+"""Write, read and verify the files of a repository."""

@@ -1,4 +1,4 @@
-"""Writes an output folder so that it appears whole or not at all.
+"""Write an output folder so that it appears whole or not at all.
 
 The work waits in a hidden folder beside the output, which a stopped run may leave for the next.
 """
@@ -55,9 +55,9 @@ def _check_replaceable(out: Path, overwrite: bool) -> None:
     with _as_output_error(out):
         foreign = [*islice(foreign_files(out), NAMED_FILES + 1)]
     if foreign:
-        named = one_line(", ".join(foreign[:NAMED_FILES])) + " and more" * (
-            len(foreign) > NAMED_FILES
-        )
+        named = one_line(", ".join(foreign[:NAMED_FILES]))
+        if len(foreign) > NAMED_FILES:
+            named += " and more"
         raise OutputError(
             f"{out} already exists and holds what mediator-hf did not write ({named}), so it "
             "cannot be replaced; choose another folder, or move that away"
@@ -91,6 +91,7 @@ def check_destination(out: str | Path, inputs: Iterable[str | Path], overwrite: 
 
 
 def check_free_disk(out: str | Path, needed_bytes: int) -> None:
+    """Refuse, before any work, an output that the disk has no room for."""
     out = _resolve(out)
     resumable = _stopped_runs(out)
     folder = _nearest_existing(out)
@@ -105,19 +106,19 @@ def check_free_disk(out: str | Path, needed_bytes: int) -> None:
 
 
 def scratch_of(folder: Path) -> Path:
-    """Beside a staged folder, one for files that are not part of the output."""
+    """Return the folder, beside a staged one, for files that are not part of the output."""
     return folder.with_name("scratch")
 
 
 def _put_back(work: Path, out: Path) -> None:
-    """An old output may be waiting in a work folder."""
+    """Restore an old output that a stopped run had moved into its work folder."""
     if (work / "old").exists() and (work / "new").exists() and not out.exists():
         (work / "old").rename(out)
 
 
 def _discard(work: Path, out: Path) -> None:
     _put_back(work, out)
-    # First, so that a folder that is half deleted is never resumed.
+    # The key goes first, so that a folder that is half deleted is never resumed.
     with contextlib.suppress(OSError):
         (work / "key").unlink()
     try:
@@ -134,15 +135,18 @@ def _remove_if_empty(folders: list[Path]) -> None:
 
 
 def _key_of(work: Path) -> str | None:
-    """Only if the folder can be resumed. Another user's may hold anything, so it cannot."""
-    is_own = not hasattr(os, "getuid") or work.lstat().st_uid == os.getuid()
-    if is_own and (work / "new").is_dir() and (work / "key").exists():
+    """Return the key of a folder that can be resumed. Another user's may hold anything."""
+    is_this_users = not hasattr(os, "getuid") or work.lstat().st_uid == os.getuid()
+    if is_this_users and (work / "new").is_dir() and (work / "key").exists():
         return (work / "key").read_text("ascii", "replace")
     return None
 
 
 def _clear_leftovers(out: Path, keeps: Callable[[Path], bool]) -> list[Path]:
-    """A run holds its folder's lock while it lives, so a free lock marks a stopped run."""
+    """Remove the work folders of stopped runs, and return those that `keeps` spares.
+
+    A run holds its folder's lock while it lives, so a free lock marks a stopped run.
+    """
     kept = []
     for started in out.parent.glob(f".{glob.escape(out.name)}{MARK}*/started"):
         with contextlib.suppress(Timeout, OSError):
@@ -157,7 +161,7 @@ def _clear_leftovers(out: Path, keeps: Callable[[Path], bool]) -> list[Path]:
 
 
 def _stopped_runs(out: Path) -> list[Path]:
-    """The work folders that could be resumed. Other leftovers are removed."""
+    """Return the work folders that could be resumed, and remove other leftovers."""
     return _clear_leftovers(out, lambda work: bool(_key_of(work)))
 
 
@@ -166,7 +170,7 @@ def has_stopped_run(out: str | Path) -> bool:
 
 
 def share_weights(folder: Path) -> None:
-    """safetensors writes for the owner alone, and a server often runs as another user."""
+    """Let others read the weights, since safetensors does not and a server may be another user."""
     for path in folder.rglob("*.safetensors"):
         # Some file systems have no modes.
         with contextlib.suppress(OSError):
@@ -174,7 +178,7 @@ def share_weights(folder: Path) -> None:
 
 
 def _flush(folder: Path) -> None:
-    """Some file systems report a full disk only now, and a power cut must not empty the files."""
+    """Get the files onto the disk. Some file systems report a full disk only now."""
     for path in folder.rglob("*"):
         if path.is_file() and os.access(path, os.W_OK):
             with path.open("rb+") as file:
@@ -193,7 +197,7 @@ def _is_disk_full(error: BaseException | None) -> bool:
 
 
 def _may_pass(error: BaseException | None) -> bool:
-    """Our own errors would only come again, unless they report a fault of the disk or memory."""
+    """Return whether another run may succeed. Our errors recur, unless disk or memory failed."""
     if isinstance(error, ResumableError) or not isinstance(error, MediatorError):
         return True
     cause = error.__cause__
@@ -205,6 +209,7 @@ def _may_pass(error: BaseException | None) -> bool:
 
 @contextlib.contextmanager
 def naming_full_disk(out: Path) -> Iterator[None]:
+    """Turn any library's report of a full disk into an OutputError."""
     try:
         yield
     except Exception as error:
@@ -224,7 +229,7 @@ def _as_output_error(out: Path) -> Iterator[None]:
 
 
 def _claimed(resumable: list[Path], out: Path) -> tuple[Path, BaseFileLock]:
-    """A work folder and its lock. Another run may be the first to claim a stopped one's."""
+    """Return a work folder and its lock. Another run may be the first to claim a stopped one."""
     for work in resumable:
         with contextlib.suppress(Timeout):
             return work, FileLock(work / "lock", timeout=0).acquire().lock

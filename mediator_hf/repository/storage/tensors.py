@@ -46,7 +46,7 @@ from .shards import (
     shard_id,
     write_index,
 )
-from .verification import check_intact, check_present
+from .verification import check_present
 
 
 class StoredWeights:
@@ -209,9 +209,8 @@ class MergedTensors(StoredWeights):
         self.generation = merged.json("generation_config.json")
         self.templates = merged.expert_templates()
 
-    def check_intact(self) -> None:
-        """Refuse a damaged merge. This reads every file, so call it after the quick checks."""
-        check_intact(self.merged)
+    def check_tokenizer(self) -> None:
+        """Refuse a tokenizer that does not load, unless that needs trust which is not given."""
         # An earlier release's tokenizer has no checksum, and an edit may have broken any.
         if self.trust_remote_code or "auto_map" not in self.merged.json("tokenizer_config.json"):
             _ = self.tokenizer
@@ -255,13 +254,11 @@ class StoredRoute(Checkpoint):
     """The weights that an `expert` answers with, or without one the centre's."""
 
     source: MergedTensors = field(repr=False)
-    member: str | None = None
     expert: str | None = None
 
     def read(self, name: str) -> Tensor:
         centre = self.source.centre(name)
-        expert = self.expert or self.member
-        delta = None if expert is None else self.source.delta(expert, name)
+        delta = None if self.expert is None else self.source.delta(self.expert, name)
         return centre if delta is None else blended(centre, [(delta, 1.0)])
 
 

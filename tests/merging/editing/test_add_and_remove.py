@@ -129,7 +129,7 @@ def test_every_file_knows_of_the_new_expert(original, grown, chat):
     assert any(
         "math, code, qa were measured before the change to chat" in note for note in after.notes
     )
-    assert not [note for note in after.warnings if note.kind == "confusable" and "chat" in note]
+    assert not [note for note in after.find("confusable") if "chat" in note.experts]
     assert [e.end_tokens for e in model.config.experts] == [[0], [0], [0], [3], [0]]
     assert model.generation_config.eos_token_id == [0, 3]
     assert json.loads((grown / "expert_chat_templates.json").read_text()) == {"chat": OWN_TEMPLATE}
@@ -181,7 +181,7 @@ def test_a_removed_rival_is_not_named_by_later_changes(tiny_merge, tiny_pool, tm
     pool = tiny_pool("llama")
     prompts = pool.prompts | {"code": tiny.prompts("math", seed=3)}
     report = refit(tiny_merge("lossless"), prompts=prompts, out=tmp_path / "rivals")
-    assert ("math", "code") in [note.experts for note in report.warnings]
+    assert ("math", "code") in [note.experts for note in report.find("confusable")]
     remove(tmp_path / "rivals", expert="code", out=tmp_path / "less")
     report = refit(tmp_path / "less", describe={"qa": "letters"}, out=tmp_path / "later")
     assert not any("code" in warning for warning in report.warnings)
