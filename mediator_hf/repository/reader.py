@@ -48,12 +48,13 @@ class MergedSource(Source):
         return expert_and_router_files(MediatorConfig.from_dict(saved))
 
     def centre_files(self) -> list[str]:
-        return super().weight_files()
+        with as_repository_error():
+            return super().weight_files()
 
     def weight_files(self) -> list[str]:
         others = list(self.expert_and_router_files())
         if missing := [name for name in others if name not in self.sizes]:
-            raise CheckpointError(f"{CONFIG} names missing files: {some(missing)}")
+            raise RepositoryError(f"{self.location} is incomplete: it lacks {some(missing)}.")
         return [*self.centre_files(), *others]
 
 

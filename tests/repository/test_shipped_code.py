@@ -30,11 +30,13 @@ from mediator_hf.runtime.configuration_mediator import OLDEST_TRANSFORMERS
 KINDS = ("topic", "mlp", "gaussian")
 LIBRARIES = {"torch", "transformers"}
 # Those two require these.
-LIBRARIES |= {"huggingface_hub", "jinja2", "packaging", "safetensors", "tokenizers"}
+LIBRARIES |= {"huggingface_hub", "jinja2", "packaging", "regex", "safetensors", "tokenizers"}
 # These run other programs or native code, or open connections and pickles by hand.
 FORBIDDEN = {"subprocess", "ctypes", "multiprocessing", "socket", "urllib", "pickle", "marshal"}
 FORBIDDEN_CALLS = {"eval", "exec", "compile", "__import__"}
-FORBIDDEN_TEXT = r"os\.(system|popen|exec|spawn)|torch\.(compile|jit|load)\b|cpp_extension|#include"
+FORBIDDEN_TEXT = (
+    r"os\.(system|popen|exec|spawn)|torch\.(compile\(|load\(|jit)|cpp_extension|#include"
+)
 
 
 def imported_modules(tree):

@@ -2,10 +2,10 @@
 
 import shutil
 
+import published
 import pytest
 import tiny
-from oracles import load
-from routers import beside_router
+from oracles import QUICK, load
 
 from mediator_hf import add, export, remove
 
@@ -14,7 +14,7 @@ EXTRAS = {"LICENSE": "terms", "NOTICE.txt": "credits", "additional_chat_template
 
 def added(source, out, pool):
     prompts = tiny.prompts("math", 8, seed=9)
-    add(source, expert="more", source=pool.experts["math"], prompts=prompts, out=out)
+    add(source, expert="more", source=pool.experts["math"], prompts=prompts, out=out, **QUICK)
 
 
 COPIES = {
@@ -27,12 +27,12 @@ COPIES = {
 
 
 @pytest.mark.parametrize("verb", COPIES)
-def test_the_licence_and_the_tokenizer_travel(verb, tiny_merge, tiny_pool, tmp_path, no_self_check):
-    source = shutil.copytree(tiny_merge("auto", budget=beside_router(0.1)), tmp_path / "source")
+def test_the_licence_and_the_tokenizer_travel(verb, tmp_path, no_self_check):
+    source = shutil.copytree(published.merged("auto"), tmp_path / "source")
     (source / "additional_chat_templates").mkdir()
     for name, text in (EXTRAS | {"diary.txt": "private"}).items():
         (source / name).write_text(text)
-    COPIES[verb](source, tmp_path / "out", tiny_pool("llama"))
+    COPIES[verb](source, tmp_path / "out", published.pool())
     model = tmp_path / "out" / ("base" if verb == "peft" else "")
     assert {name: (model / name).read_text() for name in EXTRAS} == EXTRAS
     assert (model / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()

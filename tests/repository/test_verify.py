@@ -9,7 +9,7 @@ import published
 import pytest
 import tiny
 import torch
-from oracles import load
+from oracles import QUICK, load
 from paths import FORMATS
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -23,7 +23,12 @@ FORMAT_1 = FORMATS / "1"
 PROMPTS = tiny.prompts("math", 8, seed=3)
 VERBS = {
     "add": lambda model, out: add(
-        model, expert="more", source=published.pool().experts["math"], prompts=PROMPTS, out=out
+        model,
+        expert="more",
+        source=published.pool().experts["math"],
+        prompts=PROMPTS,
+        out=out,
+        **QUICK,
     ),
     "remove": lambda model, out: remove(model, expert="math", out=out),
     "refit": lambda model, out: refit(model, prompts={"math": PROMPTS}, replace=True, out=out),

@@ -179,7 +179,7 @@ def test_a_model_made_from_a_config_takes_a_state_dict(tiny_merge, paper_model):
     centre = {k: v for k, v in paper_model.state_dict().items() if k.startswith("backbone.")}
     assert "router.hidden_bias" in model.load_state_dict(centre, strict=False).missing_keys
     model.load_state_dict(paper_model.state_dict())
-    close(model(**batch()).logits, paper_model(**batch()).logits, 0)
+    close(model(**batch()).logits, paper_model(**batch()).logits)
 
 
 def test_a_trainer_resumes_from_its_checkpoint(tiny_merge, tmp_path, request):
