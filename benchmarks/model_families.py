@@ -1,8 +1,8 @@
-"""Merges a tiny model of every causal LM type: python benchmarks/model_families.py [TYPE...]
+"""Merge a tiny model of every causal LM type: python benchmarks/model_families.py [TYPE...]
 
 A family passes `lossless` if the merge equals each expert alone, in a mixed batch and while
 decoding. It passes `auto` if the merge equals stock models that hold its deltas in the same way.
-tests/families.py has both checks.
+tests/support/families.py has both checks.
 """
 
 import argparse
@@ -27,10 +27,12 @@ CHECKS = {"lossless": families.check_lossless, "auto": families.check_auto}
 def cause(error: Exception, verbose: bool) -> str:
     text = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     frames = traceback.extract_tb((error.__cause__ or error).__traceback__)[-4:] if verbose else []
-    return " ".join([text, *(f"{Path(own.filename).name}:{own.lineno}" for own in frames)])
+    places = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames]
+    return " ".join([text, *places])
 
 
 def outcomes(model_type: str, recipes: list[str], verbose: bool) -> dict[str, str]:
+    """Return "ok" or the cause of failure, for the stock model and then for each recipe."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             pool = families.pool_of(families.tiny_model(model_type), Path(folder))

@@ -1,4 +1,4 @@
-"""Quantised merges against quantised experts: python benchmarks/quantized.py DATA EXPERTS MERGE
+"""Compare quantised merges and experts: python benchmarks/quantized.py DATA EXPERTS MERGE
 
 MERGE is a merge of the light or the mixed pool. KL is from the original expert in float32, per
 token of the responses in its test file. The quantised models compute in bfloat16.
@@ -21,12 +21,12 @@ from mediator_hf.job.fidelity import divergence
 from mediator_hf.serving.engines.quantization import METHODS, quantization_config
 
 RESPONSE_TOKENS = 96
-# The token ids of a prompt and of its response.
+# A row is the token ids of a prompt and of its response.
 Row = tuple[list[int], list[int]]
 
 
 def test_rows(path: Path, tokenizer: Any, tokens: int) -> list[Row]:
-    """The first rows of a file that hold this many response tokens."""
+    """Return the first rows of a file that hold this many response tokens."""
     rows: list[Row] = []
     with path.open(encoding="utf-8") as lines:
         for row in islice(map(json.loads, lines), 1000):
@@ -54,6 +54,7 @@ def response_logits(model: Any, rows: list[Row], **options: Any) -> Tensor:
 
 
 def parts(tensor: Any) -> list[Tensor]:
+    """Return the dense tensors that hold a tensor's memory."""
     if tensor.is_sparse_csr:
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     # torchao's subclasses only wrap other tensors.
@@ -61,11 +62,11 @@ def parts(tensor: Any) -> list[Tensor]:
 
 
 def live_bytes() -> int:
-    """Of every tensor in the process, so that caches and the router count as well as weights."""
+    """Return the bytes of every tensor in the process, so that caches and the router count too."""
     gc.collect()
-    found = (own for own in gc.get_objects() if issubclass(type(own), Tensor))
-    storages = (part.untyped_storage() for own in found for part in parts(own))
-    return sum({own.data_ptr(): own.nbytes() for own in storages}.values())
+    found = (value for value in gc.get_objects() if issubclass(type(value), Tensor))
+    storages = (part.untyped_storage() for tensor in found for part in parts(tensor))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def loaded(source: Any, method: str | None) -> Any:
@@ -76,7 +77,7 @@ def loaded(source: Any, method: str | None) -> Any:
 
 
 def bytes_in_use(source: Any, method: str | None) -> int:
-    """After a prompt on each expert, and one that is routed."""
+    """Return what a model holds after a prompt on each expert, and one that is routed."""
     before, model = live_bytes(), loaded(source, method)
     for options in [{}, *({"route": name} for name in getattr(model.config, "expert_names", ()))]:
         model.generate(torch.arange(100, 116)[None], max_new_tokens=2, **options)
@@ -92,7 +93,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=1000, help="scored for each expert")
     arguments = parser.parse_args()
     names = AutoConfig.from_pretrained(arguments.merge).expert_names
-    experts = {n: own for n, own in sources("mixed", arguments.experts).items() if n in names}
+    pool = sources("mixed", arguments.experts)
+    experts = {name: source for name, source in pool.items() if name in names}
     one_model = bytes_in_use(BASE, None)
     table = {}
     for method in arguments.methods:
@@ -108,7 +110,7 @@ def main() -> None:
             alone_kl = divergence(original, response_logits(loaded(source, method), rows))
             routed = response_logits(loaded(arguments.merge, method), rows, route=name)
             merged_kl = divergence(original, routed)
-            per_token = " / ".join(f"{own / len(original):.4f}" for own in (merged_kl, alone_kl))
+            per_token = " / ".join(f"{kl / len(original):.4f}" for kl in (merged_kl, alone_kl))
             table[method].append(f"{merged_kl / alone_kl:.2f} ({per_token})")
     headers = [
         "method",

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
-from .configuration_mediator import MediatorConfig
 from .deltas import Delta, Part, Revision
 from .errors import RouteError
 from .products import installed_kernels
@@ -60,20 +59,21 @@ class RecentCaches(OrderedDict[Hashable, DeltaCache]):
 
 
 class Caches:
-    """Everything that one model's calls share: `products` by expert, the kernels' `folds` by
-    route, and the `views` that need little memory, such as slices of a stack."""
+    """Holds what one model's calls share.
 
-    def __init__(self) -> None:
+    Attributes:
+        products: The products of recently used deltas, by expert.
+        folds: The weights that the kernels have folded, by route.
+        views: What needs little memory, such as slices of a stack and the kernels' pointers.
+    """
+
+    def __init__(self, centre_size: int) -> None:
         self.products, self.folds, self.views = RecentCaches(), RecentCaches(), DeltaCache()
-        self.centre_bytes = 0
+        self.centre_size = centre_size
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A copy of the model starts with none."""
-        return Caches, ()
-
-    def products_of(self, experts: list[int]) -> dict[int, DeltaCache]:
-        limit = PRODUCT_CACHE_SHARE * self.centre_bytes
-        return self.products.take(experts, lambda kept: sum(one.nbytes for one in kept) > limit)
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        """Make a copy of the model start with empty caches."""
+        return Caches, (self.centre_size,)
 
 
 class Blend:
@@ -180,8 +180,6 @@ class BatchLayout:
 
 
 ACTIVE: ContextVar["RouteContext | None"] = ContextVar("mediator_route", default=None)
-# They are kept beside each model's experts, and not on them, so that a copy shares none.
-CACHES: WeakKeyDictionary[nn.Module, Caches] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -201,19 +199,14 @@ class RouteContext:
     token. An `offloaded` model keeps none, since a plan holds on to its weights.
     """
 
-    def __init__(
-        self,
-        config: MediatorConfig,
-        experts: Any,
-        route: Route,
-        dtype: torch.dtype,
-        generating: bool,
-        offloaded: bool = False,
-    ) -> None:
-        self.config, self.experts, self.dtype = config, experts, dtype
+    def __init__(self, model: Any, route: Route, generating: bool, offloaded: bool) -> None:
+        self.model, self.config, self.experts = model, model.config, model.experts
         self.generating, self.offloaded = generating, offloaded
-        self.caches, self.kernels = CACHES.setdefault(experts, Caches()), installed_kernels()
-        if config.fold_cache and self.kernels is None:
+        if "delta_caches" not in vars(model):
+            model.delta_caches = Caches(model.backbone.num_parameters())
+        self.caches, self.kernels = model.delta_caches, installed_kernels()
+        self.product_bytes = PRODUCT_CACHE_SHARE * self.caches.centre_size * model.dtype.itemsize
+        if self.config.fold_cache and self.kernels is None:
             logging.get_logger("transformers").warning_once(
                 "fold_cache does nothing without the kernels of the mediator-hf package."
             )
@@ -247,7 +240,9 @@ class RouteContext:
         self.packed = bool(self.lengths) and not self.uniform
         self.chosen = sorted({expert for _, blend in rows for expert in blend.coefficients})
         self.has_unknown_tokens = any(blend.unknown_tokens for _, blend in rows)
-        self.products = self.caches.products_of(self.chosen)
+        self.products = self.caches.products.take(
+            self.chosen, lambda kept: sum(cache.nbytes for cache in kept) > self.product_bytes
+        )
         self.planned_for: Any = None
         self.plans: dict[Hashable, Any] = {}
         self.passes: list[RouteContext] | None = None
@@ -272,8 +267,7 @@ class RouteContext:
 
     def on_route(self, route: Route) -> "RouteContext":
         """Return a context for the same call, in which nothing has been planned yet."""
-        settings = self.dtype, self.generating, self.offloaded
-        context = RouteContext(self.config, self.experts, route, *settings)
+        context = RouteContext(self.model, route, self.generating, self.offloaded)
         context.reached = self.reached
         return context
 

@@ -86,8 +86,10 @@ class DeltaLayer(NamedTuple):
         if not wholes:
             return self.centre
         kept = 1 - self.layout.coefficients(self.layer, wholes).sum(1).view(-1, 1, 1).to(device)
+        # The centre's bias is scaled along with its weight, so the share that it loses is put back.
         bias = 0 if self.bias is None else (1 - kept) * self.bias.to(device)
-        return lambda x: by_segment(self.centre(x), len(kept), lambda y: y * kept + bias)
+        centre = self.centre
+        return lambda x: by_segment(centre(x), len(kept), lambda y: y * kept + bias)
 
 
 def writable(y: Tensor) -> Tensor:

@@ -193,9 +193,6 @@ def note_shape(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         context.begin(batch, tokens, kwargs.get("logits_to_keep"))
         if inputs is None:
             context.reached.add(backbone.get_input_embeddings())
-        context.caches.centre_bytes = context.caches.centre_bytes or sum(  # TRANSITIONAL
-            parameter.numel() * context.dtype.itemsize for parameter in backbone.parameters()
-        )
 
 
 def hide_unknown_tokens(backbone: nn.Module, args: tuple[Any, ...], output: Any) -> None:
@@ -212,7 +209,7 @@ def start_call(model: Any, route: Route, generating: bool, offloaded: bool) -> R
     """Check that a merged model can still apply every delta, and return a context for `route`."""
     check_adapters(model)
     install_routing(model.backbone, model.sites)
-    context = RouteContext(model.config, model.experts, route, model.dtype, generating, offloaded)
+    context = RouteContext(model, route, generating, offloaded)
     if model.backbone.training:
         route_checkpoints(model.backbone)
         # An optimiser may have changed the weights that were folded.

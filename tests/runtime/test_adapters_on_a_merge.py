@@ -1,4 +1,4 @@
-"""A PEFT adapter of the base, put on the merge, against the same adapter on a stock expert."""
+"""A PEFT adapter of the base acts on a merge as it does on a stock expert."""
 
 import copy
 
@@ -6,15 +6,16 @@ import peft
 import pytest
 import tiny
 import torch
-from oracles import GREEDY, MIXED, batch, close, load, with_random_deltas
+from oracles import GREEDY, MIXED, batch, close, load
 
 from mediator_hf import OptionError
 
+pytest_plugins = ["merge_fixtures"]
 
-@pytest.fixture(scope="module")
-def merged(tiny_merge, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("adapted") / "merged"
-    return with_random_deltas(tiny_merge("lossless"), folder, "int4", tiny.base_model())
+
+@pytest.fixture
+def merged(packed):
+    return packed("int4")
 
 
 def saved_adapter(folder, config):
@@ -40,25 +41,24 @@ def through_transformers(model, adapter):
 @torch.no_grad()
 @pytest.mark.parametrize("attach", [through_peft, through_transformers])
 def test_a_lora_adapter_adds_to_the_routed_expert(merged, tmp_path, attach):
-    folder, members = merged
+    folder, experts = merged
     adapter = saved_adapter(tmp_path / "adapter", lora())
-    expert = tiny.save(members["code"], tmp_path / "expert")
-    stock, model = through_peft(load(expert), adapter), attach(load(folder), adapter)
+    stock = through_peft(copy.deepcopy(experts["code"]), adapter)
+    model = attach(load(folder), adapter)
     expected = stock(**batch()).logits
-    assert not torch.allclose(expected, members["code"](**batch()).logits, atol=0.1)
+    assert not torch.allclose(expected, experts["code"](**batch()).logits, atol=0.1)
     close(model(**batch(), route="code").logits, expected)
     answer = model.generate(**batch(), route="code", **GREEDY)
     assert torch.equal(answer, stock.generate(**batch(), **GREEDY))
 
 
 def test_a_lora_adapter_learns_as_on_the_expert(merged, tmp_path):
-    folder, members = merged
+    folder, experts = merged
     adapter, gradients = saved_adapter(tmp_path / "adapter", lora()), []
-    expert = tiny.save(members["qa"], tmp_path / "expert")
-    for source, route in ((expert, {}), (folder, {"route": "qa"})):
-        model = peft.PeftModel.from_pretrained(load(source), adapter, is_trainable=True)
+    for bare, route in ((copy.deepcopy(experts["qa"]), {}), (load(folder), {"route": "qa"})):
+        model = peft.PeftModel.from_pretrained(bare, adapter, is_trainable=True)
         model(**batch(), labels=batch()["input_ids"], **route).loss.backward()
-        gradients.append([own.grad for own in model.parameters() if own.requires_grad])
+        gradients.append([each.grad for each in model.parameters() if each.requires_grad])
     close(*gradients)
 
 
@@ -95,7 +95,8 @@ def test_other_adapters_are_refused_by_name(merged, tmp_path, config, name):
 def test_an_adapter_that_can_be_an_expert_also_runs_on_a_merge(merged, tmp_path, start):
     adapted = peft.get_peft_model(tiny.base_model(), lora(init_lora_weights=start))
     for name, parameter in adapted.named_parameters():
-        parameter += 0.1 * torch.randn_like(parameter) * ("lora_" in name)
+        if "lora_" in name:
+            parameter += 0.1 * torch.randn_like(parameter)
     adapted.save_pretrained(tmp_path)
     expected = through_peft(copy.deepcopy(merged[1]["qa"]), tmp_path)(**batch()).logits
     close(through_peft(load(merged[0]), tmp_path)(**batch(), route="qa").logits, expected)

@@ -1,8 +1,6 @@
 """Lossless merges give each expert's own logits, whatever the architecture."""
 
-import functools
 import re
-from pathlib import Path
 
 import families
 import pytest
@@ -31,6 +29,7 @@ from mediator_hf.checkpoints.model.layout import ParameterLayout
 from mediator_hf.checkpoints.model.support import _probe, irregular_tensors
 from mediator_hf.repository.storage.tensors import MergedTensors
 
+pytest_plugins = ["merge_fixtures"]
 TOKENS = {"vocab_size": tiny.VOCABULARY_SIZE, "bos_token_id": 0, "eos_token_id": 0}
 SMALL = TOKENS | {"pad_token_id": 1, "initializer_range": 0.1}
 SMALL |= {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 2}
@@ -64,11 +63,11 @@ def keeps_sequences_apart(stock):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_lossless_is_each_expert_and_each_blend(family, tiny_pool, tiny_merge):
-    model, members = load(tiny_merge("lossless", family)), stock_members(tiny_pool(family))
-    for name, stock in members.items():
+    model, experts = load(tiny_merge("lossless", family)), stock_members(tiny_pool(family))
+    for name, stock in experts.items():
         with torch.no_grad():
             assert torch.equal(model(**batch(), route=name).logits, stock(**batch()).logits)
-    assert_rows_match(model, members)
+    assert_rows_match(model, experts)
     routes = model.route(**batch())
     for row, prompt in enumerate(PROMPTS):
         assert torch.equal(model.route(ids(prompt)).weights[0], routes.weights[row])
@@ -83,18 +82,18 @@ def test_other_families_work(model_type, tmp_path, monkeypatch):
     model = load(tmp_path / "merged")
     assert_rows_match(model, stock_members(pool))
     assert model.route(**batch()).names == [*NAMES, "base"]
-    folder, members = with_random_deltas(
+    folder, experts = with_random_deltas(
         tmp_path / "merged", tmp_path / "copy", "int4", load(pool.base)
     )
-    assert_rows_match(load(folder, fast_kernels=False), members)
+    assert_rows_match(load(folder, fast_kernels=False), experts)
     if model_type not in MAY_IGNORE_PACKING or keeps_sequences_apart(load(pool.base)):
-        assert_packed_rows_match(load(folder), members)
+        assert_packed_rows_match(load(folder), experts)
 
 
-# Beside the others: a norm with one row a head, and an activation that has parameters.
+# These add a norm with one row a head, and an activation that has parameters.
 LAYOUTS = OTHERS | {"cohere": GATED | {"use_qk_norm": True}, "apertus": GATED}
 CONFIGS = [*tiny.FAMILIES.values()]
-CONFIGS += [transformers.AutoConfig.for_model(name, **own) for name, own in LAYOUTS.items()]
+CONFIGS += [transformers.AutoConfig.for_model(name, **fields) for name, fields in LAYOUTS.items()]
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.model_type)
@@ -160,17 +159,9 @@ UNLIKE = {
 }
 
 
-@pytest.fixture(scope="module")
-def family_pool(tmp_path_factory):
-    def pool(name):
-        return families.pool_of(families.tiny_model(name), tmp_path_factory.mktemp(name))
-
-    return functools.cache(pool)
-
-
 @pytest.mark.parametrize("model_type", UNLIKE)
-def test_unlike_families_equal_their_experts(model_type, family_pool, tmp_path):
-    families.check_lossless(family_pool(model_type), tmp_path / "merged")
+def test_unlike_families_equal_their_experts(model_type, lossless_family):
+    families.assert_lossless(*lossless_family(model_type))
 
 
 @pytest.mark.parametrize(
@@ -180,35 +171,32 @@ def test_auto_keeps_the_experts_of_unlike_families(model_type, family_pool, tmp_
     assert families.check_auto(family_pool(model_type), tmp_path / "merged") > 80
 
 
-def test_an_embedding_may_have_rows_beyond_the_vocabulary(family_pool, tmp_path):
+def test_an_embedding_may_have_rows_beyond_the_vocabulary(family_pool, tmp_path, no_self_check):
     pool = family_pool("cpmant")
     merge(base=pool.base, experts={"math": pool.experts["math"]}, recipe="lossless", out=tmp_path)
-    stock = {name: own.shape for name, own in load(pool.base).named_parameters()}
+    stock = {name: weight.shape for name, weight in load(pool.base).named_parameters()}
     assert MergedTensors(tmp_path).shapes == stock
 
 
-@pytest.fixture(scope="module")
-def hybrid(family_pool):
-    pool = family_pool("qwen3_5_text")
-    out = Path(pool.base).with_name("merged")
-    merge(base=pool.base, experts=pool.experts, recipe="lossless", out=out)
-    return load(out), stock_members(pool)
+@pytest.fixture
+def hybrid(lossless_family):
+    return lossless_family("qwen3_5_text")
 
 
 def test_a_hybrid_blends_and_searches_by_row(hybrid):
-    model, members = hybrid
-    assert_rows_match(model, members)
+    model, experts = hybrid
+    assert_rows_match(model, experts)
     beams = {"num_beams": 3, "max_new_tokens": 4}
     together = model.generate(**batch(), route=list(NAMES), **beams)
     for row, name in enumerate(NAMES):
-        assert torch.equal(together[row], members[name].generate(**batch(), **beams)[row])
+        assert torch.equal(together[row], experts[name].generate(**batch(), **beams)[row])
 
 
 def test_a_hybrid_gives_the_loss_of_each_rows_expert(hybrid):
-    model, members = hybrid
+    model, experts = hybrid
     labels, names = families.IDS[:3], list(NAMES)
     losses = [
-        members[name](row[None], labels=row[None]).loss
+        experts[name](row[None], labels=row[None]).loss
         for name, row in zip(names, labels, strict=True)
     ]
     close(model(labels, labels=labels, route=names).loss, torch.stack(losses).mean())
@@ -224,12 +212,10 @@ def test_only_deltas_on_irregular_tensors_cost_a_pass_for_each_route(hybrid):
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "mamba"])
-def test_a_recurrent_cache_keeps_its_routes_between_calls(model_type, family_pool, tmp_path):
-    pool, ids = family_pool(model_type), families.IDS[:3]
-    merge(base=pool.base, experts=pool.experts, recipe="lossless", out=tmp_path / "merged")
-    model = load(tmp_path / "merged")
+def test_a_recurrent_cache_keeps_its_routes_between_calls(model_type, lossless_family):
+    (model, _), ids = lossless_family(model_type), families.IDS[:3]
     with torch.no_grad():
         first = model(ids[:, :-1], route=list(NAMES), use_cache=True)
-        cache = {name: own for name, own in first.items() if name != "logits"}
+        cache = {name: value for name, value in first.items() if name != "logits"}
         whole = model(ids, route=list(NAMES)).logits
         close(model(ids[:, -1:], use_cache=True, **cache).logits[:, 0], whole[:, -1])

@@ -4,7 +4,6 @@ import copy
 
 import hub_stand_in
 import pytest
-import tiny
 import torch
 import transformers
 from oracles import (
@@ -17,7 +16,6 @@ from oracles import (
     load,
     slow,
     stock_members,
-    with_random_deltas,
 )
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -25,6 +23,7 @@ from transformers.pytorch_utils import Conv1D
 from mediator_hf import OptionError, RepositoryError, export, inspect, remove
 from mediator_hf.serving.engines.quantization import quantization_config
 
+pytest_plugins = ["merge_fixtures"]
 pytestmark = pytest.mark.filterwarnings("ignore:MatMul8bitLt")
 METHODS = ["bnb-4bit", "bnb-8bit", "torchao-8bit", "torchao-4bit"]
 
@@ -39,20 +38,20 @@ def dtype_for(method):
 
 
 def quantized_layers(model):
-    linear = (own for own in model.modules() if isinstance(own, nn.Linear))
-    return [own for own in linear if type(own.weight) is not nn.Parameter]
+    linear = (module for module in model.modules() if isinstance(module, nn.Linear))
+    return [module for module in linear if type(module.weight) is not nn.Parameter]
 
 
 def with_differences(stock, base, expert):
-    """A quantised stock base, to whose layers hooks add what the expert changed."""
+    """Return the quantised `stock` base, with hooks that add what the expert changed."""
     for name, module in stock.named_modules():
-        own, plain = expert.get_submodule(name), base.get_submodule(name)
+        changed, plain = expert.get_submodule(name), base.get_submodule(name)
         for key, parameter in list(module.named_parameters(recurse=False)):
             if type(parameter) is nn.Parameter:
-                parameter.data = getattr(own, key).to(parameter.dtype)
+                parameter.data = getattr(changed, key).to(parameter.dtype)
                 continue
-            change = own.weight - plain.weight
-            change = change if isinstance(own, Conv1D) else change.T
+            change = changed.weight - plain.weight
+            change = change if isinstance(changed, Conv1D) else change.T
             module.register_forward_hook(
                 lambda _, x, y, change=change: (y + x[0].float() @ change).to(y.dtype)
             )
@@ -69,16 +68,16 @@ def with_differences(stock, base, expert):
         slow("bnb-8bit", "gpt2"),
     ],
 )
-def test_deltas_are_added_to_quantized_layers(tiny_merge, tiny_pool, tmp_path, method, family):
-    source, base, dtype = tiny_merge("lossless", family), tiny.base_model(family), dtype_for(method)
-    folder, members = with_random_deltas(source, tmp_path / "copy", "int4", base)
+def test_deltas_are_added_to_quantized_layers(packed, tiny_pool, method, family):
+    (folder, experts), dtype = packed("int4", family), dtype_for(method)
     stock = quantized(tiny_pool(family).base, method, dtype)
     inputs = batch(PROMPTS[:1])
     unchanged = stock(**inputs).logits
-    expected = with_differences(stock, base, members["code"])(**inputs).logits
-    for options in ({}, {"fast_kernels": False}, {"fold_cache": 1}):
-        model = quantized(folder, method, dtype, **options)
-        assert len(quantized_layers(model)) == len(quantized_layers(stock)) > 0
+    expected = with_differences(stock, experts["base"], experts["code"])(**inputs).logits
+    model = quantized(folder, method, dtype)
+    assert len(quantized_layers(model)) == len(quantized_layers(stock)) > 0
+    for fast_kernels, fold_cache in ((True, 0), (False, 0), (True, 1)):
+        model.config.update({"fast_kernels": fast_kernels, "fold_cache": fold_cache})
         scored = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
         [step] = model.generate(**inputs, route="code", **scored).logits
         [row, *_] = model(**batch(PROMPTS[:1] * 3), route=MIXED).logits
@@ -134,18 +133,16 @@ def test_a_pushed_copy_loads_and_says_that_it_is_quantized(tiny_merge, tmp_path)
 
 
 @torch.no_grad()
-def test_quantizing_and_dequantizing_after_loading(tiny_merge, tmp_path):
+def test_quantizing_and_dequantizing_after_loading(packed):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-    source, base = tiny_merge("lossless", "qwen2"), tiny.base_model("qwen2")
-    folder, _ = with_random_deltas(source, tmp_path / "copy", "int4", base)
+    folder, _ = packed("int4", "qwen2")
     model = load(folder)
     quantize_(model.backbone.model, Int8WeightOnlyConfig())
     expected = quantized(folder, "torchao-8bit")(**batch(), route=MIXED).logits
     close(model(**batch(), route=MIXED).logits, expected)
 
-    source, base = tiny_merge("lossless", "gpt2"), tiny.base_model("gpt2")
-    model = quantized(with_random_deltas(source, tmp_path / "gpt2", "int4", base)[0], "bnb-4bit")
+    model = quantized(packed("int4", "gpt2")[0], "bnb-4bit")
     restored = copy.deepcopy(model)
     restored.dequantize()
     assert not quantized_layers(restored)
@@ -171,10 +168,10 @@ def test_a_replaced_or_bypassed_layer_is_refused_by_name(tiny_merge):
 
     model = load(tiny_merge("lossless"))
     mlp = model.backbone.model.layers[1].mlp
-    own, mlp.up_proj = mlp.up_proj, FusedLinear(64, 128, bias=False)
+    routed, mlp.up_proj = mlp.up_proj, FusedLinear(64, 128, bias=False)
     with pytest.raises(OptionError, match=r"FusedLinear would lose .*layers\.1\.mlp\.up_proj"):
         model.generate(**batch(), route=NAMES[0])
-    mlp.up_proj = own
-    mlp.forward = lambda x: mlp.down_proj(mlp.gate_proj(x) * (x @ own.weight.T))
+    mlp.up_proj = routed
+    mlp.forward = lambda x: mlp.down_proj(mlp.gate_proj(x) * (x @ routed.weight.T))
     with pytest.raises(OptionError, match=r"layers\.1\.mlp\.up_proj was never called.*LlamaMLP"):
         model(**batch(), route=NAMES[0])

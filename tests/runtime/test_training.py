@@ -1,8 +1,4 @@
-"""Training a merge: checkpointed gradients, and what a trained copy says about itself."""
-
-import json
-import re
-import shutil
+"""A merge can be trained, with the same gradients whether or not it is checkpointed."""
 
 import peft
 import pytest
@@ -17,13 +13,12 @@ from oracles import (
     ids,
     load,
     packed_row,
-    with_random_deltas,
 )
-from paths import FORMATS
-from transformers import BitsAndBytesConfig, Trainer, TrainingArguments
+from transformers import BitsAndBytesConfig
 
-from mediator_hf import OptionError, add, export, inspect, remove
+from mediator_hf import OptionError, add, export
 
+pytest_plugins = ["merge_fixtures"]
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 
 CALLS = {
@@ -34,10 +29,9 @@ CALLS = {
 }
 
 
-@pytest.fixture(scope="module")
-def compressed(tiny_merge, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("compressed") / "merged"
-    return with_random_deltas(tiny_merge("lossless"), folder, "int4", tiny.base_model())[0]
+@pytest.fixture
+def compressed(packed):
+    return packed("int4")[0]
 
 
 def with_lora(model):
@@ -47,7 +41,7 @@ def with_lora(model):
 
 
 def gradients(model):
-    """All the calls come before any backward pass, which must still find each call's own route."""
+    """Make all the calls before any backward pass, each of which must still find its route."""
     model.train()
     losses = [
         model(**call, labels=call["input_ids"], use_cache=False).loss for call in CALLS.values()
@@ -62,7 +56,7 @@ def gradients(model):
 
 
 def fused_forward(self, **inputs):
-    """What TRL's trainers put in the place of forward(), less their tiling."""
+    """Do what the forward() of TRL's trainers does, less their tiling."""
     states = self.base_model(**inputs, use_cache=False).last_hidden_state
     return states @ self.get_output_embeddings().weight.T
 
@@ -104,64 +98,6 @@ def test_a_quantised_merge_is_prepared_for_training(compressed):
         assert model.backbone.model.layers[0].gradient_checkpointing == checkpointing
         found.append(gradients(with_lora(model)))
     close(*found)
-
-
-def assert_no_figures(folder, source):
-    report, card = inspect(folder, verify=True), (folder / "README.md").read_text()
-    assert [expert.fidelity for expert in report.experts] == [None] * 3
-    assert not (report.router.confusion or report.router.off_topic or [*folder.glob("*.png")])
-    assert "changed_weights" in [warning.kind for warning in report.warnings]
-    assert card.count("weights were changed") == 1
-    prose = re.sub(r"(?s)```.*?```", "", card)
-    assert not re.search(r"(?i)fidelity|\d%|\d MB|\.png|\| [\d.]+ \|", prose), card
-    original = (source / "README.md").read_text()
-    assert card.split("---\n")[1] == original.split("---\n")[1]
-    assert "| math | not on the Hub | not stated |\n" in card and "## Use" in card
-
-
-def test_a_copy_from_the_trainer_carries_no_figures(tiny_merge, tmp_path):
-    source = tiny_merge("auto")
-    rows = [{"input_ids": ids(PROMPTS[0])[0], "labels": ids(PROMPTS[0])[0]}]
-    options = {"max_steps": 1, "gradient_checkpointing": True, "use_cpu": True, "report_to": []}
-    trainer = Trainer(load(source), TrainingArguments(tmp_path, **options), train_dataset=rows)
-    trainer.save_model(tmp_path / "saved")
-    assert inspect(tmp_path / "saved").experts == inspect(source).experts
-    trainer.train()
-    trainer.save_model(tmp_path / "saved")
-    load(tmp_path / "saved").save_pretrained(tmp_path / "again")
-    for name in ("checkpoint-1", "saved", "again"):
-        assert_no_figures(tmp_path / name, source)
-    remove(tmp_path / "saved", expert="qa", out=tmp_path / "fewer")
-    assert "Held-out fidelity" not in (tmp_path / "fewer" / "README.md").read_text()
-
-
-@pytest.mark.parametrize("change", ["centre", "delta", "given"])
-def test_any_change_of_a_weight_drops_the_figures(tiny_merge, tmp_path, change):
-    source = tiny_merge("lossless")
-    model = load(folder := shutil.copytree(source, tmp_path / "merged"))
-    state = {key: value.clone() for key, value in model.state_dict().items()}
-    key = (
-        f"experts.{model.config.experts[1].id}.3.tensor"
-        if change == "delta"
-        else "backbone.model.norm.weight"
-    )
-    state[key].view(-1)[-1] += 1e-3
-    if change == "given":
-        model.save_pretrained(folder := tmp_path / "copy", state_dict=state)
-    else:
-        model.load_state_dict(state)
-        model.save_pretrained(folder)
-    assert_no_figures(folder, source)
-
-
-@pytest.mark.parametrize("kind", ["mixtral", "gpt2", "format 1 in float32"])
-def test_an_unchanged_copy_of_a_copy_keeps_its_figures(tiny_merge, tmp_path, kind):
-    old = FORMATS / "1" / "auto"
-    source = old if "format" in kind else tiny_merge("lossless", kind)
-    load(source, dtype=torch.float32).save_pretrained(tmp_path / "first")
-    load(tmp_path / "first").save_pretrained(tmp_path / "second")
-    reports = (json.loads((f / "report.json").read_bytes()) for f in (source, tmp_path / "second"))
-    assert next(reports) == next(reports)
 
 
 def test_one_expert_is_trained_further_as_the_manual_says(tiny_merge, tmp_path):

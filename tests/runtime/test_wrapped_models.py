@@ -3,16 +3,16 @@
 import copy
 
 import pytest
-import tiny
 import torch
-from oracles import MIXED, batch, close, load, slow, with_random_deltas
+from oracles import MIXED, batch, close, load, slow
 from torch import nn
 
+pytest_plugins = ["merge_fixtures"]
 
-@pytest.fixture(scope="module")
-def merged(tiny_merge, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wrapped") / "merged"
-    return with_random_deltas(tiny_merge("lossless"), folder, "int4", tiny.base_model())
+
+@pytest.fixture
+def merged(packed):
+    return packed("int4")
 
 
 class Steering(nn.Module):

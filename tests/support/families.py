@@ -1,5 +1,4 @@
-"""A tiny model of any family in transformers, made by shrinking its default config, and the
-checks that a merge of it must pass."""
+"""Shrink the default config of any family in transformers to a tiny model, and check its merges."""
 
 import copy
 import re
@@ -7,7 +6,7 @@ import re
 import tiny
 import torch
 import transformers
-from oracles import load
+from oracles import load, stock_members
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from mediator_hf import export, merge
@@ -18,7 +17,7 @@ MASK = (torch.arange(7) >= torch.tensor([0, 2, 0, 1, 0])[:, None]).long()
 STEPS = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "pad_token_id": 1}
 STEPS |= {"eos_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
 LARGEST = 4_000_000
-# By the name of a field that holds a whole number. The first match counts.
+# These go by the name of a field that holds a whole number. The first match counts.
 SIZES = {
     r"(^|_)vocab_size(_per_layer_input)?$": tiny.VOCABULARY_SIZE,
     r"(bos|eos|decoder_start)_token_id|(bos|eos)_index": 0,
@@ -49,7 +48,7 @@ NEEDED = (
     "n_routed_experts",
     "n_shared_experts",
 )
-# What the rules above cannot know.
+# The rules above cannot know these.
 HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 CONVOLVED = {"layer_types": ["conv", "full_attention"] * 2}
 SHARED_BLOCKS = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_head_dim": 32}
@@ -98,7 +97,7 @@ FIELDS = {
 
 
 def _shrunk(config):
-    """Fields for a tiny config. A list by layer keeps each of its kinds."""
+    """Return the fields of a tiny config. A list by layer keeps each of its kinds."""
     fields, depth = {}, vars(config).get("num_hidden_layers")
     for name, value in vars(config).items():
         if isinstance(value, PreTrainedConfig):
@@ -108,7 +107,7 @@ def _shrunk(config):
             if (size := next(sizes, None)) is not None:
                 fields[name] = size
         elif isinstance(value, list | tuple) and len(value) == depth:
-            kinds = [own for index, own in enumerate(value) if own not in value[:index]]
+            kinds = [kind for index, kind in enumerate(value) if kind not in value[:index]]
             fields[name] = (kinds * LAYERS)[:LAYERS]
         elif re.search("(eos|bos)_token_id", name):
             fields[name] = 0
@@ -122,12 +121,12 @@ def _shrunk(config):
 
 
 def model_of(config):
-    """In fp32, with every weight random, so that none hides another's delta."""
+    """Return a float32 model whose weights are all random, so that none hides another's delta."""
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         with torch.device("meta"):
             blank = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
-        if (count := sum(own.numel() for own in blank.parameters())) > LARGEST:
+        if (count := sum(weight.numel() for weight in blank.parameters())) > LARGEST:
             raise ValueError(f"it still has {count:,} parameters")
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         for parameter in model.parameters():
@@ -142,7 +141,7 @@ def tiny_model(model_type):
 
 @torch.no_grad()
 def generates(model):
-    """Raises the stock class's own error if it cannot run a batch at this size."""
+    """Raise the stock class's error if it cannot run a batch at this size."""
     together = model.generate(IDS, attention_mask=MASK, **STEPS).logits[-1]
     other = model.generate(IDS[[0, 2, 2, 2, 2]], attention_mask=MASK, **STEPS).logits[-1]
     same_logits(together[0], other[0], "the rows of its batch affect each other")
@@ -156,21 +155,23 @@ def same_logits(found, wanted, case):
 
 
 @torch.no_grad()
-def assert_equals_experts(merged, experts):
-    """Alone and in a batch with a route for each row, in one pass and decoding with a cache.
+def logits_of(model, **route):
+    """Return the logits of one pass over a padded batch, and those of decoding with a cache."""
+    inputs = {"input_ids": IDS, "attention_mask": MASK}
+    steps = model.generate(**inputs, **STEPS, **route).logits
+    return model(**inputs, **route).logits, torch.stack(steps, 1)
 
-    Each stock expert gets the same padded batch, since some families let padding through.
+
+def assert_equals_experts(merged, wanted):
+    """Check the first expert alone, and a batch with a route for each row.
+
+    `wanted` has `logits_of` each stock expert. They get the same padded batch as the merge, since
+    some families let padding through.
     """
-    names, inputs = [*experts], {"input_ids": IDS, "attention_mask": MASK}
+    names = [*wanted]
     rows = [names[row % len(names)] for row in range(len(IDS))]
-
-    def both(model, **route):
-        steps = model.generate(**inputs, **STEPS, **route).logits
-        return model(**inputs, **route).logits, torch.stack(steps, 1)
-
-    wanted = {name: both(expert) for name, expert in experts.items()}
     assert not torch.allclose(wanted[names[0]][1], wanted[names[1]][1], atol=1e-2)
-    alone, mixed = both(merged, route=names[0]), both(merged, route=rows)
+    alone, mixed = logits_of(merged, route=names[0]), logits_of(merged, route=rows)
     for kind, (case, kept) in enumerate((("one pass", MASK.bool()), ("decoding", slice(None)))):
         same_logits(alone[kind][kept], wanted[names[0]][kind][kept], f"one route, {case}")
         by_row = torch.stack([wanted[name][kind][row] for row, name in enumerate(rows)])
@@ -178,45 +179,51 @@ def assert_equals_experts(merged, experts):
 
 
 def pool_of(base, folder):
-    """math changes every tensor, qa the linear layers as an adapter would, and code one matrix."""
+    """Save a pool in which math changes every tensor, qa the linear layers, and code one matrix."""
     experts = {name: tiny.fine_tuned(base, name) for name in ("math", "code", "qa")}
     for (_, module), original in zip(experts["qa"].named_modules(), base.modules(), strict=True):
         if not isinstance(module, torch.nn.Linear | transformers.Conv1D):
-            for own, kept in zip(module.parameters(False), original.parameters(False), strict=True):
-                own.data.copy_(kept)
+            for name, parameter in module.named_parameters(recurse=False):
+                parameter.data.copy_(original.get_parameter(name))
     experts["code"], changed = copy.deepcopy(base), experts["code"].get_input_embeddings()
     experts["code"].get_input_embeddings().weight.data.copy_(changed.weight)
     paths = {name: tiny.save(model, folder / name) for name, model in experts.items()}
     prompts = {
-        name: [{"prompt": own, "response": own[:6]} for own in tiny.prompts(name, 8)]
+        name: [{"prompt": text, "response": text[:6]} for text in tiny.prompts(name, 8)]
         for name in paths
     }
     return tiny.TinyPool(tiny.save(base, folder / "base"), paths, prompts)
 
 
-def assert_passes_its_own_check(report):
-    findings = [text for text in report.warnings if text.kind == "self_check"]
+def assert_passes_self_check(report):
+    findings = report.find("self_check")
     assert not findings, findings
 
 
-def check_lossless(pool, out):
+def merge_lossless(pool, out):
     report = merge(base=pool.base, experts=pool.experts, recipe="lossless", out=out)
-    assert_passes_its_own_check(report)
-    stock = {name: load(path) for name, path in (pool.experts | {"base": pool.base}).items()}
-    merged = load(out)
-    assert_equals_experts(merged, stock)
-    assert_equals_experts(merged, {name: stock[name] for name in ("qa", "base")})
-    assert_equals_experts(merged, {name: stock[name] for name in ("code", "base")})
+    assert_passes_self_check(report)
+
+
+def assert_lossless(merged, stock):
+    wanted = {name: logits_of(model) for name, model in stock.items()}
+    for names in (wanted, ("qa", "base"), ("code", "base")):
+        assert_equals_experts(merged, {name: wanted[name] for name in names})
+
+
+def check_lossless(pool, out):
+    merge_lossless(pool, out)
+    assert_lossless(load(out), stock_members(pool))
 
 
 def check_auto(pool, out):
-    """The routed model equals stock models that hold its decoded deltas, and those help."""
+    """Check that the merge equals its exported experts, and return their lowest fidelity."""
     report = merge(**vars(pool), budget=1.5, calibration_tokens=128, out=out)
-    assert_passes_its_own_check(report)
+    assert_passes_self_check(report)
     merged, stock = load(out, fast_kernels=False), {}
     for name in ("math", "qa"):
         export(out, expert=name, out=out.with_name(f"exported {name}"))
-        stock[name] = load(out.with_name(f"exported {name}"))
+        stock[name] = logits_of(load(out.with_name(f"exported {name}")))
     assert_equals_experts(merged, stock)
     assert merged.generate(IDS, attention_mask=MASK, **STEPS).sequences.shape == (len(IDS), 10)
     return min(expert.fidelity for expert in report.experts)
