@@ -35,7 +35,7 @@ def geometric_median(gram: Tensor, weights: Tensor) -> Tensor:
 
 
 def centre_mix(
-    task_vectors: Sequence[Tensor], kind: str, base_is_member: bool, has_adapters: bool = False
+    task_vectors: Sequence[Tensor], kind: str, base_is_expert: bool, has_adapters: bool = False
 ) -> list[float]:
     """Return the share of the centre that the base has, and then that of each expert.
 
@@ -49,7 +49,7 @@ def centre_mix(
         return [0.0] + [1 / count] * count
     points = torch.stack([torch.zeros_like(task_vectors[0]), *task_vectors]).cpu().double()
     gram = points @ points.T
-    base_weight = BASE_WEIGHT if base_is_member else 0.0
+    base_weight = BASE_WEIGHT if base_is_expert else 0.0
     weights = torch.tensor([base_weight] + [1.0] * count, dtype=gram.dtype)
     median = geometric_median(gram, weights)
     saves_little = (

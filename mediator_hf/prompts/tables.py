@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from mediator_hf.runtime.errors import DataError
-from mediator_hf.validation import printable
+from mediator_hf.validation import escaped
 
 from .columns import MAX_CHARACTERS, fold, listed
 from .lines import MAX_LINE_CHARACTERS, Rows, lines
@@ -105,7 +105,7 @@ class Table:
                 number += len(typed)
                 typed.clear()
         except csv.Error as error:
-            fault = f"unbalanced quotes ({printable(str(error))})"
+            fault = f"unbalanced quotes ({escaped(str(error))})"
             raise QuotingError(f"{self.path}, line {number}: {fault}") from error
 
     def _joins_rows(self, typed: list[str], cells: list[str]) -> bool:

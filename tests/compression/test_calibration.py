@@ -224,7 +224,7 @@ def test_the_fisher_term_predicts_the_divergence_that_a_random_error_causes(fami
 
 
 def test_calibration_keeps_more_of_an_expert_in_the_same_bytes(tmp_path, no_self_check):
-    base = tiny.base_model()
+    base = tiny.base_model(num_hidden_layers=2)
     expert = tiny.fine_tuned(base, "math")
     inputs = {"base": tiny.save(base, tmp_path / "base"), "centre": "base"}
     inputs["experts"] = {"math": tiny.save(expert, tmp_path / "math")}

@@ -46,7 +46,7 @@ def on_new_prompts(folder, pool, name="math"):
 
 
 def test_the_merge_reaches_the_fidelity_and_a_smaller_one_does_not(
-    options, at_95, shallow_pool, tmp_path
+    options, at_95, shallow_pool, tmp_path, no_self_check
 ):
     report, pool = inspect(at_95), shallow_pool("llama")
     assert 95 <= on_new_prompts(at_95, pool) < 98 and not report.warnings

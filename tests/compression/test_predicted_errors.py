@@ -38,7 +38,7 @@ def test_every_prefix_of_a_low_rank_fit_has_the_error_it_promises(height, width,
 
 
 def grid_errors(delta, sensitivity, bits):
-    """The share of the delta's cost that a fitted grid leaves, and the share that was predicted."""
+    """Return the share of the delta's cost that a fitted grid leaves, and the predicted share."""
     missed = delta - fit_grid(delta, sensitivity, bits).dense(delta)
     tensor = SimpleNamespace(sensitivity=sensitivity, difference=lambda: delta)
     whole = float(sensitivity.whiten(delta).float().square().sum())

@@ -68,7 +68,7 @@ def chat(shallow_pool, tmp_path_factory):
     ],
 )
 def test_only_what_the_engine_reaches_gets_a_delta(shallow_pool, tmp_path, target, family, modules):
-    merged(shallow_pool(family), tmp_path / "merged", target=target, max_rank=6)
+    merged(shallow_pool(family), tmp_path / "merged", target=target, max_rank=6, centre="base")
     found = deltas(tmp_path / "merged")
     assert {module for _, module, _, _ in found} == set(modules)
     assert {encoding for _, _, encoding, _ in found} == {"int4"}
@@ -96,7 +96,9 @@ def test_adapters_stay_as_trained_in_the_smallest_slot(shallow_pool, tmp_path):
 
 def test_a_fine_tune_that_does_not_fit_is_named_with_its_figure(shallow_pool, tmp_path):
     pool, out = shallow_pool("llama"), tmp_path / "merged"
-    report = merged(pool, out, target="vllm", max_rank=1, prompts=pool.prompts, **QUICK)
+    report = merged(
+        pool, out, target="vllm", max_rank=1, prompts=pool.prompts, centre="base", **QUICK
+    )
     [warning] = (text for text in report.warnings if text.startswith("code has a fidelity"))
     assert f"only {report.experts[1].fidelity:.0f}." in warning
     assert "`--centre code`" in warning
