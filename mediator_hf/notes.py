@@ -1,8 +1,8 @@
 """Define a report's notes, and make the inputs' text safe to show in them."""
 
 import unicodedata
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 UNKNOWN_KIND = "unknown"
 DIRECTION_CONTROLS = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
@@ -25,18 +25,22 @@ def one_line(text: str, length: int | None = None) -> str:
     return text if length is None or len(text) <= length else f"{text[: length - 3]}..."
 
 
-class Note(str):
+@dataclass(frozen=True)
+class Note:
     """A sentence for people, with its `kind` and the `experts` that it depends on for programs.
 
-    A note is dropped when one of its experts is removed.
+    A note is dropped when one of its experts is removed. The report that holds a note decides
+    whether it `is_warning`.
     """
 
-    text = property(str)
-    is_warning = False
-    kind: str
-    experts: tuple[str, ...]
+    text: str
+    kind: str = UNKNOWN_KIND
+    experts: Sequence[str] = ()
+    is_warning: bool = field(default=False, compare=False)
 
-    def __new__(cls, text: str, kind: str = UNKNOWN_KIND, experts: Iterable[str] = ()) -> Self:
-        note = super().__new__(cls, text)
-        note.kind, note.experts = kind, tuple(experts)
-        return note
+    def __post_init__(self) -> None:
+        # As a tuple, the names compare equal however they were given.
+        object.__setattr__(self, "experts", tuple(self.experts))
+
+    def __str__(self) -> str:
+        return self.text

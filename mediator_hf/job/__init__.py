@@ -1,1 +1,1 @@
-"""What one run of a merge works with: options, batches, processes and fidelity."""
+"""A job holds what one merge works with: its prompts, batches, processes and finished work."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -54,18 +54,6 @@ class Job:
     distributed: Distributed
     stand_ins: Mapping[str, list[str]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
-    stored_wrappers: Sequence[str] = ()  # TRANSITION
-
-    def __post_init__(self) -> None:  # TRANSITION
-        if not isinstance(self.prompts, ExpertPrompts):
-            prompts = ExpertPrompts(self.options, self.pool, self.prompts, self.stored_wrappers)
-            vars(self)["prompts"] = prompts
-
-    members = property(lambda self: self.experts)  # TRANSITION
-    pieces = property(lambda self: self.cache)  # TRANSITION
-
-    def with_stand_ins(self, stand_ins: Mapping[str, list[str]]) -> Self:  # TRANSITION
-        return replace(self, stand_ins=stand_ins)
 
     @classmethod
     def create(

@@ -1,9 +1,7 @@
 """Redact a job's prompts once, and hold them as text and as token ids."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
-from typing import Any
 
 from mediator_hf.checkpoints import Pool
 from mediator_hf.options import MergeOptions
@@ -11,7 +9,7 @@ from mediator_hf.privacy import Published, redact, with_stand_ins
 from mediator_hf.prompts import Example, Sample, encode_all
 from mediator_hf.prompts.encoding import check_description
 from mediator_hf.repository.chat_templates import default_template
-from mediator_hf.runtime.conversations import PLACEHOLDER, PROBE
+from mediator_hf.runtime.conversations import PLACEHOLDER, PROBE, ConversationReader
 
 # Between them, these conversations show all that a chat template writes around its turns.
 PROBE_ROLES = (("user",), ("system", "user"), ("user", "assistant", "user"))
@@ -23,16 +21,10 @@ def stands_in_chat(options: MergeOptions, name: str) -> bool:
     return is_chat and name not in options.prompts
 
 
-def _between_turns(tokenizer: Any, template: str | None) -> list[str]:
+def _between_turns(reader: ConversationReader, template: str) -> list[str]:
     """Return what a template writes itself, such as a date, as prompts may come already in it."""
-    pieces: list[str] = []
-    for roles in PROBE_ROLES:
-        turns = [{"role": role, "content": PROBE} for role in roles]
-        with suppress(Exception):  # A template is a program, and may fail in any way.
-            pieces += tokenizer.apply_chat_template(
-                turns, chat_template=template, tokenize=False, add_generation_prompt=True
-            ).split(PROBE)
-    return pieces
+    rendered = (reader.render_probes(roles, template) for roles in PROBE_ROLES)
+    return [piece for text in rendered if text for piece in text.split(PROBE)]
 
 
 def published_text(
@@ -44,11 +36,12 @@ def published_text(
     wrappers = [*stored_wrappers, *(layout.template for layout in layouts if layout.template)]
     halves = [half for wrapper in wrappers for half in wrapper.split(PLACEHOLDER)]
     expert = pool.experts.get(name, pool.base)
-    templates = {expert.chat_template, default_template(tokenizer)} - {None}
+    templates = {text for text in (expert.chat_template, default_template(tokenizer)) if text}
     texts = [*templates, options.describe.get(name), name, name.capitalize(), *halves]
     # An added word is no marker, since it would show which prompts have it.
     tokens = [token for token in tokenizer.get_added_vocab() if not token.strip().isalnum()]
-    framing = [text for template in templates for text in _between_turns(tokenizer, template)]
+    reader = ConversationReader(tokenizer, [])
+    framing = [text for template in templates for text in _between_turns(reader, template)]
     return Published([text for text in texts if text], [*halves, *tokens, *framing])
 
 

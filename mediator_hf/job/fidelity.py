@@ -67,9 +67,6 @@ def expert_logits(job: Job, expert: str, read: Reader, text: PackedBatch) -> Ten
     return logits
 
 
-member_logits = expert_logits  # TRANSITION
-
-
 def _reference(job: Job, expert: str, share: float) -> tuple[PackedBatch, Tensor, float]:
     """Return the held-out text, the expert's logits on it, and the base's divergence per token."""
 

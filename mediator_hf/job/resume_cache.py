@@ -45,8 +45,6 @@ class ResumeCache:
         result: Result = self.get(name)
         return result
 
-    once = get_or_compute  # TRANSITION
-
     def has(self, name: str) -> bool:
         return self._path(name).exists()
 

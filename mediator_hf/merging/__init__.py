@@ -1,1 +1,1 @@
-"""The verbs that make or change a merge."""
+"""These modules hold the verbs that make or change a merge, and the checks that they share."""

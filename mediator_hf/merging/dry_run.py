@@ -12,7 +12,7 @@ from mediator_hf.options import MergeOptions, load_options
 
 from .input_checks import budget_warnings, checked_metadata, checked_prompts, with_descriptions
 from .losses import LOSSES
-from .preflight import Preflight, announce, chosen_device  # noqa: F401 TRANSITION
+from .preflight import Preflight, chosen_device
 
 
 def duration(seconds: float) -> str:

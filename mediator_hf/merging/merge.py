@@ -27,7 +27,7 @@ from mediator_hf.repository.report.description import write_description
 from mediator_hf.repository.report.input_licences import LicenceFiles
 from mediator_hf.repository.report.report import ExpertReport, Report
 from mediator_hf.repository.storage.staging import has_stopped_run, scratch_of
-from mediator_hf.routing.forms import member_forms
+from mediator_hf.routing.forms import expert_forms
 from mediator_hf.validation import user_path
 
 from .input_checks import budget_warnings, checked_metadata, checked_prompts, with_descriptions
@@ -154,7 +154,7 @@ def _write_repository(recipe: Recipe, report: Report, licences: LicenceFiles) ->
 def _check_inputs(recipe: RoutedRecipe) -> list[Note]:
     """Refuse an expert that would read or score text otherwise than alone, and return notes."""
     job = recipe.job
-    notes = check_reading(job, recipe.tokenizer(), member_forms(job))
+    notes = check_reading(job, recipe.tokenizer(), expert_forms(job))
     return notes + check_experts(job)
 
 

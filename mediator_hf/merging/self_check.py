@@ -21,7 +21,7 @@ from transformers.utils import logging
 from mediator_hf.checkpoints.checkpoint import Origin
 from mediator_hf.checkpoints.model.streaming import Reader, streamed_model
 from mediator_hf.checkpoints.originals import NotLoadableError, original_logits
-from mediator_hf.checkpoints.tokenizers.info import split
+from mediator_hf.checkpoints.tokenizers.splitting import split
 from mediator_hf.devices import free_memory
 from mediator_hf.heap import release_memory
 from mediator_hf.job.context import Job

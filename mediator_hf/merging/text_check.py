@@ -5,14 +5,14 @@ from dataclasses import replace
 from os.path import commonprefix
 from typing import Any
 
-from mediator_hf.checkpoints.tokenizers.info import (
+from mediator_hf.checkpoints.tokenizers.shared import ORDINARY_TEXT
+from mediator_hf.checkpoints.tokenizers.splitting import (
     PROBE,
     filler_tokens,
     prompt_tokens,
     respell,
     split,
 )
-from mediator_hf.checkpoints.tokenizers.shared import ORDINARY_TEXT
 from mediator_hf.job.context import Job
 from mediator_hf.job.everyday import everyday_prompts
 from mediator_hf.notes import Note, one_line

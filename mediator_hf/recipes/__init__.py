@@ -1,1 +1,1 @@
-"""Mediator's own recipes, one file each. `recipe_table.py` lists them."""
+"""Each of Mediator's recipes has a file here, and a row in `recipe_table.py`."""

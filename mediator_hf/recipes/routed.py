@@ -21,7 +21,7 @@ from mediator_hf.repository.report.licences import write_encoder_notice
 from mediator_hf.repository.report.report import Report
 from mediator_hf.repository.writer import shared_sampling
 from mediator_hf.routing.fitting import FittedRouter, RouterFitter
-from mediator_hf.routing.forms import member_forms, supplied_chat_template
+from mediator_hf.routing.forms import expert_forms, supplied_chat_template
 from mediator_hf.routing.mlp import LAYERS
 
 from .recipe import Recipe
@@ -58,7 +58,6 @@ class RoutedRecipe(Recipe):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.writer = job.repository_writer()
-        self.notes: list[Note] = []  # TRANSITION
 
     @abstractmethod
     def write_centre(self) -> list[float] | None:
@@ -80,10 +79,6 @@ class RoutedRecipe(Recipe):
 
         Unlike `self.job`, `job` has the stand-in prompts that the router has chosen.
         """
-        if hasattr(self, "write_deltas"):  # TRANSITION
-            self.job = job
-            self.write_deltas(0)
-            return DeltaSummary(self.notes)
         return DeltaSummary()
 
     @classmethod
@@ -156,7 +151,7 @@ class RoutedRecipe(Recipe):
         job = self.job
         self.writer.finish(
             fitted.router if fitted else None,
-            member_forms(job),
+            expert_forms(job),
             fallback=job.fallback,
             fallback_blend=fitted.fallback_blend if fitted else None,
             irregular_tensors=irregular_tensors(job.pool.config),
@@ -177,6 +172,6 @@ class RoutedRecipe(Recipe):
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         tokenizer = copy.deepcopy(super().tokenizer())
-        if template := supplied_chat_template(tokenizer, member_forms(self.job)):
+        if template := supplied_chat_template(tokenizer, expert_forms(self.job)):
             tokenizer.chat_template = template
         return tokenizer

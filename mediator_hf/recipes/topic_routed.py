@@ -18,7 +18,7 @@ from mediator_hf.routing.encoder_choice import (
 from mediator_hf.routing.encoder_packing import COARSE
 from mediator_hf.routing.fallback import EVERYDAY_TOKENS, FallbackChoice
 from mediator_hf.routing.fitting import FittedRouter, RouterFitter
-from mediator_hf.routing.forms import member_forms
+from mediator_hf.routing.forms import expert_forms
 from mediator_hf.routing.overlap import alike_pairs
 from mediator_hf.routing.topic_fitting import (
     DEPTH_DIVISOR,
@@ -138,5 +138,5 @@ class TopicRouted(RoutedRecipe):
 
     @classmethod
     def router_fitter(cls, job: Job) -> RouterFitter:
-        choice = FallbackChoice.of(job, member_forms(job), cls.blends_for(job))
+        choice = FallbackChoice.of(job, expert_forms(job), cls.blends_for(job))
         return topic_fitter(job, choice, spare_bytes(job))

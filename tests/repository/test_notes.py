@@ -3,8 +3,10 @@
 import json
 import shutil
 
+import pytest
 import yaml
 from paths import FORMATS
+from pydantic import ValidationError
 
 from mediator_hf import Report, inspect, remove
 from mediator_hf.notes import Note
@@ -48,5 +50,36 @@ def test_a_bare_sentence_belongs_to_its_subject_not_to_every_word():
     experts = [{"name": name} for name in ("chat", "code", "math")]
     saved = {"recipe": "auto", "base": {"name": "base"}, "model_bytes": 1, "experts": experts}
     report = Report.model_validate(saved | {"notes": notes})
-    assert [tuple(note.experts) for note in report.details] == [(), ("math",)]
+    assert [note.experts for note in report.details] == [(), ("math",)]
     assert yaml.safe_load(yaml.safe_dump(report.model_dump()))["notes"] == notes
+
+
+def test_a_report_is_saved_as_sentences_with_their_details():
+    report = Report(recipe="auto", base={"name": "base"}, experts=[], model_bytes=1)
+    report.add_warnings(Note("Careful.", "licences", ["base"]))
+    report.add_notes(Note("Fine.", "added"))
+    saved = json.loads(report.model_dump_json())
+    assert (saved["notes"], saved["warnings"]) == (["Fine."], ["Careful."])
+    assert saved["details"] == [
+        {"text": "Fine.", "kind": "added", "experts": []},
+        {"text": "Careful.", "kind": "licences", "experts": ["base"]},
+    ]
+    again = Report.model_validate(saved)
+    assert again == report and again.warnings == ["Careful."]
+
+
+@pytest.mark.parametrize("damage", [{"notes": "text"}, {"warnings": [1]}, {"details": [{}]}])
+def test_damaged_notes_are_refused(damage):
+    with pytest.raises(ValidationError, match=next(iter(damage))):
+        Report(recipe="auto", base={"name": "base"}, experts=[], model_bytes=1, **damage)
+
+
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_a_quantised_copy_is_warned_of_once(tiny_merge, tmp_path, is_marked):
+    folder = shutil.copytree(tiny_merge("lossless"), tmp_path / "copy")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "bitsandbytes"}
+    (folder / "config.json").write_text(json.dumps(config))
+    if is_marked:
+        (folder / "report.json").write_text(inspect(folder).model_dump_json())
+    assert len(inspect(folder).find("quantized")) == 1

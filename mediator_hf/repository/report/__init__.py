@@ -1,1 +1,1 @@
-"""Describes a merge in its report, its card and its licence files."""
+"""Describe a merge in its report, its card and its licence files."""

@@ -33,5 +33,5 @@ def write_description(
     # The card has a table of them, but whoever is about to publish may read only the report.
     if wrappers := published_wrappers(folder):
         text = f"The prompt wrappers of {', '.join(wrappers)} are stored, and the card shows them."
-        report.add_notes(Note(text, "wrappers", wrappers))
+        report.add_notes(Note(text, "wrappers", list(wrappers)))
     write(REPORT_FILE, report.model_dump_json(indent=1))

@@ -1,22 +1,20 @@
-"""What a merge did. It is printed, and saved as report.json for the card and `inspect`."""
+"""Record what a merge did, to be printed and saved as report.json for the card and `inspect`."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
-    GetPydanticSchema,
-    PlainSerializer,
-    TypeAdapter,
-    WrapValidator,
     computed_field,
+    field_serializer,
     model_validator,
 )
 from tabulate import tabulate
 
-from mediator_hf.notes import UNKNOWN_KIND, Note, one_line, printable
+from mediator_hf.notes import Note, one_line, printable
 from mediator_hf.repository.migrate import classified
 
 from .router_report import TOPIC_KIND, RouterReport
@@ -26,32 +24,25 @@ REPORT_FILE = "report.json"
 LOW_FIDELITY = 90.0
 
 
-def _as_note(value: object, as_text: Callable[[object], str]) -> Note:
-    return value if isinstance(value, Note) else Note(as_text(value))
+def _on_one_line(value: object) -> object:
+    return one_line(value) if isinstance(value, str) else value
 
 
-# A note is saved as its text. The report's `details` holds the rest.
-SavedNote = Annotated[
-    Note,
-    GetPydanticSchema(lambda _, handler: handler(str)),
-    WrapValidator(_as_note),
-    PlainSerializer(str),
-]
+# This is text from an input's card, which may hold anything.
+Line = Annotated[str, BeforeValidator(_on_one_line)]
 
 
-# Text from an input's card, which may hold anything.
-Line = Annotated[str, BeforeValidator(lambda own: one_line(own) if isinstance(own, str) else own)]
+class _SavedSentences(BaseModel):
+    """The lists in report.json that say which notes there are, and which of them are warnings."""
 
-
-class NoteDetails(BaseModel):
-    text: str
-    kind: str
-    experts: list[str]
+    notes: list[str] = []
+    warnings: list[str] = []
 
 
 class ExpertReport(BaseModel):
-    """`source` is a Hub id, never a local path. `fidelity` is measured on held-out prompts.
+    """One input model: where it is from, its licence, and the size and fidelity of its deltas.
 
+    `source` is a Hub id, never a local path. `fidelity` is measured on held-out prompts.
     `license_files` are in the merge. `license_link` is an address, or one of those.
     """
 
@@ -69,7 +60,7 @@ class ExpertReport(BaseModel):
 
 
 class LayerReport(BaseModel):
-    """`bytes` is what all deltas take in the layer; with none, the layer is shared."""
+    """One decoder layer. `bytes` is what all deltas take in it, and with none it is shared."""
 
     conflict: float | None = None
     bytes: int = 0
@@ -79,8 +70,18 @@ class LayerReport(BaseModel):
         return self.bytes > 0
 
 
+def _low_fidelity(name: str, fidelity: float, wanted: float | None, remedy: str) -> Note:
+    figure = f"{fidelity:g}, where {wanted:g} was asked for" if wanted else round(fidelity)
+    text = f"{name} has a fidelity of only {figure}. {remedy.format(name=name)}"
+    return Note(text, "low_fidelity", [name])
+
+
 class Report(BaseModel):
-    """`experts` leaves out the base; `base` carries its delta, if it is the fallback."""
+    """The sizes, figures, notes and warnings of a merge.
+
+    `experts` leaves out the base, whose deltas are in `base` if it is the fallback. `details` holds
+    the notes and then the warnings, which `notes` and `warnings` show as plain sentences.
+    """
 
     recipe: str
     base: ExpertReport
@@ -90,73 +91,84 @@ class Report(BaseModel):
     conflict_measure: str | None = None
     layers: list[LayerReport] = []
     router: RouterReport | None = None
-    notes: list[SavedNote] = []
-    warnings: list[SavedNote] = []
-    # Left out of the file, so that the same inputs give the same repository.
+    details: list[Note] = []
+    # This is left out of the file, so that the same inputs give the same repository.
     seconds: dict[str, float] = Field(default={}, exclude=True)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
-    def details(self) -> list[NoteDetails]:
-        """The kind and the experts of each note and warning."""
-        notes = (_as_note(note, str) for note in [*self.notes, *self.warnings])
-        return [NoteDetails(text=own, kind=own.kind, experts=[*own.experts]) for own in notes]
+    def notes(self) -> list[str]:
+        """The sentences of the `details` that are not warnings. Add one with `add_notes`."""
+        return [note.text for note in self.details if not note.is_warning]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def warnings(self) -> list[str]:
+        """The sentences of the `details` that are warnings. Add one with `add_warnings`."""
+        return [note.text for note in self.details if note.is_warning]
+
+    @field_serializer("details")
+    def _saved_details(self, details: list[Note]) -> list[dict[str, Any]]:
+        return [
+            {"text": note.text, "kind": note.kind, "experts": list(note.experts)}
+            for note in details
+        ]
 
     @model_validator(mode="wrap")
     @classmethod
-    def _with_details(cls, values: Any, build: Callable[[Any], Self]) -> Self:
+    def _from_saved_sentences(cls, values: Any, build: Callable[[Any], Self]) -> Self:
+        """Match each saved sentence with its details, which format 1 did not save."""
         report = build(values)
-        saved = values.get("details", []) if isinstance(values, dict) else []
-        details = {own.text: own for own in TypeAdapter(list[NoteDetails]).validate_python(saved)}
+        if not (isinstance(values, dict) and values.keys() & _SavedSentences.model_fields):
+            return report
+        saved = _SavedSentences.model_validate(values)
+        known = {note.text: note for note in report.details}
         names = [expert.name for expert in report.experts]
-        for note in [*report.notes, *report.warnings]:
-            if note.kind == UNKNOWN_KIND:
-                known = details.get(note) or classified(note, names)
-                note.kind, note.experts = known.kind, tuple(known.experts)
+        report.details = []
+        report.add_notes(*(known.get(text) or classified(text, names) for text in saved.notes))
+        report.add_warnings(
+            *(known.get(text) or classified(text, names) for text in saved.warnings)
+        )
         return report
+
+    def add_notes(self, *notes: Note) -> None:
+        self.details += [replace(note, is_warning=False) for note in notes]
+        self.details.sort(key=lambda note: note.is_warning)
+
+    def add_warnings(self, *notes: Note) -> None:
+        self.details += [replace(note, is_warning=True) for note in notes]
+
+    def find(self, *kinds: str) -> list[Note]:
+        """Return the notes and warnings of these kinds."""
+        return [note for note in self.details if note.kind in kinds]
+
+    def drop_notes(self, is_stale: Callable[[Note], bool]) -> None:
+        """Remove the notes and warnings for which `is_stale` is true."""
+        self.details = [note for note in self.details if not is_stale(note)]
 
     def record_fidelities(
         self, fidelities: Mapping[str, float], remedy: str, wanted: float | None = None
     ) -> None:
+        """Store measured fidelities, and warn of those that are low or are less than `wanted`.
+
+        A warning ends with the `remedy`, in which `{name}` stands for the expert.
+        """
+        warned = {name for note in self.find("unmeasured_fidelity") for name in note.experts}
         for entry in self.experts:
-            if (fidelity := fidelities.get(entry.name)) is None:
-                if (
-                    wanted
-                    and entry.fidelity is None
-                    and not self._warns("unmeasured_fidelity", entry)
-                ):
-                    text = (
-                        f"{entry.name} has no prompts, so whether it reaches a fidelity of "
-                        f"{wanted:g} was not measured."
-                    )
-                    self.warnings.append(Note(text, "unmeasured_fidelity", [entry.name]))
-                continue
-            entry.fidelity = fidelity
-            if fidelity < (wanted or LOW_FIDELITY):
-                short = f"{fidelity:g}, where {wanted:g} was asked for" if wanted else ""
-                text = f"{entry.name} has a fidelity of only {short or round(fidelity)}. "
-                text += remedy.format(name=entry.name)
-                self.warnings.append(Note(text, "low_fidelity", [entry.name]))
-
-    def _warns(self, kind: str, entry: ExpertReport) -> bool:
-        return any(own.kind == kind and entry.name in own.experts for own in self.warnings)
-
-    def add_notes(self, *notes: Note) -> None:
-        self.notes += notes
-
-    def add_warnings(self, *notes: Note) -> None:
-        self.warnings += notes
-
-    def find(self, *kinds: str) -> list[Note]:
-        return [note for note in [*self.notes, *self.warnings] if note.kind in kinds]
-
-    def drop_notes(self, stale: Callable[[Note], bool]) -> None:
-        self.notes = [note for note in self.notes if not stale(note)]
-        self.warnings = [note for note in self.warnings if not stale(note)]
+            if entry.name in fidelities:
+                entry.fidelity = fidelity = fidelities[entry.name]
+                if fidelity < (wanted or LOW_FIDELITY):
+                    self.add_warnings(_low_fidelity(entry.name, fidelity, wanted, remedy))
+            elif wanted and entry.fidelity is None and entry.name not in warned:
+                text = (
+                    f"{entry.name} has no prompts, so whether it reaches a fidelity of "
+                    f"{wanted:g} was not measured."
+                )
+                self.add_warnings(Note(text, "unmeasured_fidelity", [entry.name]))
 
     @property
     def size(self) -> float:
-        """The weight files against one model's tensors."""
+        """The bytes of the weight files, as a multiple of one model's."""
         return self.total_bytes / self.model_bytes
 
     def __str__(self) -> str:
@@ -184,7 +196,7 @@ class Report(BaseModel):
                 f"No prompts of {', '.join(unmeasured)} were held out, so how often they arrive is "
                 "not known. `mediator route --file` measures it."
             )
-        undescribed = [own.name for own in self.experts if not own.description]
+        undescribed = [expert.name for expert in self.experts if not expert.description]
         if undescribed and self.router and self.router.kind == TOPIC_KIND:
             summary.append(
                 f"The card has no description of {', '.join(undescribed)}. To give one, pass "
@@ -205,22 +217,22 @@ class Report(BaseModel):
         if (router := self.router) is None:
             return []
         known = {*router.confusion, router.fallback}
-        return [own.name for own in self.experts if own.name not in known]
+        return [expert.name for expert in self.experts if expert.name not in known]
 
     @property
     def reads_with(self) -> str:
-        encoder = self.router.encoder if self.router else None
-        return (
-            "the centre" if encoder is None else (encoder.source or "its own encoder").split("@")[0]
-        )
+        """The model with which the router reads prompts, in words."""
+        if self.router is None or self.router.encoder is None:
+            return "the centre"
+        return (self.router.encoder.source or "its own encoder").partition("@")[0]
 
     def _expert_table(self) -> str:
         router, rows = self.router, []
         for expert in [*self.experts, *([self.base] if self.base.bytes else [])]:
             row = {"expert": expert.name}
             if router and router.confusion:
-                own = router.held_out(expert.name)
-                row["held-out prompts routed here"] = str(own) if own.total else "-"
+                rate = router.held_out(expert.name)
+                row["held-out prompts routed here"] = str(rate) if rate.total else "-"
             if router and router.off_topic:
                 row["off-topic prompts routed here"] = str(router.taken(expert.name))
             fidelity = "-" if expert.fidelity is None else f"{expert.fidelity:.1f}"
