@@ -83,6 +83,3 @@ def validated(
         raise OptionError(f"{origin}: {lines[0]}" if origin else lines[0])
     heading = f"{len(problems)} problems in {origin or 'the options'}:"
     raise OptionError("\n  ".join([heading, *lines]))
-
-
-printable = escaped  # TRANSITION
