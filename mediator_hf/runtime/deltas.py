@@ -3,9 +3,10 @@
 This file says what each encoding stores and means. products.py multiplies by them.
 """
 
+import importlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +14,12 @@ from torch.nn.functional import pad
 
 from .errors import RepositoryError
 
-# A sparse row is cut into blocks of this length, whose count of entries always fits in a byte.
-BLOCK = 255
 # The 4-bit codes 0 to 15 stand for -7.5 to 7.5.
 MIDPOINT = 7.5
 # A channel's scale is one byte e, and stands for 2 ** (-e / STEPS_PER_OCTAVE).
 STEPS_PER_OCTAVE = 8
+# These encodings have files of their own, which are imported and shipped only where they are used.
+ENCODING_FILES = {"sparse": "sparse_delta"}
 
 
 class KeepDtype(nn.Module):
@@ -63,10 +64,12 @@ class Delta(KeepDtype):
     def from_spec(spec: str, shape: torch.Size, **stored: Tensor) -> "Delta":
         """Build the delta that "encoding:size:dtype" describes, with zeros unless `stored`."""
         encoding, size, dtype = spec.split(":")
+        if encoding in ENCODING_FILES:
+            importlib.import_module(f".{ENCODING_FILES[encoding]}", __package__)
         if encoding not in Delta.encodings:
             raise RepositoryError(
                 f"config.json names the delta encoding {encoding!r}, but this code reads only "
-                f"{', '.join(Delta.encodings)}. Upgrade mediator-hf."
+                f"{', '.join(Delta.encodings | ENCODING_FILES)}. Upgrade mediator-hf."
             )
         return Delta.encodings[encoding](shape, int(size), getattr(torch, dtype), **stored)
 
@@ -185,70 +188,6 @@ class Factors(Delta):
 
     def rows(self, start: int, stop: int) -> Self:
         return self._with_buffers(stop - start, self.size, left=self.left[start:stop])
-
-
-class Sparse(Delta):
-    """The difference has `size` entries that are not zero.
-
-    Each row is cut into blocks. `counts` says how many entries each block holds, and `offsets`
-    where each entry lies in its block.
-    """
-
-    encoding = "sparse"
-    values: Tensor
-    offsets: Tensor
-    counts: Tensor
-
-    def layout(self) -> dict[str, tuple[Any, torch.dtype]]:
-        return {
-            "values": ((self.size,), self.dtype),
-            "offsets": ((self.size,), torch.uint8),
-            "counts": ((self.height, math.ceil(self.width / BLOCK)), torch.uint8),
-        }
-
-    def row_starts(self) -> Tensor:
-        """Return the index of each row's first entry, and then their total: [height + 1]."""
-        return pad(self.counts.sum(1).cumsum(0), (1, 0))
-
-    @staticmethod
-    def positions(counts: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the row and the column of each entry."""
-        blocks = torch.repeat_interleave(counts.flatten().int())
-        rows = blocks // counts.shape[1]
-        return rows, (blocks - rows * counts.shape[1]) * BLOCK + offsets
-
-    def dense(self, centre: Tensor) -> Tensor:
-        matrix = torch.zeros(self.height, self.width, device=self.values.device)
-        matrix[self.positions(self.counts, self.offsets)] = self.values.float()
-        return matrix.view(self.shape).to(centre.device)
-
-    def lookup(self, ids: Tensor, centre: Tensor) -> Tensor:
-        wanted = ids.flatten().to(self.counts.device)
-        counts = self.counts[wanted]
-        lengths = counts.sum(1)
-        # A shift is where a wanted row starts among the stored entries, less where it does in ours.
-        shifts = self.row_starts()[wanted] - (lengths.cumsum(0) - lengths)
-        entries = shifts.repeat_interleave(lengths)
-        entries += torch.arange(len(entries), device=entries.device)
-        rows = torch.zeros(len(wanted), self.width, device=entries.device)
-        rows[self.positions(counts, self.offsets[entries])] = self.values[entries].float()
-        return rows.view(*ids.shape, self.width).to(centre.device)
-
-    def rows(self, start: int, stop: int) -> Self:
-        first, last = self.row_starts()[[start, stop]].tolist()
-        entries = {"values": self.values[first:last], "offsets": self.offsets[first:last]}
-        counts = self.counts[start:stop]
-        return self._with_buffers(stop - start, last - first, counts=counts, **entries)
-
-    def damage(self) -> str | None:
-        if (total := int(self.counts.sum())) != self.size:
-            return f"counts add up to {total}, not {self.size}"
-        rows, columns = self.positions(self.counts, self.offsets)
-        if (self.offsets >= BLOCK).any() or (columns >= self.width).any():
-            return "offsets are out of range"
-        if ((rows.long() * self.width + columns).diff() <= 0).any():
-            return "offsets are out of order"
-        return super().damage()
 
 
 def unpack_planes(packed: Tensor, bits: int, length: int) -> Tensor:
@@ -377,3 +316,13 @@ def blended(centre: Tensor, parts: Sequence[Part]) -> Tensor:
         else:
             total = total.add(delta.dense(centre), alpha=coefficient)
     return total.to(centre.dtype)
+
+
+if TYPE_CHECKING:  # TRANSITIONAL
+    from .sparse_delta import BLOCK, Sparse  # noqa: F401
+
+
+def __getattr__(name: str) -> Any:  # TRANSITIONAL
+    if name not in ("BLOCK", "Sparse"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module(".sparse_delta", __package__), name)

@@ -9,7 +9,6 @@ import importlib
 import importlib.util
 import os
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 from transformers.utils import logging
 
-from .deltas import MIDPOINT, Delta, Factors, Grid, Int4Factors, Sparse, levels, unpack_planes
+from .deltas import MIDPOINT, Delta, Factors, Grid, Int4Factors, Whole, levels, unpack_planes
 
 # Raise this, and the same name in kernels/__init__.py, at any change that the kernels would see.
 SEAM_VERSION = 1
@@ -56,28 +55,14 @@ def is_heavy(delta: Delta) -> bool:
 
 
 def exact_product(delta: Delta, transposed: bool, like: Tensor) -> Product:
-    """Return the product for inputs with the dtype and device of `like`. It carries gradients.
+    """Return the product for inputs with the dtype and device of `like`. It carries gradients."""
+    return EXACT_PRODUCTS[delta.encoding](delta.copy_to(like.device), transposed, like)
 
-    A whole delta multiplies by the expert's own weight, so the caller must scale the centre down.
-    """
-    if delta.encoding == "whole":
-        weight = as_linear(delta.get_buffer("tensor").to(like), transposed)
-        return Product(lambda x: linear(x, weight), weight.nbytes)
-    packed = delta.copy_to(like.device)
-    if isinstance(packed, Grid):
-        return grid_product(packed, transposed)
-    if isinstance(packed, Int4Factors) and is_heavy(packed):
 
-        def unpack_and_multiply(x: Tensor) -> Tensor:
-            return low_rank_product(packed, transposed, x).multiply(x)
-
-        return Product(unpack_and_multiply, packed.nbytes, packed=packed)
-    if isinstance(packed, Factors | Int4Factors):
-        return low_rank_product(packed, transposed, like)
-    if isinstance(packed, Sparse) and like.device.type in ("cpu", "cuda"):
-        return sparse_product(packed, transposed)
-    dense = as_linear(packed.dense(like), transposed)
-    return Product(lambda x: linear(x.float(), dense), dense.nbytes)
+def whole_product(delta: Whole, transposed: bool, like: Tensor) -> Product:
+    """Multiply by the expert's weight itself. The caller must scale the centre's product down."""
+    weight = as_linear(delta.tensor.to(like.dtype), transposed)
+    return Product(lambda x: linear(x, weight), weight.nbytes)
 
 
 def low_rank_product(delta: Factors | Int4Factors, transposed: bool, like: Tensor) -> Product:
@@ -92,7 +77,16 @@ def low_rank_product(delta: Factors | Int4Factors, transposed: bool, like: Tenso
     return Product(lambda x: x.to(dtype=dtype).mm(down).mm(up), nbytes, (down, up))
 
 
-def grid_product(delta: Grid, transposed: bool) -> Product:
+def int4_factors_product(delta: Int4Factors, transposed: bool, like: Tensor) -> Product:
+    def unpack_and_multiply(x: Tensor) -> Tensor:
+        return low_rank_product(delta, transposed, x).multiply(x)
+
+    if is_heavy(delta):
+        return Product(unpack_and_multiply, delta.nbytes, packed=delta)
+    return low_rank_product(delta, transposed, like)
+
+
+def grid_product(delta: Grid, transposed: bool, like: Tensor) -> Product:
     row_scales, column_scales = delta.scales()
     unpack = functools.partial(levels, bits=delta.size, length=delta.width)
 
@@ -106,21 +100,12 @@ def grid_product(delta: Grid, transposed: bool) -> Product:
     return Product(multiply, delta.nbytes, packed=delta)
 
 
-def sparse_product(delta: Sparse, transposed: bool) -> Product:
-    _, columns = delta.positions(delta.counts, delta.offsets)
-    entries = delta.row_starts().int(), columns, delta.values.float()
-    with warnings.catch_warnings(action="ignore"):  # torch warns that sparse rows are a beta.
-        size = delta.height, delta.width
-        matrix = torch.sparse_csr_tensor(*entries, size, check_invariants=False)
-    if transposed:
-        matrix = matrix.t().to_sparse_csr()
-
-    def multiply(x: Tensor) -> Tensor:
-        if len(x) == 1:
-            return torch.mv(matrix, x[0].float())[None]
-        return (matrix @ x.T.float().contiguous()).T
-
-    return Product(multiply, 8 * delta.size)
+EXACT_PRODUCTS: dict[str, Callable[[Any, bool, Tensor], Product]] = {
+    Whole.encoding: whole_product,
+    Factors.encoding: low_rank_product,
+    Int4Factors.encoding: int4_factors_product,
+    Grid.encoding: grid_product,
+}
 
 
 class Int4Matrix:

@@ -1,8 +1,8 @@
-"""Run a batch once for each of its routes, where one pass cannot give each row its own weights.
+"""Route the irregular tensors. Only a repository whose experts change one gets this file.
 
-That is so when a route changes an irregular tensor: one that the stock code reads from outside its
-module, or applies to rows that it has mixed or gathered. Every pass takes the whole batch, so
-the layout of the inputs does not matter. Each row then keeps the results of its route's pass.
+A tensor is irregular if the stock code reads it from outside its module, or applies it to rows that
+it has mixed or gathered. Whoever reads it gets the route's, so a batch of several routes runs once
+for each. Every pass takes the whole batch, and each row then keeps the results of its route's pass.
 """
 
 import copy
@@ -16,6 +16,36 @@ from transformers import PreTrainedConfig
 from .errors import RouteError
 from .kv_cache import CACHE_NAMES
 from .route_context import ACTIVE, RouteContext, routed_by
+from .routed_layers import is_plain
+from .routed_modules import keep_tensors, kept_tensors
+
+
+def routed_getattr(self: Any, name: str) -> Any:
+    """Serve as an irregular module's __getattr__: whoever reads a parameter gets the route's."""
+    value: Any = nn.Module.__getattr__(self, name)
+    context, attributes = ACTIVE.get(), vars(self)
+    if context is None or not context.uniform or "is_shallow_copy" in attributes:
+        return value
+    if name not in attributes["site"].tensors or value.is_meta:
+        return value
+    # A quantised layer reads its own parameters, and its deltas are added to the result.
+    if not all(is_plain(each) for each in self._parameters.values() if each is not None):
+        return value
+    if (routed := context.plans.get((self, name))) is None:
+        (blend,) = context.blends.values()
+        routed = self.on_blend(context, name, blend)
+        # A blended matrix is too large to keep, but a LazyWeight holds no copy.
+        is_matrix = value.ndim == 2 or name in attributes["site"].large
+        if not (is_matrix and isinstance(routed, Tensor)) and not context.offloaded:
+            context.plans[self, name] = routed
+    return routed
+
+
+def holds_experts(module: nn.Module) -> bool:
+    """Say if this is a mixture of experts that must be told to take its matrices one at a time."""
+    stacked = any(parameter.ndim > 2 for parameter in module.parameters(recurse=False))
+    # transformers wraps the forward of the layers that it can run as one grouped product.
+    return stacked and hasattr(type(module).forward, "__wrapped__")
 
 
 def fields_of(value: Any) -> Any:
@@ -65,22 +95,6 @@ def with_rows(value: Any, other: Any, rows: Tensor) -> Any:
     return value
 
 
-def kept_tensors(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
-    """Return the recurrent state that a few models keep on their modules, and not in the cache."""
-    return {
-        (module, name): value
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if type(value) is Tensor
-    }
-
-
-def keep_tensors(model: nn.Module, states: dict[tuple[nn.Module, str], Tensor]) -> None:
-    """Put back what `kept_tensors` returned, and set any newer state to None."""
-    for (module, name), state in (dict.fromkeys(kept_tensors(model)) | states).items():
-        vars(module)[name] = state
-
-
 def passes_of(context: RouteContext) -> list[RouteContext]:
     """Return a context for each distinct route, or none if one pass can serve them all."""
     if context.passes is None:
@@ -125,3 +139,9 @@ def passing_class(stock: type) -> type:
     """Return a subclass that overrides __call__, since generate() reads forward's signature."""
     attributes = {"__call__": call_by_route, "__module__": stock.__module__}
     return type(stock.__name__, (stock,), attributes)
+
+
+def install_passes(backbone: nn.Module) -> None:
+    if type(backbone).__call__ is not call_by_route:
+        stock: type = type(backbone)
+        backbone.__class__ = passing_class(stock)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.utils._pytree import tree_map_only
 
 from .deltas import Delta, Whole, blended, stored_whole
 from .products import Product, as_linear, exact_product, int4_product, is_heavy
@@ -21,8 +20,6 @@ from .route_context import ACTIVE, BatchLayout, Blend, ExpertWeights, RouteConte
 Forward = Callable[..., Any]
 # For so few tokens, a low-rank product of them all costs less than picking an expert's out.
 FEW_TOKENS = 32
-# Their filters are short, and go to kernels that need a real tensor.
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class DeltaLayer(NamedTuple):
@@ -143,7 +140,7 @@ def centre_of(module: nn.Module, name: str) -> Any:
     return module._parameters[name] if name in module._parameters else getattr(module, name)
 
 
-def blended_parameter(context: RouteContext, module: Any, name: str, blend: Blend) -> Tensor:
+def blended_parameter(module: Any, context: RouteContext, name: str, blend: Blend) -> Tensor:
     """Return a module's parameter with a blend's deltas added. Vectors are kept for the call."""
     tensor, centre = module.site.tensors[name], centre_of(module, name)
     if tensor in blend.vectors:
@@ -167,7 +164,7 @@ def plan_linear(context: RouteContext, module: Any, layout: BatchLayout, x: Tens
             deltas = {}
     shifts = None
     if "bias" in site.tensors and context.deltas(site.tensors["bias"], experts):
-        biases = [blended_parameter(context, module, "bias", blend) for blend in layout.blends]
+        biases = [blended_parameter(module, context, "bias", blend) for blend in layout.blends]
         if layout.uniform and weight is not None:
             bias = biases[0]
         else:
@@ -207,124 +204,14 @@ def plan_embedding(context: RouteContext, module: Any, layout: BatchLayout, _: T
     return forward
 
 
-class LazyWeight:
-    """Stands in for a large blended weight, so that a module's code runs without a copy of it.
-
-    Taking one matrix of a stack, transposing and multiplying keep it lazy, and that is all that a
-    mixture of experts does. Any other use builds the blend, for that use alone.
-    """
-
-    def __init__(self, layer: DeltaLayer, centre: Tensor) -> None:
-        self.layer, self.centre = layer, centre
-        self.views: dict[int | str, LazyWeight] = {}
-        self.forward: Forward | None = None
-
-    def __getitem__(self, index: Any) -> Any:
-        single = isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0)
-        if not single or self.centre.ndim != 3:
-            return self.built()[index]
-        number, height = int(index) % len(self.centre), self.centre.shape[1]
-        if number not in self.views:
-            rows, cache = (number * height, (number + 1) * height), self.layer.context.caches.views
-            deltas = {
-                expert: cache.get(delta, rows, partial(delta.rows, *rows))
-                for expert, delta in self.layer.deltas.items()
-            }
-            self.views[number] = LazyWeight(self.layer._replace(deltas=deltas), self.centre[number])
-        return self.views[number]
-
-    @property
-    def T(self) -> Any:
-        if self.centre.ndim != 2:
-            return self.built().T
-        if "T" not in self.views:
-            layer = self.layer._replace(transposed=not self.layer.transposed)
-            self.views["T"] = LazyWeight(layer, self.centre.T)
-        return self.views["T"]
-
-    def __getattr__(self, name: str) -> Any:
-        describes = name in ("shape", "ndim", "dtype", "device", "size", "dim")
-        return getattr(self.centre if describes else self.built(), name)
-
-    def built(self) -> Tensor:
-        layer = self.layer
-        coefficients = layer.layout.blends[0].in_layer(layer.layer)
-        parts = [(delta, coefficients[expert]) for expert, delta in layer.deltas.items()]
-        return as_linear(blended(as_linear(self.centre, layer.transposed), parts), layer.transposed)
-
-    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self.forward is None:
-            weight = self.centre if is_plain(self.centre) else None
-            layer = self.layer._replace(centre=partial(linear, weight=self.centre), weight=weight)
-            self.forward = apply_deltas(layer, x)
-        return self.forward(x) if bias is None else self.forward(x) + bias
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        x, weight, bias = [*args, None, None, None][:3]
-        if isinstance(x, Tensor) and isinstance(weight, cls) and weight.ndim == 2 and not kwargs:
-            if function is linear and not isinstance(bias, cls):
-                return weight.linear(x, bias)
-            if function.__name__ in ("matmul", "__matmul__", "mm"):
-                return weight.T.linear(x)
-        args, kwargs = tree_map_only(cls, cls.built, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-
-def _on_the_blend(operator: str) -> Any:
-    return lambda self, *args: getattr(self.built(), operator)(*args)
-
-
-# Python looks for operators on the class, and never through __getattr__.
-OPERATORS = "add radd sub rsub mul rmul truediv rtruediv matmul pow neg len iter"
-for _name in OPERATORS.split():
-    setattr(LazyWeight, f"__{_name}__", _on_the_blend(f"__{_name}__"))
-
-
-def routed_parameter(context: RouteContext, module: Any, name: str, blend: Blend) -> Any:
-    """Return what a module's stock code is to see as its parameter: a tensor or a LazyWeight."""
-    site, centre = module.site, centre_of(module, name)
-    is_matrix = centre.ndim == 2 and isinstance(module, nn.Linear)
-    if is_matrix or (centre.ndim > 2 and not isinstance(module, CONVOLUTIONS)):
-        parts = context.parts(site.tensors[name], site.layer, blend)
-        if parts and stored_whole(parts) is None:
-            deltas = context.deltas(site.tensors[name], list(blend.in_layer(site.layer)))
-            layout = BatchLayout([blend])
-            layer = DeltaLayer(context, layout, site.layer, deltas, False, linear, None, None)
-            return LazyWeight(layer, centre)
-    return blended_parameter(context, module, name, blend)
-
-
-def routed_getattr(self: Any, name: str) -> Any:
-    """Serve as an irregular module's __getattr__: whoever reads a parameter gets the route's."""
-    value: Any = nn.Module.__getattr__(self, name)
-    context, attributes = ACTIVE.get(), vars(self)
-    if context is None or not context.uniform or "is_shallow_copy" in attributes:
-        return value
-    if name not in attributes["site"].tensors or value.is_meta:
-        return value
-    # A quantised layer reads its own parameters, and its deltas are added to the result.
-    if not all(is_plain(each) for each in self._parameters.values() if each is not None):
-        return value
-    if (routed := context.plans.get((self, name))) is None:
-        (blend,) = context.blends.values()
-        routed = routed_parameter(context, self, name, blend)
-        small = value.ndim < 2 or isinstance(routed, LazyWeight) or isinstance(self, CONVOLUTIONS)
-        if small and not context.offloaded:
-            context.plans[self, name] = routed
-    return routed
-
-
 def with_parameters(module: Any, parameters: dict[str, Any]) -> Forward:
     """Return the stock forward of a shallow copy of `module` that holds other parameters."""
     shallow_copy = object.__new__(type(module))
     vars(shallow_copy).update(vars(module), is_shallow_copy=True)
     vars(shallow_copy)["_parameters"] = {**module._parameters, **parameters}
     forward = type(module).stock_forward
-    if any(isinstance(each, LazyWeight) and each.ndim > 2 for each in parameters.values()):
-        # Only the plain loop over a layer's experts takes their matrices one at a time.
+    if any(not isinstance(each, Tensor) and each.ndim > 2 for each in parameters.values()):
+        # Of the ways to run a mixture of experts, only the plain loop can take a LazyWeight.
         forward = inspect.unwrap(forward)
     return partial(forward, shallow_copy)
 
@@ -391,7 +278,7 @@ def plan_general(
     """Plan a norm, a mixture of experts or any other module: one run for each distinct blend."""
     site = module.site
     parameters = [
-        {name: routed_parameter(context, module, name, blend) for name in site.tensors}
+        {name: module.on_blend(context, name, blend) for name in site.tensors}
         for blend in layout.blends
     ]
     if layout.uniform:

@@ -5,30 +5,36 @@ accelerate's offloading wraps `forward`, so inside it the weights are always pre
 """
 
 import functools
+import importlib
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from .configuration_mediator import MediatorConfig
 from .errors import OptionError
 from .route_context import ACTIVE, RouteContext, route_checkpoints
-from .route_passes import call_by_route, passing_class
 from .routed_layers import (
+    blended_parameter,
     following_routes,
     plan_embedding,
     plan_general,
     plan_linear,
-    routed_getattr,
 )
 from .routers import decoder_layers
 from .routes import Route
 from .wrappers import check_adapters, check_layer, check_wrapper, class_name, is_routed
 
+if TYPE_CHECKING:  # TRANSITIONAL
+    from .lazy_weight import LazyWeight  # noqa: F401
+    from .route_passes import call_by_route  # noqa: F401
+
+# Their filters are short, and go to kernels that need a real tensor.
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 LINEAR_FORWARDS = (nn.Linear.forward, Conv1D.forward)
 
 
@@ -38,21 +44,38 @@ class Site(NamedTuple):
     Attributes:
         tensors: For each parameter that has deltas, its index in the config's tensor_names as text.
         layer: The number of its decoder layer, or -1 if it lies outside them.
+        large: Its parameters that stock code will multiply by, and that are too large to blend.
         transposed: It is a Conv1D. Its deltas stay so if a quantiser makes a linear layer of it.
         irregular: The stock code reads one of its tensors from outside, or mixes rows before it.
     """
 
     tensors: dict[str, str]
     layer: int
+    large: tuple[str, ...]
     stock_class: type
     linear: bool
     transposed: bool
     is_head: bool
     irregular: bool
 
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The optional files that it needs. This decides both what is imported and what ships."""
+        needs = {"lazy_weight": self.large, "route_passes": self.irregular}
+        return tuple(name for name, needed in needs.items() if needed)
+
 
 def is_linear(module: nn.Module) -> bool:
     return type(module).forward in LINEAR_FORWARDS
+
+
+def large_parameters(module: nn.Module) -> tuple[str, ...]:
+    """Return the names of a module's stacks of matrices, or that of a linear layer's weight."""
+    if isinstance(module, CONVOLUTIONS):
+        return ()
+    fewest_axes = 2 if isinstance(module, nn.Linear) else 3
+    parameters = module.named_parameters(recurse=False)
+    return tuple(name for name, parameter in parameters if parameter.ndim >= fewest_axes)
 
 
 def tied_names(model: PreTrainedModel) -> dict[str, str]:
@@ -99,14 +122,16 @@ def find_sites(backbone: PreTrainedModel, config: MediatorConfig) -> dict[str, S
         owner, _, parameter = name.rpartition(".")
         module = backbone.get_submodule(owner)
         siblings = (f"{owner}.{other}".lstrip(".") for other in module._parameters)
+        irregular = any(indices.get(sibling) in irregular_indices for sibling in siblings)
         site = Site(
             tensors={},
             layer=layers[index],
+            large=large_parameters(module) if irregular or not is_linear(module) else (),
             stock_class=type(module),
             linear=is_linear(module),
             transposed=isinstance(module, Conv1D),
             is_head=module is head,
-            irregular=any(indices.get(sibling) in irregular_indices for sibling in siblings),
+            irregular=irregular,
         )
         sites.setdefault(owner, site).tensors[parameter] = str(index)
     return sites
@@ -125,27 +150,32 @@ class RoutedEmbedding(nn.Embedding):
     forward = following_routes(plan_embedding, nn.Embedding.forward)
 
 
+def optional_file(name: str) -> Any:
+    return importlib.import_module(f".{name}", __package__)
+
+
 @functools.cache
-def routed_class(stock: Any, linear: bool, irregular: bool, replaces_forward: bool) -> type:
-    # A Hub kernel would replace our forward with one that knows nothing of deltas.
-    attributes: dict[str, Any] = {"kernel_layer_name": Absent(), "__module__": stock.__module__}
-    attributes |= {"stock_forward": stock.forward, "is_conv1d": issubclass(stock, Conv1D)}
-    if irregular:
-        attributes["__getattr__"] = routed_getattr
+def routed_class(stock: Any, linear: bool, files: tuple[str, ...], keeps_forward: bool) -> type:
+    """Return the subclass of `stock` that follows routes, with the help of a site's `files`."""
+    attributes: dict[str, Any] = {
+        "__module__": stock.__module__,
+        # A Hub kernel would replace our forward with one that knows nothing of deltas.
+        "kernel_layer_name": Absent(),
+        "stock_forward": stock.forward,
+        "is_conv1d": issubclass(stock, Conv1D),
+        "on_blend": blended_parameter,
+    }
+    if "lazy_weight" in files:
+        attributes["on_blend"] = optional_file("lazy_weight").lazy_parameter
+    if "route_passes" in files:
+        attributes["__getattr__"] = optional_file("route_passes").routed_getattr
     if issubclass(stock, nn.Embedding):
         bases = (RoutedEmbedding,) if stock is nn.Embedding else (stock, RoutedEmbedding)
         return type(stock.__name__, bases, attributes)
-    if replaces_forward:
+    if not keeps_forward:
         planner = plan_linear if linear else plan_general
         attributes["forward"] = following_routes(planner, stock.forward)
     return type(stock.__name__, (stock,), attributes)
-
-
-def holds_experts(module: nn.Module) -> bool:
-    """Say if this is a mixture of experts that must be told to take its matrices one at a time."""
-    stacked = any(parameter.ndim > 2 for parameter in module.parameters(recurse=False))
-    # transformers wraps the forward of the layers that it can run as one grouped product.
-    return stacked and hasattr(type(module).forward, "__wrapped__")
 
 
 def module_at(backbone: Any, name: str) -> Any:
@@ -174,16 +204,17 @@ def install_routing(backbone: PreTrainedModel, sites: dict[str, Site]) -> None:
         if (module := module_at(backbone, name)) is None:
             continue
         check_layer(module, name, site.stock_class, site.linear, site.tensors)
-        if not is_routed(module):
-            stock: type = type(module)
+        if is_routed(module):
+            continue
+        keeps_forward = False
+        if "route_passes" in site.files:
+            passes = optional_file("route_passes")
+            passes.install_passes(backbone)
             # An irregular module may keep state on itself, which a shallow copy would lose.
-            replaces_forward = not site.irregular or site.linear or holds_experts(module)
-            module.site = site
-            module.__class__ = routed_class(stock, site.linear, site.irregular, replaces_forward)
-    irregular = any(site.irregular for site in sites.values())
-    if irregular and type(backbone).__call__ is not call_by_route:
-        model_class: type = type(backbone)
-        backbone.__class__ = passing_class(model_class)
+            keeps_forward = not site.linear and not passes.holds_experts(module)
+        stock: type = type(module)
+        module.site = site
+        module.__class__ = routed_class(stock, site.linear, site.files, keeps_forward)
 
 
 def note_shape(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -234,3 +265,19 @@ def check_reached(context: RouteContext, backbone: PreTrainedModel, sites: dict[
                 f"{name} was never called, so its delta was lost. Something has replaced its "
                 f"forward or that of {class_name(parent)}."
             )
+
+
+def kept_tensors(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
+    """Return the recurrent state that a few models keep on their modules, and not in the cache."""
+    return {
+        (module, name): value
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if type(value) is Tensor
+    }
+
+
+def keep_tensors(model: nn.Module, states: dict[tuple[nn.Module, str], Tensor]) -> None:
+    """Put back what `kept_tensors` returned, and set any newer state to None."""
+    for (module, name), state in (dict.fromkeys(kept_tensors(model)) | states).items():
+        vars(module)[name] = state

@@ -126,7 +126,7 @@ def test_a_pushed_copy_loads_and_says_that_it_is_quantized(tiny_merge, tmp_path)
         again = load("me/small", device_map="cpu")
         close(again(**batch(), route=MIXED).logits, model(**batch(), route=MIXED).logits)
         assert hub.repositories["me/small"].files["README.md"].count(b"is quantised") == 1
-        assert inspect("me/small").warnings[-1].kind == "quantized"
+        assert inspect("me/small").find("quantized")
         for verb in (export, remove):
             with pytest.raises(RepositoryError, match="saved quantised"):
                 verb("me/small", expert="math", out=tmp_path / "out")

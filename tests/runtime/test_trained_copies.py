@@ -23,7 +23,7 @@ def assert_no_figures(folder, source):
     report, card = inspect(folder, verify=True), (folder / "README.md").read_text()
     assert [expert.fidelity for expert in report.experts] == [None] * 3
     assert not (report.router.confusion or report.router.off_topic or [*folder.glob("*.png")])
-    assert "changed_weights" in [warning.kind for warning in report.warnings]
+    assert report.find("changed_weights")
     assert card.count("weights were changed") == 1
     prose = re.sub(r"(?s)```.*?```", "", card)
     assert not re.search(r"(?i)fidelity|\d%|\d MB|\.png|\| [\d.]+ \|", prose), card
