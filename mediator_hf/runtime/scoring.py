@@ -15,7 +15,7 @@ from .conversations import Prompt
 from .errors import RouteError
 from .inputs import Packing, check_inputs, find_packing, token_mask
 from .kv_cache import CACHE_NAMES, Stamp, cache_in, empty, read_stamp, tokens_so_far, write_stamp
-from .route_passes import keep_tensors, kept_tensors
+from .routed_modules import keep_tensors, kept_tensors
 from .routes import TOLERANCE, Route, RouteRequest, resolve_route
 from .spans import Span, ends_in_prompt, known_marks, spans_of
 
