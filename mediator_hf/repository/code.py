@@ -58,17 +58,22 @@ MediatorForCausalLM.register_for_auto_class("AutoModelForCausalLM")
 READ_BYTES = 10_000_000
 
 
-def shipped_code(router: dict[str, Any] | None) -> dict[str, bytes]:
-    """Return the Python files, by name, of a repository whose config has this `router`."""
-    roots = [RUNTIME / "modeling_mediator.py"]
-    if router is not None:
-        kinds = {path.name.removesuffix("_router.py"): path for path in RUNTIME.glob("*_router.py")}
-        if router["kind"] not in kinds:
+def shipped_code(config: Any) -> dict[str, bytes]:
+    """Return the Python files, by name, that a repository with this config needs."""
+    # It imports the readers of checkpoints, which loading a model should not wait for.
+    from .optional_code import optional_layer_files
+
+    modules = {"modeling_mediator", *optional_layer_files(config)}
+    if (router := config.router) is not None:
+        if (module := f"{router['kind']}_router") not in (path.stem for path in RUNTIME.iterdir()):
             raise RepositoryError(
                 f"config.json names the router {router['kind']!r}, which this release does not "
                 "have. Upgrade mediator-hf."
             )
-        roots.append(kinds[router["kind"]])
+        modules.add(module)
+        if router.get("encoder"):
+            modules.add("sentence_encoder")
+    roots = [RUNTIME / f"{module}.py" for module in modules]
     imported = {Path(file) for root in roots for file in get_relative_import_files(root)}
     files = sorted({*roots, *imported})
     imports = "\n".join(f"    from .{file.stem} import *" for file in files)
@@ -78,7 +83,7 @@ def shipped_code(router: dict[str, Any] | None) -> dict[str, bytes]:
 
 def save_config_and_code(config: Any, folder: Path) -> list[str]:
     """Write them for a repository that will get checksums, and return the names of the code."""
-    code = shipped_code(config.router)
+    code = shipped_code(config)
     for name, content in code.items():
         (folder / name).write_bytes(content)
     config.architectures, config.auto_map = ["MediatorForCausalLM"], dict(AUTO_MAP)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,20 +40,21 @@ def as_repository_error() -> Iterator[None]:
 class MergedSource(Source):
     """A source whose weights also include a merge's files of experts and its router's."""
 
+    @cached_property
     def expert_and_router_files(self) -> dict[str, str | None]:
-        """Return the name of each such file, with its expert's id."""
+        """The name of each such file, with its expert's id."""
         with as_repository_error():
             saved = self.json(CONFIG) if CONFIG in self.sizes else {}
         if saved.get("model_type") != MediatorConfig.model_type or is_earlier_format(saved):
             return {}
-        return expert_and_router_files(MediatorConfig.from_dict(saved))
+        return expert_and_router_files(MediatorConfig.from_pretrained(self.folder))
 
     def centre_files(self) -> list[str]:
         with as_repository_error():
             return super().weight_files()
 
     def weight_files(self) -> list[str]:
-        others = list(self.expert_and_router_files())
+        others = list(self.expert_and_router_files)
         if missing := [name for name in others if name not in self.sizes]:
             raise RepositoryError(f"{self.location} is incomplete: it lacks {some(missing)}.")
         return [*self.centre_files(), *others]

@@ -22,12 +22,11 @@ from transformers import AutoTokenizer, dynamic_module_utils, pipeline
 
 import mediator_hf
 from mediator_hf.baselines import modeling_gated
-from mediator_hf.repository.code import shipped_code
+from mediator_hf.repository.code import RUNTIME, shipped_code
 from mediator_hf.repository.publish.hub import push_folder
 from mediator_hf.repository.storage.staging import check_destination
 from mediator_hf.runtime.configuration_mediator import OLDEST_TRANSFORMERS
 
-KINDS = ("topic", "mlp", "gaussian")
 LIBRARIES = {"torch", "transformers"}
 # Those two require these.
 LIBRARIES |= {"huggingface_hub", "jinja2", "packaging", "regex", "safetensors", "tokenizers"}
@@ -47,26 +46,40 @@ def imported_modules(tree):
             yield f".{node.module}" if node.level else node.module.partition(".")[0]
 
 
-@pytest.mark.parametrize("kind", [*KINDS, None])
-def test_shipped_code_is_plain_and_holds_only_its_router(kind):
-    code = {name: text.decode() for name, text in shipped_code(kind and {"kind": kind}).items()}
+@pytest.mark.parametrize(
+    ("saved", "kind"),
+    [("2/encoder", "topic"), ("2/paper", "mlp"), ("1/auto", "gaussian"), ("2/auto", None)],
+)
+def test_a_repository_ships_what_it_imports_and_only_its_router(saved, kind):
+    config = mediator_hf.MediatorConfig.from_pretrained(FORMATS / saved)
+    if kind is None:
+        config.router = None
+    code = {name: text.decode() for name, text in shipped_code(config).items()}
     siblings = {f".{name.removesuffix('.py')}" for name in code}
-    allowed = siblings | LIBRARIES | (sys.stdlib_module_names - FORBIDDEN)
     for name, text in code.items():
-        tree = ast.parse(text)
-        assert set(imported_modules(tree)) <= allowed, name
-        calls = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
-        assert not {getattr(call, "id", None) for call in calls} & FORBIDDEN_CALLS, name
-        assert not re.search(FORBIDDEN_TEXT, text), name
+        relative = {module for module in imported_modules(ast.parse(text)) if module[0] == "."}
+        assert relative <= siblings, name
     kinds = re.findall(r'(?m)^    kind = "(\w+)"', "".join(code.values()))
     assert kinds == ([kind] if kind else [])
     assert ("sentence_encoder.py" in code) == (kind == "topic")
 
 
-def test_a_repository_holds_that_code():
+def test_all_code_that_can_ship_is_plain():
+    allowed = LIBRARIES | (sys.stdlib_module_names - FORBIDDEN)
+    paths = sorted(RUNTIME.glob("*.py"))
+    assert RUNTIME / "modeling_mediator.py" in paths
+    for path in paths:
+        tree = ast.parse(text := path.read_text(encoding="utf-8"))
+        assert {module for module in imported_modules(tree) if module[0] != "."} <= allowed, path
+        calls = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
+        assert not {getattr(call, "id", None) for call in calls} & FORBIDDEN_CALLS, path
+        assert not re.search(FORBIDDEN_TEXT, text), path
+
+
+def test_a_merge_holds_the_code_that_its_config_needs():
     files = published.contents(published.merged())
     code = {name: content for name, content in files.items() if name.endswith(".py")}
-    assert code == shipped_code({"kind": "topic"})
+    assert code == shipped_code(mediator_hf.MediatorConfig.from_pretrained(published.merged()))
 
 
 def modules_beyond(*roots):

@@ -200,3 +200,11 @@ def test_a_file_that_changes_loading_cannot_come_or_go_unseen(tiny_merge, tmp_pa
     path.unlink() if path.exists() else path.write_text("{}")
     with pytest.raises(RepositoryError, match=name):
         inspect(path.parent, verify=True)
+
+
+def test_a_config_with_an_infinite_setting_is_read(folder):
+    # transformers writes it in this way, as for the time steps of Mamba-2.
+    config = json.loads((folder / "config.json").read_bytes())
+    config["text_config"]["rms_norm_eps"] = {"__float__": "Infinity"}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert inspect(folder).experts

@@ -21,7 +21,7 @@ from mediator_hf.heap import reusing_memory
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.job.fidelity import HELD_OUT_SHARE, held_out_fidelities, measuring_tokens
-from mediator_hf.merging.dry_run import budget_warnings
+from mediator_hf.merging.input_checks import budget_warnings
 from mediator_hf.merging.losses import LOSSES, record_notes
 from mediator_hf.merging.merge import expert_report
 from mediator_hf.merging.needs import working_memory

@@ -31,7 +31,7 @@ def refresh(model: str | Path) -> list[str]:
     The code reads only the current format, so an earlier one's config and weights are migrated.
     """
     merged = MergedRepository(model, with_code=True)
-    code = shipped_code(merged.config().router)
+    code = shipped_code(merged.config())
     folder, hub_id = merged.source.folder, merged.source.hub_id
     checksums = stored_checksums(merged)
     replaced = earlier_code_in(folder, checksums)

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from mediator_hf.checkpoints import Checkpoint
 from mediator_hf.checkpoints.model.architecture import Architecture
 from mediator_hf.checkpoints.problems import reading
-from mediator_hf.checkpoints.tokenizers.info import load_tokenizer
+from mediator_hf.checkpoints.tokenizers.files import load_tokenizer
 from mediator_hf.checkpoints.weights.full_checkpoint import FullWeights
 from mediator_hf.checkpoints.weights.tensor_files import TensorFiles
 from mediator_hf.options import BASE_NAME

@@ -67,7 +67,7 @@ def check_present(merged: MergedRepository) -> None:
             needed.append(
                 INDEX if any(matches(name, [SHARDS, INDEX]) for name in source.sizes) else WEIGHTS
             )
-        needed += merged.source.expert_and_router_files()
+        needed += merged.source.expert_and_router_files
         if not any(matches(name, VOCABULARY_FILES) for name in source.sizes):
             needed.append("tokenizer.json")
         _refuse_missing(merged, (name for name in needed if not merged.has(name)))
@@ -81,7 +81,7 @@ def _check_shards(merged: MergedRepository, checksums: dict[str, Checksum]) -> N
         shards = merged.source.fetch_weights()
     if checksums and (added := _listed({shard.name for shard in shards} - checksums.keys())):
         raise RepositoryError(f"{merged.name} holds weights that it was not written with: {added}.")
-    config, expert_ids = merged.json(CONFIG), merged.source.expert_and_router_files()
+    config, expert_ids = merged.json(CONFIG), merged.source.expert_and_router_files
     # A stock config has no place for the ids.
     if "auto_map" in config:
         files = {shard: expert_ids.get(shard.name) for shard in shards}
