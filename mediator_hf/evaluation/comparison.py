@@ -6,9 +6,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from mediator_hf.checkpoints.sources import locate
 from mediator_hf.devices import BEST
-from mediator_hf.merging.dry_run import checked_metadata
+from mediator_hf.merging.input_checks import checked_metadata
 from mediator_hf.options import BASE_NAME, MergeOptions, load_options
 from mediator_hf.prompts import PromptSource
 from mediator_hf.recipe_table import READ_BY, RECIPES
@@ -16,6 +15,7 @@ from mediator_hf.runtime.errors import OptionError
 from mediator_hf.validation import choice, user_path, validated
 
 from .evaluator import Evaluator
+from .models import locate_model
 from .result_cache import ResultCache, write_json
 from .settings import Settings, load_settings
 from .tables import Comparison
@@ -70,7 +70,7 @@ def compare(
     if repeated := [name for name in names if names.count(name) > 1]:
         raise OptionError(f"two rows of the table would be named {repeated[0]!r}")
     for location in (others or {}).values():
-        locate(str(location)).weight_files()
+        locate_model(str(location)).weight_files()
     calibrated = set(recipes) & set(READ_BY["calibration_tokens"])
     if special.get("describe") or common.describe:
         calibrated -= set(READ_BY["describe"])

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from mediator_hf.checkpoints.sources import locate
 from mediator_hf.checkpoints.watching import unchanged
 from mediator_hf.devices import usable_device
 from mediator_hf.evaluation import programs
@@ -23,7 +22,7 @@ from mediator_hf.runtime.routes import Route, resolve_route
 from .answers import matches, program
 from .generation import tokens_per_second, write_answers
 from .likelihood import log_likelihood, predictions
-from .models import LoadedModel, load_model, model_files
+from .models import LoadedModel, load_model, locate_model, model_files
 from .references import ExpertReference, References
 from .results import Evaluation, TaskResult
 from .settings import Metric, Settings, load_settings
@@ -94,7 +93,7 @@ class Evaluator:
         if isinstance(model, LoadedModel):
             self.prepare()
             return self._score_loaded(model)
-        locate(str(model)).weight_files()
+        locate_model(str(model)).weight_files()
         self.prepare()
         # transformers maps the weights from their files, so it would score a mix of two versions.
         watched = model_files(str(model), self.settings)

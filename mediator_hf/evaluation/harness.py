@@ -31,7 +31,7 @@ def _shared_words(texts: list[str]) -> str:
 
 @register_model("mediator")
 class MediatorLM(HFLM):
-    """This model scores all the choices of a question under one route, which has seen none of them."""
+    """All the choices of a question are scored under one route, which has seen none of them."""
 
     # This maps a context and continuation to the start that one question's contexts share.
     _stems: Mapping[tuple[str, str] | None, str] = MappingProxyType({})

@@ -22,10 +22,11 @@ from mediator_hf.checkpoints import (
     open_pool,
     read_metadata,
 )
-from mediator_hf.checkpoints.sources import locate
+from mediator_hf.checkpoints.sources import Source, locate
 from mediator_hf.checkpoints.watching import WatchedFiles
 from mediator_hf.options import BASE_NAME
 from mediator_hf.prompts import Example, Sample, encode
+from mediator_hf.repository.reader import MergedSource
 from mediator_hf.runtime.errors import CheckpointError, MediatorError
 
 from .settings import Settings
@@ -111,10 +112,18 @@ def _load_as_merged(location: str, settings: Settings, is_adapter: bool) -> Load
     return load_checkpoint(pool, pool.experts[name], settings)
 
 
+def locate_model(location: str, with_code: bool = False) -> Source:
+    """Find a model. The weights of a merge include its experts' and its router's files."""
+    source = locate(location, with_code=with_code)
+    if "config.json" in source.sizes and source.json("config.json").get("model_type") == "mediator":
+        return MergedSource(**vars(source))
+    return source
+
+
 def load_model(location: str, settings: Settings) -> LoadedModel:
     """Load a merge, a stock model or an adapter from a folder or the Hub."""
     trust = settings.trust_remote_code
-    source = locate(location, with_code=trust)
+    source = locate_model(location, with_code=trust)
     stored = source.json("config.json") if "config.json" in source.sizes else {}
     has_tower = "vision_config" in stored or "audio_config" in stored
     if source.is_adapter or (
@@ -141,7 +150,7 @@ def load_model(location: str, settings: Settings) -> LoadedModel:
 
 def model_files(location: str, settings: Settings) -> list[WatchedFiles]:
     """Return the files of a model and, if it is an adapter, of the models that it builds on."""
-    source = locate(location)
+    source = locate_model(location)
     if source.is_adapter:
         return input_metadata(settings, {_name_of(location, settings): location}).files
     return [WatchedFiles(location, source)]
@@ -149,4 +158,4 @@ def model_files(location: str, settings: Settings) -> list[WatchedFiles]:
 
 def fingerprint(location: str) -> str:
     """Return a text that changes whenever the contents of the model's files do."""
-    return WatchedFiles(location, locate(location)).identity()
+    return WatchedFiles(location, locate_model(location)).identity()

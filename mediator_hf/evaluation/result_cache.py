@@ -15,7 +15,7 @@ from mediator_hf.recipe_table import recipe_class
 from mediator_hf.runtime.errors import OutputError
 
 from .evaluator import Evaluator
-from .models import load_model, model_files
+from .models import load_model, locate_model, model_files
 from .results import Evaluation
 from .tasks import digest
 
@@ -40,7 +40,7 @@ def write_json(path: Path, content: BaseModel) -> None:
 
 
 def weight_bytes(location: str) -> int:
-    source = locate(location)
+    source = locate_model(location)
     return sum(source.sizes[name] for name in source.weight_files())
 
 
