@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel
 
 from mediator_hf.checkpoints.problems import reading, some
 from mediator_hf.checkpoints.sources import Source, cached, locate
-from mediator_hf.checkpoints.tokenizers.info import load_tokenizer
+from mediator_hf.checkpoints.tokenizers.files import load_tokenizer
 from mediator_hf.compression.encoders.encoder import module_bytes
 from mediator_hf.notes import Note
 from mediator_hf.options import CENTRE_ROUTER

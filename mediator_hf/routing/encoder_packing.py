@@ -10,12 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from mediator_hf.compression.rounding import nearest_levels, pack_planes
-from mediator_hf.runtime.sentence_encoder import (
-    MAX_TOKENS,
-    SentenceEncoder,
-    batches_by_length,
-    padded,
-)
+from mediator_hf.runtime.routers import batches_by_length, padded
+from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder
 
 # A few weights in an encoder are a hundred times the rest, and would leave no levels for those.
 OUTLIER_SHARE = 0.002

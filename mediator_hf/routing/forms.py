@@ -139,9 +139,6 @@ def expert_forms(job: Job) -> Forms:
     return forms
 
 
-member_forms = expert_forms  # TRANSITION
-
-
 def stored_wrappers(forms: Iterable[PromptForm | None]) -> list[str]:
     return [form["wrapper"] for form in forms if form and form["wrapper"]]
 

@@ -13,7 +13,7 @@ from mediator_hf.job.everyday import off_topic_samples
 from mediator_hf.prompts import Sample
 from mediator_hf.repository.report.router_report import RouterReport
 from mediator_hf.runtime.mlp_router import MlpRouter
-from mediator_hf.runtime.sentence_encoder import batches_by_length, padded
+from mediator_hf.runtime.routers import batches_by_length, padded
 
 from .fitting import FittedRouter, router_bytes
 

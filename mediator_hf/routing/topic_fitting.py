@@ -73,9 +73,9 @@ def blank_router(job: Job, encoder: SentenceEncoder | None) -> TopicRouter:
 def _encoder_states(encoder: SentenceEncoder, texts: list[str]) -> Tensor:
     """Embed hundreds of texts with unpacked weights, since the kernel suits only a few."""
     wide = encoder.vocabulary.shape[1] ** 2 >= SMALLEST_IN_BFLOAT16
-    if not (wide and has_native_bfloat16(CPU)) or len(texts) < MANY_TEXTS:
+    if not wide or len(texts) < MANY_TEXTS:
         return encoder(texts)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16, enabled=has_native_bfloat16(CPU)):
         return encoder(texts, fast_kernels=False).float()
 
 

@@ -5,7 +5,8 @@ asks for it, so that a repository need hold the code of no other router.
 """
 
 import importlib
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, ClassVar
@@ -19,6 +20,7 @@ from .conversations import ConversationReader, Prompt
 from .deltas import KeepDtype
 from .routes import Route
 
+BATCH_TOKENS = 1024
 # This is set while a router runs the backbone, which other threads may be running to its end.
 EXIT_EARLY = ContextVar("mediator_exit_early", default=False)
 
@@ -137,6 +139,41 @@ def fallback_name(config: MediatorConfig) -> str:
     """Return who leads a prompt that is for no expert: the fallback, or its sole stand-in."""
     stand_ins = list(config.fallback_blend or ())
     return stand_ins[0] if len(stand_ins) == 1 else config.fallback
+
+
+def batches_by_length(
+    rows: Sequence[Sequence[int]], most_padding: float = math.inf
+) -> list[list[int]]:
+    """Return the rows' indices, in groups that need at most `most_padding` tokens of padding."""
+    batches: list[list[int]] = []
+    tokens = 0
+    for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
+        batch, length = batches[-1] if batches else [], len(rows[index])
+        padding = len(batch) * length - tokens
+        if not batch or padding > most_padding or (len(batch) + 1) * length > BATCH_TOKENS:
+            batches.append([])
+            tokens = 0
+        batches[-1].append(index)
+        tokens += length
+    return batches
+
+
+def padded(rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+    """Return the ids padded on the right, and the mask of the real ones, both [rows, tokens]."""
+    width = max(map(len, rows))
+    ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device="cpu")
+    lengths = ids.new_tensor([len(row) for row in rows])
+    return ids, torch.arange(width, device="cpu") < lengths[:, None]
+
+
+def in_batches(
+    pool: Callable[[Tensor, Tensor], Tensor], rows: list[list[int]], most_padding: float = math.inf
+) -> Tensor:
+    """Call `pool(ids, mask)` on padded batches, and return its results in the rows' order."""
+    results: dict[int, Tensor] = {}
+    for batch in batches_by_length(rows, most_padding):
+        results |= zip(batch, pool(*padded([rows[index] for index in batch])), strict=True)
+    return torch.stack([results[index] for index in range(len(rows))])
 
 
 def decoder_layers(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:

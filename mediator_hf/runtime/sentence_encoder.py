@@ -3,7 +3,7 @@
 import functools
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from transformers import CONFIG_MAPPING, AutoModel
 from .deltas import KeepDtype, levels
 from .errors import RepositoryError
 from .products import installed_kernels
+from .routers import in_batches
 
 MAX_TOKENS = 128
 MAX_TOKENIZER_BYTES = 200_000_000
-BATCH_TOKENS = 1024
 # Starting another batch of the encoder costs about as much as this many tokens.
 MOST_PADDING = 16
 
@@ -167,38 +167,3 @@ class SentenceEncoder(KeepDtype):
 
         rows = [self.tokenizer.encode(text).ids or [0] for text in texts]
         return in_batches(pooled, rows, MOST_PADDING)
-
-
-def batches_by_length(
-    rows: Sequence[Sequence[int]], most_padding: float = math.inf
-) -> list[list[int]]:
-    """Return the rows' indices, in groups that need at most `most_padding` tokens of padding."""
-    batches: list[list[int]] = []
-    tokens = 0
-    for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
-        batch, length = batches[-1] if batches else [], len(rows[index])
-        padding = len(batch) * length - tokens
-        if not batch or padding > most_padding or (len(batch) + 1) * length > BATCH_TOKENS:
-            batches.append([])
-            tokens = 0
-        batches[-1].append(index)
-        tokens += length
-    return batches
-
-
-def padded(rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
-    """Return the ids padded on the right, and the mask of the real ones, both [rows, tokens]."""
-    width = max(map(len, rows))
-    ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device="cpu")
-    lengths = ids.new_tensor([len(row) for row in rows])
-    return ids, torch.arange(width, device="cpu") < lengths[:, None]
-
-
-def in_batches(
-    pool: Callable[[Tensor, Tensor], Tensor], rows: list[list[int]], most_padding: float = math.inf
-) -> Tensor:
-    """Call `pool(ids, mask)` on padded batches, and return its results in the rows' order."""
-    results: dict[int, Tensor] = {}
-    for batch in batches_by_length(rows, most_padding):
-        results |= zip(batch, pool(*padded([rows[index] for index in batch])), strict=True)
-    return torch.stack([results[index] for index in range(len(rows))])

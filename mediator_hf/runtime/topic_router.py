@@ -1,5 +1,6 @@
 """The default router compares a conversation with each expert's topic, by sentence embeddings."""
 
+import importlib
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import fields
@@ -14,9 +15,8 @@ from transformers import PreTrainedModel
 from .configuration_mediator import MediatorConfig
 from .conversations import ConversationReader, Prompt
 from .excerpts import known_words
-from .routers import Router, fallback_name
+from .routers import Router, fallback_name, in_batches
 from .routes import Reason, Route, row_weights
-from .sentence_encoder import SentenceEncoder, in_batches
 from .topic_tracking import Reading, Rule, Topic, TopicTracker, directions
 
 # Such a function maps texts to one or two pooled states of each, shaped [texts, states, width].
@@ -53,7 +53,11 @@ class TopicRouter(Router):
     def __init__(self, settings: dict[str, Any], hidden_size: int) -> None:
         super().__init__(settings, hidden_size)
         self.rule = Rule(*(settings["rule"][constant.name] for constant in fields(Rule)))
-        self.encoder = SentenceEncoder(settings["encoder"]) if settings["encoder"] else None
+        self.encoder: Any = None
+        if settings["encoder"]:
+            # It is imported by name, so that only a repository with an encoder holds its code.
+            module = importlib.import_module(".sentence_encoder", __package__)
+            self.encoder = module.SentenceEncoder(settings["encoder"])
         # Slips of spelling are repaired to these words.
         self.words: dict[str, int] = {}
         states = 2 if self.rule.second_state else 1
