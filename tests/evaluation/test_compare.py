@@ -1,3 +1,5 @@
+"""`mediator evaluate` and `mediator compare` print scores, and redo only what has changed."""
+
 import json
 
 import pytest
@@ -9,8 +11,10 @@ from mediator_hf.evaluation import result_cache
 
 
 @pytest.fixture
-def pool(tmp_path):
-    pool = tiny.make_pool(tmp_path, names=("math", "code"))
+def pool(tiny_pool, tmp_path):
+    whole = tiny_pool("llama")
+    experts = {name: whole.experts[name] for name in ("math", "code")}
+    pool = tiny.TinyPool(whole.base, experts, {name: whole.prompts[name] for name in experts})
     for name in pool.experts:
         for seed, split in enumerate(("train", "test")):
             rows = [{"prompt": p, "response": p[::-1]} for p in tiny.prompts(name, 20, seed)]
@@ -53,10 +57,11 @@ def test_evaluate_prints_a_table_and_writes_json(pool, scoring, tmp_path, capsys
     ],
 )
 def test_evaluate_names_what_is_wrong(pool, scoring, tmp_path, capsys, flags, message):
-    assert main(["evaluate", pool.base, *scoring, *(own.format(tmp_path) for own in flags)]) == 1
+    assert main(["evaluate", pool.base, *scoring, *(flag.format(tmp_path) for flag in flags)]) == 1
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("no_self_check")
 def test_compare_resumes_and_redoes_only_what_changed(compare, tmp_path, monkeypatch, capsys):
     built, loaded, merge, load = [], [], result_cache.merge, result_cache.load_model
 
@@ -68,7 +73,9 @@ def test_compare_resumes_and_redoes_only_what_changed(compare, tmp_path, monkeyp
 
     monkeypatch.setattr("mediator_hf.evaluation.generation.TIMED_TOKENS", 2)
     monkeypatch.setattr(result_cache, "merge", counted_merge)
-    monkeypatch.setattr(result_cache, "load_model", lambda *own: loaded.append(own) or load(*own))
+    monkeypatch.setattr(
+        result_cache, "load_model", lambda *args: loaded.append(args) or load(*args)
+    )
     argv = [*compare, "--recipes", "lossless,ties", "--top-k", "1", "--calibration-tokens", "64"]
     assert main(argv) == 130
     assert main(argv) == 0

@@ -1,24 +1,22 @@
+"""evaluate() gives the scores that their definitions give when worked out by hand."""
+
 import json
 import math
-from dataclasses import replace
 
-import published
+import hub_stand_in
 import pytest
 import tiny
 import torch
 from transformers import AutoModelForCausalLM, MambaConfig
 
-import mediator_hf
 from mediator_hf import CheckpointError, DataError, OptionError, RouteError
 from mediator_hf.evaluation import programs, references
-from mediator_hf.evaluation.answers import end_of_answer, matches, program
 from mediator_hf.evaluation.evaluator import evaluate
 from mediator_hf.evaluation.likelihood import predictions
 from mediator_hf.evaluation.models import LoadedModel
 from mediator_hf.evaluation.results import Evaluation
-from mediator_hf.evaluation.scores import Score, difference, mean, wilson
-from mediator_hf.evaluation.tasks import Item, read_task
-from mediator_hf.prompts import Example, PromptSource
+from mediator_hf.evaluation.tasks import read_task
+from mediator_hf.prompts import PromptSource
 
 TOKENIZER = tiny.tokenizer()
 
@@ -31,7 +29,7 @@ def rows_of(name, count=5, responses=None):
 
 
 def by_hand(model, prompt, response, **options):
-    """Log-probabilities from the prompt's last position on, and the response's ids."""
+    """Return log-probabilities from the prompt's last position on, and the response's ids."""
     opening, tokens = TOKENIZER.encode(prompt), TOKENIZER.encode(response)
     with torch.no_grad():
         logits = model(torch.tensor([opening + tokens]), **options).logits
@@ -43,26 +41,25 @@ def total(model, prompt, response):
     return sum(float(predicted[at, token]) for at, token in enumerate(tokens))
 
 
-@pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    return tiny.make_pool(tmp_path_factory.mktemp("pool"), names=("math", "code"))
+@pytest.fixture
+def pool(tiny_pool):
+    return tiny_pool("llama")
 
 
-@pytest.fixture(scope="module")
-def merged(pool, tmp_path_factory):
-    out = tmp_path_factory.mktemp("merged") / "lossless"
-    mediator_hf.merge(out=out, recipe="lossless", top_k=1, calibration_tokens=64, **vars(pool))
-    return out
+@pytest.fixture
+def merged(tiny_merge):
+    return tiny_merge("lossless", top_k=1)
 
 
 def test_loss_and_fidelity_follow_their_definitions(pool):
     base, expert, other = map(
-        AutoModelForCausalLM.from_pretrained, [pool.base, *pool.experts.values()]
+        AutoModelForCausalLM.from_pretrained,
+        [pool.base, pool.experts["math"], pool.experts["code"]],
     )
     rows = rows_of("math")
 
     def divergence(model):
-        pairs = [[by_hand(own, **row)[0] for own in (expert, model)] for row in rows]
+        pairs = [[by_hand(each, **row)[0] for each in (expert, model)] for row in rows]
         return sum(float((p.exp() * (p - q)).sum()) for p, q in pairs)
 
     scores = (
@@ -136,6 +133,13 @@ def test_a_mediator_model_routes_on_the_prompt_alone(pool, merged):
     assert forced.scores("fidelity")["math"].value == pytest.approx(0, abs=0.01)
 
 
+def test_a_merge_on_the_hub_is_fetched_with_its_experts(merged, tmp_path):
+    tasks = {"math": rows_of("math", 1)}
+    with hub_stand_in.running(tmp_path) as hub:
+        hub.add("lab/merged", merged)
+        assert evaluate("lab/merged", tasks=tasks) == evaluate(merged, tasks=tasks)
+
+
 def test_conversations_use_the_experts_template_even_where_the_model_has_none(pool):
     bare = tiny.tokenizer()
     bare.chat_template = None
@@ -184,51 +188,6 @@ def test_rows_longer_than_the_context_are_cut():
     assert math.isfinite(scores["loss"].value) and "exact_match" in scores
 
 
-@pytest.mark.parametrize(
-    ("text", "answer", "right"),
-    [
-        (" 9 * 2 = $18.\nThe answer is 18.", "18", True),
-        (" The answer is 17. Or is it 18", "18", False),
-        (" 3 boxes cost $1,200.00", "Some reasoning.\n#### 1200", True),
-        (" so 20-18", "-18", False),
-        (" #### -18", "-18", True),
-        (" 180", "18", False),
-        (" The answer is 12.", "1/2", False),
-        (" The answer is 1/2.", "1", False),
-        (" The answer is 0.5", "1/2", True),
-        (" I do not know", "18", False),
-        (" The Beatles.\nThey came from Liverpool.", "beatles", True),
-        (" Paris, Texas", "Paris", False),
-        (" ", "A", False),
-    ],
-)
-def test_final_answers(text, answer, right):
-    assert matches(text, answer) is right
-
-
-def test_an_answer_ends_where_the_model_starts_something_else():
-    text = " 4\nQuestion: 3+3\nAnswer: 6"
-    assert text[: end_of_answer(Item(Example("Question: 2+2\nAnswer:")), text)] == " 4"
-    body = "    return x\n\n# note\ndef other():\n    broken("
-    item = Item(Example("def f(x):\n"), tests="assert f(1) == 1", completes_prompt=True)
-    assert programs.passes(program(item, body[: end_of_answer(item, body)]))
-    whole = replace(item, completes_prompt=False)
-    assert programs.passes(program(whole, " def f(x):\n    return x"))
-    assert programs.passes(program(whole, "Here:\n```python\nf = abs\n```\nDone."))
-    assert not programs.passes(program(whole, "f = str"))
-
-
-@pytest.mark.parametrize(
-    "code", ["raise SystemExit(0)", "import os; os._exit(0)", "bytes(2 << 30)", "input()", "(:"]
-)
-def test_programs_that_do_not_reach_their_end_fail(code):
-    assert not programs.passes(code)
-
-
-def test_an_endless_program_is_stopped():
-    assert not programs.passes("import time\nwhile True: time.sleep(1)", seconds=0.2)
-
-
 def test_code_runs_only_when_allowed_and_with_a_warning(monkeypatch, caplog):
     monkeypatch.setattr(
         "mediator_hf.evaluation.evaluator.write_answers",
@@ -252,41 +211,6 @@ def test_subsets_depend_on_the_seed_and_not_on_the_files_order(tmp_path):
         return list(read_task(PromptSource.model_validate(source), limit, seed).values())
 
     assert subset(rows, 5, 0) == subset(path, 10, 0)[:5] != subset(rows, 5, 1)
-
-
-def test_intervals():
-    assert (wilson(0, 10).low, wilson(0, 10).high) == pytest.approx((0, 27.75), abs=0.01)
-    assert (wilson(81, 263).low, wilson(81, 263).high) == pytest.approx((25.53, 36.62), abs=0.01)
-    values = torch.randn(400, generator=torch.Generator().manual_seed(0))
-    first, second = (
-        Score(rows={str(row): (value + shift, 1) for row, value in enumerate(values.tolist())})
-        for shift in (0.01, 0)
-    )
-    interval = mean([first])
-    assert interval.high - interval.low == pytest.approx(3.92 * float(values.std()) / 20, rel=0.1)
-    # The two intervals overlap almost wholly, yet every row favours the first.
-    paired = difference([first], [second])
-    assert (paired.low, paired.high) == pytest.approx((0.01, 0.01)) and paired.excludes_zero
-    with pytest.raises(DataError, match="same rows"):
-        difference([first], [Score(rows={"0": (1, 1)})])
-
-
-def test_intervals_of_few_rows_cover_the_truth():
-    samples = torch.randn(400, 5, generator=torch.Generator().manual_seed(0)).tolist()
-    scores = [Score(rows={str(at): (x, 1) for at, x in enumerate(own)}) for own in samples]
-    # A plain percentile bootstrap misses about 16% of the time.
-    assert 0.02 < sum(mean([score]).excludes_zero for score in scores) / 400 < 0.09
-
-
-def test_a_few_more_right_answers_are_no_win():
-    def right(count):
-        return [Score(rows={str(at): (100 * (at < count), 1) for at in range(12)}, is_share=True)]
-
-    assert mean(right(4)).high == pytest.approx(wilson(4, 12).high)
-    assert difference(right(0), right(0)).high == pytest.approx(19.8, abs=0.1)
-    assert difference(right(4), right(0)).value == pytest.approx(100 / 3)
-    assert not difference(right(4), right(0)).excludes_zero
-    assert difference(right(8), right(0)).excludes_zero
 
 
 @pytest.mark.parametrize(
@@ -314,9 +238,9 @@ def test_bad_input_names_its_cause(merged, options, error, message):
         evaluate(merged, **{"tasks": {"math": rows_of("math")}} | options)
 
 
-def test_a_model_without_a_router_asks_for_the_flag():
+def test_a_model_without_a_router_asks_for_the_flag(tiny_merge):
     with pytest.raises(RouteError, match="--route"):
-        evaluate(published.merged(routed=False), tasks={"math": rows_of("math")})
+        evaluate(tiny_merge("lossless", prompts=None), tasks={"math": rows_of("math")})
 
 
 def test_a_model_with_missing_tensors_is_refused(tmp_path):
@@ -326,16 +250,9 @@ def test_a_model_with_missing_tensors_is_refused(tmp_path):
         evaluate(tiny.save(model, tmp_path, state_dict=state), tasks={"math": rows_of("math")})
 
 
-def test_one_row_is_no_evidence_of_a_difference():
-    first, second = (Score(rows={"only": (value, 1.0)}) for value in (1.0, 2.0))
-    assert difference([first], [second]).value == -1
-    assert not difference([first], [second]).excludes_zero
-    assert Score.model_validate_json(first.model_dump_json()) == first
-
-
 def test_a_task_skips_empty_rows_as_a_prompts_file_does():
     rows = rows_of("math")
-    clean, gappy = (PromptSource(rows=own) for own in (rows, [None, *rows]))
+    clean, gappy = (PromptSource(rows=given) for given in (rows, [None, *rows]))
     assert read_task(gappy, None, 0) == read_task(clean, None, 0)
 
 

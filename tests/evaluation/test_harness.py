@@ -1,3 +1,5 @@
+"""Under lm-evaluation-harness, a merge scores as the expert of each context does."""
+
 import json
 import runpy
 import sys
@@ -8,7 +10,6 @@ import yaml
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
-import mediator_hf
 from mediator_hf.evaluation.harness import MediatorLM
 
 # The long choice is from the other expert's domain, and would turn a router that saw it.
@@ -18,17 +19,13 @@ ROWS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("harness")
-    pool = tiny.make_pool(folder, names=("math", "code"))
-    out = folder / "merged"
-    mediator_hf.merge(out=out, recipe="lossless", top_k=1, calibration_tokens=64, **vars(pool))
-    return str(out), pool.experts["math"]
+@pytest.fixture
+def models(tiny_merge, tiny_pool):
+    return str(tiny_merge("lossless", top_k=1)), tiny_pool("llama").experts["math"]
 
 
 def requests(kind, arguments):
-    return [Instance(kind, {}, own, index) for index, own in enumerate(arguments)]
+    return [Instance(kind, {}, args, index) for index, args in enumerate(arguments)]
 
 
 def test_the_adapter_scores_as_the_contexts_expert_does_and_the_stock_one_does_not(models):
@@ -38,9 +35,9 @@ def test_the_adapter_scores_as_the_contexts_expert_does_and_the_stock_one_does_n
     pairs = requests("loglikelihood", [(r["prompt"], c) for r in ROWS for c in r["choices"]])
     expected, greedy = zip(*oracle.loglikelihood(pairs), strict=True)
     assert ours.loglikelihood(pairs) == [
-        (pytest.approx(own, abs=1e-2), flag) for own, flag in zip(expected, greedy, strict=True)
+        (pytest.approx(total, abs=1e-2), flag) for total, flag in zip(expected, greedy, strict=True)
     ]
-    assert [own for own, _ in stock.loglikelihood(pairs)] != pytest.approx(expected, abs=1e-2)
+    assert [total for total, _ in stock.loglikelihood(pairs)] != pytest.approx(expected, abs=1e-2)
     settings = {"until": ["\n"], "max_gen_toks": 6}
     prompts = requests("generate_until", [(row["prompt"], settings) for row in ROWS])
     assert ours.generate_until(prompts) == oracle.generate_until(prompts)

@@ -1,4 +1,4 @@
-"""`mediator route`, for one prompt and for a file of labelled ones."""
+"""`mediator route` explains one prompt, and scores a file of labelled ones."""
 
 import json
 import subprocess
@@ -38,7 +38,7 @@ def written(path, rows):
 
 
 def leaders(folder):
-    """From the model itself, as a user would ask it."""
+    """Return the rows' leaders from the model itself, as a user would ask it."""
     model, tokenizer = load(folder), tiny.tokenizer()
     texts = [
         row.get("prompt")
@@ -55,11 +55,11 @@ def test_the_scores_are_those_of_the_models_own_routes(router, with_encoder, tmp
     folder = with_encoder if router == "topic" else FORMAT_1 / router
     scores, chosen = score_routes(folder, written(tmp_path / "rows.jsonl", ROWS)), leaders(folder)
     right = [row["expert"].lower() == leader for row, leader in zip(ROWS, chosen, strict=True)]
-    assert [own.reason.leader for own in scores.rows] == chosen
-    assert [own.right for own in scores.rows] == right and len({*right}) == 2
+    assert [row.reason.leader for row in scores.rows] == chosen
+    assert [row.right for row in scores.rows] == right and len({*right}) == 2
     assert scores.rate() == (sum(right), 6)
     assert scores.rate("off topic") == (sum(right[3:5]), 2)
-    assert [own.reason.fell_back for own in scores.rows] == [own == "base" for own in chosen]
+    assert [row.reason.fell_back for row in scores.rows] == [name == "base" for name in chosen]
     assert scores.rows[0].reason.read == MATH
 
 
@@ -148,7 +148,7 @@ def test_the_command_prints_the_route_and_no_warning(with_encoder):
     command = [sys.executable, "-c", script, "route", with_encoder, "--chat", OFF_TOPIC]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert f"read  {OFF_TOPIC}\nwhy   " in done.stdout
-    # transformers imports torchao wherever it is installed, and that prints its own complaints.
+    # transformers imports torchao wherever it is installed, and that prints its row complaints.
     others = ("Loading weights", "torchao", "register_constant")
     lines = filter(None, done.stderr.splitlines())
-    assert not [line for line in lines if not any(own in line for own in others)]
+    assert not [line for line in lines if not any(text in line for text in others)]

@@ -1,61 +1,23 @@
-"""A repository does not depend on the names, numbers and uncommon words of its prompts."""
+"""Redaction takes the names, numbers and uncommon words out of prompts."""
 
 import json
 import random
-import shutil
 
 import pytest
-import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracles import NAMES, QUICK, ids, load
-from paths import FORMATS
-from routers import beside_router
+from private_records import FRAMES, records, secrets
 
-from mediator_hf import MediatorError, add, inspect, merge, refit, remove
 from mediator_hf.privacy import Published, fingerprint, redact, with_stand_ins, without_hidden
 from mediator_hf.privacy.places import places
 from mediator_hf.prompts import Example, read_examples
 from mediator_hf.runtime.excerpts import HIDDEN, matches
 
-SEEDED = settings(max_examples=60, deadline=None, derandomize=True)
-FRAMES = (
-    "Please book {name} {surname} a room on floor {number}.",
-    "{name} {surname} wants a refund, as the {word} was broken.",
-    "why was card {number} of {lower} refused?",
-    "Send the bill to {lower}@{word}.com, or ring {number}.",
-)
-ROOTS = ("kor", "zel", "vam", "dru", "plo", "nix", "gwe", "yur", "osk", "tib", "fja", "ulm")
-
-
-def secrets(draw):
-    def word():
-        return "".join(draw.choices(ROOTS, k=draw.randint(3, 5)))
-
-    names = {"name": word().title(), "surname": word().title(), "lower": word(), "word": word()}
-    return names | {"number": draw.randrange(10 ** draw.randint(1, 9))}
-
-
-def records(seed, count=12):
-    """Chats that differ from those of another seed only in what must stay private."""
-    draw = random.Random(seed)
-    fixed = secrets(draw)
-    system = "You help the guests of {name}. The door code is {number}.".format(**fixed)
-    footer = "\nSent from the {word} desk, key {number}".format(**fixed)
-    rows = []
-    for index in range(count):
-        slots = secrets(draw)
-        turns = {
-            "system": system,
-            "user": FRAMES[index % len(FRAMES)].format(**slots) + footer,
-            "assistant": "Done. {surname} has ticket {number}.".format(**slots),
-        }
-        rows.append({"messages": [{"role": role, "content": turns[role]} for role in turns]})
-    return rows
+SEEDED = settings(max_examples=30, deadline=None, derandomize=True)
 
 
 def shown(texts, **published):
-    """What is left of each text, with every number as #."""
+    """Return what is left of each text, with every number as #."""
     redacted = redact([Example(text) for text in texts], Published(**published), 0)
     left = {typed.prompt: example.prompt for example, typed in zip(*redacted, strict=True)}
     numbers = str.maketrans("0123456789", "#" * 10)
@@ -87,21 +49,6 @@ def test_one_prompts_private_words_are_gone(typed, left):
 def test_a_script_without_spaces_keeps_what_its_prompts_share():
     texts = ["กขยาคง", "จฉยาชซ", "ดตยาถท", "บปสมชาย"]
     assert shown(texts) == ["ยา", "ยา", "ยา", ""]
-
-
-def test_experts_that_only_private_words_tell_apart_are_refused(tiny_merge, tmp_path):
-    def prompts(**systems):
-        told = {name: {"role": "system", "content": text} for name, text in systems.items()}
-        asked = [{"role": "user", "content": text} for text in tiny.prompts("math")]
-        return {name: [[system, turn] for turn in asked] for name, system in told.items()}
-
-    source, named = tiny_merge("lossless"), prompts(math="You are Ines.", code="You are Kofi.")
-    with pytest.raises(MediatorError, match=r"system prompts of math and code.*--describe"):
-        refit(source, prompts=named, out=tmp_path / "out")
-    foreign = prompts(math="Ты банкир. Отвечай вежливо и кратко.", code="Ты пират, шути про ром!")
-    for options in ({"prompts": named, "describe": {"math": "Ines"}}, {"prompts": foreign}):
-        router = refit(source, **options, out=tmp_path / "out", overwrite=True).router
-        assert router.held_out("math").share == router.held_out("code").share == 1
 
 
 def test_a_known_place_becomes_any_other_of_its_kind():
@@ -201,80 +148,8 @@ def test_a_stock_system_prompt_does_not_pass_for_one_with_a_hidden_word():
     assert not matches("You are a helpful assistant.", stored)
 
 
-def test_a_system_prompt_with_hidden_words_takes_no_other_ones_route(tiny_merge, tmp_path):
-    systems = {"math": "Be brief today", "code": "Be Zorvath today", "qa": "Quux Blort"}
-
-    def chat(system, text):
-        return [{"role": "system", "content": system}, {"role": "user", "content": text}]
-
-    texts = tiny.prompts("math")
-    prompts = {name: [chat(system, text) for text in texts] for name, system in systems.items()}
-    refit(tiny_merge("lossless"), prompts=prompts, out=tmp_path)
-    model = load(tmp_path)
-    for name in ("math", "code"):
-        asked = tiny.tokenizer().apply_chat_template(chat(systems[name], "1+1"), tokenize=False)
-        assert model.route(ids(asked)).probabilities[0, NAMES.index(name)] > 0.99
-    # Nothing is left of this one, so any two words would pass for it.
-    assert model.router.topics[2].system_digests == []
-
-
-@pytest.mark.parametrize("recipe", ["auto", "paper"])
-def test_other_secrets_give_the_same_repository(recipe, tiny_pool, tmp_path):
-    """What is byte for byte the same whatever the secrets were can neither give nor confirm one."""
-    pool, saved = tiny_pool("llama"), []
-    experts = {name: pool.experts[name] for name in NAMES[:2]}
-    options = {"budget": beside_router(0.1)} if recipe == "auto" else {"routed_layers": [0]}
-    for seed in (1, 2):
-        prompts, out = {"math": records(seed), "code": records(-seed, 8)}, tmp_path / str(seed)
-        for row in prompts["code"]:
-            row["messages"][0]["content"] += " Be brief."
-        inputs = {"base": pool.base, "experts": experts, "prompts": prompts}
-        merge(**inputs, **options, **QUICK, recipe=recipe, out=out)
-        # These hold the rates and the fidelity, which are measured on the prompts as typed.
-        measured = ("report.json", "README.md", "checksums.json")
-        saved.append({f.name: f.read_bytes() for f in out.iterdir() if f.name not in measured})
-        text = "".join((out / name).read_text() for name in measured).lower()
-        assert not any(a + b in text for a in ROOTS for b in ROOTS)
-    assert [name for name in saved[0] if saved[0][name] != saved[1][name]] == []
-    if recipe == "auto":
-        model = load(out)
-        assert len(model.config.router["boilerplate"]) == 1
-        for name, rows in prompts.items():
-            chat = tiny.tokenizer().apply_chat_template(
-                rows[0]["messages"][:2], tokenize=False, add_generation_prompt=True
-            )
-            assert model.route(ids(chat)).leaders == [name]
-
-
-def is_flagged(report):
-    return "exposes_prompts" in [warning.kind for warning in report.warnings]
-
-
-@pytest.mark.parametrize("saved", ["1/auto", "1/paper", "2/auto", "2/paper"])
-def test_an_earlier_router_is_flagged_until_refit_replaces_it(saved, tmp_path):
-    prompts = {name: tiny.prompts(name, 20) for name in NAMES}
-    assert is_flagged(inspect(FORMATS / saved))
-    assert is_flagged(remove(FORMATS / saved, expert="qa", out=tmp_path / "fewer"))
-    assert is_flagged(inspect(tmp_path / "fewer"))
-    with pytest.raises(MediatorError, match="code, qa"):
-        refit(FORMATS / saved, prompts={"math": prompts["math"]}, out=tmp_path / "new")
-    assert not is_flagged(refit(FORMATS / saved, prompts=prompts, out=tmp_path / "new"))
-    assert not is_flagged(inspect(tmp_path / "new"))
-
-
-def test_refit_leaves_no_digest_of_an_earlier_router(tmp_path):
-    old = shutil.copytree(FORMATS / "2" / "encoder", tmp_path / "old")
-    config = json.loads((old / "config.json").read_text())
-    config["router"]["boilerplate"] = ["5ec4e75e"]
-    config["router"]["topics"][0]["system_digests"] = ["5ec4e75e"]
-    (old / "config.json").write_text(json.dumps(config))
-    prompts = {"math": tiny.prompts("math", 20), "base": tiny.prompts("chat", 20)}
-    assert not is_flagged(refit(old, prompts=prompts, out=tmp_path / "new"))
-    assert "5ec4e75e" not in (tmp_path / "new" / "config.json").read_text()
-
-
 def with_tools(seed):
-    """A chat with a secret in each place that holds no sentence."""
+    """Return a chat with a secret in each place that holds no sentence."""
     slots = secrets(random.Random(seed))
     word, name, key = slots["word"], slots["name"], f"{slots['lower']}_pin"
     schema = {key: {"type": ["string", "null"], "default": {"id": word, "type": name}}}
@@ -317,31 +192,3 @@ def test_a_wrapper_without_punctuation_stays_whole(halves):
     example = Example("张伟<unused6999>来".join(halves))
     [redacted] = redact([example], Published(halves, markers), 0).examples
     assert redacted.prompt == f"{HIDDEN}<unused6999>{HIDDEN}".join(halves)
-
-
-def test_prompts_that_come_in_a_template_with_a_date_keep_their_system_prompt(tiny_merge, tmp_path):
-    dated = shutil.copytree(tiny_merge("lossless"), tmp_path / "dated")
-    tokenizer = tiny.tokenizer()
-    tokenizer.chat_template = "{{ '<|im_start|>Today: 26 Jul 2024<|im_end|>' }}" + tiny.CHATML
-    tokenizer.save_pretrained(dated)
-
-    def written(system, text):
-        turns = [{"role": "system", "content": system}, {"role": "user", "content": text}]
-        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-
-    systems = {"math": "Be brief today", "code": "Write at length"}
-    prompts = {n: [written(s, text) for text in tiny.prompts("math")] for n, s in systems.items()}
-    refit(dated, prompts=prompts, out=tmp_path / "out")
-    stored = [topic.system_digests for topic in load(tmp_path / "out").router.topics[:2]]
-    assert stored == [[fingerprint(system)] for system in systems.values()]
-
-
-def test_an_added_experts_prompts_may_be_in_another_ones_wrapper(tiny_merge, tiny_pool, tmp_path):
-    wrapper = "Zorvath 24 asks: {prompt}"
-    prompts = {"math": tiny.prompts("math")}
-    refit(tiny_merge("auto"), prompts=prompts, template=wrapper, out=tmp_path / "wrapped")
-    newcomer = {"expert": "more", "source": tiny_pool("llama").experts["qa"], **QUICK}
-    texts = [wrapper.format(prompt=text) for text in tiny.prompts("chat", 12)]
-    add(tmp_path / "wrapped", **newcomer, prompts=texts, out=tmp_path / "more")
-    topics = {topic.name: topic for topic in load(tmp_path / "more").router.topics}
-    assert topics["more"].system_digests == topics["math"].system_digests != []

@@ -1,4 +1,4 @@
-"""What the router reads with: how it is chosen, checked, paid for and carried along."""
+"""The router's encoder is chosen, checked, paid for and carried along."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from mediator_hf import CheckpointError, OptionError, dry_run, export, inspect, merge, refit
 from mediator_hf.repository.publish.hub import push_folder
 from mediator_hf.repository.writer import RepositoryWriter
-from mediator_hf.routing import encoder_choice as router_encoder
+from mediator_hf.routing import encoder_choice
 from mediator_hf.routing.encoder_choice import (
     DEEPER_ENCODER,
     DEFAULT_ENCODER,
@@ -33,7 +33,7 @@ def test_the_encoder_routes_and_is_paid_for_from_the_budget(with_encoder, tiny_e
     model, report = load(with_encoder), inspect(with_encoder)
     assert nearest(model, PROMPTS) == [*NAMES]
     stored = load_file(with_encoder / "router.safetensors")
-    size = sum(own.nbytes for key, own in stored.items() if key.startswith("encoder."))
+    size = sum(tensor.nbytes for key, tensor in stored.items() if key.startswith("encoder."))
     assert report.router.encoder.bytes == size > 10_000
     on_disk = sum(path.stat().st_size for path in with_encoder.glob("*.safetensors*"))
     assert on_disk <= (1 + recipe_of(with_encoder)["budget"]) * report.model_bytes
@@ -51,7 +51,7 @@ def test_the_packed_encoder_is_near_the_stock_one_and_finer_with_room(tiny_encod
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_encoder)
     with torch.no_grad():
         states = [stock(**tokenizer(text, return_tensors="pt"))[0][0] for text in texts]
-    expected, errors, sizes = torch.stack([own.mean(0) for own in states]), [], []
+    expected, errors, sizes = torch.stack([rows.mean(0) for rows in states]), [], []
     for spare in (0, ROOMY):
         packed = EncoderSource(tiny_encoder).packed(spare)
         errors.append(packed.encoder(texts)[:, 0].dist(expected) / expected.norm())
@@ -84,7 +84,7 @@ def test_a_push_adds_and_drops_the_terms_with_the_encoder(with_encoder, tiny_mer
 
 
 def test_a_budget_without_room_for_the_encoder_is_refused(tiny_pool, tmp_path):
-    large = save_encoder(tmp_path, intermediate_size=4096)
+    large = save_encoder(tmp_path, vocab_size=20_000)
     options = vars(tiny_pool("llama")) | {"budget": beside_router(0.1)}
     dry_run(**options, router="centre")
     with pytest.raises(OptionError, match=r"too little for the router.*use at least"):
@@ -113,7 +113,7 @@ DAMAGES = {
     "neither a folder nor": shutil.rmtree,
     "found no weights": lambda at: (at / "model.safetensors").unlink(),
     "cannot read config.json": lambda at: (at / "config.json").write_text("{"),
-    "no tokenizer files": lambda at: [own.unlink() for own in at.glob("[tv]o*")],
+    "no tokenizer files": lambda at: [path.unlink() for path in at.glob("[tv]o*")],
     "not a text encoder": lambda at: transformers.T5Config(num_layers=1).save_pretrained(at),
     "it is quantized": with_config(quantization_config={"quant_method": "gptq"}),
     "100 embedding rows": lambda at: save_encoder(at, vocab_size=100),
@@ -168,7 +168,7 @@ def test_the_default_is_fetched_once_and_only_if_it_fits(hub, tiny_encoder):
 
 
 def test_a_network_that_never_answers_is_given_up_on(hub, monkeypatch):
-    monkeypatch.setattr(router_encoder, "HUB_SECONDS", 0.05)
+    monkeypatch.setattr(encoder_choice, "HUB_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
         packed, [note] = chosen_encoder(None, ROOMY, 0)
@@ -178,20 +178,22 @@ def test_a_network_that_never_answers_is_given_up_on(hub, monkeypatch):
 
 
 def test_a_merge_runs_offline_and_refit_brings_the_encoder_later(
-    hub, tiny_pool, tiny_encoder, tmp_path, monkeypatch
+    hub, tiny_pool, tiny_encoder, tmp_path, monkeypatch, no_self_check
 ):
     hub.add(DEFAULT_ENCODER, tiny_encoder)
-    monkeypatch.setattr(router_encoder, "DEFAULT_ENCODER_BYTES", 1000)
+    monkeypatch.setattr(encoder_choice, "DEFAULT_ENCODER_BYTES", 1000)
     pool = tiny_pool("llama")
+    prompts = {"math": pool.prompts["math"][:4]}
+    inputs = {"base": pool.base, "experts": {"math": pool.experts["math"]}, "prompts": prompts}
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
-        report = merge(**vars(pool), **QUICK, recipe="lossless", out=tmp_path / "offline")
+        report = merge(**inputs, **QUICK, recipe="lossless", out=tmp_path / "offline")
     assert report.router.encoder is None and not hub.requests
-    [note] = (own for own in report.notes if own.kind == "router_offline")
-    assert f"mediator refit --router {DEFAULT_ENCODER}" in note
-    later = {"prompts": pool.prompts, "router": DEFAULT_ENCODER, "out": tmp_path / "online"}
+    [note] = report.find("router_offline")
+    assert f"mediator refit --router {DEFAULT_ENCODER}" in note.text
+    later = {"prompts": prompts, "router": DEFAULT_ENCODER, "out": tmp_path / "online"}
     report = refit(tmp_path / "offline", **later)
-    assert report.reads_with == DEFAULT_ENCODER and note not in report.notes
+    assert report.reads_with == DEFAULT_ENCODER and not report.find("router_offline")
     assert (tmp_path / "online" / NOTICE).exists()
 
 

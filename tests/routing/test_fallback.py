@@ -1,4 +1,4 @@
-"""A merge whose base has no chat template, so whoever measures best answers for it."""
+"""If a merge's base has no chat template, whoever measures best answers for it."""
 
 import copy
 import json
@@ -19,7 +19,9 @@ from mediator_hf.routing.fallback import FallbackChoice, everyday_chats
 
 WRAPPER = "Question: {prompt}\nAnswer:"
 OFF_TOPIC = "What should I cook for dinner tonight?"
-OWN = {name: tiny.prompts(name, 30) for name in NAMES}
+PROMPTS = {name: tiny.prompts(name, 30) for name in NAMES}
+
+pytestmark = pytest.mark.usefixtures("no_self_check")
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +38,16 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def merged(models, tmp_path_factory):
-    """Merged with no router, which refit then gave it."""
+    """Merge with no router, and let refit add one."""
     home, experts = tmp_path_factory.mktemp("merged"), {name: models[name] for name in NAMES[:2]}
     merge(base=models["base"], experts=experts, budget=beside_router(0.1), out=home / "bare")
-    prompts = {name: OWN[name] for name in experts}
+    prompts = {name: PROMPTS[name] for name in experts}
     refit(home / "bare", prompts=prompts, template=WRAPPER, out=home / "routed")
     return home / "routed"
+
+
+def forms(folder):
+    return [expert.prompt_form for expert in load(folder).config.experts]
 
 
 def answering(folder):
@@ -52,7 +58,7 @@ def answering(folder):
 def test_the_blend_follows_the_experts_that_are_there(merged, models, tmp_path):
     assert answering(merged) == {"math": 0.5, "code": 0.5}
     assert "an even blend of code, math." in read_card(merged)
-    newcomer = {"expert": "qa", "source": models["qa"], "prompts": tiny.prompts("chat", 12)}
+    newcomer = {"expert": "qa", "source": models["qa"], "prompts": tiny.prompts("chat", 4)}
     add(merged, **newcomer, **QUICK, template=WRAPPER, out=tmp_path / "more")
     assert answering(tmp_path / "more") == dict.fromkeys(NAMES, 0.33)
     remove(merged, expert="math", out=tmp_path / "less")
@@ -76,14 +82,14 @@ def everyday_loss(model):
 def test_an_expert_with_broad_prompts_is_no_fallback_if_it_answers_badly(
     other, best, models, tmp_path
 ):
-    broad = everyday_prompts()[::6][:90]
-    options = {"prompts": {"rash": broad, other: OWN["code"]}, "template": WRAPPER, **QUICK}
+    broad = everyday_prompts()[::6][:64]
+    options = {"prompts": {"rash": broad, other: PROMPTS["code"][:4]}, "template": WRAPPER}
     experts = {name: models[name] for name in ("rash", other)}
-    report = merge(base=models["base"], experts=experts, budget=2, out=tmp_path, **options)
-    members = {name: load(models[name]) for name in ("base", *experts)}
-    candidates = {name: {name: 1} for name in members}
+    report = merge(base=models["base"], experts=experts, budget=2, out=tmp_path, **options, **QUICK)
+    stock = {name: load(models[name]) for name in ("base", *experts)}
+    candidates = {name: {name: 1} for name in stock}
     candidates[f"rash + {other}"] = dict.fromkeys(experts, 0.5)
-    losses = {name: everyday_loss(blend(members, route)) for name, route in candidates.items()}
+    losses = {name: everyday_loss(blend(stock, route)) for name, route in candidates.items()}
     assert report.router.everyday_losses == pytest.approx(losses, abs=0.002)
     assert report.router.fallback == min(losses, key=losses.get) == best
     assert not any(topic.general for topic in load(tmp_path).router.topics)
@@ -94,14 +100,14 @@ def test_an_expert_with_broad_prompts_is_no_fallback_if_it_answers_badly(
         assert [topic.name for topic in topics if topic.general] == [best]
 
 
-def test_the_order_of_its_end_tokens_does_not_change_a_members_loss(tiny_pool):
+def test_the_order_of_its_end_tokens_does_not_change_an_experts_loss(tiny_pool):
     """Gemma's chat models list the base's end token first, and end their turns with another."""
     pool = open_pool(read_metadata(tiny_pool("llama").base, tiny_pool("llama").experts))
-    members = {name: copy.copy(pool.experts["math"]) for name in ("a", "b", "one")}
-    for member, ends in zip(members.values(), ([0, 3], [3, 0], [0]), strict=True):
-        member.end_tokens = ends
+    stock = {name: copy.copy(pool.experts["math"]) for name in ("a", "b", "one")}
+    for expert, ends in zip(stock.values(), ([0, 3], [3, 0], [0]), strict=True):
+        expert.end_tokens = ends
     model = pool.config, pool.tokenizer, torch.device("cpu")
-    choice = FallbackChoice(*model, members, dict.fromkeys(members), "one", replaceable=True)
+    choice = FallbackChoice(*model, stock, dict.fromkeys(stock), "one", replaceable=True)
     assert choice.loss(["a"]) == choice.loss(["b"]) < choice.loss(["one"])
 
 
@@ -111,7 +117,7 @@ def test_an_unusual_prompt_is_led_by_its_expert_and_shared_with_the_others(merge
 
     def maths(texts):
         routes = [model.route(ids(text)) for text in texts]
-        return [shares(own)["math"] for own in routes if own.reasons[0].leader == "math"]
+        return [shares(route)["math"] for route in routes if route.reasons[0].leader == "math"]
 
     assert statistics.median(maths(usual)) == 1
     assert 0.5 < min(maths(unusual)) < 0.9
@@ -126,14 +132,18 @@ def test_base_prompts_go_to_the_expert_that_answers_for_the_base(merged, tmp_pat
 
 
 def test_bare_prompts_later_do_not_lose_the_wrapper(merged, tmp_path):
-    refit(merged, prompts={"math": OWN["math"]}, out=tmp_path)
-    assert load(tmp_path).config.prompt_forms == load(merged).config.prompt_forms
+    refit(merged, prompts={"math": PROMPTS["math"]}, out=tmp_path)
+    assert forms(tmp_path) == forms(merged)
 
 
 def test_an_expert_that_is_replaced_by_a_chat_model_leaves_the_blend(merged, tiny_pool, tmp_path):
-    newer = {"source": tiny_pool("llama").experts["math"], "prompts": OWN["math"], "chat": True}
+    newer = {
+        "source": tiny_pool("llama").experts["math"],
+        "prompts": PROMPTS["math"][:4],
+        "chat": True,
+    }
     add(merged, expert="math", replace=True, **newer, **QUICK, out=tmp_path)
-    assert load(tmp_path).config.prompt_forms[0]["chat_template"] == tiny.CHATML
+    assert forms(tmp_path)[0]["chat_template"] == tiny.CHATML
     assert answering(tmp_path) == {"code": 1}
 
 

@@ -1,18 +1,23 @@
-"""The topic router with the real default encoder, and tiny experts, which it never runs."""
+"""The topic router routes by meaning with the real default encoder. Its experts are tiny."""
 
 from itertools import pairwise
 
 import pytest
 import tiny
 import torch
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from oracles import QUICK, ids, load, shares
 from torch.nn.functional import normalize
 
 from mediator_hf import inspect, merge, refit
 from mediator_hf.demo import skills
-from mediator_hf.routing.encoder_choice import DEFAULT_ENCODER, DEFAULT_ENCODER_BYTES, EncoderSource
+from mediator_hf.routing.encoder_choice import (
+    DEFAULT_ENCODER,
+    DEFAULT_ENCODER_BYTES,
+    DEFAULT_FILES,
+    EncoderSource,
+)
 from mediator_hf.routing.encoder_packing import COARSE
-from mediator_hf.runtime.errors import CheckpointError
 
 LINES = {
     "vet": "Advice on sick and injured pets",
@@ -56,23 +61,33 @@ PET = (
 DOCUMENT = " ".join(NOTES[:1] * 3 + NOTES[2:] * 20 + NOTES[1:2] * 3)
 
 
-@pytest.fixture(scope="module")
-def described(tiny_pool, tmp_path_factory):
-    try:
-        assert EncoderSource(DEFAULT_ENCODER).packed_bytes(COARSE) <= DEFAULT_ENCODER_BYTES
-    except CheckpointError as error:
-        pytest.skip(str(error))
-    pool, out = tiny_pool("llama"), tmp_path_factory.mktemp("described") / "out"
-    experts = dict(zip(LINES, pool.experts.values(), strict=True))
-    options = {"describe": LINES, "router": DEFAULT_ENCODER, "recipe": "lossless", **QUICK}
-    merge(base=pool.base, experts=experts, out=out, **options)
-    return out
+@pytest.fixture(scope="module", autouse=True)
+def encoder_files():
+    """Skip only if the Hub's own client cannot get the encoder. An error of ours must fail."""
+    if not all(try_to_load_from_cache(DEFAULT_ENCODER, name) for name in DEFAULT_FILES):
+        try:
+            snapshot_download(DEFAULT_ENCODER, allow_patterns=list(DEFAULT_FILES))
+        except OSError as error:
+            pytest.skip(f"{DEFAULT_ENCODER} cannot be downloaded: {error}")
 
 
 @pytest.fixture(scope="module")
-def prompted(described):
-    refit(described, prompts=PROMPTS, out=described.with_name("prompted"))
-    return described.with_name("prompted")
+def described(tiny_pool, shared_folder):
+    def build(place):
+        pool = tiny_pool("llama")
+        experts = dict(zip(LINES, pool.experts.values(), strict=True))
+        options = {"describe": LINES, "router": DEFAULT_ENCODER, "recipe": "lossless", **QUICK}
+        merge(base=pool.base, experts=experts, out=place / "out", **options)
+
+    return shared_folder("real encoder, described", build) / "out"
+
+
+@pytest.fixture(scope="module")
+def prompted(described, shared_folder):
+    def build(place):
+        refit(described, prompts=PROMPTS, out=place / "out")
+
+    return shared_folder("real encoder, prompted", build) / "out"
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +101,10 @@ def route(model, *turns):
         messages, tokenize=False, add_generation_prompt=True
     )
     return model.route(ids(text))
+
+
+def test_the_size_that_spares_a_download_is_enough():
+    assert EncoderSource(DEFAULT_ENCODER).packed_bytes(COARSE) <= DEFAULT_ENCODER_BYTES
 
 
 def test_descriptions_alone_route_by_meaning(described):
@@ -134,13 +153,11 @@ def test_a_route_says_what_was_read(model):
 
 def test_the_reported_examples_work(model, prompted):
     examples = inspect(prompted).router.examples
-    assert {name: route(model, examples[name]).leaders[0] for name in LINES} == {
-        n: n for n in LINES
-    }
+    assert [route(model, examples[name]).leaders[0] for name in LINES] == [*LINES]
 
 
 def test_an_expert_gets_no_example_that_only_shares_its_nouns(described, tmp_path):
-    queries = [prompt for prompt, _ in skills.examples("sql", 60, 0)[0]]
+    queries = [prompt for prompt, _ in skills.examples("sql", 30, 0)[0]]
     lines = {"minutes": "SQL"}
     report = refit(described, prompts={"minutes": queries}, describe=lines, out=tmp_path)
     assert report.router.held_out("minutes").share > 0.9

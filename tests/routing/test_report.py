@@ -1,4 +1,4 @@
-"""What the report and the card say about a router."""
+"""The report and the card say what a user would find of a router."""
 
 import json
 import re
@@ -17,6 +17,11 @@ from mediator_hf.repository.report.router_report import Rate, RouterReport
 FORMAT_1 = FORMATS / "1"
 
 
+@pytest.fixture
+def source(tiny_merge):
+    return tiny_merge("lossless")
+
+
 @pytest.mark.parametrize(("hits", "total"), [(0, 10), (3, 7), (81, 263), (40, 40)])
 def test_the_interval_ends_where_the_score_test_rejects(hits, total):
     low, high = Rate(hits, total).interval
@@ -31,7 +36,7 @@ def warnings(kind="topic", fallback="base", confusion=None, **fields):
     report = RouterReport(
         kind=kind, bytes=0, fallback=fallback, confusion=confusion or {}, **fields
     )
-    return {(note.kind, *note.experts): note for note in report.warnings()}
+    return {(note.kind, *note.experts): note.text for note in report.warnings()}
 
 
 def test_only_the_confusable_pair_is_named():
@@ -49,19 +54,19 @@ def test_going_to_a_fallback_with_no_prompts_is_falling_back():
 def test_a_remedy_names_only_options_that_the_router_takes():
     figures = {"confusion": {"a": {"a": 5, "base": 5}}, "off_topic": {"a": 6, "base": 4}}
     topic, published_router = (
-        " ".join(warnings(own, **figures).values()) for own in ("topic", "mlp")
+        " ".join(warnings(kind, **figures).values()) for kind in ("topic", "mlp")
     )
     for option in ("--describe", "--prompts base="):
         assert option in topic and option not in published_router
 
 
-def test_the_remedy_for_experts_that_get_the_same_prompts_works(with_encoder, tmp_path):
+def test_the_remedy_for_experts_that_get_the_same_prompts_works(source, tmp_path):
     def confusable(report):
-        return [note for note in report.warnings if note.kind == "confusable"]
+        return report.find("confusable")
 
-    same = {"math": tiny.prompts("math"), "code": tiny.prompts("math", seed=3)}
-    [warning] = confusable(refit(with_encoder, prompts=same, out=tmp_path / "same"))
-    assert warning.experts == ("math", "code") and "system prompt" in warning
+    same = {"math": tiny.prompts("math", 12), "code": tiny.prompts("math", 12, seed=3)}
+    [warning] = confusable(refit(source, prompts=same, replace=True, out=tmp_path / "same"))
+    assert warning.experts == ("math", "code") and "system prompt" in warning.text
     told = {
         name: [
             [
@@ -75,25 +80,32 @@ def test_the_remedy_for_experts_that_get_the_same_prompts_works(with_encoder, tm
     assert not confusable(refit(tmp_path / "same", prompts=told, out=tmp_path / "told"))
 
 
-def test_a_rate_that_rests_on_a_system_prompt_says_so(with_encoder, tmp_path):
+def test_a_rate_that_rests_on_a_system_prompt_says_so(source, tmp_path):
     system = {"role": "system", "content": "You are the code desk."}
-    told = [[system, {"role": "user", "content": t}] for t in tiny.prompts("math", seed=3)]
-    report = refit(with_encoder, prompts={"code": told}, out=tmp_path / "told")
-    [warning] = (note for note in report.warnings if note.kind == "needs_system")
+    told = [[system, {"role": "user", "content": t}] for t in tiny.prompts("math", 20, 3)]
+    report = refit(source, prompts={"code": told}, replace=True, out=tmp_path / "told")
+    [warning] = report.find("needs_system")
     assert warning.experts == ("code",) and report.router.held_out("code").share > 0.9
-    assert "reach it without that" in warning and "of everyday prompts that have it" in warning
-    assert warning in refit(tmp_path / "told", describe={"qa": "Why"}, out=tmp_path / "b").warnings
+    assert "reach it without that" in warning.text
+    assert "of everyday prompts that have it" in warning.text
+    assert (
+        warning.text
+        in refit(tmp_path / "told", describe={"qa": "Why"}, out=tmp_path / "b").warnings
+    )
 
 
-def test_repeats_of_a_prompt_are_held_out_as_one(with_encoder, tmp_path):
+def test_repeats_of_a_prompt_are_held_out_as_one(source, tmp_path):
     texts = tiny.prompts("qa", 12)
     repeats = [variant for text in texts for variant in (text, text.upper(), f"{text} !")]
     longer = [
-        [{"role": role, "content": own} for role, own in [("user", text), *turns]]
+        [
+            {"role": "user", "content": text},
+            {"role": "assistant", "content": "Yes."},
+            {"role": "user", "content": "Go on."},
+        ]
         for text in texts
-        for turns in [[("assistant", "Yes."), ("user", "Go on.")]]
     ]
-    report = refit(with_encoder, prompts={"qa": [*repeats, *longer]}, out=tmp_path)
+    report = refit(source, prompts={"qa": [*repeats, *longer]}, out=tmp_path)
     assert report.router.held_out("qa").total == len(texts)
 
 

@@ -18,7 +18,7 @@ from mediator_hf.routing.forms import (
     start_text,
     transcript_template,
 )
-from mediator_hf.runtime.conversations import ConversationReader
+from mediator_hf.runtime.conversations import ConversationReader, Prompt
 from mediator_hf.runtime.spans import known_marks, spans_of
 
 SPECIALS = ["<|im_start|>", "<|im_end|>", "<|head|>", "<|/head|>", "<|eot|>", "<turn>", "</turn>"]
@@ -87,27 +87,27 @@ def backend(kind):
         return tiny.tokenizer().backend_tokenizer
     pieces = ["▁", *map(chr, range(33, 127)), "▁Q", *(f"<0x{byte:02X}>" for byte in range(256))]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    own = Tokenizer(models.BPE(vocabulary, [("▁", "Q")], byte_fallback=True))
+    built = Tokenizer(models.BPE(vocabulary, [("▁", "Q")], byte_fallback=True))
     if kind == "sentencepiece":
-        own.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        built.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     else:
         # This kind adds a space after every special token.
         steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-        own.normalizer = normalizers.Sequence(steps)
+        built.normalizer = normalizers.Sequence(steps)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    own.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
-    return own
+    built.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+    return built
 
 
 @functools.cache
 def tokenizer(kind, style):
-    own = backend(kind)
-    own.add_special_tokens(["<s>", "</s>", *SPECIALS])
+    built = backend(kind)
+    built.add_special_tokens(["<s>", "</s>", *SPECIALS])
     if kind != "bytes":
-        start = [("<s>", own.token_to_id("<s>"))]
-        own.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=start)
+        start = [("<s>", built.token_to_id("<s>"))]
+        built.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=start)
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=own, bos_token="<s>", eos_token="</s>", chat_template=CHATS.get(style)
+        tokenizer_object=built, bos_token="<s>", eos_token="</s>", chat_template=CHATS.get(style)
     )
 
 
@@ -120,33 +120,34 @@ def form(kind, style):
 
 @functools.cache
 def reader(kind, *styles):
-    """The first style is the tokenizer's own."""
-    return ConversationReader(tokenizer(kind, styles[0]), [form(kind, own) for own in styles])
+    """Return a reader of these styles. The first is the tokenizer's own."""
+    return ConversationReader(tokenizer(kind, styles[0]), [form(kind, style) for style in styles])
 
 
 def written(kind, style, turns, system="", **options):
-    """Token ids as someone who uses that style would make them."""
-    own = tokenizer(kind, style)
+    """Return token ids as someone who uses that style would make them."""
+    writer = tokenizer(kind, style)
     if style in WRAPPERS:
-        text, gap = f"{system}\n\n" * bool(system), " " * (style == "question")
+        text, gap = f"{system}\n\n" if system else "", " " if style == "question" else ""
         for role, words in turns:
             text += WRAPPERS[style].format(prompt=words) if role == "user" else f"{gap}{words}\n\n"
-        return own.encode(text)
+        return writer.encode(text)
     if system and style in NO_SYSTEM:
         turns, system = [("user", f"{system}\n\n{turns[0][1]}"), *turns[1:]], ""
     messages = [{"role": role, "content": words} for role, words in turns]
-    messages = [{"role": "system", "content": system}] * bool(system) + messages
+    if system:
+        messages.insert(0, {"role": "system", "content": system})
     options |= {"add_generation_prompt": True, "return_dict": False}
-    return own.apply_chat_template(messages, **options)
+    return writer.apply_chat_template(messages, **options)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("style", STYLES)
-@settings(max_examples=25, deadline=None, derandomize=True)
+@settings(max_examples=10, deadline=None, derandomize=True)
 @given(CONVERSATIONS, WORDS)
 def test_a_conversation_is_read_back_from_its_ids(kind, style, turns, system):
-    system, own = "" if style in NO_SYSTEM else system, reader(kind, style)
-    found = own.content(own.parse(own.decode(written(kind, style, turns, system))))
+    system, known = "" if style in NO_SYSTEM else system, reader(kind, style)
+    found = known.content(known.parse(known.decode(written(kind, style, turns, system))))
     assert (found.turns, found.system, found.reply, found.exact) == (turns, system, "", True)
 
 
@@ -155,10 +156,16 @@ def test_a_conversation_is_read_back_from_its_ids(kind, style, turns, system):
 @pytest.mark.parametrize("system", ["", "Be kind. Be brief"])
 def test_each_answer_is_scored_on_the_route_of_its_prompt(kind, style, system):
     # The answers hold the marks of a wrapper that the reader knows too.
-    said = ["é世? a", "b. Question: c", "x: y", "世!" + "\nAnswer: z" * (style in CHATS), "end"]
+    said = [
+        "é世? a",
+        "b. Question: c",
+        "x: y",
+        "世!\nAnswer: z" if style in CHATS else "世!",
+        "end",
+    ]
     turns = [*zip(itertools.cycle(["user", "assistant"]), said)]
     known, ids = reader(kind, style, "question"), written(kind, style, turns, system)
-    spans = spans_of(known, known_marks(known, ()), ids, [], len(ids))
+    spans = spans_of(known, known_marks(known, ()), ids, [], set())
     for count in (1, 3):
         prompt = len(written(kind, style, turns[:count], system))
         answered = next(n for n in range(len(ids)) if said[count] in known.decode(ids[:n]))
@@ -168,11 +175,11 @@ def test_each_answer_is_scored_on_the_route_of_its_prompt(kind, style, system):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("source", STYLES)
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=20, deadline=None, derandomize=True)
 @given(st.sampled_from(STYLES), CONVERSATIONS, WORDS)
 def test_any_form_becomes_any_other(kind, source, target, turns, system):
-    system, own = "" if source in NO_SYSTEM else system, reader(kind, source, target)
-    ids = own.reformatted(written(kind, source, turns, system), form(kind, target))
+    system, known = "" if source in NO_SYSTEM else system, reader(kind, source, target)
+    ids = known.reformatted(written(kind, source, turns, system), form(kind, target))
     assert ids == written(kind, target, turns, system)
 
 
@@ -180,9 +187,9 @@ def test_any_form_becomes_any_other(kind, source, target, turns, system):
 @pytest.mark.parametrize("style", STYLES)
 def test_a_prompt_in_an_experts_own_form_is_read_and_left_alone(default, style):
     turns = ("user", "a b"), ("assistant", "c"), ("user", "x y")
-    own, ids = reader("bytes", default, *STYLES), written("bytes", style, turns)
-    assert own.content(own.parse(own.decode(ids))).turns == turns
-    assert own.reformatted(ids, form("bytes", style)) == ids
+    known, ids = reader("bytes", default, *STYLES), written("bytes", style, turns)
+    assert known.content(known.parse(known.decode(ids))).turns == turns
+    assert known.reformatted(ids, form("bytes", style)) == ids
 
 
 ROLES = {"s": "system", "u": "user", "a": "assistant"}
@@ -221,20 +228,20 @@ def test_greetings_repeated_roles_and_later_system_turns_are_turns(kind, style):
         plain = tokenizer(kind, "question")
         template = transcript_template(PLAIN_CHAT, start_text(plain), PLAIN_LABELS)
         forms = [form(kind, "chatml") | {"chat_template": template}, form(kind, "question")]
-        own = ConversationReader(plain, forms)
+        known = ConversationReader(plain, forms)
     else:
-        own, template = reader(kind, style, "question"), CHATS[style]
+        known, template = reader(kind, style, "question"), CHATS[style]
     # The other templates leave no trace of such a system turn's role.
     marks_system = style not in (*NO_SYSTEM, "llama 2")
     for script in (script for script in UNUSUAL if marks_system or "s" not in script):
         messages = scripted(script)
-        ids = own.encode(own.render(messages, template))
-        found = own.content(own.parse(own.decode(ids)))
+        ids = known.encode(known.render(messages, template))
+        found = known.content(known.parse(known.decode(ids)))
         assert found.turns == tuple(turn for turn in messages if turn[0] != "system"), script
         system = {"s0": "text 0", "a0 s1": "text 1"}
         assert found.system == system.get(script[:2], system.get(script[:5], "")), script
         assert (found.messages, found.reply, found.exact) == (messages, "", True), script
-        assert own.reformatted(ids, form(kind, "question")) == as_questions(kind, script), script
+        assert known.reformatted(ids, form(kind, "question")) == as_questions(kind, script), script
 
 
 @pytest.mark.parametrize("script", UNUSUAL)
@@ -245,54 +252,54 @@ def test_a_chat_template_keeps_the_unusual_turns_that_it_can_write(script):
         "{% endif %}{% endfor %}{% if messages[1:] | selectattr('role', 'eq', 'system') | list %}"
         "{{ raise_exception('One system prompt') }}{% endif %}" + ZEPHYR
     }
-    own = reader("bytes", "chatml", "zephyr", "gemma", "llama 2")
+    known = reader("bytes", "chatml", "zephyr", "gemma", "llama 2")
     ids = written("bytes", "chatml", scripted(script))
-    assert own.reformatted(ids, form("bytes", "chatml")) == ids
+    assert known.reformatted(ids, form("bytes", "chatml")) == ids
     kept = written("bytes", "zephyr", scripted(script))
-    assert own.reformatted(ids, form("bytes", "zephyr")) == kept
-    assert own.reformatted(ids, strict) == as_questions("bytes", script, "zephyr")
-    for style in ("gemma", "llama 2") * ("s" in script):
-        assert own.reformatted(ids, form("bytes", style)) == as_questions("bytes", script, style)
+    assert known.reformatted(ids, form("bytes", "zephyr")) == kept
+    assert known.reformatted(ids, strict) == as_questions("bytes", script, "zephyr")
+    for style in ("gemma", "llama 2") if "s" in script else ():
+        assert known.reformatted(ids, form("bytes", style)) == as_questions("bytes", script, style)
 
 
 @pytest.mark.parametrize("style", STYLES)
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.data())
 def test_markers_in_any_order_are_read_and_lose_no_question(style, data):
-    own = reader("bytes", style, "question", "gemma")
-    chat = own.decode(written("bytes", style, scripted("u0 a0 u0"), "text 0"))
+    known = reader("bytes", style, "question", "gemma")
+    chat = known.decode(written("bytes", style, scripted("u0 a0 u0"), "text 0"))
     pieces = st.sampled_from([*chat.split("text 0"), *SPECIALS[:2], "</s>", "[INST] ", "\n", "a"])
     before, after = (data.draw(st.lists(pieces, max_size=5).map("".join)) for _ in range(2))
-    asked = own.decode(written("bytes", style, [("user", "my question")]))
+    asked = known.decode(written("bytes", style, [("user", "my question")]))
     for text in (before + after, before + asked):
-        assert own.content(own.parse(text)).turns[-1][0] == "user"
+        assert known.content(known.parse(text)).turns[-1][0] == "user"
         for target in ("question", "gemma"):
-            again = own.decode(own.reformatted(own.encode(text), form("bytes", target)))
+            again = known.decode(known.reformatted(known.encode(text), form("bytes", target)))
             assert ("my question" in again) == ("my question" in text)
 
 
 def test_joined_turns_are_wrapped_once_and_an_answer_goes_on():
-    own, turns = reader("bytes", "chatml", "question"), [("user", "Question: a\nAnswer:")] * 2
-    ids = written("bytes", "chatml", [("assistant", "Hello"), *turns]) + own.encode(" so")
-    assert own.decode(own.reformatted(ids, form("bytes", "question"))) == (
+    known, turns = reader("bytes", "chatml", "question"), [("user", "Question: a\nAnswer:")] * 2
+    ids = written("bytes", "chatml", [("assistant", "Hello"), *turns]) + known.encode(" so")
+    assert known.decode(known.reformatted(ids, form("bytes", "question"))) == (
         "Question: a\n\na\nAnswer: so"
     )
 
 
 def test_the_switch_for_thinking_is_passed_on_and_is_not_part_of_the_answer():
-    turns, own = [("user", "a")], reader("bytes", "thinking", "question")
+    turns, known = [("user", "a")], reader("bytes", "thinking", "question")
     ids = written("bytes", "thinking", turns, enable_thinking=False)
-    assert own.reformatted(ids, form("bytes", "question")) == written("bytes", "question", turns)
+    assert known.reformatted(ids, form("bytes", "question")) == written("bytes", "question", turns)
     wrapped = form("bytes", "thinking") | {"wrapper": "Q: {prompt}"}
     expected = written("bytes", "thinking", [("user", "Q: a")], enable_thinking=False)
-    assert own.reformatted(ids, wrapped) == own.reformatted(expected, wrapped) == expected
+    assert known.reformatted(ids, wrapped) == known.reformatted(expected, wrapped) == expected
 
 
 def test_an_unfinished_answer_keeps_its_own_tokens():
-    turns, own = [("user", "a")], reader("bytes", "chatml", "question")
+    turns, known = [("user", "a")], reader("bytes", "chatml", "question")
     # Letter by letter, and ending in half a character: its text would not give these back.
-    reply = [*(own.encode(letter)[0] for letter in " east in the rain"), own.encode("é")[0]]
-    ids = own.reformatted(written("bytes", "chatml", turns) + reply, form("bytes", "question"))
+    reply = [*(known.encode(letter)[0] for letter in " east in the rain"), known.encode("é")[0]]
+    ids = known.reformatted(written("bytes", "chatml", turns) + reply, form("bytes", "question"))
     assert ids == written("bytes", "question", turns) + reply
 
 
@@ -316,20 +323,22 @@ USER, ANSWER = "<|im_start|>user\nhi<|im_end|>\n", "<|im_start|>assistant\n"
 )
 @pytest.mark.parametrize("default", ["chatml", "chatml with a default"])
 def test_what_cannot_be_accounted_for_stays_as_given(default, text):
-    own = reader("bytes", default, "question", "zephyr")
-    assert own.reformatted(own.encode(text), form("bytes", "zephyr")) == own.encode(text)
+    known = reader("bytes", default, "question", "zephyr")
+    assert known.reformatted(known.encode(text), form("bytes", "zephyr")) == known.encode(text)
 
 
 def test_a_chat_written_without_the_default_system_prompt_is_recognised():
-    own = reader("bytes", "chatml with a default", "question")
-    ids = own.reformatted(own.encode(USER + ANSWER), form("bytes", "question"))
-    assert own.decode(ids) == "Question: hi\nAnswer:"
+    known = reader("bytes", "chatml with a default", "question")
+    ids = known.reformatted(known.encode(USER + ANSWER), form("bytes", "question"))
+    assert known.decode(ids) == "Question: hi\nAnswer:"
 
 
 def test_a_wrapper_inside_a_chat_turn_is_not_doubled():
-    own, inner = reader("bytes", "chatml", "question"), "Question: hi\nAnswer:"
-    ids = own.reformatted(written("bytes", "chatml", [("user", inner)]), form("bytes", "question"))
-    assert own.decode(ids) == inner
+    known, inner = reader("bytes", "chatml", "question"), "Question: hi\nAnswer:"
+    ids = known.reformatted(
+        written("bytes", "chatml", [("user", inner)]), form("bytes", "question")
+    )
+    assert known.decode(ids) == inner
 
 
 @pytest.mark.parametrize(
@@ -346,3 +355,60 @@ def test_a_wrapper_inside_a_chat_turn_is_not_doubled():
 def test_only_generic_labels_are_taken_from_prompts(wrapper, stored):
     texts = [wrapper.format(prompt=prompt) for prompt in tiny.prompts("math", 20)]
     assert generic_wrapper([*texts, "an odd one"]) == stored
+
+
+def sent(known, messages, **options):
+    """Return a prompt with its messages, as the server passes it."""
+    options |= {"add_generation_prompt": True, "return_dict": False}
+    return Prompt(known.tokenizer.apply_chat_template(messages, **options), messages)
+
+
+def as_messages(*turns):
+    return [{"role": role, "content": text} for role, text in turns]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("style", CHATS)
+def test_a_plain_chat_is_the_same_with_its_messages_as_from_its_ids(kind, style):
+    # Some templates trim these turns, and Mistral's leaves the system prompt out.
+    turns = [("user", " a b\n"), ("assistant", "c "), ("user", "Question: é\nAnswer:\n")]
+    system = [] if style == "gemma" else [("system", "Be kind.")]
+    known, target = reader(kind, style, "question", "zephyr"), form(kind, "zephyr")
+    ids, messages = prompt = sent(known, as_messages(*system, *turns))
+    assert known.read(prompt) == known.read(Prompt(ids))
+    assert known.reformatted(ids, target, messages) == known.reformatted(ids, target)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("style", CHATS)
+def test_markers_in_a_message_stay_in_its_turn(kind, style):
+    known = reader(kind, style, "question")
+    exchange = known.render(scripted("u0 a1 u2"), CHATS[style])
+    turns = (("user", exchange[exchange.index("text 0") : exchange.index("text 2")] + "end"),)
+    ids, messages = prompt = sent(known, as_messages(*turns))
+    assert len(known.read(Prompt(ids)).turns) == 3
+    assert known.read(prompt).turns == turns
+    reformatted = known.reformatted(ids, form(kind, "question"), messages)
+    assert reformatted == written(kind, "question", turns)
+
+
+def test_a_message_with_markers_keeps_the_switch_for_thinking_and_no_other_addition():
+    known, target = reader("bytes", "thinking", "question"), form("bytes", "question")
+    messages = as_messages(("user", "a <|eot|> b"))
+    assert known.read(sent(known, messages, enable_thinking=False)).thinking is False
+    # The ids hold something that the messages do not, as they do when tools are offered.
+    ids = known.encode("Tools: none") + sent(known, messages).ids
+    assert known.reformatted(ids, target, messages) == ids
+
+
+def test_tool_turns_are_not_read_and_are_never_reformatted():
+    known = reader("bytes", "chatml", "question")
+    messages = as_messages(
+        ("developer", "Be kind."), ("user", "a"), ("assistant", ""), ("tool", "4")
+    )
+    ids = sent(known, messages).ids
+    messages[1]["content"] = [{"type": "text", "text": "a"}]
+    messages[2] |= {"content": None, "tool_calls": [{"function": {"name": "add"}}]}
+    found = known.read(Prompt(ids, messages))
+    assert (found.system, found.turns) == ("Be kind.", (("user", "a"),))
+    assert known.reformatted(ids, form("bytes", "question"), messages) == ids

@@ -1,4 +1,4 @@
-"""A tiny sentence encoder, and ways to look at a router that do not hang on its thresholds."""
+"""Save a tiny sentence encoder, and look at a router in ways that ignore its thresholds."""
 
 import string
 from pathlib import Path
@@ -22,15 +22,15 @@ PROBES = [
 
 
 def beside_router(share):
-    """A budget that leaves `share` after the router, which is large beside a tiny model."""
+    """Return a budget that leaves `share` after the router, which is large beside a tiny model."""
     return round(share + statistics_bytes(64, 3) / TINY_MODEL_BYTES, 3)
 
 
 def save_encoder(folder, **changes):
-    """A random BERT that reads one character at a time, with a card and a licence."""
+    """Save a random BERT that reads one character at a time, with a card and a licence."""
     characters = string.ascii_letters + string.digits + string.punctuation
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *characters]
-    tokens += [f"##{own}" for own in characters]
+    tokens += [f"##{character}" for character in characters]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     sizes = {"hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": 128}
     sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": len(tokens)}
@@ -45,13 +45,13 @@ def save_encoder(folder, **changes):
 
 
 def chances(folder, texts=PROBES):
-    """By member, the router's probability for each text."""
+    """Return, by expert, the router's probability for each text."""
     route = load(folder).route(**batch(texts))
     return dict(zip(route.names, route.probabilities.T, strict=True))
 
 
 def nearest(model, texts):
-    """The likeliest expert for each text, whether or not it beats the fallback."""
+    """Return the likeliest expert for each text, whether or not it beats the fallback."""
     route = model.route(**batch(texts))
     beliefs = route.probabilities.clone()
     if model.config.router.get("confidence") != 0:

@@ -10,7 +10,8 @@ from routers import beside_router
 from mediator_hf import add, merge, refit
 
 QUESTION, TICKET, SHORT = "Question: {prompt}\nAnswer:", "Ticket {prompt} =>", "Q: {prompt}\nA:"
-BARE = tiny.prompts("math", 8)
+NEWER_TEMPLATE = "{% for m in messages %}User: {{ m.content }}\n{% endfor %}Bot:"
+BARE = tiny.prompts("math", 4)
 WRAPPED = [SHORT.format(prompt=text) for text in BARE]
 CHATS = [[{"role": "user", "content": text}] for text in BARE]
 STORED = {
@@ -27,23 +28,37 @@ def forms(folder):
 
 
 def kinds(folder):
-    return {name: (own["chat"], own["wrapper"]) for name, own in forms(folder).items()}
+    return {name: (form["chat"], form["wrapper"]) for name, form in forms(folder).items()}
 
 
 def noted(report):
-    return [note for note in report.notes if note.kind == "prompt_form"]
+    return report.find("prompt_form")
 
 
 @pytest.fixture(scope="module")
 def merged(tiny_pool, tmp_path_factory):
     pool, out = tiny_pool("llama"), tmp_path_factory.mktemp("forms") / "out"
     prompts = {
-        name: {"rows": tiny.prompts(name, 8), "chat": STORED[name][0], "template": STORED[name][1]}
+        name: {"rows": tiny.prompts(name, 4), "chat": STORED[name][0], "template": STORED[name][1]}
         for name in pool.experts
     }
-    merge(**vars(pool) | {"prompts": prompts}, **QUICK, budget=beside_router(0.1), out=out)
+    merge(
+        **vars(pool) | {"prompts": prompts},
+        **QUICK,
+        budget=beside_router(0.1),
+        centre="base",
+        out=out,
+    )
     assert kinds(out) == STORED
     return out
+
+
+@pytest.fixture(scope="module")
+def newer(tmp_path_factory):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = NEWER_TEMPLATE
+    model = tiny.fine_tuned(tiny.base_model(), "newer")
+    return tiny.save(model, tmp_path_factory.mktemp("newer"), tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -52,8 +67,8 @@ def merged(tiny_pool, tmp_path_factory):
 def test_refit_keeps_every_form(merged, prompts, router, tmp_path):
     report = refit(merged, prompts=dict.fromkeys(STORED, prompts), router=router, out=tmp_path)
     assert forms(tmp_path) == forms(merged)
-    told = [note.experts[0] for note in noted(report) if "keeps its prompt form" in note]
-    assert told == ["math", "code", "qa"] * (prompts is WRAPPED)
+    told = [note.experts[0] for note in noted(report) if "keeps its prompt form" in note.text]
+    assert told == (["math", "code", "qa"] if prompts is WRAPPED else [])
 
 
 @pytest.mark.parametrize(
@@ -82,11 +97,13 @@ def test_refits_flags_change_the_forms_of_the_named_experts(merged, flags, chang
         ("qa", None, STORED["qa"], None),
     ],
 )
-def test_new_weights_take_the_form_of_their_prompts(merged, name, prompts, form, change, tmp_path):
-    tokenizer, out = tiny.tokenizer(), tmp_path / "out"
-    tokenizer.chat_template = "{% for m in messages %}User: {{ m.content }}\n{% endfor %}Bot:"
-    source = tiny.save(tiny.fine_tuned(tiny.base_model(), "newer"), tmp_path / "newer", tokenizer)
-    report = add(merged, expert=name, source=source, prompts=prompts, replace=True, out=out)
+@pytest.mark.usefixtures("no_self_check")
+def test_new_weights_take_the_form_of_their_prompts(
+    merged, newer, name, prompts, form, change, tmp_path
+):
+    out = tmp_path / "out"
+    report = add(merged, expert=name, source=newer, prompts=prompts, replace=True, out=out)
     assert kinds(out) == STORED | {name: form}
-    assert (forms(out)[name]["chat_template"] == tokenizer.chat_template) == form[0]
-    assert noted(report) == [f"The prompt form of {name} changed {change}."] * bool(change)
+    assert (forms(out)[name]["chat_template"] == NEWER_TEMPLATE) == form[0]
+    said = [note.text for note in noted(report)]
+    assert said == ([f"The prompt form of {name} changed {change}."] if change else [])
