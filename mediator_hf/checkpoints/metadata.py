@@ -47,10 +47,6 @@ class InputMetadata:
     base_tokenizer: PreTrainedTokenizerBase = field(repr=False)
 
     @property
-    def members(self) -> dict[str, InputModel]:
-        return self.inputs
-
-    @property
     def folders(self) -> list[Path]:
         return [model.source.folder for model in self.inputs.values()]
 

@@ -4,19 +4,6 @@ from dataclasses import dataclass, field, replace
 
 from transformers import AddedToken, PreTrainedTokenizerBase
 
-from .files import load_tokenizer
-from .splitting import PROBE, filler_tokens, prompt_tokens, respell, split
-
-__all__ = [
-    "PROBE",
-    "TokenizerInfo",
-    "filler_tokens",
-    "load_tokenizer",
-    "prompt_tokens",
-    "respell",
-    "split",
-]
-
 
 @dataclass(frozen=True)
 class TokenizerInfo:

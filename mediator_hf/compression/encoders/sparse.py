@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mediator_hf.compression.calibration.sensitivity import as_matrix
 from mediator_hf.compression.planning.planner import Candidate
-from mediator_hf.runtime.deltas import BLOCK, Delta, Sparse
+from mediator_hf.runtime.deltas import Delta
+from mediator_hf.runtime.sparse_delta import BLOCK, Sparse
 
 from .encoder import Encoder, ExpertTensor, Pricing, linear_cost
 
