@@ -37,6 +37,7 @@ def training_memory(options: MergeOptions) -> float:
 
 
 def wanted_steps(options: MergeOptions) -> int:
+    """Return the number of steps that the user chose, or the default."""
     return STEPS if options.steps is None else options.steps
 
 

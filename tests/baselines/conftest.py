@@ -40,8 +40,10 @@ def pool(tiny_pool, tmp_path_factory):
 
 
 @pytest.fixture
-def merged(pool, shared_folder, no_self_check):
+def merged(pool, shared_folder, no_self_check, monkeypatch):
     """merged(recipe, family, dtype, **options) is the folder of a merge of that pool."""
+    # These tests take whatever route the router gives, so its head need not converge.
+    monkeypatch.setattr("mediator_hf.routing.mlp.MOST_ROUNDS", 1)
 
     def made(recipe, family="llama", dtype=torch.float32, **options):
         options = {key: QUICK[key] for key in QUICK if recipe in READ_BY[key]} | options

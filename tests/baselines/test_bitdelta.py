@@ -8,15 +8,17 @@ from oracles import close, ids, load, slow
 from mediator_hf import CheckpointError, merge
 
 
-@torch.no_grad()
+@pytest.mark.usefixtures("no_self_check")
 @pytest.mark.parametrize("family", ["llama", slow("gpt2")])
 def test_inner_matrices_become_scaled_signs_and_distilling_helps(tiny_pool, tmp_path, family):
     pool, rows = tiny_pool(family), [ids(text) for text in tiny.prompts("math", 12, seed=5)]
     texts = [{"prompt": text[:4], "response": text[4:]} for text in tiny.prompts("math")]
     options = {"base": pool.base, "experts": {"math": pool.experts["math"]}, "recipe": "bitdelta"}
-    assert "distilled" not in str(merge(**options, out=tmp_path / "plain"))
+    assert not merge(**options, out=tmp_path / "plain").find("training")
     report = merge(**options, prompts={"math": texts}, steps=30, out=tmp_path / "distilled")
-    assert "The scales of math were distilled for 30 steps." in str(report)
+    [note] = report.find("training")
+    assert note.text == "The scales of math were distilled for 30 steps."
+    assert note.text in str(report)
     expert, signed, base = load(pool.experts["math"]), load(pool.experts["math"]), load(pool.base)
     for name, weight in signed.named_parameters():
         if weight.ndim == 2 and (".layers." in name or ".h." in name):

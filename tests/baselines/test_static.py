@@ -73,7 +73,8 @@ def test_pcb_uses_the_scale_that_its_search_reports(merged):
     assert pcb.best_scale(lambda scale: abs(scale - 1.45)) == 1.4
     assert pcb.best_scale(lambda scale: -scale) == 2.2
     report = mediator_hf.Report.model_validate_json((merged("pcb") / "report.json").read_text())
-    scale = float(report.notes[-1].split()[-1].rstrip("."))
+    [note] = report.find("search")
+    scale = float(note.text.split()[-1].rstrip("."))
     torch.testing.assert_close(weights(merged("pcb")), weights(merged("pcb", scale=scale)))
 
 

@@ -1,3 +1,5 @@
+"""The demo's data is sound, and its tour runs from training to scores on tiny models."""
+
 import dataclasses
 import sqlite3
 from pathlib import Path
@@ -41,6 +43,7 @@ def test_exact_match_reads_the_first_line_only():
     assert tour.exact_match(generator, [("prompt", "yes")] * 4, tokens=8) == 0.5
 
 
+@pytest.mark.usefixtures("no_self_check")
 def test_the_whole_demo_on_tiny_models(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     pool = tiny.make_pool(tmp_path, names=("chat",))
@@ -48,10 +51,11 @@ def test_the_whole_demo_on_tiny_models(tmp_path, monkeypatch, capsys):
         base=pool.base,
         instruct=pool.experts["chat"],
         steps=3,
+        tokens_per_step=60,
         learning_rate=1e-2,
         test_examples=2,
         prompts_per_expert=20,
-        calibration_tokens=256,
+        calibration_tokens=64,
         answer_tokens=3,
     )
     exact_match = tour.exact_match

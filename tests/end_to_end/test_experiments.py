@@ -1,3 +1,5 @@
+"""The script of the paper's experiments runs every part on tiny models, and resumes."""
+
 import importlib
 import json
 import sysconfig

@@ -98,7 +98,7 @@ def test_a_quantised_server_answers_as_the_quantised_model(method, tmp_path):
     flags = ("--quantization", method, "--device", "cpu")
     with in_subprocess(speaking.merged(), tmp_path / "log", *flags) as client:
         assert_answers_as(client, quantised(method), "4bit" in method)
-    assert ("not batched" not in (tmp_path / "log").read_text()) == BATCHES
+    assert ("batched continuously" if BATCHES else "not batched") in (tmp_path / "log").read_text()
 
 
 @pytest.mark.slow

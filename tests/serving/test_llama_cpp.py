@@ -19,7 +19,7 @@ TOKENIZER = speaking.TOKENIZER
 
 
 def from_llama_server(generation, *streams):
-    """The answer's tokens and the requests, if the server answers each with the next stream."""
+    """Return the answer's tokens and the requests, if each request gets the next stream."""
     asked = []
 
     async def complete(request):

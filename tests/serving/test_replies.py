@@ -38,7 +38,7 @@ def client(tiny_merge):
 
 
 def ask(client, stream=False, messages=HELLO, **options):
-    """The message's content, reasoning and calls, and why it ended."""
+    """Return the message's content, reasoning and calls, and why it ended."""
     reply = client.chat.completions.create(model="qa", messages=messages, stream=stream, **options)
     if stream:
         chunks = [ChatCompletionChunk.model_validate(part.to_dict()).choices[0] for part in reply]

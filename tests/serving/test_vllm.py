@@ -52,9 +52,9 @@ def test_rounding_keeps_the_fallbacks_blend_whole():
     blend = dict.fromkeys("abcdefg", 1.0)
     even = dict.fromkeys(blend, 1 / 7)
     assert rounded_weights(even, blend, 4) == pytest.approx(even)
-    hedged = dict.fromkeys(blend, 0.3 / 7) | {"a": 0.7 + 0.3 / 7}
+    partly_fallback = dict.fromkeys(blend, 0.3 / 7) | {"a": 0.7 + 0.3 / 7}
     wanted = dict.fromkeys(blend, 0.25 / 7) | {"a": 0.75 + 0.25 / 7}
-    assert rounded_weights(hedged, blend, 4) == pytest.approx(wanted)
+    assert rounded_weights(partly_fallback, blend, 4) == pytest.approx(wanted)
     assert rounded_weights({"b": 0.7, "a": 0.3}, blend, 4) == {"b": 0.75, "a": 0.25}
 
 
