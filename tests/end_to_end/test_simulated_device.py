@@ -12,6 +12,7 @@ import simulated_device
 import tiny
 import torch
 from oracles import GREEDY, MIXED, batch, close, load, packed_row, slow, with_random_deltas
+from packed_merges import PACKED
 from routers import beside_router
 from saved_inputs import save_adapter
 from simulated_device import NAME, DeviceTensor, Refused, calls
@@ -27,8 +28,8 @@ from mediator_hf.job import batches, context, distributed, work
 from mediator_hf.kernels import gpu
 from mediator_hf.recipe_table import READ_BY, RECIPES
 from mediator_hf.runtime import route_passes, routed_layers
-from mediator_hf.runtime.deltas import Delta
 
+ENCODINGS = [*PACKED, "whole"]
 FAMILIES = ("llama", "gpt2", "mixtral")
 
 
@@ -316,7 +317,7 @@ def check_running(folder, merged):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("encoding", Delta.encodings)
+@pytest.mark.parametrize("encoding", ENCODINGS)
 def test_a_merged_model_runs(simulate, tiny_merge, tmp_path, encoding, family):
     merged = tiny_merge("lossless", family)
     if encoding != "whole":

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from oracles import GREEDY, MIXED, batch, close, load
+from packed_merges import PACKED
 
 from mediator_hf import inspect
 from mediator_hf.kernels import cpu, gpu
@@ -12,6 +13,7 @@ from mediator_hf.runtime import deltas, products
 from mediator_hf.runtime.deltas import Delta
 from mediator_hf.serving.engines.quantization import METHODS, quantization_config
 
+ENCODINGS = [*PACKED, "whole"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 # With TRITON_INTERPRET=1 the GPU's code runs on a CPU.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -43,7 +45,7 @@ def assert_near(model, reference, routes=("math", MIXED, None), share=0.02):
         ("factors", "llama", "cpu"),
         *(
             pytest.param(encoding, family, "cuda", marks=needs_gpu)
-            for encoding in (*Delta.encodings, "auto")
+            for encoding in (*ENCODINGS, "auto")
             for family in ("llama", "gpt2", "mixtral")
         ),
     ],
@@ -62,7 +64,7 @@ def test_a_device_gives_the_reference_results(encoded, encoding, family, device)
 
 
 @needs_gpu
-@pytest.mark.parametrize("encoding", Delta.encodings)
+@pytest.mark.parametrize("encoding", ENCODINGS)
 def test_the_shipped_code_alone_on_a_gpu(encoded, encoding, monkeypatch):
     monkeypatch.setenv("MEDIATOR_KERNELS", "0")
     folder = encoded(encoding, "llama")
@@ -71,7 +73,7 @@ def test_the_shipped_code_alone_on_a_gpu(encoded, encoding, monkeypatch):
 
 @needs_triton
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("encoding", Delta.encodings)
+@pytest.mark.parametrize("encoding", ENCODINGS)
 def test_no_decoding_step_unpacks_a_layers_delta(encoded, encoding, family, monkeypatch):
     folder = encoded(encoding, family)
     monkeypatch.setattr(cpu, "kernel", lambda: None)
