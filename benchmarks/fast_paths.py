@@ -1,4 +1,4 @@
-"""What each of the runtime's fast paths earns alone: python benchmarks/fast_paths.py
+"""Measure what each fast path earns alone: python benchmarks/fast_paths.py
 
 A figure is the CPU time of a whole answer without the path, over the time with it, on one thread.
 The two answers take turns token by token, so that a busy machine slows both alike, and the median
@@ -6,74 +6,69 @@ round counts. The model is that of synthetic.py.
 """
 
 import argparse
+import os
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 from synthetic import random_model
+from tabulate import tabulate
 from transformers import DynamicCache
 
-from mediator_hf.runtime import cpu_kernel, deltas, route_context, routed_general, routed_linear
-from mediator_hf.runtime.deltas import Grid
-from mediator_hf.runtime.experts import CacheEntry, Experts, LruCache
+from mediator_hf import kernels
+from mediator_hf.kernels import backend, cpu
+from mediator_hf.runtime import products, route_context, routed_layers
 from mediator_hf.runtime.routes import resolve_route
 
-PROMPT, NEW = 32, 24
+PROMPT_TOKENS, NEW_TOKENS = 32, 24
 MIXED = [{"light": 0.6, "light3": 0.4}, "light", "light2", "light3"]
+# A switch takes the model, and turns something off while the context that it returns is entered.
+Switch = Callable[[Any], AbstractContextManager[Any]]
 
 
 class Case(NamedTuple):
-    """`without(model)` switches the path off while it is entered. A list of routes is cycled."""
+    """One row of the table. A list of routes is repeated to fill the batch."""
 
     path: str
-    without: Callable[[Any], AbstractContextManager[Any]]
+    without: Switch
     route: str | list[Any]
     batches: tuple[int, ...] = (1, 8)
     fold_cache: int = 0
-    # What the machine lacks on both sides.
-    lacks: tuple[Callable[[Any], AbstractContextManager[Any]], ...] = ()
+    # Both answers do without these.
+    lacks: tuple[Switch, ...] = ()
 
 
-def replacing(owner: Any, name: str, value: Any) -> Callable[[Any], AbstractContextManager[Any]]:
-    return lambda model: patch.object(owner, name, value, create=True)
+def replacing(owner: Any, name: str, value: Any) -> Switch:
+    return lambda model: patch.object(owner, name, value)
 
 
-def unfused(products: Any, x: torch.Tensor) -> list[Any]:
-    return [routed_linear.expert_term(product, gate) for product, gate in products]
-
-
-def plain_grid_product(self: Grid, transposed: bool, like: torch.Tensor) -> Any:
-    inputs, outputs = self.sides(transposed, like.device)
-    levels = partial(deltas.levels, self.codes, self.size, self.width)
-    return lambda x: ((x * inputs) @ levels().T).mul_(outputs)
-
-
-def uncached(self: Experts, experts: list[int], dtype: torch.dtype) -> dict[int, CacheEntry]:
-    return {expert: CacheEntry(0) for expert in experts}
+def no_package(model: Any) -> AbstractContextManager[Any]:
+    return patch.dict(os.environ, MEDIATOR_KERNELS="0")
 
 
 def no_folding(model: Any) -> AbstractContextManager[Any]:
     return patch.object(model.config, "fold_cache", 0)
 
 
-no_kernel = replacing(cpu_kernel, "kernel", lambda: None)
-no_centre = replacing(routed_linear, "FEW_TOKENS", 0)
-no_int4_matrix = replacing(deltas, "int4_matrix_works", lambda: False)
-no_cache = replacing(Experts, "cached_products", uncached)
-no_plain_factors = replacing(deltas, "LARGEST_PLAIN_RANK", 0)
-no_fusing = replacing(routed_linear, "weight_terms", unfused)
-no_stacking = replacing(routed_general, "broadcasts", lambda *arguments: False)
-no_shared_gate = replacing(route_context.Gate, "same", property(lambda _: False, lambda *_: None))
-no_mv = replacing(torch, "mv", lambda matrix, x: (matrix @ x[:, None])[:, 0])
-no_unshifted = replacing(Grid, "product", plain_grid_product)
+def each_product_apart(layer: Any, experts: list[int], x: torch.Tensor) -> Any:
+    return layer.with_products({expert: layer.product(expert, x) for expert in experts}, x.device)
 
-NO_COMPILER, NO_KERNELS = (no_kernel,), (no_kernel, no_int4_matrix)
+
+no_kernel = replacing(cpu, "kernel", lambda: None)
+no_centre = replacing(cpu, "most_tokens_for_centre", lambda *_: 0)
+no_stacking = replacing(kernels, "apply_vectors", lambda *_: None)
+no_joining = replacing(backend, "in_torch", each_product_apart)
+no_mv = replacing(torch, "mv", lambda matrix, x: (matrix @ x[:, None])[:, 0])
+no_int4_matrix = replacing(products, "int4_matrix_works", lambda: False)
+no_cache = replacing(route_context.DeltaCache, "get", lambda self, delta, key, build: build())
+no_unpacked_factors = replacing(products, "LARGEST_UNPACKED_RANK", 0)
+always_gathering = replacing(routed_layers, "FEW_TOKENS", 0)
+SHIPPED = (no_package,)
 
 CASES = [
     Case("nothing (the noise)", nullcontext, "light"),
@@ -82,25 +77,24 @@ CASES = [
     Case("CPU kernel, grids", no_kernel, "grid"),
     Case("the centre's product in the CPU kernel", no_centre, "light"),
     Case("stacked norm weights", no_stacking, MIXED, batches=(8,)),
-    Case("sparse matrix times vector", no_mv, "sparse", batches=(1,)),
     Case("folding, sparse deltas", no_folding, "sparse", fold_cache=1),
-    Case("no compiler: torch's int4 kernel, factors", no_int4_matrix, "int4", lacks=NO_COMPILER),
-    Case("no compiler: torch's int4 kernel, grids", no_int4_matrix, "grid", lacks=NO_COMPILER),
-    Case("no compiler: product cache", no_cache, "int4", lacks=NO_COMPILER),
-    Case("no compiler: fused low-rank products", no_fusing, MIXED, lacks=NO_COMPILER),
-    Case("no compiler: one gate for the batch", no_shared_gate, "int4", lacks=NO_COMPILER),
-    Case("no kernel at all: unpacked light factors", no_plain_factors, "light", lacks=NO_KERNELS),
-    Case("no kernel at all: unshifted grid planes", no_unshifted, "grid", lacks=NO_KERNELS),
+    Case("no compiler: joined low-rank factors", no_joining, MIXED, lacks=(no_kernel,)),
+    Case("shipped: torch's int4 kernel, factors", no_int4_matrix, "int4", lacks=SHIPPED),
+    Case("shipped: torch's int4 kernel, grids", no_int4_matrix, "grid", lacks=SHIPPED),
+    Case("shipped: product cache", no_cache, "int4", lacks=SHIPPED),
+    Case("shipped: unpacked light factors", no_unpacked_factors, "light", lacks=SHIPPED),
+    Case("shipped: no gathering of a few tokens", always_gathering, MIXED, (8,), lacks=SHIPPED),
+    Case("shipped: sparse matrix times vector", no_mv, "sparse", (1,), lacks=SHIPPED),
 ]
 
 
 @torch.no_grad()
-def steps(model: Any, route: str | list[Any], batch: int) -> Iterator[float]:
-    """The CPU time of each forward pass of one answer. Unlike generate(), it can be paused."""
-    rows = (route * batch)[:batch] if isinstance(route, list) else route
-    resolved = resolve_route(rows, model.config, batch)
-    context = model.route_context(resolved, generating=True)
-    ids, cache = torch.arange(batch * PROMPT).view(batch, -1), DynamicCache(config=model.config)
+def steps(model: Any, request: str | list[Any], batch: int) -> Iterator[float]:
+    """Yield the CPU time of each forward pass of one answer. Unlike generate(), it can pause."""
+    rows = (request * batch)[:batch] if isinstance(request, list) else request
+    context = model.route_context(resolve_route(rows, model.config, batch), generating=True)
+    ids = torch.arange(batch * PROMPT_TOKENS).view(batch, -1)
+    cache = DynamicCache(config=model.config)
     while True:
         start = time.process_time()
         with route_context.routed_by(context):
@@ -109,20 +103,20 @@ def steps(model: Any, route: str | list[Any], batch: int) -> Iterator[float]:
 
 
 def ratio(model: Any, case: Case, batch: int, rounds: int) -> str:
-    # Each side has its own cache of products, which a first round fills.
-    sides: list[tuple[Any, LruCache]] = [(nullcontext, LruCache()), (case.without, LruCache())]
-    ratios: list[float] = []
+    # Each side has its own caches, which a first round fills.
+    caches = [route_context.Caches(model.backbone.num_parameters()) for _ in range(2)]
+    switches, ratios = [nullcontext, case.without], list[float]()
     model.config.fold_cache = case.fold_cache
     with ExitStack() as machine:
         for lacking in case.lacks:
             machine.enter_context(lacking(model))
         for _ in range(rounds + 1):
-            calls, seconds = [steps(model, case.route, batch) for _ in sides], [0.0, 0.0]
-            for step in range(NEW):
+            answers, seconds = [steps(model, case.route, batch) for _ in range(2)], [0.0, 0.0]
+            for step in range(NEW_TOKENS):
                 for side in (0, 1) if (step + len(ratios)) % 2 else (1, 0):
-                    switch, model.experts.products = sides[side]
-                    with switch(model):
-                        seconds[side] += next(calls[side])
+                    model.delta_caches = caches[side]
+                    with switches[side](model):
+                        seconds[side] += next(answers[side])
             ratios.append(seconds[1] / seconds[0])
     return f"{statistics.median(ratios[1:]):.2f}"
 
@@ -135,19 +129,20 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
     torch.set_num_threads(1)
-    columns, models = [], []
+    columns = {}
     for dtype in ("float32", "bfloat16"):
         torch.manual_seed(0)
-        models.append(random_model(arguments.layers).to(getattr(torch, dtype)))
-        columns += [f"{dtype}, batch 1", f"{dtype}, batch 8"]
-    print("| path | " + " | ".join(columns) + " |\n|---|" + "--:|" * len(columns))
-    for case in (case for case in CASES if arguments.only in case.path):
-        figures = [
-            ratio(model, case, batch, arguments.rounds) if batch in case.batches else ""
-            for model in models
-            for batch in (1, 8)
-        ]
-        print(f"| {case.path} | {' | '.join(figures)} |", flush=True)
+        model = random_model(arguments.layers).to(getattr(torch, dtype))
+        columns |= {f"{dtype}, batch {batch}": (model, batch) for batch in (1, 8)}
+    rows = []
+    for case in CASES:
+        if arguments.only in case.path:
+            figures = [
+                ratio(model, case, batch, arguments.rounds) if batch in case.batches else ""
+                for model, batch in columns.values()
+            ]
+            rows.append([case.path, *figures])
+    print(tabulate(rows, ["path", *columns], "github", disable_numparse=True))
 
 
 if __name__ == "__main__":
