@@ -6,7 +6,7 @@ This file says what each encoding stores and means. products.py multiplies by th
 import importlib
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -316,10 +316,6 @@ def blended(centre: Tensor, parts: Sequence[Part]) -> Tensor:
         else:
             total = total.add(delta.dense(centre), alpha=coefficient)
     return total.to(centre.dtype)
-
-
-if TYPE_CHECKING:  # TRANSITIONAL
-    from .sparse_delta import BLOCK, Sparse  # noqa: F401
 
 
 def __getattr__(name: str) -> Any:  # TRANSITIONAL

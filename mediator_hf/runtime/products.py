@@ -140,11 +140,11 @@ def int4_matrix_works() -> bool:
 
 
 def int4_product(delta: Any, transposed: bool, like: Tensor) -> Product:
-    """Return a heavy delta's product through torch's 4-bit kernel, or else its exact one."""
+    """Return a heavy delta's product through torch's 4-bit CPU kernel, or its exact one."""
     rows, columns = delta.scales()
     input_scales, output_scales = (rows, columns) if transposed else (columns, rows)
     fits = len(input_scales) % 32 == 0 and len(output_scales) % 16 == 0
-    if like.device.type != "cpu" or not fits or not int4_matrix_works():
+    if not fits or not int4_matrix_works():
         return exact_product(delta, transposed, like)
     input_scales = input_scales.bfloat16()
     if isinstance(delta, Grid):

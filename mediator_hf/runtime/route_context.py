@@ -255,7 +255,7 @@ class RouteContext:
         leads = vocabulary_experts(route, self.config)
         unknown = [tuple(map(tuple, self.config.experts[lead].unknown_tokens)) for lead in leads]
         if self.learning:
-            # Each row has a gradient of its own, and so has a coefficient of 0.
+            # Equal rows have different gradients, and a coefficient of 0 has a gradient too.
             for row, values in enumerate(table):
                 yield object(), Blend(row, dict(enumerate(values)), unknown[row])
             return

@@ -1,7 +1,8 @@
 """Plan each kind of module's forward pass on the routes of a call.
 
 A linear layer adds its deltas' products to its output, and an embedding their rows. Any other
-module runs its stock code on a shallow copy that holds blended parameters.
+module runs its stock code on a shallow copy that holds blended parameters, which it gets from
+its method `on_blend`.
 """
 
 import inspect
@@ -44,14 +45,15 @@ class DeltaLayer(NamedTuple):
     bias: Tensor | None
 
     def product(self, expert: int, x: Tensor, exact: bool = False) -> Product:
-        """Return the product of one expert's delta, for inputs like `x`."""
+        """Return one expert's product for inputs like `x`. Unless `exact`, a step may round."""
         context, delta = self.context, self.deltas[expert]
         if not context.config.fast_kernels or isinstance(delta, Whole):
             return exact_product(delta, self.transposed, x)
         # Neither the batch nor a prompt's padding picks the path, so a row equals its solo run.
         writing = context.generating or context.tokens == 1
         may_round = writing and not (exact or x.requires_grad or context.learning)
-        build = int4_product if may_round and is_heavy(delta) else exact_product
+        on_cpu = x.device.type == "cpu"
+        build = int4_product if may_round and is_heavy(delta) and on_cpu else exact_product
         key = build, self.transposed, x.device, x.dtype
         return context.products[expert].get(delta, key, partial(build, delta, self.transposed, x))
 
@@ -153,6 +155,7 @@ def blended_parameter(module: Any, context: RouteContext, name: str, blend: Blen
 
 
 def plan_linear(context: RouteContext, module: Any, layout: BatchLayout, x: Tensor) -> Forward:
+    """Plan a linear layer. A bias that cannot be put in the centre's place shifts the output."""
     site, weight, bias = module.site, centre_of(module, "weight"), centre_of(module, "bias")
     weight = as_linear(weight, module.is_conv1d) if is_plain(weight) else None
     experts = layout.experts(site.layer)
@@ -178,6 +181,7 @@ def plan_linear(context: RouteContext, module: Any, layout: BatchLayout, x: Tens
 
 
 def plan_embedding(context: RouteContext, module: Any, layout: BatchLayout, _: Tensor) -> Forward:
+    """Plan an embedding, which decodes only the rows of its deltas that it looks up."""
     site, centre, batch = module.site, module._parameters["weight"], context.batch
     deltas = context.deltas(site.tensors["weight"], layout.experts(site.layer))
     if not deltas:

@@ -8,7 +8,7 @@ import functools
 import importlib
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +28,6 @@ from .routed_layers import (
 from .routers import decoder_layers
 from .routes import Route
 from .wrappers import check_adapters, check_layer, check_wrapper, class_name, is_routed
-
-if TYPE_CHECKING:  # TRANSITIONAL
-    from .lazy_weight import LazyWeight  # noqa: F401
-    from .route_passes import call_by_route  # noqa: F401
 
 # Their filters are short, and go to kernels that need a real tensor.
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -97,6 +97,17 @@ def test_without_fast_kernels_nothing_is_compiled(packed, monkeypatch):
     load(packed()[0], fast_kernels=False).generate(**batch(), route=MIXED, max_new_tokens=2)
 
 
+@torch.no_grad()
+def test_without_the_package_fold_cache_warns_and_changes_nothing(
+    packed, monkeypatch, shipped_code_alone
+):
+    (folder, experts), logger = packed(), Mock()
+    model = load(folder, fold_cache=1)
+    monkeypatch.setattr(products.logging.get_logger("transformers"), "warning_once", logger)
+    close(model(**batch(), route="code").logits, experts["code"](**batch()).logits)
+    assert "fold_cache" in logger.call_args.args[0]
+
+
 def test_joined_factors_stand_in_where_there_is_no_compiler(packed, monkeypatch):
     monkeypatch.setattr(cpu, "kernel", lambda: None)
     folder, experts = packed("factors", "gpt2")

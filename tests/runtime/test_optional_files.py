@@ -22,7 +22,7 @@ def assert_runs_on_its_files(source, experts, needed, tmp_path, monkeypatch):
     config = MediatorConfig.from_pretrained(folder)
     assert optional_layer_files(config) == needed
     shipped = {name.removesuffix(".py") for name in save_config_and_code(config, folder)}
-    assert shipped & OPTIONAL >= needed  # TRANSITIONAL
+    assert shipped & OPTIONAL == needed
     package = ModuleType(tmp_path.name)
     package.__path__ = [str(folder)]
     monkeypatch.setitem(sys.modules, package.__name__, package)
