@@ -8,7 +8,7 @@ import tiny
 from oracles import NAMES, QUICK, ids, load
 from paths import FORMATS
 from private_records import ROOTS, records
-from routers import beside_router
+from routers import shallow_pool
 
 from mediator_hf import MediatorError, add, inspect, merge, refit, remove
 from mediator_hf.privacy import fingerprint
@@ -49,17 +49,15 @@ def test_a_system_prompt_with_hidden_words_takes_no_other_ones_route(tiny_merge,
 
 
 @pytest.mark.parametrize("recipe", ["auto", "paper"])
-def test_other_secrets_give_the_same_repository(recipe, tiny_pool, tmp_path):
+def test_other_secrets_give_the_same_repository(recipe, tmp_path):
     """What is byte for byte the same whatever the secrets were can neither give nor confirm one."""
-    pool, saved = tiny_pool("llama"), []
-    experts = {name: pool.experts[name] for name in NAMES[:2]}
-    options = {"budget": beside_router(0.1)} if recipe == "auto" else {"routed_layers": [0]}
+    pool, saved = shallow_pool(tmp_path, NAMES[:2]), []
+    options = {"budget": 0.4} if recipe == "auto" else {"routed_layers": [0]}
     for seed in (1, 2):
         prompts, out = {"math": records(seed), "code": records(-seed, 8)}, tmp_path / str(seed)
         for row in prompts["code"]:
             row["messages"][0]["content"] += " Be brief."
-        inputs = {"base": pool.base, "experts": experts, "prompts": prompts}
-        merge(**inputs, **options, **QUICK, recipe=recipe, out=out)
+        merge(**pool, prompts=prompts, **options, **QUICK, recipe=recipe, out=out)
         # These hold the rates and the fidelity, which are measured on the prompts as typed.
         measured = ("report.json", "README.md", "checksums.json")
         saved.append({f.name: f.read_bytes() for f in out.iterdir() if f.name not in measured})
@@ -122,17 +120,11 @@ def test_prompts_that_come_in_a_template_with_a_date_keep_their_system_prompt(ti
     assert stored == [[fingerprint(system)] for system in systems.values()]
 
 
-def test_an_added_experts_prompts_may_be_in_another_ones_wrapper(tiny_merge, tiny_pool, tmp_path):
-    wrapper = "Zorvath 24 asks: {prompt}"
-    prompts = {"math": tiny.prompts("math", 4)}
-    refit(
-        tiny_merge("auto"),
-        prompts=prompts,
-        replace=True,
-        template=wrapper,
-        out=tmp_path / "wrapped",
-    )
-    newcomer = {"expert": "more", "source": tiny_pool("llama").experts["qa"], **QUICK}
+def test_an_added_experts_prompts_may_be_in_another_ones_wrapper(tmp_path):
+    wrapper, pool = "Zorvath 24 asks: {prompt}", shallow_pool(tmp_path, ["math", "qa"])
+    newcomer = {"expert": "more", "source": pool["experts"].pop("qa"), **QUICK}
+    options = {"prompts": {"math": tiny.prompts("math", 4)}, "template": wrapper, "budget": 0.4}
+    merge(**pool, **options, **QUICK, centre="base", out=tmp_path / "wrapped")
     texts = [wrapper.format(prompt=text) for text in tiny.prompts("chat", 4)]
     add(tmp_path / "wrapped", **newcomer, prompts=texts, out=tmp_path / "more")
     topics = {topic.name: topic for topic in load(tmp_path / "more").router.topics}

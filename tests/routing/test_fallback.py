@@ -24,16 +24,21 @@ PROMPTS = {name: tiny.prompts(name, 30) for name in NAMES}
 pytestmark = pytest.mark.usefixtures("no_self_check")
 
 
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    home, base, tokenizer = tmp_path_factory.mktemp("raw"), tiny.base_model(), tiny.tokenizer()
+def save_models(home, names, **config):
+    """Save a base with no chat template and these fine-tunes, and return their folders."""
+    base, tokenizer = tiny.base_model(**config), tiny.tokenizer()
     tokenizer.chat_template = None
     # A random model is as bad as it is sure of itself, so its last norm sets its loss.
     tuned = {"base": base}
-    for name, sureness in {"math": 0.2, "code": 0.2, "qa": 0.2, "rash": 4, "wild": 4}.items():
+    for name in names:
         tuned[name] = tiny.fine_tuned(base, name)
-        tuned[name].model.norm.weight.data *= sureness
+        tuned[name].model.norm.weight.data *= 4 if name in ("rash", "wild") else 0.2
     return {name: tiny.save(model, home / name, tokenizer) for name, model in tuned.items()}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return save_models(tmp_path_factory.mktemp("raw"), NAMES)
 
 
 @pytest.fixture(scope="module")
@@ -80,8 +85,9 @@ def everyday_loss(model):
 
 @pytest.mark.parametrize(("other", "best"), [("wild", "base"), ("code", "code")])
 def test_an_expert_with_broad_prompts_is_no_fallback_if_it_answers_badly(
-    other, best, models, tmp_path
+    other, best, tmp_path, tmp_path_factory
 ):
+    models = save_models(tmp_path_factory.mktemp("raw"), ["rash", other], num_hidden_layers=1)
     broad = everyday_prompts()[::6][:64]
     options = {"prompts": {"rash": broad, other: PROMPTS["code"][:4]}, "template": WRAPPER}
     experts = {name: models[name] for name in ("rash", other)}

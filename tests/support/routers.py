@@ -26,6 +26,13 @@ def beside_router(share):
     return round(share + statistics_bytes(64, 3) / TINY_MODEL_BYTES, 3)
 
 
+def shallow_pool(folder, names):
+    """Save a base of one layer and its fine-tunes, which `auto` compresses sooner."""
+    base = tiny.base_model(num_hidden_layers=1)
+    experts = {name: tiny.save(tiny.fine_tuned(base, name), folder / name) for name in names}
+    return {"base": tiny.save(base, folder / "base"), "experts": experts}
+
+
 def save_encoder(folder, **changes):
     """Save a random BERT that reads one character at a time, with a card and a licence."""
     characters = string.ascii_letters + string.digits + string.punctuation

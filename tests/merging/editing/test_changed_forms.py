@@ -4,8 +4,8 @@ import json
 
 import pytest
 import tiny
-from oracles import QUICK
-from routers import beside_router
+from oracles import NAMES, QUICK
+from routers import shallow_pool
 
 from mediator_hf import add, merge, refit
 
@@ -36,19 +36,14 @@ def noted(report):
 
 
 @pytest.fixture(scope="module")
-def merged(tiny_pool, tmp_path_factory):
-    pool, out = tiny_pool("llama"), tmp_path_factory.mktemp("forms") / "out"
+def merged(tmp_path_factory):
+    home = tmp_path_factory.mktemp("forms")
+    pool, out = shallow_pool(home, NAMES), home / "out"
     prompts = {
         name: {"rows": tiny.prompts(name, 4), "chat": STORED[name][0], "template": STORED[name][1]}
-        for name in pool.experts
+        for name in NAMES
     }
-    merge(
-        **vars(pool) | {"prompts": prompts},
-        **QUICK,
-        budget=beside_router(0.1),
-        centre="base",
-        out=out,
-    )
+    merge(**pool, prompts=prompts, **QUICK, budget=0.4, centre="base", out=out)
     assert kinds(out) == STORED
     return out
 
@@ -57,7 +52,7 @@ def merged(tiny_pool, tmp_path_factory):
 def newer(tmp_path_factory):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = NEWER_TEMPLATE
-    model = tiny.fine_tuned(tiny.base_model(), "newer")
+    model = tiny.fine_tuned(tiny.base_model(num_hidden_layers=1), "newer")
     return tiny.save(model, tmp_path_factory.mktemp("newer"), tokenizer)
 
 
