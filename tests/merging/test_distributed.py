@@ -10,21 +10,27 @@ import tiny
 import torch
 import yaml
 from oracles import slow
+from paths import ROOT
 from routers import beside_router
 
 from mediator_hf import OptionError, dry_run, merge
 
+# Forking after the imports spares each process its own, which take longer than the merge.
+FORKING_TORCHRUN = "import mediator_hf.merging.merge, torch.distributed.run as run; run.main()"
+
 
 def torchrun():
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return ["torch.distributed.run", "--nproc-per-node=2", *rendezvous]
+    program = ["--start-method=fork", "--run-path", ROOT / "mediator_hf" / "__main__.py"]
+    return ["-c", FORKING_TORCHRUN, "--nproc-per-node=2", *rendezvous, *program]
 
 
 def accelerate():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--main_process_ip=127.0.0.1", f"--main_process_port={free.getsockname()[1]}"]
     # Without --multi_gpu, accelerate starts one process, whatever number it is given.
-    return ["accelerate.commands.launch", "--multi_gpu", "--num_processes=2", *address]
+    flags = ["--multi_gpu", "--num_processes=2", *address]
+    return ["-m", "accelerate.commands.launch", *flags, "-m", "mediator_hf"]
 
 
 @pytest.mark.parametrize(("recipe", "launcher"), [("auto", torchrun), slow("paper", accelerate)])
@@ -35,9 +41,9 @@ def test_two_processes_write_what_one_does(tiny_encoder, tmp_path, real_pictures
     if recipe == "auto":
         options |= {"router": tiny_encoder, "budget": beside_router(0.3)}
     file.write_text(yaml.safe_dump(options))
-    command = ["-m", "mediator_hf", "merge", file, "--out", tmp_path / "shared"]
+    command = ["merge", file, "--out", tmp_path / "shared"]
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    launch = [sys.executable, "-m", *launcher(), *command]
+    launch = [sys.executable, *launcher(), *command]
     done = subprocess.run(launch, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count("Recipe:") == 1

@@ -95,7 +95,7 @@ import json, os, signal, sys
 import mediator_hf
 
 def kill(event, arguments):
-    if event == "os.rename" and str(arguments[1]).endswith(sys.argv[2]):
+    if event == sys.argv[2] and sys.argv[3] in str(arguments):
         os.kill(os.getpid(), signal.SIGKILL)
 
 sys.addaudithook(kill)
@@ -104,11 +104,13 @@ mediator_hf.merge(**json.loads(sys.argv[1]))
 
 
 # In the middle of a calibration, and with the files half joined.
-@pytest.mark.parametrize("file", ["code.9.sensitivity.piece", "-of-00005.safetensors"])
+@pytest.mark.parametrize(
+    "moment", [("os.rename", "code.9.sensitivity.piece"), ("os.remove", "new/expert-00000")]
+)
 @pytest.mark.slow
-def test_a_killed_merge_resumes_in_another_process(inputs, unbroken, tmp_path, monkeypatch, file):
+def test_a_killed_merge_resumes_in_another_process(inputs, unbroken, tmp_path, monkeypatch, moment):
     options = inputs | {"out": str(tmp_path / "out")}
-    killed = subprocess.run([sys.executable, "-c", KILLED, json.dumps(options), file])
+    killed = subprocess.run([sys.executable, "-c", KILLED, json.dumps(options), *moment])
     assert killed.returncode == -signal.SIGKILL
     recorder = Recorder(monkeypatch)
     merge(**options)
