@@ -316,9 +316,3 @@ def blended(centre: Tensor, parts: Sequence[Part]) -> Tensor:
         else:
             total = total.add(delta.dense(centre), alpha=coefficient)
     return total.to(centre.dtype)
-
-
-def __getattr__(name: str) -> Any:  # TRANSITIONAL
-    if name not in ("BLOCK", "Sparse"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module(".sparse_delta", __package__), name)
