@@ -159,6 +159,7 @@ def reason_for(model: Any, route: Route, ids: list[int], tokenizer: Any) -> Reas
     """Return the reason for a route of one row, or work it out if the router gives none."""
     if route.reasons:
         return route.reasons[0]
+    assert route.probabilities is not None
     [leader] = route.leaders
     has_prompts = leader in model.router.experts
     why = f"its probability is {float(route.probabilities.max()):.2f}"

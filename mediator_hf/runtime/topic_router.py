@@ -188,7 +188,11 @@ class TopicRouter(Router):
         return torch.zeros(len(names)).index_add_(0, torch.tensor(columns), belief.exp())
 
     def _decide(
-        self, topics: list[Topic], belief: Tensor, reading: Reading | None, config: MediatorConfig
+        self,
+        topics: Sequence[Topic],
+        belief: Tensor,
+        reading: Reading | None,
+        config: MediatorConfig,
     ) -> tuple[Tensor, Tensor, Reason]:
         """Return one conversation's weights [experts], its probabilities, and the reason."""
         names, fallback = list(config.expert_names), fallback_name(config)

@@ -1,6 +1,6 @@
 """Put a changed router, and the prompt forms that go with it, into the edit of a repository."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import cast
 
 import torch
@@ -167,7 +167,7 @@ def change_topics(
 
 
 def record_router(
-    edit: RepositoryEdit, fitted: FittedRouter, changed: Collection[str], prompted: Collection[str]
+    edit: RepositoryEdit, fitted: FittedRouter, changed: Sequence[str], prompted: Collection[str]
 ) -> None:
     """Put a router's figures into the report. Experts that were not `prompted` keep theirs."""
     report, new = edit.report, fitted.report
