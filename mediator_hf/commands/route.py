@@ -53,6 +53,7 @@ def _show_route(location: str, text: str, chat: bool) -> None:
         raise RouteError("the prompt is empty, so there is nothing to route on")
     model = merged.load()
     route = model.route(torch.tensor([ids]))
+    assert route.probabilities is not None, "a router always gives them"
     rows = zip(route.names, route.weights[0].tolist(), route.probabilities[0].tolist(), strict=True)
     best_first = sorted(rows, key=lambda row: row[1:], reverse=True)
     cells = [(name, f"{weight:.3f}", f"{chance:.3f}") for name, weight, chance in best_first]

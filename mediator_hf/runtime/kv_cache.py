@@ -123,9 +123,9 @@ def row_tracking_class(stock: type) -> type:
 
         return move_rows
 
-    members: dict[str, Any] = {method: tracking(method) for method in ROW_METHODS}
-    members["__reduce__"] = lambda cache: (blank_cache, (stock,), vars(cache))
-    return type(stock.__name__, (stock,), members | {"stock_class": stock})
+    methods: dict[str, Any] = {method: tracking(method) for method in ROW_METHODS}
+    methods["__reduce__"] = lambda cache: (blank_cache, (stock,), vars(cache))
+    return type(stock.__name__, (stock,), methods | {"stock_class": stock})
 
 
 def blank_cache(stock: type) -> Any:

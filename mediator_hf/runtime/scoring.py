@@ -237,7 +237,7 @@ class ForwardCall:
     def _main_pass(self, route: Route) -> Any:
         if self.packing is None:
             return self._pass(route, **self.arguments)
-        arguments = self.arguments | {"use_cache": False}
+        arguments: dict[str, Any] = self.arguments | {"use_cache": False}
         if getattr(self.mask, "ndim", 0) == 2:
             # transformers keeps sequences apart only when there is no mask.
             arguments["position_ids"] = self.packing.positions_without_mask(
@@ -259,7 +259,7 @@ class ForwardCall:
         with_logits = self._columns_with_logits()
         for text, route, columns in stretches:
             row, stop = text.row, columns[-1] + 1
-            inputs = {
+            inputs: dict[str, Any] = {
                 name: value[..., min(row, value.shape[-2] - 1), None, text.first : stop]
                 for name, value in self._token_inputs().items()
             }

@@ -13,6 +13,8 @@ Waiting = tuple[Prompt, asyncio.Future[Route]]
 
 
 class RouteQueue:
+    """Gathers prompts while the router is busy, since it reads several faster than each alone."""
+
     def __init__(self, route: Callable[[list[Prompt]], Route]) -> None:
         self._route = route
         self._waiting: list[Waiting] = []

@@ -61,8 +61,7 @@ def routed_layers(model):
     return sorted({layer_of(name) for pairs in specs for name, spec in pairs if spec})
 
 
-# The next test finds the layers and their MLPs in every family.
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_layers_listed_by_hand(family, tiny_pool, tiny_merge):
     model = load(tiny_merge("paper", family, routed_layers=(0, 2), prompts=None))
     assert routed_layers(model) == [0, 2]
