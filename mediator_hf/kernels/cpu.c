@@ -138,6 +138,15 @@ INLINE Ints load(const uint8_t *row, int64_t at, int bits) {
     return bits == BFLOAT16 ? load_bfloat16((const uint16_t *)row + at) : load_bytes(row + at);
 }
 
+/* Load a vector that several products use. With few registers, GCC would load it for each. */
+INLINE Floats load_once(const float *source) {
+    Floats values = *(const Floats *)source;
+#if defined __AVX2__ && !defined __AVX512F__
+    __asm__("" : "+x"(values));
+#endif
+    return values;
+}
+
 /* Return the values in one plane of what was loaded. Codes become levels centred on zero. */
 INLINE Floats decode(Ints loaded, int plane, int bits) {
     if (bits >= BFLOAT16) return (Floats)loaded;
@@ -237,14 +246,16 @@ INLINE void dot_step(int bits, int height, int tokens, const uint8_t *const *row
                      Floats sums[ROW_TILE][TOKEN_TILE]) {
     Ints loaded[ROW_TILE];
     UNROLL for (int r = 0; r < height; r++) loaded[r] = load(rows[r], at, bits);
-    UNROLL for (int plane = 0; plane < plane_count(bits); plane++)
-        UNROLL for (int r = 0; r < height; r++) {
-            Floats levels = (Floats)((Ints)decode(loaded[r], plane, bits) & mask);
-            UNROLL for (int t = 0; t < tokens; t++) {
-                Floats inputs = *(const Floats *)(x + t * stride + plane * length + at);
-                sums[r][t] = multiply_add(bits, levels, inputs, sums[r][t]);
-            }
+    UNROLL for (int plane = 0; plane < plane_count(bits); plane++) {
+        Floats levels[ROW_TILE];
+        UNROLL for (int r = 0; r < height; r++)
+            levels[r] = (Floats)((Ints)decode(loaded[r], plane, bits) & mask);
+        UNROLL for (int t = 0; t < tokens; t++) {
+            Floats inputs = load_once(x + t * stride + plane * length + at);
+            UNROLL for (int r = 0; r < height; r++)
+                sums[r][t] = multiply_add(bits, levels[r], inputs, sums[r][t]);
         }
+    }
 }
 
 /* Take the dot products of `tokens` tokens with `height` rows from `start`, but not past `stop`. */

@@ -48,8 +48,8 @@ def kernel_takes(x: Tensor) -> bool:
 
 
 @functools.cache
-def torch_multiplies_faster(dtype: torch.dtype) -> bool:
-    """Return whether torch's product of many tokens beats the kernel's, in this dtype.
+def torch_has_fast_product(dtype: torch.dtype) -> bool:
+    """Return whether torch multiplies many tokens faster than the kernel does, in this dtype.
 
     For float32 torch always has a tuned library. For bfloat16 it has one only on the processors
     that oneDNN supports, and elsewhere takes one dot product after another.
@@ -63,10 +63,10 @@ def torch_multiplies_faster(dtype: torch.dtype) -> bool:
 
 @functools.cache
 def is_tuned_here() -> bool:
-    """Return whether this is the kind of machine on which the kernel was timed against torch.
+    """Return whether the kernel has AVX2 or AVX-512, and all of torch's threads.
 
-    That is x86-64 with AVX2 or AVX-512, where the kernel can use all of torch's threads. Elsewhere
-    it takes only the deltas of a few tokens, which torch would have to unpack at every step.
+    Only those builds were timed against torch. The others take just the deltas, and leave even
+    those to torch where it has many tokens and a fast product.
     """
     has_threads = native.openmp_of_torch() is not None
     return has_threads and native.instruction_set() in native.INSTRUCTION_FLAGS
@@ -77,7 +77,10 @@ def most_tokens_for_centre(dtype: torch.dtype) -> float:
     """Return the number of tokens up to which the kernel multiplies by the centre as well."""
     if not is_tuned_here():
         return 0
-    return FEW_TOKENS if torch_multiplies_faster(dtype) else math.inf
+    if not torch_has_fast_product(dtype):
+        return math.inf
+    # torch's libraries are Intel's. The kernel is known to beat them only on AMD's processors.
+    return FEW_TOKENS if native.is_amd() else 0
 
 
 class DeltaStruct(ctypes.Structure):
@@ -214,7 +217,7 @@ class KernelLayer:
 
     def worth_unpacking(self, x: Tensor, coefficients: Tensor) -> list[int]:
         """Return the deltas that are so large, and have so many tokens, that torch is faster."""
-        if x.numel() < MANY_TOKENS * self.inputs or not torch_multiplies_faster(x.dtype):
+        if x.numel() < MANY_TOKENS * self.inputs or not torch_has_fast_product(x.dtype):
             return []
         segment_length = x.numel() // self.inputs // len(coefficients)
         segments = coefficients.count_nonzero(dim=0).tolist()

@@ -38,6 +38,15 @@ def has_avx512_bfloat16() -> bool:
 
 
 @functools.cache
+def is_amd() -> bool:
+    try:
+        with Path("/proc/cpuinfo").open("rb") as processors:
+            return b"AuthenticAMD" in processors.read(200)
+    except OSError:
+        return False
+
+
+@functools.cache
 def openmp_of_torch() -> list[c_void_p] | None:
     """Return the addresses of OPENMP_FUNCTIONS in the runtime that torch uses, if it has one.
 

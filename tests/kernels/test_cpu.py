@@ -137,7 +137,7 @@ def test_a_token_depends_on_neither_neighbours_nor_threads(set_threads, transpos
 )
 def test_many_tokens_are_multiplied_by_unpacked_deltas(routes, transposed, dtype, monkeypatch):
     monkeypatch.setattr(cpu, "most_tokens_for_centre", lambda dtype: 0)
-    monkeypatch.setattr(cpu, "torch_multiplies_faster", lambda dtype: True)
+    monkeypatch.setattr(cpu, "torch_has_fast_product", lambda dtype: True)
     monkeypatch.setattr(cpu, "is_tuned_here", lambda: True)
     experts = [("int4", 70), ("grid", 1), ("factors", 65), ("grid", 2), ("int4", 7)]
     layer, matrices = layer_of(experts, (135, 192), transposed)
@@ -159,20 +159,22 @@ def test_many_tokens_are_multiplied_by_unpacked_deltas(routes, transposed, dtype
 
 
 @pytest.mark.parametrize(
-    ("instructions", "has_openmp", "torch_is_faster", "expected"),
+    ("instructions", "is_amd", "has_openmp", "torch_is_faster", "expected"),
     [
-        ("AVX2", True, False, math.inf),
-        ("AVX512", True, True, cpu.FEW_TOKENS),
-        ("AVX512", False, True, 0),
-        ("DEFAULT", True, False, 0),
+        ("AVX2", False, True, False, math.inf),
+        ("AVX512", True, True, True, cpu.FEW_TOKENS),
+        ("AVX512", False, True, True, 0),
+        ("AVX512", True, False, True, 0),
+        ("DEFAULT", False, True, False, 0),
     ],
 )
 def test_the_centre_is_left_to_torch_where_the_kernel_is_not_known_to_be_faster(
-    instructions, has_openmp, torch_is_faster, expected, monkeypatch
+    instructions, is_amd, has_openmp, torch_is_faster, expected, monkeypatch
 ):
     monkeypatch.setattr(native, "instruction_set", lambda: instructions)
+    monkeypatch.setattr(native, "is_amd", lambda: is_amd)
     monkeypatch.setattr(native, "openmp_of_torch", lambda: [] if has_openmp else None)
-    monkeypatch.setattr(cpu, "torch_multiplies_faster", lambda dtype: torch_is_faster)
+    monkeypatch.setattr(cpu, "torch_has_fast_product", lambda dtype: torch_is_faster)
     monkeypatch.setattr(cpu, "is_tuned_here", cpu.is_tuned_here.__wrapped__)
     assert cpu.most_tokens_for_centre.__wrapped__(torch.bfloat16) == expected
 
