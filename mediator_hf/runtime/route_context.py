@@ -147,7 +147,7 @@ class BatchLayout:
 
         def compute() -> Tensor:
             rows = (blend.in_layer(layer) for blend in self.blends)
-            values = [row.get(expert, 0.0) for row in rows for expert in experts]
+            values: list[Any] = [row.get(expert, 0.0) for row in rows for expert in experts]
             if isinstance(values[0], Tensor):
                 table = torch.stack(values)
             else:

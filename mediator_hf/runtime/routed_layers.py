@@ -101,7 +101,7 @@ def add_product(y: Tensor, x: Tensor, product: Product, weights: ExpertWeights) 
     coefficients, shared, users, used = weights
     if shared is not None:
         y.add_(product.multiply(x), alpha=shared)
-    elif users is None or (product.factors and len(x) <= FEW_TOKENS):
+    elif users is None or used is None or (product.factors and len(x) <= FEW_TOKENS):
         segments = y.view(len(coefficients), -1)
         segments.addcmul_(product.multiply(x).reshape_as(segments), coefficients)
     else:
