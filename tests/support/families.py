@@ -16,6 +16,8 @@ IDS = torch.arange(40, 75).view(5, 7)
 MASK = (torch.arange(7) >= torch.tensor([0, 2, 0, 1, 0])[:, None]).long()
 STEPS = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "pad_token_id": 1}
 STEPS |= {"eos_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
+# An expert here changes every tensor, and so also any tower for images or sound.
+TEXT_ONLY = {"accept_loss": ["tower"]}
 LARGEST = 4_000_000
 # These go by the name of a field that holds a whole number. The first match counts.
 SIZES = {
@@ -201,7 +203,7 @@ def assert_passes_self_check(report):
 
 
 def merge_lossless(pool, out):
-    report = merge(base=pool.base, experts=pool.experts, recipe="lossless", out=out)
+    report = merge(base=pool.base, experts=pool.experts, recipe="lossless", out=out, **TEXT_ONLY)
     assert_passes_self_check(report)
 
 
@@ -218,7 +220,7 @@ def check_lossless(pool, out):
 
 def check_auto(pool, out):
     """Check that the merge equals its exported experts, and return their lowest fidelity."""
-    report = merge(**vars(pool), budget=1.5, calibration_tokens=128, out=out)
+    report = merge(**vars(pool), budget=1.5, calibration_tokens=128, out=out, **TEXT_ONLY)
     assert_passes_self_check(report)
     merged, stock = load(out, fast_kernels=False), {}
     for name in ("math", "qa"):
