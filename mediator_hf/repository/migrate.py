@@ -16,7 +16,7 @@ from torch import Tensor
 from mediator_hf.notes import Note
 from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
 from mediator_hf.runtime.errors import RepositoryError
-from mediator_hf.runtime.files import CONFIG, centre_files, check_shard_ids, content_id, read_json
+from mediator_hf.runtime.files import CONFIG, check_shard_ids, content_id, read_json
 from mediator_hf.runtime.loading import SET_ASIDE, Load, LoadedFromRepository
 
 EARLIER_FORMATS = (1, 2)
@@ -125,7 +125,7 @@ class LoadsEarlierFormats(LoadedFromRepository):
         if self._earlier_config() is None:
             super()._open_files(load, load_config)
             return
-        check_shard_ids(dict.fromkeys(load.centre_files), self.config.shard_ids)
+        check_shard_ids(dict.fromkeys(self.centre_files), self.config.shard_ids)
         self._keys_to_ignore_on_load_unexpected: set[str] = {
             *(self._keys_to_ignore_on_load_unexpected or ()),
             *(rf"^(backbone\.)?{name}\." for name in SET_ASIDE),
@@ -138,7 +138,7 @@ class LoadsEarlierFormats(LoadedFromRepository):
             yield from super()._stored_tensors()
             return
         ids = {expert_prefix(saved, expert.name): expert.id for expert in self.config.experts}
-        for path in centre_files(Path(self.source_folder or "")):
+        for path in self.centre_files:
             for key, tensor in load_file(path).items():
                 if (start := re.match(r"experts\.\d+\.", key)) and start[0] in ids:
                     yield f"experts.{ids[start[0]]}.{key[start.end() :]}", tensor

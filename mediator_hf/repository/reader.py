@@ -22,6 +22,7 @@ from mediator_hf.runtime.files import (
 )
 
 from .chat_templates import TEMPLATES_FILE
+from .damage import check_no_stopped_refresh
 from .migrate import is_earlier_format
 from .model import MediatorConfig, MediatorForCausalLM
 
@@ -67,6 +68,8 @@ class MergedRepository:
         self.name = str(model)
         with as_repository_error():
             self.source = MergedSource(**vars(locate(self.name, with_code)))
+        if not self.source.hub_id:
+            check_no_stopped_refresh(self.source.folder)
 
     def has(self, name: str) -> bool:
         return name in self.source.sizes

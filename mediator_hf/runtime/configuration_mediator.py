@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 import transformers
@@ -179,10 +179,6 @@ class MediatorConfig(PreTrainedConfig):
 
     def expert(self, name: str) -> ExpertRecord:
         return self.experts[self.expert_names.index(name)]
-
-    def change_expert(self, name: str, **fields: Any) -> None:
-        """Replace some fields of the record of the expert `name`."""
-        self.experts[self.expert_names.index(name)] = replace(self.expert(name), **fields)
 
     def _get_generation_parameters(self) -> dict[str, Any]:
         # Our top_k and temperature belong to the router, not to sampling.

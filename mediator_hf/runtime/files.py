@@ -87,18 +87,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return contents
 
 
-def centre_files(folder: Path) -> list[Path]:
-    """Return the files that transformers would load the centre from."""
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    if not any(folder.glob("model*.safetensors*")):
-        return []
-    index = read_json(folder / INDEX)
-    if "metadata" not in index or not isinstance(index.get("weight_map"), dict):
-        raise RepositoryError(f"The repository is damaged: {INDEX} lists no tensors.")
-    return [folder / name for name in sorted(set(index["weight_map"].values()))]
-
-
 def expert_and_router_files(config: Any) -> dict[str, str | None]:
     """Return the name of each weight file besides the centre's, with its expert's id.
 

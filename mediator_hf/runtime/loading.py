@@ -5,9 +5,10 @@ set aside meanwhile, and are then filled from their own files.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,17 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils.hub import cached_file, cached_files
 
 from .configuration_mediator import OLDEST_TRANSFORMERS, SETTINGS, MediatorConfig
-from .errors import MediatorError, OptionError, RepositoryError, VersionError
+from .errors import OptionError, RepositoryError, VersionError
 from .files import (
     CONFIG,
     EXPERT_SHARD,
     GENERATION_CONFIG,
+    INDEX,
     ROUTER_SHARD,
     SIDE_FILES,
-    centre_files,
     check_shard_ids,
     expert_and_router_files,
     read_json,
-    shard_metadata,
 )
 from .wrappers import check_quantizer
 
@@ -66,43 +66,13 @@ def reading_config(field: str) -> Iterator[None]:
         raise RepositoryError(f"config.json: {field} does not fit this model: {error!r}") from error
 
 
-def local_folder(source: Any, arguments: dict[str, Any]) -> Path:
-    """Return where a repository's files are on this machine. Nothing is downloaded."""
-    if Path(source).is_dir():
-        return Path(source, arguments.get("subfolder") or "").resolve()
-    location = {key: arguments.get(key) for key in ("cache_dir", "revision", "subfolder")}
-    with suppress(OSError, ValueError):
-        if found := cached_file(source, CONFIG, local_files_only=True, **location):
-            return Path(found).parent.resolve()
-    raise FileNotFoundError(f"{source} is neither a folder nor in the Hub cache.")
-
-
-@contextmanager
-def naming_damage(source: Any, arguments: dict[str, Any]) -> Iterator[None]:
-    """Find the file at fault if loading fails, since json and safetensors do not name it."""
-    try:
-        yield
-    except MediatorError:
-        raise
-    except Exception as error:
-        with suppress(FileNotFoundError):
-            folder = local_folder(source, arguments)
-            if (folder / GENERATION_CONFIG).exists():
-                read_json(folder / GENERATION_CONFIG)
-            for path in filter(Path.exists, centre_files(folder)):
-                shard_metadata(path)
-        if isinstance(error, OSError):
-            raise RepositoryError(str(error)) from error
-        raise
-
-
 def is_finite(tensor: Tensor) -> bool:
     # Unlike isfinite(), this makes nothing as large as the tensor.
     has_extremes = tensor.is_floating_point() and tensor.numel() and tensor.element_size() > 1
     return not has_extremes or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
 
 
-def centre_faults(backbone: nn.Module, files: list[Path]) -> dict[str, str]:
+def centre_faults(backbone: nn.Module, files: Sequence[Path]) -> dict[str, str]:
     """Return what is wrong with the centre's weights, by key, that transformers does not notice."""
     weights = dict(backbone.named_parameters("backbone"))
     hidden = {k for k, v in weights.items() if v.is_meta or type(v) is not nn.Parameter}
@@ -145,7 +115,6 @@ class Load(ExitStack):
     def __init__(self, arguments: dict[str, Any], deltas_on_host: bool | None) -> None:
         super().__init__()
         self.arguments, self.on_host = arguments, deltas_on_host
-        self.centre_files: list[Path] = []
         self.device_map: dict[str, Any] = {}
         self.delta_bytes = Counter[nn.Module]()
 
@@ -256,7 +225,9 @@ class LoadedFromRepository(PreTrainedModel):
 
     # Where the model was loaded from. Saving finds the tokenizer, card and licence there.
     source_folder: Path | None = None
-    # Why those could not all be downloaded, if they could not.
+    # The files there that hold the centre.
+    centre_files: Sequence[Path] = ()
+    # Why the side files could not all be downloaded, if they could not.
     download_failure: str | None = None
     # By an expert's id in memory, its id in `source_folder`, once a save there has changed that.
     stored_ids: dict[str, str] | None = None
@@ -283,10 +254,13 @@ class LoadedFromRepository(PreTrainedModel):
         # transformers would hand top_k and temperature to sampling as well.
         settings = {name: kwargs.pop(name) for name in SETTINGS if name in kwargs}
         kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        with naming_damage(source, kwargs), Load(kwargs, settings.get("deltas_on_host")) as load:
+        with Load(kwargs, settings.get("deltas_on_host")) as load:
             load.callback(LOADING.reset, LOADING.set(load))
-            model, info = super().from_pretrained(source, *args, **kwargs)
-        if not load.centre_files:
+            try:
+                model, info = super().from_pretrained(source, *args, **kwargs)
+            except JSONDecodeError as error:
+                raise RepositoryError(f"{INDEX} or a config is damaged: {error}") from error
+        if not model.centre_files:
             raise VersionError(
                 f"transformers {transformers.__version__} loads models in a way that this model's "
                 "code does not know. The repository is not damaged. Install transformers "
@@ -334,9 +308,9 @@ class LoadedFromRepository(PreTrainedModel):
     ) -> Any:
         """Run when a quantiser has replaced its layers, and accelerate has not yet hooked them."""
         # Loading an adapter comes here a second time.
-        if (load := LOADING.get()) and not load.centre_files:
-            load.centre_files = [Path(file) for file in checkpoint_files]
-            model.source_folder = load.centre_files[0].parent.resolve()
+        if (load := LOADING.get()) and not model.centre_files:
+            model.centre_files = [Path(file).absolute() for file in checkpoint_files]
+            model.source_folder = model.centre_files[0].parent.resolve()
             model._open_files(load, load_config)
             load.keep_device_map(load_config.device_map or {})
             model._install_routing()
@@ -350,7 +324,7 @@ class LoadedFromRepository(PreTrainedModel):
             raise RepositoryError(f"config.json has no router, although {ROUTER_SHARD} is there.")
         load.fetch(self, list(names))
         files = {self.source_folder / name: expert_id for name, expert_id in names.items()}
-        check_shard_ids(dict.fromkeys(load.centre_files) | files, self.config.shard_ids)
+        check_shard_ids(dict.fromkeys(self.centre_files) | files, self.config.shard_ids)
 
     def _stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the experts' and the router's tensors in `source_folder`, by state_dict() key."""
@@ -368,14 +342,16 @@ class LoadedFromRepository(PreTrainedModel):
         faults |= dict.fromkeys(info["unexpected_keys"], "is not part of this model")
         faults |= {key: wrong_shape(*shapes) for key, *shapes in info["mismatched_keys"]}
         refuse_faults(faults, self.config)
-        faults = centre_faults(self.backbone, load.centre_files) | self.experts.damage()
+        faults = centre_faults(self.backbone, self.centre_files) | self.experts.damage()
         if self.router is not None:
             faults |= self.router.damage()
         refuse_faults(faults, self.config)
 
     def _load_tokenizer(self, trust_remote_code: bool = False) -> Any:
-        # A model that was built from a config, and given its weights by hand, has no folder.
-        folder = self.source_folder or local_folder(self.config.name_or_path, {})
+        if (folder := self.source_folder) is None:
+            # The model was built from a config, and given its weights by hand.
+            found: Any = cached_file(self.config.name_or_path, CONFIG, local_files_only=True)
+            folder = Path(found).parent
         # Without this file, transformers may make up an empty tokenizer.
         read_json(folder / "tokenizer_config.json")
         try:

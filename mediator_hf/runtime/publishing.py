@@ -1,17 +1,19 @@
 """Push a merge to the Hub, where it replaces an older one, and keep restricted weights private."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import RepositoryNotFoundError
+from transformers.dynamic_module_utils import get_relative_imports
 
 from .errors import OutputError, RepositoryError
-from .files import CHECKSUMS, CONFIG, PICTURES, REPORT, WEIGHT_FILES, read_json
+from .files import CHECKSUMS, CONFIG, DESCRIPTION_FILES, ENTRY, REPORT, WEIGHT_FILES, read_json
 
 
 def restrictions(api: HfApi, inputs: Mapping[str, str]) -> list[str]:
@@ -48,20 +50,22 @@ def check_stays_private(
         raise OutputError(f"{' and '.join(restricted)}, but {repo_id} would be public. {advice}")
 
 
-def create_repository(source: Path | None, repo_id: str, private: bool | None, token: Any) -> str:
+def create_repository(source: Path | None, repo_id: str, token: Any, **options: Any) -> str:
     """Make sure of a repository that the merge in `source` may go to, and return its full name."""
     advice = (
         "Push to a private repository, or pass allow_private_inputs=True if you may publish "
         "those weights."
     )
-    check_stays_private(source, repo_id, private, token, advice)
-    return HfApi(token=token).create_repo(repo_id, private=private, exist_ok=True).repo_id
+    check_stays_private(source, repo_id, options.get("private"), token, advice)
+    # It refuses an unknown option, so a misspelt `private` publishes nothing.
+    return HfApi(token=token).create_repo(repo_id, exist_ok=True, **options).repo_id
 
 
-def check_coming_push(model: Any) -> None:
+def check_coming_push(model: Any) -> Any:
     """Stop a Trainer or a pipeline that is saving `model` in order to publish restricted weights.
 
     Each uploads the folder itself and tells the model nothing, so only the stack shows it.
+    Return the Trainer or the pipeline, if one is about to push.
     """
     advice = "Nothing was uploaded. Let a Trainer or a pipeline push only to a private one."
     frame = inspect.currentframe()
@@ -77,7 +81,8 @@ def check_coming_push(model: Any) -> None:
         else:
             continue
         check_stays_private(model.source_folder, repo_id, None, token, advice)
-        return
+        return caller
+    return None
 
 
 def listed_files(checksums: Path) -> set[str]:
@@ -88,17 +93,17 @@ def listed_files(checksums: Path) -> set[str]:
     return set()
 
 
-def earlier_files(api: HfApi, repo_id: str, revision: str | None, whole: bool) -> set[str]:
-    """Return the weights of an earlier save on the Hub, and with `whole` its other files too."""
-    info = api.model_info(repo_id, revision=revision)
-    present = {sibling.rfilename for sibling in info.siblings or ()}
+def earlier_files(present: Collection[str], path_of: Callable[[str], Any], whole: bool) -> set[str]:
+    """Return the weights and code that an earlier save left among the `present` files.
+
+    With `whole`, add its side files. `path_of(name)` gives the place of a file on this machine.
+    """
     found = {name for name in present for pattern in WEIGHT_FILES if fnmatchcase(name, pattern)}
-    if whole and REPORT in present:
-        found |= {*PICTURES}
-    if CHECKSUMS in present:
-        listed = listed_files(Path(api.hf_hub_download(repo_id, CHECKSUMS, revision=info.sha)))
-        found |= listed if whole else listed & {CHECKSUMS}
-    return found & present
+    if ENTRY in present:
+        found |= {f"{module}.py" for module in get_relative_imports(path_of(ENTRY))}
+    listed = listed_files(Path(path_of(CHECKSUMS))) if CHECKSUMS in present else set()
+    found |= {*listed, *DESCRIPTION_FILES} if whole and REPORT in present else listed & {CHECKSUMS}
+    return found.intersection(present)
 
 
 def upload(
@@ -111,7 +116,10 @@ def upload(
     operations: list[Any] = [CommitOperationAdd(name, folder / name) for name in sorted({*names})]
     # An adapter, which has no config.json, joins what the repository holds.
     if CONFIG in names:
-        stale = earlier_files(api, repo_id, revision, whole=REPORT in names) - {*names}
+        info = api.model_info(repo_id, revision=revision)
+        present = {sibling.rfilename for sibling in info.siblings or ()}
+        download = partial(api.hf_hub_download, repo_id, revision=info.sha)
+        stale = earlier_files(present, download, whole=REPORT in names) - {*names}
         operations += map(CommitOperationDelete, sorted(stale))
     options["commit_message"] = options.get("commit_message") or "Upload the merged model"
     return api.create_commit(repo_id, operations, **options)

@@ -19,7 +19,6 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from .errors import OptionError, OutputError
 from .files import (
     CARD,
-    CHECKSUMS,
     CONFIG,
     DESCRIPTION_FILES,
     ENTRY,
@@ -27,6 +26,7 @@ from .files import (
     GENERATION_CONFIG,
     ID_KEY,
     INDEX,
+    LICENCE_FILES,
     NO_DELTAS,
     PICTURES,
     REPORT,
@@ -35,14 +35,13 @@ from .files import (
     SIDE_FILES,
     WEIGHT_FILES,
     WEIGHTS,
-    centre_files,
     content_id,
     copy_files,
     find_files,
     shard_metadata,
 )
 from .loading import SET_ASIDE, LoadedFromRepository, centre_alone
-from .publishing import check_coming_push, create_repository, listed_files, upload
+from .publishing import check_coming_push, create_repository, earlier_files, upload
 
 QUANTIZED = "This copy is quantised, so no figure that was measured on the merge holds for it."
 CHANGED = (
@@ -53,7 +52,7 @@ NOTE_KINDS = {QUANTIZED: "quantized", CHANGED: "changed_weights"}
 MEASURED_SECTIONS = ("Warnings", "Layers", "Router")
 # The other fields of the router's report count where prompts went.
 ROUTER_DESCRIPTION = ("kind", "bytes", "encoder", "fallback", "examples")
-PUSH_OPTIONS = ("commit_message", "commit_description", "create_pr", "private", "revision", "token")
+COMMIT_OPTIONS = ("commit_message", "commit_description", "create_pr", "revision", "token")
 
 
 def card_without_figures(card: str, note: str) -> str:
@@ -138,27 +137,30 @@ class SavedAsRepository(LoadedFromRepository):
     ) -> Any:
         """Save a whole repository: the code, tokenizer, card, licence and recipe come along.
 
-        `max_shard_size` is for the centre. Each expert and the router have one file.
+        `max_shard_size` is for the centre. Each expert and the router have one file. As in
+        transformers, the `kwargs` of a push go to create_commit(), or else to create_repo().
         """
-        if kwargs.get("variant"):
-            raise OptionError("A merged model has no variants. Save it in a folder of its own.")
+        if kwargs.pop("variant", None) or kwargs.pop("distributed_checkpoint", False):
+            raise OptionError("A merged model has no variants and no distributed checkpoints.")
         folder = Path(save_directory)
         saves_here = getattr(self, "should_save_on_this_rank", bool)(is_main_process)
-        options = {name: kwargs.pop(name) for name in PUSH_OPTIONS if name in kwargs}
+        options = {name: kwargs.pop(name) for name in COMMIT_OPTIONS if name in kwargs}
+        formats = {name: kwargs.pop(name) for name in [*kwargs] if name.startswith("save_")}
         repo_id = kwargs.pop("repo_id", folder.name)
         if saves_here and push_to_hub:
             self._check_side_files("Nothing was pushed.")
             source = None if allow_private_inputs else self.source_folder
-            private, token = options.pop("private", None), options.get("token")
-            repo_id = create_repository(source, repo_id, private, token)
+            repo_id = create_repository(source, repo_id, options.get("token"), **kwargs)
         tensors = self.state_dict() | dict(state_dict or {}) if saves_here else {}
-        # This comes first, since saving may overwrite the weights that were loaded.
+        # These come first, since saving overwrites what they read.
         note = self._stale_note(tensors) if saves_here else None
+        present = find_files(["*", *SIDE_FILES], folder) if saves_here else []
+        earlier = earlier_files(present, folder.joinpath, whole=self._has_side_files)
         if state_dict is not None:
             state_dict = {k: v for k, v in state_dict.items() if k.split(".")[0] not in SET_ASIDE}
         with centre_alone(self):
             super().save_pretrained(
-                folder, is_main_process, state_dict, max_shard_size=max_shard_size, **kwargs
+                folder, is_main_process, state_dict, max_shard_size=max_shard_size, **formats
             )
         if not saves_here or not folder.is_dir():
             return None
@@ -169,19 +171,30 @@ class SavedAsRepository(LoadedFromRepository):
         if is_adapter:
             names += find_files(["adapter_*", GENERATION_CONFIG], folder)
         else:
-            names = self._finish_copy(folder, names)
+            names = self._finish_copy(folder, names, earlier)
         if push_to_hub:
             return upload(folder, names, repo_id, **options)
         self._check_side_files(f"The weights are saved in {folder}.")
-        return check_coming_push(self)
+        pusher = check_coming_push(self)
+        if getattr(getattr(pusher, "args", None), "push_to_hub", False):
+            # A Trainer uploads its output folder, to which it copies only a checkpoint's centre.
+            others = {*names} - {*find_files([CONFIG, WEIGHTS, SHARDS, INDEX], folder)}
+            copy_files(others, folder, Path(pusher.args.output_dir))
+        return None
 
-    def push_to_hub(self, repo_id: str, **kwargs: Any) -> Any:
+    def push_to_hub(self, repo_id: str, *, tags: Any = None, **kwargs: Any) -> Any:
         """Upload a whole repository in one commit. It takes the arguments of save_pretrained().
 
         A merge of a private or gated model goes public only with `allow_private_inputs=True`.
+        The merge's card keeps the tags that it has, so `tags` does nothing.
         """
         with tempfile.TemporaryDirectory() as folder:
             return self.save_pretrained(folder, push_to_hub=True, repo_id=repo_id, **kwargs)
+
+    @property
+    def _has_side_files(self) -> bool:
+        source = self.source_folder
+        return source is not None and (source / REPORT).exists() and not self.download_failure
 
     def _check_side_files(self, outcome: str) -> None:
         if self.download_failure:
@@ -196,17 +209,16 @@ class SavedAsRepository(LoadedFromRepository):
             return QUANTIZED
         if self.source_folder is None:
             return None
-        paths = centre_files(self.source_folder)
-        pairs = (pair for path in paths for pair in load_file(path).items())
+        pairs = (pair for path in self.centre_files for pair in load_file(path).items())
         centre = ((key, stored) for key, stored in pairs if key.startswith("backbone."))
         try:
             for key, stored in chain(centre, self._stored_tensors()):
                 # An offloaded tensor cannot have been trained.
                 if not tensors[key].is_meta and not torch.equal(tensors[key].cpu(), stored):
                     return CHANGED
-        except (KeyError, FileNotFoundError):
+        except (KeyError, OSError):
             return CHANGED
-        return None if paths else CHANGED
+        return None
 
     def _save_shards(self, folder: Path, tensors: Mapping[str, Tensor]) -> list[str]:
         """Add the experts, the router and the ids to the centre that transformers has saved.
@@ -214,14 +226,13 @@ class SavedAsRepository(LoadedFromRepository):
         Return the names of the weight files and the configs.
         """
         # transformers removes an earlier save's shards, but not its one file or its index.
-        names = find_files([SHARDS], folder) or [WEIGHTS]
+        centre = find_files([SHARDS], folder) or [WEIGHTS]
         config = copy.deepcopy(self.config)
         config.shard_ids = [
             save_shard(load_file(folder / name), folder, name, **shard_metadata(folder / name))
-            for name in names
+            for name in centre
         ]
-        if names != [WEIGHTS]:
-            names.append(INDEX)
+        names = [WEIGHTS] if centre == [WEIGHTS] else [*centre, INDEX]
         if self.router is not None:
             router = {key: tensors[f"router.{key}"] for key in self.router.state_dict()}
             config.shard_ids.append(save_shard(router, folder, ROUTER_SHARD))
@@ -240,7 +251,7 @@ class SavedAsRepository(LoadedFromRepository):
         for name in set(find_files(WEIGHT_FILES, folder)) - set(names):
             (folder / name).unlink()
         if folder.resolve() == self.source_folder:
-            self.stored_ids = ids
+            self.stored_ids, self.centre_files = ids, [self.source_folder / n for n in centre]
         return [*names, CONFIG, GENERATION_CONFIG]
 
     def _copy_side_files(self, folder: Path, note: str | None, repo_id: str | None) -> list[str]:
@@ -257,9 +268,11 @@ class SavedAsRepository(LoadedFromRepository):
             card.write_text(text.replace('"path/to/this-model"', f'"{repo_id}"'), encoding="utf-8")
         return [name for name in names if (folder / name).exists()]
 
-    def _finish_copy(self, folder: Path, names: list[str]) -> list[str]:
-        """Return `names` with those of the code. The installed package also writes checksums."""
-        if listed_files(folder / CHECKSUMS):
-            (folder / CHECKSUMS).unlink()
+    def _finish_copy(self, folder: Path, names: list[str], earlier: set[str]) -> list[str]:
+        """Delete the `earlier` files that this save has not written, and return all that it has."""
         code = get_relative_import_files(folder / ENTRY)
-        return [*names, ENTRY, *(Path(file).name for file in code)]
+        names = [*names, ENTRY, *(Path(file).name for file in code)]
+        # A licence may be the owner's.
+        for name in earlier - {*names, *find_files(LICENCE_FILES, folder)}:
+            (folder / name).unlink(missing_ok=True)
+        return names

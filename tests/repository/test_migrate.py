@@ -10,8 +10,9 @@ import paths
 import pytest
 import saved_models
 import stored
-from oracles import load
+from oracles import close, load
 from published import contents
+from safetensors.torch import load_file, save_file
 
 from mediator_hf import MediatorConfig, RepositoryError, add, inspect, refit, remove
 from mediator_hf.options import load_options
@@ -132,3 +133,14 @@ def test_what_another_version_of_transformers_saved(tmp_path):
         expected = saved / f"{recipe}.outputs.safetensors"
         saved_models.assert_same_outputs(saved / recipe, expected)
         run(sys.executable, "-c", WITH_SHIPPED_CODE, saved / recipe, expected, home=home)
+
+
+def test_a_variant_that_format_2_saved_opens(tmp_path):
+    source, weights = FORMATS[1] / "paper", shutil.ignore_patterns("*.safetensors*")
+    folder = shutil.copytree(source, tmp_path / "old", ignore=weights)
+    tensors = {k: v for path in source.glob("*.safetensors") for k, v in load_file(path).items()}
+    save_file(tensors, folder / "model.small.safetensors", {"format": "pt"})
+    model = load(folder, variant="small")
+    close(model.state_dict(), load(source).state_dict(), 0)
+    model.save_pretrained(tmp_path / "new")
+    assert inspect(tmp_path / "new").experts == inspect(source).experts

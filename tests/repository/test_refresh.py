@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import hub_stand_in
 import published
 import pytest
 import saved_models
 import stored
+from filelock import FileLock
 from paths import FORMATS
 from published import contents, outdated
 
@@ -141,3 +143,37 @@ def test_a_damaged_earlier_format_is_not_migrated(tmp_path):
     with pytest.raises(mediator_hf.RepositoryError, match=shard.name):
         mediator_hf.refresh(folder)
     assert contents(folder) == before
+
+
+@pytest.mark.parametrize("moves", [0, 12, -1])
+def test_a_stopped_migration_is_finished_by_the_next_refresh(tmp_path, monkeypatch, moves):
+    whole, stopped = (shutil.copytree(FORMATS / "1/paper", tmp_path / name) for name in "ab")
+    changed = mediator_hf.refresh(whole)
+    # All but the last, if it is negative.
+    allowed = iter(range(moves % len([*{*changed} & {*contents(whole)}, "checksums.json"])))
+
+    def replace(path, target):
+        if next(allowed, None) is None:
+            raise KeyboardInterrupt
+        path.rename(target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", replace)
+        mediator_hf.refresh(stopped)
+    with pytest.raises(mediator_hf.RepositoryError, match=r"run `mediator refresh` on it again"):
+        mediator_hf.inspect(stopped)
+    assert mediator_hf.refresh(stopped)
+    assert contents(stopped) == contents(whole)
+
+
+def test_a_refresh_respects_another_and_follows_no_link(tmp_path):
+    work = outdated(tmp_path / "old") / ".mediator-refresh"
+    (work / "plan").mkdir(parents=True)
+    with FileLock(work / "lock"), pytest.raises(mediator_hf.OutputError, match="another process"):
+        mediator_hf.refresh(work.parent)
+    assert mediator_hf.refresh(work.parent) and not work.exists()
+    (work / "ready").mkdir(parents=True)
+    (work / "ready" / "new").symlink_to(other := outdated(tmp_path / "other"))
+    with pytest.raises(mediator_hf.OutputError, match="holds a link"):
+        mediator_hf.refresh(work.parent)
+    assert (other / "handler.py").exists()

@@ -146,7 +146,7 @@ def stranger(tiny_merge, tmp_path_factory):
             # These have different routers, and transformers names their code by the folder's name.
             "paper": tiny_merge("paper"),
             "changed": shutil.copytree(source, home / "changed" / "merged"),
-            "saved": home / "saved",
+            "saved": shutil.copytree(source, home / "saved"),
             "private": published.crediting(home / "private" / "merged", "base"),
             "snippets": [snippet.replace("merged", n) for n in ("merged", "pushed", "refreshed")],
             "damaged": damaged_copies(source, home) | {"model.safetensors and config": "me/mixed"},
@@ -219,6 +219,11 @@ def test_a_strangers_changed_copy_has_no_stale_figures_or_checksums(stranger):
     assert not (folder / "checksums.json").exists() and not list(folder.glob("*.png"))
     report = mediator_hf.inspect(folder, verify=True)
     assert report.find("changed_weights") and report.experts[0].fidelity is None
+
+
+def test_a_strangers_save_leaves_nothing_of_an_earlier_merge(stranger):
+    saved, source = (published.contents(stranger.job[name]) for name in ("saved", "paper"))
+    assert saved.keys() == source.keys() - {"checksums.json"}
 
 
 def test_a_strangers_copy_is_ours_to_replace_and_its_ids_show_damage(stranger, tmp_path):

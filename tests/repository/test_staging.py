@@ -159,7 +159,7 @@ def test_sigterm_gives_one_line_and_leaves_nothing(out, verb, monkeypatch, capsy
         return terminate
 
     source = published.merged()
-    monkeypatch.setattr(staging, "_flush", terminating(staging._flush))
+    monkeypatch.setattr(staging, "flush", terminating(staging.flush))
     monkeypatch.setattr(staging, "_discard", terminating(staging._discard))
     capsys.readouterr()
     assert main([*verb, str(source), f"--out={out}", "--overwrite"]) == 143

@@ -21,6 +21,7 @@ from transformers import (
 )
 
 import mediator_hf
+from mediator_hf.repository.storage.checksums import write_checksums
 from mediator_hf.runtime import loading
 
 
@@ -178,3 +179,41 @@ def test_a_model_replaces_an_older_merge_in_one_commit(hub, revision):
         assert files.keys() == {*listed, "checksums.json", "notes.txt"}
         assert len(repository.commits) == commits + 1
         close(load("me/merged", revision=revision).state_dict(), model.state_dict(), 0)
+
+
+def test_a_misspelt_option_publishes_nothing(hub, tmp_path):
+    model = load(published.merged())
+    with pytest.raises(TypeError, match="privat"):
+        model.push_to_hub("new", privat=True)
+    assert not hub.repositories
+    model.push_to_hub("new", private=True, tags=["merge"], commit_message="First")
+    model.save_pretrained(tmp_path / "other", push_to_hub=True, visibility="private")
+    assert [repository.private for repository in hub.repositories.values()] == [True, True]
+
+
+def test_a_trainers_commits_during_training_are_whole(hub, tmp_path):
+    options = {"max_steps": 1, "save_steps": 1, "use_cpu": True, "report_to": []}
+    arguments = TrainingArguments(tmp_path / "tuned", push_to_hub=True, **options)
+    rows = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}]
+    trainer = Trainer(load(published.merged()), arguments, train_dataset=rows)
+    trainer.train()
+    assert mediator_hf.inspect("me/tuned", verify=True).find("changed_weights")
+    close(load("me/tuned").state_dict(), trainer.model.state_dict(), 0)
+
+
+def test_nothing_of_another_merge_survives_a_save_or_a_push_over_it(hub, tmp_path):
+    older = shutil.copytree(published.merged("paper"), tmp_path / "older")
+    written = {"tokenizer.json": "{}", "added_tokens.json": "{}", "LICENSE-of-qa": "Terms"}
+    for name, text in written.items():
+        (older / name).write_text(text)
+    write_checksums(older, published.contents(older))
+    (older / "handler.py").write_text("# mine")
+    # Here only the entry file lists the code, as in a copy that a repository's own code pushed.
+    hub.add("me/merged", published.merged("paper"))
+    del hub.repositories["me/merged"].files["checksums.json"]
+    load(published.merged()).save_pretrained(older, push_to_hub=True, repo_id="me/merged")
+    expected, pushed = published.contents(published.merged()), hub.repositories["me/merged"].files
+    assert (
+        pushed.keys() == expected.keys() and pushed["tokenizer.json"] == expected["tokenizer.json"]
+    )
+    assert published.contents(older).keys() == {*expected, "handler.py"}

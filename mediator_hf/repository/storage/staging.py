@@ -177,7 +177,7 @@ def share_weights(folder: Path) -> None:
             path.chmod(folder.stat().st_mode & 0o666)
 
 
-def _flush(folder: Path) -> None:
+def flush(folder: Path) -> None:
     """Get the files onto the disk. Some file systems report a full disk only now."""
     for path in folder.rglob("*"):
         if path.is_file() and os.access(path, os.W_OK):
@@ -275,7 +275,7 @@ def staged(out: str | Path, overwrite: bool = False, key: str | None = None) -> 
             share_weights(work / "new")
             files = (path for path in (work / "new").rglob("*") if path.is_file())
             write_checksums(work / "new", [f.relative_to(work / "new").as_posix() for f in files])
-            _flush(work / "new")
+            flush(work / "new")
             _check_replaceable(out, overwrite)
             if out.exists():
                 out.rename(work / "old")

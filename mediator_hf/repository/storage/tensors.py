@@ -21,9 +21,9 @@ from mediator_hf.checkpoints.weights.tensor_files import TensorFiles
 from mediator_hf.options import BASE_NAME
 from mediator_hf.repository import migrate
 from mediator_hf.repository.chat_templates import default_template
+from mediator_hf.repository.model import MediatorConfig
 from mediator_hf.repository.reader import CARRIED_FILES, MergedRepository
 from mediator_hf.repository.report.report import RECIPE_FILE, REPORT_FILE, Report
-from mediator_hf.runtime.configuration_mediator import MediatorConfig
 from mediator_hf.runtime.deltas import Delta, blended
 from mediator_hf.runtime.errors import RepositoryError
 from mediator_hf.runtime.files import (
