@@ -34,6 +34,9 @@ class MediatorConfig(configuration_mediator.MediatorConfig):
         config.check_layout()
         return result
 
+    def expert(self, name: str) -> configuration_mediator.ExpertRecord:
+        return self.experts[self.expert_names.index(name)]
+
     def change_expert(self, name: str, **fields: Any) -> None:
         """Replace some fields of the record of the expert `name`."""
         self.experts[self.expert_names.index(name)] = replace(self.expert(name), **fields)

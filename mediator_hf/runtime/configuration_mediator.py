@@ -177,9 +177,6 @@ class MediatorConfig(PreTrainedConfig):
     def expert_names(self) -> list[str]:
         return [expert.name for expert in self.experts]
 
-    def expert(self, name: str) -> ExpertRecord:
-        return self.experts[self.expert_names.index(name)]
-
     def _get_generation_parameters(self) -> dict[str, Any]:
         # Our top_k and temperature belong to the router, not to sampling.
         return {}

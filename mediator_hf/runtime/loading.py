@@ -319,11 +319,11 @@ class LoadedFromRepository(PreTrainedModel):
 
     def _open_files(self, load: Load, load_config: Any) -> None:
         """Download the experts' and the router's files, and check that all belong together."""
-        names = expert_and_router_files(self.config)
-        if ROUTER_SHARD not in names and (self.source_folder / ROUTER_SHARD).exists():
+        folder, names = self.centre_files[0].parent, expert_and_router_files(self.config)
+        if ROUTER_SHARD not in names and (folder / ROUTER_SHARD).exists():
             raise RepositoryError(f"config.json has no router, although {ROUTER_SHARD} is there.")
         load.fetch(self, list(names))
-        files = {self.source_folder / name: expert_id for name, expert_id in names.items()}
+        files = {folder / name: expert_id for name, expert_id in names.items()}
         check_shard_ids(dict.fromkeys(self.centre_files) | files, self.config.shard_ids)
 
     def _stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -333,7 +333,7 @@ class LoadedFromRepository(PreTrainedModel):
             if expert_id:
                 prefix = f"experts.{expert_id}."
                 name = EXPERT_SHARD.format((self.stored_ids or {}).get(expert_id, expert_id))
-            for key, tensor in load_state_dict(str(self.source_folder / name)).items():
+            for key, tensor in load_state_dict(str(self.centre_files[0].with_name(name))).items():
                 yield prefix + key, tensor
 
     def _fill_and_check(self, load: Load, info: dict[str, Any]) -> None:

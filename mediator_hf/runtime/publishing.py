@@ -99,7 +99,7 @@ def earlier_files(present: Collection[str], path_of: Callable[[str], Any], whole
     With `whole`, add its side files. `path_of(name)` gives the place of a file on this machine.
     """
     found = {name for name in present for pattern in WEIGHT_FILES if fnmatchcase(name, pattern)}
-    if ENTRY in present:
+    if ENTRY in present and REPORT in present:
         found |= {f"{module}.py" for module in get_relative_imports(path_of(ENTRY))}
     listed = listed_files(Path(path_of(CHECKSUMS))) if CHECKSUMS in present else set()
     found |= {*listed, *DESCRIPTION_FILES} if whole and REPORT in present else listed & {CHECKSUMS}

@@ -251,7 +251,7 @@ class SavedAsRepository(LoadedFromRepository):
         for name in set(find_files(WEIGHT_FILES, folder)) - set(names):
             (folder / name).unlink()
         if folder.resolve() == self.source_folder:
-            self.stored_ids, self.centre_files = ids, [self.source_folder / n for n in centre]
+            self.stored_ids, self.centre_files = ids, [folder.resolve() / name for name in centre]
         return [*names, CONFIG, GENERATION_CONFIG]
 
     def _copy_side_files(self, folder: Path, note: str | None, repo_id: str | None) -> list[str]:

@@ -107,7 +107,7 @@ def test_a_hopeless_push_stops_before_the_inputs_are_read(
 def test_a_private_push_never_lands_in_a_public_repository(hub):
     hub.add("me/open", published.merged())
     with pytest.raises(mediator_hf.OutputError, match="exists and is public"):
-        push_folder(published.merged("paper"), "me/open", private=True)
+        push_folder(published.merged(), "me/open", private=True)
     assert not hub.blobs
 
 

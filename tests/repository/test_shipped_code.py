@@ -104,6 +104,11 @@ def damaged_copies(source, home):
     """Return copies of a merge by the text that their refusal must hold."""
     expert, other = (stored.expert_file(source, name).name for name in ("math", "code"))
     config = stored.read_config(source)
+
+    def cut_index(folder):
+        (folder / "model.safetensors").unlink()
+        (folder / "model.safetensors.index.json").write_text("{")
+
     damage = {
         f"{expert} is missing": lambda folder: (folder / expert).unlink(),
         "router.safetensors is truncated": lambda folder: (
@@ -111,6 +116,7 @@ def damaged_copies(source, home):
         ).write_bytes(b"cut"),
         f"{expert} and config.json": lambda folder: shutil.copy(folder / other, folder / expert),
     }
+    damage["index.json or a config"] = cut_index
     for version in (2, 4):
         text = json.dumps(config | {"format_version": version})
         damage[f"format version {version}"] = lambda folder, text=text: (
@@ -204,7 +210,7 @@ def test_a_stranger_runs_an_earlier_format_once_it_is_refreshed(stranger):
 
 
 def test_a_stranger_is_told_which_file_is_at_fault(stranger):
-    assert len(stranger.refusals) == 6
+    assert len(stranger.refusals) == 7
     for cause, refusal in stranger.refusals.items():
         assert cause in refusal
 

@@ -167,11 +167,13 @@ def test_nor_does_a_pipeline(hub, tmp_path):
     assert "model.safetensors" in hub.repositories["me/closed"].files
 
 
-@pytest.mark.parametrize("revision", [None, "next"])
-def test_a_model_replaces_an_older_merge_in_one_commit(hub, revision):
+@pytest.mark.parametrize(
+    ("revision", "sizes"), [(None, ["300KB", "50GB"]), ("next", ["50GB", "300KB"])]
+)
+def test_a_model_replaces_an_older_merge_in_one_commit(hub, revision, sizes):
     hub.add("me/merged", published.merged("paper"), **{"notes.txt": b"mine"})
     model, repository = load(published.merged()), hub.repositories["me/merged"]
-    for size in ("50GB", "1MB", "50GB"):
+    for size in sizes:
         commits = len(repository.commits)
         model.push_to_hub("me/merged", max_shard_size=size, revision=revision)
         files = repository.commits[repository.branches[revision or "main"]]

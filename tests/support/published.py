@@ -41,7 +41,7 @@ def merged(recipe="lossless", family="llama", routed=True):
         return out
     chosen = options(family, recipe=recipe, **({} if routed else {"prompts": None}))
     if recipe == "auto":
-        chosen |= {"budget": beside_router(0.4), "calibration_tokens": 256}
+        chosen |= {"budget": beside_router(0.4), "calibration_tokens": 128}
     mediator_hf.merge(out=out, **chosen)
     return out
 

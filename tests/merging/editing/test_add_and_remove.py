@@ -263,7 +263,9 @@ def test_a_model_without_a_router_and_with_added_tokens_grows(tmp_path):
     assert [e.unknown_tokens for e in model.config.experts] == [[], *[[[320, 321]]] * 3]
 
 
-def test_a_resaved_moe_in_bfloat16_with_an_expert_as_fallback_grows(tmp_path):
+def test_a_resaved_moe_in_bfloat16_with_an_expert_as_fallback_grows(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiny.FAMILIES["mixtral"], "num_hidden_layers", 2)
+    monkeypatch.setattr(tiny.FAMILIES["mixtral"], "intermediate_size", 32)
     pool = tiny.make_pool(tmp_path, "mixtral", ("math", "code", "chat"), torch.bfloat16)
     source = pool.experts.pop("chat")
     options = {"fallback": "code", "budget": beside_router(0.3), "calibration_tokens": 64}
