@@ -18,12 +18,13 @@ from mediator_hf.runtime.routes import Route
 
 
 def routed_weights(model: MediatorForCausalLM, route: Route | None) -> dict[str, Tensor]:
-    """Return the stock state dict under a route of one row, less the aliases of tied tensors."""
+    """Return the stock state dict, less the aliases of tied tensors, under a route whose
+    coefficients are shaped [1, experts]."""
     backbone, aliases = model.backbone, tied_names(model.backbone)
     weights = {
         name: tensor for name, tensor in backbone.state_dict().items() if name not in aliases
     }
-    coefficients = route.weights[0].tolist() if route else []
+    coefficients = route.coefficients[0].tolist() if route else []
     blend = [(expert, value) for expert, value in enumerate(coefficients) if value]
     for index, name in enumerate(model.config.tensor_names):
         if parts := model.experts.parts(blend, str(index)):

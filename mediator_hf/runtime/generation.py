@@ -15,10 +15,10 @@ from .inputs import are_token_ids, check_inputs, unpadded
 from .kv_cache import Stamp, cache_in, empty, length_of, read_stamp, tokens_so_far, write_stamp
 from .preparation import Arguments, Request, context_length, prepare_request, token_list
 from .routes import Route, RouteRequest, resolve_route
-from .row_settings import rare_settings, sampling_settings, stopping_settings
+from .row_settings import sampling_settings, stopping_settings, whole_batch_settings
 
 # These follow the caller's own tokens one for one, so a prompt that has them keeps its form.
-PER_TOKEN = ("position_ids", "cache_position", "inputs_embeds")
+TIED_TO_TOKENS = ("position_ids", "cache_position", "inputs_embeds")
 
 
 def prompts_in(arguments: Arguments) -> Any:
@@ -38,8 +38,23 @@ def padding_mask(arguments: Arguments) -> Any:
     return None if int(padding) in token_list(arguments["eos_token_id"]) else prompts != padding
 
 
+def batch_arguments(requests: list[Request], arguments: Arguments, device: Any) -> Arguments:
+    """Return the arguments under which the stock generate() follows each row's request."""
+    arguments = arguments.updated(whole_batch_settings(requests))
+    ids, mask, starts = prompts_in(arguments), padding_mask(arguments), [0] * len(requests)
+    if not are_token_ids(ids):
+        # Embeddings take no place in the sequence, and a start token takes one.
+        ids = torch.zeros(1, int(ids is None), device=device)
+    elif getattr(mask, "ndim", 0) == 2 and arguments["inputs_embeds"] is None:
+        starts = mask.long().argmax(1).tolist()
+    arguments = arguments.updated(stopping_settings(requests, arguments, ids))
+    # Compiled graphs cannot see the route's context variable.
+    settings = sampling_settings(requests, arguments, starts) | {"disable_compile": True}
+    return arguments.updated(settings)
+
+
 class RestoringStreamer:
-    """Passes tokens on to a streamer. The first that it is sent are the prompts."""
+    """Shows a streamer the caller's prompts. generate() sends it the prompts before any token."""
 
     def __init__(self, streamer: Any, restored: Callable[[Tensor], Tensor]) -> None:
         self.streamer, self.restored, self.started = streamer, restored, False
@@ -52,8 +67,8 @@ class RestoringStreamer:
         return getattr(self.streamer, name)
 
 
-class Reformatted:
-    """Prompts in their experts' forms. The model reads `ids`, but the caller sees only `given`."""
+class ReformattedPrompts:
+    """The model reads `ids`, in the experts' forms, while the caller sees only the ids `given`."""
 
     def __init__(self, given: Tensor, rows: list[Any], padding: int) -> None:
         width, self.given = max(map(len, rows)), given
@@ -71,9 +86,9 @@ class Reformatted:
         given = {name: value for name, value in arguments.given.items() if name not in replaced}
         given |= {"input_ids": self.ids, "attention_mask": self.mask}
         if criteria := given.get("stopping_criteria"):
-            given["stopping_criteria"] = StoppingCriteriaList(map(self._on_given, criteria))
+            given["stopping_criteria"] = StoppingCriteriaList(map(self._restoring, criteria))
         if steps := given.get("logits_processor"):
-            given["logits_processor"] = LogitsProcessorList(map(self._on_given, steps))
+            given["logits_processor"] = LogitsProcessorList(map(self._restoring, steps))
         if allowed := given.get("prefix_allowed_tokens_fn"):
             given["prefix_allowed_tokens_fn"] = lambda row, ids: allowed(
                 row, torch.cat([self.given[row].to(ids), ids[self.ids.shape[1] :]])
@@ -82,7 +97,7 @@ class Reformatted:
             given["streamer"] = RestoringStreamer(given["streamer"], self.restored)
         return replace(arguments, given=given).updated(self._limits(arguments, context))
 
-    def _on_given(self, callback: Any) -> Callable[..., Any]:
+    def _restoring(self, callback: Any) -> Callable[..., Any]:
         def call(input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Any:
             return callback(self.restored(input_ids), scores)
 
@@ -117,14 +132,19 @@ class GenerateCall:
         self.stamp = read_stamp(self.cache)
         # A draft model goes on from the tokens that its main model has, as they are.
         self.is_draft = bool(self.arguments["is_assistant"])
-        self.is_whole = not self.is_draft and self._has_whole_prompts()
+        self.has_whole_text = not self.is_draft and self._has_whole_text()
 
+    @torch.no_grad()
     def run(self, requested: RouteRequest | None) -> Any:
         route = self._route(requested)
         requests, reformatted = self._prepare(route)
-        arguments = self._batch_arguments(requests, reformatted)
+        arguments = self.arguments
+        if reformatted:
+            arguments = reformatted.applied_to(arguments, context_length(self.model.config))
+        # An expert's min_length counts from its form of the prompt, so this step comes second.
+        arguments = batch_arguments(requests, arguments, self.model.device)
         route = route.repeated(sequences_per_prompt(arguments))
-        if self.is_whole and self._is_stale(route, prompts_in(arguments), bool(reformatted)):
+        if self.has_whole_text and self._is_stale(route, prompts_in(arguments), bool(reformatted)):
             empty(self.cache)
         forced = requested is not None or bool(self.stamp and self.stamp.forced)
         stamp = Stamp(route, forced, bool(reformatted))
@@ -138,11 +158,10 @@ class GenerateCall:
             # Beam search pads with -1 when the rows share no end token.
             read.masked_fill_(read == -1, int(arguments["pad_token_id"]))
         returned = reformatted.restored(read) if reformatted else read
-        if self.is_whole:
-            stamp = replace(stamp, returned=returned.tolist(), read=read.tolist())
+        if self.has_whole_text:
             # The rows that beam search returns are not those of its cache.
-            if not reformatted and (arguments["num_beams"] or 1) == 1:
-                stamp = replace(stamp, tokens=read.to("cpu", copy=True))
+            tokens = None if (arguments["num_beams"] or 1) > 1 else read.to("cpu", copy=True)
+            stamp = replace(stamp, tokens=tokens, returned=returned.tolist())
         if isinstance(output, Tensor):
             write_stamp(self.cache, stamp)
             return returned
@@ -150,13 +169,13 @@ class GenerateCall:
         output.sequences = returned
         return output
 
-    def _has_whole_prompts(self) -> bool:
+    def _has_whole_text(self) -> bool:
         """Return whether the prompts are ids from the start, not only those the cache lacks."""
         if not are_token_ids(self.prompts) or self.stamp is None:
             return are_token_ids(self.prompts)
         width = self.prompts.shape[1]
         if not isinstance(self.mask, Tensor) or not self.mask[:, width:].any():
-            was_generated = self.stamp.reformatted or self.stamp.read is not None
+            was_generated = self.stamp.reformatted or self.stamp.returned is not None
             return was_generated or width > (length_of(self.cache) or 0)
         if self.stamp.reformatted:
             raise RouteError(
@@ -174,10 +193,14 @@ class GenerateCall:
         check_inputs(prompts)
         if requested is not None:
             return resolve_route(requested, config, len(prompts))
-        if stamp and (stamp.forced or not self.is_whole or prompts.tolist() == stamp.returned):
+        is_whole = self.has_whole_text
+        if stamp and (stamp.forced or not is_whole or prompts.tolist() == stamp.returned):
             repeats = sequences_per_prompt(self.arguments)
-            kept = stamp.route_of(list(config.expert_names), len(prompts) * repeats)
-            if not (stamp.forced or self.is_whole or self.is_draft or prompts.shape[1] == 1):
+            if stamp.route and len(stamp.returned or ()) == len(prompts):
+                # The experts' own settings may have given the last call its beams.
+                repeats = max(1, len(stamp.route) // len(prompts))
+            kept = stamp.route_of(config.expert_names, len(prompts) * repeats)
+            if not (stamp.forced or is_whole or self.is_draft or prompts.shape[1] == 1):
                 self._check_new_tokens(stamp)
             return kept.select(range(0, len(kept), repeats))
         if prompts.is_floating_point():
@@ -196,12 +219,12 @@ class GenerateCall:
                 "conversation, not only its new tokens, or pass route=."
             )
 
-    def _prepare(self, route: Route) -> tuple[list[Request], Reformatted | None]:
+    def _prepare(self, route: Route) -> tuple[list[Request], ReformattedPrompts | None]:
         """Return each row's request, and the prompts in their new forms if any has changed."""
         arguments, mask = self.arguments, padding_mask(self.arguments)
-        is_plain_text = self.is_whole and all(arguments[name] is None for name in PER_TOKEN)
+        may_reformat = self.has_whole_text and all(arguments[n] is None for n in TIED_TO_TOKENS)
         rows = [route.select([row]) for row in range(len(route))]
-        if not is_plain_text or (mask is not None and getattr(mask, "ndim", None) != 2):
+        if not may_reformat or (mask is not None and getattr(mask, "ndim", None) != 2):
             return [prepare_request(self.model, row, arguments) for row in rows], None
         given = unpadded(self.prompts, mask)
         requests = [
@@ -211,22 +234,7 @@ class GenerateCall:
         if (prompts := [request.prompt for request in requests]) == given:
             return requests, None
         padding = max(arguments.defaults.pad_token_id or 0, 0)
-        return requests, Reformatted(self.prompts, prompts, padding)
-
-    def _batch_arguments(self, requests: list[Request], forms: Reformatted | None) -> Arguments:
-        arguments = self.arguments.updated(rare_settings(requests))
-        if forms:
-            arguments = forms.applied_to(arguments, context_length(self.model.config))
-        ids, mask, starts = prompts_in(arguments), padding_mask(arguments), [0] * len(requests)
-        if not are_token_ids(ids):
-            # Embeddings take no place in the sequence, and a start token takes one.
-            ids = torch.zeros(1, int(ids is None), device=self.model.device)
-        elif getattr(mask, "ndim", 0) == 2 and arguments["inputs_embeds"] is None:
-            starts = mask.long().argmax(1).tolist()
-        arguments = arguments.updated(stopping_settings(requests, arguments, ids))
-        # Compiled graphs cannot see the route's context variable.
-        settings = sampling_settings(requests, arguments, starts) | {"disable_compile": True}
-        return arguments.updated(settings)
+        return requests, ReformattedPrompts(self.prompts, prompts, padding)
 
     def _is_stale(self, route: Route, ids: Tensor, reformatted: bool) -> bool:
         """Return whether the cache holds anything but the start of `ids`, read on this route."""
@@ -234,10 +242,11 @@ class GenerateCall:
             return False
         if stamp.has_other_route(route):
             return True
-        if stamp.read is None:
+        if stamp.returned is None:
             # As in transformers, a caller who filled the cache by hand vouches for its tokens.
             return stamp.reformatted or reformatted
+        if stamp.tokens is None:
+            return True
         # generate() has read all but the last token that it wrote.
-        length = length_of(self.cache) or len(stamp.read[0]) - 1
-        held = [row[:length] for row in stamp.read]
-        return length >= ids.shape[1] or held != ids[:, :length].tolist()
+        length = length_of(self.cache) or stamp.tokens.shape[1] - 1
+        return length >= ids.shape[1] or not stamp.tokens[:, :length].equal(ids[:, :length].cpu())

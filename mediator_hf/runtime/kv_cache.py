@@ -1,7 +1,6 @@
 """Stamp a KV cache with the route and the tokens that filled it, since it is valid for no other."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,24 +13,19 @@ from .inputs import are_token_ids
 from .routes import TOLERANCE, Route
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
-ROW_METHODS: dict[str, Callable[[Tensor, Any], Tensor]] = {
-    "reorder_cache": lambda rows, indices: rows[torch.as_tensor(indices).cpu()],
-    "batch_select_indices": lambda rows, indices: rows[torch.as_tensor(indices).cpu()],
-    "batch_repeat_interleave": lambda rows, repeats: rows.repeat_interleave(repeats),
-}
+ROW_METHODS = ("reorder_cache", "batch_select_indices", "batch_repeat_interleave")
 
 
 @dataclass(frozen=True)
 class Stamp:
-    """How a cache was filled. In `route` and `tokens`, one row stands for any number of equal ones.
+    """A stamp says how a cache was filled. One row of `route` or `tokens` may stand for them all.
 
     Attributes:
         route: It is None for a cache that another model filled.
         forced: A caller chose the route, so later calls keep it.
         reformatted: The prompts were put into their experts' forms.
-        tokens: The caller's ids [rows, tokens], starting with those in the cache, if known.
-        returned: The sequences that generate() gave back.
-        read: The same sequences as the model read them, with their prompts reformatted.
+        tokens: The model's input ids [rows, tokens], starting with those in the cache, if known.
+        returned: The sequences that generate() gave back, with the prompts as the caller gave them.
     """
 
     route: Route | None = None
@@ -39,7 +33,6 @@ class Stamp:
     reformatted: bool = False
     tokens: Tensor | None = None
     returned: list[list[int]] | None = None
-    read: list[list[int]] | None = None
 
     def route_of(self, names: list[str], rows: int) -> Route:
         """Return the route for a call of `rows` rows on a model of the experts `names`."""
@@ -90,10 +83,12 @@ def write_stamp(cache: Any, stamp: Stamp) -> None:
     # A bare list of states cannot carry one.
     if not hasattr(cache, "__dict__") or (route := stamp.route) is None:
         return
-    if len({route.key(row) for row in range(len(route))}) == 1:
+    # Equal rows still have gradients of their own.
+    keys = {route.key(row) for row in range(len(route))}
+    if len(keys) == 1 and not route.coefficients.requires_grad:
         route = route.select([0])
     # Plain values, so that a pickled cache does not need this module.
-    plain = route.names, route.coefficients.detach(), route.lead_experts
+    plain = route.names, route.coefficients, route.lead_experts
     cache.mediator_stamp = vars(stamp) | {"route": plain}
     rows_differ = len(route) > 1 or (stamp.tokens is not None and len(stamp.tokens) > 1)
     if rows_differ and not hasattr(cache, "stock_class"):
@@ -108,22 +103,19 @@ def row_tracking_class(stock: type) -> type:
     Bound methods on the instance would form a cycle, and keep the cache's memory alive.
     """
 
-    def tracking(method: str) -> Callable[..., None]:
-        def move_rows(cache: Any, *args: Any, **kwargs: Any) -> None:
-            getattr(stock, method)(cache, *args, **kwargs)
-            if (stamp := read_stamp(cache)) is None or stamp.route is None:
-                return
-            move, (argument,) = ROW_METHODS[method], (*args, *kwargs.values())
-            route, tokens = stamp.route, stamp.tokens
-            if len(route) > 1:
-                route = route.select(move(torch.arange(len(route)), argument).tolist())
-            if tokens is not None and len(tokens) > 1:
-                tokens = tokens[move(torch.arange(len(tokens)), argument)]
-            write_stamp(cache, replace(stamp, route=route, tokens=tokens))
+    def move_rows(cache: Any, method: str, *args: Any, **kwargs: Any) -> None:
+        getattr(stock, method)(cache, *args, **kwargs)
+        if (stamp := read_stamp(cache)) is None or (route := stamp.route) is None:
+            return
+        argument, tokens = torch.as_tensor(*args, *kwargs.values()).cpu(), stamp.tokens
+        move: Any = Tensor.repeat_interleave if "repeat" in method else Tensor.__getitem__
+        if len(route) > 1:
+            route = route.select(move(torch.arange(len(route)), argument).tolist())
+        if tokens is not None and len(tokens) > 1:
+            tokens = tokens[move(torch.arange(len(tokens)), argument)]
+        write_stamp(cache, replace(stamp, route=route, tokens=tokens))
 
-        return move_rows
-
-    methods: dict[str, Any] = {method: tracking(method) for method in ROW_METHODS}
+    methods: dict[str, Any] = {n: functools.partialmethod(move_rows, n) for n in ROW_METHODS}
     methods["__reduce__"] = lambda cache: (blank_cache, (stock,), vars(cache))
     return type(stock.__name__, (stock,), methods | {"stock_class": stock})
 
@@ -133,10 +125,11 @@ def blank_cache(stock: type) -> Any:
 
 
 def tokens_so_far(cache: Any, new: Tensor) -> Tensor | None:
-    """Return the ids [rows, tokens] in the cache and then the `new` ones, if all are known."""
-    if not are_token_ids(new):
+    """Return the caller's ids [rows, tokens] in the cache and then the `new` ones, if known."""
+    stamp = read_stamp(cache)
+    if not are_token_ids(new) or (stamp and stamp.reformatted):
         return None
-    if (stamp := read_stamp(cache)) is None:
+    if stamp is None:
         return new.to("cpu", copy=True)
     held, length = stamp.tokens, length_of(cache)
     if held is None or len(held) not in (1, len(new)) or held.shape[1] < (length or 0):

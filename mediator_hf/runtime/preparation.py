@@ -95,12 +95,13 @@ def prepare_request(
     ids = None if prompt is None else prompt.ids
     if prompt is not None and config.reformat_prompts and (form := experts[lead].prompt_form):
         reformatted = model.conversation_reader().reformatted(prompt.ids, form, prompt.messages)
-        if not len(prompt.ids) < (context or context_length(config)) <= len(reformatted):
-            ids = reformatted
+        overflows = len(prompt.ids) < (context or context_length(config)) <= len(reformatted)
+        ids = prompt.ids if overflows else reformatted
 
+    # The merge saved the end tokens of all its experts. Any other set is the caller's choice.
     end_tokens = token_list(arguments["eos_token_id"])
     if set(end_tokens) == {token for expert in experts for token in expert.end_tokens}:
-        answering = [lead, *stand_ins(route.weights[0], config)]
+        answering = [lead, *stand_ins(route.weights[0], lead, config)]
         theirs = [token for expert in answering for token in experts[expert].end_tokens]
         end_tokens = list(dict.fromkeys(theirs)) or end_tokens
 

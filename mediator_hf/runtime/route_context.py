@@ -37,7 +37,9 @@ class DeltaCache:
     def get(self, delta: Delta, key: Hashable, build: Callable[[], Any]) -> Any:
         items = self.items.setdefault(delta.revision, {})
         if key not in items:
-            items[key] = build()
+            # A later call may need gradients, which a tensor from inference mode cannot serve.
+            with torch.inference_mode(False), torch.no_grad():
+                items[key] = build()
             self.nbytes += getattr(items[key], "nbytes", 0)
         return items[key]
 

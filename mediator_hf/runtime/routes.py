@@ -125,12 +125,12 @@ def row_weights(request: RowRequest, names: list[str]) -> list[float]:
     return [float(shares.get(name, 0.0)) / total for name in names]
 
 
-def stand_ins(weights: Tensor, config: Any) -> list[int]:
-    """Return the experts of the config's `fallback_blend`, the largest first, if one row's
-    `weights` [experts] are that blend and it has several. They answer in the fallback's place."""
-    if len(config.fallback_blend or ()) < 2:
+def stand_ins(weights: Tensor, lead: int, config: Any) -> list[int]:
+    """Return the experts that answer in the fallback's place, the largest first. A row has them
+    if its `lead` is the fallback, and its `weights` [experts] are a `fallback_blend` of several."""
+    names = config.expert_names
+    if names[lead] != config.fallback or len(config.fallback_blend or ()) < 2:
         return []
-    names = list(config.expert_names)
     blend = row_weights(config.fallback_blend, names)
     if (weights - weights.new_tensor(blend)).abs().max() >= TOLERANCE:
         return []
@@ -140,7 +140,7 @@ def stand_ins(weights: Tensor, config: Any) -> list[int]:
 def vocabulary_experts(route: Route, config: Any) -> list[int]:
     """Return, for each row, the expert that must know a token for the row to predict it."""
     rows = zip(route.weights, route.lead_experts, strict=True)
-    return [[*stand_ins(weights, config), lead][0] for weights, lead in rows]
+    return [[*stand_ins(weights, lead, config), lead][0] for weights, lead in rows]
 
 
 def resolve_route(request: RouteRequest, config: Any, rows: int) -> Route:
@@ -148,41 +148,39 @@ def resolve_route(request: RouteRequest, config: Any, rows: int) -> Route:
 
     Weights by name are led by the largest, unless they are the blend that stands for the fallback.
     """
-    names = list(config.expert_names)
+    names = config.expert_names
     # A Route is known by its fields, since it may come from a repository's copy of this code.
     if hasattr(request, "lead_experts"):
-        route = adopted(request, config)
+        route = checked_route(request, config)
         route = route.repeated(rows) if len(route) == 1 else route
     else:
         requests: Any = request if isinstance(request, list | tuple) else [request] * rows
         weights = torch.tensor([row_weights(row, names) for row in requests], dtype=torch.float32)
         fallback = names.index(config.fallback)
-        leads = [fallback if stand_ins(row, config) else int(row.argmax()) for row in weights]
+        leads = [fallback if stand_ins(w, fallback, config) else int(w.argmax()) for w in weights]
         route = Route(names, weights, leads)
     if len(route) != rows:
         raise RouteError(f"The route has {len(route)} rows, but the batch has {rows}.")
     return route
 
 
-def adopted(route: Any, config: Any) -> Route:
+def checked_route(route: Any, config: Any) -> Route:
     """Check a caller's Route, and return it with a column for each of the model's experts."""
-    names, coefficients = list(config.expert_names), route.coefficients
+    names, coefficients = config.expert_names, route.coefficients
     layers, width = getattr(config, "num_hidden_layers", 0) + 1, len(route.names)
-    if not isinstance(coefficients, Tensor) or coefficients.shape[1:] not in (
-        (width,),
-        (layers, width),
-    ):
+    row_shapes = (width,), (layers, width)
+    if not isinstance(coefficients, Tensor) or coefficients.shape[1:] not in row_shapes:
         raise RouteError(
-            "A Route's coefficients must have the shape [rows, len(names)], or "
+            "A Route's coefficients must be a tensor with the shape [rows, len(names)], or "
             f"[rows, {layers}, len(names)] to differ by layer."
         )
+    coefficients = coefficients.to("cpu", torch.float32)
     if not coefficients.isfinite().all():
         raise RouteError("A Route's coefficients must be finite.")
-    leads = (
-        route.lead_experts.tolist() if torch.is_tensor(route.lead_experts) else route.lead_experts
-    )
+    leads = route.lead_experts
+    leads = leads.tolist() if hasattr(leads, "tolist") else leads
     if (
-        not isinstance(leads, list | tuple)
+        not isinstance(leads, Sequence)
         or len(leads) != len(coefficients)
         or not all(isinstance(lead, int) and 0 <= lead < width for lead in leads)
     ):
@@ -190,7 +188,6 @@ def adopted(route: Any, config: Any) -> Route:
     columns = [expert_index(name, names) for name in route.names]
     if len(set(columns)) < width:
         raise RouteError("A Route names an expert twice.")
-    coefficients = coefficients.to("cpu", torch.float32)
     spread = coefficients.new_zeros(*coefficients.shape[:-1], len(names))
     spread[..., columns] = coefficients
     return Route(names, spread, [columns[lead] for lead in leads])

@@ -12,7 +12,7 @@ from .configuration_mediator import SAMPLING_DEFAULTS
 from .errors import OptionError
 from .preparation import Arguments, Request
 
-# They are in the order in which generate() applies them, each with the value that does nothing.
+# These map a setting to its processor and to the value that does nothing, in generate()'s order.
 PENALTIES = {
     "repetition_penalty": (transformers.RepetitionPenaltyLogitsProcessor, 1.0),
     "no_repeat_ngram_size": (transformers.NoRepeatNGramLogitsProcessor, 0),
@@ -37,7 +37,7 @@ def processors(settings: dict[str, Any], kinds: dict[str, Any]) -> LogitsProcess
 
 
 def by_row(steps: Sequence[Processor], starts: Sequence[int]) -> Processor:
-    """Return a processor that gives each prompt's sequences their step, from column `starts` on."""
+    """Return a processor that applies steps[i] to prompt i's sequences, from column starts[i]."""
 
     def process(input_ids: Tensor, scores: Tensor) -> Tensor:
         count = len(steps)
@@ -55,7 +55,7 @@ def best_token_only(input_ids: Tensor, scores: Tensor) -> Tensor:
 
 
 class RowEndTokens:
-    """A stopping criterion with a list of end tokens for each prompt."""
+    """Stops each prompt's sequences at that prompt's end tokens."""
 
     def __init__(self, end_tokens: list[list[int]]) -> None:
         # generate() pads finished rows only if some criterion has an attribute of this name.
@@ -66,7 +66,7 @@ class RowEndTokens:
         return torch.cat([torch.isin(last, last.new_tensor(ends)) for last, ends in rows])
 
 
-def rare_settings(requests: list[Request]) -> dict[str, Any]:
+def whole_batch_settings(requests: list[Request]) -> dict[str, Any]:
     """Return the experts' settings that cannot vary within a batch, such as num_beams."""
     names = {name for request in requests for name in request.settings} - SAMPLING_DEFAULTS.keys()
     for name in sorted(names):

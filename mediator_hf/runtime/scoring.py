@@ -16,7 +16,7 @@ from .errors import RouteError
 from .inputs import Packing, check_inputs, find_packing, token_mask
 from .kv_cache import CACHE_NAMES, Stamp, cache_in, empty, read_stamp, tokens_so_far, write_stamp
 from .routed_modules import keep_tensors, kept_tensors
-from .routes import TOLERANCE, Route, RouteRequest, resolve_route
+from .routes import TOLERANCE, Route, RouteRequest, checked_route, resolve_route
 from .spans import Span, ends_in_prompt, known_marks, spans_of
 
 IGNORED_LABEL = -100
@@ -28,18 +28,17 @@ MOST_ROUTES = 8
 
 
 class Text(NamedTuple):
-    """One sequence of a call, without its padding. Its tokens lie in the `columns` of a `row`, and
-    what it attends to starts in the column `first`. `scored` is empty if there are no labels."""
+    """A text is one sequence of a call, without its padding. Its tokens lie in the `columns` of a
+    `row`. `scored` says which of them have a label, and is empty if the call has no labels."""
 
     row: int
-    first: int
     columns: list[int]
     ids: list[int]
     scored: list[bool]
 
 
 class Stretch(NamedTuple):
-    """The `columns` of a text whose results come from one `route`."""
+    """A stretch is those `columns` of a text whose results come from one `route`."""
 
     text: Text
     route: Route
@@ -82,7 +81,7 @@ class ForwardCall:
         write_stamp(cache_in(output), stamp)
         return output
 
-    def _takes(self, name: str) -> bool:
+    def _backbone_takes(self, name: str) -> bool:
         return name in inspect.signature(self.model.backbone.forward).parameters
 
     def _packing(self) -> Packing | None:
@@ -90,22 +89,21 @@ class ForwardCall:
         positions = self.arguments.get("position_ids")
         # A caller's own 4-D mask goes with a cache, unless they say otherwise.
         use_cache = self.arguments.get("use_cache", getattr(self.mask, "ndim", 0) == 4)
-        if positions is None or use_cache or self.cache is not None:
+        has_cache = use_cache or self.cache is not None
+        if positions is None or has_cache or not self._backbone_takes("position_ids"):
             return None
-        return (
-            find_packing(self.inputs, self.mask, positions) if self._takes("position_ids") else None
-        )
+        return find_packing(self.inputs, self.mask, positions)
 
     def _resolved(self, requested: Any) -> Route:
         """Packed rows take a route for each sequence, or one for each row."""
         config, rows = self.model.config, len(self.inputs)
-        entries = getattr(requested, "lead_experts", requested)
-        count = len(entries) if isinstance(entries, list | tuple | Tensor) else None
-        if not self.packing:
+        is_route = hasattr(requested, "lead_experts")
+        if is_route and len(route := checked_route(requested, config)) == 1:
             # Rows that carry gradients are run apart, so one that serves a whole batch stays one.
-            is_shared = count == 1 and entries is not requested
-            return resolve_route(requested, config, 1 if is_shared else rows)
-        if count == rows:
+            return route
+        if not self.packing:
+            return resolve_route(requested, config, rows)
+        if (is_route or isinstance(requested, list | tuple)) and len(requested) == rows:
             return resolve_route(requested, config, rows).select(self.packing.rows)
         return resolve_route(requested, config, len(self.packing.lengths))
 
@@ -118,7 +116,7 @@ class ForwardCall:
         has_plain_mask = self.mask is None or getattr(self.mask, "ndim", 0) == 2
         is_readable = self.ids is not None and has_plain_mask
         if self.stamp.forced or (self.inputs.shape[1] == 1 and not is_readable):
-            return self.stamp.route_of(list(self.model.config.expert_names), len(self.inputs))
+            return self.stamp.route_of(self.model.config.expert_names, len(self.inputs))
         if self.ids is None:
             raise RouteError(
                 "These tokens cannot be routed, since those in the cache are not known. Pass the "
@@ -145,12 +143,11 @@ class ForwardCall:
             if packing and len(flags) > 1:
                 # A packed sequence's first token is never scored, which does not make it a prompt.
                 flags[0] = flags[1]
-            first = columns[0] if packing and columns else 0
-            yield Text(row, first, columns, ids[row, columns].tolist(), flags)
+            yield Text(row, columns, ids[row, columns].tolist(), flags)
 
     def _routes_by_text(self) -> tuple[Route, list[Stretch]]:
         """Return the route at each sequence's end, and the stretches that have another."""
-        model, names = self.model, list(self.model.config.expert_names)
+        model, names = self.model, self.model.config.expert_names
         frames, reader = model.required_router().frames, model.conversation_reader()
         marks = known_marks(reader, frames)
         # Scorers such as lm-eval pad on the right and pass no mask.
@@ -172,7 +169,7 @@ class ForwardCall:
     def _stretches(self, text: Text, spans: list[Span]) -> list[Stretch]:
         """Return a stretch for each distinct route whose results are wanted, the end's last."""
         every_column = range(self.past, self.ids.shape[1])
-        wanted = set(every_column if self._per_layer() else self._columns_with_logits())
+        wanted = set(every_column if self._layer_outputs() else self._columns_with_logits())
         stops = [*(span.start for span in spans[1:]), len(text.ids)]
         parts = [
             (span, [column for column in text.columns[span.start : stop] if column in wanted])
@@ -194,17 +191,17 @@ class ForwardCall:
             stretches.append(Stretch(text, route, columns))
         return stretches
 
-    def _per_layer(self) -> dict[str, bool]:
+    def _layer_outputs(self) -> dict[str, bool]:
         config = self.model.backbone.config
         return {n: True for n in PER_LAYER if self.arguments.get(n, getattr(config, n, False))}
 
     def _columns_with_logits(self) -> list[int]:
-        keep = self.arguments.get(KEEP, 0) if self._takes(KEEP) else 0
+        keep = self.arguments.get(KEEP, 0) if self._backbone_takes(KEEP) else 0
         columns = torch.arange(self.past, self.ids.shape[1], device="cpu")
         return columns[keep.cpu() if isinstance(keep, Tensor) else slice(-keep, None)].tolist()
 
-    def _keeping(self, count: int) -> dict[str, Any]:
-        return {KEEP: count} if self._takes(KEEP) else {}
+    def _last_logits(self, count: int) -> dict[str, Any]:
+        return {KEEP: count} if self._backbone_takes(KEEP) else {}
 
     def _token_inputs(self) -> dict[str, Tensor]:
         """Return the inputs that have a value for each token, with those that the cache holds."""
@@ -232,7 +229,7 @@ class ForwardCall:
         inputs = {name: value[..., : self.past] for name, value in self._token_inputs().items()}
         cache = {name: self.arguments[name] for name in CACHE_NAMES if name in self.arguments}
         empty(self.cache)
-        self._pass(route, use_cache=True, **inputs, **cache, **self._keeping(1))
+        self._pass(route, use_cache=True, **inputs, **cache, **self._last_logits(1))
 
     def _main_pass(self, route: Route) -> Any:
         if self.packing is None:
@@ -251,19 +248,17 @@ class ForwardCall:
         # Autograd may need the main pass's tensors as they are.
         output.logits = output.logits.clone() if output.logits.requires_grad else output.logits
         for name in {"hidden_states", "attentions"} & output.keys():
-            output[name] = tuple(
-                value if value is None else value.clone() for value in output[name]
-            )
+            output[name] = tuple(None if each is None else each.clone() for each in output[name])
         # A few models keep the main pass's recurrent state on their modules.
         states = kept_tensors(self.model.backbone)
         with_logits = self._columns_with_logits()
         for text, route, columns in stretches:
-            row, stop = text.row, columns[-1] + 1
+            row, first, stop = text.row, text.columns[0] if self.packing else 0, columns[-1] + 1
             inputs: dict[str, Any] = {
-                name: value[..., min(row, value.shape[-2] - 1), None, text.first : stop]
+                name: value[..., min(row, value.shape[-2] - 1), None, first:stop]
                 for name, value in self._token_inputs().items()
             }
-            inputs |= self._keeping(stop - columns[0]) | self._per_layer()
+            inputs |= self._last_logits(stop - columns[0]) | self._layer_outputs()
             part = self._pass(route, use_cache=False, **inputs)
             # The part is indexed from its end, since it need not have kept its earlier logits.
             wanted = set(columns)
@@ -277,7 +272,7 @@ class ForwardCall:
             for layer, attention in enumerate(part.get("attentions", ())):
                 if attention is not None:
                     whole = output.attentions[layer][row]
-                    whole[:, here, text.first : stop] = attention[0][:, there]
+                    whole[:, here, first:stop] = attention[0][:, there]
         keep_tensors(self.model.backbone, states)
 
     def _loss(self, output: Any) -> Tensor:

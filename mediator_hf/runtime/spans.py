@@ -24,27 +24,20 @@ class Span(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """What a template or a wrapper writes before a prompt and after it, where it writes anything.
+    """A template or a wrapper writes its `opening` before a prompt, and its `closing` after it.
 
-    `system` are the words that open a system prompt, and `lead` may follow the `closing`.
+    The words `system` open a system prompt, and `before_answer` may follow the closing.
     """
 
     opening: str
     closing: str
     system: str = ""
-    lead: str = ""
+    before_answer: str = ""
     is_chat: bool = False
 
     @property
     def strength(self) -> tuple[bool, bool]:
         return self.is_chat, bool(self.opening)
-
-
-class MarkedPrompt(NamedTuple):
-    """A marked prompt, in characters. One that has only a closing starts where it stops."""
-
-    start: int
-    stop: int
 
 
 def known_marks(reader: ConversationReader, frames: Sequence[Any]) -> list[Mark]:
@@ -66,8 +59,9 @@ def known_marks(reader: ConversationReader, frames: Sequence[Any]) -> list[Mark]
     return marks + [Mark(first.strip(), last.lstrip(" ")) for first, last in ends if last.strip()]
 
 
-def next_prompt(reader: ConversationReader, mark: Mark, text: str, at: int) -> MarkedPrompt | None:
-    """Return the first prompt that `mark` encloses after the character `at`."""
+def next_prompt(reader: ConversationReader, mark: Mark, text: str, at: int) -> slice | None:
+    """Return the characters of the first prompt that `mark` encloses after the character `at`.
+    If the mark has no opening, the slice is empty and lies at the prompt's end."""
     if (opened := text.find(mark.opening, at)) < 0:
         return None
     start = opened + len(mark.opening)
@@ -75,7 +69,7 @@ def next_prompt(reader: ConversationReader, mark: Mark, text: str, at: int) -> M
         # An earlier opening may be a part of the answer before.
         start = text.rfind(mark.opening, at, closed) + len(mark.opening) if at else start
         stop = closed + len(mark.closing)
-        stop += len(mark.lead) if text.startswith(mark.lead, stop) else 0
+        stop += len(mark.before_answer) if text.startswith(mark.before_answer, stop) else 0
     elif reader.special.search(mark.opening):
         # The turn is the text's last, and no answer has been opened.
         ending = reader.special.search(text, start)
@@ -83,15 +77,13 @@ def next_prompt(reader: ConversationReader, mark: Mark, text: str, at: int) -> M
     else:
         return None
     if not mark.opening:
-        return MarkedPrompt(stop, stop)
+        return slice(stop, stop)
     head = reader.words(text[:opened])
     includes_head = at == 0 and (not head or (mark.system and head.startswith(mark.system)))
-    return MarkedPrompt(0 if includes_head else start, stop)
+    return slice(0 if includes_head else start, stop)
 
 
-def marked_prompts(
-    reader: ConversationReader, marks: list[Mark], text: str
-) -> Iterator[MarkedPrompt]:
+def marked_prompts(reader: ConversationReader, marks: list[Mark], text: str) -> Iterator[slice]:
     """Read from the left, so that nothing in an answer changes how its prompt was read."""
     at = 0
     while found := {mark: p for mark in marks if (p := next_prompt(reader, mark, text, at))}:
@@ -136,7 +128,7 @@ def marked_spans(reader: ConversationReader, marks: list[Mark], ids: list[int]) 
         return bisect_left(range(len(ids)), True, key=covers)
 
     prompts = marked_prompts(reader, marks, text)
-    return [Span(max(0, tokens_up_to(start) - 1), tokens_up_to(stop)) for start, stop in prompts]
+    return [Span(max(0, tokens_up_to(p.start) - 1), tokens_up_to(p.stop)) for p in prompts]
 
 
 def sentence_spans(reader: ConversationReader, ids: list[int]) -> list[Span]:
@@ -156,7 +148,7 @@ def spans_of(
     scored: list[bool],
     pads: set[Any],
 ) -> list[Span]:
-    """Return the spans of one sequence in order. Unscored `pads` at its end may be padding."""
+    """Return one sequence's spans in order. Any `pads` at its end are padding unless `scored`."""
     end = len(ids)
     while end and ids[end - 1] in pads and not any(scored[end - 1 : end]):
         end -= 1

@@ -13,7 +13,9 @@ from mediator_hf import Route
 
 pytest_plugins = ["merge_fixtures"]
 IDS = families.IDS[:3]
-pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:`(gradient_checkpointing_enable|past_key_values)` is deprecated"
+)
 
 
 def free_coefficients(layers):
@@ -86,6 +88,42 @@ def test_irregular_tensors(lossless_family, model_type):
     model, experts = lossless_family(model_type)
     assert model.config.irregular_tensors
     assert_equals_hand_merge(model, experts, free_coefficients(families.LAYERS))
+
+
+def test_packed_sequences_of_an_irregular_family_can_learn_one_route(lossless_family):
+    model, _ = lossless_family("gpt_oss")
+    table, positions = free_coefficients(families.LAYERS)[:1], torch.arange(IDS.shape[1])
+
+    def logits_of(table):
+        inputs = {"input_ids": IDS.view(1, -1), "position_ids": positions.repeat(1, len(IDS))}
+        return model(**inputs, route=route_of(table)).logits
+
+    logits, gradient = with_gradient(logits_of, table)
+    close(logits, logits_of(table), 3e-4)
+    assert gradient.any(-1).all()
+
+
+def test_gradients_pass_through_the_route_that_a_cache_keeps(packed):
+    folder, experts = packed()
+    model, table = load(folder), free_coefficients(layers=3)
+
+    def logits_of(table):
+        first = model(IDS[:, :2], route=route_of(table), use_cache=True)
+        rest = model(IDS[:, 2:], past_key_values=first.past_key_values)
+        return torch.cat([first.logits, rest.logits], dim=1)
+
+    for rows in (table, table[[0, 0, 0]]):
+        expected = with_gradient(lambda table: merged_by_hand(experts, table), rows)
+        close(with_gradient(logits_of, rows), expected, 3e-4)
+
+
+def test_learning_can_follow_a_call_in_inference_mode(packed, monkeypatch):
+    monkeypatch.setenv("MEDIATOR_KERNELS", "0")
+    folder, experts = packed("factors", "gpt2")
+    model, table = load(folder), free_coefficients(layers=3)[:1]
+    with torch.inference_mode():
+        model(IDS, route=route_of(table))
+    assert_equals_hand_merge(model, experts, table)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -217,6 +217,15 @@ def test_beams_continue_from_a_mixed_cache(model):
     assert answers(model, inputs, past_key_values=cache, num_beams=2) == expected
 
 
+def test_the_cache_of_a_beam_search_does_not_pass_for_its_best_beam(model):
+    search = {"num_beams": 3, "max_new_tokens": 5, "route": "qa", "eos_token_id": None}
+    search |= {"return_dict_in_generate": True, "output_scores": True}
+    prompts = torch.randint(5, 300, (6, 9), generator=torch.Generator().manual_seed(0))
+    first = model.generate(prompts, **search)
+    found = model.generate(first.sequences, past_key_values=first.past_key_values, **search)
+    close(found.sequences_scores, model.generate(first.sequences, **search).sequences_scores)
+
+
 def test_a_cache_of_unknown_route_is_refused(model, experts):
     prompts, cache = filled(model)
     for layer in cache.layers:

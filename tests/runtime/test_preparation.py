@@ -31,6 +31,38 @@ def test_the_lead_need_not_have_the_largest_coefficient(model):
     assert answers(model, asked(messages), route="qa") != expected
 
 
+def test_a_lead_keeps_its_vocabulary_and_end_tokens_on_the_fallbacks_blend():
+    blend = {"math": 0.5, "code": 0.5}
+    model, inputs = load(speaking.merged(), fallback_blend=blend), encoded("12 + 34")
+    [answer] = answers(model, inputs, route=led_by("code", blend))
+    model.config.change_expert("math", end_tokens=answer[:1], unknown_tokens=[[300, 320]])
+    model.generation_config.eos_token_id = [0, answer[0]]
+    assert answers(model, inputs, route=led_by("code", blend)) == [answer]
+    for lead, hidden in (("code", 0), ("base", 20)):
+        logits = model(**inputs, route=led_by(lead, blend)).logits[0, 0]
+        assert (logits == torch.finfo(logits.dtype).min).sum() == hidden
+
+
+@pytest.mark.parametrize("name", ["math", "qa"], ids=["a shorter form", "a longer form"])
+def test_an_experts_min_length_counts_from_its_form(name):
+    model, prompt = load(speaking.merged()), encoded(own_prompt(name, chat(name)))
+    shortest = prompt["input_ids"].shape[1] + 3
+    model.config.expert(name).sampling["min_length"] = shortest
+    # Nearly every token ends the answer, so it ends as soon as it may.
+    ending = {"eos_token_id": list(range(20, 320))}
+    expected = answers(stock(name), prompt, min_length=shortest, **ending)
+    assert answers(model, asked(chat(name)), **ending) == expected
+
+
+def test_a_cache_keeps_each_rows_route_through_an_experts_own_beams():
+    model, inputs = load(speaking.merged()), encoded("12 + 34", "56 + 78")
+    model.config.expert("math").sampling["num_beams"] = 2
+    route, cache = ["math", {"math": 2, "code": 1}], DynamicCache(config=model.config)
+    text = model.generate(**inputs, route=route, past_key_values=cache, max_new_tokens=2)
+    expected = answers(model, {"input_ids": text}, route=route)
+    assert answers(model, {"input_ids": text}, past_key_values=cache) == expected
+
+
 def test_a_route_that_is_passed_back_keeps_its_leads(model):
     inputs = asked(chat("code"), chat("math"))
     route = model.route(**inputs)
