@@ -69,7 +69,8 @@ class RoutedExpert:
 
     def weight(self, name: str) -> Tensor:
         """Return the centre's tensor `name` with the expert's delta added, in fp32."""
-        parts = self.model.experts.parts(((self.expert, 1.0),), self.indices.get(name, ""))
+        delta = self.model.experts.delta(self.expert, self.indices.get(name, ""))
+        parts = [] if delta is None else [(delta, 1.0)]
         return blended(Adapter(self.model).weight(name).float(), parts)
 
     def logits(self, read: Reader) -> Tensor:

@@ -40,7 +40,7 @@ def export(
     model: str | Path,
     *,
     out: str | Path,
-    expert: str | Mapping[str, float] | None = None,
+    expert: str | Mapping[str, float] | Route | None = None,
     centre: bool = False,
     format: str = "transformers",
     rank: int | None = None,
@@ -49,7 +49,7 @@ def export(
     accept_loss: str | Sequence[str] = (),
     overwrite: bool = False,
 ) -> ExportReport:
-    """Write one `expert`, a blend of them by weight, or the `centre` as a stock checkpoint.
+    """Write one `expert`, a blend by weight or a Route, or the `centre` as a stock checkpoint.
 
     With format="peft", write base/, adapters/NAME/ and router/ instead. A delta that is not low
     rank is then cut to `rank`, by default one that is measured to lose little. `lora_only` omits
@@ -75,7 +75,7 @@ def export(
         TARGETS[ENGINES[format]].adaptable(centre_model)
     if format == "vllm":
         check_vocabulary(config)
-    route = None if expert is None else resolve_route([expert], config, 1)
+    route = None if expert is None else resolve_route(expert, config, 1)
     preflight = Preflight(out, overwrite, merged=merged)
     centre_bytes = centre_model.num_parameters() * (config.dtype or torch.float32).itemsize
     # GGUF goes through a stock checkpoint and an unquantised file.
@@ -150,8 +150,12 @@ def _describe(route: Route | None) -> str:
     if route is None:
         return "The centre"
     mix = [pair for pair in zip(route.names, route.weights[0].tolist(), strict=True) if pair[1]]
-    if len(mix) > 1:
-        return "A blend of " + " and ".join(f"{share:.3g} {name}" for name, share in mix)
+    if route.coefficients.ndim == 3:
+        return f"A blend that differs by layer, led by {route.leaders[0]}"
+    if mix != [(route.leaders[0], 1.0)]:
+        return "A blend of " + (
+            " and ".join(f"{share:.3g} {name}" for name, share in mix) or "nothing"
+        )
     return f"The expert {route.leaders[0]}"
 
 

@@ -13,23 +13,29 @@ from mediator_hf.repository.writer import stored_as
 from mediator_hf.runtime.deltas import blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.preparation import Arguments, prepare_request
-from mediator_hf.runtime.routed_modules import tied_names
+from mediator_hf.runtime.routed_modules import tensor_layers, tied_names
 from mediator_hf.runtime.routes import Route
 
 
 def routed_weights(model: MediatorForCausalLM, route: Route | None) -> dict[str, Tensor]:
-    """Return the stock state dict, less the aliases of tied tensors, under a route whose
-    coefficients are shaped [1, experts]."""
+    """Return the stock state dict under a route of one row, less the aliases of tied tensors."""
     backbone, aliases = model.backbone, tied_names(model.backbone)
     weights = {
         name: tensor for name, tensor in backbone.state_dict().items() if name not in aliases
     }
-    coefficients = route.coefficients[0].tolist() if route else []
-    blend = [(expert, value) for expert, value in enumerate(coefficients) if value]
-    for index, name in enumerate(model.config.tensor_names):
-        if parts := model.experts.parts(blend, str(index)):
-            centre = weights[name]
-            weights[name] = stored_as(blended(centre, parts), centre.dtype, name)
+    if route is None:
+        return weights
+    names = model.config.tensor_names
+    # A route that does not differ by layer has one entry, which stands for them all.
+    by_layer = route.coefficients.reshape(-1, len(route.names)).tolist()
+    for index, (name, layer) in enumerate(zip(names, tensor_layers(backbone, names), strict=True)):
+        parts = [
+            (delta, coefficient)
+            for expert, coefficient in enumerate(by_layer[layer % len(by_layer)])
+            if coefficient and (delta := model.experts.delta(expert, str(index))) is not None
+        ]
+        if parts:
+            weights[name] = stored_as(blended(weights[name], parts), weights[name].dtype, name)
     return weights
 
 

@@ -16,9 +16,9 @@ from pydantic import (
     model_validator,
 )
 
+from mediator_hf.checkpoints.model.generation_settings import WHOLE_BATCH_SETTINGS
 from mediator_hf.runtime.configuration_mediator import (
     SAMPLING_DEFAULTS,
-    WHOLE_BATCH_SETTINGS,
     is_blend,
 )
 from mediator_hf.runtime.errors import RepositoryError

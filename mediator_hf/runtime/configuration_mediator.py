@@ -44,15 +44,6 @@ SAMPLING_DEFAULTS: dict[str, Any] = {
     "no_repeat_ngram_size": 0,
 }
 
-# Further settings that an expert keeps, but that generate() cannot vary within a batch.
-WHOLE_BATCH_SETTINGS = (
-    *("num_beams", "length_penalty", "early_stopping", "min_length", "min_new_tokens"),
-    *("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h", "renormalize_logits"),
-    *("encoder_repetition_penalty", "encoder_no_repeat_ngram_size"),
-    *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"),
-    *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
-)
-
 # Tools look for these on the top-level config.
 MIRRORED_FIELDS = (
     "vocab_size",

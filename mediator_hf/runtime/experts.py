@@ -1,6 +1,6 @@
 """Hold every expert's packed deltas under the hash of their content."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -52,11 +52,6 @@ class Experts(nn.Module):
             pair for pair in self.named_modules(prefix="experts") if isinstance(pair[1], Delta)
         )
         return {key: f"is damaged: {fault}" for key, delta in deltas if (fault := delta.damage())}
-
-    def parts(self, blend: Iterable[tuple[int, float]], tensor: str) -> list[tuple[Delta, float]]:
-        """Return the deltas that a blend of (expert, coefficient) pairs adds to a tensor."""
-        found = ((self.delta(expert, tensor), coefficient) for expert, coefficient in blend)
-        return [(delta, coefficient) for delta, coefficient in found if delta is not None]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def stay_on_host(tensor: Tensor) -> Tensor:

@@ -39,6 +39,17 @@ def test_a_blend_and_the_centre(tmp_path):
     torch.testing.assert_close(tensors(tmp_path), tensors(pool.base), rtol=0, atol=0)
 
 
+def test_a_learnt_mix_is_exported_with_its_coefficients_by_layer(tmp_path):
+    pool, coefficients = published.pool(), torch.tensor([1.5, -0.5, 0.0, 0.25], requires_grad=True)
+    route = mediator_hf.Route(["code"], coefficients.view(1, -1, 1), [0])
+    mediator_hf.export(published.merged(), expert=route, out=tmp_path)
+    base, code = tensors(pool.base), tensors(pool.experts["code"])
+    for name, exported in tensors(tmp_path).items():
+        layer = int(name.split(".")[2]) if ".layers." in name else -1
+        by_hand = base[name] + coefficients[layer] * (code[name] - base[name])
+        torch.testing.assert_close(exported, by_hand)
+
+
 @pytest.mark.parametrize("recipe", ["paper", "auto"])
 def test_a_compressed_expert_matches_the_routed_model(recipe, tmp_path):
     mediator_hf.export(published.merged(recipe), expert="math", out=tmp_path)

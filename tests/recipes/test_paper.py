@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from oracles import NAMES, assert_rows_match, batch, close, ids, load, stock_members
+from oracles import NAMES, assert_rows_match, batch, close, ids, load, stock_experts
 
 from mediator_hf import OptionError, merge
 from mediator_hf.recipes.formulas import conflicted_layers, denoise, largest, sign_conflicts
@@ -65,7 +65,7 @@ def routed_layers(model):
 def test_layers_listed_by_hand(family, tiny_pool, tiny_merge):
     model = load(tiny_merge("paper", family, routed_layers=(0, 2), prompts=None))
     assert routed_layers(model) == [0, 2]
-    assert_rows_match(model, by_hand(stock_members(tiny_pool(family)), [0, 2])[0])
+    assert_rows_match(model, by_hand(stock_experts(tiny_pool(family)), [0, 2])[0])
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -87,7 +87,7 @@ def test_the_layer_in_conflict_is_routed(family, tmp_path, no_self_check):
 
 def test_a_merge_that_routes_no_layer_says_so(tiny_pool, tmp_path, no_self_check):
     pool = tiny_pool("llama")
-    assert by_hand(stock_members(pool))[2] == []
+    assert by_hand(stock_experts(pool))[2] == []
     report = merge(base=pool.base, experts=pool.experts, recipe="paper", out=tmp_path / "merged")
     assert any("No layer is routed" in warning for warning in report.warnings)
 

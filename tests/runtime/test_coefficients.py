@@ -5,7 +5,7 @@ import re
 import families
 import pytest
 import torch
-from oracles import NAMES, close, load, stock_members
+from oracles import NAMES, close, load, stock_experts
 from torch.func import functional_call
 from transformers import BitsAndBytesConfig
 
@@ -74,7 +74,7 @@ def assert_equals_hand_merge(model, experts, coefficients):
 )
 def test_any_coefficients_by_row_and_layer(packed, tiny_merge, tiny_pool, encoding, family):
     if encoding == "whole":
-        folder, experts = tiny_merge("lossless", family), stock_members(tiny_pool(family))
+        folder, experts = tiny_merge("lossless", family), stock_experts(tiny_pool(family))
     else:
         folder, experts = packed(encoding, family)
     model, table = load(folder), free_coefficients(layers=3)
@@ -149,7 +149,7 @@ def test_packed_sequences(packed):
 def test_a_quantised_centre_gives_way_to_whole_tensors_but_not_its_bias(tiny_merge, tiny_pool):
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32)
     model = load(tiny_merge("lossless", "qwen2"), quantization_config=config)
-    experts = stock_members(tiny_pool("qwen2"))
+    experts = stock_experts(tiny_pool("qwen2"))
 
     def summing_to_one(table):
         # Then no share of the quantised centre is left, and the stock model is an exact oracle.

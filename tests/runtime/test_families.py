@@ -19,7 +19,7 @@ from oracles import (
     load,
     packed_row,
     slow,
-    stock_members,
+    stock_experts,
     with_random_deltas,
 )
 
@@ -63,7 +63,7 @@ def keeps_sequences_apart(stock):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_lossless_is_each_expert_and_each_blend(family, tiny_pool, tiny_merge):
-    model, experts = load(tiny_merge("lossless", family)), stock_members(tiny_pool(family))
+    model, experts = load(tiny_merge("lossless", family)), stock_experts(tiny_pool(family))
     for name, stock in experts.items():
         with torch.no_grad():
             assert torch.equal(model(**batch(), route=name).logits, stock(**batch()).logits)
@@ -80,7 +80,7 @@ def test_other_families_work(model_type, tmp_path, monkeypatch):
     inputs = {"base": pool.base, "experts": pool.experts, "prompts": pool.prompts}
     merge(**inputs, recipe="lossless", out=tmp_path / "merged", **QUICK)
     model = load(tmp_path / "merged")
-    assert_rows_match(model, stock_members(pool))
+    assert_rows_match(model, stock_experts(pool))
     assert model.route(**batch()).names == [*NAMES, "base"]
     folder, experts = with_random_deltas(
         tmp_path / "merged", tmp_path / "copy", "int4", load(pool.base)

@@ -18,7 +18,7 @@ from oracles import (
     ids,
     load,
     shares,
-    stock_members,
+    stock_experts,
 )
 from speaking import with_ends
 from transformers import (
@@ -61,7 +61,7 @@ def no_gradients():
 
 @pytest.fixture(scope="module")
 def experts(tiny_pool):
-    return stock_members(tiny_pool("llama"))
+    return stock_experts(tiny_pool("llama"))
 
 
 @pytest.fixture

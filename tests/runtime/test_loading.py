@@ -8,7 +8,7 @@ import pytest
 import stored
 import tiny
 import torch
-from oracles import GREEDY, MIXED, PROMPTS, assert_rows_match, batch, close, load, stock_members
+from oracles import GREEDY, MIXED, PROMPTS, assert_rows_match, batch, close, load, stock_experts
 from transformers import AutoConfig, AutoTokenizer, Trainer, TrainingArguments, pipeline
 
 from mediator_hf import MediatorConfig, MediatorForCausalLM, OptionError
@@ -125,7 +125,7 @@ def test_device_maps(tiny_merge, tiny_pool, tmp_path, family, memory):
     limit = {"max_memory": {"cpu": memory or 10**9}, "offload_folder": tmp_path}
     model = load(folder, device_map="auto", **limit)
     assert ("disk" in getattr(model, "hf_device_map", {}).values()) == (memory is not None)
-    assert_rows_match(model, stock_members(tiny_pool(family)))
+    assert_rows_match(model, stock_experts(tiny_pool(family)))
     close(model.route(**batch()).weights, load(folder).route(**batch()).weights)
 
 

@@ -15,7 +15,7 @@ from oracles import (
     load,
     packed_row,
     slow,
-    stock_members,
+    stock_experts,
     with_random_deltas,
 )
 
@@ -33,7 +33,7 @@ def no_grad():
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "mixtral", slow("qwen2")])
 @pytest.mark.parametrize("encoding", ["whole", "int4", slow("sparse")])
 def test_each_sequence_is_its_stock_blend(tiny_merge, tiny_pool, tmp_path, family, encoding):
-    folder, experts = tiny_merge("lossless", family), stock_members(tiny_pool(family))
+    folder, experts = tiny_merge("lossless", family), stock_experts(tiny_pool(family))
     if encoding != "whole":
         base = tiny.base_model(family)
         folder, experts = with_random_deltas(folder, tmp_path / "copy", encoding, base)
@@ -59,7 +59,7 @@ def test_the_head_follows_the_positions_that_it_is_given(lossless_model, kept):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_several_padded_rows(lossless_model, tiny_pool, side):
-    rows, experts = [packed_row(), packed_row(PROMPTS[:2])], stock_members(tiny_pool("llama"))
+    rows, experts = [packed_row(), packed_row(PROMPTS[:2])], stock_experts(tiny_pool("llama"))
     rows = [row | {"attention_mask": torch.ones_like(row["input_ids"])} for row in rows]
     pad = torch.nn.utils.rnn.pad_sequence
     inputs = {key: pad([row[key][0] for row in rows], True, 0, side) for key in rows[0]}

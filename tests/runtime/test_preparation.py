@@ -4,7 +4,7 @@ import pytest
 import speaking
 import torch
 from oracles import close, load
-from speaking import MEMBERS, answers, asked, chat, encoded, own_prompt, stock, with_ends
+from speaking import EXPERTS, answers, asked, chat, encoded, expert_prompt, stock, with_ends
 from transformers import DynamicCache, GenerationConfig
 
 from mediator_hf import Route, export
@@ -26,7 +26,7 @@ def test_the_lead_need_not_have_the_largest_coefficient(model):
     messages = chat("math")
     # The weights are qa's, but the form and the repetition penalty are code's.
     settings = {"repetition_penalty": 1.8, "no_repeat_ngram_size": 0}
-    expected = answers(stock("qa"), encoded(own_prompt("code", messages)), **settings)
+    expected = answers(stock("qa"), encoded(expert_prompt("code", messages)), **settings)
     assert answers(model, asked(messages), route=led_by("code", {"qa": 1.0})) == expected
     assert answers(model, asked(messages), route="qa") != expected
 
@@ -45,7 +45,7 @@ def test_a_lead_keeps_its_vocabulary_and_end_tokens_on_the_fallbacks_blend():
 
 @pytest.mark.parametrize("name", ["math", "qa"], ids=["a shorter form", "a longer form"])
 def test_an_experts_min_length_counts_from_its_form(name):
-    model, prompt = load(speaking.merged()), encoded(own_prompt(name, chat(name)))
+    model, prompt = load(speaking.merged()), encoded(expert_prompt(name, chat(name)))
     shortest = prompt["input_ids"].shape[1] + 3
     model.config.expert(name).sampling["min_length"] = shortest
     # Nearly every token ends the answer, so it ends as soon as it may.
@@ -86,12 +86,12 @@ def test_a_cache_is_kept_only_for_the_same_coefficients(model, other):
 
 
 def test_an_export_ends_and_samples_as_the_merge_does(tmp_path):
-    ends = [[10 + number] for number, _ in enumerate(MEMBERS)]
+    ends = [[10 + number] for number, _ in enumerate(EXPERTS)]
     # A value that the owner has changed wins over the experts' own.
     folder = with_ends(speaking.merged(), tmp_path / "merged", ends, repetition_penalty=1.3)
     export(folder, expert={"code": 2, "qa": 1}, out=tmp_path / "export")
     exported = GenerationConfig.from_pretrained(tmp_path / "export")
     assert (exported.eos_token_id, exported.repetition_penalty) == ([11], 1.3)
-    inputs = encoded(own_prompt("code", chat("code")))
+    inputs = encoded(expert_prompt("code", chat("code")))
     expected = answers(load(folder), inputs, route={"code": 2, "qa": 1})
     assert answers(load(tmp_path / "export"), inputs) == expected

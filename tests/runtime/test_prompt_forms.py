@@ -10,17 +10,17 @@ import tiny
 import torch
 from oracles import QUICK, blend, close, edited, load
 from speaking import (
+    EXPERTS,
     LENGTH,
-    MEMBERS,
     SYSTEMS,
     TOKENIZER,
     answers,
     asked,
     chat,
     encoded,
-    own_answer,
-    own_answers,
-    own_prompt,
+    expert_answer,
+    expert_answers,
+    expert_prompt,
     stock,
 )
 from transformers import (
@@ -52,17 +52,17 @@ def model():
 @pytest.mark.parametrize("name", SYSTEMS)
 def test_a_chat_is_routed_and_put_into_its_experts_form(model, name, turns):
     messages = chat(name, turns)
-    assert answers(model, asked(messages)) == own_answers(name, messages)
+    assert answers(model, asked(messages)) == expert_answers(name, messages)
     unformatted = answers(stock(name), asked(messages))
-    assert (unformatted == own_answers(name, messages)) == (name == "chat")
+    assert (unformatted == expert_answers(name, messages)) == (name == "chat")
 
 
 @pytest.mark.parametrize("source", ["math", "code", "base"])
-@pytest.mark.parametrize("name", MEMBERS)
+@pytest.mark.parametrize("name", EXPERTS)
 def test_a_forced_expert_gets_its_form_from_any_other(model, source, name):
     messages = chat("qa", 2)
-    inputs = encoded(own_prompt(source, messages))
-    assert answers(model, inputs, route=name) == own_answers(name, messages)
+    inputs = encoded(expert_prompt(source, messages))
+    assert answers(model, inputs, route=name) == expert_answers(name, messages)
 
 
 @pytest.mark.parametrize(
@@ -79,13 +79,15 @@ def test_a_forced_expert_gets_its_form_from_any_other(model, source, name):
 def test_each_row_of_a_padded_batch_gets_its_own_form(model, options):
     chats = {name: chat(name, 1 + index % 2) for index, name in enumerate(SYSTEMS)}
     options = options | GREEDY
-    expected = [row for name, turns in chats.items() for row in own_answers(name, turns, **options)]
+    expected = [
+        row for name, turns in chats.items() for row in expert_answers(name, turns, **options)
+    ]
     assert answers(model, asked(*chats.values()), **options) == expected
 
 
 def test_bare_text_stays_as_given_beside_a_chat_even_with_no_mask(model):
-    inputs = encoded("1+2", own_prompt("base", chat("math")))
-    expected = answers(stock("math"), encoded("1+2")) + own_answers("math", chat("math"))
+    inputs = encoded("1+2", expert_prompt("base", chat("math")))
+    expected = answers(stock("math"), encoded("1+2")) + expert_answers("math", chat("math"))
     assert answers(model, inputs, route="math") == expected
     assert answers(model, {"input_ids": inputs["input_ids"]}, route="math") == expected
 
@@ -120,23 +122,23 @@ def test_arguments_that_follow_the_callers_tokens_keep_the_prompt_as_given(model
 
 @pytest.mark.parametrize("name", ["math", "qa"], ids=["shorter", "longer"])
 def test_lengths_count_from_the_callers_prompt(model, name):
-    inputs, expected = asked(chat(name)), own_answer(name, chat(name))
+    inputs, expected = asked(chat(name)), expert_answer(name, chat(name))
     width = inputs["input_ids"].shape[1]
     assert answers(model, inputs, max_length=width + 5) == [expected[:5]]
     config = GenerationConfig(max_length=width + 5)
     assert answers(model, inputs, generation_config=config) == [expected[:5]]
     ending = {"eos_token_id": expected[0]}
     assert answers(model, inputs, min_length=width, **ending) == [expected[:1]]
-    longer = own_answers(name, chat(name), min_new_tokens=1, **ending)
+    longer = expert_answers(name, chat(name), min_new_tokens=1, **ending)
     assert answers(model, inputs, min_length=width + 1, **ending) == longer != [expected[:1]]
 
 
 def test_a_longer_form_does_not_run_past_the_context():
     model, messages = load(speaking.merged("gpt2")), chat("qa")
     messages[-1]["content"] += "7" * (500 - asked(messages)["input_ids"].shape[1])
-    room = 512 - len(TOKENIZER.encode(own_prompt("qa", messages)))
+    room = 512 - len(TOKENIZER.encode(expert_prompt("qa", messages)))
     free = {"no_repeat_ngram_size": 0, "suppress_tokens": [0, 1]}
-    expected = own_answers("qa", messages, "gpt2", max_new_tokens=room, **free)
+    expected = expert_answers("qa", messages, "gpt2", max_new_tokens=room, **free)
     assert 0 < room < 12
     for limit in ({"max_new_tokens": 12}, {"max_length": 512}):
         assert answers(model, asked(messages), **limit, **free) == expected
@@ -164,17 +166,17 @@ def test_callbacks_are_shown_the_callers_prompt(model, beams):
         }
         return answers(generator, inputs, num_beams=beams, **callbacks)
 
-    expected = run(stock("math"), encoded(own_prompt("math", chat("math"))))
+    expected = run(stock("math"), encoded(expert_prompt("math", chat("math"))))
     assert run(model, asked(chat("math"))) == expected
     assert len(expected[0]) == 5
 
 
 def test_streamers_stop_strings_and_logits(model):
     messages = chat("math")
-    inputs, wrapped = asked(messages), encoded(own_prompt("math", messages))
-    expected, streamer = own_answer("math", messages), TextIteratorStreamer(TOKENIZER)
+    inputs, wrapped = asked(messages), encoded(expert_prompt("math", messages))
+    expected, streamer = expert_answer("math", messages), TextIteratorStreamer(TOKENIZER)
     answers(model, inputs, streamer=streamer)
-    assert "".join(streamer) == own_prompt("base", messages) + TOKENIZER.decode(expected)
+    assert "".join(streamer) == expert_prompt("base", messages) + TOKENIZER.decode(expected)
     word = next(text for token in expected if (text := TOKENIZER.decode(token)).isascii())
     stopping = {"stop_strings": word, "tokenizer": TOKENIZER}
     assert (
@@ -197,7 +199,7 @@ def test_a_pipeline_stops_at_the_experts_own_end_token(tmp_path):
 
 
 def test_assisted_generation_in_either_role(model):
-    inputs, expected = asked(chat("math")), own_answers("math", chat("math"))
+    inputs, expected = asked(chat("math")), expert_answers("math", chat("math"))
     for helper in ({"assistant_model": model}, {"prompt_lookup_num_tokens": 2}):
         assert answers(model, inputs, **helper) == expected
     assert answers(stock("base"), inputs, assistant_model=model) == answers(stock("base"), inputs)
@@ -208,7 +210,7 @@ def test_a_model_that_is_copied_saved_or_built_by_hand_still_reformats(model, tm
     by_hand = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
     by_hand.load_state_dict(model.state_dict())
     for copied in (copy.deepcopy(model), load(tmp_path), by_hand.eval()):
-        assert answers(copied, asked(chat("math"))) == own_answers("math", chat("math"))
+        assert answers(copied, asked(chat("math"))) == expert_answers("math", chat("math"))
 
 
 @pytest.fixture
@@ -241,8 +243,8 @@ def test_a_chat_loop_reuses_its_cache(model, widths, name):
         held, options = cache.get_seq_length(), DIGITS | GREEDY
         widths.clear()
         (answer,) = answers(model, asked(messages), past_key_values=cache, **options)
-        assert answer == own_answer(name, messages, **options)
-        assert widths[0] == len(TOKENIZER.encode(own_prompt(name, messages))) - held
+        assert answer == expert_answer(name, messages, **options)
+        assert widths[0] == len(TOKENIZER.encode(expert_prompt(name, messages))) - held
         messages = follow_up(messages, answer, turn)
 
 
@@ -254,7 +256,7 @@ def test_a_greeted_chat_gets_its_form_with_a_cache_as_without(model):
     cache = DynamicCache()
     for turn in range(3):
         (answer,) = answers(model, asked(messages), past_key_values=cache, **options)
-        assert answer == own_answer("math", regular, **options)
+        assert answer == expert_answer("math", regular, **options)
         assert [answer] == answers(model, asked(messages), **options)
         messages, regular = (follow_up(turns, answer, turn) for turns in (messages, regular))
         if turn == 1:
@@ -273,7 +275,7 @@ def test_each_new_turn_is_routed_again(monkeypatch, family, static):
         monkeypatch.setattr(model, "route", lambda *_, route=route: route)
         options = GREEDY | (DIGITS if turn < 1 else {}) | {"max_new_tokens": 4}
         (answer,) = answers(model, asked(messages), past_key_values=cache, **options)
-        assert [answer] == own_answers(name, messages, family, **options)
+        assert [answer] == expert_answers(name, messages, family, **options)
         messages = follow_up(messages, answer, turn)
 
 
@@ -282,7 +284,7 @@ def test_a_cache_of_another_or_the_same_conversation_does_no_harm(model, name):
     cache = DynamicCache()
     for messages in (chat(name), chat(name, 2, seed=8), chat(name, seed=9), chat(name, seed=9)):
         answer = answers(model, asked(messages), past_key_values=cache, **GREEDY)
-        assert answer == own_answers(name, messages, **GREEDY)
+        assert answer == expert_answers(name, messages, **GREEDY)
 
 
 def test_a_batch_reuses_its_cache_while_its_rows_change_experts(model):
@@ -291,7 +293,7 @@ def test_a_batch_reuses_its_cache_while_its_rows_change_experts(model):
         chats = [[chat(name)[0], *turns[1:]] for name, turns in zip(names, chats, strict=True)]
         options = GREEDY | DIGITS | {"max_new_tokens": 4}
         written = answers(model, asked(*chats), past_key_values=cache, **options)
-        assert written == [own_answer(*row, **options) for row in zip(names, chats, strict=True)]
+        assert written == [expert_answer(*row, **options) for row in zip(names, chats, strict=True)]
         chats = [follow_up(*row, turn) for row in zip(chats, written, strict=True)]
 
 
@@ -300,7 +302,7 @@ def test_a_forced_route_stays_with_its_cache_until_another_is_forced(model):
     for turn, (route, name) in enumerate([("chat", "chat"), (None, "chat"), ("base", "base")]):
         options = DIGITS | GREEDY
         (answer,) = answers(model, asked(messages), past_key_values=cache, route=route, **options)
-        assert answer == own_answer(name, messages, **options)
+        assert answer == expert_answer(name, messages, **options)
         messages = follow_up(messages, answer, turn)
 
 
@@ -310,7 +312,7 @@ def test_an_answer_that_goes_on_keeps_its_route_and_its_cache(model, widths, mon
     widths.clear()
     cached = {"past_key_values": first.past_key_values, "max_new_tokens": 5}
     whole = model.generate(first.sequences, **cached)
-    assert whole[0, -8:].tolist() == own_answer("math", chat("math"))
+    assert whole[0, -8:].tolist() == expert_answer("math", chat("math"))
     assert widths == [1] * 5
     with pytest.raises(RouteError, match="Pass the whole conversation"):
         model.generate(whole[:, -1:], attention_mask=torch.ones_like(whole), **cached)
@@ -380,7 +382,7 @@ def test_the_published_router_takes_no_fallback_blend(tiny_merge):
 def test_evaluate_scores_written_answers_in_the_experts_form(tmp_path, name):
     rows = []
     for seed in range(3):
-        answer = own_answer(name, chat(name, seed=seed), repetition_penalty=1.0)
+        answer = expert_answer(name, chat(name, seed=seed), repetition_penalty=1.0)
         text = TOKENIZER.decode(answer, skip_special_tokens=True).strip().split("\n")[0]
         rows.append({"messages": chat(name, seed=seed), "answer": [text]})
     off = shutil.copytree(speaking.merged(), tmp_path / "off")

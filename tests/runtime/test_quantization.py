@@ -15,7 +15,7 @@ from oracles import (
     close,
     load,
     slow,
-    stock_members,
+    stock_experts,
 )
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -92,7 +92,7 @@ def test_deltas_are_added_to_quantized_layers(packed, tiny_pool, method, family)
 def test_experts_stored_whole_lose_nothing(tiny_merge, tiny_pool, method):
     model = quantized(tiny_merge("lossless", "qwen2"), method)
     routes = ["code", {"math": 0.7, "qa": 0.3}, "qa"]
-    assert_rows_match(model, stock_members(tiny_pool("qwen2")), routes)
+    assert_rows_match(model, stock_experts(tiny_pool("qwen2")), routes)
 
 
 @torch.no_grad()

@@ -14,9 +14,9 @@ from speaking import (
     asked,
     chat,
     encoded,
-    own_answer,
-    own_answers,
-    own_prompt,
+    expert_answer,
+    expert_answers,
+    expert_prompt,
     stock,
 )
 from transformers import GenerationConfig, pipeline
@@ -48,13 +48,13 @@ def first_draw(model, inputs, **options):
 def test_the_experts_settings_matter(name):
     """Otherwise the comparisons below would prove nothing."""
     neutral = CHOICES[1] | CHOICES[-1]
-    assert own_answers(name, chat(name)) != own_answers(name, chat(name), **neutral)
+    assert expert_answers(name, chat(name)) != expert_answers(name, chat(name), **neutral)
 
 
 @pytest.mark.parametrize("choice", CHOICES, ids=str)
 @pytest.mark.parametrize("name", SYSTEMS)
 def test_a_row_has_its_experts_settings_under_the_callers(model, name, choice):
-    inputs, expected = asked(chat(name)), own_answers(name, chat(name), **choice)
+    inputs, expected = asked(chat(name)), expert_answers(name, chat(name), **choice)
     assert answers(model, inputs, **choice) == expected
     config = GenerationConfig(**LENGTH, **choice)
     before = config.to_dict()
@@ -66,9 +66,9 @@ def test_changes_to_the_models_own_config_are_choices():
     model, inputs = load(speaking.merged()), asked(chat("code"))
     copied = copy.deepcopy(model.generation_config)
     copied.update(**LENGTH)
-    assert answers(model, inputs, generation_config=copied) == own_answers("code", chat("code"))
+    assert answers(model, inputs, generation_config=copied) == expert_answers("code", chat("code"))
     model.generation_config.repetition_penalty = 0.5
-    assert answers(model, inputs) == own_answers("code", chat("code"), repetition_penalty=0.5)
+    assert answers(model, inputs) == expert_answers("code", chat("code"), repetition_penalty=0.5)
 
 
 @pytest.mark.parametrize("choice", [*CHOICES, {"do_sample": True, "top_k": None}], ids=str)
@@ -80,7 +80,7 @@ def test_each_row_of_a_batch_is_drawn_as_it_would_be_alone(model, choice):
     options = choice | {"logits_processor": [favour]}
     together = first_draw(model, asked(*chats.values()), **options)
     for row, (name, messages) in zip(together, chats.items(), strict=True):
-        alone = first_draw(stock(name), encoded(own_prompt(name, messages)), **options)[0]
+        alone = first_draw(stock(name), encoded(expert_prompt(name, messages)), **options)[0]
         if "do_sample" not in choice and name != "chat":
             alone = (alone == alone.max()).float()
         close(row, alone)
@@ -89,8 +89,8 @@ def test_each_row_of_a_batch_is_drawn_as_it_would_be_alone(model, choice):
 def test_greedy_rows_stay_greedy_beside_a_sampled_one(model):
     names = ["code", "chat", "qa"]
     drawn = answers(model, asked(*map(chat, names)), num_return_sequences=2)
-    assert drawn[:2] == 2 * own_answers("code", chat("code"))
-    assert drawn[4:] == 2 * own_answers("qa", chat("qa"))
+    assert drawn[:2] == 2 * expert_answers("code", chat("code"))
+    assert drawn[4:] == 2 * expert_answers("qa", chat("qa"))
     assert drawn[2] != drawn[3]
     with pytest.raises(OptionError, match="Pass do_sample="):
         answers(model, asked(*map(chat, names)), num_beams=2)
@@ -117,7 +117,7 @@ def test_a_blend_has_its_leaders_settings(model):
 def test_a_pipeline_leaves_the_settings_to_the_expert(choice, at_start):
     generator = pipeline("text-generation", str(speaking.merged()), **(choice if at_start else {}))
     for name in SYSTEMS:
-        expected = own_answer(name, chat(name), **choice)
+        expected = expert_answer(name, chat(name), **choice)
         torch.manual_seed(0)
         (output,) = generator(chat(name), **LENGTH, **({} if at_start else choice))
         reply = output["generated_text"][-1]["content"]

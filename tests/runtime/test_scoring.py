@@ -11,7 +11,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracles import GREEDY, NAMES, PROMPTS, batch, blend, close, ids, load, shares, stock_members
+from oracles import GREEDY, NAMES, PROMPTS, batch, blend, close, ids, load, shares, stock_experts
 from paths import FORMATS
 from transformers import DynamicCache, StaticCache
 
@@ -74,7 +74,7 @@ def test_no_logit_of_bare_text_depends_on_a_later_token(model, start, labelled):
 
 
 def test_each_sentence_is_scored_by_the_experts_of_the_text_before_it(lossless_model, tiny_pool):
-    model, experts, text = lossless_model, stock_members(tiny_pool("llama")), joined(SENTENCES)
+    model, experts, text = lossless_model, stock_experts(tiny_pool("llama")), joined(SENTENCES)
     reads = [joined(SENTENCES[:count]).shape[1] for count in range(1, 5)]
     routes = [model.route(text[:, :read]) for read in (0, *reads)]
     assert len({route.leaders[0] for route in routes}) > 1
@@ -113,7 +113,7 @@ def test_each_answer_of_a_chat_is_scored_on_the_route_of_its_own_prompt(model):
 @pytest.mark.parametrize("expert", ["math", "code"], ids=["wrapper", "another template"])
 def test_an_experts_own_form_marks_its_prompt(expert):
     model, messages = load(speaking.merged()), speaking.chat(expert)
-    pieces = [speaking.own_prompt(expert, messages), f" {ANSWERS['qa']}. {ANSWERS['qa']}"]
+    pieces = [speaking.expert_prompt(expert, messages), f" {ANSWERS['qa']}. {ANSWERS['qa']}"]
     assert model.route(ids(pieces[0])).leaders == [expert]
     answer = slice(ids(pieces[0]).shape[1] - 1, None)
     expected = speaking.stock(expert)(joined(pieces)).logits

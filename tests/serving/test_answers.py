@@ -43,11 +43,11 @@ def test_concurrent_and_streamed_requests_get_their_own_experts(client):
 
 
 def test_an_experts_name_forces_it_and_is_listed(client):
-    assert [model.id for model in client.models.list()] == ["merged", *speaking.MEMBERS]
+    assert [model.id for model in client.models.list()] == ["merged", *speaking.EXPERTS]
     assert client.models.retrieve("qa").id == "qa"
     for name in ("code", "base"):
         assert served(client, MATH, name) == expert_text(name, MATH)
-    prompt = speaking.own_prompt("code", MATH)
+    prompt = speaking.expert_prompt("code", MATH)
     reply = client.completions.create(model="code", prompt=prompt, max_tokens=LENGTH)
     assert reply.choices[0].text == expert_text("code", MATH)
     reply = client.responses.create(model="code", input=MATH, max_output_tokens=LENGTH)
@@ -58,7 +58,7 @@ def test_an_experts_name_forces_it_and_is_listed(client):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_every_reply_names_its_experts(client, stream):
-    prompt, options = speaking.own_prompt("math", MATH), {"model": "merged", "stream": stream}
+    prompt, options = speaking.expert_prompt("math", MATH), {"model": "merged", "stream": stream}
     replies = [
         client.chat.completions.create(messages=MATH, max_tokens=3, **options),
         client.completions.create(prompt=prompt, max_tokens=3, **options),
@@ -75,9 +75,9 @@ def test_every_reply_names_its_experts(client, stream):
 
 def test_a_route_blends(client):
     stock = blend(
-        {name: speaking.stock(name) for name in speaking.MEMBERS}, {"math": 0.75, "qa": 0.25}
+        {name: speaking.stock(name) for name in speaking.EXPERTS}, {"math": 0.75, "qa": 0.25}
     )
-    prompt = speaking.encoded(speaking.own_prompt("math", MATH))
+    prompt = speaking.encoded(speaking.expert_prompt("math", MATH))
     expected = text(speaking.answers(stock, prompt, max_new_tokens=LENGTH)[0])
     route = {"qa": 1, "math": 3}
     reply = client.chat.completions.create(
@@ -98,7 +98,7 @@ def test_an_expert_samples_in_its_own_way_unless_the_request_says_otherwise(clie
 
 
 def first_token():
-    return speaking.own_answer("math", MATH)[0]
+    return speaking.expert_answer("math", MATH)[0]
 
 
 SAMPLING = {"do_sample": True, "top_k": 0}
@@ -116,7 +116,7 @@ SETTINGS = {
         {"sequence_bias": [[[70], 4.0]]},
     ),
     "suppress": lambda: (None, {"suppress_tokens": [first_token()]}),
-    "bad words": lambda: (None, {"bad_words_ids": [speaking.own_answer("math", MATH)[:2]]}),
+    "bad words": lambda: (None, {"bad_words_ids": [speaking.expert_answer("math", MATH)[:2]]}),
     "end": lambda: (None, {"eos_token_id": first_token()}),
     "beams": lambda: (None, {"num_beams": 3}),
     "sampled beams": lambda: (None, SAMPLING | {"num_beams": 2}),
@@ -134,7 +134,7 @@ def test_settings_mean_what_they_mean_to_generate(client, name):
 
 @pytest.mark.parametrize("settings", [{}, {"max_time": 600}], ids=["batched", "alone"])
 def test_penalties_are_additive_and_count_written_tokens_only(client, settings):
-    prompt = speaking.own_prompt("math", MATH)
+    prompt = speaking.expert_prompt("math", MATH)
     ids, cases = speaking.TOKENIZER.encode(prompt), [(0, 0), (0.3, 0), (0, -0.6), (-1, 2)]
     expected = [text(penalised(speaking.stock("math"), ids, 20, *c, {0: -99})) for c in cases]
     assert len(set(expected)) == len(cases)
@@ -197,7 +197,7 @@ def test_metrics_count_by_expert(client):
 
     before, errors = counts(), metric(client, "errors_total", status="400")
     served(client, MATH, max_tokens=3, extra_body={"route": {"code": 3, "qa": 1}})
-    read = len(speaking.TOKENIZER.encode(speaking.own_prompt("code", MATH)))
+    read = len(speaking.TOKENIZER.encode(speaking.expert_prompt("code", MATH)))
     assert (counts() - before).tolist() == [[1, read, 3, 0.75, 1, 0], [0, 0, 0, 0.25, 0, 0]]
     fetch(client, CHAT, "{")
     assert metric(client, "errors_total", status="400") == errors + 1
@@ -212,7 +212,7 @@ def test_a_model_with_no_router_serves_its_experts_by_name(tmp_path):
     assert Preparer("merged", model, speaking.TOKENIZER).router is None
     model.set_tokenizer(speaking.TOKENIZER)
     with in_process(model) as client:
-        assert [model.id for model in client.models.list()] == list(speaking.MEMBERS)
+        assert [model.id for model in client.models.list()] == list(speaking.EXPERTS)
         reply = client.chat.completions.create(model="code", messages=MATH, max_tokens=LENGTH)
         assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (
             len(answer),

@@ -13,7 +13,7 @@ import speaking
 import tiny
 import torch
 import transformers
-from oracles import QUICK, close, load, slow, stock_members
+from oracles import QUICK, close, load, slow, stock_experts
 from servers import BATCHES, PATIENCE, needs_batching
 
 import mediator_hf
@@ -98,7 +98,7 @@ def test_different_routes_share_a_step(family):
         answers = server.run(*(ChatBody(messages=chat, max_tokens=8, seed=0) for _, chat in chats))
     assert max(map(len, server.steps)) == len(chats)
     for (name, messages), answer in zip(chats, answers, strict=True):
-        assert answer == speaking.own_answer(name, messages, family=family)
+        assert answer == speaking.expert_answer(name, messages, family=family)
 
 
 @needs_batching
@@ -167,7 +167,7 @@ def test_a_long_prompt_does_not_hold_up_a_short_one(model):
 @needs_batching
 def test_a_small_cache_changes_no_answer(model):
     """Sequences are evicted and read again, and the longest leave the batch as they grow."""
-    cases = [(name, tiny.prompts(name)[0][:20], 30) for name in speaking.MEMBERS]
+    cases = [(name, tiny.prompts(name)[0][:20], 30) for name in speaking.EXPERTS]
     cases += [("chat", SHARED[:40], 50), ("code", SHARED, 8)]
     with harness(model, 128) as server:
         assert server.run(*(completion(*case) for case in cases)) == [alone(*c) for c in cases]
@@ -238,7 +238,7 @@ def test_every_family_is_served(family, tmp_path, monkeypatch):
     cases = [("math", SHARED), ("code", SHARED), ("base", "12")]
     with harness(load(out)) as server:
         answers = server.run(*(completion(*case) for case in cases))
-    assert answers == [alone(stock_members(pool)[name], prompt) for name, prompt in cases]
+    assert answers == [alone(stock_experts(pool)[name], prompt) for name, prompt in cases]
     batched = BATCHES and family not in UNBATCHED
     assert bool(server.steps) == batched, server.engine.summary
     assert server.engine.summary.startswith("Requests are batched") == batched

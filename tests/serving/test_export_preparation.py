@@ -28,7 +28,7 @@ def test_every_engine_gets_the_same_route_prompt_and_settings(preparer, expert):
     usual = prepared(Preparer("merged", model, TOKENIZER), expert)
     found = prepared(preparer, expert, model="alias", **NO_NGRAMS)
     assert (found.expert, found.weights) == (expert, {expert: 1.0})
-    assert TOKENIZER.decode(found.prompt) == speaking.own_prompt(expert, speaking.chat(expert))
+    assert TOKENIZER.decode(found.prompt) == speaking.expert_prompt(expert, speaking.chat(expert))
     assert found.end_tokens == usual.end_tokens
     del usual.settings["no_repeat_ngram_size"]
     assert found.settings == usual.settings | {"suppress_tokens": []}

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import speaking
 from servers import chat_body
-from speaking import TOKENIZER, chat, own_prompt
+from speaking import TOKENIZER, chat, expert_prompt
 
 from mediator_hf.serving.api.requests import ChatBody
 from mediator_hf.serving.preparation import Preparer
@@ -23,7 +23,7 @@ def test_text_that_looks_like_a_marker_stays_in_its_turn(preparer):
         preparer.prepare(ChatBody.parse(chat_body(messages=[system, user]).encode()))
     )
     assert generation.expert == "math"
-    assert TOKENIZER.decode(generation.prompt) == own_prompt("math", [system, user])
+    assert TOKENIZER.decode(generation.prompt) == expert_prompt("math", [system, user])
 
 
 @pytest.mark.parametrize("expert", speaking.SYSTEMS)

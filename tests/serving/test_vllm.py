@@ -202,7 +202,7 @@ def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
 
         reply, prompt, params, adapter = chat("chat", seed=-1, presence_penalty=0.5)
         assert (reply["expert"], reply["choices"][0]["message"]["content"]) == ("chat", "abc")
-        assert TOKENIZER.decode(prompt) == speaking.own_prompt("chat", speaking.chat("chat"))
+        assert TOKENIZER.decode(prompt) == speaking.expert_prompt("chat", speaking.chat("chat"))
         assert adapter.path == exported / "adapters" / "chat" and 0 < adapter.number < 2**31
         wanted = {"temperature": 0.3, "top_k": 30, "top_p": 0.9, "stop_token_ids": [0]}
         wanted |= {"presence_penalty": 0.5, "frequency_penalty": 0, "repetition_penalty": 1}

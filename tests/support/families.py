@@ -6,7 +6,7 @@ import re
 import tiny
 import torch
 import transformers
-from oracles import load, stock_members
+from oracles import load, stock_experts
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from mediator_hf import export, merge
@@ -215,7 +215,7 @@ def assert_lossless(merged, stock):
 
 def check_lossless(pool, out):
     merge_lossless(pool, out)
-    assert_lossless(load(out), stock_members(pool))
+    assert_lossless(load(out), stock_experts(pool))
 
 
 def check_auto(pool, out):

@@ -5,7 +5,7 @@ import functools
 import families
 import pytest
 import tiny
-from oracles import load, stock_members, with_random_deltas
+from oracles import load, stock_experts, with_random_deltas
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +40,7 @@ def lossless_family(family_pool, tmp_path_factory):
     def models(name):
         pool, folder = family_pool(name), tmp_path_factory.mktemp(name) / "merged"
         families.merge_lossless(pool, folder)
-        return load(folder), stock_members(pool)
+        return load(folder), stock_experts(pool)
 
     return functools.cache(models)
 

@@ -36,7 +36,7 @@ def close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
-def stock_members(pool):
+def stock_experts(pool):
     return {name: load(path) for name, path in {**pool.experts, "base": pool.base}.items()}
 
 

@@ -147,7 +147,7 @@ def text(tokens):
 
 def expert_text(expert, messages, **settings):
     """Return what the stock fine-tune writes, in its prompt form and with the seed 0."""
-    return text(speaking.own_answer(expert, messages, **{"max_new_tokens": LENGTH} | settings))
+    return text(speaking.expert_answer(expert, messages, **{"max_new_tokens": LENGTH} | settings))
 
 
 class Scripted:

@@ -22,7 +22,7 @@ ZEPHYR = (
 )
 # An exact system prompt routes decisively, however little a tiny router understands.
 SYSTEMS = {"math": "Do sums.", "code": "Write code!", "qa": "Be brief", "chat": "JUST TALK"}
-MEMBERS = (*SYSTEMS, "base")
+EXPERTS = (*SYSTEMS, "base")
 SAMPLING = {
     "code": {"repetition_penalty": 1.8},
     "qa": {"no_repeat_ngram_size": 1},
@@ -37,7 +37,7 @@ def chat(name, turns=1, seed=7):
     return [{"role": "system", "content": SYSTEMS[name]}, *spoken]
 
 
-def own_prompt(expert, messages):
+def expert_prompt(expert, messages):
     """Written out by hand: math has a wrapper, code another template, qa ChatML and a wrapper."""
     text = ""
     for role, words in ((turn["role"], turn["content"]) for turn in messages):
@@ -58,7 +58,7 @@ def encoded(*texts):
 
 def asked(*chats):
     """Conversations as a user of the merged model's tokenizer passes them."""
-    return encoded(*(own_prompt("base", messages) for messages in chats))
+    return encoded(*(expert_prompt("base", messages) for messages in chats))
 
 
 def answers(model, inputs, **options):
@@ -74,12 +74,12 @@ def answers(model, inputs, **options):
     ]
 
 
-def own_answers(expert, messages, family="llama", **options):
-    return answers(stock(expert, family), encoded(own_prompt(expert, messages)), **options)
+def expert_answers(expert, messages, family="llama", **options):
+    return answers(stock(expert, family), encoded(expert_prompt(expert, messages)), **options)
 
 
-def own_answer(expert, messages, **options):
-    return own_answers(expert, messages, **options)[0]
+def expert_answer(expert, messages, **options):
+    return expert_answers(expert, messages, **options)[0]
 
 
 def with_ends(source, folder, end_tokens, **defaults):
@@ -98,9 +98,9 @@ def with_ends(source, folder, end_tokens, **defaults):
 def with_end_tokens(source, parent, expert, messages):
     """Return a copy in which the others end at the first token of the expert's answer, and it at a
     later one. Also return that answer, up to its end."""
-    answer = own_answer(expert, messages)
+    answer = expert_answer(expert, messages)
     first, last = list(dict.fromkeys(answer))[:2]
-    ends = [[last if name == expert else first] for name in MEMBERS]
+    ends = [[last if name == expert else first] for name in EXPERTS]
     return with_ends(source, parent / source.name, ends), answer[: answer.index(last) + 1]
 
 
@@ -133,7 +133,7 @@ def stock(name, family="llama"):
 def training_rows(name):
     chats = [chat(name, seed=seed) for seed in range(100, 130)]
     if name == "math":
-        return [own_prompt(name, messages) for messages in chats]
+        return [expert_prompt(name, messages) for messages in chats]
     if name == "qa":
         chats = [[first, turn | {"content": "Query: " + turn["content"]}] for first, turn in chats]
     return [{"messages": messages} for messages in chats]

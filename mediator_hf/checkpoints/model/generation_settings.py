@@ -9,8 +9,16 @@ from transformers import GenerationConfig
 
 from mediator_hf.checkpoints.input_model import BASE
 from mediator_hf.notes import Note, one_line
-from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS, WHOLE_BATCH_SETTINGS
+from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
 
+# An expert keeps these settings too, but generate() cannot vary them within a batch.
+WHOLE_BATCH_SETTINGS = (
+    *("num_beams", "length_penalty", "early_stopping", "min_length", "min_new_tokens"),
+    *("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h", "renormalize_logits"),
+    *("encoder_repetition_penalty", "encoder_no_repeat_ngram_size"),
+    *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"),
+    *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
+)
 # These change how an answer is computed or returned but not its tokens, or are merged elsewhere.
 _IGNORED = re.compile(
     r"_.*|transformers_version|(pad|bos|eos|decoder_start)_token_id|.*cache.*|output_.*|.*compile.*"
