@@ -46,14 +46,15 @@ def test_equal_tensors_are_tied_whatever_the_config_says(clean, math):
     assert "lm_head.weight" not in pool.shapes
 
 
-def test_reading_leaves_no_file_mapped(clean):
+def test_reading_leaves_no_file_mapped(clean, math):
     maps = Path("/proc/self/maps")
     if not maps.exists():
         pytest.skip("needs Linux")
-    pool = open_pool(read_metadata(clean.base, clean.experts))
-    tensors = [pool.experts["qa"].read(name) for name in pool.shapes]
+    # Other tests may still hold models of the shared folders, so this reads a copy of its own.
+    pool = pool_of(clean.base, math=math)
+    tensors = [pool.experts["math"].read(name) for name in pool.shapes]
     assert tensors
-    assert clean.experts["qa"] not in maps.read_text()
+    assert str(math) not in maps.read_text()
 
 
 def test_the_survey_estimates_sizes(clean):
