@@ -23,7 +23,7 @@ def folded(layer: Any) -> Callable[[Tensor], Tensor] | None:
     ((expert, delta),) = layer.deltas.items()
     (blend,) = layer.layout.blends
     route, limit = (expert, blend.coefficients[expert]), context.config.fold_cache
-    cache = context.caches.folds.take([route], lambda kept: len(kept) > limit)[route]
+    cache = context.caches.folds.take([route], lambda others: len(others) >= limit)[route]
 
     def fold() -> Tensor:
         stored = weight.detach().T if layer.transposed else weight.detach()

@@ -22,7 +22,7 @@ from .errors import RouteError
 from .products import installed_kernels
 from .routes import Route, vocabulary_experts
 
-# The products of recently used experts may take this share of the centre's memory.
+# Beside those in use, the products of recent experts may take this share of the centre's memory.
 PRODUCT_CACHE_SHARE = 0.2
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 
@@ -50,12 +50,12 @@ class RecentCaches(OrderedDict[Hashable, DeltaCache]):
     lock = threading.Lock()
 
     def take(self, keys: Sequence[Hashable], is_full: Callable[..., bool]) -> dict[Any, DeltaCache]:
-        """Return the caches of `keys`, and drop the oldest others while `is_full(all caches)`."""
+        """Return the caches of `keys`, and drop the oldest others while `is_full(the others)`."""
         with self.lock:
             for key in keys:
                 self.setdefault(key, DeltaCache())
                 self.move_to_end(key)
-            while len(self) > len(keys) and is_full(self.values()):
+            while (others := [*self.values()][: len(self) - len(keys)]) and is_full(others):
                 self.popitem(last=False)
             return {key: self[key] for key in keys}
 
@@ -243,7 +243,7 @@ class RouteContext:
         self.chosen = sorted({expert for _, blend in rows for expert in blend.coefficients})
         self.has_unknown_tokens = any(blend.unknown_tokens for _, blend in rows)
         self.products = self.caches.products.take(
-            self.chosen, lambda kept: sum(cache.nbytes for cache in kept) > self.product_bytes
+            self.chosen, lambda others: sum(cache.nbytes for cache in others) > self.product_bytes
         )
         self.planned_for: Any = None
         self.plans: dict[Hashable, Any] = {}

@@ -72,6 +72,19 @@ def test_products_are_kept_while_there_is_room(packed, monkeypatch, shipped_code
     assert all(map(torch.equal, first, [step_logits(model, name) for name in NAMES]))
 
 
+def test_the_experts_in_use_take_no_room_from_recent_ones():
+    caches = route_context.RecentCaches()
+
+    def use(expert, nbytes):
+        taken = caches.take([expert], lambda others: sum(cache.nbytes for cache in others) > 50)
+        taken[expert].nbytes = nbytes
+        return list(caches)
+
+    use("heavy", 49)
+    assert use("light", 6) == use("light", 6) == ["heavy", "light"]
+    assert use("third", 6) == ["light", "third"]
+
+
 @pytest.mark.parametrize("kernels", ["0", "1"], ids=["shipped", "package"])
 @pytest.mark.parametrize(
     ("encoding", "family"), [("int4", "mixtral"), *((encoding, "llama") for encoding in PACKED)]
