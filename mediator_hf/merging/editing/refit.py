@@ -122,7 +122,7 @@ def _for_a_new_router(original: MergedTensors, options: MergeOptions) -> MergeOp
     prompted = original.recipe.get("prompts", {})
     covered = {*options.prompts, *options.describe, *(lines.keys() - prompted), options.fallback}
     if missing := [name for name in options.experts if name not in covered]:
-        flags = "--prompts" + " or --describe" * (options.recipe in READ_BY["describe"])
+        flags = "--prompts or --describe" if options.recipe in READ_BY["describe"] else "--prompts"
         raise OptionError(
             f"a new router needs {flags} for {', '.join(missing)} too, since the model keeps no "
             "prompts"
