@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -48,10 +48,13 @@ class Assessor:
     fallback: str
     chat_template: str | None
     wrapped: list[str]
+    # By name and fold, these are the topics that `held_out` has fitted without that fold.
+    _refitted: dict[tuple[str, int], Topic] = field(default_factory=dict, init=False)
 
     def asked(self, text: str, system: str = "") -> Conversation:
         return Conversation((("user", text.strip()),), system, template=self.chat_template)
 
+    @torch.inference_mode()
     def chances(self, conversations: Sequence[Conversation], topics: list[Topic]) -> Tensor:
         """Return the probabilities [conversations, experts] that these topics would give."""
         router = self.fitter.router
@@ -79,8 +82,10 @@ class Assessor:
         folds = FOLDS if len(prompts) > 2 * FOLDS else len(prompts)
         typed, redacted = [], []
         for fold in range(folds):
-            rest = [prompt.redacted for at, prompt in enumerate(prompts) if at % folds != fold]
-            refitted = fitter.topic(name, rest, description)
+            if (name, fold) not in self._refitted:
+                rest = [prompt.redacted for at, prompt in enumerate(prompts) if at % folds != fold]
+                self._refitted[name, fold] = fitter.topic(name, rest, description)
+            refitted = self._refitted[name, fold]
             trial = [refitted if topic.name == name else topic for topic in topics]
             held = prompts[:MOST_SCORED][fold::folds]
             asked = [prompt.typed for prompt in held]

@@ -9,6 +9,8 @@ GROUP = 4
 # Few vectors have poor local optima, and are cheap to group again from another start.
 FEW_VECTORS, STARTS = 64, 8
 MOST_PASSES, LEAST_GAIN = 10, 1e-4
+# Weighing this many swaps together takes little longer than weighing one.
+SWAPS_AT_ONCE = 1024
 
 
 def group_sums(vectors: Tensor, most: int) -> Tensor:
@@ -29,16 +31,23 @@ def _groups(cosines: Tensor, count: int, seed: int) -> Tensor:
     gram, group, rows = cosines.numpy(), start.numpy(), torch.arange(len(cosines)).numpy()
     # This is each vector's product with each group's sum.
     pull = gram @ one_hot(start, count).float().numpy()
+    at_home, stride = pull[rows, group], max(1, SWAPS_AT_ONCE // len(group))
     for _ in range(MOST_PASSES):
-        before = group.copy()
-        for one in range(len(group)):
-            home = group[one]
-            gain = pull[one, group] - pull[one, home] + pull[:, home] - pull[rows, group]
-            gain = (gain + 2 - 2 * gram[one]) * (group != home)
-            if gain[other := gain.argmax()] > LEAST_GAIN:
-                pull[:, home] += gram[other] - gram[one]
-                pull[:, group[other]] += gram[one] - gram[other]
-                group[one], group[other] = group[other], home
+        before, first = group.copy(), 0
+        while first < len(group):
+            # Weigh the swaps of the next few vectors, and make the best of the first that gains.
+            few = slice(first, first + stride)
+            gain = pull[few].take(group, 1) - at_home[few, None] + pull.T[group[few]] - at_home
+            gain = (gain + 2 - 2 * gram[few]) * (group != group[few, None])
+            row, other = divmod((gain > LEAST_GAIN).argmax(), len(group))
+            if not gain[row, other] > LEAST_GAIN:
+                first += stride
+                continue
+            one, other = first + row, gain[row].argmax()
+            pull[:, group[one]] += gram[other] - gram[one]
+            pull[:, group[other]] += gram[one] - gram[other]
+            group[one], group[other] = group[other], group[one]
+            at_home, first = pull[rows, group], one + 1
         if (before == group).all():
             break
     return torch.from_numpy(group)
