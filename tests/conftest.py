@@ -6,16 +6,26 @@ that hands out the tests loads this file too, and the workers wait for it.
 
 import functools
 import gc
-import hashlib
 import os
-import shutil
 import sys
+from unittest import mock
 
 import pytest
-from filelock import FileLock
+import sharing
+
+# Each has a step of ten seconds or more, which one worker must not be left to finish alone.
+LONGEST = (
+    "test_real_encoder.py",
+    "test_guide.py",
+    "test_distributed.py",
+    "test_shipped_code.py",
+    "test_install.py",
+)
 
 
 def pytest_configure(config):
+    # Models are many small objects, which Python would search for cycles after every 700.
+    gc.set_threshold(100_000)
     if sys.dont_write_bytecode:
         # Every subprocess would compile torch and transformers again, which takes longer than most
         # tests. A folder of its own keeps the bytecode away from the sources.
@@ -25,8 +35,20 @@ def pytest_configure(config):
         sys.dont_write_bytecode = False
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST)
+
+
 def pytest_collection_finish():
     # What has been imported stays alive, so searching it for garbage is wasted time.
+    gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collect_garbage():
+    """Free what the last file left, and spare later searches whatever outlived it."""
+    gc.collect()
     gc.freeze()
 
 
@@ -53,38 +75,44 @@ def real_pictures(draw_picture, monkeypatch):
     monkeypatch.setattr("mediator_hf.repository.report.plots.draw_picture", draw_picture)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def all_everyday_prompts():
+    """Measure a topic router's off-topic rate on a sample, and return a context that uses all.
+
+    Only the report depends on them. Build no folder in the context that another file shares.
+    """
+    from mediator_hf.routing import assessment
+
+    real = assessment.public_prompts
+    fitting, held_out = real()
+    with mock.patch.object(assessment, "public_prompts", lambda: (fitting, held_out[::6])):
+        yield lambda: mock.patch.object(assessment, "public_prompts", real)
+
+
 @pytest.fixture
 def no_self_check(monkeypatch):
     """Skip the comparison of scores before and after a merge, in a test of something else."""
     monkeypatch.setattr("mediator_hf.merging.self_check.run_check", lambda *_: [])
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def shared_folder(tmp_path_factory):
     """shared_folder(key, build) is a folder that `build(folder)` makes once for all workers."""
     root = tmp_path_factory.getbasetemp()
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        root = root.parent
-
-    def folder(key, build):
-        place = root / f"shared-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
-        with FileLock(place.with_suffix(".lock")):
-            if not place.with_suffix(".done").exists():
-                shutil.rmtree(place, ignore_errors=True)
-                place.mkdir()
-                build(place)
-                place.with_suffix(".done").touch()
-        return place
-
-    return folder
+    sharing.root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    return sharing.shared_folder
 
 
 @pytest.fixture(scope="session")
 def tiny_pool(tmp_path_factory):
-    """tiny_pool(family) is a base with three fine-tunes."""
+    """tiny_pool(family, layers) is a base with three fine-tunes."""
     import tiny
 
-    return functools.cache(lambda family: tiny.make_pool(tmp_path_factory.mktemp(family), family))
+    @functools.cache
+    def pool(family, layers=None):
+        return tiny.make_pool(tmp_path_factory.mktemp(family), family, layers=layers)
+
+    return pool
 
 
 @pytest.fixture(scope="session")

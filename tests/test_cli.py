@@ -18,7 +18,7 @@ from mediator_hf.public_names import HOMES
 
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):
-    return tiny.make_pool(tmp_path_factory.mktemp("pool"), names=("math", "code"))
+    return tiny.make_pool(tmp_path_factory.mktemp("pool"), names=("math", "code"), layers=1)
 
 
 @pytest.fixture(scope="module")

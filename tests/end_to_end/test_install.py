@@ -11,6 +11,7 @@ from oracles import slow
 from paths import ROOT
 
 USE = """
+import gc; gc.disable()  # This saves a second of the imports.
 import sys, mediator_hf, transformers
 from _mediator_launcher import main
 assert mediator_hf.__file__.startswith(sys.argv[1]), mediator_hf.__file__

@@ -17,6 +17,7 @@ from mediator_hf.runtime import products
 
 pytest_plugins = ["merge_fixtures"]
 REMOTE_PROGRAM = """
+import atexit, gc; gc.disable(); atexit.register(gc.freeze)  # This saves two seconds.
 import json, sys, torch
 from transformers import AutoModelForCausalLM
 

@@ -23,7 +23,9 @@ def adapters(tiny_pool, tmp_path_factory):
     for seed, (name, rank) in enumerate({"math": 1, "code": 2}.items()):
         torch.manual_seed(seed)
         config = LoraConfig(r=rank, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
-        get_peft_model(load(tiny_pool("llama").base), config).save_pretrained(folder / name)
+        get_peft_model(load(tiny_pool("llama", layers=2).base), config).save_pretrained(
+            folder / name
+        )
     return {name: str(folder / name) for name in ("math", "code")}
 
 
@@ -46,9 +48,14 @@ def kept(report):
 
 @pytest.mark.parametrize("target", [None, slow("vllm")])
 def test_adapters_that_fit_are_stored_as_they_are(tiny_pool, adapters, priced, tmp_path, target):
-    pool, prompt = tiny_pool("llama"), ids("12 + 34 =")
+    pool, prompt = tiny_pool("llama", layers=2), ids("12 + 34 =")
     prompts = {name: pool.prompts[name][:8] for name in adapters}
-    options = {"base": pool.base, "prompts": prompts, "budget": beside_router(0.1), **QUICK}
+    options = {
+        "base": pool.base,
+        "prompts": prompts,
+        "budget": beside_router(0.1, layers=2),
+        **QUICK,
+    }
     report = merge(experts=adapters, **options, target=target, out=tmp_path / "out")
     assert kept(report) == ["math", "code"] and not priced
     assert "neither calibrated nor compressed" in str(report)
@@ -59,7 +66,7 @@ def test_adapters_that_fit_are_stored_as_they_are(tiny_pool, adapters, priced, t
 
 
 def test_only_what_does_not_fit_is_compressed(tiny_pool, adapters, priced, tmp_path):
-    pool = tiny_pool("llama")
+    pool = tiny_pool("llama", layers=2)
     experts = {"math": adapters["math"], "qa": pool.experts["qa"]}
     report = merge(base=pool.base, experts=experts, centre="base", budget=0.1, out=tmp_path / "a")
     assert kept(report) == ["math"] and priced == {"qa"} and report.size <= 1.1
@@ -70,7 +77,7 @@ def test_only_what_does_not_fit_is_compressed(tiny_pool, adapters, priced, tmp_p
 
 
 def test_an_adapter_is_kept_beside_several_full_fine_tunes(tiny_pool, adapters, tmp_path):
-    pool, prompt = tiny_pool("llama"), ids("12 + 34 =")
+    pool, prompt = tiny_pool("llama", layers=2), ids("12 + 34 =")
     experts = pool.experts | {"small": adapters["math"]}
     assert kept(merge(base=pool.base, experts=experts, budget=0.1, out=tmp_path)) == ["small"]
     expected = PeftModel.from_pretrained(load(pool.base), adapters["math"])(prompt).logits
@@ -80,7 +87,7 @@ def test_an_adapter_is_kept_beside_several_full_fine_tunes(tiny_pool, adapters, 
 def test_the_size_expected_for_a_fidelity_counts_adapters_as_they_are(
     tiny_pool, adapters, tmp_path
 ):
-    pool = tiny_pool("llama")
+    pool = tiny_pool("llama", layers=2)
     prompts = {name: pool.prompts[name][:8] for name in adapters}
     options = {"base": pool.base, "experts": adapters, "prompts": prompts, "router": "centre"}
     expected = dry_run(**options, fidelity=99)
@@ -92,7 +99,7 @@ def test_the_size_expected_for_a_fidelity_counts_adapters_as_they_are(
 def test_an_adapter_of_another_expert_is_expected_to_cost_what_a_full_one_does(
     tiny_pool, adapters, recipe
 ):
-    pool = tiny_pool("llama")
+    pool = tiny_pool("llama", layers=2)
     options = {"base": pool.base, "recipe": recipe, "prompts": pool.prompts}
     full = dry_run(**options, experts=pool.experts)
     experts = pool.experts | {"math": adapters["math"]}
@@ -105,7 +112,7 @@ def test_an_adapter_of_another_expert_is_expected_to_cost_what_a_full_one_does(
 def test_an_adapter_stays_whole_in_a_narrower_dtype_and_when_replaced(
     tiny_pool, adapters, priced, tmp_path
 ):
-    base, source = tiny_pool("llama").base, adapters["math"]
+    base, source = tiny_pool("llama", layers=2).base, adapters["math"]
     report = merge(base=base, experts={"math": source}, dtype="bfloat16", out=tmp_path / "a")
     assert kept(report) == ["math"] and not report.base.bytes
     recipe = tmp_path / "a" / "recipe.yaml"
@@ -117,7 +124,7 @@ def test_an_adapter_stays_whole_in_a_narrower_dtype_and_when_replaced(
 def test_writing_responses_reads_the_expert_once_if_memory_is_free(
     tiny_pool, tmp_path, monkeypatch, no_self_check
 ):
-    pool, reads, read = tiny_pool("llama"), Counter(), AlignedCheckpoint.read
+    pool, reads, read = tiny_pool("llama", layers=2), Counter(), AlignedCheckpoint.read
     name, counts = "model.layers.0.mlp.up_proj.weight", []
     monkeypatch.setattr(
         AlignedCheckpoint,
@@ -127,7 +134,7 @@ def test_writing_responses_reads_the_expert_once_if_memory_is_free(
     options = {"base": pool.base, "experts": {"math": pool.experts["math"]}, "centre": "base"}
     options |= {
         "prompts": {"math": pool.prompts["math"][:8]},
-        "budget": beside_router(0.1),
+        "budget": beside_router(0.1, layers=2),
         **QUICK,
     }
     for free in (10**10, 0):

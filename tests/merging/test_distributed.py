@@ -16,7 +16,12 @@ from routers import beside_router
 from mediator_hf import OptionError, dry_run, merge
 
 # Forking after the imports spares each process its own, which take longer than the merge.
-FORKING_TORCHRUN = "import mediator_hf.merging.merge, torch.distributed.run as run; run.main()"
+FORKING_TORCHRUN = """
+import gc; gc.disable()
+import mediator_hf.merging.merge, torch.distributed.run
+gc.freeze()
+torch.distributed.run.main()
+"""
 
 
 def torchrun():
@@ -34,12 +39,14 @@ def accelerate():
 
 
 @pytest.mark.parametrize(("recipe", "launcher"), [("auto", torchrun), slow("paper", accelerate)])
-def test_two_processes_write_what_one_does(tiny_encoder, tmp_path, real_pictures, recipe, launcher):
+def test_two_processes_write_what_one_does(
+    tiny_encoder, tmp_path, real_pictures, all_everyday_prompts, recipe, launcher
+):
     file = tmp_path / "recipe.yaml"
-    pool = tiny.make_pool(tmp_path, names=("math", "code"))
+    pool = tiny.make_pool(tmp_path, names=("math", "code"), layers=2)
     options = vars(pool) | {"recipe": recipe, "calibration_tokens": 64, "max_prompts": 12}
     if recipe == "auto":
-        options |= {"router": tiny_encoder, "budget": beside_router(0.3)}
+        options |= {"router": tiny_encoder, "budget": beside_router(0.3, layers=2)}
     file.write_text(yaml.safe_dump(options))
     command = ["merge", file, "--out", tmp_path / "shared"]
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
@@ -48,7 +55,8 @@ def test_two_processes_write_what_one_does(tiny_encoder, tmp_path, real_pictures
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count("Recipe:") == 1
 
-    merge(file, out=tmp_path / "alone")
+    with all_everyday_prompts():
+        merge(file, out=tmp_path / "alone")
     names = sorted(path.name for path in (tmp_path / "alone").iterdir())
     assert sorted(path.name for path in (tmp_path / "shared").iterdir()) == names
     for name in names:

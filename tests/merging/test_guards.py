@@ -21,7 +21,7 @@ TEMPLATES = {"default": tiny.CHATML, "tool_use": "Tools: " + tiny.CHATML}
 
 @pytest.fixture
 def pool(tmp_path):
-    pool = tiny.make_pool(tmp_path / "private-folder", names=("math", "code"))
+    pool = tiny.make_pool(tmp_path / "private-folder", names=("math", "code"), layers=2)
     pool.prompts = {name: prompts[:12] for name, prompts in pool.prompts.items()}
     return pool
 
@@ -115,7 +115,7 @@ def test_no_file_holds_a_path_a_prompt_a_wrapper_or_a_system_prompt(recipe, pool
         "code": [[system, {"role": "user", "content": text}] for text in pool.prompts["code"]],
     }
     update(Path(pool.base, "tokenizer_config.json"), token="hf_secret", cache_dir=pool.base)
-    options = {"budget": beside_router(0.1)} if recipe == "auto" else {}
+    options = {"budget": beside_router(0.1, layers=2)} if recipe == "auto" else {}
     if recipe == "auto":
         prompts["base"] = tiny.prompts("chat")
     out = tmp_path / "out"

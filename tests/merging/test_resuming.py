@@ -30,11 +30,18 @@ from mediator_hf.options import load_options
 pytestmark = pytest.mark.usefixtures("no_self_check")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def as_in_a_subprocess(all_everyday_prompts):
+    """A killed merge starts in a subprocess, and must end with the same report as the others."""
+    with all_everyday_prompts():
+        yield
+
+
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
-    pool = tiny.make_pool(tmp_path_factory.mktemp("pool"), names=("math", "code"))
+    pool = tiny.make_pool(tmp_path_factory.mktemp("pool"), names=("math", "code"), layers=1)
     prompts = {name: texts[:8] for name, texts in pool.prompts.items()}
-    options = {"centre": "base", "budget": beside_router(0.1), "calibration_tokens": 64}
+    options = {"centre": "base", "budget": beside_router(0.1, layers=1), "calibration_tokens": 64}
     return vars(pool) | options | {"prompts": prompts}
 
 

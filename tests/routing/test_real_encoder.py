@@ -72,12 +72,13 @@ def encoder_files():
 
 
 @pytest.fixture(scope="module")
-def described(tiny_pool, shared_folder):
+def described(tiny_pool, shared_folder, all_everyday_prompts):
     def build(place):
         pool = tiny_pool("llama")
         experts = dict(zip(LINES, pool.experts.values(), strict=True))
         options = {"describe": LINES, "router": DEFAULT_ENCODER, "recipe": "lossless", **QUICK}
-        merge(base=pool.base, experts=experts, out=place / "out", **options)
+        with all_everyday_prompts():
+            merge(base=pool.base, experts=experts, out=place / "out", **options)
 
     return shared_folder("real encoder, described", build) / "out"
 

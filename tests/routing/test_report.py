@@ -80,10 +80,11 @@ def test_the_remedy_for_experts_that_get_the_same_prompts_works(source, tmp_path
     assert not confusable(refit(tmp_path / "same", prompts=told, out=tmp_path / "told"))
 
 
-def test_a_rate_that_rests_on_a_system_prompt_says_so(source, tmp_path):
+def test_a_rate_that_rests_on_a_system_prompt_says_so(source, tmp_path, all_everyday_prompts):
     system = {"role": "system", "content": "You are the code desk."}
     told = [[system, {"role": "user", "content": t}] for t in tiny.prompts("math", 20, 3)]
-    report = refit(source, prompts={"code": told}, replace=True, out=tmp_path / "told")
+    with all_everyday_prompts():
+        report = refit(source, prompts={"code": told}, replace=True, out=tmp_path / "told")
     [warning] = report.find("needs_system")
     assert warning.experts == ("code",) and report.router.held_out("code").share > 0.9
     assert "reach it without that" in warning.text

@@ -35,14 +35,15 @@ def chat(*turns, system=None):
 
 
 @pytest.fixture(scope="module")
-def folder(tiny_pool, tmp_path_factory):
+def folder(tiny_pool, tmp_path_factory, all_everyday_prompts):
     """Merge from wrapped prompts, in counts from the fewest that we promise to work."""
     pool, out = tiny_pool("llama"), tmp_path_factory.mktemp("router") / "out"
     prompts = {
         name: [wrapped(text) for text in tiny.prompts(ALPHABETS[name], count)]
         for name, count in zip(NAMES, (5, 70, 40), strict=True)
     }
-    report = merge(**vars(pool) | {"prompts": prompts}, **QUICK, recipe="lossless", out=out)
+    with all_everyday_prompts():
+        report = merge(**vars(pool) | {"prompts": prompts}, **QUICK, recipe="lossless", out=out)
     assert not report.warnings
     return out
 

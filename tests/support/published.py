@@ -1,16 +1,14 @@
-"""Tiny merges for the publishing tests, each built once in a process. Copy one to change it."""
+"""Tiny merges for the publishing tests, each built once in a run. Copy one to change it."""
 
-import atexit
 import functools
 import json
 import re
 import shutil
-import tempfile
-from pathlib import Path
 
 import tiny
 from markdown_it import MarkdownIt
 from routers import beside_router
+from sharing import shared_folder
 
 import mediator_hf
 
@@ -18,15 +16,11 @@ MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
 
 @functools.cache
-def _home():
-    home = Path(tempfile.mkdtemp())
-    atexit.register(shutil.rmtree, home, ignore_errors=True)
-    return home
-
-
-@functools.cache
 def pool(family="llama"):
-    return tiny.make_pool(_home() / family, family, names=("math", "code"))
+    names = ("math", "code")
+    home = shared_folder(("published pool", family), lambda at: tiny.make_pool(at, family, names))
+    experts = {name: str(home / name) for name in names}
+    return tiny.TinyPool(str(home / "base"), experts, {name: tiny.prompts(name) for name in names})
 
 
 def options(family="llama", **changes):
@@ -36,14 +30,15 @@ def options(family="llama", **changes):
 
 
 def merged(recipe="lossless", family="llama", routed=True):
-    out = _home() / f"{family}-{recipe}-{routed}"
-    if out.exists():
-        return out
-    chosen = options(family, recipe=recipe, **({} if routed else {"prompts": None}))
-    if recipe == "auto":
-        chosen |= {"budget": beside_router(0.4), "calibration_tokens": 128}
-    mediator_hf.merge(out=out, **chosen)
-    return out
+    name = f"{family}-{recipe}-{routed}"
+
+    def build(place):
+        chosen = options(family, recipe=recipe, **({} if routed else {"prompts": None}))
+        if recipe == "auto":
+            chosen |= {"budget": beside_router(0.4), "calibration_tokens": 128}
+        mediator_hf.merge(out=place / name, **chosen)
+
+    return shared_folder(("published merge", name), build) / name
 
 
 def snippet(card):

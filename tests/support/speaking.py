@@ -1,15 +1,13 @@
 """Tiny experts that each have a prompt form and sampling settings of their own, and their merge."""
 
-import atexit
 import functools
 import json
 import shutil
-import tempfile
-from pathlib import Path
 
 import tiny
 import torch
 from oracles import QUICK, load
+from sharing import shared_folder
 
 import mediator_hf
 
@@ -105,24 +103,20 @@ def with_end_tokens(source, parent, expert, messages):
 
 
 @functools.cache
-def _home():
-    home = Path(tempfile.mkdtemp())
-    atexit.register(shutil.rmtree, home, ignore_errors=True)
-    return home
-
-
-@functools.cache
 def folders(family):
-    # Gemma's window is shorter than the prompts, so that its cache drops tokens.
-    base = tiny.base_model(family, **({"sliding_window": 16} if family == "gemma" else {}))
-    paths = {"base": tiny.save(base, _home() / family / "base")}
-    for name in SYSTEMS:
-        model, tokenizer = tiny.fine_tuned(base, name), tiny.tokenizer()
-        model.generation_config.update(**SAMPLING.get(name, {}))
-        model.generation_config._from_model_config = False
-        tokenizer.chat_template = ZEPHYR if name == "code" else tiny.CHATML
-        paths[name] = tiny.save(model, _home() / family / name, tokenizer)
-    return paths
+    def build(place):
+        # Gemma's window is shorter than the prompts, so that its cache drops tokens.
+        base = tiny.base_model(family, **({"sliding_window": 16} if family == "gemma" else {}))
+        tiny.save(base, place / "base")
+        for name in SYSTEMS:
+            model, tokenizer = tiny.fine_tuned(base, name), tiny.tokenizer()
+            model.generation_config.update(**SAMPLING.get(name, {}))
+            model.generation_config._from_model_config = False
+            tokenizer.chat_template = ZEPHYR if name == "code" else tiny.CHATML
+            tiny.save(model, place / name, tokenizer)
+
+    home = shared_folder(("speaking experts", family), build)
+    return {name: str(home / name) for name in ("base", *SYSTEMS)}
 
 
 @functools.cache
@@ -140,10 +134,12 @@ def training_rows(name):
 
 
 def merged(family="llama", routed=True):
-    experts, out = dict(folders(family)), _home() / family / ("merged" if routed else "forced")
-    if out.exists():
-        return out
-    prompts = {name: training_rows(name) for name in SYSTEMS} if routed else None
-    options = QUICK | {"recipe": "lossless", "top_k": 1, "prompts": prompts, "out": out}
-    mediator_hf.merge(base=experts.pop("base"), experts=experts, **options)
-    return out
+    out = "merged" if routed else "forced"
+
+    def build(place):
+        experts = dict(folders(family))
+        prompts = {name: training_rows(name) for name in SYSTEMS} if routed else None
+        options = QUICK | {"recipe": "lossless", "top_k": 1, "prompts": prompts, "out": place / out}
+        mediator_hf.merge(base=experts.pop("base"), experts=experts, **options)
+
+    return shared_folder(("speaking merge", family, routed), build) / out

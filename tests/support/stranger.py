@@ -4,9 +4,12 @@ A process takes seconds to start, so this one does all that tests/repository/tes
 asks of a stranger.
 """
 
+import gc
 import json
 import sys
 
+# Searching what is imported for cycles takes seconds, both now and on exit.
+gc.disable()
 job = json.load(sys.stdin)
 # None makes an import fail, and find_spec find nothing.
 sys.modules.update(dict.fromkeys(job["absent"]))
@@ -60,3 +63,4 @@ results = {
     "private": refusal(load(job["private"]).push_to_hub, "me/public"),
 }
 print(json.dumps(results))
+gc.freeze()

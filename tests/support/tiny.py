@@ -157,9 +157,11 @@ def save(model, folder, with_tokenizer=None, dtype=None, **save_options):
     return str(folder)
 
 
-def make_pool(folder, family="llama", names=("math", "code", "qa"), dtype=torch.float32):
-    """Save a base, and a fine-tune for each name, under `folder`."""
-    base = base_model(family)
+def make_pool(
+    folder, family="llama", names=("math", "code", "qa"), dtype=torch.float32, layers=None
+):
+    """Save a base, and a fine-tune for each name, under `folder`. Fewer layers merge sooner."""
+    base = base_model(family, num_hidden_layers=layers) if layers else base_model(family)
     return TinyPool(
         base=save(base, Path(folder, "base"), dtype=dtype),
         experts={

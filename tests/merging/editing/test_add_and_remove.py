@@ -292,7 +292,7 @@ def test_a_resaved_moe_in_bfloat16_with_an_expert_as_fallback_grows(tmp_path, mo
 def test_a_model_whose_tokenizer_has_its_own_code_grows_when_trusted(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
     monkeypatch.syspath_prepend(tmp_path)  # so that sys.path is restored afterwards
-    pool = tiny.make_pool(tmp_path, names=("math", "code"))
+    pool = tiny.make_pool(tmp_path, names=("math", "code"), layers=1)
     Path(pool.base, "tokenization_own.py").write_text(
         "from transformers import PreTrainedTokenizerFast\n"
         "class OwnTokenizer(PreTrainedTokenizerFast):\n    pass\n"

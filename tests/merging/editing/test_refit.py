@@ -77,13 +77,14 @@ def test_the_same_prompts_give_the_merges_router(tiny_merge, tmp_path):
     assert not report.find("stale_figures", "router_budget")
 
 
-def test_base_prompts_draw_their_like_to_the_fallback(with_encoder, tmp_path):
+def test_base_prompts_draw_their_like_to_the_fallback(with_encoder, tmp_path, all_everyday_prompts):
     def some(seed):
         return [" ".join(filter(str.isdigit, text)) for text in tiny.prompts("math", 30, seed)]
 
     broad = {"math": [*FILES["math"][:20], *some(1)[:4]]}
     refit(with_encoder, prompts=broad, replace=True, out=tmp_path / "broad")
-    report = refit(tmp_path / "broad", prompts={"base": some(2)}, out=tmp_path / "out")
+    with all_everyday_prompts():
+        report = refit(tmp_path / "broad", prompts={"base": some(2)}, out=tmp_path / "out")
     before, after = (chances(tmp_path / name, some(3))["base"] for name in ("broad", "out"))
     assert after.mean() > max(0.5, before.mean())
     assert report.router.base_rate.total == 30 < report.router.taken("base").total
