@@ -39,9 +39,9 @@ def as_in_a_subprocess(all_everyday_prompts):
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
-    pool = tiny.make_pool(tmp_path_factory.mktemp("pool"), names=("math", "code"), layers=1)
+    pool = tiny.make_pool(tmp_path_factory.mktemp("pool"), names=("math", "code"), layers=2)
     prompts = {name: texts[:8] for name, texts in pool.prompts.items()}
-    options = {"centre": "base", "budget": beside_router(0.1, layers=1), "calibration_tokens": 64}
+    options = {"centre": "base", "budget": beside_router(0.1, layers=2), "calibration_tokens": 64}
     return vars(pool) | options | {"prompts": prompts}
 
 
