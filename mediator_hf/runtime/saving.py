@@ -258,9 +258,10 @@ class SavedAsRepository(LoadedFromRepository):
         """Copy them from the source, and return the names of those that this save has written."""
         if self.source_folder is None:
             return []
+        # A caller who pushes may have put a tokenizer here first, unless it is an earlier merge's.
+        overwrite = repo_id is None or (folder / REPORT).exists()
         copy_files(DESCRIPTION_FILES, self.source_folder, folder)
-        # A caller who pushes may have saved a tokenizer of their own here first.
-        names = copy_files(SIDE_FILES, self.source_folder, folder, overwrite=repo_id is None)
+        names = copy_files(SIDE_FILES, self.source_folder, folder, overwrite)
         if note:
             drop_figures(folder, note)
         if repo_id and (card := folder / CARD).exists():

@@ -110,6 +110,18 @@ def test_a_model_pushes_its_side_files(hub, tmp_path, in_save):
     assert AutoModelForCausalLM.from_pretrained("me/copy").config.shard_ids
 
 
+def test_the_shipped_code_never_pushes_the_tokenizer_of_an_earlier_merge(
+    hub, tmp_path, monkeypatch
+):
+    # The package tells an earlier merge's files by their checksums, which shipped code does not.
+    monkeypatch.delattr(mediator_hf.MediatorForCausalLM, "_copy_side_files")
+    folder = shutil.copytree(published.merged(), tmp_path / "earlier")
+    (folder / "tokenizer.json").write_text("{}")
+    load(published.merged()).save_pretrained(folder, push_to_hub=True, repo_id="me/copy")
+    expected = (published.merged() / "tokenizer.json").read_bytes()
+    assert hub.repositories["me/copy"].files["tokenizer.json"] == expected
+
+
 def crediting(folder, part):
     return load(published.crediting(folder, part))
 
