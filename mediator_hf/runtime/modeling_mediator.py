@@ -145,9 +145,14 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         places = set(getattr(self, "hf_device_map", {}).values())
         return "disk" in places or ("cpu" in places and len(places) > 1)
 
-    def route_context(self, route: Route, generating: bool = False) -> RouteContext:
-        """Return a context for running(), inside which the backbone follows `route`."""
-        return start_call(self, route, generating, self._offloaded)
+    def route_context(
+        self, route: Route, generating: bool = False, lengths: Sequence[int] | None = None
+    ) -> RouteContext:
+        """Return a context for running(), inside which the backbone follows `route`.
+
+        For packed rows, `lengths` counts the tokens of each sequence.
+        """
+        return start_call(self, route, generating, self._offloaded, lengths)
 
     @contextmanager
     def running(self, context: RouteContext | None) -> Iterator[None]:

@@ -201,7 +201,14 @@ class RouteContext:
     token. An `offloaded` model keeps none, since a plan holds on to its weights.
     """
 
-    def __init__(self, model: Any, route: Route, generating: bool, offloaded: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        route: Route,
+        generating: bool,
+        offloaded: bool,
+        lengths: Sequence[int] | None = None,
+    ) -> None:
         self.model, self.config, self.experts = model, model.config, model.experts
         self.generating, self.offloaded = generating, offloaded
         if "delta_caches" not in vars(model):
@@ -215,7 +222,7 @@ class RouteContext:
         self.reached: set[nn.Module] = set()
         self.blends: dict[Hashable, Blend] = {}
         self.state: Any = None
-        self.set_routes(route)
+        self.set_routes(route, lengths)
 
     def set_routes(self, route: Route, lengths: Sequence[int] | None = None) -> None:
         """Follow `route`, which has a row for each row of the batch, or one for all of them.
@@ -267,9 +274,9 @@ class RouteContext:
             used = tuple((expert, by_layer) for expert, by_layer in pairs if any(by_layer))
             yield (used, unknown[row]), Blend(row, dict(used), unknown[row])
 
-    def on_route(self, route: Route) -> "RouteContext":
+    def on_route(self, route: Route, lengths: Sequence[int] | None = None) -> "RouteContext":
         """Return a context for the same call, in which nothing has been planned yet."""
-        context = RouteContext(self.model, route, self.generating, self.offloaded)
+        context = RouteContext(self.model, route, self.generating, self.offloaded, lengths)
         context.reached = self.reached
         return context
 
@@ -341,8 +348,7 @@ class RoutedCheckpoint:
         def routed_layer(coefficients: Tensor, *inputs: Any, **options: Any) -> Any:
             # Each run plans afresh, since a plan may hold tensors of the other run's graph.
             route = dataclasses.replace(context.route, coefficients=coefficients)
-            fresh = context.on_route(route)
-            fresh.set_routes(route, context.lengths)
+            fresh = context.on_route(route, context.lengths)
             fresh.begin(context.batch, context.tokens, context.kept)
             with routed_by(fresh):
                 return layer(*inputs, **options)

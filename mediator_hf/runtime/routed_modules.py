@@ -232,11 +232,13 @@ def install_hooks(backbone: PreTrainedModel) -> None:
     backbone.register_forward_hook(hide_unknown_tokens)
 
 
-def start_call(model: Any, route: Route, generating: bool, offloaded: bool) -> RouteContext:
+def start_call(
+    model: Any, route: Route, generating: bool, offloaded: bool, lengths: Sequence[int] | None
+) -> RouteContext:
     """Check that a merged model can still apply every delta, and return a context for `route`."""
     check_adapters(model)
     install_routing(model.backbone, model.sites)
-    context = RouteContext(model, route, generating, offloaded)
+    context = RouteContext(model, route, generating, offloaded, lengths)
     if model.backbone.training:
         route_checkpoints(model.backbone)
         # An optimiser may have changed the weights that were folded.

@@ -219,9 +219,7 @@ class ForwardCall:
         return inputs
 
     def _pass(self, route: Route, lengths: list[int] | None = None, /, **arguments: Any) -> Any:
-        context = self.model.route_context(route)
-        context.set_routes(route, lengths)
-        with self.model.running(context):
+        with self.model.running(self.model.route_context(route, lengths=lengths)):
             return self.model.backbone(return_dict=True, **arguments)
 
     def _refill_cache(self, route: Route) -> None:

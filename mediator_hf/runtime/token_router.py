@@ -98,7 +98,7 @@ class TokenRouter(Router):
     ) -> Route:
         config.check_settings()
         self.prepare(config)
-        names = list(config.expert_names)
+        names = config.expert_names
         weights = torch.tensor(row_weights(config.fallback, names)).repeat(len(prompts), 1)
         probabilities = weights.clone()
         # Rows are run one at a time, so that neither padding nor neighbours can move a route.

@@ -128,7 +128,7 @@ class TopicRouter(Router):
                 for belief, reading in tracker.follow(batch)
             ]
             weights, probabilities, reasons = zip(*rows, strict=True)
-            names = list(config.expert_names)
+            names = config.expert_names
             leads = [names.index(reason.leader) for reason in reasons]
             return Route(names, torch.stack(weights), leads, torch.stack(probabilities), reasons)
 
@@ -195,7 +195,7 @@ class TopicRouter(Router):
         config: MediatorConfig,
     ) -> tuple[Tensor, Tensor, Reason]:
         """Return one conversation's weights [experts], its probabilities, and the reason."""
-        names, fallback = list(config.expert_names), fallback_name(config)
+        names, fallback = config.expert_names, fallback_name(config)
         probabilities = self.probabilities(belief, names, fallback)
         leader = names[int(probabilities.argmax())]
         weights = torch.tensor(row_weights(config.fallback_blend or fallback, names))

@@ -39,7 +39,7 @@ class Preparer:
         self.name, self.model, self.tokenizer = name, model, tokenizer
         self.config, self.text_config = model.config, model.config.get_text_config()
         self.context = getattr(self.text_config, "max_position_embeddings", None) or DEFAULT_CONTEXT
-        self.experts = list(self.config.expert_names)
+        self.experts = self.config.expert_names
         forms = [expert.prompt_form for expert in self.config.experts if expert.prompt_form]
         self.expert_templates = [form["chat_template"] for form in forms if form["chat_template"]]
         self.fill_marks = fill_marks(tokenizer)
