@@ -5,14 +5,19 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import cached_property
 from itertools import groupby, product, takewhile
 from os.path import commonprefix
 from typing import Any, NamedTuple, Self, TypedDict
+
+from .tool_markers import Frame, ToolMarkers
 
 PLACEHOLDER = "{prompt}"
 # This stands for each turn's text when a template is rendered to find its markers.
 PROBE = "Xqprobe"
 ROLES = ("system", "user", "assistant")
+# A tool's result has one of the first roles. An answer that calls a tool is given the last.
+RESULT_ROLES, CALL = ("tool", "ipython"), "call"
 # These are the values that a template's `enable_thinking` can have, where None leaves it unset.
 THINKING = (None, False, True)
 
@@ -45,7 +50,8 @@ class Conversation:
     """A conversation is what a prompt says, without the markers of its template.
 
     Attributes:
-        turns: The user's and the assistant's turns, up to the user's last.
+        turns: The user's and the assistant's turns, up to the user's last. An answer that calls a
+            tool is left out with its words, and so is any that comes before that tool's result.
         system: The system prompt that comes before the user's first turn.
         reply: As much of the last answer as has been written.
         template: The chat template that it was written in, or None for plain text.
@@ -53,6 +59,7 @@ class Conversation:
         thinking: The `enable_thinking` that the template was given, if that shows.
         exact: True if `messages` and `reply` account for the whole prompt.
         messages: All the turns that were found, with the system's in their places.
+        has_tools: True if the prompt shows tools' schemas, calls or results. It is not `exact`.
     """
 
     turns: Turns
@@ -63,18 +70,26 @@ class Conversation:
     thinking: bool | None = None
     exact: bool = False
     messages: Turns = ()
+    has_tools: bool = False
 
     @classmethod
     def of(cls, messages: Iterable[tuple[str, str]], template: str | None) -> Self:
         """Return the conversation of turns with any roles. A tool's result is no part of it."""
         messages = tuple(("system" if r == "developer" else r, text) for r, text in messages)
-        turns = [turn for turn in messages if turn[0] in ("user", "assistant")]
-        while turns and turns[-1][0] != "user":
-            turns.pop()
+        turns: list[tuple[str, str]] = []
+        answers: list[tuple[str, str]] = []
+        for role, text in messages:
+            if role == "assistant":
+                answers.append((role, text))
+            elif role == "user":
+                turns += *answers, (role, text)
+            if role in ("user", *RESULT_ROLES):
+                answers = []
         early = takewhile(lambda turn: turn[0] != "user", messages)
         system = next((text for role, text in early if role == "system"), "")
         said = tuple(turn for turn in messages if turn != ("system", ""))
-        return cls(tuple(turns), system, template=template, messages=said)
+        has_tools = any(role in (*RESULT_ROLES, CALL) for role, _ in messages)
+        return cls(tuple(turns), system, template=template, messages=said, has_tools=has_tools)
 
 
 def text_of(message: Mapping[str, Any]) -> str:
@@ -133,6 +148,7 @@ class Markers:
         greeting: What opens an assistant's turn that comes before the user's first.
         endings: By role, what ends a turn if the user is next.
         gaps: By role, each text that leads on to a turn that is not the user's, with its role.
+        tools: The markers of tools' schemas, calls and results.
     """
 
     def __init__(self, reader: "ConversationReader", template: str) -> None:
@@ -167,6 +183,18 @@ class Markers:
             self.endings["user"] = again.removesuffix(self.opening)
         self.gaps = self._gaps()
 
+    @cached_property
+    def tools(self) -> ToolMarkers:
+        reader = self.reader
+
+        def write(messages: Messages, **variables: Any) -> str:
+            return reader.normalised(reader.written(messages, self.template, **variables))
+
+        ends = self.opening, self.closing, self.lead
+        return ToolMarkers(
+            write, self.template, Frame(*ends, self.endings, self.gaps, reader.special)
+        )
+
     def _pieces(self, *roles: str, thinking: bool | None = None) -> list[str]:
         """Return what the template writes before, between and after turns with these roles."""
         text = self.reader.render_probes(roles, self.template, thinking)
@@ -195,8 +223,13 @@ class Markers:
         marks = {mark.strip() for mark in (self.opening, self.inner_system, *gaps)} - {""}
         return any(mark in text for mark in marks) or bool(self.reader.special.search(text))
 
-    def parse(self, text: str) -> Conversation:
-        """Split a text in which these markers were found into its turns."""
+    def parse(self, whole: str) -> Conversation | None:
+        """Split a text into its turns, or return None if it is not in this template.
+
+        Here, `exact` says whether all is accounted for once the tools have been taken out.
+        """
+        if self.opening not in whole or not self.found_in(text := self.tools.removed(whole)):
+            return None
         head, *exchanges = text.split(self.opening)
         messages, after = self._before_the_user(head), self.around_system[1]
         if self.inner_system and after and exchanges[0].startswith(self.inner_system):
@@ -209,8 +242,14 @@ class Markers:
         leads = {key: lead for key, lead in self.before_answer.items() if answer.startswith(lead)}
         thinking = max(leads, key=lambda key: len(leads[key]), default=None)
         reply = answer.removeprefix(leads.get(thinking, ""))
+        # The calls that are left are those that got no result.
+        messages = [
+            (CALL if role == "assistant" and self.tools.is_call(words) else role, words)
+            for role, words in messages
+        ]
         found = replace(Conversation.of(messages, self.template), reply=reply, thinking=thinking)
-        return replace(found, exact=self._accounts_for(text, found))
+        has_tools = found.has_tools or text != whole
+        return replace(found, exact=self._accounts_for(text, found), has_tools=has_tools)
 
     def _before_the_user(self, head: str) -> list[tuple[str, str]]:
         """Return any system prompt and greeting. The template's default is neither."""
@@ -273,6 +312,8 @@ class ConversationReader:
         known = [form for form in forms if form]
         saved = tokenizer.chat_template
         self.default: str | None = saved.get("default") if isinstance(saved, dict) else saved
+        # transformers uses this in place of the default when tools are offered.
+        self.tool_use: str | None = saved.get("tool_use") if isinstance(saved, dict) else None
         # A chat may hold a plain wrapper's markers, but not the other way round.
         ordered = sorted(known, key=lambda form: not form["chat"])
         templates = [self.default, *(form["chat_template"] for form in ordered)]
@@ -309,11 +350,16 @@ class ConversationReader:
     ) -> str:
         """Return the turns as a prompt in the template, or "" if the template refuses them."""
         messages = [{"role": role, "content": text} for role, text in turns]
+        variables = {} if thinking is None else {"enable_thinking": thinking}
+        return self.written(messages, template, **variables)
+
+    def written(self, messages: Messages, template: str, **variables: Any) -> str:
+        """Return any messages as a prompt in the template, or "" if the template refuses them."""
+        if variables.get("tools") and template == self.default:
+            template = self.tool_use or template
         options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
-        if thinking is not None:
-            options["enable_thinking"] = thinking
         try:
-            return self.tokenizer.apply_chat_template(messages, **options)
+            return self.tokenizer.apply_chat_template(messages, **options | variables)
         except Exception:  # A template is a program, and may fail in any way.
             return ""
 
@@ -335,12 +381,16 @@ class ConversationReader:
     def read(self, prompt: Prompt) -> Conversation:
         """Return the conversation that a prompt holds.
 
-        Its messages decide wherever token ids would lose the roles. A plain chat is read from its
+        Its messages decide wherever token ids would lose the roles. Otherwise it is read from its
         ids, as generate() must read it, since a template may trim, join or leave out turns.
         """
         if not prompt.messages or self.default is None or self._is_plain_chat(prompt.messages):
             return self.parse(self.decode(prompt.ids))
-        found = Conversation.of(((m["role"], text_of(m)) for m in prompt.messages), self.default)
+        turns = ((CALL if m.get("tool_calls") else m["role"], text_of(m)) for m in prompt.messages)
+        found = Conversation.of(turns, self.default)
+        if found.has_tools:
+            seen = replace(self.parse(self.decode(prompt.ids)), exact=False, has_tools=True)
+            return seen if self._keeps_roles(seen, found) else found
         roles = [role for role, _ in found.messages if role != "system"]
         if {*roles} <= {*ROLES} and roles[-1:] == ["user"]:
             for thinking in THINKING:
@@ -352,13 +402,38 @@ class ConversationReader:
         """Return whether the messages have no tool turns, and no text that looks like a marker."""
         if any(m["role"] not in (*ROLES, "developer") or m.get("tool_calls") for m in messages):
             return False
-        markers = [markers for markers in self.markers() if markers.template == self.default]
+        markers = self._default_markers()
         return not any(each.could_split(text_of(m)) for each in markers for m in messages)
+
+    def _default_markers(self) -> list[Markers]:
+        return [markers for markers in self.markers() if markers.template == self.default]
+
+    def _keeps_roles(self, seen: Conversation, sent: Conversation) -> bool:
+        """Return whether what was `seen` in the ids has the turns of the messages that were `sent`.
+
+        A template may add to a user's turn, and rewrite an answer. So answers are compared only if
+        a result could have passed for one.
+        """
+
+        def said(role: str) -> list[list[str]]:
+            return [[self.words(text) for r, text in c.turns if r == role] for c in (seen, sent)]
+
+        (read, asked), answers = said("user"), said("assistant")
+        if len(read) != len(asked) or not all(map(str.endswith, read, asked)):
+            return False
+        results = [text for role, text in sent.messages if role in RESULT_ROLES]
+        return answers[0] == answers[1] or not any(
+            markers.could_split(text) or markers.tools.could_end(text)
+            for markers, text in product(self._default_markers(), results)
+        )
 
     def parse(self, text: str) -> Conversation:
         """Split a text into turns. Text in no known form is a single user turn."""
-        found = [markers.parse(text) for markers in self.markers() if markers.found_in(text)]
-        return max(found, key=lambda each: each.exact, default=Conversation((("user", text),)))
+        found = filter(None, (markers.parse(text) for markers in self.markers()))
+        # A template that knows no tools may account for all, by taking a result for a user's turn.
+        plain = Conversation((("user", text),))
+        best = max(found, key=lambda each: (each.has_tools, each.exact), default=plain)
+        return replace(best, exact=False) if best.has_tools else best
 
     def content(self, conversation: Conversation) -> Conversation:
         """Return a conversation's words alone, without special tokens or a known wrapper."""

@@ -403,9 +403,7 @@ def test_a_message_with_markers_keeps_the_switch_for_thinking_and_no_other_addit
 
 def test_tool_turns_are_not_read_and_are_never_reformatted():
     known = reader("bytes", "chatml", "question")
-    messages = as_messages(
-        ("developer", "Be kind."), ("user", "a"), ("assistant", ""), ("tool", "4")
-    )
+    messages = as_messages(("system", "Be kind."), ("user", "a"), ("assistant", ""), ("tool", "4"))
     ids = sent(known, messages).ids
     messages[1]["content"] = [{"type": "text", "text": "a"}]
     messages[2] |= {"content": None, "tool_calls": [{"function": {"name": "add"}}]}
