@@ -1,8 +1,8 @@
 """Score a merged model's router on a file of labelled prompts and conversations."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +13,14 @@ from tqdm import tqdm
 from mediator_hf.notes import one_line
 from mediator_hf.options import BASE_NAME
 from mediator_hf.prompts import encode
-from mediator_hf.prompts.columns import folded, is_blank
 from mediator_hf.prompts.encoding import check_rows
-from mediator_hf.prompts.example import has_prompt_column, to_example
-from mediator_hf.prompts.rows import as_columns, placed_rows
-from mediator_hf.prompts.source import PromptLayout
+from mediator_hf.prompts.labelled import LABEL_COLUMNS, LabelledExample, read_labelled
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.report.router_report import Rate
 from mediator_hf.runtime.errors import DataError, RouteError
 from mediator_hf.runtime.routers import fallback_name
 from mediator_hf.runtime.routes import Reason, Route
-from mediator_hf.validation import choice, user_path
 
-LABEL_COLUMNS = ("expert", "label")
-MAX_ROWS = 100_000
 SHOWN_ROWS = 40
 
 
@@ -106,53 +100,13 @@ class RouteScores:
         return "\n".join(lines)
 
 
-def _cell(columns: Mapping[str, Any], names: Sequence[str]) -> str | None:
-    row = folded(columns)
-    return next((str(row[name]).strip() for name in names if not is_blank(row.get(name))), None)
-
-
-def _labelled(
-    place: str, row: Any, labels: Mapping[str, str], tokenizer: Any, chat: bool, rows: int | None
-) -> LabelledPrompt | None:
-    columns = as_columns(place, row)
+def _encoded(row: LabelledExample, tokenizer: Any, rows: int) -> LabelledPrompt:
     try:
-        label = _cell(columns, LABEL_COLUMNS)
-        if label is not None and label.casefold() not in labels:
-            raise DataError(f"the expert {choice(label, labels.values())}")
-        if not has_prompt_column(columns):
-            found = one_line(", ".join(map(str, columns)), 200) or "none"
-            raise DataError(f"it needs `prompt` or `messages`; its columns are {found}")
-        if (example := to_example(columns, PromptLayout(chat=chat))) is None:
-            if label is None:
-                return None
-            raise DataError("it has an expert, but no prompt and no turn of the user's")
-        ids = encode(example, tokenizer).prompt
-        if rows is not None:
-            check_rows(ids, tokenizer, rows, "its prompt")
+        ids = encode(replace(row.example), tokenizer).prompt
+        check_rows(ids, tokenizer, rows, "its prompt")
     except DataError as error:
-        raise DataError(f"{place}: {error}") from error
-    return LabelledPrompt(place, ids, label and labels[label.casefold()], _cell(columns, ["kind"]))
-
-
-def read_labelled(
-    file: str | Path,
-    names: Sequence[str],
-    tokenizer: Any,
-    chat: bool = False,
-    rows: int | None = None,
-) -> list[LabelledPrompt]:
-    """Read and check every row before any is routed. The model's embedding has `rows` rows."""
-    labels, prompts = {name.casefold(): name for name in (*names, BASE_NAME)}, []
-    for count, (place, row) in enumerate(placed_rows(str(user_path(file)), None), 1):
-        if count > MAX_ROWS:
-            raise DataError(f"{file} has more than {MAX_ROWS:,} rows")
-        if row in (None, {}):
-            continue
-        if prompt := _labelled(place, row, labels, tokenizer, chat, rows):
-            prompts.append(prompt)
-    if not prompts:
-        raise DataError(f"{file} holds no prompts")
-    return prompts
+        raise DataError(f"{row.place}: {error}") from error
+    return LabelledPrompt(row.place, ids, row.expert, row.kind)
 
 
 def reason_for(model: Any, route: Route, ids: list[int], tokenizer: Any) -> Reason:
@@ -194,5 +148,5 @@ def score_routes(model: str | Path, file: str | Path, *, chat: bool = False) -> 
     merged = with_router(model)
     tokenizer, config = merged.tokenizer(), merged.config()
     rows = config.text_config.get_text_config().vocab_size
-    prompts = read_labelled(file, config.expert_names, tokenizer, chat, rows)
+    prompts = [_encoded(r, tokenizer, rows) for r in read_labelled(file, config.expert_names, chat)]
     return score_prompts(merged.load(), tokenizer, prompts)

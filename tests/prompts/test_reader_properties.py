@@ -14,10 +14,9 @@ import tiny
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mediator_hf.evaluation.route_scores import read_labelled
 from mediator_hf.evaluation.tasks import read_task
 from mediator_hf.options import MergeOptions, load_options
-from mediator_hf.prompts import PromptSource, encode, read_examples
+from mediator_hf.prompts import PromptSource, encode, read_examples, read_labelled
 from mediator_hf.runtime.errors import MediatorError
 
 seeded = settings(
@@ -167,7 +166,7 @@ def test_any_json_gives_tokens_or_an_error(name, folder, tokenizer, row, chat):
     with bounded(size):
         assert read_task(PromptSource(source=path), None, 0)
     with bounded(size):
-        assert read_labelled(path, ["user"], tokenizer, chat)
+        assert read_labelled(path, ["user"], chat)
 
 
 @seeded
