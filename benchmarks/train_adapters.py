@@ -1,46 +1,77 @@
 """Train the adapters of task_scores.py: python benchmarks/train_adapters.py DATA EXPERTS"""
 
 import argparse
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from pools import ADAPTERS, LARGE_BASE
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 from train_pools import read_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
 from mediator_hf.demo.training import packed_steps
 from mediator_hf.devices import best_device
+from mediator_hf.runtime.scoring import IGNORED_LABEL
+
+# It holds the `input_ids`, `labels` and `position_ids` of several examples, end to end.
+PackedRow = dict[str, list[int]]
 
 RANK, LEARNING_RATE = 16, 4e-4
 STEPS, WARM_UP_STEPS, TOKENS_PER_STEP = 80, 5, 512
 
 
-def train(base: str, pairs: list[tuple[str, str]], out: Path, steps: int) -> None:
-    """The base stays in bfloat16, and the adapter is trained in fp32 under autocast."""
+def answer_logits(model: Any, row: PackedRow, **options: Any) -> tuple[Tensor, Tensor]:
+    """Return the logits that predict a packed row's labelled tokens, and those tokens.
+
+    They are shaped [labels, vocabulary] and [labels]. The head runs at no other position.
+    """
+    inputs = {key: torch.tensor([values], device=model.device) for key, values in row.items()}
+    next_tokens = inputs.pop("labels")[0, 1:]
+    places = (next_tokens != IGNORED_LABEL).nonzero()[:, 0]
+    output = model(**inputs, logits_to_keep=places, use_cache=False, **options)
+    return output.logits[0], next_tokens[places]
+
+
+def train_adapter(
+    base: Any, steps: Sequence[PackedRow], out: Path, rank: int, learning_rate: float
+) -> None:
+    """Train an adapter in float32, with one packed row a step, and leave `base` as it was.
+
+    A base in bfloat16 runs under autocast. `out` appears only once the adapter is finished.
+    """
     torch.manual_seed(0)
-    device, tokenizer = best_device(), AutoTokenizer.from_pretrained(base)
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).to(device)
     config = LoraConfig(
-        r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM"
+        r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
     )
-    model = get_peft_model(model, config)
+    model = get_peft_model(base, config)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=0.0)
-    schedule = get_linear_schedule_with_warmup(optimizer, WARM_UP_STEPS, steps)
-    rows = islice(packed_steps(pairs, tokenizer, TOKENS_PER_STEP, seed=0), steps)
-    for row in tqdm(rows, out.name, steps):
-        inputs = {key: torch.tensor([values], device=device) for key, values in row.items()}
-        with torch.autocast(device.type, torch.bfloat16):
-            loss = model(**inputs, use_cache=False).loss
-        loss.backward()
+    optimizer = torch.optim.AdamW(trained, learning_rate, weight_decay=0.0)
+    schedule = get_linear_schedule_with_warmup(optimizer, WARM_UP_STEPS, len(steps))
+    for row in tqdm(steps, out.name):
+        with torch.autocast(base.device.type, torch.bfloat16, base.dtype == torch.bfloat16):
+            logits, labels = answer_logits(model, row)
+        cross_entropy(logits.float(), labels).backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-    model.save_pretrained(out)
+    unfinished = out.with_name(f"{out.name}.unfinished")
+    model.save_pretrained(unfinished)
+    unfinished.rename(out)
+    model.unload()
+
+
+def train(base: str, pairs: list[tuple[str, str]], out: Path, steps: int) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).to(best_device())
+    rows = list(islice(packed_steps(pairs, tokenizer, TOKENS_PER_STEP, seed=0), steps))
+    train_adapter(model, rows, out, RANK, LEARNING_RATE)
 
 
 def main() -> None:

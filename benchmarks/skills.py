@@ -1,0 +1,194 @@
+"""Score exact answers on the skills pool: python benchmarks/skills.py DATA EXPERTS WORK
+
+EXPERTS keeps the 24 adapters and their marks under PEFT. WORK keeps the merge and its marks, so a
+stopped run goes on where it was. Empty WORK when the package changes.
+"""
+
+import argparse
+import json
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+from peft import PeftModel
+from pools import BASE
+from tabulate import tabulate
+from tqdm import tqdm
+from train_adapters import PackedRow, answer_logits, train_adapter
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from mediator_hf import MediatorForCausalLM, Route, inspect, merge
+from mediator_hf.devices import best_device
+from mediator_hf.evaluation.scores import Score, difference
+from mediator_hf.prompts import read_rows
+from mediator_hf.runtime.scoring import IGNORED_LABEL
+
+Row = dict[str, str]
+
+RANK, LEARNING_RATE, STEPS, ROWS_PER_STEP = 8, 2e-3, 24, 12
+ROWS_PER_PASS = 16
+# A route whose weights all lie this close to the forced ones is not scored again.
+SAME_ROUTE = 1e-6
+
+
+def rows_by_expert(file: Path) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in read_rows(file):
+        groups[row["expert"]].append(row)
+    return groups
+
+
+def answer_ids(row: Row, tokenizer: Any) -> list[int]:
+    return [*tokenizer.encode(row["response"], add_special_tokens=False), tokenizer.eos_token_id]
+
+
+def packed(rows: Sequence[Row], tokenizer: Any) -> PackedRow:
+    """Lay the rows end to end, with labels on each answer and its end token."""
+    joined: PackedRow = {"input_ids": [], "labels": [], "position_ids": []}
+    for row in rows:
+        question, answer = tokenizer.encode(row["prompt"]), answer_ids(row, tokenizer)
+        joined["input_ids"] += question + answer
+        joined["labels"] += [IGNORED_LABEL] * len(question) + answer
+        joined["position_ids"] += range(len(question) + len(answer))
+    return joined
+
+
+def kept(file: Path, compute: Callable[[], Any]) -> Any:
+    """Return the JSON in `file`, after computing and writing it if it is missing."""
+    if not file.exists():
+        text = json.dumps(compute())
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    return json.loads(file.read_text())
+
+
+class Skills:
+    """This trains, merges and scores the pool. It loads a model only when a result is missing."""
+
+    def __init__(self, train: dict[str, list[Row]], experts: Path, work: Path) -> None:
+        self.train, self.experts, self.merged = train, experts, work / "skills"
+        self.tokenizer = AutoTokenizer.from_pretrained(BASE)
+
+    @cached_property
+    def base(self) -> Any:
+        return AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32).to(best_device())
+
+    @cached_property
+    def model(self) -> Any:
+        model = MediatorForCausalLM.from_pretrained(self.merged, dtype=torch.float32)
+        return model.to(best_device())
+
+    def train_adapters(self) -> None:
+        for name, rows in self.train.items():
+            if not (out := self.experts / name).exists():
+                shuffled = cycle(random.Random(0).sample(rows, len(rows)))
+                batches = (list(islice(shuffled, ROWS_PER_STEP)) for _ in range(STEPS))
+                steps = [packed(batch, self.tokenizer) for batch in batches]
+                train_adapter(self.base, steps, out, RANK, LEARNING_RATE)
+
+    def merge(self) -> None:
+        if not self.merged.exists():
+            experts = {name: str(self.experts / name) for name in self.train}
+            prompts = {
+                name: [{"prompt": row["prompt"], "response": row["response"]} for row in rows]
+                for name, rows in self.train.items()
+            }
+            merge(base=BASE, experts=experts, prompts=prompts, out=self.merged)
+
+    @torch.no_grad()
+    def exact(
+        self, model: Any, rows: Sequence[Row], route: str | Route | None = None
+    ) -> list[bool]:
+        """Return, for each row, whether greedy decoding writes its answer's tokens and then stops.
+
+        That is so if each of those tokens is the likeliest after the ones before it, which one pass
+        shows. `route` is an expert for all the rows, or a route with a row for each.
+        """
+        marks = []
+        for start in range(0, len(rows), ROWS_PER_PASS):
+            numbers = range(start, min(start + ROWS_PER_PASS, len(rows)))
+            batch = [rows[number] for number in numbers]
+            options = {} if route is None else {"route": route}
+            if isinstance(route, Route):
+                options["route"] = route.select(numbers)
+            logits, labels = answer_logits(model, packed(batch, self.tokenizer), **options)
+            lengths = [len(answer_ids(row, self.tokenizer)) for row in batch]
+            marks += [bool(hits.all()) for hits in (logits.argmax(1) == labels).split(lengths)]
+        return marks
+
+    def peft_marks(self, name: str, rows: Sequence[Row]) -> list[bool]:
+        model = PeftModel.from_pretrained(self.base, self.experts / name)
+        marks = self.exact(model, rows)
+        model.unload()
+        return marks
+
+    def merge_marks(self, name: str, rows: Sequence[Row]) -> dict[str, list[bool]]:
+        """Return the marks of an expert's rows, forced and routed, and whether it led each."""
+        forced = self.exact(self.model, rows, name)
+        prompts = (self.tokenizer.encode(row["prompt"], return_tensors="pt") for row in rows)
+        route = Route.joined([self.model.route(ids.to(self.model.device)) for ids in prompts])
+        forced_weights = torch.tensor([float(other == name) for other in route.names])
+        gaps = (route.weights.cpu() - forced_weights).abs().amax(1)
+        differing = (gaps > SAME_ROUTE).nonzero()[:, 0].tolist()
+        again = self.exact(self.model, [rows[n] for n in differing], route.select(differing))
+        routed = dict(enumerate(forced)) | dict(zip(differing, again, strict=True))
+        return {
+            "forced": forced,
+            "routed": list(routed.values()),
+            "right leader": [leader == name for leader in route.leaders],
+        }
+
+
+def as_score(marks: Sequence[bool]) -> Score:
+    return Score(rows={str(n): (100.0 * mark, 1.0) for n, mark in enumerate(marks)}, is_share=True)
+
+
+def print_results(marks: dict[str, dict[str, list[bool]]]) -> None:
+    """Print the `marks`, which are by expert and then by column."""
+    pooled = defaultdict(list)
+    for columns in marks.values():
+        for column, values in columns.items():
+            pooled[column] += values
+    table = [
+        {"expert": name, "rows": len(columns["PEFT"])}
+        | {column: 100 * mean(values) for column, values in columns.items()}
+        for name, columns in (marks | {"all": pooled}).items()
+    ]
+    print(tabulate(table, "keys", "github", floatfmt=".1f"), end="\n\n")
+    for first, second in (("routed", "forced"), ("forced", "PEFT")):
+        gap = difference([as_score(pooled[first])], [as_score(pooled[second])])
+        print(f"{first} minus {second}, with its paired 95% interval: {gap:+.1f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("experts", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--train-only", action="store_true", help="train the adapters, and stop")
+    parser.add_argument("--split", choices=("test", "valid"), default="test")
+    arguments = parser.parse_args()
+    data, experts, work, split = arguments.data, arguments.experts, arguments.work, arguments.split
+    skills = Skills(rows_by_expert(data / "skills.train.jsonl"), experts, work)
+    skills.train_adapters()
+    if arguments.train_only:
+        return
+    skills.merge()
+    marks = {}
+    for name, rows in tqdm(rows_by_expert(data / f"skills.{split}.jsonl").items(), "Scoring"):
+        file = f"{name}.{split}.json"
+        alone = kept(experts / "marks" / file, partial(skills.peft_marks, name, rows))
+        merged = kept(work / "skills-marks" / file, partial(skills.merge_marks, name, rows))
+        marks[name] = {"PEFT": alone} | merged
+    print_results(marks)
+    print(f"The report's held-out rate of right leaders: {inspect(skills.merged).router.accuracy}")
+
+
+if __name__ == "__main__":
+    main()
