@@ -1,92 +1,159 @@
-"""The router is compared with these classifiers, which people would write themselves."""
+"""Fit the best plain classifier on a sentence encoder, as someone without the router would."""
 
+import json
 from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import product
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.covariance import shrunk_covariance
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold
-from sklearn.pipeline import make_union
+from sklearn.utils.class_weight import compute_sample_weight
+from tqdm import tqdm
 from transformers import AutoModel, AutoTokenizer
+from transformers.utils import cached_file
 
 from mediator_hf.job.everyday import everyday_prompts
-from mediator_hf.routing.encoder_choice import DEEPER_ENCODER
 
-Features = Callable[[Sequence[str]], Any]
+# A scorer turns features [rows, width] into scores [rows, classes].
+Scorer = Callable[[np.ndarray], np.ndarray]
 
-INVERSE_PENALTIES = (1.0, 10.0, 100.0)
-BASE_OFFSETS = np.arange(-4, 4.1, 0.25)
+FALLBACK = "base"
+FOLDS = 5
 # In validation, the off-topic prompts carry this share of the score.
 OFF_TOPIC_SHARE = 0.25
 EVERYDAY_PROMPTS = 1000
+MOST_TOKENS, BATCH_TEXTS = 512, 16
 
 
-def tf_idf(corpus: Sequence[str]) -> Features:
-    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
-    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True)
-    return make_union(words, characters).fit(corpus).transform
+class Embedder:
+    """This embeds texts with an unquantised encoder, and keeps the embeddings in `folder`.
+
+    `source` is a Hub id, which may end in `@revision`.
+    """
+
+    def __init__(self, source: str, folder: Path) -> None:
+        self.hub_id, _, revision = source.partition("@")
+        self.revision, self.file = revision or None, folder / "embeddings.pt"
+        self.known = torch.load(self.file) if self.file.exists() else {}
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self.hub_id, revision=self.revision)
+
+    @cached_property
+    def model(self) -> Any:
+        return AutoModel.from_pretrained(self.hub_id, revision=self.revision, dtype=torch.float32)
+
+    @cached_property
+    def pools_first_token(self) -> bool:
+        file = cached_file(self.hub_id, "1_Pooling/config.json", revision=self.revision)
+        return json.loads(Path(file).read_text())["pooling_mode_cls_token"]
+
+    @torch.no_grad()
+    def _embedded(self, texts: list[str]) -> torch.Tensor:
+        inputs = self.tokenizer(
+            texts, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt"
+        )
+        states = self.model(**inputs).last_hidden_state
+        sums = (states * inputs["attention_mask"][..., None]).sum(1)
+        return torch.nn.functional.normalize(states[:, 0] if self.pools_first_token else sums)
+
+    def __call__(self, texts: Sequence[str]) -> np.ndarray:
+        """Return unit vectors, shaped [texts, width]."""
+        if new := sorted({*texts} - self.known.keys(), key=lambda text: (len(text), text)):
+            for start in tqdm(range(0, len(new), BATCH_TEXTS), "Embedding", disable=None):
+                batch = new[start : start + BATCH_TEXTS]
+                self.known.update(zip(batch, self._embedded(batch), strict=True))
+            self.file.parent.mkdir(parents=True, exist_ok=True)
+            torch.save(self.known, unfinished := self.file.with_suffix(".unfinished"))
+            unfinished.rename(self.file)
+        return torch.stack([self.known[text] for text in texts]).numpy()
 
 
-@cache
-def _encoder() -> tuple[Any, Any]:
-    return AutoTokenizer.from_pretrained(DEEPER_ENCODER), AutoModel.from_pretrained(DEEPER_ENCODER)
+def logistic_regression(inverse_penalty: float, inputs: np.ndarray, targets: np.ndarray) -> Scorer:
+    model = LogisticRegression(C=inverse_penalty, class_weight="balanced", max_iter=300)
+    return model.fit(inputs, targets).decision_function
 
 
-@cache
-@torch.no_grad()
-def _embedding(text: str) -> np.ndarray:
-    tokenizer, model = _encoder()
-    inputs = tokenizer(text, truncation=True, max_length=256, return_tensors="pt")
-    return torch.nn.functional.normalize(model(**inputs).last_hidden_state.mean(1))[0].numpy()
+def shrunk_lda(shrinkage: float, inputs: np.ndarray, targets: np.ndarray) -> Scorer:
+    """Fit a linear discriminant in which every class has the same prior and the same weight."""
+    means = np.stack([inputs[targets == target].mean(0) for target in np.unique(targets)])
+    residuals, weights = inputs - means[targets], compute_sample_weight("balanced", targets)
+    covariance = (residuals.T * weights) @ residuals / len(inputs)
+    directions = np.linalg.solve(shrunk_covariance(covariance, shrinkage), means.T)
+    return lambda features: features @ directions - (means.T * directions).sum(0) / 2
 
 
-def sentence_embeddings(corpus: Sequence[str]) -> Features:
-    """Embed with the encoder that the router uses on these sets, unquantised."""
-    return lambda texts: np.stack([_embedding(text) for text in texts])
+def kernel_ridge(gamma: float, penalty: float, inputs: np.ndarray, targets: np.ndarray) -> Scorer:
+    model = KernelRidge(alpha=penalty, kernel="rbf", gamma=gamma)
+    one_hot = np.eye(targets.max() + 1, dtype=inputs.dtype)[targets]
+    return model.fit(inputs, one_hot, compute_sample_weight("balanced", targets)).predict
+
+
+CANDIDATES = {
+    **{f"logistic regression, C {c}": partial(logistic_regression, c) for c in (1, 10, 100)},
+    **{f"LDA, shrinkage {share}": partial(shrunk_lda, share) for share in (0.1, 0.3, 0.6, 0.9)},
+    **{
+        f"RBF kernel ridge, gamma {gamma}, penalty {penalty}": partial(kernel_ridge, gamma, penalty)
+        for gamma in (0.3, 1)
+        for penalty in (0.1, 1)
+    },
+}
+
+
+def best_offset(scores: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
+    """Return the best weighted accuracy of held-out `scores`, and the offset that reaches it.
+
+    The offset is added to the fallback's score, which is in column 0. Every cut between two rows
+    is tried, so the scale of the scores does not matter.
+    """
+    off_topic = targets == 0
+    margins = scores[:, 1:].max(1) - scores[:, 0]
+    has_right_expert = scores[:, 1:].argmax(1) + 1 == targets
+    if_fallen_back = OFF_TOPIC_SHARE * off_topic / off_topic.sum()
+    if_routed = (1 - OFF_TOPIC_SHARE) * has_right_expert / (~off_topic).sum()
+    order = margins.argsort()
+    accuracies = if_routed.sum() + (if_fallen_back - if_routed)[order].cumsum()[:-1]
+    cut = accuracies.argmax()
+    return float(accuracies[cut]), float(margins[order[cut : cut + 2]].mean())
 
 
 class Classifier:
-    """This is a logistic regression, with the router's everyday prompts as the class `base`.
+    """This is the candidate that cross-validation on the train rows finds best.
 
-    The penalty and an offset for `base` are chosen by cross-validation on the training rows.
+    The package's everyday prompts are the fallback's class, whose offset is tuned too.
     """
 
-    def __init__(
-        self, featuriser: Callable[[Sequence[str]], Features], texts: list[str], labels: list[str]
-    ) -> None:
+    def __init__(self, embedder: Embedder, texts: list[str], labels: list[str]) -> None:
         everyday = everyday_prompts()[:EVERYDAY_PROMPTS]
-        self.features = featuriser(texts + everyday)
-        inputs = self.features(texts + everyday)
-        targets = np.array(labels + ["base"] * len(everyday))
-        self.classes, off_topic = np.unique(targets), targets == "base"
-        held_out = {c: np.zeros((len(targets), len(self.classes))) for c in INVERSE_PENALTIES}
-        for inverse, (fit, rest) in product(held_out, StratifiedKFold(5).split(inputs, targets)):
-            model = self._fitted(inverse, inputs[fit], targets[fit])
-            held_out[inverse][rest] = model.decision_function(inputs[rest])
+        self.embedder, self.classes = embedder, list(dict.fromkeys([FALLBACK, *labels]))
+        targets = np.array([*map(self.classes.index, labels), *[0] * len(everyday)])
+        embeddings = embedder(texts + everyday)
+        # Some encoders crowd all texts together. Rescaled, they all suit one grid of settings.
+        self.mean, self.spread = embeddings.mean(0), np.sqrt(embeddings.var(0).sum())
+        inputs = (embeddings - self.mean) / self.spread
+        folds = list(StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(inputs, targets))
+        trials = {}
+        for name, fit in CANDIDATES.items():
+            held_out = np.zeros((len(targets), len(self.classes)))
+            for fitted, rest in folds:
+                held_out[rest] = fit(inputs[fitted], targets[fitted])(inputs[rest])
+            trials[name] = best_offset(held_out, targets)
+        self.name = max(trials, key=lambda name: trials[name][0])
+        self.offset, self.scorer = trials[self.name][1], CANDIDATES[self.name](inputs, targets)
 
-        def score(choice: tuple[float, float]) -> float:
-            right = self._leaders(held_out[choice[0]], choice[1]) == targets
-            weights = np.where(off_topic, OFF_TOPIC_SHARE, 1 - OFF_TOPIC_SHARE)
-            return float(weights / np.where(off_topic, len(everyday), len(texts)) @ right)
-
-        inverse, self.offset = max(product(held_out, BASE_OFFSETS), key=score)
-        self.model = self._fitted(inverse, inputs, targets)
-
-    @staticmethod
-    def _fitted(inverse_penalty: float, inputs: Any, targets: np.ndarray) -> Any:
-        model = LogisticRegression(C=inverse_penalty, class_weight="balanced", max_iter=300)
-        return model.fit(inputs, targets)
-
-    def _leaders(self, logits: np.ndarray, offset: float) -> np.ndarray:
-        return self.classes[(logits + offset * (self.classes == "base")).argmax(1)]
-
-    def leader(self, user_turns: Sequence[str]) -> str:
-        """Return the leader of the latest turn with a topic, so a follow-up keeps its expert."""
-        logits = self.model.decision_function(self.features(user_turns))
-        return next(
-            (name for name in self._leaders(logits, self.offset)[::-1] if name != "base"), "base"
-        )
+    def leaders(self, conversations: Sequence[Sequence[str]]) -> list[str]:
+        """Return the class of each one's latest user turn with a topic, which follow-ups keep."""
+        turns = [turn for user_turns in conversations for turn in user_turns]
+        scores = self.scorer((self.embedder(turns) - self.mean) / self.spread)
+        scores[:, 0] += self.offset
+        best = dict(zip(turns, scores.argmax(1), strict=True))
+        return [
+            self.classes[next((best[turn] for turn in reversed(user_turns) if best[turn]), 0)]
+            for user_turns in conversations
+        ]

@@ -1,15 +1,25 @@
-"""Turn the light pool's prompts into a routing set, with test prompts from other sources too."""
+"""Read the routing sets: those of DATA/routing, the light pool's tasks, and validation pools."""
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import yaml
+from pools import LIGHT
 
 from mediator_hf.prompts import read_rows
 
 Row = dict[str, Any]
 
+TEST_SETS = ("intents", "wrapped", "dialogues", "support", "tasks", "languages", "office", "many")
+# Each of these is like `office`, and has corrections. The router may have been tuned on them.
+VALIDATION_POOLS = ("school", "shop", "studio")
+VALIDATION_FILE = Path(__file__).with_name("validation") / "kinds.yaml"
+# These sets have no train file, and take another set's router.
+TRAINED_ON = {"wrapped": "intents"}
 TEST_ROWS = 200
 # These were model-written and model-labelled after the router's constants were fixed.
 PYTHON_REQUESTS = Path(__file__).with_name("python_requests.txt")
@@ -42,6 +52,16 @@ FOREIGN = [
     "Di mana saya bisa menyewa sepeda?",
     "Mikor nyit a múzeum vasárnap?",
 ]
+
+
+@dataclass
+class RoutingSet:
+    """A row has `messages`, its right `expert` and a `kind`. `reworded` rewords the corrections."""
+
+    train: list[Row]
+    test: list[Row]
+    corrections: list[Row] = field(default_factory=list)
+    reworded: list[Row] = field(default_factory=list)
 
 
 def user_turns(row: Row) -> list[str]:
@@ -79,3 +99,31 @@ def task_rows(data: Path, tasks: Sequence[str]) -> tuple[list[Row], list[Row]]:
         text for row, text in chats if row not in ALSO_TECHNICAL and not TECHNICAL.search(text)
     ]
     return train, test + labelled("base", "off topic", plain + FOREIGN)
+
+
+def validation_pool(name: str) -> RoutingSet:
+    def rows(kind: str, texts_by_expert: Mapping[str, list[str]]) -> list[Row]:
+        groups = (labelled(expert, kind, texts) for expert, texts in texts_by_expert.items())
+        return [row for group in groups for row in group]
+
+    pool = yaml.safe_load(VALIDATION_FILE.read_bytes())[name]
+    return RoutingSet(
+        train=rows("train", pool["train"]),
+        test=[row for kind, texts in pool["test"].items() for row in rows(kind, texts)],
+        corrections=rows("correction", pool["corrections"]),
+        reworded=rows("reworded", pool["reworded"]),
+    )
+
+
+def routing_set(data: Path, name: str) -> RoutingSet:
+    if name in VALIDATION_POOLS:
+        return validation_pool(name)
+    if name == "tasks":
+        return RoutingSet(*task_rows(data, LIGHT))
+    folder = data / "routing"
+    corrections = folder / f"{name}.corrections.jsonl"
+    return RoutingSet(
+        train=list(read_rows(folder / f"{TRAINED_ON.get(name, name)}.train.jsonl")),
+        test=list(read_rows(folder / f"{name}.test.jsonl")),
+        corrections=list(read_rows(corrections)) if corrections.exists() else [],
+    )

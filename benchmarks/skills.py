@@ -5,17 +5,17 @@ stopped run goes on where it was. Empty WORK when the package changes.
 """
 
 import argparse
-import json
 import random
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import cycle, islice
 from pathlib import Path
-from statistics import mean
+from statistics import fmean
 from typing import Any
 
 import torch
+from kept_results import kept
 from peft import PeftModel
 from pools import BASE
 from tabulate import tabulate
@@ -57,15 +57,6 @@ def packed(rows: Sequence[Row], tokenizer: Any) -> PackedRow:
         joined["labels"] += [IGNORED_LABEL] * len(question) + answer
         joined["position_ids"] += range(len(question) + len(answer))
     return joined
-
-
-def kept(file: Path, compute: Callable[[], Any]) -> Any:
-    """Return the JSON in `file`, after computing and writing it if it is missing."""
-    if not file.exists():
-        text = json.dumps(compute())
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text)
-    return json.loads(file.read_text())
 
 
 class Skills:
@@ -157,7 +148,7 @@ def print_results(marks: dict[str, dict[str, list[bool]]]) -> None:
             pooled[column] += values
     table = [
         {"expert": name, "rows": len(columns["PEFT"])}
-        | {column: 100 * mean(values) for column, values in columns.items()}
+        | {column: 100 * fmean(values) for column, values in columns.items()}
         for name, columns in (marks | {"all": pooled}).items()
     ]
     print(tabulate(table, "keys", "github", floatfmt=".1f"), end="\n\n")
