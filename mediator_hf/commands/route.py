@@ -17,22 +17,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--file", help="prompts or conversations, each with the right `expert` and any `kind`"
     )
     parser.add_argument("--chat", action="store_true", help="wrap it with the chat template")
-    parser.add_argument("--json", action="store_true", help="with --file, print every row's result")
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="with --file, print every row's result, the least sure first",
+    )
+    parser.add_argument(
+        "--plot", metavar="FILE.png", help="with --file, save a heat map of the confused experts"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     if (arguments.text is None) == (arguments.file is None):
         raise OptionError("give either a prompt or --file")
-    if arguments.file is None:
-        if arguments.json:
-            raise OptionError("--json needs --file")
+    if arguments.file is not None:
+        _score_file(arguments)
+    elif arguments.json or arguments.plot is not None:
+        raise OptionError(f"{'--json' if arguments.json else '--plot'} needs --file")
+    else:
         _show_route(arguments.model, arguments.text, arguments.chat)
-        return
+
+
+def _score_file(arguments: argparse.Namespace) -> None:
     import mediator_hf
 
+    if arguments.plot is not None:
+        from mediator_hf.evaluation.route_plot import plot_path
+
+        plot_path(arguments.plot)
     scores = mediator_hf.score_routes(arguments.model, arguments.file, chat=arguments.chat)
-    print(json.dumps(dataclasses.asdict(scores)["rows"], indent=1) if arguments.json else scores)
-    if arguments.json and scores.unscored:
+    # The picture comes first, since the reader of the text, such as `head`, may go before its end.
+    if arguments.plot is not None:
+        scores.plot(arguments.plot)
+    if not arguments.json:
+        print(scores)
+        return
+    print(json.dumps([dataclasses.asdict(row) for row in scores.least_sure()], indent=1))
+    if scores.unscored:
         print(scores.unscored, file=sys.stderr)
 
 
@@ -53,10 +74,11 @@ def _show_route(location: str, text: str, chat: bool) -> None:
         raise RouteError("the prompt is empty, so there is nothing to route on")
     model = merged.load()
     route = model.route(torch.tensor([ids]))
-    assert route.probabilities is not None, "a router always gives them"
+    assert route.probabilities is not None and route.confidences, "a router always gives them"
     rows = zip(route.names, route.weights[0].tolist(), route.probabilities[0].tolist(), strict=True)
     best_first = sorted(rows, key=lambda row: row[1:], reverse=True)
     cells = [(name, f"{weight:.3f}", f"{chance:.3f}") for name, weight, chance in best_first]
     print(tabulate(cells, ["expert", "weight", "probability"], disable_numparse=True))
     reason = reason_for(model, route, ids, tokenizer)
-    print(f"\nread  {one_line(reason.read, 400)}\nwhy   {one_line(reason.why)}")
+    print(f"\nlead  {reason.leader}, with confidence {route.confidences[0]:.3f}")
+    print(f"read  {one_line(reason.read, 400)}\nwhy   {one_line(reason.why)}")

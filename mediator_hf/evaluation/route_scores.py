@@ -1,68 +1,75 @@
-"""Score a merged model's router on a file of labelled prompts and conversations."""
+"""Score a merged model's router on a file of labelled prompts and conversations.
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+`routed_rows.py` counts the results, `route_tables.py` prints them, and `route_plot.py` draws them.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from tabulate import tabulate
 from tqdm import tqdm
 
-from mediator_hf.notes import one_line
 from mediator_hf.options import BASE_NAME
-from mediator_hf.prompts import encode
-from mediator_hf.prompts.encoding import check_rows
-from mediator_hf.prompts.labelled import LABEL_COLUMNS, LabelledExample, read_labelled
+from mediator_hf.prompts.labelled import (
+    LABEL_COLUMNS,
+    LabelledExample,
+    LabelledSource,
+    read_labelled,
+)
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.report.router_report import Rate
-from mediator_hf.runtime.errors import DataError, RouteError
+from mediator_hf.runtime.conversations import Prompt
+from mediator_hf.runtime.errors import RouteError
 from mediator_hf.runtime.routers import fallback_name
 from mediator_hf.runtime.routes import Reason, Route
 
-SHOWN_ROWS = 40
+from . import routed_rows
+from .route_tables import sections
+from .routed_rows import ConfidenceBin, Pairs, RoutedPrompt
 
-
-@dataclass(frozen=True)
-class LabelledPrompt:
-    """This is a row of the file, at `place`. `expert` is its label, if it has one."""
-
-    place: str
-    ids: list[int]
-    expert: str | None
-    kind: str | None
-
-
-@dataclass(frozen=True)
-class RoutedPrompt:
-    """This is a row with its result. `expert` is its label, and `right` is None without one."""
-
-    place: str
-    expert: str | None
-    kind: str | None
-    reason: Reason
-    right: bool | None
+# A batch ends once it has this many rows or tokens.
+BATCH_ROWS, BATCH_TOKENS = 128, 32_768
 
 
 @dataclass
 class RouteScores:
-    """These are the results of all the rows. Their text form is what `mediator route` prints."""
+    """These are the results of all the `rows`, in the order of their file.
+
+    Their text form is what `mediator route --file` prints.
+    """
 
     rows: list[RoutedPrompt]
 
     def rate(self, kind: str | None = None) -> Rate:
         """Return how many of the labelled rows, or of those of one kind, were routed rightly."""
-        marks = [row.right for row in self.rows if kind in (None, row.kind)]
-        return Rate(marks.count(True), len(marks) - marks.count(None))
+        return routed_rows.rate_of(row for row in self.rows if kind in (None, row.kind))
+
+    def least_sure(self) -> list[RoutedPrompt]:
+        """Return all the rows, from the lowest confidence to the highest."""
+        return routed_rows.least_sure_first(self.rows)
+
+    def confusions(self) -> Pairs:
+        """Count the rows that went wrong by their label and their leader."""
+        return routed_rows.confusions(self.rows)
+
+    def close_calls(self) -> Pairs:
+        """Count the close calls among the rows with no label, by their leader and runner-up."""
+        return routed_rows.close_calls(self.rows)
+
+    def calibration(self) -> list[ConfidenceBin]:
+        """Return how often the labelled rows are right at each level of confidence."""
+        return routed_rows.calibration(self.rows)
+
+    def plot(self, file: str | os.PathLike[str]) -> None:
+        """Save a heat map of the confusions and the close calls as a PNG file."""
+        from .route_plot import draw_confusions
+
+        draw_confusions(self.rows, file)
 
     def __str__(self) -> str:
-        kinds = [kind for kind in dict.fromkeys(row.kind for row in self.rows) if kind]
-        rates = [("all", self.rate()), *((one_line(kind, 40), self.rate(kind)) for kind in kinds)]
-        headers = ("kind", "right leader (95% interval)")
-        scores = tabulate([(k, str(rate)) for k, rate in rates], headers, disable_numparse=True)
-        tables = [scores, self._confusion()] if self.rate().total else []
-        return "\n\n".join(filter(None, [*tables, self._listing(), self.unscored]))
+        return "\n\n".join(filter(None, [*sections(self.rows), self.unscored]))
 
     @property
     def unscored(self) -> str:
@@ -77,37 +84,6 @@ class RouteScores:
         )
         return f"{lacking} The right expert is read from a field or column named {fields}."
 
-    def _confusion(self) -> str:
-        counts = Counter((row.expert, row.reason.leader) for row in self.rows if row.expert)
-        labels = list(dict.fromkeys(label for label, _ in counts))
-        leaders = sorted({leader for _, leader in counts})
-        rows = [[label, *(counts[label, leader] for leader in leaders)] for label in labels]
-        return tabulate(
-            rows, ["labelled", *(f"to {leader}" for leader in leaders)], disable_numparse=[0]
-        )
-
-    def _listing(self) -> str:
-        """List the rows that went wrong, and those that have no label."""
-        listed = [row for row in self.rows if not row.right]
-        lines = []
-        for row in listed[:SHOWN_ROWS]:
-            reason, label = row.reason, f", not {row.expert}" if row.expert else ""
-            verb = "fell back to" if reason.fell_back else "went to"
-            lines.append(one_line(f"{row.place.rpartition(', ')[2]} {verb} {reason.leader}{label}"))
-            lines += [f"  read  {one_line(reason.read, 150)}", f"  why   {one_line(reason.why)}"]
-        if len(listed) > SHOWN_ROWS:
-            lines.append(f"and {len(listed) - SHOWN_ROWS} more, which --json lists")
-        return "\n".join(lines)
-
-
-def _encoded(row: LabelledExample, tokenizer: Any, rows: int) -> LabelledPrompt:
-    try:
-        ids = encode(replace(row.example), tokenizer).prompt
-        check_rows(ids, tokenizer, rows, "its prompt")
-    except DataError as error:
-        raise DataError(f"{row.place}: {error}") from error
-    return LabelledPrompt(row.place, ids, row.expert, row.kind)
-
 
 def reason_for(model: Any, route: Route, ids: list[int], tokenizer: Any) -> Reason:
     """Return the reason for a route of one row, or work it out if the router gives none."""
@@ -121,18 +97,62 @@ def reason_for(model: Any, route: Route, ids: list[int], tokenizer: Any) -> Reas
     return Reason(leader, read, -1, not has_prompts, why if has_prompts else "no expert is close")
 
 
-def score_prompts(model: Any, tokenizer: Any, prompts: Sequence[LabelledPrompt]) -> RouteScores:
-    """Route each prompt with a loaded model, and compare its leader with its label."""
+def _runner_up(route: Route) -> tuple[str | None, float]:
+    """Return the likeliest expert but the leader in a route of one row, with its probability."""
+    assert route.probabilities is not None
+    others = route.probabilities[0].clone()
+    others[route.lead_experts[0]] = 0
+    probability = float(others.max())
+    return route.names[int(others.argmax())] if probability else None, probability
+
+
+def _batches(prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
+    batch, tokens = [], 0
+    for prompt in prompts:
+        batch.append(prompt)
+        tokens += len(prompt.ids)
+        if len(batch) >= BATCH_ROWS or tokens >= BATCH_TOKENS:
+            yield batch
+            batch, tokens = [], 0
+    if batch:
+        yield batch
+
+
+def _routes(model: Any, prompts: Sequence[Prompt]) -> Iterator[Route]:
+    """Yield each prompt's route. A router lets no prompt of a batch affect another's."""
+    with tqdm(desc="Routing", total=len(prompts), leave=False, disable=None) as progress:
+        for batch in _batches(prompts):
+            route = model.route_prompts(batch)
+            progress.update(len(batch))
+            yield from (route.select([row]) for row in range(len(batch)))
+
+
+def score_prompts(
+    model: Any, tokenizer: Any, rows: Sequence[LabelledExample], prompts: Sequence[Prompt]
+) -> RouteScores:
+    """Route the `prompts` of the `rows` with a loaded model, and compare leaders with labels."""
     # A router that never falls back names a fallback only because one must be named.
     fallback = None if model.config.router.get("confidence") == 0 else fallback_name(model.config)
-    rows = []
-    for prompt in tqdm(prompts, "Routing", leave=False, disable=None):
-        route = model.route(torch.tensor([prompt.ids], device=model.device))
+    results: list[RoutedPrompt] = []
+    for row, prompt, route in zip(rows, prompts, _routes(model, prompts), strict=True):
+        assert route.confidences is not None, "a router always gives them"
         reason = reason_for(model, route, prompt.ids, tokenizer)
-        wanted = fallback if prompt.expert == BASE_NAME else prompt.expert
-        right = None if prompt.expert is None else wanted == reason.leader
-        rows.append(RoutedPrompt(prompt.place, prompt.expert, prompt.kind, reason, right))
-    return RouteScores(rows)
+        wanted = fallback if row.expert == BASE_NAME else row.expert
+        runner_up, probability = _runner_up(route)
+        results.append(
+            RoutedPrompt(
+                index=len(results),
+                place=row.place,
+                expert=row.expert,
+                kind=row.kind,
+                reason=reason,
+                right=None if row.expert is None else wanted == reason.leader,
+                confidence=route.confidences[0],
+                runner_up=runner_up,
+                runner_up_probability=probability,
+            )
+        )
+    return RouteScores(results)
 
 
 def with_router(model: str | Path) -> MergedRepository:
@@ -143,10 +163,15 @@ def with_router(model: str | Path) -> MergedRepository:
     return merged
 
 
-def score_routes(model: str | Path, file: str | Path, *, chat: bool = False) -> RouteScores:
-    """Route every row of `file`. A row's `expert` is its label, and `base` stands for none."""
+def score_routes(model: str | Path, file: LabelledSource, *, chat: bool = False) -> RouteScores:
+    """Route every row of `file`, which may also be a list of rows.
+
+    A row's `expert` is its label, and `base` stands for none. Every row is checked before the model
+    is loaded.
+    """
     merged = with_router(model)
     tokenizer, config = merged.tokenizer(), merged.config()
-    rows = config.text_config.get_text_config().vocab_size
-    prompts = [_encoded(r, tokenizer, rows) for r in read_labelled(file, config.expert_names, chat)]
-    return score_prompts(merged.load(), tokenizer, prompts)
+    rows = read_labelled(file, config.expert_names, chat)
+    size = config.text_config.get_text_config().vocab_size
+    prompts = [row.prompt(tokenizer, size) for row in rows]
+    return score_prompts(merged.load(), tokenizer, rows, prompts)

@@ -3,16 +3,21 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mediator_hf.notes import one_line
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.validation import choice, user_path, validated
 
 from .columns import folded, is_blank
+from .encoding import check_rows, encode
 from .example import Example, has_prompt_column, to_example
 from .rows import as_columns, placed_rows, source_rows
 from .source import PromptLayout, PromptSource
+from .turns import Messages
+
+if TYPE_CHECKING:
+    from mediator_hf.runtime.conversations import Prompt
 
 # This is the label of a row that no expert should take.
 BASE_LABEL = "base"
@@ -39,6 +44,57 @@ class LabelledExample:
     example: Example
     expert: str | None
     kind: str | None
+
+    @property
+    def messages(self) -> Messages | None:
+        """The turns that a client would send, which run to the last user's turn or tool's result.
+
+        As for the server, a `developer` turn is a system prompt. A plain prompt has no turns.
+        """
+        if (turns := self.example.messages) is None:
+            return None
+        sent = _through_last(turns, "user", "tool")
+        return tuple(t | {"role": "system"} if t["role"] == "developer" else t for t in sent)
+
+    def prompt(self, tokenizer: Any, rows: int | None = None) -> "Prompt":
+        """Return what a router is given for this row. The model's embedding has `rows` rows."""
+        # This imports torch, which reading a file must not wait for.
+        from mediator_hf.runtime.conversations import Prompt
+
+        messages = self.messages
+        try:
+            if messages is None:
+                ids = encode(Example(self.example.prompt), tokenizer).prompt
+            else:
+                ids = _chat_ids(messages, self.example.tools, tokenizer)
+            if rows is not None:
+                check_rows(ids, tokenizer, rows, "its prompt")
+        except DataError as error:
+            raise DataError(f"{self.place}: {error}") from error
+        return Prompt(ids, messages)
+
+
+class _Request(Example):
+    """All the turns of this conversation are its prompt, even the results that end it."""
+
+    def exchange(self) -> tuple[Messages, None]:
+        return self.messages or (), None
+
+
+def _through_last(turns: Messages, *roles: str) -> Messages:
+    """Return the turns up to and including the last that has one of the roles."""
+    return turns[: max(index for index, turn in enumerate(turns) if turn["role"] in roles) + 1]
+
+
+def _chat_ids(messages: Messages, tools: tuple[dict[str, Any], ...], tokenizer: Any) -> list[int]:
+    """Return a conversation's ids, without its calls and results if the template refuses those."""
+    try:
+        return encode(_Request(messages=messages, tools=tools), tokenizer).prompt
+    except DataError:
+        spoken = tuple(t for t in messages if t["role"] != "tool" and "tool_calls" not in t)
+        if spoken == messages:
+            raise
+        return encode(Example(messages=spoken), tokenizer).prompt
 
 
 def _cell(columns: Mapping[str, Any], names: Sequence[str]) -> str | None:

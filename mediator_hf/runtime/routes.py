@@ -60,6 +60,15 @@ class Route:
         """The name of each row's lead expert."""
         return [self.names[expert] for expert in self.lead_experts]
 
+    @property
+    def confidences(self) -> list[float] | None:
+        """The router's probability of each row's lead expert, or None if no router chose them."""
+        if self.probabilities is None:
+            return None
+        rows = zip(self.probabilities, self.lead_experts, strict=True)
+        # Rounding can take a sum of probabilities just past 1.
+        return [min(float(row[lead]), 1.0) for row, lead in rows]
+
     def key(self, row: int) -> Hashable:
         """Return a value that is equal for two rows of one model only if their routes are."""
         return self.lead_experts[row], tuple(self.coefficients[row].flatten().tolist())

@@ -1,18 +1,22 @@
 """`mediator route` explains one prompt, and scores a file of labelled ones."""
 
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
 
 import pytest
 import tiny
+import torch
 from oracles import PROMPTS, load
 from paths import FORMATS
 
-from mediator_hf import DataError, score_routes
+from mediator_hf import DataError, MediatorForCausalLM, score_routes
 from mediator_hf.cli import main
+from mediator_hf.evaluation import route_scores
 from mediator_hf.repository.reader import MergedRepository
+from mediator_hf.runtime.routes import Route
 
 FORMAT_1 = FORMATS / "1"
 MATH, CODE, _ = PROMPTS
@@ -37,8 +41,8 @@ def written(path, rows):
     return path
 
 
-def leaders(folder):
-    """Return the rows' leaders from the model itself, as a user would ask it."""
+def routes(folder):
+    """Return the rows' routes from the model itself, as a user would ask it."""
     model, tokenizer = load(folder), tiny.tokenizer()
     texts = [
         row.get("prompt")
@@ -47,7 +51,11 @@ def leaders(folder):
         )
         for row in ROWS
     ]
-    return [model.route(tokenizer.encode(text, return_tensors="pt")).leaders[0] for text in texts]
+    return [model.route(tokenizer.encode(text, return_tensors="pt")) for text in texts]
+
+
+def leaders(folder):
+    return [route.leaders[0] for route in routes(folder)]
 
 
 @pytest.mark.parametrize("router", ["topic", "auto", "paper"])
@@ -61,6 +69,42 @@ def test_the_scores_are_those_of_the_models_own_routes(router, with_encoder, tmp
     assert scores.rate("off topic") == (sum(right[3:5]), 2)
     assert [row.reason.fell_back for row in scores.rows] == [name == "base" for name in chosen]
     assert scores.rows[0].reason.read == MATH
+    for row, route in zip(scores.rows, routes(folder), strict=True):
+        others = dict(zip(route.names, route.probabilities[0].tolist(), strict=True))
+        confidence = others.pop(row.reason.leader)
+        assert [row.confidence, *route.confidences] == pytest.approx([confidence] * 2, abs=1e-4)
+        assert row.runner_up_probability == pytest.approx(max(others.values()), abs=1e-4)
+        assert others.get(row.runner_up, 0) == max(others.values())
+
+
+def test_the_confidence_is_the_leaders_and_a_forced_route_has_none():
+    route = Route(["a", "b"], torch.eye(2), [0, 1], torch.tensor([[0.75, 0.25], [0.875, 0.125]]))
+    assert route.confidences == [0.75, 0.125] and route.select([1]).confidences == [0.125]
+    assert Route(["a", "b"], torch.eye(2), [0, 1]).confidences is None
+
+
+def test_rows_are_routed_in_batches_and_with_their_messages(with_encoder, monkeypatch):
+    batches, route_prompts = [], MediatorForCausalLM.route_prompts
+
+    def watched(model, prompts):
+        batches.append(prompts)
+        return route_prompts(model, prompts)
+
+    monkeypatch.setattr(MediatorForCausalLM, "route_prompts", watched)
+    monkeypatch.setattr(route_scores, "BATCH_ROWS", 4)
+    scores = score_routes(with_encoder, ROWS)
+    assert [len(batch) for batch in batches] == [4, 2]
+    assert [prompt.messages for prompt in batches[0]] == [None, None, tuple(CHAT), None]
+    assert [row.reason.leader for row in scores.rows] == leaders(with_encoder)
+
+
+def test_a_tools_result_leaves_the_route_with_the_expert_that_called_it(with_encoder):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": "{}"}}]}
+    turns = [CHAT[0], call, {"role": "tool", "content": CODE}, CHAT[1]]
+    rows = [
+        {"expert": "math", "messages": turns[:end], "tools": [{"name": "add"}]} for end in (2, 3, 4)
+    ]
+    assert score_routes(with_encoder, rows).rate() == (3, 3)
 
 
 def test_the_command_shows_kinds_confusions_and_reasons(with_encoder, tmp_path, capsys):
@@ -68,7 +112,9 @@ def test_the_command_shows_kinds_confusions_and_reasons(with_encoder, tmp_path, 
     folder.mkdir()
     command = ["route", str(with_encoder), "--file", str(written(folder / "rows.jsonl", ROWS))]
     assert main(command) == 0
-    kinds, confusion, listing = capsys.readouterr().out.split("\n\n")
+    kinds, calibration, confusion, bars, listing, right = capsys.readouterr().out.split("\n\n")
+    assert sum(int(line.split()[3]) for line in calibration.splitlines()[2:]) == len(ROWS)
+    assert "math -> base  ####" in bars and "went to math (confidence " in right
     shown = [line.split("  ")[0] for line in kinds.splitlines()[2:]]
     assert shown == ["all", "plain", "chat", "off topic"]
     header, _, *rows = (line.replace("to ", "").split() for line in confusion.splitlines())
@@ -77,18 +123,23 @@ def test_the_command_shows_kinds_confusions_and_reasons(with_encoder, tmp_path, 
     )
     labels = [row["expert"].lower() for row in ROWS]
     assert +counts == Counter(zip(labels, leaders(with_encoder), strict=True))
-    assert f"line 5 fell back to base, not math\n  read  {OFF_TOPIC}" in listing
+    assert re.search(rf"line 5 fell back to base, not math \(conf.*\n  read  {OFF_TOPIC}", listing)
     assert "why   no expert is close" in listing and "\x1b" not in listing
 
-    assert main([*command, "--json"]) == 0
+    assert main([*command, "--json", "--plot", str(tmp_path / "confused.png")]) == 0
+    assert (tmp_path / "confused.png").read_bytes().startswith(b"\x89PNG")
     rows = json.loads(capsys.readouterr().out)
+    confidences = [row["confidence"] for row in rows]
+    assert confidences == sorted(confidences) and len(set(confidences)) > 1
+    assert all(row["place"].endswith(f"line {row['index'] + 1}") for row in rows)
+    rows.sort(key=lambda row: row["index"])
     assert [row["reason"]["leader"] for row in rows] == leaders(with_encoder)
 
 
 def test_rows_without_labels_are_listed_and_not_scored(with_encoder, tmp_path):
     scores = score_routes(with_encoder, written(tmp_path / "rows.txt", [MATH, "", CODE]))
     assert scores.rate() == (0, 0)
-    assert str(scores).startswith("line 1 ") and "\nline 3 " in str(scores)
+    assert "\nline 1 " in str(scores) and "\nline 3 " in str(scores)
 
 
 def test_missing_labels_are_reported_with_the_fields_that_are_read(with_encoder, tmp_path, capsys):
@@ -137,6 +188,9 @@ def test_bad_files_and_flags_get_one_line(with_encoder, tmp_path, capsys):
         (["text", "--file", "rows.jsonl"], "either a prompt or --file"),
         ([], "either a prompt or --file"),
         (["text", "--json"], "--json needs --file"),
+        (["text", "--plot", "a.png"], "--plot needs --file"),
+        (["--file", "rows.jsonl", "--plot", "rows.jsonl"], "must end in .png"),
+        (["--file", "rows.jsonl", "--plot", tmp_path / "gone/a.png"], "there is no folder"),
     ):
         assert main(["route", str(with_encoder), *map(str, flags)]) == 1
         [line] = capsys.readouterr().err.splitlines()
@@ -147,6 +201,7 @@ def test_the_command_prints_the_route_and_no_warning(with_encoder):
     script = "import sys; from _mediator_launcher import main; sys.exit(main())"
     command = [sys.executable, "-c", script, "route", with_encoder, "--chat", OFF_TOPIC]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert re.search(r"\nlead  base, with confidence [01]\.\d{3}\n", done.stdout)
     assert f"read  {OFF_TOPIC}\nwhy   " in done.stdout
     # transformers imports torchao wherever it is installed, and that prints its row complaints.
     others = ("Loading weights", "torchao", "register_constant")
