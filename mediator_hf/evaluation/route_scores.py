@@ -17,6 +17,7 @@ from mediator_hf.prompts.labelled import (
     LabelledExample,
     LabelledSource,
     read_labelled,
+    spelling_key,
 )
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.report.router_report import Rate
@@ -44,7 +45,10 @@ class RouteScores:
 
     def rate(self, kind: str | None = None) -> Rate:
         """Return how many of the labelled rows, or of those of one kind, were routed rightly."""
-        return routed_rows.rate_of(row for row in self.rows if kind in (None, row.kind))
+        if kind is None:
+            return routed_rows.rate_of(self.rows)
+        key = spelling_key(kind)
+        return routed_rows.rate_of(r for r in self.rows if r.kind and spelling_key(r.kind) == key)
 
     def least_sure(self) -> list[RoutedPrompt]:
         """Return all the rows, from the lowest confidence to the highest."""

@@ -1,11 +1,13 @@
 """Read prompts and conversations that are labelled with the expert that should answer them."""
 
 import os
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mediator_hf.notes import one_line
+from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.validation import choice, user_path, validated
 
@@ -15,9 +17,6 @@ from .example import Example, has_prompt_column, to_example
 from .rows import as_columns, placed_rows, source_rows
 from .source import PromptLayout, PromptSource
 from .turns import Messages
-
-if TYPE_CHECKING:
-    from mediator_hf.runtime.conversations import Prompt
 
 # This is the label of a row that no expert should take.
 BASE_LABEL = "base"
@@ -56,11 +55,8 @@ class LabelledExample:
         sent = _through_last(turns, "user", "tool")
         return tuple(t | {"role": "system"} if t["role"] == "developer" else t for t in sent)
 
-    def prompt(self, tokenizer: Any, rows: int | None = None) -> "Prompt":
+    def prompt(self, tokenizer: Any, rows: int | None = None) -> Prompt:
         """Return what a router is given for this row. The model's embedding has `rows` rows."""
-        # This imports torch, which reading a file must not wait for.
-        from mediator_hf.runtime.conversations import Prompt
-
         messages = self.messages
         try:
             if messages is None:
@@ -97,17 +93,29 @@ def _chat_ids(messages: Messages, tools: tuple[dict[str, Any], ...], tokenizer: 
         return encode(Example(messages=spoken), tokenizer).prompt
 
 
+def spelling_key(name: str) -> str:
+    """Return a label or a kind without its letter case, spacing and choice of Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
 def _cell(columns: Mapping[str, Any], names: Sequence[str]) -> str | None:
     row = folded(columns)
     return next((str(row[name]).strip() for name in names if not is_blank(row.get(name))), None)
 
 
 def _labelled(
-    place: str, columns: Mapping[str, Any], labels: Mapping[str, str], chat: bool
+    place: str,
+    columns: Mapping[str, Any],
+    labels: Mapping[str, str],
+    kinds: dict[str, str],
+    chat: bool,
 ) -> LabelledExample | None:
-    """Return a row's example, or None if it has neither a label nor a prompt."""
+    """Return a row's example, or None if it has neither a label nor a prompt.
+
+    `labels` and `kinds` map each `spelling_key` to the name to use. A new kind is added.
+    """
     label = _cell(columns, LABEL_COLUMNS)
-    if label is not None and label.casefold() not in labels:
+    if label is not None and spelling_key(label) not in labels:
         raise DataError(f"the expert {choice(label, labels.values())}")
     if not has_prompt_column(columns):
         found = one_line(", ".join(map(str, columns)), 200) or "none"
@@ -116,8 +124,10 @@ def _labelled(
         if label is None:
             return None
         raise DataError("it has an expert, but no prompt and no turn of the user's")
-    expert = None if label is None else labels[label.casefold()]
-    return LabelledExample(place, example.at(place), expert, _cell(columns, ["kind"]))
+    expert = None if label is None else labels[spelling_key(label)]
+    if kind := _cell(columns, ["kind"]):
+        kind = kinds.setdefault(spelling_key(kind), kind)
+    return LabelledExample(place, example.at(place), expert, kind)
 
 
 def read_labelled(
@@ -125,14 +135,15 @@ def read_labelled(
 ) -> list[LabelledExample]:
     """Read and check every row of a file or a list.
 
-    A label is one of the experts `names`, or "base", in any letter case. With `chat`, a plain
-    prompt becomes a conversation of one turn.
+    A label is one of the experts `names`, or "base", in any letter case. A kind is spelt as in
+    its first row. With `chat`, a plain prompt becomes a conversation of one turn.
     """
     if isinstance(source, str | os.PathLike):
         origin, rows = os.fspath(source), placed_rows(str(user_path(source)))
     else:
         origin, rows = "the list", source_rows(validated(PromptSource, {"rows": source}))
-    labels, examples = {name.casefold(): name for name in (*names, BASE_LABEL)}, []
+    labels, examples = {spelling_key(name): name for name in (*names, BASE_LABEL)}, []
+    kinds: dict[str, str] = {}
     for count, (place, row) in enumerate(rows, 1):
         if count > MAX_ROWS:
             raise DataError(f"{origin} has more than {MAX_ROWS:,} rows")
@@ -140,7 +151,7 @@ def read_labelled(
             continue
         columns = as_columns(place, row)
         try:
-            if example := _labelled(place, columns, labels, chat):
+            if example := _labelled(place, columns, labels, kinds, chat):
                 examples.append(example)
         except DataError as error:
             raise DataError(f"{place}: {error}") from error

@@ -66,7 +66,7 @@ def test_the_scores_are_those_of_the_models_own_routes(router, with_encoder, tmp
     assert [row.reason.leader for row in scores.rows] == chosen
     assert [row.right for row in scores.rows] == right and len({*right}) == 2
     assert scores.rate() == (sum(right), 6)
-    assert scores.rate("off topic") == (sum(right[3:5]), 2)
+    assert scores.rate("off topic") == scores.rate("Off Topic") == (sum(right[3:5]), 2)
     assert [row.reason.fell_back for row in scores.rows] == [name == "base" for name in chosen]
     assert scores.rows[0].reason.read == MATH
     for row, route in zip(scores.rows, routes(folder), strict=True):

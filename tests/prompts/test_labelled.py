@@ -30,6 +30,12 @@ def test_a_list_is_read_as_a_file_is(tmp_path):
         assert read[-1].place.endswith(place)
 
 
+def test_labels_and_kinds_are_the_same_however_they_are_typed():
+    typed = [("math", "Café talk"), ("\uff4dath", "cafe\u0301 talk"), ("Math", "CAFÉ\xa0TALK")]
+    read = read_labelled([{"expert": e, "kind": k, "prompt": "a"} for e, k in typed], NAMES)
+    assert [(row.expert, row.kind) for row in read] == [("math", "Café talk")] * 3
+
+
 @pytest.mark.parametrize(
     ("rows", "cause"),
     [([], "the list holds no prompts"), (["a", {"expert": "x", "prompt": "b"}], "item 2: the ex")],
