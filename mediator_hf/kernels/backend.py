@@ -128,6 +128,14 @@ def packed_linear(module: nn.Module, packed: Any) -> nn.Module | None:
         return None
     places = packed.places.cpu()
     corrections = packed.outliers.float().cpu() - packed.rows(...).take(places.long())
-    stored = packed.codes, packed.bits, packed.shape[1], packed.steps
-    multiply = cpu.packed_linear(*stored, places, corrections, module.bias)
+    codes, bits = packed.codes, packed.bits
+    if bits == 3:
+        # The kernel has no such width, but these levels are the middle eight of its 4-bit ones.
+        wider = nn.functional.pad(packed.unpacked_codes(...) + 4, (0, packed.shape[1] % 2))
+        low, high = wider.chunk(2, dim=1)
+        codes, bits = low + 16 * high, 4
+    stored = codes, bits, packed.shape[1], packed.steps
+    # The shipped code of format 2 has no such attribute.
+    may_unpack = getattr(packed, "may_unpack", False)
+    multiply = cpu.packed_linear(*stored, places, corrections, module.bias, may_unpack)
     return None if multiply is None else PackedLinear(multiply)

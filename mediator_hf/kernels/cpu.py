@@ -29,6 +29,8 @@ SHORTEST_ROW = 16
 FEW_TOKENS = 16
 # From here, it pays to unpack a large delta once, for torch to multiply by.
 MANY_TOKENS = 128
+# It pays sooner for a layer of the router's encoder, which is always in float32.
+MANY_ENCODER_TOKENS = 64
 # torch generates code for each new shape of product, so unpacked ranks are padded to few values.
 RANK_STEP = 64
 
@@ -305,11 +307,13 @@ def packed_linear(
     places: Tensor,
     corrections: Tensor,
     bias: Tensor | None,
+    may_unpack: bool = False,
 ) -> Callable[[Tensor], Tensor] | None:
     """Return a linear layer of the router's encoder that needs no unpacked weight, if there is one.
 
     The weight [rows, width] is the levels in `codes` times each row's step, plus `corrections` at
-    the flat indices in `places`. The layer maps [..., width] to [..., rows] in float32.
+    the flat indices in `places`. The layer maps [..., width] to [..., rows] in float32. If it
+    `may_unpack`, it unpacks the weight for each call with many tokens, and lets torch multiply.
     """
     rows, length = codes.shape
     if bits not in (1, 2, 4, 8) or length < SHORTEST_ROW or kernel() is None:
@@ -335,6 +339,10 @@ def packed_linear(
 
     def apply(x: Tensor) -> Tensor:
         layer = KernelLayer([delta], width, rows, transposed=False)
-        return layer.run(x.float(), None, bias, None, coefficients)
+        if not may_unpack or x.numel() < MANY_ENCODER_TOKENS * width:
+            return layer.run(x.float(), None, bias, None, coefficients)
+        weight = layer.unpack(0, 1.0, torch.float32)[0].T
+        weight.view(-1).index_add_(0, delta.tensors["places"], delta.tensors["corrections"])
+        return torch.nn.functional.linear(x.float(), weight, bias)
 
     return apply

@@ -9,13 +9,11 @@ from mediator_hf.job.context import Job
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.options import BASE_NAME, MergeOptions
 from mediator_hf.routing.encoder_choice import (
-    DEEPER_ENCODER_BYTES,
-    DEFAULT_ENCODER_BYTES,
-    LARGEST_SHARE,
+    DefaultEncoder,
     EncoderSource,
     chosen_encoder,
+    default_encoder,
 )
-from mediator_hf.routing.encoder_packing import COARSE
 from mediator_hf.routing.fallback import EVERYDAY_TOKENS, FallbackChoice
 from mediator_hf.routing.fitting import FittedRouter, RouterFitter
 from mediator_hf.routing.forms import expert_forms
@@ -37,6 +35,8 @@ USABLE_SHARE = 0.9
 # An estimate of the time counts the public text that every router reads, and the default encoder.
 PUBLIC_TOKENS = 40_000
 ENCODER_TOKEN, ENCODER_PACKING = Work(quick=6e7), Work(exact=6e11, calls=1e6)
+# That is the work for an encoder with this many parameters in its layers.
+ENCODER_PARAMETERS = 2e7
 
 
 def least_router_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
@@ -45,12 +45,16 @@ def least_router_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
     if options.encoder is None:
         return statistics_bytes(metadata.config.get_text_config().hidden_size, topics)
     source = EncoderSource(options.encoder)
-    return source.packed_bytes(COARSE) + statistics_bytes(2 * source.width, topics)
+    return source.least_bytes + statistics_bytes(2 * source.width, topics)
 
 
-def gets_default_encoder(options: MergeOptions, metadata: InputMetadata) -> bool:
-    fits = options.budget * metadata.model_bytes * LARGEST_SHARE >= DEFAULT_ENCODER_BYTES
-    return options.router is None and fits
+def expected_encoder(options: MergeOptions, metadata: InputMetadata) -> DefaultEncoder | None:
+    """Return the best default encoder that the merge may get, before its adapters are measured."""
+    if options.router is not None:
+        return None
+    budget = options.budget * metadata.model_bytes
+    share = SPARE_SHARE if metadata.full_rank_experts else USABLE_SHARE
+    return default_encoder(budget, share * budget if options.fidelity is None else 0)
 
 
 def spare_bytes(job: Job) -> float:
@@ -108,8 +112,9 @@ class TopicRouted(RoutedRecipe):
     def router_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
         """Return the router's size in models, with room for an encoder in its finest form."""
         routes = bool(options.prompts or options.describe)
-        default = DEEPER_ENCODER_BYTES if routes and gets_default_encoder(options, metadata) else 0
-        return 2 * (least_router_bytes(options, metadata) + default) / metadata.model_bytes
+        encoder = expected_encoder(options, metadata) if routes else None
+        default = encoder.bytes if encoder else 0
+        return (2 * least_router_bytes(options, metadata) + default) / metadata.model_bytes
 
     @classmethod
     def router_work(cls, options: MergeOptions, metadata: InputMetadata) -> dict[str, Work]:
@@ -124,8 +129,10 @@ class TopicRouted(RoutedRecipe):
         ):
             sizes = Sizes.of(metadata)
             scoring += (sizes.forward(EVERYDAY_TOKENS) + sizes.reading(2)) * (topics + 2)
-        if options.encoder or gets_default_encoder(options, metadata):
-            return {"encoder": ENCODER_PACKING, "router": ENCODER_TOKEN * tokens + scoring}
+        if (encoder := expected_encoder(options, metadata)) or options.encoder:
+            size = encoder.layer_parameters / ENCODER_PARAMETERS if encoder else 1
+            reading = ENCODER_TOKEN * (size * tokens)
+            return {"encoder": ENCODER_PACKING * size, "router": reading + scoring}
         # The head never runs, and the prompts' sentences are short.
         return {"router": Sizes.of(metadata).forward(tokens) * (0.5 / DEPTH_DIVISOR) + scoring}
 

@@ -1,12 +1,15 @@
 """Choose what the topic router reads with, and pack it to suit the budget."""
 
 import copy
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from importlib.resources import files
+from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from transformers import AutoConfig, AutoModel
 
 from mediator_hf.checkpoints.problems import reading, some
@@ -22,30 +25,77 @@ from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.files import LICENCE_FILES
 from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder
 
-from .encoder_packing import (
-    COARSE,
-    FINE,
-    MEDIUM,
-    Precision,
-    compressed_tokenizer,
-    encoder_settings,
-    pack_encoder,
-)
+from .encoder_packing import Precision, compressed_tokenizer, encoder_settings, pack_encoder
 from .public_text import public_prompts
 
-DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-# This is twice as deep, and is used when the deltas can spare its bytes.
+LARGE_MULTILINGUAL = "ibm-granite/granite-embedding-311m-multilingual-r2"
+SMALL_MULTILINGUAL = "ibm-granite/granite-embedding-97m-multilingual-r2"
 DEEPER_ENCODER = "sentence-transformers/all-MiniLM-L12-v2"
-DEFAULT_ENCODERS = (DEFAULT_ENCODER, DEEPER_ENCODER)
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = (LARGE_MULTILINGUAL, SMALL_MULTILINGUAL)
+
+
+class DefaultEncoder(NamedTuple):
+    """A rung of the ladder is an encoder at one precision, with what is known without a download.
+
+    It may be chosen if its `bytes` are at most `largest_share` of the budget. If it `needs_spare`,
+    the deltas must also be able to do without them.
+    """
+
+    hub_id: str
+    width: int
+    layer_parameters: int
+    precision: Precision
+    bytes: int
+    largest_share: float
+    needs_spare: bool
+
+    def fits(self, budget_bytes: float, spare_bytes: float) -> bool:
+        is_affordable = self.bytes <= spare_bytes or not self.needs_spare
+        return is_affordable and self.bytes <= self.largest_share * budget_bytes
+
+
+# The best comes first. Each encoder's first precision routes about as well as float32 does.
+LADDER = (
+    DefaultEncoder(LARGE_MULTILINGUAL, 768, 110_300_000, Precision(4, 3), 138_500_000, 0.5, True),
+    DefaultEncoder(LARGE_MULTILINGUAL, 768, 110_300_000, Precision(4, 2), 113_300_000, 0.5, True),
+    DefaultEncoder(LARGE_MULTILINGUAL, 768, 110_300_000, Precision(3, 2), 99_500_000, 0.5, True),
+    # In English this one is weaker than those below it, so it has to be cheap.
+    DefaultEncoder(SMALL_MULTILINGUAL, 384, 28_300_000, Precision(4, 4), 53_500_000, 0.2, False),
+    DefaultEncoder(SMALL_MULTILINGUAL, 384, 28_300_000, Precision(4, 3), 44_900_000, 0.2, False),
+    DefaultEncoder(DEEPER_ENCODER, 384, 21_200_000, Precision(4, 2), 14_700_000, 0.5, True),
+    DefaultEncoder(DEFAULT_ENCODER, 384, 10_600_000, Precision(4, 2), 9_100_000, 0.5, True),
+    DefaultEncoder(DEFAULT_ENCODER, 384, 10_600_000, Precision(3, 2), 7_800_000, 0.5, False),
+)
+DEFAULT_ENCODERS = frozenset(rung.hub_id for rung in LADDER)
+# These are for any other encoder, of which nobody has measured how few bits it can bear.
+OTHER_PRECISIONS = (Precision(8, 4), Precision(4, 4), Precision(4, 2))
 # Their cards say so, but a cached copy often lacks the card.
 DEFAULT_LICENCE = "apache-2.0"
 DEFAULT_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
-# These are their sizes at the coarsest. Knowing them spares a small merge the download.
-DEFAULT_ENCODER_BYTES, DEEPER_ENCODER_BYTES = 9_400_000, 15_000_000
-# The default encoder is used if it takes no more than this share of the budget.
-LARGEST_SHARE = 0.5
+POOLING_FILE = "1_Pooling/config.json"
 CALIBRATION_PROMPTS = 350
+# An encoder with this many tokens is taken to be multilingual, and gets fewer English prompts.
+MULTILINGUAL_TOKENS, ENGLISH_AMONG_LANGUAGES = 100_000, 150
 HUB_SECONDS = 10.0
+
+
+def default_encoder(budget_bytes: float, spare_bytes: float) -> DefaultEncoder | None:
+    """Return the best encoder that is cheap enough, or None if the router must use the centre."""
+    return next((rung for rung in LADDER if rung.fits(budget_bytes, spare_bytes)), None)
+
+
+def calibration_texts(tokens: int) -> list[str]:
+    """Return the public texts to calibrate an encoder on, if its vocabulary has `tokens` tokens."""
+    english = public_prompts()[0]
+    if tokens < MULTILINGUAL_TOKENS:
+        return english[:CALIBRATION_PROMPTS]
+    others = files(__package__).joinpath("calibration_languages.txt").read_text("utf-8")
+    return english[:ENGLISH_AMONG_LANGUAGES] + others.splitlines()
+
+
+class _HubUnreachable(CheckpointError):
+    """The Hub gave no answer at all, so it is not worth asking for another encoder."""
 
 
 @dataclass
@@ -62,8 +112,13 @@ def _located(location: str) -> Source:
     if location in DEFAULT_ENCODERS:
         if found := cached(location, DEFAULT_FILES):
             return found
-        with reading("it from the Hub"):
-            HfApi().model_info(location, timeout=HUB_SECONDS)
+        try:
+            with reading("it from the Hub"):
+                HfApi().model_info(location, timeout=HUB_SECONDS)
+        except CheckpointError as error:
+            if isinstance(error.__cause__, HfHubHTTPError):
+                raise
+            raise _HubUnreachable(str(error)) from error
         # With a revision, a folder that has its owner's name cannot be taken for it.
         location += "@main"
     source = locate(location)
@@ -71,7 +126,21 @@ def _located(location: str) -> Source:
         with reading("its licence"):
             patterns = list(LICENCE_FILES)
             snapshot_download(source.hub_id, revision=source.revision, allow_patterns=patterns)
+    if source.hub_id:
+        with reading(POOLING_FILE), suppress(EntryNotFoundError):
+            hf_hub_download(source.hub_id, POOLING_FILE, revision=source.revision)
     return source
+
+
+def _pooling(source: Source) -> str:
+    """Return "first" if the encoder's authors read its first token, and otherwise "mean"."""
+    if not (source.folder / POOLING_FILE).is_file():
+        # A copy that transformers cached lacks the file.
+        return "first" if source.commit[0] in MULTILINGUAL else "mean"
+    stated = source.json(POOLING_FILE)
+    # Later releases of sentence-transformers name the mode, where earlier ones had a flag for each.
+    is_first = stated.get("pooling_mode_cls_token") or stated.get("pooling_mode") == "cls"
+    return "first" if is_first else "mean"
 
 
 class EncoderSource:
@@ -113,12 +182,24 @@ class EncoderSource:
             rows, self.width = self.layout.get_input_embeddings().weight.shape
         if tokens > rows:
             raise CheckpointError(f"it has {tokens:,} tokens, but {rows:,} embedding rows")
+        self.pooling = _pooling(source)
+        measured = [rung.precision for rung in LADDER if rung.hub_id == source.commit[0]]
+        self.precisions = measured or OTHER_PRECISIONS
 
     def packed_bytes(self, precision: Precision) -> int:
         """Return the size that the encoder would have, without packing it."""
+        settings = encoder_settings(self.layout, precision, self.tokenizer_bytes, self.pooling)
         with torch.device("meta"):
-            blank = SentenceEncoder(encoder_settings(self.layout, precision, self.tokenizer_bytes))
-        return module_bytes(blank)
+            return module_bytes(SentenceEncoder(settings))
+
+    @property
+    def least_bytes(self) -> int:
+        return self.packed_bytes(self.precisions[-1])
+
+    def precision_within(self, spare_bytes: float) -> Precision:
+        """Return the finest precision that fits in the spare bytes, or else the coarsest."""
+        fitting = (bits for bits in self.precisions if self.packed_bytes(bits) <= spare_bytes)
+        return next(fitting, self.precisions[-1])
 
     def _model(self) -> Any:
         """Load the encoder, and refuse it unless the router could run it."""
@@ -147,15 +228,13 @@ class EncoderSource:
         return model
 
     @torch.no_grad()
-    def packed(self, spare_bytes: float) -> PackedEncoder:
-        """Pack the encoder, in more bits if those fit in the bytes that the deltas can spare."""
-        fitting = (bits for bits in (FINE, MEDIUM) if self.packed_bytes(bits) <= spare_bytes)
-        precision = next(fitting, COARSE)
-        texts, source = public_prompts()[0][:CALIBRATION_PROMPTS], self.source
+    def packed(self, precision: Precision) -> PackedEncoder:
+        """Fetch the weights, pack them, and try the result."""
+        texts, source = calibration_texts(len(self.tokenizer)), self.source
         try:
             model = self._model()
             with reading("its layers"):
-                encoder = pack_encoder(model, self.tokenizer, precision, texts)
+                encoder = pack_encoder(model, self.tokenizer, precision, self.pooling, texts)
                 # A copy is tried, so that what is passed on holds nothing unpacked.
                 copy.deepcopy(encoder)(texts[:1])
         except CheckpointError as error:
@@ -171,25 +250,50 @@ class EncoderSource:
 def chosen_encoder(
     wanted: str | None, budget_bytes: float, spare_bytes: float
 ) -> tuple[PackedEncoder | None, list[Note]]:
-    """Return the encoder, or None for the centre with a note on why, unless that was `wanted`."""
+    """Return the encoder, or None for the centre, with a note if a default could not be had."""
+    if wanted == CENTRE_ROUTER:
+        return None, []
     if wanted is not None:
-        return None if wanted == CENTRE_ROUTER else EncoderSource(wanted).packed(spare_bytes), []
-    if budget_bytes * LARGEST_SHARE < DEFAULT_ENCODER_BYTES:
-        cause = f"a sentence encoder's {DEFAULT_ENCODER_BYTES / 1e6:.0f} MB is too large a share"
-        return None, [_reads_with_centre(cause, "router_budget")]
-    locations = [DEFAULT_ENCODER]
-    if spare_bytes >= DEEPER_ENCODER_BYTES:
-        locations.insert(0, DEEPER_ENCODER)
-    for location in locations:
-        with suppress(CheckpointError):
-            return EncoderSource(location).packed(spare_bytes), []
-    cause = "the sentence encoder could not be downloaded or read"
-    return None, [_reads_with_centre(cause, "router_offline")]
+        source = EncoderSource(wanted)
+        return source.packed(source.precision_within(spare_bytes)), []
+    best = default_encoder(budget_bytes, spare_bytes)
+    if best is None:
+        cause = f"a sentence encoder's {LADDER[-1].bytes / 1e6:.0f} MB is too large a share"
+        return None, [_reads_with_centre(cause, "router_budget", DEFAULT_ENCODER)]
+    packed = _first_available(rung for rung in LADDER if rung.fits(budget_bytes, spare_bytes))
+    if packed is None:
+        cause = "the sentence encoder could not be downloaded or read"
+        return None, [_reads_with_centre(cause, "router_offline", best.hub_id)]
+    if best.hub_id in MULTILINGUAL and not str(packed.origin.source).startswith(MULTILINGUAL):
+        text = (
+            "The router knows only English, since its multilingual encoder could not be downloaded "
+            f"or read. {_how_to_change(best.hub_id)}"
+        )
+        return packed, [Note(text, "router_offline")]
+    return packed, []
 
 
-def _reads_with_centre(cause: str, kind: str) -> Note:
+def _first_available(rungs: Iterable[DefaultEncoder]) -> PackedEncoder | None:
+    """Pack the first of the rungs that can be had. A silent Hub is waited for only once."""
+    failed: set[str] = set()
+    hub_answers = True
+    for rung in rungs:
+        if rung.hub_id not in failed and (hub_answers or cached(rung.hub_id, DEFAULT_FILES)):
+            try:
+                return EncoderSource(rung.hub_id).packed(rung.precision)
+            except CheckpointError as error:
+                failed.add(rung.hub_id)
+                hub_answers = hub_answers and not isinstance(error.__cause__, _HubUnreachable)
+    return None
+
+
+def _how_to_change(hub_id: str) -> str:
+    return f"To change it, run `mediator refit --router {hub_id}` with the same prompts."
+
+
+def _reads_with_centre(cause: str, kind: str, better: str) -> Note:
     return Note(
         f"The router reads with the centre, since {cause}. That follows wording more than meaning. "
-        f"To change it, run `mediator refit --router {DEFAULT_ENCODER}` with the same prompts.",
+        + _how_to_change(better),
         kind,
     )

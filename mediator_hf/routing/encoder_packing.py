@@ -1,6 +1,5 @@
 """Pack a sentence encoder for the router: its layers by GPTQ, and its vocabulary by rounding."""
 
-import json
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from transformers import PreTrainedModel
 
 from mediator_hf.compression.rounding import nearest_levels, pack_planes
 from mediator_hf.runtime.routers import batches_by_length, padded
-from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder
+from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, POSITION_TABLE, SentenceEncoder
 
 # A few weights in an encoder are a hundred times the rest, and would leave no levels for those.
 OUTLIER_SHARE = 0.002
@@ -21,15 +20,16 @@ CLIPPINGS = (1.0, 0.85, 0.7, 0.55)
 BLOCK = 64
 COMMON_TOKENS = 256
 # By bits, this is the distance between levels in standard deviations that suits a Gaussian.
-GAUSSIAN_STEPS = {2: 1.0, 4: 0.335}
+GAUSSIAN_STEPS = {2: 1.0, 3: 0.586, 4: 0.335}
+# A vocabulary is rounded this many rows at a time, since a multilingual one is most of its model.
+ROWS_AT_ONCE = 1024
+# Padding is counted in the moments, so a batch gets no more than this many tokens of it.
+MOST_PADDING = 64
 
 
 class Precision(NamedTuple):
     layer_bits: int
     vocabulary_bits: int
-
-
-FINE, MEDIUM, COARSE = Precision(8, 4), Precision(4, 4), Precision(4, 2)
 
 
 def gptq(weight: Tensor, moments: Tensor, bits: int) -> dict[str, Tensor]:
@@ -80,7 +80,11 @@ def outlier_count(weight: Tensor) -> int:
 
 
 def _codes(levels: Tensor, steps: Tensor, bits: int) -> dict[str, Tensor]:
-    codes = pack_planes((levels + (2**bits - 1) / 2).to(torch.uint8), bits)
+    codes = (levels + (2**bits - 1) / 2).to(torch.uint8)
+    if bits == 3:
+        codes = torch.cat([pack_planes(codes >> 1, 2), pack_planes(codes & 1, 1)], dim=1)
+    else:
+        codes = pack_planes(codes, bits)
     return {"codes": codes, "steps": steps, "places": torch.zeros(0), "outliers": torch.zeros(0)}
 
 
@@ -89,6 +93,12 @@ def rounded_rows(rows: Tensor, bits: int) -> dict[str, Tensor]:
     deviations = rows.square().mean(1, keepdim=True).sqrt().clamp(min=1e-12)
     levels = nearest_levels(rows / deviations / GAUSSIAN_STEPS[bits], bits)
     return _codes(levels, rows.norm(dim=1) / levels.norm(dim=1), bits)
+
+
+def rounded_vocabulary(table: Tensor, mean: Tensor, bits: int) -> dict[str, Tensor]:
+    """Return the buffers of a PackedTensor for the `table` [tokens, width] minus its `mean` row."""
+    parts = [rounded_rows(rows - mean, bits) for rows in table.split(ROWS_AT_ONCE)]
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 def _linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
@@ -113,7 +123,7 @@ def input_moments(model: PreTrainedModel, rows: Sequence[list[int]]) -> dict[str
         return module.register_forward_pre_hook(add)
 
     hooks = [watch(name, module) for name, module in _linear_layers(model).items()]
-    for batch in batches_by_length(rows):
+    for batch in batches_by_length(rows, MOST_PADDING):
         ids, mask = padded([rows[index] for index in batch])
         model(input_ids=ids, attention_mask=mask.long())
     for hook in hooks:
@@ -122,7 +132,7 @@ def input_moments(model: PreTrainedModel, rows: Sequence[list[int]]) -> dict[str
 
 
 def encoder_settings(
-    model: PreTrainedModel, precision: Precision, tokenizer: int
+    model: PreTrainedModel, precision: Precision, tokenizer: int, pooling: str
 ) -> dict[str, Any]:
     """Return the settings of the packed encoder. The `model` may be on the meta device."""
     table = model.get_input_embeddings().weight
@@ -133,6 +143,10 @@ def encoder_settings(
             continue
         if name in linear:
             tensors[name] = [[*weight.shape], precision.layer_bits, outlier_count(weight)]
+        elif name.endswith(POSITION_TABLE):
+            # Some families count positions from just after the padding's index.
+            offset = max(2, (getattr(model.config, "pad_token_id", None) or 0) + 1)
+            tensors[name] = [[*weight[: MAX_TOKENS + offset].shape], 16, 0]
         else:
             tensors[name] = [[*weight.shape], 16, 0]
     config = model.config.to_diff_dict()
@@ -142,29 +156,30 @@ def encoder_settings(
         "vocabulary": [[*table.shape], precision.vocabulary_bits, 0],
         "common": min(COMMON_TOKENS, len(table)),
         "tokenizer": tokenizer,
+        "pooling": pooling,
     }
 
 
 def compressed_tokenizer(tokenizer: Any) -> Tensor:
-    text = json.dumps(json.loads(tokenizer.backend_tokenizer.to_str()), separators=(",", ":"))
-    return torch.frombuffer(bytearray(zlib.compress(text.encode(), 9)), dtype=torch.uint8)
+    packed = zlib.compress(tokenizer.backend_tokenizer.to_str().encode(), 6)
+    return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
 
 
 @torch.no_grad()
 def pack_encoder(
-    model: PreTrainedModel, tokenizer: Any, precision: Precision, texts: Sequence[str]
+    model: PreTrainedModel, tokenizer: Any, precision: Precision, pooling: str, texts: Sequence[str]
 ) -> SentenceEncoder:
     """Pack an encoder, calibrated on `texts`. Those must be public, since the result is."""
     tokenizer_json = compressed_tokenizer(tokenizer)
-    encoder = SentenceEncoder(encoder_settings(model, precision, len(tokenizer_json)))
+    encoder = SentenceEncoder(encoder_settings(model, precision, len(tokenizer_json), pooling))
     rows = tokenizer(list(texts), truncation=True, max_length=MAX_TOKENS)["input_ids"]
     moments = input_moments(model, rows)
-    for (name, (_, bits, _)), packed in zip(
+    for (name, (shape, bits, _)), packed in zip(
         encoder.settings["tensors"].items(), encoder.tensors, strict=True
     ):
         weight = model.get_parameter(name)
         if bits == 16:
-            packed.load_state_dict({"codes": weight})
+            packed.load_state_dict({"codes": weight[: shape[0]] if shape else weight})
         else:
             packed.load_state_dict(
                 gptq(weight, moments.get(name, torch.eye(weight.shape[1])), bits)
@@ -174,10 +189,9 @@ def pack_encoder(
     common = (
         counts.argsort(descending=True, stable=True)[: encoder.settings["common"]].sort().values
     )
-    encoder.vocabulary.load_state_dict(
-        rounded_rows(table - table.mean(0), precision.vocabulary_bits)
-    )
-    encoder.vocabulary_mean.copy_(table.mean(0))
+    mean = table.mean(0)
+    encoder.vocabulary.load_state_dict(rounded_vocabulary(table, mean, precision.vocabulary_bits))
+    encoder.vocabulary_mean.copy_(mean)
     encoder.common_ids.copy_(common)
     encoder.common_rows.copy_(table[common])
     encoder.tokenizer_json.copy_(tokenizer_json)

@@ -1,5 +1,6 @@
 """The router's sentence encoder is a stock one, stored in a few bits with its own tokenizer."""
 
+import contextlib
 import functools
 import math
 import zlib
@@ -9,9 +10,9 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
-from transformers import CONFIG_MAPPING, AutoModel
+from transformers import CONFIG_MAPPING, AutoModel, initialization
 
-from .deltas import KeepDtype, levels
+from .deltas import KeepDtype, unpack_planes
 from .errors import RepositoryError
 from .products import installed_kernels
 from .routers import in_batches
@@ -20,12 +21,16 @@ MAX_TOKENS = 128
 MAX_TOKENIZER_BYTES = 200_000_000
 # Starting another batch of the encoder costs about as much as this many tokens.
 MOST_PADDING = 16
+# Only those rows of this table are stored that a text of MAX_TOKENS tokens can reach.
+POSITION_TABLE = "position_embeddings.weight"
 
 
 class PackedTensor(KeepDtype):
     """A matrix is stored as levels times each row's step, with a few `outliers` kept in 16 bits.
 
     `places` are the outliers' flat indices. With 16 `bits`, `codes` is the tensor, of any shape.
+    With 3, a row holds the upper two bits of all its codes, and then their lowest bits. If it
+    `may_unpack`, a kernel leaves a product with many tokens to torch, which rounds differently.
     """
 
     codes: Tensor
@@ -33,24 +38,35 @@ class PackedTensor(KeepDtype):
     places: Tensor
     outliers: Tensor
 
-    def __init__(self, shape: Sequence[int], bits: int, outliers: int) -> None:
+    def __init__(
+        self, shape: Sequence[int], bits: int, outliers: int, may_unpack: bool = True
+    ) -> None:
         super().__init__()
-        self.shape, self.bits = tuple(shape), bits
+        self.shape, self.bits, self.may_unpack = tuple(shape), bits, may_unpack
         if bits == 16:
             self.register_buffer("codes", torch.zeros(self.shape, dtype=torch.float16))
             return
         rows, width = self.shape
+        length = sum(math.ceil(width * part / 8) for part in ((2, 1) if bits == 3 else (bits,)))
         for name, size, dtype in (
-            ("codes", (rows, math.ceil(width * bits / 8)), torch.uint8),
+            ("codes", (rows, length), torch.uint8),
             ("steps", (rows,), torch.bfloat16),
             ("places", (outliers,), torch.int32),
             ("outliers", (outliers,), torch.float16),
         ):
             self.register_buffer(name, torch.zeros(size, dtype=dtype))
 
+    def unpacked_codes(self, index: Any) -> Tensor:
+        """Return the codes of the rows at `index`, with one in each byte."""
+        codes, width = self.codes[index], self.shape[1]
+        if self.bits != 3:
+            return unpack_planes(codes, self.bits, width)
+        upper, lowest = codes.tensor_split([math.ceil(width / 4)], dim=-1)
+        return 2 * unpack_planes(upper, 2, width) + unpack_planes(lowest, 1, width)
+
     def rows(self, index: Any) -> Tensor:
         """Return the rows at `index` in float32 on the CPU, without their outliers."""
-        rows = levels(self.codes[index], self.bits, self.shape[1])
+        rows = self.unpacked_codes(index).float().sub_((2**self.bits - 1) / 2)
         return rows.mul_(self.steps[index][..., None]).cpu()
 
     def dense(self) -> Tensor:
@@ -65,7 +81,7 @@ class SentenceEncoder(KeepDtype):
 
     `settings` holds the stock `config`, the arguments of a `PackedTensor` for the `vocabulary` and
     for each of the other `tensors`, how many `common` tokens have exact embeddings, and the size of
-    the compressed `tokenizer`.
+    the compressed `tokenizer`. Its `pooling` is "first" or "mean", which is also the default.
     """
 
     tokenizer_json: Tensor
@@ -78,8 +94,11 @@ class SentenceEncoder(KeepDtype):
         self.settings = settings
         # This holds the stock model with and without kernels, where torch will not save it.
         self.stock_models: dict[bool, nn.Module] = {}
+        # An encoder of format 2 keeps the very states that it had.
+        may_unpack = "pooling" in settings
         self.tensors: Any = nn.ModuleList(
-            PackedTensor(*layout) for layout in settings["tensors"].values()
+            PackedTensor(shape, bits, outliers, may_unpack)
+            for shape, bits, outliers in settings["tensors"].values()
         )
         self.vocabulary = PackedTensor(*settings["vocabulary"])
         width, common = self.vocabulary.shape[1], settings["common"]
@@ -125,21 +144,36 @@ class SentenceEncoder(KeepDtype):
     def _stock_model(self, kernels: Any) -> nn.Module:
         """Unpack the stock model. Installed `kernels` multiply by the packed weights directly."""
         config = CONFIG_MAPPING[self.settings["config"]["model_type"]](**self.settings["config"])
-        # Token embeddings are looked up in packed form, so the stock table can be tiny.
-        config.vocab_size = (config.pad_token_id or 0) + 1
         tensors = dict(zip(self.settings["tensors"], self.tensors, strict=True))
+        # Token embeddings are looked up in packed form, so the stock table can be tiny. It must
+        # reach the padding's id, which matters only where positions are counted from it.
+        if not any(name.endswith(POSITION_TABLE) for name in tensors):
+            config.pad_token_id = 0
+        config.vocab_size = (config.pad_token_id or 0) + 1
+        # Drawing random weights would take longer than unpacking the real ones.
+        without_weights = getattr(initialization, "no_init_weights", contextlib.nullcontext)
         # Building it must not use up the caller's seeded random numbers.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
-            # On short texts, plain attention is quicker than the fused kind.
-            model = AutoModel.from_config(config, dtype=torch.float32, attn_implementation="eager")
+            with without_weights():
+                # On short texts, plain attention is quicker than the fused kind.
+                model = AutoModel.from_config(
+                    config, dtype=torch.float32, attn_implementation="eager"
+                )
             model.eval().requires_grad_(False)
-            for name, packed in tensors.items():
-                model.get_parameter(name).copy_(packed.dense())
-            for name, packed in tensors.items():
-                owner, _, parameter = name.rpartition(".")
-                if kernels and parameter == "weight":
-                    layer = model.get_submodule(owner)
-                    model.set_submodule(owner, kernels.packed_linear(layer, packed) or layer)
+            for name, weight in model.named_parameters():
+                if name not in tensors:
+                    weight.zero_()
+            # A kernel's layer takes its bias from the stock one, so the packed matrices come last.
+            for name, packed in sorted(tensors.items(), key=lambda item: item[1].bits < 16):
+                weight, owner = model.get_parameter(name), name.removesuffix(".weight")
+                if name.endswith(POSITION_TABLE):
+                    weight = weight.zero_()[: max(packed.shape[0], MAX_TOKENS)]
+                is_offered = kernels and owner != name
+                layer = is_offered and kernels.packed_linear(model.get_submodule(owner), packed)
+                if layer:
+                    model.set_submodule(owner, layer)
+                else:
+                    weight.copy_(packed.dense())
         return model
 
     def token_embeddings(self, ids: Tensor) -> Tensor:
@@ -151,7 +185,10 @@ class SentenceEncoder(KeepDtype):
         return torch.where((common[place] == ids)[..., None], exact, rows)
 
     def forward(self, texts: Sequence[str], fast_kernels: bool = True) -> Tensor:
-        """Return the mean states of the last layer and of the middle one, as [texts, 2, width]."""
+        """Return the states of the last layer and of the middle one, as [texts, 2, width].
+
+        Each is the mean over the tokens, except that the last layer's follows the `pooling`.
+        """
         kernels = installed_kernels() if fast_kernels else None
         if (model := self.stock_models.get(bool(kernels))) is None:
             model = self.stock_models[bool(kernels)] = self._stock_model(kernels)
@@ -163,7 +200,12 @@ class SentenceEncoder(KeepDtype):
                 output_hidden_states=True,
             ).hidden_states
             layers = torch.stack([states[-1], states[len(states) // 2]], dim=1)
-            return (layers * mask[:, None, :, None]).sum(2) / mask.sum(1)[:, None, None]
+            result = (layers * mask[:, None, :, None]).sum(2) / mask.sum(1)[:, None, None]
+            if self.settings.get("pooling") == "first":
+                result[:, 0] = states[-1][:, 0]
+            return result
 
-        rows = [self.tokenizer.encode(text).ids or [0] for text in texts]
+        # The tokenizer refuses a lone surrogate, which JSON can carry.
+        valid = (text.encode(errors="replace").decode() for text in texts)
+        rows = [self.tokenizer.encode(text).ids or [0] for text in valid]
         return in_batches(pooled, rows, MOST_PADDING)

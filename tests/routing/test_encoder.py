@@ -21,12 +21,23 @@ from mediator_hf.routing import encoder_choice
 from mediator_hf.routing.encoder_choice import (
     DEEPER_ENCODER,
     DEFAULT_ENCODER,
+    LADDER,
+    LARGE_MULTILINGUAL,
+    POOLING_FILE,
+    SMALL_MULTILINGUAL,
     EncoderSource,
+    calibration_texts,
     chosen_encoder,
+    default_encoder,
 )
+from mediator_hf.routing.encoder_packing import Precision
+from mediator_hf.runtime.sentence_encoder import MAX_TOKENS
 
 NOTICE = "LICENSE-router.txt"
 ROOMY = 1e9
+# This budget has room for an English encoder, and for no multilingual one.
+MODEST = 1e8
+FINE = Precision(8, 4)
 
 
 def test_the_encoder_routes_and_is_paid_for_from_the_budget(with_encoder, tiny_encoder):
@@ -53,7 +64,7 @@ def test_the_packed_encoder_is_near_the_stock_one_and_finer_with_room(tiny_encod
         states = [stock(**tokenizer(text, return_tensors="pt"))[0][0] for text in texts]
     expected, errors, sizes = torch.stack([rows.mean(0) for rows in states]), [], []
     for spare in (0, ROOMY):
-        packed = EncoderSource(tiny_encoder).packed(spare)
+        packed, _ = chosen_encoder(tiny_encoder, ROOMY, spare)
         errors.append(packed.encoder(texts)[:, 0].dist(expected) / expected.norm())
         sizes.append(packed.origin.bytes)
     assert errors[1] < errors[0] < 0.05 and sizes[0] < sizes[1]
@@ -120,6 +131,10 @@ DAMAGES = {
     "a text of 128 tokens": lambda at: save_encoder(at, max_position_embeddings=64),
     "cannot read its weights": lambda at: (at / "model.safetensors").write_bytes(b"cut"),
     f"lack {WEIGHT}": with_weights(lambda tensors: tensors.pop(WEIGHT)),
+    "cannot read 1_Pooling": lambda at: [
+        (at / POOLING_FILE).parent.mkdir(),
+        (at / POOLING_FILE).write_text("{"),
+    ],
     "NaN": with_weights(lambda tensors: tensors[WEIGHT].fill_(torch.nan)),
 }
 
@@ -144,8 +159,96 @@ def test_other_families_of_encoder_can_be_packed(family, tiny_encoder, tmp_path)
     config.intermediate_size = config.hidden_dim = 32
     transformers.AutoTokenizer.from_pretrained(tiny_encoder).save_pretrained(tmp_path)
     transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
-    states = EncoderSource(str(tmp_path)).packed(ROOMY).encoder(["a b", "a b " * 200])
-    assert states.shape == (2, 2, 32) and states.isfinite().all()
+    assert_near_stock(tmp_path, EncoderSource(str(tmp_path)).packed(FINE).encoder, "mean")
+
+
+def assert_near_stock(folder, encoder, pooling):
+    texts = ["a b", "a b " * 200]
+    stock = transformers.AutoModel.from_pretrained(folder).requires_grad_(False)
+    for text, states in zip(texts, encoder(texts), strict=True):
+        ids = torch.tensor([encoder.tokenizer.encode(text).ids])
+        output = stock(input_ids=ids, output_hidden_states=True)
+        last, middle = output.last_hidden_state[0], output.hidden_states[1][0]
+        expected = torch.stack([last[0] if pooling == "first" else last.mean(0), middle.mean(0)])
+        assert states.dist(expected) < 0.02 * expected.norm()
+
+
+@pytest.fixture
+def modern(tiny_encoder, tmp_path):
+    """Save a ModernBERT that pools by its first token, and whose padding has a high id."""
+    folder = tmp_path / "modern"
+    sizes = {"hidden_size": 64, "intermediate_size": 75, "vocab_size": 200, "pad_token_id": 199}
+    config = transformers.ModernBertConfig(**sizes, num_hidden_layers=2, num_attention_heads=2)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        transformers.AutoModel.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(tiny_encoder).save_pretrained(folder)
+    (folder / POOLING_FILE).parent.mkdir()
+    (folder / POOLING_FILE).write_text('{"pooling_mode_cls_token": true}')
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("stated", "pooling"),
+    [
+        ({"pooling_mode_cls_token": True}, "first"),
+        ({"pooling_mode": "cls"}, "first"),
+        ({"pooling_mode_cls_token": False, "pooling_mode_mean_tokens": True}, "mean"),
+    ],
+)
+def test_the_last_layer_is_pooled_as_its_authors_say(stated, pooling, modern):
+    (modern / POOLING_FILE).write_text(json.dumps(stated))
+    encoder = EncoderSource(str(modern)).packed(FINE).encoder
+    assert_near_stock(modern, encoder, pooling)
+    del encoder.settings["pooling"]
+    assert_near_stock(modern, encoder, "mean")
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+def test_a_state_depends_on_neither_its_neighbours_nor_the_kernels(bits, modern):
+    encoder = EncoderSource(str(modern)).packed(Precision(bits, bits)).encoder
+    assert_near_stock(modern, encoder, "first")
+    # Together these have enough tokens for the kernel to unpack its weights.
+    texts = ["a b c", "lone \ud83d surrogate", "", "x " * 200] * 10
+    alone = torch.cat([encoder([text], False) for text in texts[:4]])
+    close(torch.cat([encoder([text], True) for text in texts[:4]]), alone, 1e-5)
+    for fast_kernels in (False, True):
+        close(encoder(texts, fast_kernels)[:4], alone, 1e-5)
+
+
+def test_positions_that_no_text_reaches_are_not_stored(tmp_path):
+    folder = save_encoder(tmp_path, max_position_embeddings=512)
+    encoder = EncoderSource(folder).packed(FINE).encoder
+    shape, _, _ = encoder.settings["tensors"]["embeddings.position_embeddings.weight"]
+    assert shape == [MAX_TOKENS + 2, 32]
+    assert_near_stock(folder, encoder, "mean")
+
+
+def test_only_a_multilingual_encoder_is_calibrated_on_other_scripts():
+    def other_scripts(tokens):
+        return sum(max(text) > "\u0400" for text in calibration_texts(tokens))
+
+    assert other_scripts(30_000) < 20 and other_scripts(180_000) > 100
+
+
+@pytest.mark.parametrize(
+    ("parameters", "budget", "spare_share", "hub_id", "layer_bits"),
+    [
+        (135e6, 1, 0.8, LARGE_MULTILINGUAL, 4),
+        (1e9, 0.15, 0.8, LARGE_MULTILINGUAL, 4),
+        (1.71e9, 0.15, 0.2, LARGE_MULTILINGUAL, 3),
+        (1e9, 0.15, 0.2, SMALL_MULTILINGUAL, 4),
+        (1e9, 0.15, 0, SMALL_MULTILINGUAL, 4),
+        (360e6, 0.15, 0.8, DEEPER_ENCODER, 4),
+        (135e6, 0.2, 0.2, DEFAULT_ENCODER, 4),
+        (135e6, 0.15, 0.2, DEFAULT_ENCODER, 3),
+        (135e6, 0.05, 0.8, None, None),
+    ],
+)
+def test_the_ladder(parameters, budget, spare_share, hub_id, layer_bits):
+    allowed = 2 * parameters * budget
+    rung = default_encoder(allowed, spare_share * allowed)
+    assert (rung and rung.hub_id, rung and rung.precision.layer_bits) == (hub_id, layer_bits)
 
 
 @pytest.fixture
@@ -161,7 +264,7 @@ def test_the_default_is_fetched_once_and_only_if_it_fits(hub, tiny_encoder):
     assert (packed, note.kind, hub.requests) == (None, "router_budget", [])
     for _ in ("from the Hub", "from the cache"):
         hub.requests.clear()
-        packed, notes = chosen_encoder(None, ROOMY, 0)
+        packed, notes = chosen_encoder(None, MODEST, 0)
         assert (packed.origin.source, notes) == (f"{DEFAULT_ENCODER}@{commit}", [])
         assert ENCODER_TERMS in packed.notice
     assert not hub.requests
@@ -171,8 +274,12 @@ def test_a_network_that_never_answers_is_given_up_on(hub, monkeypatch):
     monkeypatch.setattr(encoder_choice, "HUB_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        packed, [note] = chosen_encoder(None, ROOMY, 0)
+        packed, [note] = chosen_encoder(None, ROOMY, ROOMY)
         assert (packed, note.kind) == (None, "router_offline")
+        silent.setblocking(False)
+        silent.accept()[0].close()
+        with pytest.raises(BlockingIOError):
+            silent.accept()
         with pytest.raises(CheckpointError, match="from the Hub"):
             chosen_encoder(DEFAULT_ENCODER, ROOMY, 0)
 
@@ -181,7 +288,7 @@ def test_a_merge_runs_offline_and_refit_brings_the_encoder_later(
     hub, tiny_pool, tiny_encoder, tmp_path, monkeypatch, no_self_check
 ):
     hub.add(DEFAULT_ENCODER, tiny_encoder)
-    monkeypatch.setattr(encoder_choice, "DEFAULT_ENCODER_BYTES", 1000)
+    monkeypatch.setattr(encoder_choice, "LADDER", [LADDER[-1]._replace(bytes=1000)])
     pool = tiny_pool("llama")
     prompts = {"math": pool.prompts["math"][:4]}
     inputs = {"base": pool.base, "experts": {"math": pool.experts["math"]}, "prompts": prompts}
@@ -199,9 +306,24 @@ def test_a_merge_runs_offline_and_refit_brings_the_encoder_later(
 
 def test_the_deeper_default_is_taken_if_its_bytes_are_spare_and_it_can_be_had(hub, tiny_encoder):
     def source(spare):
-        return chosen_encoder(None, ROOMY, spare)[0].origin.source.split("@")[0]
+        return chosen_encoder(None, MODEST, spare)[0].origin.source.split("@")[0]
 
     hub.add(DEFAULT_ENCODER, tiny_encoder)
     assert source(20e6) == DEFAULT_ENCODER
     hub.add(DEEPER_ENCODER, tiny_encoder)
     assert (source(10e6), source(20e6)) == (DEFAULT_ENCODER, DEEPER_ENCODER)
+
+
+def test_a_failed_download_goes_down_the_ladder(hub, tiny_encoder, modern):
+    hub.add(DEEPER_ENCODER, tiny_encoder)
+    packed, [note] = chosen_encoder(None, ROOMY, ROOMY)
+    assert packed.origin.source.startswith(DEEPER_ENCODER) and note.kind == "router_offline"
+    assert "only English" in note.text and f"--router {LARGE_MULTILINGUAL}" in note.text
+    hub.add(SMALL_MULTILINGUAL, modern)
+    packed, notes = chosen_encoder(None, ROOMY, ROOMY)
+    assert packed.origin.source.startswith(SMALL_MULTILINGUAL) and not notes
+
+
+def test_the_pooling_of_any_encoder_on_the_hub_is_fetched(hub, modern):
+    hub.add("me/modern", modern)
+    assert EncoderSource("me/modern").pooling == "first"

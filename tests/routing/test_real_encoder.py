@@ -11,13 +11,7 @@ from torch.nn.functional import normalize
 
 from mediator_hf import inspect, merge, refit
 from mediator_hf.demo import skills
-from mediator_hf.routing.encoder_choice import (
-    DEFAULT_ENCODER,
-    DEFAULT_ENCODER_BYTES,
-    DEFAULT_FILES,
-    EncoderSource,
-)
-from mediator_hf.routing.encoder_packing import COARSE
+from mediator_hf.routing.encoder_choice import DEFAULT_ENCODER, DEFAULT_FILES, LADDER, EncoderSource
 
 LINES = {
     "vet": "Advice on sick and injured pets",
@@ -105,7 +99,7 @@ def route(model, *turns):
 
 
 def test_the_size_that_spares_a_download_is_enough():
-    assert EncoderSource(DEFAULT_ENCODER).packed_bytes(COARSE) <= DEFAULT_ENCODER_BYTES
+    assert EncoderSource(DEFAULT_ENCODER).least_bytes <= LADDER[-1].bytes
 
 
 def test_descriptions_alone_route_by_meaning(described):
