@@ -2,9 +2,10 @@
 
 import random
 from functools import cache
-from importlib.resources import files
 
 import regex
+
+from .languages import read_text
 
 # Each word of a place is replaced by a mark, which maps to the list of its kind. A mark has a
 # digit, so it counts as a hidden word, and no typed word that is kept can look like one.
@@ -14,8 +15,7 @@ _MARKS = regex.compile(rf"({'|'.join(KINDS)})(?: \1)*")
 
 @cache
 def places(mark: str) -> list[str]:
-    listed = files(__package__).joinpath(KINDS[mark]).read_text("utf-8")
-    return [place.strip() for place in listed.split(",")]
+    return [place.strip() for place in read_text(KINDS[mark]).split(",")]
 
 
 @cache

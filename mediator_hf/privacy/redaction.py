@@ -15,8 +15,11 @@ from mediator_hf.prompts import Example
 from mediator_hf.prompts.turns import KEPT_KEYS
 from mediator_hf.runtime.excerpts import HIDDEN, WORD
 
+from .foreign import common_foreign_spans
 from .places import place_marks, with_random_places
+from .unspaced import common_unspaced_spans
 from .words import (
+    HIDDEN_HALF,
     common_words,
     is_common,
     is_common_alone,
@@ -44,6 +47,7 @@ _PLACE = r"(?i:\L<places>)(?![\p{L}\p{M}\p{N}])"
 _SPELT = r"[A-Za-z](?:(?:-[A-Za-z]\b){3,}|(?:[. ][A-Za-z]\b){4,})"
 # Where there are no spaces, a word would run on into the end of a wrapper.
 _BEFORE_MARKER = r"(?:\p{Hiragana}+?|\p{Lo}\p{M}*)(?=\L<markers>)"
+_PAIR = regex.compile(r"([\p{Han}\p{Thai}]\p{M}*){2}")
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,25 @@ def _occurring(markers: set[str], texts: Iterable[str]) -> set[str]:
     )
 
 
+def _common_in_other_languages(text: str) -> set[int]:
+    """Return the positions of the characters in a text's common words that are not English."""
+    return {
+        line.start() + position
+        for line in regex.finditer(".+", text)
+        for span in (*common_foreign_spans(line[0]), *common_unspaced_spans(line[0]))
+        for position in range(*span)
+    }
+
+
+def _partly_hidden(piece: regex.Match[str], common: set[int]) -> str:
+    """Hide a word, but keep the half of a pair of characters that belongs to a common word."""
+    pair = _PAIR.fullmatch(piece.string, *piece.span())
+    if not pair or common.isdisjoint(pair.starts(1)):
+        return HIDDEN
+    halves = zip(pair.starts(1), pair.captures(1), strict=True)
+    return "".join(half if start in common else HIDDEN_HALF for start, half in halves)
+
+
 def _masking(examples: Sequence[Example], published: Published) -> Callable[[str], str]:
     """Return a function that puts a mark in place of each private word and each number."""
     texts = [_texts(example) for example in examples]
@@ -124,24 +147,29 @@ def _masking(examples: Sequence[Example], published: Published) -> Callable[[str
         markers=[HIDDEN, *_occurring(markers, {text for row in texts for text in row})],
     )
 
-    @cache
-    def shown(word: str, is_lone: bool) -> str:
+    def masked(piece: regex.Match[str], common: set[int]) -> str:
+        word, is_foreign = piece[0], common.issuperset(range(*piece.span()))
+        if piece["marker"]:
+            return word
+        if piece["place"]:
+            words = word.split(" ")
+            if is_foreign or all(word in kept or is_common(word) for word in words):
+                return word
+            return " ".join([place_marks().get(word.lower(), HIDDEN)] * len(words))
+        if piece["spelt"]:
+            return WORD.sub(HIDDEN, word)
         if is_number(word):
             return _NUMBER
-        is_safe = word in kept or is_common(word) or (is_lone and is_common_alone(word))
-        return word if is_safe else HIDDEN
+        if word in kept or is_common(word) or (piece["lone"] and is_common_alone(word)):
+            return word
+        return word if is_foreign else _partly_hidden(piece, common)
 
-    def masked(piece: regex.Match[str]) -> str:
-        if place := piece["place"]:
-            words = place.split(" ")
-            if all(word in kept or is_common(word) for word in words):
-                return place
-            return " ".join([place_marks().get(place.lower(), HIDDEN)] * len(words))
-        if piece["spelt"]:
-            return WORD.sub(HIDDEN, piece[0])
-        return piece["marker"] or shown(piece[0], bool(piece["lone"]))
+    @cache
+    def mask(text: str) -> str:
+        common = _common_in_other_languages(text)
+        return pieces.sub(lambda piece: masked(piece, common), text)
 
-    return cache(lambda text: pieces.sub(masked, text))
+    return mask
 
 
 def _with_replaced(example: Example, mark: str, stand_in: Callable[[], str]) -> Example:
@@ -174,4 +202,5 @@ def with_stand_ins(redacted: Sequence[Example], seed: int) -> list[Example]:
     words = sorted(word for word in common_words() if word.isascii() and word.islower())
     draw = random.Random(seed)
     placed = (_rewritten(example, with_random_places) for example in redacted)
-    return [_with_replaced(example, HIDDEN, lambda: draw.choice(words)) for example in placed]
+    marks = f"[{HIDDEN}{HIDDEN_HALF}]"
+    return [_with_replaced(example, marks, lambda: draw.choice(words)) for example in placed]

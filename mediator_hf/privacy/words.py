@@ -3,25 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
-from importlib.resources import files
 
 import regex
 
 from mediator_hf.runtime.excerpts import HIDDEN, WORD, masked_digest
 
+from .languages import language, read_text
 from .places import KINDS, with_random_places
 
 # An uncommon word is kept if this many prompts use it, each among other neighbours.
 LEAST_PROMPTS = 3
 # A word with a capital may be a name, so this share of the prompts must use it too.
 NAME_SHARE = 0.05
-# Each ending of an inflected word is paired with what it may have replaced.
-ENDINGS = (
-    *((ending, "") for ending in ("s", "es", "d", "ed", "ing", "ly")),
-    *(("ing", "e"), ("ies", "y"), ("ied", "y")),
-)
-# With a shorter one, "james" would pass for the plural of "jam".
-SHORTEST_STEM = 4
 # However much is hidden, a text of this many words is known by their number and its punctuation.
 TELLING_WORDS = 5
 # With this share of its words hidden, a text no longer reads like the one that was typed.
@@ -31,34 +24,30 @@ NUMBER_WORD = regex.compile(
     r"(?i)zero|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand"
     r"|million|(thir|four|fif|six|seven|eigh|nine)teen|(twen|thir|for|fif|six|seven|eigh|nine)ty"
 )
-_HIDDEN_AND_SPACE = regex.compile(f" ?{HIDDEN}")
+# `WORD` cuts a script without spaces into pairs of characters. Where only one of a pair is hidden,
+# this takes its place. It is a Han character, so the text is still cut as the typed one is.
+HIDDEN_HALF = "\u303b"
+_HIDDEN_AND_SPACE = regex.compile(f" ?{HIDDEN}|{HIDDEN_HALF}")
 
 
-def _listed(name: str) -> frozenset[str]:
-    return frozenset(files(__package__).joinpath(name).read_text("utf-8").split())
-
-
-@cache
 def common_words() -> frozenset[str]:
-    """Return the words that identify nobody. Those with a capital are common wherever they are."""
-    return _listed("common_words.txt")
+    """Return the English words that identify nobody. Those with a capital are common anywhere."""
+    return language("en").words
 
 
 @cache
 def name_words() -> frozenset[str]:
     """Return the common words that are people's names when they have a capital, such as "Bill"."""
-    return _listed("name_words.txt")
+    return frozenset(read_text("name_words.txt").split())
 
 
+@lru_cache(2**16)
 def is_common(word: str) -> bool:
-    """Return whether a word is a common one, an inflection of one, or one in capitals."""
-    if word in (known := common_words()):
-        return True
-    if word.isupper():
-        # Capitals throughout are no sign of a name.
-        return word.lower() in known
-    stems = (word.removesuffix(ending) + end for ending, end in ENDINGS if word.endswith(ending))
-    return word.islower() and any(len(stem) >= SHORTEST_STEM and stem in known for stem in stems)
+    """Return whether a word is a common English one, an inflection of one, or one in capitals."""
+    if word.islower():
+        return language("en").knows(word)
+    # Capitals throughout are no sign of a name.
+    return word in common_words() or (word.isupper() and word.lower() in common_words())
 
 
 def is_common_alone(word: str) -> bool:
@@ -116,7 +105,8 @@ def shared_words(texts_by_prompt: Sequence[Iterable[str]]) -> set[str]:
 
 def _hidden_words(redacted: str) -> list[bool]:
     """Return which words are hidden. A number only stands in for the one that was typed."""
-    return [word == HIDDEN or bool(DIGIT.search(word)) for word in WORD.findall(redacted)]
+    words = WORD.findall(redacted)
+    return [word == HIDDEN or HIDDEN_HALF in word or bool(DIGIT.search(word)) for word in words]
 
 
 @lru_cache(1024)
@@ -145,7 +135,8 @@ def is_recognisable(redacted: str) -> bool:
 def is_garbled(redacted: str) -> bool:
     """Return whether so much is hidden that a text no longer reads like the one that was typed."""
     words = WORD.findall(redacted)
-    return sum(word == HIDDEN or word in KINDS for word in words) > GARBLED_SHARE * len(words)
+    hidden = sum(word == HIDDEN or HIDDEN_HALF in word or word in KINDS for word in words)
+    return hidden > GARBLED_SHARE * len(words)
 
 
 def without_hidden(redacted: str) -> str:
