@@ -10,6 +10,11 @@ from ._flags import add_describe_flag, add_option_flag, add_output_flags, named_
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR_OR_REPO", help="a merged model")
     parser.add_argument(
+        "--corrections",
+        metavar="FILE",
+        help="prompts or conversations to learn as well, each with the right `expert`",
+    )
+    parser.add_argument(
         "--prompts",
         action="append",
         metavar="NAME=SOURCE",
@@ -18,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--replace",
         action="store_true",
-        help="let the router forget prompts that are not given again",
+        help="let the router forget prompts and corrections that are not given again",
     )
     add_describe_flag(parser)
     add_output_flags(parser)
@@ -34,6 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.model,
         prompts=named_values("--prompts", arguments.prompts or []),
         describe=named_values("--describe", arguments.describe or []),
+        corrections=arguments.corrections,
         out=arguments.out,
         overwrite=arguments.overwrite,
         replace=arguments.replace,

@@ -1,5 +1,6 @@
-"""Give a recipe the topic router, with an encoder that suits the budget."""
+"""Give a recipe the default router, with an encoder that suits the budget."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -8,6 +9,8 @@ from mediator_hf.checkpoints.model.streaming import Reader
 from mediator_hf.job.context import Job
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.options import BASE_NAME, MergeOptions
+from mediator_hf.routing.corrections import Correction
+from mediator_hf.routing.embedding import DEPTH_DIVISOR, reader_settings
 from mediator_hf.routing.encoder_choice import (
     DefaultEncoder,
     EncoderSource,
@@ -17,13 +20,8 @@ from mediator_hf.routing.encoder_choice import (
 from mediator_hf.routing.fallback import EVERYDAY_TOKENS, FallbackChoice
 from mediator_hf.routing.fitting import FittedRouter, RouterFitter
 from mediator_hf.routing.forms import expert_forms
-from mediator_hf.routing.overlap import alike_pairs
-from mediator_hf.routing.topic_fitting import (
-    DEPTH_DIVISOR,
-    blank_router,
-    fit_topics,
-    statistics_bytes,
-)
+from mediator_hf.routing.stored_router import blank_router, statistics_bytes
+from mediator_hf.routing.topic_fitting import fit_topics
 from mediator_hf.routing.training_prompts import MOST_PROMPTS
 
 from .routed import PROMPT_TOKENS, RoutedRecipe
@@ -42,10 +40,12 @@ ENCODER_PARAMETERS = 2e7
 def least_router_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
     """Return about what the router will take, if the default's encoder can be left out."""
     topics = len({*options.prompts, *options.describe})
+    budget = options.budget * metadata.model_bytes
     if options.encoder is None:
-        return statistics_bytes(metadata.config.get_text_config().hidden_size, topics)
+        return statistics_bytes(metadata.config.get_text_config().hidden_size, topics, budget)
     source = EncoderSource(options.encoder)
-    return source.least_bytes + statistics_bytes(2 * source.width, topics)
+    least = source.least_bytes
+    return least + statistics_bytes(2 * source.width, topics, budget + least)
 
 
 def expected_encoder(options: MergeOptions, metadata: InputMetadata) -> DefaultEncoder | None:
@@ -68,24 +68,27 @@ def spare_bytes(job: Job) -> float:
     return max(SPARE_SHARE * budget, USABLE_SHARE * budget - 1.1 * needed)
 
 
-def topic_fitter(job: Job, choice: FallbackChoice, spare: float) -> RouterFitter:
+def topic_fitter(
+    job: Job, choice: FallbackChoice, spare: float, corrections: Sequence[Correction] = ()
+) -> RouterFitter:
     """Pack the encoder now, and return the function that fits the router.
 
     The whole router may take up to `spare` bytes to get a deeper or finer encoder.
     """
     options, pool = job.options, job.pool
-    spare -= statistics_bytes(pool.config.hidden_size, len({*options.prompts, *options.describe}))
+    budget, topics = options.budget * pool.model_bytes, len({*options.prompts, *options.describe})
+    spare -= statistics_bytes(pool.config.hidden_size, topics, budget)
     # One process chooses, so that all agree on whether the download worked.
-    choose = partial(chosen_encoder, options.router, options.budget * pool.model_bytes, spare)
+    choose = partial(chosen_encoder, options.router, budget, spare)
     packed, notes = job.distributed.on_main_process(
         lambda: job.cache.get_or_compute("encoder", choose)
     )
 
     def fit(centre: Reader) -> FittedRouter:
-        router = blank_router(job, packed.encoder if packed else None)
-        fitted = fit_topics(job, router, centre, choice, {})
-        fitted.report.alike = alike_pairs(router.topics)
-        fitted.warnings, fitted.notes = fitted.report.warnings(), fitted.notes + notes
+        encoder, taken = (packed.encoder, packed.origin.bytes) if packed else (None, 0)
+        router = blank_router(reader_settings(job, encoder), encoder, budget + taken)
+        fitted = fit_topics(job, router, centre, choice, {}, corrections)
+        fitted.notes += notes
         if packed is not None:
             fitted.report.encoder, fitted.notice = packed.origin, packed.notice
         return fitted

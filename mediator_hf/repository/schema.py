@@ -85,19 +85,49 @@ class Expert(Strict):
         return {name: value for name, value in sampling.items() if name in SAMPLING_DEFAULTS}
 
 
-class Topic(Strict):
+class Profile(Strict):
     name: str
-    lengths: Annotated[list[FiniteFloat], Field(min_length=1)]
     prompts: NonNegativeInt
-    offset: FiniteFloat
     usual_margin: FiniteFloat
     general: bool
-    system_digests: list[str]
+    description: str | None = None
+    system_digests: list[Annotated[str, Field(pattern="^[0-9a-f]+(-[0-9a-f]+)?$")]]
     system_signature: Annotated[str, Field(pattern="^[0-9a-f]+$")] | None = None
 
 
+class Topic(Profile):
+    centroids: NonNegativeInt
+    pinned: NonNegativeInt
+    languages: list[Annotated[float, Field(ge=0, le=1)]]
+
+    @model_validator(mode="after")
+    def _has_its_rows(self) -> Self:
+        if not self.centroids + self.pinned or (self.description is not None and not self.pinned):
+            raise ValueError("a topic needs a stored direction, and so does its description")
+        return self
+
+
+class Finder(Strict):
+    buckets: PositiveInt
+    width: PositiveInt
+    languages: PositiveInt
+
+
+class TrainedRouter(Strict):
+    topics: Annotated[list[Topic], Field(min_length=1)]
+    boilerplate: list[str]
+    finder: Finder
+    second_state: FiniteFloat
+    whitening: FiniteFloat
+
+
+class TopicOfFormat2(Profile):
+    lengths: Annotated[list[FiniteFloat], Field(min_length=1)]
+    offset: FiniteFloat
+
+
 class TopicRouter(Strict):
-    topics: list[Topic]
+    topics: list[TopicOfFormat2]
     boilerplate: list[str]
     rule: dict[str, FiniteFloat]
 
@@ -166,8 +196,8 @@ def check_config(saved: dict[str, Any], vocabulary_size: int) -> None:
 
     check(Config, saved)
     router = saved.get("router") or {}
-    if router.get("kind") == "topic":
-        check(TopicRouter, router, "router")
+    if schema := {"trained": TrainedRouter, "topic": TopicRouter}.get(router.get("kind", "")):
+        check(schema, router, "router")
         if not router.get("encoder"):
             check(CentreReader, router, "router")
     elif router.get("kind") in ("mlp", "gaussian"):

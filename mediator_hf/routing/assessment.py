@@ -1,24 +1,24 @@
-"""Measure a topic router on prompts that it was not fitted on."""
+"""Measure a router on prompts that it was not fitted on."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from mediator_hf.repository.report.router_report import SystemReliance
+from mediator_hf.runtime.conversation_routing import expert_probabilities
 from mediator_hf.runtime.conversations import Conversation
-from mediator_hf.runtime.topic_tracking import Topic
+from mediator_hf.runtime.topic_scores import Topic
+from mediator_hf.runtime.tracking import Tracker
 
-from .clusters import GROUP
+from .clusters import GROUP, group_numbers
 from .public_text import public_prompts
-from .topics import TopicFitter, telling_system
-from .training_prompts import TrainingPrompt, user_turns
+from .regression import Course
+from .teaching import Teacher
+from .training_prompts import TrainingPrompt
 
 FOLDS = 5
-MOST_SCORED = 300
 TRIED_EXAMPLES = 20
 # This share of an expert's held-out prompts lies under its usual margin.
 UNUSUAL_SHARE = 0.05
@@ -27,107 +27,66 @@ ATYPICAL_SHARE = 0.25
 # This keeps a margin finite when the fallback's probability underflows.
 LARGEST_MARGIN = 30.0
 
-
-class HeldOut(NamedTuple):
-    """This says where an expert's prompts went, and by what margin most beat the fallback."""
-
-    counts: dict[str, int]
-    usual_margin: float = 0.0
+Counts = dict[str, int]
 
 
 @dataclass
 class Assessor:
-    """An assessor routes prompts among the experts `names` with the fitter's router.
+    """An assessor routes conversations among the experts `names`, as the teacher's router would.
 
-    The `fallback` takes the prompts that have no topic. Public prompts are asked as chat messages
-    if there is a `chat_template`. `wrapped` names the experts that have a wrapper.
+    The `fallback` takes those that have no topic. Public prompts are asked as chat messages if
+    there is a `chat_template`. `wrapped` names the experts that have a wrapper.
     """
 
-    fitter: TopicFitter
+    teacher: Teacher
     names: list[str]
     fallback: str
     chat_template: str | None
     wrapped: list[str]
-    # By name and fold, these are the topics that `held_out` has fitted without that fold.
-    _refitted: dict[tuple[str, int], Topic] = field(default_factory=dict, init=False)
+
+    def tracker(self, topics: Sequence[Topic]) -> Tracker:
+        return self.teacher.tracker(topics, self.wrapped)
 
     def asked(self, text: str, system: str = "") -> Conversation:
         return Conversation((("user", text.strip()),), system, template=self.chat_template)
 
-    @torch.inference_mode()
-    def chances(self, conversations: Sequence[Conversation], topics: list[Topic]) -> Tensor:
-        """Return the probabilities [conversations, experts] that these topics would give."""
-        router = self.fitter.router
-        followed = router.tracker(topics, self.fitter.embed, self.wrapped).follow(conversations)
-        rows = [router.probabilities(belief, self.names, self.fallback) for belief, _ in followed]
-        return torch.stack(rows)
+    def chances(self, conversations: Sequence[Conversation], tracker: Tracker) -> Tensor:
+        """Return the probabilities [conversations, experts] that the tracker gives."""
+        beliefs = torch.stack([finding.belief for finding in tracker.follow(conversations)])
+        owners = [topic.name for topic in tracker.scorer.topics]
+        return expert_probabilities(beliefs, owners, self.names, self.fallback)
 
     def leaders(self, chances: Tensor) -> list[str]:
         return [self.names[index] for index in chances.argmax(1).tolist()]
 
-    def counted(self, chances: Tensor) -> dict[str, int]:
-        """Return how many rows of the probabilities each expert leads."""
-        return dict.fromkeys(self.names, 0) | Counter(self.leaders(chances))
+    def counted(self, chances: Tensor) -> Counts:
+        """Return how many rows of the probabilities each expert leads, if it leads any."""
+        counts = Counter(self.leaders(chances))
+        return {name: counts[name] for name in self.names if counts[name]}
 
-    def held_out(self, name: str, prompts: Sequence[TrainingPrompt], bare: bool = False) -> HeldOut:
-        """Find where a topic's prompts go when it is fitted without them, if it can spare any.
-
-        They are asked without their system prompts and wrappers if `bare`. The counts are of the
-        prompts as they were typed. The margin is stored, so it is that of the redacted ones.
-        """
-        if len(prompts) <= GROUP:
-            return HeldOut({})
-        fitter, topics = self.fitter, self.fitter.router.topics
-        [description] = (topic.description for topic in topics if topic.name == name)
-        folds = FOLDS if len(prompts) > 2 * FOLDS else len(prompts)
-        typed, redacted = [], []
-        for fold in range(folds):
-            if (name, fold) not in self._refitted:
-                rest = [prompt.redacted for at, prompt in enumerate(prompts) if at % folds != fold]
-                self._refitted[name, fold] = fitter.topic(name, rest, description)
-            refitted = self._refitted[name, fold]
-            trial = [refitted if topic.name == name else topic for topic in topics]
-            held = prompts[:MOST_SCORED][fold::folds]
-            asked = [prompt.typed for prompt in held]
-            if bare:
-                asked = [Conversation(whole.turns, template=self.chat_template) for whole in asked]
-            typed.append(self.chances(asked, trial))
-            hidden = [prompt.redacted for prompt in held]
-            redacted.append(typed[-1] if hidden == asked else self.chances(hidden, trial))
-        chances = torch.cat(redacted)
+    def usual_margin(self, chances: Tensor) -> float:
+        """Return the logits by which nearly all rows' leaders beat the fallback."""
         margins = (chances.amax(1) / chances[:, self.names.index(self.fallback)]).log()
-        return HeldOut(
-            self.counted(torch.cat(typed)),
-            round(float(margins.clamp(max=LARGEST_MARGIN).quantile(UNUSUAL_SHARE)), 2),
-        )
+        return round(float(margins.clamp(max=LARGEST_MARGIN).quantile(UNUSUAL_SHARE)), 2)
 
-    def off_topic(self, system: str = "") -> dict[str, int]:
+    def off_topic(self, tracker: Tracker, system: str = "") -> Counts:
         """Count where the everyday prompts that the router never saw go, after a system prompt."""
         held_out = [self.asked(text, system) for text in public_prompts()[1]]
-        return self.counted(self.chances(held_out, self.fitter.router.topics))
-
-    def reliance(self, name: str, prompts: Sequence[TrainingPrompt]) -> SystemReliance:
-        """Measure how much an expert's system prompt or wrapper decides."""
-        told = Counter(filter(None, (telling_system(prompt.typed) for prompt in prompts)))
-        return SystemReliance(
-            held_out_without=self.held_out(name, prompts, bare=True).counts,
-            off_topic_with=self.off_topic(told.most_common(1)[0][0]) if told else {},
-        )
+        return self.counted(self.chances(held_out, tracker))
 
     def example(
-        self, topic: Topic, prompts: Sequence[TrainingPrompt], earlier: str | None
+        self, topic: Topic, prompts: Sequence[TrainingPrompt], earlier: str | None, tracker: Tracker
     ) -> str | None:
         """Return a public prompt that is typical of an expert and reaches it, or its description.
 
         The expert's own `prompts` may not be published, so there is often no example. If they are
         not at hand, the `earlier` example stays for as long as it reaches the expert.
         """
-        topics = self.fitter.router.topics
         typical = self._typical_public_prompts(topic, prompts) if len(prompts) > 1 else [earlier]
         texts = [text for text in (*typical, topic.description) if text]
         if not texts:
             return None
-        leaders = self.leaders(self.chances([self.asked(text) for text in texts], topics))
+        leaders = self.leaders(self.chances([self.asked(text) for text in texts], tracker))
         reached = (
             text for text, leader in zip(texts, leaders, strict=True) if leader == topic.name
         )
@@ -135,11 +94,71 @@ class Assessor:
 
     def _typical_public_prompts(self, topic: Topic, prompts: Sequence[TrainingPrompt]) -> list[str]:
         """Return the public prompts that are as near to one of `prompts` as most of those are."""
-        fitter, router = self.fitter, self.fitter.router
-        nearest = fitter.nearest_public(topic)[:TRIED_EXAMPLES]
+        teacher = self.teacher
+        nearest = teacher.nearest_public(topic)[:TRIED_EXAMPLES]
         texts = [text for text in nearest if text[0].isupper() and text[-1] in ".?"] or nearest
-        openings = ["".join(user_turns(router, prompt.redacted)[:1]) for prompt in prompts]
-        known, public = (router.place(fitter.states(part)) for part in (openings, texts))
+        openings = [teacher.requests(prompt.redacted)[0].readings[0].text for prompt in prompts]
+        known, public = teacher.vectors(openings), teacher.vectors(texts)
         usual = (known @ known.T).fill_diagonal_(-1).amax(1).quantile(ATYPICAL_SHARE)
         ranked = sorted(zip((public @ known.T).amax(1).tolist(), texts, strict=True), reverse=True)
         return [text for cosine, text in ranked if cosine >= usual]
+
+
+class Folds:
+    """Each fold is a router that has learnt the `course` without a part of each expert's `prompts`.
+
+    The parts are random, or else groups of `alike` prompts, which leaves a router no prompt that is
+    worded like those that it is asked.
+    """
+
+    def __init__(
+        self,
+        assessor: Assessor,
+        course: Course,
+        prompts: Mapping[str, Sequence[TrainingPrompt]],
+        alike: bool = False,
+    ) -> None:
+        self.assessor = assessor
+        self.prompts = {name: rows for name, rows in prompts.items() if len(rows) > GROUP}
+        self.folds = {
+            name: group_numbers(course.lessons[name].first_vectors, FOLDS).tolist()
+            if alike
+            else [number % FOLDS for number in range(len(rows))]
+            for name, rows in self.prompts.items()
+        }
+        self.trackers = [assessor.tracker(course.taught(held)) for held in self._held_out()]
+
+    def _held_out(self) -> Iterator[dict[str, list[int]]]:
+        for fold in range(FOLDS if self.prompts else 0):
+            yield {
+                name: [number for number, its_fold in enumerate(folds) if its_fold == fold]
+                for name, folds in self.folds.items()
+            }
+
+    def chances(
+        self, asked: Callable[[TrainingPrompt, int], Conversation], most: Mapping[str, int]
+    ) -> dict[str, Tensor]:
+        """Return the probabilities for the first `most` prompts of each expert that it names.
+
+        `asked` turns a prompt and a seed into what is routed.
+        """
+        rows: dict[str, list[Tensor]] = {name: [] for name in self.prompts}
+        seeds = {name: 1000 * place for place, name in enumerate(self.prompts)}
+        for tracker, held in zip(self.trackers, self._held_out(), strict=True):
+            put = [
+                (name, asked(self.prompts[name][number], seeds[name] + number))
+                for name, numbers in held.items()
+                for number in numbers
+                if number < most.get(name, 0)
+            ]
+            found = self.assessor.chances([each for _, each in put], tracker) if put else []
+            for (name, _), row in zip(put, found, strict=True):
+                rows[name].append(row)
+        return {name: torch.stack(found) for name, found in rows.items() if found}
+
+    def counts(
+        self, asked: Callable[[TrainingPrompt, int], Conversation], most: Mapping[str, int]
+    ) -> dict[str, Counts]:
+        """Return where those prompts go."""
+        found = self.chances(asked, most)
+        return {name: self.assessor.counted(chances) for name, chances in found.items()}

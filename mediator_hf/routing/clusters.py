@@ -7,7 +7,7 @@ from torch.nn.functional import one_hot
 # At least this many distinct prompts stand behind a stored direction, so none can be recovered.
 GROUP = 4
 # Few vectors have poor local optima, and are cheap to group again from another start.
-FEW_VECTORS, STARTS = 64, 8
+FEW_VECTORS, STARTS = 64, 3
 MOST_PASSES, LEAST_GAIN = 10, 1e-4
 # Weighing this many swaps together takes little longer than weighing one.
 SWAPS_AT_ONCE = 1024
@@ -17,15 +17,14 @@ def group_sums(vectors: Tensor, most: int) -> Tensor:
     """Split unit vectors into at most `most` equal groups of similar ones, and sum each group."""
     count = max(1, min(most, len(vectors) // GROUP))
     starts = STARTS if len(vectors) <= FEW_VECTORS and count > 1 else 1
-    gram = vectors @ vectors.T
-    tried = (
-        one_hot(_groups(gram, count, seed), count).float().T @ vectors for seed in range(starts)
-    )
-    return max(tried, key=lambda sums: float(sums.norm(dim=1).sum()))
+    tried = (group_numbers(vectors, count, seed) for seed in range(starts))
+    sums = (one_hot(numbers, count).float().T @ vectors for numbers in tried)
+    return max(sums, key=lambda each: float(each.norm(dim=1).sum()))
 
 
-def _groups(cosines: Tensor, count: int, seed: int) -> Tensor:
-    """Return each vector's group. Vectors are only ever swapped, so no group shrinks."""
+def group_numbers(vectors: Tensor, count: int, seed: int = 0) -> Tensor:
+    """Return each unit vector's group. Vectors are only ever swapped, so no group shrinks."""
+    cosines = vectors @ vectors.T
     start = torch.randperm(len(cosines), generator=torch.Generator().manual_seed(seed)) % count
     # The steps are tiny, and so are several times quicker in NumPy.
     gram, group, rows = cosines.numpy(), start.numpy(), torch.arange(len(cosines)).numpy()

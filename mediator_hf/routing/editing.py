@@ -4,11 +4,15 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from mediator_hf.runtime.routers import Router
 from mediator_hf.runtime.topic_router import TopicRouter
+from mediator_hf.runtime.trained_router import TrainedRouter
 
 from .mlp import HELD_OUT_EVERY
-from .topics import set_topics
+from .regression import with_pinned_obeyed
+from .stored_router import set_topics
 
 Settings = Mapping[str, Any]
 # A report counts, for each expert's held-out prompts, how many went to each expert.
@@ -23,8 +27,17 @@ class Editor(NamedTuple):
     is_extendable: bool = False
 
 
-def _drop_topic(router: TopicRouter, name: str) -> None:
-    set_topics(router, [topic for topic in router.topics if topic.name != name])
+def _drop_topic(router: TrainedRouter, name: str) -> None:
+    kept = [topic for topic in router.topics if topic.name != name]
+    set_topics(router, with_pinned_obeyed(kept))
+
+
+def _drop_topic_of_format_2(router: TopicRouter, name: str) -> None:
+    kept = [topic for topic in router.topics if topic.name != name]
+    router.centres = torch.cat([topic.centroids for topic in kept])
+    router.discriminants = torch.stack([topic.discriminant for topic in kept])
+    saved = [topic for topic in router.settings["topics"] if topic["name"] != name]
+    router.settings = router.settings | {"topics": saved}
 
 
 def _drop_class(buffers: tuple[str, ...], router: Router, name: str) -> None:
@@ -45,7 +58,8 @@ def _held_out_prompts(every: int, settings: Settings, confusion: Confusion) -> d
 
 
 EDITORS = {
-    "topic": Editor(_drop_topic, _topic_prompts, is_extendable=True),
+    "trained": Editor(_drop_topic, _topic_prompts, is_extendable=True),
+    "topic": Editor(_drop_topic_of_format_2, _topic_prompts, is_extendable=True),
     "mlp": Editor(
         partial(_drop_class, ("output_weight", "output_bias")),
         partial(_held_out_prompts, HELD_OUT_EVERY),
@@ -58,7 +72,7 @@ EDITORS = {
 
 
 def drop_expert(router: Router, name: str) -> None:
-    """Take an expert out of a router, and leave all its other numbers alone."""
+    """Take an expert out of a router, and leave what it learnt of the others alone."""
     EDITORS[router.kind].drop_expert(router, name)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from torch import nn
+
 from mediator_hf.checkpoints.model.streaming import Reader
 from mediator_hf.notes import Note
 from mediator_hf.repository.report.router_report import RouterReport
@@ -31,5 +33,5 @@ class FittedRouter:
 RouterFitter = Callable[[Reader], FittedRouter]
 
 
-def router_bytes(router: Router | None) -> int:
+def router_bytes(router: nn.Module | None) -> int:
     return sum(buffer.nbytes for buffer in router.buffers()) if router else 0

@@ -1,6 +1,6 @@
-"""Every topic router is fitted against this text. A model wrote it for this package."""
+"""Every default router is fitted against this text. A model wrote it for this package."""
 
-import math
+import json
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -12,16 +12,11 @@ FULL_DIMENSIONS = 512
 
 
 class AnchorTexts(NamedTuple):
-    """Each of the `requests`, and the `instructions` about a pasted text, has many wordings."""
+    """Each of the `groups` is several wordings of a request, or of an instruction about a text."""
 
-    requests: list[list[str]]
-    instructions: list[list[str]]
+    groups: list[list[str]]
     everyday: list[str]
     follow_ups: list[str]
-
-    @property
-    def groups(self) -> list[list[str]]:
-        return [*self.requests, *self.instructions]
 
 
 def _lines(name: str) -> list[str]:
@@ -35,17 +30,32 @@ def public_prompts() -> tuple[list[str], list[str]]:
     return fitting, prompts[::HELD_OUT_EVERY]
 
 
-def _groups(name: str, step: int) -> list[list[str]]:
-    return [line.split(" | ") for line in _lines(name)[::step]]
+def _groups(name: str) -> list[list[str]]:
+    return [line.split(" | ") for line in _lines(name)]
+
+
+def paraphrases() -> list[list[str]]:
+    """Return several wordings of each of many common requests."""
+    return _groups("paraphrases.txt")
 
 
 def anchor_texts(dimensions: int) -> AnchorTexts:
     """Return the texts for embeddings of this size. A narrow one tells less, and gets a sample."""
-    step = math.ceil(FULL_DIMENSIONS / dimensions)
-    requests, instructions = _groups("paraphrases.txt", step), _groups("instructions.txt", step)
-    return AnchorTexts(requests, instructions, public_prompts()[0][::step], follow_ups()[::step])
+    step = max(1, round(FULL_DIMENSIONS / dimensions))
+    groups = paraphrases()[::step] + _groups("instructions.txt")[::step]
+    return AnchorTexts(groups, public_prompts()[0][::step], follow_ups()[::step])
 
 
 def follow_ups() -> list[str]:
     """Return user turns that have no subject of their own."""
     return _lines("follow_ups.txt")
+
+
+def synonyms() -> list[list[str]]:
+    """Return groups of words and phrases that mean the same in most requests."""
+    return _groups("synonyms.txt")
+
+
+def wrappers() -> list[str]:
+    """Return turns with a place for a request. The router's networks were not trained on them."""
+    return [json.loads(line) for line in _lines("wrappers.txt")]

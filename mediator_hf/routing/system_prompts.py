@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from mediator_hf.repository.report.router_report import RouterReport
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.runtime.topic_tracking import Topic
+from mediator_hf.runtime.topic_scores import Topic
 
-from .topics import telling_system
-from .training_prompts import TrainingPrompt
+from .training_prompts import TrainingPrompt, telling_system
 
 
 def check_systems_differ(

@@ -1,108 +1,55 @@
-"""Make a job's topic router, or change the topics of one that exists."""
+"""Fit a job's default router, or teach more to one that exists."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, replace
-from functools import partial
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-import torch
-from torch import Tensor
-
-from mediator_hf.checkpoints.model.streaming import Reader, products_in, streamed_model
-from mediator_hf.devices import CPU, SMALLEST_IN_BFLOAT16, has_native_bfloat16
+from mediator_hf.checkpoints.model.streaming import Reader
 from mediator_hf.job.context import Job
 from mediator_hf.options import BASE_NAME
 from mediator_hf.progress import part, track
 from mediator_hf.repository.report.exposure import exposes_prompts
-from mediator_hf.repository.report.router_report import RouterReport
-from mediator_hf.runtime.conversations import ConversationReader
-from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder
-from mediator_hf.runtime.topic_router import Embed, TopicRouter
+from mediator_hf.repository.report.router_report import RouterReport, SystemReliance
+from mediator_hf.runtime.conversations import Conversation, ConversationReader
+from mediator_hf.runtime.topic_scores import Topic
+from mediator_hf.runtime.trained_router import TrainedRouter
 
-from .assessment import Assessor, HeldOut
-from .background import background_directions, component_count
+from .assessment import Assessor, Folds
+from .corrections import Correction, corrected, corrections_report
+from .embedding import embedding
 from .fallback import FallbackChoice
 from .fitting import FittedRouter, router_bytes
-from .rules import CENTRE_RULE, ENCODER_RULE
+from .overlap import alike_pairs
+from .regression import Course, Lesson
+from .rewording import reworded, wrapped
+from .stored_router import set_topics
 from .system_prompts import check_systems_differ
-from .topics import MOST_CENTROIDS, TopicFitter, set_topics
-from .training_prompts import TrainingPrompt, boilerplate, chat_template, distinct, first_prompts
+from .teaching import Teacher
+from .training_prompts import (
+    TrainingPrompt,
+    boilerplate,
+    chat_template,
+    distinct,
+    first_prompts,
+    telling_system,
+)
 
-# A router that reads with the centre runs one of its layers in this many.
-DEPTH_DIVISOR = 7.5
-MANY_TEXTS = 32
 TEMPERATURE = 1.0
+# This many of an expert's prompts are scored as they are. The experts share the others.
+MOST_SCORED, MOST_VARIED = 200, 300
 
 PromptsByName = Mapping[str, list[TrainingPrompt]]
 
 
-def statistics_bytes(dimensions: int, topics: int) -> int:
-    """Return the most that a router takes without its encoder, for embeddings of this size."""
-    directions = background_directions(dimensions) + topics * (MOST_CENTROIDS + 2)
-    return dimensions * (directions + 4) + 4 * component_count(dimensions) if topics else 0
-
-
-def blank_router(job: Job, encoder: SentenceEncoder | None) -> TopicRouter:
-    """Return a router with no topics or background, which reads with the encoder or the centre."""
-    hidden_size = job.pool.config.hidden_size
-    settings: dict[str, Any] = {
-        "kind": TopicRouter.kind,
-        "topics": [],
-        "anchors": 0,
-        "follow_ups": 0,
-        "components": 0,
-        "boilerplate": [],
-        "encoder": None,
-    }
-    if encoder is not None:
-        settings |= {"rule": asdict(ENCODER_RULE), "layers": 0}
-        router = TopicRouter(settings | {"width": encoder.vocabulary.shape[1]}, hidden_size)
-        router.encoder, router.settings["encoder"] = encoder, encoder.settings
-        return router
-    settings |= {
-        "rule": asdict(CENTRE_RULE),
-        "width": hidden_size,
-        "layers": max(1, int(len(job.layout.layers) / DEPTH_DIVISOR)),
-        "window": job.context_length(MAX_TOKENS) - 1,
-        # The first position soaks up attention and says little, so a neutral token takes it.
-        "lead": job.pool.tokenizer.encode("\n")[:1] or [0],
-    }
-    return TopicRouter(settings, hidden_size)
-
-
-def _encoder_states(encoder: SentenceEncoder, texts: list[str]) -> Tensor:
-    """Embed hundreds of texts with unpacked weights, since the kernel suits only a few."""
-    wide = encoder.vocabulary.shape[1] ** 2 >= SMALLEST_IN_BFLOAT16
-    if not wide or len(texts) < MANY_TEXTS:
-        return encoder(texts)
-    with torch.autocast("cpu", torch.bfloat16, enabled=has_native_bfloat16(CPU)):
-        return encoder(texts, fast_kernels=False).float()
-
-
-def _embedding(job: Job, router: TopicRouter, centre: Reader) -> Embed:
-    """Return a function that embeds texts as the router will, but is quicker on many."""
-    if router.encoder is not None:
-        return partial(_encoder_states, router.encoder)
-    wide = router.settings["width"] ** 2 >= SMALLEST_IN_BFLOAT16
-    dtype = job.quick_dtype if wide else torch.float32
-    model = streamed_model(job.pool.config, centre, job.device, job.cache_bytes, dtype, wide)
-    router.attach(model)
-
-    def states(texts: list[str]) -> Tensor:
-        with products_in(dtype, job.device):
-            return router.centre_states(model, job.pool.tokenizer, job.device, texts)
-
-    return states
-
-
 def fit_topics(
     job: Job,
-    router: TopicRouter,
+    router: TrainedRouter,
     centre: Reader,
     choice: FallbackChoice,
     earlier_examples: Mapping[str, str],
+    corrections: Sequence[Correction] = (),
 ) -> FittedRouter:
-    """Fit a topic for each name that the job has prompts or a description for, and keep the rest.
+    """Teach the router the job's prompts and descriptions, and then the `corrections`.
 
     The `choice` has a form for every expert, in their order. The `earlier_examples` of the card
     stay for as long as they reach their experts.
@@ -110,74 +57,104 @@ def fit_topics(
     forms, tokenizer = choice.forms, job.pool.tokenizer
     reader = ConversationReader(tokenizer, forms.values())
     given = _training_prompts(job, router, reader)
-    topics = {topic.name: topic for topic in router.topics}
-    with part(0, 0.2):
-        fitter = TopicFitter(router, _embedding(job, router, centre), choice.answers_well)
-    with part(0.2, 0.75):
-        for name, prompts in track(list(given.items())):
-            earlier = topics.get(name)
-            description = job.options.describe.get(name, earlier.description if earlier else None)
-            if earlier and not prompts:
-                topics[name] = fitter.described(earlier, description)
-            else:
-                topics[name] = fitter.topic(name, [p.redacted for p in prompts], description)
-    topics = {name: topics[name] for name in [*forms, BASE_NAME] if name in topics}
-    set_topics(router, list(topics.values()))
     router.set_tokenizer(tokenizer)
+    with part(0, 0.2):
+        teacher = Teacher(router, embedding(job, router, centre))
+    with part(0.2, 0.6):
+        course = _course(job, teacher, given, choice)
 
     blend = choice.blend()
     fallback = next(iter(blend)) if blend and len(blend) == 1 else choice.fallback
-    wrapped = [name for name, form in forms.items() if form and form["wrapper"]]
-    assessor = Assessor(fitter, list(forms), fallback, chat_template(reader), wrapped)
-    held_out = {name: assessor.held_out(name, rows) for name, rows in given.items() if rows}
-    for name, found in held_out.items():
-        topics[name] = replace(topics[name], usual_margin=found.usual_margin)
-    set_topics(router, list(topics.values()))
+    in_wrappers = [name for name, form in forms.items() if form and form["wrapper"]]
+    assessor = Assessor(teacher, list(forms), fallback, chat_template(reader), in_wrappers)
+    folds = Folds(assessor, course, given)
+    # A margin is stored, so it is that of the redacted prompts.
+    held_out = folds.chances(lambda prompt, _: prompt.redacted, dict.fromkeys(given, MOST_SCORED))
+    margins = dict.fromkeys(given, 0.0) | {n: assessor.usual_margin(c) for n, c in held_out.items()}
+    topics = [replace(t, usual_margin=margins.get(t.name, t.usual_margin)) for t in course.taught()]
+    set_topics(router, corrected(assessor, topics, corrections) if corrections else topics)
 
-    report = _report(assessor, given, held_out, earlier_examples)
+    report = _report(assessor, course, folds, given, earlier_examples)
     report.everyday_losses = choice.losses
-    check_systems_differ(report, topics, given)
-    stand_ins = {name: fitter.nearest_public(topics[name]) for name in given if not given[name]}
+    if corrections:
+        before, after = assessor.tracker(topics), assessor.tracker(router.topics)
+        report.corrected = corrections_report(assessor, corrections, before, after)
+    by_name = {topic.name: topic for topic in router.topics}
+    check_systems_differ(report, by_name, given)
+    described = job.options.describe.keys() - given.keys()
+    stand_ins = {name: teacher.nearest_public(by_name[name]) for name in sorted(described)}
     return FittedRouter(router, TEMPERATURE, report, report.warnings(), blend, stand_ins)
 
 
-def _training_prompts(job: Job, router: TopicRouter, reader: ConversationReader) -> PromptsByName:
+def _training_prompts(job: Job, router: TrainedRouter, reader: ConversationReader) -> PromptsByName:
     """Return the distinct prompts of each topic to fit, and store the lines to skip in them."""
-    names = [*job.examples, *job.options.describe]
-    given = {name: first_prompts(job, name, reader) for name in names}
-    all_new = all(topic.name in job.examples for topic in router.topics if topic.prompts)
+    given = {name: first_prompts(job, name, reader) for name in job.examples}
+    all_new = all(topic.name in given for topic in router.topics if topic.prompts)
     router.settings["redacted"] = all_new or not exposes_prompts(router.settings)
-    if all_new:
-        prompted = (prompts for name, prompts in given.items() if prompts and name != BASE_NAME)
+    if all_new and given:
+        prompted = (prompts for name, prompts in given.items() if name != BASE_NAME)
         router.settings["boilerplate"] = boilerplate(prompted)
     return {name: distinct(prompts, router) for name, prompts in given.items()}
 
 
+def _course(job: Job, teacher: Teacher, given: PromptsByName, choice: FallbackChoice) -> Course:
+    """Return the course of the router's topics and the job's, in the order of the experts."""
+    topics: dict[str, Topic] = {topic.name: topic for topic in teacher.router.topics}
+    lessons: dict[str, Lesson] = {}
+    for name in track(list(dict.fromkeys([*given, *job.options.describe]))):
+        topic = topics.get(name) or teacher.blank_topic(name)
+        if name in given:
+            topic, lessons[name] = teacher.prompted(topic, [row.redacted for row in given[name]])
+            topic = replace(topic, general=topic.general and choice.answers_well(name))
+        topics[name] = teacher.described(topic, job.options.describe.get(name))
+    names = dict.fromkeys([*choice.forms, BASE_NAME])
+    return Course([topics[name] for name in names if name in topics], lessons)
+
+
 def _report(
     assessor: Assessor,
+    course: Course,
+    folds: Folds,
     given: PromptsByName,
-    held_out: Mapping[str, HeldOut],
     earlier_examples: Mapping[str, str],
 ) -> RouterReport:
-    router = assessor.fitter.router
-    confusion = {name: found.counts for name, found in held_out.items() if found.counts}
-    on_base_prompts = confusion.pop(BASE_NAME, {})
+    router = assessor.teacher.router
+    tracker = assessor.tracker(router.topics)
     topics = [topic for topic in router.topics if topic.name != BASE_NAME]
-    has_general = any(topic.general for topic in topics)
-    examples, reliance = {}, {}
-    for topic in topics:
-        name, prompts = topic.name, given.get(topic.name, [])
-        if example := assessor.example(topic, prompts, earlier_examples.get(name)):
-            examples[name] = example
-        if prompts and (topic.system_signature or (name in assessor.wrapped and has_general)):
-            reliance[name] = assessor.reliance(name, prompts)
+    confusion = folds.counts(lambda prompt, _: prompt.typed, dict.fromkeys(given, MOST_SCORED))
+    on_base_prompts = confusion.pop(BASE_NAME, {})
+    few = dict.fromkeys(confusion, max(2, MOST_VARIED // max(1, len(confusion))))
+    unlike = Folds(assessor, course, given, alike=True)
+    examples = {
+        t.name: assessor.example(t, given.get(t.name, []), earlier_examples.get(t.name), tracker)
+        for t in topics
+    }
+
+    def without_system(prompt: TrainingPrompt, _: int) -> Conversation:
+        return Conversation(prompt.typed.turns, template=assessor.chat_template)
+
+    has_general, reliance = any(topic.general for topic in topics), {}
+    for topic in (topic for topic in topics if topic.name in given):
+        if topic.system_signature or (topic.name in assessor.wrapped and has_general):
+            told = Counter(filter(None, (telling_system(row.typed) for row in given[topic.name])))
+            bare = folds.counts(without_system, {topic.name: MOST_SCORED})
+            reliance[topic.name] = SystemReliance(
+                held_out_without=bare.get(topic.name, {}),
+                off_topic_with=assessor.off_topic(tracker, told.most_common(1)[0][0])
+                if told
+                else {},
+            )
     return RouterReport(
         kind=router.kind,
         bytes=router_bytes(router),
         confusion=confusion,
+        wrapped=folds.counts(lambda prompt, seed: wrapped(prompt.typed, seed), few),
+        reworded=unlike.counts(lambda prompt, seed: reworded(prompt.typed, seed), few),
         fallback=assessor.fallback,
-        off_topic=assessor.off_topic(),
+        off_topic=assessor.off_topic(tracker),
         base_prompts=on_base_prompts,
         system_reliance=reliance,
-        examples=examples,
+        examples={name: text for name, text in examples.items() if text},
+        alike=alike_pairs(router.topics),
+        corrections={t.name: len(t.corrections) for t in router.topics if len(t.corrections)},
     )

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from mediator_hf.job.context import Job
 from mediator_hf.privacy import fingerprint, is_mostly_shown
 from mediator_hf.prompts import Example
+from mediator_hf.runtime.conversation_routing import MAX_TURNS
 from mediator_hf.runtime.conversations import Conversation, ConversationReader
-from mediator_hf.runtime.excerpts import both_ends, without_lines
-from mediator_hf.runtime.topic_router import TopicRouter
-from mediator_hf.runtime.topic_tracking import MAX_TURNS
+from mediator_hf.runtime.fingerprints import STOCK_SYSTEM, without_lines
+from mediator_hf.runtime.trained_router import TrainedRouter
 
-from .forms import WRAPPED_SHARE
+from .forms import WRAPPED_SHARE, is_generic
 
 MOST_PROMPTS = 500
 # Reading long prompts takes most of the time, and each one shows more, so fewer of them are read.
@@ -47,6 +47,13 @@ def conversation_of(example: Example, reader: ConversationReader) -> Conversatio
     return reader.content(found)
 
 
+def telling_system(conversation: Conversation) -> str:
+    """Return a prompt's system prompt, or else its wrapper, unless that is a stock one."""
+    wrapper = conversation.wrapper
+    text = conversation.system or (wrapper if wrapper and not is_generic(wrapper) else "")
+    return "" if STOCK_SYSTEM.fullmatch(text) else text
+
+
 def first_prompts(job: Job, name: str, reader: ConversationReader) -> list[TrainingPrompt]:
     """Return as many of an expert's prompts as are worth reading."""
     pairs = zip(job.examples.get(name, []), job.private_examples.get(name, []), strict=True)
@@ -60,21 +67,21 @@ def first_prompts(job: Job, name: str, reader: ConversationReader) -> list[Train
     return taken
 
 
-def user_turns(router: TopicRouter, conversation: Conversation) -> list[str]:
+def user_turns(router: TrainedRouter, conversation: Conversation) -> list[str]:
     """Return the texts of the user's first turns, without the lines that the router skips."""
     skipped = router.settings["boilerplate"]
     texts = (without_lines(text, skipped) for role, text in conversation.turns if role == "user")
     return [text for text in texts if text][:MAX_TURNS]
 
 
-def distinct(prompts: Sequence[TrainingPrompt], router: TopicRouter) -> list[TrainingPrompt]:
+def distinct(prompts: Sequence[TrainingPrompt], router: TrainedRouter) -> list[TrainingPrompt]:
     """Drop the repeats, which would vouch for each other when held out, and stand out in a mean.
 
     Case and punctuation make no difference, and the start of a longer dialogue is a repeat.
     """
     by_words: dict[tuple[str, ...], TrainingPrompt] = {}
     for prompt in prompts:
-        read = (both_ends(text).casefold() for text in user_turns(router, prompt.typed))
+        read = (text.casefold() for text in user_turns(router, prompt.typed))
         words = tuple(" ".join(re.findall(r"\w+", text)) or text for text in read)
         by_words.setdefault(words, prompt)
     starts = {words[:length] for words in by_words for length in range(len(words))}

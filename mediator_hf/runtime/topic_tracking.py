@@ -1,42 +1,34 @@
-"""Follow the topic of a conversation from turn to turn, as a hidden Markov model does.
+"""Follow the topic of a conversation by the fixed rules of format 2's router.
 
 Tensors shaped [topics + 1] have a last entry for "no topic", which the fallback answers.
 """
 
 import math
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import islice
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from .conversations import Conversation
-from .excerpts import (
+from .client_signals import (
+    SUGGESTIVE,
+    TIE_BREAK,
     WINDOW,
-    Excerpt,
+    Profile,
     both_ends,
-    excerpts,
-    looseness,
-    matches,
-    with_repairs,
-    without_lines,
+    form_logits,
+    signature,
+    system_logits,
+    with_system_apart,
 )
+from .conversation_routing import MAX_TURNS, directions
+from .conversations import Conversation
+from .excerpts import Excerpt, excerpts, with_repaired_copies
+from .fingerprints import without_lines
 
 RIDGE = 0.3
-# This many user turns are read: the first, and the latest ones.
-MAX_TURNS = 12
-SIGNATURE_BITS, SYSTEM_PARAGRAPHS = 128, 12
-# A system prompt adds these logits when it rules an expert in or out, when only one expert has
-# any, and between otherwise equal experts.
-DECISIVE, SUGGESTIVE, TIE_BREAK = 20.0, 8.0, 2.0
-# Two system prompts are alike if at most this share of their signatures' bits differ.
-ALIKE, LOGITS_PER_DISTANCE = 0.25, 40.0
-# A general expert gains these logits when a prompt is in its form, and loses them in another's.
-FORM_LOGITS = 6.0
 
 
 @dataclass(frozen=True)
@@ -80,27 +72,18 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Topic:
-    """A topic is one expert's part of the router. It depends on no other expert's prompts.
+class Topic(Profile):
+    """A topic is one expert's part of the router.
 
     Each of the `centroids` [count, size] is the mean of several prompts, and the `description` adds
     a last one. Their `lengths` make up for how much those prompts differ. The `discriminant` [size]
-    tells the prompts from public text. The `offset` puts its scores on other topics' scale. Nearly
-    all of its held-out prompts beat the fallback by `usual_margin` logits. The `system_digests` are
-    fingerprints of its system prompts, and the `system_signature` is their SimHash.
+    tells the prompts from public text. The `offset` puts its scores on other topics' scale.
     """
 
-    name: str
     centroids: Tensor
     discriminant: Tensor
     lengths: list[float]
-    prompts: int = 0
     offset: float = 0.0
-    usual_margin: float = 0.0
-    general: bool = False
-    description: str | None = None
-    system_digests: list[str] = field(default_factory=list)
-    system_signature: str | None = None
 
     def closeness(self, vectors: Tensor) -> Tensor:
         """Return the length of each vector's ridge projection on the centroids, as [vectors].
@@ -148,59 +131,6 @@ class UserTurn(NamedTuple):
     reply: str | None
 
 
-def directions(stored: Tensor) -> Tensor:
-    """Return stored int8 rows as unit vectors on the CPU."""
-    return normalize(stored.cpu().float(), dim=-1)
-
-
-def signature(vector: Tensor) -> int:
-    """Return a SimHash. Similar texts share most of its bits, which are too few to reveal one."""
-    sums = pad(vector, (0, -len(vector) % SIGNATURE_BITS)).view(-1, SIGNATURE_BITS).sum(0)
-    return sum(1 << bit for bit, positive in enumerate((sums > 0).tolist()) if positive)
-
-
-def system_logits(text: str, bits: int, topics: Sequence[Topic]) -> Tensor:
-    """Return what a system prompt with the signature `bits` says for each topic, as [topics].
-
-    It says nothing if all the experts were trained with it.
-    """
-    has_system = torch.tensor([topic.system_signature is not None for topic in topics])
-    tie_break = 0.0 if has_system.all() else TIE_BREAK
-    # A system prompt that is known word for word outranks one that it fits with words hidden.
-    hidden = torch.tensor([float(looseness(text, topic.system_digests)) for topic in topics])
-    known = hidden.isfinite() & (hidden == hidden.min())
-    differing = [(bits ^ int(topic.system_signature or "0", 16)).bit_count() for topic in topics]
-    distances = (torch.tensor(differing) / SIGNATURE_BITS).masked_fill(~has_system, 1.0)
-    if known.any():
-        behind = DECISIVE * ~known
-        bonus = DECISIVE if (has_system & ~known).any() else SUGGESTIVE
-    elif text and distances.min() <= ALIKE:
-        behind = (LOGITS_PER_DISTANCE * (distances - distances.min())).clamp(max=SUGGESTIVE)
-        behind, bonus = behind * (behind > TIE_BREAK), SUGGESTIVE
-    else:
-        return -tie_break * has_system
-    ahead = has_system & (behind == 0)
-    singled_out = ahead.sum() == 1 and len(topics) > 1
-    return -behind * has_system + ahead * (bonus if singled_out else tie_break)
-
-
-def form_logits(
-    conversation: Conversation, topics: Sequence[Topic], wrapped: Collection[str]
-) -> Tensor:
-    """Return what being a chat message, or being in a wrapper, says, as [topics + 1].
-
-    A general expert's subjects overlap everyone's, so its form is what sets its prompts apart.
-    """
-    general = torch.tensor([*(t.general and t.name not in wrapped for t in topics), False])
-    if general.any() and any(topic.name in wrapped for topic in topics):
-        if conversation.wrapper:
-            return -FORM_LOGITS * general
-        if conversation.template is not None:
-            # The others lose the logits, so that a follow-up is no likelier to leave its topic.
-            return -FORM_LOGITS * ~general
-    return torch.zeros(len(general))
-
-
 @dataclass(eq=False)
 class TopicTracker:
     """A tracker weighs the topics for conversations. `TopicRouter.tracker` makes one.
@@ -236,7 +166,7 @@ class TopicTracker:
 
         The texts of all the conversations are embedded together.
         """
-        conversations = [self._with_system_apart(conversation) for conversation in conversations]
+        conversations = [with_system_apart(each, self.topics) for each in conversations]
         turns = [self._user_turns(conversation) for conversation in conversations]
         texts = {excerpt.text for row in turns for turn in row for excerpt in turn.excerpts}
         texts |= {turn.reply for row in turns for turn in row if turn.reply is not None}
@@ -246,7 +176,7 @@ class TopicTracker:
         return [self._filter(*row, seen) for row in zip(conversations, turns, strict=True)]
 
     def read(self, text: str) -> list[Excerpt]:
-        return with_repairs(excerpts(text), self.words)
+        return with_repaired_copies(excerpts(text), self.words)
 
     def evidence(self, texts: list[str]) -> dict[str, Evidence]:
         """Embed the texts, and return the measurements of each."""
@@ -264,21 +194,6 @@ class TopicTracker:
             (vectors @ self.follow_ups.T).topk(2).values.mean(1).tolist(),
         )
         return {text: Evidence(*row) for text, *row in zip(texts, *columns, strict=True)}
-
-    def _with_system_apart(self, conversation: Conversation) -> Conversation:
-        """Find a known system prompt that a template has put at the head of a user turn."""
-        known = {digest for topic in self.topics for digest in topic.system_digests}
-        if conversation.system or not known:
-            return conversation
-        turns = list(conversation.turns)
-        for position, (role, text) in enumerate(turns):
-            if role != "user":
-                continue
-            for gap in islice(re.finditer("\n\n", text), SYSTEM_PARAGRAPHS):
-                if matches(system := text[: gap.start()], known):
-                    turns[position] = role, text[gap.end() :]
-                    return replace(conversation, system=system, turns=tuple(turns))
-        return conversation
 
     def _user_turns(self, conversation: Conversation) -> list[UserTurn]:
         roles = [role for role, _ in conversation.turns]

@@ -97,7 +97,9 @@ class Addition:
         tokenizer = self._check_expert()
         router = edit.original.router()
         router_bytes = module_bytes(router)
-        stand_ins = extend_router(edit, self.job, router, self.name, self.expert, self.replaces)
+        router, stand_ins = extend_router(
+            edit, self.job, router, self.name, self.expert, self.replaces
+        )
         job = dataclasses.replace(self.job, stand_ins=stand_ins)
         if self.replaces and not job.examples:
             job = self._in_stored_form(job)

@@ -24,7 +24,7 @@ def check_nothing_is_lost(
     known = known_prompts(original.config.router, report.confusion if report else {})
     absent = [name for name in known if name not in given]
     if keeps_other_topics:
-        if absent and exposes_prompts(original.config.router):
+        if absent and (given or options.describe) and exposes_prompts(original.config.router):
             raise OptionError(
                 "this router gives away the prompts that it was fitted on, so all of it must be "
                 f"fitted again. Give --prompts for {', '.join(absent)} too. If those are lost, "
@@ -39,6 +39,17 @@ def check_nothing_is_lost(
     if losses and not replace:
         raise OptionError(
             f"the router would forget prompts: you gave {'; '.join(losses)}. The model keeps no "
-            "prompts, so to add some, append them to the file that it was fitted on and give all "
-            "of that with --prompts. To forget the earlier ones, pass --replace"
+            "prompts, so to add a few, give them as --corrections, or append them to the file that "
+            "it was fitted on and give all of that with --prompts. To forget the earlier ones, "
+            "pass --replace"
+        )
+
+
+def check_corrections_are_kept(original: MergedTensors, given: int) -> None:
+    """Refuse a new router unless it is `given` about as many corrections as the old one holds."""
+    held = sum(original.report.router.corrections.values()) if original.report.router else 0
+    if given < KEPT_SHARE * held:
+        raise OptionError(
+            f"the router holds {held} corrections, which a new one cannot read, and you gave "
+            f"{given}. Give them again with --corrections, or pass --replace to forget them"
         )

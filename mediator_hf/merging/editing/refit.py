@@ -1,7 +1,7 @@
 """Copy a merged model with a new router, and the same weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, CENTRE_ROUTER, REFIT_OPTIONS, MergeOptions, load_options
 from mediator_hf.progress import showing_progress, stage
 from mediator_hf.prompts import summaries
+from mediator_hf.prompts.labelled import LabelledExample, LabelledSource
 from mediator_hf.recipe_table import READ_BY
 from mediator_hf.recipes.routed import RoutedRecipe
 from mediator_hf.recipes.topic_routed import SPARE_SHARE, TopicRouted, topic_fitter
@@ -34,7 +35,8 @@ from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.routers import Router
 from mediator_hf.validation import choice
 
-from .prompt_loss import check_nothing_is_lost
+from .correcting import read_corrections, redacted_corrections
+from .prompt_loss import check_corrections_are_kept, check_nothing_is_lost
 from .remove import stored_recipe
 from .router_changes import change_topics, fallback_choice, record_router, refit_forms
 
@@ -50,20 +52,22 @@ def refit(
     out: str | Path,
     prompts: Mapping[str, object] | None = None,
     describe: Mapping[str, str] | None = None,
+    corrections: LabelledSource | None = None,
     overwrite: bool = False,
     replace: bool = False,
     **options: Any,
 ) -> Report:
     """Write to `out` a copy of `model` whose router is fitted to `prompts` and `describe`.
 
+    It also learns the `corrections`, a file or a list of rows that each name the right `expert`.
     The experts that are not named keep their part of the router, unless it is of format 1 or
     `router` chooses another encoder. Fewer prompts than the router knows of an expert are taken
     only with `replace`. `options` are those of `merge` that concern the router.
     """
     if unknown := [key for key in options if key not in REFIT_OPTIONS]:
         raise OptionError(f"unknown option; {choice(unknown[0], REFIT_OPTIONS)}")
-    if not (prompts or describe or options.get("router")):
-        raise OptionError("refit needs --prompts, --describe or --router")
+    if not (prompts or describe or corrections is not None or options.get("router")):
+        raise OptionError("refit needs --corrections, --prompts, --describe or --router")
     original = MergedTensors(model, bool(options.get("trust_remote_code")))
     recipe = stored_recipe(original)
     if not issubclass(recipe, RoutedRecipe):
@@ -71,11 +75,20 @@ def refit(
             f"{original.name} was merged with the recipe '{original.report.recipe}', which has no "
             "router to refit"
         )
+    if corrections is not None and not issubclass(recipe, TopicRouted):
+        raise OptionError(
+            f"the router of the recipe '{original.report.recipe}' takes no corrections; add them "
+            "to the files of --prompts"
+        )
     given = {key: original.recipe.get(key) for key in INHERITED}
     given |= {key: value for key, value in options.items() if value is not None}
     sources = {expert.name: original.name for expert in original.report.experts}
     chosen = load_options(**given, experts=sources, prompts=prompts, describe=describe)
-    changed = list(dict.fromkeys([*chosen.prompts, *chosen.describe]))
+    names, labelled = original.config.expert_names, []
+    if corrections is not None:
+        labelled = read_corrections(corrections, names, bool(chosen.chat))
+    corrected = (str(row.expert) for row in labelled)
+    changed = list(dict.fromkeys([*chosen.prompts, *chosen.describe, *corrected]))
     keeps = chosen.router is None and is_extendable(original.config.router)
     if not keeps:
         chosen = _for_a_new_router(original, chosen)
@@ -86,6 +99,8 @@ def refit(
     examples = chosen.load_prompts()
     announce(summaries(examples))
     check_nothing_is_lost(original, chosen, examples, keeps, replace)
+    if not (keeps or replace):
+        check_corrections_are_kept(original, len(labelled))
     preflight.require_disk(original.weight_bytes)
     with (
         preflight.writing() as folder,
@@ -108,7 +123,7 @@ def refit(
         )
         refit_forms(edit, job)
         with stage("router", "Fitting the router"):
-            fitted = _fitted(job, edit, recipe, kept)
+            fitted = _fitted(job, edit, recipe, kept, labelled)
         record_router(edit, fitted, changed, examples if kept else experts)
         _record(edit, chosen, fitted, is_new=kept is None)
         edit.write_model(folder, fitted.router)
@@ -162,19 +177,21 @@ def _fitted(
     edit: RepositoryEdit,
     recipe: type[RoutedRecipe],
     kept: Router | None,
+    labelled: Sequence[LabelledExample],
 ) -> FittedRouter:
     """Extend the `kept` router, or fit the recipe's router afresh if there is none."""
     centre, report = edit.original.centre, edit.report
     if not issubclass(recipe, TopicRouted):
         return recipe.router_fitter(job)(centre)
     choice = fallback_choice(edit, job.device, {})
+    corrections = redacted_corrections(job, labelled, choice.forms)
     if kept is not None:
-        return change_topics(edit, job, kept, choice)
+        return change_topics(edit, job, kept, choice, corrections)
     choice.replaceable = recipe.blends_for(job)
     budget = job.options.budget * report.model_bytes
     taken = sum(entry.bytes for entry in [report.base, *report.experts])
     spare = max(SPARE_SHARE * budget, budget - taken)
-    return topic_fitter(job, choice, spare)(centre)
+    return topic_fitter(job, choice, spare, corrections)(centre)
 
 
 def _record(

@@ -13,6 +13,7 @@ from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.report.licences import licence_label
 from mediator_hf.repository.report.report import Report
+from mediator_hf.repository.report.router_report import BY_EXPERT
 from mediator_hf.repository.storage.tensors import MergedTensors
 from mediator_hf.routing.editing import drop_expert
 from mediator_hf.runtime.errors import OptionError, RepositoryError
@@ -128,9 +129,9 @@ def _forget(edit: RepositoryEdit, name: str) -> None:
     text = f"{name} was removed. The conflicts were measured while it was there."
     report.add_notes(Note(text, "removed", [name]))
     if report.router:
-        report.router.confusion.pop(name, None)
-        report.router.examples.pop(name, None)
-        report.router.system_reliance.pop(name, None)
+        for field in (*BY_EXPERT, "examples", "corrections"):
+            getattr(report.router, field).pop(name, None)
+        report.router.corrected = None
         report.router.alike = [pair for pair in report.router.alike if name not in pair]
         text = f"The router's figures were measured before {name} was removed."
         report.add_notes(Note(text, "stale_figures", [name]))

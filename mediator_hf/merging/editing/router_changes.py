@@ -11,11 +11,12 @@ from mediator_hf.job.everyday import everyday_prompts
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME
 from mediator_hf.repository.edit import RepositoryEdit
-from mediator_hf.repository.report.router_report import WARNING_KINDS
+from mediator_hf.repository.report.router_report import BY_EXPERT, WARNING_KINDS
 from mediator_hf.repository.storage.tensors import MergedTensors, StoredRoute
+from mediator_hf.routing.corrections import Correction
 from mediator_hf.routing.editing import is_extendable
 from mediator_hf.routing.fallback import PLUS, FallbackChoice
-from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.routing.fitting import FittedRouter, router_bytes
 from mediator_hf.routing.forms import (
     Forms,
     commonest_plain_form,
@@ -26,12 +27,13 @@ from mediator_hf.routing.forms import (
     replaced_form,
     supplied_chat_template,
 )
-from mediator_hf.routing.overlap import alike_pairs
+from mediator_hf.routing.migration import trained_from
 from mediator_hf.routing.topic_fitting import fit_topics
 from mediator_hf.runtime.configuration_mediator import MediatorConfig
 from mediator_hf.runtime.errors import RepositoryError
 from mediator_hf.runtime.routers import Router, fallback_name
 from mediator_hf.runtime.topic_router import TopicRouter
+from mediator_hf.runtime.trained_router import TrainedRouter
 
 
 def refit_forms(edit: RepositoryEdit, job: Job) -> None:
@@ -136,33 +138,39 @@ def extend_router(
     name: str,
     expert: Checkpoint,
     replaces: bool,
-) -> dict[str, list[str]]:
-    """Teach the router a new expert, unless that `replaces` one. Return the job's `stand_ins`."""
+) -> tuple[Router | None, dict[str, list[str]]]:
+    """Teach the router a new expert, unless that `replaces` one. Return it and the `stand_ins`."""
     if router is None:
-        return {}
+        return None, {}
     choice = fallback_choice(edit, job.device, {name: expert})
     if replaces:
         if is_extendable(router.settings):
             choose_fallback_again(edit, choice)
-        return {} if job.samples else {name: everyday_prompts()}
+        return router, {} if job.samples else {name: everyday_prompts()}
     fitted = change_topics(edit, job, router, choice)
     record_router(edit, fitted, [name], [name])
-    return fitted.stand_ins
+    return fitted.router, fitted.stand_ins
 
 
 def change_topics(
-    edit: RepositoryEdit, job: Job, extendable: Router, choice: FallbackChoice
+    edit: RepositoryEdit,
+    job: Job,
+    extendable: Router,
+    choice: FallbackChoice,
+    corrections: Sequence[Correction] = (),
 ) -> FittedRouter:
-    """Fit the topics that the job has prompts or descriptions for, and keep the rest."""
-    router, earlier = cast(TopicRouter, extendable), edit.report.router
+    """Teach a router the job's prompts and descriptions and the `corrections`. It keeps the rest."""
+    if isinstance(extendable, TopicRouter):
+        room = job.options.budget * job.pool.model_bytes + router_bytes(extendable.encoder)
+        extendable = trained_from(extendable, room)
+    router, earlier = cast(TrainedRouter, extendable), edit.report.router
     # An earlier release's examples were not checked for being typical.
     examples = earlier.examples if earlier and router.settings.get("redacted") else {}
     # A description that has been replaced must not live on as an example.
     lines = {topic.description for topic in router.topics}
     kept = {name: text for name, text in examples.items() if text not in lines}
-    fitted = fit_topics(job, router, edit.original.centre, choice, kept)
+    fitted = fit_topics(job, router, edit.original.centre, choice, kept, corrections)
     fitted.report.encoder = earlier.encoder if earlier else None
-    fitted.report.alike = alike_pairs(router.topics)
     return fitted
 
 
@@ -171,14 +179,14 @@ def record_router(
 ) -> None:
     """Put a router's figures into the report. Experts that were not `prompted` keep theirs."""
     report, new = edit.report, fitted.report
-    earlier = report.router.confusion if report.router else {}
-    kept = {name: row for name, row in earlier.items() if name not in prompted}
-    new.confusion = kept | new.confusion
-    if report.router:
-        reliance = report.router.system_reliance
-        new.system_reliance |= {name: reliance[name] for name in reliance if name not in prompted}
+    earlier = report.router
+    kept = [name for name in earlier.confusion if name not in prompted] if earlier else []
+    if earlier:
+        for field in BY_EXPERT:
+            figures = {n: row for n, row in getattr(earlier, field).items() if n not in prompted}
+            setattr(new, field, figures | getattr(new, field))
         if BASE_NAME not in prompted:
-            new.base_prompts = report.router.base_prompts
+            new.base_prompts = earlier.base_prompts
     stale = {*WARNING_KINDS, "stale_figures", "no_router"}
     report.drop_notes(lambda note: note.kind in stale)
     report.router, edit.config.fallback_blend = new, fitted.fallback_blend

@@ -17,7 +17,7 @@ from tabulate import tabulate
 from mediator_hf.notes import Note, one_line, printable
 from mediator_hf.repository.migrate import classified
 
-from .router_report import TOPIC_KIND, RouterReport
+from .router_report import TOPIC_KINDS, RouterReport
 
 RECIPE_FILE = "recipe.yaml"
 REPORT_FILE = "report.json"
@@ -186,9 +186,13 @@ class Report(BaseModel):
             )
         if self.router and self.router.base_prompts:
             summary.append(f"Of the base prompts, held out, {self.router.base_rate} fall back.")
+        if self.router and self.router.wrapped:
+            summary.append(self.router.three_rates)
+        if self.router and (changed := self.router.what_changed):
+            summary.append(changed)
         if self.router and self.router.confusion:
             summary.append(
-                "Held-out prompts are worded like the rest of their file. `mediator route --file` "
+                "Held-out prompts come from the files that were given. `mediator route --file` "
                 "scores others. Brackets hold 95% intervals."
             )
         if unmeasured := self.unmeasured:
@@ -197,7 +201,7 @@ class Report(BaseModel):
                 "not known. `mediator route --file` measures it."
             )
         undescribed = [expert.name for expert in self.experts if not expert.description]
-        if undescribed and self.router and self.router.kind == TOPIC_KIND:
+        if undescribed and self.router and self.router.kind in TOPIC_KINDS:
             summary.append(
                 f"The card has no description of {', '.join(undescribed)}. To give one, pass "
                 f'--describe {undescribed[0]}="one line" to `mediator merge` or `mediator refit`.'
@@ -233,6 +237,9 @@ class Report(BaseModel):
             if router and router.confusion:
                 rate = router.held_out(expert.name)
                 row["held-out prompts routed here"] = str(rate) if rate.total else "-"
+            for asked in ("wrapped", "reworded") if router and router.wrapped else ():
+                rate = router.held_out(expert.name, asked)
+                row[asked] = f"{rate.share:.0%} of {rate.total}" if rate.total else "-"
             if router and router.off_topic:
                 row["off-topic prompts routed here"] = str(router.taken(expert.name))
             fidelity = "-" if expert.fidelity is None else f"{expert.fidelity:.1f}"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from itertools import combinations
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -11,10 +11,22 @@ from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME
 
 Z_95 = 1.959964
-TOPIC_KIND = "topic"
-WARNING_KINDS = ("confusable", "falls_back", "takes_off_topic", "needs_system")
+# These routers take descriptions, and learn what belongs to no expert.
+TOPIC_KINDS = ("trained", "topic")
+# These fields of a report have figures for each expert, which take its prompts to measure.
+BY_EXPERT = ("confusion", "wrapped", "reworded", "system_reliance")
+WARNING_KINDS = (
+    "confusable",
+    "falls_back",
+    "takes_off_topic",
+    "needs_system",
+    "missed_corrections",
+)
 # A warning is given if these shares of prompts go astray.
 CONFUSED_SHARE, LOST_SHARE, TAKEN_SHARE = 0.15, 0.3, 0.25
+NAMED_PLACES = 10
+
+Asked = Literal["bare", "wrapped", "reworded"]
 
 
 class Rate(NamedTuple):
@@ -61,20 +73,38 @@ class SystemReliance(BaseModel):
     off_topic_with: dict[str, int]
 
 
+class CorrectionsReport(BaseModel):
+    """What the corrections that were `given` to the last edit changed.
+
+    `missed_before` of them went astray before it, and those at the places in `missed` still do. Of
+    the stored `groups` of earlier prompts, `groups_moved` now have another leader.
+    """
+
+    given: int
+    missed_before: int
+    missed: list[str]
+    groups: int
+    groups_moved: int
+    off_topic_before: dict[str, int]
+
+
 class RouterReport(BaseModel):
     """A router's size, and where prompts went when it was tried.
 
-    `confusion[expert][chosen]` counts where that expert's held-out prompts went.
+    `confusion[expert][chosen]` counts where that expert's held-out prompts went. `wrapped` counts
+    the same inside applications' wrappers, and `reworded` in other words.
     `off_topic` counts where everyday prompts, written for no expert, went; the right place for them
     is the `fallback`. `base_prompts` counts the same for the held-out prompts that were given for
     the base. `examples` are public prompts that reach each expert. `alike` are the pairs of experts
     that lie close together in the router. `everyday_losses` are the losses on everyday chats by
-    which the fallback was chosen.
+    which the fallback was chosen. `corrections` counts those that the router holds for each expert.
     """
 
     kind: str
     bytes: int
     confusion: dict[str, dict[str, int]]
+    wrapped: dict[str, dict[str, int]] = {}
+    reworded: dict[str, dict[str, int]] = {}
     encoder: EncoderReport | None = None
     fallback: str | None = None
     everyday_losses: dict[str, float] = {}
@@ -83,17 +113,46 @@ class RouterReport(BaseModel):
     system_reliance: dict[str, SystemReliance] = {}
     examples: dict[str, str] = {}
     alike: list[tuple[str, str]] = []
+    corrections: dict[str, int] = {}
+    corrected: CorrectionsReport | None = None
 
     @property
     def accuracy(self) -> float | None:
         """The share of held-out prompts that reach their expert, or None if there were none."""
-        right = sum(row.get(name, 0) for name, row in self.confusion.items())
-        total = sum(sum(row.values()) for row in self.confusion.values())
-        return right / total if total else None
+        rate = self.held_out()
+        return rate.share if rate.total else None
 
-    def held_out(self, name: str) -> Rate:
-        """Return the rate at which an expert's held-out prompts reach it."""
-        return Rate.of(name, self.confusion.get(name, {}))
+    def held_out(self, name: str | None = None, asked: Asked = "bare") -> Rate:
+        """Return the rate at which an expert's held-out prompts reach it, or those of all experts.
+
+        They are `asked` "bare", as they were typed, or else "wrapped" or "reworded".
+        """
+        counts = {"bare": self.confusion, "wrapped": self.wrapped, "reworded": self.reworded}[asked]
+        rates = [Rate.of(key, row) for key, row in counts.items() if name in (None, key)]
+        return Rate(sum(rate.hits for rate in rates), sum(rate.total for rate in rates))
+
+    @property
+    def three_rates(self) -> str:
+        """A sentence on how often held-out prompts arrive, by how they are asked."""
+        return (
+            f"Held-out prompts that reach their expert: {self.held_out()} as typed, "
+            f"{self.held_out(asked='wrapped')} inside an application's wrapper, and "
+            f"{self.held_out(asked='reworded')} in other words."
+        )
+
+    @property
+    def what_changed(self) -> str | None:
+        """Sentences on what the last edit's corrections did, if it had any."""
+        if (edit := self.corrected) is None:
+            return None
+        right = f"{edit.given - len(edit.missed)} of {edit.given} corrections reach their expert"
+        before = Rate.of(self.fallback, edit.off_topic_before)
+        return (
+            f"{right}, where {edit.given - edit.missed_before} did before. {edit.groups_moved} of "
+            f"the {edit.groups} stored groups of earlier prompts changed expert. "
+            f"{self.taken(self.fallback).share:.0%} of everyday prompts fall back, where "
+            f"{before.share:.0%} did."
+        )
 
     def taken(self, name: str | None) -> Rate:
         """Return the rate at which everyday prompts go to `name`."""
@@ -110,7 +169,18 @@ class RouterReport(BaseModel):
             *self._falling_back(),
             *self._taking_off_topic(),
             *self._needing_system(),
+            *self._missed_corrections(),
         ]
+
+    def _missed_corrections(self) -> Iterator[Note]:
+        if missed := self.corrected.missed if self.corrected else []:
+            more = f" and {len(missed) - NAMED_PLACES} more" if len(missed) > NAMED_PLACES else ""
+            yield Note(
+                f"these corrections still go elsewhere: {', '.join(missed[:NAMED_PLACES])}{more}. "
+                "The router learns nothing from names, numbers and uncommon words, and a known "
+                "system prompt outranks a request. `mediator route --file` shows what it reads.",
+                "missed_corrections",
+            )
 
     @property
     def _without_prompts(self) -> set[str]:
@@ -141,7 +211,7 @@ class RouterReport(BaseModel):
             fell_back = sum(row.get(fallback, 0) for fallback in self._without_prompts)
             lost = Rate(fell_back, sum(row.values()))
             if lost.share >= LOST_SHARE and lost.hits > 1:
-                more = " and a --describe line" if self.kind == TOPIC_KIND else ""
+                more = " and a --describe line" if self.kind in TOPIC_KINDS else ""
                 yield Note(
                     f"{lost.share:.0%} of {name}'s held-out prompts fall back. Give `mediator "
                     f"refit` more of its prompts{more}, or merge again with --fallback {name}.",
@@ -176,7 +246,7 @@ class RouterReport(BaseModel):
         takers = [name for name in experts if self.taken(name).share >= TAKEN_SHARE]
         if not takers:
             return
-        if self.kind != TOPIC_KIND:
+        if self.kind not in TOPIC_KINDS:
             yield Note(
                 f"only {self.taken(self.fallback).share:.0%} of the everyday prompts fall "
                 "back, since this router learns only the experts' prompts. The auto recipe's "

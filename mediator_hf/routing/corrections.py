@@ -1,0 +1,115 @@
+"""Pin labelled prompts and conversations to the experts that should have answered them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from mediator_hf.options import BASE_NAME
+from mediator_hf.privacy import without_hidden
+from mediator_hf.repository.report.router_report import CorrectionsReport
+from mediator_hf.runtime.conversation_routing import directions, expert_probabilities
+from mediator_hf.runtime.conversations import Conversation
+from mediator_hf.runtime.topic_scores import Topic
+from mediator_hf.runtime.tracking import Tracker
+
+from .assessment import Assessor
+from .clusters import as_int8
+from .regression import with_pinned_obeyed
+from .training_prompts import TrainingPrompt
+
+# A correction replaces an earlier one with this cosine. Redaction keeps them from being equal.
+SAME_REQUEST = 0.95
+
+
+class Correction(NamedTuple):
+    """The `prompt` that was read at `place` should go to `expert`, which is "base" for none."""
+
+    place: str
+    prompt: TrainingPrompt
+    expert: str
+
+
+def misread_request(tracker: Tracker, conversation: Conversation, expert: str) -> str | None:
+    """Return the words that should have led to the expert, if any are left to learn from.
+
+    They are in the turn that decided the route, or in a later one that was taken for a follow-up.
+    """
+    [finding] = tracker.follow([conversation])
+    turns = [
+        t for t in tracker.turns(conversation) if t.position >= finding.turn and not t.is_reply
+    ]
+    if not turns:
+        return None
+    seen = tracker.evidence([turn.request for turn in turns])
+    names = [*(topic.name for topic in tracker.scorer.topics), BASE_NAME]
+    places = [at for at, name in enumerate(names) if name == expert] or [-1]
+    request = max(
+        (turn.request for turn in turns),
+        key=lambda each: float(each.kinds[0] * seen[id(each)].logits[0].softmax(0)[places].sum()),
+    )
+    text = without_hidden(request.readings[0].text)
+    return text if any(map(str.isalpha, text)) else None
+
+
+def corrected(
+    assessor: Assessor, topics: Sequence[Topic], corrections: Sequence[Correction]
+) -> list[Topic]:
+    """Return the topics with the redacted corrections pinned."""
+    tracker = assessor.tracker(topics)
+    # Reading them together first is quicker than one at a time.
+    tracker.follow([correction.prompt.redacted for correction in corrections])
+    read = [(misread_request(tracker, c.prompt.redacted, c.expert), c.expert) for c in corrections]
+    if not (usable := [(text, expert) for text, expert in dict.fromkeys(read) if text]):
+        return list(topics)
+    vectors = assessor.teacher.vectors([text for text, _ in usable])
+    by_name = {expert: assessor.teacher.blank_topic(expert) for _, expert in usable}
+    by_name |= {topic.name: topic for topic in topics}
+    changed = []
+    for topic in (by_name[n] for n in dict.fromkeys([*assessor.names, BASE_NAME]) if n in by_name):
+        described = topic.pinned[: len(topic.pinned) - len(topic.corrections)]
+        stands = (directions(topic.corrections) @ vectors.T < SAME_REQUEST).all(1)
+        new = as_int8(vectors[[expert == topic.name for _, expert in usable]])
+        changed.append(
+            replace(topic, pinned=torch.cat([described, topic.corrections[stands], new]))
+        )
+    # A topic is gone if it had nothing but corrections, and all of those were replaced.
+    return with_pinned_obeyed([topic for topic in changed if len(topic.directions)])
+
+
+def corrections_report(
+    assessor: Assessor, corrections: Sequence[Correction], before: Tracker, after: Tracker
+) -> CorrectionsReport:
+    """Compare the routes `before` and `after` the corrections, which are asked as typed."""
+
+    def missed_by(tracker: Tracker) -> list[str]:
+        typed = [correction.prompt.typed for correction in corrections]
+        leaders = assessor.leaders(assessor.chances(typed, tracker))
+        return [
+            place
+            for (place, _, expert), leader in zip(corrections, leaders, strict=True)
+            if leader != (assessor.fallback if expert == BASE_NAME else expert)
+        ]
+
+    groups = [_centroid_leaders(assessor, tracker) for tracker in (before, after)]
+    return CorrectionsReport(
+        given=len(corrections),
+        missed_before=len(missed_by(before)),
+        missed=missed_by(after),
+        groups=len(groups[0]),
+        groups_moved=sum(first != second for first, second in zip(*groups, strict=True)),
+        off_topic_before=assessor.off_topic(before),
+    )
+
+
+def _centroid_leaders(assessor: Assessor, tracker: Tracker) -> list[str]:
+    """Return who leads each stored centroid, which is all that is left of the earlier prompts."""
+    topics = tracker.scorer.topics
+    if not (languages := [topic.languages for topic in topics for _ in topic.centroids]):
+        return []
+    vectors = directions(torch.cat([topic.centroids for topic in topics]))
+    logits = tracker.networks.judged(tracker.scorer.features(vectors, torch.tensor(languages)))
+    owners = [topic.name for topic in topics]
+    chances = expert_probabilities(logits.log_softmax(1), owners, assessor.names, assessor.fallback)
+    return assessor.leaders(chances)

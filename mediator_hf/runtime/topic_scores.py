@@ -1,0 +1,110 @@
+"""Measure how embedded texts stand to each expert's prompts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from .client_signals import Profile
+from .conversation_routing import BASE_TOPIC, directions
+
+# Products of this many pairs for each dimension stand in for a quadratic kernel, of this weight.
+PRODUCTS, QUADRATIC_SHARE = 8, 0.5
+# A text is moved this far towards its nearest anchors, which this temperature picks.
+SMOOTHING, ANCHOR_TEMPERATURE = 0.6, 0.03
+
+
+@dataclass(frozen=True, kw_only=True)
+class Topic(Profile):
+    """A topic is one expert's part of the router.
+
+    Attributes:
+        centroids: int8 directions [count, size], each the mean of several of its prompts.
+        pinned: The int8 directions of its description, if it has one, and then of its corrections.
+        weights: The two rows [2, features] of its regression, whose sum is applied. The first was
+            learnt from prompts. The second is fitted afresh to the `pinned` texts at every edit.
+        languages: The share of its prompts in each of the finder's languages.
+    """
+
+    centroids: Tensor
+    pinned: Tensor
+    weights: Tensor
+    languages: list[float] = field(default_factory=list)
+
+    @property
+    def corrections(self) -> Tensor:
+        return self.pinned[self.description is not None :]
+
+    @property
+    def directions(self) -> Tensor:
+        """The centroids and the pinned texts as unit vectors."""
+        return directions(torch.cat([self.centroids, self.pinned]))
+
+
+def expanded(vectors: Tensor) -> Tensor:
+    """Return the unit features [texts, (1 + PRODUCTS) * size] of the regression.
+
+    With products among them, a linear model can give an expert several unrelated subjects, as a
+    kernel would, without keeping any prompt's own vector.
+    """
+    shifts = range(1, PRODUCTS + 1)
+    products = normalize(torch.cat([vectors * vectors.roll(shift, 1) for shift in shifts], dim=1))
+    shares = math.sqrt(1 - QUADRATIC_SHARE), math.sqrt(QUADRATIC_SHARE)
+    return torch.cat([shares[0] * vectors, shares[1] * products], dim=1)
+
+
+def nearest_two(vectors: Tensor, others: Tensor) -> Tensor:
+    """Return each vector's mean cosine with its two nearest `others`."""
+    return (vectors @ others.T).topk(2).values.mean(1)
+
+
+class TopicScorer:
+    """A scorer describes unit vectors to the judge. The `anchors` are those of public prompts."""
+
+    def __init__(self, topics: Sequence[Topic], anchors: Tensor, languages: int) -> None:
+        self.topics, self.anchors = topics, anchors
+        self.weights = torch.stack([topic.weights.sum(0) for topic in topics])
+        stored = [topic.directions for topic in topics]
+        counts = torch.tensor([len(rows) for rows in stored])
+        self.owners = torch.arange(len(topics)).repeat_interleave(counts)
+        self.points = self.smoothed(torch.cat(stored))
+        # A correction is an exception, so it has no say in where most of a topic lies.
+        usual = [directions(t.centroids if len(t.centroids) else t.pinned) for t in topics]
+        self.middles = normalize(torch.stack([self.smoothed(rows).mean(0) for rows in usual]))
+        self.tightness = torch.stack([rows.mean(0).norm() for rows in usual])
+        self.experts = max(1, sum(topic.name != BASE_TOPIC for topic in topics))
+        # A language marks an expert only as far as the others lack it. English, the first, is the
+        # language of the public prompts, so it marks nobody.
+        spoken = torch.tensor([topic.languages or [0.0] * languages for topic in topics])[:, 1:]
+        prompted = sum(bool(topic.languages) for topic in topics)
+        others = (spoken.sum(0) - spoken) / (prompted - 1) if prompted > 1 else spoken
+        self.marks = (spoken - others).relu()
+
+    def smoothed(self, vectors: Tensor) -> Tensor:
+        """Move unit vectors towards their nearest anchors, which brings rewordings together."""
+        nearest = (vectors @ self.anchors.T / ANCHOR_TEMPERATURE).softmax(1)
+        return normalize(vectors + SMOOTHING * nearest @ self.anchors)
+
+    def features(self, vectors: Tensor, languages: Tensor) -> Tensor:
+        """Describe texts, with the chances of their `languages`, as [texts, topics, features]."""
+        scores, smoothed = expanded(vectors) @ self.weights.T, self.smoothed(vectors)
+        owners = self.owners.expand(len(vectors), -1)
+        nearest = torch.full_like(scores, -1).scatter_reduce(
+            1, owners, smoothed @ self.points.T, "amax"
+        )
+        features = (
+            scores,
+            scores.amax(1, keepdim=True),
+            scores.sum(1, keepdim=True),
+            nearest,
+            smoothed @ self.middles.T,
+            nearest_two(vectors, self.anchors)[:, None],
+            self.tightness,
+            torch.tensor(math.log(self.experts) / 4),
+            languages[:, 1:] @ self.marks.T,
+            self.marks.sum(1),
+        )
+        return torch.stack(torch.broadcast_tensors(*features), dim=-1)

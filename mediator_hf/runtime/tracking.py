@@ -1,0 +1,179 @@
+"""Follow a conversation from turn to turn, to the topic of its latest request."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from .client_signals import (
+    SUGGESTIVE,
+    TIE_BREAK,
+    WINDOW,
+    both_ends,
+    form_logits,
+    signature,
+    system_logits,
+    with_system_apart,
+)
+from .conversation_routing import MAX_TURNS, Finding
+from .conversations import Conversation
+from .fingerprints import without_lines
+from .request_finder import Request
+from .route_networks import RouteNetworks, reading_features, turn_features
+from .topic_scores import TopicScorer, nearest_two
+
+
+class Turn(NamedTuple):
+    """This is what the finder made of turn number `position`, which may end by asking back."""
+
+    position: int
+    request: Request
+    is_reply: bool
+    asks: bool
+
+
+class Evidence(NamedTuple):
+    """A turn's readings have these `vectors` [readings, size] and `logits` [readings, topics + 1]."""
+
+    vectors: Tensor
+    logits: Tensor
+
+
+class Weighed(NamedTuple):
+    """A turn by itself has these `chances` [topics + 1], of which `shares` has each reading's."""
+
+    shares: Tensor
+    chances: Tensor
+    vector: Tensor
+
+
+@dataclass(eq=False)
+class Tracker:
+    """A tracker weighs the scorer's topics for conversations.
+
+    `find` reads a turn, and `vectors_of` embeds texts as unit vectors, like the public
+    `follow_ups`. Lines with a fingerprint in `boilerplate` are skipped. `wrapped` names the experts
+    that have a wrapper.
+    """
+
+    networks: RouteNetworks
+    scorer: TopicScorer
+    follow_ups: Tensor
+    find: Callable[[str], Request]
+    vectors_of: Callable[[list[str]], Tensor]
+    boilerplate: Collection[str] = ()
+    wrapped: Collection[str] = ()
+
+    def follow(self, conversations: Sequence[Conversation]) -> list[Finding]:
+        """Return a finding for each conversation. The texts of all are embedded together."""
+        conversations = [with_system_apart(each, self.scorer.topics) for each in conversations]
+        turns = [self.turns(conversation) for conversation in conversations]
+        seen = self.evidence([turn.request for row in turns for turn in row])
+        rows = zip(turns, self._priors(conversations), strict=True)
+        return [self._followed(row, prior, seen) for row, prior in rows]
+
+    def turns(self, conversation: Conversation) -> list[Turn]:
+        """Return the user's first and latest turns, with the start of the reply before each."""
+        roles = [role for role, _ in conversation.turns]
+        texts = [without_lines(text, self.boilerplate) for _, text in conversation.turns]
+        spoken = [at for at, role in enumerate(roles) if role == "user" and texts[at]]
+        turns: list[Turn] = []
+        for at in spoken[:1] + spoken[1:][1 - MAX_TURNS :]:
+            if turns and roles[at - 1] != "user" and (reply := texts[at - 1]):
+                found = self.find(reply[:WINDOW])
+                whole = found.readings[0]._replace(text=" ".join(reply[:WINDOW].split()))
+                turns.append(Turn(at - 1, found._replace(readings=[whole]), True, reply[-1] == "?"))
+            turns.append(Turn(at, self.find(texts[at]), False, False))
+        return turns
+
+    def evidence(self, requests: Sequence[Request]) -> dict[int, Evidence]:
+        """Embed and judge the readings of the requests, and return the results by `id`."""
+        if not requests:
+            return {}
+        texts = [reading.text for request in requests for reading in request.readings]
+        places = {text: place for place, text in enumerate(sorted(set(texts)))}
+        vectors = self.vectors_of(list(places))[[places[text] for text in texts]]
+        languages = torch.stack([each.languages for each in requests for _ in each.readings])
+        logits = self.networks.judged(self.scorer.features(vectors, languages))
+        counts = [len(request.readings) for request in requests]
+        parts = zip(requests, vectors.split(counts), logits.split(counts), strict=True)
+        return {id(request): Evidence(*tensors) for request, *tensors in parts}
+
+    def weighed(self, request: Request, evidence: Evidence, prior: Tensor | float) -> Weighed:
+        """Combine a turn's readings. The `prior` logits have no say in which is the request."""
+        logits = evidence.logits
+        weights = self.networks.reading_weights(reading_features(request), logits).softmax(0)
+        shares = weights[:, None] * (logits + prior).softmax(1)
+        return Weighed(shares, shares.sum(0), normalize(weights @ evidence.vectors, dim=0))
+
+    def described(self, turn: Turn, vector: Tensor, before: Turn, earlier: Tensor) -> Tensor:
+        """Describe a turn to the gate. The turn `before` it has the vector `earlier`."""
+        like = [nearest_two(vector[None], rows) for rows in (self.follow_ups, self.scorer.anchors)]
+        cosines = float(vector @ earlier), float(like[0] - like[1])
+        return turn_features(turn.request, turn.is_reply, before.asks, cosines)
+
+    def _priors(self, conversations: Sequence[Conversation]) -> list[Tensor]:
+        """Return the logits [topics + 1] of each conversation's system prompt and form."""
+        topics = self.scorer.topics
+        systems = [each.system or each.wrapper or "" for each in conversations]
+        bits = dict.fromkeys(systems, 0)
+        if any(topic.system_signature for topic in topics):
+            vectors = self.vectors_of([both_ends(system) for system in bits])
+            bits = dict(zip(bits, map(signature, vectors), strict=True))
+        logits = {text: pad(system_logits(text, bits[text], topics), (0, 1)) for text in bits}
+        return [
+            logits[system] + form_logits(conversation, topics, self.wrapped)
+            for system, conversation in zip(systems, conversations, strict=True)
+        ]
+
+    def _followed(self, turns: list[Turn], prior: Tensor, seen: Mapping[int, Evidence]) -> Finding:
+        """Carry the belief through the turns, each of which keeps the topic or replaces it."""
+        if not turns:
+            return Finding(pad(prior[:-1] - SUGGESTIVE - TIE_BREAK, (0, 1)).log_softmax(0))
+        weighed = [self.weighed(turn.request, seen[id(turn.request)], prior) for turn in turns]
+        chances = torch.stack([each.chances for each in weighed])
+        # This is how much of the belief comes from each turn.
+        parts = torch.ones(1)
+        for at in range(1, len(turns)):
+            vectors = weighed[at].vector, weighed[at - 1].vector
+            described = self.described(turns[at], vectors[0], turns[at - 1], vectors[1])
+            change = self.networks.changing(parts @ chances[:at], chances[at], described)
+            parts = torch.cat([parts * (1 - change), change])
+        belief = parts @ chances
+        winner = int(belief.argmax())
+        credit = parts * chances[:, winner]
+        # A reply only confirms a topic, so the credit goes to a request for it, if there is one.
+        asked = (chances.argmax(1) == winner) & torch.tensor([not t.is_reply for t in turns])
+        source = int((credit + asked).argmax())
+        turn, reading = turns[source], int(weighed[source].shares[:, winner].argmax())
+        why = self._explanation(winner, seen[id(turn.request)].logits[reading])
+        if source < len(turns) - 1:
+            why += "; the later turns follow it up"
+        text = turn.request.readings[reading].text
+        return Finding(self._with_doubt_placed(belief).log(), text, turn.position, why)
+
+    def _general(self) -> list[int]:
+        return [at for at, topic in enumerate(self.scorer.topics) if topic.general]
+
+    def _with_doubt_placed(self, belief: Tensor) -> Tensor:
+        """Give the belief in no topic to the likeliest general expert, if there is one."""
+        if general := self._general():
+            belief[max(general, key=lambda at: belief[at])] += belief[-1]
+            belief[-1] = 0
+        return belief.clamp(min=1e-30)
+
+    def _explanation(self, winner: int, logits: Tensor) -> str:
+        """Say why the `winner` was chosen, given the `logits` of the words that decided."""
+        names = [topic.name for topic in self.scorer.topics]
+        nearest = names[int(logits[:-1].argmax())]
+        if winner != logits.argmax():
+            direction = f"to {names[winner]}" if winner < len(names) else f"away from {nearest}"
+            return f"the system prompt or the other text read points {direction}"
+        if winner < len(names):
+            return f"it is like the prompts of {nearest}"
+        if self._general():
+            return f"no expert is close, so a general one answers; the nearest is {nearest}"
+        return f"no expert is close; the nearest is {nearest}"

@@ -1,0 +1,120 @@
+"""The default router finds the request in a conversation, and scores it against each expert."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .configuration_mediator import MediatorConfig
+from .conversation_routing import ConversationRouter, Embed, Finding, directions
+from .conversations import Conversation
+from .errors import RepositoryError
+from .request_finder import Request
+from .route_networks import RouteNetworks
+from .spelling import with_repairs
+from .topic_scores import PRODUCTS, Topic, TopicScorer
+from .tracking import Tracker
+
+
+class TrainedRouter(ConversationRouter):
+    """`network_codes` and `network_steps` are the packed `RouteNetworks`.
+
+    `centroids` and `pinned` hold each topic's rows in turn, as many as its settings say. Its
+    regression is its int8 `weights` times its `steps`.
+    """
+
+    kind = "trained"
+    network_codes: Tensor
+    network_steps: Tensor
+    centroids: Tensor
+    pinned: Tensor
+    weights: Tensor
+    steps: Tensor
+
+    def __init__(self, settings: dict[str, Any], hidden_size: int) -> None:
+        super().__init__(settings, hidden_size, settings["second_state"], settings["whitening"])
+        # This holds what is worked out from the buffers, where torch will not save or move it.
+        self.unpacked: dict[str, Any] = {}
+        topics = settings["topics"]
+        with torch.device("meta"):
+            sizes = [each.numel() for each in RouteNetworks(**settings["finder"]).parameters()]
+        self.allocate(network_steps=(len(sizes),), steps=(len(topics), 2))
+        self.allocate(
+            torch.int8,
+            network_codes=(sum(sizes),),
+            centroids=(sum(topic["centroids"] for topic in topics), self.size),
+            pinned=(sum(topic["pinned"] for topic in topics), self.size),
+            weights=(len(topics), 2, (1 + PRODUCTS) * self.size),
+        )
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.unpacked.clear()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    @property
+    def topics(self) -> list[Topic]:
+        """The topics of the settings, each with its rows of the buffers."""
+        saved = self.settings["topics"]
+        rows = {
+            name: getattr(self, name).cpu().split([topic[name] for topic in saved])
+            for name in ("centroids", "pinned")
+        }
+        rows["weights"] = self.weights.cpu() * self.steps.cpu()[..., None]
+        return [
+            Topic(**topic | {name: rows[name][at] for name in rows})
+            for at, topic in enumerate(saved)
+        ]
+
+    @property
+    def networks(self) -> RouteNetworks:
+        if "networks" not in self.unpacked:
+            # Building them must not use up the caller's seeded random numbers.
+            with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+                blank = RouteNetworks(**self.settings["finder"]).float()
+                self.unpacked["networks"] = blank.unpack(self.network_codes, self.network_steps)
+        return self.unpacked["networks"]
+
+    def prepare(self, config: MediatorConfig) -> None:
+        super().prepare(config)
+        try:
+            with torch.device("cpu"):
+                self.scorer().features(directions(self.anchors[:1]), self.find("a").languages[None])
+        except (LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise RepositoryError(f"config.json: router is not valid: {error!r}") from error
+
+    def find(self, turn: str) -> Request:
+        """Return a turn's readings, with a repaired one if the likeliest has slips of typing."""
+        request = self.networks.finder.find(turn)
+        first = request.readings[0]
+        if (repaired := with_repairs(first.text, self.words)) != first.text:
+            request.readings.append(first._replace(text=repaired, is_repaired=True))
+        return request
+
+    def scorer(self, topics: Sequence[Topic] | None = None) -> TopicScorer:
+        """Return a scorer of the `topics`, or of the stored ones."""
+        if topics is not None:
+            return TopicScorer(
+                topics, directions(self.anchors), self.settings["finder"]["languages"]
+            )
+        if "scorer" not in self.unpacked:
+            self.unpacked["scorer"] = self.scorer(self.topics)
+        return self.unpacked["scorer"]
+
+    def tracker(
+        self,
+        scorer: TopicScorer,
+        find: Callable[[str], Request],
+        embed: Embed,
+        wrapped: Collection[str],
+    ) -> Tracker:
+        def vectors_of(texts: list[str]) -> Tensor:
+            return self.place(embed(texts))
+
+        follow_ups, skipped = directions(self.follow_ups), self.settings["boilerplate"]
+        return Tracker(self.networks, scorer, follow_ups, find, vectors_of, skipped, wrapped)
+
+    def follow(
+        self, conversations: Sequence[Conversation], embed: Embed, wrapped: Collection[str]
+    ) -> list[Finding]:
+        return self.tracker(self.scorer(), self.find, embed, wrapped).follow(conversations)

@@ -1,0 +1,89 @@
+"""Make up pools of experts, each with prompts to learn from and other requests to be asked."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from texts import read
+
+from mediator_hf.routing.public_text import public_prompts
+
+BASE = "base"
+
+ByExpert = dict[str, list[str]]
+
+
+@dataclass
+class Episode:
+    """The experts learn their `train` prompts, or only their `descriptions`.
+
+    The requests in `asked` that are for none of them are under "base".
+    """
+
+    train: ByExpert
+    asked: ByExpert
+    weight: float = 1.0
+    descriptions: dict[str, str] | None = None
+
+
+def joined(groups: Sequence[Sequence[str]]) -> list[str]:
+    return [text for group in groups for text in group]
+
+
+def domain_pool(draw: random.Random, domains: Sequence[str], is_narrow: bool) -> Episode:
+    """Give each expert a domain. Its prompts cover all of that thinly, or a few needs plainly."""
+    episode = Episode({}, {})
+    for domain in domains:
+        needs = read("needs")[domain]
+        if is_narrow:
+            plainest = draw.randint(3, 4)
+            chosen = draw.sample(needs, draw.randint(2, 6))
+            groups = [sorted(g, key=lambda text: len(text) * draw.uniform(1, 3)) for g in chosen]
+            train, asked = (joined([g[part] for g in groups]) for part in _halves(plainest))
+        else:
+            texts = draw.sample(joined(needs), len(joined(needs)))
+            train, asked = (texts[part] for part in _halves(draw.choice((5, 10, 30, 30, 60))))
+        episode.train[domain], episode.asked[domain] = train, asked[:12]
+    return episode
+
+
+def _halves(first: int) -> tuple[slice, slice]:
+    return slice(first), slice(first, None)
+
+
+def need_pool(draw: random.Random, domains: Sequence[str], count: int) -> Episode:
+    """Give each of many experts one need, so that most have close neighbours."""
+    needs = [group for domain in domains for group in read("needs")[domain]]
+    groups = [draw.sample(group, len(group)) for group in draw.sample(needs, count)]
+    train, asked = (
+        {str(number): group[part] for number, group in enumerate(groups)} for part in _halves(5)
+    )
+    return Episode(train, asked)
+
+
+def episodes(seed: int, count: int) -> Iterator[Episode]:
+    """Yield the written pools, whole and in part, and then `count` pools that are drawn afresh."""
+    draw = random.Random(seed)
+    for name, pool in (read("pools_desks") | read("pools_tasks")).items():
+        train, asked = pool["train"], pool["test"]
+        yield Episode(train, asked, 2.0)
+        if name in read("pools_desks"):
+            yield Episode({name: draw.sample(train[name], 5) for name in train}, asked, 0.4)
+            [only] = draw.sample(list(train), 1)
+            yield Episode({only: train[only]}, {key: asked[key] for key in (only, BASE)}, 0.3)
+            lines = {name: ", ".join([name, *draw.sample(train[name], 2)]) for name in train}
+            yield Episode({}, asked, 0.3, lines)
+    for _ in range(count):
+        domains = draw.sample(list(read("needs")), len(read("needs")))
+        if draw.random() < 0.25:
+            experts = draw.choice((8, 25, 80, 150))
+            used = draw.randint(experts // 12 + 1, max(6, experts // 6))
+            episode = need_pool(draw, domains[:used], experts)
+        else:
+            used = draw.choice((1, 2, 3, 4, 6, 8, 8, 12, 20))
+            episode = domain_pool(draw, domains[:used], is_narrow=draw.random() < 0.35)
+        others = [text for domain in domains[used:] for text in joined(read("needs")[domain])]
+        episode.asked[BASE] = draw.sample(others, 40)
+        if used <= 4:
+            episode.asked[BASE] += draw.sample(public_prompts()[1], 15)
+        yield episode
