@@ -154,7 +154,7 @@ class Trainer:
         return minimise(self.networks.weigher, loss)
 
     def train_gate(self) -> float:
-        """Teach the gate on dialogues that the finder has not seen, with notes among their turns."""
+        """Teach the gate on dialogues that the finder has not seen, some ending in a note."""
         rows = [row for teacher in self.teachers for row in self._dialogue_rows(teacher)]
         chances, described, right = (
             pad_sequence(list(column), batch_first=True) for column in zip(*rows, strict=True)

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import regex
 
-from mediator_hf.runtime.excerpts import WORD
+from mediator_hf.runtime.fingerprints import WORD
 
 from .languages import language, lower, never_common
 from .words import is_common, is_common_alone, name_words

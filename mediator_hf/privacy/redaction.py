@@ -13,7 +13,7 @@ import regex
 
 from mediator_hf.prompts import Example
 from mediator_hf.prompts.turns import KEPT_KEYS
-from mediator_hf.runtime.excerpts import HIDDEN, WORD
+from mediator_hf.runtime.fingerprints import HIDDEN, WORD
 
 from .foreign import common_foreign_spans
 from .places import place_marks, with_random_places

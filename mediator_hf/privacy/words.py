@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 
 import regex
 
-from mediator_hf.runtime.excerpts import HIDDEN, WORD, masked_digest
+from mediator_hf.runtime.fingerprints import HIDDEN, WORD, masked_digest
 
 from .languages import language, read_text
 from .places import KINDS, with_random_places

@@ -196,8 +196,8 @@ def check_config(saved: dict[str, Any], vocabulary_size: int) -> None:
 
     check(Config, saved)
     router = saved.get("router") or {}
-    if schema := {"trained": TrainedRouter, "topic": TopicRouter}.get(router.get("kind", "")):
-        check(schema, router, "router")
+    if router.get("kind") in ("trained", "topic"):
+        check(TrainedRouter if router["kind"] == "trained" else TopicRouter, router, "router")
         if not router.get("encoder"):
             check(CentreReader, router, "router")
     elif router.get("kind") in ("mlp", "gaussian"):

@@ -151,9 +151,12 @@ class Folds:
                 for number in numbers
                 if number < most.get(name, 0)
             ]
-            found = self.assessor.chances([each for _, each in put], tracker) if put else []
-            for (name, _), row in zip(put, found, strict=True):
-                rows[name].append(row)
+            if put:
+                names, conversations = zip(*put, strict=True)
+                for name, row in zip(
+                    names, self.assessor.chances(conversations, tracker), strict=True
+                ):
+                    rows[name].append(row)
         return {name: torch.stack(found) for name, found in rows.items() if found}
 
     def counts(

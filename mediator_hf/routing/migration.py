@@ -30,9 +30,11 @@ def trained_from(old: TopicRouter, room_bytes: float) -> TrainedRouter:
         # A description was the last centroid.
         count = len(saved.centroids) - (saved.description is not None)
         profile = {field.name: getattr(saved, field.name) for field in fields(Profile)}
+        # The margin was in the logits of the old rules.
+        profile["usual_margin"] = 0.0
         topics.append(
             Topic(
-                **profile | {"usual_margin": 0.0},
+                **profile,
                 centroids=saved.centroids[:count],
                 pinned=saved.centroids[count:],
                 weights=torch.zeros(2, (1 + PRODUCTS) * router.size),

@@ -91,7 +91,7 @@ class Course:
 
 
 def with_pinned_obeyed(topics: Sequence[Topic]) -> list[Topic]:
-    """Fit each topic's second weights afresh, to make up what the first miss on the pinned texts."""
+    """Fit each topic's second weights afresh, to what the first miss on the pinned texts."""
     learnt = torch.stack([topic.weights[0] for topic in topics])
     adjustments = torch.zeros_like(learnt)
     if len(owners := _owners([topic.pinned for topic in topics])):

@@ -34,7 +34,7 @@ def blank_router(
 
     It reads with the `encoder`, or else with the centre, as the settings in `reader` say.
     """
-    finder, family = finder_within(room_bytes), family_of(encoder and encoder.settings)
+    finder, family = finder_within(room_bytes), family_of(encoder.settings if encoder else None)
     settings = {
         "kind": TrainedRouter.kind,
         "topics": [],

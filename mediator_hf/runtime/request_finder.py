@@ -165,7 +165,7 @@ def readings(segments: list[str], chances: list[float], is_vague: bool) -> list[
     found: dict[str, Reading] = {}
     for places in choices:
         text = " ".join("".join(segments[at] for at in places).split())
-        shares = (expected(everything), sum(lengths[at] for at in places))
-        best = max(chances[at] for at in places)
-        found.setdefault(text, Reading(text, *(expected(places) / each for each in shares), best))
+        recall = expected(places) / expected(everything)
+        precision = expected(places) / sum(lengths[at] for at in places)
+        found.setdefault(text, Reading(text, recall, precision, max(chances[at] for at in places)))
     return list(found.values())

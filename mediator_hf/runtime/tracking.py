@@ -36,7 +36,7 @@ class Turn(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """A turn's readings have these `vectors` [readings, size] and `logits` [readings, topics + 1]."""
+    """A turn's readings have `vectors` [readings, size] and `logits` [readings, topics + 1]."""
 
     vectors: Tensor
     logits: Tensor

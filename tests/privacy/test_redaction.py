@@ -16,7 +16,7 @@ from mediator_hf.privacy import Published, fingerprint, redact, with_stand_ins, 
 from mediator_hf.privacy.languages import language
 from mediator_hf.privacy.places import place_marks, places
 from mediator_hf.prompts import Example, read_examples
-from mediator_hf.runtime.excerpts import HIDDEN, matches
+from mediator_hf.runtime.fingerprints import HIDDEN, matches
 
 SEEDED = settings(max_examples=30, deadline=None, derandomize=True)
 

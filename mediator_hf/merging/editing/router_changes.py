@@ -159,7 +159,7 @@ def change_topics(
     choice: FallbackChoice,
     corrections: Sequence[Correction] = (),
 ) -> FittedRouter:
-    """Teach a router the job's prompts and descriptions and the `corrections`. It keeps the rest."""
+    """Teach a router the job's prompts and descriptions, and the `corrections`."""
     if isinstance(extendable, TopicRouter):
         room = job.options.budget * job.pool.model_bytes + router_bytes(extendable.encoder)
         extendable = trained_from(extendable, room)

@@ -237,9 +237,10 @@ class Report(BaseModel):
             if router and router.confusion:
                 rate = router.held_out(expert.name)
                 row["held-out prompts routed here"] = str(rate) if rate.total else "-"
-            for asked in ("wrapped", "reworded") if router and router.wrapped else ():
-                rate = router.held_out(expert.name, asked)
-                row[asked] = f"{rate.share:.0%} of {rate.total}" if rate.total else "-"
+            if router and router.wrapped:
+                for asked in ("wrapped", "reworded"):
+                    rate = router.held_out(expert.name, asked)
+                    row[asked] = f"{rate.share:.0%} of {rate.total}" if rate.total else "-"
             if router and router.off_topic:
                 row["off-topic prompts routed here"] = str(router.taken(expert.name))
             fidelity = "-" if expert.fidelity is None else f"{expert.fidelity:.1f}"
