@@ -1,17 +1,19 @@
 """Train the judge, the weigher and the gate in turn, each on the decisions of those before it."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from episodes import BASE, Episode, domain_pool, episodes
-from texts import dialogues, read
+from texts import Dialogue, dialogues, needs, read
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
-from turns import TurnWriter, with_slips
+from turns import PLAIN_PASTING, TurnWriter, with_slips
 
+from mediator_hf.routing.public_text import public_prompts
 from mediator_hf.routing.regression import Course, with_pinned_obeyed
 from mediator_hf.routing.teaching import Teacher
 from mediator_hf.runtime.conversations import Conversation
@@ -23,8 +25,8 @@ from mediator_hf.runtime.tracking import Tracker
 RIVALS = 8
 IMPOSSIBLE = -50.0
 DRAWN_POOLS, WRAPPED_FOR_EACH = 70, 36
-# With few experts, this share of prompts is for none. It halves at this many experts.
-OFF_TOPIC_SHARE, HALVING_EXPERTS = 0.2, 12
+# The share of prompts for no expert falls from this, and has halved at this many experts.
+OFF_TOPIC_SHARE, HALVING_EXPERTS = 0.28, 2.5
 PENALTY, BEND_PENALTY = 1e-4, 2e-3
 # The gate's pools have up to this many topics.
 GATE_TOPICS = 8
@@ -36,7 +38,9 @@ def minimise(network: nn.Module, loss: Callable[[], Tensor]) -> float:
     torch.manual_seed(0)
     for weight in weights:
         nn.init.normal_(weight, std=0.05)
-    optimizer = torch.optim.LBFGS(weights, max_iter=150, line_search_fn="strong_wolfe")
+    optimizer = torch.optim.LBFGS(
+        weights, max_iter=400, history_size=50, line_search_fn="strong_wolfe"
+    )
 
     def step() -> Tensor:
         optimizer.zero_grad()
@@ -89,7 +93,10 @@ def weighted(episode: Episode) -> list[tuple[str, str, float]]:
 
 
 class Trainer:
-    """A trainer fits the `networks` to embeddings of one family, which the `teachers` make."""
+    """A trainer fits the `networks` to embeddings of one family, which the `teachers` make.
+
+    Only the judge depends much on the encoder, so the others learn from the first teacher alone.
+    """
 
     def __init__(self, networks: RouteNetworks, teachers: Sequence[Teacher]) -> None:
         self.networks, self.teachers = networks, teachers
@@ -109,7 +116,7 @@ class Trainer:
             wanted = torch.tensor([place_of(tracker, name) for name in names])[:, None]
             places = torch.arange(seen.shape[1])
             # The right topic is always among the rivals, and comes first.
-            ranks = seen[..., 0] + seen[..., 3] + 100 * (places == wanted)
+            ranks = seen[..., 0] + seen[..., 1] + 100 * (places == wanted)
             rivals = ranks.topk(min(RIVALS, len(places))).indices
             features += seen.gather(1, rivals[..., None].expand(-1, -1, seen.shape[2]))
             right += [RIVALS if name == BASE else 0 for name in names]
@@ -128,7 +135,7 @@ class Trainer:
         """Teach the weigher on bare, misspelt and wrapped requests. The wrappers are new."""
         described, logits, right, weights = [], [], [], []
         for teacher, episode, tracker in self.pools:
-            if episode.weight < 1:
+            if episode.weight < 1 or teacher is not self.teachers[0]:
                 continue
             texts, names, shares = zip(*_dressed(episode), strict=True)
             requests = [teacher.find(text) for text in texts]
@@ -155,7 +162,7 @@ class Trainer:
 
     def train_gate(self) -> float:
         """Teach the gate on dialogues that the finder has not seen, some ending in a note."""
-        rows = [row for teacher in self.teachers for row in self._dialogue_rows(teacher)]
+        rows = list(self._dialogue_rows(self.teachers[0]))
         chances, described, right = (
             pad_sequence(list(column), batch_first=True) for column in zip(*rows, strict=True)
         )
@@ -174,35 +181,53 @@ class Trainer:
     def _dialogue_rows(self, teacher: Teacher) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield the chances, the gate's features and the right topic of each dialogue's turns."""
         draw, writer = random.Random(0), TurnWriter(1)
-        waiting = dialogues("dialogues_unseen") * 3
+        waiting, openings = dialogues("dialogues_unseen"), defaultdict[str | None, list](list)
+        for dialogue in dialogues("dialogues_booking", "dialogues_help"):
+            for at, (text, domain) in enumerate(dialogue):
+                if not at or domain != dialogue[at - 2][1]:
+                    openings[domain].append(text)
         while waiting:
             # A pool has the domains of one dialogue, and serves any others that it happens to suit.
             spoken = sorted({domain for _, domain in waiting[-1]} & read("needs").keys())
             common = [
                 d for each in draw.choices(waiting, k=12) for _, d in each if d in read("needs")
             ]
-            domains = list(dict.fromkeys(spoken + common))[: draw.randint(3, GATE_TOPICS)]
+            ranked = dict.fromkeys([*spoken, *common, *read("needs")])
+            domains = list(ranked)[: draw.randint(3, GATE_TOPICS)]
             episode = domain_pool(draw, domains, is_narrow=False)
+            # Most pools learn from the openings of other dialogues too, as real ones would.
+            for domain in domains if draw.random() < 0.8 else ():
+                like = openings[domain]
+                episode.train[domain] += draw.sample(like, min(len(like), 30))
             tracker = tracker_for(teacher, self.networks, episode)
-            suited = [each for each in waiting[:-1] if each[0][1] in domains]
+            known = {*domains, None, "none"}
+            suited = [each for each in waiting[:-1] if {domain for _, domain in each} <= known]
             for dialogue in [waiting[-1], *draw.sample(suited, min(len(suited), 12))]:
                 waiting.remove(dialogue)
-                if draw.random() < 0.15:
-                    note = writer.expanded(draw.choice(read("wrappers_unseen")["notes_alone"]))
-                    last = draw.randrange(0, len(dialogue), 2)
-                    reply = dialogue[last + 1 : last + 2] or [("One moment.", None)]
-                    dialogue = [*dialogue[: last + 1], *reply, (note, dialogue[last][1])]
                 yield _gate_row(tracker, dialogue)
+                yield _gate_row(tracker, _interrupted(dialogue, episode, writer))
 
 
-def _gate_row(tracker: Tracker, dialogue: list) -> tuple[Tensor, Tensor, Tensor]:
+def _interrupted(dialogue: Dialogue, episode: Episode, writer: TurnWriter) -> Dialogue:
+    """Cut a dialogue short with a client's note, or with a request on something else."""
+    draw = writer.draw
+    last = draw.randrange(0, min(5, len(dialogue)), 2)
+    note = writer.expanded(draw.choice(read("wrappers_unseen")["notes_alone"]))
+    other = draw.choice(list(episode.asked))
+    endings = (
+        (note, dialogue[last][1]),
+        (draw.choice(episode.asked[other]), other),
+        (draw.choice(public_prompts()[1]), BASE),
+    )
+    reply = dialogue[last + 1 : last + 2] or [("One moment.", None)]
+    return [*dialogue[: last + 1], *reply, *draw.choices(endings, (1, 2, 2))]
+
+
+def _gate_row(tracker: Tracker, dialogue: Dialogue) -> tuple[Tensor, Tensor, Tensor]:
     turns = tracker.turns(chat(*(text for text, _ in dialogue)))
     seen = tracker.evidence([turn.request for turn in turns])
-    weighed = [tracker.weighed(turn.request, seen[id(turn.request)], 0.0) for turn in turns]
-    described = [
-        tracker.described(turn, weighed[at].vector, turns[at - 1], weighed[at - 1].vector)
-        for at, turn in enumerate(turns)
-    ]
+    weighed = [tracker.weighed(turn, seen[id(turn.request)], 0.0) for turn in turns]
+    described = [tracker.described(now, weighed[at - 1]) for at, now in enumerate(weighed)]
     chances = torch.stack([each.chances for each in weighed])
     right = torch.zeros_like(chances)
     for at, turn in enumerate(turns):
@@ -221,6 +246,10 @@ def _dressed(episode: Episode) -> Iterator[tuple[str, str, float]]:
     writer = TurnWriter(rows[0][0])
     draw, layouts = writer.draw, dict(read("wrappers_unseen"))
     del layouts["notes_alone"], layouts["pasted"]
+    if episode.pasted:
+        layouts = {"pasted": [*PLAIN_PASTING] * 4 + read("wrappers_unseen")["pasted"]}
+        writer.passages = episode.pasted
+        rows = [row for row in rows if row[0] not in needs()]
     # A distracting text matters most when it is another expert's.
     writer.short = [text for text, _, _ in rows]
     for text, name, _ in draw.choices(rows, [row[2] for row in rows], k=WRAPPED_FOR_EACH):

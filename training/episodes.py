@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from texts import read
 
@@ -17,13 +17,15 @@ ByExpert = dict[str, list[str]]
 class Episode:
     """The experts learn their `train` prompts, or only their `descriptions`.
 
-    The requests in `asked` that are for none of them are under "base".
+    The requests in `asked` that are for none of them are under "base". If some experts do
+    something to a text, `pasted` has such texts.
     """
 
     train: ByExpert
     asked: ByExpert
     weight: float = 1.0
     descriptions: dict[str, str] | None = None
+    pasted: list[str] | None = None
 
 
 def joined(groups: Sequence[Sequence[str]]) -> list[str]:
@@ -61,6 +63,20 @@ def need_pool(draw: random.Random, domains: Sequence[str], count: int) -> Episod
     return Episode(train, asked)
 
 
+def pasting_pool(draw: random.Random) -> Episode:
+    """Put an expert or two that do something to a pasted text beside experts on subjects."""
+    episode = domain_pool(draw, draw.sample(list(read("needs")), 3), is_narrow=False)
+    tasks = read("pasting")["tasks"]
+    names, count = draw.sample(list(tasks), len(tasks)), draw.randint(1, 2)
+    for name in names[:count]:
+        # The finder was trained on the wordings and the texts in even places.
+        episode.train[name], episode.asked[name] = tasks[name][:8], tasks[name][9::2] * 3
+    episode.asked[BASE] = [
+        text for name in names[count:] for text in draw.sample(tasks[name][1::2], 2)
+    ]
+    return replace(episode, weight=1.5, pasted=read("pasting")["texts"][1::2])
+
+
 def episodes(seed: int, count: int) -> Iterator[Episode]:
     """Yield the written pools, whole and in part, and then `count` pools that are drawn afresh."""
     draw = random.Random(seed)
@@ -73,6 +89,7 @@ def episodes(seed: int, count: int) -> Iterator[Episode]:
             yield Episode({only: train[only]}, {key: asked[key] for key in (only, BASE)}, 0.3)
             lines = {name: ", ".join([name, *draw.sample(train[name], 2)]) for name in train}
             yield Episode({}, asked, 0.3, lines)
+    yield from (pasting_pool(draw) for _ in range(count // 8))
     for _ in range(count):
         domains = draw.sample(list(read("needs")), len(read("needs")))
         if draw.random() < 0.25:

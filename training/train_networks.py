@@ -36,10 +36,10 @@ from mediator_hf.runtime.route_networks import RouteNetworks
 from mediator_hf.runtime.sentence_encoder import MAX_TOKENS
 
 FILE = Path(routing.__file__).with_name(NETWORKS_FILE)
-TURNS = {"large": 240_000, "small": 60_000}
+TURNS = {"large": 200_000, "small": 60_000}
 CENTRE, CENTRE_LAYERS = "HuggingFaceTB/SmolLM2-135M", 4
 READERS = {
-    "mean": (DEFAULT_ENCODER, DEEPER_ENCODER),
+    "mean": (DEEPER_ENCODER, DEFAULT_ENCODER),
     "first": (SMALL_MULTILINGUAL, LARGE_MULTILINGUAL),
     "centre": (CENTRE,),
 }

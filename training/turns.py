@@ -2,18 +2,25 @@
 
 import random
 import re
+from itertools import chain
 from typing import NamedTuple
 
 from texts import dialogues, needs, read
 
 from mediator_hf.job.everyday import everyday_prompts
-from mediator_hf.routing.public_text import follow_ups, paraphrases
+from mediator_hf.routing.public_text import follow_ups, instructions, paraphrases
 
 SYMBOL = re.compile(r"<<(\w+)>>")
 # These stand around the request until the whole turn has been written.
 START, STOP = "\ue000", "\ue001"
 # This is how often a request is put in each kind of wrapper.
 WRAPPERS = {"retrieval": 5, "notes": 5, "email": 4, "quotation": 6, "aside": 4, "foreign": 2}
+PLAIN_PASTING = (
+    *(f"<<request>>{gap}<<passage>>" for gap in ("\n\n", "\n\n", "\n", ": ", ":\n")),
+    *(f"<<passage>>{gap}<<request>>" for gap in ("\n\n", "\n\n", "\n", " ")),
+)
+# A new request may point back at the conversation, and still be a new one.
+BACK_REFERENCES = ("too", "as well", "there", "that day", "for then", "while I'm there", "instead")
 
 
 class Turn(NamedTuple):
@@ -46,11 +53,20 @@ class TurnWriter:
         self.foreign = foreign
         self.passages = help_pages["passages"] + prose["passages"]
         self.long = read("long_requests")["requests"]
-        self.instructions = read("long_requests")["instructions"]
+        pasting = read("pasting")
+        # The other wordings are left for the weigher, which must see the finder on new text.
+        tasks = [text for texts in pasting["tasks"].values() for text in texts[::2]]
+        self.instructions = [
+            *read("long_requests")["instructions"],
+            *tasks,
+            *chain(*instructions()),
+        ]
+        self.pasted = pasting["texts"][::2]
         self.short = [*needs(), *everyday_prompts(), *(t for g in paraphrases() for t in g)]
         self.short += read("requests_more")["requests"] * 3
+        self.statements = [text for text in needs() if text[0].isupper() and text[-1] == "."]
         self.later = [*follow_ups(), *(text for texts in foreign for text in texts["follow_ups"])]
-        replies = []
+        replies: list[str] = []
         for dialogue in dialogues("dialogues_booking", "dialogues_help"):
             for at, (text, domain) in enumerate(dialogue):
                 if domain is None:
@@ -59,6 +75,8 @@ class TurnWriter:
                     (self.later if at and domain == dialogue[at - 2][1] else self.short).append(
                         text
                     )
+        openings = (re.match(r"[\w' ]{2,20}[.!,](?= )", text) for text in self.later)
+        self.acknowledgements = [found[0] for found in openings if found]
         cut = (part for text in self.passages for part in re.split(r"(?<=[.!?]) ", text))
         self.grammar = read("applications") | read("people")
         self.whole = {**read("wrappers_apps"), **read("wrappers_people")}
@@ -75,14 +93,19 @@ class TurnWriter:
 
     def turn(self) -> Turn:
         draw = self.draw
-        shape = draw.choices(("bare", "wrapped", "pasted", "note"), (30, 58, 6, 6))[0]
+        shape = draw.choices(("bare", "wrapped", "pasted", "note"), (28, 54, 13, 5))[0]
         if shape == "note":
             return Turn(self.expanded("<<notes_alone>>"), 0, 0, "note")
         kind = "follow-up" if draw.random() < (0.3 if shape == "bare" else 0.05) else "request"
         request = draw.choice(self.later) if kind == "follow-up" else self.request(shape == "bare")
         if shape == "pasted":
             kind, request = "request", draw.choice(self.instructions)
+        elif kind == "request" and draw.random() < 0.1:
+            request = re.sub(r"(?=[.?]?$)", f" {draw.choice(BACK_REFERENCES)}", request, count=1)
         text = f"{START}{self.retyped(request) or request}{STOP}"
+        if shape == "bare" and draw.random() < 0.2:
+            # A new request often comes right after an answer to the assistant.
+            text = f"{draw.choice(self.acknowledgements)} {text}"
         if shape != "bare":
             text = self.wrapped(text, "pasted" if shape == "pasted" else None)
             if draw.random() < 0.12:
@@ -105,6 +128,12 @@ class TurnWriter:
                 request = f"{START}{self.retyped(draw.choice(texts['requests']))}{STOP}"
             layout = draw.choice(texts["wrappers"])
             layout = re.sub("<<passage>>", lambda _: draw.choice(texts["passages"]), layout)
+        elif symbol == "pasted":
+            layout = draw.choice(PLAIN_PASTING if draw.random() < 0.5 else self.grammar[symbol])
+            if draw.random() < 0.6:
+                layout = layout.replace("<<passage>>", "<<own_words>>")
+            if ">>:" in layout:
+                request = re.sub(f"[.?!:]{STOP}", STOP, request)
         elif symbol in self.whole and draw.random() < 0.55:
             layout = draw.choice(self.whole[symbol])
         else:
@@ -121,6 +150,10 @@ class TurnWriter:
         draw = self.draw
         if name == "request":
             return "<<request>>"
+        if name == "own_words":
+            # Only the instruction beside them shows that these are no request.
+            joined = " ".join(draw.sample(self.statements, draw.randint(2, 4)))
+            return draw.choice((draw.choice(self.pasted), joined))
         if name == "question" or (name == "sentence" and draw.random() < 0.15):
             return self.retyped(draw.choice(self.short))
         if name == "passage" and draw.random() < 0.6:
@@ -143,12 +176,14 @@ class TurnWriter:
         return text
 
     def respaced(self, text: str) -> str:
-        """Change some line breaks, as clients do."""
+        """Change some line breaks, or the spaces in JSON, as clients do."""
         chance = self.draw.random()
         if chance < 0.1:
             return text.replace("\n\n", "\n")
         if chance < 0.15:
             return re.sub("\n+", "\n\n", text)
+        if chance > 0.5:
+            return re.sub(r'(?<="[:,])\s+(?=")', "", text)
         if chance < 0.2:
             return re.sub(r"(?<=[.?!:,\"])\n+", " ", text)
         return text

@@ -10,6 +10,7 @@ from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.runtime.topic_scores import PRODUCTS, Topic
 from mediator_hf.runtime.trained_router import TrainedRouter
 
+from .background import probe
 from .regression import Course, Lesson, with_pinned_obeyed
 from .stored_router import blank_router, set_topics
 
@@ -24,6 +25,7 @@ def trained_from(old: TopicRouter, room_bytes: float) -> TrainedRouter:
     router = blank_router(kept | reading, old.encoder, room_bytes)
     for name in (*BACKGROUND, "mean", "variances"):
         setattr(router, name, getattr(old, name))
+    router.follow_up_probe = probe(directions(old.follow_ups), directions(old.anchors))
     english = [1.0] + [0.0] * (router.settings["finder"]["languages"] - 1)
     topics, lessons = [], {}
     for saved in old.topics:

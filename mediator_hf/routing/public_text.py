@@ -39,10 +39,15 @@ def paraphrases() -> list[list[str]]:
     return _groups("paraphrases.txt")
 
 
+def instructions() -> list[list[str]]:
+    """Return several wordings of each of many things to do with a pasted text."""
+    return _groups("instructions.txt")
+
+
 def anchor_texts(dimensions: int) -> AnchorTexts:
     """Return the texts for embeddings of this size. A narrow one tells less, and gets a sample."""
     step = max(1, round(FULL_DIMENSIONS / dimensions))
-    groups = paraphrases()[::step] + _groups("instructions.txt")[::step]
+    groups = paraphrases()[::step] + instructions()[::step]
     return AnchorTexts(groups, public_prompts()[0][::step], follow_ups()[::step])
 
 

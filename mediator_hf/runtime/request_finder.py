@@ -23,7 +23,7 @@ REQUEST_CHARACTERS = 600
 SENTENCES, LEAST_CHANCE = 3, 0.02
 
 _OPENING = r"""(?<=\s)(?:["“„«'‘\[(]|-{1,4}\s|[–—|]\s)|[「『]|<(?=/?\w)"""  # noqa: RUF001
-_CLOSING = r"""[.?!…:;,؟،।"”»’'\])]{1,4}(?=\s)|[。？！：，、」』]{1,4}|(?<=[\w"/])>|\\n"""  # noqa: RUF001
+_CLOSING = r"""[.?!…:;,؟،।"”»’'\])]{1,4}(?=\s)|[。？！：，、」』]{1,4}|(?<=[\w"/])>|"[:,](?=")|\\n"""  # noqa: RUF001
 SEGMENT = regex.compile(
     rf"\S(?:(?!{_OPENING}|{_CLOSING}).){{0,300}}(?:{_CLOSING})?\s*",
 )

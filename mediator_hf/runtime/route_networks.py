@@ -4,15 +4,13 @@ None of them knows a subject. They read how a text stands to the experts' prompt
 any experts. Tensors shaped [..., topics + 1] have a last entry for no topic.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .request_finder import Request, RequestFinder
 
-TOPIC_FEATURES, READING_FEATURES, TURN_FEATURES, BELIEF_FEATURES = 10, 7, 7, 7
+TOPIC_FEATURES, READING_FEATURES, TURN_FEATURES, BELIEF_FEATURES = 10, 7, 11, 7
 # Logits are divided by this before a network reads them.
 LOGIT_SCALE = 8.0
 
@@ -79,16 +77,3 @@ class RouteNetworks(nn.Module):
 def reading_features(request: Request) -> Tensor:
     """Return what the finder knows of each reading, as [readings, 5]."""
     return torch.tensor([[*reading[1:], request.kinds[1]] for reading in request.readings])
-
-
-def turn_features(
-    request: Request, is_reply: bool, is_answer: bool, cosines: Sequence[float]
-) -> Tensor:
-    """Return what is known of a turn apart from its topics, as [TURN_FEATURES].
-
-    It `is_answer` if the turn before ends in a question. The `cosines` are with that turn, and with
-    the nearest public follow-ups less the nearest public requests.
-    """
-    _, follow_up, note = request.kinds.tolist()
-    length = min(1.0, len(request.readings[0].text) / 100)
-    return torch.tensor([follow_up, note, length, is_reply, is_answer, *cosines])

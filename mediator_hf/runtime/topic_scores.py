@@ -97,9 +97,9 @@ class TopicScorer:
         )
         features = (
             scores,
+            nearest,
             scores.amax(1, keepdim=True),
             scores.sum(1, keepdim=True),
-            nearest,
             smoothed @ self.middles.T,
             nearest_two(vectors, self.anchors)[:, None],
             self.tightness,

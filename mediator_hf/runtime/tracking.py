@@ -22,7 +22,7 @@ from .conversation_routing import MAX_TURNS, Finding
 from .conversations import Conversation
 from .fingerprints import without_lines
 from .request_finder import Request
-from .route_networks import RouteNetworks, reading_features, turn_features
+from .route_networks import RouteNetworks, reading_features
 from .topic_scores import TopicScorer, nearest_two
 
 
@@ -36,15 +36,21 @@ class Turn(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """A turn's readings have `vectors` [readings, size] and `logits` [readings, topics + 1]."""
+    """Each row of these is about one reading of a turn.
+
+    `closest` has its best regression score and its best cosine with any topic.
+    """
 
     vectors: Tensor
     logits: Tensor
+    closest: Tensor
 
 
 class Weighed(NamedTuple):
-    """A turn by itself has these `chances` [topics + 1], of which `shares` has each reading's."""
+    """A `turn` by itself has these `chances` [topics + 1], of which `shares` has each reading's."""
 
+    turn: Turn
+    evidence: Evidence
     shares: Tensor
     chances: Tensor
     vector: Tensor
@@ -62,10 +68,11 @@ class Tracker:
     networks: RouteNetworks
     scorer: TopicScorer
     follow_ups: Tensor
+    follow_up_probe: Tensor
     find: Callable[[str], Request]
     vectors_of: Callable[[list[str]], Tensor]
-    boilerplate: Collection[str] = ()
-    wrapped: Collection[str] = ()
+    boilerplate: Collection[str]
+    wrapped: Collection[str]
 
     def follow(self, conversations: Sequence[Conversation]) -> list[Finding]:
         """Return a finding for each conversation. The texts of all are embedded together."""
@@ -97,23 +104,37 @@ class Tracker:
         places = {text: place for place, text in enumerate(sorted(set(texts)))}
         vectors = self.vectors_of(list(places))[[places[text] for text in texts]]
         languages = torch.stack([each.languages for each in requests for _ in each.readings])
-        logits = self.networks.judged(self.scorer.features(vectors, languages))
+        features = self.scorer.features(vectors, languages)
+        columns = vectors, self.networks.judged(features), features[..., :2].amax(1)
         counts = [len(request.readings) for request in requests]
-        parts = zip(requests, vectors.split(counts), logits.split(counts), strict=True)
+        parts = zip(requests, *(column.split(counts) for column in columns), strict=True)
         return {id(request): Evidence(*tensors) for request, *tensors in parts}
 
-    def weighed(self, request: Request, evidence: Evidence, prior: Tensor | float) -> Weighed:
+    def weighed(self, turn: Turn, evidence: Evidence, prior: Tensor | float) -> Weighed:
         """Combine a turn's readings. The `prior` logits have no say in which is the request."""
-        logits = evidence.logits
-        weights = self.networks.reading_weights(reading_features(request), logits).softmax(0)
+        described, logits = reading_features(turn.request), evidence.logits
+        weights = self.networks.reading_weights(described, logits).softmax(0)
         shares = weights[:, None] * (logits + prior).softmax(1)
-        return Weighed(shares, shares.sum(0), normalize(weights @ evidence.vectors, dim=0))
+        vector = normalize(weights @ evidence.vectors, dim=0)
+        return Weighed(turn, evidence, shares, shares.sum(0), vector)
 
-    def described(self, turn: Turn, vector: Tensor, before: Turn, earlier: Tensor) -> Tensor:
-        """Describe a turn to the gate. The turn `before` it has the vector `earlier`."""
-        like = [nearest_two(vector[None], rows) for rows in (self.follow_ups, self.scorer.anchors)]
-        cosines = float(vector @ earlier), float(like[0] - like[1])
-        return turn_features(turn.request, turn.is_reply, before.asks, cosines)
+    def described(self, now: Weighed, before: Weighed) -> Tensor:
+        """Tell the gate what is known of a turn apart from its topics, as [TURN_FEATURES]."""
+        request, vectors = now.turn.request, torch.cat([now.vector[None], now.evidence.vectors])
+        probed = pad(vectors, (0, 1), value=1.0) @ self.follow_up_probe / 2
+        nearness = [nearest_two(vectors[:1], r)[0] for r in (self.follow_ups, self.scorer.anchors)]
+        features = (
+            *request.kinds[1:],
+            min(1.0, len(request.readings[0].text) / 100),
+            now.turn.is_reply,
+            before.turn.asks,
+            now.vector @ before.vector,
+            nearness[0] - nearness[1],
+            probed[0],
+            probed.min(),
+            *now.evidence.closest.amax(0),
+        )
+        return torch.tensor(features)
 
     def _priors(self, conversations: Sequence[Conversation]) -> list[Tensor]:
         """Return the logits [topics + 1] of each conversation's system prompt and form."""
@@ -133,13 +154,12 @@ class Tracker:
         """Carry the belief through the turns, each of which keeps the topic or replaces it."""
         if not turns:
             return Finding(pad(prior[:-1] - SUGGESTIVE - TIE_BREAK, (0, 1)).log_softmax(0))
-        weighed = [self.weighed(turn.request, seen[id(turn.request)], prior) for turn in turns]
+        weighed = [self.weighed(turn, seen[id(turn.request)], prior) for turn in turns]
         chances = torch.stack([each.chances for each in weighed])
         # This is how much of the belief comes from each turn.
         parts = torch.ones(1)
         for at in range(1, len(turns)):
-            vectors = weighed[at].vector, weighed[at - 1].vector
-            described = self.described(turns[at], vectors[0], turns[at - 1], vectors[1])
+            described = self.described(weighed[at], weighed[at - 1])
             change = self.networks.changing(parts @ chances[:at], chances[at], described)
             parts = torch.cat([parts * (1 - change), change])
         belief = parts @ chances
@@ -149,7 +169,7 @@ class Tracker:
         asked = (chances.argmax(1) == winner) & torch.tensor([not t.is_reply for t in turns])
         source = int((credit + asked).argmax())
         turn, reading = turns[source], int(weighed[source].shares[:, winner].argmax())
-        why = self._explanation(winner, seen[id(turn.request)].logits[reading])
+        why = self._explanation(winner, weighed[source].evidence.logits[reading])
         if source < len(turns) - 1:
             why += "; the later turns follow it up"
         text = turn.request.readings[reading].text

@@ -21,12 +21,14 @@ class TrainedRouter(ConversationRouter):
     """`network_codes` and `network_steps` are the packed `RouteNetworks`.
 
     `centroids` and `pinned` hold each topic's rows in turn, as many as its settings say. Its
-    regression is its int8 `weights` times its `steps`.
+    regression is its int8 `weights` times its `steps`. The `follow_up_probe` is a linear function,
+    with its intercept last, that tells public follow-ups from requests.
     """
 
     kind = "trained"
     network_codes: Tensor
     network_steps: Tensor
+    follow_up_probe: Tensor
     centroids: Tensor
     pinned: Tensor
     weights: Tensor
@@ -40,6 +42,7 @@ class TrainedRouter(ConversationRouter):
         with torch.device("meta"):
             sizes = [each.numel() for each in RouteNetworks(**settings["finder"]).parameters()]
         self.allocate(network_steps=(len(sizes),), steps=(len(topics), 2))
+        self.allocate(follow_up_probe=(self.size + 1,))
         self.allocate(
             torch.int8,
             network_codes=(sum(sizes),),
@@ -108,11 +111,16 @@ class TrainedRouter(ConversationRouter):
         embed: Embed,
         wrapped: Collection[str],
     ) -> Tracker:
-        def vectors_of(texts: list[str]) -> Tensor:
-            return self.place(embed(texts))
-
-        follow_ups, skipped = directions(self.follow_ups), self.settings["boilerplate"]
-        return Tracker(self.networks, scorer, follow_ups, find, vectors_of, skipped, wrapped)
+        return Tracker(
+            networks=self.networks,
+            scorer=scorer,
+            follow_ups=directions(self.follow_ups),
+            follow_up_probe=self.follow_up_probe.cpu(),
+            find=find,
+            vectors_of=lambda texts: self.place(embed(texts)),
+            boilerplate=self.settings["boilerplate"],
+            wrapped=wrapped,
+        )
 
     def follow(
         self, conversations: Sequence[Conversation], embed: Embed, wrapped: Collection[str]
