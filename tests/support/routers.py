@@ -9,7 +9,7 @@ import transformers
 import yaml
 from oracles import PROMPTS, batch, load
 
-from mediator_hf.routing.topic_fitting import statistics_bytes
+from mediator_hf.routing.stored_router import statistics_bytes
 
 ENCODER_TERMS = "Use this encoder as you please."
 TINY_MODEL_BYTES, TINY_LAYER_BYTES = 526_080, 147_968
@@ -24,7 +24,7 @@ PROBES = [
 def beside_router(share, layers=3):
     """Return a budget that leaves `share` after the router, which is large beside a tiny model."""
     model_bytes = TINY_MODEL_BYTES + (layers - 3) * TINY_LAYER_BYTES
-    return round(share + statistics_bytes(64, 3) / model_bytes, 3)
+    return round(share + statistics_bytes(64, 3, model_bytes) / model_bytes, 3)
 
 
 def shallow_pool(folder, names):
