@@ -93,6 +93,11 @@ class Bench:
     def light(self) -> list[dict[str, Any]]:
         return [self.scored(self.headline("light"), "light", forced=None)]
 
+    def small(self) -> list[dict[str, Any]]:
+        """Merge the light pool in a budget that has no room for an encoder."""
+        folder = self.variant("budget-0.05", "light", budget=0.05)
+        return [self.scored(folder, "light", forced=None)]
+
     def mixed(self) -> list[dict[str, Any]]:
         return [self.scored(self.headline("mixed"), "mixed", forced=None)]
 
@@ -188,5 +193,5 @@ def run_parts(kind: type[Bench], parts: list[str], description: str | None) -> N
 
 
 if __name__ == "__main__":
-    parts = ["light", "mixed", "long", "wanted", "router", "sweep", "ablation", "centres"]
+    parts = ["light", "small", "mixed", "long", "wanted", "router", "sweep", "ablation", "centres"]
     run_parts(Bench, parts, __doc__)

@@ -162,7 +162,7 @@ def print_accuracy(bench: Bench, variants: Iterable[str]) -> None:
             table.append(prompts | {"method": plain["name"]} | bench.by_kind(plain["test"]))
         reports.append(
             f"{method}, {count or 'all'} prompts: reads with {encoder or 'the centre'}, takes "
-            f"{report.bytes / 1e6:.1f} MB, and its report predicts {report.accuracy}."
+            f"{report.bytes / 1e6:.1f} MB, and its report says: {report.three_rates}"
         )
     print(f"\n## {bench.name}")
     print_table(table)
