@@ -1,10 +1,14 @@
 """Pin labelled prompts and conversations to the experts that should have answered them."""
 
+import random
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
+from torch.nn.functional import normalize
 
 from mediator_hf.options import BASE_NAME
 from mediator_hf.privacy import without_hidden
@@ -17,10 +21,13 @@ from mediator_hf.runtime.tracking import Tracker
 from .assessment import Assessor
 from .clusters import as_int8
 from .regression import with_pinned_obeyed
+from .teaching import Teacher
 from .training_prompts import TrainingPrompt
 
-# A correction replaces an earlier one with this cosine. Redaction keeps them from being equal.
+# A correction replaces an earlier one with this cosine, which allows for small differences.
 SAME_REQUEST = 0.95
+# A request is embedded with this many draws of its numbers.
+NUMBER_DRAWS = 4
 
 
 class Correction(NamedTuple):
@@ -53,6 +60,20 @@ def misread_request(tracker: Tracker, conversation: Conversation, expert: str) -
     return text if any(map(str.isalpha, text)) else None
 
 
+def _with_any_numbers(teacher: Teacher, texts: Sequence[str]) -> Tensor:
+    """Return each redacted text's unit vector, averaged over random numbers in place of its own.
+
+    Those only stand in for the typed ones, and would make up much of a short request's vector.
+    """
+
+    def redrawn(text: str, seed: int) -> str:
+        draw = random.Random(seed)
+        return re.sub(r"\d+", lambda _: str(draw.randrange(2, 10 ** draw.randint(1, 4))), text)
+
+    vectors = teacher.vectors([redrawn(t, seed) for t in texts for seed in range(NUMBER_DRAWS)])
+    return normalize(vectors.unflatten(0, (len(texts), NUMBER_DRAWS)).mean(1))
+
+
 def corrected(
     assessor: Assessor, topics: Sequence[Topic], corrections: Sequence[Correction]
 ) -> list[Topic]:
@@ -61,9 +82,10 @@ def corrected(
     # Reading them together first is quicker than one at a time.
     tracker.follow([correction.prompt.redacted for correction in corrections])
     read = [(misread_request(tracker, c.prompt.redacted, c.expert), c.expert) for c in corrections]
-    if not (usable := [(text, expert) for text, expert in dict.fromkeys(read) if text]):
+    # They are sorted, so that what is stored shows nothing of the file's order.
+    if not (usable := sorted({(text, expert) for text, expert in read if text})):
         return list(topics)
-    vectors = assessor.teacher.vectors([text for text, _ in usable])
+    vectors = _with_any_numbers(assessor.teacher, [text for text, _ in usable])
     by_name = {expert: assessor.teacher.blank_topic(expert) for _, expert in usable}
     by_name |= {topic.name: topic for topic in topics}
     changed = []

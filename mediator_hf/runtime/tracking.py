@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -18,12 +20,17 @@ from .client_signals import (
     system_logits,
     with_system_apart,
 )
-from .conversation_routing import MAX_TURNS, Finding
+from .conversation_routing import MAX_TURNS, Finding, directions
 from .conversations import Conversation
 from .fingerprints import without_lines
 from .request_finder import Request
 from .route_networks import RouteNetworks, reading_features
 from .topic_scores import TopicScorer, nearest_two
+
+# An agent's notes may be all of the latest turns, so this many before them are searched too.
+SEARCHED_TURNS = 200
+# Above this cosine with a correction, a turn gains logits of changing topic, up to this many.
+LIKE_A_CORRECTION, CORRECTION_LOGITS = 0.5, 20.0
 
 
 class Turn(NamedTuple):
@@ -83,17 +90,23 @@ class Tracker:
         return [self._followed(row, prior, seen) for row, prior in rows]
 
     def turns(self, conversation: Conversation) -> list[Turn]:
-        """Return the user's first and latest turns, with the start of the reply before each."""
+        """Return the user's first and latest turns, with the start of the reply before each.
+
+        If none of the latest asks anything new, the last one that did is among them too.
+        """
         roles = [role for role, _ in conversation.turns]
         texts = [without_lines(text, self.boilerplate) for _, text in conversation.turns]
         spoken = [at for at, role in enumerate(roles) if role == "user" and texts[at]]
+        find, read = cache(self.find), {*spoken[:1], *spoken[1 - MAX_TURNS :]}
+        searched = reversed(spoken[1 - MAX_TURNS - SEARCHED_TURNS :])
+        read.update(islice((at for at in searched if find(texts[at]).kinds[0] > 0.5), 1))
         turns: list[Turn] = []
-        for at in spoken[:1] + spoken[1:][1 - MAX_TURNS :]:
+        for at in sorted(read):
             if turns and roles[at - 1] != "user" and (reply := texts[at - 1]):
                 found = self.find(reply[:WINDOW])
                 whole = found.readings[0]._replace(text=" ".join(reply[:WINDOW].split()))
                 turns.append(Turn(at - 1, found._replace(readings=[whole]), True, reply[-1] == "?"))
-            turns.append(Turn(at, self.find(texts[at]), False, False))
+            turns.append(Turn(at, find(texts[at]), False, False))
         return turns
 
     def evidence(self, requests: Sequence[Request]) -> dict[int, Evidence]:
@@ -161,6 +174,8 @@ class Tracker:
         for at in range(1, len(turns)):
             described = self.described(weighed[at], weighed[at - 1])
             change = self.networks.changing(parts @ chances[:at], chances[at], described)
+            if lift := self._corrected_logits(weighed[at]):
+                change = (change.logit(eps=1e-6) + lift).sigmoid()
             parts = torch.cat([parts * (1 - change), change])
         belief = parts @ chances
         winner = int(belief.argmax())
@@ -174,6 +189,23 @@ class Tracker:
             why += "; the later turns follow it up"
         text = turn.request.readings[reading].text
         return Finding(self._with_doubt_placed(belief).log(), text, turn.position, why)
+
+    @cached_property
+    def _corrections(self) -> dict[int, Tensor]:
+        """The unit vectors of the corrections, by the place of each topic that has any."""
+        held = (topic.corrections for topic in self.scorer.topics)
+        return {at: directions(rows) for at, rows in enumerate(held) if len(rows)}
+
+    def _corrected_logits(self, now: Weighed) -> float:
+        """Return what the gate gains if a turn is like a correction for its own likeliest topic.
+
+        The gate is never fitted again, so it would go on taking a corrected turn for a follow-up.
+        """
+        corrections = self._corrections.get(int(now.chances.argmax()))
+        if now.turn.is_reply or corrections is None:
+            return 0.0
+        cosine = float((corrections @ now.evidence.vectors[0]).max())
+        return CORRECTION_LOGITS * max(0.0, cosine - LIKE_A_CORRECTION) / (1 - LIKE_A_CORRECTION)
 
     def _general(self) -> list[int]:
         return [at for at, topic in enumerate(self.scorer.topics) if topic.general]
