@@ -155,7 +155,7 @@ class MergeOptions(PromptLayout):
     router: Location | None = Field(
         None,
         description="what the router reads with: centre, or a sentence encoder's folder or Hub id; "
-        "by default all-MiniLM-L6-v2 if the budget allows",
+        "by default the best that the budget allows",
     )
     budget: float = Field(
         0.15, gt=0, le=MAX_EXPERTS, description="deltas plus router, as a share of one model's size"

@@ -4,6 +4,7 @@ Copy a shared folder before changing it. Nothing heavy is imported at the top, b
 that hands out the tests loads this file too, and the workers wait for it.
 """
 
+import contextlib
 import functools
 import gc
 import os
@@ -77,16 +78,25 @@ def real_pictures(draw_picture, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def all_everyday_prompts():
-    """Measure a topic router's off-topic rate on a sample, and return a context that uses all.
+    """Try the default router on samples of prompts, and return a context that uses all.
 
-    Only the report depends on them. Build no folder in the context that another file shares.
+    They are the everyday, wrapped and reworded ones, on which only the report depends. Build no
+    folder in the context that another file shares.
     """
-    from mediator_hf.routing import assessment
+    from mediator_hf.routing import assessment, topic_fitting
 
-    real = assessment.public_prompts
-    fitting, held_out = real()
-    with mock.patch.object(assessment, "public_prompts", lambda: (fitting, held_out[::6])):
-        yield lambda: mock.patch.object(assessment, "public_prompts", real)
+    @contextlib.contextmanager
+    def measuring(public_prompts, most_varied):
+        with (
+            mock.patch.object(assessment, "public_prompts", public_prompts),
+            mock.patch.object(topic_fitting, "MOST_VARIED", most_varied),
+        ):
+            yield
+
+    real = assessment.public_prompts, topic_fitting.MOST_VARIED
+    fitting, held_out = assessment.public_prompts()
+    with measuring(lambda: (fitting, held_out[::6]), 0):
+        yield lambda: measuring(*real)
 
 
 @pytest.fixture

@@ -98,6 +98,7 @@ class Profile(Strict):
 class Topic(Profile):
     centroids: NonNegativeInt
     pinned: NonNegativeInt
+    edition: Annotated[int, Field(ge=0, lt=2**32)] = 0
     languages: list[Annotated[float, Field(ge=0, le=1)]]
 
     @model_validator(mode="after")

@@ -1,8 +1,9 @@
 """Measure a router on prompts that it was not fitted on."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -126,14 +127,14 @@ class Folds:
             else [number % FOLDS for number in range(len(rows))]
             for name, rows in self.prompts.items()
         }
-        self.trackers = [assessor.tracker(course.taught(held)) for held in self._held_out()]
+        # A fold is fitted only if one of its prompts is asked.
+        self._tracker = cache(lambda fold: assessor.tracker(course.taught(self._held_out(fold))))
 
-    def _held_out(self) -> Iterator[dict[str, list[int]]]:
-        for fold in range(FOLDS if self.prompts else 0):
-            yield {
-                name: [number for number, its_fold in enumerate(folds) if its_fold == fold]
-                for name, folds in self.folds.items()
-            }
+    def _held_out(self, fold: int) -> dict[str, list[int]]:
+        return {
+            name: [number for number, its_fold in enumerate(folds) if its_fold == fold]
+            for name, folds in self.folds.items()
+        }
 
     def chances(
         self, asked: Callable[[TrainingPrompt, int], Conversation], most: Mapping[str, int]
@@ -144,18 +145,17 @@ class Folds:
         """
         rows: dict[str, list[Tensor]] = {name: [] for name in self.prompts}
         seeds = {name: 1000 * place for place, name in enumerate(self.prompts)}
-        for tracker, held in zip(self.trackers, self._held_out(), strict=True):
+        for fold in range(FOLDS):
             put = [
                 (name, asked(self.prompts[name][number], seeds[name] + number))
-                for name, numbers in held.items()
+                for name, numbers in self._held_out(fold).items()
                 for number in numbers
                 if number < most.get(name, 0)
             ]
             if put:
                 names, conversations = zip(*put, strict=True)
-                for name, row in zip(
-                    names, self.assessor.chances(conversations, tracker), strict=True
-                ):
+                chances = self.assessor.chances(conversations, self._tracker(fold))
+                for name, row in zip(names, chances, strict=True):
                     rows[name].append(row)
         return {name: torch.stack(found) for name, found in rows.items() if found}
 

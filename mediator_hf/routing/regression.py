@@ -1,7 +1,8 @@
 """Fit the topics' ridge regression, which scores 1 on a topic's own texts and 0 on the others'.
 
-An edit adds to the weights that are there. The stored centroids stand in for the earlier prompts,
-and are asked to keep the scores that they have, so no edit needs those prompts.
+A topic's first weights are fitted once, on its prompts, against the other topics' prompts or else
+their stored centroids. Its second weights take in what came later. So no edit needs the earlier
+prompts, and removing an expert that was added restores the router.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -10,12 +11,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot
 
 from mediator_hf.runtime.conversation_routing import directions
 from mediator_hf.runtime.topic_scores import Topic, expanded
 
 from .clusters import as_int8, group_sums
+from .overlap import ALIKE
 
 MOST_CENTROIDS = 16
 # This is the ridge of a prompt, of a centroid of several, and of a text that must be obeyed.
@@ -63,46 +65,82 @@ class Course:
 
     def __init__(self, topics: Sequence[Topic], lessons: Mapping[str, Lesson]) -> None:
         self.topics, self.lessons = topics, lessons
-        kept = torch.tensor([topic.name not in lessons for topic in topics])
-        self.earlier = torch.stack([topic.weights[0] for topic in topics]) * kept[:, None]
+        kept = [t.edition for t in topics if t.name not in lessons and len(t.centroids)]
+        self.edition = 1 + max(kept, default=-1)
         self.rows = [
             lessons.get(t.name) or Lesson(directions(t.centroids), torch.tensor(NO_PROMPT))
             for t in topics
         ]
-        owners = _owners([row.vectors for row in self.rows])
-        features, is_new = expanded(torch.cat([row.vectors for row in self.rows])), ~kept[owners]
+        self.owners = _owners([row.vectors for row in self.rows])
+        is_new = torch.tensor([topic.name in lessons for topic in topics])[self.owners]
+        features = expanded(torch.cat([row.vectors for row in self.rows]))
         self.ridge = Ridge(features, torch.where(is_new, PROMPT_NOISE, CENTROID_NOISE))
-        self.missed = (one_hot(owners, len(topics)) - features @ self.earlier.T) * is_new[:, None]
 
     def taught(self, held_out: Mapping[str, Collection[int]] | None = None) -> list[Topic]:
         """Return the topics as they are after learning all but the `held_out` prompts of each."""
-        used = []
+        used, topics = [], []
         for topic, row in zip(self.topics, self.rows, strict=True):
             numbers = torch.tensor(list((held_out or {}).get(topic.name, ())), dtype=torch.long)
             used.append(~torch.isin(row.prompts, numbers).expand(len(row.vectors)))
-        weights = self.earlier + self.ridge.weights(self.missed, torch.cat(used))
-        topics = []
-        for topic, row, is_used, learnt in zip(self.topics, self.rows, used, weights, strict=True):
             if topic.name in self.lessons:
-                vectors = row.vectors[is_used & (row.prompts != NO_PROMPT)]
-                topic = replace(topic, centroids=as_int8(group_sums(vectors, MOST_CENTROIDS)))
-            topics.append(replace(topic, weights=torch.stack([learnt, torch.zeros_like(learnt)])))
-        return with_pinned_obeyed(topics)
+                vectors = row.vectors[used[-1] & (row.prompts != NO_PROMPT)]
+                centroids = as_int8(group_sums(vectors, MOST_CENTROIDS))
+                topic = replace(topic, centroids=centroids, edition=self.edition)
+            topics.append(topic)
+        weights = self.ridge.weights(wanted_scores(topics)[self.owners], torch.cat(used))
+        return with_pinned_obeyed(
+            [
+                replace(topic, weights=learnt[None]) if topic.name in self.lessons else topic
+                for topic, learnt in zip(topics, weights, strict=True)
+            ]
+        )
+
+
+def wanted_scores(topics: Sequence[Topic]) -> Tensor:
+    """Return the score that each topic's prompts should get from each topic, as [topics, topics].
+
+    If two have the same subject, and only one has a system prompt, both score 1 on both. Otherwise
+    the one with more prompts would win by a margin that the system prompt cannot make up.
+    """
+    middles = normalize(torch.stack([directions(topic.centroids).sum(0) for topic in topics]))
+    has_system = torch.tensor([topic.system_signature is not None for topic in topics])
+    share_a_subject = (middles @ middles.T >= ALIKE) & (has_system != has_system[:, None])
+    return torch.eye(len(topics)) + share_a_subject
 
 
 def with_pinned_obeyed(topics: Sequence[Topic]) -> list[Topic]:
-    """Fit each topic's second weights afresh, to what the first miss on the pinned texts."""
+    """Fit each topic's second weights afresh, to the texts that its first were not fitted on.
+
+    Those are the pinned texts, and the centroids of later editions. The other centroids are asked
+    to keep the scores that they have.
+    """
     learnt = torch.stack([topic.weights[0] for topic in topics])
     adjustments = torch.zeros_like(learnt)
-    if len(owners := _owners([topic.pinned for topic in topics])):
+    pinners, owners = _owners([t.pinned for t in topics]), _owners([t.centroids for t in topics])
+    editions = torch.tensor([topic.edition for topic in topics])
+    is_later = editions[owners, None] > editions
+    if len(pinners) or is_later.any():
         pinned = expanded(directions(torch.cat([topic.pinned for topic in topics])))
         centroids = expanded(directions(torch.cat([topic.centroids for topic in topics])))
-        missed = one_hot(owners, len(topics)) - pinned @ learnt.T
-        targets = torch.cat([missed, torch.zeros(len(centroids), len(topics))])
+        # The weights are taken as they will be stored, so that a later edit fits the same again.
+        stored = torch.mul(*codes_and_steps(learnt))
+        missed = (
+            one_hot(pinners, len(topics)) - pinned @ stored.T,
+            (wanted_scores(topics)[owners] - centroids @ stored.T) * is_later,
+        )
         noise = torch.tensor([PINNED_NOISE] * len(pinned) + [CENTROID_NOISE] * len(centroids))
-        adjustments = Ridge(torch.cat([pinned, centroids]), noise).weights(targets)
+        adjustments = Ridge(torch.cat([pinned, centroids]), noise).weights(torch.cat(missed))
     both = torch.stack([learnt, adjustments], dim=1)
     return [replace(topic, weights=weights) for topic, weights in zip(topics, both, strict=True)]
+
+
+def codes_and_steps(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return int8 codes [..., features] and steps [..., 1], whose products are the `weights`.
+
+    A step has so few bits that those products are exact, and give the same codes and steps again.
+    """
+    steps = (weights.abs().amax(-1, keepdim=True) / 127).bfloat16().float()
+    return (weights / steps.clamp(min=1e-30)).round().to(torch.int8), steps
 
 
 def _owners(rows_by_topic: Sequence[Tensor]) -> Tensor:

@@ -12,7 +12,7 @@ from mediator_hf.runtime.trained_router import TrainedRouter
 
 from .background import background_bytes
 from .networks import FAMILIES, FINDERS, family_of, finder_within, networks_bytes, packed_networks
-from .regression import MOST_CENTROIDS
+from .regression import MOST_CENTROIDS, codes_and_steps
 
 
 def statistics_bytes(dimensions: int, topics: int, room_bytes: float) -> int:
@@ -58,8 +58,8 @@ def set_topics(router: TrainedRouter, topics: Sequence[Topic]) -> None:
     """Store the topics in the router's buffers and settings, in place of those that it had."""
     saved = [asdict(topic) for topic in topics]
     weights = torch.stack([topic.pop("weights") for topic in saved])
-    router.steps = weights.abs().amax(-1) / 127
-    router.weights = (weights / router.steps[..., None].clamp(min=1e-30)).round().to(torch.int8)
+    router.weights, steps = codes_and_steps(weights)
+    router.steps = steps[..., 0]
     for name in ("centroids", "pinned"):
         setattr(router, name, torch.cat([topic[name] for topic in saved]))
         saved = [topic | {name: len(topic[name])} for topic in saved]

@@ -25,13 +25,16 @@ class Topic(Profile):
         centroids: int8 directions [count, size], each the mean of several of its prompts.
         pinned: The int8 directions of its description, if it has one, and then of its corrections.
         weights: The two rows [2, features] of its regression, whose sum is applied. The first was
-            learnt from prompts. The second is fitted afresh to the `pinned` texts at every edit.
+            learnt from prompts. The second is fitted afresh at every edit, to all `pinned` texts
+            and to the centroids of later editions.
+        edition: A number that is higher for a topic whose prompts were learnt by a later edit.
         languages: The share of its prompts in each of the finder's languages.
     """
 
     centroids: Tensor
     pinned: Tensor
     weights: Tensor
+    edition: int = 0
     languages: list[float] = field(default_factory=list)
 
     @property

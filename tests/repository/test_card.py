@@ -154,7 +154,7 @@ def test_an_example_stands_for_a_missing_description_which_only_the_report_asks_
     report.drop_notes(lambda note: True)
     report.router.examples = {"math": "What is *2*?", "code": "Sort a list."}
     assert "--describe" not in str(report)
-    report.router.kind = "topic"
+    report.router.kind = "trained"
     write_card(folder, report)
     assert cells(read_card(folder))[:3] == [
         ["Expert", "A prompt that reaches it"],

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mediator_hf.runtime.conversation_routing import SMALLEST_SHARE, blend, blend_towards_fallback
 from mediator_hf.runtime.gaussian_router import trimmed_blend
-from mediator_hf.runtime.topic_router import SMALLEST_SHARE, blend, blend_towards_fallback
 
 SEEDED = settings(max_examples=40, deadline=None, derandomize=True)
 

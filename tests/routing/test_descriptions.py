@@ -33,7 +33,7 @@ def described(models, tmp_path_factory):
 
     def watched(expert):
         samples = split_samples(expert.job, expert.name)[0]
-        seen[expert.name] = [tiny.tokenizer().decode(sample.prompt) for sample in samples[:3]]
+        seen[expert.name] = [tiny.tokenizer().decode(sample.prompt) for sample in samples[:20]]
         return calibrate(expert)
 
     flags = [f"--base={models['base']}", f"--budget={beside_router(0.2)}", f"--out={out}"]

@@ -11,7 +11,7 @@ import torch
 import transformers
 from huggingface_hub import constants
 from oracles import NAMES, PROMPTS, QUICK, close, load
-from routers import ENCODER_TERMS, beside_router, chances, nearest, recipe_of, save_encoder
+from routers import ENCODER_TERMS, TYPICAL, beside_router, chances, nearest, recipe_of, save_encoder
 from safetensors.torch import load_file, save_file
 
 from mediator_hf import CheckpointError, OptionError, dry_run, export, inspect, merge, refit
@@ -42,7 +42,7 @@ FINE = Precision(8, 4)
 
 def test_the_encoder_routes_and_is_paid_for_from_the_budget(with_encoder, tiny_encoder):
     model, report = load(with_encoder), inspect(with_encoder)
-    assert nearest(model, PROMPTS) == [*NAMES]
+    assert nearest(model, TYPICAL) == [*NAMES]
     stored = load_file(with_encoder / "router.safetensors")
     size = sum(tensor.nbytes for key, tensor in stored.items() if key.startswith("encoder."))
     assert report.router.encoder.bytes == size > 10_000

@@ -32,7 +32,7 @@ def test_the_interval_ends_where_the_score_test_rejects(hits, total):
         )
 
 
-def warnings(kind="topic", fallback="base", confusion=None, **fields):
+def warnings(kind="trained", fallback="base", confusion=None, **fields):
     report = RouterReport(
         kind=kind, bytes=0, fallback=fallback, confusion=confusion or {}, **fields
     )
@@ -54,7 +54,7 @@ def test_going_to_a_fallback_with_no_prompts_is_falling_back():
 def test_a_remedy_names_only_options_that_the_router_takes():
     figures = {"confusion": {"a": {"a": 5, "base": 5}}, "off_topic": {"a": 6, "base": 4}}
     topic, published_router = (
-        " ".join(warnings(kind, **figures).values()) for kind in ("topic", "mlp")
+        " ".join(warnings(kind, **figures).values()) for kind in ("trained", "mlp")
     )
     for option in ("--describe", "--prompts base="):
         assert option in topic and option not in published_router
@@ -123,7 +123,7 @@ def test_each_expert_has_both_rates_with_intervals(recipe, tiny_merge):
         ):
             share, low, high, total = map(int, rate)
             assert total == sum(counts.values()) >= 8 and low <= share <= high
-            assert share == pytest.approx(100 * counts[name] / total, abs=0.51)
+            assert share == pytest.approx(100 * counts.get(name, 0) / total, abs=0.51)
         expected = [name, *("{}% ({} to {}) of {}".format(*rate) for rate in rates)]
         assert expected in [[row[0], row[1], row[-1]] for row in card]
 

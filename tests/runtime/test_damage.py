@@ -156,7 +156,20 @@ def test_a_router_that_holds_nan(source, tmp_path):
 
 GONE = object()
 NEW_FIELDS = ("experts.0.sampling", "shared_sampling")
-TOPIC_FIELDS = ("rule", "topics", "boilerplate", "encoder", "width", "window", "lead")
+READER_FIELDS = ("topics", "boilerplate", "encoder", "width", "window", "lead")
+COUNTS = ("anchors", "follow_ups", "components", "topics.0.centroids", "topics.0.pinned")
+TRAINED_FIELDS = (*COUNTS, "finder", "finder.width", "second_state", "whitening")
+PROFILE_FAULTS = [
+    *((f"router.{field}", GONE) for field in READER_FIELDS),
+    ("router.topics", []),
+    ("router.topics.0.name", "nobody"),
+    ("router.topics.0.colour", "red"),
+    ("router.topics.0.usual_margin", None),
+    ("router.topics.0.description", 5),
+    ("router.topics.0.system_digests", 5),
+    ("router.topics.0.system_digests", ["not hex"]),
+    ("router.topics.0.system_signature", "not hex"),
+]
 
 
 @pytest.mark.parametrize(
@@ -220,18 +233,19 @@ def test_a_damaged_config(source, tmp_path, path, value, named):
             ("fallback_blend", blend)
             for blend in ("math", {"nobody": 1}, {"math": -1}, {"math": 0})
         ),
-        *((f"router.{field}", GONE) for field in TOPIC_FIELDS),
+        *PROFILE_FAULTS,
         ("router.layers", 0),
         ("router.lead", [10_000]),
-        ("router.topics.0.name", "nobody"),
-        ("router.rule.floor", "high"),
-        ("router.rule.floor", GONE),
-        ("router.topics", []),
-        ("router.topics.0.lengths", []),
-        ("router.topics.0.lengths", [1.0] * 99),
-        ("router.topics.0.offset", None),
-        ("router.topics.0.system_digests", 5),
-        ("router.topics.0.system_signature", "not hex"),
+        *((f"router.{field}", value) for field in TRAINED_FIELDS for value in (GONE, "text")),
+        *((f"router.{field}", value) for field in COUNTS for value in (-1, 999)),
+        *((f"router.finder.{field}", 3) for field in ("buckets", "width", "languages")),
+        ("router.finder.colour", "red"),
+        ("router.second_state", 0.5),
+        ("router.whitening", float("nan")),
+        ("router.topics.0.centroids", 0),
+        ("router.topics.0.edition", "first"),
+        ("router.topics.0.description", "It has no stored direction."),
+        *(("router.topics.0.languages", value) for value in (GONE, [1.0], [2.0] * 21)),
     ],
     ids=lambda value: "gone" if value is GONE else None,
 )
@@ -241,9 +255,55 @@ def test_a_damaged_form_setting_or_topic(tiny_merge, tmp_path, path, value):
 
 
 @pytest.fixture(scope="module")
-def with_encoder(tmp_path_factory):
+def format_2(tmp_path_factory):
     load(FORMATS / "2/encoder").save_pretrained(folder := tmp_path_factory.mktemp("encoder"))
     return folder
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        *(fault for fault in PROFILE_FAULTS if fault[0] not in ("router.window", "router.lead")),
+        ("router.rule", GONE),
+        ("router.rule.floor", "high"),
+        ("router.rule.floor", GONE),
+        ("router.topics.0.lengths", []),
+        ("router.topics.0.lengths", [1.0] * 99),
+        ("router.topics.0.offset", None),
+    ],
+    ids=lambda value: "gone" if value is GONE else None,
+)
+def test_a_damaged_topic_of_format_2(format_2, tmp_path, path, value):
+    refused(edited(format_2, tmp_path / "copy", setting(path, value)), "router")
+
+
+def changing(key, change):
+    def edit(config, tensors):
+        tensor = tensors.pop(key)
+        tensors |= {key: change(tensor)} if change else {}
+
+    return edit
+
+
+FLOAT_BUFFERS = ("mean", "variances", "network_steps", "steps", "follow_up_probe")
+INT8_BUFFERS = ("anchors", "follow_ups", "components", "network_codes", "centroids", "weights")
+TENSOR_FAULTS = {
+    "missing": None,
+    "longer": lambda tensor: torch.cat([tensor, tensor.new_ones(1, *tensor.shape[1:])]),
+    "NaN": lambda tensor: tensor * torch.nan,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        *((name, fault) for name in FLOAT_BUFFERS for fault in TENSOR_FAULTS),
+        *((name, fault) for name in (*INT8_BUFFERS, "pinned") for fault in ("missing", "longer")),
+    ],
+)
+def test_a_damaged_tensor_of_the_trained_router(tiny_merge, tmp_path, name, fault):
+    edit = changing(f"router.{name}", TENSOR_FAULTS[fault])
+    refused(edited(tiny_merge("lossless"), tmp_path / "copy", edit), f"router.{name}")
 
 
 @pytest.mark.parametrize(
@@ -257,12 +317,8 @@ def with_encoder(tmp_path_factory):
         ("router.encoder.tokenizer_json", torch.zeros_like),
     ],
 )
-def test_a_damaged_tensor_of_the_topic_router(with_encoder, tmp_path, key, change):
-    def edit(config, tensors):
-        tensor = tensors.pop(key)
-        tensors |= {key: change(tensor)} if change else {}
-
-    refused(edited(with_encoder, tmp_path / "copy", edit), "router")
+def test_a_damaged_tensor_of_the_topic_router(format_2, tmp_path, key, change):
+    refused(edited(format_2, tmp_path / "copy", changing(key, change)), "router")
 
 
 @pytest.mark.parametrize(
@@ -270,9 +326,9 @@ def test_a_damaged_tensor_of_the_topic_router(with_encoder, tmp_path, key, chang
     [("config", GONE), ("config.model_type", "bert99"), ("config.hidden_size", 8), ("common", "1")],
     ids=lambda value: "gone" if value is GONE else None,
 )
-def test_a_damaged_description_of_the_encoder(with_encoder, tmp_path, path, value):
+def test_a_damaged_description_of_the_encoder(format_2, tmp_path, path, value):
     edit = setting(f"router.encoder.{path}", value)
-    refused(edited(with_encoder, tmp_path / "copy", edit), "router")
+    refused(edited(format_2, tmp_path / "copy", edit), "router")
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])

@@ -7,12 +7,14 @@ import tiny
 import torch
 import transformers
 import yaml
-from oracles import PROMPTS, batch, load
+from oracles import NAMES, PROMPTS, batch, load
 
 from mediator_hf.routing.stored_router import statistics_bytes
 
 ENCODER_TERMS = "Use this encoder as you please."
 TINY_MODEL_BYTES, TINY_LAYER_BYTES = 526_080, 147_968
+# Unlike PROMPTS, these are in the words that each expert's prompts use.
+TYPICAL = [tiny.prompts(name, 1, seed=7)[0] for name in NAMES]
 PROBES = [
     *PROMPTS,
     *tiny.prompts("math", 4, seed=8),

@@ -1,6 +1,7 @@
 """Copy a merged model with a new router, and the same weights."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -95,7 +96,10 @@ def refit(
     layer_bytes = largest_layer_bytes(original.shapes)
     needed = working_memory(chosen, original.config.text_config, layer_bytes, has_text=False)
     device = chosen_device(Distributed(), chosen.device, needed)
-    preflight = Preflight(out, overwrite, chosen.inputs(), original.merged)
+    inputs = chosen.inputs()
+    if isinstance(corrections, str | os.PathLike):
+        inputs.append(os.fspath(corrections))
+    preflight = Preflight(out, overwrite, inputs, original.merged)
     examples = chosen.load_prompts()
     announce(summaries(examples))
     check_nothing_is_lost(original, chosen, examples, keeps, replace)

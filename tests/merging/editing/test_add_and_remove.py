@@ -15,7 +15,7 @@ import torch
 import yaml
 from oracles import NAMES, PROMPTS, batch, close, ids, load
 from paths import FORMATS
-from routers import ENCODER_TERMS, beside_router, chances, nearest, recipe_of
+from routers import ENCODER_TERMS, TYPICAL, beside_router, chances, nearest, recipe_of
 from transformers import AutoTokenizer
 
 from mediator_hf import MediatorError, OutputError, add, inspect, merge, refit, remove
@@ -108,8 +108,7 @@ def grown(original, chat, tmp_path_factory):
 
 def test_adding_leaves_the_others_alone_and_routes_to_all(original, grown):
     model = assert_unchanged(original, grown, [*NAMES, "base"])
-    asked = [tiny.prompts(name, 1, seed=7)[0] for name in NAMES]
-    assert nearest(model, [*asked, *UNSEEN]) == [*NAMES, *["chat"] * len(UNSEEN)]
+    assert nearest(model, [*TYPICAL, *UNSEEN]) == [*NAMES, *["chat"] * len(UNSEEN)]
 
 
 def test_the_new_expert_is_kept_within_its_share(original, grown, chat):
@@ -124,7 +123,7 @@ def test_every_file_knows_of_the_new_expert(original, grown, chat):
     before, after, model = inspect(original), inspect(grown), load(grown)
     assert after.experts[:3] == before.experts
     assert after.router.held_out("chat").total == 40
-    assert not any(after.router.confusion["chat"][name] > 4 for name in NAMES)
+    assert not any(after.router.confusion["chat"].get(name, 0) > 4 for name in NAMES)
     assert after.router.confusion["math"] == before.router.confusion["math"]
     assert any(
         "math, code, qa were measured before the change to chat" in note for note in after.notes
@@ -164,7 +163,7 @@ def test_removing_the_first_expert_leaves_the_rest_alone(recipe, original, tiny_
     left = ["code", "qa"] if recipe == "lora" else ["code", "qa", "base"]
     model = assert_unchanged(source, tmp_path / "less", left)
     assert model.config.expert_names == left
-    assert nearest(model, PROMPTS[1:]) == ["code", "qa"]
+    assert nearest(model, TYPICAL[1:]) == ["code", "qa"]
     assert report.total_bytes < inspect(source).total_bytes
 
 
@@ -174,7 +173,8 @@ def test_a_rival_is_named_until_it_is_removed(original, chat, tmp_path):
     [warning] = [text for text in report.warnings if "tell apart" in text]
     assert "of math and sums" in warning
     report = remove(tmp_path / "more", expert="sums", out=tmp_path / "less")
-    assert report.warnings == inspect(original).warnings
+    assert not any("sums" in warning for warning in report.warnings)
+    close(chances(tmp_path / "less"), chances(original), 0)
 
 
 def test_a_removed_rival_is_not_named_by_later_changes(tiny_merge, tiny_pool, tmp_path):
@@ -195,8 +195,12 @@ def test_an_expert_that_is_removed_and_added_gets_the_prompts_that_it_got(
     report = add(tmp_path / "less", expert="math", **newcomer, out=tmp_path / "again")
     before, after = chances(with_encoder), chances(tmp_path / "again")
     assert before["math"].max() > 0.5
-    close(after, before)
-    assert report.router.confusion["math"] == inspect(with_encoder).router.confusion["math"]
+    # It is now fitted against the others' centroids, and not against their prompts.
+    close(after["math"], before["math"], 0.1)
+    assert (
+        report.router.held_out("math").hits
+        >= inspect(with_encoder).router.held_out("math").hits - 1
+    )
     assert not any("removed" in note or "no part" in note for note in report.notes)
     budgets = [recipe_of(folder)["budget"] for folder in (with_encoder, tmp_path / "again")]
     assert budgets[1] == pytest.approx(budgets[0], rel=1e-4)

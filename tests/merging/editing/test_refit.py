@@ -143,7 +143,7 @@ def test_format_1_is_upgraded_and_samples_as_it_did(tmp_path):
         refit(old, prompts={"math": FILES["math"]}, out=tmp_path / "new")
     report = refit(old, prompts=FILES, out=tmp_path / "new")
     before, after = load(old), load(tmp_path / "new")
-    assert (after.config.format_version, after.router.kind) == (3, "topic")
+    assert (after.config.format_version, after.router.kind) == (3, "trained")
     kept = [
         {key: tensor for key, tensor in model.state_dict().items() if not key.startswith("router.")}
         for model in (before, after)
@@ -173,7 +173,7 @@ def test_the_published_router_stays_that_router(recipe, tiny_merge, tmp_path):
 @pytest.mark.parametrize(
     ("source", "options", "cause"),
     [
-        ("auto", {}, "needs --prompts, --describe or --router"),
+        ("auto", {}, "needs --corrections, --prompts, --describe or --router"),
         ("auto", {"prompts": {"maths": FILES["math"]}}, "Did you mean 'math'"),
         ("auto", {"prompts": FILES | {"qa": "gone.jsonl"}}, "prompts for qa"),
         ("auto", {"prompts": FILES, "budget": 1}, "unknown option"),
