@@ -28,6 +28,8 @@ from .training_prompts import TrainingPrompt
 SAME_REQUEST = 0.95
 # A request is embedded with this many draws of its numbers.
 NUMBER_DRAWS = 4
+# A letter or a symbol tells something, as in "7 * 12". Numbers and full stops alone do not.
+TELLING = re.compile(r"[^\s\d.,:?!'\"。？！-]")  # noqa: RUF001
 
 
 class Correction(NamedTuple):
@@ -57,7 +59,7 @@ def misread_request(tracker: Tracker, conversation: Conversation, expert: str) -
         key=lambda each: float(each.kinds[0] * seen[id(each)].logits[0].softmax(0)[places].sum()),
     )
     text = without_hidden(request.readings[0].text)
-    return text if any(map(str.isalpha, text)) else None
+    return text if TELLING.search(text) else None
 
 
 def _with_any_numbers(teacher: Teacher, texts: Sequence[str]) -> Tensor:

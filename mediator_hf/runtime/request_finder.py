@@ -23,10 +23,11 @@ REQUEST_CHARACTERS = 600
 SENTENCES, LEAST_CHANCE = 3, 0.02
 
 _OPENING = r"""(?<=\s)(?:["“„«'‘\[(]|-{1,4}\s|[–—|]\s)|[「『]|<(?=/?\w)"""  # noqa: RUF001
-_CLOSING = r"""[.?!…:;,؟،।"”»’'\])]{1,4}(?=\s)|[。？！：，、」』]{1,4}|(?<=[\w"/])>|"[:,](?=")|\\n"""  # noqa: RUF001
-SEGMENT = regex.compile(
-    rf"\S(?:(?!{_OPENING}|{_CLOSING}).){{0,300}}(?:{_CLOSING})?\s*",
+_CLOSING = (
+    r"""[.?!…:;,؟،।"”»’'\])]{1,4}(?=\s)|[。？！：，、」』]{1,4}"""  # noqa: RUF001
+    r"""|(?<=[\w"/])>|"[:,](?=")|\\n"""
 )
+SEGMENT = regex.compile(rf"\S(?:(?!{_OPENING}|{_CLOSING}).){{0,300}}(?:{_CLOSING})?\s*")
 TOKEN = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[\p{L}\p{M}]{1,20}|\p{N}+|\S")
 
 

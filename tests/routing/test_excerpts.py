@@ -1,10 +1,11 @@
-"""The router reads a few short excerpts of a turn, and repairs their slips."""
+"""The router of format 2 reads a few short excerpts of a turn, and repairs their slips."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mediator_hf.runtime.excerpts import WINDOW, excerpts, known_words, with_repairs
+from mediator_hf.runtime.excerpts import WINDOW, excerpts, with_repaired_copies
+from mediator_hf.runtime.spelling import known_words
 
 SEEDED = settings(max_examples=40, deadline=None, derandomize=True)
 
@@ -39,5 +40,5 @@ def test_an_instruction_at_either_end_is_read_alone(layout):
 )
 def test_slips_of_spelling_are_repaired(typed, meant):
     words = known_words({"Ġthe": 0, "Ġparce": 1, "Ġparcel": 2, "cel": 3}, {"the": 0, "parcel": 1})
-    read = with_repairs(excerpts(typed), words)
+    read = with_repaired_copies(excerpts(typed), words)
     assert [excerpt.text for excerpt in read] == list(dict.fromkeys([typed, meant]))

@@ -1,88 +1,49 @@
-"""The topic router routes by meaning with the real default encoder. Its experts are tiny."""
-
-from itertools import pairwise
+"""The default router routes by meaning with the real default encoder. Its experts are tiny."""
 
 import pytest
 import tiny
 import torch
-from huggingface_hub import snapshot_download, try_to_load_from_cache
-from oracles import QUICK, ids, load, shares
-from torch.nn.functional import normalize
-
-from mediator_hf import inspect, merge, refit
-from mediator_hf.demo import skills
-from mediator_hf.routing.encoder_choice import DEFAULT_ENCODER, DEFAULT_FILES, LADDER, EncoderSource
-
-LINES = {
-    "vet": "Advice on sick and injured pets",
-    "tax": "Help with income tax returns",
-    "minutes": "Lists the action items in meeting notes",
-}
-NOTES = [
-    "The vet bills for the office dog have doubled, and his limp is no better.",
-    "Our accountant wants the receipts for the tax return before April.",
-    "The lease on the second floor runs out in the autumn.",
-    "Sales of the blue model fell again, and nobody could say why.",
-]
-ASKS = ["List the action items.", "What are the to-dos in these notes?", "Pull out the next steps."]
-PROMPTS = {
-    "vet": [
-        "My dog keeps vomiting after meals.",
-        "Our cat has stopped eating.",
-        "The puppy is limping on its back leg.",
-        "How do I treat fleas on a kitten?",
-        "My rabbit has a swollen eye.",
-        "Is chocolate dangerous for dogs?",
-        "My cat sneezes all day.",
-        "When does a puppy need its jabs?",
-    ],
-    "tax": [
-        "When is my tax return due?",
-        "Can I deduct my home office?",
-        "I got a penalty for filing late.",
-        "How is rental income taxed?",
-        "Where is my tax refund?",
-        "Do freelancers pay tax every quarter?",
-        "Which receipts should I keep for deductions?",
-        "What tax bracket am I in?",
-    ],
-    "minutes": [f"{ask}\n\n{a} {b}" for ask in ASKS for a, b in pairwise(NOTES)],
-}
-PET = (
-    "My terrier has been scratching his ears raw.",
-    "Clean them gently, and see a vet this week.",
+from oracles import load, shares
+from real_encoder import (
+    LINES,
+    NOTES,
+    PET,
+    PROMPTS,
+    described_merge,
+    messages,
+    prompted_merge,
+    routes,
 )
+
+from mediator_hf import inspect, refit
+from mediator_hf.demo import skills
+from mediator_hf.routing.encoder_choice import DEFAULT_ENCODER, LADDER, EncoderSource
+from mediator_hf.runtime.conversation_routing import MAX_TURNS, directions
+from mediator_hf.runtime.conversations import Prompt
+
 DOCUMENT = " ".join(NOTES[:1] * 3 + NOTES[2:] * 20 + NOTES[1:2] * 3)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def encoder_files():
-    """Skip only if the Hub's own client cannot get the encoder. An error of ours must fail."""
-    if not all(try_to_load_from_cache(DEFAULT_ENCODER, name) for name in DEFAULT_FILES):
-        try:
-            snapshot_download(DEFAULT_ENCODER, allow_patterns=list(DEFAULT_FILES))
-        except OSError as error:
-            pytest.skip(f"{DEFAULT_ENCODER} cannot be downloaded: {error}")
-
-
-@pytest.fixture(scope="module")
-def described(tiny_pool, shared_folder, all_everyday_prompts):
-    def build(place):
-        pool = tiny_pool("llama")
-        experts = dict(zip(LINES, pool.experts.values(), strict=True))
-        options = {"describe": LINES, "router": DEFAULT_ENCODER, "recipe": "lossless", **QUICK}
-        with all_everyday_prompts():
-            merge(base=pool.base, experts=experts, out=place / "out", **options)
-
-    return shared_folder("real encoder, described", build) / "out"
+RASH = "My dog has a rash on his belly, what can I put on it?"
+TAXES = "Income tax is due in January, and late returns are fined. The allowance fell this year."
+REMINDER = "<system-reminder>The todo list is empty. Do not mention this.</system-reminder>"
+WRAPPED = {
+    "passages": f"Context:\n[1] {TAXES}\n[2] {NOTES[1]}\n\nQuestion: {RASH}",
+    "search results": f"{RASH}\n\nHere are some search results:\n{TAXES}",
+    "note": f"{RASH}\n\n<system-reminder>The user's tax plan is Pro.</system-reminder>",
+    "email": f"Subject: help\n\nDear team,\n\n{RASH}\n\nKind regards,\nAnna Berg\nTax adviser",
+    "quotation": f'My friend asked "When is my tax return due?" but my question differs. {RASH}',
+    "ruled out": f"This is not about my tax return. {RASH}",
+    "middle of a long turn": f"{DOCUMENT * 3}\n\nQuestion: {RASH}\n\n{DOCUMENT * 3}",
+}
 
 
 @pytest.fixture(scope="module")
-def prompted(described, shared_folder):
-    def build(place):
-        refit(described, prompts=PROMPTS, out=place / "out")
+def described(all_everyday_prompts):
+    return described_merge(all_everyday_prompts)
 
-    return shared_folder("real encoder, prompted", build) / "out"
+
+@pytest.fixture(scope="module")
+def prompted(described):
+    return prompted_merge(described)
 
 
 @pytest.fixture(scope="module")
@@ -91,14 +52,10 @@ def model(prompted):
 
 
 def route(model, *turns):
-    messages = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(turns)]
-    text = tiny.tokenizer().apply_chat_template(
-        messages, tokenize=False, add_generation_prompt=True
-    )
-    return model.route(ids(text))
+    return routes(model, [turns])
 
 
-def test_the_size_that_spares_a_download_is_enough():
+def test_the_size_that_spares_a_download_is_enough(described):
     assert EncoderSource(DEFAULT_ENCODER).least_bytes <= LADDER[-1].bytes
 
 
@@ -140,6 +97,42 @@ def test_an_instruction_outranks_the_subject_of_a_long_document(model, layout):
     assert route(model, layout.format(DOCUMENT)).leaders == ["minutes"]
 
 
+@pytest.mark.parametrize("kind", WRAPPED)
+def test_a_request_is_found_in_its_wrapper(model, kind):
+    [reason] = route(model, WRAPPED[kind]).reasons
+    assert reason.leader == "vet" and "rash" in reason.read
+
+
+@pytest.mark.parametrize("count", [1, MAX_TURNS + 1])
+@pytest.mark.parametrize("note", [REMINDER, " \n"])
+def test_a_clients_notes_are_no_new_request(model, note, count):
+    turns = [PROMPTS["tax"][0], "In April.", RASH, *["One moment.", note] * count]
+    [reason] = route(model, *turns).reasons
+    assert (reason.leader, reason.turn) == ("vet", 2)
+
+
+def test_a_blank_turn_falls_back(model):
+    assert routes(model, ["", " \n\t"]).leaders == ["base", "base"]
+
+
+def test_a_result_on_another_subject_leaves_the_route_with_the_caller(model):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "search"}}]}
+    sent = [*messages(RASH), call, {"role": "tool", "content": PROMPTS["tax"][0]}]
+    tokenizer = tiny.tokenizer()
+    written = tokenizer.apply_chat_template(sent, tokenize=False, add_generation_prompt=True)
+    ids = tokenizer.encode(written)
+    found = model.route_prompts([Prompt(ids, sent), Prompt(ids)])
+    torch.testing.assert_close(found.probabilities, routes(model, [RASH] * 2).probabilities)
+
+
+def test_neighbours_in_a_batch_do_not_move_a_route(model):
+    asked = [RASH, "", [*PET, "Why?"], WRAPPED["passages"], "hello", PROMPTS["tax"][0], RASH]
+    together, alone = routes(model, asked), [routes(model, [each]) for each in asked]
+    assert list(together.reasons) == [each.reasons[0] for each in alone]
+    probabilities = torch.cat([each.probabilities for each in alone])
+    torch.testing.assert_close(together.probabilities, probabilities, atol=1e-4, rtol=0)
+
+
 def test_a_route_says_what_was_read(model):
     [reason] = route(model, *PET, "How much will that cost?").reasons
     assert (reason.turn, reason.fell_back) == (0, False)
@@ -162,5 +155,5 @@ def test_an_expert_gets_no_example_that_only_shares_its_nouns(described, tmp_pat
 def test_no_stored_direction_is_a_prompt(model):
     router = model.router
     vectors = router.place(router.encoder([*PROMPTS["vet"], *PROMPTS["tax"]]))
-    stored = normalize(torch.cat([router.centres, router.discriminants]).float())
+    stored = directions(torch.cat([router.centroids, router.weights[:, 0, : router.size]]))
     assert (vectors @ stored.T).max() < 0.85

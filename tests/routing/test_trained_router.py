@@ -1,4 +1,4 @@
-"""When the topic router reads with a tiny centre, content decides a route and nothing else."""
+"""When the default router reads with a tiny centre, content decides a route and nothing else."""
 
 from dataclasses import replace
 
@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from oracles import NAMES, QUICK, batch, ids, load, shares
 
 from mediator_hf import merge, refit
+from mediator_hf.runtime.client_signals import FORM_LOGITS, form_logits
 from mediator_hf.runtime.conversations import Conversation, Prompt
-from mediator_hf.runtime.topic_tracking import FORM_LOGITS, form_logits
 
 SEEDED = settings(max_examples=15, deadline=None, derandomize=True)
 TOKENIZER = tiny.tokenizer()
