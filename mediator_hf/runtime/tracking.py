@@ -147,7 +147,7 @@ class Tracker:
             probed.min(),
             *now.evidence.closest.amax(0),
         )
-        return torch.tensor(features)
+        return vectors.new_tensor(features)
 
     def _priors(self, conversations: Sequence[Conversation]) -> list[Tensor]:
         """Return the logits [topics + 1] of each conversation's system prompt and form."""
@@ -170,7 +170,7 @@ class Tracker:
         weighed = [self.weighed(turn, seen[id(turn.request)], prior) for turn in turns]
         chances = torch.stack([each.chances for each in weighed])
         # This is how much of the belief comes from each turn.
-        parts = torch.ones(1)
+        parts = chances.new_ones(1)
         for at in range(1, len(turns)):
             described = self.described(weighed[at], weighed[at - 1])
             change = self.networks.changing(parts @ chances[:at], chances[at], described)

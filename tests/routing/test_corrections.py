@@ -192,9 +192,9 @@ def test_a_fallback_without_prompts_takes_corrections(tiny_pool, tmp_path):
     prompts = {name: pool.prompts[name][:8] for name in NAMES[:2]}
     options = {"prompts": prompts, "fallback": "qa", "recipe": "lossless", **QUICK}
     merge(**vars(pool) | options, out=tmp_path / "merged")
-    labelled = [("(;) [::] {..}", "qa"), ("<_> <_> ##", "base"), ("What is a half?", "math")]
+    labelled = [("(;) [::] {..}", "qa"), ("<_> <_> ##", "base"), ("+ * = - = *", "code")]
     refit(tmp_path / "merged", corrections=rows(labelled), out=tmp_path / "out")
-    assert routes(load(tmp_path / "out"), [t for t, _ in labelled]).leaders == ["qa", "qa", "math"]
+    assert routes(load(tmp_path / "out"), [t for t, _ in labelled]).leaders == ["qa", "qa", "code"]
 
 
 def test_a_new_router_forgets_no_correction_unasked(corrected, tmp_path):
