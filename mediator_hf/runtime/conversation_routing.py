@@ -174,7 +174,7 @@ class ConversationRouter(Router):
         owners = [topic["name"] for topic in topics]
         probabilities = expert_probabilities(finding.belief, owners, names, fallback)
         leader = names[int(probabilities.argmax())]
-        weights = torch.tensor(row_weights(config.fallback_blend or fallback, names))
+        weights = probabilities.new_tensor(row_weights(config.fallback_blend or fallback, names))
         if leader != fallback:
             logits = probabilities.log()
             fallback_logit = float(logits[names.index(fallback)])
@@ -200,8 +200,8 @@ def expert_probabilities(
     """
     places = {name: place for place, name in enumerate(names)}
     columns = [places[fallback if name == BASE_TOPIC else name] for name in (*topics, BASE_TOPIC)]
-    blank = torch.zeros(*beliefs.shape[:-1], len(names))
-    return blank.index_add_(-1, torch.tensor(columns), beliefs.exp())
+    blank = torch.zeros(*beliefs.shape[:-1], len(names), dtype=torch.float32)
+    return blank.index_add_(-1, torch.tensor(columns), beliefs.float().exp())
 
 
 def blend(logits: Tensor, fallback_logit: float, top_k: int, temperature: float) -> Tensor:

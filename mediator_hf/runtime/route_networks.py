@@ -24,6 +24,8 @@ class Scorer(nn.Module):
         self.bend = nn.Sequential(nn.Linear(features, hidden), nn.Tanh(), nn.Linear(hidden, 1))
 
     def forward(self, features: Tensor) -> Tensor:
+        # Some features are made in the caller's default dtype.
+        features = features.float()
         return LOGIT_SCALE * (self.linear(features) + self.bend(3 * features))[..., 0]
 
 
@@ -76,4 +78,5 @@ class RouteNetworks(nn.Module):
 
 def reading_features(request: Request) -> Tensor:
     """Return what the finder knows of each reading, as [readings, 5]."""
-    return torch.tensor([[*reading[1:], request.kinds[1]] for reading in request.readings])
+    is_follow_up = float(request.kinds[1])
+    return request.kinds.new_tensor([[*reading[1:], is_follow_up] for reading in request.readings])

@@ -81,7 +81,7 @@ class TopicScorer:
         self.experts = max(1, sum(topic.name != BASE_TOPIC for topic in topics))
         # A language marks an expert only as far as the others lack it. English, the first, is the
         # language of the public prompts, so it marks nobody.
-        spoken = torch.tensor([topic.languages or [0.0] * languages for topic in topics])[:, 1:]
+        spoken = anchors.new_tensor([t.languages or [0.0] * languages for t in topics])[:, 1:]
         prompted = sum(bool(topic.languages) for topic in topics)
         others = (spoken.sum(0) - spoken) / (prompted - 1) if prompted > 1 else spoken
         self.marks = (spoken - others).relu()
@@ -106,7 +106,7 @@ class TopicScorer:
             smoothed @ self.middles.T,
             nearest_two(vectors, self.anchors)[:, None],
             self.tightness,
-            torch.tensor(math.log(self.experts) / 4),
+            scores.new_tensor(math.log(self.experts) / 4),
             languages[:, 1:] @ self.marks.T,
             self.marks.sum(1),
         )
