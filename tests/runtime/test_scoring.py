@@ -33,14 +33,15 @@ def no_gradients():
         yield
 
 
-@pytest.fixture(scope="module", params=["topic", "encoder", "paper", "gaussian 1", "paper 1"])
+@pytest.fixture(scope="module", params=["centre", "encoder", "paper", "gaussian 1", "paper 1"])
 def model(request):
     if request.param.endswith("1"):
         recipe = "paper" if "paper" in request.param else "auto"
         return load(FORMAT_1 / recipe, dtype=torch.float32)
     if request.param == "encoder":
-        return load(request.getfixturevalue("with_encoder"))
-    return request.getfixturevalue("lossless_model" if request.param == "topic" else "paper_model")
+        # The kernel rounds a pass of one token in its own way, which would look like a leak.
+        return load(request.getfixturevalue("with_encoder"), fast_kernels=False)
+    return request.getfixturevalue("lossless_model" if request.param == "centre" else "paper_model")
 
 
 def joined(pieces):
