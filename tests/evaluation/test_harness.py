@@ -89,10 +89,13 @@ def test_the_harness_command_runs_a_local_task(models, tmp_path, monkeypatch):
 
 def test_choices_that_stand_in_the_context_are_scored_by_one_expert(models):
     merged, expert = models
-    pairs = [(ROWS[0]["prompt"] + choice, " 7") for choice in ROWS[0]["choices"]]
+    pairs = [(row["prompt"] + choice, " 7") for row in ROWS for choice in row["choices"]]
     ours, oracle = MediatorLM(merged, device="cpu"), HFLM(expert, device="cpu")
     apart = requests("loglikelihood", pairs)
     expected = pytest.approx([total for total, _ in oracle.loglikelihood(apart)], abs=1e-2)
     assert [total for total, _ in ours.loglikelihood(apart)] != expected
-    together = [Instance("loglikelihood", {}, pair, 0, ("blanks", 0, 1)) for pair in pairs]
+    together = [
+        Instance("loglikelihood", {}, pair, 0, ("blanks", at // 2, 1))
+        for at, pair in enumerate(pairs)
+    ]
     assert [total for total, _ in ours.loglikelihood(together)] == expected

@@ -79,7 +79,9 @@ def test_a_released_format_can_be_inspected_and_changed(saved, tmp_path, no_self
         shutil.rmtree(tmp_path / "fewer")
         (tmp_path / "refitted").rename(tmp_path / "fewer")
     newcomer = {"source": pool["experts"]["math"], "prompts": pool["prompts"]["math"]}
-    add(tmp_path / "fewer", expert="math", **newcomer, out=tmp_path / "again")
+    report = add(tmp_path / "fewer", expert="math", **newcomer, out=tmp_path / "again")
+    assert report.router.kind == "trained" and report.router.held_out("math").share > 0.8
+    assert any("turned into a trained one" in note for note in report.notes) == (saved.name == "2")
     before, after = map(saved_models.outputs, (folder, tmp_path / "again"))
     assert after["logits of code"].equal(before["logits of code"])
     assert contents(folder) == contents(saved / "auto")

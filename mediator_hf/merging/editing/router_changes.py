@@ -160,9 +160,15 @@ def change_topics(
     corrections: Sequence[Correction] = (),
 ) -> FittedRouter:
     """Teach a router the job's prompts and descriptions, and the `corrections`."""
+    notes = []
     if isinstance(extendable, TopicRouter):
         room = job.options.budget * job.pool.model_bytes + router_bytes(extendable.encoder)
         extendable = trained_from(extendable, room)
+        text = (
+            "The router of format 2 was turned into a trained one, so other routes may have "
+            "changed too. Any figures from before the corrections are of the trained one."
+        )
+        notes.append(Note(text, "stale_figures"))
     router, earlier = cast(TrainedRouter, extendable), edit.report.router
     # An earlier release's examples were not checked for being typical.
     examples = earlier.examples if earlier and router.settings.get("redacted") else {}
@@ -171,6 +177,7 @@ def change_topics(
     kept = {name: text for name, text in examples.items() if text not in lines}
     fitted = fit_topics(job, router, edit.original.centre, choice, kept, corrections)
     fitted.report.encoder = earlier.encoder if earlier else None
+    fitted.notes += notes
     return fitted
 
 
