@@ -85,7 +85,7 @@ class Expert(Strict):
         return {name: value for name, value in sampling.items() if name in SAMPLING_DEFAULTS}
 
 
-class Profile(Strict):
+class Profile(Strict, extra="forbid"):
     name: str
     prompts: NonNegativeInt
     usual_margin: FiniteFloat
