@@ -29,7 +29,7 @@ def python(*arguments, **options):
 
 def clone(folder):
     """Return pip's arguments for a copy of the checkout, as a build leaves files in its source."""
-    hidden = shutil.ignore_patterns(".*", "build", "*.egg-info", "mediator-demo", "*.safetensors")
+    hidden = shutil.ignore_patterns(".*", "build", "*.egg-info", "mediator-demo", "tests")
     # torch brings setuptools, and a build environment would take longer than the rest of the test.
     return ["--no-build-isolation", shutil.copytree(ROOT, folder / "source", ignore=hidden)]
 

@@ -218,9 +218,8 @@ def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
         too_many = json.dumps({"eos_token_id": [*range(200)]})
         assert "at most" in chat("code", generation_config=too_many)[0]["detail"]
 
-        assert (
-            http.post("/v1/completions", json={"prompt": "a", "max_tokens": 77}).status_code == 429
-        )
+        overloading = {"model": "base", "prompt": "a", "max_tokens": 77}
+        assert http.post("/v1/completions", json=overloading).status_code == 429
         assert len(http.get("/v1/models").json()["data"]) == 6
         assert http.post("/tokenize").text == http.get("/metrics").text == "vLLM"
         assert http.post("/v1/messages").status_code == 404
