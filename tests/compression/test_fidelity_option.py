@@ -45,18 +45,23 @@ def on_new_prompts(folder, pool, name="math"):
     return 100 * float(1 - sums[0] / sums[1])
 
 
+def warnings_of(report):
+    """Leave out that an expert is general, as prompts of four random characters may make it."""
+    off_topic = [note.text for note in report.find("takes_off_topic")]
+    return [warning for warning in report.warnings if warning not in off_topic]
+
+
 def test_the_merge_reaches_the_fidelity_and_a_smaller_one_does_not(
     options, at_95, shallow_pool, tmp_path, no_self_check
 ):
     report, pool = inspect(at_95), shallow_pool("llama")
     assert 95 <= on_new_prompts(at_95, pool) < 98
-    # Prompts of four random characters are so unalike that their expert may count as general.
-    assert report.warnings == [note.text for note in report.find("takes_off_topic")]
+    assert not warnings_of(report)
     assert recipe_of(at_95)["fidelity"] == 95 and "budget" not in recipe_of(at_95)
     ceiling = report.size - 1 - 0.3 * report.experts[0].bytes / report.model_bytes
     starved = merge(**options, fidelity=95, budget=ceiling, out=tmp_path / "out")
     assert starved.size <= 1 + ceiling and on_new_prompts(tmp_path / "out", pool) < 95
-    [warning] = starved.warnings
+    [warning] = warnings_of(starved)
     assert "where 95 was asked for. It needs a larger --budget." in warning
 
 
