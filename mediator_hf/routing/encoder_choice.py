@@ -1,4 +1,4 @@
-"""Choose what the topic router reads with, and pack it to suit the budget."""
+"""Choose what the default router reads with, and pack it to suit the budget."""
 
 import copy
 from collections.abc import Iterable

@@ -15,6 +15,8 @@ from .conversation_routing import BASE_TOPIC, directions
 PRODUCTS, QUADRATIC_SHARE = 8, 0.5
 # A text is moved this far towards its nearest anchors, which this temperature picks.
 SMOOTHING, ANCHOR_TEMPERATURE = 0.6, 0.03
+# A correction has no hold on a text below this cosine, and full hold this far from there to 1.
+LIKE_A_CORRECTION, FULL_HOLD = 0.45, 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +75,12 @@ class TopicScorer:
         stored = [topic.directions for topic in topics]
         counts = torch.tensor([len(rows) for rows in stored])
         self.owners = torch.arange(len(topics)).repeat_interleave(counts)
-        self.points = self.smoothed(torch.cat(stored))
+        self.stored = torch.cat(stored)
+        self.points = self.smoothed(self.stored)
+        places = (torch.arange(count, 0, -1) for count in counts.tolist())
+        self.is_correction = torch.cat(
+            [from_end <= len(t.corrections) for from_end, t in zip(places, topics, strict=True)]
+        )
         # A correction is an exception, so it has no say in where most of a topic lies.
         usual = [directions(t.centroids if len(t.centroids) else t.pinned) for t in topics]
         self.middles = normalize(torch.stack([self.smoothed(rows).mean(0) for rows in usual]))
@@ -90,6 +97,21 @@ class TopicScorer:
         """Move unit vectors towards their nearest anchors, which brings rewordings together."""
         nearest = (vectors @ self.anchors.T / ANCHOR_TEMPERATURE).softmax(1)
         return normalize(vectors + SMOOTHING * nearest @ self.anchors)
+
+    def holds(self, vectors: Tensor) -> Tensor:
+        """Return how firmly a correction holds each text to each topic, as [texts, topics].
+
+        Only the nearest correction counts, as far as it is nearer than all that other topics know.
+        """
+        holds = vectors.new_zeros(len(vectors), len(self.topics))
+        if self.is_correction.any():
+            cosines = vectors @ self.stored.T
+            cosine, nearest = cosines.masked_fill(~self.is_correction, -1).max(1, keepdim=True)
+            rival = cosines.masked_fill(self.owners == self.owners[nearest], -1).amax(1, True)
+            floor = rival.clamp(LIKE_A_CORRECTION, 0.99)
+            hold = ((cosine - floor) / (1 - floor) / FULL_HOLD).clamp(0, 1)
+            holds.scatter_(1, self.owners[nearest], hold)
+        return holds
 
     def features(self, vectors: Tensor, languages: Tensor) -> Tensor:
         """Describe texts, with the chances of their `languages`, as [texts, topics, features]."""

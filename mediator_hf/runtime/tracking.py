@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from .client_signals import (
     system_logits,
     with_system_apart,
 )
-from .conversation_routing import MAX_TURNS, Finding, directions
+from .conversation_routing import MAX_TURNS, Finding
 from .conversations import Conversation
 from .fingerprints import without_lines
 from .request_finder import Request
@@ -29,8 +29,8 @@ from .topic_scores import TopicScorer, nearest_two
 
 # An agent's notes may be all of the latest turns, so this many before them are searched too.
 SEARCHED_TURNS = 200
-# Above this cosine with a correction, a turn gains logits of changing topic, up to this many.
-LIKE_A_CORRECTION, CORRECTION_LOGITS = 0.5, 20.0
+# Not even a correction makes the router surer than this.
+MOST_HOLD = 0.99
 
 
 class Turn(NamedTuple):
@@ -45,12 +45,14 @@ class Turn(NamedTuple):
 class Evidence(NamedTuple):
     """Each row of these is about one reading of a turn.
 
-    `closest` has its best regression score and its best cosine with any topic.
+    `closest` has its best regression score and its best cosine with any topic. `holds` says how
+    firmly a correction holds it to each topic.
     """
 
     vectors: Tensor
     logits: Tensor
     closest: Tensor
+    holds: Tensor
 
 
 class Weighed(NamedTuple):
@@ -118,7 +120,12 @@ class Tracker:
         vectors = self.vectors_of(list(places))[[places[text] for text in texts]]
         languages = torch.stack([each.languages for each in requests for _ in each.readings])
         features = self.scorer.features(vectors, languages)
-        columns = vectors, self.networks.judged(features), features[..., :2].amax(1)
+        logits, holds = self.networks.judged(features), MOST_HOLD * self.scorer.holds(vectors)
+        if holds.any():
+            chances = (1 - holds.sum(1, keepdim=True)) * logits.softmax(1) + pad(holds, (0, 1))
+            odds = chances.clamp(min=1e-30).log()
+            logits = torch.where(holds.any(1, keepdim=True), odds - odds[:, -1:], logits)
+        columns = vectors, logits, features[..., :2].amax(1), holds
         counts = [len(request.readings) for request in requests]
         parts = zip(requests, *(column.split(counts) for column in columns), strict=True)
         return {id(request): Evidence(*tensors) for request, *tensors in parts}
@@ -174,8 +181,9 @@ class Tracker:
         for at in range(1, len(turns)):
             described = self.described(weighed[at], weighed[at - 1])
             change = self.networks.changing(parts @ chances[:at], chances[at], described)
-            if lift := self._corrected_logits(weighed[at]):
-                change = (change.logit(eps=1e-6) + lift).sigmoid()
+            if not turns[at].is_reply:
+                # The gate is never fitted again, and may take a corrected turn for a follow-up.
+                change = change.maximum(weighed[at].evidence.holds[0].sum())
             parts = torch.cat([parts * (1 - change), change])
         belief = parts @ chances
         winner = int(belief.argmax())
@@ -189,23 +197,6 @@ class Tracker:
             why += "; the later turns follow it up"
         text = turn.request.readings[reading].text
         return Finding(self._with_doubt_placed(belief).log(), text, turn.position, why)
-
-    @cached_property
-    def _corrections(self) -> dict[int, Tensor]:
-        """The unit vectors of the corrections, by the place of each topic that has any."""
-        held = (topic.corrections for topic in self.scorer.topics)
-        return {at: directions(rows) for at, rows in enumerate(held) if len(rows)}
-
-    def _corrected_logits(self, now: Weighed) -> float:
-        """Return what the gate gains if a turn is like a correction for its own likeliest topic.
-
-        The gate is never fitted again, so it would go on taking a corrected turn for a follow-up.
-        """
-        corrections = self._corrections.get(int(now.chances.argmax()))
-        if now.turn.is_reply or corrections is None:
-            return 0.0
-        cosine = float((corrections @ now.evidence.vectors[0]).max())
-        return CORRECTION_LOGITS * max(0.0, cosine - LIKE_A_CORRECTION) / (1 - LIKE_A_CORRECTION)
 
     def _general(self) -> list[int]:
         return [at for at, topic in enumerate(self.scorer.topics) if topic.general]
