@@ -28,3 +28,13 @@ def with_random_places(redacted: str) -> str:
     """Put a place of its kind in each mark's stead, drawn by the redacted text alone."""
     draw = random.Random(redacted.encode(errors="replace"))
     return _MARKS.sub(lambda marks: draw.choice(places(marks[1])), redacted)
+
+
+def with_other_places(text: str, draw: random.Random) -> str:
+    """Put another place of its kind in the stead of each that `with_random_places` could write."""
+    names = [place for mark in KINDS for place in places(mark)]
+
+    def other(found: regex.Match[str]) -> str:
+        return draw.choice(places(place_marks()[found[0].lower()]))
+
+    return regex.sub(r"(?<!\p{Latin})\L<names>(?!\p{Latin})", other, text, names=names)

@@ -12,6 +12,7 @@ from torch.nn.functional import normalize
 
 from mediator_hf.options import BASE_NAME
 from mediator_hf.privacy import without_hidden
+from mediator_hf.privacy.places import with_other_places
 from mediator_hf.repository.report.router_report import CorrectionsReport
 from mediator_hf.runtime.conversation_routing import directions, expert_probabilities
 from mediator_hf.runtime.conversations import Conversation
@@ -26,8 +27,8 @@ from .training_prompts import TrainingPrompt
 
 # A correction replaces an earlier one with this cosine, which allows for small differences.
 SAME_REQUEST = 0.95
-# A request is embedded with this many draws of its numbers.
-NUMBER_DRAWS = 4
+# A request is embedded with this many draws of its numbers and places.
+STAND_IN_DRAWS = 8
 # A letter or a symbol tells something, as in "7 * 12". Numbers and full stops alone do not.
 TELLING = re.compile(r"[^\s\d.,:?!'\"。？！-]")  # noqa: RUF001
 
@@ -62,18 +63,19 @@ def misread_request(tracker: Tracker, conversation: Conversation, expert: str) -
     return text if TELLING.search(text) else None
 
 
-def _with_any_numbers(teacher: Teacher, texts: Sequence[str]) -> Tensor:
-    """Return each redacted text's unit vector, averaged over random numbers in place of its own.
+def _with_any_stand_ins(teacher: Teacher, texts: Sequence[str]) -> Tensor:
+    """Return each redacted text's unit vector, averaged over other numbers and places.
 
     Those only stand in for the typed ones, and would make up much of a short request's vector.
     """
 
     def redrawn(text: str, seed: int) -> str:
         draw = random.Random(seed)
+        text = with_other_places(text, draw)
         return re.sub(r"\d+", lambda _: str(draw.randrange(2, 10 ** draw.randint(1, 4))), text)
 
-    vectors = teacher.vectors([redrawn(t, seed) for t in texts for seed in range(NUMBER_DRAWS)])
-    return normalize(vectors.unflatten(0, (len(texts), NUMBER_DRAWS)).mean(1))
+    vectors = teacher.vectors([redrawn(t, seed) for t in texts for seed in range(STAND_IN_DRAWS)])
+    return normalize(vectors.unflatten(0, (len(texts), STAND_IN_DRAWS)).mean(1))
 
 
 def corrected(
@@ -87,7 +89,7 @@ def corrected(
     # They are sorted, so that what is stored shows nothing of the file's order.
     if not (usable := sorted({(text, expert) for text, expert in read if text})):
         return list(topics)
-    vectors = _with_any_numbers(assessor.teacher, [text for text, _ in usable])
+    vectors = _with_any_stand_ins(assessor.teacher, [text for text, _ in usable])
     by_name = {expert: assessor.teacher.blank_topic(expert) for _, expert in usable}
     by_name |= {topic.name: topic for topic in topics}
     changed = []

@@ -35,6 +35,7 @@ CORRECTIONS = [
     ("猫が水を飲みません。どうすればいいですか？", "vet"),  # noqa: RUF001
     ("Priya Raman paid 4,257 pounds to Zentrix, does she have to report it?", "tax"),
     ("divide 1440 by 32", "tax"),
+    ("Any offices in Berlin?", "minutes"),
     (f"Context:\n[1] {NOTES[1]}\n\nQuestion: Who is booking the room next week?", "minutes"),
     ([*PET, "And can I get that money back from the government?"], "tax"),
     (["When is my tax return due?", "Where do you live?", "Is there a cheaper food?"], "vet"),
