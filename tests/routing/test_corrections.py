@@ -116,9 +116,9 @@ def test_the_report_says_what_changed_and_nothing_private(prompted, corrected):
     edit = report.router.corrected
     assert (edit.given, edit.missed, edit.groups_moved) == (len(CORRECTIONS), [], 0)
     assert edit.missed_before == len(before) >= len(CORRECTIONS) / 2
-    assert report.router.corrections == {"vet": 3, "tax": 5, "minutes": 2, "base": 2}
+    assert report.router.corrections == {"vet": 3, "tax": 5, "minutes": 3, "base": 2}
     assert report.router.what_changed in str(report)
-    assert "12 corrections" in " ".join(read_card(corrected).split())
+    assert "13 corrections" in " ".join(read_card(corrected).split())
     published = b"".join(contents(corrected).values())
     for private in (FILE_NAME, str(corrected.parent), "Zentrix", "4,257", "guide dog"):
         assert private.encode() not in published
@@ -167,7 +167,7 @@ def test_a_later_correction_replaces_only_the_same_request(corrected, tmp_path):
     report = refit(corrected, corrections=rows(later), out=tmp_path)
     replaced = [(POEM, "vet"), ("divide 1440 by 32", "minutes")]
     assert astray(load(tmp_path), CORRECTIONS + later[:3]) == replaced
-    assert report.router.corrections == {"vet": 4, "tax": 4, "minutes": 4, "base": 1}
+    assert report.router.corrections == {"vet": 4, "tax": 4, "minutes": 5, "base": 1}
     missed = report.router.corrected.missed
     assert missed and {*missed} <= {"item 4", "item 5"} and missed[0] in str(report)
 
@@ -200,7 +200,7 @@ def test_a_fallback_without_prompts_takes_corrections(tiny_pool, tmp_path):
 
 def test_a_new_router_forgets_no_correction_unasked(corrected, tmp_path):
     options = {"router": "centre", "prompts": PROMPTS, "out": tmp_path / "out"}
-    with pytest.raises(OptionError, match=r"holds 12 corrections.*you gave 1.*--replace"):
+    with pytest.raises(OptionError, match=r"holds 13 corrections.*you gave 1.*--replace"):
         refit(corrected, corrections=rows(CORRECTIONS[:1]), **options)
     assert refit(corrected, replace=True, **options).router.corrections == {}
 
