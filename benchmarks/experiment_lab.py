@@ -13,12 +13,12 @@ from mediator_hf.checkpoints.sources import locate
 from mediator_hf.evaluation.evaluator import Evaluator
 from mediator_hf.evaluation.models import fingerprint
 from mediator_hf.evaluation.result_cache import ResultCache
-from mediator_hf.evaluation.scores import mean
 from mediator_hf.evaluation.settings import load_settings
-from mediator_hf.evaluation.tasks import digest
 from mediator_hf.prompts import read_examples, read_rows
 from mediator_hf.recipe_table import READ_BY, RECIPES
 from mediator_hf.repository.storage.staging import staged
+from mediator_hf.scoring.scores import mean
+from mediator_hf.scoring.tasks import digest
 
 LIGHT = ("math", "code", "qa")
 MIXED = (*LIGHT, "chat")

@@ -23,7 +23,7 @@ from variants import Caching, EvenSplit, NoCorrection, NoGrid, merge_variant
 from mediator_hf import evaluate, inspect, merge, score_routes
 from mediator_hf.evaluation.result_cache import write_json
 from mediator_hf.evaluation.results import Evaluation
-from mediator_hf.evaluation.scores import Score, difference, mean
+from mediator_hf.scoring.scores import Score, difference, mean
 
 Rows = dict[str, int]
 

@@ -2,6 +2,9 @@
 
 EXPERTS keeps the 24 adapters and their marks under PEFT. WORK keeps the merge and its marks, so a
 stopped run goes on where it was. Empty WORK when the package changes.
+
+With --counts 2 4 8 16 24, it compares merging methods on pools of those sizes, and draws a plot.
+Any --counts and --models can be run apart, and a last run with all of them only reads the results.
 """
 
 import argparse
@@ -18,6 +21,7 @@ import torch
 from kept_results import kept
 from peft import PeftModel
 from pools import BASE
+from skills_by_count import MODELS, compare_counts
 from tabulate import tabulate
 from tqdm import tqdm
 from train_adapters import PackedRow, answer_logits, train_adapter
@@ -25,9 +29,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mediator_hf import MediatorForCausalLM, Route, inspect, merge
 from mediator_hf.devices import best_device
-from mediator_hf.evaluation.scores import Score, difference
-from mediator_hf.prompts import read_rows
+from mediator_hf.prompts import Sample, read_rows
 from mediator_hf.runtime.scoring import IGNORED_LABEL
+from mediator_hf.scoring.scores import Score, difference
 
 Row = dict[str, str]
 
@@ -62,13 +66,25 @@ def packed(rows: Sequence[Row], tokenizer: Any) -> PackedRow:
 class Skills:
     """This trains, merges and scores the pool. It loads a model only when a result is missing."""
 
-    def __init__(self, train: dict[str, list[Row]], experts: Path, work: Path) -> None:
-        self.train, self.experts, self.merged = train, experts, work / "skills"
-        self.tokenizer = AutoTokenizer.from_pretrained(BASE)
+    def __init__(self, data: Path, experts: Path, work: Path, base_name: str) -> None:
+        self.data, self.experts, self.merged = data, experts, work / "skills"
+        self.base_name, self.tokenizer = base_name, AutoTokenizer.from_pretrained(base_name)
+        self.train, self.valid = self.rows("train"), self.rows("valid")
+
+    def rows(self, split: str) -> dict[str, list[Row]]:
+        return rows_by_expert(self.data / f"skills.{split}.jsonl")
+
+    def prompts(self, name: str) -> list[Row]:
+        return [{"prompt": row["prompt"], "response": row["response"]} for row in self.train[name]]
+
+    def samples(self, rows: Sequence[Row]) -> list[Sample]:
+        tokenizer = self.tokenizer
+        return [Sample(tokenizer.encode(row["prompt"]), answer_ids(row, tokenizer)) for row in rows]
 
     @cached_property
     def base(self) -> Any:
-        return AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32).to(best_device())
+        model = AutoModelForCausalLM.from_pretrained(self.base_name, dtype=torch.float32)
+        return model.to(best_device())
 
     @cached_property
     def model(self) -> Any:
@@ -86,11 +102,8 @@ class Skills:
     def merge(self) -> None:
         if not self.merged.exists():
             experts = {name: str(self.experts / name) for name in self.train}
-            prompts = {
-                name: [{"prompt": row["prompt"], "response": row["response"]} for row in rows]
-                for name, rows in self.train.items()
-            }
-            merge(base=BASE, experts=experts, prompts=prompts, out=self.merged)
+            prompts = {name: self.prompts(name) for name in self.train}
+            merge(base=self.base_name, experts=experts, prompts=prompts, out=self.merged)
 
     @torch.no_grad()
     def exact(
@@ -118,6 +131,10 @@ class Skills:
         marks = self.exact(model, rows)
         model.unload()
         return marks
+
+    def kept_peft_marks(self, name: str, split: str) -> list[bool]:
+        file = self.experts / "marks" / f"{name}.{split}.json"
+        return kept(file, lambda: self.peft_marks(name, self.rows(split)[name]))
 
     def merge_marks(self, name: str, rows: Sequence[Row]) -> dict[str, list[bool]]:
         """Return the marks of an expert's rows, forced and routed, and whether it led each."""
@@ -164,17 +181,25 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--train-only", action="store_true", help="train the adapters, and stop")
     parser.add_argument("--split", choices=("test", "valid"), default="test")
+    parser.add_argument("--base", default=BASE)
+    by_count = parser.add_argument_group("by the number of experts")
+    by_count.add_argument("--counts", type=int, nargs="+", help="the sizes of the pools")
+    by_count.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    by_count.add_argument("--rows", type=int, help="score only so many rows of each skill")
     arguments = parser.parse_args()
-    data, experts, work, split = arguments.data, arguments.experts, arguments.work, arguments.split
-    skills = Skills(rows_by_expert(data / "skills.train.jsonl"), experts, work)
+    work, split = arguments.work, arguments.split
+    skills = Skills(arguments.data, arguments.experts, work, arguments.base)
     skills.train_adapters()
     if arguments.train_only:
         return
+    if arguments.counts:
+        compare_counts(skills, skills.rows(split), arguments)
+        return
     skills.merge()
     marks = {}
-    for name, rows in tqdm(rows_by_expert(data / f"skills.{split}.jsonl").items(), "Scoring"):
+    for name, rows in tqdm(skills.rows(split).items(), "Scoring"):
         file = f"{name}.{split}.json"
-        alone = kept(experts / "marks" / file, partial(skills.peft_marks, name, rows))
+        alone = skills.kept_peft_marks(name, split)
         merged = kept(work / "skills-marks" / file, partial(skills.merge_marks, name, rows))
         marks[name] = {"PEFT": alone} | merged
     print_results(marks)

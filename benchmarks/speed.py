@@ -37,12 +37,16 @@ WITHOUT_PACKAGE = {"MEDIATOR_KERNELS": "0", "CC": "false"}
 
 @dataclass(frozen=True)
 class Case:
-    """One call of `generate`, with a route for each row of the batch."""
+    """One call of `generate`, with a route for each row of the batch.
+
+    The experts that are `mixed` make up the mix of the first one's topic.
+    """
 
     title: str
     routes: list[Any]
     prompt_tokens: int = PROMPT_TOKENS
     new_tokens: int = NEW_TOKENS
+    mixed: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Setup:
     environment: dict[str, str] = field(default_factory=dict)
     checkout: Path | None = None
     leaves_centre_to_torch: bool = False
+    folds: bool = False
 
 
 class Runner:
@@ -77,6 +82,8 @@ class Runner:
         self.model = AutoModelForCausalLM.from_pretrained(
             setup.folder, dtype=dtype, device_map=device, trust_remote_code=setup.kind == "remote"
         )
+        if setup.folds:
+            self.model.config.fold_cache = 1
         if setup.kind == "peft":
             self.model = with_adapters(self.model)
 
@@ -88,6 +95,11 @@ class Runner:
         )
         if self.kind == "peft" and len(ids) > 1:
             options["adapter_names"] = ADAPTERS * (len(ids) // len(ADAPTERS))
+        if case.mixed and self.kind in ("installed", "remote"):
+            self.model.config.mixes[case.mixed[0]] = tuned_mix(case.mixed, self.model.config)
+            if self.model.config.fold_cache:
+                # Folding is paid for once, and not by every answer.
+                self.model(ids[:, :1], route=case.routes)
         start = time.perf_counter()
         if self.kind in ("installed", "remote"):
             options["route"] = case.routes
@@ -97,6 +109,13 @@ class Runner:
         # Reading the tokens waits for a GPU to finish.
         self.model.generate(input_ids=ids, attention_mask=mask, do_sample=False, **options).tolist()
         return time.perf_counter() - start
+
+
+def tuned_mix(experts: tuple[str, ...], config: Any) -> dict[str, Any]:
+    """Return a mix like those of `mediator tune`, whose coefficients differ by layer."""
+    offsets = torch.linspace(-0.1, 0.1, config.num_hidden_layers + 1)
+    pairs = zip(experts, (1.0, 0.3, -0.2), strict=True)
+    return {"lead": experts[0], "coefficients": {n: (c + offsets).tolist() for n, c in pairs}}
 
 
 def with_adapters(model: Any) -> Any:
@@ -123,13 +142,24 @@ def time_in_worker(case: Case) -> float:
     return Runner.current.seconds(case)
 
 
-def cases_of(experts: list[str]) -> list[list[Case]]:
+def tuned_cases(experts: list[str]) -> list[Case]:
+    """Return a case for a mix of the first three experts, and for one that has the last."""
+    tuned = [name for name in experts if name != "base"]
+    trios = dict.fromkeys([(*tuned[:3],), (*tuned[:2], tuned[-1])] if len(tuned) > 2 else [])
+    return [
+        Case(f"one prompt, a tuned mix of `{'`, `'.join(trio)}`", [f"topic:{trio[0]}"], mixed=trio)
+        for trio in trios
+    ]
+
+
+def cases_of(experts: list[str], with_mixes: bool) -> list[list[Case]]:
     """Return the cases, in groups that cost the plain model the same."""
     first, last = experts[0], experts[-1]
     second, last_but_one = experts[1 % len(experts)], experts[-2 % len(experts)]
     routes = [first, last, {first: 0.6, second: 0.4}, {last_but_one: 0.7, last: 0.3}]
     return [
-        [Case(f"one prompt, `{name}`", [name]) for name in (first, last)],
+        [Case(f"one prompt, `{name}`", [name]) for name in (first, last)]
+        + (tuned_cases(experts) if with_mixes else []),
         [Case("a batch of 8 with four routes", 2 * routes)],
         [
             Case(f"first token after {LONG_PROMPT_TOKENS}, `{name}`", [name], LONG_PROMPT_TOKENS, 1)
@@ -181,7 +211,7 @@ def table(setups: list[Setup], experts: list[str], dtype: str, arguments: Any) -
             for worker in workers
         ]
         rows = []
-        for cases in cases_of(experts):
+        for cases in cases_of(experts, with_mixes=not arguments.before):
             # A GPU compiles and picks kernels for each new shape, which is not to be timed.
             for timer in timers if arguments.device != "cpu" else ():
                 for case in cases:
@@ -231,6 +261,8 @@ def setups_of(arguments: argparse.Namespace, merge: Path, plain: Path) -> list[S
     if arguments.centre_in_torch:
         title = "installed, centre left to torch"
         setups.append(Setup(title, "installed", merge, leaves_centre_to_torch=True))
+    if arguments.fold:
+        setups.append(Setup("installed, `fold_cache=1`", "installed", merge, folds=True))
     if arguments.peft:
         setups.append(Setup("PEFT", "peft", plain))
     if arguments.before:
@@ -247,6 +279,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--fold", action="store_true", help="also time a model that folds a route")
     parser.add_argument("--peft", action="store_true", help="also time adapters of rank 32")
     parser.add_argument(
         "--centre-in-torch",

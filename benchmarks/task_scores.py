@@ -3,48 +3,54 @@
 python benchmarks/task_scores.py DATA EXPERTS WORK [MODEL ...]
 
 EXPERTS holds the adapters of train_adapters.py. Merges and each row's result are kept in WORK, so a
-run continues where it stopped, and a later one can add rows.
+run continues where it stopped, and a later one can add rows, models or --tasks.
+
+`tuned` is `auto` after `mediator tune`. Its two controls, such as `math-rescaled` and
+`math-trained`, are an expert at its best scale, and after more training on the same rows.
 """
 
 import argparse
 import json
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import lm_eval
+import numpy as np
 import openai
 import torch
+from kept_results import kept
 from lm_eval.api.model import LM
 from peft import PeftModel
+from peft.helpers import rescale_adapter_scale
 from pools import ADAPTERS, LARGE_BASE
 from serving import MEDIATOR, first_model, merge_without_deltas, server
 from tabulate import tabulate
+from train_adapters import TOKENS_PER_STEP, quick_dtype, train, unseen_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from tuned_ties import mean_loss, tuned_ties
 
-from mediator_hf import evaluate, inspect, merge
+from mediator_hf import evaluate, inspect, merge, tune
 from mediator_hf.evaluation.harness import MediatorLM
-from mediator_hf.evaluation.likelihood import log_likelihood, predictions
 from mediator_hf.evaluation.results import Evaluation
-from mediator_hf.evaluation.scores import Score, difference
-from mediator_hf.prompts import encode, read_examples
+from mediator_hf.prompts import Example, Sample, encode
 from mediator_hf.repository.storage.staging import staged
+from mediator_hf.scoring.scores import Score, difference
 
-ROUTED = ("paper", "bitdelta", "auto")
+ROUTED = ("paper", "bitdelta", "auto", "tuned")
 MERGES = ("average", "ties", *ROUTED)
-MODELS = ("base", *ADAPTERS, "chat", *MERGES)
+CONTROLS = tuple(f"{name}-{control}" for name in ADAPTERS for control in ("rescaled", "trained"))
+MODELS = ("base", *ADAPTERS, "chat", *MERGES, *CONTROLS)
 CHAT_TOKENS = 96
-DENSITIES, SCALES = (0.05, 0.1, 0.2, 0.5, 1.0), (0.3, 0.5, 0.7, 1.0, 1.3, 1.6, 2.0)
-TUNING_ROWS, TUNING_TOKENS = {"math": 8, "qa": 24, "chat": 8}, 64
+DENSITIES, EXPERT_SCALES = (0.05, 0.1, 0.2, 0.5, 1.0), (0.6, 1.0, 1.4)
 CLIENTS = 48
 # Results are saved after this many rows.
-ROWS_AT_ONCE = 200
+ROWS_AT_ONCE = 100
 
 # By data file: the harness's settings for the task, with no examples in the prompt.
 TASKS: dict[str, dict[str, Any]] = {
@@ -113,6 +119,11 @@ class Bench:
         self.experts = {name: str(arguments.experts / name) for name in ADAPTERS}
         self.experts["chat"] = f"{self.base}-Instruct"
         self.prompts = {name: arguments.data / f"{name}.train.jsonl" for name in self.experts}
+        # `tune`, TIES and both controls get these same rows, which no expert was trained on.
+        self.valid = {
+            name: unseen_rows(arguments.data, name, arguments.valid_rows) for name in ADAPTERS
+        }
+        self.tokenizer = AutoTokenizer.from_pretrained(self.base)
 
     def merged(self, name: str, **options: Any) -> str:
         if not (out := self.work / name).exists():
@@ -120,81 +131,86 @@ class Bench:
         return str(out)
 
     def model(self, name: str) -> str:
-        if name in ADAPTERS:
-            return self.with_adapter(name)
+        """Return the location of a model, after building it if need be."""
+        if (out := self.work / name).exists():
+            return str(out)
+        expert, _, control = name.partition("-")
+        if control == "trained":
+            return self.with_adapter(out, self.trained_further(expert))
+        if expert in ADAPTERS:
+            return self.with_adapter(out, self.experts[expert], self.scale(name))
+        if name == "tuned":
+            print(tune(self.model("auto"), tasks=self.valid, out=out, device=self.arguments.device))
+            return str(out)
         if name == "ties":
-            return self.merged(name, recipe=name, **self.tuned_ties())
+            pool, tasks = {"base": self.base, "experts": self.experts}, map(self.samples, ADAPTERS)
+            chosen = tuned_ties(self.work, pool, list(tasks), DENSITIES, self.arguments.device)
+            print(f"TIES is tuned to {chosen}.")
+            return self.merged(name, recipe=name, **chosen)
         if name in ROUTED:
             # `paper` reads each prompt with nine layers, and these few already fit its router.
-            return self.merged(
-                name,
-                recipe=name,
-                prompts=self.prompts,
-                **({"max_prompts": 200} if name == "paper" else {}),
-            )
-        return (
-            self.merged(name, recipe=name)
-            if name == "average"
-            else self.experts.get(name, self.base)
-        )
+            sizes = {"max_prompts": 200} if name == "paper" else {}
+            return self.merged(name, recipe=name, prompts=self.prompts, **sizes)
+        if name == "average":
+            return self.merged(name, recipe=name)
+        return self.experts.get(name, self.base)
 
-    def with_adapter(self, name: str) -> str:
-        if not (out := self.work / name).exists():
-            base = AutoModelForCausalLM.from_pretrained(self.base, dtype=torch.float32)
-            with staged(out) as folder:
-                model = PeftModel.from_pretrained(base, self.experts[name]).merge_and_unload()
-                model.bfloat16().save_pretrained(folder)
-                AutoTokenizer.from_pretrained(self.base).save_pretrained(folder)
+    def samples(self, task: str) -> list[Sample]:
+        examples = (Example(row["prompt"], row["response"]) for row in self.valid[task])
+        end = self.tokenizer.eos_token_id
+        return [encode(example, self.tokenizer, end_token=end) for example in examples]
+
+    def adapted(self, adapter: str) -> Any:
+        base = AutoModelForCausalLM.from_pretrained(self.base, dtype=torch.float32)
+        return PeftModel.from_pretrained(base, adapter)
+
+    def with_adapter(self, out: Path, adapter: str, scale: float = 1.0) -> str:
+        with staged(out) as folder:
+            model = self.adapted(adapter)
+            with rescale_adapter_scale(model, scale):
+                merged = model.merge_and_unload()
+            merged.bfloat16().save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
         return str(out)
 
-    def cached(self, name: str, work: Callable[[], Any]) -> Any:
-        if not (path := self.work / f"{name}.json").exists():
-            path.write_text(json.dumps(work()))
-        return json.loads(path.read_text())
+    def scale(self, name: str) -> float:
+        """Return 1, or for a rescaled expert the scale with the lowest loss on its valid rows.
 
-    def tuned_ties(self) -> dict[str, float]:
-        """Return the density and scale with the lowest response loss on training rows."""
-        _, density, scale = min(
-            (loss, density, scale)
-            for density in DENSITIES
-            for scale, loss in self.cached(f"ties-{density}", partial(self.ties_losses, density))
-        )
-        return {"density": density, "scale": scale}
+        It is the vertex of a parabola through three scales, within their range.
+        """
+        expert, _, control = name.partition("-")
+        if control != "rescaled":
+            return 1.0
+        model = cache(lambda: self.adapted(self.experts[expert]).to(self.arguments.device))
 
-    @torch.no_grad()
-    def ties_losses(self, density: float) -> list[tuple[float, float]]:
-        """Return each scale with its loss, until that rises."""
-        load = partial(AutoModelForCausalLM.from_pretrained, dtype=torch.bfloat16)
-        tokenizer, base = AutoTokenizer.from_pretrained(self.experts["chat"]), load(self.base)
-        examples = (read_examples(self.prompts[task], limit=n) for task, n in TUNING_ROWS.items())
-        tasks = [[encode(example, tokenizer) for example in task] for task in examples]
-        model, losses = load(self.base), []
+        def loss(scale: float) -> float:
+            with rescale_adapter_scale(model(), scale):
+                return mean_loss(model().get_base_model(), [self.samples(expert)])
 
-        def loss(samples: list[Any]) -> float:
-            pairs = [(sample.prompt, sample.response[:TUNING_TOKENS]) for sample in samples]
-            total = sum(log_likelihood(predictions(model, p, [r[:-1]])[0], r) for p, r in pairs)
-            return -total / sum(len(response) for _, response in pairs)
+        losses = [kept(self.work / f"{name}-{s}.json", partial(loss, s)) for s in EXPERT_SCALES]
+        tried = np.linspace(EXPERT_SCALES[0], EXPERT_SCALES[-1], 81)
+        best = float(tried[np.polyval(np.polyfit(EXPERT_SCALES, losses, 2), tried).argmin()])
+        print(f"{expert} is rescaled by {best:.2f}.")
+        return best
 
-        whole = load(self.merged(f"ties-{density}", recipe="ties", density=density))
-        triples = list(zip(model.parameters(), base.parameters(), whole.parameters(), strict=True))
-        for scale in SCALES:
-            for parameter, start, end in triples:
-                parameter.data = start.lerp(end, scale)
-            losses.append((scale, fmean(map(loss, tasks))))
-            if len(losses) > 1 and losses[-1][1] > losses[-2][1]:
-                break
-        return losses
+    def trained_further(self, expert: str) -> str:
+        """Return the folder of the expert's adapter after one more epoch, on its valid rows."""
+        if not (out := self.work / f"{expert}-trained-adapter").exists():
+            tokens = sum(len(s.prompt) + len(s.response) for s in self.samples(expert))
+            pairs = [(row["prompt"], row["response"]) for row in self.valid[expert]]
+            train(self.base, pairs, out, -(-tokens // TOKENS_PER_STEP), self.experts[expert])
+        return str(out)
 
     @contextmanager
     def language_model(self, name: str, task: str) -> Iterator[LM]:
-        location = self.model(name)
+        location, dtype = self.model(name), self.arguments.dtype
         if TASKS[task]["output_type"] != "generate_until":
-            yield MediatorLM(location, dtype="bfloat16", device=self.arguments.device)
+            yield MediatorLM(location, dtype=dtype, device=self.arguments.device)
             return
         with TemporaryDirectory(dir=self.work) as scratch:
             if name not in ROUTED:
                 location = str(merge_without_deltas(location, Path(scratch, name)))
-            with server([*MEDIATOR, "serve", location, "--dtype", "bfloat16"]) as client:
+            with server([*MEDIATOR, "serve", location, "--dtype", dtype]) as client:
                 yield Served(client)
 
     def score(self, name: str, task: str) -> Score:
@@ -228,11 +244,11 @@ class Bench:
                 response_tokens=CHAT_TOKENS,
                 cache=str(self.work / "references"),
                 device=self.arguments.device,
-                dtype="bfloat16",
+                dtype=self.arguments.dtype,
             )
             return evaluation.model_dump(mode="json")
 
-        found = Evaluation.model_validate(self.cached(f"{name}-fidelity-{rows}", measure))
+        found = Evaluation.model_validate(kept(self.work / f"{name}-fidelity-{rows}.json", measure))
         return found.scores("fidelity")["chat"]
 
     def row(self, name: str, everyone: dict[str, dict[str, Score]]) -> dict[str, str]:
@@ -243,7 +259,7 @@ class Bench:
         for task, score in everyone[name].items():
             column = TASKS[task]["task"] if task in TASKS else "chat fidelity"
             row[column] = f"{score.interval:.1f}"
-            for rival in ("base", task, "auto"):
+            for rival in ("base", task, "ties", "auto", "tuned"):
                 if task in everyone.get(rival, ()):
                     gap = difference([score], [everyone[rival][task]])
                     row[f"{task}, less {rival}"] = "" if rival == name else f"{gap:+.1f}"
@@ -271,15 +287,32 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS, help=", ".join(MODELS))
     parser.add_argument("--base", default=LARGE_BASE)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--math-rows", type=int, default=160)
+    parser.add_argument("--math-rows", type=int, default=500)
     parser.add_argument("--qa-rows", type=int, default=400)
     parser.add_argument("--chat-rows", type=int, default=50)
+    parser.add_argument("--valid-rows", type=int, default=100, help="of each task, for tuning")
+    parser.add_argument("--dtype", default=str(quick_dtype()).removeprefix("torch."))
+    parser.add_argument(
+        "--tasks",
+        nargs="*",
+        choices=(*TASKS, "chat"),
+        default=(*TASKS, "chat"),
+        help="what to score; with none, the models are only built",
+    )
     arguments = parser.parse_args()
+    if unknown := set(arguments.models) - set(MODELS):
+        parser.error(f"there is no model {min(unknown)}")
     arguments.work.mkdir(parents=True, exist_ok=True)
     bench = Bench(arguments)
-    scores = {name: {task: bench.score(name, task) for task in TASKS} for name in arguments.models}
-    for name in scores.keys() & MERGES:
-        scores[name]["chat"] = bench.chat_fidelity(name)
+    scores: dict[str, dict[str, Score]] = {}
+    for name in arguments.models:
+        if not arguments.tasks:
+            bench.model(name)
+        # A control is only for its own expert's task.
+        tasks = [name.partition("-")[0]] if name in CONTROLS else TASKS
+        scores[name] = {task: bench.score(name, task) for task in tasks if task in arguments.tasks}
+        if name in MERGES and "chat" in arguments.tasks:
+            scores[name]["chat"] = bench.chat_fidelity(name)
     print(
         tabulate(
             [bench.row(name, scores) for name in scores], "keys", "github", disable_numparse=True

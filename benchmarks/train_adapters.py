@@ -1,13 +1,14 @@
 """Train the adapters of task_scores.py: python benchmarks/train_adapters.py DATA EXPERTS"""
 
 import argparse
+import random
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from pools import ADAPTERS, LARGE_BASE
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -16,13 +17,15 @@ from train_pools import read_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
 from mediator_hf.demo.training import packed_steps
-from mediator_hf.devices import best_device
+from mediator_hf.devices import best_device, has_native_bfloat16
 from mediator_hf.runtime.scoring import IGNORED_LABEL
 
 # It holds the `input_ids`, `labels` and `position_ids` of several examples, end to end.
 PackedRow = dict[str, list[int]]
 
 RANK, LEARNING_RATE = 16, 4e-4
+# An adapter that is trained further starts at half the rate, the mean of its first schedule.
+FURTHER_RATE = LEARNING_RATE / 2
 STEPS, WARM_UP_STEPS, TOKENS_PER_STEP = 80, 5, 512
 
 
@@ -39,17 +42,26 @@ def answer_logits(model: Any, row: PackedRow, **options: Any) -> tuple[Tensor, T
 
 
 def train_adapter(
-    base: Any, steps: Sequence[PackedRow], out: Path, rank: int, learning_rate: float
+    base: Any,
+    steps: Sequence[PackedRow],
+    out: Path,
+    rank: int,
+    learning_rate: float,
+    start: str | None = None,
 ) -> None:
     """Train an adapter in float32, with one packed row a step, and leave `base` as it was.
 
     A base in bfloat16 runs under autocast. `out` appears only once the adapter is finished.
+    Training goes on from the adapter in the folder `start`, if that is given.
     """
     torch.manual_seed(0)
     config = LoraConfig(
         r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
     )
-    model = get_peft_model(base, config)
+    if start is None:
+        model = get_peft_model(base, config)
+    else:
+        model = PeftModel.from_pretrained(base, start, is_trainable=True)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, learning_rate, weight_decay=0.0)
     schedule = get_linear_schedule_with_warmup(optimizer, WARM_UP_STEPS, len(steps))
@@ -67,11 +79,23 @@ def train_adapter(
     model.unload()
 
 
-def train(base: str, pairs: list[tuple[str, str]], out: Path, steps: int) -> None:
+def quick_dtype() -> torch.dtype:
+    return torch.bfloat16 if has_native_bfloat16(best_device()) else torch.float32
+
+
+def unseen_rows(data: Path, name: str, count: int) -> list[dict[str, Any]]:
+    """Return the last training rows in the order of `packed_steps`, which no adapter gets to."""
+    rows = read_rows(data, name)
+    return random.Random(0).sample(rows, len(rows))[-count:]
+
+
+def train(
+    base: str, pairs: list[tuple[str, str]], out: Path, steps: int, start: str | None = None
+) -> None:
     tokenizer = AutoTokenizer.from_pretrained(base)
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).to(best_device())
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=quick_dtype()).to(best_device())
     rows = list(islice(packed_steps(pairs, tokenizer, TOKENS_PER_STEP, seed=0), steps))
-    train_adapter(model, rows, out, RANK, LEARNING_RATE)
+    train_adapter(model, rows, out, RANK, LEARNING_RATE if start is None else FURTHER_RATE, start)
 
 
 def main() -> None:

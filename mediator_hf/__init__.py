@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mediator_hf.merging.editing.refit import refit
     from mediator_hf.merging.editing.remove import remove
     from mediator_hf.merging.merge import merge
+    from mediator_hf.merging.tuning.tune import tune, tune_dry_run
     from mediator_hf.registration import MediatorConfig, MediatorForCausalLM
     from mediator_hf.repository.publish.refreshing import refresh
     from mediator_hf.repository.report.inspection import inspect
@@ -59,6 +60,8 @@ __all__ = [
     "remove",
     "score_routes",
     "serve",
+    "tune",
+    "tune_dry_run",
 ]
 
 __getattr__ = import_public_name

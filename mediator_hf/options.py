@@ -73,6 +73,16 @@ def check_name(name: str) -> str:
     return name
 
 
+def _topic_name(name: str) -> str:
+    return name if name == BASE_NAME else check_name(name)
+
+
+def _device_name(device: object) -> str:
+    if not re.fullmatch(r"[a-z]+(:\d+)?", str(device)):
+        raise ValueError(f"{device!r} is not a device such as auto, cpu, cuda, cuda:1 or mps")
+    return str(device)
+
+
 def _known_recipe(name: str) -> str:
     if name not in RECIPES:
         raise ValueError(choice(name, RECIPES))
@@ -123,6 +133,8 @@ def _loss_names(losses: object) -> object:
 Description = Annotated[str, Field(max_length=400), AfterValidator(_description)]
 RecipeName = Annotated[str, AfterValidator(_known_recipe)]
 Name = Annotated[str, AfterValidator(check_name)]
+TopicName = Annotated[str, AfterValidator(_topic_name)]
+Device = Annotated[str, BeforeValidator(_device_name)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
 Layers = Annotated[
     list[Annotated[int, Field(ge=0)]],
@@ -152,6 +164,7 @@ class MergeOptions(PromptLayout):
     )
     describe: dict[str, Description] = Field(default_factory=dict)
     prompts: dict[str, PromptSource] = Field(default_factory=dict)
+    tune: dict[TopicName, PromptSource] = Field(default_factory=dict)
     router: Location | None = Field(
         None,
         description="what the router reads with: centre, or a sentence encoder's folder or Hub id; "
@@ -199,7 +212,7 @@ class MergeOptions(PromptLayout):
     scale: float | None = Field(None, gt=0, description="weight of the task vectors")
     rank: int | None = Field(None, ge=1, description="rank kept of each delta")
     seed: int = Field(0, ge=0, lt=2**32, description="seeds sampling and training")
-    device: str = Field(
+    device: Device = Field(
         "auto", description="the torch device for the arithmetic; auto is the best that has room"
     )
     dtype: Dtype | None = Field(None, description="of the saved weights; by default the base's")
@@ -291,13 +304,6 @@ class MergeOptions(PromptLayout):
             )
         return {name: prompts[name] for name in names if name in prompts}
 
-    @field_validator("device", mode="before")
-    @classmethod
-    def _device_name(cls, device: object) -> str:
-        if not re.fullmatch(r"[a-z]+(:\d+)?", str(device)):
-            raise ValueError(f"{device!r} is not a device such as auto, cpu, cuda, cuda:1 or mps")
-        return str(device)
-
     def load_prompts(self) -> dict[str, list[Example]]:
         sources = {name: source.with_defaults(self) for name, source in self.prompts.items()}
         return load_prompts(sources, self.max_prompts, self.seed)
@@ -314,7 +320,7 @@ class MergeOptions(PromptLayout):
 
     def inputs(self) -> list[str]:
         """Return the recipe file and every model and prompts location that the merge reads."""
-        prompts = [source.source for source in self.prompts.values()]
+        prompts = [source.source for source in (*self.prompts.values(), *self.tune.values())]
         places = (self._recipe_file, self.base, self.encoder, *self.experts.values(), *prompts)
         # `add` takes a folder for an adapter's parent, where a merge takes a name.
         places += tuple(place for place in self.adapter_base.values() if not NAME.fullmatch(place))
@@ -341,6 +347,8 @@ class MergeOptions(PromptLayout):
             shown["router"] = hub_ids.get(ENCODER_KEY) or "path/to/encoder"
         # The layout belongs with the prompts, and trust in code is for each reader to give.
         hidden = {*shown, *PromptLayout.model_fields, "prompts", "device", "trust_remote_code"}
+        # Tuning adds the topics whose mixes it keeps.
+        hidden.add("tune")
         if not self.has_budget:
             hidden.add("budget")
         for key, value in self.model_dump(exclude=hidden, exclude_none=True).items():

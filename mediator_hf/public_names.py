@@ -28,6 +28,8 @@ HOMES = {
     "remove": "merging.editing.remove",
     "score_routes": "evaluation.route_scores",
     "serve": "serving.server",
+    "tune": "merging.tuning.tune",
+    "tune_dry_run": "merging.tuning.tune",
 }
 
 

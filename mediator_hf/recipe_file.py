@@ -192,8 +192,8 @@ def read_recipe(path: Path) -> dict[str, Any]:
     for key in {"base", "router"} & values.keys():
         if (key, values[key]) != ("router", "centre"):
             values[key] = _anchor(values[key], path)
-    for key in ("experts", "prompts"):
+    for key in ("experts", "prompts", "tune"):
         if isinstance(values.get(key), dict):
-            anchor = _anchor_prompts if key == "prompts" else _anchor
+            anchor = _anchor if key == "experts" else _anchor_prompts
             values[key] = {name: anchor(place, path) for name, place in values[key].items()}
     return values

@@ -12,7 +12,7 @@ class RecipeRow(NamedTuple):
 
 
 _CALIBRATED = ("calibration_tokens",)
-_ROUTED = (*_CALIBRATED, "top_k", "temperature")
+_ROUTED = (*_CALIBRATED, "top_k", "temperature", "tune")
 _BY_TOPIC = (*_ROUTED, "fallback", "describe", "router")
 
 RECIPES = {

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from mediator_hf.options import MAX_EXPERTS, load_options
+from mediator_hf.prompts import PromptSource
 from mediator_hf.recipe_table import READ_BY, RECIPES
 from mediator_hf.runtime.errors import OptionError
 
@@ -87,6 +88,7 @@ def test_impossible_values_name_their_key(key, value):
 @pytest.mark.parametrize("key", READ_BY)
 def test_an_option_is_taken_only_by_the_recipes_that_read_it(key):
     values = {"centre": "mean", "fallback": "math", "routed_layers": [0], "router": "centre"}
+    values["tune"] = {"math": PromptSource(source="valid.jsonl")}
     value = (values | {"describe": {"math": "sums"}, "target": "vllm", "fidelity": 99}).get(key, 1)
     for recipe in RECIPES:
         given = {"experts": EXPERTS, "recipe": recipe, key: value}

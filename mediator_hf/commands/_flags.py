@@ -5,7 +5,7 @@ from typing import Any
 
 from mediator_hf.runtime.errors import OptionError
 
-SWITCHES = ("chat", "allow_distant", "trust_remote_code")
+SWITCHES = ("chat", "allow_distant", "run_code", "trust_remote_code")
 FORMS = {
     "--describe": 'NAME=TEXT, such as math="maths word problems"',
     "--adapter-base": "NAME=EXPERT, such as math=chat",
@@ -17,6 +17,8 @@ def add_option_flag(group: argparse._ActionsContainer, key: str, text: str | Non
     kind: dict[str, Any] = {"action": "store_true"} if key in SWITCHES else {}
     if key == "adapter_base":
         kind = {"action": "append", "metavar": "NAME=EXPERT"}
+    if key == "without":
+        kind = {"action": "append", "metavar": "EXPERT"}
     if key == "accept_loss":
         kind = {"action": "append", "metavar": "CAUSE"}
     if key == "template":

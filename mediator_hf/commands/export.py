@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--expert",
         action="append",
         metavar="NAME[=WEIGHT]",
-        help="the expert to write; repeat it for a blend",
+        help="the expert to write, or topic:NAME for a tuned mix; repeat it for a blend of experts",
     )
     parser.add_argument("--centre", action="store_true", help="write the shared weights alone")
     parser.add_argument(
@@ -39,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     adapters.add_argument("--quantization", metavar="TYPE", help="for gguf, such as Q8_0 or Q4_K_M")
 
 
-def _blend(choices: list[str]) -> dict[str, float]:
+def _blend(choices: list[str]) -> str | dict[str, float]:
+    if len(choices) == 1 and "=" not in choices[0]:
+        return choices[0]
     shares: dict[str, float] = {}
     for choice in choices:
         name, weighted, weight = choice.partition("=")

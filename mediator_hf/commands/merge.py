@@ -44,8 +44,14 @@ def add_option_flags(parser: argparse.ArgumentParser) -> None:
         "data set; repeat it",
     )
     add_describe_flag(prompts)
+    prompts.add_argument(
+        "--tune",
+        action="append",
+        metavar="NAME=SOURCE",
+        help="then tune this topic on these rows, as `mediator tune` does; repeat it",
+    )
     for key in MergeOptions.model_fields:
-        if key not in ("experts", "prompts", "describe"):
+        if key not in ("experts", "prompts", "describe", "tune"):
             group = prompts if key in PromptLayout.model_fields else method
             add_option_flag(group, key, _help(key))
 
@@ -58,6 +64,7 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
         ("experts", "--expert"),
         ("prompts", "--prompts"),
         ("describe", "--describe"),
+        ("tune", "--tune"),
         ("adapter_base", "--adapter-base"),
     ):
         if key in given:
@@ -67,6 +74,9 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_option_flags(parser)
+    parser.add_argument(
+        "--run-code", action="store_true", help="let --tune run the code that the model writes"
+    )
     output = parser.add_argument_group("output")
     add_output_flags(output, required=False)
     output.add_argument("--push-to-hub", metavar="REPO", help="also publish it as OWNER/NAME")
@@ -94,6 +104,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Importing the merge takes seconds, and a typing error should not wait for that.
     load_options(arguments.recipe_file, **options)
     options |= {"out": arguments.out, "overwrite": arguments.overwrite}
+    options["run_code"] = arguments.run_code
     if arguments.dry_run:
         print(mediator_hf.dry_run(arguments.recipe_file, **options))
         return

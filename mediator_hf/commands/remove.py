@@ -10,7 +10,11 @@ from ._flags import add_output_flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR_OR_REPO", help="a merged model")
     parser.add_argument(
-        "--expert", required=True, action="append", metavar="NAME", help="the expert to remove"
+        "--expert",
+        required=True,
+        action="append",
+        metavar="NAME",
+        help="the expert to remove, or topic:NAME for a tuned mix",
     )
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the tokenizer's own code"

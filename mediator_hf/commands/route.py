@@ -75,10 +75,15 @@ def _show_route(location: str, text: str, chat: bool) -> None:
     model = merged.load()
     route = model.route(torch.tensor([ids]))
     assert route.probabilities is not None and route.confidences, "a router always gives them"
-    rows = zip(route.names, route.weights[0].tolist(), route.probabilities[0].tolist(), strict=True)
+    weights = route.weights[0].tolist() + [0.0] * len(route.new_topics)
+    rows = zip(route.topic_names, weights, route.probabilities[0].tolist(), strict=True)
     best_first = sorted(rows, key=lambda row: row[1:], reverse=True)
     cells = [(name, f"{weight:.3f}", f"{chance:.3f}") for name, weight, chance in best_first]
     print(tabulate(cells, ["expert", "weight", "probability"], disable_numparse=True))
     reason = reason_for(model, route, ids, tokenizer)
-    print(f"\nlead  {reason.leader}, with confidence {route.confidences[0]:.3f}")
+    chosen = f"{reason.leader}, with confidence {route.confidences[0]:.3f}"
+    if model.config.is_tuned(reason.leader):
+        print(f"\ntopic {chosen}\nlead  {route.leaders[0]}, in that topic's tuned mix")
+    else:
+        print(f"\nlead  {chosen}")
     print(f"read  {one_line(reason.read, 400)}\nwhy   {one_line(reason.why)}")

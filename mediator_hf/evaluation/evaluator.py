@@ -13,20 +13,20 @@ from tqdm import tqdm
 
 from mediator_hf.checkpoints.watching import unchanged
 from mediator_hf.devices import usable_device
-from mediator_hf.evaluation import programs
 from mediator_hf.job.fidelity import NEGLIGIBLE
 from mediator_hf.prompts import Sample
 from mediator_hf.runtime.errors import DataError, OptionError, OutputError, RouteError
 from mediator_hf.runtime.routes import Route, resolve_route
+from mediator_hf.scoring import programs
+from mediator_hf.scoring.answers import is_right
+from mediator_hf.scoring.tasks import Item, digest, read_task
 
-from .answers import matches, program
 from .generation import tokens_per_second, write_answers
 from .likelihood import log_likelihood, predictions
 from .models import LoadedModel, load_model, locate_model, model_files
 from .references import ExpertReference, References
 from .results import Evaluation, TaskResult
 from .settings import Metric, Settings, load_settings
-from .tasks import Item, digest, read_task
 
 
 class Evaluator:
@@ -133,7 +133,8 @@ class Evaluator:
             )
             route = self._route(loaded, task, sample.prompt) if loaded.routes else None
             if route is not None:
-                result.routes[route.leaders[0]] = result.routes.get(route.leaders[0], 0) + 1
+                [topic] = route.topics or route.leaders
+                result.routes[topic] = result.routes.get(topic, 0) + 1
             if metrics & {"exact_match", "pass@1"}:
                 to_write[key] = sample.prompt
             if not metrics & {"fidelity", "loss", "accuracy"}:
@@ -169,11 +170,7 @@ class Evaluator:
             rows = [loaded.fitted(prompts[key], most) for key in keys]
             texts = write_answers(loaded, items, rows, max_new_tokens=most, **self._forced(task))
             for key, item, text in zip(keys, items, texts, strict=True):
-                if item.answers:
-                    right = any(matches(text, answer) for answer in item.answers)
-                    result.mark("exact_match", key, right)
-                else:
-                    result.mark("pass@1", key, programs.passes(program(item, text)))
+                result.mark("exact_match" if item.answers else "pass@1", key, is_right(item, text))
 
 
 def _predict(

@@ -8,18 +8,11 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList
 
-from .answers import end_of_answer
-from .models import LoadedModel
-from .tasks import Item
+from mediator_hf.scoring.answers import GREEDY, answer_text
+from mediator_hf.scoring.tasks import Item
 
-# A repository's own sampling settings must not decide a score.
-GREEDY = {
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-}
+from .models import LoadedModel
+
 TIMED_PROMPT, TIMED_TOKENS, TIMED_RUNS = 32, 24, 3
 
 
@@ -45,25 +38,17 @@ def write_answers(
     """Return the answers to one batch of prompts. The `options` go to generate()."""
     start = max(map(len, prompts))
 
-    def decoded(rows: Tensor) -> list[tuple[str, int | None]]:
-        texts = []
-        for item, prompt, row in zip(items, prompts, rows.tolist(), strict=True):
-            # Some tokenizers drop a leading space, which may be a program's indentation.
-            before, whole = (
-                loaded.tokenizer.decode(tokens, skip_special_tokens=True)
-                for tokens in (prompt[-4:], prompt[-4:] + row)
-            )
-            text = whole[len(before) :]
-            texts.append((text, end_of_answer(item, text)))
-        return texts
+    def decoded(rows: Tensor) -> list[tuple[str, bool]]:
+        triples = zip(items, prompts, rows.tolist(), strict=True)
+        return [answer_text(loaded.tokenizer, *triple) for triple in triples]
 
     def finished(ids: Tensor, scores: Tensor, **_: Any) -> Tensor:
-        ends = [end is not None for _, end in decoded(ids[:, start:])]
+        ends = [has_ended for _, has_ended in decoded(ids[:, start:])]
         return torch.tensor(ends, device=ids.device)
 
     stopping = StoppingCriteriaList([finished])
     written = _generate(loaded, prompts, stopping_criteria=stopping, **options)
-    return [text[:end] for text, end in decoded(written)]
+    return [text for text, _ in decoded(written)]
 
 
 def tokens_per_second(loaded: LoadedModel, prompt: list[int], **options: Any) -> float:

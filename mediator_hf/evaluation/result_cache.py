@@ -13,11 +13,11 @@ from mediator_hf.merging.merge import merge
 from mediator_hf.options import BASE_NAME, ENCODER_KEY, load_options
 from mediator_hf.recipe_table import recipe_class
 from mediator_hf.runtime.errors import OutputError
+from mediator_hf.scoring.tasks import digest
 
 from .evaluator import Evaluator
 from .models import load_model, locate_model, model_files
 from .results import Evaluation
-from .tasks import digest
 
 
 class Entry(BaseModel):

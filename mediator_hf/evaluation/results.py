@@ -3,7 +3,8 @@
 from pydantic import BaseModel
 from tabulate import tabulate
 
-from .scores import Interval, Score
+from mediator_hf.scoring.scores import Interval, Score
+
 from .settings import METRICS, Metric
 
 
@@ -12,7 +13,7 @@ def shown(interval: Interval, metric: Metric, sign: str = "") -> str:
 
 
 class TaskResult(BaseModel):
-    """These are one task's scores. `routes` counts the rows that each expert led."""
+    """These are one task's scores. `routes` counts the rows that went to each topic."""
 
     rows: int
     scores: dict[Metric, Score] = {}

@@ -94,7 +94,7 @@ def reason_for(model: Any, route: Route, ids: list[int], tokenizer: Any) -> Reas
     if route.reasons:
         return route.reasons[0]
     assert route.probabilities is not None
-    [leader] = route.leaders
+    [leader] = route.topics
     has_prompts = leader in model.router.experts
     why = f"its probability is {float(route.probabilities.max()):.2f}"
     read = tokenizer.decode(model.router.tokens(ids), skip_special_tokens=True).strip()
@@ -102,12 +102,12 @@ def reason_for(model: Any, route: Route, ids: list[int], tokenizer: Any) -> Reas
 
 
 def _runner_up(route: Route) -> tuple[str | None, float]:
-    """Return the likeliest expert but the leader in a route of one row, with its probability."""
+    """Return the likeliest topic but the leader in a route of one row, with its probability."""
     assert route.probabilities is not None
     others = route.probabilities[0].clone()
-    others[route.lead_experts[0]] = 0
+    others[route.topic_names.index(route.topics[0])] = 0
     probability = float(others.max())
-    return route.names[int(others.argmax())] if probability else None, probability
+    return route.topic_names[int(others.argmax())] if probability else None, probability
 
 
 def _batches(prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
@@ -175,7 +175,7 @@ def score_routes(model: str | Path, file: LabelledSource, *, chat: bool = False)
     """
     merged = with_router(model)
     tokenizer, config = merged.tokenizer(), merged.config()
-    rows = read_labelled(file, config.expert_names, chat)
+    rows = read_labelled(file, config.topic_names, chat)
     size = config.text_config.get_text_config().vocab_size
     prompts = [row.prompt(tokenizer, size) for row in rows]
     return score_prompts(merged.load(), tokenizer, rows, prompts)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 from tabulate import tabulate
 
+from mediator_hf.scoring.scores import Score, difference, mean
+
 from .result_cache import Entry
 from .results import shown
-from .scores import Score, difference, mean
 from .settings import METRICS, Metric
 
 

@@ -15,7 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from mediator_hf.compression.svd import randomized_svd
 from mediator_hf.runtime.deltas import Delta, Int4Factors, blended
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
-from mediator_hf.runtime.routed_modules import tied_names
+from mediator_hf.runtime.routed_modules import tensor_layers, tied_names
+from mediator_hf.runtime.routes import Route
 
 PREFIX, WEIGHTS_FILE = "base_model.model.", "adapter_model.safetensors"
 LORA_MODULES = (nn.Linear, Conv1D, nn.Embedding)
@@ -65,6 +66,39 @@ class Adapter:
             if (delta := model.experts.delta(expert, str(index))) is not None:
                 adapter._add(name, delta, rank, limits)
         return adapter
+
+    @classmethod
+    def mixed(
+        cls, model: MediatorForCausalLM, route: Route, adapters: Mapping[str, "Adapter"]
+    ) -> "Adapter":
+        """Join the experts' `adapters`, by name, into the one for a route of one row."""
+        mixed, backbone = cls(model), model.backbone
+        for name, column in zip(route.names, route.coefficients[0].unbind(-1), strict=True):
+            if not column.any():
+                continue
+            part, by_layer = adapters[name], column.flatten().tolist()
+            owners = [*part.factors, *part.copies]
+            layers = tensor_layers(backbone, [f"{owner}.weight" for owner in owners])
+            for owner, layer in zip(owners, layers, strict=True):
+                if coefficient := by_layer[layer % len(by_layer)]:
+                    mixed._add_share(part, owner, coefficient)
+        return mixed
+
+    def _add_share(self, part: "Adapter", owner: str, coefficient: float) -> None:
+        """Add a multiple of another adapter's change to one module."""
+        if owner in part.factors:
+            left, right = part.factors[owner]
+            lefts, rights = self.factors.get(owner, (left[:, :0], right[:0]))
+            self.factors[owner] = (
+                torch.cat([lefts, coefficient * left], 1),
+                torch.cat([rights, right]),
+            )
+            return
+        centre = self.model.backbone.get_submodule(owner).state_dict()
+        copy = self.copies.setdefault(owner, dict(centre))
+        for leaf, tensor in part.copies[owner].items():
+            if tensor.is_floating_point():
+                copy[leaf] = copy[leaf].float() + coefficient * (tensor.float() - centre[leaf])
 
     def _add(self, name: str, delta: Delta, rank: int, limits: AdapterLimits) -> None:
         backbone = self.model.backbone

@@ -1,16 +1,33 @@
 """Turn every expert's deltas into an adapter within the limits of vLLM or llama.cpp."""
 
 from bisect import bisect_right
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from mediator_hf.compression.planning.targets import TARGETS, Blends, Ranks
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+from mediator_hf.runtime.routes import topic_route
 
 from .adapter_loss import RoutedExpert
 from .adapters import Adapter, AdapterLimits
+from .manifest import mix_adapter_name
 from .report import ExportReport
+
+
+def mix_adapters(model: MediatorForCausalLM, adapters: Mapping[str, Adapter]) -> dict[str, Adapter]:
+    """Return an adapter for each tuned topic, since no other program scales one layer by layer."""
+    config = model.config
+    return {
+        topic: Adapter.mixed(model, topic_route(topic, config), adapters)
+        for topic in filter(config.is_tuned, config.mixes)
+    }
+
+
+def mixes_note(topics: Collection[str]) -> str:
+    names = ", ".join(map(mix_adapter_name, topics))
+    return f"Each tuned topic has an adapter too, which joins those of its experts: {names}."
 
 
 class EngineAdapters:
@@ -33,6 +50,14 @@ class EngineAdapters:
         }
         if slots and self.blend_rank() > slots[-1]:
             self._cut_to_slot(slots[-1], limits)
+        self.mixes = mix_adapters(model, self.adapters)
+        for topic, mix in self.mixes.items():
+            if slots and mix.rank > slots[-1]:
+                raise OptionError(
+                    f"the mix of {topic} has rank {mix.rank}, but {self.target.title} takes at "
+                    f"most {slots[-1]}. Tune it again with a lower --max-experts, or export with a "
+                    "lower --rank"
+                )
         self.losses = {
             name: self.experts[name].report(adapter, 0) for name, adapter in self.adapters.items()
         }
@@ -56,8 +81,11 @@ class EngineAdapters:
 
     @property
     def changing(self) -> dict[str, Adapter]:
-        """The adapters of the experts that differ from the centre, by name."""
-        return {name: adapter for name, adapter in self.adapters.items() if adapter.factors}
+        """The adapters of the experts and the mixes that differ from the centre, by name."""
+        mixes = {mix_adapter_name(topic): adapter for topic, adapter in self.mixes.items()}
+        return {
+            name: adapter for name, adapter in (self.adapters | mixes).items() if adapter.factors
+        }
 
     def report(self, centre_bytes: int, adapter_bytes: dict[str, int]) -> ExportReport:
         """Return the export's report, given the sizes of the files that were written."""
@@ -66,6 +94,8 @@ class EngineAdapters:
             for name, loss in self.losses.items()
         }
         report = ExportReport("The centre", centre_bytes, reports)
+        if self.mixes:
+            report.notes.append(mixes_note(self.mixes))
         if lossy := [name for name, loss in reports.items() if loss.kl is not None]:
             report.notes.append(
                 f"Warning: the adapters of {', '.join(lossy)} lose part of their deltas. `mediator "

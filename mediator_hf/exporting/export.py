@@ -20,13 +20,13 @@ from mediator_hf.repository.storage.shards import weight_bytes
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.files import CARD, LICENCE_FILES
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
-from mediator_hf.runtime.routes import Route, resolve_route
+from mediator_hf.runtime.routes import Route, resolve_route, topic_route
 
 from .adapter_loss import CAUSE, RoutedExpert, refuse_lossy
-from .adapters import AdapterLimits
-from .engine_adapters import EngineAdapters
+from .adapters import Adapter, AdapterLimits
+from .engine_adapters import EngineAdapters, mix_adapters, mixes_note
 from .gguf_format import check_tools, write_gguf
-from .manifest import ADAPTERS, ENGINE_FORMATS, ROUTER
+from .manifest import ADAPTERS, ENGINE_FORMATS, ROUTER, mix_adapter_name
 from .report import ExportReport
 from .standalone_router import write_standalone_router
 from .stock import adopt_conventions, routed_generation_config, write_stock
@@ -51,6 +51,8 @@ def export(
 ) -> ExportReport:
     """Write one `expert`, a blend by weight or a Route, or the `centre` as a stock checkpoint.
 
+    "topic:NAME" in place of an expert's name stands for that topic's mix.
+
     With format="peft", write base/, adapters/NAME/ and router/ instead. A delta that is not low
     rank is then cut to `rank`, by default one that is measured to lose little. `lora_only` omits
     the deltas that would need `modules_to_save`.
@@ -68,7 +70,7 @@ def export(
     merged = MergedRepository(model)
     config = merged.config()
     merged.check_unquantized()
-    _check_names(config.expert_names)
+    _check_names(config.topic_names)
     centre_model = meta_model(config.text_config)
     if format in ENGINES:
         # It raises if the engine cannot adapt this architecture.
@@ -149,6 +151,8 @@ def _check_names(names: list[str]) -> None:
 def _describe(route: Route | None) -> str:
     if route is None:
         return "The centre"
+    if route.topics:
+        return f"The mix of the topic {route.topics[0]}"
     mix = [pair for pair in zip(route.names, route.weights[0].tolist(), strict=True) if pair[1]]
     if route.coefficients.ndim == 3:
         return f"A blend that differs by layer, led by {route.leaders[0]}"
@@ -208,22 +212,31 @@ def _write_peft(
 ) -> ExportReport:
     """Write the centre as base/, and each expert's adapter, settings and template beside it."""
     reports, untie, limits = {}, False, AdapterLimits(lora_only=lora_only)
-    for expert, name in enumerate(model.config.expert_names):
-        routed = RoutedExpert(model, expert, tokenizer.encode("\n"))
-        place = folder / ADAPTERS / name
-        adapter = routed.adapter(rank, limits)
-        adapter.save(place)
-        route = resolve_route(name, model.config, 1)
+    config, kept = model.config, {}
+    mixed = {BASE_NAME, *(name for mix in config.mixes.values() for name in mix["coefficients"])}
+
+    def save(adapter: Adapter, route: Route, name: str) -> int:
+        adapter.save(place := folder / ADAPTERS / name)
         routed_generation_config(model, route).save_pretrained(place)
-        if name in templates:
-            (place / CHAT_TEMPLATE_FILE).write_text(templates[name], encoding="utf-8")
-        reports[name] = routed.report(adapter, weight_bytes(place))
+        if (template := templates.get(route.leaders[0])) is not None:
+            (place / CHAT_TEMPLATE_FILE).write_text(template, encoding="utf-8")
+        return weight_bytes(place)
+
+    for expert, name in enumerate(config.expert_names):
+        routed = RoutedExpert(model, expert, tokenizer.encode("\n"))
+        adapter = routed.adapter(rank, limits)
+        reports[name] = routed.report(adapter, save(adapter, resolve_route(name, config, 1), name))
+        if name in mixed:
+            kept[name] = adapter
         # Merging such an adapter into a tied base would add its delta twice.
         untie |= adapter.changes_tied
     if not may_lose:
         refuse_lossy(reports, "peft", "--expert NAME writes one expert whole")
+    for topic, adapter in (mixes := mix_adapters(model, kept)).items():
+        save(adapter, topic_route(topic, config), mix_adapter_name(topic))
     write_stock(model, None, folder / "base", untie)
-    return ExportReport("The centre", weight_bytes(folder / "base"), reports)
+    notes = [mixes_note(mixes)] if mixes else []
+    return ExportReport("The centre", weight_bytes(folder / "base"), reports, notes=notes)
 
 
 def _write_card(merged: MergedRepository, folder: Path, report: ExportReport) -> None:

@@ -17,11 +17,16 @@ PROBE_SCALE = 0.3
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
+def mix_adapter_name(topic: str) -> str:
+    """Return the name of the adapter that holds a topic's mix. No expert's name has a dot."""
+    return f"topic.{topic}"
+
+
 class Manifest(BaseModel):
     """The contents of engine.json, which tells a launcher what an export holds.
 
     Attributes:
-        adapters: The experts that have an adapter. The others are the centre itself.
+        adapters: The experts and the mixes that have an adapter. The others are the centre itself.
         probes: The kinds of layer that the adapters change. For each there is a large adapter on
             that kind alone, which shows at start-up whether the engine applies it.
         max_lora_rank: The rank of the slot that vLLM needs for the router's widest blend.

@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -34,6 +35,10 @@ def _write(model: MediatorForCausalLM, folder: Path, layers: int) -> None:
         if "layer" in key and isinstance(value, list) and len(value) == text.num_hidden_layers:
             setattr(text, key, value[:layers])
     config.num_hidden_layers = text.num_hidden_layers = layers
+    # With fewer layers, a mix can only show its means. Its adapter has the rest.
+    for mix in config.mixes.values():
+        given = mix["coefficients"].items()
+        mix["coefficients"] = {name: fmean(c) if isinstance(c, list) else c for name, c in given}
     # Routing never reaches the head, so it need not take any room.
     set_tying(config.text_config, True)
     short = meta_model(config.text_config)

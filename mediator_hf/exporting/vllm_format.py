@@ -39,7 +39,8 @@ def write_vllm(adapters: EngineAdapters, folder: Path) -> ExportReport:
     model, changing = adapters.model, adapters.changing
     owners = sorted({owner for adapter in changing.values() for owner in adapter.factors})
     probes = _probes(model, owners)
-    slot = adapters.target.slot_rank(adapters.blend_rank())
+    ranks = [adapters.blend_rank(), *(mix.rank for mix in adapters.mixes.values())]
+    slot = adapters.target.slot_rank(max(ranks))
     manifest = Manifest(engine="vllm", adapters=[*changing], probes=[*probes], max_lora_rank=slot)
     write_stock(model, None, folder)
     for name, adapter in changing.items():

@@ -73,7 +73,8 @@ class ExpertPrompts:
         for name in loaded.keys() - pool.experts.keys():
             encode_all(name, loaded[name], pool.tokenizer, None, rows=self.embedding_rows)
         for name, line in options.describe.items():
-            template = pool.experts[name].chat_template if stands_in_chat(options, name) else None
+            expert = pool.experts.get(name, pool.base)
+            template = expert.chat_template if stands_in_chat(options, name) else None
             check_description(name, line, pool.tokenizer, template, self.embedding_rows)
 
     @property

@@ -42,6 +42,14 @@ class Work:
         return sum(amount / rate for amount, rate in pairs)
 
 
+def duration(seconds: float) -> str:
+    """Return a rough time in words, such as "3 hours"."""
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(10, round(seconds, -1)):.0f} seconds"
+
+
 # Only their ratios matter, to divide a progress bar among the stages.
 USUAL_RATES = Work(quick=3e11, exact=1.5e11, entries=5e8, calls=2e5)
 

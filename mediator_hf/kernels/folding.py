@@ -14,21 +14,27 @@ def folded(layer: Any) -> Callable[[Tensor], Tensor] | None:
     The cache holds `fold_cache` routes, each known by its coefficients.
     """
     context, weight, bias = layer.context, layer.weight, layer.bias
-    # A blend of experts rarely comes twice, so folding it would only push out a route that does.
-    if not context.uniform or len(context.chosen) > 1 or weight is None:
+    # Unlike a topic's mix, a blend rarely comes twice, and would only push out a route that does.
+    recurs = len(context.chosen) == 1 or any(map(context.config.is_tuned, context.route.topics))
+    if not context.uniform or not recurs or weight is None:
         return None
     # A folded weight would hide the centre from the optimiser.
     if weight.requires_grad and torch.is_grad_enabled():
         return None
-    ((expert, delta),) = layer.deltas.items()
     (blend,) = layer.layout.blends
-    route, limit = (expert, blend.coefficients[expert]), context.config.fold_cache
+    route, limit = tuple(blend.coefficients.items()), context.config.fold_cache
     cache = context.caches.folds.take([route], lambda others: len(others) >= limit)[route]
 
     def fold() -> Tensor:
         stored = weight.detach().T if layer.transposed else weight.detach()
-        total = stored.float().add(delta.dense(stored), alpha=blend.in_layer(layer.layer)[expert])
+        total, coefficients = stored.float(), blend.in_layer(layer.layer)
+        for expert, delta in layer.deltas.items():
+            total = total.add(delta.dense(stored), alpha=coefficients[expert])
         return (total.T if layer.transposed else total).to(weight.dtype)
 
-    folded_weight = cache.get(delta, (layer.transposed, weight.device, weight.dtype), fold)
+    # The cache watches one delta for changes, and the key watches the others.
+    first, *others = layer.deltas.values()
+    revisions = [delta.revision for delta in others if delta is not first]
+    key = layer.transposed, weight.device, weight.dtype, *revisions
+    folded_weight = cache.get(first, key, fold)
     return lambda x: linear(x, folded_weight, bias)

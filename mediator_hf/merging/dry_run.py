@@ -6,6 +6,7 @@ from typing import Any
 
 from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.job.distributed import ONE_PROCESS
+from mediator_hf.job.work import duration, probed_rates
 from mediator_hf.merging import needs
 from mediator_hf.notes import Note
 from mediator_hf.options import MergeOptions, load_options
@@ -13,14 +14,7 @@ from mediator_hf.options import MergeOptions, load_options
 from .input_checks import budget_warnings, checked_metadata, checked_prompts, with_descriptions
 from .losses import LOSSES
 from .preflight import Preflight, chosen_device
-
-
-def duration(seconds: float) -> str:
-    """Return a rough time in words, such as "3 hours"."""
-    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{max(10, round(seconds, -1)):.0f} seconds"
+from .tuning.in_merge import MergeTuning
 
 
 @dataclass
@@ -87,6 +81,7 @@ def dry_run(
     *,
     out: str | Path | None = None,
     overwrite: bool = False,
+    run_code: bool = False,
     **options: Any,
 ) -> Estimate:
     """Check the inputs, and `out` if it is given, and estimate size, memory, disk and time."""
@@ -97,4 +92,11 @@ def dry_run(
         Preflight(out, overwrite, [*chosen.inputs(), *metadata.folders])
     checked_prompts(chosen, metadata)
     chosen, notes = with_descriptions(chosen, metadata)
-    return estimate(chosen, metadata, [*metadata.notes, *notes])
+    expected = estimate(chosen, metadata, [*metadata.notes, *notes])
+    if chosen.tune:
+        tuning = MergeTuning(chosen, metadata, run_code)
+        seconds = tuning.work.seconds(probed_rates(ONE_PROCESS.device(expected.device)))
+        expected.memory_bytes = max(expected.memory_bytes, tuning.memory_bytes)
+        expected.least_seconds += seconds
+        expected.seconds += seconds
+    return expected

@@ -13,7 +13,6 @@ from mediator_hf.devices import quick_float32
 from mediator_hf.heap import reusing_memory
 from mediator_hf.job.context import Job, routed_experts
 from mediator_hf.job.distributed import ONE_PROCESS, process_group
-from mediator_hf.job.resume_cache import ResumeCache
 from mediator_hf.job.work import USUAL_RATES
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, ENCODER_KEY, MergeOptions, load_options
@@ -26,17 +25,17 @@ from mediator_hf.repository.publish.hub import check_can_push, must_stay_private
 from mediator_hf.repository.report.description import write_description
 from mediator_hf.repository.report.input_licences import LicenceFiles
 from mediator_hf.repository.report.report import ExpertReport, Report
-from mediator_hf.repository.storage.staging import has_stopped_run, scratch_of
 from mediator_hf.routing.forms import expert_forms
 from mediator_hf.validation import user_path
 
 from .input_checks import budget_warnings, checked_metadata, checked_prompts, with_descriptions
 from .losses import record_notes, refuse_losses
 from .needs import disk_bytes, memory_bytes
-from .preflight import Preflight, announce, chosen_device
-from .resuming import fingerprint, input_files
+from .preflight import Preflight, chosen_device
+from .resuming import fingerprint, input_files, resumed_folder
 from .self_check import check_experts, check_result
 from .text_check import check_reading
+from .tuning.in_merge import MergeTuning
 
 
 def merge(
@@ -47,6 +46,7 @@ def merge(
     push_to_hub: str | None = None,
     private: bool = False,
     allow_private_inputs: bool = False,
+    run_code: bool = False,
     **options: Any,
 ) -> Report | None:
     """Merge fine-tunes into one repository at `out`, and publish it if `push_to_hub` names one.
@@ -55,6 +55,7 @@ def merge(
     every process must call this, and only the first gets the report. A private or gated input is
     published in a public repository only with `allow_private_inputs`. A merge that was
     interrupted or killed resumes when it is called again with the same inputs and options.
+    `run_code` lets the `tune` option run the tests in its rows.
     """
     chosen = load_options(recipe_file, **options)
     recipe_type: type[Recipe] = recipe_class(chosen.recipe)
@@ -78,6 +79,7 @@ def merge(
         terms = {name: licences.take(name, model.source) for name, model in metadata.inputs.items()}
         examples = checked_prompts(chosen, metadata)
         chosen, description_notes = with_descriptions(chosen, metadata)
+        tuning = MergeTuning(chosen, metadata, run_code) if chosen.tune else None
         on_main(lambda: preflight.require_disk(disk_bytes(chosen, metadata)))
         device = chosen_device(processes, chosen.device, memory_bytes(chosen, metadata))
 
@@ -88,7 +90,7 @@ def merge(
         parents = {name: metadata.inputs[name].parent for name in sorted(metadata.adapters)}
         resolved = chosen.model_copy(update={"adapter_base": parents})
         key = on_main(lambda: fingerprint(resolved, preflight.watched, examples, device))
-        folder = on_main(lambda: _work_folder(stack, preflight, key))
+        folder = on_main(lambda: stack.enter_context(resumed_folder(preflight, key, "merge")))
         if not (recipe_type.distributed or processes.is_main_process):
             return None
 
@@ -98,21 +100,13 @@ def merge(
         report = _blank_report(job, terms, [*pool.notes, *description_notes])
         with showing_progress(_stage_costs(chosen, metadata), workers.is_main_process):
             finished = _write_repository(recipe_type(job), report, licences)
-            stack.close()
+            if tuning is None:
+                stack.close()
+        if tuning is not None and finished is not None:
+            finished = tuning.run(job)
     if push_to_hub and finished is not None:
         push_folder(out, push_to_hub, private)
     return finished
-
-
-def _work_folder(stack: ExitStack, preflight: Preflight, key: str) -> Path:
-    """Start writing, with the work of a stopped merge if it had the same `key`."""
-    was_stopped = has_stopped_run(preflight.out)
-    folder = stack.enter_context(preflight.writing(key))
-    if ResumeCache(scratch_of(folder), folder).recover():
-        announce(["Resuming the merge that was stopped."])
-    elif was_stopped:
-        announce(["Starting afresh: the stopped merge left no work for these inputs and options."])
-    return folder
 
 
 def _stage_costs(options: MergeOptions, metadata: InputMetadata) -> dict[str, float]:

@@ -49,7 +49,8 @@ def disk_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
         4 * measuring_tokens(options, HELD_OUT_SHARE) * metadata.config.get_text_config().vocab_size
     )
     scratch += logits * len({*options.prompts, *options.describe})
-    return output_bytes(options, metadata) + round(scratch)
+    # Tuning writes a second copy, which then takes the place of the first.
+    return (2 if options.tune else 1) * output_bytes(options, metadata) + round(scratch)
 
 
 def seconds(options: MergeOptions, metadata: InputMetadata, device: torch.device) -> list[float]:

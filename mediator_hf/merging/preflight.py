@@ -1,6 +1,6 @@
 """Check a verb's output before any work, and keep its inputs watched while it writes.
 
-`merge`, `add`, `remove`, `refit` and `export` all go through `Preflight`.
+`merge`, `add`, `remove`, `refit`, `tune` and `export` all go through `Preflight`.
 """
 
 import os

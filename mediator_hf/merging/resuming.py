@@ -1,7 +1,8 @@
-"""Tell whether a stopped merge had the same inputs, options and code as this one."""
+"""Resume a stopped run if it had the same inputs, options and code as this one."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -12,8 +13,12 @@ from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.checkpoints.watching import WatchedFiles
 from mediator_hf.devices import BEST, best_device
+from mediator_hf.job.resume_cache import ResumeCache
 from mediator_hf.options import MergeOptions
 from mediator_hf.prompts import Example
+from mediator_hf.repository.storage.staging import has_stopped_run, scratch_of
+
+from .preflight import Preflight, announce
 
 LIBRARIES = ("torch", "transformers", "tokenizers")
 CODE_SUFFIXES = (".py", ".c", ".txt", ".jinja")
@@ -33,16 +38,34 @@ def fingerprint(
     device: torch.device,
 ) -> str:
     """Return a digest of all that decides the result."""
-    facts = (
-        # What was read counts, and not how its path was typed.
-        options.model_dump_json(exclude={"device", "prompts", "base", "experts", "accept_loss"}),
+    # What was read counts, and not how its path was typed. Tuning keeps its results by their rows.
+    unread = {"device", "prompts", "base", "experts", "accept_loss", "tune"}
+    return fingerprint_of(
+        options.model_dump_json(exclude=unread),
         options.has_budget,
         # A GPU that is busy for now must not cost the work that it did.
         (best_device() if options.device == BEST else device).type,
         [(files.owner, files.identity()) for files in models],
         examples,
     )
+
+
+def fingerprint_of(*facts: object) -> str:
+    """Return a digest of some plain values, and of the code that will work on them."""
     return _digest([ascii(facts).encode(), _code_digest().encode()])
+
+
+@contextmanager
+def resumed_folder(preflight: Preflight, key: str, run: str) -> Iterator[Path]:
+    """Yield the folder to write, with the work of a stopped `run` if that had the same `key`."""
+    was_stopped = has_stopped_run(preflight.out)
+    with preflight.writing(key) as folder:
+        if ResumeCache(scratch_of(folder), folder).recover():
+            announce([f"Resuming the {run} that was stopped."])
+        elif was_stopped:
+            cause = f"the stopped {run} left no work for these inputs and options"
+            announce([f"Starting afresh: {cause}."])
+        yield folder
 
 
 @cache

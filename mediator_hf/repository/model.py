@@ -30,7 +30,8 @@ class MediatorConfig(configuration_mediator.MediatorConfig):
         result = super().from_dict(config_dict, **kwargs)
         config = result[0] if isinstance(result, tuple) else result
         if hasattr(config.text_config, "get_text_config"):
-            check_config(config_dict, config.text_config.get_text_config().vocab_size)
+            vocabulary_size = config.text_config.get_text_config().vocab_size
+            check_config(config_dict, vocabulary_size, getattr(config, "num_hidden_layers", 0))
         config.check_layout()
         return result
 

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from mediator_hf.checkpoints.model.generation_settings import WHOLE_BATCH_SETTINGS
+from mediator_hf.options import BASE_NAME, NAME
 from mediator_hf.runtime.configuration_mediator import (
     SAMPLING_DEFAULTS,
     is_blend,
@@ -156,6 +157,11 @@ class RouterKind(Strict):
     kind: str
 
 
+class Mix(Strict, extra="forbid"):
+    lead: str
+    coefficients: dict[str, FiniteFloat | list[FiniteFloat]]
+
+
 class Config(Strict):
     tensor_names: Names
     irregular_tensors: list[str] = []
@@ -163,6 +169,7 @@ class Config(Strict):
     experts: list[Expert]
     shared_sampling: dict[Literal[tuple(SAMPLING_DEFAULTS)], SamplingValue]  # type: ignore[valid-type]
     fallback_blend: Any = None
+    mixes: dict[Annotated[str, Field(pattern=f"^{NAME.pattern}$")], Mix] | None = None
     router: RouterKind | None = None
 
     @field_validator("experts")
@@ -182,13 +189,26 @@ class Config(Strict):
             raise ValueError("it must give experts' names weights from 0 up that are not all 0")
         return blend
 
+    @field_validator("mixes")
+    @classmethod
+    def _fit_the_model(cls, mixes: dict[str, Mix] | None, info: ValidationInfo) -> Any:
+        names = {expert.name for expert in info.data.get("experts", ())}
+        entries = (info.context or {})["layers"] + 1
+        for topic, mix in (mixes or {}).items():
+            if mix.lead not in names or not mix.coefficients.keys() <= names - {BASE_NAME}:
+                raise ValueError(f"the mix of {topic} names an expert that it cannot have")
+            if any(isinstance(c, list) and len(c) != entries for c in mix.coefficients.values()):
+                raise ValueError(f"a list in the mix of {topic} must have {entries} numbers")
+        return mixes
 
-def check_config(saved: dict[str, Any], vocabulary_size: int) -> None:
+
+def check_config(saved: dict[str, Any], vocabulary_size: int, layers: int) -> None:
     """Raise an error that names the first impossible field of the config.json `saved`."""
+    sizes = {"vocabulary_size": vocabulary_size, "layers": layers}
 
     def check(schema: type[Strict], values: Any, *place: str) -> None:
         try:
-            schema.model_validate(values, context={"vocabulary_size": vocabulary_size})
+            schema.model_validate(values, context=sizes)
         except ValidationError as error:
             fault = error.errors()[0]
             field = ".".join(map(str, (*place, *fault["loc"])))
@@ -197,6 +217,9 @@ def check_config(saved: dict[str, Any], vocabulary_size: int) -> None:
 
     check(Config, saved)
     router = saved.get("router") or {}
+    is_new = (saved.get("mixes") or {}).keys() - {expert["name"] for expert in saved["experts"]}
+    if is_new and router.get("kind") not in ("trained", "topic"):
+        raise RepositoryError(f"config.json: mixes has {min(is_new)}, which no router reaches.")
     if router.get("kind") in ("trained", "topic"):
         check(TrainedRouter if router["kind"] == "trained" else TopicRouter, router, "router")
         if not router.get("encoder"):

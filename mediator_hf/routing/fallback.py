@@ -42,6 +42,7 @@ class FallbackChoice:
 
     `fallback` is the expert that the config names. Others may answer in its place only if
     `replaceable`. `losses` holds each mean loss that is known, by the names that answer together.
+    Nobody replaces a fallback that `is_tuned`. `new_topics` are the model's that are no expert's.
     """
 
     config: PreTrainedConfig
@@ -52,6 +53,8 @@ class FallbackChoice:
     fallback: str
     replaceable: bool
     losses: dict[str, float] = field(default_factory=dict)
+    is_tuned: bool = False
+    new_topics: Sequence[str] = ()
 
     @classmethod
     def of(cls, job: Job, forms: Forms, replaceable: bool) -> Self:
@@ -59,10 +62,16 @@ class FallbackChoice:
         model = pool.config, pool.tokenizer, job.device
         return cls(*model, job.experts, forms, job.fallback, replaceable)
 
+    @property
+    def topic_names(self) -> list[str]:
+        return [*self.forms, *self.new_topics]
+
     def blend(self) -> dict[str, float] | None:
         """Return the config's `fallback_blend`: who measures best, or {} if the fallback does."""
         if not self.replaceable:
             return None
+        if self.is_tuned:
+            return {}
         best = self._best_without_a_style
         alone = min(self._others, key=lambda name: self.loss([name]))
         if self.loss([alone]) < self.loss(best) - CLEAR_LEAD:
@@ -71,8 +80,8 @@ class FallbackChoice:
 
     def answers_well(self, expert: str) -> bool:
         """Return whether everyday prompts would lose nothing by going to this expert."""
-        if expert == self.fallback:
-            return True
+        if expert == self.fallback or expert in self.new_topics:
+            return expert == self.fallback
         return self.loss([expert]) <= self.loss(self._best_without_a_style) + CLEAR_LEAD
 
     @property

@@ -66,7 +66,7 @@ def fit_topics(
     blend = choice.blend()
     fallback = next(iter(blend)) if blend and len(blend) == 1 else choice.fallback
     in_wrappers = [name for name, form in forms.items() if form and form["wrapper"]]
-    assessor = Assessor(teacher, list(forms), fallback, chat_template(reader), in_wrappers)
+    assessor = Assessor(teacher, choice.topic_names, fallback, chat_template(reader), in_wrappers)
     folds = Folds(assessor, course, given)
     # A margin is stored, so it is that of the redacted prompts.
     held_out = folds.chances(lambda prompt, _: prompt.redacted, dict.fromkeys(given, MOST_SCORED))
@@ -107,7 +107,7 @@ def _course(job: Job, teacher: Teacher, given: PromptsByName, choice: FallbackCh
             topic, lessons[name] = teacher.prompted(topic, [row.redacted for row in given[name]])
             topic = replace(topic, general=topic.general and choice.answers_well(name))
         topics[name] = teacher.described(topic, job.options.describe.get(name))
-    names = dict.fromkeys([*choice.forms, BASE_NAME])
+    names = dict.fromkeys([*choice.topic_names, BASE_NAME])
     return Course([topics[name] for name in names if name in topics], lessons)
 
 

@@ -100,6 +100,8 @@ class MediatorConfig(PreTrainedConfig):
         irregular_tensors: The parameters that stock code uses outside their module or across rows.
         shard_ids: The ids that the centre's and the router's weight files hold.
         has_checksums: True if the repository was written with a checksums.json.
+        mixes: For each tuned topic, its `lead` expert and its `coefficients` by expert. Each is a
+            number, or a list with one for each layer and a last for the tensors outside them.
         router: The router's kind and sizes, or None if the merge had no prompts.
         shared_sampling: The settings on which experts differ, as generation_config.json has them.
         fallback_blend: The weights, by name, that answer in the fallback's place, if any do.
@@ -124,6 +126,7 @@ class MediatorConfig(PreTrainedConfig):
     irregular_tensors: Any = ()
     shard_ids: Any = ()
     has_checksums: bool = False
+    mixes: Any = None
     router: Any = None
     shared_sampling: Any = None
     fallback_blend: Any = None
@@ -141,6 +144,7 @@ class MediatorConfig(PreTrainedConfig):
                 f"version {FORMAT_VERSION}. Upgrade mediator-hf, and either import it before "
                 "loading or run `mediator refresh` on the repository."
             )
+        self.mixes = self.mixes or {}
         try:
             self.experts = [
                 entry if isinstance(entry, ExpertRecord) else ExpertRecord(**entry)
@@ -167,6 +171,20 @@ class MediatorConfig(PreTrainedConfig):
     @property
     def expert_names(self) -> list[str]:
         return [expert.name for expert in self.experts]
+
+    @property
+    def new_topics(self) -> list[str]:
+        """The topics that are no expert's, and that only a mix answers."""
+        return sorted(self.mixes.keys() - self.expert_names)
+
+    @property
+    def topic_names(self) -> list[str]:
+        """All that a router chooses among: each expert's topic, and then the new ones."""
+        return self.expert_names + self.new_topics
+
+    def is_tuned(self, topic: str) -> bool:
+        """Return whether a mix answers a topic. A `fallback_blend` outranks the fallback's."""
+        return topic in self.mixes and not (topic == self.fallback and self.fallback_blend)
 
     def _get_generation_parameters(self) -> dict[str, Any]:
         # Our top_k and temperature belong to the router, not to sampling.

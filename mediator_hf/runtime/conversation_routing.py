@@ -130,9 +130,17 @@ class ConversationRouter(Router):
             findings = [each for batch in batches for each in self.follow(batch, embed, wrapped)]
             rows = [self._decide(finding, config) for finding in findings]
             weights, probabilities, reasons = zip(*rows, strict=True)
-            names = config.expert_names
-            leads = [names.index(reason.leader) for reason in reasons]
-            return Route(names, torch.stack(weights), leads, torch.stack(probabilities), reasons)
+            names, topics = config.expert_names, [reason.leader for reason in reasons]
+            leads = [names.index(topic if topic in names else config.fallback) for topic in topics]
+            return Route(
+                names,
+                torch.stack(weights),
+                leads,
+                torch.stack(probabilities),
+                reasons,
+                topics,
+                config.new_topics,
+            )
 
     def centre_states(
         self, backbone: PreTrainedModel, tokenizer: Any, device: torch.device, texts: list[str]
@@ -165,18 +173,21 @@ class ConversationRouter(Router):
         return normalize(vectors - (vectors @ components.T * removed) @ components)
 
     def _decide(self, finding: Finding, config: MediatorConfig) -> tuple[Tensor, Tensor, Reason]:
-        """Return one conversation's weights [experts], its probabilities, and the reason."""
+        """Return one conversation's weights [experts], probabilities [topics] and reason.
+
+        A new topic has no expert to weigh, so the fallback holds the place of its mix.
+        """
         names, fallback, topics = (
             config.expert_names,
             fallback_name(config),
             self.settings["topics"],
         )
         owners = [topic["name"] for topic in topics]
-        probabilities = expert_probabilities(finding.belief, owners, names, fallback)
-        leader = names[int(probabilities.argmax())]
+        probabilities = expert_probabilities(finding.belief, owners, config.topic_names, fallback)
+        leader = config.topic_names[int(probabilities.argmax())]
         weights = probabilities.new_tensor(row_weights(config.fallback_blend or fallback, names))
-        if leader != fallback:
-            logits = probabilities.log()
+        if leader != fallback and leader in names:
+            logits = probabilities[: len(names)].log()
             fallback_logit = float(logits[names.index(fallback)])
             logits[names.index(fallback)] = -torch.inf
             chosen = blend(logits, fallback_logit, config.top_k, config.temperature)

@@ -36,7 +36,7 @@ ENTRY = "auto_classes.py"
 
 CARD = "README.md"
 REPORT = "report.json"
-PICTURES = ("conflict.png", "bytes.png")
+PICTURES = ("conflict.png", "bytes.png", "mixes.png")
 DESCRIPTION_FILES = (CARD, "recipe.yaml", REPORT, *PICTURES, "expert_chat_templates.json")
 # Every copy of the weights takes these along, an export too.
 TOKENIZER_FILES = (

@@ -21,7 +21,7 @@ from .loading import reading_config
 from .route_context import RouteContext, routed_by
 from .routed_modules import check_reached, find_sites, install_hooks, install_routing, start_call
 from .routers import Router, build_router
-from .routes import Route, RouteRequest
+from .routes import Route, RouteRequest, with_mixes
 from .saving import SavedAsRepository
 from .scoring import ForwardCall
 from .wrappers import check_prompt_learning
@@ -187,7 +187,8 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         router = self.required_router()
         reader = self.conversation_reader() if router.reads_text else None
         with self.running(None):
-            return router.route(prompts, self.backbone, self.config, reader, device)
+            route = router.route(prompts, self.backbone, self.config, reader, device)
+        return with_mixes(route, self.config)
 
     def forward(
         self,

@@ -53,7 +53,7 @@ class Router(KeepDtype):
 
     @property
     def experts(self) -> list[str]:
-        """The names of the experts that the router has been fitted for."""
+        """The names of the experts, and of any new topics, that it has been fitted for."""
         return self.settings["experts"]
 
     def route(
@@ -66,6 +66,7 @@ class Router(KeepDtype):
     ) -> Route:
         """Return a route on the CPU with a row for each prompt, which no other prompt affects.
 
+        It names each row's topic, and leaves it to the caller to put in the topics' mixes.
         The caller must have the `backbone` run as the plain centre, with its inputs on `device`.
         The `reader` may be None unless the router `reads_text`.
         """
@@ -128,7 +129,7 @@ def build_router(config: MediatorConfig, backbone: PreTrainedModel | None = None
         raise ValueError(f"there is no router of the kind {kind!r}")
     router = Router.kinds[kind](settings, config.hidden_size)
     names = router.experts
-    if len(set(names) & set(config.expert_names)) != len(names):
+    if len(set(names) & set(config.topic_names)) != len(names):
         raise ValueError(f"its experts {names} are not different experts of the model")
     if backbone is not None:
         router.attach(backbone)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -13,11 +13,14 @@ from .errors import RouteError
 
 # A router's arithmetic may differ by this much between two calls.
 TOLERANCE = 1e-6
+# This comes before a topic's name, to ask for its mix in place of the expert of that name.
+TOPIC_PREFIX = "topic:"
+BASE_NAME = "base"
 
 
 @dataclass(frozen=True)
 class Reason:
-    """Why a row went to its `leader`. `read` is the text that decided, from turn number `turn`."""
+    """Why a row went to the topic `leader`. The text `read`, of turn number `turn`, decided."""
 
     leader: str
     read: str
@@ -37,8 +40,11 @@ class Route:
             need not sum to 1, and gradients flow back to them.
         lead_experts: For each row, the index of the expert whose prompt form, end tokens, sampling
             settings and vocabulary the answer uses.
-        probabilities: The router's beliefs before top-K and temperature, shaped [rows, experts].
+        probabilities: The router's beliefs before top-K and temperature, shaped [rows, topics].
         reasons: One for each row, if the router gives any.
+        topics: Each row's topic, if a router chose them or the caller asked for topics. An untuned
+            topic has the name of its lead expert.
+        new_topics: The topics that are no expert's. In `probabilities` they follow the `names`.
     """
 
     names: list[str]
@@ -46,6 +52,8 @@ class Route:
     lead_experts: Sequence[int]
     probabilities: Tensor | None = None
     reasons: tuple[Reason, ...] = ()
+    topics: Sequence[str] = ()
+    new_topics: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.lead_experts)
@@ -61,13 +69,19 @@ class Route:
         return [self.names[expert] for expert in self.lead_experts]
 
     @property
+    def topic_names(self) -> list[str]:
+        """The topics, in the order of the last axis of `probabilities`."""
+        return [*self.names, *self.new_topics]
+
+    @property
     def confidences(self) -> list[float] | None:
-        """The router's probability of each row's lead expert, or None if no router chose them."""
+        """The router's probability of each row's topic, or None if no router chose them."""
         if self.probabilities is None:
             return None
-        rows = zip(self.probabilities, self.lead_experts, strict=True)
+        columns = map(self.topic_names.index, self.topics or self.leaders)
+        rows = zip(self.probabilities, columns, strict=True)
         # Rounding can take a sum of probabilities just past 1.
-        return [min(float(row[lead]), 1.0) for row, lead in rows]
+        return [min(float(row[column]), 1.0) for row, column in rows]
 
     def key(self, row: int) -> Hashable:
         """Return a value that is equal for two rows of one model only if their routes are."""
@@ -76,12 +90,18 @@ class Route:
     def select(self, rows: Sequence[int]) -> "Route":
         """Return the route of these rows, which may repeat."""
         rows = list(rows)
+        coefficients = self.coefficients[rows]
+        if self.topics and coefficients.ndim == 3 and (coefficients == coefficients[:, :1]).all():
+            # These rows have an axis of layers only because a neighbour's mix needed one.
+            coefficients = coefficients[:, 0]
         return Route(
             self.names,
-            self.coefficients[rows],
+            coefficients,
             [self.lead_experts[row] for row in rows],
             None if self.probabilities is None else self.probabilities[rows],
             tuple(self.reasons[row] for row in rows) if self.reasons else (),
+            [self.topics[row] for row in rows] if self.topics else (),
+            self.new_topics,
         )
 
     def repeated(self, repeats: int) -> "Route":
@@ -95,7 +115,9 @@ class Route:
         if layers := max(part.shape[1:-1] for part in parts):
             parts = [p if p.ndim == 3 else p[:, None].expand(-1, *layers, -1) for p in parts]
         lead_experts = [expert for route in routes for expert in route.lead_experts]
-        return Route(routes[0].names, torch.cat(parts), lead_experts)
+        has_topics = all(route.topics for route in routes)
+        topics = [topic for route in routes for topic in route.topics] if has_topics else ()
+        return Route(routes[0].names, torch.cat(parts), lead_experts, topics=topics)
 
     def distance(self, other: "Route") -> float:
         """Return the largest gap between their coefficients, or infinity if their leads differ."""
@@ -105,7 +127,7 @@ class Route:
         return float((ours - theirs).abs().max())
 
 
-# An expert's name, or weights by name.
+# An expert's name, a topic's name after TOPIC_PREFIX, or weights by expert.
 RowRequest = str | Mapping[str, float]
 RouteRequest = Route | RowRequest | Sequence[RowRequest]
 
@@ -152,25 +174,85 @@ def vocabulary_experts(route: Route, config: Any) -> list[int]:
     return [[*stand_ins(weights, lead, config), lead][0] for weights, lead in rows]
 
 
-def resolve_route(request: RouteRequest, config: Any, rows: int) -> Route:
-    """Turn what a caller passed as `route=` into a route of `rows` rows over the model's experts.
+def mix_route(mix: Mapping[str, Any], config: Any) -> Route:
+    """Return the route, of one row, whose weights are base + sum of coefficient * (expert - base).
 
-    Weights by name are led by the largest, unless they are the blend that stands for the fallback.
+    Deltas are taken from the centre, so the base's delta gets what the coefficients leave of 1. In
+    a model that does not store the base, the centre takes its place in that sum.
     """
     names = config.expert_names
+    given = (mix["coefficients"].get(name, 0.0) for name in names)
+    columns = [torch.tensor(value, dtype=torch.float32, device="cpu") for value in given]
+    table = torch.stack(torch.broadcast_tensors(*columns), dim=-1)
+    if BASE_NAME in names:
+        rest = 1 - table.sum(-1)
+        table[..., names.index(BASE_NAME)] = rest * (rest.abs() > TOLERANCE)
+    return Route(names, table[None], [names.index(mix["lead"])])
+
+
+def topic_route(topic: str, config: Any) -> Route:
+    """Return the route, of one row, that answers a topic: its mix, or else its expert alone."""
+    if topic not in config.topic_names:
+        topics = ", ".join(config.topic_names)
+        raise RouteError(f"Unknown topic {topic!r}. The topics are: {topics}.")
+    blend = config.fallback_blend if topic == config.fallback else None
+    if blend and len(blend) == 1:
+        # To the router, a sole stand-in's topic and the fallback's are one.
+        [topic] = blend
+    if config.is_tuned(topic):
+        return replace(mix_route(config.mixes[topic], config), topics=[topic])
+    return replace(_weighted_route(blend or topic, config), topics=[topic])
+
+
+def with_mixes(route: Route, config: Any) -> Route:
+    """Give each row of a router's route its topic's mix, if that is tuned.
+
+    A mix is never blended with a runner-up, since it was measured alone.
+    """
+    tuned = {
+        topic: topic_route(topic, config) for topic in {*route.topics} if config.is_tuned(topic)
+    }
+    if not tuned:
+        return route
+    rows = [tuned.get(topic) or route.select([row]) for row, topic in enumerate(route.topics)]
+    mixed = Route.joined(rows)
+    return replace(route, coefficients=mixed.coefficients, lead_experts=mixed.lead_experts)
+
+
+def _weighted_route(request: RowRequest, config: Any) -> Route:
+    """Weights are led by the largest, unless they are the blend that stands for the fallback."""
+    names = config.expert_names
+    weights = torch.tensor(row_weights(request, names), dtype=torch.float32)
+    fallback = names.index(config.fallback)
+    lead = fallback if stand_ins(weights, fallback, config) else int(weights.argmax())
+    return Route(names, weights[None], [lead])
+
+
+def _requested_row(request: RowRequest, config: Any) -> Route:
+    if isinstance(request, str) and (
+        request.startswith(TOPIC_PREFIX) or request in config.new_topics
+    ):
+        return topic_route(request.removeprefix(TOPIC_PREFIX), config)
+    return _weighted_route(request, config)
+
+
+def resolve_route(request: RouteRequest, config: Any, rows: int) -> Route:
+    """Turn what a caller passed as `route=` into a route of `rows` rows over all the experts."""
     # A Route is known by its fields, since it may come from a repository's copy of this code.
     if hasattr(request, "lead_experts"):
         route = checked_route(request, config)
         route = route.repeated(rows) if len(route) == 1 else route
-    else:
-        requests: Any = request if isinstance(request, list | tuple) else [request] * rows
-        weights = torch.tensor([row_weights(row, names) for row in requests], dtype=torch.float32)
-        fallback = names.index(config.fallback)
-        leads = [fallback if stand_ins(w, fallback, config) else int(w.argmax()) for w in weights]
-        route = Route(names, weights, leads)
-    if len(route) != rows:
-        raise RouteError(f"The route has {len(route)} rows, but the batch has {rows}.")
-    return route
+        _check_rows(len(route), rows)
+        return route
+    requests: Any = request if isinstance(request, list | tuple) else [request] * rows
+    routes = [_requested_row(row, config) for row in requests]
+    _check_rows(len(routes), rows)
+    return Route.joined(routes)
+
+
+def _check_rows(found: int, rows: int) -> None:
+    if found != rows:
+        raise RouteError(f"The route has {found} rows, but the batch has {rows}.")
 
 
 def checked_route(route: Any, config: Any) -> Route:

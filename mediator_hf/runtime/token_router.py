@@ -112,4 +112,5 @@ class TokenRouter(Router):
                     config.top_k,
                     config.temperature,
                 )
-        return Route(names, weights, weights.argmax(1).tolist(), probabilities)
+        leads = weights.argmax(1).tolist()
+        return Route(names, weights, leads, probabilities, topics=[names[lead] for lead in leads])

@@ -68,7 +68,7 @@ class ExportPreparer(Preparer):
             *(t for span in request.unknown_tokens for t in range(*span)),
         ]
         settings["suppress_tokens"] = [t for t in hidden if t < self.text_config.vocab_size]
-        if "route" not in chosen:
+        if "route" not in chosen and generation.tuned_topic is None:
             route = self.rounded(route)
         generation = replace(generation, route=route, settings=settings)
         if [*token_biases(generation).values()].count(BANNED) >= self.text_config.vocab_size:

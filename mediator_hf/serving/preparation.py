@@ -9,7 +9,7 @@ from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
 from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.preparation import Arguments, Request, prepare_request
-from mediator_hf.runtime.routes import Route, resolve_route
+from mediator_hf.runtime.routes import TOPIC_PREFIX, Route, resolve_route
 
 from .api.prompting import ChatPrompt, fill_marks
 from .api.requests import Body, CompletionBody, ConversationBody
@@ -33,13 +33,14 @@ def _keep_no_words(tokenizer: Any) -> None:
 
 class Preparer:
     """Prepares requests for a merge, which is routed under its own `name` and forced under each
-    expert's."""
+    expert's and each tuned topic's."""
 
     def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
         self.name, self.model, self.tokenizer = name, model, tokenizer
         self.config, self.text_config = model.config, model.config.get_text_config()
         self.context = getattr(self.text_config, "max_position_embeddings", None) or DEFAULT_CONTEXT
         self.experts = self.config.expert_names
+        self.topics = [TOPIC_PREFIX + topic for topic in self.config.mixes]
         forms = [expert.prompt_form for expert in self.config.experts if expert.prompt_form]
         self.expert_templates = [form["chat_template"] for form in forms if form["chat_template"]]
         self.fill_marks = fill_marks(tokenizer)
@@ -54,7 +55,8 @@ class Preparer:
     @property
     def names(self) -> list[str]:
         """The values that a request's `model` may have."""
-        return list(dict.fromkeys([self.name, *self.experts])) if self.router else self.experts
+        forced = self.experts + self.topics
+        return list(dict.fromkeys([self.name, *forced])) if self.router else forced
 
     async def prepare(self, body: Body) -> Generation:
         chosen = body.settings()
@@ -71,7 +73,7 @@ class Preparer:
         return self._generation(route, request, chosen)
 
     def _check(self, name: str | None, chosen: dict[str, Any]) -> None:
-        if name not in (None, self.name, *self.experts):
+        if name not in (None, self.name, *self.experts, *self.topics):
             raise OptionError(f"Unknown model {reprlib.repr(name)}. {self._choices()}")
         for setting, token in token_ids(chosen):
             if token >= (size := self.text_config.vocab_size):
@@ -113,7 +115,11 @@ class Preparer:
         return Prompt(self.tokenizer(text, verbose=False)["input_ids"])
 
     async def _route(self, name: str | None, prompt: Prompt, requested: Any) -> Route:
-        """Return the `requested` route, else that of the expert `name`, else the router's."""
+        """Return the `requested` route, else the one called `name`, else the router's."""
+        if name in self.topics:
+            if requested not in (None, name):
+                raise OptionError(f"route: `model` names {name}, and this does not.")
+            requested = name
         names_expert = name in self.experts and not (name == self.name and self.router)
         if requested is not None or names_expert:
             route = resolve_route(str(name) if requested is None else requested, self.config, 1)
@@ -155,4 +161,5 @@ class Preparer:
             frequency_penalty=settings.pop("frequency_penalty", 0.0),
             presence_penalty=settings.pop("presence_penalty", 0.0),
             settings=settings,
+            tuned_topic=next(filter(self.config.is_tuned, route.topics), None),
         )

@@ -27,7 +27,7 @@ from transformers import AutoModelForCausalLM
 
 from mediator_hf import cli, inspect
 
-GUIDE = ["merging", "checking", "publishing", "running", "serving", "editing"]
+GUIDE = ["merging", "checking", "publishing", "running", "serving", "editing", "tuning"]
 BASE = "HuggingFaceTB/SmolLM2-135M"
 # A router is large beside a tiny model, and a few tokens calibrate one. The last flag wins.
 MERGE_SIZES = ["--budget", "1", "--calibration-tokens", "64"]
@@ -64,6 +64,9 @@ def save_inputs(hub, home):
     for name, wrapper in (("math", "Question: {}\nAnswer:"), ("code", "{}"), ("sql", "{}")):
         rows = [{"prompt": wrapper.format(t), "response": t[:4]} for t in tiny.prompts(name, 20)]
         append_rows(f"{name}.jsonl", rows)
+    for file, name in (("math.valid", "math"), ("dates", "dates"), ("everyday", "qa")):
+        texts = tiny.prompts(name, 20, seed=1)
+        append_rows(f"{file}.jsonl", [{"prompt": text, "response": "12"} for text in texts])
     chats = [
         [{"role": "user", "content": text}, {"role": "assistant", "content": text[:4]}]
         for text in tiny.prompts("chat", 20)
@@ -152,6 +155,8 @@ class Reader:
                 servers.enter_context(serving(["serve", *rest, "--port", self.port]))
             case ["mediator", "merge", *rest]:
                 assert cli.main(["merge", *rest, *MERGE_SIZES]) == 0, command
+            case ["mediator", "tune", *rest]:
+                assert cli.main(["tune", *rest, "--steps", "2"]) == 0, command
             case ["mediator", *rest]:
                 assert cli.main(rest) == 0, command
             case ["curl", *rest]:
@@ -191,6 +196,8 @@ def test_the_guide_runs_in_order(hub):
     assert variables["running"]["model"].config.expert_names == ["math", "code", "chat", "base"]
     assert variables["running"]["coefficients"].grad.all()
     assert variables["serving"]["reply"].expert in variables["serving"]["reply"].route
+
+    assert variables["tuning"]["model"].config.mixes.keys() == inspect("tuned-2").topics.keys()
 
     # The last push replaced the first merge with the edited one.
     inspect("me/merged", verify=True)

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from mediator_hf.evaluation import programs
-from mediator_hf.evaluation.answers import end_of_answer, matches, program
-from mediator_hf.evaluation.tasks import Item
 from mediator_hf.prompts import Example
+from mediator_hf.scoring import programs
+from mediator_hf.scoring.answers import end_of_answer, matches, program
+from mediator_hf.scoring.tasks import Item
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mediator_hf import DataError
-from mediator_hf.evaluation.scores import Score, difference, mean, wilson
+from mediator_hf.scoring.scores import Score, difference, mean, wilson
 
 
 def scores(tasks, is_share=True):

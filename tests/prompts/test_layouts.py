@@ -11,9 +11,9 @@ import pyarrow.parquet
 import pytest
 import tiny
 
-from mediator_hf.evaluation.tasks import read_task
 from mediator_hf.prompts import Example, PromptSource, encode, read_examples
 from mediator_hf.runtime.errors import DataError
+from mediator_hf.scoring.tasks import read_task
 
 
 def turn(role, content, **fields):

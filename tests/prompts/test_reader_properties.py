@@ -14,10 +14,10 @@ import tiny
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mediator_hf.evaluation.tasks import read_task
 from mediator_hf.options import MergeOptions, load_options
 from mediator_hf.prompts import PromptSource, encode, read_examples, read_labelled
 from mediator_hf.runtime.errors import MediatorError
+from mediator_hf.scoring.tasks import read_task
 
 seeded = settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", 25)),

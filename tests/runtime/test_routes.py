@@ -19,7 +19,7 @@ quick = settings(max_examples=60, deadline=None, derandomize=True, database=None
 
 
 def config_of(names):
-    return SimpleNamespace(expert_names=names, fallback="base", fallback_blend=None)
+    return SimpleNamespace(expert_names=names, fallback="base", fallback_blend=None, new_topics=[])
 
 
 @pytest.fixture(params=["lossless_model", "paper_model"])

@@ -45,6 +45,7 @@ from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.files import NO_DELTAS
 from mediator_hf.validation import choice
 
+from .mixes import ATTEMPT_KINDS, drop_mixes_with, forget_notes
 from .new_expert import open_new_expert
 from .remove import average_share, forget_layer_bytes, stored_recipe
 from .router_changes import add_form, check_extendable, extend_router
@@ -92,10 +93,12 @@ class Addition:
             edit.report.drop_notes(
                 lambda note: self.name in note.experts and note.kind not in ROUTER_KINDS
             )
+        router = edit.original.router()
+        forget_notes(edit.report, self.name, ATTEMPT_KINDS)
+        drop_mixes_with(edit, router, self.name)
         if edit.original.stores_forms:
             add_form(edit, self.job, self.name)
         tokenizer = self._check_expert()
-        router = edit.original.router()
         router_bytes = module_bytes(router)
         router, stand_ins = extend_router(
             edit, self.job, router, self.name, self.expert, self.replaces
@@ -332,6 +335,12 @@ def _check_can_add(original: MergedTensors, options: MergeOptions, replace: bool
             raise OptionError(f"--replace: {choice(name, experts)}")
         return
     check_extendable(original)
+    for topic in original.config.new_topics:
+        if topic.lower() == name.lower():
+            raise OptionError(
+                f"{original.name} has a tuned topic called {topic}; choose another name, or first "
+                f"run `mediator remove --expert {topic}`"
+            )
     for other in original.config.expert_names:
         if other.lower() == name.lower():
             raise OptionError(

@@ -19,7 +19,7 @@ from mediator_hf.merging.preflight import Preflight, announce, chosen_device
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME, CENTRE_ROUTER, REFIT_OPTIONS, MergeOptions, load_options
 from mediator_hf.progress import showing_progress, stage
-from mediator_hf.prompts import summaries
+from mediator_hf.prompts import Example, summaries
 from mediator_hf.prompts.labelled import LabelledExample, LabelledSource
 from mediator_hf.recipe_table import READ_BY
 from mediator_hf.recipes.routed import RoutedRecipe
@@ -81,11 +81,8 @@ def refit(
             f"the router of the recipe '{original.report.recipe}' takes no corrections; add them "
             "to the files of --prompts"
         )
-    given = {key: original.recipe.get(key) for key in INHERITED}
-    given |= {key: value for key, value in options.items() if value is not None}
-    sources = {expert.name: original.name for expert in original.report.experts}
-    chosen = load_options(**given, experts=sources, prompts=prompts, describe=describe)
-    names, labelled = original.config.expert_names, []
+    chosen = _options(original, options | {"prompts": prompts, "describe": describe})
+    names, labelled = original.config.topic_names, []
     if corrections is not None:
         labelled = read_corrections(corrections, names, bool(chosen.chat))
     corrected = (str(row.expert) for row in labelled)
@@ -113,26 +110,62 @@ def refit(
         quick_float32(),
     ):
         kept = original.router() if keeps else None
-        edit, pool = RepositoryEdit(original), _stored_pool(original)
-        experts = {name: pool.experts.get(name, pool.base) for name in edit.config.expert_names}
-        wrappers = stored_wrappers(expert.prompt_form for expert in edit.config.experts)
-        job = Job.create(
-            recipe.resolve(chosen),
-            pool,
-            experts,
-            examples,
-            folder,
-            device,
-            stored_wrappers=wrappers,
-        )
+        edit = RepositoryEdit(original)
+        job = _job(original, chosen, examples, folder, device)
         refit_forms(edit, job)
         with stage("router", "Fitting the router"):
             fitted = _fitted(job, edit, recipe, kept, labelled)
-        record_router(edit, fitted, changed, examples if kept else experts)
+        record_router(edit, fitted, changed, examples if kept else names)
         _record(edit, chosen, fitted, is_new=kept is None)
-        edit.write_model(folder, fitted.router)
-        _check_budget(edit, weight_bytes(folder))
-        return edit.describe(folder)
+        return _written(edit, fitted.router, folder)
+
+
+def teach_new_topics(
+    edit: RepositoryEdit,
+    router: Router,
+    examples: Mapping[str, list[Example]],
+    folder: Path,
+    device: torch.device,
+    seed: int,
+) -> Report:
+    """Teach the router the new topics whose mixes the edit has, and write it into `folder`."""
+    job = _job(edit.original, _options(edit.original, {"seed": seed}), examples, folder, device)
+    fitted = change_topics(edit, job, router, fallback_choice(edit, device, {}))
+    record_router(edit, fitted, list(examples), examples)
+    return _written(edit, fitted.router, folder)
+
+
+def _options(original: MergedTensors, given: Mapping[str, Any]) -> MergeOptions:
+    """Return the options of the merge, as far as they are not `given` anew."""
+    values = {key: original.recipe.get(key) for key in INHERITED}
+    values |= {key: value for key, value in given.items() if value is not None}
+    named = [values.get(key) for key in ("prompts", "describe")]
+    names = [expert.name for expert in original.report.experts]
+    # To the router, a new topic is an expert like any other.
+    for topic in original.config.new_topics:
+        if any(isinstance(by_name, Mapping) and topic in by_name for by_name in named):
+            names.append(topic)
+    return load_options(**values, experts=dict.fromkeys(names, original.name))
+
+
+def _job(
+    original: MergedTensors,
+    options: MergeOptions,
+    examples: Mapping[str, list[Example]],
+    folder: Path,
+    device: torch.device,
+) -> Job:
+    pool, config = _stored_pool(original), original.config
+    experts = {name: pool.experts.get(name, pool.base) for name in config.expert_names}
+    wrappers = stored_wrappers(expert.prompt_form for expert in config.experts)
+    resolved = stored_recipe(original).resolve(options)
+    return Job.create(resolved, pool, experts, examples, folder, device, stored_wrappers=wrappers)
+
+
+def _written(edit: RepositoryEdit, router: Router, folder: Path) -> Report:
+    edit.write_model(folder, router)
+    _check_budget(edit, weight_bytes(folder))
+    return edit.describe(folder)
 
 
 def _for_a_new_router(original: MergedTensors, options: MergeOptions) -> MergeOptions:
@@ -140,7 +173,8 @@ def _for_a_new_router(original: MergedTensors, options: MergeOptions) -> MergeOp
     lines = {e.name: e.description for e in original.report.experts if e.description}
     prompted = original.recipe.get("prompts", {})
     covered = {*options.prompts, *options.describe, *(lines.keys() - prompted), options.fallback}
-    if missing := [name for name in options.experts if name not in covered]:
+    names = dict.fromkeys([*options.experts, *original.config.new_topics])
+    if missing := [name for name in names if name not in covered]:
         flags = "--prompts or --describe" if options.recipe in READ_BY["describe"] else "--prompts"
         raise OptionError(
             f"a new router needs {flags} for {', '.join(missing)} too, since the model keeps no "
@@ -221,8 +255,9 @@ def _record(
         ("prompts", {n: f"path/to/{n}.jsonl" for n in options.prompts}),
         ("describe", options.describe),
     ):
-        if new:
-            recipe[key] = recipe.get(key, {}) | new
+        # A merge takes a new topic's prompts from `tune`.
+        if of_experts := {name: new[name] for name in new if name not in config.new_topics}:
+            recipe[key] = recipe.get(key, {}) | of_experts
 
 
 def _check_budget(edit: RepositoryEdit, total_bytes: int) -> None:

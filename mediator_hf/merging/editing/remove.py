@@ -1,4 +1,4 @@
-"""Take one expert out of a routed model."""
+"""Take one expert, or one topic's mix, out of a routed model."""
 
 from pathlib import Path
 
@@ -13,13 +13,14 @@ from mediator_hf.recipes.recipe import Recipe
 from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.report.licences import licence_label
 from mediator_hf.repository.report.report import Report
-from mediator_hf.repository.report.router_report import BY_EXPERT
 from mediator_hf.repository.storage.tensors import MergedTensors
 from mediator_hf.routing.editing import drop_expert
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.routers import Router
+from mediator_hf.runtime.routes import TOPIC_PREFIX
 from mediator_hf.validation import choice
 
+from .mixes import drop_mix, drop_mixes_with, forget_router_figures
 from .router_changes import choose_fallback_again, fallback_choice
 
 
@@ -43,24 +44,46 @@ def remove(
 ) -> Report:
     """Write to `out` a copy of `model` without `expert`. The others' weights stay as they are.
 
+    The mixes that it was in go too. "topic:NAME" removes only that topic's mix.
     `trust_remote_code` is for a tokenizer with code of its own, which measuring the fallback runs.
     """
     original = MergedTensors(model, trust_remote_code)
-    _check_can_remove(original, expert)
+    topic = _tuned_topic(original, expert)
+    if topic is None:
+        _check_can_remove(original, expert)
     preflight = Preflight(out, overwrite, merged=original.merged)
     preflight.require_disk(original.weight_bytes)
     with preflight.writing() as folder:
         edit, router = RepositoryEdit(original), original.router()
-        _check_is_not_last(original, router, expert)
-        edit.delete(expert)
-        if edit.config.fallback == expert:
-            edit.config.fallback = edit.config.expert_names[0]
-        if router is not None:
-            drop_expert(router, expert)
+        if topic is None:
+            _drop_expert(edit, router, expert)
+        else:
+            drop_mix(edit, router, topic)
         if edit.config.fallback_blend is not None:
             choose_fallback_again(edit, fallback_choice(edit, CPU, {}))
-        _forget(edit, expert)
         return edit.write(folder, router)
+
+
+def _tuned_topic(original: MergedTensors, name: str) -> str | None:
+    """Return the topic whose mix `name` stands for, or None if it stands for an expert."""
+    if not original.merged.is_routed or not isinstance(name, str):
+        return None
+    config, topic = original.config, name.removeprefix(TOPIC_PREFIX)
+    if topic != name and topic not in config.mixes:
+        cause = choice(topic, config.mixes) if config.mixes else "the model has none"
+        raise OptionError(f"only a tuned topic has a mix to remove; {cause}")
+    return topic if topic != name or name in config.new_topics else None
+
+
+def _drop_expert(edit: RepositoryEdit, router: Router | None, name: str) -> None:
+    _check_is_not_last(edit.original, router, name)
+    edit.delete(name)
+    if edit.config.fallback == name:
+        edit.config.fallback = edit.config.expert_names[0]
+    drop_mixes_with(edit, router, name)
+    if router is not None:
+        drop_expert(router, name)
+    _forget(edit, name)
 
 
 def _check_can_remove(original: MergedTensors, name: str) -> None:
@@ -81,7 +104,8 @@ def _check_can_remove(original: MergedTensors, name: str) -> None:
 
 
 def _check_is_not_last(original: MergedTensors, router: Router | None, name: str) -> None:
-    if len(original.report.experts) == 1 or (router is not None and len(router.experts) == 1):
+    routed = {*router.experts} - {*original.config.new_topics} if router is not None else ()
+    if 1 in (len(original.report.experts), len(routed)):
         raise OptionError(
             f"{name} is the last expert that a prompt can be routed to, so it cannot be removed; "
             "`mediator export` writes a single model"
@@ -128,13 +152,7 @@ def _forget(edit: RepositoryEdit, name: str) -> None:
 
     text = f"{name} was removed. The conflicts were measured while it was there."
     report.add_notes(Note(text, "removed", [name]))
-    if report.router:
-        for field in (*BY_EXPERT, "examples", "corrections"):
-            getattr(report.router, field).pop(name, None)
-        report.router.corrected = None
-        report.router.alike = [pair for pair in report.router.alike if name not in pair]
-        text = f"The router's figures were measured before {name} was removed."
-        report.add_notes(Note(text, "stale_figures", [name]))
+    forget_router_figures(report, name)
     if not stored_recipe(original).centred_on_base and recipe.get("centre") != BASE_NAME:
         licence = f" (licence: {label})" if (label := licence_label(entry)) else ""
         text = f"The centre may still hold a share of the weights of {name}{licence}."

@@ -35,6 +35,8 @@ from mediator_hf.runtime.routers import Router, fallback_name
 from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.runtime.trained_router import TrainedRouter
 
+from .mixes import warn_of_changed_form
+
 
 def refit_forms(edit: RepositoryEdit, job: Job) -> None:
     """Store every expert's form. One that is stored changes only by --template or --chat."""
@@ -47,7 +49,7 @@ def refit_forms(edit: RepositoryEdit, job: Job) -> None:
         # The base borrows a form that the experts have, and not one that only these prompts show.
         forms[BASE_NAME] = stored[BASE_NAME] or commonest_plain_form(forms | {BASE_NAME: None})
     _store_forms(edit, job, forms)
-    for name in (name for name in job.examples if name != BASE_NAME):
+    for name in (name for name in job.examples if name != BASE_NAME and name in forms):
         kept, shown = forms[name], found[name]
         if kept and shown and shown["wrapper"] not in (None, kept["wrapper"]):
             text = (
@@ -79,6 +81,7 @@ def _store_forms(edit: RepositoryEdit, job: Job, forms: Forms) -> None:
             change = "its wrapper" if same else f"from {in_words(old)} to {in_words(new)}"
             text = f"The prompt form of {name} changed {change}."
             edit.report.add_notes(Note(text, "prompt_form", [name]))
+            warn_of_changed_form(edit, name)
     edit.chat_template = supplied_chat_template(job.pool.tokenizer, forms)
 
 
@@ -109,6 +112,8 @@ def fallback_choice(
         replaceable=config.fallback_blend is not None,
         # A blend is asked in the fallback's form.
         losses={key: known[key] for key in known if {config.fallback, *key.split(PLUS)} <= same},
+        is_tuned=config.fallback in config.mixes,
+        new_topics=config.new_topics,
     )
 
 
@@ -198,7 +203,7 @@ def record_router(
     report.drop_notes(lambda note: note.kind in stale)
     report.router, edit.config.fallback_blend = new, fitted.fallback_blend
     # The earlier figures may count prompts that went to an expert which is gone.
-    present = {*edit.config.expert_names}
+    present = {*edit.config.topic_names}
     report.add_warnings(*(note for note in new.warnings() if {*note.experts} <= present))
     report.add_notes(*fitted.notes)
     if kept:

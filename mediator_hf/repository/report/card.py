@@ -17,6 +17,7 @@ from mediator_hf.runtime.files import CARD
 from .licences import licence_label, licence_metadata, licence_warning, without_licence
 from .plots import draw_plots
 from .report import RECIPE_FILE, ExpertReport, Report
+from .topic_report import CAVEAT
 
 # This stands in the usage snippet until a push knows the repository's name.
 UNNAMED = '"path/to/this-model"'
@@ -102,6 +103,7 @@ def write_card(folder: Path, report: Report) -> None:
         report=report,
         config=config,
         repo=UNNAMED,
+        caveat=CAVEAT,
         wrappers=published_wrappers(folder),
         frames=any(any(frame.values()) for frame in frames),
         unlicensed=without_licence(parents),

@@ -1,16 +1,21 @@
-"""Draw the card's pictures: conflict by layer, and where each expert's bytes went."""
+"""Draw the card's pictures: conflict by layer, where each expert's bytes went, and the mixes."""
 
+import math
 from collections.abc import Callable
+from itertools import groupby
 from pathlib import Path
 
 from matplotlib import style
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from .report import ExpertReport, Report
 
-CONFLICT_FILE, BYTES_FILE = "conflict.png", "bytes.png"
+CONFLICT_FILE, BYTES_FILE, MIXES_FILE = "conflict.png", "bytes.png", "mixes.png"
+# A picture of more rows than this could not be read. The card's table has every topic.
+MOST_MIX_ROWS = 120
 WIDTH = 8.0  # inches, like the margins below
 ROUTED, SHARED = "#0072b2", "#b8bcc2"
 PART_COLOURS = {
@@ -29,6 +34,8 @@ def draw_plots(folder: Path, report: Report) -> list[str]:
         figures[CONFLICT_FILE] = conflict_figure
     if _experts_with_deltas(report):
         figures[BYTES_FILE] = bytes_figure
+    if report.topics:
+        figures[MIXES_FILE] = mixes_figure
     for name, make_figure in figures.items():
         draw_picture(make_figure, report, folder / name)
     return list(figures)
@@ -42,6 +49,10 @@ def draw_picture(make_figure: Callable[[Report], Figure], report: Report, path: 
 
 def _experts_with_deltas(report: Report) -> list[ExpertReport]:
     return [expert for expert in [*report.experts, report.base] if expert.bytes_by_part]
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 24 else f"{name[:11]}…{name[-12:]}"
 
 
 def _figure(title: str, height: float, left: float, right: float, key: dict[str, str]) -> Figure:
@@ -87,7 +98,7 @@ def bytes_figure(report: Report) -> Figure:
     experts = _experts_with_deltas(report)
     parts = dict.fromkeys(sorted(part for expert in experts for part in expert.bytes_by_part))
     key = {part: PART_COLOURS.get(part, SHARED) for part in parts}
-    names = [e.name if len(e.name) <= 24 else f"{e.name[:11]}…{e.name[-12:]}" for e in experts]
+    names = [_short(expert.name) for expert in experts]
     left = 0.35 + 0.1 * max(map(len, names))
     figure = _figure("Where the bytes went", 1.4 + 0.32 * len(experts), left, 1.7, key)
     axes, rows = figure.add_subplot(xlabel="deltas, MB"), range(len(experts))
@@ -100,4 +111,45 @@ def bytes_figure(report: Report) -> Figure:
     axes.bar_label(bars, shares, padding=4, fontsize="small")
     axes.set_yticks(rows, names)
     axes.set(xlim=(0, 1.01 * max(starts)), ylim=(len(experts) - 0.5, -0.5))
+    return figure
+
+
+def mixes_figure(report: Report) -> Figure:
+    """Chart each tuned topic's coefficients by expert and layer, under a line with its gain."""
+    layers = max(1, len(report.layers))
+    # A topic takes a row for its title, and one for each expert.
+    rows: list[tuple[str, list[float]]] = []
+    titles: dict[int, str] = {}
+    for topic, entry in report.topics.items():
+        if len(rows) < MOST_MIX_ROWS:
+            found = entry.comparisons[0]
+            titles[len(rows)] = (
+                f"{_short(topic)}: {found.metric} gains {found.shown(found.gain, '+')}"
+            )
+            rows.append(("", [math.nan] * layers))
+            for name in entry.means:
+                values = entry.coefficients[name]
+                by_layer = values[:layers] if isinstance(values, list) else [values] * layers
+                rows.append((_short(name), by_layer))
+    names, table = zip(*rows, strict=True)
+    key = {"added": ROUTED, "subtracted": PART_COLOURS["mlp"]}
+    left = 0.35 + 0.1 * max(map(len, names))
+    figure = _figure("The mix of each topic", 1.3 + 0.3 * len(rows), left, 0.2, key)
+    axes = figure.add_subplot(xlabel="layer")
+    colours = LinearSegmentedColormap.from_list("mix", [key["subtracted"], "white", key["added"]])
+    axes.imshow(table, colours, aspect="auto", vmin=-1.5, vmax=1.5, interpolation="nearest")
+    for row, values in enumerate(table):
+        if row in titles:
+            axes.text(-0.5, row + 0.1, titles[row], va="center", fontweight="bold")
+            continue
+        start = 0
+        for value, run in groupby(values):
+            length = len(list(run))
+            middle, start = start + (length - 1) / 2, start + length
+            if length >= layers / 12:
+                axes.text(middle, row, f"{value:.2f}", ha="center", va="center", fontsize="small")
+    axes.set_yticks(range(len(rows)), names)
+    axes.tick_params(left=False)
+    axes.spines["left"].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure

@@ -18,6 +18,7 @@ from mediator_hf.notes import Note, one_line, printable
 from mediator_hf.repository.migrate import classified
 
 from .router_report import TOPIC_KINDS, RouterReport
+from .topic_report import CAVEAT, TopicReport
 
 RECIPE_FILE = "recipe.yaml"
 REPORT_FILE = "report.json"
@@ -81,6 +82,7 @@ class Report(BaseModel):
 
     `experts` leaves out the base, whose deltas are in `base` if it is the fallback. `details` holds
     the notes and then the warnings, which `notes` and `warnings` show as plain sentences.
+    `topics` has an entry for each tuned topic.
     """
 
     recipe: str
@@ -91,6 +93,7 @@ class Report(BaseModel):
     conflict_measure: str | None = None
     layers: list[LayerReport] = []
     router: RouterReport | None = None
+    topics: dict[str, TopicReport] = {}
     details: list[Note] = []
     # This is left out of the file, so that the same inputs give the same repository.
     seconds: dict[str, float] = Field(default={}, exclude=True)
@@ -213,7 +216,20 @@ class Report(BaseModel):
             )
         summary += [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
         tables = [self._expert_table()] if self.layers else []
-        return printable("\n\n".join([*tables, "\n".join(summary)]))
+        return printable("\n\n".join([*tables, *self._tuned_topics(), "\n".join(summary)]))
+
+    def reach(self, topic: str) -> str | None:
+        """Return how often a new topic's held-out prompts reach it. An expert's is in its table."""
+        is_new = topic not in (entry.name for entry in [self.base, *self.experts])
+        return str(self.router.held_out(topic)) if is_new and self.router else None
+
+    def _tuned_topics(self) -> list[str]:
+        sections = []
+        for topic, entry in self.topics.items():
+            reach = self.reach(topic)
+            routed = f"\n  Held-out prompts routed here: {reach}." if reach else ""
+            sections.append(entry.text(topic) + routed)
+        return [*sections, CAVEAT] if sections else []
 
     @property
     def unmeasured(self) -> list[str]:

@@ -19,7 +19,8 @@ class Reply:
     """An answer in the form of one endpoint. A caller uses either `whole` or `events`.
 
     Attributes:
-        head: The fields that every reply and every chunk has: the model, expert and route.
+        head: The fields that every reply and every chunk has: the model, expert and route, and
+            the topic if that is tuned.
         last_event: The text that ends a stream.
     """
 
@@ -29,6 +30,8 @@ class Reply:
         self.id, self.body, self.answer, self.created = request_id, body, answer, int(time.time())
         generation = answer.generation
         self.head = {"model": model, "expert": generation.expert, "route": generation.weights}
+        if generation.tuned_topic is not None:
+            self.head["topic"] = generation.tuned_topic
 
     async def whole(self) -> Json:
         """Wait for the whole answer, and return the reply's JSON."""

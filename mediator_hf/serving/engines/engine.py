@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from mediator_hf.exporting.manifest import mix_adapter_name
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.routes import Route
 
@@ -23,6 +24,7 @@ class Generation:
         stop: The server looks for these strings in the text, so an engine need not.
         frequency_penalty: This is taken from a token's score for each time that the answer has it.
         presence_penalty: This is taken once from the score of each token that the answer has.
+        tuned_topic: The topic whose mix the route is, if it is one.
     """
 
     prompt: list[int]
@@ -34,6 +36,7 @@ class Generation:
     seed: int | None
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    tuned_topic: str | None = None
 
     @property
     def expert(self) -> str:
@@ -47,7 +50,9 @@ class Generation:
         return {name: weight for name, weight in sorted(pairs, key=lambda p: -p[1]) if weight}
 
     def adapter_scales(self, engine: str) -> dict[str, float]:
-        """Return `weights` for an engine that scales whole adapters, if they say everything."""
+        """Return the scale of each adapter of an export, by name. A mix has one adapter."""
+        if self.tuned_topic is not None:
+            return {mix_adapter_name(self.tuned_topic): 1.0}
         by_layer = self.route.coefficients[0].view(-1, len(self.route.names))
         differs = (by_layer != by_layer[0]).any(0).tolist()
         if names := [name for name, bad in zip(self.route.names, differs, strict=True) if bad]:

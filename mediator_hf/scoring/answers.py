@@ -4,9 +4,19 @@ import re
 import string
 from decimal import Decimal
 from fractions import Fraction
+from typing import Any
 
+from . import programs
 from .tasks import Item
 
+# A repository's own sampling settings must not decide a score.
+GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+}
 NUMBER = r"(?<![\w.])-?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/[1-9]\d*)?"
 MARKER = r"(?i)####|answer is:?|\\boxed\{"
 
@@ -20,6 +30,20 @@ def end_of_answer(item: Item, text: str) -> int | None:
     else:
         return None
     return found.start() if found else None
+
+
+def answer_text(
+    tokenizer: Any, item: Item, prompt: list[int], written: list[int]
+) -> tuple[str, bool]:
+    """Return the answer in the tokens `written`, and whether they go on to something else."""
+    # Some tokenizers drop a leading space, which may be a program's indentation.
+    before, whole = (
+        tokenizer.decode(tokens, skip_special_tokens=True)
+        for tokens in (prompt[-4:], prompt[-4:] + written)
+    )
+    text = whole[len(before) :]
+    end = end_of_answer(item, text)
+    return text[:end], end is not None
 
 
 def _number(text: str) -> Fraction:
@@ -56,3 +80,10 @@ def program(item: Item, text: str) -> str:
     else:
         code = (fenced[1] if fenced else text).lstrip()
     return f"{code}\n\n{item.tests}\n"
+
+
+def is_right(item: Item, text: str) -> bool:
+    """Return whether a text gives one of the row's answers, or else passes its tests."""
+    if item.answers:
+        return any(matches(text, answer) for answer in item.answers)
+    return programs.passes(program(item, text))

@@ -79,8 +79,8 @@ def _item(columns: Mapping[str, Any], source: PromptSource) -> Item | None:
     return item
 
 
-def _items(source: PromptSource) -> Iterator[Item]:
-    for place, row in source_rows(source, "test"):
+def _items(source: PromptSource, split: str) -> Iterator[Item]:
+    for place, row in source_rows(source, split):
         if is_blank(row):
             continue
         columns, layout = laid_out(place, row, source)
@@ -92,9 +92,14 @@ def _items(source: PromptSource) -> Iterator[Item]:
             yield replace(item, example=item.example.at(place))
 
 
-def read_task(source: PromptSource, limit: int | None, seed: int) -> dict[str, Item]:
-    """Return the distinct rows by their seeded hashes, so that a smaller limit takes a prefix."""
-    items = {digest(seed, item.content): item for item in _items(source)}
+def read_task(
+    source: PromptSource, limit: int | None, seed: int, split: str = "test"
+) -> dict[str, Item]:
+    """Return the distinct rows by their seeded hashes, so that a smaller limit takes a prefix.
+
+    A Hub data set gives its `split`, unless the source names another.
+    """
+    items = {digest(seed, item.content): item for item in _items(source, split)}
     if not items:
         raise DataError(f"{source.source or 'the list'} has no rows")
     return {key: items[key] for key in sorted(items)[:limit]}

@@ -1,0 +1,166 @@
+"""Plot exact answers against the number of experts, for skills.py's --counts.
+
+The pools are nested, in one seeded order of the skills. The last four are scored apart in each pool
+that lacks them: `tune` makes new topics of them, and TIES is tuned on their rows too.
+"""
+
+import random
+from collections.abc import Sequence
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from kept_results import kept
+from matplotlib.figure import Figure
+from tabulate import tabulate
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM
+from tuned_ties import tuned_ties
+
+from mediator_hf import Route, merge, tune
+from mediator_hf.devices import best_device
+from mediator_hf.prompts import Sample
+from mediator_hf.runtime.conversations import Prompt
+from mediator_hf.scoring.scores import Score, difference, mean
+from mediator_hf.scoring.tasks import digest
+
+MODELS = ("experts", "average", "ties", "paper", "auto", "tuned")
+LABELS = {"experts": "the experts themselves", "ties": "tuned TIES", "tuned": "auto, tuned"}
+HELD_OUT = 4
+DENSITIES = (0.2, 0.5, 1.0)
+# No answer is as long as this, and a model that runs on is wrong anyway.
+ANSWER_TOKENS = 16
+# By skill, this has whether each test row was answered exactly.
+Marks = dict[str, list[bool]]
+
+
+class Pool:
+    """The first `count` skills of the `order`, and the models that are made of them."""
+
+    def __init__(self, skills: Any, order: Sequence[str], count: int, work: Path) -> None:
+        self.skills, self.work = skills, work / f"pool-{count}"
+        self.members = list(order[:count])
+        self.held_out = list(order[-HELD_OUT:]) if count <= len(order) - HELD_OUT else []
+        self.scored = self.members + self.held_out
+        experts = {name: str(skills.experts / name) for name in self.members}
+        self.options = {"base": skills.base_name, "experts": experts}
+
+    def routed(self, recipe: str) -> Path:
+        if not (out := self.work / recipe).exists():
+            if recipe == "tuned":
+                tasks = {name: self.skills.valid[name] for name in self.scored}
+                tune(self.routed("auto"), tasks=tasks, max_new_tokens=ANSWER_TOKENS, out=out)
+                return out
+            # `paper` reads each prompt with nine layers, and these few already fit its router.
+            sizes = {"max_prompts": 100} if recipe == "paper" else {}
+            prompts = {name: self.skills.prompts(name) for name in self.members}
+            # The self-check runs the model four times for each expert, and changes nothing.
+            with patch("mediator_hf.merging.self_check.run_check", return_value=[]):
+                merge(**self.options, prompts=prompts, recipe=recipe, out=out, **sizes)
+        return out
+
+    def static(self, recipe: str) -> Any:
+        options = self.options | {"dtype": "float32"}
+        if recipe == "ties":
+            tasks = [self.skills.samples(self.skills.valid[name]) for name in self.scored]
+            options |= tuned_ties(self.work, options, tasks, DENSITIES, best_device())
+        with TemporaryDirectory(dir=self.work) as scratch:
+            merge(**options, recipe=recipe, out=Path(scratch, recipe))
+            return load(Path(scratch, recipe))
+
+    def marks(self, name: str, test: dict[str, list[Any]], split: str) -> Marks:
+        """Return the marks of the model `name`, which is built only if some are missing."""
+        skills = self.skills
+        if name == "experts":
+            return {s: skills.kept_peft_marks(s, split)[: len(test[s])] for s in self.scored}
+        self.work.mkdir(parents=True, exist_ok=True)
+        is_static = name in ("average", "ties")
+        model = cache(lambda: self.static(name) if is_static else load(self.routed(name)))
+
+        def measured(skill: str) -> list[bool]:
+            if is_static:
+                return skills.exact(model(), test[skill])
+            # A tuned merge has the weights of `auto`, so equal routes have equal marks.
+            weights = "auto" if name == "tuned" else name
+            return self.routed_marks(model(), test[skill], self.work / "by-route" / weights)
+
+        def file(skill: str) -> Path:
+            return self.work / "marks" / f"{name}.{skill}.{split}.{len(test[skill])}.json"
+
+        title = f"{len(self.members)} experts, {name}"
+        return {s: kept(file(s), partial(measured, s)) for s in tqdm(self.scored, title)}
+
+    def routed_marks(self, model: Any, rows: Sequence[Any], folder: Path) -> list[bool]:
+        samples: list[Sample] = self.skills.samples(rows)
+        route: Route = model.route_prompts([Prompt(sample.prompt) for sample in samples])
+        name = digest(rows, route.coefficients.round(decimals=4).tolist())
+        return kept(folder / f"{name}.json", partial(self.skills.exact, model, rows, route))
+
+
+def load(folder: Path) -> Any:
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(best_device())
+
+
+def scores(marks: Marks, names: Sequence[str]) -> list[Score]:
+    return [
+        Score(rows={str(n): (100.0 * mark, 1) for n, mark in enumerate(marks[name])}, is_share=True)
+        for name in names
+    ]
+
+
+def figure(panels: dict[str, dict[int, dict[str, list[Score]]]]) -> Figure:
+    """Draw a panel for each title, from scores by the number of experts and by model."""
+    drawn = Figure(figsize=(5 * len(panels), 3.8), layout="constrained")
+    for place, (title, by_count) in enumerate(panels.items(), 1):
+        axes = drawn.add_subplot(
+            1, len(panels), place, xlabel="experts", ylim=(0, 100), title=title
+        )
+        for name in next(iter(by_count.values())):
+            found = [mean(by_model[name]) for by_model in by_count.values()]
+            look = {"color": f"C{MODELS.index(name)}", "label": LABELS.get(name, name)}
+            style = "--" if name == "experts" else "o-"
+            axes.plot(list(by_count), [each.value for each in found], style, **look)
+            ends = ([each.low for each in found], [each.high for each in found])
+            axes.fill_between(list(by_count), *ends, color=look["color"], alpha=0.12, linewidth=0)
+        axes.set_xscale("log")
+        axes.set_xticks(list(by_count), list(map(str, by_count)))
+        axes.minorticks_off()
+        axes.spines[["top", "right"]].set_visible(False)
+    drawn.axes[0].set_ylabel("exact answers, mean over skills (%)")
+    drawn.legend(*drawn.axes[0].get_legend_handles_labels(), loc="outside right", frameon=False)
+    return drawn
+
+
+def table(by_count: dict[int, dict[str, list[Score]]]) -> str:
+    rows = []
+    for count, by_model in by_count.items():
+        for name, found in by_model.items():
+            row = {"experts": count, "model": name, "exact": f"{mean(found):.1f}"}
+            if "tuned" in by_model and name != "tuned":
+                row["tuned less this"] = f"{difference(by_model['tuned'], found):+.1f}"
+            rows.append(row)
+    return tabulate(rows, "keys", "github", disable_numparse=True)
+
+
+def compare_counts(skills: Any, test: dict[str, list[Any]], arguments: Any) -> None:
+    """Score the `models` at each of the `counts`, print the tables, and save the plot."""
+    order = random.Random(0).sample(sorted(skills.train), len(skills.train))
+    test = {name: rows[: arguments.rows] for name, rows in test.items()}
+    own: dict[int, dict[str, list[Score]]] = {}
+    new: dict[int, dict[str, list[Score]]] = {}
+    for count in sorted(arguments.counts):
+        pool = Pool(skills, order, count, arguments.work)
+        marks = {name: pool.marks(name, test, arguments.split) for name in arguments.models}
+        own[count] = {name: scores(found, pool.members) for name, found in marks.items()}
+        if pool.held_out:
+            new[count] = {name: scores(found, pool.held_out) for name, found in marks.items()}
+    panels = {"The experts' own skills": own, "Four skills that no expert has": new}
+    panels = {title: by_count for title, by_count in panels.items() if by_count}
+    for title, by_count in panels.items():
+        print(f"{title}, with 95% intervals:\n\n{table(by_count)}\n")
+    print(f"Held out: {', '.join(order[-HELD_OUT:])}. For those, `experts` are their own adapters.")
+    figure(panels).savefig(plot := arguments.work / "skills.png", dpi=120)
+    print(f"The plot is {plot}.")

@@ -1,0 +1,65 @@
+"""Tune a merge before it is put in place, for the `tune` option of `merge`."""
+
+import copy
+import shutil
+
+from mediator_hf.checkpoints import InputMetadata
+from mediator_hf.job.context import Job
+from mediator_hf.job.work import Sizes, Work
+from mediator_hf.merging.needs import output_bytes
+from mediator_hf.options import BASE_NAME, MergeOptions
+from mediator_hf.prompts.source import PromptLayout
+from mediator_hf.recipe_table import READ_BY
+from mediator_hf.repository.report.report import Report
+from mediator_hf.repository.storage.checksums import write_checksums
+from mediator_hf.repository.storage.tensors import MergedTensors
+from mediator_hf.routing.forms import PLAIN_CHAT, transcript_template
+from mediator_hf.runtime.files import find_files
+
+from .cost import memory_bytes, topic_work
+from .names import check_names
+from .options import load_tune_options
+from .task import announce_tasks, read_tasks
+from .tune import Tuning
+
+SHARED_OPTIONS = (*PromptLayout.model_fields, "seed", "device", "trust_remote_code")
+
+
+class MergeTuning:
+    """The tasks of a merge's `tune` option. Making this checks them, before the merge's work."""
+
+    def __init__(self, options: MergeOptions, metadata: InputMetadata, run_code: bool) -> None:
+        # The split of the experts' prompts is the one that they were trained on.
+        shared = {key: getattr(options, key) for key in SHARED_OPTIONS} | {"split": None}
+        self.options = load_tune_options(tasks=options.tune, run_code=run_code, **shared)
+        fallback, names = options.fallback or BASE_NAME, list(options.experts)
+        if fallback == BASE_NAME and options.recipe in READ_BY["fallback"]:
+            names.append(BASE_NAME)
+        has_router = bool(options.prompts or options.describe)
+        takes_topics = has_router and options.recipe in READ_BY["describe"]
+        check_names(self.options, names, [], fallback, takes_topics)
+
+        # The merge's own tokenizer does not exist yet, and may get a template from a wrapper.
+        tokenizer = copy.copy(metadata.base_tokenizer)
+        template = metadata.chat_template(metadata.template_owner)
+        tokenizer.chat_template = template or transcript_template(PLAIN_CHAT, "")
+        tasks = read_tasks(self.options, tokenizer, metadata.config)
+        announce_tasks(tasks)
+        sizes, experts = Sizes.of(metadata), len(options.experts)
+        self.work = sum((topic_work(task, sizes, experts, self.options) for task in tasks), Work())
+        size = output_bytes(options, metadata) / metadata.model_bytes
+        self.memory_bytes = memory_bytes(metadata.config, size, self.options)
+
+    def run(self, job: Job) -> Report:
+        """Replace the finished repository in the job's folder by a tuned copy of it."""
+        write_checksums(job.folder, find_files(["**/*"], job.folder))
+        original = MergedTensors(job.folder, self.options.trust_remote_code)
+        tasks = read_tasks(self.options, original.tokenizer, original.config.text_config)
+        tuning, tuned = Tuning(original, self.options, tasks), job.scratch / "tuned"
+        tuned.mkdir()
+        with job.timed("tuning"):
+            report = tuning.write(tuned, job.cache, tuning.device())
+        shutil.rmtree(job.folder)
+        tuned.rename(job.folder)
+        report.seconds = job.seconds
+        return report

@@ -1,0 +1,169 @@
+"""Copy a merged model with a better mix of experts for some topics, and the same weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mediator_hf.checkpoints.watching import WatchedFiles
+from mediator_hf.devices import quick_float32
+from mediator_hf.job.distributed import ONE_PROCESS
+from mediator_hf.job.resume_cache import ResumeCache
+from mediator_hf.job.work import USUAL_RATES, Work, probed_rates
+from mediator_hf.merging.editing.mixes import ATTEMPT_KINDS, forget_notes, store_mix
+from mediator_hf.merging.editing.refit import teach_new_topics
+from mediator_hf.merging.editing.router_changes import choose_fallback_again, fallback_choice
+from mediator_hf.merging.preflight import Preflight, chosen_device
+from mediator_hf.merging.resuming import fingerprint_of, resumed_folder
+from mediator_hf.progress import no_library_bars, showing_progress, stage
+from mediator_hf.repository.edit import RepositoryEdit
+from mediator_hf.repository.model import MediatorForCausalLM
+from mediator_hf.repository.report.report import Report
+from mediator_hf.repository.storage.staging import scratch_of
+from mediator_hf.repository.storage.tensors import MergedTensors
+from mediator_hf.routing.editing import is_extendable
+from mediator_hf.runtime.errors import RepositoryError
+
+from .cost import TuningEstimate, memory_bytes, model_sizes, topic_work
+from .folding import FoldingModel
+from .judging import Judge, Outcome
+from .measuring import Measurer
+from .names import check_names
+from .options import TuneOptions, load_tune_options
+from .task import Task, announce_tasks, read_tasks
+
+# Teaching the router a new topic takes about as long as this.
+ROUTER_WORK = Work(exact=2e12, calls=2e6)
+
+
+class Tuning:
+    """The checked `tasks` of one merged model."""
+
+    def __init__(self, original: MergedTensors, options: TuneOptions, tasks: list[Task]) -> None:
+        self.original, self.options, self.tasks = original, options, tasks
+        self.new_topics = [t.topic for t in tasks if t.topic not in original.config.topic_names]
+
+    @property
+    def memory_bytes(self) -> int:
+        original = self.original
+        return memory_bytes(original.config.text_config, original.report.size, self.options)
+
+    def device(self) -> torch.device:
+        return chosen_device(ONE_PROCESS, self.options.device, self.memory_bytes)
+
+    def work(self) -> dict[str, Work]:
+        """Return the work of each stage of the progress bar."""
+        config = self.original.config
+        sizes, experts = model_sizes(config.text_config), len(self.original.report.experts)
+        topics = {
+            f"tune {t.topic}": topic_work(t, sizes, experts, self.options) for t in self.tasks
+        }
+        return topics | {"save": sizes.reading(2) + ROUTER_WORK * len(self.new_topics)}
+
+    def write(self, folder: Path, cache: ResumeCache, device: torch.device) -> Report:
+        """Tune every topic, and write the whole tuned model into the empty `folder`."""
+        costs = {name: work.seconds(USUAL_RATES) for name, work in self.work().items()}
+        with showing_progress(costs), torch.no_grad(), quick_float32():
+            outcomes = self._outcomes(cache, device)
+            with stage("save", "Saving"):
+                return self._save(outcomes, folder, device)
+
+    def _outcomes(self, cache: ResumeCache, device: torch.device) -> dict[str, Outcome]:
+        original, options, outcomes = self.original, self.options, {}
+        original.merged.source.fetch_weights()
+        with no_library_bars():
+            model = MediatorForCausalLM.from_pretrained(original.folder, dtype=options.dtype)
+        model.set_tokenizer(original.tokenizer)
+        measurer = Measurer(FoldingModel(model.to(device), original.centre), cache, options.dtype)
+        for task in self.tasks:
+            with stage(f"tune {task.topic}", f"Tuning {task.topic}"):
+                outcomes[task.topic] = Judge(measurer, task, options).run()
+        return outcomes
+
+    def _save(self, outcomes: Mapping[str, Outcome], folder: Path, device: torch.device) -> Report:
+        edit, router = RepositoryEdit(self.original), self.original.router()
+        for topic, outcome in outcomes.items():
+            forget_notes(edit.report, topic, ATTEMPT_KINDS)
+            if outcome.entry:
+                store_mix(edit, topic, outcome.entry)
+            edit.report.add_notes(*outcome.notes)
+            edit.report.add_warnings(*outcome.warnings)
+        if edit.config.fallback_blend and edit.config.fallback in edit.config.mixes:
+            choose_fallback_again(edit, fallback_choice(edit, device, {}))
+        examples = {
+            task.topic: [row.item.example for row in task.rows]
+            for task in self.tasks
+            if task.topic in self.new_topics and outcomes[task.topic].entry
+        }
+        if examples and router is not None:
+            return teach_new_topics(edit, router, examples, folder, device, self.options.seed)
+        return edit.write(folder, router)
+
+
+def _checked(model: str | Path, options: TuneOptions) -> Tuning:
+    original = MergedTensors(model, options.trust_remote_code)
+    if not original.merged.is_routed:
+        raise RepositoryError(
+            f"{original.name} was merged with the recipe '{original.report.recipe}', which does "
+            "not keep the experts apart, so there is nothing to mix"
+        )
+    config = original.config
+    has_topics = is_extendable(config.router)
+    check_names(options, config.expert_names, config.new_topics, config.fallback, has_topics)
+    tasks = read_tasks(options, original.tokenizer, config.text_config)
+    announce_tasks(tasks)
+    return Tuning(original, options, tasks)
+
+
+def tune(
+    model: str | Path,
+    *,
+    tasks: Mapping[str, object],
+    out: str | Path,
+    overwrite: bool = False,
+    **options: Any,
+) -> Report:
+    """Write to `out` a copy of `model` in which each topic of `tasks` has its best mix of experts.
+
+    `tasks` gives each topic rows with responses, which no expert was trained on. A name that is no
+    expert's makes a new topic, and "base" is the fallback. A mix is kept only if it clearly wins
+    on rows that it did not learn from. `options` are the other fields of `TuneOptions`. A tuning
+    that was interrupted resumes when it is called again.
+    """
+    chosen = load_tune_options(tasks=tasks, **options)
+    tuning = _checked(model, chosen)
+    original = tuning.original
+    preflight = Preflight(out, overwrite, chosen.inputs(), original.merged)
+    device = tuning.device()
+    preflight.require_disk(original.weight_bytes)
+    # Each result is kept under its own rows and route, so only the model need be the same.
+    key = fingerprint_of(
+        WatchedFiles(original.name, original.merged.source).identity(), device.type
+    )
+    with resumed_folder(preflight, key, "tuning") as folder:
+        return tuning.write(folder, ResumeCache(scratch_of(folder), folder), device)
+
+
+def tune_dry_run(
+    model: str | Path,
+    *,
+    tasks: Mapping[str, object],
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> TuningEstimate:
+    """Check the tasks of `tune`, and `out` if it is given, and estimate memory, disk and time."""
+    chosen = load_tune_options(tasks=tasks, **options)
+    tuning = _checked(model, chosen)
+    if out is not None:
+        Preflight(out, overwrite, chosen.inputs(), tuning.original.merged)
+    device = tuning.device()
+    return TuningEstimate(
+        topics=list(chosen.tasks),
+        new_topics=tuning.new_topics,
+        memory_bytes=tuning.memory_bytes,
+        disk_bytes=tuning.original.weight_bytes,
+        device=str(device),
+        seconds=sum(tuning.work().values(), Work()).seconds(probed_rates(device)),
+    )

@@ -1,0 +1,1 @@
+"""Read the rows of a task, mark answers to them, and give scores their intervals."""

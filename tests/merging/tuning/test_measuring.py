@@ -1,0 +1,122 @@
+"""What tuning measures on folded weights is what stock models with those weights give."""
+
+import pytest
+import speaking
+import tiny
+import torch
+from mixes import BY_LAYER, stock_mix
+from oracles import close, load, slow, stock_experts, with_random_deltas
+
+from mediator_hf.job.resume_cache import ResumeCache
+from mediator_hf.merging.tuning.folding import FoldingModel
+from mediator_hf.merging.tuning.measuring import Measurer
+from mediator_hf.merging.tuning.options import load_tune_options
+from mediator_hf.merging.tuning.task import read_tasks
+from mediator_hf.merging.tuning.writing import greedy_answers
+from mediator_hf.repository.reader import MergedRepository
+from mediator_hf.repository.storage.tensors import StoredWeights
+from mediator_hf.runtime.routes import mix_route, resolve_route
+
+TOKENIZER = tiny.tokenizer()
+TEXTS = tiny.gibberish("qa", 20, seed=3)
+
+
+def measurer(folder, scratch):
+    folding = FoldingModel(load(folder), StoredWeights(MergedRepository(folder)).centre)
+    return Measurer(folding, ResumeCache(scratch, scratch), "")
+
+
+def task_rows(given):
+    options = load_tune_options(tasks={"math": given})
+    return read_tasks(options, TOKENIZER, tiny.FAMILIES["llama"])[0].rows
+
+
+def nats(model, prompt, response):
+    ids = torch.tensor([prompt + response])
+    labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(prompt), -100)
+    return model(ids, labels=labels).loss.item() * len(response)
+
+
+@pytest.mark.parametrize("encoding", ["whole", "int4", slow("grid")])
+def test_the_loss_and_its_gradient_are_the_stock_models(tiny_merge, tiny_pool, tmp_path, encoding):
+    folder, stock = tiny_merge("lossless"), stock_experts(tiny_pool("llama"))
+    if encoding != "whole":
+        folder, stock = with_random_deltas(folder, tmp_path / "random", encoding, stock["base"])
+    rows = task_rows([{"prompt": text, "response": text[:5]} for text in TEXTS])[:3]
+    measured, coefficients = measurer(folder, tmp_path), BY_LAYER["coefficients"]
+
+    def loss(changes):
+        model = stock_mix(stock, coefficients | changes)
+        total = sum(nats(model, row.sample.prompt, [*row.sample.response, 0]) for row in rows)
+        return total / sum(len(row.sample.response) + 1 for row in rows)
+
+    # Another mix is folded in first, and must leave no trace.
+    measured.loss({"lead": "qa", "coefficients": {"qa": 2.0}}, rows)
+    assert measured.loss(BY_LAYER, rows) == pytest.approx(loss({}), rel=1e-4)
+    gradient = measured.gradient(BY_LAYER, rows, ["math", "code"])
+    for layer in (1, 3):
+        step = [0.005 * (number == layer) for number in range(4)]
+        ends = [loss({"code": [0.5 + sign * each for each in step]}) for sign in (1, -1)]
+        assert float(gradient[layer, 1]) == pytest.approx((ends[0] - ends[1]) / 0.01, abs=0.01)
+    assert all(weight.grad is None for weight in measured.model.parameters())
+
+
+def test_the_gradient_allows_for_a_centre_that_is_not_the_base(tiny_merge, tmp_path):
+    measured = measurer(tiny_merge("auto"), tmp_path)
+    assert any(measured.config.expert("base").deltas)
+    rows = task_rows([{"prompt": text, "response": text[:5]} for text in TEXTS])[:3]
+    mixes = [{"lead": "math", "coefficients": {"math": value}} for value in (0.5, 0.51, 0.49)]
+    slope = (measured.loss(mixes[1], rows) - measured.loss(mixes[2], rows)) / 0.02
+    close(measured.gradient(mixes[0], rows, ["math"]).sum(), torch.tensor(slope), 5e-3)
+
+
+def test_a_conversation_is_scored_in_the_form_of_the_lead_expert(tmp_path):
+    chats = [speaking.chat("math", seed=seed) for seed in range(20)]
+    rows = task_rows([{"messages": [*c, {"role": "assistant", "content": "12"}]} for c in chats])[
+        :1
+    ]
+    measured, messages = measurer(speaking.merged(), tmp_path), rows[0].item.example.messages[:-1]
+    for lead, reply in (("math", " 12"), ("code", "12")):
+        route = mix_route({"lead": lead, "coefficients": {"chat": 1.0}}, measured.config)
+        prompt = TOKENIZER.encode(speaking.expert_prompt(lead, messages))
+        expected = nats(speaking.stock("chat"), prompt, [*TOKENIZER.encode(reply), 0])
+        assert measured.fits(route, rows)[0].nats == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_likeliest_choice_is_the_stock_models(tiny_merge, tiny_pool, tmp_path):
+    choices = [" 1", " (", " A"]
+    rows = task_rows(
+        [{"prompt": t, "response": choices[len(t) % 3], "choices": choices} for t in TEXTS]
+    )
+    measured, stock = (
+        measurer(tiny_merge("lossless"), tmp_path),
+        load(tiny_pool("llama").experts["qa"]),
+    )
+    expected = {
+        row.key: min(choices, key=lambda c: nats(stock, row.sample.prompt, TOKENIZER.encode(c)))
+        == row.item.response
+        for row in rows
+    }
+    assert len(set(expected.values())) == 2
+    assert measured.marks(resolve_route("qa", measured.config, 1), rows, set(), 1) == expected
+
+
+def test_answers_that_end_at_different_times_are_those_of_each_row_alone(lossless_model, tiny_pool):
+    stock, names = stock_experts(tiny_pool("llama")), ["math", "code", "qa", "base"]
+    rows = task_rows([{"prompt": text, "response": "a"} for text in TEXTS])[:4]
+    prompts = [row.sample.prompt for row in rows]
+
+    def written(ends):
+        options = {"max_new_tokens": 20, "eos_token_id": ends, "do_sample": False}
+        return [
+            stock[name].generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
+            for name, prompt in zip(names, prompts, strict=True)
+        ]
+
+    endless = written(None)
+    ends = [endless[0][2], endless[2][11]]
+    expected = [[token for token in tokens if token not in ends] for tokens in written(ends)]
+    assert len({len(tokens) // 8 for tokens in expected}) > 1
+    route, items = resolve_route(names, lossless_model.config, 4), [row.item for row in rows]
+    found = greedy_answers(lossless_model, route, items, prompts, ends, 20)
+    assert found == TOKENIZER.batch_decode(expected, skip_special_tokens=True)
