@@ -1,6 +1,6 @@
 """Prepare requests for an engine that runs an export, and has a sampler of its own."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -47,10 +47,10 @@ class ExportPreparer(Preparer):
             for name in _unsupported(settings)
         ]
 
-    async def prepare(self, body: Body) -> Generation:
+    async def prepare(self, body: Body, key_experts: Collection[str] | None = None) -> Generation:
         if body.model in self.aliases and body.model not in self.experts:
             body = body.model_copy(update={"model": self.name})
-        return await super().prepare(body)
+        return await super().prepare(body, key_experts)
 
     def _generation(self, route: Route, request: Request, chosen: dict[str, Any]) -> Generation:
         generation = super()._generation(route, request, chosen)

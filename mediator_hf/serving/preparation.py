@@ -2,6 +2,7 @@
 
 import asyncio
 import reprlib
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +10,10 @@ from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
 from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.preparation import Arguments, Request, prepare_request
-from mediator_hf.runtime.routes import TOPIC_PREFIX, Route, resolve_route
+from mediator_hf.runtime.routes import Reason, Route
 
+from .allowed import Allowed
+from .api.errors import RequestError, field_error
 from .api.prompting import ChatPrompt, fill_marks
 from .api.requests import Body, CompletionBody, ConversationBody
 from .api.settings import GREEDY_BELOW, Settings, token_ids
@@ -40,7 +43,6 @@ class Preparer:
         self.config, self.text_config = model.config, model.config.get_text_config()
         self.context = getattr(self.text_config, "max_position_embeddings", None) or DEFAULT_CONTEXT
         self.experts = self.config.expert_names
-        self.topics = [TOPIC_PREFIX + topic for topic in self.config.mixes]
         forms = [expert.prompt_form for expert in self.config.experts if expert.prompt_form]
         self.expert_templates = [form["chat_template"] for form in forms if form["chat_template"]]
         self.fill_marks = fill_marks(tokenizer)
@@ -52,17 +54,19 @@ class Preparer:
             if reader is not None:
                 _keep_no_words(reader.tokenizer)
 
-    @property
-    def names(self) -> list[str]:
-        """The values that a request's `model` may have."""
-        forced = self.experts + self.topics
-        return list(dict.fromkeys([self.name, *forced])) if self.router else forced
+    def names(self, key_experts: Collection[str] | None = None) -> list[str]:
+        """Return the values that `model` may have, for a key that may use these experts or all."""
+        forced = Allowed(self.config, key_experts).names
+        return list(dict.fromkeys([self.name, *forced])) if self.router and forced else forced
 
-    async def prepare(self, body: Body) -> Generation:
-        chosen = body.settings()
-        self._check(body.model, chosen)
+    async def prepare(self, body: Body, key_experts: Collection[str] | None = None) -> Generation:
+        """Route a request among the experts that it and its key allow, and complete it."""
+        chosen, allowed = body.settings(), Allowed(self.config, key_experts, body.experts)
+        self._check_tokens(chosen)
+        route = self._forced_route(body.model, chosen.get("route"), allowed)
         prompt = await asyncio.to_thread(self._encode, body)
-        route = await self._route(body.model, prompt, chosen.get("route"))
+        if route is None:
+            route = await self._routers_choice(prompt, allowed)
         arguments = Arguments(chosen, self.model.generation_config)
         request = await asyncio.to_thread(
             prepare_request, self.model, route, arguments, prompt, self.context
@@ -72,15 +76,10 @@ class Preparer:
             request = replace(request, end_tokens=list(dict.fromkeys(ends)))
         return self._generation(route, request, chosen)
 
-    def _check(self, name: str | None, chosen: dict[str, Any]) -> None:
-        if name not in (None, self.name, *self.experts, *self.topics):
-            raise OptionError(f"Unknown model {reprlib.repr(name)}. {self._choices()}")
+    def _check_tokens(self, chosen: dict[str, Any]) -> None:
         for setting, token in token_ids(chosen):
             if token >= (size := self.text_config.vocab_size):
                 raise OptionError(f"{setting}: token {token} is not among the model's {size}.")
-
-    def _choices(self) -> str:
-        return f"Set `model` to one of: {', '.join(self.names)}."
 
     def _encode(self, body: Body) -> Prompt:
         if isinstance(body, ConversationBody):
@@ -114,21 +113,48 @@ class Preparer:
             text = self.fill_marks.prompt(text, body.suffix)
         return Prompt(self.tokenizer(text, verbose=False)["input_ids"])
 
-    async def _route(self, name: str | None, prompt: Prompt, requested: Any) -> Route:
-        """Return the `requested` route, else the one called `name`, else the router's."""
-        if name in self.topics:
-            if requested not in (None, name):
-                raise OptionError(f"route: `model` names {name}, and this does not.")
-            requested = name
-        names_expert = name in self.experts and not (name == self.name and self.router)
-        if requested is not None or names_expert:
-            route = resolve_route(str(name) if requested is None else requested, self.config, 1)
-            if names_expert and route.weights[0, self.experts.index(str(name))] != 1:
-                raise OptionError(f"route: `model` names the expert {name}, and this does not.")
-            return route
-        if not self.router:
-            raise OptionError(f"{self.name} has no router to choose an expert. {self._choices()}")
-        return await self.router.route(prompt)
+    def _forced_route(self, name: str | None, requested: Any, allowed: Allowed) -> Route | None:
+        """Return the `requested` route, else the one called `name`, else None for the router's."""
+        is_merge = name is None or (name == self.name and (self.router or name not in self.experts))
+        if not allowed.experts or not (is_merge or name in allowed.names):
+            raise self._unknown_model(name or self.name, allowed)
+        if is_merge:
+            if requested is None and not self.router:
+                if len(allowed.experts) > 1 or not allowed.is_limited:
+                    message = f"{self.name} has no router to choose an expert."
+                    raise RequestError(f"{message} {self._choices(allowed)}", "model")
+                [requested] = allowed.experts
+            return None if requested is None else allowed.forced(requested)
+        route = allowed.forced(name if requested is None else requested)
+        if name not in self.experts and requested not in (None, name):
+            raise field_error("route", f"`model` names {name}, and this does not.")
+        if name in self.experts and route.weights[0, self.experts.index(name)] != 1:
+            raise field_error("route", f"`model` names the expert {name}, and this does not.")
+        return route
+
+    def _unknown_model(self, name: str, allowed: Allowed) -> RequestError:
+        if allowed.of_key is not None or name in Allowed(self.config).names:
+            return allowed.refusal("model", name)
+        message = f"Unknown model {reprlib.repr(name)}. {self._choices(allowed)}"
+        return RequestError(message, "model", "model_not_found", 404)
+
+    def _choices(self, allowed: Allowed) -> str:
+        return f"Set `model` to one of: {', '.join(self.names(allowed.experts))}."
+
+    async def _routers_choice(self, prompt: Prompt, allowed: Allowed) -> Route:
+        assert self.router is not None
+        route = await self.router.route(prompt)
+        if route.probabilities is not None and not route.reasons:
+            route = replace(route, reasons=(self._token_routers_reason(route, prompt),))
+        return allowed.narrowed(route)
+
+    def _token_routers_reason(self, route: Route, prompt: Prompt) -> Reason:
+        """Return a reason for the route of a router that reads tokens, and so gives none."""
+        router, [topic] = self.model.router, route.topics
+        read = self.tokenizer.decode(router.tokens(prompt.ids), skip_special_tokens=True).strip()
+        fell_back = topic not in router.experts
+        why = "no expert is close" if fell_back else f"it is like the prompts of {topic}"
+        return Reason(topic, read, -1, fell_back, why)
 
     def _generation(self, route: Route, request: Request, chosen: dict[str, Any]) -> Generation:
         """Fill in all that neither the request nor its expert has set."""

@@ -187,11 +187,14 @@ def _transformers_application(
     from .api.app import Application
     from .engines.transformers.engine import TransformersEngine
     from .preparation import Preparer
+    from .version import Version
 
     tokenizer, model = repository.tokenizer(), _load(repository, options)
     with closing(TransformersEngine(model, tokenizer, cache_tokens)) as engine:
         print(engine.summary, file=sys.stderr, flush=True)
-        yield Application(Preparer(name, model, tokenizer), engine, access)
+        yield Application(
+            Version(repository.source.folder, Preparer(name, model, tokenizer), engine), access
+        )
 
 
 def _listen(

@@ -52,7 +52,7 @@ def test_an_experts_name_forces_it_and_is_listed(client):
     assert reply.choices[0].text == expert_text("code", MATH)
     reply = client.responses.create(model="code", input=MATH, max_output_tokens=LENGTH)
     assert reply.output_text == expert_text("code", MATH)
-    with pytest.raises(openai.BadRequestError, match=r"Unknown model 'poet'.*merged, math, code"):
+    with pytest.raises(openai.NotFoundError, match=r"Unknown model 'poet'.*merged, math, code"):
         served(client, MATH, "poet")
 
 

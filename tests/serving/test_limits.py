@@ -168,4 +168,4 @@ def test_a_client_that_leaves_ends_its_answer(client, model, stream, settings):
         # An answer that went on would take its own passes while this one is written.
         served(client, MATH, "math")
         assert len(passes) == 2 + LENGTH
-    assert not client.app.engine.live
+    assert not client.app.version.engine.live

@@ -33,7 +33,7 @@ def client(tiny_merge):
     model = load(tiny_merge("lossless", "qwen2"), reformat_prompts=False)
     model.reader.tokenizer.chat_template = TEMPLATE
     with in_process(model, Scripted()) as client:
-        client.engine = client.app.engine
+        client.engine = client.app.version.engine
         yield client
 
 
@@ -212,7 +212,7 @@ def test_a_stream_reports_usage_if_asked(client):
 
 
 def test_the_default_length_is_1024_tokens(client, monkeypatch):
-    monkeypatch.setattr(client.app.preparer, "context", 4096)
+    monkeypatch.setattr(client.app.version.preparer, "context", 4096)
     ask(client)
     assert client.engine.asked[-1].max_new_tokens == 1024
 
@@ -229,7 +229,7 @@ def test_a_failure_is_reported_without_its_details(client):
 
 
 def test_only_a_completion_starts_with_a_space(client, monkeypatch):
-    monkeypatch.setattr(client.app.preparer, "tokenizer", LLAMA_2)
+    monkeypatch.setattr(client.app.version.preparer, "tokenizer", LLAMA_2)
     monkeypatch.setattr(LLAMA_2, "chat_template", TEMPLATE)
     client.engine.script = LLAMA_2.convert_tokens_to_ids(["▁f", "o", "x"])
     assert client.completions.create(model="qa", prompt="a red").choices[0].text == " fox"

@@ -231,7 +231,9 @@ def routed_to(app, route, monkeypatch):
     async def choose(prompt):
         return route
 
-    monkeypatch.setattr(app.state.mediator_plugin.application.preparer.router, "route", choose)
+    monkeypatch.setattr(
+        app.state.mediator_plugin.application.version.preparer.router, "route", choose
+    )
 
 
 def test_the_routers_blends_are_rounded_and_a_requests_are_not(plugin_app, preparer, monkeypatch):

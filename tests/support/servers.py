@@ -20,19 +20,20 @@ import pytest
 import speaking
 import torch
 import transformers
-from packaging.version import Version
+from packaging.version import parse
 from prometheus_client.parser import text_string_to_metric_families
 
 from mediator_hf.serving.api.app import Application
 from mediator_hf.serving.api.listening import DrainingServer
 from mediator_hf.serving.engines.transformers.engine import TransformersEngine
 from mediator_hf.serving.preparation import Preparer
+from mediator_hf.serving.version import Version
 
 MATH = speaking.chat("math")
 CHAT = "/v1/chat/completions"
 LENGTH = 12
 PATIENCE = 120
-BATCHES = Version(transformers.__version__) >= Version("5.27")
+BATCHES = parse(transformers.__version__) >= parse("5.27")
 needs_batching = pytest.mark.skipif(not BATCHES, reason="this transformers is served unbatched")
 
 
@@ -86,11 +87,13 @@ def free_port():
 
 
 @contextmanager
-def in_process(model, engine=None, drain_seconds=0):
+def in_process(model, engine=None, drain_seconds=0, access=None):
     """Serve `model` in a thread. Yield a client whose `app` and `server` are what it talks to."""
     tokenizer = model.reader.tokenizer
     engine = engine or TransformersEngine(model, tokenizer)
-    app = Application(Preparer("merged", model, tokenizer), engine)
+    app = Application(
+        Version(model.source_folder, Preparer("merged", model, tokenizer), engine), access
+    )
     server = DrainingServer(app, drain_seconds, port=0, log_config=None)
     thread = threading.Thread(target=server.run, daemon=True)
     with closing(engine):

@@ -5,13 +5,15 @@ import ipaddress
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from mediator_hf.runtime.errors import OptionError
 
 API_KEY_VARIABLE = "MEDIATOR_API_KEY"
-KEYLESS_PATHS = ("/health", "/ping")
+KEYLESS_PATHS, KEYLESS_FOLDER = ("/", "/health", "/ping"), "/playground/static/"
+# A key that is limited to some experts can use only the paths in these.
+CLIENT_FOLDERS = ("/v1/", "/playground/", "/load_model")
 
 
 def _is_loopback_address(text: str) -> bool:
@@ -40,22 +42,32 @@ def _host_name(authority: str) -> str:
         return ""
 
 
+class LimitedKey(NamedTuple):
+    """A `key` that may use only some `experts`. The route log shows its `name`."""
+
+    name: str
+    key: str
+    experts: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Access:
     """The rules that every request is held to.
 
     Attributes:
-        keys: A request must send one of these, if there are any.
+        keys: The main keys. If there are any, a request must send one of these or of `limited`.
         loopback: True if the server listens on loopback. A page can point its domain there, so
             `Host` must then name this machine or one of `allowed_hosts`.
         allowed_hosts: Further names that `Host` and `Origin` may have.
         address: What the server listens on, which `Host` may name too.
+        limited: The keys that may use only some experts, and cannot operate the server.
     """
 
     keys: tuple[str, ...] = ()
     loopback: bool = True
     allowed_hosts: tuple[str, ...] = ()
     address: str = "localhost"
+    limited: tuple[LimitedKey, ...] = ()
 
     @classmethod
     def for_address(
@@ -88,9 +100,16 @@ class Access:
         if watched and origin is not None and not self._is_allowed_origin(origin, host):
             return 403, f"The Origin header names another site. {advice}"
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if self.keys and path not in KEYLESS_PATHS and not self._has_key(headers):
+        is_keyless = path in KEYLESS_PATHS or path.startswith(KEYLESS_FOLDER)
+        if not self.keys or is_keyless or any(_sends(scope, key) for key in self.keys):
+            return None
+        if self.limited_key(scope) is None:
             return 401, "Send the API key as `Authorization: Bearer KEY`."
-        return None
+        return None if path.startswith(CLIENT_FOLDERS) else (403, "This needs the main key.")
+
+    def limited_key(self, scope: Mapping[str, Any]) -> LimitedKey | None:
+        """Return the limited key that a request has sent, if it has."""
+        return next((entry for entry in self.limited if _sends(scope, entry.key)), None)
 
     def _is_known(self, name: str) -> bool:
         known = ("localhost", self.address, *self.allowed_hosts)
@@ -102,7 +121,7 @@ class Access:
             return True
         return "://" in origin and _host_name(origin) in self.allowed_hosts
 
-    def _has_key(self, headers: Mapping[bytes, str]) -> bool:
-        scheme, _, sent = headers.get(b"authorization", "").partition(" ")
-        matches = [hmac.compare_digest(sent.encode("latin-1"), key.encode()) for key in self.keys]
-        return scheme.lower() == "bearer" and any(matches)
+
+def _sends(scope: Mapping[str, Any], key: str) -> bool:
+    scheme, _, sent = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    return scheme.lower() == b"bearer" and hmac.compare_digest(sent, key.encode())

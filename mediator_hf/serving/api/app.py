@@ -13,17 +13,19 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from mediator_hf.serving.engines.engine import Engine, Generation
-from mediator_hf.serving.preparation import Preparer
+from mediator_hf.serving import playground
+from mediator_hf.serving.engines.engine import Generation
+from mediator_hf.serving.version import Served, Version
 
 from .access import Access
 from .admission import Admission
 from .answer import Answer
-from .endpoint import Endpoint, event_text
+from .endpoint import Endpoint, RouteEndpoint, event_text
+from .errors import Failure
 from .fields import Json
 from .metrics import Metrics
 from .parsing import MessageParser, response_template
-from .replies import ChatReply, CompletionReply, Reply, error_body
+from .replies import ChatReply, CompletionReply, Reply
 from .requests import (
     Body,
     ChatBody,
@@ -59,11 +61,10 @@ class Refusal(JSONResponse):
 
 
 class Application:
-    """The ASGI application. `preparer` makes a request into a Generation, and `engine` writes
-    it."""
+    """The ASGI application, which answers from a `version` of the merge."""
 
-    def __init__(self, preparer: Preparer, engine: Engine, access: Access | None = None) -> None:
-        self.preparer, self.engine, self.access = preparer, engine, access or Access()
+    def __init__(self, version: Version, access: Access | None = None) -> None:
+        self.version, self.access, preparer = version, access or Access(), version.preparer
         self.metrics = Metrics(preparer.experts)
         self.template = response_template(preparer.tokenizer, preparer.text_config)
         self.max_bytes = max(MIN_BODY_BYTES, BODY_BYTES_PER_TOKEN * preparer.context)
@@ -77,6 +78,8 @@ class Application:
                 Route("/metrics", self._metrics),
                 Route("/v1/models", self._models, methods=["GET", "OPTIONS"]),
                 Route("/v1/models/{name:path}", self._model),
+                Route("/v1/route", RouteEndpoint(self), methods=["POST"]),
+                *playground.routes(self.served),
                 *(
                     Route(path, Endpoint(self, *types), methods=["POST"])
                     for path, types in ENDPOINTS.items()
@@ -93,18 +96,27 @@ class Application:
         if scope["type"] == "lifespan" or not (refused := self.access.refusal(scope)):
             return None
         status, message = refused
-        response = self.error(message, status)
+        response = self.error(Failure(message, status))
         if status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
 
-    def error(self, message: str, status: int) -> Response:
+    def error(self, failure: Failure) -> Response:
         """Count an error, and return its reply."""
-        self.metrics.errors.labels(status).inc()
-        return Refusal(error_body(message, status), status)
+        self.metrics.errors.labels(failure.status).inc()
+        return Refusal(failure.body, failure.status)
+
+    def key_experts(self, request: Request) -> tuple[str, ...] | None:
+        """Return the experts that a request's key is limited to, or None if it may use all."""
+        key = self.access.limited_key(request.scope)
+        return None if key is None else key.experts
+
+    def served(self, request: Request) -> Served:
+        """Describe the version that is being served, as a request's key may see it."""
+        return self.version.served(self.key_experts(request))
 
     async def _refuse(self, request: Request, error: Any) -> Response:
-        refusal = self.error(error.detail, error.status_code)
+        refusal = self.error(Failure.of(error))
         refusal.headers.update(error.headers or {})
         return refusal
 
@@ -113,17 +125,19 @@ class Application:
 
     async def _load_model(self, request: Request) -> Response:
         """Say that the model is ready, which `transformers chat` waits for."""
-        event = {"status": "ready", "model": self.preparer.name, "cached": True}
+        event = {"status": "ready", "model": self.version.preparer.name, "cached": True}
         return Response(event_text(event), media_type="text/event-stream")
 
     async def _metrics(self, request: Request) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self, request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [*map(_model_entry, self.preparer.names)]})
+        names = self.version.preparer.names(self.key_experts(request))
+        return JSONResponse({"object": "list", "data": [*map(_model_entry, names)]})
 
     async def _model(self, request: Request) -> Response:
-        if (name := request.path_params["name"]) not in self.preparer.names:
+        names = self.version.preparer.names(self.key_experts(request))
+        if (name := request.path_params["name"]) not in names:
             raise HTTPException(404, "No model has this name. /v1/models lists them.")
         return JSONResponse(_model_entry(name))
 
@@ -132,7 +146,7 @@ class Application:
     ) -> Answer:
         """Return the reader that turns an engine's `tokens` into the message that `body` asks
         for."""
-        tokenizer, parser = self.preparer.tokenizer, None
+        tokenizer, parser = self.version.preparer.tokenizer, None
         chat = body if isinstance(body, ConversationBody) else None
         if chat and self.template:
             # Only the opening of the assistant's turn matters.

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import time
 import uuid
 from collections.abc import Callable, Coroutine
@@ -14,23 +13,20 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mediator_hf.runtime.errors import OptionError, RouteError
+from mediator_hf.serving.engines.engine import Generation
+from mediator_hf.serving.version import Version
 
 from .admission import LARGE_BODY_BYTES, Admission
+from .errors import Failure
 from .fields import Json
 from .replies import Reply
-from .requests import (
-    Body,
-    UnknownFieldError,
-)
+from .requests import Body, any_body
+from .route_fields import route_fields, route_headers, topic_of
 
 if TYPE_CHECKING:
     from .app import Application
 
-logger = logging.getLogger(__name__)
-
 UPLOAD_SECONDS = 60
-FAILED = "The server failed on this request. Its log has the cause."
 
 
 class Endpoint:
@@ -40,7 +36,8 @@ class Endpoint:
     """
 
     def __init__(self, app: "Application", body_type: type[Body], reply_type: type[Reply]) -> None:
-        self.app, self.body_type, self.reply_type = app, body_type, reply_type
+        self.app, self.reply_type = app, reply_type
+        self.parse: Callable[[bytes], Body] = body_type.parse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, request = self.app, Request(scope, receive)
@@ -52,38 +49,53 @@ class Endpoint:
         except ClientDisconnect:
             return None
         except Exception as error:
-            refusal = app.error(*_explained(error))
+            refusal = app.error(Failure.of(error))
         return await refusal(scope, receive, send)
+
+    async def _prepare(self, request: Request, content: bytes) -> tuple[Body, Generation]:
+        app = self.app
+        turn = app.large_bodies if len(content) > LARGE_BODY_BYTES else nullcontext()
+        async with app.admission.until_drained(), turn:
+            body = await asyncio.to_thread(self.parse, content)
+            return body, await app.version.preparer.prepare(body, app.key_experts(request))
 
     async def _answer(self, request: Request, content: bytes, send: Send) -> None:
         """Parse and prepare a request, run it on the engine, and send its reply."""
-        app, arrival = self.app, time.monotonic()
-        turn = app.large_bodies if len(content) > LARGE_BODY_BYTES else nullcontext()
-        async with app.admission.until_drained(), turn:
-            body = await asyncio.to_thread(self.body_type.parse, content)
-            generation = await app.preparer.prepare(body)
+        app, version, arrival = self.app, self.app.version, time.monotonic()
+        body, generation = await self._prepare(request, content)
         request_id = request.headers.get("x-request-id", "")[:128] or str(uuid.uuid4())
-        async with aclosing(app.engine.generate(generation)) as tokens:
+        headers = {"x-request-id": request_id} | route_headers(generation, version.fingerprint)
+        async with aclosing(version.engine.generate(generation)) as tokens:
             answer = app.answer(body, generation, tokens)
-            reply = self.reply_type(request_id, app.preparer.name, body, answer)
+            reply = self.reply_type(request_id, _about(version), body, answer)
             with app.metrics.track(answer, arrival):
                 async with app.admission.until_drained():
                     await answer.start()
                     whole = None if body.stream else await reply.whole()
                 if whole is None:
-                    return await _stream(reply, send, app.admission)
-        response = Response(_json(whole), 200, {"x-request-id": request_id}, "application/json")
+                    return await _stream(reply, headers, send, app.admission)
+        response = Response(_json(whole), 200, headers, "application/json")
         await response(request.scope, request.receive, send)
 
 
-def _explained(error: Exception) -> tuple[str, int]:
-    """Return the message and the status that a client gets for an error."""
-    if isinstance(error, HTTPException):
-        return error.detail, error.status_code
-    if isinstance(error, OptionError | RouteError):
-        return str(error), 422 if isinstance(error, UnknownFieldError) else 400
-    logger.error("A request failed.", exc_info=error)
-    return FAILED, 500
+class RouteEndpoint(Endpoint):
+    """The handler of /v1/route, which prepares any request and runs no engine."""
+
+    def __init__(self, app: "Application") -> None:
+        self.app, self.parse = app, any_body
+
+    async def _answer(self, request: Request, content: bytes, send: Send) -> None:
+        _, generation = await self._prepare(request, content)
+        version = self.app.version
+        fields = route_fields(generation, explained=True) | {"topic": topic_of(generation)}
+        reply = {"object": "route", **_about(version), **fields}
+        headers = route_headers(generation, version.fingerprint)
+        response = Response(_json(reply), 200, headers, "application/json")
+        await response(request.scope, request.receive, send)
+
+
+def _about(version: Version) -> Json:
+    return {"model": version.preparer.name, "system_fingerprint": version.fingerprint}
 
 
 def _json(value: Json) -> str:
@@ -128,18 +140,15 @@ async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) ->
         tasks[0].result()
 
 
-async def _stream(reply: Reply, send: Send, admission: Admission) -> None:
+async def _stream(reply: Reply, headers: dict[str, str], send: Send, admission: Admission) -> None:
     """Send a reply as server-sent events."""
 
     async def write(text: str, more: bool = True) -> None:
         await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
-    headers = [
-        (b"content-type", b"text/event-stream; charset=utf-8"),
-        (b"cache-control", b"no-cache"),
-        (b"x-request-id", reply.id.encode("latin-1")),
-    ]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    headers |= {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+    raw = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": raw})
     try:
         async with admission.until_drained():
             async for event in reply.events():
@@ -147,7 +156,7 @@ async def _stream(reply: Reply, send: Send, admission: Admission) -> None:
     except Exception as error:
         # The status has been sent, so the stream itself must say so.
         reply.answer.finish_reason = "error"
-        await write("".join(map(event_text, reply.failure(*_explained(error)))))
+        await write("".join(map(event_text, reply.failure(Failure.of(error)))))
     await write(reply.last_event, more=False)
 
 

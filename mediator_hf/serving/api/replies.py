@@ -5,33 +5,26 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from .answer import Answer
+from .errors import Failure
 from .fields import Json
 from .parsing import CONTENT, REASONING, TOOL_CALL, Piece
-
-
-def error_body(message: str, status: int) -> Json:
-    """Return an error's JSON. OpenAI's clients read `error`, and transformers' read `detail`."""
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind}, "detail": message}
+from .route_fields import route_fields
 
 
 class Reply:
     """An answer in the form of one endpoint. A caller uses either `whole` or `events`.
 
     Attributes:
-        head: The fields that every reply and every chunk has: the model, expert and route, and
-            the topic if that is tuned.
+        head: The fields that every reply and every chunk has: those `about` the version, and
+            those of the route.
         last_event: The text that ends a stream.
     """
 
     last_event = ""
 
-    def __init__(self, request_id: str, model: str, body: Any, answer: Answer) -> None:
+    def __init__(self, request_id: str, about: Json, body: Any, answer: Answer) -> None:
         self.id, self.body, self.answer, self.created = request_id, body, answer, int(time.time())
-        generation = answer.generation
-        self.head = {"model": model, "expert": generation.expert, "route": generation.weights}
-        if generation.tuned_topic is not None:
-            self.head["topic"] = generation.tuned_topic
+        self.head = about | route_fields(answer.generation, bool(body.explain_route))
 
     async def whole(self) -> Json:
         """Wait for the whole answer, and return the reply's JSON."""
@@ -41,9 +34,9 @@ class Reply:
         """Yield the JSON of each event of a stream."""
         raise NotImplementedError
 
-    def failure(self, message: str, status: int) -> list[Json]:
+    def failure(self, failure: Failure) -> list[Json]:
         """Return the events that end a stream that has failed."""
-        return [error_body(message, status)]
+        return [failure.body]
 
     def call_id(self, index: int) -> str:
         """Return the id of this reply's tool call number `index`."""

@@ -12,7 +12,8 @@ from pydantic_core import from_json
 
 from mediator_hf.runtime.errors import OptionError
 
-from .fields import Fields
+from .errors import RequestError
+from .fields import Fields, Json
 from .messages import Message, Tool, items_as_messages
 from .settings import (
     GREEDY_BELOW,
@@ -32,10 +33,6 @@ MAX_MESSAGES = 4096
 
 AdditivePenalty = Annotated[float, Field(ge=-2, le=2)]
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-
-
-class UnknownFieldError(OptionError):
-    """The body has a field that neither OpenAI's API nor this server knows."""
 
 
 class StreamOptions(Fields):
@@ -58,6 +55,8 @@ class Body(Fields):
 
     model: str | None = None
     route: str | dict[str, float] | None = None
+    experts: Annotated[list[str], Field(min_length=1)] | None = None
+    explain_route: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     generation_config: Settings = Settings()
@@ -85,16 +84,16 @@ class Body(Fields):
     @classmethod
     def parse(cls, content: bytes) -> Self:
         """Read a request's JSON. Raise OptionError, naming the first field that is at fault."""
-        try:
-            fields = from_json(content)
-        except ValueError as error:
-            raise OptionError(f"The request must be a JSON object: {error}.") from error
-        if not isinstance(fields, dict):
-            raise OptionError("The request must be a JSON object.")
+        return cls.from_fields(json_object(content))
+
+    @classmethod
+    def from_fields(cls, fields: Json) -> Self:
+        """Check the fields of a request's JSON."""
         known = {field.alias or name for name, field in cls.model_fields.items()}
         known |= cls.openai_fields.__annotations__.keys()
         if unknown := sorted(fields.keys() - known):
-            raise UnknownFieldError(f"Unexpected fields in the request: {reprlib.repr(unknown)}")
+            message = f"Unexpected fields in the request: {reprlib.repr(unknown)}"
+            raise RequestError(message, unknown[0][:64], "unknown_parameter", 422)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -135,6 +134,17 @@ class Body(Fields):
         elif chosen.keys() & SAMPLING_ONLY:
             chosen.setdefault("do_sample", True)
         return chosen
+
+
+def json_object(content: bytes) -> Json:
+    """Return the object that is a request's body, or raise OptionError."""
+    try:
+        fields = from_json(content)
+    except ValueError as error:
+        raise OptionError(f"The request must be a JSON object: {error}.") from error
+    if not isinstance(fields, dict):
+        raise OptionError("The request must be a JSON object.")
+    return fields
 
 
 def _first_fault(error: ValidationError) -> str:
@@ -268,3 +278,15 @@ class ResponseBody(ConversationBody):
         if not self.instructions:
             return self.input
         return [Message(role="system", content=self.instructions), *self.input]
+
+
+def any_body(content: bytes) -> Body:
+    """Read the body of a request to any of the three endpoints, which its prompt tells apart."""
+    fields = json_object(content)
+    if "messages" in fields:
+        return ChatBody.from_fields(fields)
+    if "input" in fields:
+        return ResponseBody.from_fields(fields)
+    if "prompt" in fields:
+        return CompletionBody.from_fields(fields)
+    raise RequestError("The request needs `messages`, `prompt` or `input`.", "messages")

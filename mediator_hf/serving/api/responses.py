@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import count
 from typing import Any
 
+from .errors import Failure
 from .fields import Json
 from .parsing import CONTENT, REASONING, TOOL_CALL, Piece
 from .replies import Reply
@@ -41,8 +42,9 @@ class ResponseReply(Reply):
         for event in self._finish():
             yield event
 
-    def failure(self, message: str, status: int) -> list[Json]:
-        error = {"code": "server_error" if status >= 500 else "invalid_prompt", "message": message}
+    def failure(self, failure: Failure) -> list[Json]:
+        code = "server_error" if failure.status >= 500 else "invalid_prompt"
+        error = {"code": code, "message": failure.message}
         return [
             self._event("", **error) | {"type": "error"},
             self._event("failed", response=self._response("failed") | {"error": error}),

@@ -26,6 +26,7 @@ from mediator_hf.serving.engines.launching import (
 )
 from mediator_hf.serving.engines.probing import check_adapted
 from mediator_hf.serving.export_preparation import ExportPreparer
+from mediator_hf.serving.version import Version
 
 from .engine import TITLE, LlamaCppEngine, LlamaServer
 
@@ -90,7 +91,7 @@ def llama_cpp_application(
             for note in preparer.notes():
                 print(note, file=sys.stderr, flush=True)
             engine = LlamaCppEngine(server, preparer.tokenizer, slot_count)
-            yield Application(preparer, engine, access), process
+            yield Application(Version(folder, preparer, engine), access), process
 
 
 async def _start(server: LlamaServer, process: subprocess.Popen[bytes]) -> tuple[int, int]:

@@ -34,7 +34,7 @@ class Plugin:
         """Answer a request, or pass it to vLLM if it asks for no text and is allowed."""
         path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
         answers = scope.get("method") == "POST" and path not in VLLM_POSTS
-        if answers or path.startswith("/v1/models"):
+        if answers or path == "/" or path.startswith(("/v1/models", "/playground/")):
             app = self.application
         else:
             app = self.application.refusal(scope) or vllm_app
@@ -104,6 +104,7 @@ async def _application(client: Any, args: Namespace) -> Any:
     from mediator_hf.exporting.manifest import Manifest
     from mediator_hf.serving.api.app import Application
     from mediator_hf.serving.export_preparation import ExportPreparer
+    from mediator_hf.serving.version import Version
 
     from .engine import TITLE, VllmEngine
     from .launch import check_lora_config, check_version
@@ -123,6 +124,6 @@ async def _application(client: Any, args: Namespace) -> Any:
     await engine.start([rounded_weights(normalised(blend), blend, steps)] if blend else [])
     for note in preparer.notes():
         print(note, file=sys.stderr, flush=True)
-    application = Application(preparer, engine, access)
+    application = Application(Version(folder, preparer, engine), access)
     REGISTRY.register(application.metrics.registry)
     return application
