@@ -11,6 +11,7 @@ from mediator_hf.public_names import import_public_name
 
 if TYPE_CHECKING:
     from mediator_hf.evaluation.comparison import compare
+    from mediator_hf.evaluation.diffing.diff import diff
     from mediator_hf.evaluation.evaluator import evaluate
     from mediator_hf.evaluation.route_scores import score_routes
     from mediator_hf.exporting.export import export
@@ -50,6 +51,7 @@ __all__ = [
     "RouteError",
     "add",
     "compare",
+    "diff",
     "dry_run",
     "evaluate",
     "export",

@@ -18,6 +18,7 @@ HOMES = {
     "Route": "runtime.routes",
     "add": "merging.editing.add",
     "compare": "evaluation.comparison",
+    "diff": "evaluation.diffing.diff",
     "dry_run": "merging.dry_run",
     "evaluate": "evaluation.evaluator",
     "export": "exporting.export",
