@@ -67,6 +67,7 @@ class Served(NamedTuple):
     experts: list[str]
     topics: list[str]
     is_limited: bool
+    has_chat_template: bool
 
 
 class Version:
@@ -87,4 +88,5 @@ class Version:
         name, config = self.preparer.name, self.preparer.config
         allowed = Allowed(config, key_experts)
         visible = allowed.experts, allowed.topics, allowed.is_limited
-        return Served(name, self.fingerprint, self.folder, config, self.report, *visible)
+        can_chat = bool(self.preparer.tokenizer.chat_template)
+        return Served(name, self.fingerprint, self.folder, config, self.report, *visible, can_chat)
