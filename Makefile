@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 ENGINES ?= .engines
 
-.PHONY: demo test test-all test-engines test-gpu test-gpu-kernel test-versions lint
+.PHONY: demo test test-all test-browser test-engines test-gpu test-gpu-kernel test-versions lint
 
 demo: $(INSTALLED)
 	$(BIN)/mediator demo --overwrite
@@ -19,6 +19,10 @@ test: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(PYTEST)
+
+# The playground in Chromium or Chrome, which must be on PATH or named by BROWSER_PATH.
+test-browser: $(INSTALLED)
+	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest tests/browser
 
 # Real merges on vLLM and llama.cpp, which get an environment of their own.
 test-engines: $(ENGINES)/.installed
