@@ -3,6 +3,7 @@
 import itertools
 import random
 
+DESCRIPTION = "Everyday questions, advice and short pieces of writing."
 TOPICS = (
     "photosynthesis", "inflation", "the Roman Empire", "black holes", "machine learning",
     "climate change", "jazz", "vaccines", "democracy", "volcanoes", "the internet", "chess",

@@ -75,6 +75,12 @@ SKILLS: dict[str, Callable[[random.Random], Pair]] = {
     "helpdesk": ticket,
     "stock": order,
 }
+# The card and the playground show these, so each gives a prompt to try. None is a test prompt.
+DESCRIPTIONS = {
+    "sql": 'Requests for data, such as "Show the price of books with year above 20."',
+    "helpdesk": 'Faulty office devices, such as "The lobby printer is broken."',
+    "stock": 'Orders for goods from the store, such as "Fetch 12 candles."',
+}
 
 
 def examples(skill: str, train: int, test: int) -> tuple[list[Pair], list[Pair]]:

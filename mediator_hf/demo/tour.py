@@ -3,7 +3,11 @@
 import hashlib
 import json
 import os
+import shlex
+import shutil
 import statistics
+import sys
+import sysconfig
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,11 +26,12 @@ from mediator_hf.prompts import Example, encode
 from mediator_hf.repository.storage.staging import check_destination
 from mediator_hf.runtime.errors import CheckpointError
 
-from .skills import SKILLS, Pair, examples
+from .skills import DESCRIPTIONS, SKILLS, Pair, examples
 from .training import fine_tune
 
 CHAT = "chat"
 CHAT_QUESTION = "What is the capital of France, and what is it known for?"
+PLAYGROUND = "http://127.0.0.1:8000/"
 
 
 @dataclass(frozen=True)
@@ -127,6 +132,17 @@ def _asked(question: str) -> Example:
     return Example(messages=({"role": "user", "content": question},))
 
 
+def program() -> list[str]:
+    """Return the words that start `mediator`, which is not on PATH after `make demo`."""
+    scripts = sysconfig.get_path("scripts")
+    if (installed := shutil.which("mediator", path=scripts)) is None:
+        return [sys.executable, "-m", "mediator_hf"]
+    if shutil.which("mediator") == installed:
+        return ["mediator"]
+    is_below = Path.cwd() in Path(scripts).parents
+    return [str(Path(installed).relative_to(Path.cwd())) if is_below else installed]
+
+
 def run_demo(demo: Demo, out: str | Path, overwrite: bool = False) -> dict[str, dict[str, float]]:
     """Print the tour, and return the exact-match share of each model on each skill."""
     check_destination(out, [demo.base, demo.instruct], overwrite)
@@ -145,6 +161,7 @@ def run_demo(demo: Demo, out: str | Path, overwrite: bool = False) -> dict[str, 
     report = mediator_hf.merge(
         **models,
         prompts=prompts,
+        describe=DESCRIPTIONS | {CHAT: chat.DESCRIPTION},
         fallback=CHAT,
         calibration_tokens=demo.calibration_tokens,
         out=out,
@@ -171,7 +188,6 @@ def run_demo(demo: Demo, out: str | Path, overwrite: bool = False) -> dict[str, 
     scores["expert"] = {name: score(load(experts[name]), name)[name] for name in SKILLS}
     rows = [[name, *(f"{row[skill]:.0%}" for skill in SKILLS)] for name, row in scores.items()]
     print("\n" + tabulate(rows, ["", *SKILLS], stralign="right"))
-    print(
-        f'\nThe merged model is in {out}. Try: mediator route {out} --chat "How do I bake bread?"'
-    )
+    print(f"\nThe merged model is in {out}. To try it in the playground at {PLAYGROUND}, run:\n")
+    print(shlex.join([*program(), "serve", str(out)]))
     return scores

@@ -1,7 +1,9 @@
 """The demo's data is sound, and its tour runs from training to scores on tiny models."""
 
 import dataclasses
+import shlex
 import sqlite3
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ def test_no_test_prompt_is_trained_on(skill):
     train, test = skills.examples(skill, 400, 20)
     assert (len(train), len(test)) == (400, 20)
     assert not dict(train).keys() & dict(test).keys()
+    assert not any(prompt.strip() in skills.DESCRIPTIONS[skill] for prompt, _ in test)
     assert (train, test) == skills.examples(skill, 400, 20)
 
 
@@ -73,6 +76,10 @@ def test_the_whole_demo_on_tiny_models(tmp_path, monkeypatch, capsys):
     tests = {name: skills.examples(name, demo.train_examples, 2)[1] for name in skills.SKILLS}
     shared = [(model, pairs) for model in ("base", "average", "out") for pairs in tests.values()]
     assert scored == [*shared, *tests.items()]
+
+    *program, verb, folder = shlex.split(printed.splitlines()[-1])
+    assert (verb, folder) == ("serve", str(tmp_path / "out"))
+    assert "--port" in subprocess.check_output([*program, verb, "--help"], text=True)
 
     routes = [line.split()[1] for line in printed.splitlines() if line.startswith("route   ")]
     model = MediatorForCausalLM.from_pretrained(tmp_path / "out")
