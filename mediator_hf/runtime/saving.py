@@ -49,7 +49,7 @@ CHANGED = (
 )
 # The kind that each of the two has among the report's notes.
 NOTE_KINDS = {QUANTIZED: "quantized", CHANGED: "changed_weights"}
-MEASURED_SECTIONS = ("Warnings", "Layers", "Router")
+MEASURED_SECTIONS = ("Warnings", "Tuned topics", "Layers", "Router")
 # The other fields of the router's report count where prompts went.
 ROUTER_DESCRIPTION = ("kind", "bytes", "encoder", "fallback", "examples")
 COMMIT_OPTIONS = ("commit_message", "commit_description", "create_pr", "revision", "token")
@@ -87,6 +87,7 @@ def report_without_figures(report: dict[str, Any], note: str, size: int) -> dict
         "conflict_measure": None,
         "total_bytes": size,
         "router": router,
+        "topics": {},
         "notes": [],
         "warnings": [entry["text"] for entry in details],
         "details": details,

@@ -19,7 +19,7 @@ from simulated_device import NAME, DeviceTensor, Refused, calls
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mediator_hf.baselines.registration  # noqa: F401
-from mediator_hf import add, devices, dry_run, inspect, merge, refit
+from mediator_hf import add, devices, dry_run, inspect, merge, refit, tune
 from mediator_hf.baselines import training
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.checkpoints.model import streaming
@@ -282,6 +282,18 @@ def check_changes(folder, family, recipe):
 )
 def test_add_and_refit(simulate, recipe, family):
     simulate(check_changes, family, recipe)
+
+
+def check_tuning(folder):
+    merge(**small_merge(folder), out=folder / "first", device="cpu")
+    rows = [{"prompt": t, "response": "12", "answer": "12"} for t in tiny.prompts("qa", 20)]
+    options = {"tasks": {"math": rows}, "steps": 2, "max_new_tokens": 10}
+    assert_same_on_both(folder, tune, folder / "first", **options)
+
+
+@pytest.mark.slow
+def test_tune(simulate):
+    simulate(check_tuning)
 
 
 def check_full_device(folder):

@@ -180,7 +180,7 @@ class Measurer:
             request = prepare_request(self.model, routes.select([index]), arguments, asked, room)
             prompt, ends = request.prompt or [], request.end_tokens
             response = self._reply(row, prompt, row.item.response)
-            response = response if response[-1] in ends else response + ends[:1]
+            response = response if {*response[-1:]} & {*ends} else response + ends[:1]
             posed.append(Posed(Sample(prompt, response), ends))
         return posed
 

@@ -20,10 +20,10 @@ from mediator_hf.progress import no_library_bars, showing_progress, stage
 from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.model import MediatorForCausalLM
 from mediator_hf.repository.report.report import Report
-from mediator_hf.repository.storage.staging import scratch_of
+from mediator_hf.repository.storage.staging import ResumableError, scratch_of
 from mediator_hf.repository.storage.tensors import MergedTensors
 from mediator_hf.routing.editing import is_extendable
-from mediator_hf.runtime.errors import RepositoryError
+from mediator_hf.runtime.errors import OptionError, RepositoryError
 
 from .cost import TuningEstimate, memory_bytes, model_sizes, topic_work
 from .folding import FoldingModel
@@ -73,8 +73,9 @@ class Tuning:
         original, options, outcomes = self.original, self.options, {}
         original.merged.source.fetch_weights()
         with no_library_bars():
-            model = MediatorForCausalLM.from_pretrained(original.folder, dtype=options.dtype)
-        model.set_tokenizer(original.tokenizer)
+            model = MediatorForCausalLM.from_pretrained(
+                original.folder, dtype=options.dtype, trust_remote_code=options.trust_remote_code
+            )
         measurer = Measurer(FoldingModel(model.to(device), original.centre), cache, options.dtype)
         for task in self.tasks:
             with stage(f"tune {task.topic}", f"Tuning {task.topic}"):
@@ -96,9 +97,13 @@ class Tuning:
             for task in self.tasks
             if task.topic in self.new_topics and outcomes[task.topic].entry
         }
-        if examples and router is not None:
+        if not examples or router is None:
+            return edit.write(folder, router)
+        try:
             return teach_new_topics(edit, router, examples, folder, device, self.options.seed)
-        return edit.write(folder, router)
+        except OptionError as error:
+            # Mending one topic's rows must not cost the work on the others.
+            raise ResumableError(str(error)) from None
 
 
 def _checked(model: str | Path, options: TuneOptions) -> Tuning:

@@ -1,5 +1,6 @@
 """What tuning measures on folded weights is what stock models with those weights give."""
 
+import families
 import pytest
 import speaking
 import tiny
@@ -68,6 +69,23 @@ def test_the_gradient_allows_for_a_centre_that_is_not_the_base(tiny_merge, tmp_p
     mixes = [{"lead": "math", "coefficients": {"math": value}} for value in (0.5, 0.51, 0.49)]
     slope = (measured.loss(mixes[1], rows) - measured.loss(mixes[2], rows)) / 0.02
     close(measured.gradient(mixes[0], rows, ["math"]).sum(), torch.tensor(slope), 5e-3)
+
+
+@pytest.mark.parametrize("family", [slow("gpt2"), slow("mixtral"), slow("qwen3_5_text"), "mamba"])
+def test_other_families_learn_and_write_as_their_experts_do(family, tmp_path, no_self_check):
+    pool = families.pool_of(families.tiny_model(family), tmp_path)
+    families.merge_lossless(pool, tmp_path / "merged")
+    measured, stock = measurer(tmp_path / "merged", tmp_path), load(pool.experts["math"])
+    rows = task_rows([{"prompt": text, "response": text[:5]} for text in TEXTS])[:2]
+    mixes = [{"lead": "math", "coefficients": {"math": value}} for value in (1.0, 1.01, 0.99)]
+    slope = (measured.loss(mixes[1], rows) - measured.loss(mixes[2], rows)) / 0.02
+    close(measured.gradient(mixes[0], rows, ["math"]).sum(), torch.tensor(slope), 0.02)
+    prompts, items = [row.sample.prompt for row in rows], [row.item for row in rows]
+    route = measured.folding.follow(mix_route(mixes[0], measured.config).repeated(2))
+    options = {"max_new_tokens": 10, "eos_token_id": None, "do_sample": False}
+    written = [stock.generate(torch.tensor([p]), **options)[0, len(p) :] for p in prompts]
+    expected = TOKENIZER.batch_decode(written, skip_special_tokens=True)
+    assert greedy_answers(measured.model, route, items, prompts, [], 10) == expected
 
 
 def test_a_conversation_is_scored_in_the_form_of_the_lead_expert(tmp_path):

@@ -78,6 +78,16 @@ def test_a_changed_form_of_the_lead_is_warned_of(tmp_path):
     assert [note.experts for note in report.find("stale_mix")] == [("math",)]
 
 
+def test_a_copy_with_changed_weights_keeps_the_mixes_but_not_their_gains(tmp_path):
+    model = load(mixes.tuned())
+    model.get_input_embeddings().weight.data += 0.01
+    model.save_pretrained(tmp_path)
+    assert read_config(tmp_path)["mixes"] == read_config(mixes.tuned())["mixes"]
+    assert (
+        not inspect(tmp_path).topics and "exact_match" not in (tmp_path / "README.md").read_text()
+    )
+
+
 def test_routes_and_scores_name_the_topic(capsys):
     [row] = score_routes(mixes.tuned(), [{"prompt": LEGAL, "expert": "legal"}]).rows
     assert row.right and row.runner_up != "legal"
