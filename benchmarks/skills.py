@@ -8,6 +8,7 @@ Any --counts and --models can be run apart, and a last run with all of them only
 """
 
 import argparse
+import json
 import random
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,24 +22,27 @@ import torch
 from kept_results import kept
 from peft import PeftModel
 from pools import BASE
-from skills_by_count import MODELS, compare_counts
+from shared_starts import response_fits
+from skills_by_count import MODELS, Pool, compare_counts, load
 from tabulate import tabulate
 from tqdm import tqdm
 from train_adapters import PackedRow, answer_logits, train_adapter
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mediator_hf import MediatorForCausalLM, Route, inspect, merge
-from mediator_hf.devices import best_device
+from mediator_hf import Route, inspect
+from mediator_hf.devices import best_device, quick_float32
+from mediator_hf.heap import allow_tuning
 from mediator_hf.prompts import Sample, read_rows
+from mediator_hf.runtime.conversations import Prompt
+from mediator_hf.runtime.routes import resolve_route
 from mediator_hf.runtime.scoring import IGNORED_LABEL
 from mediator_hf.scoring.scores import Score, difference
+from mediator_hf.scoring.tasks import digest
 
 Row = dict[str, str]
 
 RANK, LEARNING_RATE, STEPS, ROWS_PER_STEP = 8, 2e-3, 24, 12
 ROWS_PER_PASS = 16
-# A route whose weights all lie this close to the forced ones is not scored again.
-SAME_ROUTE = 1e-6
 
 
 def rows_by_expert(file: Path) -> dict[str, list[Row]]:
@@ -67,9 +71,11 @@ class Skills:
     """This trains, merges and scores the pool. It loads a model only when a result is missing."""
 
     def __init__(self, data: Path, experts: Path, work: Path, base_name: str) -> None:
-        self.data, self.experts, self.merged = data, experts, work / "skills"
+        self.data, self.experts = data, experts
         self.base_name, self.tokenizer = base_name, AutoTokenizer.from_pretrained(base_name)
         self.train, self.valid = self.rows("train"), self.rows("valid")
+        self.order = random.Random(0).sample(sorted(self.train), len(self.train))
+        self.pool = Pool(self, len(self.order), work)
 
     def rows(self, split: str) -> dict[str, list[Row]]:
         return rows_by_expert(self.data / f"skills.{split}.jsonl")
@@ -87,9 +93,12 @@ class Skills:
         return model.to(best_device())
 
     @cached_property
+    def merged(self) -> Path:
+        return self.pool.routed("auto")
+
+    @cached_property
     def model(self) -> Any:
-        model = MediatorForCausalLM.from_pretrained(self.merged, dtype=torch.float32)
-        return model.to(best_device())
+        return load(self.merged)
 
     def train_adapters(self) -> None:
         for name, rows in self.train.items():
@@ -99,32 +108,43 @@ class Skills:
                 steps = [packed(batch, self.tokenizer) for batch in batches]
                 train_adapter(self.base, steps, out, RANK, LEARNING_RATE)
 
-    def merge(self) -> None:
-        if not self.merged.exists():
-            experts = {name: str(self.experts / name) for name in self.train}
-            prompts = {name: self.prompts(name) for name in self.train}
-            merge(base=self.base_name, experts=experts, prompts=prompts, out=self.merged)
-
-    @torch.no_grad()
-    def exact(
-        self, model: Any, rows: Sequence[Row], route: str | Route | None = None
-    ) -> list[bool]:
+    def exact(self, model: Any, rows: Sequence[Row]) -> list[bool]:
         """Return, for each row, whether greedy decoding writes its answer's tokens and then stops.
 
         That is so if each of those tokens is the likeliest after the ones before it, which one pass
-        shows. `route` is an expert for all the rows, or a route with a row for each.
+        shows.
         """
+        return [fit.is_exact for fit in response_fits(model, self.samples(rows))]
+
+    @torch.no_grad()
+    def exact_on_routes(self, model: Any, rows: Sequence[Row], route: Route) -> list[bool]:
+        """Return the same for a routed model, with a route for each row."""
         marks = []
         for start in range(0, len(rows), ROWS_PER_PASS):
             numbers = range(start, min(start + ROWS_PER_PASS, len(rows)))
             batch = [rows[number] for number in numbers]
-            options = {} if route is None else {"route": route}
-            if isinstance(route, Route):
-                options["route"] = route.select(numbers)
-            logits, labels = answer_logits(model, packed(batch, self.tokenizer), **options)
+            tokens = packed(batch, self.tokenizer)
+            logits, labels = answer_logits(model, tokens, route=route.select(numbers))
             lengths = [len(answer_ids(row, self.tokenizer)) for row in batch]
             marks += [bool(hits.all()) for hits in (logits.argmax(1) == labels).split(lengths)]
         return marks
+
+    def kept_route_marks(
+        self, merged: Path, model: Any, rows: Sequence[Row], route: Route
+    ) -> list[bool]:
+        """Return those marks. Each is kept under its row and route, beside the `merged` weights."""
+        file = merged.with_name(f"{merged.name}-marks") / f"{digest(rows)}.json"
+        known = kept(file, dict)
+        tables = (route.select([n]).coefficients.round(decimals=4) for n in range(len(rows)))
+        keys = [digest(n, table.tolist()) for n, table in enumerate(tables)]
+        if missing := [n for n, key in enumerate(keys) if key not in known]:
+            marks = self.exact_on_routes(model, [rows[n] for n in missing], route.select(missing))
+            known |= zip((keys[n] for n in missing), marks, strict=True)
+            file.write_text(json.dumps(known))
+        return [known[key] for key in keys]
+
+    def routes(self, model: Any, rows: Sequence[Row]) -> Route:
+        return model.route_prompts([Prompt(sample.prompt) for sample in self.samples(rows)])
 
     def peft_marks(self, name: str, rows: Sequence[Row]) -> list[bool]:
         model = PeftModel.from_pretrained(self.base, self.experts / name)
@@ -138,17 +158,11 @@ class Skills:
 
     def merge_marks(self, name: str, rows: Sequence[Row]) -> dict[str, list[bool]]:
         """Return the marks of an expert's rows, forced and routed, and whether it led each."""
-        forced = self.exact(self.model, rows, name)
-        prompts = (self.tokenizer.encode(row["prompt"], return_tensors="pt") for row in rows)
-        route = Route.joined([self.model.route(ids.to(self.model.device)) for ids in prompts])
-        forced_weights = torch.tensor([float(other == name) for other in route.names])
-        gaps = (route.weights.cpu() - forced_weights).abs().amax(1)
-        differing = (gaps > SAME_ROUTE).nonzero()[:, 0].tolist()
-        again = self.exact(self.model, [rows[n] for n in differing], route.select(differing))
-        routed = dict(enumerate(forced)) | dict(zip(differing, again, strict=True))
+        forced = resolve_route(name, self.model.config, len(rows))
+        route = self.routes(self.model, rows)
         return {
-            "forced": forced,
-            "routed": list(routed.values()),
+            "forced": self.kept_route_marks(self.merged, self.model, rows, forced),
+            "routed": self.kept_route_marks(self.merged, self.model, rows, route),
             "right leader": [leader == name for leader in route.leaders],
         }
 
@@ -195,7 +209,6 @@ def main() -> None:
     if arguments.counts:
         compare_counts(skills, skills.rows(split), arguments)
         return
-    skills.merge()
     marks = {}
     for name, rows in tqdm(skills.rows(split).items(), "Scoring"):
         file = f"{name}.{split}.json"
@@ -207,4 +220,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    allow_tuning()
+    with quick_float32():
+        main()

@@ -1,10 +1,9 @@
 """Plot exact answers against the number of experts, for skills.py's --counts.
 
 The pools are nested, in one seeded order of the skills. The last four are scored apart in each pool
-that lacks them: `tune` makes new topics of them, and TIES is tuned on their rows too.
+that lacks them: `tune` makes new topics of them, and a second TIES is tuned on their rows.
 """
 
-import random
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -18,14 +17,11 @@ from matplotlib.figure import Figure
 from tabulate import tabulate
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM
-from tuned_ties import tuned_ties
+from tuned_ties import TiesSearch, wrong_share
 
-from mediator_hf import Route, merge, tune
+from mediator_hf import merge, tune
 from mediator_hf.devices import best_device
-from mediator_hf.prompts import Sample
-from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.scoring.scores import Score, difference, mean
-from mediator_hf.scoring.tasks import digest
 
 MODELS = ("experts", "average", "ties", "paper", "auto", "tuned")
 LABELS = {"experts": "the experts themselves", "ties": "tuned TIES", "tuned": "auto, tuned"}
@@ -38,15 +34,17 @@ Marks = dict[str, list[bool]]
 
 
 class Pool:
-    """The first `count` skills of the `order`, and the models that are made of them."""
+    """The first `count` skills of the seeded order, and the models that are made of them."""
 
-    def __init__(self, skills: Any, order: Sequence[str], count: int, work: Path) -> None:
-        self.skills, self.work = skills, work / f"pool-{count}"
+    def __init__(self, skills: Any, count: int, work: Path) -> None:
+        self.skills, self.work, order = skills, work / f"pool-{count}", skills.order
         self.members = list(order[:count])
         self.held_out = list(order[-HELD_OUT:]) if count <= len(order) - HELD_OUT else []
         self.scored = self.members + self.held_out
         experts = {name: str(skills.experts / name) for name in self.members}
         self.options = {"base": skills.base_name, "experts": experts}
+        exact = self.options | {"dtype": "float32"}
+        self.search = TiesSearch(self.work, exact, best_device(), torch.float32)
 
     def routed(self, recipe: str) -> Path:
         if not (out := self.work / recipe).exists():
@@ -62,52 +60,51 @@ class Pool:
                 merge(**self.options, prompts=prompts, recipe=recipe, out=out, **sizes)
         return out
 
-    def static(self, recipe: str) -> Any:
-        options = self.options | {"dtype": "float32"}
-        if recipe == "ties":
-            tasks = [self.skills.samples(self.skills.valid[name]) for name in self.scored]
-            options |= tuned_ties(self.work, options, tasks, DENSITIES, best_device())
+    def average(self) -> Any:
         with TemporaryDirectory(dir=self.work) as scratch:
-            merge(**options, recipe=recipe, out=Path(scratch, recipe))
-            return load(Path(scratch, recipe))
+            merge(**self.options, dtype="float32", recipe="average", out=Path(scratch, "average"))
+            return load(Path(scratch, "average"))
 
-    def marks(self, name: str, test: dict[str, list[Any]], split: str) -> Marks:
-        """Return the marks of the model `name`, which is built only if some are missing."""
+    def ties(self, names: Sequence[str]) -> Any:
+        """Return TIES as it answers these skills best."""
+        tasks = [self.skills.samples(self.skills.valid[name]) for name in names]
+        setting = self.search.best(tasks, DENSITIES, wrong_share)
+        print(f"For {len(names)} skills, TIES of {len(self.members)} is tuned to {setting}.")
+        return self.search.model(*setting)
+
+    def marks(
+        self, name: str, names: Sequence[str], test: dict[str, list[Any]], split: str
+    ) -> Marks:
+        """Return the marks of the model `name` on some skills. It is built only if need be."""
         skills = self.skills
         if name == "experts":
-            return {s: skills.kept_peft_marks(s, split)[: len(test[s])] for s in self.scored}
+            return {s: skills.kept_peft_marks(s, split)[: len(test[s])] for s in names}
         self.work.mkdir(parents=True, exist_ok=True)
-        is_static = name in ("average", "ties")
-        model = cache(lambda: self.static(name) if is_static else load(self.routed(name)))
+        static = {"average": self.average, "ties": partial(self.ties, names)}
+        model = cache(static.get(name, lambda: load(self.routed(name))))
 
-        def measured(skill: str) -> list[bool]:
-            if is_static:
-                return skills.exact(model(), test[skill])
+        def measured(rows: list[Any]) -> list[bool]:
+            if name in static:
+                return skills.exact(model(), rows)
             # A tuned merge has the weights of `auto`, so equal routes have equal marks.
-            weights = "auto" if name == "tuned" else name
-            return self.routed_marks(model(), test[skill], self.work / "by-route" / weights)
+            weights = self.work / ("auto" if name == "tuned" else name)
+            return skills.kept_route_marks(weights, model(), rows, skills.routes(model(), rows))
 
         def file(skill: str) -> Path:
             return self.work / "marks" / f"{name}.{skill}.{split}.{len(test[skill])}.json"
 
         title = f"{len(self.members)} experts, {name}"
-        return {s: kept(file(s), partial(measured, s)) for s in tqdm(self.scored, title)}
-
-    def routed_marks(self, model: Any, rows: Sequence[Any], folder: Path) -> list[bool]:
-        samples: list[Sample] = self.skills.samples(rows)
-        route: Route = model.route_prompts([Prompt(sample.prompt) for sample in samples])
-        name = digest(rows, route.coefficients.round(decimals=4).tolist())
-        return kept(folder / f"{name}.json", partial(self.skills.exact, model, rows, route))
+        return {s: kept(file(s), partial(measured, test[s])) for s in tqdm(names, title)}
 
 
 def load(folder: Path) -> Any:
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(best_device())
 
 
-def scores(marks: Marks, names: Sequence[str]) -> list[Score]:
+def scores(marks: Marks) -> list[Score]:
     return [
-        Score(rows={str(n): (100.0 * mark, 1) for n, mark in enumerate(marks[name])}, is_share=True)
-        for name in names
+        Score(rows={str(n): (100.0 * mark, 1) for n, mark in enumerate(found)}, is_share=True)
+        for found in marks.values()
     ]
 
 
@@ -147,20 +144,23 @@ def table(by_count: dict[int, dict[str, list[Score]]]) -> str:
 
 def compare_counts(skills: Any, test: dict[str, list[Any]], arguments: Any) -> None:
     """Score the `models` at each of the `counts`, print the tables, and save the plot."""
-    order = random.Random(0).sample(sorted(skills.train), len(skills.train))
     test = {name: rows[: arguments.rows] for name, rows in test.items()}
     own: dict[int, dict[str, list[Score]]] = {}
     new: dict[int, dict[str, list[Score]]] = {}
     for count in sorted(arguments.counts):
-        pool = Pool(skills, order, count, arguments.work)
-        marks = {name: pool.marks(name, test, arguments.split) for name in arguments.models}
-        own[count] = {name: scores(found, pool.members) for name, found in marks.items()}
-        if pool.held_out:
-            new[count] = {name: scores(found, pool.held_out) for name, found in marks.items()}
+        pool = Pool(skills, count, arguments.work)
+        for panel, names in ((own, pool.members), (new, pool.held_out)):
+            if names:
+                found = (
+                    pool.marks(name, names, test, arguments.split) for name in arguments.models
+                )
+                panel[count] = dict(zip(arguments.models, map(scores, found), strict=True))
+        pool.search.delete_merges()
     panels = {"The experts' own skills": own, "Four skills that no expert has": new}
     panels = {title: by_count for title, by_count in panels.items() if by_count}
     for title, by_count in panels.items():
         print(f"{title}, with 95% intervals:\n\n{table(by_count)}\n")
-    print(f"Held out: {', '.join(order[-HELD_OUT:])}. For those, `experts` are their own adapters.")
+    held_out = ", ".join(skills.order[-HELD_OUT:])
+    print(f"Held out: {held_out}. For those, `experts` are their own adapters.")
     figure(panels).savefig(plot := arguments.work / "skills.png", dpi=120)
     print(f"The plot is {plot}.")

@@ -1,7 +1,7 @@
 """Tune TIES on the validation rows that `mediator tune` gets, to compare the two."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from shutil import rmtree
 from statistics import fmean
@@ -9,87 +9,97 @@ from typing import Any
 
 import torch
 from kept_results import kept
-from torch.nn.functional import cross_entropy
+from safetensors import safe_open
+from shared_starts import response_fits
 from transformers import AutoModelForCausalLM
 
 from mediator_hf import merge
-from mediator_hf.job.batches import ROW_TOKENS, PackedBatch, first_tokens
+from mediator_hf.job.batches import ROW_TOKENS, first_tokens
 from mediator_hf.prompts import Sample
-from mediator_hf.runtime.routers import batches_by_length, padded
+from mediator_hf.scoring.tasks import digest
 
-SCALES = (0.3, 0.5, 0.7, 1.0, 1.3, 1.6, 2.0)
-# Every setting is tried on about this many tokens, and the best few on all the rows.
-COARSE_TOKENS, FINALISTS = 1600, 2
-PADDING_TOKENS = 48
+Tasks = Sequence[Sequence[Sample]]
+# This is a density and a scale.
+Setting = tuple[float, float]
+
+SCALES = (0.1, 0.2, 0.3, 0.5, 0.7, 1.0, 1.3, 1.6, 2.0, 2.5, 3.0)
+# Settings are tried on about this many tokens, and the best few on all the rows.
+COARSE_TOKENS, FINALISTS = 1600, 3
 
 
-@torch.no_grad()
-def mean_loss(model: Any, tasks: Sequence[Sequence[Sample]]) -> float:
+def mean_loss(model: Any, tasks: Tasks) -> float:
     """Return the mean over tasks of the loss of a response's token."""
-
-    def loss(samples: Sequence[Sample]) -> float:
-        total = 0.0
-        rows = [sample.prompt + sample.response for sample in samples]
-        for batch in batches_by_length(rows, PADDING_TOKENS):
-            ids, is_real = (each.to(model.device) for each in padded([rows[n] for n in batch]))
-            positions = torch.arange(ids.shape[1], device=model.device).expand(len(ids), -1)
-            starts = ids.new_tensor([[len(samples[n].prompt)] for n in batch])
-            scored = is_real & (positions >= starts)
-            logits = PackedBatch(ids[:, :-1], positions[:, :-1], scored[:, 1:]).logits(model)
-            total += float(cross_entropy(logits.float(), ids[scored], reduction="sum"))
-        return total / sum(len(sample.response) for sample in samples)
-
-    return fmean(map(loss, tasks))
+    fits = iter(response_fits(model, [sample for task in tasks for sample in task]))
+    return fmean(
+        sum(next(fits).nats for _ in task) / sum(len(sample.response) for sample in task)
+        for task in tasks
+    )
 
 
-def scaled_losses(
-    base: str, changed: Callable[[], Path], tasks: Sequence[Sequence[Sample]], device: Any
-) -> Callable[[float], float]:
-    """Return the loss of base + scale * (changed - base). The models load at the first call."""
-    loaded: list[Any] = []
-
-    def loss(scale: float) -> float:
-        if not loaded:
-            load = AutoModelForCausalLM.from_pretrained
-            loaded.extend([load(base), load(changed()), load(base, dtype=torch.float32).to(device)])
-        for start, end, weight in zip(*(model.parameters() for model in loaded), strict=True):
-            weight.data.copy_(start.data.float().lerp(end.data.float(), scale))
-        return mean_loss(loaded[-1], tasks)
-
-    return loss
+def wrong_share(model: Any, tasks: Tasks) -> float:
+    """Return the mean over tasks of the share of responses that the model does not write."""
+    return fmean(fmean(not fit.is_exact for fit in response_fits(model, task)) for task in tasks)
 
 
-def tuned_ties(
-    work: Path,
-    pool: dict[str, Any],
-    tasks: Sequence[Sequence[Sample]],
-    densities: Sequence[float],
-    device: Any,
-) -> dict[str, float]:
-    """Return the density and scale with the lowest loss. `pool` has the options of `merge`."""
+class TiesSearch:
+    """The TIES merges of a `pool`, which has the options of `merge`. Scores are kept in `work`."""
 
-    def merged(density: float) -> Path:
-        if not (out := work / f"ties-{density}").exists():
-            merge(**pool, recipe="ties", density=density, out=out)
-        return out
+    def __init__(self, work: Path, pool: dict[str, Any], device: Any, dtype: torch.dtype) -> None:
+        self.work, self.pool, self.device, self.dtype = work, pool, device, dtype
 
-    def coarse_losses(density: float) -> list[tuple[float, float, float]]:
+    @cached_property
+    def _models(self) -> tuple[Any, Any]:
+        """The base, and the model that takes each setting in turn."""
+        load = partial(AutoModelForCausalLM.from_pretrained, self.pool["base"])
+        return load(), load(dtype=self.dtype).to(self.device)
+
+    @torch.no_grad()
+    def model(self, density: float, scale: float) -> Any:
+        """Return the merge with a setting. It holds until the next call."""
+        if not (out := self.work / f"ties-{density}").exists():
+            merge(**self.pool, recipe="ties", density=density, out=out)
+        base, model = self._models
+        for file in out.glob("*.safetensors"):
+            with safe_open(file, "pt") as merged:
+                for name in merged.offset_keys():
+                    start, end = base.get_parameter(name).float(), merged.get_tensor(name).float()
+                    model.get_parameter(name).data = start.lerp(end, scale).to(
+                        self.device, self.dtype
+                    )
+        return model
+
+    def _cost(self, measure: Callable[..., float], tasks: Tasks, setting: Setting) -> float:
+        rows = [[sample.prompt for sample in task] for task in tasks]
+        file = self.work / "ties-costs" / f"{digest(measure.__name__, rows, setting)}.json"
+        return kept(file, lambda: measure(self.model(*setting), tasks))
+
+    def best(
+        self, tasks: Tasks, densities: Sequence[float], judge: Callable[..., float] = mean_loss
+    ) -> Setting:
+        """Return the setting that `judge` finds cheapest, of the finalists with the lowest loss.
+
+        At each density, the scale moves from the last one's best while the loss falls.
+        """
         few = [first_tokens(task, COARSE_TOKENS // len(tasks), ROW_TOKENS) for task in tasks]
-        loss, found = scaled_losses(pool["base"], partial(merged, density), few, device), []
-        for scale in SCALES:
-            value = kept(work / "ties-losses" / f"{density}-{scale}.json", partial(loss, scale))
-            found.append((value, density, scale))
-            if len(found) > 1 and value > found[-2][0]:
-                break
-        return found
+        losses: dict[Setting, float] = {}
 
-    def full_loss(setting: tuple[float, float, float]) -> float:
-        _, density, scale = setting
-        loss = scaled_losses(pool["base"], partial(merged, density), tasks, device)
-        return kept(work / "ties-losses" / f"{density}-{scale}-all.json", partial(loss, scale))
+        def loss(density: float, place: int) -> float:
+            if not 0 <= place < len(SCALES):
+                return torch.inf
+            setting = density, SCALES[place]
+            return losses.setdefault(setting, self._cost(mean_loss, few, setting))
 
-    settings = sorted(found for density in densities for found in coarse_losses(density))
-    _, density, scale = min(settings[:FINALISTS], key=full_loss)
-    for each in densities:
-        rmtree(work / f"ties-{each}", ignore_errors=True)
-    return {"density": density, "scale": scale}
+        place = SCALES.index(1.0)
+        for density in densities:
+            start = place
+            for step in (1, -1):
+                while loss(density, place + step) < loss(density, place):
+                    place += step
+                if place != start:
+                    break
+        finalists = sorted(losses, key=losses.__getitem__)[:FINALISTS]
+        return min(finalists, key=partial(self._cost, judge, tasks))
+
+    def delete_merges(self) -> None:
+        for folder in self.work.glob("ties-[0-9]*"):
+            rmtree(folder)
