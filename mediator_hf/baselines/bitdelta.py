@@ -11,9 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from mediator_hf.checkpoints import InputMetadata, meta_model
 from mediator_hf.checkpoints.model.streaming import products_in, streamed_model
-from mediator_hf.compression.encoders.encoder import is_centre
 from mediator_hf.compression.encoders.factors import adapter_delta
 from mediator_hf.compression.expert import ExpertCompressor
+from mediator_hf.compression.finished_centre import FinishedCentre, is_centre
 from mediator_hf.compression.rounding import pack_planes
 from mediator_hf.job.batches import calibration_samples, packed_batch
 from mediator_hf.job.context import Job
@@ -112,7 +112,9 @@ class BitDelta(TopicRouted):
 
     def deltas(self, job: Job, expert: str) -> Iterator[tuple[str, Delta]]:
         """Yield one expert's deltas, each with the name of its tensor."""
-        compressor = ExpertCompressor(job, expert, self.writer.centre)
+        compressor = ExpertCompressor(
+            job, expert, FinishedCentre(self.writer.centre, job.pool.base)
+        )
         signs: dict[str, Tensor] = {}
         scales: dict[str, float] = {}
         for name in job.layout.parts:

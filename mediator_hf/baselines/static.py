@@ -73,7 +73,12 @@ def write_static(job: Job, merged: Reader) -> None:
     """Write the stock checkpoint whose parameter `name` is `merged(name)`."""
     pool = job.pool
     model = meta_model(pool.config)
-    read = with_buffers(job, lambda name: stored_as(merged(name), pool.dtype, name))
+
+    def parameter(name: str) -> Tensor:
+        tensor = pool.base.read(name) if pool.is_untouched(name) else merged(name)
+        return stored_as(tensor, pool.dtype, name)
+
+    read = with_buffers(job, parameter)
 
     def write(part: str, names: list[str]) -> None:
         # Other tools expect the names on disk, which are not always those in memory.

@@ -21,9 +21,14 @@ def ties(vectors: Tensor, density: float) -> Tensor:
     """
     size = vectors[0].numel()
     share = max(1, int(density * size)) / size
-    trimmed = torch.stack([vector * largest(vector.abs(), share) for vector in vectors])
-    agrees = trimmed.sign() == torch.where(trimmed.sum(0) >= 0, 1.0, -1.0)
-    return (trimmed * agrees).sum(0) / agrees.sum(0).clamp(min=1)
+    trimmed = [vector * largest(vector.abs(), share) for vector in vectors]
+    elected = torch.where(sum(trimmed[1:], trimmed[0]) >= 0, 1.0, -1.0)
+    total, voters = torch.zeros_like(elected), torch.zeros_like(elected)
+    for vector in trimmed:
+        agreeing = vector.mul_(elected).clamp_(min=0)
+        total += agreeing
+        voters += agreeing.sign_()
+    return elected * total / voters.clamp(min=1)
 
 
 class Ties(StaticRecipe):

@@ -58,3 +58,7 @@ class Checkpoint(ABC):
         `base.read(name) + left @ right`.
         """
         return None
+
+    def inherits(self, name: str) -> bool:
+        """Return whether a tensor is known to be the base's, so that nobody need read it to see."""
+        return False

@@ -53,6 +53,10 @@ class Pool:
     def model_bytes(self) -> int:
         return total_bytes(self.shapes, self.dtype)
 
+    def is_untouched(self, name: str) -> bool:
+        """Return whether every expert inherits a tensor, which any merge then leaves as it is."""
+        return all(expert.inherits(name) for expert in self.experts.values())
+
     @cached_property
     def factor_bytes(self) -> dict[str, int]:
         """Return the bytes of the factors of each expert that is an adapter of the base."""

@@ -13,6 +13,7 @@ from mediator_hf.repository.writer import RepositoryWriter
 from .calibration.effort import LONG_DISTANCE
 from .encoders.encoder import LEAST_GAIN, ExpertTensor, Pricing
 from .expert import ExpertCompressor
+from .finished_centre import FinishedCentre
 from .planning.planner import (
     Candidate,
     CandidatesByTensor,
@@ -62,7 +63,8 @@ class Compressor:
 
     def __init__(self, job: Job, writer: RepositoryWriter, blends: Blends) -> None:
         self.job, self.writer, self.blends = job, writer, blends
-        self.experts = {name: ExpertCompressor(job, name, writer.centre) for name in job.experts}
+        centre = FinishedCentre(writer.centre, job.pool.base)
+        self.experts = {name: ExpertCompressor(job, name, centre) for name in job.experts}
         self.kept: Plan = {}
         self.conflicts: list[float] | None = None
         self.notes: list[Note] = []

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from mediator_hf.checkpoints.model.streaming import Reader, streamed_model
+from mediator_hf.checkpoints.model.streaming import streamed_model
 from mediator_hf.job.batches import calibration_samples, packed_batches
 from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import measuring_tokens
@@ -22,6 +22,7 @@ from .calibration.sensitivity import Sensitivity
 from .calibration.token_rows import public_row_factors
 from .encoders import EXACT, encoder_of, price
 from .encoders.encoder import ExpertTensor, Pricing
+from .finished_centre import FinishedCentre
 from .planning.planner import Candidate
 from .planning.rescaling import NO_CORRECTION, ScaleCorrection
 from .planning.survey import Survey
@@ -55,7 +56,7 @@ class ExpertCompressor:
 
     job: Job
     name: str
-    read_centre: Reader
+    centre: FinishedCentre
     calibration_source: "ExpertCompressor | None" = None
 
     def __post_init__(self) -> None:
@@ -77,7 +78,7 @@ class ExpertCompressor:
             return Sensitivity.even(self.job.pool.shapes[name])
 
         checkpoint = self.job.experts[self.name]
-        return ExpertTensor(self.job, checkpoint, name, self.read_centre, sensitivity)
+        return ExpertTensor(self.job, checkpoint, name, self.centre, sensitivity)
 
     @cached_property
     def survey(self) -> Survey:
@@ -128,8 +129,8 @@ class ExpertCompressor:
 
     def _calibrate(self) -> Calibrated:
         """Measure each tensor's sensitivity, and put it in the cache."""
-        job, found = self.job, set[str]()
-        public_rows = public_row_factors(job, self.name, self.effort.tokens)
+        job, found, wanted = self.job, set[str](), set(self.survey.exact)
+        public_rows = public_row_factors(job, self.name, self.effort.tokens, wanted)
 
         def keep(name: str, sensitivity: Sensitivity) -> None:
             sensitivity = replace(sensitivity, rows=public_rows.get(name, sensitivity.rows))
@@ -139,10 +140,10 @@ class ExpertCompressor:
         batches, dtype = packed_batches(job, self.samples[0]), job.quick_dtype
         model, centre = (
             streamed_model(job.pool.config, read, job.device, linear_dtype=dtype, short_rows=True)
-            for read in (job.experts[self.name].read, self.read_centre)
+            for read in (job.experts[self.name].read, self.centre.read)
         )
         with tempfile.TemporaryDirectory(dir=job.scratch) as sums:
-            calibration = Calibration(model, set(self.survey.exact), self.effort, keep, Path(sums))
+            calibration = Calibration(model, wanted, self.effort, keep, Path(sums))
             divergence = calibration.run(batches, job.options.seed, centre, dtype)
         return Calibrated(found, max(divergence, SMALLEST_DIVERGENCE))
 

@@ -152,7 +152,7 @@ class Auto(TopicRouted):
         job = self.job
         if job.options.centre not in CENTRES:
             return job.read(job.pool.experts[job.options.centre], name)
-        if job.options.centre == "base":
+        if job.options.centre == "base" or job.pool.is_untouched(name):
             return job.pool.base.read(name)
         experts, base = list(job.pool.experts.values()), job.read(job.pool.base, name)
         # Any other centre would spoil an adapter's low rank.

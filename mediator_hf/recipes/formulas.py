@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,7 +47,17 @@ def largest(scores: Tensor, density: float) -> Tensor:
     flat, count = scores.flatten(), round(density * scores.numel())
     if count == 0:
         return torch.zeros_like(scores, dtype=torch.bool)
-    cut = flat.kthvalue(len(flat) - count + 1).values
-    kept = flat > cut
-    kept[(flat == cut).nonzero()[: count - int(kept.sum()), 0]] = True
+    if count == len(flat):
+        return torch.ones_like(scores, dtype=torch.bool)
+    cut = _kth_smallest(flat, len(flat) - count)
+    kept = flat >= cut
+    if excess := int(kept.count_nonzero()) - count:
+        kept[(flat == cut).nonzero()[-excess:, 0]] = False
     return kept.view(scores.shape)
+
+
+def _kth_smallest(values: Tensor, index: int) -> float:
+    if values.device.type == "cpu" and values.dtype == torch.float32:
+        # NumPy selects with vector instructions, which torch does not.
+        return float(np.partition(values.detach().numpy(), index)[index])
+    return float(values.kthvalue(index + 1).values)

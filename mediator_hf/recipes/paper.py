@@ -87,6 +87,8 @@ class Paper(RoutedRecipe):
     def average(self, name: str) -> tuple[Tensor, dict[str, Delta]]:
         """Return the base plus the mean denoised task vector, and no deltas."""
         base = self.job.read(self.job.pool.base, name)
+        if self.job.pool.is_untouched(name):
+            return base, {}
         return running_mean(self.denoised(name, base)).add_(base), {}
 
     def route(self, name: str) -> tuple[Tensor, dict[str, Delta]]:

@@ -12,6 +12,7 @@ from mediator_hf import merge
 from mediator_hf.baselines.training import rounds
 from mediator_hf.checkpoints import open_pool
 from mediator_hf.compression.expert import ExpertCompressor
+from mediator_hf.compression.finished_centre import FinishedCentre
 from mediator_hf.job.batches import calibration_samples, held_out_samples, split_samples
 from mediator_hf.job.context import Job
 from mediator_hf.job.everyday import everyday_prompts, public_prompt_ids
@@ -51,7 +52,9 @@ def test_only_the_rows_that_stand_for_tokens_are_weighted_alike_for_any_prompts(
     experts = []
     for index, symbols in enumerate(SYMBOL_SETS):
         job = job_of(inputs_of(shallow_pool(family), rows_of(symbols)), tmp_path / str(index))
-        experts.append(ExpertCompressor(job, "math", job.pool.base.read))
+        experts.append(
+            ExpertCompressor(job, "math", FinishedCentre(job.pool.base.read, job.pool.base))
+        )
     for name, shape in job.pool.shapes.items():
         if len(shape) == 2:
             first, second = (expert.tensor(name).sensitivity.rows.scales for expert in experts)

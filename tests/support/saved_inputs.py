@@ -39,6 +39,8 @@ def assert_reads(pool, name, original, ids=IDS):
         if factors := expert.factors(key):
             rebuilt = pool.base.read(key) + factors[0] @ factors[1]
             torch.testing.assert_close(rebuilt, expert.read(key))
+        if expert.inherits(key):
+            assert torch.equal(expert.read(key), pool.base.read(key))
 
 
 @torch.no_grad()

@@ -99,6 +99,10 @@ class AdapterWeights:
         lefts, rights = zip(*pairs, strict=True)
         return torch.cat(lefts, 1), torch.cat(rights)
 
+    def inherits(self, name: str) -> bool:
+        changes = self._loras, self._whole, self._rows, self._converted
+        return not any(name in changed for changed in changes)
+
     def same(self, name: str, other: str) -> bool:
         if {name, other}.isdisjoint([*self._loras, *self._whole, *self._rows]):
             return self._parent.same(name, other)

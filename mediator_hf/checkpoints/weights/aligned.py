@@ -46,6 +46,13 @@ class Alignment:
         # Rows that both lack are filled alike, so they differ by nothing.
         return left[rows] * (rows >= 0).unsqueeze(1), right
 
+    def inherits(self, owner: str, name: str) -> bool:
+        """Return whether an adapter leaves a tensor alone, and aligning it does too."""
+        is_moved = name in self._by_token and not all(
+            map(self._vocabulary.is_unchanged, (owner, BASE))
+        )
+        return self._weights[owner].inherits(name) and not is_moved
+
     def _read_original(self, owner: str, name: str) -> Tensor:
         tensor = self._weights[owner].read(name)
         if (owner, name) not in self._checked:
@@ -67,6 +74,9 @@ class AlignedCheckpoint(Checkpoint):
 
     def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
         return self.alignment.factors(self.name, name) if self.adapts_base else None
+
+    def inherits(self, name: str) -> bool:
+        return self.name == BASE or (self.adapts_base and self.alignment.inherits(self.name, name))
 
 
 def _finite(tensor: Tensor, owner: str, name: str) -> Tensor:

@@ -35,6 +35,9 @@ class Weights(Protocol):
     def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
         """Return a matrix's change from the parent as low-rank factors, if it has that form."""
 
+    def inherits(self, name: str) -> bool:
+        """Return whether a tensor is read from the parent, with no change."""
+
     def same(self, name: str, other: str) -> bool:
         """Return whether two tensors are equal, so that they can be tied."""
 
@@ -114,6 +117,9 @@ class FullWeights:
 
     def factors(self, name: str) -> None:
         return None
+
+    def inherits(self, name: str) -> bool:
+        return False
 
     def same(self, name: str, other: str) -> bool:
         return self._origins[name] is self._origins[other] or torch.equal(

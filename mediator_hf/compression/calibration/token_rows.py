@@ -4,6 +4,9 @@ Each row belongs to one token. If the prompts set the weights, their tokens woul
 exactly than the rest, and anyone who has the fine-tune could list them.
 """
 
+from collections.abc import Collection
+from functools import cache
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
@@ -38,20 +41,24 @@ def public_token_shares(job: Job, expert: str, tokens: int) -> Tensor:
     return normalize(torch.stack([read[: len(predicted)].float(), predicted]), p=1, dim=1)
 
 
-def public_row_factors(job: Job, expert: str, tokens: int) -> dict[str, KroneckerFactor]:
-    """Return, by name, the row factor of every tensor whose rows stand for tokens."""
+def public_row_factors(
+    job: Job, expert: str, tokens: int, wanted: Collection[str]
+) -> dict[str, KroneckerFactor]:
+    """Return, by name, the row factor of each `wanted` tensor whose rows stand for tokens."""
     model = meta_model(job.pool.config)
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     by_token = {weight for module in ends for weight in module.parameters() if weight.ndim == 2}
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     positions = getattr(job.pool.config.get_text_config(), "max_position_embeddings", None) or 0
-    shares = public_token_shares(job, expert, min(tokens, PUBLIC_TOKENS)).sum(0)
+    shares = cache(lambda: public_token_shares(job, expert, min(tokens, PUBLIC_TOKENS)).sum(0))
     factors = {}
     for name, weight in model.named_parameters():
+        if name not in wanted:
+            continue
         rows = weight.shape[:-1].numel()
         if weight in by_token or (weight in tables and rows == job.embedding_rows):
             # An even third covers the subjects and the languages that public text lacks.
-            weights = pad(shares, (0, rows - len(shares))) + 1 / rows
+            weights = pad(shares(), (0, rows - len(shares()))) + 1 / rows
             factors[name] = KroneckerFactor.of(SecondMoment(weights), 0)
         elif weight in tables and not 0 <= rows - positions <= POSITION_OFFSET:
             # Any table but one of positions may be indexed by tokens, or by their hashes.

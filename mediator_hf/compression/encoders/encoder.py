@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from mediator_hf.checkpoints import Checkpoint
-from mediator_hf.checkpoints.model.streaming import Reader
 from mediator_hf.compression.calibration.sensitivity import Sensitivity, as_matrix, squared_norm
+from mediator_hf.compression.finished_centre import FinishedCentre, is_centre, sampled
 from mediator_hf.compression.planning.planner import Candidate, gain_per_byte
 from mediator_hf.compression.planning.rescaling import ScaleCorrection
 from mediator_hf.job.context import Job
@@ -43,11 +43,6 @@ def linear_cost(kind: DeltaClass, shape: torch.Size, dtype: torch.dtype) -> tupl
     return fixed, first - fixed
 
 
-def is_centre(tensor: Tensor, centre: Tensor) -> bool:
-    """Return whether a tensor equals the centre's, once it is rounded to the centre's dtype."""
-    return torch.equal(tensor.to(centre.dtype), centre)
-
-
 @dataclass
 class ExpertTensor:
     """This gives one tensor of one expert beside the centre's, and reads each only on demand."""
@@ -55,7 +50,7 @@ class ExpertTensor:
     job: Job
     checkpoint: Checkpoint
     name: str
-    read_centre: Reader
+    centre: FinishedCentre
     read_sensitivity: Callable[[], Sensitivity]
 
     @cached_property
@@ -77,14 +72,29 @@ class ExpertTensor:
     def difference(self) -> Tensor:
         """Return the expert's tensor less the centre's, in fp32 on the job's device."""
         weight = self.checkpoint.read(self.name).to(self.job.device, torch.float32, copy=True)
-        return weight.sub_(self.read_centre(self.name).to(self.job.device))
+        return weight.sub_(self.centre.read(self.name).to(self.job.device))
 
     @cached_property
     def factors(self) -> tuple[Tensor, Tensor] | None:
         """Return an adapter's factors, which are the delta only where the centre is the base."""
-        factors, base = self.checkpoint.factors(self.name), self.job.pool.base
-        is_around_base = factors and is_centre(base.read(self.name), self.read_centre(self.name))
-        return factors if is_around_base else None
+        factors = self.checkpoint.factors(self.name)
+        return factors if factors and self.centre.facts(self.name).is_base else None
+
+    def squared_distance(self) -> float | None:
+        """Return about the squared norm of the difference, or None if it needs no delta.
+
+        Neither tensor is read if the difference is known from how the expert was made.
+        """
+        if self.factors:
+            # An adapter's change counts even if it is smaller than the centre's rounding.
+            left, right = self.factors
+            return max(0.0, float(((left.T @ left) * (right @ right.T)).sum())) or None
+        if self.checkpoint.inherits(self.name) and self.centre.facts(self.name).is_base:
+            return None
+        weight, centre = self.checkpoint.read(self.name), self.centre.read(self.name)
+        if is_centre(weight, centre):
+            return None
+        return float(sampled(weight).dist(sampled(centre))) ** 2
 
 
 @dataclass

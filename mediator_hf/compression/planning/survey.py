@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Self
 
 from mediator_hf.compression.encoders import exact_candidate
-from mediator_hf.compression.encoders.encoder import ExpertTensor, is_centre
+from mediator_hf.compression.encoders.encoder import ExpertTensor
 from mediator_hf.options import BASE_NAME
 
 from .planner import Candidate
 
-# A distance is estimated from about this many entries of each tensor.
-SAMPLE = 2**16
 # The base tends to get this share of the bytes of an expert that lies as far from the centre.
 BASE_SHARE = 0.3
 
@@ -29,16 +27,10 @@ class Survey(NamedTuple):
     def of(cls, tensors: Iterable[ExpertTensor]) -> Self:
         exact, apart, whole = {}, 0.0, 0.0
         for tensor in tensors:
-            weight, centre = tensor.checkpoint.read(tensor.name), tensor.read_centre(tensor.name)
-            # An adapter's change counts even if it is smaller than that rounding.
-            if is_centre(weight, centre) and not (tensor.factors and tensor.factors[0].any()):
-                continue
-            exact[tensor.name] = exact_candidate(tensor)
-            # An odd step, so that the sample does not stay in a few columns.
-            step = weight.numel() // SAMPLE | 1
-            weight, centre = (full.flatten()[::step].float() for full in (weight, centre))
-            apart += step * float(weight.dist(centre)) ** 2
-            whole += step * float(centre.norm()) ** 2
+            if (squared_distance := tensor.squared_distance()) is not None:
+                exact[tensor.name] = exact_candidate(tensor)
+                apart += squared_distance
+                whole += tensor.centre.facts(tensor.name).squared_norm
         return cls(exact, (apart / whole) ** 0.5 if whole else 1.0)
 
     @property

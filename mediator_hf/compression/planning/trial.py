@@ -62,7 +62,7 @@ class Trial:
         return found + max(0.0, SMALLEST_DIVERGENCE - float(found.mean()))
 
     def _weight(self, chosen: Choice, correction: ScaleCorrection, name: str) -> Tensor:
-        expert, centre = self.expert, self.expert.read_centre(name)
+        expert, centre = self.expert, self.expert.centre.read(name)
         if name not in chosen or not chosen[name].encoding:
             return centre
         return with_delta(centre, expert.delta(name, chosen[name], correction), expert.job.device)
