@@ -19,10 +19,10 @@ from mediator_hf.runtime.errors import DataError, OptionError, OutputError, Rout
 from mediator_hf.runtime.routes import Route, resolve_route
 from mediator_hf.scoring import programs
 from mediator_hf.scoring.answers import is_right
+from mediator_hf.scoring.likelihood import log_likelihood, predictions
 from mediator_hf.scoring.tasks import Item, digest, read_task
 
 from .generation import tokens_per_second, write_answers
-from .likelihood import log_likelihood, predictions
 from .models import LoadedModel, load_model, locate_model, model_files
 from .references import ExpertReference, References
 from .results import Evaluation, TaskResult

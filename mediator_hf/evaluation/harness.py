@@ -15,8 +15,7 @@ from tqdm import tqdm
 
 import mediator_hf.baselines.registration
 import mediator_hf.registration  # noqa: F401
-
-from .likelihood import log_likelihood, predictions
+from mediator_hf.scoring.likelihood import log_likelihood, predictions
 
 # A request has its texts (unless it is a rolling window), and its context's and continuation's ids.
 Request = tuple[tuple[str, str] | None, list[int], list[int]]

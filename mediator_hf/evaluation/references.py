@@ -14,9 +14,9 @@ from mediator_hf.checkpoints.parents import lineage
 from mediator_hf.job.fidelity import divergence
 from mediator_hf.prompts import Sample
 from mediator_hf.runtime.errors import CheckpointError
+from mediator_hf.scoring.likelihood import predictions
 from mediator_hf.scoring.tasks import Item, digest
 
-from .likelihood import predictions
 from .models import LoadedModel, input_metadata, load_checkpoint
 from .settings import Settings
 

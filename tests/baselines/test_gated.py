@@ -18,7 +18,7 @@ from transformers import (
 
 from mediator_hf import CheckpointError
 from mediator_hf.baselines.btx import imbalance
-from mediator_hf.evaluation.likelihood import predictions
+from mediator_hf.scoring.likelihood import predictions
 
 
 @pytest.mark.parametrize("top_k", [1, 2])

@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM, MambaConfig
 from mediator_hf import CheckpointError, DataError, OptionError, RouteError
 from mediator_hf.evaluation import references
 from mediator_hf.evaluation.evaluator import evaluate
-from mediator_hf.evaluation.likelihood import predictions
 from mediator_hf.evaluation.models import LoadedModel
 from mediator_hf.evaluation.results import Evaluation
 from mediator_hf.prompts import PromptSource
 from mediator_hf.scoring import programs
+from mediator_hf.scoring.likelihood import predictions
 from mediator_hf.scoring.tasks import read_task
 
 TOKENIZER = tiny.tokenizer()

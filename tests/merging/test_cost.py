@@ -10,7 +10,7 @@ from routers import beside_router
 from transformers import LlamaConfig
 
 from mediator_hf import add, devices, dry_run, merge
-from mediator_hf.checkpoints.weights.aligned import AlignedCheckpoint
+from mediator_hf.checkpoints.weights.aligned import AlignedCheckpoint, Alignment
 from mediator_hf.compression.calibration.effort import Effort
 from mediator_hf.compression.expert import ExpertCompressor
 from mediator_hf.job import batches
@@ -63,6 +63,17 @@ def test_adapters_that_fit_are_stored_as_they_are(tiny_pool, adapters, priced, t
     for name, folder in adapters.items():
         expected = PeftModel.from_pretrained(load(pool.base), folder)(prompt).logits
         close(model(prompt, route=name).logits, expected)
+
+
+def test_adapters_that_fit_are_never_built_in_full(
+    tiny_pool, adapters, tmp_path, monkeypatch, no_self_check
+):
+    read, owners = Alignment.read, set()
+    monkeypatch.setattr(Alignment, "read", lambda *given: owners.add(given[1]) or read(*given))
+    report = merge(
+        base=tiny_pool("llama", layers=2).base, experts=adapters, budget=1, out=tmp_path / "out"
+    )
+    assert sorted(kept(report)) == sorted(adapters) and owners == {"base"}
 
 
 def test_only_what_does_not_fit_is_compressed(tiny_pool, adapters, priced, tmp_path):

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from mediator_hf import CheckpointError, DataError, OutputError, add, dry_run, inspect, merge, refit
 from mediator_hf.cli import main
-from mediator_hf.evaluation.likelihood import predictions
+from mediator_hf.scoring.likelihood import predictions
 
 TEMPLATES = {"default": tiny.CHATML, "tool_use": "Tools: " + tiny.CHATML}
 

@@ -26,7 +26,9 @@ SLACK = 1.5
 
 def judging_tokens(task: Task) -> int:
     """Return about how many tokens it takes to measure one route on the held-out rows."""
-    marking = sum(row.tokens * max(1, len(row.item.choices)) for row in task.marked)
+    marking = sum(
+        row.tokens + len(row.sample.response) * len(row.item.choices) for row in task.marked
+    )
     return tokens_in(task.loss_rows) + marking
 
 
@@ -57,11 +59,14 @@ def model_sizes(config: Any) -> Sizes:
     return Sizes(sum(w.numel() for w in weights), len(weights), text.hidden_size, text.vocab_size)
 
 
-def topic_work(task: Task, sizes: Sizes, experts: int, options: TuneOptions) -> Work:
+def topic_work(
+    task: Task, sizes: Sizes, experts: int, options: TuneOptions, dtype: torch.dtype
+) -> Work:
     """Return the work of tuning one topic of a model that has so many `experts`."""
     routes = 1 + finalists_within_reach(task, sizes.parameters)
     candidates, gradients = _search_passes(experts, options)
-    work = sizes.forward(_search_tokens(task, experts, options) + routes * judging_tokens(task))
+    tokens = _search_tokens(task, experts, options) + routes * judging_tokens(task)
+    work = sizes.forward(tokens, quick=dtype == torch.bfloat16)
     # Each route is folded in, and each gradient is multiplied by the deltas.
     work += sizes.reading(2 * (routes + candidates + 2 * gradients))
     written = [row for row in task.marked if not row.item.choices]
@@ -73,7 +78,7 @@ def topic_work(task: Task, sizes: Sizes, experts: int, options: TuneOptions) -> 
     return work
 
 
-def memory_bytes(config: Any, stored_models: float, options: TuneOptions) -> int:
+def memory_bytes(config: Any, stored_models: float, dtype: torch.dtype) -> int:
     """Return the peak for a merge whose files hold as many bytes as `stored_models` models."""
     sizes, text = model_sizes(config), config.get_text_config()
     layers, heads = getattr(text, "num_hidden_layers", 1), getattr(text, "num_attention_heads", 1)
@@ -83,7 +88,7 @@ def memory_bytes(config: Any, stored_models: float, options: TuneOptions) -> int
     activations = GRADIENT_ROW_TOKENS * (26 * layers * sizes.width + 3 * sizes.vocabulary)
     entries = sizes.parameters + max(cache, activations) + sizes.width * sizes.vocabulary
     deltas = 2 * sizes.parameters * max(0.0, stored_models - 1)
-    return round(RUNTIME_BYTES + deltas + entries * getattr(torch, options.dtype).itemsize)
+    return round(RUNTIME_BYTES + deltas + entries * dtype.itemsize)
 
 
 @dataclass

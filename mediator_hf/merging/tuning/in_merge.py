@@ -3,7 +3,10 @@
 import copy
 import shutil
 
+import torch
+
 from mediator_hf.checkpoints import InputMetadata
+from mediator_hf.devices import BEST, best_device
 from mediator_hf.job.context import Job
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.merging.needs import output_bytes
@@ -17,6 +20,7 @@ from mediator_hf.routing.forms import PLAIN_CHAT, transcript_template
 from mediator_hf.runtime.files import find_files
 
 from .cost import memory_bytes, topic_work
+from .folding import working_dtype
 from .names import check_names
 from .options import load_tune_options
 from .task import announce_tasks, read_tasks
@@ -46,9 +50,11 @@ class MergeTuning:
         tasks = read_tasks(self.options, tokenizer, metadata.config)
         announce_tasks(tasks)
         sizes, experts = Sizes.of(metadata), len(options.experts)
-        self.work = sum((topic_work(task, sizes, experts, self.options) for task in tasks), Work())
+        device = best_device() if options.device == BEST else torch.device(options.device)
+        dtype = working_dtype(None, metadata.dtype or metadata.config.dtype, device)
+        self.work = sum((topic_work(t, sizes, experts, self.options, dtype) for t in tasks), Work())
         size = output_bytes(options, metadata) / metadata.model_bytes
-        self.memory_bytes = memory_bytes(metadata.config, size, self.options)
+        self.memory_bytes = memory_bytes(metadata.config, size, dtype)
 
     def run(self, job: Job) -> Report:
         """Replace the finished repository in the job's folder by a tuned copy of it."""

@@ -17,6 +17,7 @@ from mediator_hf.runtime.preparation import Arguments, context_length, prepare_r
 from mediator_hf.runtime.routers import batches_by_length, padded
 from mediator_hf.runtime.routes import BASE_NAME, Route, mix_route
 from mediator_hf.scoring.answers import is_right
+from mediator_hf.scoring.likelihood import log_likelihood, predictions
 from mediator_hf.scoring.tasks import digest
 
 from .folding import FoldingModel
@@ -146,18 +147,15 @@ class Measurer:
         return marks
 
     def _chooses_rightly(self, routes: Route, rows: Sequence[Row], _: int) -> list[bool]:
-        owners = [index for index, row in enumerate(rows) for _ in row.item.choices]
-        options = [
-            Posed(Sample(posed.sample.prompt, self._reply(row, posed.sample.prompt, text)), [])
-            for row, posed in zip(rows, self._posed(routes, rows), strict=True)
-            for text in row.item.choices
-        ]
-        fits = iter(self._fits(routes.select(owners), options))
-        losses = ({text: next(fits).nats for text in row.item.choices} for row in rows)
-        return [
-            min(found, key=found.__getitem__).strip() == row.item.response.strip()
-            for row, found in zip(rows, losses, strict=True)
-        ]
+        left, marks = self.folding.follow(routes), []
+        for index, (row, posed) in enumerate(zip(rows, self._posed(routes, rows), strict=True)):
+            prompt, texts = posed.sample.prompt, row.item.choices
+            choices = [self._reply(row, prompt, text) for text in texts]
+            # The last token is only ever predicted.
+            along = predictions(self.model, prompt, [c[:-1] for c in choices], left.select([index]))
+            totals = dict(zip(texts, map(log_likelihood, along, choices), strict=True))
+            marks.append(max(totals, key=totals.__getitem__).strip() == row.item.response.strip())
+        return marks
 
     def _writes_rightly(self, routes: Route, rows: Sequence[Row], most_tokens: int) -> list[bool]:
         posed, items = self._posed(routes, rows), [row.item for row in rows]

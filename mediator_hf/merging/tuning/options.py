@@ -32,7 +32,9 @@ class TuneOptions(PromptLayout):
     )
     seed: int = Field(0, ge=0, lt=2**32, description="seeds the sample, and how it is split")
     device: Device = Field("auto", description="the torch device; auto is the best that has room")
-    dtype: Dtype = Field("float32", description="to run the model in")
+    dtype: Dtype | None = Field(
+        None, description="by default bfloat16 if the merge is and the device has it, else float32"
+    )
     trust_remote_code: bool = Field(False, description="run a tokenizer's own code")
 
     def inputs(self) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mediator_hf.checkpoints.watching import WatchedFiles
-from mediator_hf.devices import quick_float32
+from mediator_hf.devices import best_device, quick_float32
 from mediator_hf.job.distributed import ONE_PROCESS
 from mediator_hf.job.resume_cache import ResumeCache
 from mediator_hf.job.work import USUAL_RATES, Work, probed_rates
@@ -26,7 +26,7 @@ from mediator_hf.routing.editing import is_extendable
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 
 from .cost import TuningEstimate, memory_bytes, model_sizes, topic_work
-from .folding import FoldingModel
+from .folding import FoldingModel, working_dtype
 from .judging import Judge, Outcome
 from .measuring import Measurer
 from .names import check_names
@@ -44,26 +44,29 @@ class Tuning:
         self.original, self.options, self.tasks = original, options, tasks
         self.new_topics = [t.topic for t in tasks if t.topic not in original.config.topic_names]
 
-    @property
-    def memory_bytes(self) -> int:
+    def dtype(self, device: torch.device) -> torch.dtype:
+        return working_dtype(self.options.dtype, self.original.config.dtype, device)
+
+    def memory_bytes(self, device: torch.device) -> int:
         original = self.original
-        return memory_bytes(original.config.text_config, original.report.size, self.options)
+        return memory_bytes(original.config.text_config, original.report.size, self.dtype(device))
 
     def device(self) -> torch.device:
-        return chosen_device(ONE_PROCESS, self.options.device, self.memory_bytes)
+        return chosen_device(ONE_PROCESS, self.options.device, self.memory_bytes(best_device()))
 
-    def work(self) -> dict[str, Work]:
+    def work(self, device: torch.device) -> dict[str, Work]:
         """Return the work of each stage of the progress bar."""
         config = self.original.config
         sizes, experts = model_sizes(config.text_config), len(self.original.report.experts)
         topics = {
-            f"tune {t.topic}": topic_work(t, sizes, experts, self.options) for t in self.tasks
+            f"tune {t.topic}": topic_work(t, sizes, experts, self.options, self.dtype(device))
+            for t in self.tasks
         }
         return topics | {"save": sizes.reading(2) + ROUTER_WORK * len(self.new_topics)}
 
     def write(self, folder: Path, cache: ResumeCache, device: torch.device) -> Report:
         """Tune every topic, and write the whole tuned model into the empty `folder`."""
-        costs = {name: work.seconds(USUAL_RATES) for name, work in self.work().items()}
+        costs = {name: work.seconds(USUAL_RATES) for name, work in self.work(device).items()}
         with showing_progress(costs), torch.no_grad(), quick_float32():
             outcomes = self._outcomes(cache, device)
             with stage("save", "Saving"):
@@ -74,9 +77,13 @@ class Tuning:
         original.merged.source.fetch_weights()
         with no_library_bars():
             model = MediatorForCausalLM.from_pretrained(
-                original.folder, dtype=options.dtype, trust_remote_code=options.trust_remote_code
+                original.folder,
+                dtype=self.dtype(device),
+                trust_remote_code=options.trust_remote_code,
             )
-        measurer = Measurer(FoldingModel(model.to(device), original.centre), cache, options.dtype)
+        measurer = Measurer(
+            FoldingModel(model.to(device), original.centre), cache, str(model.dtype)
+        )
         for task in self.tasks:
             with stage(f"tune {task.topic}", f"Tuning {task.topic}"):
                 outcomes[task.topic] = Judge(measurer, task, options).run()
@@ -167,8 +174,8 @@ def tune_dry_run(
     return TuningEstimate(
         topics=list(chosen.tasks),
         new_topics=tuning.new_topics,
-        memory_bytes=tuning.memory_bytes,
+        memory_bytes=tuning.memory_bytes(device),
         disk_bytes=tuning.original.weight_bytes,
         device=str(device),
-        seconds=sum(tuning.work().values(), Work()).seconds(probed_rates(device)),
+        seconds=sum(tuning.work(device).values(), Work()).seconds(probed_rates(device)),
     )

@@ -7,6 +7,7 @@ import tiny
 import torch
 from mixes import BY_LAYER, stock_mix
 from oracles import close, load, slow, stock_experts, with_random_deltas
+from torch.nn.functional import cross_entropy
 
 from mediator_hf.job.resume_cache import ResumeCache
 from mediator_hf.merging.tuning.folding import FoldingModel
@@ -62,6 +63,24 @@ def test_the_loss_and_its_gradient_are_the_stock_models(tiny_merge, tiny_pool, t
     assert all(weight.grad is None for weight in measured.model.parameters())
 
 
+def test_bfloat16_weights_keep_changes_that_are_smaller_than_their_rounding(tiny_merge):
+    model = load(tiny_merge("lossless")).bfloat16().requires_grad_(False)
+    centre = {name: weight.clone() for name, weight in model.backbone.named_parameters()}
+    name, folding = "model.layers.0.mlp.up_proj.weight", FoldingModel(model, centre.__getitem__)
+    index = str(model.config.tensor_names.index(name))
+    delta = model.experts.delta(model.config.expert_names.index("math"), index).dense(centre[name])
+    share = float(2**-11 * centre[name].norm() / delta.norm())
+    folding.follow(mix_route({"lead": "math", "coefficients": {"math": share}}, model.config))
+
+    def kept(weight):
+        return float(((weight - centre[name]) * delta).sum() / delta.square().sum()) / share
+
+    assert kept((centre[name] + share * delta).bfloat16()) < 0.6
+    assert kept(model.backbone.get_parameter(name)) == pytest.approx(1, abs=0.15)
+    folding.unfold()
+    assert torch.equal(model.backbone.get_parameter(name), centre[name])
+
+
 def test_the_gradient_allows_for_a_centre_that_is_not_the_base(tiny_merge, tmp_path):
     measured = measurer(tiny_merge("auto"), tmp_path)
     assert any(measured.config.expert("base").deltas)
@@ -77,11 +96,17 @@ def test_other_families_learn_and_write_as_their_experts_do(family, tmp_path, no
     families.merge_lossless(pool, tmp_path / "merged")
     measured, stock = measurer(tmp_path / "merged", tmp_path), load(pool.experts["math"])
     rows = task_rows([{"prompt": text, "response": text[:5]} for text in TEXTS])[:2]
-    mixes = [{"lead": "math", "coefficients": {"math": value}} for value in (1.0, 1.01, 0.99)]
-    slope = (measured.loss(mixes[1], rows) - measured.loss(mixes[2], rows)) / 0.02
-    close(measured.gradient(mixes[0], rows, ["math"]).sum(), torch.tensor(slope), 0.02)
+    mix, base = {"lead": "math", "coefficients": {"math": 1.0}}, load(pool.base)
+    for row in rows:
+        ids = torch.tensor([row.sample.prompt + row.sample.response + [0]])
+        logits = stock(ids).logits[0, len(row.sample.prompt) - 1 : -1]
+        cross_entropy(logits, ids[0, -len(logits) :], reduction="sum").backward()
+    pairs = zip(stock.parameters(), base.parameters(), strict=True)
+    slope = sum((ours.grad * (ours - theirs)).sum() for ours, theirs in pairs)
+    slope /= sum(len(row.sample.response) + 1 for row in rows)
+    close(measured.gradient(mix, rows, ["math"]).sum(), slope, 1e-3)
     prompts, items = [row.sample.prompt for row in rows], [row.item for row in rows]
-    route = measured.folding.follow(mix_route(mixes[0], measured.config).repeated(2))
+    route = measured.folding.follow(mix_route(mix, measured.config).repeated(2))
     options = {"max_new_tokens": 10, "eos_token_id": None, "do_sample": False}
     written = [stock.generate(torch.tensor([p]), **options)[0, len(p) :] for p in prompts]
     expected = TOKENIZER.batch_decode(written, skip_special_tokens=True)
