@@ -211,7 +211,8 @@ def table(setups: list[Setup], experts: list[str], dtype: str, arguments: Any) -
             for worker in workers
         ]
         rows = []
-        for cases in cases_of(experts, with_mixes=not arguments.before):
+        groups = cases_of(experts, with_mixes=not arguments.before)
+        for cases in [tuned_cases(experts)] if arguments.only_mixes else groups:
             # A GPU compiles and picks kernels for each new shape, which is not to be timed.
             for timer in timers if arguments.device != "cpu" else ():
                 for case in cases:
@@ -279,6 +280,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only-mixes", action="store_true", help="time only tuned topics")
     parser.add_argument("--fold", action="store_true", help="also time a model that folds a route")
     parser.add_argument("--peft", action="store_true", help="also time adapters of rank 32")
     parser.add_argument(

@@ -7,6 +7,7 @@ run continues where it stopped, and a later one can add rows, models or --tasks.
 
 `tuned` is `auto` after `mediator tune`. Its two controls, such as `math-rescaled` and
 `math-trained`, are an expert at its best scale, and after more training on the same rows.
+A MODEL such as `math:math` is scored on that one task.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -30,14 +32,19 @@ from peft import PeftModel
 from peft.helpers import rescale_adapter_scale
 from pools import ADAPTERS, LARGE_BASE
 from serving import MEDIATOR, first_model, merge_without_deltas, server
+from shared_starts import response_fits
 from tabulate import tabulate
 from train_adapters import TOKENS_PER_STEP, quick_dtype, train, unseen_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from tuned_ties import mean_loss, tuned_ties
+from tuned_ties import TiesSearch, mean_loss
+from tuning_cost import tuning_cost
 
-from mediator_hf import evaluate, inspect, merge, tune
+from mediator_hf import evaluate, inspect, merge
+from mediator_hf.devices import quick_float32
 from mediator_hf.evaluation.harness import MediatorLM
 from mediator_hf.evaluation.results import Evaluation
+from mediator_hf.heap import allow_tuning
+from mediator_hf.merging.tuning.task import LOSS_TOKENS
 from mediator_hf.prompts import Example, Sample, encode
 from mediator_hf.repository.storage.staging import staged
 from mediator_hf.scoring.scores import Score, difference
@@ -47,7 +54,7 @@ MERGES = ("average", "ties", *ROUTED)
 CONTROLS = tuple(f"{name}-{control}" for name in ADAPTERS for control in ("rescaled", "trained"))
 MODELS = ("base", *ADAPTERS, "chat", *MERGES, *CONTROLS)
 CHAT_TOKENS = 96
-DENSITIES, EXPERT_SCALES = (0.05, 0.1, 0.2, 0.5, 1.0), (0.6, 1.0, 1.4)
+DENSITIES, EXPERT_SCALES = (0.05, 0.1, 0.3, 1.0), (0.6, 1.0, 1.4)
 CLIENTS = 48
 # Results are saved after this many rows.
 ROWS_AT_ONCE = 100
@@ -113,6 +120,14 @@ class Served(LM):
     loglikelihood_rolling = loglikelihood
 
 
+class Stock(MediatorLM):
+    """A harness model with no router, which can score many questions' choices in one pass."""
+
+    def _loglikelihood_tokens(self, requests: list[Any], *_: Any, **__: Any) -> list[Any]:
+        fits = response_fits(self.model, [Sample(*request[1:]) for request in requests])
+        return [(-fit.nats, fit.is_exact) for fit in fits]
+
+
 class Bench:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments, self.base, self.work = arguments, arguments.base, arguments.work
@@ -140,13 +155,17 @@ class Bench:
         if expert in ADAPTERS:
             return self.with_adapter(out, self.experts[expert], self.scale(name))
         if name == "tuned":
-            print(tune(self.model("auto"), tasks=self.valid, out=out, device=self.arguments.device))
+            files = {task: self.work / f"{task}.valid.jsonl" for task in ADAPTERS}
+            for task, file in files.items():
+                file.write_text("".join(json.dumps(row) + "\n" for row in self.valid[task]))
+            print(
+                tuning_cost(self.model("auto"), files, out, self.arguments.device),
+                inspect(out),
+                sep="\n",
+            )
             return str(out)
         if name == "ties":
-            pool, tasks = {"base": self.base, "experts": self.experts}, map(self.samples, ADAPTERS)
-            chosen = tuned_ties(self.work, pool, list(tasks), DENSITIES, self.arguments.device)
-            print(f"TIES is tuned to {chosen}.")
-            return self.merged(name, recipe=name, **chosen)
+            return self.merged(name, recipe=name, **self.ties_options())
         if name in ROUTED:
             # `paper` reads each prompt with nine layers, and these few already fit its router.
             sizes = {"max_prompts": 200} if name == "paper" else {}
@@ -160,8 +179,25 @@ class Bench:
         end = self.tokenizer.eos_token_id
         return [encode(example, self.tokenizer, end_token=end) for example in examples]
 
-    def adapted(self, adapter: str) -> Any:
-        base = AutoModelForCausalLM.from_pretrained(self.base, dtype=torch.float32)
+    def loss_samples(self, task: str) -> list[Sample]:
+        """Return as many of the rows as `tune` measures a loss on."""
+        samples = self.samples(task)
+        totals = accumulate(len(sample.prompt) + len(sample.response) for sample in samples)
+        return samples[: 1 + sum(total < LOSS_TOKENS for total in totals)]
+
+    def ties_options(self) -> dict[str, float]:
+        pool, dtype = (
+            {"base": self.base, "experts": self.experts},
+            getattr(torch, self.arguments.dtype),
+        )
+        search = TiesSearch(self.work, pool, self.arguments.device, dtype)
+        density, scale = search.best([self.loss_samples(task) for task in ADAPTERS], DENSITIES)
+        search.delete_merges()
+        print(f"TIES is tuned to density {density} and scale {scale}.")
+        return {"density": density, "scale": scale}
+
+    def adapted(self, adapter: str, dtype: Any = torch.float32) -> Any:
+        base = AutoModelForCausalLM.from_pretrained(self.base, dtype=dtype)
         return PeftModel.from_pretrained(base, adapter)
 
     def with_adapter(self, out: Path, adapter: str, scale: float = 1.0) -> str:
@@ -181,11 +217,12 @@ class Bench:
         expert, _, control = name.partition("-")
         if control != "rescaled":
             return 1.0
-        model = cache(lambda: self.adapted(self.experts[expert]).to(self.arguments.device))
+        dtype, device = self.arguments.dtype, self.arguments.device
+        model = cache(lambda: self.adapted(self.experts[expert], dtype).to(device))
 
         def loss(scale: float) -> float:
             with rescale_adapter_scale(model(), scale):
-                return mean_loss(model().get_base_model(), [self.samples(expert)])
+                return mean_loss(model().get_base_model(), [self.loss_samples(expert)])
 
         losses = [kept(self.work / f"{name}-{s}.json", partial(loss, s)) for s in EXPERT_SCALES]
         tried = np.linspace(EXPERT_SCALES[0], EXPERT_SCALES[-1], 81)
@@ -205,7 +242,8 @@ class Bench:
     def language_model(self, name: str, task: str) -> Iterator[LM]:
         location, dtype = self.model(name), self.arguments.dtype
         if TASKS[task]["output_type"] != "generate_until":
-            yield MediatorLM(location, dtype=dtype, device=self.arguments.device)
+            kind = MediatorLM if name in ROUTED else Stock
+            yield kind(location, dtype=dtype, device=self.arguments.device)
             return
         with TemporaryDirectory(dir=self.work) as scratch:
             if name not in ROUTED:
@@ -300,18 +338,20 @@ def main() -> None:
         help="what to score; with none, the models are only built",
     )
     arguments = parser.parse_args()
-    if unknown := set(arguments.models) - set(MODELS):
+    wanted = [model.partition(":")[::2] for model in arguments.models]
+    if unknown := {name for name, _ in wanted} - set(MODELS):
         parser.error(f"there is no model {min(unknown)}")
     arguments.work.mkdir(parents=True, exist_ok=True)
     bench = Bench(arguments)
     scores: dict[str, dict[str, Score]] = {}
-    for name in arguments.models:
+    for name, only in wanted:
         if not arguments.tasks:
             bench.model(name)
         # A control is only for its own expert's task.
-        tasks = [name.partition("-")[0]] if name in CONTROLS else TASKS
-        scores[name] = {task: bench.score(name, task) for task in tasks if task in arguments.tasks}
-        if name in MERGES and "chat" in arguments.tasks:
+        only = name.partition("-")[0] if name in CONTROLS else only
+        tasks = [task for task in arguments.tasks if only in ("", task)]
+        scores[name] = {task: bench.score(name, task) for task in TASKS if task in tasks}
+        if name in MERGES and "chat" in tasks:
             scores[name]["chat"] = bench.chat_fidelity(name)
     print(
         tabulate(
@@ -321,4 +361,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    allow_tuning()
+    with quick_float32():
+        main()
