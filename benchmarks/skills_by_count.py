@@ -16,6 +16,7 @@ from kept_results import kept
 from matplotlib.figure import Figure
 from tabulate import tabulate
 from tqdm import tqdm
+from train_adapters import quick_dtype
 from transformers import AutoModelForCausalLM
 from tuned_ties import TiesSearch, wrong_share
 
@@ -44,7 +45,7 @@ class Pool:
         experts = {name: str(skills.experts / name) for name in self.members}
         self.options = {"base": skills.base_name, "experts": experts}
         exact = self.options | {"dtype": "float32"}
-        self.search = TiesSearch(self.work, exact, best_device(), torch.float32)
+        self.search = TiesSearch(self.work, exact, best_device(), quick_dtype())
 
     def routed(self, recipe: str) -> Path:
         if not (out := self.work / recipe).exists():
@@ -55,8 +56,11 @@ class Pool:
             # `paper` reads each prompt with nine layers, and these few already fit its router.
             sizes = {"max_prompts": 100} if recipe == "paper" else {}
             prompts = {name: self.skills.prompts(name) for name in self.members}
-            # The self-check runs the model four times for each expert, and changes nothing.
-            with patch("mediator_hf.merging.self_check.run_check", return_value=[]):
+            # These run the model several times for each expert, and change no weight.
+            with (
+                patch("mediator_hf.merging.self_check.run_check", return_value=[]),
+                patch("mediator_hf.recipes.routed.held_out_fidelities", return_value={}),
+            ):
                 merge(**self.options, prompts=prompts, recipe=recipe, out=out, **sizes)
         return out
 
@@ -70,7 +74,7 @@ class Pool:
         tasks = [self.skills.samples(self.skills.valid[name]) for name in names]
         setting = self.search.best(tasks, DENSITIES, wrong_share)
         print(f"For {len(names)} skills, TIES of {len(self.members)} is tuned to {setting}.")
-        return self.search.model(*setting)
+        return self.search.model(*setting, torch.float32)
 
     def marks(
         self, name: str, names: Sequence[str], test: dict[str, list[Any]], split: str

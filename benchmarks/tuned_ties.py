@@ -42,7 +42,10 @@ def wrong_share(model: Any, tasks: Tasks) -> float:
 
 
 class TiesSearch:
-    """The TIES merges of a `pool`, which has the options of `merge`. Scores are kept in `work`."""
+    """The TIES merges of a `pool`, which has the options of `merge`.
+
+    Settings are compared in `dtype`, and their costs are kept in `work`.
+    """
 
     def __init__(self, work: Path, pool: dict[str, Any], device: Any, dtype: torch.dtype) -> None:
         self.work, self.pool, self.device, self.dtype = work, pool, device, dtype
@@ -54,7 +57,7 @@ class TiesSearch:
         return load(), load(dtype=self.dtype).to(self.device)
 
     @torch.no_grad()
-    def model(self, density: float, scale: float) -> Any:
+    def model(self, density: float, scale: float, dtype: torch.dtype) -> Any:
         """Return the merge with a setting. It holds until the next call."""
         if not (out := self.work / f"ties-{density}").exists():
             merge(**self.pool, recipe="ties", density=density, out=out)
@@ -63,15 +66,13 @@ class TiesSearch:
             with safe_open(file, "pt") as merged:
                 for name in merged.offset_keys():
                     start, end = base.get_parameter(name).float(), merged.get_tensor(name).float()
-                    model.get_parameter(name).data = start.lerp(end, scale).to(
-                        self.device, self.dtype
-                    )
+                    model.get_parameter(name).data = start.lerp(end, scale).to(self.device, dtype)
         return model
 
     def _cost(self, measure: Callable[..., float], tasks: Tasks, setting: Setting) -> float:
         rows = [[sample.prompt for sample in task] for task in tasks]
         file = self.work / "ties-costs" / f"{digest(measure.__name__, rows, setting)}.json"
-        return kept(file, lambda: measure(self.model(*setting), tasks))
+        return kept(file, lambda: measure(self.model(*setting, self.dtype), tasks))
 
     def best(
         self, tasks: Tasks, densities: Sequence[float], judge: Callable[..., float] = mean_loss
