@@ -90,11 +90,11 @@ def dry_run(
     metadata = checked_metadata(chosen)
     if out is not None:
         Preflight(out, overwrite, [*chosen.inputs(), *metadata.folders])
-    checked_prompts(chosen, metadata)
+    examples = checked_prompts(chosen, metadata)
     chosen, notes = with_descriptions(chosen, metadata)
     expected = estimate(chosen, metadata, [*metadata.notes, *notes])
     if chosen.tune:
-        tuning = MergeTuning(chosen, metadata, run_code)
+        tuning = MergeTuning(chosen, metadata, examples, run_code)
         seconds = tuning.work.seconds(probed_rates(ONE_PROCESS.device(expected.device)))
         expected.memory_bytes = max(expected.memory_bytes, tuning.memory_bytes)
         expected.least_seconds += seconds

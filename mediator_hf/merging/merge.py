@@ -79,7 +79,7 @@ def merge(
         terms = {name: licences.take(name, model.source) for name, model in metadata.inputs.items()}
         examples = checked_prompts(chosen, metadata)
         chosen, description_notes = with_descriptions(chosen, metadata)
-        tuning = MergeTuning(chosen, metadata, run_code) if chosen.tune else None
+        tuning = MergeTuning(chosen, metadata, examples, run_code) if chosen.tune else None
         on_main(lambda: preflight.require_disk(disk_bytes(chosen, metadata)))
         device = chosen_device(processes, chosen.device, memory_bytes(chosen, metadata))
 

@@ -18,6 +18,8 @@ GREEDY = {
     "no_repeat_ngram_size": 0,
 }
 NUMBER = r"(?<![\w.])-?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/[1-9]\d*)?"
+# Spreadsheets, and JSON's writers, put very large and very small numbers in this form.
+SCIENTIFIC = r"(?<![\w.])-?\d+(?:\.\d+)?[eE][-+]\d{1,3}(?!\w)"
 MARKER = r"(?i)####|answer is:?|\\boxed\{"
 
 
@@ -66,8 +68,8 @@ def matches(text: str, answer: str) -> bool:
     answer = answer.rpartition("####")[2].strip()
     marker = re.search(MARKER, text)
     rest = text[marker.end() :] if marker else text
-    if re.fullmatch(NUMBER, answer):
-        numbers = re.findall(NUMBER, rest)
+    if re.fullmatch(f"{NUMBER}|{SCIENTIFIC}", answer):
+        numbers = re.findall(f"{SCIENTIFIC}|{NUMBER}", rest)
         return bool(numbers) and _number(numbers[0 if marker else -1]) == _number(answer)
     return _words(answer) in (_words(rest.strip().partition("\n")[0]), _words(text))
 

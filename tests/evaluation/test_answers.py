@@ -22,6 +22,8 @@ from mediator_hf.scoring.tasks import Item
         (" The answer is 12.", "1/2", False),
         (" The answer is 1/2.", "1", False),
         (" The answer is 0.5", "1/2", True),
+        (" It weighs 0.00001 kg", "1e-05", True),
+        (" 5e+02", "500", True),
         (" I do not know", "18", False),
         (" The Beatles.\nThey came from Liverpool.", "beatles", True),
         (" Paris, Texas", "Paris", False),

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -10,7 +11,9 @@ from mediator_hf.devices import BEST, best_device
 from mediator_hf.job.context import Job
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.merging.needs import output_bytes
+from mediator_hf.merging.preflight import announce
 from mediator_hf.options import BASE_NAME, MergeOptions
+from mediator_hf.prompts import Example
 from mediator_hf.prompts.source import PromptLayout
 from mediator_hf.recipe_table import READ_BY
 from mediator_hf.repository.report.report import Report
@@ -23,16 +26,31 @@ from .cost import memory_bytes, topic_work
 from .folding import working_dtype
 from .names import check_names
 from .options import load_tune_options
-from .task import announce_tasks, read_tasks
+from .task import Task, announce_tasks, prompt_key, read_tasks
 from .tune import Tuning
 
 SHARED_OPTIONS = (*PromptLayout.model_fields, "seed", "device", "trust_remote_code")
+Prompts = Mapping[str, Sequence[Example]]
+
+
+def _overlaps(tasks: Sequence[Task], prompts: Prompts, seed: int) -> Iterator[str]:
+    """Yield a warning for each task that is largely made of an expert's prompts."""
+    for name, examples in prompts.items():
+        known = {prompt_key(example, seed) for example in examples}
+        for task in tasks:
+            if 4 * (count := sum(row.key in known for row in task.rows)) > len(task.rows):
+                yield (
+                    f"Warning: {count} of the {len(task.rows)} rows for {task.topic} are among the "
+                    f"prompts of {name}. If it was trained on those, tune on others."
+                )
 
 
 class MergeTuning:
     """The tasks of a merge's `tune` option. Making this checks them, before the merge's work."""
 
-    def __init__(self, options: MergeOptions, metadata: InputMetadata, run_code: bool) -> None:
+    def __init__(
+        self, options: MergeOptions, metadata: InputMetadata, prompts: Prompts, run_code: bool
+    ) -> None:
         # The split of the experts' prompts is the one that they were trained on.
         shared = {key: getattr(options, key) for key in SHARED_OPTIONS} | {"split": None}
         self.options = load_tune_options(tasks=options.tune, run_code=run_code, **shared)
@@ -49,6 +67,7 @@ class MergeTuning:
         tokenizer.chat_template = template or transcript_template(PLAIN_CHAT, "")
         tasks = read_tasks(self.options, tokenizer, metadata.config)
         announce_tasks(tasks)
+        announce(_overlaps(tasks, prompts, options.seed))
         sizes, experts = Sizes.of(metadata), len(options.experts)
         device = best_device() if options.device == BEST else torch.device(options.device)
         dtype = working_dtype(None, metadata.dtype or metadata.config.dtype, device)

@@ -7,9 +7,10 @@ from typing import Any
 
 from mediator_hf.merging.preflight import announce
 from mediator_hf.notes import one_line
-from mediator_hf.prompts import PromptSource, Sample, encode
+from mediator_hf.prompts import Example, PromptSource, Sample, encode
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.scoring import programs
+from mediator_hf.scoring.answers import is_right
 from mediator_hf.scoring.tasks import Item, digest, read_task
 
 from .options import FEWEST_ROWS, TuneOptions
@@ -93,6 +94,23 @@ def _metric(item: Item, run_code: bool) -> str | None:
     return "pass@1" if item.tests and run_code else None
 
 
+def prompt_key(example: Example, seed: int) -> str:
+    return digest(seed, example.exchange()[0] if example.messages else example.prompt)
+
+
+def _check_answers(rows: Sequence[Row]) -> None:
+    """Refuse answers by which the responses themselves would mostly be wrong."""
+    marked = [row.item for row in rows if row.metric == "exact_match"]
+    wrong = [item for item in marked if not is_right(item, item.response)]
+    if 2 * len(wrong) > len(marked):
+        raise DataError(
+            f"{wrong[0].example.place}: the response does not give the row's answer, "
+            f"{one_line(wrong[0].answers[0], 40)!r}, and {len(wrong)} of {len(marked)} rows are "
+            'like that. End each response with "The answer is ...", or leave out `answer` to judge '
+            "by loss"
+        )
+
+
 def _distinct_prompts(source: PromptSource, seed: int) -> dict[str, Item]:
     """Return one row for each prompt, in a seeded order, so that none is in both parts."""
     items: dict[str, Item] = {}
@@ -100,8 +118,7 @@ def _distinct_prompts(source: PromptSource, seed: int) -> dict[str, Item]:
         example = item.example
         if not item.response:
             raise DataError(f"{example.place}: tuning needs a response in every row")
-        asked = example.exchange()[0] if example.messages else example.prompt
-        items.setdefault(digest(seed, asked), item)
+        items.setdefault(prompt_key(example, seed), item)
     return dict(sorted(items.items()))
 
 
@@ -125,6 +142,7 @@ def _task(topic: str, options: TuneOptions, tokenizer: Any, config: Any) -> Task
             f"{origin} has {len(rows)} distinct prompts{left_out}. That is too few to tell a gain "
             f"from chance: at least {FEWEST_ROWS} are needed, and 100 or more work well"
         )
+    _check_answers(rows)
     cut = min(len(rows) // 2, MOST_LEARNING_ROWS)
     longest = max(len(row.sample.response) for row in rows)
     most_tokens = options.max_new_tokens or max(USUAL_NEW_TOKENS, longest)

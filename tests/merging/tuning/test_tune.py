@@ -147,6 +147,14 @@ def test_merge_tunes_as_the_command_does(tmp_path, no_self_check):
         mediator_hf.dry_run(**options, tune={"math": rows("math", "45", count=5)})
 
 
+def test_merge_says_if_the_rows_are_an_experts_prompts(capsys):
+    seen = [{"prompt": text, "response": "45"} for text in tiny.prompts("math", 20)]
+    mediator_hf.dry_run(**mixes.merge_options(), tune={"math": seen, "qa": rows("qa", "45")})
+    printed = capsys.readouterr().err
+    assert "20 of the 20 rows for math are among the prompts of math" in printed
+    assert printed.count("are among the prompts") == 1
+
+
 def test_a_dry_run_writes_nothing(tmp_path, capsys):
     task = written(tmp_path / "valid.jsonl", rows("math", "45"))
     words = [
@@ -174,6 +182,11 @@ def test_a_dry_run_writes_nothing(tmp_path, capsys):
         ({"tasks": {"math": rows("math", *"123", count=7) * 3}}, DataError, "7 distinct prompts"),
         ({"tasks": {"math": tiny.prompts("math")}}, DataError, "task math: .*needs a response"),
         ({"tasks": {"math": rows("math", "1" * 600)}}, DataError, "40 that overflow"),
+        (
+            {"tasks": {"math": [row | {"answer": "B"} for row in rows("math", "12")]}},
+            DataError,
+            "does not give the row's answer, 'B', and 40 of 40",
+        ),
         ({"tasks": {"Math": rows("math", "1")}}, OptionError, "differ only in letter case"),
         ({"tasks": {"a/b": rows("math", "1")}}, OptionError, "a name has 1 to 64"),
         ({"without": ["cod"]}, OptionError, "Did you mean 'code'"),
