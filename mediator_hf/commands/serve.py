@@ -9,7 +9,12 @@ import argparse
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     default = "default: %(default)s"
     parser.add_argument(
-        "model", metavar="DIR_OR_REPO", help="requests name the model this way too, or an expert"
+        "model", metavar="DIR_OR_REPO", help="a merge, which POST /reload or SIGHUP loads again"
+    )
+    parser.add_argument(
+        "--served-name",
+        metavar="NAME",
+        help="the `model` that requests name, unless they name an expert; default: DIR_OR_REPO",
     )
     parser.add_argument(
         "--engine",
@@ -46,11 +51,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="let anyone who can reach --host use the server, with no key",
     )
     parser.add_argument(
+        "--keys", metavar="FILE", help="YAML with further keys, each limited to some experts"
+    )
+    parser.add_argument(
         "--allow-host",
         action="append",
         default=[],
         metavar="NAME",
         help="a name that Host and Origin headers may have, such as a proxy's; can be repeated",
+    )
+    parser.add_argument(
+        "--route-log",
+        metavar="FILE.jsonl",
+        help="add each request's text and route to this file, for `route --file` and `refit`",
+    )
+    parser.add_argument(
+        "--max-requests",
+        type=int,
+        default=1024,
+        metavar="N",
+        help=f"how many answers may be under way before a request gets status 429; {default}",
     )
     parser.add_argument(
         "--drain-seconds",
@@ -66,6 +86,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     mediator_hf.serve(
         arguments.model,
+        served_name=arguments.served_name,
         engine=arguments.engine,
         engine_flags=arguments.other_flags,
         host=arguments.host,
@@ -76,6 +97,9 @@ def run(arguments: argparse.Namespace) -> None:
         kv_cache_tokens=arguments.kv_cache_tokens,
         api_key=arguments.api_key,
         no_api_key=arguments.no_api_key,
+        keys=arguments.keys,
         allowed_hosts=arguments.allow_host,
+        route_log=arguments.route_log,
+        max_requests=arguments.max_requests,
         drain_seconds=arguments.drain_seconds,
     )

@@ -7,14 +7,16 @@ from typing import Any
 
 from mediator_hf.exporting.manifest import ROUTER
 from mediator_hf.repository.reader import MergedRepository
-from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.preparation import Request
 from mediator_hf.runtime.routes import Route
 
+from .api.errors import RequestError, field_error
 from .api.requests import Body
 from .api.settings import BEAMS_ONLY, NEUTRAL, SAMPLING_ONLY, Settings
 from .engines.engine import Generation
-from .preparation import Preparer
+from .preparation import Prepared, Preparer
+from .served_model import ServedModel
+from .structured.form import AnswerForm
 
 # Both vLLM and llama.cpp follow these, beside the end tokens, the length and the seed.
 SETTINGS = (
@@ -31,7 +33,8 @@ class ExportPreparer(Preparer):
 
     def __init__(self, names: Sequence[str], folder: Path, title: str, context: int) -> None:
         router = MergedRepository(folder / ROUTER)
-        super().__init__(names[0], router.load(), router.tokenizer())
+        model = ServedModel.from_pretrained(router.source.folder)
+        super().__init__(names[0], model, router.tokenizer())
         self.aliases, self.title, self.context = names[1:], title, min(self.context, context)
         # It applies to the router's blends. A request's own `route` is run as it was given.
         self.rounded: Callable[[Route], Route] = lambda route: route
@@ -47,19 +50,28 @@ class ExportPreparer(Preparer):
             for name in _unsupported(settings)
         ]
 
-    async def prepare(self, body: Body, key_experts: Collection[str] | None = None) -> Generation:
-        if body.model in self.aliases and body.model not in self.experts:
+    async def prepare(self, body: Body, key_experts: Collection[str] | None = None) -> Prepared:
+        if body.model in self.aliases and body.model not in self.config.expert_names:
             body = body.model_copy(update={"model": self.name})
         return await super().prepare(body, key_experts)
 
-    def _generation(self, route: Route, request: Request, chosen: dict[str, Any]) -> Generation:
-        generation = super()._generation(route, request, chosen)
+    def _on(self, route: Route, prepared: Prepared) -> Prepared:
+        prepared = super()._on(route, prepared)
+        if route.probabilities is None or prepared.tuned_topic is not None:
+            return prepared
+        return replace(prepared, route=self.rounded(route))
+
+    def _generation(
+        self, route: Route, request: Request, chosen: dict[str, Any], form: AnswerForm | None
+    ) -> Prepared:
+        generation = super()._generation(route, request, chosen, form)
         if unsupported := _unsupported(generation.settings):
             name = unsupported[0]
             owner = "this request" if name in chosen else generation.expert
-            raise OptionError(
+            raise RequestError(
                 f"{self.title} cannot follow the {name} of {owner}. Turn it off in "
-                "generation_config, or serve with --engine transformers."
+                "generation_config, or serve with --engine transformers.",
+                f"generation_config.{name}",
             )
         settings = {name: value for name, value in generation.settings.items() if name in SETTINGS}
         # In transformers, the merged model's own head hides these.
@@ -68,11 +80,9 @@ class ExportPreparer(Preparer):
             *(t for span in request.unknown_tokens for t in range(*span)),
         ]
         settings["suppress_tokens"] = [t for t in hidden if t < self.text_config.vocab_size]
-        if "route" not in chosen and generation.tuned_topic is None:
-            route = self.rounded(route)
-        generation = replace(generation, route=route, settings=settings)
+        generation = replace(generation, settings=settings)
         if [*token_biases(generation).values()].count(BANNED) >= self.text_config.vocab_size:
-            raise OptionError("generation_config: These settings leave no token to draw.")
+            raise field_error("generation_config", "These settings leave no token to draw.")
         return generation
 
 

@@ -1,29 +1,70 @@
 """Turn the body of a request into a Generation, as generate() would. No engine is involved."""
 
 import asyncio
-import reprlib
-from collections.abc import Collection
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
 from mediator_hf.runtime.conversations import Prompt
-from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.preparation import Arguments, Request, prepare_request
-from mediator_hf.runtime.routes import Reason, Route
+from mediator_hf.runtime.routes import Route
 
 from .allowed import Allowed
 from .api.errors import RequestError, field_error
+from .api.fields import Json
+from .api.parsing import MessageParser, Parser, json_calls_template, response_template
 from .api.prompting import ChatPrompt, fill_marks
 from .api.requests import Body, CompletionBody, ConversationBody
-from .api.settings import GREEDY_BELOW, Settings, token_ids
+from .api.settings import GREEDY_BELOW, NEUTRAL, Settings, token_ids
+from .choosing import RouteChooser
 from .engines.engine import Generation
-from .route_queue import RouteQueue
+from .structured.form import END_THINK, AnswerForm, Thinking
+from .structured.grammar import compiled
+from .structured.parsing import FormParser
+from .vocabulary import Vocabulary
 
 # A request that sets no limit may write this much, unless the model's own default is larger.
 NEW_TOKENS = 1024
 # This is the context of a model whose config states no limit, such as one with ALiBi.
 DEFAULT_CONTEXT = 32768
+# An expert may have saved these, and they could leave a grammar no token or no single answer.
+YIELD_TO_GRAMMAR = ("no_repeat_ngram_size", "min_new_tokens", "min_length", "num_beams")
+# So many tokens at the end of a prompt show how the assistant's turn was opened.
+OPENING_TOKENS = 64
+
+
+class Encoded(NamedTuple):
+    """A request's `prompt` in the tokenizer's own form.
+
+    Attributes:
+        routed: What the router reads, which lacks any words that the server has added.
+        asked: The prompt as the columns of a labelled file.
+        has_json_calls: True if the prompt asks for calls as JSON between <tool_call> marks.
+    """
+
+    prompt: Prompt
+    routed: Prompt
+    asked: Json
+    has_json_calls: bool = False
+
+
+@dataclass(frozen=True)
+class Prepared(Generation):
+    """A generation, with what the server needs to reply to it.
+
+    Attributes:
+        sent: The prompt's tokens as they were sent, before any expert's form.
+        asked: The prompt as the columns of a labelled file.
+        scoring: If the `sent` tokens are to be scored, each route with its tokens' positions.
+        new_parser: It makes a parser for one answer, unless all the text is content.
+    """
+
+    sent: list[int] = field(default_factory=list)
+    asked: Json = field(default_factory=dict)
+    scoring: list[tuple[Generation, list[int]]] = field(default_factory=list)
+    new_parser: Callable[[], Parser] | None = None
 
 
 def _keep_no_words(tokenizer: Any) -> None:
@@ -35,18 +76,18 @@ def _keep_no_words(tokenizer: Any) -> None:
 
 
 class Preparer:
-    """Prepares requests for a merge, which is routed under its own `name` and forced under each
-    expert's and each tuned topic's."""
+    """Prepares requests for a merge that is served under `name`."""
 
     def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
         self.name, self.model, self.tokenizer = name, model, tokenizer
         self.config, self.text_config = model.config, model.config.get_text_config()
         self.context = getattr(self.text_config, "max_position_embeddings", None) or DEFAULT_CONTEXT
-        self.experts = self.config.expert_names
         forms = [expert.prompt_form for expert in self.config.experts if expert.prompt_form]
         self.expert_templates = [form["chat_template"] for form in forms if form["chat_template"]]
         self.fill_marks = fill_marks(tokenizer)
-        self.router = RouteQueue(model.route_prompts) if self.config.router else None
+        self.response_template = response_template(tokenizer, self.text_config)
+        self.vocabulary = Vocabulary(tokenizer, self.text_config.vocab_size)
+        self.chooser = RouteChooser(name, model, tokenizer)
         # The first call may reset the tokenizer's padding, which threads cannot do at once.
         tokenizer("")
         _keep_no_words(tokenizer)
@@ -54,109 +95,153 @@ class Preparer:
             if reader is not None:
                 _keep_no_words(reader.tokenizer)
 
-    def names(self, key_experts: Collection[str] | None = None) -> list[str]:
-        """Return the values that `model` may have, for a key that may use these experts or all."""
-        forced = Allowed(self.config, key_experts).names
-        return list(dict.fromkeys([self.name, *forced])) if self.router and forced else forced
-
-    async def prepare(self, body: Body, key_experts: Collection[str] | None = None) -> Generation:
-        """Route a request among the experts that it and its key allow, and complete it."""
+    async def prepare(self, body: Body, key_experts: Collection[str] | None = None) -> Prepared:
+        """Route a request of one prompt among the experts that it and its key allow."""
         chosen, allowed = body.settings(), Allowed(self.config, key_experts, body.experts)
         self._check_tokens(chosen)
-        route = self._forced_route(body.model, chosen.get("route"), allowed)
-        prompt = await asyncio.to_thread(self._encode, body)
-        if route is None:
-            route = await self._routers_choice(prompt, allowed)
+        forced = self.chooser.forced(body.model, chosen.get("route"), allowed)
+        encoded = await asyncio.to_thread(self._encode, body)
+        route = await self.chooser.routed(encoded.routed, allowed) if forced is None else forced
         arguments = Arguments(chosen, self.model.generation_config)
         request = await asyncio.to_thread(
-            prepare_request, self.model, route, arguments, prompt, self.context
+            prepare_request, self.model, route, arguments, encoded.prompt, self.context
         )
         if isinstance(body, CompletionBody) and body.suffix and self.fill_marks:
             ends = [*request.end_tokens, *self.fill_marks.end_tokens]
             request = replace(request, end_tokens=list(dict.fromkeys(ends)))
-        return self._generation(route, request, chosen)
+        form = self._form(body, encoded, request)
+        prepared = replace(
+            self._generation(route, request, chosen, form),
+            sent=encoded.prompt.ids,
+            asked=encoded.asked,
+            new_parser=self._parser(body, encoded, request, form),
+        )
+        if form is not None:
+            _check_one_token_a_step(form.param, prepared)
+            grammar = await compiled(form, self.vocabulary, prepared.end_tokens)
+            prepared = replace(prepared, grammar=grammar, end_tokens=grammar.end_tokens)
+        if (count := body.logprob_count) is not None:
+            _check_one_token_a_step("logprobs", prepared)
+            # Its first use is slow, and would otherwise hold up the event loop.
+            await asyncio.to_thread(self.vocabulary.for_grammars)
+            prepared = replace(prepared, logprobs=count)
+            if isinstance(body, CompletionBody) and body.echo:
+                prepared = replace(prepared, scoring=await self._scoring(prepared, allowed))
+        return prepared
 
     def _check_tokens(self, chosen: dict[str, Any]) -> None:
         for setting, token in token_ids(chosen):
             if token >= (size := self.text_config.vocab_size):
-                raise OptionError(f"{setting}: token {token} is not among the model's {size}.")
+                message = f"{setting}: token {token} is not among the model's {size}."
+                raise RequestError(message, setting.split()[0])
 
-    def _encode(self, body: Body) -> Prompt:
+    def _encode(self, body: Body) -> Encoded:
         if isinstance(body, ConversationBody):
-            prompt = self._encode_conversation(body)
+            encoded = self._encode_conversation(body)
         else:
             assert isinstance(body, CompletionBody)
-            prompt = self._encode_completion(body)
-        if not prompt.ids:
-            raise OptionError("The prompt is empty.")
-        if len(prompt.ids) >= self.context:
-            raise OptionError(
-                f"The prompt has {len(prompt.ids)} tokens, but the model's context holds "
-                f"{self.context}, the answer included."
+            encoded = self._encode_completion(body)
+        self._check_prompt(encoded.prompt.ids, body.prompt_field)
+        return encoded
+
+    def _check_prompt(self, ids: list[int], param: str) -> None:
+        if not ids:
+            raise RequestError("The prompt is empty.", param)
+        if len(ids) >= self.context:
+            raise RequestError(
+                f"The prompt has {len(ids)} tokens, but the model's context holds {self.context}, "
+                "the answer included.",
+                param,
+                "context_length_exceeded",
             )
-        if max(prompt.ids) >= self.text_config.vocab_size:
-            raise OptionError(f"The prompt has token {max(prompt.ids)}, which the model lacks.")
-        return prompt
+        if max(ids) >= self.text_config.vocab_size:
+            raise RequestError(f"The prompt has token {max(ids)}, which the model lacks.", param)
 
-    def _encode_conversation(self, body: ConversationBody) -> Prompt:
+    def _encode_conversation(self, body: ConversationBody) -> Encoded:
         if not self.tokenizer.chat_template:
-            raise OptionError(f"{self.name} has no chat template. Use /v1/completions.")
-        chat = ChatPrompt(self.tokenizer, body, self.expert_templates).render()
-        ids = self.tokenizer(chat.text, add_special_tokens=False, verbose=False)["input_ids"]
-        return Prompt(ids, chat.messages)
+            raise RequestError(f"{self.name} has no chat template. Use /v1/completions.", "model")
 
-    def _encode_completion(self, body: CompletionBody) -> Prompt:
-        text = body.prompt
+        def prompt(text: str, messages: list[Json]) -> Prompt:
+            ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+            return Prompt(ids, messages)
+
+        chat = ChatPrompt(self.tokenizer, body, self.expert_templates).render()
+        written = prompt(chat.text, chat.messages)
+        routed = written if chat.as_sent is None else prompt(*chat.as_sent)
+        asked: Json = {"messages": routed.messages}
+        if body.offered_tools:
+            asked["tools"] = body.offered_tools
+        return Encoded(written, routed, asked, chat.has_json_calls)
+
+    def _encode_completion(self, body: CompletionBody) -> Encoded:
+        [text] = body.prompt
+        if isinstance(text, list):
+            self._check_prompt(text, "prompt")
+            prompt, text = Prompt(text), self.tokenizer.decode(text)
+            return Encoded(prompt, prompt, {"prompt": text})
         if body.suffix:
             if not self.fill_marks:
-                raise OptionError(f"suffix: {self.name} has no tokens for filling in the middle.")
+                raise field_error("suffix", f"{self.name} has no tokens for filling in the middle.")
             text = self.fill_marks.prompt(text, body.suffix)
-        return Prompt(self.tokenizer(text, verbose=False)["input_ids"])
+        prompt = Prompt(self.tokenizer(text, verbose=False)["input_ids"])
+        return Encoded(prompt, prompt, {"prompt": text})
 
-    def _forced_route(self, name: str | None, requested: Any, allowed: Allowed) -> Route | None:
-        """Return the `requested` route, else the one called `name`, else None for the router's."""
-        is_merge = name is None or (name == self.name and (self.router or name not in self.experts))
-        if not allowed.experts or not (is_merge or name in allowed.names):
-            raise self._unknown_model(name or self.name, allowed)
-        if is_merge:
-            if requested is None and not self.router:
-                if len(allowed.experts) > 1 or not allowed.is_limited:
-                    message = f"{self.name} has no router to choose an expert."
-                    raise RequestError(f"{message} {self._choices(allowed)}", "model")
-                [requested] = allowed.experts
-            return None if requested is None else allowed.forced(requested)
-        route = allowed.forced(name if requested is None else requested)
-        if name not in self.experts and requested not in (None, name):
-            raise field_error("route", f"`model` names {name}, and this does not.")
-        if name in self.experts and route.weights[0, self.experts.index(name)] != 1:
-            raise field_error("route", f"`model` names the expert {name}, and this does not.")
-        return route
+    def _opening(self, request: Request) -> str:
+        return self.tokenizer.decode((request.prompt or [])[-OPENING_TOKENS:])
 
-    def _unknown_model(self, name: str, allowed: Allowed) -> RequestError:
-        if allowed.of_key is not None or name in Allowed(self.config).names:
-            return allowed.refusal("model", name)
-        message = f"Unknown model {reprlib.repr(name)}. {self._choices(allowed)}"
-        return RequestError(message, "model", "model_not_found", 404)
+    def _form(self, body: Body, encoded: Encoded, request: Request) -> AnswerForm | None:
+        """Return the form that the answer must have, if any, with room for reasoning before it."""
+        form = body.answer_form()
+        if form is None or not isinstance(body, ConversationBody):
+            return form
+        if form.leaves_choice and not encoded.has_json_calls:
+            raise field_error(
+                form.param,
+                "This model writes calls in a form that cannot be held to a schema while it "
+                'chooses whether to make one. Set `tool_choice` to "required", a tool or "none".',
+            )
+        can_think = END_THINK in str(self.tokenizer.chat_template)
+        return replace(form, thinking=Thinking.after(self._opening(request), can_think))
 
-    def _choices(self, allowed: Allowed) -> str:
-        return f"Set `model` to one of: {', '.join(self.names(allowed.experts))}."
+    def _parser(
+        self, body: Body, encoded: Encoded, request: Request, form: AnswerForm | None
+    ) -> Callable[[], Parser] | None:
+        """Return what makes a parser of the answer's reasoning and calls, if it can have any."""
+        if form is not None:
+            return partial(FormParser, form)
+        if not isinstance(body, ConversationBody):
+            return None
+        template = self.response_template
+        if encoded.has_json_calls and body.offered_tools:
+            is_own_form = encoded.routed is encoded.prompt
+            template = template if template and is_own_form else json_calls_template()
+        if not template:
+            return None
+        opening = self._opening(request)
+        if body.continue_final_message:
+            opening = self.tokenizer.decode(request.prompt)
+        return partial(MessageParser, template, opening, body.tools, body.tool_choice != "none")
 
-    async def _routers_choice(self, prompt: Prompt, allowed: Allowed) -> Route:
-        assert self.router is not None
-        route = await self.router.route(prompt)
-        if route.probabilities is not None and not route.reasons:
-            route = replace(route, reasons=(self._token_routers_reason(route, prompt),))
-        return allowed.narrowed(route)
+    async def _scoring(
+        self, prepared: Prepared, allowed: Allowed
+    ) -> list[tuple[Generation, list[int]]]:
+        """Return what an engine needs to score every token that was sent but the first."""
+        ids = prepared.sent
+        if len(ids) < 2:
+            return []
+        routes = [(prepared.route, [*range(1, len(ids))])]
+        if prepared.route.probabilities is not None:
+            routes = await self.chooser.for_scoring(ids, allowed)
+        return [(self._on(route, replace(prepared, prompt=ids)), at) for route, at in routes]
 
-    def _token_routers_reason(self, route: Route, prompt: Prompt) -> Reason:
-        """Return a reason for the route of a router that reads tokens, and so gives none."""
-        router, [topic] = self.model.router, route.topics
-        read = self.tokenizer.decode(router.tokens(prompt.ids), skip_special_tokens=True).strip()
-        fell_back = topic not in router.experts
-        why = "no expert is close" if fell_back else f"it is like the prompts of {topic}"
-        return Reason(topic, read, -1, fell_back, why)
+    def _on(self, route: Route, prepared: Prepared) -> Prepared:
+        """Return the generation on this route, as its engine will run it."""
+        topic = next(filter(self.config.is_tuned, route.topics), None)
+        return replace(prepared, route=route, tuned_topic=topic)
 
-    def _generation(self, route: Route, request: Request, chosen: dict[str, Any]) -> Generation:
+    def _generation(
+        self, route: Route, request: Request, chosen: dict[str, Any], form: AnswerForm | None
+    ) -> Prepared:
         """Fill in all that neither the request nor its expert has set."""
         prompt, defaults = request.prompt or [], self.model.generation_config
         saved = {name: getattr(defaults, name, None) for name in Settings.model_fields}
@@ -164,9 +249,11 @@ class Preparer:
         if "max_length" in chosen and "max_new_tokens" not in chosen:
             saved["max_new_tokens"] = chosen["max_length"] - len(prompt)
             if chosen["max_length"] <= len(prompt):
-                raise OptionError(f"max_length: the prompt alone has {len(prompt)} tokens.")
-        merged = saved | request.settings | chosen
-        given = {name: value for name, value in merged.items() if value not in (None, [])}
+                raise field_error("max_length", f"the prompt alone has {len(prompt)} tokens.")
+        saved |= request.settings
+        if form is not None:
+            saved |= {name: NEUTRAL[name] for name in YIELD_TO_GRAMMAR if saved[name]}
+        given = {name: value for name, value in (saved | chosen).items() if value not in (None, [])}
         if chosen.get("do_sample"):
             # A client that asks for sampling does not expect generate()'s top_k of 50.
             given.setdefault("top_k", 0)
@@ -177,7 +264,7 @@ class Preparer:
         for name in ("max_length", "route", "eos_token_id"):
             settings.pop(name, None)
         stop = settings.pop("stop_strings", [])
-        return Generation(
+        prepared = Prepared(
             prompt=prompt,
             route=route,
             max_new_tokens=min(settings.pop("max_new_tokens"), self.context - len(prompt)),
@@ -187,5 +274,12 @@ class Preparer:
             frequency_penalty=settings.pop("frequency_penalty", 0.0),
             presence_penalty=settings.pop("presence_penalty", 0.0),
             settings=settings,
-            tuned_topic=next(filter(self.config.is_tuned, route.topics), None),
         )
+        return self._on(route, prepared)
+
+
+def _check_one_token_a_step(param: str, generation: Generation) -> None:
+    """Refuse a field that follows one answer token by token, if the settings try several."""
+    for name, most in (("num_beams", 1), ("prompt_lookup_num_tokens", 0)):
+        if generation.settings.get(name, most) > most:
+            raise field_error(param, f"It cannot be used with {name}. Set that to {most}.")

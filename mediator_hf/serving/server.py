@@ -4,33 +4,27 @@ import importlib.util
 import math
 import os
 import socket
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
-
-from mediator_hf.devices import usable_device
-from mediator_hf.registration import MediatorConfig, MediatorForCausalLM
-from mediator_hf.repository.reader import MergedRepository
-from mediator_hf.runtime.errors import OptionError, RepositoryError
+from mediator_hf.runtime.errors import OptionError
 from mediator_hf.validation import choice, user_path
 
 from .api.access import API_KEY_VARIABLE, Access
-from .engines.launching import exiting_on_sigterm, is_export, stopped
-from .engines.quantization import quantization_config
+from .engines.launching import exiting_on_sigterm, flag_name, stopped
 from .engines.vllm.launch import serve_on_vllm
+from .operation import MAX_REQUESTS, Operation
+from .route_log import RouteLog
 
 if TYPE_CHECKING:
-    from .api.app import Application
+    from .loading import Loader
 
 ENGINES = ("transformers", "vllm", "llama.cpp")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
-LIBRARIES = ("openai", "prometheus_client", "starlette", "uvicorn")
-MIN_CACHE_TOKENS = 128
+LIBRARIES = ("llguidance", "openai", "prometheus_client", "starlette", "uvicorn")
 # Kubernetes kills a server 30 seconds after it has asked it to stop.
 DRAIN_SECONDS = 25
 
@@ -38,6 +32,7 @@ DRAIN_SECONDS = 25
 def serve(
     model: str | Path,
     *,
+    served_name: str | None = None,
     engine: str = "transformers",
     host: str = "127.0.0.1",
     port: int = 8000,
@@ -47,28 +42,36 @@ def serve(
     kv_cache_tokens: int | None = None,
     api_key: str | None = None,
     no_api_key: bool = False,
+    keys: str | Path | None = None,
     allowed_hosts: Sequence[str] = (),
+    route_log: str | Path | None = None,
+    max_requests: int = MAX_REQUESTS,
     drain_seconds: float = DRAIN_SECONDS,
     engine_flags: Sequence[str] = (),
 ) -> None:
-    """Serve until interrupted. A request names the model as it is given here, or an expert.
+    """Serve until interrupted. A request names an expert, or the merge by its `served_name`, which
+    by default is `model` as it is given here. POST /reload or SIGHUP loads `model` again.
 
     For vllm and llama.cpp, `model` may be an export, and `engine_flags` go to the engine's server.
-    A `host` other than loopback needs an `api_key`, or else `no_api_key`. On loopback, the Host and
-    Origin of a request must name the server or one of `allowed_hosts`. After a signal to stop,
-    answers have `drain_seconds` to finish.
+    A `host` other than loopback needs an `api_key`, or else `no_api_key`. `keys` is a YAML file of
+    further keys that may use only some experts. On loopback, the Host and Origin of a request must
+    name the server or one of `allowed_hosts`. Each prompt and its route are added to the file
+    `route_log`. Requests beyond `max_requests` get status 429. After a signal to stop, answers have
+    `drain_seconds` to finish.
     """
     _check_engine(engine, engine_flags, device, dtype, kv_cache_tokens)
-    access = _access(engine, host, api_key, no_api_key, allowed_hosts)
+    access = Access.for_address(host, _main_keys(engine, api_key), no_api_key, allowed_hosts, keys)
     if not (isinstance(drain_seconds, int | float) and 0 <= drain_seconds < math.inf):
         raise OptionError(f"drain_seconds is a number from 0 up; got {drain_seconds!r}")
-    name = str(user_path(model)) if str(model).startswith("~") else str(model)
     flags = [*map(str, engine_flags)]
+    name = _name(model, served_name, flags)
+    operation = Operation(access, None if route_log is None else RouteLog(route_log), max_requests)
+    # The loaders import the `serve` extra, whose absence must get a plain error first.
     if engine == "transformers":
-        repository, options = _checked(model, device, dtype, quantization, kv_cache_tokens)
-        _check_address(host, port)
-        with _transformers_application(repository, name, options, kv_cache_tokens, access) as app:
-            _listen(app, host, port, drain_seconds)
+        from .engines.transformers.loader import TransformersLoader
+
+        loader = TransformersLoader(model, name, device, dtype, quantization, kv_cache_tokens)
+        _listen(loader, operation, host, port, drain_seconds)
     elif engine == "vllm":
         _check_address(host, port)
         ours = [f"--host={host}", f"--port={port}"]
@@ -77,18 +80,26 @@ def serve(
         if quantization is not None:
             ours.append(f"--quantization={quantization}")
         with exiting_on_sigterm():
-            serve_on_vllm(model, name, [*ours, *flags], access, drain_seconds)
+            serve_on_vllm(model, name, [*ours, *flags], operation, drain_seconds)
     else:
-        from .engines.llama_cpp.launch import SERVER, llama_cpp_application
+        from .engines.llama_cpp.launch import SERVER, LlamaCppLoader
 
-        _check_address(host, port)
-        with (
-            exiting_on_sigterm(),
-            llama_cpp_application(model, name, flags, quantization, access) as (app, process),
-        ):
-            _listen(app, host, port, drain_seconds, until=process.wait)
-            if process.poll():
-                raise stopped(SERVER, process)
+        llama = LlamaCppLoader(model, name, flags, quantization)
+        with exiting_on_sigterm():
+            _listen(llama, operation, host, port, drain_seconds, until=llama.has_stopped.wait)
+        if llama.stopped_process is not None:
+            raise stopped(SERVER, llama.stopped_process)
+
+
+def _name(model: str | Path, served_name: str | None, flags: Sequence[str]) -> str:
+    """Return the name by which requests ask for the merge."""
+    if served_name is None:
+        return str(user_path(model)) if str(model).startswith("~") else str(model)
+    if not (isinstance(served_name, str) and served_name.strip() and served_name.isprintable()):
+        raise OptionError(f"served_name must be a line of text; got {served_name!r}")
+    if "--served-model-name" in map(flag_name, flags):
+        raise OptionError("--served-name and --served-model-name were both given; drop one of them")
+    return served_name
 
 
 def _check_engine(
@@ -117,44 +128,13 @@ def _check_engine(
         raise OptionError(f"{unused[0]} is not for --engine {engine}; use that engine's own flags")
 
 
-def _access(
-    engine: str, host: str, api_key: str | None, no_api_key: bool, allowed_hosts: Sequence[str]
-) -> Access:
-    """Return the rules of access, with the key from the environment if none is given."""
+def _main_keys(engine: str, api_key: str | None) -> list[str]:
+    """Return the main key in a list, from the environment if none is given."""
     if api_key is None:
         api_key = os.environ.get(API_KEY_VARIABLE)
     if api_key is None and engine == "vllm":
         api_key = os.environ.get("VLLM_API_KEY") or None
-    keys = [] if api_key is None else [api_key]
-    return Access.for_address(host, keys, no_api_key, allowed_hosts)
-
-
-def _checked(
-    model: str | Path, device: str, dtype: str, quantization: str | None, cache_tokens: int | None
-) -> tuple[MergedRepository, dict[str, Any]]:
-    """Check transformers' options. Return the merge, and the arguments to load it with."""
-    place = usable_device(device)
-    if cache_tokens not in (None, 0) and not (
-        isinstance(cache_tokens, int) and cache_tokens >= MIN_CACHE_TOKENS
-    ):
-        raise OptionError(
-            f"kv_cache_tokens is 0, or a whole number from {MIN_CACHE_TOKENS} up; "
-            f"got {cache_tokens!r}"
-        )
-    if is_export(model):
-        raise OptionError(f"{model} is an export for another engine; name that with --engine")
-    repository = MergedRepository(model)
-    config, options = repository.config(), {"device_map": device, "dtype": dtype}
-    if quantization is not None:
-        options["quantization_config"] = _quantization(config, quantization, place, dtype)
-    return repository, options
-
-
-def _quantization(config: MediatorConfig, method: str, device: torch.device, dtype: str) -> Any:
-    if getattr(config, "quantization_config", None):
-        raise OptionError("this merge was saved quantised, so serve it without `quantization`")
-    saved = config.dtype or torch.float32
-    return quantization_config(method, device, saved if dtype == "auto" else getattr(torch, dtype))
+    return [] if api_key is None else [api_key]
 
 
 def _check_address(host: str, port: int) -> None:
@@ -166,54 +146,27 @@ def _check_address(host: str, port: int) -> None:
         raise OptionError(f"cannot listen on {host}, port {port}: {error}") from error
 
 
-def _load(repository: MergedRepository, options: dict[str, Any]) -> MediatorForCausalLM:
-    repository.source.fetch_weights()
-    try:
-        return MediatorForCausalLM.from_pretrained(repository.source.folder, **options)
-    except (ImportError, RuntimeError) as error:
-        raise RepositoryError(f"cannot serve {repository.name}: {error}") from error
-
-
-@contextmanager
-def _transformers_application(
-    repository: MergedRepository,
-    name: str,
-    options: dict[str, Any],
-    cache_tokens: int | None,
-    access: Access,
-) -> Iterator["Application"]:
-    """Load the merge with these `options`, and yield the application that serves it."""
-    # These import the `serve` extra, whose absence must get a plain error first.
-    from .api.app import Application
-    from .engines.transformers.engine import TransformersEngine
-    from .preparation import Preparer
-    from .version import Version
-
-    tokenizer, model = repository.tokenizer(), _load(repository, options)
-    with closing(TransformersEngine(model, tokenizer, cache_tokens)) as engine:
-        print(engine.summary, file=sys.stderr, flush=True)
-        yield Application(
-            Version(repository.source.folder, Preparer(name, model, tokenizer), engine), access
-        )
-
-
 def _listen(
-    app: "Application",
+    loader: "Loader",
+    operation: Operation,
     host: str,
     port: int,
     drain_seconds: float,
     until: Callable[[], object] | None = None,
 ) -> None:
-    """Answer requests until a signal arrives, or `until` returns."""
+    """Load the first version, and answer requests until a signal arrives or `until` returns."""
+    from .api.app import Application
     from .api.listening import DrainingServer
 
-    server = DrainingServer(app, drain_seconds, host=host, port=port)
+    _check_address(host, port)
+    with closing(Application(loader.first(), operation, loader)) as app:
+        server = DrainingServer(app, drain_seconds, host=host, port=port)
 
-    def watch() -> None:
-        if until is not None:
-            until()
-            server.should_exit = True
+        def watch() -> None:
+            if until is not None:
+                until()
+                server.should_exit = True
 
-    threading.Thread(target=watch, daemon=True).start()
-    with suppress(KeyboardInterrupt):
-        server.run()
+        threading.Thread(target=watch, daemon=True).start()
+        with suppress(KeyboardInterrupt):
+            server.run()

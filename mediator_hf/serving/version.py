@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -29,6 +29,9 @@ from .allowed import Allowed
 if TYPE_CHECKING:
     from .engines.engine import Engine
     from .preparation import Preparer
+
+# A body may have so many bytes for each token of the context, or the minimum if that is more.
+BODY_BYTES_PER_TOKEN, MIN_BODY_BYTES = 16, 2**20
 
 
 def content_hash(path: Path) -> str:
@@ -74,14 +77,33 @@ class Version:
     """The merge or export that was in `folder`, with its `preparer` and its `engine`.
 
     All is read at once, since a newer version may take the folder's place.
+
+    Attributes:
+        centre: Two versions have the same centre if this is equal.
+        resources: What is released when the version is closed, after its engine.
     """
 
-    def __init__(self, folder: Path, preparer: Preparer, engine: Engine) -> None:
-        self.folder, self.preparer, self.engine = folder, preparer, engine
+    def __init__(
+        self, folder: Path, preparer: Preparer, engine: Engine, centre: object = None
+    ) -> None:
+        self.folder, self.preparer, self.engine, self.centre = folder, preparer, engine, centre
+        self.max_body_bytes = max(MIN_BODY_BYTES, BODY_BYTES_PER_TOKEN * preparer.context)
+        self.resources = ExitStack()
         self.fingerprint, self.created = fingerprint(folder), int(folder.stat().st_mtime)
         self.report: dict[str, Any] | None = None
         with suppress(RepositoryError):
             self.report = read_json(folder / REPORT)
+
+    @property
+    def about(self) -> dict[str, Any]:
+        """The fields by which a reply names this version."""
+        return {"model": self.preparer.name, "system_fingerprint": self.fingerprint}
+
+    def close(self) -> None:
+        """Stop the engine, and let go of the weights even if something still holds the version."""
+        with self.resources:
+            self.engine.close()
+        del self.engine, self.preparer
 
     def served(self, key_experts: Collection[str] | None) -> Served:
         """Describe the version to a key that may use these experts, or all if None."""

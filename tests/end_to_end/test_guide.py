@@ -80,9 +80,10 @@ def curl(words):
     parser.add_argument("url")
     parser.add_argument("-H", action="append", default=[])
     parser.add_argument("-d", type=str.encode)
+    parser.add_argument("-X")
     asked = parser.parse_args(words)
     headers = dict(header.split(": ") for header in asked.H)
-    request = urllib.request.Request(asked.url, asked.d, headers)
+    request = urllib.request.Request(asked.url, asked.d, headers, method=asked.X)
     with urllib.request.urlopen(request, timeout=PATIENCE) as reply:
         reply.read()
 
@@ -152,6 +153,7 @@ class Reader:
             return
         match words:
             case ["mediator", "serve", *rest]:
+                servers.close()
                 servers.enter_context(serving(["serve", *rest, "--port", self.port]))
             case ["mediator", "merge", *rest]:
                 assert cli.main(["merge", *rest, *MERGE_SIZES]) == 0, command
@@ -159,6 +161,9 @@ class Reader:
                 assert cli.main(["tune", *rest, "--steps", "2"]) == 0, command
             case ["mediator", *rest]:
                 assert cli.main(rest) == 0, command
+            case ["ln", "-s" | "-sfn", target, link]:
+                Path(link).unlink(missing_ok=True)
+                Path(link).symlink_to(target)
             case ["curl", *rest]:
                 curl(rest)
             case _:
@@ -196,6 +201,8 @@ def test_the_guide_runs_in_order(hub):
     assert variables["running"]["model"].config.expert_names == ["math", "code", "chat", "base"]
     assert variables["running"]["coefficients"].grad.all()
     assert variables["serving"]["reply"].expert in variables["serving"]["reply"].route
+    assert variables["serving"]["parsed"].choices[0].message.parsed.difficulty in ("easy", "hard")
+    assert len(Path("routes.jsonl").read_text().splitlines()) == 4
 
     assert variables["tuning"]["model"].config.mixes.keys() == inspect("tuned-2").topics.keys()
 

@@ -7,6 +7,7 @@ from servers import (
     fetch,
 )
 
+from mediator_hf import OptionError
 from mediator_hf.cli import build_parser
 from mediator_hf.serving.api.access import Access
 
@@ -28,6 +29,26 @@ def test_another_address_has_a_key_or_is_open_to_all_but_web_pages(keys, statuse
     host, origin = (b"host", b"server.example"), (b"origin", b"https://site.example")
     refusals = [access.refusal({"path": CHAT, "headers": h}) for h in ([host], [host, origin])]
     assert [refusal and refusal[0] for refusal in refusals] == statuses
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("app: {key: hidden, experts: [a}", "line 1: this is not valid YAML"),
+        ("- hidden", "must map each client's name"),
+        ("app: {key: hidden}", "app needs a `key` and a list of `experts`"),
+        ("app: {key: hidden, experts: math}", "app needs"),
+        ("app: {key: hidden, experts: []}", "app needs"),
+        ("app: {key: , experts: [a]}", "is empty"),
+        ("app: {key: main, experts: [a]}", "has the main key"),
+        ("{a: {key: hidden, experts: [a]}, b: {key: hidden, experts: [b]}}", "b has .* another"),
+    ],
+)
+def test_a_bad_file_of_keys_is_refused_without_showing_one(tmp_path, content, message):
+    (tmp_path / "keys.yaml").write_text(content)
+    with pytest.raises(OptionError, match=message) as caught:
+        Access.for_address("localhost", ["main"], False, [], tmp_path / "keys.yaml")
+    assert "hidden" not in str(caught.value)
 
 
 def test_the_default_address_is_loopback():

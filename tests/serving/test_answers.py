@@ -6,6 +6,7 @@ import openai
 import pytest
 import speaking
 import torch
+from openai.types import Model
 from oracles import blend, load
 from servers import (
     CHAT,
@@ -44,7 +45,14 @@ def test_concurrent_and_streamed_requests_get_their_own_experts(client):
 
 def test_an_experts_name_forces_it_and_is_listed(client):
     assert [model.id for model in client.models.list()] == ["merged", *speaking.EXPERTS]
-    assert client.models.retrieve("qa").id == "qa"
+    entry = Model.model_validate(client.models.retrieve("qa").to_dict())
+    assert (entry.id, entry.owned_by, entry.parent, entry.max_model_len) == (
+        "qa",
+        "mediator",
+        "merged",
+        512,
+    )
+    assert entry.created == int(speaking.merged().stat().st_mtime)
     for name in ("code", "base"):
         assert served(client, MATH, name) == expert_text(name, MATH)
     prompt = speaking.expert_prompt("code", MATH)
@@ -108,6 +116,13 @@ SETTINGS = {
     "top_p": lambda: ({"top_p": 0.9}, SAMPLING | {"top_p": 0.9}),
     "min_p": lambda: (configured(min_p=0.05), SAMPLING | {"min_p": 0.05}),
     "top_k": lambda: (configured(top_k=9), SAMPLING | {"top_k": 9}),
+    "min_p as a field": lambda: ({"extra_body": {"min_p": 0.05}}, SAMPLING | {"min_p": 0.05}),
+    "top_k as a field": lambda: ({"extra_body": {"top_k": 9}}, SAMPLING | {"top_k": 9}),
+    "no top_k": lambda: ({"extra_body": {"top_k": -1}}, SAMPLING),
+    "repetition as a field": lambda: (
+        {"extra_body": {"repetition_penalty": 0.3}},
+        {"repetition_penalty": 0.3},
+    ),
     "a field over the config": lambda: ({"temperature": 2} | configured(do_sample=False), HOT),
     "repetition": lambda: (None, {"repetition_penalty": 0.3}),
     "bias": lambda: ({"logit_bias": {"70": 3}}, {"sequence_bias": [[[70], 3.0]]}),
@@ -143,6 +158,44 @@ def test_penalties_are_additive_and_count_written_tokens_only(client, settings):
         assert (
             served(client, MATH, logit_bias={0: -99}, **fields, **configured(**settings)) == answer
         )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_of_n_answers_has_the_next_seed(client, stream):
+    messages, texts = speaking.chat("chat"), ["", "", ""]
+    options = {"model": "merged", "messages": messages, "max_tokens": LENGTH, "temperature": 1.0}
+    reply = client.chat.completions.create(**options, n=3, seed=0, stream=stream)
+    for choice in (choice for part in (reply if stream else [reply]) for choice in part.choices):
+        texts[choice.index] += (choice.delta if stream else choice.message).content or ""
+    assert texts == [served(client, messages, temperature=1.0, seed=seed) for seed in range(3)]
+    assert texts[0] == expert_text("chat", messages, temperature=1.0) and len(set(texts)) == 3
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_each_prompt_of_a_list_has_its_own_route(client, as_ids):
+    names = ["math", "code", "qa"]
+    texts = [speaking.expert_prompt("base", speaking.chat(name)) for name in names]
+    prompts = speaking.TOKENIZER(texts)["input_ids"] if as_ids else texts
+    options = {"model": "merged", "max_tokens": LENGTH}
+    reply = client.completions.create(prompt=prompts, n=2, **options)
+    expected = [(name, expert_text(name, speaking.chat(name))) for name in names for _ in "12"]
+    assert [(choice.expert, choice.text) for choice in reply.choices] == expected
+    assert [choice.index for choice in reply.choices] == [*range(6)]
+    alone = [client.completions.create(prompt=prompt, **options).usage for prompt in prompts]
+    assert reply.usage.prompt_tokens == sum(usage.prompt_tokens for usage in alone)
+    assert reply.usage.completion_tokens == 2 * sum(usage.completion_tokens for usage in alone)
+    chunks = client.completions.create(prompt=prompts, stream=True, **options)
+    assert {(chunk.choices[0].index, chunk.expert) for chunk in chunks} == {*enumerate(names)}
+
+
+@pytest.mark.parametrize("expert", ["math", "code", "base"])
+def test_an_assistants_message_is_continued_in_its_experts_form(client, expert):
+    begun = {"role": "assistant", "content": " 12+"}
+    prompt = speaking.encoded(speaking.expert_prompt(expert, MATH) + begun["content"])
+    expected = text(speaking.answers(speaking.stock(expert), prompt, max_new_tokens=LENGTH)[0])
+    fields = {"continue_final_message": True, "add_generation_prompt": False}
+    assert served(client, [*MATH, begun], expert, extra_body=fields) == expected
+    assert served(client, [*MATH, begun], expert) != expected
 
 
 def test_max_length_counts_the_prompt(client):
@@ -209,7 +262,7 @@ def test_a_model_with_no_router_serves_its_experts_by_name(tmp_path):
     model = load(folder)
     # A merge with neither a router nor prompt forms loads no tokenizer.
     model.reader = None
-    assert Preparer("merged", model, speaking.TOKENIZER).router is None
+    assert Preparer("merged", model, speaking.TOKENIZER).chooser.router is None
     model.set_tokenizer(speaking.TOKENIZER)
     with in_process(model) as client:
         assert [model.id for model in client.models.list()] == list(speaking.EXPERTS)

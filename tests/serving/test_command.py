@@ -1,9 +1,12 @@
 """`mediator serve` starts with its options in force, or refuses them before it loads."""
 
+import json
+import os
 import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -19,6 +22,7 @@ from servers import (
     fetch,
     free_port,
     in_subprocess,
+    routed,
     served,
     text,
     wait_until,
@@ -39,12 +43,13 @@ def listener():
         yield taken
 
 
-def test_the_command_serves_behind_a_key_until_it_is_interrupted(monkeypatch, capfd):
+def test_the_command_serves_behind_a_key_until_it_is_interrupted(monkeypatch, capfd, tmp_path):
     port, started, ended = free_port(), threading.Event(), threading.Event()
     main_loop = DrainingServer.main_loop
     monkeypatch.setattr(DrainingServer, "main_loop", lambda self: started.set() or main_loop(self))
     monkeypatch.setenv("MEDIATOR_API_KEY", "k")
-    monkeypatch.chdir(speaking.merged().parent)
+    monkeypatch.chdir(tmp_path)
+    Path("keys.yaml").write_text("app: {key: limited, experts: [qa]}")
     expected = expert_text("math", MATH)
 
     def use():
@@ -60,19 +65,36 @@ def test_the_command_serves_behind_a_key_until_it_is_interrupted(monkeypatch, ca
                 proxied = {"Host": "proxy.example", "Origin": "https://proxy.example"}
                 assert fetch(client, "/health", **proxied)[0] == 200
                 assert fetch(client, "/health", Host="a")[0] == 403
+                with pytest.raises(openai.BadRequestError, match="only 2 at a time"):
+                    served(client, MATH, n=3)
+            with connect(port, "limited") as client:
+                assert routed(client, messages=MATH)["expert"] == "qa"
+                Path("keys.yaml").write_text("")
+                os.kill(os.getpid(), signal.SIGHUP)
+                wait_until(
+                    lambda: fetch(client, "/v1/models", Authorization="Bearer limited")[0] == 401
+                )
         finally:
             if not ended.is_set():
                 signal.raise_signal(signal.SIGINT)
 
     flags = [f"--port={port}", "--kv-cache-tokens=640", "--allow-host=proxy.example"]
+    flags += [
+        "--served-name=merged",
+        "--keys=keys.yaml",
+        "--route-log=log.jsonl",
+        "--max-requests=2",
+    ]
     # The server has this thread, since only that can take the signal.
     with ThreadPoolExecutor(1) as thread:
         user = thread.submit(use)
         try:
-            assert main(["serve", "merged", *flags]) == 0
+            assert main(["serve", str(speaking.merged()), *flags]) == 0
         finally:
             ended.set()
     user.result()
+    lines = [*map(json.loads, Path("log.jsonl").read_text().splitlines())]
+    assert [(line["key"], line["routed_to"]) for line in lines] == [(None, "math"), ("app", "qa")]
     printed = capfd.readouterr().err
     assert ("KV cache of 640 tokens" if BATCHES else "not batched") in printed
     assert "Traceback" not in printed
@@ -124,6 +146,12 @@ def test_a_merge_that_was_saved_quantised_is_served(tmp_path):
         ({"api_key": "k", "no_api_key": True}, "drop one"),
         ({"allowed_hosts": "proxy.example"}, "list of host names"),
         ({"drain_seconds": -1}, "drain_seconds"),
+        ({"max_requests": 0}, "max_requests"),
+        ({"served_name": "a\nb"}, "served_name"),
+        ({"keys": "keys.yaml"}, "needs a main key"),
+        ({"keys": "absent.yaml", "api_key": "k"}, "cannot read the keys in .*absent.yaml"),
+        ({"route_log": "routes.log"}, "must end in .jsonl"),
+        ({"route_log": "absent/routes.jsonl"}, "cannot write the route log"),
     ],
 )
 def test_bad_settings_are_refused_before_loading(listener, options, message):

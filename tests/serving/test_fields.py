@@ -28,8 +28,9 @@ LEAST = {
 OBEYED = {"model", "messages", "prompt", "input", "instructions", "suffix", "stream", "seed"}
 OBEYED |= {"max_tokens", "max_completion_tokens", "max_output_tokens", "temperature", "top_p"}
 OBEYED |= {"frequency_penalty", "presence_penalty", "logit_bias", "stop", "stream_options"}
-OBEYED |= {"tools", "parallel_tool_calls"}
+OBEYED |= {"tools", "parallel_tool_calls", "n", "echo", "logprobs", "top_logprobs"}
 LABELS = {"user", "safety_identifier", "prompt_cache_key", "metadata"}
+PREFILL = {"messages": [USER, USER | {"role": "assistant"}], "continue_final_message": True}
 ASKING = (True, 2, "other", ["other"], {"type": "other"})
 
 
@@ -67,12 +68,12 @@ NESTED = [
     (
         FunctionDefinition,
         lambda more: parsed(ChatBody, tools=[{"function": {"name": "add"} | more}]),
-        "name description parameters",
+        "name description parameters strict",
     ),
     (
         responses.FunctionToolParam,
         lambda more: parsed(ResponseBody, tools=[{"name": "add"} | more]),
-        "name description parameters",
+        "name description parameters strict",
     ),
     (
         ChatCompletionStreamOptionsParam,
@@ -107,9 +108,20 @@ def test_so_is_each_field_inside_them(kind, send, read):
 @pytest.mark.parametrize(
     ("kind", "fields", "message"),
     [
-        (CompletionBody, {"logprobs": 0}, "logprobs"),
-        (CompletionBody, {"prompt": ["a", "b"]}, "prompt: a list"),
-        (CompletionBody, {"prompt": [1]}, "prompt: a list"),
+        (CompletionBody, {"logprobs": 21}, "^logprobs"),
+        (CompletionBody, {"prompt": ["a", 1]}, "^prompt: must be"),
+        (CompletionBody, {"prompt": [-1]}, "^prompt: must be"),
+        (CompletionBody, {"max_tokens": 0}, "^max_tokens.*echo"),
+        (CompletionBody, {"suffix": "a", "echo": True}, "^suffix"),
+        (ChatBody, {"n": 129}, "^n: "),
+        (ChatBody, {"top_logprobs": 2}, "^top_logprobs: it needs `logprobs`"),
+        (ChatBody, {"tool_choice": "required"}, "^tool_choice.*needs `tools`"),
+        (ChatBody, {"tool_choice": {"type": "function", "name": "a"}}, "^tool_choice: 'a' is not"),
+        (ChatBody, {"tool_choice": {"type": "allowed_tools"}}, "^tool_choice"),
+        (ChatBody, {"response_format": {"type": "json_schema"}}, "^response_format.*a schema"),
+        (ChatBody, {"continue_final_message": True}, "^continue_final_message.*assistant's"),
+        (ChatBody, PREFILL | {"add_generation_prompt": True}, "^continue_final_message"),
+        (ChatBody, PREFILL | {"response_format": {"type": "json_object"}}, "`response_format`"),
         (ChatBody, {"web_search_options": {}}, "web_search_options"),
         (ChatBody, {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools.*'custom'"),
         (ChatBody, {"messages": [USER | {"content": [{"type": "image_url"}]}]}, "'image_url'"),
@@ -119,8 +131,9 @@ def test_so_is_each_field_inside_them(kind, send, read):
     ],
 )
 def test_a_refusal_names_what_was_asked_for(kind, fields, message):
-    with pytest.raises(OptionError, match=message):
+    with pytest.raises(OptionError, match=message) as caught:
         parsed(kind, **fields)
+    assert caught.value.param.partition(".")[0] in fields
 
 
 def test_neutral_values_are_accepted():
@@ -202,9 +215,7 @@ def test_instructions_go_before_a_system_message(prepared):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"tools": [{"name": "add"}]}, "`tools`"),
-        ({"messages": [USER, {"role": "tool", "content": "hello"}]}, "role `tool`"),
-        ({"messages": [USER, {"role": "assistant", "tool_calls": [CALL]}]}, "`tool_calls`"),
+        ({"messages": [USER, {"role": "critic", "content": "hello"}]}, "role `critic`"),
         ({"messages": [USER | {"name": "Ann"}]}, "`name`"),
         ({"messages": [{"role": "assistant", "name": name} for name in "AB"]}, "`name`"),
         ({"chat_template_kwargs": {"enable_thinking": True}}, "`enable_thinking`"),
@@ -213,6 +224,20 @@ def test_instructions_go_before_a_system_message(prepared):
 def test_what_the_template_would_leave_out_is_refused(prepared, fields, message):
     with pytest.raises(OptionError, match=message):
         prepared(parsed(ChatBody, **fields), turns(USUAL_ROLES))
+
+
+@pytest.mark.parametrize("roles", [USUAL_ROLES, "m.role in ('user', 'assistant')"])
+def test_a_template_that_knows_no_tools_is_given_them_as_text(prepared, roles):
+    results = [{"role": "tool", "content": digit} for digit in "56"]
+    messages = [USER, {"role": "assistant", "tool_calls": [CALL]}, *results]
+    body = parsed(ChatBody, messages=messages, tools=[{"name": "add", "description": "Sums."}])
+    head, _, rest = prepared(body, turns(roles, RAISES))[0].partition("hello]")
+    assert head.startswith("[system " if "system" in roles else "[user ")
+    assert '{"name": "add", "description": "Sums."}' in head
+    assert rest == (
+        '[assistant <tool_call>\n{"name": "add", "arguments": {}}\n</tool_call>]'
+        "[user <tool_response>\n5\n</tool_response>\n<tool_response>\n6\n</tool_response>]"
+    )
 
 
 def test_a_template_need_not_know_what_is_turned_off(prepared):

@@ -9,7 +9,9 @@ import re
 import socket
 from contextlib import ExitStack, closing
 
+import openai
 import pytest
+from openai.types import ErrorObject
 from servers import (
     CHAT,
     LENGTH,
@@ -23,7 +25,7 @@ from servers import (
     wait_until,
 )
 
-from mediator_hf.serving.api import admission, endpoint
+from mediator_hf.serving.api import endpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 BAD_BODIES = [
@@ -76,6 +78,42 @@ def test_a_bad_body_is_the_requests_fault(client, body, message):
     assert re.search(message, reply["detail"])
 
 
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"model": "poet"}, (404, "model", "model_not_found")),
+        ({"temperature": -1}, (400, "temperature", "invalid_value")),
+        ({"modalities": ["audio"]}, (400, "modalities", "invalid_value")),
+        ({"messages": [{"content": "a"}]}, (400, "messages.0.role", "missing_required_parameter")),
+        ({"messages": MATH * 99}, (400, "messages", "context_length_exceeded")),
+        ({"rout": "math"}, (422, "rout", "unknown_parameter")),
+    ],
+)
+def test_an_error_has_openais_shape(client, fields, expected):
+    status, reply = fetch(client, CHAT, chat_body(**fields))
+    error = ErrorObject.model_validate(json.loads(reply)["error"])
+    assert (status, error.param, error.code) == expected
+
+
+def test_every_answer_of_a_request_counts_against_the_limit(client, monkeypatch):
+    state = client.app.admission
+    monkeypatch.setattr(state, "max_requests", 4)
+    wait_until(lambda: not state.requests)
+    with pytest.raises(openai.BadRequestError, match="asks for 6 answers"):
+        client.completions.create(model="qa", prompt=["a", "b"], n=3)
+    with closing(connection(client)) as stalled:
+        stalled.request("POST", CHAT, "{", {"Content-Length": 9})
+        wait_until(lambda: state.requests == 1)
+        with pytest.raises(openai.RateLimitError) as caught:
+            served(client, MATH, n=4)
+        wait_until(lambda: state.requests == 1)
+        assert fetch(client, CHAT, chat_body(n=3))[0] == 200
+    assert (
+        caught.value.code == "rate_limit_exceeded" and caught.value.response.headers["retry-after"]
+    )
+    wait_until(lambda: not state.requests)
+
+
 def test_a_misspelt_field_is_refused_and_an_idle_one_is_not(client):
     status, reply = fetch(client, CHAT, chat_body(rout="math"))
     assert status == 422 and "rout" in reply
@@ -111,7 +149,7 @@ def test_unfinished_uploads_count_against_the_limits(client, monkeypatch):
         for _ in range(68):
             stall(2**20)
         assert [fetch(client, CHAT, body)[0] for body in (large, chat_body())] == [429, 200]
-        monkeypatch.setattr(admission, "MAX_REQUESTS", 68)
+        monkeypatch.setattr(state, "max_requests", 68)
         assert fetch(client, CHAT, chat_body())[0] == 429
         refused = links.enter_context(socket.create_connection(("127.0.0.1", client.base_url.port)))
         head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999\r\n\r\n"

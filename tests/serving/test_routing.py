@@ -12,18 +12,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import load
-from servers import CHAT, MATH, chat_body, connect, expert_text, fetch, in_process, served
+from servers import CHAT, MATH, chat_body, connect, expert_text, fetch, in_process, routed, served
 
 from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.serving.allowed import Allowed
-from mediator_hf.serving.api.access import Access, LimitedKey
+from mediator_hf.serving.api.access import Access
+from mediator_hf.serving.api.keys import LimitedKey
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 UNSURE = [{"role": "user", "content": "12+3 (aei) ABC"}]
-
-
-def routed(client, **body):
-    return client.post("/route", body=body, cast_to=object)
 
 
 @pytest.mark.parametrize("messages", [MATH, UNSURE])

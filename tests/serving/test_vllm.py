@@ -26,7 +26,7 @@ from starlette.routing import Route
 from starlette.testclient import TestClient
 
 from mediator_hf import OptionError
-from mediator_hf.runtime.routes import resolve_route
+from mediator_hf.runtime.routes import Reason, resolve_route
 from mediator_hf.serving.engines.vllm import blends, launch
 from mediator_hf.serving.engines.vllm.blends import WEIGHTS_FILE
 from mediator_hf.serving.engines.vllm.rounding import rounded_route, rounded_weights
@@ -114,7 +114,11 @@ def test_blends_are_bounded_and_none_goes_while_it_is_used(exported, monkeypatch
                 async with store.adapter(dict(reversed(first.items()))) as (_, again):
                     assert again == kept
             _, last = await waiting
-            assert {*kept.parent.iterdir()} == {kept, last} and not dropped.exists()
+            assert {*kept.parent.iterdir()} == {
+                kept,
+                last,
+                kept.with_name("adapters"),
+            } and not dropped.exists()
             with pytest.raises(OptionError, match=r"has rank 12, but .* is 8"):
                 await stack.enter_async_context(store.adapter(first | {"code": 1}))
 
@@ -135,8 +139,15 @@ class VllmClient:
 
     def __init__(self, skips=None, rank=8):
         lora = SimpleNamespace(max_lora_rank=rank) if rank else None
-        self.vllm_config = SimpleNamespace(lora_config=lora)
-        self.model_config, self.skips = SimpleNamespace(max_model_len=256), skips
+        self.vllm_config = SimpleNamespace(
+            lora_config=lora,
+            structured_outputs_config=SimpleNamespace(backend="xgrammar"),
+            parallel_config=SimpleNamespace(_api_process_count=2),
+        )
+        self.model_config, self.skips = (
+            SimpleNamespace(max_model_len=256, logprobs_mode="raw_logits"),
+            skips,
+        )
         self.asked = []
 
     def shutdown(self, timeout):
@@ -166,6 +177,7 @@ def plugin_app(exported, tmp_path, monkeypatch):
         return SimpleNamespace(name=name, number=number, path=type(exported)(path))
 
     params = {"SamplingParams": dict, "RequestOutputKind": SimpleNamespace(DELTA=1)}
+    params["StructuredOutputsParams"] = dict
     modules = {
         "exceptions": {"VLLMValidationError": Invalid, "GracefulHTTPError": Overloaded},
         "sampling_params": params,
@@ -189,7 +201,8 @@ def plugin_app(exported, tmp_path, monkeypatch):
         return app
 
     yield build
-    sys.modules.pop("mediator_hf.serving.engines.vllm.engine", None)
+    for name in ("engine", "loader"):
+        sys.modules.pop(f"mediator_hf.serving.engines.vllm.{name}", None)
 
 
 def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
@@ -203,7 +216,8 @@ def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
         reply, prompt, params, adapter = chat("chat", seed=-1, presence_penalty=0.5)
         assert (reply["expert"], reply["choices"][0]["message"]["content"]) == ("chat", "abc")
         assert TOKENIZER.decode(prompt) == speaking.expert_prompt("chat", speaking.chat("chat"))
-        assert adapter.path == exported / "adapters" / "chat" and 0 < adapter.number < 2**31
+        assert adapter.name == adapter_for({"a": exported / "adapters" / "chat"}, {"a": 1})[0]
+        assert 0 < adapter.number < 2**31 and not adapter.path.is_relative_to(exported)
         wanted = {"temperature": 0.3, "top_k": 30, "top_p": 0.9, "stop_token_ids": [0]}
         wanted |= {"presence_penalty": 0.5, "frequency_penalty": 0, "repetition_penalty": 1}
         assert params.items() > (wanted | {"ignore_eos": True, "seed": 2**63 - 1}).items()
@@ -227,12 +241,22 @@ def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
             assert http.post("/tokenize", headers=headers).status_code == 403
 
 
+def test_what_vllms_flags_would_change_is_refused_by_name(plugin_app):
+    with TestClient(plugin_app(VllmClient()), "http://localhost") as http:
+        for name, value in {"logprobs": 1, "response_format": {"type": "json_object"}}.items():
+            body = {"model": "base", "prompt": "a", name: value}
+            assert http.post("/v1/completions", json=body).json()["error"]["param"] == name
+        assert "Send SIGHUP" in http.post("/reload").json()["detail"]
+
+
 def routed_to(app, route, monkeypatch):
     async def choose(prompt):
-        return route
+        return replace(
+            route, probabilities=torch.ones(1, 5), reasons=(Reason("", "", 0, False, ""),)
+        )
 
     monkeypatch.setattr(
-        app.state.mediator_plugin.application.version.preparer.router, "route", choose
+        app.state.mediator_plugin.application.version.preparer.chooser.router, "route", choose
     )
 
 

@@ -23,9 +23,12 @@ import transformers
 from packaging.version import parse
 from prometheus_client.parser import text_string_to_metric_families
 
+from mediator_hf.serving.api.access import Access
 from mediator_hf.serving.api.app import Application
 from mediator_hf.serving.api.listening import DrainingServer
 from mediator_hf.serving.engines.transformers.engine import TransformersEngine
+from mediator_hf.serving.engines.transformers.loader import TransformersLoader
+from mediator_hf.serving.operation import Operation
 from mediator_hf.serving.preparation import Preparer
 from mediator_hf.serving.version import Version
 
@@ -72,6 +75,17 @@ def metric(client, name, **labels):
     )
 
 
+def routed(client, **body):
+    """Return the reply of /v1/route."""
+    return client.post("/route", body=body, cast_to=object)
+
+
+def reload(client, body="", **headers):
+    """Return the status and the JSON of the reply of /reload."""
+    status, reply = fetch(client, "/reload", body, **headers)
+    return status, json.loads(reply)
+
+
 def configured(**settings):
     """Return the client's keywords that send these settings as a `generation_config`."""
     return {"extra_body": {"generation_config": json.dumps(settings)}}
@@ -86,17 +100,26 @@ def free_port():
         return free.getsockname()[1]
 
 
-@contextmanager
-def in_process(model, engine=None, drain_seconds=0, access=None):
-    """Serve `model` in a thread. Yield a client whose `app` and `server` are what it talks to."""
+def in_process(model, engine=None, drain_seconds=0, access=None, **options):
+    """Serve a loaded `model` in a thread. The `options` are those of an Operation."""
     tokenizer = model.reader.tokenizer
     engine = engine or TransformersEngine(model, tokenizer)
-    app = Application(
-        Version(model.source_folder, Preparer("merged", model, tokenizer), engine), access
-    )
+    version = Version(model.source_folder, Preparer("merged", model, tokenizer), engine)
+    return listening(Application(version, Operation(access or Access(), **options)), drain_seconds)
+
+
+def reloadable(model, access=None, **options):
+    """Serve a folder or a Hub id in a thread. The `options` are those of its loader."""
+    loader = TransformersLoader(model, "merged", **options)
+    return listening(Application(loader.first(), Operation(access or Access()), loader))
+
+
+@contextmanager
+def listening(app, drain_seconds=0):
+    """Run `app` in a thread. Yield a client whose `app` and `server` are what it talks to."""
     server = DrainingServer(app, drain_seconds, port=0, log_config=None)
     thread = threading.Thread(target=server.run, daemon=True)
-    with closing(engine):
+    with closing(app):
         thread.start()
         wait_until(lambda: server.started)
         try:

@@ -4,11 +4,15 @@ import hmac
 import ipaddress
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from mediator_hf.runtime.errors import OptionError
+from mediator_hf.validation import user_path
+
+from .keys import LimitedKey, is_key, read_keys
 
 API_KEY_VARIABLE = "MEDIATOR_API_KEY"
 KEYLESS_PATHS, KEYLESS_FOLDER = ("/", "/health", "/ping"), "/playground/static/"
@@ -42,14 +46,6 @@ def _host_name(authority: str) -> str:
         return ""
 
 
-class LimitedKey(NamedTuple):
-    """A `key` that may use only some `experts`. The route log shows its `name`."""
-
-    name: str
-    key: str
-    experts: tuple[str, ...]
-
-
 @dataclass(frozen=True)
 class Access:
     """The rules that every request is held to.
@@ -61,6 +57,7 @@ class Access:
         allowed_hosts: Further names that `Host` and `Origin` may have.
         address: What the server listens on, which `Host` may name too.
         limited: The keys that may use only some experts, and cannot operate the server.
+        keys_file: Where those are read from, if anywhere.
     """
 
     keys: tuple[str, ...] = ()
@@ -68,17 +65,24 @@ class Access:
     allowed_hosts: tuple[str, ...] = ()
     address: str = "localhost"
     limited: tuple[LimitedKey, ...] = ()
+    keys_file: Path | None = None
 
     @classmethod
     def for_address(
-        cls, host: str, keys: Sequence[str], no_api_key: bool, allowed_hosts: Sequence[str]
+        cls,
+        host: str,
+        keys: Sequence[str],
+        no_api_key: bool,
+        allowed_hosts: Sequence[str],
+        keys_file: str | Path | None = None,
     ) -> "Access":
         """Return the rules for a server on `host`. Refuse to leave it open by accident."""
-        # An unset shell variable must not leave the server open.
-        if any(not key or key != key.strip() for key in keys):
+        if not all(map(is_key, keys)):
             raise OptionError("the API key is empty, or has white space at one end")
         if keys and no_api_key:
             raise OptionError("--no-api-key was given, and so was an API key; drop one of them")
+        if keys_file is not None and not keys:
+            raise OptionError(f"--keys needs a main key too; set ${API_KEY_VARIABLE} or --api-key")
         if isinstance(allowed_hosts, str) or not all(map(_host_name, allowed_hosts)):
             raise OptionError(f"allowed_hosts is a list of host names; got {allowed_hosts!r}")
         if not (loopback := is_loopback(host)) and not keys and not no_api_key:
@@ -86,7 +90,15 @@ class Access:
                 f"other machines can reach {host or 'every address'}, so set ${API_KEY_VARIABLE} "
                 "or --api-key. To let anyone use the server, pass --no-api-key."
             )
-        return cls(tuple(keys), loopback, tuple(map(_host_name, allowed_hosts)), host.lower())
+        hosts = tuple(map(_host_name, allowed_hosts))
+        file = None if keys_file is None else user_path(keys_file).absolute()
+        return cls(tuple(keys), loopback, hosts, host.lower(), keys_file=file).with_keys_read()
+
+    def with_keys_read(self) -> "Access":
+        """Return the rules with the limited keys that their file holds now."""
+        if self.keys_file is None:
+            return self
+        return replace(self, limited=read_keys(self.keys_file, self.keys))
 
     def refusal(self, scope: Mapping[str, Any]) -> tuple[int, str] | None:
         """Return the status and the message with which a request is refused, if it is."""

@@ -8,7 +8,8 @@ from starlette.exceptions import HTTPException
 
 from mediator_hf.serving.engines.launching import LAST_WORDS_SECONDS
 
-MAX_REQUESTS = 1024
+from .errors import RequestError
+
 # The number of requests bounds the bodies up to this size. What is beyond it has a shared bound,
 # so that large uploads that stall cannot keep ordinary requests out.
 LARGE_BODY_BYTES, SHARED_BODY_BYTES = 2**16, 2**26
@@ -18,8 +19,8 @@ STOPPING = "The server is shutting down."
 class Admission:
     """The count of the requests under way, each from its first byte to the end of its reply."""
 
-    def __init__(self, max_body_bytes: int) -> None:
-        self.requests = 0
+    def __init__(self, max_body_bytes: int, max_requests: int) -> None:
+        self.requests, self.max_requests = 0, max_requests
         self.free_bytes = max(SHARED_BODY_BYTES, max_body_bytes)
         self.idle = asyncio.Event()
         self.idle.set()
@@ -32,8 +33,7 @@ class Admission:
         """Admit a request. The block gets a function that makes room for a body of some size."""
         if self.deadline is not None:
             raise HTTPException(503, STOPPING)
-        if self.requests >= MAX_REQUESTS:
-            raise HTTPException(429, f"The server already has {MAX_REQUESTS} requests.")
+        self._check_room(1)
         held = 0
 
         def make_room(size: int) -> None:
@@ -50,6 +50,23 @@ class Admission:
             self.requests, self.free_bytes = self.requests - 1, self.free_bytes + held
             if not self.requests:
                 self.idle.set()
+
+    @contextmanager
+    def answers(self, count: int) -> Iterator[None]:
+        """Count a request that has its place as one for each of its answers."""
+        if count > self.max_requests:
+            message = f"The request asks for {count} answers, and the server takes only"
+            raise RequestError(f"{message} {self.max_requests} at a time.", "n")
+        self._check_room(count - 1)
+        self.requests += count - 1
+        try:
+            yield
+        finally:
+            self.requests -= count - 1
+
+    def _check_room(self, more: int) -> None:
+        if more and self.requests + more > self.max_requests:
+            raise HTTPException(429, f"The server is at its limit of {self.max_requests} requests.")
 
     @asynccontextmanager
     async def until_drained(self) -> AsyncIterator[None]:

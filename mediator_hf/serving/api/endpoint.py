@@ -1,27 +1,32 @@
-"""Take one request for an answer, from its body's first byte to its reply's last."""
+"""Take one request for answers or a route, from its body's first byte to its reply's last."""
 
 import asyncio
 import json
 import time
 import uuid
-from collections.abc import Callable, Coroutine
-from contextlib import aclosing, nullcontext
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mediator_hf.serving.engines.engine import Generation
+from mediator_hf.serving.concurrency import all_of
+from mediator_hf.serving.engines.engine import Engine, ScoredToken
+from mediator_hf.serving.preparation import Prepared
+from mediator_hf.serving.route_queue import MAX_PROMPTS
 from mediator_hf.serving.version import Version
 
 from .admission import LARGE_BODY_BYTES, Admission
+from .answer import Answer
 from .errors import Failure
 from .fields import Json
 from .replies import Reply
 from .requests import Body, any_body
-from .route_fields import route_fields, route_headers, topic_of
+from .route_fields import log_row, route_fields, route_headers, topic_of
 
 if TYPE_CHECKING:
     from .app import Application
@@ -29,73 +34,125 @@ if TYPE_CHECKING:
 UPLOAD_SECONDS = 60
 
 
+class Routed(NamedTuple):
+    """A request whose `prompts` have been prepared by one `version`, and its reply's `headers`."""
+
+    version: Version
+    body: Body
+    prompts: list[Prepared]
+    headers: dict[str, str]
+
+
 class Endpoint:
-    """The ASGI handler of one path, which reads a `body_type` and writes a `reply_type`.
+    """The ASGI handler of a path whose requests are routed. `parse` reads their bodies.
 
     It uses no Starlette handler, so that one block holds an answer from its start to its last byte.
     """
 
-    def __init__(self, app: "Application", body_type: type[Body], reply_type: type[Reply]) -> None:
-        self.app, self.reply_type = app, reply_type
-        self.parse: Callable[[bytes], Body] = body_type.parse
+    def __init__(self, app: "Application", parse: Callable[[bytes], Body]) -> None:
+        self.app, self.parse = app, parse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, request = self.app, Request(scope, receive)
         try:
             with app.admission.place() as make_room:
                 async with app.admission.until_drained():
-                    content = await _read(request, app.max_bytes, make_room)
-                return await _while_connected(self._answer(request, content, send), receive)
+                    content = await read_body(request, app.version.max_body_bytes, make_room)
+                return await _while_connected(self._reply(request, content, send), receive)
         except ClientDisconnect:
             return None
         except Exception as error:
             refusal = app.error(Failure.of(error))
         return await refusal(scope, receive, send)
 
-    async def _prepare(self, request: Request, content: bytes) -> tuple[Body, Generation]:
-        app = self.app
-        turn = app.large_bodies if len(content) > LARGE_BODY_BYTES else nullcontext()
-        async with app.admission.until_drained(), turn:
-            body = await asyncio.to_thread(self.parse, content)
-            return body, await app.version.preparer.prepare(body, app.key_experts(request))
+    async def _reply(self, request: Request, content: bytes, send: Send) -> None:
+        raise NotImplementedError
 
-    async def _answer(self, request: Request, content: bytes, send: Send) -> None:
-        """Parse and prepare a request, run it on the engine, and send its reply."""
-        app, version, arrival = self.app, self.app.version, time.monotonic()
-        body, generation = await self._prepare(request, content)
+    @asynccontextmanager
+    async def _routed(self, request: Request, content: bytes) -> AsyncIterator[Routed]:
+        """Parse, route and log a request. The block has its version, and room for its answers."""
+        app, key = self.app, self.app.access.limited_key(request.scope)
+        turn = app.large_bodies if len(content) > LARGE_BODY_BYTES else nullcontext()
         request_id = request.headers.get("x-request-id", "")[:128] or str(uuid.uuid4())
-        headers = {"x-request-id": request_id} | route_headers(generation, version.fingerprint)
-        async with aclosing(version.engine.generate(generation)) as tokens:
-            answer = app.answer(body, generation, tokens)
-            reply = self.reply_type(request_id, _about(version), body, answer)
-            with app.metrics.track(answer, arrival):
-                async with app.admission.until_drained():
-                    await answer.start()
-                    whole = None if body.stream else await reply.whole()
-                if whole is None:
-                    return await _stream(reply, headers, send, app.admission)
-        response = Response(_json(whole), 200, headers, "application/json")
-        await response(request.scope, request.receive, send)
+        async with AsyncExitStack() as held:
+            version, prompts = held.enter_context(app.versions.using()), []
+            async with app.admission.until_drained(), turn:
+                body = await asyncio.to_thread(self.parse, content)
+                held.enter_context(app.admission.answers(body.prompt_count * body.answer_count))
+                bodies, experts = body.by_prompt(), None if key is None else key.experts
+                for start in range(0, len(bodies), MAX_PROMPTS):
+                    some = bodies[start : start + MAX_PROMPTS]
+                    prompts += await all_of([version.preparer.prepare(b, experts) for b in some])
+            for prepared in prompts:
+                app.metrics.count_route(prepared)
+            if app.route_log is not None:
+                about = {"id": request_id, "path": request.scope["path"], "key": key and key.name}
+                about["system_fingerprint"] = version.fingerprint
+                rows = [log_row(prepared, prepared.asked) | about for prepared in prompts]
+                if not await asyncio.to_thread(app.route_log.write, rows):
+                    app.metrics.unlogged.inc(len(rows))
+            headers = {"x-request-id": request_id} | route_headers(prompts[0], version.fingerprint)
+            yield Routed(version, body, prompts, headers)
 
 
 class RouteEndpoint(Endpoint):
     """The handler of /v1/route, which prepares any request and runs no engine."""
 
     def __init__(self, app: "Application") -> None:
-        self.app, self.parse = app, any_body
+        super().__init__(app, any_body)
 
-    async def _answer(self, request: Request, content: bytes, send: Send) -> None:
-        _, generation = await self._prepare(request, content)
-        version = self.app.version
-        fields = route_fields(generation, explained=True) | {"topic": topic_of(generation)}
-        reply = {"object": "route", **_about(version), **fields}
-        headers = route_headers(generation, version.fingerprint)
-        response = Response(_json(reply), 200, headers, "application/json")
-        await response(request.scope, request.receive, send)
+    async def _reply(self, request: Request, content: bytes, send: Send) -> None:
+        async with self._routed(request, content) as (version, _, prompts, headers):
+            routes = [route_fields(p, explained=True) | {"topic": topic_of(p)} for p in prompts]
+            reply = {"object": "route", **version.about, **routes[0]}
+        if len(routes) > 1:
+            reply["data"] = routes
+        await _send_json(reply, headers, request, send)
 
 
-def _about(version: Version) -> Json:
-    return {"model": version.preparer.name, "system_fingerprint": version.fingerprint}
+class AnswerEndpoint(Endpoint):
+    """The handler of a path that reads a `body_type` and writes a `reply_type`."""
+
+    def __init__(self, app: "Application", body_type: type[Body], reply_type: type[Reply]) -> None:
+        super().__init__(app, body_type.parse)
+        self.reply_type = reply_type
+
+    async def _reply(self, request: Request, content: bytes, send: Send) -> None:
+        app, arrival = self.app, time.monotonic()
+        async with AsyncExitStack() as held:
+            routed = await held.enter_async_context(self._routed(request, content))
+            version, body, prompts, headers = routed
+            answers = []
+            for generation in (_nth(p, n) for p in prompts for n in range(body.answer_count)):
+                tokens = version.engine.generate(generation)
+                held.push_async_callback(tokens.aclose)
+                answers.append(Answer(body, generation, tokens, version.preparer.tokenizer))
+                held.enter_context(app.metrics.track(answers[-1], arrival))
+            reply = self.reply_type(headers["x-request-id"], version, body, answers)
+            async with app.admission.until_drained():
+                scores = await all_of([_prompt_scores(version.engine, p) for p in prompts])
+                for index, answer in enumerate(answers):
+                    answer.prompt_scores = scores[index // body.answer_count]
+                await all_of([answer.start() for answer in answers])
+                whole = None if body.stream else await reply.whole()
+            if whole is None:
+                return await _stream(reply, headers, send, app.admission)
+        return await _send_json(whole, headers, request, send)
+
+
+def _nth(prepared: Prepared, number: int) -> Prepared:
+    """Return the generation of one of a prompt's answers, each of which has the next seed."""
+    if prepared.seed is None or not number:
+        return prepared
+    return replace(prepared, seed=(prepared.seed + number) % 2**64)
+
+
+async def _prompt_scores(engine: Engine, prepared: Prepared) -> list[ScoredToken]:
+    """Return the prompt's tokens but the first with their scores, if those are wanted."""
+    scores: dict[int, ScoredToken] = {}
+    for generation, positions in prepared.scoring:
+        scores |= zip(positions, await engine.score(generation, positions), strict=True)
+    return [scores[position] for position in sorted(scores)]
 
 
 def _json(value: Json) -> str:
@@ -103,13 +160,21 @@ def _json(value: Json) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-async def _read(request: Request, limit: int, make_room: Callable[[int], None]) -> bytes:
+async def _send_json(reply: Json, headers: dict[str, str], request: Request, send: Send) -> None:
+    response = Response(_json(reply), 200, headers, "application/json")
+    await response(request.scope, request.receive, send)
+
+
+async def read_body(
+    request: Request, limit: int, make_room: Callable[[int], None] | None = None
+) -> bytes:
     """Return a request's body. Refuse one that is slow, over `limit` bytes, or has no room."""
 
     def admit(size: int) -> None:
         if size > limit:
             raise HTTPException(413, f"The body is larger than {limit} bytes.")
-        make_room(size)
+        if make_room is not None:
+            make_room(size)
 
     if (declared := request.headers.get("content-length", "")).isdigit():
         admit(int(declared))
@@ -150,12 +215,13 @@ async def _stream(reply: Reply, headers: dict[str, str], send: Send, admission: 
     raw = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": raw})
     try:
-        async with admission.until_drained():
-            async for event in reply.events():
+        async with admission.until_drained(), aclosing(reply.events()) as events:
+            async for event in events:
                 await write(event_text(event))
     except Exception as error:
         # The status has been sent, so the stream itself must say so.
-        reply.answer.finish_reason = "error"
+        for answer in reply.answers:
+            answer.finish_reason = answer.finish_reason or "error"
         await write("".join(map(event_text, reply.failure(Failure.of(error)))))
     await write(reply.last_event, more=False)
 

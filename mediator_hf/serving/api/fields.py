@@ -8,6 +8,14 @@ from pydantic import BaseModel, ConfigDict, model_validator
 Json = dict[str, Any]
 
 
+class FieldFault(ValueError):
+    """A check of a whole object has found fault with its field `name`, which it also names."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class Fields(BaseModel):
     """An object whose declared fields the server obeys. Any other must be null, or be listed.
 
@@ -24,13 +32,13 @@ class Fields(BaseModel):
     @model_validator(mode="after")
     def _refuse_unread(self) -> Self:
         unread = self.model_extra or {}
-        refusals = [
-            self._refusal(name)
+        refused = [
+            name
             for name, value in unread.items()
             if value is not None and name not in self.labels and not self._is_neutral(name, value)
         ]
-        if refusals:
-            raise ValueError("; ".join(refusals[:4]))
+        if refused:
+            raise FieldFault(refused[0][:64], "; ".join(map(self._refusal, refused[:4])))
         unread.clear()
         return self
 

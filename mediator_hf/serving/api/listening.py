@@ -1,13 +1,21 @@
-"""Run the application in uvicorn, and let its answers end before it stops."""
+"""Run the application in uvicorn, reload it at SIGHUP, and let its answers end before it stops."""
 
 import asyncio
+import signal
 import socket
+import threading
 
 import uvicorn
 
 from mediator_hf.serving.engines.launching import LAST_WORDS_SECONDS
 
 from .app import Application
+
+
+def reload_at_sighup(app: Application) -> None:
+    """Make SIGHUP reload the application, if the running event loop can take signals."""
+    if hasattr(signal, "SIGHUP") and threading.current_thread() is threading.main_thread():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, app.reload_soon)
 
 
 class DrainingServer(uvicorn.Server):
@@ -18,7 +26,11 @@ class DrainingServer(uvicorn.Server):
         # uvicorn cuts connections without a word, so it acts only on clients that do not read.
         config.timeout_graceful_shutdown = int(drain_seconds) + 1 + LAST_WORDS_SECONDS
         super().__init__(config)
-        self.admission, self.drain_seconds = app.admission, drain_seconds
+        self.app, self.admission, self.drain_seconds = app, app.admission, drain_seconds
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        reload_at_sighup(self.app)
+        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.admission.close(self.drain_seconds)

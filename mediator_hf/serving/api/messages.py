@@ -3,7 +3,14 @@
 import reprlib
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, PlainValidator, TypeAdapter, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    PlainValidator,
+    StrictBool,
+    TypeAdapter,
+    field_validator,
+)
 from pydantic_core import from_json
 
 from .fields import Fields, Json
@@ -11,18 +18,18 @@ from .fields import Fields, Json
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 
 
-def _among(*supported: str) -> AfterValidator:
-    """Return a validator that takes only these strings. Its error names the first."""
+def among(*supported: str) -> AfterValidator:
+    """Return a validator that takes only these strings. Its error lists them."""
 
     def check(kind: str) -> str:
         if kind not in supported:
-            raise ValueError(f"{reprlib.repr(kind)} is not supported, only {supported[0]!r}")
+            raise ValueError(f"{reprlib.repr(kind)} is not supported, only {', '.join(supported)}")
         return kind
 
     return AfterValidator(check)
 
 
-FunctionType = Annotated[str, _among("function")]
+FunctionType = Annotated[str, among("function")]
 
 
 class Part(Fields):
@@ -32,7 +39,7 @@ class Part(Fields):
     # The openai package adds this to a reply, which its users then send back.
     labels = ("parsed",)
 
-    type: Annotated[str, _among(*TEXT_PARTS)]
+    type: Annotated[str, among(*TEXT_PARTS)]
     text: str
 
 
@@ -109,7 +116,6 @@ class FunctionDefinition(Fields):
     """The description of a function that the model may call."""
 
     neutral: ClassVar = {
-        "strict": [False],
         "async": [False],
         "defer_loading": [False],
         "allowed_callers": [["direct"]],
@@ -120,6 +126,7 @@ class FunctionDefinition(Fields):
     name: str
     description: str | None = None
     parameters: Json | None = None
+    strict: StrictBool | None = None
 
 
 class ToolDefinition(Fields):

@@ -3,33 +3,43 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from mediator_hf.serving.engines.engine import Generation
+
 from .answer import Answer
 
 SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+LOW_CONFIDENCE = 0.7
 
 
 class Metrics:
     """The server's metrics, in a `registry` apart from the process's."""
 
-    def __init__(self, experts: list[str]) -> None:
+    def __init__(self) -> None:
         self.registry = CollectorRegistry()
+        self._by_expert: list[Any] = []
 
         def metric(kind: Any, name: str, meaning: str, *labels: str, **options: Any) -> Any:
             return kind(f"mediator_{name}", meaning, labels, registry=self.registry, **options)
 
         def by_expert(kind: Any, name: str, meaning: str, **options: Any) -> Any:
-            family = metric(kind, name, meaning, "expert", **options)
-            # A series that starts at zero gives a rate from its first request on.
-            for expert in experts:
-                family.labels(expert)
-            return family
+            self._by_expert.append(metric(kind, name, meaning, "expert", **options))
+            return self._by_expert[-1]
 
         self.requests = metric(Counter, "requests", "Answers ended.", "expert", "finish_reason")
         self.errors = metric(Counter, "errors", "Replies with an error status.", "status")
+        self.version = metric(Gauge, "version_info", "The version being served.", "fingerprint")
+        self.reloads = metric(Counter, "reloads", "Reloads that have ended.", "outcome")
+        self.unlogged = metric(Counter, "route_log_failures", "Lines that could not be written.")
+        self.routed = by_expert(Counter, "routed", "Prompts whose route the router chose.")
+        self.fallbacks = by_expert(Counter, "fallbacks", "Those that were near no expert.")
+        self.unsure = by_expert(
+            Counter, "low_confidence", f"Those with a confidence below {LOW_CONFIDENCE}."
+        )
         self.running = by_expert(Gauge, "requests_in_progress", "Answers under way.")
         self.weight = by_expert(Counter, "route_weight", "The sum of weights in all routes.")
         self.read = by_expert(Counter, "prompt_tokens", "Tokens of prompts.")
@@ -40,6 +50,22 @@ class Metrics:
         self.duration = by_expert(
             Histogram, "request_duration_seconds", "Time to the last token.", buckets=SECONDS
         )
+
+    def show_version(self, fingerprint: str, experts: list[str]) -> None:
+        """Name the version that is now served, which has these experts."""
+        self.version.clear()
+        self.version.labels(fingerprint).set(1)
+        # A series that starts at zero gives a rate from its first request on.
+        for family, expert in product(self._by_expert, experts):
+            family.labels(expert)
+
+    def count_route(self, generation: Generation) -> None:
+        """Count a prompt's route, if the router chose it."""
+        route, expert = generation.route, generation.expert
+        if (confidences := route.confidences) is not None:
+            self.routed.labels(expert).inc()
+            self.fallbacks.labels(expert).inc(route.reasons[0].fell_back)
+            self.unsure.labels(expert).inc(confidences[0] < LOW_CONFIDENCE)
 
     @contextmanager
     def track(self, answer: Answer, arrival: float) -> Iterator[None]:

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Iterator
+from functools import cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from transformers.cli.serving.utils import get_response_template
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
+
+from mediator_hf.serving.structured.form import CALL, END_CALL
 
 CONTENT, REASONING, TOOL_CALL = "content", "reasoning_content", "tool_calls"
 # The kind of each field that templates name.
@@ -24,6 +27,23 @@ class Piece(NamedTuple):
     kind: str
     text: str
     name: str = ""
+
+
+class Parser(Protocol):
+    """What splits one answer's text as it arrives."""
+
+    def feed(self, text: str, last: bool = False) -> list[Piece]:
+        """Return the pieces that `text` completes. With `last`, return all that are left."""
+
+
+@cache
+def json_calls_template() -> Any:
+    """Return the response template of an answer whose calls are JSON between <tool_call> marks."""
+    calls = {"open_pattern": rf"\s*{CALL}", "close": END_CALL, "repeats": True, "content": "json"}
+    calls["transform"] = {"type": "function", "function": "{content}"}
+    fields = {"tool_calls": calls, "content": {"content": "text"}}
+    # No prompt opens a call, so none need be read.
+    return load_response_template({"start_anchor_pattern": "(?!)", "fields": fields})
 
 
 def response_template(tokenizer: Any, text_config: Any) -> Any:

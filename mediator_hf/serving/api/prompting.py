@@ -4,14 +4,17 @@ import inspect
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 from mediator_hf.runtime.errors import OptionError
 
+from .errors import RequestError, field_error
 from .fields import Json
 from .requests import ConversationBody
+from .tool_text import JSON_CALLS, is_tool_turn, uses_tools, with_tools_as_text
 
 PROBE = "mediatorprobe{}x"
 DEVELOPER_ROLE = re.compile(r"""["']developer["']""")
@@ -54,12 +57,18 @@ def fill_marks(tokenizer: Any) -> FillMarks | None:
 class RenderedChat(NamedTuple):
     """A conversation as the text of a prompt, and as the messages that the chat template saw.
 
-    These differ from the request's messages where the template has no `developer` role, or has
-    room for only one system prompt.
+    These differ from the request's messages where the template has no `developer` role, has room
+    for only one system prompt, or knows no tools.
+
+    Attributes:
+        has_json_calls: True if the prompt asks for calls as JSON between <tool_call> marks.
+        as_sent: The text and the messages without the server's words on tools, if it wrote any.
     """
 
     text: str
     messages: list[Json]
+    has_json_calls: bool
+    as_sent: tuple[str, list[Json]] | None = None
 
 
 class ChatPrompt:
@@ -80,11 +89,28 @@ class ChatPrompt:
     def render(self) -> RenderedChat:
         """Write the first form of the conversation of which the template loses nothing."""
         self._check_variables()
-        *preferred, last = self._forms()
-        for messages in preferred:
-            with suppress(OptionError):
-                return RenderedChat(self._complete_text(messages), messages)
-        return RenderedChat(self._complete_text(last), last)
+        forms, has_json_calls = self._forms(), bool(JSON_CALLS.search(self.template))
+        for messages in forms:
+            try:
+                text = self._complete_text(messages, self.tools)
+                return RenderedChat(text, messages, has_json_calls)
+            except OptionError as error:
+                refusal = error
+        for messages, role in product(forms, ("system", "user")):
+            if uses_tools(messages, self.tools):
+                with suppress(OptionError):
+                    turns = with_tools_as_text(messages, self.tools, role)
+                    text = self._complete_text(turns, None)
+                    return RenderedChat(text, turns, True, (self._as_sent(messages), messages))
+        raise refusal
+
+    def _as_sent(self, messages: list[Json]) -> str:
+        """Return as much of a conversation as a template without tools will write."""
+        with suppress(OptionError):
+            return self._render(messages, None)
+        with suppress(OptionError):
+            return self._render([turn for turn in messages if not is_tool_turn(turn)], None)
+        return self._render(with_tools_as_text(messages, None, "system"), None)
 
     def _forms(self) -> list[list[Json]]:
         """Return the ways to pass the messages to a template, the most faithful first."""
@@ -106,7 +132,7 @@ class ChatPrompt:
         # One of these arguments is chat_template, and a client's template could loop for ever.
         arguments = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys()
         if taken := self.variables.keys() & (arguments - {"documents"}):
-            raise OptionError(f"chat_template_kwargs cannot set {', '.join(sorted(taken))}.")
+            raise field_error("chat_template_kwargs", f"It cannot set {', '.join(sorted(taken))}.")
         words = set(re.findall(r"\w+", self.template)) if self.variables else set()
         for name in sorted(self.variables.keys() - words):
             value = self.variables[name]
@@ -114,13 +140,13 @@ class ChatPrompt:
             turns_thinking_off = (name, value) == ("enable_thinking", False)
             is_used = any(name in template for template in self.expert_templates)
             if value is not None and (is_used or not turns_thinking_off):
-                raise OptionError(
-                    f"chat_template_kwargs: the chat template has no variable `{name[:64]}`."
+                raise field_error(
+                    "chat_template_kwargs", f"the chat template has no variable `{name[:64]}`."
                 )
 
-    def _complete_text(self, messages: list[Json]) -> str:
+    def _complete_text(self, messages: list[Json], tools: list[Json] | None) -> str:
         """Return the prompt's text. Raise OptionError if the template leaves out any part."""
-        text = self._render(messages, self.tools)
+        text = self._render(messages, tools)
         places: dict[str, str] = {}
 
         def mark(place: str) -> str:
@@ -130,7 +156,7 @@ class ChatPrompt:
         def renamed(entry: Json, place: str) -> Json:
             return entry | {"function": entry["function"] | {"name": mark(place)}}
 
-        tools = self.tools and [renamed(tool, "`tools`") for tool in self.tools]
+        tools = tools and [renamed(tool, "`tools`") for tool in tools]
         marked = [dict(message) for message in messages]
         for message in marked:
             place = f"a message with the role `{message['role'][:64]}`"
@@ -143,19 +169,24 @@ class ChatPrompt:
                 message["name"] = mark(f"the `name` of {place}")
         written = set(re.findall(PROBE.format(r"\d+"), self._render(marked, tools)))
         if lost := [place for probe, place in places.items() if probe not in written]:
-            raise OptionError(
+            raise RequestError(
                 f"The model's chat template has no place for {lost[0]}, so these messages cannot "
-                "be read as they were sent."
+                "be read as they were sent.",
+                self.body.prompt_field,
             )
         return text
 
     def _render(self, messages: list[Json], tools: list[Json] | None) -> str:
+        goes_on = bool(self.body.continue_final_message)
+        opens_answer = not goes_on and self.body.add_generation_prompt is not False
+        ending = {"continue_final_message": goes_on, "add_generation_prompt": opens_answer}
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=True, tokenize=False, **self.variables
+                messages, tools=tools, tokenize=False, **ending, **self.variables
             )
         except (TemplateError, TypeError, ValueError, LookupError) as error:
-            raise OptionError(f"The chat template refuses these messages: {error}") from error
+            message = f"The chat template refuses these messages: {str(error)[:500]}"
+            raise RequestError(message, self.body.prompt_field) from error
 
 
 def _names_matter(role: str, messages: list[Json]) -> bool:

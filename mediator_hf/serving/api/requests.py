@@ -2,19 +2,30 @@
 
 import reprlib
 from collections import defaultdict
+from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Self
 
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
-from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from mediator_hf.runtime.errors import OptionError
+from mediator_hf.serving.structured.form import AnswerForm, Schema
 
 from .errors import RequestError
-from .fields import Fields, Json
-from .messages import Message, Tool, items_as_messages
+from .fields import FieldFault, Fields, Json
+from .formats import FlatFormat, Format, answer_form, named_tool
+from .messages import Message, Tool, among, items_as_messages
 from .settings import (
     GREEDY_BELOW,
     MAX_TOKEN_LIST,
@@ -22,6 +33,7 @@ from .settings import (
     Bias,
     Count,
     Length,
+    Penalty,
     Seed,
     Settings,
     Share,
@@ -29,9 +41,12 @@ from .settings import (
     Temperature,
 )
 
-MAX_MESSAGES = 4096
+MAX_MESSAGES, MAX_ANSWERS, MAX_TOP_LOGPROBS = 4096, 128, 20
+LOGPROBS = "message.output_text.logprobs"
 
 AdditivePenalty = Annotated[float, Field(ge=-2, le=2)]
+AnswerCount = Annotated[int, Field(ge=1, le=MAX_ANSWERS)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
@@ -47,10 +62,13 @@ class Body(Fields):
     """The fields that the endpoints share.
 
     `openai_fields` is the openai package's type for an endpoint. A field of it that the body does
-    not declare is refused as unsupported, and any other field as unknown.
+    not declare is refused as unsupported, and any other field as unknown. `prompt_field` and
+    `format_field` name the fields that hold the prompt and the answer's format.
     """
 
     openai_fields: ClassVar[Any]
+    prompt_field: ClassVar[str]
+    format_field: ClassVar[str] = "response_format"
     labels = ("user", "safety_identifier", "prompt_cache_key")
 
     model: str | None = None
@@ -63,6 +81,10 @@ class Body(Fields):
     max_tokens: Length | None = None
     temperature: Temperature | None = None
     top_p: Share | None = None
+    # To vLLM's clients, -1 means no limit.
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Share | None = None
+    repetition_penalty: Penalty | None = None
     seed: Seed | None = None
     frequency_penalty: AdditivePenalty | None = None
     presence_penalty: AdditivePenalty | None = None
@@ -97,7 +119,32 @@ class Body(Fields):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            raise OptionError(_first_fault(error)) from error
+            raise _first_fault(error) from error
+
+    @property
+    def prompt_count(self) -> int:
+        return 1
+
+    @property
+    def answer_count(self) -> int:
+        """How many answers each prompt gets."""
+        return 1
+
+    @property
+    def logprob_count(self) -> int | None:
+        """How many of the likeliest tokens to list at each position, or None for no scores."""
+        raise NotImplementedError
+
+    def by_prompt(self) -> list[Self]:
+        """Return a request for each of this one's prompts."""
+        return [self]
+
+    def answer_form(self) -> AnswerForm | None:
+        """Return the form that the answer must have, or None if it is free."""
+        return answer_form(self.format_field, self._content_schema(), [], None, False)
+
+    def _content_schema(self) -> Schema | None:
+        raise NotImplementedError
 
     def _lengths(self) -> list[int | None]:
         """Return the value of each field that limits the answer's length."""
@@ -111,9 +158,12 @@ class Body(Fields):
         chosen = self.generation_config.chosen()
         fields = {
             "route": self.route,
-            "max_new_tokens": min(filter(None, self._lengths()), default=None),
+            "max_new_tokens": min((n for n in self._lengths() if n is not None), default=None),
             "temperature": self.temperature,
             "top_p": self.top_p,
+            "top_k": None if self.top_k is None else max(self.top_k, 0),
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
             "seed": self.seed,
             "frequency_penalty": self.frequency_penalty,
             "presence_penalty": self.presence_penalty,
@@ -129,7 +179,7 @@ class Body(Fields):
             chosen["sequence_bias"] = dict(biases)
         if chosen.get("temperature", 1.0) < GREEDY_BELOW:
             chosen |= {"do_sample": False, "temperature": 1.0}
-        elif self.temperature is not None or self.top_p is not None:
+        elif any(fields[name] is not None for name in SAMPLING_ONLY & fields.keys()):
             chosen["do_sample"] = True
         elif chosen.keys() & SAMPLING_ONLY:
             chosen.setdefault("do_sample", True)
@@ -147,33 +197,89 @@ def json_object(content: bytes) -> Json:
     return fields
 
 
-def _first_fault(error: ValidationError) -> str:
+def revision_in(content: bytes) -> str | None:
+    """Return the revision in the body of a request to /reload, which may be empty."""
+    try:
+        return ReloadBody.model_validate(json_object(content or b"{}")).revision
+    except ValidationError as error:
+        raise _first_fault(error) from error
+
+
+class ReloadBody(Fields):
+    """A request to /reload."""
+
+    revision: Annotated[str, Field(min_length=1)] | None = None
+
+
+def _first_fault(error: ValidationError) -> RequestError:
     fault = error.errors(include_url=False)[0]
-    place = ".".join(str(part)[:64] for part in fault["loc"])
+    path = [str(part)[:64] for part in fault["loc"]]
+    place, message = ".".join(path), fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "extra_forbidden":
-        return f"{place}: A request cannot set this."
-    message = fault["msg"].removeprefix("Value error, ")
-    return f"{place}: {message}." if place else f"{message}."
+        message = "A request cannot set this"
+    if isinstance(cause := fault.get("ctx", {}).get("error"), FieldFault):
+        path.append(cause.name)
+    code = "missing_required_parameter" if fault["type"] == "missing" else "invalid_value"
+    # pydantic puts the members of a union in the path too.
+    param = ".".join(takewhile(lambda part: part.isidentifier() or part.isdigit(), path))
+    return RequestError(f"{place}: {message}." if place else f"{message}.", param or None, code)
+
+
+def _prompts(given: Any) -> list[str | list[int]]:
+    """Return a completion's `prompt` as a list of texts, or of lists of token ids."""
+
+    def is_ids(value: Any) -> bool:
+        return isinstance(value, list) and all(type(t) is int and 0 <= t < 2**31 for t in value)
+
+    if isinstance(given, str) or is_ids(given):
+        return [given]
+    if isinstance(given, list) and all(isinstance(each, str) or is_ids(each) for each in given):
+        return given
+    raise ValueError("must be a text, a list of token ids, or a list of either")
 
 
 class CompletionBody(Body):
     """A request to /v1/completions."""
 
     openai_fields = completion_create_params.CompletionCreateParamsStreaming
-    neutral: ClassVar = {"n": [1], "best_of": [1], "echo": [False], "logprobs": [False]}
+    neutral: ClassVar = {"best_of": [1]}
+    prompt_field = "prompt"
 
-    prompt: str
+    prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
     suffix: str | None = None
+    n: AnswerCount | None = None
+    echo: bool | None = None
+    logprobs: Annotated[TopCount | None, BeforeValidator(lambda n: None if n is False else n)] = (
+        None
+    )
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    response_format: Format | None = None
 
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _only_text(cls, prompt: Any) -> Any:
-        if not isinstance(prompt, list):
-            return prompt
-        # LangChain sends even one prompt in a list.
-        if len(prompt) == 1 and isinstance(prompt[0], str):
-            return prompt[0]
-        raise ValueError("a list of several texts or of token ids is not supported, so send one")
+    @model_validator(mode="after")
+    def _check_echo_and_suffix(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise FieldFault("max_tokens", "max_tokens: it can be 0 only with `echo`")
+        if self.suffix and (self.echo or any(isinstance(each, list) for each in self.prompt)):
+            raise FieldFault("suffix", "suffix: it cannot be used with `echo` or token ids")
+        return self
+
+    @property
+    def prompt_count(self) -> int:
+        return len(self.prompt)
+
+    @property
+    def answer_count(self) -> int:
+        return self.n or 1
+
+    @property
+    def logprob_count(self) -> int | None:
+        return self.logprobs
+
+    def by_prompt(self) -> list[Self]:
+        return [self.model_copy(update={"prompt": [prompt]}) for prompt in self.prompt]
+
+    def _content_schema(self) -> Schema | None:
+        return None if self.response_format is None else self.response_format.content
 
 
 class ConversationBody(Body):
@@ -181,7 +287,6 @@ class ConversationBody(Body):
 
     neutral: ClassVar = {
         "store": [False],
-        "top_logprobs": [0],
         "service_tier": ["auto", "default"],
         "prompt_cache_retention": ["in_memory"],
         "prompt_cache_options": [{}, {"mode": "implicit"}],
@@ -192,13 +297,40 @@ class ConversationBody(Body):
     parallel_tool_calls: bool | None = None
     metadata: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    top_logprobs: TopCount | None = None
 
     @field_validator("tool_choice")
     @classmethod
-    def _refuse_forced_calls(cls, choice: Any) -> Any:
-        if choice not in (None, "auto", "none"):
-            raise ValueError('only "auto" and "none" are supported')
+    def _check_choice(cls, choice: Any, info: ValidationInfo) -> Any:
+        names = [tool["function"]["name"] for tool in info.data.get("tools") or ()]
+        if (name := named_tool(choice)) is not None and name not in names:
+            raise ValueError(f"{reprlib.repr(name)} is not among the `tools`")
+        if choice == "required" and not names:
+            raise ValueError('"required" needs `tools`')
         return choice
+
+    @model_validator(mode="after")
+    def _check_prefill(self) -> Self:
+        if not self.continue_final_message:
+            return self
+        last, fault = self.conversation()[-1], None
+        if self.add_generation_prompt:
+            fault = "it cannot be used with `add_generation_prompt`"
+        elif last.role != "assistant" or last.tool_calls:
+            fault = "the last message must be the assistant's, with no calls"
+        elif form := self.answer_form():
+            fault = f"a message that has begun cannot be held to the schema in `{form.param}`"
+        if fault:
+            raise FieldFault("continue_final_message", f"continue_final_message: {fault}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_top_logprobs(self) -> Self:
+        if self.top_logprobs and self.logprob_count is None:
+            raise FieldFault("top_logprobs", "top_logprobs: it needs `logprobs` to be true")
+        return self
 
     @property
     def offered_tools(self) -> list[dict[str, Any]] | None:
@@ -209,23 +341,40 @@ class ConversationBody(Body):
         """Return the request's turns in order, with any instructions first."""
         raise NotImplementedError
 
+    def answer_form(self) -> AnswerForm | None:
+        content, tools = self._content_schema(), self.offered_tools or []
+        several_calls = self.parallel_tool_calls is not False
+        return answer_form(self.format_field, content, tools, self.tool_choice, several_calls)
+
 
 class ChatBody(ConversationBody):
     """A request to /v1/chat/completions."""
 
     openai_fields = chat_create_params.CompletionCreateParamsStreaming
     neutral: ClassVar = ConversationBody.neutral | {
-        "n": [1],
-        "logprobs": [False],
-        "response_format": [{"type": "text"}],
         "modalities": [["text"]],
         "verbosity": ["medium"],
         "functions": [[]],
         "function_call": ["none", "auto"],
     }
+    prompt_field = "messages"
 
     messages: Messages
     max_completion_tokens: Length | None = None
+    n: AnswerCount | None = None
+    logprobs: bool | None = None
+    response_format: Format | None = None
+
+    @property
+    def answer_count(self) -> int:
+        return self.n or 1
+
+    @property
+    def logprob_count(self) -> int | None:
+        return self.top_logprobs or 0 if self.logprobs else None
+
+    def _content_schema(self) -> Schema | None:
+        return None if self.response_format is None else self.response_format.content
 
     def _lengths(self) -> list[int | None]:
         return [self.max_completion_tokens, self.max_tokens]
@@ -235,9 +384,11 @@ class ChatBody(ConversationBody):
 
 
 class TextOptions(Fields):
-    """A Responses request's `text`, which may only ask for plain text."""
+    """A Responses request's `text`."""
 
-    neutral: ClassVar = {"format": [{"type": "text"}], "verbosity": ["medium"]}
+    neutral: ClassVar = {"verbosity": ["medium"]}
+
+    format: FlatFormat | None = None
 
 
 class ReasoningOptions(Fields):
@@ -252,14 +403,15 @@ class ResponseBody(ConversationBody):
     openai_fields = response_create_params.ResponseCreateParamsStreaming
     neutral: ClassVar = ConversationBody.neutral | {
         "background": [False],
-        "include": [[]],
         "context_management": [[]],
         "truncation": ["disabled"],
     }
+    prompt_field, format_field = "input", "text.format"
 
     input: Annotated[Messages, BeforeValidator(items_as_messages)]
     instructions: str | None = None
     max_output_tokens: Length | None = None
+    include: list[Annotated[str, among(LOGPROBS)]] | None = None
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     previous_response_id: Any = None
@@ -270,6 +422,13 @@ class ResponseBody(ConversationBody):
     def _refuse_history(cls, earlier: Any) -> None:
         if earlier:
             raise ValueError("the server keeps no conversations, so send the whole one as input")
+
+    @property
+    def logprob_count(self) -> int | None:
+        return self.top_logprobs or 0 if self.include or self.top_logprobs else None
+
+    def _content_schema(self) -> Schema | None:
+        return self.text.format.content if self.text and self.text.format else None
 
     def _lengths(self) -> list[int | None]:
         return [self.max_output_tokens, self.max_tokens]

@@ -1,11 +1,12 @@
 """Write an answer in the form of OpenAI's Responses API."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from itertools import count
 from typing import Any
 
 from .errors import Failure
 from .fields import Json
+from .logprobs import chat_logprobs
 from .parsing import CONTENT, REASONING, TOOL_CALL, Piece
 from .replies import Reply
 
@@ -16,10 +17,13 @@ class ResponseReply(Reply):
     """The reply of /v1/responses, whose output is a list of items.
 
     `output` holds the finished items, and `open` the pieces of the one that is being written.
+    `logprobs` has the entries of that one's tokens.
     """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        [self.answer] = self.answers
+        self.logprobs: list[Json] = []
         self.output: list[Json] = []
         self.open: list[Piece] = []
         self.numbers = count()
@@ -33,7 +37,7 @@ class ResponseReply(Reply):
     def _outcome(self) -> str:
         return "incomplete" if self.answer.finish_reason == "length" else "completed"
 
-    async def events(self) -> AsyncIterator[Json]:
+    async def events(self) -> AsyncGenerator[Json, None]:
         yield self._event("created", response=self._response("queued"))
         yield self._event("in_progress", response=self._response("in_progress"))
         async for piece in self.answer.pieces():
@@ -58,28 +62,40 @@ class ResponseReply(Reply):
             item = self._item(piece._replace(text=""), "in_progress")
             yield self._event("output_item.added", output_index=len(self.output), item=item)
             if piece.kind == CONTENT:
-                yield self._part_event("content_part.added", piece, part=_part(CONTENT, ""))
+                yield self._part_event(
+                    "content_part.added", piece, part=_part(piece._replace(text=""), [])
+                )
         self.open.append(piece)
         if piece.text:
-            yield self._part_event(f"{_stem(piece)}.delta", piece, delta=piece.text)
+            scores = self._scores(piece)
+            yield self._part_event(f"{_stem(piece)}.delta", piece, delta=piece.text, **scores)
+
+    def _scores(self, piece: Piece) -> Json:
+        """Take the tokens read since the last call, and return their field if they are content."""
+        entries = chat_logprobs(self.answer.take_scores(), self.vocabulary)
+        self.logprobs += entries
+        return {"logprobs": entries} if piece.kind == CONTENT else {}
 
     def _close(self, status: str = "completed") -> Iterator[Json]:
         """Move the open item to the output, and yield the events that say so."""
         whole = self.open[0]._replace(text="".join(piece.text for piece in self.open))
-        done = {"text": whole.text}
+        done: Json = {"text": whole.text}
+        if whole.kind == CONTENT:
+            done["logprobs"] = self.logprobs
         if whole.kind == TOOL_CALL:
             done = {"name": whole.name, "arguments": whole.text}
         yield self._part_event(f"{_stem(whole)}.done", whole, **done)
         if whole.kind == CONTENT:
-            yield self._part_event("content_part.done", whole, part=_part(CONTENT, whole.text))
+            yield self._part_event("content_part.done", whole, part=_part(whole, self.logprobs))
         item = self._item(whole, status)
         yield self._event("output_item.done", output_index=len(self.output), item=item)
         self.output.append(item)
-        self.open = []
+        self.open, self.logprobs = [], []
 
     def _finish(self) -> Iterator[Json]:
         if not self.open:
             yield from self._add(Piece(CONTENT, ""))
+        self._scores(self.open[0])
         # A call is passed on only when it is whole.
         yield from self._close("completed" if self.open[0].kind == TOOL_CALL else self._outcome)
         yield self._event(self._outcome, response=self._response(self._outcome))
@@ -94,7 +110,7 @@ class ResponseReply(Reply):
         if piece.kind == TOOL_CALL:
             call = {"call_id": item["id"], "name": piece.name, "arguments": piece.text}
             return {"type": "function_call", **item, **call}
-        content = [_part(piece.kind, piece.text)] if status != "in_progress" else []
+        content = [_part(piece, self.logprobs)] if status != "in_progress" else []
         if piece.kind == REASONING:
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
@@ -106,8 +122,6 @@ class ResponseReply(Reply):
         fields |= {"item_id": self._item_id(piece), "output_index": len(self.output)}
         if piece.kind != TOOL_CALL:
             fields["content_index"] = 0
-        if event.startswith("output_text"):
-            fields["logprobs"] = []
         return self._event(event, **fields)
 
     def _response(self, status: str) -> Json:
@@ -116,7 +130,8 @@ class ResponseReply(Reply):
             "id": f"resp_{self.id}",
             "object": "response",
             "created_at": self.created,
-            **self.head,
+            **self.about,
+            **self.routes[0],
             "status": status,
             "output": list(self.output),
             "instructions": body.instructions,
@@ -146,6 +161,6 @@ def _stem(piece: Piece) -> str:
     return TEXT_TYPES.get(piece.kind, "function_call_arguments")
 
 
-def _part(kind: str, text: str) -> Json:
-    part: Json = {"type": TEXT_TYPES[kind], "text": text}
-    return part | {"annotations": []} if kind == CONTENT else part
+def _part(piece: Piece, logprobs: list[Json]) -> Json:
+    part: Json = {"type": TEXT_TYPES[piece.kind], "text": piece.text}
+    return part | {"annotations": [], "logprobs": logprobs} if piece.kind == CONTENT else part

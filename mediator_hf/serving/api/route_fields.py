@@ -1,4 +1,4 @@
-"""Describe a request's route, in the fields of a reply and in its headers."""
+"""Describe a request's route, in the fields of a reply, in its headers and in the route log."""
 
 import json
 from itertools import islice
@@ -55,8 +55,20 @@ def route_fields(generation: Generation, explained: bool) -> Json:
     return fields
 
 
+def log_row(generation: Generation, asked: Json) -> Json:
+    """Return a line of the route log for the prompt that was `asked`.
+
+    Its label, `expert`, is left for a person to set. If it held the router's own choice, a refit
+    would learn every misroute that nobody had looked at.
+    """
+    row = {"expert": None, "routed_to": topic_of(generation)}
+    reason = reason_of(generation) or {}
+    route = {"lead": generation.expert, "route": generation.weights}
+    return row | {"confidence": confidence_of(generation)} | reason | route | asked
+
+
 def route_headers(generation: Generation, fingerprint: str) -> dict[str, str]:
-    """Return the same as headers, which are ASCII whatever the experts' names."""
+    """Return a route's fields as headers, which are ASCII whatever the experts' names."""
     weights = dict(islice(generation.weights.items(), MOST_HEADER_WEIGHTS))
     headers = {
         "x-mediator-fingerprint": fingerprint,

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,24 @@ from torch import Tensor
 from mediator_hf.exporting.manifest import mix_adapter_name
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.routes import Route
+
+if TYPE_CHECKING:
+    from mediator_hf.serving.structured.grammar import Grammar
+
+
+class ScoredToken(int):
+    """A token with its `logprob`, and the likeliest tokens in its place with theirs, as `top`.
+
+    These are the model's own, before any temperature, penalty, bias or grammar.
+    """
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+    def __new__(cls, token: int, logprob: float, top: Iterable[tuple[int, float]]) -> Self:
+        scored = super().__new__(cls, token)
+        scored.logprob, scored.top = logprob, list(top)
+        return scored
 
 
 @dataclass(frozen=True)
@@ -25,6 +43,8 @@ class Generation:
         frequency_penalty: This is taken from a token's score for each time that the answer has it.
         presence_penalty: This is taken once from the score of each token that the answer has.
         tuned_topic: The topic whose mix the route is, if it is one.
+        grammar: Every token must be one that this allows.
+        logprobs: If set, every token is a ScoredToken with so many of the likeliest.
     """
 
     prompt: list[int]
@@ -37,6 +57,8 @@ class Generation:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     tuned_topic: str | None = None
+    grammar: "Grammar | None" = None
+    logprobs: int | None = None
 
     @property
     def expert(self) -> str:
@@ -87,5 +109,8 @@ class Engine(Protocol):
         Closing the iterator abandons the answer. It raises OptionError if the request is at fault.
         """
 
+    async def score(self, generation: Generation, positions: list[int]) -> list[ScoredToken]:
+        """Return the prompt's tokens at these ascending positions, of which none is 0."""
+
     def close(self) -> None:
-        """Release what the engine holds, once the server has stopped."""
+        """Release what the engine holds, once it has no answers left or the server has stopped."""

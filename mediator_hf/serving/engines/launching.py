@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,30 +43,54 @@ def is_export(model: str | Path) -> bool:
 
 
 @contextmanager
-def exported(model: str | Path, engine: str, quantization: str | None = None) -> Iterator[Path]:
-    """Yield `model` if it is an export, or else an export of it that lasts as long as the block."""
+def exported(
+    model: str | Path, engine: str, quantization: str | None = None, apart: bool = False
+) -> Iterator[Path]:
+    """Yield `model` if it is an export, or else an export of it that lasts as long as the block.
+
+    With `apart`, another process exports it, so that a running server is not held up.
+    """
     if is_export(model):
         yield user_path(model).absolute()
         return
     with tempfile.TemporaryDirectory(prefix="mediator-") as parent:
         out, format = Path(parent) / "export", ENGINE_FORMATS[engine]
-        report = export(model, out=out, format=format, quantization=quantization)
-        advice = f"To start sooner, serve the output of `mediator export --format {format}`."
-        print(report, advice, sep="\n", file=sys.stderr, flush=True)
+        if apart:
+            flags = [] if quantization is None else [f"--quantization={quantization}"]
+            _run_mediator("export", f"--format={format}", f"--out={out}", *flags, model)
+        else:
+            report = export(model, out=out, format=format, quantization=quantization)
+            advice = f"To start sooner, serve the output of `mediator export --format {format}`."
+            print(report, advice, sep="\n", file=sys.stderr, flush=True)
         yield out
 
 
+def _run_mediator(*arguments: object) -> None:
+    """Run one of our commands, and raise OptionError with its last line if it fails."""
+    command = [sys.executable, "-m", "mediator_hf", *arguments]
+    with running(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        lines = process.communicate()[1].decode(errors="replace").splitlines() or [""]
+        if process.returncode:
+            raise OptionError(f"`mediator {arguments[0]}` failed: {lines[-1]}")
+
+
 @contextmanager
-def exiting_on_sigterm() -> Iterator[None]:
-    """Turn SIGTERM into SystemExit, so that the engine stops and a temporary export is deleted."""
-    if threading.current_thread() is not threading.main_thread():
+def handling(name: str, handler: Any) -> Iterator[None]:
+    """Give a signal this handler during the block, if the system and the thread allow it."""
+    number = getattr(signal, name, None)
+    if number is None or threading.current_thread() is not threading.main_thread():
         yield
         return
-    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    earlier = signal.signal(number, handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        signal.signal(number, earlier)
+
+
+def exiting_on_sigterm() -> AbstractContextManager[None]:
+    """Turn SIGTERM into SystemExit, so that the engine stops and a temporary export is deleted."""
+    return handling("SIGTERM", lambda number, _: sys.exit(128 + number))
 
 
 def stopped(title: str, process: subprocess.Popen[bytes]) -> OptionError:

@@ -9,6 +9,8 @@ import json
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -16,9 +18,10 @@ import aiohttp
 from mediator_hf.exporting.manifest import Manifest
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.serving.api.fields import Json
-from mediator_hf.serving.engines.engine import Generation
+from mediator_hf.serving.engines.engine import Generation, ScoredToken
 from mediator_hf.serving.engines.probing import PROMPT, TOP
 from mediator_hf.serving.export_preparation import BANNED, token_biases
+from mediator_hf.serving.structured.grammar import Matcher
 
 TITLE = "llama.cpp"
 # They are in the order in which generate() applies them.
@@ -67,13 +70,25 @@ class LlamaServer:
         scales += [float(kind == probe) for kind in self.probes]
         return [{"id": index, "scale": scale} for index, scale in enumerate(scales)]
 
+    async def next_scores(
+        self, prompt: list[int], scales: list[Json], count: int, cached: bool = True
+    ) -> Json:
+        """Return a step that lists the `count` likeliest tokens after a prompt."""
+        body = {"prompt": prompt, "n_predict": 1, "n_probs": count, "temperature": 0.0}
+        # A token that is half a character would come back with no probabilities.
+        body |= {"lora": scales, "cache_prompt": cached, "grammar": 'root ::= "a"'}
+        [step] = (await self.json("/completion", body))["completion_probabilities"]
+        return step
+
     async def score(self, probe: str | None) -> dict[int, float]:
         """Return the likeliest tokens' log-probabilities after a fixed prompt, under `probe`."""
-        body = {"prompt": PROMPT, "n_predict": 1, "n_probs": TOP, "temperature": 0.0}
-        # A token that is half a character would come back with no probabilities.
-        body |= {"lora": self.scales({}, probe), "cache_prompt": False, "grammar": 'root ::= "a"'}
-        [step] = (await self.json("/completion", body))["completion_probabilities"]
+        step = await self.next_scores(PROMPT, self.scales({}, probe), TOP, cached=False)
         return {entry["id"]: entry["logprob"] or 0.0 for entry in step["top_logprobs"]}
+
+
+def _scores(step: Json) -> dict[int, float]:
+    """Return the log-probabilities in a step: the likeliest first, and then that of its token."""
+    return {entry["id"]: entry["logprob"] for entry in (*step["top_logprobs"], step)}
 
 
 class LlamaCppEngine:
@@ -112,10 +127,13 @@ class LlamaCppEngine:
         llama-server stops at every token that could end any model's turn, and has no least length.
         """
         written: list[int] = []
-        go_on = self._penalised_token if generation.is_penalised else self._continue
+        go_on = partial(self._continue, generation)
+        if generation.is_penalised or generation.grammar or generation.logprobs is not None:
+            matcher = None if generation.grammar is None else Matcher(generation.grammar)
+            go_on = partial(self._one_token, generation, matcher)
         while len(written) < generation.max_new_tokens:
             before = len(written)
-            async with aclosing(go_on(generation, list(written))) as tokens:
+            async with aclosing(go_on(list(written))) as tokens:
                 async for token in tokens:
                     written.append(token)
                     yield token
@@ -124,13 +142,57 @@ class LlamaCppEngine:
             if len(written) == before:
                 return
 
-    async def _penalised_token(
-        self, generation: Generation, written: list[int]
+    async def score(self, generation: Generation, positions: list[int]) -> list[ScoredToken]:
+        """Ask for each token in turn, since llama-server gives no scores for a prompt."""
+        scored = []
+        async with self.slots:
+            for at in positions:
+                token = generation.prompt[at]
+                body = self._body(replace(generation, prompt=generation.prompt[:at]), [])
+                body |= {"temperature": 0.0, "samplers": ["temperature"]}
+                _, step = await self._draw(body | {"logit_bias": [[token, -BANNED]]}, generation)
+                scored.append(await self._scored(token, step, body, generation))
+        return scored
+
+    async def _one_token(
+        self, generation: Generation, matcher: Matcher | None, written: list[int]
     ) -> AsyncGenerator[int, None]:
-        """Yield one token, with our penalties as biases. llama-server's would count the prompt."""
-        one = {"n_predict": 1, "return_tokens": True, "response_fields": ["tokens"]}
-        reply = await self.server.json("/completion", self._body(generation, written) | one)
-        yield reply["tokens"][0]
+        """Yield one token, for an answer that needs our work between its tokens.
+
+        Its penalties go as biases, since llama-server's would count the prompt. A token that its
+        grammar forbids is drawn again with all such tokens banned, which is far slower to send.
+        """
+        body = self._body(generation, written)
+        token, step = await self._draw(body, generation)
+        if matcher is not None:
+            if not (allowed := await asyncio.to_thread(matcher.allowed))[token]:
+                banned = [[other, False] for other in (~allowed).nonzero()[:, 0].tolist()]
+                # With the same seed, the second draw would depend on the first.
+                seed = body["seed"] if body["seed"] < 0 else body["seed"] ^ 2**30
+                again = body | {"logit_bias": body["logit_bias"] + banned, "seed": seed}
+                token, step = await self._draw(again, generation)
+            matcher.take(token)
+        if generation.logprobs is not None:
+            token = await self._scored(token, step, body, generation)
+        yield token
+
+    async def _draw(self, body: Json, generation: Generation) -> tuple[int, Json | None]:
+        """Return one token, and llama-server's scores for it if any were wanted and given."""
+        count = 0 if generation.logprobs is None else max(generation.logprobs, 1)
+        one: Json = {"n_predict": 1, "return_tokens": True, "n_probs": count}
+        one["response_fields"] = ["tokens", "completion_probabilities"]
+        reply = await self.server.json("/completion", body | one)
+        return reply["tokens"][0], next(iter(reply.get("completion_probabilities", ())), None)
+
+    async def _scored(
+        self, token: int, step: Json | None, body: Json, generation: Generation
+    ) -> ScoredToken:
+        """Return a token with its scores. One that is half a character comes without any, and is
+        looked for among those of another token in its place."""
+        counts = iter((256, 4096, 2**31 - 1))
+        while step is None or token not in (scores := _scores(step)):
+            step = await self.server.next_scores(body["prompt"], body["lora"], next(counts))
+        return ScoredToken(token, scores[token], [*scores.items()][: generation.logprobs])
 
     async def _continue(
         self, generation: Generation, written: list[int]
@@ -193,4 +255,4 @@ class LlamaCppEngine:
         }
 
     def close(self) -> None:
-        """Do nothing, since the launcher stops llama-server."""
+        """Do nothing, since the version's other resources include llama-server."""

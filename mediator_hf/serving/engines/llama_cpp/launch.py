@@ -1,4 +1,4 @@
-"""Start llama-server on a private port, and build the application that stands in front of it."""
+"""Start llama-server on a private port, for each version that is to be served."""
 
 import asyncio
 import os
@@ -6,17 +6,17 @@ import secrets
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import aiohttp
 
 from mediator_hf.exporting import llama_cpp
 from mediator_hf.exporting.manifest import GGUF_MODEL, Manifest
+from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.serving.api.access import Access
-from mediator_hf.serving.api.app import Application
 from mediator_hf.serving.engines.launching import (
     exported,
     is_export,
@@ -26,6 +26,7 @@ from mediator_hf.serving.engines.launching import (
 )
 from mediator_hf.serving.engines.probing import check_adapted
 from mediator_hf.serving.export_preparation import ExportPreparer
+from mediator_hf.serving.loading import Loader, pinned
 from mediator_hf.serving.version import Version
 
 from .engine import TITLE, LlamaCppEngine, LlamaServer
@@ -64,34 +65,62 @@ def server_flags(folder: Path, manifest: Manifest, port: int) -> list[object]:
     return flags
 
 
-@contextmanager
-def llama_cpp_application(
-    model: str | Path,
-    name: str,
-    flags: Sequence[str],
-    quantization: str | None,
-    access: Access,
-) -> Iterator[tuple[Application, subprocess.Popen[bytes]]]:
-    """Yield the application for a merge or an export, and the llama-server process behind it."""
-    check_version()
-    refuse_flags(flags, REFUSED)
-    if quantization is not None and is_export(model):
-        raise OptionError(f"{model} is an export already; give --quantization to `mediator export`")
-    with exported(model, TITLE, quantization) as folder:
-        manifest, key = Manifest.read(folder, TITLE), secrets.token_hex()
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        # By default several requests share one context, and all fail when it is full.
-        slots = () if "LLAMA_ARG_N_PARALLEL" in os.environ else ("--parallel", 1)
-        command = [llama_cpp.find(SERVER), *slots, *flags, *server_flags(folder, manifest, port)]
-        with running(command, env={**os.environ, "LLAMA_API_KEY": key}) as process:
+class LlamaCppLoader(Loader):
+    """Starts a llama-server for each version, since one cannot take other adapters as it runs.
+
+    If one stops by itself, it becomes the `stopped_process`, and `has_stopped` is set.
+    """
+
+    def __init__(
+        self, model: str | Path, name: str, flags: Sequence[str], quantization: str | None
+    ) -> None:
+        check_version()
+        refuse_flags(flags, REFUSED)
+        if quantization is not None and is_export(model):
+            raise OptionError(
+                f"{model} is an export already; give --quantization to `mediator export`"
+            )
+        super().__init__(model)
+        self.name, self.flags, self.quantization = name, flags, quantization
+        self.stopped_process: subprocess.Popen[bytes] | None = None
+        self.has_stopped = threading.Event()
+
+    def open(self, source: MergedRepository, served: Version | None) -> Version:
+        with ExitStack() as resources:
+            export = exported(pinned(source), TITLE, self.quantization, served is not None)
+            folder = resources.enter_context(export)
+            manifest, key = Manifest.read(folder, TITLE), secrets.token_hex()
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                port = free.getsockname()[1]
+            # By default several requests share one context, and all fail when it is full.
+            slots = () if "LLAMA_ARG_N_PARALLEL" in os.environ else ("--parallel", 1)
+            ours = server_flags(folder, manifest, port)
+            command = [llama_cpp.find(SERVER), *slots, *self.flags, *ours]
+            environment = {**os.environ, "LLAMA_API_KEY": key}
+            process = resources.enter_context(running(command, env=environment))
             server = LlamaServer(f"http://127.0.0.1:{port}", key, manifest)
             context, slot_count = asyncio.run(_start(server, process))
-            preparer = ExportPreparer([name], folder, TITLE, context)
+            preparer = ExportPreparer([self.name], folder, TITLE, context)
             for note in preparer.notes():
                 print(note, file=sys.stderr, flush=True)
             engine = LlamaCppEngine(server, preparer.tokenizer, slot_count)
-            yield Application(Version(folder, preparer, engine), access), process
+            version = Version(source.source.folder, preparer, engine)
+            resources.callback(self._watch(process).set)
+            version.resources = resources.pop_all()
+            return version
+
+    def _watch(self, process: subprocess.Popen[bytes]) -> threading.Event:
+        """Report the end of a process, unless the event that is returned has been set by then."""
+        closing = threading.Event()
+
+        def watch() -> None:
+            process.wait()
+            if not closing.is_set():
+                self.stopped_process = process
+                self.has_stopped.set()
+
+        threading.Thread(target=watch, daemon=True).start()
+        return closing
 
 
 async def _start(server: LlamaServer, process: subprocess.Popen[bytes]) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.routes import resolve_route
 from mediator_hf.serving.engines.engine import Generation
+from mediator_hf.serving.pausing import PAUSES
 
 from .backbone import Backbone
 from .paged import PAGE_TOKENS, PagedBatch
@@ -137,7 +138,8 @@ class Batcher:
         try:
             with torch.no_grad():
                 while self._admit():
-                    self._step()
+                    with PAUSES.computing():
+                        self._step()
         finally:
             while not self.arrivals.empty():
                 if sequence := self.arrivals.get():
@@ -176,10 +178,10 @@ class Batcher:
         """Write the sequence's next token from `scores` [1, vocabulary], and return it."""
         try:
             token = self.samplers[sequence](scores)
+            sequence.write(token)
         except Exception as error:
             sequence.end(error)
             return 0
-        sequence.write(token)
         return token
 
     def _recover(self) -> None:

@@ -7,12 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
-from mediator_hf.serving.engines.engine import Generation
+from mediator_hf.serving.engines.engine import Generation, ScoredToken
 
 from .backbone import Backbone
 from .batcher import Batcher, CannotBatchError
+from .scoring import score_prompt
 from .sequence import Output, Sequence
-from .solo import write_alone
+from .solo import pass_on_logits, write_alone
 
 # Enough that a short answer seldom waits for long ones. Each has a KV cache of its own.
 SOLO_THREADS = 64
@@ -31,6 +32,9 @@ class TransformersEngine:
         self.backbone, self.tokenizer = Backbone(model), tokenizer
         self.backbone.warm_up()
         self.threads = ThreadPoolExecutor(SOLO_THREADS, "generate")
+        # Prompts are scored in turn, since each keeps the logits of many positions.
+        self.scorer = ThreadPoolExecutor(1, "score")
+        self.hook = self.backbone.model.register_forward_hook(pass_on_logits)
         self.live: set[Sequence] = set()
         self.batcher: Batcher | None = None
         try:
@@ -68,9 +72,15 @@ class TransformersEngine:
             sequence.over = True
             self.live.discard(sequence)
 
+    async def score(self, generation: Generation, positions: list[int]) -> list[ScoredToken]:
+        scoring = self.scorer.submit(score_prompt, self.backbone, generation, positions)
+        return await asyncio.wrap_future(scoring)
+
     def close(self) -> None:
         for sequence in list(self.live):
             sequence.end(RuntimeError("The server is shutting down."))
         if self.batcher:
             self.batcher.close()
         self.threads.shutdown()
+        self.scorer.shutdown(cancel_futures=True)
+        self.hook.remove()

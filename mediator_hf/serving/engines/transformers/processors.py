@@ -2,10 +2,13 @@
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, LogitsProcessorList
+from transformers import LogitsProcessor
 
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.serving.engines.engine import Generation
+from mediator_hf.serving.structured.grammar import Matcher
+
+from .sequence import Sequence
 
 
 class AdditivePenalties(LogitsProcessor):
@@ -20,6 +23,17 @@ class AdditivePenalties(LogitsProcessor):
         ones = torch.ones_like(written, dtype=scores.dtype)
         counts = torch.zeros_like(scores).scatter_add_(1, written, ones)
         return scores - self.frequency * counts - self.presence * counts.clamp(max=1)
+
+
+class GrammarMask(LogitsProcessor):
+    """A ban on the tokens that an answer's grammar does not allow next."""
+
+    def __init__(self, matcher: Matcher) -> None:
+        self.matcher = matcher
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        allowed = self.matcher.allowed()[: scores.shape[-1]].to(scores.device)
+        return scores.masked_fill(~allowed, -torch.inf)
 
 
 class SomeTokenIsLeft(LogitsProcessor):
@@ -38,6 +52,11 @@ class SomeTokenIsLeft(LogitsProcessor):
         return scores
 
 
-def penalties(generation: Generation) -> LogitsProcessorList:
-    """Return the processor for OpenAI's penalties, in a list that is empty if there are none."""
-    return LogitsProcessorList([AdditivePenalties(generation)] if generation.is_penalised else [])
+def added_steps(sequence: Sequence) -> list[LogitsProcessor]:
+    """Return the processors for a sequence's penalties and its grammar, if it has any."""
+    steps = []
+    if sequence.generation.is_penalised:
+        steps.append(AdditivePenalties(sequence.generation))
+    if sequence.matcher is not None:
+        steps.append(GrammarMask(sequence.matcher))
+    return steps

@@ -9,7 +9,7 @@ from torch import Tensor
 from mediator_hf.runtime.row_settings import PENALTIES, WARPERS, processors
 from mediator_hf.serving.api.settings import NEUTRAL
 
-from .processors import SomeTokenIsLeft, penalties
+from .processors import SomeTokenIsLeft, added_steps
 from .sequence import Sequence
 
 KNOWN = {"do_sample", "sequence_bias", "bad_words_ids", "min_new_tokens", "suppress_tokens"}
@@ -41,7 +41,7 @@ class Sampler:
             self.steps.append(transformers.MinLengthLogitsProcessor(length, ends, device))
         if suppressed := settings.get("suppress_tokens"):
             self.steps.append(transformers.SuppressTokensLogitsProcessor(suppressed, device))
-        self.steps += penalties(generation)
+        self.steps += added_steps(sequence)
         if self.steps or self.samples:
             self.steps.append(SomeTokenIsLeft(generation))
         if self.samples:
@@ -50,6 +50,7 @@ class Sampler:
 
     def __call__(self, scores: Tensor) -> int:
         """Return the next token, given the model's `scores` [1, vocabulary]."""
+        self.sequence.note_logits(scores[0])
         for step in self.steps:
             scores = step(self.ids, scores)
         if self.samples:

@@ -4,21 +4,30 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mediator_hf.serving.engines.engine import Generation
+from mediator_hf.serving.structured.grammar import Matcher
+
+from .scoring import scored
 
 # A token, a failure, or None at the end.
 Output = int | Exception | None
 
 
 class Sequence:
-    """One answer that an engine's thread writes. `send` passes each output to the event loop."""
+    """One answer that an engine's thread writes. `send` passes each output to the event loop.
+
+    `matcher` has its place in its grammar, and `logprobs` those of its next token, if it has them.
+    """
 
     def __init__(
         self, generation: Generation, device: torch.device, send: Callable[[Output], Any]
     ) -> None:
         self.generation, self.send = generation, send
         self.written: list[int] = []
+        self.matcher = None if generation.grammar is None else Matcher(generation.grammar)
+        self.logprobs: Tensor | None = None
         # Set by whichever side ends the answer first.
         self.over = False
         # With a shared generator, neighbours would change what it draws.
@@ -40,10 +49,22 @@ class Sequence:
     def remaining(self) -> int:
         return self.generation.max_new_tokens - len(self.written)
 
+    def note_logits(self, logits: Tensor) -> None:
+        """Take the model's `logits` [vocabulary] for the next token, before anything changes them.
+
+        Only the first call for a token counts, since guidance runs the model a second time.
+        """
+        if self.generation.logprobs is not None and self.logprobs is None:
+            self.logprobs = logits.float().log_softmax(0)
+
     def write(self, token: int) -> None:
         """Add and send a token, and end the answer if that was its last."""
+        if self.matcher is not None:
+            self.matcher.take(token)
         self.written.append(token)
-        self.send(token)
+        logprobs, self.logprobs = self.logprobs, None
+        count = self.generation.logprobs or 0
+        self.send(token if logprobs is None else scored(token, logprobs, count))
         if token in self.generation.end_tokens or not self.remaining:
             self.end()
 

@@ -1,6 +1,7 @@
 """Write one answer with generate(), for the settings and models that cannot join a batch."""
 
 from contextlib import nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,10 +12,20 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 from mediator_hf.runtime.configuration_mediator import SAMPLING_DEFAULTS
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.runtime.row_settings import WARPERS
+from mediator_hf.serving.pausing import PAUSES
 
 from .backbone import Backbone
-from .processors import SomeTokenIsLeft, penalties
+from .processors import SomeTokenIsLeft, added_steps
 from .sequence import Sequence
+
+# This is the sequence that a thread is writing, if it writes one alone.
+WRITING: ContextVar[Sequence | None] = ContextVar("mediator_writing", default=None)
+
+
+def pass_on_logits(model: Any, args: Any, output: Any) -> None:
+    """Give the thread's sequence its logits, as a forward hook. A processor sees them changed."""
+    if (sequence := WRITING.get()) is not None:
+        sequence.note_logits(output.logits[0, -1])
 
 
 class DrawingFrom(TorchFunctionMode):
@@ -52,6 +63,7 @@ def write_alone(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
     """Write the rest of a sequence and end it, with an error if anything fails."""
     if sequence.over:
         return
+    writing = WRITING.set(sequence)
     try:
         _generate(backbone, tokenizer, sequence)
     except OptionError as error:
@@ -60,6 +72,7 @@ def write_alone(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
         sequence.end(OptionError(f"generation_config: {error}"))
     except Exception as error:
         sequence.end(error)
+    WRITING.reset(writing)
     sequence.end()
 
 
@@ -80,6 +93,7 @@ def _generate(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
     stop = [] if streams else generation.stop
 
     def is_over(rows: Tensor, scores: Any, **_: Any) -> Tensor:
+        PAUSES.give_way()
         # A character has at most four bytes, and a token at least one.
         start = max(ids.shape[1], rows.shape[1] - 4 * max(map(len, stop), default=0))
         texts = tokenizer.batch_decode(rows[:, start:]) if stop else [""] * len(rows)
@@ -90,8 +104,8 @@ def _generate(backbone: Backbone, tokenizer: Any, sequence: Sequence) -> None:
     seeded = settings["do_sample"] and generation.seed is not None
     drawing = DrawingFrom(sequence.generator) if seeded else nullcontext()
     streamer = Streamer(sequence)
-    steps = LogitsProcessorList([*penalties(generation), SomeTokenIsLeft(generation)])
-    with backbone.running(backbone.context(generation.route)), drawing:
+    steps = LogitsProcessorList([*added_steps(sequence), SomeTokenIsLeft(generation)])
+    with backbone.running(backbone.context(generation.route)), PAUSES.computing(), drawing:
         rows = backbone.model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),

@@ -78,13 +78,16 @@ class BlendStore:
     """The experts' `adapters`, by name, and up to `limit` blends of them on disk.
 
     While all those blends are in use, a request for another waits. None may exceed `max_rank`.
+    The adapters are copied, since vLLM may read one again after a newer export has taken its place.
     """
 
     def __init__(self, adapters: Mapping[str, Path], limit: int, max_rank: int) -> None:
-        self.adapters, self.limit, self.max_rank = adapters, limit, max_rank
-        self.ranks = {name: ranks_of(path) for name, path in adapters.items()}
-        self.hashes = {name: content_hash(path) for name, path in adapters.items()}
+        self.limit, self.max_rank = limit, max_rank
         self.home = tempfile.TemporaryDirectory(prefix="mediator-blends-")
+        copies = Path(self.home.name, "adapters")
+        self.adapters = {n: shutil.copytree(path, copies / n) for n, path in adapters.items()}
+        self.ranks = {name: ranks_of(path) for name, path in self.adapters.items()}
+        self.hashes = {name: content_hash(path) for name, path in self.adapters.items()}
         self.blends: OrderedDict[str, Blend] = OrderedDict()
         self.admission, self.released = asyncio.Lock(), asyncio.Event()
 

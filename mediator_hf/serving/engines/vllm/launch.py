@@ -2,8 +2,11 @@
 
 import math
 import os
+import signal
+import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,22 +14,26 @@ from typing import Any
 from packaging.version import Version
 
 from mediator_hf.exporting.manifest import Manifest
-from mediator_hf.exporting.vllm_format import OPTIONS_FILE
+from mediator_hf.exporting.vllm_format import OPTIONS_FILE, PLUGIN_CHECK
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.serving.api.access import Access
+from mediator_hf.serving.api.access import API_KEY_VARIABLE
 from mediator_hf.serving.engines.launching import (
     LAST_WORDS_SECONDS,
     exported,
     flag_name,
+    handling,
     refuse_flags,
     running,
     stopped,
 )
+from mediator_hf.serving.operation import Operation
 
 OLDEST = "0.32"
 PLUGIN, PLUGIN_GROUP = "mediator", "vllm.endpoint_plugins"
-# The plugin runs in vLLM's process, and gets these two options from its environment.
+# The plugin runs in vLLM's process, and gets these options from its environment.
 NO_KEY_VARIABLE, HOSTS_VARIABLE = "MEDIATOR_NO_API_KEY", "MEDIATOR_ALLOWED_HOSTS"
+KEYS_VARIABLE, LOG_VARIABLE = "MEDIATOR_KEYS", "MEDIATOR_ROUTE_LOG"
+REQUESTS_VARIABLE, SOURCE_VARIABLE = "MEDIATOR_MAX_REQUESTS", "MEDIATOR_SOURCE"
 REFUSED: dict[tuple[str, ...], str] = {
     ("--no-enable-lora",): "would turn the deltas off",
     ("--lora-target-modules", "--no-enable-lora-embedding-modules"): "would ignore some deltas",
@@ -73,8 +80,9 @@ def _value(flags: Sequence[str], name: str) -> str | None:
     return values[-1] if values else None
 
 
-def _environment(access: Access) -> dict[str, str]:
-    """Return the environment in which vLLM loads the plugin, and the plugin finds `access`."""
+def _environment(model: str | Path, operation: Operation) -> dict[str, str]:
+    """Return the environment in which vLLM loads the plugin, and the plugin finds its options."""
+    access, log = operation.access, operation.route_log
     if os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
         raise OptionError("VLLM_USE_RUST_FRONTEND would leave out the router and the deltas")
     points = metadata.entry_points()
@@ -89,8 +97,11 @@ def _environment(access: Access) -> dict[str, str]:
     plugins = ",".join(filter(None, [os.environ.get("VLLM_PLUGINS", usual), PLUGIN]))
     ours = {"VLLM_PLUGINS": plugins, HOSTS_VARIABLE: ",".join(access.allowed_hosts)}
     ours[NO_KEY_VARIABLE] = "1" if not access.keys and not access.loopback else "0"
-    if access.keys:
-        ours["VLLM_API_KEY"] = access.keys[0]
+    ours |= {KEYS_VARIABLE: str(access.keys_file or ""), LOG_VARIABLE: str(log.path if log else "")}
+    ours |= {REQUESTS_VARIABLE: str(operation.max_requests), SOURCE_VARIABLE: str(model)}
+    ours[API_KEY_VARIABLE] = access.keys[0] if access.keys else ""
+    # vLLM's own check knows only one key, so the plugin alone checks limited ones.
+    ours["VLLM_API_KEY"] = "" if access.keys_file else ours[API_KEY_VARIABLE]
     return {**os.environ, **ours}
 
 
@@ -115,7 +126,7 @@ def vllm_flags(manifest: Manifest, name: str, given: Sequence[str]) -> list[str]
 
 
 def serve_on_vllm(
-    model: str | Path, name: str, flags: Sequence[str], access: Access, drain_seconds: float
+    model: str | Path, name: str, flags: Sequence[str], operation: Operation, drain_seconds: float
 ) -> None:
     """Run vLLM on a merge or an export until it stops."""
     # The `vllm` command fails under any other name. Only it can start several API servers.
@@ -123,11 +134,24 @@ def serve_on_vllm(
     if check_version() != "vllm":
         program = ["vllm.entrypoints.openai.api_server", "--model"]
     refuse_flags(flags, REFUSED)
-    environment = _environment(access)
+    environment = _environment(model, operation)
     flags = [f"--shutdown-timeout={math.ceil(drain_seconds) + LAST_WORDS_SECONDS}", *flags]
+    if operation.access.keys_file:
+        flags.append(f"--middleware={PLUGIN_CHECK}")
     with exported(model, "vllm") as folder:
         flags = vllm_flags(Manifest.read(folder, "vllm"), name, flags)
         command = [sys.executable, "-m", *program, folder, *flags]
-        with running(command, drain_seconds, env=environment) as process:
+        with (
+            # vLLM's processes inherit this, and only those with the plugin then take the signal.
+            handling("SIGHUP", signal.SIG_IGN),
+            running(command, drain_seconds, env=environment) as process,
+            handling("SIGHUP", lambda *_: _pass_on_sighup(process)),
+        ):
             if process.wait():
                 raise stopped("vLLM", process)
+
+
+def _pass_on_sighup(process: subprocess.Popen[bytes]) -> None:
+    """Signal every process of vLLM's, since it may have several API servers."""
+    with suppress(ProcessLookupError):
+        (os.killpg if sys.platform == "linux" else os.kill)(process.pid, signal.SIGHUP)

@@ -6,7 +6,6 @@ once the plugin runs. Exports name `RequirePlugin` by its path, so this file mus
 
 import asyncio
 import os
-import sys
 import threading
 from argparse import Namespace
 from functools import partial
@@ -17,6 +16,7 @@ from mediator_hf.runtime.errors import MediatorError, OptionError
 
 # vLLM's other POST routes would answer from the centre, with no expert.
 VLLM_POSTS = ("/tokenize", "/detokenize", "/ping")
+SEVERAL_SERVERS = "vLLM has several API servers, and a request would reload only one. Send SIGHUP."
 
 
 class Plugin:
@@ -32,10 +32,14 @@ class Plugin:
 
     async def _handle(self, vllm_app: Any, scope: Any, receive: Any, send: Any) -> None:
         """Answer a request, or pass it to vLLM if it asks for no text and is allowed."""
+        from mediator_hf.serving.api.errors import Failure
+
         path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
         answers = scope.get("method") == "POST" and path not in VLLM_POSTS
         if answers or path == "/" or path.startswith(("/v1/models", "/playground/")):
             app = self.application
+            if path == "/reload" and self.has_siblings:
+                app = app.refusal(scope) or app.error(Failure(SEVERAL_SERVERS, 409))
         else:
             app = self.application.refusal(scope) or vllm_app
         await app(scope, receive, send)
@@ -44,6 +48,7 @@ class Plugin:
         """Build the application once vLLM's engine runs. Stop vLLM if that fails."""
         try:
             self.application = await _application(engine_client, args)
+            self.has_siblings = engine_client.vllm_config.parallel_config._api_process_count > 1
             _drain_before_shutdown(engine_client, self.application)
         except MediatorError as error:
             raise SystemExit(f"mediator: error: {error}") from None
@@ -65,21 +70,35 @@ class RequirePlugin:
         return await send({"type": "lifespan.startup.failed", "message": message})
 
 
-def _access(args: Namespace) -> Any:
-    """Return the rules of access that vLLM's flags and our environment variables give."""
-    from mediator_hf.serving.api.access import Access, is_loopback
+def _operation(args: Namespace) -> Any:
+    """Return how the server is to be run, by vLLM's flags and our environment variables."""
+    from mediator_hf.serving.api.access import API_KEY_VARIABLE, Access, is_loopback
+    from mediator_hf.serving.operation import MAX_REQUESTS, Operation
+    from mediator_hf.serving.route_log import RouteLog
 
-    from .launch import HOSTS_VARIABLE, NO_KEY_VARIABLE
+    from . import launch
 
     keys = [key for key in args.api_key or [os.environ.get("VLLM_API_KEY")] if key]
-    host, no_key = "localhost" if args.uds else args.host or "", os.environ.get(NO_KEY_VARIABLE)
-    if not keys and no_key != "1" and not is_loopback(host):
+    if (keys_file := os.environ.get(launch.KEYS_VARIABLE) or None) and keys:
+        raise OptionError(
+            f"vLLM's own check of its key would turn away those in {launch.KEYS_VARIABLE}. Give "
+            f"the main key as {API_KEY_VARIABLE}."
+        )
+    keys = keys or [*filter(None, [os.environ.get(API_KEY_VARIABLE)])]
+    host = "localhost" if args.uds else args.host or ""
+    if not keys and os.environ.get(launch.NO_KEY_VARIABLE) != "1" and not is_loopback(host):
         raise OptionError(
             f"other machines can reach {host or 'every address'}, so pass --api-key, or --host "
-            f"127.0.0.1. To let anyone use the server, set {NO_KEY_VARIABLE}=1."
+            f"127.0.0.1. To let anyone use the server, set {launch.NO_KEY_VARIABLE}=1."
         )
-    names = [*os.environ.get(HOSTS_VARIABLE, "").split(","), *args.allowed_origins]
-    return Access.for_address(host, keys, not keys, [n for n in names if n not in ("", "*")])
+    names = [*os.environ.get(launch.HOSTS_VARIABLE, "").split(","), *args.allowed_origins]
+    hosts = [name for name in names if name not in ("", "*")]
+    access = Access.for_address(host, keys, not keys, hosts, keys_file)
+    log = os.environ.get(launch.LOG_VARIABLE)
+    most: Any = os.environ.get(launch.REQUESTS_VARIABLE) or str(MAX_REQUESTS)
+    return Operation(
+        access, RouteLog(log) if log else None, int(most) if most.isdecimal() else most
+    )
 
 
 def _drain_before_shutdown(client: Any, application: Any) -> None:
@@ -101,29 +120,23 @@ async def _application(client: Any, args: Namespace) -> Any:
     """Check vLLM and the export, load the adapters, and return the application for them."""
     from prometheus_client import REGISTRY
 
-    from mediator_hf.exporting.manifest import Manifest
     from mediator_hf.serving.api.app import Application
-    from mediator_hf.serving.export_preparation import ExportPreparer
-    from mediator_hf.serving.version import Version
+    from mediator_hf.serving.api.listening import reload_at_sighup
 
-    from .engine import TITLE, VllmEngine
-    from .launch import check_lora_config, check_version
-    from .rounding import normalised, rounded_route, rounded_weights
+    from .engine import GRAMMAR_BACKEND
+    from .launch import SOURCE_VARIABLE, check_version
+    from .loader import VllmLoader
 
     check_version()
-    access = _access(args)
+    operation = _operation(args)
     if client is None:
         raise OptionError("the plugin needs vLLM's engine, which this server lacks")
-    folder, names = Path(args.model).absolute(), args.served_model_name or [args.model]
-    manifest = Manifest.read(folder, "vllm")
-    check_lora_config(client.vllm_config.lora_config, manifest, folder)
-    preparer = ExportPreparer(names, folder, TITLE, client.model_config.max_model_len)
-    blend, steps = preparer.config.fallback_blend, manifest.blend_steps
-    preparer.rounded = lambda route: rounded_route(route, blend, steps)
-    engine = VllmEngine(client, folder, manifest)
-    await engine.start([rounded_weights(normalised(blend), blend, steps)] if blend else [])
-    for note in preparer.notes():
-        print(note, file=sys.stderr, flush=True)
-    application = Application(Version(folder, preparer, engine), access)
+    # Left to choose, vLLM might read our grammars with a library that ignores their options.
+    if (structured := client.vllm_config.structured_outputs_config).backend == "auto":
+        structured.backend = GRAMMAR_BACKEND
+    export, names = Path(args.model).absolute(), args.served_model_name or [args.model]
+    loader = VllmLoader(os.environ.get(SOURCE_VARIABLE) or str(export), names, client, export)
+    application = Application(await asyncio.to_thread(loader.first), operation, loader)
     REGISTRY.register(application.metrics.registry)
+    reload_at_sighup(application)
     return application

@@ -57,5 +57,5 @@ def rounded_route(route: Route, fallback_blend: Mapping[str, float] | None, step
     # With the largest first, a tie never takes a step from it.
     ordered = sorted(zip(route.names, row.tolist(), strict=True), key=lambda pair: -pair[1])
     rounded = rounded_weights(dict(ordered), fallback_blend, steps)
-    coefficients = torch.tensor([[rounded.get(name, 0.0) for name in route.names]])
+    coefficients = torch.tensor([[rounded.get(name, 0.0) for name in route.names]], dtype=row.dtype)
     return replace(route, coefficients=coefficients)

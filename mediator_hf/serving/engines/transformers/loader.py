@@ -1,0 +1,108 @@
+"""Load each version of a merge into this process."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mediator_hf.devices import usable_device
+from mediator_hf.repository.reader import MergedRepository
+from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
+from mediator_hf.runtime.errors import OptionError, RepositoryError
+from mediator_hf.runtime.files import CONFIG
+from mediator_hf.serving.engines.launching import is_export
+from mediator_hf.serving.engines.quantization import quantization_config
+from mediator_hf.serving.loading import Loader
+from mediator_hf.serving.preparation import Preparer
+from mediator_hf.serving.served_model import ServedModel
+from mediator_hf.serving.version import Version, content_hash
+
+from .centre_sharing import CannotShareError, with_same_centre
+from .engine import TransformersEngine
+
+logger = logging.getLogger(__name__)
+
+MIN_CACHE_TOKENS = 128
+
+
+class TransformersLoader(Loader):
+    """Loads a merge with `serve`'s options, which it checks at once."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        name: str,
+        device: str = "auto",
+        dtype: str = "auto",
+        quantization: str | None = None,
+        cache_tokens: int | None = None,
+    ) -> None:
+        super().__init__(model)
+        self.name, self.device, self.dtype = name, device, dtype
+        self.quantization, self.cache_tokens = quantization, cache_tokens
+        self.place = usable_device(device)
+        if cache_tokens not in (None, 0) and not (
+            isinstance(cache_tokens, int) and cache_tokens >= MIN_CACHE_TOKENS
+        ):
+            raise OptionError(
+                f"kv_cache_tokens is 0, or a whole number from {MIN_CACHE_TOKENS} up; "
+                f"got {cache_tokens!r}"
+            )
+        self._options(MergedRepository(model))
+
+    def open(self, source: MergedRepository, served: Version | None) -> Version:
+        options, tokenizer = self._options(source), source.tokenizer()
+        source.source.fetch_weights()
+        folder, model = source.source.folder, None
+        files = [folder / name for name in source.source.centre_files()]
+        saved = source.json(CONFIG)
+        centre = [saved.get(name) for name in ("text_config", "dtype", "quantization_config")]
+        centre += [source.stored_format == FORMAT_VERSION or saved, *map(content_hash, files)]
+        try:
+            if served is not None and served.centre == centre:
+                model = _around_centre(served, folder, files)
+            if model is None:
+                model = ServedModel.from_pretrained(folder, **options)
+        except (ImportError, RuntimeError) as error:
+            raise RepositoryError(f"cannot serve {source.name}: {error}") from error
+        preparer = Preparer(self.name, model, tokenizer)
+        engine = TransformersEngine(model, tokenizer, self.cache_tokens)
+        if served is None:
+            print(engine.summary, file=sys.stderr, flush=True)
+        return Version(folder, preparer, engine, centre)
+
+    def _options(self, source: MergedRepository) -> dict[str, Any]:
+        """Return the arguments with which from_pretrained() loads this merge."""
+        if is_export(source.source.folder):
+            raise OptionError(
+                f"{source.name} is an export for another engine; name that with --engine"
+            )
+        config = source.config()
+        options: dict[str, Any] = {"device_map": self.device, "dtype": self.dtype}
+        if getattr(config, "quantization_config", None):
+            if self.quantization is not None:
+                raise OptionError(
+                    "this merge was saved quantised, so serve it without `quantization`"
+                )
+            # Quantised tensors cannot be copied out of their files one by one.
+            options["disable_mmap"] = True
+        elif self.quantization is not None:
+            saved = config.dtype or torch.float32
+            dtype = saved if self.dtype == "auto" else getattr(torch, self.dtype)
+            method = self.quantization
+            options["quantization_config"] = quantization_config(method, self.place, dtype)
+        return options
+
+
+def _around_centre(served: Version, folder: Path, files: list[Path]) -> ServedModel | None:
+    """Return the merge in `folder` around the served centre, or None if that cannot be shared."""
+    assert isinstance(served.engine, TransformersEngine)
+    if not served.engine.backbone.on_one_device:
+        return None
+    try:
+        return with_same_centre(served.preparer.model, folder, files)
+    except CannotShareError as error:
+        logger.warning("The centre is loaded again, since it cannot be shared: %s", error)
+        return None
