@@ -204,14 +204,15 @@ def test_a_long_log_with_a_cut_last_line_opens_with_the_least_sure_first(visit, 
     count = 40_000
     lines = [log_line(f"request é {n}", (n * 7919 + 5) % count / count) for n in range(count)]
     lines += [log_line("forced", None, "code"), "{not json\n", lines[3], log_line(" ", 0.0)]
+    lines.append(log_line("unsure", "n/a"))
     # The cut falls inside a character.
     content = "".join(lines).encode() + log_line("é", 0.0).encode().partition(b"\xa9")[0]
     page = visit(scripted)
     cards = open_log(page, content)
     expect(page.locator("#log-status")).to_have_text(
         "routes.jsonl: 40,002 requests, 40,001 of them distinct. The last line is cut short, and "
-        "was left out. Left out: 1 line with no valid JSON, from line 40,002. Left out: 1 line "
-        "with no route or no user's text, from line 40,004."
+        "was left out. Left out: 1 line with no valid JSON, from line 40,002. Left out: 2 lines "
+        "with no valid route or no user's text, from line 40,004."
     )
     order = [f"request é {n}" for n in sorted(range(count), key=lambda n: (n * 7919 + 5) % count)]
     expect(cards.locator(".asked")).to_have_text(order[:20])

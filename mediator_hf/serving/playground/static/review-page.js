@@ -54,7 +54,7 @@ function describe({ unreadable, unusable, isCut }) {
     `${counted(total, "request")}, ${number(entries.length)} of them distinct.`,
     isCut && "The last line is cut short, and was left out.",
     leftOut(unreadable, "with no valid JSON"),
-    leftOut(unusable, "with no route or no user's text"),
+    leftOut(unusable, "with no valid route or no user's text"),
   ];
   return sentences.filter(Boolean).join(" ");
 }

@@ -23,12 +23,11 @@ function requestIn({ messages, tools, prompt }) {
   return lastWords(request) ? request : null;
 }
 
-/** Return a line's route with the fields of a reply, or null if it names none. */
+/** Return a line's route with the fields of a reply, or null if it has no valid one. */
 function routeIn(line) {
-  const topic = textOrNull(line.routed_to);
-  if (topic === null) return null;
+  const [topic, confidence] = [textOrNull(line.routed_to), line.confidence ?? null];
+  if (topic === null || !(confidence === null || Number.isFinite(confidence))) return null;
   const expert = textOrNull(line.lead) ?? topic;
-  const confidence = Number.isFinite(line.confidence) ? line.confidence : null;
   const reason = {
     read: textOrNull(line.read),
     why: textOrNull(line.why),
