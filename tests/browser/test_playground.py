@@ -4,6 +4,7 @@ import codecs
 import gzip
 import json
 import re
+import shutil
 import threading
 from types import SimpleNamespace
 
@@ -11,11 +12,13 @@ import pytest
 import speaking
 import tiny
 from playwright.sync_api import expect
-from servers import LENGTH, Scripted, expert_text, in_process, served
+from servers import LENGTH, Scripted, expert_text, fetch, in_process, reloadable, served, wait_until
 
 import mediator_hf
 from mediator_hf.cli import main
-from mediator_hf.serving.api.access import Access, LimitedKey
+from mediator_hf.serving.api.access import Access
+from mediator_hf.serving.api.keys import LimitedKey
+from mediator_hf.serving.route_log import RouteLog
 
 MATH, CODE = (tiny.prompts(name, 1, seed=7)[0] for name in ("math", "code"))
 # A correction sticks only by words that are not redacted.
@@ -164,6 +167,37 @@ def test_corrections_survive_a_reload_and_refit_learns_them(visit, server, tmp_p
     assert main(["refit", old, "--corrections", str(file), "--out", new]) == 0
     result = mediator_hf.diff(old, new, file, routes_only=True)
     assert [row.new.topic for row in result.rows] == ["qa", "math"] and result.changed("fixed")
+
+
+def test_a_servers_own_log_is_reviewed_and_the_reloaded_version_answers(visit, tmp_path):
+    folder, log = shutil.copytree(speaking.merged(), tmp_path / "merged"), tmp_path / "log.jsonl"
+    with reloadable(folder) as server:
+        server.app.route_log = RouteLog(log)
+        parts = [{"role": "user", "content": [{"type": "text", "text": CODE}]}]
+        for model, messages in (("qa", speaking.chat("qa")), ("merged", parts)):
+            served(server, messages, model, max_tokens=1)
+        wait_until(lambda: log.read_text().count("\n") == 2)
+        page = visit(server)
+        configure(page)
+        cards = open_log(page, log.read_bytes())
+        expect(cards.locator(".route .chip:first-child")).to_contain_text(["code", "qa"])
+        expect(cards.last).to_contain_text("Chosen by the request")
+        correct(page, cards.first, "math")
+        download(page, file := tmp_path / "corrections.jsonl")
+
+        mediator_hf.refit(speaking.merged(), corrections=file, out=folder, overwrite=True)
+        result = mediator_hf.diff(speaking.merged(), folder, log, routes_only=True)
+        assert [(row.old.topic, row.new.topic) for row in result.rows] == [
+            ("qa", "qa"),
+            ("code", "math"),
+        ]
+        status, reply = fetch(server, "/reload", "")
+        assert status == 200
+        go_to(page, "Chat")
+        expect(say(page, CODE).locator(".route .chip")).to_have_text(["math 1.00"])
+        expect(page.locator("#merge-figures code")).to_have_text(
+            json.loads(reply)["system_fingerprint"]
+        )
 
 
 def test_tabs_share_corrections_and_a_renamed_merge_can_take_them(

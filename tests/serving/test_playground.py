@@ -11,7 +11,8 @@ from oracles import load
 from servers import Scripted, fetch, in_process
 
 from mediator_hf.serving import playground
-from mediator_hf.serving.api.access import Access, LimitedKey
+from mediator_hf.serving.api.access import Access
+from mediator_hf.serving.api.keys import LimitedKey
 
 ACCESS = Access(keys=("main",), limited=(LimitedKey("app", "limited", ("math", "base")),))
 MIXES = {
