@@ -100,22 +100,22 @@ class Bench:
         rows = self.rows
         return routed(model, test=rows.test, corrections=rows.corrections, reworded=rows.reworded)
 
-    def classifier_marks(self, encoder: str, count: int | None) -> dict[str, Any]:
-        """Return the `name` of the best plain classifier on `encoder`, and its `test` marks."""
-        folder = self.work / "classifiers" / encoder.replace("/", "--")
+    def classifier_marks(self, encoders: list[str], count: int | None) -> dict[str, Any]:
+        """Return the `name` of the best plain classifier on `encoders`, and its `test` marks."""
+        folders = [self.work / "classifiers" / source.replace("/", "--") for source in encoders]
 
         def classified() -> dict[str, Any]:
             drawn = self.drawn(count or MOST_CLASSIFIER_PROMPTS)
             rows = [row for group in drawn.values() for row in group]
             texts = [" ".join(user_turns(row)) for row in rows]
             labels = [row["expert"] for row in rows]
-            classifier = Classifier(Embedder(encoder, folder), texts, labels)
+            classifier = Classifier(list(map(Embedder, encoders, folders)), texts, labels)
             leaders = classifier.leaders([user_turns(row) for row in self.rows.test])
             pairs = zip(leaders, self.rows.test, strict=True)
             marks = [{"right": leader == row["expert"]} for leader, row in pairs]
             return {"name": classifier.name, "test": marks}
 
-        return kept(folder / f"{self.name}-{count or 'all'}.json", classified)
+        return kept(folders[0] / f"{self.name}-{count or 'all'}.json", classified)
 
     def corrected_marks(self) -> dict[str, Any]:
         """Return the default router's marks after the corrections, and the time that those took."""
@@ -153,15 +153,16 @@ def print_accuracy(bench: Bench, variants: Iterable[str]) -> None:
     for variant in variants:
         count, marks = VARIANTS[variant][0], bench.router_marks(variant)["test"]
         report = inspect(bench.model(variant)).router
-        encoder = report.encoder.source if report.encoder else None
+        origin = report.encoder
+        encoders = list(filter(None, (origin.source, origin.companion))) if origin else []
         prompts = {"prompts": count or "all"}
         method = "--router centre" if variant == "centre" else "default"
         table.append(prompts | {"method": method} | bench.by_kind(marks))
-        if encoder:
-            plain = bench.classifier_marks(encoder, count)
+        if encoders:
+            plain = bench.classifier_marks(encoders, count)
             table.append(prompts | {"method": plain["name"]} | bench.by_kind(plain["test"]))
         reports.append(
-            f"{method}, {count or 'all'} prompts: reads with {encoder or 'the centre'}, takes "
+            f"{method}, {count or 'all'} prompts: reads with {encoders or 'the centre'}, takes "
             f"{report.bytes / 1e6:.1f} MB, and its report says: {report.three_rates}"
         )
     print(f"\n## {bench.name}")

@@ -126,17 +126,18 @@ def best_offset(scores: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
 class Classifier:
     """This is the candidate that cross-validation on the train rows finds best.
 
-    The package's everyday prompts are the fallback's class, whose offset is tuned too.
+    It reads the vectors of its `embedders` side by side. The package's everyday prompts are the
+    fallback's class, whose offset is tuned too.
     """
 
-    def __init__(self, embedder: Embedder, texts: list[str], labels: list[str]) -> None:
+    def __init__(self, embedders: Sequence[Embedder], texts: list[str], labels: list[str]) -> None:
         everyday = everyday_prompts()[:EVERYDAY_PROMPTS]
-        self.embedder, self.classes = embedder, list(dict.fromkeys([FALLBACK, *labels]))
+        self.embedders, self.classes = embedders, list(dict.fromkeys([FALLBACK, *labels]))
         targets = np.array([*map(self.classes.index, labels), *[0] * len(everyday)])
-        embeddings = embedder(texts + everyday)
+        seen = [embedder(texts + everyday) for embedder in embedders]
         # Some encoders crowd all texts together. Rescaled, they all suit one grid of settings.
-        self.mean, self.spread = embeddings.mean(0), np.sqrt(embeddings.var(0).sum())
-        inputs = (embeddings - self.mean) / self.spread
+        self.scales = [(rows.mean(0), np.sqrt(len(seen) * rows.var(0).sum())) for rows in seen]
+        inputs = self.features(texts + everyday)
         folds = list(StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(inputs, targets))
         trials = {}
         for name, fit in CANDIDATES.items():
@@ -147,10 +148,14 @@ class Classifier:
         self.name = max(trials, key=lambda name: trials[name][0])
         self.offset, self.scorer = trials[self.name][1], CANDIDATES[self.name](inputs, targets)
 
+    def features(self, texts: Sequence[str]) -> np.ndarray:
+        parts = zip(self.embedders, self.scales, strict=True)
+        return np.hstack([(embedder(texts) - mean) / spread for embedder, (mean, spread) in parts])
+
     def leaders(self, conversations: Sequence[Sequence[str]]) -> list[str]:
         """Return the class of each one's latest user turn with a topic, which follow-ups keep."""
         turns = [turn for user_turns in conversations for turn in user_turns]
-        scores = self.scorer((self.embedder(turns) - self.mean) / self.spread)
+        scores = self.scorer(self.features(turns))
         scores[:, 0] += self.offset
         best = dict(zip(turns, scores.argmax(1), strict=True))
         return [

@@ -26,7 +26,9 @@ RIVALS = 8
 IMPOSSIBLE = -50.0
 DRAWN_POOLS, WRAPPED_FOR_EACH = 70, 36
 # The share of prompts for no expert falls from this, and has halved at this many experts.
-OFF_TOPIC_SHARE, HALVING_EXPERTS = 0.28, 2.5
+OFF_TOPIC_SHARE, HALVING_EXPERTS = 0.42, 4
+# This is the place among the judge's features of the chance that a text is not English.
+IS_FOREIGN = -1
 PENALTY, BEND_PENALTY = 1e-4, 2e-3
 # The gate's pools have up to this many topics.
 GATE_TOPICS = 8
@@ -98,12 +100,14 @@ class Trainer:
     Only the judge depends much on the encoder, so the others learn from the first teacher alone.
     """
 
-    def __init__(self, networks: RouteNetworks, teachers: Sequence[Teacher]) -> None:
-        self.networks, self.teachers = networks, teachers
+    def __init__(
+        self, networks: RouteNetworks, teachers: Sequence[Teacher], is_multilingual: bool
+    ) -> None:
+        self.networks, self.teachers, self.is_multilingual = networks, teachers, is_multilingual
         self.pools = [
             (teacher, episode, tracker_for(teacher, networks, episode))
             for teacher in teachers
-            for episode in episodes(0, DRAWN_POOLS)
+            for episode in episodes(0, DRAWN_POOLS, is_multilingual)
         ]
 
     def train_judge(self) -> float:
@@ -124,6 +128,9 @@ class Trainer:
         absent = pad(torch.arange(RIVALS) >= torch.tensor([[len(f)] for f in features]), (0, 1))
         inputs, weight = pad_sequence(features, batch_first=True), torch.tensor(weights)
         targets = torch.tensor(right)[:, None]
+        # A user's own encoder of this family may know other languages, though the teachers do not.
+        if not self.is_multilingual:
+            inputs[..., IS_FOREIGN] = 0
 
         def loss() -> Tensor:
             logits = self.networks.judged(inputs).masked_fill(absent, IMPOSSIBLE)
@@ -140,9 +147,9 @@ class Trainer:
             texts, names, shares = zip(*_dressed(episode), strict=True)
             requests = [teacher.find(text) for text in texts]
             seen = tracker.evidence(requests)
-            for request, name, share in zip(requests, names, shares, strict=True):
+            for request, evidence, name, share in zip(requests, seen, names, shares, strict=True):
                 if len(request.readings) > 1:
-                    found = seen[id(request)].logits
+                    found = evidence.logits
                     described.append(reading_features(request))
                     right.append(found.softmax(1)[:, place_of(tracker, name)])
                     # The other topics are folded into a few, so that all pools have one shape.
@@ -226,7 +233,7 @@ def _interrupted(dialogue: Dialogue, episode: Episode, writer: TurnWriter) -> Di
 def _gate_row(tracker: Tracker, dialogue: Dialogue) -> tuple[Tensor, Tensor, Tensor]:
     turns = tracker.turns(chat(*(text for text, _ in dialogue)))
     seen = tracker.evidence([turn.request for turn in turns])
-    weighed = [tracker.weighed(turn, seen[id(turn.request)], 0.0) for turn in turns]
+    weighed = [tracker.weighed(*pair, 0.0) for pair in zip(turns, seen, strict=True)]
     described = [tracker.described(now, weighed[at - 1]) for at, now in enumerate(weighed)]
     chances = torch.stack([each.chances for each in weighed])
     right = torch.zeros_like(chances)

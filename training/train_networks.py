@@ -21,19 +21,21 @@ from transformers import AutoModel, AutoTokenizer
 
 from mediator_hf import routing
 from mediator_hf.routing import networks
+from mediator_hf.routing.embedding import encoder_states
 from mediator_hf.routing.encoder_choice import (
     DEEPER_ENCODER,
     DEFAULT_ENCODER,
-    LADDER,
     LARGE_MULTILINGUAL,
+    MULTILINGUAL,
     SMALL_MULTILINGUAL,
     EncoderSource,
 )
 from mediator_hf.routing.networks import FAMILIES, FINDERS, NETWORKS_FILE
 from mediator_hf.routing.stored_router import blank_router
 from mediator_hf.routing.teaching import Teacher
+from mediator_hf.runtime.conversation_routing import Embed
 from mediator_hf.runtime.route_networks import RouteNetworks
-from mediator_hf.runtime.sentence_encoder import MAX_TOKENS
+from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder, beside
 
 FILE = Path(routing.__file__).with_name(NETWORKS_FILE)
 TURNS = {"large": 200_000, "small": 60_000}
@@ -41,6 +43,7 @@ CENTRE, CENTRE_LAYERS = "HuggingFaceTB/SmolLM2-135M", 4
 READERS = {
     "mean": (DEEPER_ENCODER, DEFAULT_ENCODER),
     "first": (SMALL_MULTILINGUAL, LARGE_MULTILINGUAL),
+    "paired": (SMALL_MULTILINGUAL, LARGE_MULTILINGUAL),
     "centre": (CENTRE,),
 }
 
@@ -63,27 +66,9 @@ def decision_weights(trained: RouteNetworks) -> list[Tensor]:
 
 
 @contextmanager
-def teacher_of(hub_id: str, work: Path) -> Iterator[Teacher]:
-    """Yield a teacher that embeds as a merge does, and keeps its embeddings in `work`."""
-    tokenizer, place = AutoTokenizer.from_pretrained(CENTRE), work / hub_id.partition("/")[2]
-    if hub_id == CENTRE:
-        model = AutoModel.from_pretrained(hub_id, dtype=torch.float32)
-        reader = {"layers": CENTRE_LAYERS, "window": MAX_TOKENS - 1, "lead": tokenizer.encode("\n")}
-        router = blank_router(reader | {"width": model.config.hidden_size}, None, torch.inf)
-        router.attach(model)
-        embed = partial(router.centre_states, model, tokenizer, torch.device("cpu"))
-    else:
-        if not (packed := place.with_suffix(".encoder")).exists():
-            precision = [rung.precision for rung in LADDER if rung.hub_id == hub_id][:2][-1]
-            torch.save(EncoderSource(hub_id).packed(precision).encoder, packed)
-        encoder = torch.load(packed, weights_only=False)
-        reader = {"layers": 0, "width": encoder.vocabulary.shape[1]}
-        router, embed = (
-            blank_router(reader, encoder, torch.inf),
-            partial(encoder, fast_kernels=False),
-        )
-    router.set_tokenizer(tokenizer)
-    file = place.with_suffix(".states")
+def kept_states(hub_id: str, embed: Embed, work: Path) -> Iterator[Embed]:
+    """Yield a function that embeds each text only once, and keeps the states in `work`."""
+    file = work / f"{hub_id.partition('/')[2]}.states"
     known = pickle.loads(file.read_bytes()) if file.exists() else {}
 
     def states(texts: list[str]) -> Tensor:
@@ -93,17 +78,61 @@ def teacher_of(hub_id: str, work: Path) -> Iterator[Teacher]:
         return torch.stack([torch.from_numpy(known[text]) for text in texts])
 
     try:
-        yield Teacher(router, states)
+        yield states
     finally:
         file.write_bytes(pickle.dumps(known))
+
+
+def lone_encoder(hub_id: str, work: Path) -> SentenceEncoder:
+    """Return an encoder as a merge packs it, but without any companion."""
+    if not (packed := work / f"{hub_id.partition('/')[2]}.encoder").exists():
+        source = EncoderSource(hub_id)
+        source.companion = None
+        torch.save(source.packed(source.precisions[:2][-1]).encoder, packed)
+    return torch.load(packed, weights_only=False)
+
+
+@contextmanager
+def teacher_of(hub_id: str, work: Path, is_paired: bool) -> Iterator[Teacher]:
+    """Yield a teacher that embeds as a merge does, with the default companion if it `is_paired`."""
+    tokenizer = AutoTokenizer.from_pretrained(CENTRE)
+    with ExitStack() as stack:
+        if hub_id == CENTRE:
+            model = AutoModel.from_pretrained(hub_id, dtype=torch.float32)
+            reader = {"layers": CENTRE_LAYERS, "window": MAX_TOKENS - 1}
+            reader |= {"lead": tokenizer.encode("\n"), "width": model.config.hidden_size}
+            router = blank_router(reader, None, torch.inf)
+            router.attach(model)
+            embed = partial(router.centre_states, model, tokenizer, torch.device("cpu"))
+            states = stack.enter_context(kept_states(hub_id, embed, work))
+        else:
+            names = [hub_id, DEFAULT_ENCODER] if is_paired else [hub_id]
+            encoders = [lone_encoder(name, work) for name in names]
+            states, *second = (
+                stack.enter_context(kept_states(name, partial(encoder_states, each), work))
+                for name, each in zip(names, encoders, strict=True)
+            )
+            # Only the settings say that there is a companion, since its states are kept apart.
+            if is_paired:
+                encoders[0].settings["companion"] = encoders[1].settings
+                states = partial(paired_states, states, *second)
+            reader = {"layers": 0, "width": encoders[0].vocabulary.shape[1]}
+            router = blank_router(reader, encoders[0], torch.inf)
+        router.set_tokenizer(tokenizer)
+        yield Teacher(router, states)
+
+
+def paired_states(first: Embed, second: Embed, texts: list[str]) -> Tensor:
+    return beside(first(texts), second(texts))
 
 
 def train_family(family: str, work: Path) -> None:
     # A router cannot be built without the family's part, so untrained weights stand in at first.
     save(family, decision_weights(RouteNetworks(**FINDERS["large"])))
     with ExitStack() as stack:
-        teachers = [stack.enter_context(teacher_of(hub_id, work)) for hub_id in READERS[family]]
-        trainer = Trainer(teachers[0].router.networks, teachers)
+        made = (teacher_of(hub_id, work, family == "paired") for hub_id in READERS[family])
+        teachers = [stack.enter_context(teacher) for teacher in made]
+        trainer = Trainer(teachers[0].router.networks, teachers, READERS[family][0] in MULTILINGUAL)
         for train in (trainer.train_judge, trainer.train_weigher, trainer.train_gate):
             print(f"{family}, {train.__name__}: loss {train()}", flush=True)
     save(family, decision_weights(trainer.networks))

@@ -14,7 +14,15 @@ SYMBOL = re.compile(r"<<(\w+)>>")
 # These stand around the request until the whole turn has been written.
 START, STOP = "\ue000", "\ue001"
 # This is how often a request is put in each kind of wrapper.
-WRAPPERS = {"retrieval": 5, "notes": 5, "email": 4, "quotation": 6, "aside": 4, "foreign": 2}
+WRAPPERS = {
+    "retrieval": 5,
+    "notes": 5,
+    "email": 4,
+    "quotation": 6,
+    "aside": 4,
+    "foreign": 2,
+    "prose": 2,
+}
 PLAIN_PASTING = (
     *(f"<<request>>{gap}<<passage>>" for gap in ("\n\n", "\n\n", "\n", ": ", ":\n")),
     *(f"<<passage>>{gap}<<request>>" for gap in ("\n\n", "\n\n", "\n", " ")),
@@ -128,6 +136,10 @@ class TurnWriter:
                 request = f"{START}{self.retyped(draw.choice(texts['requests']))}{STOP}"
             layout = draw.choice(texts["wrappers"])
             layout = re.sub("<<passage>>", lambda _: draw.choice(texts["passages"]), layout)
+        elif symbol == "prose":
+            # Nothing but its own words marks the request in this paragraph.
+            sides = (" ".join(draw.sample(self.passages, draw.randint(1, 2))) for _ in range(2))
+            layout = " <<request>> ".join(sides)
         elif symbol == "pasted":
             layout = draw.choice(PLAIN_PASTING if draw.random() < 0.5 else self.grammar[symbol])
             if draw.random() < 0.6:

@@ -7,6 +7,7 @@ to the router are chosen by these figures.
 
 import argparse
 import random
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -23,12 +24,17 @@ from mediator_hf.privacy import Published, redact
 from mediator_hf.prompts import Example, read_rows
 from mediator_hf.routing.assessment import Assessor
 from mediator_hf.routing.corrections import Correction, corrected
+from mediator_hf.routing.encoder_choice import MULTILINGUAL
 from mediator_hf.routing.regression import Course
 from mediator_hf.routing.teaching import Teacher
 from mediator_hf.routing.training_prompts import TrainingPrompt
 from mediator_hf.runtime.conversations import Conversation
 
 FOLDER = Path(__file__).parent.parent / "benchmarks" / "validation"
+# Chats with these words may well be for the experts of `tasks`.
+TECHNICAL = re.compile(
+    r"(?i)code|python|function|program|\d|equation|scien|algorithm|sql|java|math"
+)
 
 # A prompt is a text, or the texts of a dialogue that ends with the user's.
 ByExpert = dict[str, list[Any]]
@@ -75,6 +81,9 @@ def trials(data: Path) -> Iterator[Trial]:
     asked = written("intents")["test"]
     yield Trial("intents", intents, asked | {"other off topic": {"base": written("off_topic")}})
     yield from folds("intents", intents, 10)
+    for name in intents:
+        others = {other: rows for other, rows in intents.items() if other != name}
+        yield Trial("intents", others, {"a domain left out": {"base": intents[name]}})
     wrappers = written("wrappers")
     notes, bare = wrappers.pop("notes alone"), {n: v[:12] for n, v in asked["in scope"].items()}
     kinds = {
@@ -98,7 +107,14 @@ def trials(data: Path) -> Iterator[Trial]:
         )
     tasks = {n: draw.sample(train_file(data, n)[None], 470) for n in ("math", "code", "qa")}
     asked = written("tasks")["test"] | {"own": {n: rows[250:] for n, rows in tasks.items()}}
+    chats = [turns[0] for turns in train_file(data, "chat")[None] if not TECHNICAL.search(turns[0])]
+    asked["chats"] = {"base": chats[:200]}
     yield Trial("tasks", {n: rows[:250] for n, rows in tasks.items()}, asked)
+    reworded = {
+        name: [frame.format(filler) for frame in skill["frames"] for filler in skill["fillers"]]
+        for name, skill in written("skills").items()
+    }
+    yield Trial("skills", train_file(data, "skills"), {"reworded": reworded})
 
 
 def _pooled(by_kind: dict[str, ByExpert]) -> ByExpert:
@@ -150,7 +166,7 @@ def main() -> None:
     parser.add_argument("sets", nargs="*")
     arguments = parser.parse_args()
     found = defaultdict[str, list[tuple[str, bool, float]]](list)
-    with teacher_of(arguments.reader, arguments.work) as teacher:
+    with teacher_of(arguments.reader, arguments.work, arguments.reader in MULTILINGUAL) as teacher:
         for trial in trials(arguments.data):
             if trial.name in arguments.sets or not arguments.sets:
                 found[trial.name] += results(teacher, trial)

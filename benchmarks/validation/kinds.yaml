@@ -242,6 +242,15 @@ school:
         - "Necesito una fórmula que cuente las celdas vacías de A1 a A50."
         - "Como somo os valores da coluna B na planilha?"
         - "Jaka formuła w arkuszu znajdzie najniższą ocenę w kolumnie D?"
+    subject and task in an expert's language:
+      chemistry:
+        - "Wie gleiche ich diese Reaktionsgleichung aus?"
+        - "Was ist der Unterschied zwischen Säure und Base?"
+        - "Warum rostet Eisen?"
+      formula:
+        - "Welche Formel summiert die Spalte B?"
+        - "Ich brauche eine Excel-Formel für den Mittelwert."
+        - "Zähle die leeren Zellen in Spalte A."
     off topic:
       base:
         - "What's a good first instrument for a seven-year-old?"
@@ -553,6 +562,15 @@ shop:
         - "Ich brauche einen regulären Ausdruck für eine IBAN."
         - "Qual regex valida um número de telefone?"
         - "Mi serve un'espressione regolare per trovare le parole tutte maiuscole."
+    subject and task in an expert's language:
+      returns:
+        - "Quiero devolver la batidora."
+        - "¿Cuándo me llega el reembolso?"
+        - "Los zapatos me quedan pequeños, ¿puedo cambiarlos?"
+      regex:
+        - "Escribe una expresión regular para un código postal."
+        - "Necesito un patrón que encuentre las fechas en un texto."
+        - "regex para validar un correo"
     off topic:
       base:
         - "What's the capital of Mongolia?"
@@ -864,6 +882,15 @@ studio:
         - "Wie entpacke ich ein ZIP-Archiv im Terminal?"
         - "Donne-moi une commande bash pour compter les fichiers d'un dossier."
         - "Jak sprawdzić wolne miejsce na dysku z wiersza poleceń?"
+    subject and task in an expert's language:
+      photography:
+        - "Quale obiettivo uso per i paesaggi?"
+        - "Come evito le foto mosse di notte?"
+        - "Che diaframma serve per sfocare lo sfondo?"
+      shell:
+        - "Con quale comando trovo i file più grandi?"
+        - "Come conto le righe di un file dal terminale?"
+        - "comprimi una cartella con bash"
     off topic:
       base:
         - "How much should I tip a taxi driver in New York?"

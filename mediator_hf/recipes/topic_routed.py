@@ -27,7 +27,7 @@ from mediator_hf.routing.training_prompts import MOST_PROMPTS
 from .routed import PROMPT_TOKENS, RoutedRecipe
 
 # Full fine-tunes can use any bytes that they get, so they spare only this share of the budget.
-SPARE_SHARE = 0.2
+SPARE_SHARE = 0.22
 # This share of the budget is left for the encoder and adapters after the index and side files.
 USABLE_SHARE = 0.9
 # An estimate of the time counts the public text that every router reads, and the default encoder.
@@ -68,6 +68,12 @@ def spare_bytes(job: Job) -> float:
     return max(SPARE_SHARE * budget, USABLE_SHARE * budget - 1.1 * needed)
 
 
+def _has_a_choice(options: MergeOptions, choice: FallbackChoice) -> bool:
+    """Return whether the router could send a prompt to anyone but the fallback."""
+    routed = {*options.prompts, *options.describe} - {BASE_NAME}
+    return len(routed) > 1 or not routed <= {*(choice.blend() or [choice.fallback])}
+
+
 def topic_fitter(
     job: Job, choice: FallbackChoice, spare: float, corrections: Sequence[Correction] = ()
 ) -> RouterFitter:
@@ -79,7 +85,7 @@ def topic_fitter(
     budget, topics = options.budget * pool.model_bytes, len({*options.prompts, *options.describe})
     spare -= statistics_bytes(pool.config.hidden_size, topics, budget)
     # One process chooses, so that all agree on whether the download worked.
-    choose = partial(chosen_encoder, options.router, budget, spare)
+    choose = partial(chosen_encoder, options.router, budget, spare, _has_a_choice(options, choice))
     packed, notes = job.distributed.on_main_process(
         lambda: job.cache.get_or_compute("encoder", choose)
     )

@@ -13,9 +13,10 @@ from mediator_hf.runtime.conversations import Conversation
 from mediator_hf.runtime.topic_scores import Topic
 from mediator_hf.runtime.tracking import Tracker
 
-from .clusters import GROUP, group_numbers
+from .clusters import GROUP
 from .public_text import public_prompts
 from .regression import Course
+from .rewording import template_numbers
 from .teaching import Teacher
 from .training_prompts import TrainingPrompt
 
@@ -108,7 +109,7 @@ class Assessor:
 class Folds:
     """Each fold is a router that has learnt the `course` without a part of each expert's `prompts`.
 
-    The parts are random, or else groups of `alike` prompts, which leaves a router no prompt that is
+    The parts are random, or else they go `by_template`, which leaves a router no prompt that is
     worded like those that it is asked.
     """
 
@@ -117,16 +118,15 @@ class Folds:
         assessor: Assessor,
         course: Course,
         prompts: Mapping[str, Sequence[TrainingPrompt]],
-        alike: bool = False,
+        by_template: bool = False,
     ) -> None:
         self.assessor = assessor
         self.prompts = {name: rows for name, rows in prompts.items() if len(rows) > GROUP}
-        self.folds = {
-            name: group_numbers(course.lessons[name].first_vectors, FOLDS).tolist()
-            if alike
-            else [number % FOLDS for number in range(len(rows))]
-            for name, rows in self.prompts.items()
-        }
+        self.folds: dict[str, list[int]] = {}
+        for name, rows in self.prompts.items():
+            typed = [row.typed for row in rows]
+            groups = template_numbers(typed) if by_template else range(len(rows))
+            self.folds[name] = [group % FOLDS for group in groups]
         # A fold is fitted only if one of its prompts is asked.
         self._tracker = cache(lambda fold: assessor.tracker(course.taught(self._held_out(fold))))
 

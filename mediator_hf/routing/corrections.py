@@ -55,11 +55,11 @@ def misread_request(tracker: Tracker, conversation: Conversation, expert: str) -
     seen = tracker.evidence([turn.request for turn in turns])
     names = [*(topic.name for topic in tracker.scorer.topics), BASE_NAME]
     places = [at for at, name in enumerate(names) if name == expert] or [-1]
-    request = max(
-        (turn.request for turn in turns),
-        key=lambda each: float(each.kinds[0] * seen[id(each)].logits[0].softmax(0)[places].sum()),
-    )
-    text = without_hidden(request.readings[0].text)
+    likelihoods = [
+        turn.request.kinds[0] * evidence.logits[0].softmax(0)[places].sum()
+        for turn, evidence in zip(turns, seen, strict=True)
+    ]
+    text = without_hidden(turns[int(torch.stack(likelihoods).argmax())].request.readings[0].text)
     return text if TELLING.search(text) else None
 
 

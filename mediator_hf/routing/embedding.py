@@ -31,7 +31,7 @@ def reader_settings(job: Job, encoder: SentenceEncoder | None) -> dict[str, Any]
     }
 
 
-def _encoder_states(encoder: SentenceEncoder, texts: list[str]) -> Tensor:
+def encoder_states(encoder: SentenceEncoder, texts: list[str]) -> Tensor:
     """Embed hundreds of texts with unpacked weights, since the kernel suits only a few."""
     wide = encoder.vocabulary.shape[1] ** 2 >= SMALLEST_IN_BFLOAT16
     if not wide or len(texts) < MANY_TEXTS:
@@ -43,7 +43,7 @@ def _encoder_states(encoder: SentenceEncoder, texts: list[str]) -> Tensor:
 def embedding(job: Job, router: TrainedRouter, centre: Reader) -> Embed:
     """Return a function that embeds texts as the router will, but is quicker on many."""
     if router.encoder is not None:
-        return partial(_encoder_states, router.encoder)
+        return partial(encoder_states, router.encoder)
     wide = router.settings["width"] ** 2 >= SMALLEST_IN_BFLOAT16
     dtype = job.quick_dtype if wide else torch.float32
     model = streamed_model(job.pool.config, centre, job.device, job.cache_bytes, dtype, wide)

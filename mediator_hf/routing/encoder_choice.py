@@ -25,21 +25,29 @@ from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.files import LICENCE_FILES
 from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder
 
-from .encoder_packing import Precision, compressed_tokenizer, encoder_settings, pack_encoder
+from .encoder_packing import (
+    Precision,
+    compressed_tokenizer,
+    encoder_settings,
+    pack_encoder,
+    with_companion,
+)
 from .public_text import public_prompts
 
 LARGE_MULTILINGUAL = "ibm-granite/granite-embedding-311m-multilingual-r2"
 SMALL_MULTILINGUAL = "ibm-granite/granite-embedding-97m-multilingual-r2"
 DEEPER_ENCODER = "sentence-transformers/all-MiniLM-L12-v2"
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+# These have the default encoder as a companion. It tells close English requests apart, and keeps
+# the difference between languages, which they were trained to lose.
 MULTILINGUAL = (LARGE_MULTILINGUAL, SMALL_MULTILINGUAL)
 
 
 class DefaultEncoder(NamedTuple):
     """A rung of the ladder is an encoder at one precision, with what is known without a download.
 
-    It may be chosen if its `bytes` are at most `largest_share` of the budget. If it `needs_spare`,
-    the deltas must also be able to do without them.
+    It may be chosen if its `bytes`, with any companion's, are at most `largest_share` of the
+    budget. If it `needs_spare`, the deltas must also be able to do without them.
     """
 
     hub_id: str
@@ -57,12 +65,12 @@ class DefaultEncoder(NamedTuple):
 
 # The best comes first. Each encoder's first precision routes about as well as float32 does.
 LADDER = (
-    DefaultEncoder(LARGE_MULTILINGUAL, 768, 110_300_000, Precision(4, 3), 138_500_000, 0.5, True),
-    DefaultEncoder(LARGE_MULTILINGUAL, 768, 110_300_000, Precision(4, 2), 113_300_000, 0.5, True),
-    DefaultEncoder(LARGE_MULTILINGUAL, 768, 110_300_000, Precision(3, 2), 99_500_000, 0.5, True),
+    DefaultEncoder(LARGE_MULTILINGUAL, 768, 120_900_000, Precision(4, 3), 147_600_000, 0.6, True),
+    DefaultEncoder(LARGE_MULTILINGUAL, 768, 120_900_000, Precision(4, 2), 122_400_000, 0.5, True),
+    DefaultEncoder(LARGE_MULTILINGUAL, 768, 120_900_000, Precision(3, 2), 108_600_000, 0.5, True),
     # In English this one is weaker than those below it, so it has to be cheap.
-    DefaultEncoder(SMALL_MULTILINGUAL, 384, 28_300_000, Precision(4, 4), 53_500_000, 0.2, False),
-    DefaultEncoder(SMALL_MULTILINGUAL, 384, 28_300_000, Precision(4, 3), 44_900_000, 0.2, False),
+    DefaultEncoder(SMALL_MULTILINGUAL, 384, 38_900_000, Precision(4, 4), 62_600_000, 0.2, False),
+    DefaultEncoder(SMALL_MULTILINGUAL, 384, 38_900_000, Precision(4, 3), 54_000_000, 0.2, False),
     DefaultEncoder(DEEPER_ENCODER, 384, 21_200_000, Precision(4, 2), 14_700_000, 0.5, True),
     DefaultEncoder(DEFAULT_ENCODER, 384, 10_600_000, Precision(4, 2), 9_100_000, 0.5, True),
     DefaultEncoder(DEFAULT_ENCODER, 384, 10_600_000, Precision(3, 2), 7_800_000, 0.5, False),
@@ -153,6 +161,8 @@ class EncoderSource:
             self._open()
         except CheckpointError as error:
             raise self._blamed(error) from error
+        is_paired = self.source.commit[0] in MULTILINGUAL
+        self.companion = EncoderSource(DEFAULT_ENCODER) if is_paired else None
 
     def _blamed(self, error: CheckpointError) -> CheckpointError:
         return CheckpointError(
@@ -189,8 +199,9 @@ class EncoderSource:
     def packed_bytes(self, precision: Precision) -> int:
         """Return the size that the encoder would have, without packing it."""
         settings = encoder_settings(self.layout, precision, self.tokenizer_bytes, self.pooling)
+        beside = self.companion.packed_bytes(self.companion.precisions[0]) if self.companion else 0
         with torch.device("meta"):
-            return module_bytes(SentenceEncoder(settings))
+            return module_bytes(SentenceEncoder(settings)) + beside
 
     @property
     def least_bytes(self) -> int:
@@ -228,8 +239,8 @@ class EncoderSource:
         return model
 
     @torch.no_grad()
-    def packed(self, precision: Precision) -> PackedEncoder:
-        """Fetch the weights, pack them, and try the result."""
+    def packed(self, precision: Precision, tensors: str = "router.encoder") -> PackedEncoder:
+        """Fetch the weights, pack them, and try the result, which is saved as `tensors`."""
         texts, source = calibration_texts(len(self.tokenizer)), self.source
         try:
             model = self._model()
@@ -244,11 +255,17 @@ class EncoderSource:
             license=DEFAULT_LICENCE if source.hub_id in DEFAULT_ENCODERS else source.licence(),
             bytes=sum(buffer.nbytes for buffer in encoder.buffers()),
         )
-        return PackedEncoder(encoder, origin, encoder_notice(origin, source.folder))
+        notice = encoder_notice(origin, source.folder, tensors)
+        if self.companion is None:
+            return PackedEncoder(encoder, origin, notice)
+        second = self.companion.packed(self.companion.precisions[0], f"{tensors}.companion")
+        origin.companion, origin.bytes = second.origin.source, origin.bytes + second.origin.bytes
+        both = with_companion(encoder, second.encoder)
+        return PackedEncoder(both, origin, f"{notice}\n\n{second.notice}")
 
 
 def chosen_encoder(
-    wanted: str | None, budget_bytes: float, spare_bytes: float
+    wanted: str | None, budget_bytes: float, spare_bytes: float, has_a_choice: bool = True
 ) -> tuple[PackedEncoder | None, list[Note]]:
     """Return the encoder, or None for the centre, with a note if a default could not be had."""
     if wanted == CENTRE_ROUTER:
@@ -257,6 +274,9 @@ def chosen_encoder(
         source = EncoderSource(wanted)
         return source.packed(source.precision_within(spare_bytes)), []
     best = default_encoder(budget_bytes, spare_bytes)
+    if not has_a_choice:
+        cause = "it was made when every prompt went to one expert"
+        return None, [_reads_with_centre(cause, "router_budget", (best or LADDER[-1]).hub_id)]
     if best is None:
         cause = f"a sentence encoder's {LADDER[-1].bytes / 1e6:.0f} MB is too large a share"
         return None, [_reads_with_centre(cause, "router_budget", DEFAULT_ENCODER)]

@@ -28,16 +28,19 @@ class Family(NamedTuple):
     broad: float
 
 
-# An encoder's family is its pooling. A language model's states vary mostly in a few directions.
+# A lone encoder's family is its pooling. A language model's states vary mostly in a few directions.
 FAMILIES = {
     "mean": Family(second_state=0.55, whitening=0.0, broad=1.45),
     "first": Family(second_state=0.0, whitening=0.0, broad=1.45),
+    "paired": Family(second_state=0.75, whitening=0.0, broad=1.45),
     "centre": Family(second_state=0.0, whitening=0.5, broad=2.0),
 }
 
 
 def family_of(encoder_settings: dict | None) -> str:
-    return encoder_settings.get("pooling", "mean") if encoder_settings else "centre"
+    if not encoder_settings:
+        return "centre"
+    return "paired" if "companion" in encoder_settings else encoder_settings.get("pooling", "mean")
 
 
 @cache

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from mediator_hf.runtime.conversation_routing import directions
-from mediator_hf.runtime.topic_scores import Topic, expanded
+from mediator_hf.runtime.topic_scores import Topic, expanded, row_owners
 
 from .clusters import as_int8, group_sums
 from .overlap import ALIKE
@@ -31,11 +31,6 @@ class Lesson(NamedTuple):
 
     vectors: Tensor
     prompts: Tensor
-
-    @property
-    def first_vectors(self) -> Tensor:
-        """The first vector of each prompt."""
-        return self.vectors[self.prompts > self.prompts.roll(1).index_fill(0, torch.tensor(0), -1)]
 
 
 class Ridge:
@@ -71,7 +66,7 @@ class Course:
             lessons.get(t.name) or Lesson(directions(t.centroids), torch.tensor(NO_PROMPT))
             for t in topics
         ]
-        self.owners = _owners([row.vectors for row in self.rows])
+        self.owners = row_owners([row.vectors for row in self.rows])
         is_new = torch.tensor([topic.name in lessons for topic in topics])[self.owners]
         features = expanded(torch.cat([row.vectors for row in self.rows]))
         self.ridge = Ridge(features, torch.where(is_new, PROMPT_NOISE, CENTROID_NOISE))
@@ -116,7 +111,10 @@ def with_pinned_obeyed(topics: Sequence[Topic]) -> list[Topic]:
     """
     learnt = torch.stack([topic.weights[0] for topic in topics])
     adjustments = torch.zeros_like(learnt)
-    pinners, owners = _owners([t.pinned for t in topics]), _owners([t.centroids for t in topics])
+    pinners, owners = (
+        row_owners([t.pinned for t in topics]),
+        row_owners([t.centroids for t in topics]),
+    )
     editions = torch.tensor([topic.edition for topic in topics])
     is_later = editions[owners, None] > editions
     if len(pinners) or is_later.any():
@@ -141,8 +139,3 @@ def codes_and_steps(weights: Tensor) -> tuple[Tensor, Tensor]:
     """
     steps = (weights.abs().amax(-1, keepdim=True) / 127).bfloat16().float()
     return (weights / steps.clamp(min=1e-30)).round().to(torch.int8), steps
-
-
-def _owners(rows_by_topic: Sequence[Tensor]) -> Tensor:
-    counts = torch.tensor([len(rows) for rows in rows_by_topic])
-    return torch.arange(len(counts)).repeat_interleave(counts)

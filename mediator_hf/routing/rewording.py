@@ -2,12 +2,36 @@
 
 import random
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import groupby
 
 from mediator_hf.runtime.conversations import PLACEHOLDER, Conversation
 
 from .public_text import synonyms, wrappers
+
+# A word belongs to a template if this share of an expert's prompts has it.
+TEMPLATE_SHARE = 0.1
+
+
+def template_numbers(conversations: Sequence[Conversation]) -> list[int]:
+    """Return a number for each conversation, which is the same for those that fill one template.
+
+    A template that most of them fill is not counted, since nothing would be left to learn from.
+    """
+    turns = (dict(reversed(each.turns)).get("user", "") for each in conversations)
+    worded = [re.findall(r"\w+", text.lower()) for text in turns]
+    holders = Counter(word for words in worded for word in set(words))
+    fixed = {word for word in holders if holders[word] >= max(3, TEMPLATE_SHARE * len(worded))}
+    templates = [
+        tuple(word for word, _ in groupby(word if word in fixed else "" for word in words))
+        for words in worded
+    ]
+    sizes, numbers = Counter(templates), dict[object, int]()
+    keys = (each if 2 * sizes[each] <= len(worded) else at for at, each in enumerate(templates))
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
 @cache

@@ -89,7 +89,7 @@ class Teacher:
     def requests(self, conversation: Conversation) -> list[Request]:
         """Return the user's turns that ask something new, or else the likeliest to."""
         turns = [self.find(text) for text in user_turns(self.router, conversation) or [""]]
-        fresh = [request for request in turns if request.kinds[0] > 0.5]
+        fresh = [request for request in turns if request.is_new]
         return fresh or [max(turns, key=lambda request: float(request.kinds[0]))]
 
     def prompted(self, topic: Topic, prompts: Sequence[Conversation]) -> tuple[Topic, Lesson]:

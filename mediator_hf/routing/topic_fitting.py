@@ -12,6 +12,7 @@ from mediator_hf.repository.report.exposure import exposes_prompts
 from mediator_hf.repository.report.router_report import RouterReport, SystemReliance
 from mediator_hf.runtime.conversations import Conversation, ConversationReader
 from mediator_hf.runtime.topic_scores import Topic
+from mediator_hf.runtime.tracking import Tracker
 from mediator_hf.runtime.trained_router import TrainedRouter
 
 from .assessment import Assessor, Folds
@@ -74,11 +75,12 @@ def fit_topics(
     topics = [replace(t, usual_margin=margins.get(t.name, t.usual_margin)) for t in course.taught()]
     set_topics(router, corrected(assessor, topics, corrections) if corrections else topics)
 
-    report = _report(assessor, course, folds, given, earlier_examples)
+    tracker = assessor.tracker(router.topics)
+    report = _report(assessor, tracker, course, folds, given, earlier_examples)
     report.everyday_losses = choice.losses
     if corrections:
-        before, after = assessor.tracker(topics), assessor.tracker(router.topics)
-        report.corrected = corrections_report(assessor, corrections, before, after)
+        before = assessor.tracker(topics)
+        report.corrected = corrections_report(assessor, corrections, before, tracker)
     by_name = {topic.name: topic for topic in router.topics}
     check_systems_differ(report, by_name, given)
     described = job.options.describe.keys() - given.keys()
@@ -113,18 +115,18 @@ def _course(job: Job, teacher: Teacher, given: PromptsByName, choice: FallbackCh
 
 def _report(
     assessor: Assessor,
+    tracker: Tracker,
     course: Course,
     folds: Folds,
     given: PromptsByName,
     earlier_examples: Mapping[str, str],
 ) -> RouterReport:
     router = assessor.teacher.router
-    tracker = assessor.tracker(router.topics)
     topics = [topic for topic in router.topics if topic.name != BASE_NAME]
     confusion = folds.counts(lambda prompt, _: prompt.typed, dict.fromkeys(given, MOST_SCORED))
     on_base_prompts = confusion.pop(BASE_NAME, {})
     few = dict.fromkeys(confusion, max(2, MOST_VARIED // max(1, len(confusion))))
-    unlike = Folds(assessor, course, given, alike=True)
+    unlike = Folds(assessor, course, given, by_template=True)
     examples = {
         t.name: assessor.example(t, given.get(t.name, []), earlier_examples.get(t.name), tracker)
         for t in topics

@@ -55,6 +55,11 @@ class Request(NamedTuple):
     kinds: Tensor
     languages: Tensor
 
+    @property
+    def is_new(self) -> bool:
+        """Whether the turn more likely asks something new than not."""
+        return bool(self.kinds[0] > 0.5)
+
 
 def tokens(text: str) -> list[str]:
     """Return a text's words and marks in lower case, with 0 for each number."""

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from .request_finder import Request, RequestFinder
 
-TOPIC_FEATURES, READING_FEATURES, TURN_FEATURES, BELIEF_FEATURES = 10, 7, 11, 7
+TOPIC_FEATURES, READING_FEATURES, TURN_FEATURES, BELIEF_FEATURES = 11, 7, 11, 7
 # Logits are divided by this before a network reads them.
 LOGIT_SCALE = 8.0
 

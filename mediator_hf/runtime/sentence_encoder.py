@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import CONFIG_MAPPING, AutoModel, initialization
 
 from .deltas import KeepDtype, unpack_planes
@@ -81,7 +82,8 @@ class SentenceEncoder(KeepDtype):
 
     `settings` holds the stock `config`, the arguments of a `PackedTensor` for the `vocabulary` and
     for each of the other `tensors`, how many `common` tokens have exact embeddings, and the size of
-    the compressed `tokenizer`. Its `pooling` is "first" or "mean", which is also the default.
+    the compressed `tokenizer`. Its `pooling` is "first" or "mean", which is also the default. It
+    may also hold the settings of a `companion`, which is a second encoder of the same texts.
     """
 
     tokenizer_json: Tensor
@@ -101,6 +103,7 @@ class SentenceEncoder(KeepDtype):
             for shape, bits, outliers in settings["tensors"].values()
         )
         self.vocabulary = PackedTensor(*settings["vocabulary"])
+        self.companion = SentenceEncoder(settings["companion"]) if "companion" in settings else None
         width, common = self.vocabulary.shape[1], settings["common"]
         for name, shape, dtype in (
             ("tokenizer_json", (settings["tokenizer"],), torch.uint8),
@@ -187,7 +190,8 @@ class SentenceEncoder(KeepDtype):
     def forward(self, texts: Sequence[str], fast_kernels: bool = True) -> Tensor:
         """Return the states of the last layer and of the middle one, as [texts, 2, width].
 
-        Each is the mean over the tokens, except that the last layer's follows the `pooling`.
+        Each is the mean over the tokens, except that the last layer's follows the `pooling`. A
+        companion's last state takes the place of the middle one.
         """
         kernels = installed_kernels() if fast_kernels else None
         if (model := self.stock_models.get(bool(kernels))) is None:
@@ -208,4 +212,13 @@ class SentenceEncoder(KeepDtype):
         # The tokenizer refuses a lone surrogate, which JSON can carry.
         valid = (text.encode(errors="replace").decode() for text in texts)
         rows = [self.tokenizer.encode(text).ids or [0] for text in valid]
-        return in_batches(pooled, rows, MOST_PADDING)
+        states = in_batches(pooled, rows, MOST_PADDING)
+        if self.companion is None:
+            return states
+        return beside(states, self.companion(texts, fast_kernels))
+
+
+def beside(states: Tensor, companions: Tensor) -> Tensor:
+    """Return the last of an encoder's `states` and of its companion's, padded to the same width."""
+    second = pad(companions[:, 0], (0, states.shape[2] - companions.shape[2]))
+    return torch.stack([states[:, 0], second], dim=1)

@@ -66,6 +66,12 @@ def nearest_two(vectors: Tensor, others: Tensor) -> Tensor:
     return (vectors @ others.T).topk(2).values.mean(1)
 
 
+def row_owners(rows_by_topic: Sequence[Tensor]) -> Tensor:
+    """Return the number of the topic that each row belongs to, once they are concatenated."""
+    counts = torch.tensor([len(rows) for rows in rows_by_topic])
+    return torch.arange(len(counts)).repeat_interleave(counts)
+
+
 class TopicScorer:
     """A scorer describes unit vectors to the judge. The `anchors` are those of public prompts."""
 
@@ -73,11 +79,9 @@ class TopicScorer:
         self.topics, self.anchors = topics, anchors
         self.weights = torch.stack([topic.weights.sum(0) for topic in topics])
         stored = [topic.directions for topic in topics]
-        counts = torch.tensor([len(rows) for rows in stored])
-        self.owners = torch.arange(len(topics)).repeat_interleave(counts)
-        self.stored = torch.cat(stored)
+        self.owners, self.stored = row_owners(stored), torch.cat(stored)
         self.points = self.smoothed(self.stored)
-        places = (torch.arange(count, 0, -1) for count in counts.tolist())
+        places = (torch.arange(count, 0, -1) for count in map(len, stored))
         self.is_correction = torch.cat(
             [from_end <= len(t.corrections) for from_end, t in zip(places, topics, strict=True)]
         )
@@ -131,5 +135,6 @@ class TopicScorer:
             scores.new_tensor(math.log(self.experts) / 4),
             languages[:, 1:] @ self.marks.T,
             self.marks.sum(1),
+            1 - languages[:, :1],
         )
         return torch.stack(torch.broadcast_tensors(*features), dim=-1)

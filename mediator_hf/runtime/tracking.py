@@ -1,6 +1,6 @@
 """Follow a conversation from turn to turn, to the topic of its latest request."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -87,9 +87,11 @@ class Tracker:
         """Return a finding for each conversation. The texts of all are embedded together."""
         conversations = [with_system_apart(each, self.scorer.topics) for each in conversations]
         turns = [self.turns(conversation) for conversation in conversations]
-        seen = self.evidence([turn.request for row in turns for turn in row])
-        rows = zip(turns, self._priors(conversations), strict=True)
-        return [self._followed(row, prior, seen) for row, prior in rows]
+        seen = iter(self.evidence([turn.request for row in turns for turn in row]))
+        return [
+            self._followed([self.weighed(turn, next(seen), prior) for turn in row], prior)
+            for row, prior in zip(turns, self._priors(conversations), strict=True)
+        ]
 
     def turns(self, conversation: Conversation) -> list[Turn]:
         """Return the user's first and latest turns, with the start of the reply before each.
@@ -101,7 +103,7 @@ class Tracker:
         spoken = [at for at, role in enumerate(roles) if role == "user" and texts[at]]
         find, read = cache(self.find), {*spoken[:1], *spoken[1 - MAX_TURNS :]}
         searched = reversed(spoken[1 - MAX_TURNS - SEARCHED_TURNS :])
-        read.update(islice((at for at in searched if find(texts[at]).kinds[0] > 0.5), 1))
+        read.update(islice((at for at in searched if find(texts[at]).is_new), 1))
         turns: list[Turn] = []
         for at in sorted(read):
             if turns and roles[at - 1] != "user" and (reply := texts[at - 1]):
@@ -111,10 +113,10 @@ class Tracker:
             turns.append(Turn(at, find(texts[at]), False, False))
         return turns
 
-    def evidence(self, requests: Sequence[Request]) -> dict[int, Evidence]:
-        """Embed and judge the readings of the requests, and return the results by `id`."""
+    def evidence(self, requests: Sequence[Request]) -> list[Evidence]:
+        """Embed and judge the readings of all the requests together."""
         if not requests:
-            return {}
+            return []
         texts = [reading.text for request in requests for reading in request.readings]
         places = {text: place for place, text in enumerate(sorted(set(texts)))}
         vectors = self.vectors_of(list(places))[[places[text] for text in texts]]
@@ -127,8 +129,7 @@ class Tracker:
             logits = torch.where(holds.any(1, keepdim=True), odds - odds[:, -1:], logits)
         columns = vectors, logits, features[..., :2].amax(1), holds
         counts = [len(request.readings) for request in requests]
-        parts = zip(requests, *(column.split(counts) for column in columns), strict=True)
-        return {id(request): Evidence(*tensors) for request, *tensors in parts}
+        return list(map(Evidence, *(column.split(counts) for column in columns)))
 
     def weighed(self, turn: Turn, evidence: Evidence, prior: Tensor | float) -> Weighed:
         """Combine a turn's readings. The `prior` logits have no say in which is the request."""
@@ -170,11 +171,10 @@ class Tracker:
             for system, conversation in zip(systems, conversations, strict=True)
         ]
 
-    def _followed(self, turns: list[Turn], prior: Tensor, seen: Mapping[int, Evidence]) -> Finding:
+    def _followed(self, weighed: list[Weighed], prior: Tensor) -> Finding:
         """Carry the belief through the turns, each of which keeps the topic or replaces it."""
-        if not turns:
+        if not (turns := [each.turn for each in weighed]):
             return Finding(pad(prior[:-1] - SUGGESTIVE - TIE_BREAK, (0, 1)).log_softmax(0))
-        weighed = [self.weighed(turn, seen[id(turn.request)], prior) for turn in turns]
         chances = torch.stack([each.chances for each in weighed])
         # This is how much of the belief comes from each turn.
         parts = chances.new_ones(1)

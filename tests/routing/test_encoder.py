@@ -236,7 +236,7 @@ def test_only_a_multilingual_encoder_is_calibrated_on_other_scripts():
     [
         (135e6, 1, 0.8, LARGE_MULTILINGUAL, 4),
         (1e9, 0.15, 0.8, LARGE_MULTILINGUAL, 4),
-        (1.71e9, 0.15, 0.2, LARGE_MULTILINGUAL, 3),
+        (1.71e9, 0.15, 0.22, LARGE_MULTILINGUAL, 3),
         (1e9, 0.15, 0.2, SMALL_MULTILINGUAL, 4),
         (1e9, 0.15, 0, SMALL_MULTILINGUAL, 4),
         (360e6, 0.15, 0.8, DEEPER_ENCODER, 4),
@@ -320,8 +320,47 @@ def test_a_failed_download_goes_down_the_ladder(hub, tiny_encoder, modern):
     assert packed.origin.source.startswith(DEEPER_ENCODER) and note.kind == "router_offline"
     assert "only English" in note.text and f"--router {LARGE_MULTILINGUAL}" in note.text
     hub.add(SMALL_MULTILINGUAL, modern)
+    hub.add(DEFAULT_ENCODER, tiny_encoder)
     packed, notes = chosen_encoder(None, ROOMY, ROOMY)
     assert packed.origin.source.startswith(SMALL_MULTILINGUAL) and not notes
+
+
+def test_a_multilingual_encoder_is_saved_and_credited_with_its_companion(
+    hub, tiny_encoder, modern, tiny_merge, tiny_pool, tmp_path
+):
+    hub.add(SMALL_MULTILINGUAL, modern)
+    commit, out = hub.add(DEFAULT_ENCODER, tiny_encoder), tmp_path / "paired"
+    options = {"prompts": tiny_pool("llama").prompts, "router": SMALL_MULTILINGUAL, "out": out}
+    origin = refit(tiny_merge("lossless"), **options).router.encoder
+    stored = load_file(out / "router.safetensors")
+    size = sum(tensor.nbytes for key, tensor in stored.items() if key.startswith("encoder."))
+    source = EncoderSource(SMALL_MULTILINGUAL)
+    assert origin.bytes == size <= source.packed_bytes(source.precisions[0])
+    assert origin.companion == f"{DEFAULT_ENCODER}@{commit}"
+    assert ENCODER_TERMS in (out / NOTICE).read_text()
+    assert f"{DEFAULT_ENCODER}/tree/{commit}" in (out / "README.md").read_text()
+
+    model, text = load(out), "How long should I boil an egg?"
+    assert nearest(model, TYPICAL) == [*NAMES]
+    ids = transformers.AutoTokenizer.from_pretrained(tiny_encoder)(text, return_tensors="pt")
+    expected = transformers.AutoModel.from_pretrained(tiny_encoder)(**ids)[0][0].mean(0)
+    second, padding = model.router.encoder([text])[0, 1].split(len(expected))
+    assert second.dist(expected) < 0.05 * expected.norm() and not padding.any()
+
+
+@pytest.mark.parametrize(("fallback", "has_encoder"), [("math", False), ("base", True)])
+def test_no_encoder_is_stored_where_there_is_nothing_to_decide(
+    fallback, has_encoder, hub, tiny_pool, tiny_encoder, tmp_path, monkeypatch, no_self_check
+):
+    hub.add(DEFAULT_ENCODER, tiny_encoder)
+    monkeypatch.setattr(encoder_choice, "LADDER", [LADDER[-1]._replace(bytes=1000)])
+    pool = tiny_pool("llama")
+    inputs = {"experts": {"math": pool.experts["math"]}, "prompts": {"math": pool.prompts["math"]}}
+    merge(
+        base=pool.base, **inputs, **QUICK, recipe="lossless", fallback=fallback, out=tmp_path / "m"
+    )
+    stored = load_file(tmp_path / "m/router.safetensors")
+    assert any(key.startswith("encoder.") for key in stored) == has_encoder
 
 
 def test_the_pooling_of_any_encoder_on_the_hub_is_fetched(hub, modern):

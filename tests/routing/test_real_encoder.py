@@ -32,6 +32,7 @@ WRAPPED = {
     "email": f"Subject: help\n\nDear team,\n\n{RASH}\n\nKind regards,\nAnna Berg\nTax adviser",
     "quotation": f'My friend asked "When is my tax return due?" but my question differs. {RASH}',
     "ruled out": f"This is not about my tax return. {RASH}",
+    "middle of a paragraph": f"{TAXES} {NOTES[0]} {RASH} {NOTES[2]} {TAXES}",
     "middle of a long turn": f"{DOCUMENT * 3}\n\nQuestion: {RASH}\n\n{DOCUMENT * 3}",
 }
 

@@ -13,6 +13,8 @@ from routers import chances
 
 from mediator_hf import inspect, refit
 from mediator_hf.repository.report.router_report import Rate, RouterReport
+from mediator_hf.routing.rewording import template_numbers
+from mediator_hf.runtime.conversations import Conversation
 
 FORMAT_1 = FORMATS / "1"
 
@@ -30,6 +32,16 @@ def test_the_interval_ends_where_the_score_test_rejects(hits, total):
         assert (hits / total - end) ** 2 == pytest.approx(
             3.8415 * end * (1 - end) / total, 1e-4, 1e-9
         )
+
+
+def test_prompts_that_fill_one_template_are_held_out_together():
+    def numbers(*frames):
+        texts = [frame.format(word) for frame in frames for word in ("cat", "New York", "up")]
+        return template_numbers([Conversation((("user", text),)) for text in texts])
+
+    assert numbers("Spell {} aloud.", "What rhymes with {}?") == [0, 0, 0, 1, 1, 1]
+    # Holding out the only template would leave nothing to learn from.
+    assert numbers("Spell {} aloud.") == [0, 1, 2]
 
 
 def warnings(kind="trained", fallback="base", confusion=None, **fields):

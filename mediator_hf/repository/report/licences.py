@@ -110,11 +110,11 @@ def licence_warning(parents: Sequence[ExpertReport]) -> Note | None:
     return Note(text, "licences", [parent.name for parent in parents if _states_terms(parent)])
 
 
-def encoder_notice(encoder: EncoderReport, folder: Path) -> str:
+def encoder_notice(encoder: EncoderReport, folder: Path, tensors: str) -> str:
     """Return where the encoder is from, and the terms in its `folder` or else the usual text."""
     stated = f"under the licence {encoder.license}" if encoder.license else "with no stated licence"
     heading = (
-        f"The tensors named router.encoder.* are {encoder.source or 'a local sentence encoder'}, "
+        f"The tensors named {tensors}.* are {encoder.source or 'a local sentence encoder'}, "
         f"which is published {stated}. They were changed by rounding them to fewer bits."
     )
     given = sorted(path for name in LICENCE_FILES for path in folder.glob(name) if path.is_file())

@@ -59,9 +59,13 @@ class Rate(NamedTuple):
 
 
 class EncoderReport(BaseModel):
-    """The sentence encoder that a router reads with. `source` is a Hub id, never a local path."""
+    """The sentence encoder that a router reads with. `source` is a Hub id, never a local path.
+
+    So is that of its `companion`, if it has one. The `bytes` count both.
+    """
 
     source: str | None = None
+    companion: str | None = None
     license: str | None = None
     bytes: int = 0
 
