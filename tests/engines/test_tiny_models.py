@@ -2,8 +2,13 @@
 
 import functools
 import importlib.metadata
+import json
+import shutil
+import signal
 import sys
+import time
 
+import forms
 import psutil
 import pytest
 import tiny
@@ -11,6 +16,7 @@ import torch
 import transformers
 from engine_agreement import FLAGS, FLOAT32_FLAGS, ask, encoded, greedy, routed_command
 from oracles import load
+from servers import fetch, reload, wait_until
 from serving import server
 
 import mediator_hf
@@ -65,6 +71,16 @@ def assert_answers_as_transformers(client, name, folder):
     assert [ask(client, name, PROMPT, extra_body={"route": route})[1] for route in ROUTES] == wanted
 
 
+@torch.no_grad()
+def assert_scores_as_transformers(client, folder):
+    """vLLM scores a prompt in one pass if the head has no deltas, as in Mistral and Qwen2."""
+    ids = encoded(transformers.AutoTokenizer.from_pretrained(TOKENIZER), PROMPT)
+    rows = load(folder)(ids[:, :-1], route="math").logits[0].log_softmax(-1)
+    reply, _ = ask(client, "math", PROMPT, echo=True, logprobs=1, max_tokens=0)
+    wanted = rows[range(len(rows)), ids[0, 1:]].tolist()
+    assert reply.choices[0].logprobs.token_logprobs[1:] == pytest.approx(wanted, abs=0.02)
+
+
 @pytest.mark.parametrize(
     ("engine", "family"),
     [
@@ -79,6 +95,9 @@ def test_a_merge_is_served_with_one_command(merged, engine, family):
     with server(routed_command(engine, folder, *FLOAT32_FLAGS[engine])) as client:
         children = client.process.children(recursive=True)
         assert_answers_as_transformers(client, folder, folder)
+        assert_scores_as_transformers(client, folder)
+        options = {"response_format": forms.ORDER} | forms.LENGTH
+        forms.Order.model_validate_json(ask(client, "math", PROMPT, extra_body=options)[1])
     assert children and not psutil.wait_procs(children, timeout=60)[1]
 
 
@@ -128,11 +147,24 @@ def test_the_plugin_notices_deltas_that_vllm_would_skip(export, official):
 
 
 @pytest.mark.parametrize("flag", ["--tensor-parallel-size=2", "--data-parallel-size=2"])
-def test_vllm_runs_it_in_several_processes(merged, export, official, flag):
-    command = routed_command("vllm", export, *FLOAT32_FLAGS["vllm"], flag)
+def test_vllm_runs_it_in_several_processes(merged, export, official, flag, tmp_path):
+    folder = shutil.copytree(export, tmp_path / "export")
+    command = routed_command("vllm", folder, *FLOAT32_FLAGS["vllm"], flag)
     with server(command, **official) as client:
+
+        def versions():
+            """Each request has a new connection, which may go to any of vLLM's API servers."""
+            replies = [json.loads(fetch(client, "/v1/models/math")[1]) for _ in range(20)]
+            return {reply["system_fingerprint"] for reply in replies}
+
+        first = versions()
+        with (folder / "engine.json").open("a") as manifest:
+            manifest.write("\n")
+        client.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: time.sleep(0.5) or versions().isdisjoint(first))
+        assert reload(client)[0] == (409 if "data" in flag else 200)
         for _ in range(3):
-            assert_answers_as_transformers(client, export, merged("llama", "vllm"))
+            assert_answers_as_transformers(client, folder, merged("llama", "vllm"))
         options = {"model": "math", "max_tokens": 20, "temperature": 0, "stream": True}
         stream = client.completions.create(**PROMPT, **options)
         client.process.terminate()

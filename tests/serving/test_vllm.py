@@ -137,10 +137,12 @@ class Overloaded(Exception):
 class VllmClient:
     """Its scores show which adapter it was given, unless it `skips` that one."""
 
-    def __init__(self, skips=None, rank=8):
+    def __init__(self, skips=None, rank=8, device="cuda"):
         lora = SimpleNamespace(max_lora_rank=rank) if rank else None
         self.vllm_config = SimpleNamespace(
             lora_config=lora,
+            device_config=SimpleNamespace(device_type=device),
+            scheduler_config=SimpleNamespace(enable_chunked_prefill=True),
             structured_outputs_config=SimpleNamespace(backend="xgrammar"),
             parallel_config=SimpleNamespace(_api_process_count=2),
         )
@@ -242,9 +244,10 @@ def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
 
 
 def test_what_vllms_flags_would_change_is_refused_by_name(plugin_app):
-    with TestClient(plugin_app(VllmClient()), "http://localhost") as http:
-        for name, value in {"logprobs": 1, "response_format": {"type": "json_object"}}.items():
-            body = {"model": "base", "prompt": "a", name: value}
+    fields = {"logprobs": 1, "response_format": {"type": "json_object"}, "seed": 0}
+    with TestClient(plugin_app(VllmClient(device="cpu")), "http://localhost") as http:
+        for name, value in fields.items():
+            body = {"model": "base", "prompt": "a", "temperature": 1, name: value}
             assert http.post("/v1/completions", json=body).json()["error"]["param"] == name
         assert "Send SIGHUP" in http.post("/reload").json()["detail"]
 

@@ -161,9 +161,15 @@ class VllmEngine:
             return scored
 
     def _check_options(self, generation: Generation) -> None:
-        """Refuse a field to which vLLM's flags would give another meaning."""
+        """Refuse a field that vLLM's flags would give another meaning, or make fatal."""
+        config = self.client.vllm_config
+        # It rewinds the generator of a prompt that is read in parts, which fails on a CPU.
+        is_seeded = generation.seed is not None and generation.settings["do_sample"]
+        on_cpu = config.device_config.device_type == "cpu"
+        if is_seeded and on_cpu and config.scheduler_config.enable_chunked_prefill:
+            raise field_error("seed", "On a CPU, it needs vLLM's --no-enable-chunked-prefill.")
         if generation.grammar is not None:
-            backend = self.client.vllm_config.structured_outputs_config.backend
+            backend = config.structured_outputs_config.backend
             if not backend.startswith(GRAMMAR_BACKEND):
                 message = (
                     f"It needs vLLM's structured outputs to have the backend {GRAMMAR_BACKEND}."
