@@ -35,9 +35,9 @@ class Allowed:
         if of_key is not None:
             self.experts = [name for name in self.experts if name in of_key]
         if of_request is not None:
-            if others := {*of_request} - {*self.experts}:
+            if others := (wanted := {*of_request}) - {*self.experts}:
                 raise self.refusal("experts", min(others))
-            self.experts = [name for name in self.experts if name in of_request]
+            self.experts = [name for name in self.experts if name in wanted]
         self.is_limited = len(self.experts) < len(config.experts)
 
     @cached_property

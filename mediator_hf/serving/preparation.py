@@ -253,6 +253,7 @@ class Preparer:
         saved |= request.settings
         if form is not None:
             saved |= {name: NEUTRAL[name] for name in YIELD_TO_GRAMMAR if saved[name]}
+            saved["stop_strings"] = None
         given = {name: value for name, value in (saved | chosen).items() if value not in (None, [])}
         if chosen.get("do_sample"):
             # A client that asks for sampling does not expect generate()'s top_k of 50.

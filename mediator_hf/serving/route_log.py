@@ -9,8 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from mediator_hf.prompts.example import to_example
-from mediator_hf.prompts.source import PromptLayout
+from mediator_hf.prompts.labelled import read_labelled
 from mediator_hf.runtime.errors import DataError, OptionError
 from mediator_hf.validation import user_path
 
@@ -40,10 +39,10 @@ class RouteLog:
         except OSError as error:
             raise OptionError(f"cannot write the route log {path}: {error.strerror}") from error
 
-    def write(self, rows: list[dict[str, Any]]) -> bool:
+    def write(self, rows: list[dict[str, Any]], tokenizer: Any) -> bool:
         """Add the rows, and return whether that worked. No request fails for want of its line."""
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
-        text = "".join(_line(row | {"time": time}) for row in rows)
+        text = "".join(_line(row | {"time": time}, tokenizer) for row in rows)
         with self._lock:
             try:
                 self._append(text.encode())
@@ -71,10 +70,10 @@ class RouteLog:
                 raise OSError(0, "the disk is full")
 
 
-def _line(row: dict[str, Any]) -> str:
+def _line(row: dict[str, Any], tokenizer: Any) -> str:
     """Return a row's line. A prompt that would stop a reader of the whole file is set aside."""
     try:
-        to_example(row, PromptLayout())
+        read_labelled([row], ())[0].prompt(tokenizer)
     except DataError:
         asked = {name: row.pop(name) for name in ("prompt", "messages", "tools") if name in row}
         row |= {"prompt": None, "unreadable": asked}

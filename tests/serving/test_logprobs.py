@@ -113,6 +113,8 @@ def test_a_completions_tokens_spell_its_text_and_count_its_end(client):
     assert echoed.choices[0].text == PROMPT + expert_text("math", MATH)
     with pytest.raises(openai.BadRequestError, match="logprobs: It cannot be used with num_beams"):
         client.completions.create(**options, **configured(num_beams=2))
+    with pytest.raises(openai.BadRequestError, match="logprobs: The prompts would have 1075200"):
+        client.completions.create(model="base", prompt=[5] * 400, echo=True, logprobs=20, n=128)
 
 
 def test_lm_eval_gets_the_same_scores_through_the_server_as_in_process(client, model):

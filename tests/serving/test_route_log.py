@@ -72,14 +72,17 @@ def test_a_label_in_the_log_corrects_the_router(client, logged, tmp_path):
         assert [routed(corrected, **body)["expert"] for body in BODIES[:2]] == ["qa", "code"]
 
 
-def test_no_request_makes_the_log_unreadable(client, logged):
+def test_no_request_makes_the_log_unreadable(client, logged, monkeypatch):
     routed(client, messages=MATH)
     assert len(mediator_hf.score_routes(speaking.merged(), logged).rows) == 1
     routed(client, prompt='[{"role": "user", "content": "a"}, 7]')
     routed(client, prompt=" ")
     routed(client, messages=MATH[:1])
     routed(client, messages=[{"role": role, "content": "a"} for role in "xyz"])
-    assert len(rows(logged)) == 5
+    needs_variable = "{{ raise_exception('No mood') if not mood }}" + tiny.CHATML
+    monkeypatch.setattr(client.app.version.preparer.tokenizer, "chat_template", needs_variable)
+    routed(client, messages=MATH, chat_template_kwargs={"mood": "calm"})
+    assert [row["prompt"] for row in rows(logged)[1:]] == [None] * 5
     assert len(mediator_hf.score_routes(speaking.merged(), logged).rows) == 1
 
 

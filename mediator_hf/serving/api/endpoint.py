@@ -22,7 +22,7 @@ from mediator_hf.serving.version import Version
 
 from .admission import LARGE_BODY_BYTES, Admission
 from .answer import Answer
-from .errors import Failure
+from .errors import Failure, field_error
 from .fields import Json
 from .replies import Reply
 from .requests import Body, any_body
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from .app import Application
 
 UPLOAD_SECONDS = 60
+# A short request could otherwise ask for gigabytes of them.
+MAX_PROMPT_SCORES = 2**20
 
 
 class Routed(NamedTuple):
@@ -89,7 +91,9 @@ class Endpoint:
                 about = {"id": request_id, "path": request.scope["path"], "key": key and key.name}
                 about["system_fingerprint"] = version.fingerprint
                 rows = [log_row(prepared, prepared.asked) | about for prepared in prompts]
-                if not await asyncio.to_thread(app.route_log.write, rows):
+                if not await asyncio.to_thread(
+                    app.route_log.write, rows, version.preparer.tokenizer
+                ):
                     app.metrics.unlogged.inc(len(rows))
             headers = {"x-request-id": request_id} | route_headers(prompts[0], version.fingerprint)
             yield Routed(version, body, prompts, headers)
@@ -122,6 +126,7 @@ class AnswerEndpoint(Endpoint):
         async with AsyncExitStack() as held:
             routed = await held.enter_async_context(self._routed(request, content))
             version, body, prompts, headers = routed
+            _check_size(body, prompts)
             answers = []
             for generation in (_nth(p, n) for p in prompts for n in range(body.answer_count)):
                 tokens = version.engine.generate(generation)
@@ -138,6 +143,14 @@ class AnswerEndpoint(Endpoint):
             if whole is None:
                 return await _stream(reply, headers, send, app.admission)
         return await _send_json(whole, headers, request, send)
+
+
+def _check_size(body: Body, prompts: list[Prepared]) -> None:
+    """Refuse a request whose echoed prompts would have too many scores."""
+    tokens = body.answer_count * sum(len(p.sent) for p in prompts if p.scoring)
+    if (count := tokens * (1 + (body.logprob_count or 0))) > MAX_PROMPT_SCORES:
+        message = f"The prompts would have {count} scores, and a reply holds {MAX_PROMPT_SCORES}."
+        raise field_error("logprobs", message)
 
 
 def _nth(prepared: Prepared, number: int) -> Prepared:

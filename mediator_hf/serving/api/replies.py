@@ -1,5 +1,6 @@
 """Write answers as a chat or text completion, whole or as a stream of events."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -106,6 +107,11 @@ class CompletionReply(ChoicesReply):
 
     whole_object = chunk_object = "text_completion"
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        # A long prompt's scores are slow to write, so they take one thread and not the event loop.
+        self.echoing = asyncio.Lock()
+
     async def _choice(self, index: int) -> Json:
         deltas = [delta async for delta in self._deltas(index)]
         choice: Json = {"text": "".join(delta["text"] for delta in deltas)}
@@ -127,8 +133,9 @@ class CompletionReply(ChoicesReply):
         if self.body.echo:
             echo = {"text": (text := generation.asked["prompt"])}
             if logprobs is not None:
-                first = generation.sent[0]
-                echo["logprobs"] = logprobs.of_prompt(text, first, answer.prompt_scores)
+                scored = text, generation.sent[0], answer.prompt_scores
+                async with self.echoing:
+                    echo["logprobs"] = await asyncio.to_thread(logprobs.of_prompt, *scored)
             yield echo
         async for piece in answer.pieces():
             yield delta(piece.text)

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,11 @@ class TransformersLoader(Loader):
         engine = TransformersEngine(model, tokenizer, self.cache_tokens)
         if served is None:
             print(engine.summary, file=sys.stderr, flush=True)
-        return Version(folder, preparer, engine, centre)
+        with ExitStack() as on_failure:
+            on_failure.callback(engine.close)
+            version = Version(folder, preparer, engine, centre)
+            on_failure.pop_all()
+        return version
 
     def _options(self, source: MergedRepository) -> dict[str, Any]:
         """Return the arguments with which from_pretrained() loads this merge."""
