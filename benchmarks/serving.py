@@ -4,6 +4,8 @@ DIR is a merge. Each FILE holds one expert's prompts, as JSON lines with `prompt
 plain model is the merge's centre, served as a merge that has no deltas and no router. Both servers
 run in separate processes and take turns, and a figure is the median over the rounds. Prompts
 repeat, and so come from the cache, only if the files run out.
+
+With --against, the other server is that of another checkout, which serves the same merge.
 """
 
 import argparse
@@ -16,7 +18,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -148,47 +150,69 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64, help="in each answer")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--against", metavar="CHECKOUT", help="compare with this, not with plain")
     options = parser.parse_args()
     # The openai client calls the endpoint for plain text deprecated.
     warnings.filterwarnings("ignore", "deprecated")
     many, prompts = options.clients, read_prompts(options.prompts)
     # One client asks each file's expert once, and each of the many asks twice.
     requests = {1: len(options.prompts), many: 2 * many}
-    rates: dict[tuple[str, int], list[float]] = {}
+    rates: dict[tuple[str, int], list[float]] = defaultdict(list)
+    # Other work on the machine changes these far less than it does the rates.
+    cpu_rates: dict[tuple[str, int], list[float]] = defaultdict(list)
     experts: Counter[str] = Counter()
     with ExitStack() as stack:
-        work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        mediator_hf.export(options.merge, centre=True, out=work / "centre")
-        plain = merge_without_deltas(work / "centre", work / "plain")
-        clients = {
-            name: stack.enter_context(server([*MEDIATOR, "serve", model, "--dtype", options.dtype]))
-            for name, model in {"merge": options.merge, "plain": plain}.items()
-        }
+
+        def started(model: object, **environment: str) -> Any:
+            # -P keeps the current folder from outranking the other checkout.
+            command = [
+                sys.executable,
+                "-P",
+                *MEDIATOR[1:],
+                "serve",
+                model,
+                "--dtype",
+                options.dtype,
+            ]
+            return stack.enter_context(server(command, **environment))
+
+        clients = {"merge": started(options.merge)}
+        if options.against:
+            clients["other checkout"] = started(options.merge, PYTHONPATH=options.against)
+        else:
+            work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            mediator_hf.export(options.merge, centre=True, out=work / "centre")
+            clients["plain"] = started(merge_without_deltas(work / "centre", work / "plain"))
         warm_up = list(islice(prompts, many))
         for client in clients.values():
             rate(client, warm_up, many, 4, Counter())
-        for _ in range(options.rounds):
+        for number in range(options.rounds):
             for count, total in requests.items():
                 asked = list(islice(prompts, total))
-                for name, client in clients.items():
-                    found = rate(client, asked, count, options.tokens, experts)
-                    rates.setdefault((name, count), []).append(found)
+                for name, client in [*clients.items()][:: -1 if number % 2 else 1]:
+                    before = sum(client.process.cpu_times()[:2])
+                    rates[name, count].append(rate(client, asked, count, options.tokens, experts))
+                    seconds = sum(client.process.cpu_times()[:2]) - before
+                    cpu_rates[name, count].append(total * options.tokens / seconds)
 
-    def ratio(over: tuple[str, int], under: tuple[str, int]) -> float:
-        return statistics.median(a / b for a, b in zip(rates[over], rates[under], strict=True))
+    def ratio(over: list[float], under: list[float]) -> float:
+        return statistics.median(a / b for a, b in zip(over, under, strict=True))
 
-    rows = [
-        [
-            name,
-            *(statistics.median(rates[name, count]) for count in (1, many)),
-            ratio((name, many), (name, 1)),
-            ratio((name, many), ("plain", many)),
+    *_, other = clients
+    for title, found in (("Tokens a second", rates), ("Tokens a second of CPU", cpu_rates)):
+        rows = [
+            [
+                name,
+                *(statistics.median(found[name, count]) for count in (1, many)),
+                ratio(found[name, many], found[name, 1]),
+                *(ratio(found[name, count], found[other, count]) for count in (1, many)),
+            ]
+            for name in clients
         ]
-        for name in clients
-    ]
-    headers = ["Tokens a second", "1 client", f"{many} clients", "over 1 client", "over plain"]
-    print(tabulate(rows, headers, "github", floatfmt=".2f"))
-    print("\nAnswers that each expert had a share in:", dict(experts))
+        headers = [title, "1 client", f"{many} clients", "over 1 client"]
+        headers += [f"{count} over {other}" for count in (1, many)]
+        print(tabulate(rows, headers, "github", floatfmt=".3f"), end="\n\n")
+    print("Answers that each expert had a share in:", dict(experts))
 
 
 if __name__ == "__main__":
