@@ -70,7 +70,7 @@ def spare_bytes(job: Job) -> float:
 
 def _has_a_choice(options: MergeOptions, choice: FallbackChoice) -> bool:
     """Return whether the router could send a prompt to anyone but the fallback."""
-    routed = {*options.prompts, *options.describe} - {BASE_NAME}
+    routed = {*options.prompts, *options.describe, *options.tune} - {BASE_NAME}
     return len(routed) > 1 or not routed <= {*(choice.blend() or [choice.fallback])}
 
 

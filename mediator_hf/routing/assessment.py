@@ -109,8 +109,8 @@ class Assessor:
 class Folds:
     """Each fold is a router that has learnt the `course` without a part of each expert's `prompts`.
 
-    The parts are random, or else they go `by_template`, which leaves a router no prompt that is
-    worded like those that it is asked.
+    The parts are random, or else they go `by_template`, which holds out together the prompts that
+    start or end alike.
     """
 
     def __init__(

@@ -25,13 +25,7 @@ from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.files import LICENCE_FILES
 from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder
 
-from .encoder_packing import (
-    Precision,
-    compressed_tokenizer,
-    encoder_settings,
-    pack_encoder,
-    with_companion,
-)
+from .encoder_packing import Precision, compressed_tokenizer, encoder_settings, pack_encoder
 from .public_text import public_prompts
 
 LARGE_MULTILINGUAL = "ibm-granite/granite-embedding-311m-multilingual-r2"
@@ -161,8 +155,16 @@ class EncoderSource:
             self._open()
         except CheckpointError as error:
             raise self._blamed(error) from error
-        is_paired = self.source.commit[0] in MULTILINGUAL
-        self.companion = EncoderSource(DEFAULT_ENCODER) if is_paired else None
+        self.companion = self._companion() if self.source.commit[0] in MULTILINGUAL else None
+
+    def _companion(self) -> "EncoderSource":
+        try:
+            return EncoderSource(DEFAULT_ENCODER)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"the router's encoder {self.location!r} needs its companion {DEFAULT_ENCODER}: "
+                f"{error.__cause__}"
+            ) from error.__cause__
 
     def _blamed(self, error: CheckpointError) -> CheckpointError:
         return CheckpointError(
@@ -260,8 +262,8 @@ class EncoderSource:
             return PackedEncoder(encoder, origin, notice)
         second = self.companion.packed(self.companion.precisions[0], f"{tensors}.companion")
         origin.companion, origin.bytes = second.origin.source, origin.bytes + second.origin.bytes
-        both = with_companion(encoder, second.encoder)
-        return PackedEncoder(both, origin, f"{notice}\n\n{second.notice}")
+        encoder.companion, encoder.settings["companion"] = second.encoder, second.encoder.settings
+        return PackedEncoder(encoder, origin, f"{notice}\n\n{second.notice}")
 
 
 def chosen_encoder(
@@ -276,7 +278,7 @@ def chosen_encoder(
     best = default_encoder(budget_bytes, spare_bytes)
     if not has_a_choice:
         cause = "it was made when every prompt went to one expert"
-        return None, [_reads_with_centre(cause, "router_budget", (best or LADDER[-1]).hub_id)]
+        return None, [_reads_with_centre(cause, "router_unneeded", (best or LADDER[-1]).hub_id)]
     if best is None:
         cause = f"a sentence encoder's {LADDER[-1].bytes / 1e6:.0f} MB is too large a share"
         return None, [_reads_with_centre(cause, "router_budget", DEFAULT_ENCODER)]
@@ -298,7 +300,9 @@ def _first_available(rungs: Iterable[DefaultEncoder]) -> PackedEncoder | None:
     failed: set[str] = set()
     hub_answers = True
     for rung in rungs:
-        if rung.hub_id not in failed and (hub_answers or cached(rung.hub_id, DEFAULT_FILES)):
+        parts = [rung.hub_id, DEFAULT_ENCODER] if rung.hub_id in MULTILINGUAL else [rung.hub_id]
+        is_at_hand = hub_answers or all(cached(hub_id, DEFAULT_FILES) for hub_id in parts)
+        if rung.hub_id not in failed and is_at_hand:
             try:
                 return EncoderSource(rung.hub_id).packed(rung.precision)
             except CheckpointError as error:
@@ -308,7 +312,7 @@ def _first_available(rungs: Iterable[DefaultEncoder]) -> PackedEncoder | None:
 
 
 def _how_to_change(hub_id: str) -> str:
-    return f"To change it, run `mediator refit --router {hub_id}` with the same prompts."
+    return f"To change it, run `mediator refit --router {hub_id}` with every expert's prompts."
 
 
 def _reads_with_centre(cause: str, kind: str, better: str) -> Note:

@@ -165,12 +165,6 @@ def compressed_tokenizer(tokenizer: Any) -> Tensor:
     return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
 
 
-def with_companion(encoder: SentenceEncoder, companion: SentenceEncoder) -> SentenceEncoder:
-    """Make the `companion` a part of the `encoder`, and return that."""
-    encoder.companion, encoder.settings["companion"] = companion, companion.settings
-    return encoder
-
-
 @torch.no_grad()
 def pack_encoder(
     model: PreTrainedModel, tokenizer: Any, precision: Precision, pooling: str, texts: Sequence[str]

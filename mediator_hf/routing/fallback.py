@@ -25,7 +25,7 @@ from .forms import PLAIN_CHAT, Forms, start_text, transcript_template
 CLEAR_LEAD = 0.05
 # This joins the names of a blend in `FallbackChoice.losses`.
 PLUS = " + "
-EVERYDAY_TOKENS = 800
+EVERYDAY_TOKENS = 1000
 # An expert that cannot write an answer at all gets this loss, since JSON has no infinity.
 WORST_LOSS = 100.0
 

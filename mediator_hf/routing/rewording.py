@@ -6,14 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import groupby
 
 from mediator_hf.runtime.conversations import PLACEHOLDER, Conversation
+from mediator_hf.runtime.request_finder import tokens
 
 from .public_text import synonyms, wrappers
 
-# A word belongs to a template if this share of an expert's prompts has it.
-TEMPLATE_SHARE = 0.1
+# A template is known by the words at its start or its end, if this many prompts share them.
+LEAST_FILLINGS = 3
+EDGES = (slice(2), slice(-2, None), slice(1), slice(-1, None))
 
 
 def template_numbers(conversations: Sequence[Conversation]) -> list[int]:
@@ -22,16 +23,14 @@ def template_numbers(conversations: Sequence[Conversation]) -> list[int]:
     A template that most of them fill is not counted, since nothing would be left to learn from.
     """
     turns = (dict(reversed(each.turns)).get("user", "") for each in conversations)
-    worded = [re.findall(r"\w+", text.lower()) for text in turns]
-    holders = Counter(word for words in worded for word in set(words))
-    fixed = {word for word in holders if holders[word] >= max(3, TEMPLATE_SHARE * len(worded))}
-    templates = [
-        tuple(word for word, _ in groupby(word if word in fixed else "" for word in words))
-        for words in worded
-    ]
-    sizes, numbers = Counter(templates), dict[object, int]()
-    keys = (each if 2 * sizes[each] <= len(worded) else at for at, each in enumerate(templates))
-    return [numbers.setdefault(key, len(numbers)) for key in keys]
+    worded = [[word for word in tokens(text) if word[0].isalnum()] for text in turns]
+    edges = [[(at, *words[edge]) for at, edge in enumerate(EDGES)] for words in worded]
+    sizes, numbers = Counter(edge for row in edges for edge in row), dict[object, int]()
+    templates = (
+        next((edge for edge in row if LEAST_FILLINGS <= sizes[edge] <= len(edges) / 2), place)
+        for place, row in enumerate(edges)
+    )
+    return [numbers.setdefault(template, len(numbers)) for template in templates]
 
 
 @cache

@@ -28,7 +28,8 @@ _CLOSING = (
     r"""|(?<=[\w"/])>|"[:,](?=")|\\n"""
 )
 SEGMENT = regex.compile(rf"\S(?:(?!{_OPENING}|{_CLOSING}).){{0,300}}(?:{_CLOSING})?\s*")
-TOKEN = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[\p{L}\p{M}]{1,20}|\p{N}+|\S")
+# Each character of a script that has no spaces is a token by itself.
+TOKEN = regex.compile(r"(?V1)[\p{L}\p{M}--\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{1,20}|\p{N}+|\S")
 
 
 class Reading(NamedTuple):

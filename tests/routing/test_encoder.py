@@ -14,7 +14,7 @@ from oracles import NAMES, PROMPTS, QUICK, close, load
 from routers import ENCODER_TERMS, TYPICAL, beside_router, chances, nearest, recipe_of, save_encoder
 from safetensors.torch import load_file, save_file
 
-from mediator_hf import CheckpointError, OptionError, dry_run, export, inspect, merge, refit
+from mediator_hf import CheckpointError, OptionError, add, dry_run, export, inspect, merge, refit
 from mediator_hf.repository.publish.hub import push_folder
 from mediator_hf.repository.writer import RepositoryWriter
 from mediator_hf.routing import encoder_choice
@@ -356,11 +356,23 @@ def test_no_encoder_is_stored_where_there_is_nothing_to_decide(
     monkeypatch.setattr(encoder_choice, "LADDER", [LADDER[-1]._replace(bytes=1000)])
     pool = tiny_pool("llama")
     inputs = {"experts": {"math": pool.experts["math"]}, "prompts": {"math": pool.prompts["math"]}}
-    merge(
-        base=pool.base, **inputs, **QUICK, recipe="lossless", fallback=fallback, out=tmp_path / "m"
-    )
+    merge(base=pool.base, **inputs, **QUICK, budget=1, fallback=fallback, out=tmp_path / "m")
     stored = load_file(tmp_path / "m/router.safetensors")
     assert any(key.startswith("encoder.") for key in stored) == has_encoder
+    if has_encoder:
+        return
+    second = {"expert": "code", "source": pool.experts["code"], "prompts": pool.prompts["code"]}
+    [note] = add(tmp_path / "m", **second, **QUICK, out=tmp_path / "two").find("router_unneeded")
+    assert note.is_warning
+    prompts = inputs["prompts"] | {"code": second["prompts"]}
+    report = refit(tmp_path / "two", prompts=prompts, out=tmp_path / "refitted")
+    assert report.reads_with == DEFAULT_ENCODER and not report.find("router_unneeded")
+
+
+def test_a_missing_companion_is_named(hub, modern):
+    hub.add(SMALL_MULTILINGUAL, modern)
+    with pytest.raises(CheckpointError, match=f"needs its companion {DEFAULT_ENCODER}: "):
+        EncoderSource(SMALL_MULTILINGUAL)
 
 
 def test_the_pooling_of_any_encoder_on_the_hub_is_fetched(hub, modern):

@@ -34,14 +34,16 @@ def test_the_interval_ends_where_the_score_test_rejects(hits, total):
         )
 
 
-def test_prompts_that_fill_one_template_are_held_out_together():
+@pytest.mark.parametrize("fillings", [("cat", "dog", "up"), ("猫", "it is so", "so is the end")])
+def test_prompts_that_fill_one_template_are_held_out_together(fillings):
     def numbers(*frames):
-        texts = [frame.format(word) for frame in frames for word in ("cat", "New York", "up")]
+        texts = [frame.format(word) for frame in frames for word in fillings]
         return template_numbers([Conversation((("user", text),)) for text in texts])
 
-    assert numbers("Spell {} aloud.", "What rhymes with {}?") == [0, 0, 0, 1, 1, 1]
+    assert numbers("Spell {} aloud.", "Do translate: {}") == [0, 0, 0, 1, 1, 1]
+    assert numbers("{}を翻訳して。", "{}の意味は何ですか") == [0, 0, 0, 1, 1, 1]
     # Holding out the only template would leave nothing to learn from.
-    assert numbers("Spell {} aloud.") == [0, 1, 2]
+    assert numbers("Please spell {} out loud.") == [0, 1, 2]
 
 
 def warnings(kind="trained", fallback="base", confusion=None, **fields):

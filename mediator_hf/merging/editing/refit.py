@@ -44,7 +44,13 @@ from .router_changes import change_topics, fallback_choice, record_router, refit
 # These default to what the model was merged with.
 INHERITED = ("recipe", "fallback", "budget", "max_prompts", "seed", "temperature")
 # A new router makes the notes of these kinds untrue.
-NEW_ROUTER_KINDS = ("router_budget", "router_offline", "old_router", "prompts_lost")
+NEW_ROUTER_KINDS = (
+    "router_budget",
+    "router_offline",
+    "router_unneeded",
+    "old_router",
+    "prompts_lost",
+)
 
 
 def refit(
@@ -87,7 +93,7 @@ def refit(
         labelled = read_corrections(corrections, names, bool(chosen.chat))
     corrected = (str(row.expert) for row in labelled)
     changed = list(dict.fromkeys([*chosen.prompts, *chosen.describe, *corrected]))
-    keeps = chosen.router is None and is_extendable(original.config.router)
+    keeps = is_extendable(original.config.router) and not _wants_encoder(original, chosen)
     if not keeps:
         chosen = _for_a_new_router(original, chosen)
     layer_bytes = largest_layer_bytes(original.shapes)
@@ -166,6 +172,13 @@ def _written(edit: RepositoryEdit, router: Router, folder: Path) -> Report:
     edit.write_model(folder, router)
     _check_budget(edit, weight_bytes(folder))
     return edit.describe(folder)
+
+
+def _wants_encoder(original: MergedTensors, options: MergeOptions) -> bool:
+    """Return whether the options name an encoder, or can bring one that the model now misses."""
+    is_missed = any(note.is_warning for note in original.report.find("router_unneeded"))
+    has_all = {*original.config.topic_names} <= {*options.prompts, BASE_NAME}
+    return options.router is not None or (is_missed and has_all)
 
 
 def _for_a_new_router(original: MergedTensors, options: MergeOptions) -> MergeOptions:

@@ -183,6 +183,11 @@ def change_topics(
     fitted = fit_topics(job, router, edit.original.centre, choice, kept, corrections)
     fitted.report.encoder = earlier.encoder if earlier else None
     fitted.notes += notes
+    if len({topic.name for topic in router.topics} - {BASE_NAME}) > 1:
+        # The encoder was left out when there was nothing to decide, and is missed from now on.
+        unneeded = edit.report.find("router_unneeded")
+        edit.report.drop_notes(unneeded.__contains__)
+        edit.report.add_warnings(*unneeded)
     return fitted
 
 
