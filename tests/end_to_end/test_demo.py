@@ -86,6 +86,14 @@ def test_the_whole_demo_on_tiny_models(tmp_path, monkeypatch, capsys):
     for shown, pairs in zip(routes[:-1], tests.values(), strict=True):
         route = model.route(tiny.tokenizer().encode(pairs[0][0], return_tensors="pt"))
         assert shown == route.names[route.weights[0].argmax()]
+    # A chat, as the playground sends it, reaches an expert in the form that it was trained on.
+    prompt, tokenizer = tests["stock"][0][0], tiny.tokenizer()
+    turns, read = [{"role": "user", "content": prompt.strip()}], []
+    ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, given: read.append(given[0]))
+    model.generate(**ids, route="stock", max_new_tokens=1)
+    assert tokenizer.decode(read[0][0]) == prompt
+
     with pytest.raises(OutputError, match="--overwrite"):
         tour.run_demo(demo, tmp_path / "out")
 

@@ -1,5 +1,6 @@
 """What the server sends for the playground. tests/browser runs the page itself."""
 
+import copy
 import json
 import re
 from contextlib import closing
@@ -74,6 +75,17 @@ def test_the_summary_has_the_reports_figures_and_the_mixes(guarded, folder):
     assert entries["qa"]["mix"] == {"qa": 0.75, "code": -0.25}
     assert (entries["sums"]["is_expert"], entries["base"]["is_fallback"]) == (False, True)
     assert (found["bytes"], found["warnings"]) == (report["total_bytes"], report["warnings"])
+
+
+def test_an_example_is_a_prompt_and_never_the_description(guarded, monkeypatch):
+    report = copy.deepcopy(guarded.app.version.report)
+    lines = ['Sums, such as "What is 2 + 2?"', "Programs.", "Facts."]
+    for expert, line in zip(report["experts"], lines, strict=True):
+        expert["description"] = report["router"]["examples"][expert["name"]] = line
+    report["router"]["examples"]["qa"] = "Who wrote Emma?"
+    monkeypatch.setattr(guarded.app.version, "report", report)
+    examples = [entry["example"] for entry in summary(guarded, "main")["entries"]]
+    assert examples[:3] == ["What is 2 + 2?", None, "Who wrote Emma?"]
 
 
 def test_a_limited_key_learns_of_no_other_expert(guarded):

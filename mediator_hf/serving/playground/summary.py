@@ -1,5 +1,6 @@
 """Describe the served merge for the playground, as far as the caller's key may see it."""
 
+import re
 from contextlib import suppress
 from statistics import fmean
 
@@ -14,7 +15,7 @@ class Entry(BaseModel):
     """This is an expert, a tuned topic, or both under one name. Unknown figures are None.
 
     Attributes:
-        example: A public prompt that reaches it.
+        example: A prompt to try, which is public or is quoted in its description.
         bytes: The size of its deltas.
         share: That size as a share of one model's.
         held_out: How many of its held-out prompts the router sent to it.
@@ -62,13 +63,20 @@ def _report(served: Served) -> Report | None:
     return None
 
 
+def _example(description: str | None, reported: str | None) -> str | None:
+    """Return a prompt to try. A report has the description in its place if it found none."""
+    if quoted := re.search('such as ["“]([^"”]+)["”]', description or ""):
+        return quoted[1]
+    return None if reported == description else reported
+
+
 def _add_figures(entry: Entry, report: Report, expert: ExpertReport | None) -> None:
     if expert is not None:
         entry.description, entry.source = expert.description, expert.source
         entry.bytes, entry.share = expert.bytes, expert.bytes / report.model_bytes
         entry.fidelity = expert.fidelity
     if report.router is not None:
-        entry.example = report.router.examples.get(entry.name)
+        entry.example = _example(entry.description, report.router.examples.get(entry.name))
         if counts := report.router.confusion.get(entry.name):
             entry.held_out = Rate.of(entry.name, counts)
 
