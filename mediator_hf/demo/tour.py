@@ -132,15 +132,6 @@ def _asked(question: str) -> Example:
     return Example(messages=({"role": "user", "content": question},))
 
 
-def prompt_source(pairs: Sequence[Pair]) -> dict[str, object]:
-    """Return a skill's prompts with their template, into which the merge then puts a chat.
-
-    Without the line break that ends its prompts, an expert may answer nothing.
-    """
-    rows = [{"prompt": prompt.removesuffix("\n"), "response": reply} for prompt, reply in pairs]
-    return {"rows": rows, "template": "{prompt}\n"}
-
-
 def program() -> list[str]:
     """Return the words that start `mediator`, which is not on PATH after `make demo`."""
     scripts = sysconfig.get_path("scripts")
@@ -159,12 +150,11 @@ def run_demo(demo: Demo, out: str | Path, overwrite: bool = False) -> dict[str, 
     download(demo.base)
     download(demo.instruct)
     experts, tests = {}, {}
-    requests = chat.requests(demo.prompts_per_expert)
-    prompts: dict[str, object] = {CHAT: [_asked(request) for request in requests]}
+    prompts = {CHAT: [_asked(request) for request in chat.requests(demo.prompts_per_expert)]}
     for skill in SKILLS:
         train, tests[skill] = examples(skill, demo.train_examples, demo.test_examples)
         experts[skill] = str(trained_expert(demo, skill, train))
-        prompts[skill] = prompt_source(train[: demo.prompts_per_expert])
+        prompts[skill] = [Example(*pair) for pair in train[: demo.prompts_per_expert]]
     models: dict[str, Any] = {"base": demo.base, "experts": experts | {CHAT: demo.instruct}}
 
     print(f"\n[2/4] Merging them with {demo.instruct}", flush=True)

@@ -25,7 +25,7 @@ GENERIC_WORDS = (
 )
 _LABEL = rf"(?:[#*]{{0,4}} ?(?:{GENERIC_WORDS}) ?:\**|[<\[]\|?/?(?:{GENERIC_WORDS})\|?[>\]])"
 GENERIC_OPENING = re.compile(rf"(?:^|(?<=\s))(?=\S){_LABEL}\s{{0,2}}", re.IGNORECASE)
-GENERIC_CLOSING = re.compile(rf"\s{{1,3}}{_LABEL}\s{{0,2}}\Z", re.IGNORECASE)
+GENERIC_CLOSING = re.compile(rf"(?:\s{{1,3}}{_LABEL}\s{{0,2}}|\n{{1,2}})\Z", re.IGNORECASE)
 # A model with no chat template is given this one, so that it can take chat messages at all.
 PLAIN_CHAT = f"User: {PLACEHOLDER}\nAssistant:"
 # Without these, a greeting would read as the system prompt, and a later system turn as an answer.
@@ -48,7 +48,10 @@ def usual_end(texts: Sequence[str]) -> str:
 
 
 def generic_wrapper(texts: Sequence[str]) -> str | None:
-    """Return a wrapper of the labels, such as "Question:", that stand nearest to the content."""
+    """Return a wrapper of the labels, such as "Question:", that stand nearest to the content.
+
+    A closing line break counts too, since without it an expert may answer nothing.
+    """
     openings = GENERIC_OPENING.findall(usual_start(texts))
     closing = GENERIC_CLOSING.search(usual_end(texts))
     if not openings and not closing:
@@ -91,7 +94,11 @@ def prompt_form(
         texts = [turn["content"] for turns in chats for turn in turns if turn["role"] == "user"]
     else:
         texts = [example.prompt for example in examples if example.prompt]
-    wrapper = layout.template or generic_wrapper(texts)
+    wrapper = generic_wrapper(texts)
+    # In a chat, it is the template that ends a turn.
+    if wrapper and wrapper.strip() == PLACEHOLDER and (is_chat or chat_template):
+        wrapper = None
+    wrapper = layout.template or wrapper
     # Bare prompts for a chat model say what it is asked, not how.
     if is_chat or (chat_template and wrapper is None):
         stored = None if chat_template == default_template(tokenizer) else chat_template

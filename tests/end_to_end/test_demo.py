@@ -50,6 +50,8 @@ def test_exact_match_reads_the_first_line_only():
 def test_the_whole_demo_on_tiny_models(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     pool = tiny.make_pool(tmp_path, names=("chat",))
+    # Like the real base, this one then has no chat template.
+    Path(pool.base, "chat_template.jinja").unlink()
     demo = tour.Demo(
         base=pool.base,
         instruct=pool.experts["chat"],

@@ -11,10 +11,13 @@ from hypothesis import strategies as st
 from speaking import ZEPHYR
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from mediator_hf.prompts import Example
+from mediator_hf.prompts.source import PromptLayout
 from mediator_hf.routing.forms import (
     PLAIN_CHAT,
     PLAIN_LABELS,
     generic_wrapper,
+    prompt_form,
     start_text,
     transcript_template,
 )
@@ -410,3 +413,10 @@ def test_tool_turns_are_not_read_and_are_never_reformatted():
     found = known.read(Prompt(ids, messages))
     assert (found.system, found.turns) == ("Be kind.", (("user", "a"),))
     assert known.reformatted(ids, form("bytes", "question"), messages) == ids
+
+
+@pytest.mark.parametrize(("template", "stored"), [(None, "{prompt}\n"), (tiny.CHATML, None)])
+def test_a_closing_line_break_is_kept_for_an_expert_that_does_not_chat(template, stored):
+    examples = [Example(f"{text}\n") for text in ("Two pears.", "One fig?", "No plums")]
+    form = prompt_form(examples, PromptLayout(), template, tiny.tokenizer())
+    assert (form["wrapper"], form["chat"]) == (stored, stored is None)
