@@ -238,6 +238,11 @@ def _prompts(given: Any) -> list[str | list[int]]:
     raise ValueError("must be a text, a list of token ids, or a list of either")
 
 
+def _none_if_false(count: Any) -> Any:
+    """A `logprobs` of 0 asks for scores, and to pydantic false is 0."""
+    return None if count is False else count
+
+
 class CompletionBody(Body):
     """A request to /v1/completions."""
 
@@ -249,9 +254,7 @@ class CompletionBody(Body):
     suffix: str | None = None
     n: AnswerCount | None = None
     echo: bool | None = None
-    logprobs: Annotated[TopCount | None, BeforeValidator(lambda n: None if n is False else n)] = (
-        None
-    )
+    logprobs: Annotated[TopCount | None, BeforeValidator(_none_if_false)] = None
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     response_format: Format | None = None
 
