@@ -1,6 +1,9 @@
 """A reply says how it was routed, and no route leaves the experts that are allowed."""
 
 import json
+import time
+from contextlib import closing
+from http.client import HTTPConnection
 from urllib.parse import unquote
 
 import mixes
@@ -15,6 +18,7 @@ from oracles import load
 from servers import CHAT, MATH, chat_body, connect, expert_text, fetch, in_process, routed, served
 
 from mediator_hf.runtime.conversations import Prompt
+from mediator_hf.runtime.errors import OptionError
 from mediator_hf.serving.allowed import Allowed
 from mediator_hf.serving.api.access import Access
 from mediator_hf.serving.api.keys import LimitedKey
@@ -110,3 +114,27 @@ def test_a_limited_key_neither_uses_nor_learns_of_other_experts(client, monkeypa
         fetch(client, "/metrics", Authorization=f"Bearer {k}")[0] for k in ("secret", "main")
     ]
     assert statuses == [403, 200]
+
+
+def test_a_key_that_is_withdrawn_during_an_upload_does_not_lose_its_limit(client, monkeypatch):
+    access = Access(keys=("main",), limited=(LimitedKey("app", "secret", ("qa",)),))
+    monkeypatch.setattr(client.app, "access", access)
+    body = json.dumps({"messages": MATH, "model": "math"}).encode()
+
+    def upload():
+        yield body[:1]
+        while not client.app.admission.requests:
+            time.sleep(0.01)
+        client.app.access = Access(keys=("main",))
+        yield body[1:]
+
+    with closing(HTTPConnection("127.0.0.1", client.base_url.port)) as connection:
+        connection.request("POST", "/v1/route", upload(), {"Authorization": "Bearer secret"})
+        assert connection.getresponse().status == 401
+
+
+@pytest.mark.parametrize("route", [{}, {"qa": 0}, {"qa": -1}, "", "topic:"])
+def test_a_bad_route_does_not_show_a_limited_key_the_other_experts(model, route):
+    with pytest.raises(OptionError) as caught:
+        Allowed(model.config, ["qa"]).forced(route)
+    assert "math" not in str(caught.value)

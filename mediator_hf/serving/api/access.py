@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.validation import user_path
 
+from .errors import RequestError
 from .keys import LimitedKey, is_key, read_keys
 
 API_KEY_VARIABLE = "MEDIATOR_API_KEY"
@@ -115,11 +116,22 @@ class Access:
         is_keyless = path in KEYLESS_PATHS or path.startswith(KEYLESS_FOLDER)
         if not self.keys or is_keyless or any(_sends(scope, key) for key in self.keys):
             return None
-        if self.limited_key(scope) is None:
+        if self._limited_key(scope) is None:
             return 401, "Send the API key as `Authorization: Bearer KEY`."
         return None if path.startswith(CLIENT_FOLDERS) else (403, "This needs the main key.")
 
-    def limited_key(self, scope: Mapping[str, Any]) -> LimitedKey | None:
+    def caller(self, scope: Mapping[str, Any]) -> LimitedKey | None:
+        """Return a request's limited key, or None if it may use every expert.
+
+        A reload may have withdrawn its key since it was let in. It is then refused here, since it
+        would otherwise pass for a request with no limit.
+        """
+        if refused := self.refusal(scope):
+            status, message = refused
+            raise RequestError(message, None, status=status)
+        return self._limited_key(scope)
+
+    def _limited_key(self, scope: Mapping[str, Any]) -> LimitedKey | None:
         """Return the limited key that a request has sent, if it has."""
         return next((entry for entry in self.limited if _sends(scope, entry.key)), None)
 

@@ -159,7 +159,7 @@ class Application:
             print(*lines, sep="\n", file=sys.stderr, flush=True)
 
     def _key_experts(self, request: Request) -> tuple[str, ...] | None:
-        key = self.access.limited_key(request.scope)
+        key = self.access.caller(request.scope)
         return None if key is None else key.experts
 
     async def _refuse(self, request: Request, error: Any) -> Response:

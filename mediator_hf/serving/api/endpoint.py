@@ -73,9 +73,10 @@ class Endpoint:
     @asynccontextmanager
     async def _routed(self, request: Request, content: bytes) -> AsyncIterator[Routed]:
         """Parse, route and log a request. The block has its version, and room for its answers."""
-        app, key = self.app, self.app.access.limited_key(request.scope)
+        app = self.app
+        key = app.access.caller(request.scope)
         turn = app.large_bodies if len(content) > LARGE_BODY_BYTES else nullcontext()
-        request_id = request.headers.get("x-request-id", "")[:128] or str(uuid.uuid4())
+        request_id = request.headers.get("x-request-id", "")[:128].strip() or str(uuid.uuid4())
         async with AsyncExitStack() as held:
             version, prompts = held.enter_context(app.versions.using()), []
             async with app.admission.until_drained(), turn:

@@ -3,8 +3,6 @@
 import logging
 from typing import NamedTuple
 
-from starlette.exceptions import HTTPException
-
 from mediator_hf.runtime.errors import OptionError, RouteError
 
 from .fields import Json
@@ -41,6 +39,9 @@ class Failure(NamedTuple):
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         """Explain an error. One that is not the request's fault is logged and kept private."""
+        # `serve` checks its rules of access before it knows that the extra is installed.
+        from starlette.exceptions import HTTPException
+
         if isinstance(error, HTTPException):
             return cls(error.detail, error.status_code)
         if isinstance(error, RequestError):
