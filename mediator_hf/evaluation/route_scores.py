@@ -12,8 +12,8 @@ from typing import Any
 from tqdm import tqdm
 
 from mediator_hf.options import BASE_NAME
+from mediator_hf.prompts.columns import LABEL_COLUMNS
 from mediator_hf.prompts.labelled import (
-    LABEL_COLUMNS,
     LabelledExample,
     LabelledSource,
     read_labelled,

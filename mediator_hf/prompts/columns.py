@@ -32,6 +32,7 @@ ANSWERER_COLUMNS = ("gpt", "bot", "ai", "model", "agent")
 CONTEXT_COLUMNS = ("input", "context")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction")
 TOOL_COLUMNS = ("tools", "functions")
+LABEL_COLUMNS = ("expert", "label")
 
 
 def fold(name: object) -> str:

@@ -1,6 +1,7 @@
 """Stream the rows of JSON and JSON Lines files."""
 
 import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -10,6 +11,9 @@ from mediator_hf.runtime.errors import DataError
 
 from .columns import MAX_DEPTH
 from .lines import Rows, most_rows, open_text, text_rows, too_repetitive
+from .route_logs import is_cut_short
+
+logger = logging.getLogger(__name__)
 
 # One item may be a whole data set that is stored by column.
 MAX_ITEM_CHARACTERS = 100_000_000
@@ -18,20 +22,30 @@ CHUNK_CHARACTERS = 65536
 
 
 def json_lines(path: Path) -> Rows:
-    """Yield the value on each line. A file that starts as indented JSON does is read as that."""
-    for count, (place, line) in enumerate(text_rows(path)):
+    """Yield the value on each line. A file that starts as indented JSON does is read as that.
+
+    A line of a route log that was cut short, perhaps within a character, is left out.
+    """
+    before = ""
+    for count, (place, line) in enumerate(text_rows(path, "surrogateescape")):
         if count == 0 and line.strip() in ("[", "{"):
             yield from json_items(path)
             return
         try:
-            row = json.loads(line)
-        except json.JSONDecodeError as error:
+            row = json.loads(line.encode(errors="surrogateescape").decode())
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            if is_cut_short(line, before):
+                logger.warning("%s: this request was not logged whole, and is left out.", place)
+                continue
+            if isinstance(error, UnicodeDecodeError):
+                raise
             raise DataError(
                 f"{place}: not valid JSON ({error.msg}, column {error.colno}). JSON Lines has one "
                 "row a line; an array of rows belongs in a .json file"
             ) from error
         except (RecursionError, ValueError) as error:
             raise DataError(f"{place}: nested too deeply, or a number is too long") from error
+        before = line
         yield place, row
 
 

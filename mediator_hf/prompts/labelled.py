@@ -11,16 +11,16 @@ from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.validation import choice, user_path, validated
 
-from .columns import folded, is_blank
+from .columns import LABEL_COLUMNS, folded, is_blank
 from .encoding import check_rows, encode
 from .example import Example, has_prompt_column, to_example
+from .route_logs import latest_rows
 from .rows import as_columns, placed_rows, source_rows
 from .source import PromptLayout, PromptSource
 from .turns import Messages
 
 # This is the label of a row that no expert should take.
 BASE_LABEL = "base"
-LABEL_COLUMNS = ("expert", "label")
 MAX_ROWS = 100_000
 
 # Labelled rows come from a path, or are given in place.
@@ -136,7 +136,8 @@ def read_labelled(
     """Read and check every row of a file or a list.
 
     A label is one of the experts `names`, or "base", in any letter case. A kind is spelt as in
-    its first row. With `chat`, a plain prompt becomes a conversation of one turn.
+    its first row. With `chat`, a plain prompt becomes a conversation of one turn. Of a route log
+    that is too long, the earliest rows that have no label are left out.
     """
     if isinstance(source, str | os.PathLike):
         origin, rows = os.fspath(source), placed_rows(str(user_path(source)))
@@ -144,7 +145,7 @@ def read_labelled(
         origin, rows = "the list", source_rows(validated(PromptSource, {"rows": source}))
     labels, examples = {spelling_key(name): name for name in (*names, BASE_LABEL)}, []
     kinds: dict[str, str] = {}
-    for count, (place, row) in enumerate(rows, 1):
+    for count, (place, row) in enumerate(latest_rows(rows, origin, MAX_ROWS), 1):
         if count > MAX_ROWS:
             raise DataError(f"{origin} has more than {MAX_ROWS:,} rows")
         if row in (None, {}):

@@ -21,8 +21,8 @@ def open_file(path: Path, mode: str, **options: Any) -> IO[Any]:
     return opener(path, mode, **options)
 
 
-def open_text(path: Path) -> IO[str]:
-    return open_file(path, "rt", encoding="utf-8-sig")
+def open_text(path: Path, errors: str = "strict") -> IO[str]:
+    return open_file(path, "rt", encoding="utf-8-sig", errors=errors)
 
 
 def most_rows(path: Path) -> float:
@@ -41,10 +41,10 @@ def too_repetitive(path: Path) -> DataError:
     )
 
 
-def lines(path: Path) -> Iterator[str]:
+def lines(path: Path, errors: str = "strict") -> Iterator[str]:
     """Yield every line of a text file with its line end, and refuse one that is too long."""
     most, number = most_rows(path), 0
-    with open_text(path) as file:
+    with open_text(path, errors) as file:
         while line := file.readline(MAX_LINE_CHARACTERS + 1):
             number += 1
             if len(line) > MAX_LINE_CHARACTERS:
@@ -59,8 +59,8 @@ def lines(path: Path) -> Iterator[str]:
             yield line.removeprefix("\ufeff")
 
 
-def text_rows(path: Path) -> Rows:
+def text_rows(path: Path, errors: str = "strict") -> Rows:
     """Yield each line that is not blank, without its trailing spaces."""
-    for number, line in enumerate(lines(path), 1):
+    for number, line in enumerate(lines(path, errors), 1):
         if line.strip():
             yield f"{path}, line {number}", line.rstrip()

@@ -1,6 +1,7 @@
 """Labelled rows are read from files and lists, and become what a router is given."""
 
 import copy
+import json
 
 import pytest
 import tiny
@@ -60,3 +61,36 @@ def test_calls_and_results_reach_the_router_under_a_template_that_refuses_them()
     rows = read_labelled([{"messages": [ASK, CALL, RESULT]}, {"messages": [ASK]}], NAMES)
     with_tools, bare = (row.prompt(tokenizer) for row in rows)
     assert with_tools.ids == bare.ids and len(with_tools.messages) == 3
+
+
+def logged(text, expert=None):
+    return json.dumps({"expert": expert, "routed_to": "math", "prompt": text}, ensure_ascii=False)
+
+
+def test_a_log_that_is_cut_at_any_byte_loses_only_that_line(tmp_path, caplog):
+    first, cut, last = (logged(text).encode() for text in ("a", "é {🦉}", "c"))
+    for length in range(1, len(cut)):
+        for rest, expected in ((b"", ["a"]), (b"\n" + last, ["a", "c"])):
+            caplog.clear()
+            (tmp_path / "log.jsonl").write_bytes(first + b"\n" + cut[:length] + rest)
+            read = read_labelled(tmp_path / "log.jsonl", NAMES)
+            assert [row.example.prompt for row in read] == expected
+            assert "line 2" in caplog.text
+
+
+@pytest.mark.parametrize("line", [logged("b").replace("null", "math"), logged("b", "math")[:-4]])
+def test_a_broken_line_with_a_label_is_never_left_out(tmp_path, line):
+    (tmp_path / "log.jsonl").write_text(f"{logged('a')}\n{line}")
+    with pytest.raises(DataError, match="line 2: not valid JSON"):
+        read_labelled(tmp_path / "log.jsonl", NAMES)
+
+
+def test_a_long_log_keeps_every_label_and_its_latest_requests(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("mediator_hf.prompts.labelled.MAX_ROWS", 4)
+    lines = [logged(text, "math" if text in "bf" else None) for text in "abcdefg"]
+    (tmp_path / "log.jsonl").write_text("\n".join(lines))
+    read = read_labelled(tmp_path / "log.jsonl", NAMES)
+    assert [row.example.prompt for row in read] == [*"befg"] and "has 7 rows" in caplog.text
+    for rows in ([json.loads(logged("a", "math"))] * 5, [*"abcde"]):
+        with pytest.raises(DataError, match="more than 4 rows"):
+            read_labelled(rows, NAMES)

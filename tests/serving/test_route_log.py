@@ -11,6 +11,7 @@ from oracles import load
 from servers import MATH, Scripted, in_process, metric, routed
 
 import mediator_hf
+from mediator_hf.prompts.route_logs import UNLABELLED_START
 from mediator_hf.serving.route_log import RouteLog
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -52,6 +53,7 @@ def test_route_file_finds_the_routes_that_were_logged(client, logged):
         assert line["system_fingerprint"] == reply["system_fingerprint"]
     assert lines[-1]["messages"][0]["content"] == ODD
     assert logged.read_text().replace("\n", "").isprintable()
+    assert all(line.startswith(UNLABELLED_START) for line in logged.read_text().splitlines())
     assert stat.S_IMODE(logged.stat().st_mode) == 0o600
 
 
