@@ -25,6 +25,8 @@ PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
 PER_LAYER = ("output_hidden_states", "output_attentions")
 # Each distinct route costs a pass. Past this many, a sentence takes a similar earlier route.
 MOST_ROUTES = 8
+# Each span is routed on all the text before it, so only this many are held at a time.
+SPANS_AT_ONCE = 64
 
 
 class Text(NamedTuple):
@@ -161,12 +163,12 @@ class ForwardCall:
                 finals.append(kept.select([text.row]))
                 continue
             spans = spans_of(reader, marks, text.ids, text.scored, padding)
-            *others, final = self._stretches(text, spans)
+            *others, final = self.stretches(text, spans)
             finals.append(final.route)
             earlier += [stretch for stretch in others if stretch.columns]
         return Route.joined(finals), earlier
 
-    def _stretches(self, text: Text, spans: list[Span]) -> list[Stretch]:
+    def stretches(self, text: Text, spans: list[Span]) -> list[Stretch]:
         """Return a stretch for each distinct route whose results are wanted, the end's last."""
         every_column = range(self.past, self.ids.shape[1])
         wanted = set(every_column if self._layer_outputs() else self._columns_with_logits())
@@ -178,10 +180,9 @@ class ForwardCall:
         needed = [(span, columns) for span, columns in parts[:-1] if columns] + parts[-1:]
         # Only a sentence's route depends on the routes before it.
         parts = parts if any(span.is_sentence for span, _ in needed) else needed
-        routes = self.model.route_prompts([Prompt(text.ids[: span.read]) for span, _ in parts])
+        routes = self._span_routes(text, [span for span, _ in parts])
         stretches: list[Stretch] = []
-        for row, (span, columns) in enumerate(parts):
-            route = routes.select([row])
+        for route, (span, columns) in zip(routes, parts, strict=True):
             gaps = [known.route.distance(route) for known in stretches]
             is_full = span.is_sentence and len(stretches) >= MOST_ROUTES
             # Routes with different leads are infinitely far apart.
@@ -190,6 +191,12 @@ class ForwardCall:
                 route, columns = nearest.route, nearest.columns + columns
             stretches.append(Stretch(text, route, columns))
         return stretches
+
+    def _span_routes(self, text: Text, spans: list[Span]) -> Iterator[Route]:
+        for start in range(0, len(spans), SPANS_AT_ONCE):
+            some = spans[start : start + SPANS_AT_ONCE]
+            routes = self.model.route_prompts([Prompt(text.ids[: span.read]) for span in some])
+            yield from (routes.select([row]) for row in range(len(some)))
 
     def _layer_outputs(self) -> dict[str, bool]:
         config = self.model.backbone.config

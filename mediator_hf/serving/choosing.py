@@ -5,19 +5,24 @@ import reprlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
 
+from mediator_hf.evaluation.route_scores import reason_for
 from mediator_hf.runtime.conversations import Prompt
-from mediator_hf.runtime.routes import Reason, Route
-from mediator_hf.runtime.scoring import ForwardCall, Text
-from mediator_hf.runtime.spans import known_marks, spans_of
+from mediator_hf.runtime.routes import Route
+from mediator_hf.runtime.scoring import ForwardCall, Stretch, Text
+from mediator_hf.runtime.spans import known_marks, marked_prompts, spans_of
 
 from .allowed import Allowed
 from .api.errors import RequestError, field_error
 from .pausing import PAUSES
 from .route_queue import RouteQueue
+
+# The text is read again for each of these, so a short request could take hours to route.
+MAX_SCORED_TURNS, MAX_SCORED_SENTENCES = 256, 2048
 
 
 class RouteChooser:
@@ -60,13 +65,15 @@ class RouteChooser:
         assert self.router is not None
         route = await self.router.route(prompt)
         if route.probabilities is not None and not route.reasons:
-            route = replace(route, reasons=(self._token_routers_reason(route, prompt),))
+            reason = reason_for(self.model, route, prompt.ids, self.tokenizer)
+            route = replace(route, reasons=(reason,))
         return allowed.narrowed(route)
 
     async def for_scoring(self, ids: list[int], allowed: Allowed) -> list[tuple[Route, list[int]]]:
         """Return the routes under which forward() scores a text, each with its tokens' positions.
 
-        No answer in the text has a say in the route that scores it.
+        The answer to a marked prompt takes that prompt's route. In bare text, a token's route
+        depends only on the tokens before it.
         """
         async with self._scoring:
             stretches = await asyncio.to_thread(self._stretches, ids[:-1])
@@ -86,12 +93,18 @@ class RouteChooser:
         with self._routing():
             return self.model.route_prompts(prompts)
 
-    def _stretches(self, ids: list[int]) -> list[Any]:
+    def _stretches(self, ids: list[int]) -> list[Stretch]:
         with self._routing():
             reader = self.model.conversation_reader()
-            spans = spans_of(reader, known_marks(reader, self.model.router.frames), ids, [], set())
+            marks = known_marks(reader, self.model.router.frames)
+            turns = marked_prompts(reader, marks, reader.decode(ids))
+            if any(islice(turns, MAX_SCORED_TURNS, None)):
+                raise _too_many(f"{MAX_SCORED_TURNS} turns")
+            spans = spans_of(reader, marks, ids, [], set())
+            if sum(span.is_sentence for span in spans) > MAX_SCORED_SENTENCES:
+                raise _too_many(f"{MAX_SCORED_SENTENCES} sentences")
             call = ForwardCall(self.model, {"input_ids": torch.tensor([ids])})
-            return call._stretches(Text(0, [*range(len(ids))], ids, []), spans)
+            return call.stretches(Text(0, [*range(len(ids))], ids, []), spans)
 
     def _unknown_model(self, name: str, allowed: Allowed) -> RequestError:
         if allowed.of_key is not None or name in Allowed(self.config).names:
@@ -102,10 +115,7 @@ class RouteChooser:
     def _choices(self, allowed: Allowed) -> str:
         return f"Set `model` to one of: {', '.join(self.names(allowed.experts))}."
 
-    def _token_routers_reason(self, route: Route, prompt: Prompt) -> Reason:
-        """Return a reason for the route of a router that reads tokens, and so gives none."""
-        router, [topic] = self.model.router, route.topics
-        read = self.tokenizer.decode(router.tokens(prompt.ids), skip_special_tokens=True).strip()
-        fell_back = topic not in router.experts
-        why = "no expert is close" if fell_back else f"it is like the prompts of {topic}"
-        return Reason(topic, read, -1, fell_back, why)
+
+def _too_many(limit: str) -> RequestError:
+    message = f"A text that is scored under the router may have {limit}."
+    return field_error("prompt", f"{message} Split it, or name an expert as the `model`.")

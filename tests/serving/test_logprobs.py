@@ -117,10 +117,37 @@ def test_a_completions_tokens_spell_its_text_and_count_its_end(client):
         client.completions.create(model="base", prompt=[5] * 400, echo=True, logprobs=20, n=128)
 
 
+def test_no_token_of_bare_text_is_scored_under_a_route_that_has_read_it(client, monkeypatch):
+    def scores(ids):
+        options = {"echo": True, "logprobs": 0, "max_tokens": 0}
+        reply = client.completions.create(model="merged", prompt=ids, **options)
+        return reply.choices[0].logprobs.token_logprobs[1:]
+
+    ids = TOKENIZER.encode(SENTENCES)
+    whole = scores(ids)
+    for kept in (len(ids) // 3, 2 * len(ids) // 3):
+        other = (ids[:kept] + TOKENIZER.encode("12+3=15 " * len(ids)))[: len(ids)]
+        assert scores(other)[: kept - 1] == near(whole[: kept - 1])
+    monkeypatch.setattr("mediator_hf.runtime.scoring.SPANS_AT_ONCE", 2)
+    assert scores(ids) == near(whole)
+
+
+@pytest.mark.parametrize("limit", ["TURNS", "SENTENCES"])
+def test_a_text_with_too_many_routes_to_find_is_refused(client, monkeypatch, limit):
+    monkeypatch.setattr(f"mediator_hf.serving.choosing.MAX_SCORED_{limit}", 1)
+    chat = speaking.expert_prompt("base", speaking.chat("code", turns=3))
+    options = {"prompt": chat if limit == "TURNS" else SENTENCES, "echo": True, "logprobs": 0}
+    with pytest.raises(openai.BadRequestError, match=f"may have 1 {limit.lower()}"):
+        client.completions.create(model="merged", max_tokens=0, **options)
+    assert client.completions.create(model="code", max_tokens=0, **options).choices[0].logprobs
+
+
 def test_lm_eval_gets_the_same_scores_through_the_server_as_in_process(client, model):
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
     from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    from mediator_hf.evaluation.harness import MediatorLM
 
     options = {"tokenizer": str(speaking.merged()), "max_length": 512, "batch_size": 3}
     url = f"{client.base_url}completions"
@@ -140,3 +167,7 @@ def test_lm_eval_gets_the_same_scores_through_the_server_as_in_process(client, m
         if kind == "loglikelihood":
             expected = [(near(total), is_greedy) for total, is_greedy in expected]
         assert found == (near(expected) if "rolling" in kind else expected)
+    # A template marks where the context ends, so `--model mediator` then agrees too.
+    asked = [Instance("loglikelihood", {}, args, at) for at, args in enumerate(pairs[:4])]
+    expected = MediatorLM(model, backend="causal", **options).loglikelihood(asked)
+    assert remote.loglikelihood(asked) == [(near(total), greedy) for total, greedy in expected]
