@@ -118,6 +118,7 @@ class Preparer:
         )
         if form is not None:
             _check_one_token_a_step(form.param, prepared)
+            _check_stops(form, prepared)
             grammar = await compiled(form, self.vocabulary, prepared.end_tokens)
             prepared = replace(prepared, grammar=grammar, end_tokens=grammar.end_tokens)
         if (count := body.logprob_count) is not None:
@@ -277,6 +278,13 @@ class Preparer:
             settings=settings,
         )
         return self._on(route, prepared)
+
+
+def _check_stops(form: AnswerForm, generation: Generation) -> None:
+    """Refuse a stop string under which a forced call could never be written."""
+    if not form.leaves_choice and (stop := next(filter(form.breaks_calls, generation.stop), None)):
+        message = f"{stop!r} is among the marks of a call, so it would end the forced call early."
+        raise field_error("stop", message)
 
 
 def _check_one_token_a_step(param: str, generation: Generation) -> None:

@@ -131,6 +131,14 @@ def test_constrained_and_free_answers_share_a_batch_and_equal_their_solo_runs(cl
     assert all(Order.model_validate_json(text) for text in alone[::2])
 
 
+@pytest.mark.parametrize("stop", ["\n", "}", "Line", END_CALL])
+def test_a_stop_string_that_would_cut_every_forced_call_is_refused(client, stop):
+    options = {"tools": TOOLS[:1], "tool_choice": "required", "stop": ["Observation:", stop]}
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.chat.completions.create(model="merged", messages=MATH, **options)
+    assert caught.value.param == "stop"
+
+
 def test_an_answer_that_is_cut_short_says_so(client):
     with pytest.raises(openai.LengthFinishReasonError):
         client.chat.completions.parse(

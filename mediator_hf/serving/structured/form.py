@@ -66,6 +66,11 @@ class AnswerForm:
         """True if the model decides whether to call a tool."""
         return bool(self.calls) and (self.free_text or self.content is not None)
 
+    def breaks_calls(self, stop: str) -> bool:
+        """Return whether a stop string is in the marks around a call, and so would cut each one."""
+        marks = [CALL + call_head(name) for name in self.calls]
+        return bool(marks) and any(stop in text for text in (*marks, f"}}\n{END_CALL}"))
+
     def lark(self, special_id: Callable[[str], int | None], end_tokens: Sequence[int]) -> str:
         """Return the grammar, in which one of `end_tokens` may follow a whole answer.
 
