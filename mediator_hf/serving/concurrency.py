@@ -26,9 +26,17 @@ async def all_of(work: Sequence[Coroutine[Any, Any, Item]]) -> list[Item]:
 
 
 def interleaved(streams: Sequence[AsyncGenerator[Item, None]]) -> AsyncGenerator[Item, None]:
-    """Return a stream of the items of all the streams, as they come."""
+    """Return a stream of the items of all the streams, as they come.
+
+    Each stream's first item comes in the streams' order, since the openai package fails on a choice
+    that it meets before an earlier one.
+    """
 
     async def items() -> AsyncGenerator[Item, None]:
+        for stream in streams:
+            async for item in stream:
+                yield item
+                break
         waiting = {asyncio.ensure_future(anext(stream)): stream for stream in streams}
         try:
             while waiting:

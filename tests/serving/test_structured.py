@@ -139,6 +139,15 @@ def test_a_stop_string_that_would_cut_every_forced_call_is_refused(client, stop)
     assert caught.value.param == "stop"
 
 
+def test_the_openai_package_gathers_a_stream_of_several_answers(client):
+    options = {"response_format": Order, "n": 8, "temperature": 1, "seed": 0, "logprobs": True}
+    options |= {"model": "merged", "messages": MATH} | LENGTH
+    with client.chat.completions.stream(**options) as stream:
+        streamed = stream.get_final_completion().choices
+    whole = client.chat.completions.parse(**options).choices
+    assert [each.message.parsed for each in streamed] == [each.message.parsed for each in whole]
+
+
 def test_an_answer_that_is_cut_short_says_so(client):
     with pytest.raises(openai.LengthFinishReasonError):
         client.chat.completions.parse(
