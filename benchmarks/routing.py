@@ -115,7 +115,7 @@ class Bench:
             marks = [{"right": leader == row["expert"]} for leader, row in pairs]
             return {"name": classifier.name, "test": marks}
 
-        return kept(folders[0] / f"{self.name}-{count or 'all'}.json", classified)
+        return kept(folders[-1] / f"{self.name}-{count or 'all'}.json", classified)
 
     def corrected_marks(self) -> dict[str, Any]:
         """Return the default router's marks after the corrections, and the time that those took."""
@@ -158,9 +158,11 @@ def print_accuracy(bench: Bench, variants: Iterable[str]) -> None:
         prompts = {"prompts": count or "all"}
         method = "--router centre" if variant == "centre" else "default"
         table.append(prompts | {"method": method} | bench.by_kind(marks))
-        if encoders:
-            plain = bench.classifier_marks(encoders, count)
-            table.append(prompts | {"method": plain["name"]} | bench.by_kind(plain["test"]))
+        # A companion helps a plain classifier in English, and hurts it in other languages.
+        for used, words in zip(range(len(encoders)), ("", ", with the companion"), strict=False):
+            plain = bench.classifier_marks(encoders[: used + 1], count)
+            name = {"method": plain["name"] + words}
+            table.append(prompts | name | bench.by_kind(plain["test"]))
         reports.append(
             f"{method}, {count or 'all'} prompts: reads with {encoders or 'the centre'}, takes "
             f"{report.bytes / 1e6:.1f} MB, and its report says: {report.three_rates}"
