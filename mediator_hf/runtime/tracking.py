@@ -195,7 +195,9 @@ class Tracker:
         why = self._explanation(winner, weighed[source].evidence.logits[reading])
         if source < len(turns) - 1:
             why += "; the later turns follow it up"
-        text = turn.request.readings[reading].text
+        # A repair may be a wrong guess, so the words are shown as they were typed.
+        readings = turn.request.readings
+        text = readings[0 if readings[reading].is_repaired else reading].text
         return Finding(self._with_doubt_placed(belief).log(), text, turn.position, why)
 
     def _general(self) -> list[int]:

@@ -158,3 +158,10 @@ def test_no_stored_direction_is_a_prompt(model):
     vectors = router.place(router.encoder([*PROMPTS["vet"], *PROMPTS["tax"]]))
     stored = directions(torch.cat([router.centroids, router.weights[:, 0, : router.size]]))
     assert (vectors @ stored.T).max() < 0.85
+
+
+def test_a_misspelt_request_is_shown_as_it_was_typed(model):
+    typed = ["wehn is my incmoe txa retrun due", "my pupy keeps scrathcing his eras"]
+    found = routes(model, [[text] for text in typed])
+    assert found.leaders == ["tax", "vet"]
+    assert [reason.read for reason in found.reasons] == typed
