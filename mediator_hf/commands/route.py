@@ -61,8 +61,9 @@ def _show_route(location: str, text: str, chat: bool) -> None:
     import torch
     from tabulate import tabulate
 
-    from mediator_hf.evaluation.route_scores import reason_for, with_router
+    from mediator_hf.evaluation.route_scores import with_router
     from mediator_hf.prompts import Example, encode
+    from mediator_hf.routing.reasons import reason_for
 
     if any("\ud800" <= character <= "\udfff" for character in text):
         raise RouteError("the prompt is not valid UTF-8")

@@ -21,10 +21,11 @@ from mediator_hf.prompts.labelled import (
 )
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.report.router_report import Rate
+from mediator_hf.routing.reasons import reason_for
 from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.runtime.errors import RouteError
 from mediator_hf.runtime.routers import fallback_name
-from mediator_hf.runtime.routes import Reason, Route
+from mediator_hf.runtime.routes import Route
 
 from . import routed_rows
 from .route_tables import sections
@@ -87,18 +88,6 @@ class RouteScores:
             else f"Rows with no label were not scored: {count:,} of {len(self.rows):,}."
         )
         return f"{lacking} The right expert is read from a field or column named {fields}."
-
-
-def reason_for(model: Any, route: Route, ids: list[int], tokenizer: Any) -> Reason:
-    """Return the reason for a route of one row, or work it out if the router gives none."""
-    if route.reasons:
-        return route.reasons[0]
-    assert route.probabilities is not None
-    [leader] = route.topics
-    has_prompts = leader in model.router.experts
-    why = f"its probability is {float(route.probabilities.max()):.2f}"
-    read = tokenizer.decode(model.router.tokens(ids), skip_special_tokens=True).strip()
-    return Reason(leader, read, -1, not has_prompts, why if has_prompts else "no expert is close")
 
 
 def _runner_up(route: Route) -> tuple[str | None, float]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mediator_hf.evaluation.route_scores import reason_for
+from mediator_hf.routing.reasons import reason_for
 from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.runtime.routes import Route
 from mediator_hf.runtime.scoring import ForwardCall, Stretch, Text

@@ -13,11 +13,12 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from mediator_hf.evaluation.route_scores import reason_for, with_router
+from mediator_hf.evaluation.route_scores import with_router
 from mediator_hf.options import BASE_NAME
 from mediator_hf.prompts.labelled import LabelledExample, spelling_key
 from mediator_hf.repository.model import MediatorForCausalLM
 from mediator_hf.repository.reader import as_repository_error
+from mediator_hf.routing.reasons import reason_for
 from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.runtime.files import ROUTER_SHARD

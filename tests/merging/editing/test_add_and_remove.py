@@ -195,8 +195,10 @@ def test_an_expert_that_is_removed_and_added_gets_the_prompts_that_it_got(
     report = add(tmp_path / "less", expert="math", **newcomer, out=tmp_path / "again")
     before, after = chances(with_encoder), chances(tmp_path / "again")
     assert before["math"].max() > 0.5
-    # It is now fitted against the others' centroids, and not against their prompts.
-    close(after["math"], before["math"], 0.1)
+    # It is now fitted against the others' centroids, which moves the prompts that were in doubt.
+    is_sure = (before["math"] - 0.5).abs() > 0.4
+    close(after["math"][is_sure], before["math"][is_sure], 0.02)
+    assert is_sure.sum() > 5 and (after["math"] - before["math"]).abs().mean() < 0.05
     assert (
         report.router.held_out("math").hits
         >= inspect(with_encoder).router.held_out("math").hits - 1
