@@ -110,10 +110,13 @@ SHAPES = {"bare prose": bare_prose, "retrieved passages": retrieved_passages, "1
 class Timer:
     """This times one loaded merge, on prompts that it has not seen."""
 
-    def __init__(self, merged: Path) -> None:
+    def __init__(self, merged: Path, in_float32: bool) -> None:
         device = best_device()
         # Emulated bfloat16 would slow the first token, and so flatter the router.
-        dtype = torch.bfloat16 if has_native_bfloat16(device) else torch.float32
+        dtype = torch.bfloat16 if has_native_bfloat16(device) and not in_float32 else torch.float32
+        # On one thread of a CPU, this clock leaves out what other programs take.
+        is_serial = device.type == "cpu" and torch.get_num_threads() == 1
+        self.clock = time.process_time if is_serial else time.perf_counter
         self.model = MediatorForCausalLM.from_pretrained(merged, dtype=dtype).to(device)
         self.tokenizer, self.writer = AutoTokenizer.from_pretrained(merged), Writer()
         warm_up = self.encoded([user(self.writer.request())])
@@ -142,16 +145,16 @@ class Timer:
         return ids(bisect_left(range(len(filler)), PROMPT_TOKENS, key=lambda n: ids(n).shape[1]))
 
     def routing_seconds(self, ids: torch.Tensor) -> float:
-        start = time.perf_counter()
+        start = self.clock()
         self.model.route(ids).weights.tolist()
-        return time.perf_counter() - start
+        return self.clock() - start
 
     def first_token_seconds(self, ids: torch.Tensor) -> float:
         """Return the time to the first token, without the routing."""
         route, mask = self.model.route(ids), torch.ones_like(ids)
-        start = time.perf_counter()
+        start = self.clock()
         self.model.generate(ids, attention_mask=mask, route=route, max_new_tokens=1).tolist()
-        return time.perf_counter() - start
+        return self.clock() - start
 
     def ratios(self) -> Iterator[dict[str, Any]]:
         for name, shape in SHAPES.items():
@@ -182,10 +185,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("merge", type=Path)
     parser.add_argument("--build", nargs="?", const=LARGE_BASE, metavar="BASE", help="a SmolLM2")
+    parser.add_argument("--float32", action="store_true", help="even if bfloat16 is quicker")
     arguments = parser.parse_args()
     if arguments.build and not arguments.merge.exists():
         build(arguments.build, arguments.merge)
-    timer, encoder = Timer(arguments.merge), inspect(arguments.merge).router.encoder
+    timer = Timer(arguments.merge, arguments.float32)
+    encoder = inspect(arguments.merge).router.encoder
     print(
         f"The model runs in {timer.model.dtype} on {timer.model.device}, with threads: "
         f"{torch.get_num_threads()}. It routes with {encoder.source if encoder else 'the centre'}."
