@@ -199,6 +199,7 @@ def main() -> None:
     by_count = parser.add_argument_group("by the number of experts")
     by_count.add_argument("--counts", type=int, nargs="+", help="the sizes of the pools")
     by_count.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    by_count.add_argument("--finished", action="store_true", help="show only what WORK holds")
     by_count.add_argument("--rows", type=int, help="score only so many rows of each skill")
     arguments = parser.parse_args()
     work, split = arguments.work, arguments.split

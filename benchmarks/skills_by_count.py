@@ -94,11 +94,14 @@ class Pool:
             weights = self.work / ("auto" if name == "tuned" else name)
             return skills.kept_route_marks(weights, model(), rows, skills.routes(model(), rows))
 
-        def file(skill: str) -> Path:
-            return self.work / "marks" / f"{name}.{skill}.{split}.{len(test[skill])}.json"
-
         title = f"{len(self.members)} experts, {name}"
-        return {s: kept(file(s), partial(measured, test[s])) for s in tqdm(names, title)}
+        return {
+            s: kept(self.marks_file(name, s, test, split), partial(measured, test[s]))
+            for s in tqdm(names, title)
+        }
+
+    def marks_file(self, name: str, skill: str, test: dict[str, list[Any]], split: str) -> Path:
+        return self.work / "marks" / f"{name}.{skill}.{split}.{len(test[skill])}.json"
 
 
 def load(folder: Path) -> Any:
@@ -120,12 +123,13 @@ def figure(panels: dict[str, dict[int, dict[str, list[Score]]]]) -> Figure:
             1, len(panels), place, xlabel="experts", ylim=(0, 100), title=title
         )
         for name in next(iter(by_count.values())):
-            found = [mean(by_model[name]) for by_model in by_count.values()]
+            counts = [count for count, by_model in by_count.items() if name in by_model]
+            found = [mean(by_count[count][name]) for count in counts]
             look = {"color": f"C{MODELS.index(name)}", "label": LABELS.get(name, name)}
             style = "--" if name == "experts" else "o-"
-            axes.plot(list(by_count), [each.value for each in found], style, **look)
+            axes.plot(counts, [each.value for each in found], style, **look)
             ends = ([each.low for each in found], [each.high for each in found])
-            axes.fill_between(list(by_count), *ends, color=look["color"], alpha=0.12, linewidth=0)
+            axes.fill_between(counts, *ends, color=look["color"], alpha=0.12, linewidth=0)
         axes.set_xscale("log")
         axes.set_xticks(list(by_count), list(map(str, by_count)))
         axes.minorticks_off()
@@ -154,11 +158,11 @@ def compare_counts(skills: Any, test: dict[str, list[Any]], arguments: Any) -> N
     for count in sorted(arguments.counts):
         pool = Pool(skills, count, arguments.work)
         for panel, names in ((own, pool.members), (new, pool.held_out)):
-            if names:
-                found = (
-                    pool.marks(name, names, test, arguments.split) for name in arguments.models
-                )
-                panel[count] = dict(zip(arguments.models, map(scores, found), strict=True))
+            for name in arguments.models if names else ():
+                last = pool.marks_file(name, names[-1], test, arguments.split)
+                if name == "experts" or last.exists() or not arguments.finished:
+                    marks = pool.marks(name, names, test, arguments.split)
+                    panel.setdefault(count, {})[name] = scores(marks)
         pool.search.delete_merges()
     panels = {"The experts' own skills": own, "Four skills that no expert has": new}
     panels = {title: by_count for title, by_count in panels.items() if by_count}

@@ -57,6 +57,10 @@ class FoldingModel:
 
     def __init__(self, model: MediatorForCausalLM, read_centre: Reader) -> None:
         self.model, self.read_centre = model.requires_grad_(False), read_centre
+        # Given a slice of the positions, torch would copy a frozen head once for each row.
+        model.backbone.get_output_embeddings().register_forward_pre_hook(
+            lambda head, inputs: (inputs[0].contiguous(), *inputs[1:])
+        )
         self.names: list[str] = model.config.tensor_names
         self.layers = tensor_layers(model.backbone, self.names)
         # For each tensor, this has the coefficients that are in it now, by expert.

@@ -144,6 +144,16 @@ def test_the_likeliest_choice_is_the_stock_models(tiny_merge, tiny_pool, tmp_pat
     assert measured.marks(resolve_route("qa", measured.config, 1), rows, set(), 1) == expected
 
 
+def test_writing_does_not_copy_the_head_for_each_row(tiny_merge, tmp_path):
+    measured = measurer(tiny_merge("lossless"), tmp_path)
+    rows = task_rows([{"prompt": text, "response": "1", "answer": "1"} for text in TEXTS])
+    with torch.profiler.profile(record_shapes=True) as seen:
+        measured.marks(resolve_route("qa", measured.config, 1), rows, set(), 1)
+    head = list(measured.model.get_output_embeddings().weight.T.shape)
+    shapes = [shape for event in seen.events() for shape in event.input_shapes]
+    assert head in shapes and [len(rows), *head] not in shapes
+
+
 def test_answers_that_end_at_different_times_are_those_of_each_row_alone(lossless_model, tiny_pool):
     stock, names = stock_experts(tiny_pool("llama")), ["math", "code", "qa", "base"]
     rows = task_rows([{"prompt": text, "response": "a"} for text in TEXTS])[:4]
