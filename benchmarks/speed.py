@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -60,6 +60,7 @@ class Setup:
     checkout: Path | None = None
     leaves_centre_to_torch: bool = False
     folds: bool = False
+    cpu_time: bool = False
 
 
 class Runner:
@@ -71,6 +72,7 @@ class Runner:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.kind = setup.kind
+        self.clock = time.process_time if setup.cpu_time else time.perf_counter
         if setup.checkout:
             sys.path.insert(0, str(setup.checkout))
         if setup.kind == "installed":
@@ -100,7 +102,7 @@ class Runner:
             if self.model.config.fold_cache:
                 # Folding is paid for once, and not by every answer.
                 self.model(ids[:, :1], route=case.routes)
-        start = time.perf_counter()
+        start = self.clock()
         if self.kind in ("installed", "remote"):
             options["route"] = case.routes
             if self.model.router is not None:
@@ -108,7 +110,7 @@ class Runner:
         mask = torch.ones_like(ids)
         # Reading the tokens waits for a GPU to finish.
         self.model.generate(input_ids=ids, attention_mask=mask, do_sample=False, **options).tolist()
-        return time.perf_counter() - start
+        return self.clock() - start
 
 
 def tuned_mix(experts: tuple[str, ...], config: Any) -> dict[str, Any]:
@@ -270,7 +272,7 @@ def setups_of(arguments: argparse.Namespace, merge: Path, plain: Path) -> list[S
         checkout, old_merge = arguments.before
         setups.append(Setup("before: installed", "installed", old_merge, checkout=checkout))
         setups.append(Setup("before: no compiler", "remote", old_merge, WITHOUT_PACKAGE))
-    return setups
+    return [replace(setup, cpu_time=arguments.cpu_time) for setup in setups]
 
 
 def main() -> None:
@@ -281,6 +283,7 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only-mixes", action="store_true", help="time only tuned topics")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread of a busy machine")
     parser.add_argument("--fold", action="store_true", help="also time a model that folds a route")
     parser.add_argument("--peft", action="store_true", help="also time adapters of rank 32")
     parser.add_argument(
