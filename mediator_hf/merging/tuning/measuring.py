@@ -36,6 +36,8 @@ GRADIENT_ROW_TOKENS = 384
 # Rows whose prompts and responses have this many tokens are answered at once.
 WRITING_TOKENS = 5000
 ROUTED_AT_ONCE = 64
+# Probabilities in float32 are large, so they are worked out for this many positions at a time.
+SCORED_AT_ONCE = 32
 
 
 class Posed(NamedTuple):
@@ -219,15 +221,23 @@ class Measurer:
         scored = is_real & (positions >= ids.new_tensor([[len(s.prompt)] for s in samples]))
         batch = PackedBatch(ids[:, :-1], positions[:, :-1], scored[:, 1:])
         with self.model.running(self.model.route_context(route)):
-            predicted = batch.logits(self.model.backbone).float().log_softmax(-1)
-        wanted, likeliest, ends = ids[scored], predicted.argmax(1), ids.new_tensor(end_tokens)
-        losses, hits = -predicted.gather(1, wanted[:, None])[:, 0], likeliest == wanted
-        if len(end_tokens) > 1:
-            # Any of them ends an answer.
-            is_end = torch.isin(wanted, ends)
-            losses = torch.where(is_end, -predicted[:, ends].logsumexp(1), losses)
-            hits |= is_end & torch.isin(likeliest, ends)
-        return losses.nan_to_num(WORST_LOSS).clamp(max=WORST_LOSS), hits
+            logits = batch.logits(self.model.backbone)
+        pieces = zip(logits.split(SCORED_AT_ONCE), ids[scored].split(SCORED_AT_ONCE), strict=True)
+        losses, hits = zip(*(_scored(*piece, end_tokens) for piece in pieces), strict=True)
+        return torch.cat(losses), torch.cat(hits)
+
+
+def _scored(logits: Tensor, wanted: Tensor, end_tokens: list[int]) -> tuple[Tensor, Tensor]:
+    """Return the loss of each `wanted` token, and whether it was the likeliest."""
+    predicted = logits.float().log_softmax(-1)
+    likeliest, ends = predicted.argmax(1), wanted.new_tensor(end_tokens)
+    losses, hits = -predicted.gather(1, wanted[:, None])[:, 0], likeliest == wanted
+    if len(end_tokens) > 1:
+        # Any of them ends an answer.
+        is_end = torch.isin(wanted, ends)
+        losses = torch.where(is_end, -predicted[:, ends].logsumexp(1), losses)
+        hits |= is_end & torch.isin(likeliest, ends)
+    return losses.nan_to_num(WORST_LOSS).clamp(max=WORST_LOSS), hits
 
 
 def _for_each(route: Route, rows: Sequence[Row]) -> Route:
