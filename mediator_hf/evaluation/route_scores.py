@@ -90,6 +90,12 @@ class RouteScores:
         return f"{lacking} The right expert is read from a field or column named {fields}."
 
 
+def reachable_fallback(config: Any) -> str | None:
+    """Return the topic that is right for a row labelled "base", or None if no route is."""
+    # A router that never falls back names a fallback only because one must be named.
+    return None if config.router.get("confidence") == 0 else fallback_name(config)
+
+
 def _runner_up(route: Route) -> tuple[str | None, float]:
     """Return the likeliest topic but the leader in a route of one row, with its probability."""
     assert route.probabilities is not None
@@ -124,8 +130,7 @@ def score_prompts(
     model: Any, tokenizer: Any, rows: Sequence[LabelledExample], prompts: Sequence[Prompt]
 ) -> RouteScores:
     """Route the `prompts` of the `rows` with a loaded model, and compare leaders with labels."""
-    # A router that never falls back names a fallback only because one must be named.
-    fallback = None if model.config.router.get("confidence") == 0 else fallback_name(model.config)
+    fallback = reachable_fallback(model.config)
     results: list[RoutedPrompt] = []
     for row, prompt, route in zip(rows, prompts, _routes(model, prompts), strict=True):
         assert route.confidences is not None, "a router always gives them"

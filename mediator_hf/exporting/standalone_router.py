@@ -2,7 +2,6 @@
 
 import copy
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from mediator_hf.checkpoints import meta_model
 from mediator_hf.checkpoints.model.architecture import set_tying
 from mediator_hf.repository.code import save_config_and_code
 from mediator_hf.repository.model import MediatorForCausalLM
+from mediator_hf.repository.report.topic_report import mean_coefficients
 from mediator_hf.repository.storage.shards import NO_DELTAS, finish_merge, write_shards
 
 
@@ -37,8 +37,7 @@ def _write(model: MediatorForCausalLM, folder: Path, layers: int) -> None:
     config.num_hidden_layers = text.num_hidden_layers = layers
     # With fewer layers, a mix can only show its means. Its adapter has the rest.
     for mix in config.mixes.values():
-        given = mix["coefficients"].items()
-        mix["coefficients"] = {name: fmean(c) if isinstance(c, list) else c for name, c in given}
+        mix["coefficients"] = mean_coefficients(mix["coefficients"])
     # Routing never reaches the head, so it need not take any room.
     set_tying(config.text_config, True)
     short = meta_model(config.text_config)

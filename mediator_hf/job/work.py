@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 from typing import NamedTuple, Self
 
 import torch
+from transformers import PreTrainedConfig
 
 from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.devices import CPU, has_native_bfloat16, quick_float32
@@ -64,8 +65,12 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, metadata: InputMetadata) -> Self:
-        shapes = [weight.shape for weight in metadata.architecture.model.parameters()]
-        config = metadata.config.get_text_config()
+        return cls.of_model(metadata.architecture.model, metadata.config)
+
+    @classmethod
+    def of_model(cls, model: torch.nn.Module, stock_config: PreTrainedConfig) -> Self:
+        shapes = [weight.shape for weight in model.parameters()]
+        config = stock_config.get_text_config()
         parameters = sum(shape.numel() for shape in shapes)
         return cls(parameters, len(shapes), config.hidden_size, config.vocab_size)
 

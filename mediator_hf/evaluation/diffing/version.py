@@ -13,7 +13,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from mediator_hf.evaluation.route_scores import with_router
+from mediator_hf.evaluation.route_scores import reachable_fallback, with_router
 from mediator_hf.options import BASE_NAME
 from mediator_hf.prompts.labelled import LabelledExample, spelling_key
 from mediator_hf.repository.model import MediatorForCausalLM
@@ -23,7 +23,6 @@ from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.runtime.files import ROUTER_SHARD
 from mediator_hf.runtime.preparation import Arguments, Request, context_length, prepare_request
-from mediator_hf.runtime.routers import fallback_name
 from mediator_hf.runtime.routes import Route
 from mediator_hf.scoring.tasks import digest
 
@@ -84,9 +83,7 @@ class Version:
         if label is None:
             return None
         if label == BASE_NAME:
-            # A router that never falls back names a fallback only because one must be named.
-            falls_back = self.config.router.get("confidence") != 0
-            return falls_back and topic == fallback_name(self.config)
+            return topic == reachable_fallback(self.config)
         return spelling_key(label) == spelling_key(topic)
 
     def fetch(self) -> None:

@@ -55,8 +55,7 @@ def finalists_within_reach(task: Task, parameters: int) -> int:
 
 def model_sizes(config: Any) -> Sizes:
     """Return the sizes of the model that has this stock config."""
-    weights, text = list(meta_model(config).parameters()), config.get_text_config()
-    return Sizes(sum(w.numel() for w in weights), len(weights), text.hidden_size, text.vocab_size)
+    return Sizes.of_model(meta_model(config), config)
 
 
 def topic_work(

@@ -1,5 +1,6 @@
 """Record a tuned topic's mix, and what it gained on rows that it did not learn from."""
 
+from collections.abc import Mapping
 from statistics import fmean
 
 from pydantic import BaseModel
@@ -13,6 +14,11 @@ CAVEAT = (
     "Those rows also decided whether to keep the mix, so a gain whose interval comes near 0 is "
     "likely to be smaller on new prompts."
 )
+
+
+def mean_coefficients(coefficients: Mapping[str, float | list[float]]) -> dict[str, float]:
+    """Return one number for each expert of a mix, which is the mean if it differs by layer."""
+    return {name: fmean(c) if isinstance(c, list) else c for name, c in coefficients.items()}
 
 
 class Comparison(BaseModel):
@@ -55,7 +61,7 @@ class TopicReport(BaseModel):
     @property
     def means(self) -> dict[str, float]:
         """Each expert's mean coefficient, the largest first."""
-        means = {n: fmean(c) if isinstance(c, list) else c for n, c in self.coefficients.items()}
+        means = mean_coefficients(self.coefficients)
         return dict(sorted(means.items(), key=lambda pair: -pair[1]))
 
     @property

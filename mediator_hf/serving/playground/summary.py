@@ -2,12 +2,12 @@
 
 import re
 from contextlib import suppress
-from statistics import fmean
 
 from pydantic import BaseModel, ValidationError
 
 from mediator_hf.repository.report.report import ExpertReport, Report
 from mediator_hf.repository.report.router_report import Rate
+from mediator_hf.repository.report.topic_report import mean_coefficients
 from mediator_hf.serving.version import Served
 
 
@@ -89,10 +89,7 @@ def summary(served: Served) -> Summary:
     for name in dict.fromkeys([*served.experts, *served.topics]):
         entry = Entry(name=name, is_expert=name in experts, is_fallback=name == config.fallback)
         if name in served.topics and config.is_tuned(name):
-            given = config.mixes[name]["coefficients"].items()
-            means = {
-                key: fmean(value) if isinstance(value, list) else value for key, value in given
-            }
+            means = mean_coefficients(config.mixes[name]["coefficients"])
             entry.mix = {key: mean for key, mean in means.items() if key in experts}
         if report is not None:
             _add_figures(entry, report, reported.get(name))
