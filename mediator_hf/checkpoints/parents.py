@@ -11,11 +11,11 @@ from contextlib import suppress
 
 from mediator_hf.notes import Note, one_line
 from mediator_hf.runtime.errors import CheckpointError, OptionError
+from mediator_hf.runtime.wording import some
 from mediator_hf.validation import choice
 
 from .input_model import BASE
 from .model_names import differs_in_chat_tuning, is_copy, is_named_as_quantized
-from .problems import some
 from .sources import Source, locate
 from .weights.parent_comparison import on_disk, same_weights
 

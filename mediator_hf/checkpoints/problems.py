@@ -48,10 +48,3 @@ def reading(what: str, kind: type[MediatorError] = CheckpointError) -> Iterator[
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise kind(f"cannot read {what}: {cause}") from error
-
-
-def some(names: Iterable[str], limit: int = 4) -> str:
-    """Join the first few names for a message, with a count of the rest."""
-    names = list(names)
-    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + rest

@@ -29,9 +29,10 @@ from transformers.utils import CHAT_TEMPLATE_DIR
 
 from mediator_hf.notes import one_line
 from mediator_hf.runtime.errors import CheckpointError
+from mediator_hf.runtime.wording import some
 from mediator_hf.validation import user_path
 
-from .problems import reading, some
+from .problems import reading
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 PROCESSOR_TEMPLATE_FILE = "chat_template.json"

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from mediator_hf.notes import Note
-from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
+from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION, saved_deltas
 from mediator_hf.runtime.errors import RepositoryError
 from mediator_hf.runtime.files import CONFIG, check_shard_ids, content_id, read_json
 from mediator_hf.runtime.loading import SET_ASIDE, Load, LoadedFromRepository
@@ -67,13 +67,15 @@ def migrated_config(saved: Mapping[str, Any]) -> dict[str, Any]:
         config["prompt_forms"] = [None for _ in names]
         config["expert_sampling"] = [{} for _ in names]
         config["shared_sampling"] = {}
-    experts = [{"id": f"{position:016x}"} for position in range(len(names))]
+    experts: list[dict[str, Any]] = [{"id": f"{position:016x}"} for position in range(len(names))]
     for field, key in EXPERT_LISTS.items():
         values = config.pop(key, None)
         if not isinstance(values, list) or len(values) != len(names):
             raise RepositoryError(f"config.json: {key} must have an entry for each expert.")
         for expert, value in zip(experts, values, strict=True):
             expert[field] = value
+    for expert in experts:
+        expert["deltas"] = _migrated_deltas(expert["deltas"], config.get("tensor_names"))
     if isinstance(config.get("router"), dict):
         config["router"] = _migrated_router(config["router"], names)
     return config | {
@@ -82,6 +84,13 @@ def migrated_config(saved: Mapping[str, Any]) -> dict[str, Any]:
         "shard_ids": config.get("shard_ids") or [],
         "has_checksums": bool(config.get("shard_ids")),
     }
+
+
+def _migrated_deltas(specs: Any, tensor_names: Any) -> dict[str, str]:
+    are_lists = isinstance(specs, list) and isinstance(tensor_names, list)
+    if are_lists and [isinstance(spec, str | None) for spec in specs] == [True] * len(tensor_names):
+        return saved_deltas(specs)
+    raise RepositoryError("config.json: deltas must have a spec or null for each of tensor_names.")
 
 
 def _migrated_router(saved: dict[str, Any], names: list[str]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Open a merged repository, from a folder or a Hub id with an optional @revision."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download, snapshot_download
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from mediator_hf.checkpoints.problems import reading, some
+from mediator_hf.checkpoints.problems import reading
 from mediator_hf.checkpoints.sources import Source, locate
 from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
 from mediator_hf.runtime.errors import CheckpointError, RepositoryError
@@ -20,6 +20,7 @@ from mediator_hf.runtime.files import (
     copy_files,
     expert_and_router_files,
 )
+from mediator_hf.runtime.wording import some
 
 from .chat_templates import TEMPLATES_FILE
 from .damage import check_no_stopped_refresh
@@ -79,6 +80,15 @@ class MergedRepository:
         if hub_id := self.source.hub_id:
             with as_repository_error(), reading(hub_id):
                 snapshot_download(hub_id, revision=self.source.revision, allow_patterns=[*patterns])
+
+    def fetch_weights(self, unread: Collection[str] = ()) -> list[Path]:
+        """Download any weight files that are missing, but not the `unread`. Return their paths."""
+        source = self.source
+        others = [name for name in source.expert_and_router_files if name not in unread]
+        paths = [source.folder / name for name in (*source.centre_files(), *others)]
+        if missing := [path.name for path in paths if not path.exists()]:
+            self.fetch(missing)
+        return paths
 
     def copy_files(self, folder: Path, patterns: Sequence[str] = CARRIED_FILES) -> None:
         self.fetch(patterns)

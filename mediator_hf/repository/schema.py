@@ -62,7 +62,6 @@ class PromptForm(Strict, extra="forbid"):
 
 class Expert(Strict):
     name: str
-    deltas: list[str | None]
     end_tokens: list[NonNegativeInt]
     unknown_tokens: list[Annotated[list[NonNegativeInt], Field(min_length=2, max_length=2)]]
     prompt_form: PromptForm | None
@@ -174,11 +173,8 @@ class Config(Strict):
 
     @field_validator("experts")
     @classmethod
-    def _fit_the_tensors(cls, experts: list[Expert], info: ValidationInfo) -> list[Expert]:
+    def _have_distinct_names(cls, experts: list[Expert]) -> list[Expert]:
         _distinct([expert.name for expert in experts])
-        for expert in experts:
-            if len(expert.deltas) != len(info.data.get("tensor_names", expert.deltas)):
-                raise ValueError(f"the deltas of {expert.name} need an entry for each tensor")
         return experts
 
     @field_validator("fallback_blend")

@@ -12,7 +12,7 @@ from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from transformers import AutoConfig, AutoModel
 
-from mediator_hf.checkpoints.problems import reading, some
+from mediator_hf.checkpoints.problems import reading
 from mediator_hf.checkpoints.sources import Source, cached, locate
 from mediator_hf.checkpoints.tokenizers.files import load_tokenizer
 from mediator_hf.compression.encoders.encoder import module_bytes
@@ -24,6 +24,7 @@ from mediator_hf.repository.report.router_report import EncoderReport
 from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.files import LICENCE_FILES
 from mediator_hf.runtime.sentence_encoder import MAX_TOKENS, SentenceEncoder
+from mediator_hf.runtime.wording import some
 
 from .encoder_packing import Precision, compressed_tokenizer, encoder_settings, pack_encoder
 from .public_text import public_prompts

@@ -1,14 +1,18 @@
 """Describe a merged model: the centre's stock config, the experts' records and the router."""
 
+import json
 import math
 import re
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import transformers
 from packaging.version import Version
 
 from .errors import OptionError, RepositoryError, RouteError, VersionError
+from .wording import LISTED_NAMES, some
 
 # This file is imported first, and an old transformers lacks the names that follow the check.
 OLDEST_TRANSFORMERS = "5.17"
@@ -64,7 +68,8 @@ class ExpertRecord:
     Attributes:
         name: What a route calls the expert.
         id: A hash of its stored deltas, which also names their file. Equal deltas have equal ids.
-        deltas: For each of the config's `tensor_names`, "encoding:size:dtype" or None.
+        deltas: For each of the config's `tensor_names`, "encoding:size:dtype" or None. Records
+            may share this list, so it must not be changed in place.
         end_tokens: The token ids at which it stops.
         unknown_tokens: The [start, stop) ranges of ids that its vocabulary never had.
         prompt_form: The form of its training prompts, or None if that is unknown.
@@ -78,6 +83,54 @@ class ExpertRecord:
     unknown_tokens: list[list[int]]
     prompt_form: Any
     sampling: dict[str, Any]
+
+
+def saved_deltas(deltas: Sequence[str | None]) -> dict[str, str]:
+    """Return a record's deltas as config.json has them: by spec, indices such as "1-7 9"."""
+    runs: dict[str, list[list[int]]] = {}
+    for index, spec in enumerate(deltas):
+        if spec and index and deltas[index - 1] == spec:
+            runs[spec][-1][1:] = [index]
+        elif spec:
+            runs.setdefault(spec, []).append([index])
+    return {spec: " ".join("-".join(map(str, run)) for run in runs[spec]) for spec in runs}
+
+
+@lru_cache(64)
+def _listed_deltas(saved: tuple[tuple[str, str], ...], tensors: int) -> list[str | None]:
+    """Undo `saved_deltas`. Adapters of one shape get the same list."""
+    deltas: list[str | None] = [None] * tensors
+    for spec, runs in saved:
+        for run in runs.split():
+            first, _, last = run.partition("-")
+            indices = range(int(first), int(last or first) + 1)
+            if not indices or indices.stop > tensors or any(deltas[at] for at in indices):
+                raise ValueError(f"{run} repeats an index, or is not within tensor_names")
+            deltas[indices.start : indices.stop] = [spec] * len(indices)
+    return deltas
+
+
+def _record(saved: Any, tensors: int) -> ExpertRecord:
+    try:
+        deltas = _listed_deltas(tuple(saved["deltas"].items()), tensors)
+    except (AttributeError, KeyError, ValueError) as error:
+        raise RepositoryError(
+            f"config.json: experts has deltas that are not valid: {error}"
+        ) from error
+    return ExpertRecord(**saved | {"deltas": deltas})
+
+
+def json_text(value: Any, indent: str = "") -> str:
+    """Return indented JSON in which each item of a list, such as an expert, takes one line."""
+    if not value or not isinstance(value, dict | list):
+        return json.dumps(value)
+    inner = f"{indent}  "
+    if isinstance(value, dict):
+        lines = [f"{json.dumps(key)}: {json_text(item, inner)}" for key, item in value.items()]
+    else:
+        lines = [json.dumps(item, separators=(",", ":")) for item in value]
+    opening, closing = "{}" if isinstance(value, dict) else "[]"
+    return f"{opening}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{closing}"
 
 
 def is_blend(blend: Any, names: list[str]) -> bool:
@@ -147,7 +200,7 @@ class MediatorConfig(PreTrainedConfig):
         self.mixes = self.mixes or {}
         try:
             self.experts = [
-                entry if isinstance(entry, ExpertRecord) else ExpertRecord(**entry)
+                entry if isinstance(entry, ExpertRecord) else _record(entry, len(self.tensor_names))
                 for entry in self.experts
             ]
         except TypeError as error:
@@ -166,7 +219,12 @@ class MediatorConfig(PreTrainedConfig):
         super().__post_init__(**kwargs)
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"experts": [asdict(expert) for expert in self.experts]}
+        fields = super().to_dict()
+        records = fields["experts"]
+        return fields | {"experts": [vars(e) | {"deltas": saved_deltas(e.deltas)} for e in records]}
+
+    def to_json_string(self, use_diff: bool = True) -> str:
+        return json_text(json.loads(super().to_json_string(use_diff))) + "\n"
 
     @property
     def expert_names(self) -> list[str]:
@@ -205,7 +263,7 @@ class MediatorConfig(PreTrainedConfig):
             raise RouteError(
                 "fallback_blend must be None, or a dict from names to weights from 0 up that are "
                 f"not all 0; got {self.fallback_blend!r}. The experts are: "
-                f"{', '.join(self.expert_names)}."
+                f"{some(self.expert_names, LISTED_NAMES)}."
             )
 
     def check_layout(self) -> None:

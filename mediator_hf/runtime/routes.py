@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .errors import RouteError
+from .wording import LISTED_NAMES, some
 
 # A router's arithmetic may differ by this much between two calls.
 TOLERANCE = 1e-6
@@ -45,6 +46,8 @@ class Route:
         topics: Each row's topic, if a router chose them or the caller asked for topics. An untuned
             topic has the name of its lead expert.
         new_topics: The topics that are no expert's. In `probabilities` they follow the `names`.
+        given: The columns that a caller's Route had, before it got one for every expert. Gradients
+            reach no others.
     """
 
     names: list[str]
@@ -54,6 +57,7 @@ class Route:
     reasons: tuple[Reason, ...] = ()
     topics: Sequence[str] = ()
     new_topics: Sequence[str] = ()
+    given: Sequence[int] = ()
 
     def __len__(self) -> int:
         return len(self.lead_experts)
@@ -102,6 +106,7 @@ class Route:
             tuple(self.reasons[row] for row in rows) if self.reasons else (),
             [self.topics[row] for row in rows] if self.topics else (),
             self.new_topics,
+            self.given,
         )
 
     def repeated(self, repeats: int) -> "Route":
@@ -134,7 +139,7 @@ RouteRequest = Route | RowRequest | Sequence[RowRequest]
 
 def expert_index(name: str, names: list[str]) -> int:
     if name not in names:
-        raise RouteError(f"Unknown expert {name!r}. The experts are: {', '.join(names)}.")
+        raise RouteError(f"Unknown expert {name!r}. The experts are: {some(names, LISTED_NAMES)}.")
     return names.index(name)
 
 
@@ -159,9 +164,9 @@ def row_weights(request: RowRequest, names: list[str]) -> list[float]:
 def stand_ins(weights: Tensor, lead: int, config: Any) -> list[int]:
     """Return the experts that answer in the fallback's place, the largest first. A row has them
     if its `lead` is the fallback, and its `weights` [experts] are a `fallback_blend` of several."""
-    names = config.expert_names
-    if names[lead] != config.fallback or len(config.fallback_blend or ()) < 2:
+    if len(config.fallback_blend or ()) < 2 or config.experts[lead].name != config.fallback:
         return []
+    names = config.expert_names
     blend = row_weights(config.fallback_blend, names)
     if (weights - weights.new_tensor(blend)).abs().max() >= TOLERANCE:
         return []
@@ -193,7 +198,7 @@ def mix_route(mix: Mapping[str, Any], config: Any) -> Route:
 def topic_route(topic: str, config: Any) -> Route:
     """Return the route, of one row, that answers a topic: its mix, or else its expert alone."""
     if topic not in config.topic_names:
-        topics = ", ".join(config.topic_names)
+        topics = some(config.topic_names, LISTED_NAMES)
         raise RouteError(f"Unknown topic {topic!r}. The topics are: {topics}.")
     blend = config.fallback_blend if topic == config.fallback else None
     if blend and len(blend) == 1:
@@ -276,9 +281,11 @@ def checked_route(route: Any, config: Any) -> Route:
         or not all(isinstance(lead, int) and 0 <= lead < width for lead in leads)
     ):
         raise RouteError("A Route's lead_experts must hold an index into its names for each row.")
-    columns = [expert_index(name, names) for name in route.names]
+    places = {name: place for place, name in enumerate(names)}
+    columns = [places.get(name) or expert_index(name, names) for name in route.names]
     if len(set(columns)) < width:
         raise RouteError("A Route names an expert twice.")
     spread = coefficients.new_zeros(*coefficients.shape[:-1], len(names))
     spread[..., columns] = coefficients
-    return Route(names, spread, [columns[lead] for lead in leads])
+    given = [columns[at] for at in getattr(route, "given", ())] or columns
+    return Route(names, spread, [columns[lead] for lead in leads], given=given)

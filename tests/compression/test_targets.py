@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import QUICK, batch, close, load
 from peft import LoraConfig, get_peft_model
+from stored import specs_by_tensor
 
 import mediator_hf
 from mediator_hf import OptionError, export, merge
@@ -29,7 +30,7 @@ def deltas(folder):
     return [
         (expert["name"], name.removesuffix(".weight").rpartition(".")[2], *spec.split(":")[:2])
         for expert in config["experts"]
-        for name, spec in zip(config["tensor_names"], expert["deltas"], strict=True)
+        for name, spec in zip(config["tensor_names"], specs_by_tensor(config, expert), strict=True)
         if spec
     ]
 

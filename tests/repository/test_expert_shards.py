@@ -1,15 +1,19 @@
 """An expert is one record and one file, which is named by the hash of its deltas."""
 
+import json
 import shutil
 
 import published
 import pytest
 import stored
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from oracles import batch, close, load
 from safetensors.torch import load_file, save_file
 
-from mediator_hf import inspect, merge, remove
+from mediator_hf import RepositoryError, inspect, merge, remove
+from mediator_hf.runtime.configuration_mediator import ExpertRecord, MediatorConfig, json_text
 
 
 def ids_in(folder):
@@ -78,3 +82,38 @@ def test_an_edit_gives_deltas_that_were_changed_by_hand_a_new_id(tmp_path):
     save_file(tensors, path, {"shard_id": before["code"]})
     remove(folder, expert="math", out=tmp_path / "fewer")
     assert ids_in(tmp_path / "fewer")["code"] == stored.content_id(tensors) != before["code"]
+
+
+def saved_config(specs):
+    record = ExpertRecord("base", "0" * 16, specs, [], [], None, {})
+    config = MediatorConfig(experts=[record], tensor_names=[str(n) for n in range(len(specs))])
+    return json.loads(config.to_json_string())
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.lists(st.sampled_from([None, "factors:8:bfloat16", "grid:2:float32"]), max_size=30))
+def test_a_records_deltas_are_saved_as_the_format_says_and_read_back(specs):
+    saved = saved_config(specs)
+    assert stored.specs_by_tensor(saved, saved["experts"][0]) == specs
+    assert MediatorConfig.from_dict(saved).experts[0].deltas == specs
+
+
+@pytest.mark.parametrize("runs", ["3", "1-9999999999999", "2-1", "0-1 1", "-1", "one", [1], None])
+def test_impossible_indices_of_deltas_are_refused(runs):
+    saved = saved_config([None] * 3)
+    saved["experts"][0]["deltas"] = {"factors:1:float32": runs}
+    with pytest.raises(RepositoryError, match="experts has deltas"):
+        MediatorConfig.from_dict(saved)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(
+    st.recursive(
+        st.none() | st.integers() | st.text(max_size=3),
+        lambda inner: (
+            st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=3)
+        ),
+    )
+)
+def test_the_text_of_a_config_is_json(value):
+    assert json.loads(json_text(value)) == value

@@ -20,6 +20,23 @@ def read_config(folder):
     return json.loads((folder / "config.json").read_text())
 
 
+def specs_by_tensor(config, record):
+    """Return the spec of an expert's delta for each of the config's tensors, or None."""
+    specs = [None] * len(config["tensor_names"])
+    for spec, runs in record["deltas"].items():
+        for ends in (run.split("-") for run in runs.split()):
+            for index in range(int(ends[0]), int(ends[-1]) + 1):
+                specs[index] = spec
+    return specs
+
+
+def tensors_by_spec(specs):
+    return {
+        spec: " ".join(str(index) for index, other in enumerate(specs) if other == spec)
+        for spec in filter(None, specs)
+    }
+
+
 def expert_file(folder, name):
     [record] = (record for record in read_config(folder)["experts"] if record["name"] == name)
     return folder / f"expert-{record['id']}.safetensors"
@@ -36,10 +53,15 @@ def read_tensors(folder):
 
 
 def edited(source, folder, edit):
-    """Return a copy of a repository after `edit(config, tensors)`, without checksums."""
+    """Return a copy of a repository after `edit(config, tensors)`, without checksums.
+
+    During the edit, each expert's `deltas` is a list with an entry for each tensor.
+    """
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*", "checksums*"))
     config, tensors = read_config(source), read_tensors(source)
     records = list(config["experts"])
+    for record in records:
+        record["deltas"] = specs_by_tensor(config, record)
     edit(config, tensors)
 
     def take(prefix):
@@ -48,6 +70,8 @@ def edited(source, folder, edit):
     for position, record in enumerate(records):
         deltas = take(f"experts.{position}.")
         record["id"] = content_id(deltas)
+        if record.get("deltas"):
+            record["deltas"] = tensors_by_spec(record["deltas"])
         if deltas:
             save_file(deltas, folder / f"expert-{record['id']}.safetensors")
     if router := take("router."):

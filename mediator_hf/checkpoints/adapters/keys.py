@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from mediator_hf.checkpoints.problems import some
 from mediator_hf.runtime.errors import CheckpointError
+from mediator_hf.runtime.wording import some
 
 # A file written from a state dict keeps the adapter's name after each of PEFT's own modules.
 _NAME = r"(?:\.(?P<adapter>(?!weight$|bias$)[^.]+))?"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from mediator_hf.checkpoints.model.architecture import Architecture
-from mediator_hf.checkpoints.problems import reading, some
+from mediator_hf.checkpoints.problems import reading
 from mediator_hf.checkpoints.weights.full_checkpoint import (
     Group,
     InputWeights,
@@ -17,6 +17,7 @@ from mediator_hf.checkpoints.weights.full_checkpoint import (
 )
 from mediator_hf.checkpoints.weights.tensor_files import TensorFiles
 from mediator_hf.runtime.errors import CheckpointError
+from mediator_hf.runtime.wording import some
 
 from .keys import AdapterKey, parse_adapter_keys
 from .lora import Lora

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from transformers import PreTrainedTokenizerBase
 
 from mediator_hf.checkpoints.input_model import BASE, InputModel
-from mediator_hf.checkpoints.problems import some
 from mediator_hf.notes import Note, one_line
+from mediator_hf.runtime.wording import some
 
 from .splitting import split
 

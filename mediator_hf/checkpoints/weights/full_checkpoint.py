@@ -12,8 +12,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightConverter, dot_natural_key
 
 from mediator_hf.checkpoints.model.architecture import Architecture
-from mediator_hf.checkpoints.problems import reading, some
+from mediator_hf.checkpoints.problems import reading
 from mediator_hf.runtime.errors import CheckpointError
+from mediator_hf.runtime.wording import some
 
 from .names import InputRenamer, Renamer
 from .tensor_files import TensorFiles

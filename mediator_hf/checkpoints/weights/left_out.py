@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from mediator_hf.checkpoints.input_model import BASE, experts_named
-from mediator_hf.checkpoints.problems import some
 from mediator_hf.notes import Note, one_line
+from mediator_hf.runtime.wording import some
 
 from .full_checkpoint import InputWeights
 from .parent_comparison import equal_but_for_dtype

@@ -15,7 +15,7 @@ from mediator_hf.checkpoints.model.configs import differences
 from mediator_hf.checkpoints.model.custom_code import AUTO_CLASS, stock_reference
 from mediator_hf.checkpoints.model.generation_settings import lost_settings
 from mediator_hf.checkpoints.parents import is_copy
-from mediator_hf.checkpoints.problems import Problems, some
+from mediator_hf.checkpoints.problems import Problems
 from mediator_hf.checkpoints.sources import locate
 from mediator_hf.checkpoints.tokenizers.info import TokenizerInfo
 from mediator_hf.checkpoints.watching import WatchedFiles
@@ -28,6 +28,7 @@ from mediator_hf.repository.storage.shards import finish_shards, shard_limit, wr
 from mediator_hf.repository.storage.tensors import MergedTensors, StoredRoute
 from mediator_hf.repository.writer import is_same_buffer
 from mediator_hf.runtime.errors import CheckpointError, OptionError
+from mediator_hf.runtime.wording import some
 from mediator_hf.validation import choice
 
 REMEDY = "merge all the experts again"

@@ -1,9 +1,9 @@
 """Check a repository's files against its checksums, its index and its shards' ids."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from mediator_hf.checkpoints.problems import reading, some
+from mediator_hf.checkpoints.problems import reading
 from mediator_hf.checkpoints.sources import TOKENIZER_FILES as VOCABULARY_FILES
 from mediator_hf.checkpoints.weights.tensor_files import TensorFiles
 from mediator_hf.notes import one_line
@@ -22,6 +22,7 @@ from mediator_hf.runtime.files import (
     WEIGHTS,
     check_shard_ids,
 )
+from mediator_hf.runtime.wording import some
 
 from .checksums import Checksum, file_checksum, read_checksums
 from .ownership import WEIGHT_SUFFIXES, matches
@@ -53,13 +54,16 @@ def _refuse_missing(merged: MergedRepository, names: Iterable[str]) -> None:
         raise RepositoryError(f"{merged.name} is incomplete: it lacks {missing}. {REMEDY}")
 
 
-def check_present(merged: MergedRepository) -> None:
-    """Refuse a merge that lacks a file which it needs to run. No weights are read."""
+def check_present(merged: MergedRepository, unread: Collection[str] = ()) -> None:
+    """Refuse a merge that lacks a file which it needs to run. No weights are read.
+
+    Here and below, the experts' files in `unread` are not downloaded or opened, and may be missing.
+    """
     source = merged.source
     if source.hub_id and not any(name.endswith(WEIGHT_SUFFIXES) for name in source.sizes):
         # Offline, only the files in the cache are known.
         return
-    listed = [name for name in stored_checksums(merged) if "/" not in name]
+    listed = [name for name in stored_checksums(merged) if "/" not in name and name not in unread]
     _refuse_missing(merged, (n for n in listed if matches(n, NEEDED_FILES) and not merged.has(n)))
     if any(".safetensors" in name for name in source.sizes):
         needed = [GENERATION_CONFIG, "tokenizer_config.json"]
@@ -67,18 +71,18 @@ def check_present(merged: MergedRepository) -> None:
             needed.append(
                 INDEX if any(matches(name, [SHARDS, INDEX]) for name in source.sizes) else WEIGHTS
             )
-        needed += merged.source.expert_and_router_files
+        needed += merged.source.expert_and_router_files.keys() - unread
         if not any(matches(name, VOCABULARY_FILES) for name in source.sizes):
             needed.append("tokenizer.json")
         _refuse_missing(merged, (name for name in needed if not merged.has(name)))
-        with as_repository_error():
-            source.weight_files()
+        source.centre_files()
 
 
-def _check_shards(merged: MergedRepository, checksums: dict[str, Checksum]) -> None:
+def _check_shards(
+    merged: MergedRepository, checksums: dict[str, Checksum], unread: Collection[str]
+) -> None:
     """Check what needs no hashes: that the weight files are whole, and belong together."""
-    with as_repository_error():
-        shards = merged.source.fetch_weights()
+    shards = merged.fetch_weights(unread)
     if checksums and (added := _listed({shard.name for shard in shards} - checksums.keys())):
         raise RepositoryError(f"{merged.name} holds weights that it was not written with: {added}.")
     config, expert_ids = merged.json(CONFIG), merged.source.expert_and_router_files
@@ -92,7 +96,7 @@ def _check_shards(merged: MergedRepository, checksums: dict[str, Checksum]) -> N
         _refuse_missing(merged, merged.json(INDEX)["weight_map"].keys() - keys)
 
 
-def _check_without_checksums(merged: MergedRepository) -> None:
+def _check_without_checksums(merged: MergedRepository, unread: Collection[str]) -> None:
     """Refuse a merge that has lost its checksums, and hash the weights of one that had none."""
     if not merged.is_routed:
         if merged.json(CONFIG).get("shard_ids"):
@@ -100,7 +104,7 @@ def _check_without_checksums(merged: MergedRepository) -> None:
     elif merged.config().has_checksums:
         _refuse_missing(merged, [CHECKSUMS])
     elif merged.stored_format == FORMAT_VERSION:
-        shards = merged.source.fetch_weights()
+        shards = merged.fetch_weights(unread)
         if damaged := _listed(path.name for path in shards if hashed_id(path) != shard_id(path)):
             raise RepositoryError(
                 f"{merged.name} is damaged: the hash of {damaged} is not its id. {REMEDY}"
@@ -133,27 +137,31 @@ def _compare(
     return missing, edited
 
 
-def check_intact(merged: MergedRepository) -> None:
+def _without(checksums: dict[str, Checksum], names: Iterable[str]) -> dict[str, Checksum]:
+    return {name: checksums[name] for name in sorted(checksums.keys() - names)}
+
+
+def check_intact(merged: MergedRepository, unread: Collection[str] = ()) -> None:
     """Refuse to write from a damaged merge, since new checksums would hide that. Edits are fine."""
-    check_present(merged)
+    check_present(merged, unread)
     checksums = stored_checksums(merged)
-    missing, edited = _compare(merged, checksums)
+    missing, edited = _compare(merged, _without(checksums, unread))
     _refuse_missing(merged, (name for name in missing if matches(name, NEEDED_FILES)))
-    _check_shards(merged, checksums)
+    _check_shards(merged, checksums, unread)
     if changed := _listed(n for n in [*missing, *edited] if not matches(n, REWRITTEN_FILES)):
         logger.warning("Using %s as it is now, with its changes to %s.", merged.name, changed)
 
 
-def verify(merged: MergedRepository) -> int:
+def verify(merged: MergedRepository, unread: Collection[str] = ()) -> int:
     """Refuse any change to a merge or an export. Return the number of files that have a hash."""
     checksums = stored_checksums(merged)
-    missing, edited = _compare(merged, checksums)
+    missing, edited = _compare(merged, hashed := _without(checksums, unread))
     _refuse_missing(merged, missing)
     if merged.has("config.json") or not checksums:
-        check_present(merged)
-        _check_shards(merged, checksums)
+        check_present(merged, unread)
+        _check_shards(merged, checksums, unread)
     if not checksums:
-        _check_without_checksums(merged)
+        _check_without_checksums(merged, unread)
     unlisted = (name for name in merged.source.sizes if checksums and name not in checksums)
     if added := _listed(name for name in unlisted if matches(name, READ_ON_LOADING)):
         raise RepositoryError(f"{merged.name} has gained {added}, which changes how it loads.")
@@ -162,7 +170,7 @@ def verify(merged: MergedRepository) -> int:
             f"{merged.name} has changes to {_listed(edited)} since it was written. Its weights "
             "are intact. If you made those changes, nothing is wrong."
         )
-    return len(checksums)
+    return len(hashed)
 
 
 def verdict(hashed: int) -> str:
