@@ -15,6 +15,8 @@ BEST = "auto"
 CPU = torch.device("cpu")
 # A cache of weights may take this share of the free memory.
 CACHE_SHARE = 0.5
+# A model fits a GPU if it leaves a tenth of the free memory for its activations and KV cache.
+MODEL_SHARE = 0.9
 # Each new shape of a bfloat16 product is compiled first, which a smaller matrix never repays.
 SMALLEST_IN_BFLOAT16 = 2**16
 
@@ -50,6 +52,12 @@ def free_memory(device: torch.device = CPU) -> int:
             limit = int(Path("/sys/fs/cgroup", file).read_text())
             free = min(free, limit - psutil.Process().memory_info().rss)
     return free
+
+
+def gpu_with_room(nbytes: float) -> str | None:
+    """Return the name of the first CUDA device that a model of this size fits, if there is one."""
+    gpus = (torch.device("cuda", number) for number in range(torch.cuda.device_count()))
+    return next((str(gpu) for gpu in gpus if nbytes <= MODEL_SHARE * free_memory(gpu)), None)
 
 
 def cache_bytes(device: torch.device) -> int:

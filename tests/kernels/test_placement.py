@@ -1,10 +1,13 @@
 """Each delta goes to its layer's device, unless it is to stay on the host."""
 
 import pytest
+import torch
 from oracles import batch, close, load
 
-from mediator_hf import OptionError
+from mediator_hf import OptionError, devices
+from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.runtime import loading
+from mediator_hf.serving.engines.transformers import loader
 
 
 @pytest.mark.parametrize("on_host", [False, True])
@@ -63,3 +66,27 @@ def test_deltas_on_host_stay_when_the_model_moves(tiny_merge):
         model = load(tiny_merge("paper"), deltas_on_host=on_host).to("meta")
         assert model.device.type == "meta"
         assert {buffer.device.type for buffer in model.experts.buffers()} == {place}
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "expected"),
+    [
+        ((2, 2), {}, "cuda:0"),
+        ((0.5, 2), {}, "cuda:1"),
+        ((1, 1), {}, "auto"),
+        ((1, 1), {"dtype": "bfloat16"}, "cuda:0"),
+        ((2, 2), {"dtype": "float64"}, "auto"),
+        ((2, 2), {"device": "cuda:1"}, "cuda:1"),
+    ],
+)
+def test_the_server_uses_one_gpu_if_the_merge_fits(
+    tiny_merge, free, options, expected, monkeypatch
+):
+    """`free` has each GPU's free memory, as a multiple of the merge's weights."""
+    folder = tiny_merge("lossless")
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free))
+    monkeypatch.setattr(devices, "free_memory", lambda gpu: size * free[gpu.index])
+    monkeypatch.setattr(loader, "usable_device", lambda name: torch.device("cuda"))
+    source = MergedRepository(folder)
+    assert loader.TransformersLoader(folder, "merged", **options)._device_map(source) == expected

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mediator_hf.devices import usable_device
+from mediator_hf.devices import BEST, gpu_with_room, usable_device
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
 from mediator_hf.runtime.errors import OptionError, RepositoryError
@@ -26,6 +26,8 @@ from .engine import TransformersEngine
 logger = logging.getLogger(__name__)
 
 MIN_CACHE_TOKENS = 128
+# A quantiser leaves embeddings alone and adds scales, which take about this many bits a weight.
+QUANTIZER_EXTRA_BITS = 2
 
 
 class TransformersLoader(Loader):
@@ -65,7 +67,8 @@ class TransformersLoader(Loader):
             if served is not None and served.centre == centre:
                 model = _around_centre(served, folder, files)
             if model is None:
-                model = ServedModel.from_pretrained(folder, **options)
+                places = self._device_map(source)
+                model = ServedModel.from_pretrained(folder, device_map=places, **options)
         except (ImportError, RuntimeError) as error:
             raise RepositoryError(f"cannot serve {source.name}: {error}") from error
         preparer = Preparer(self.name, model, tokenizer)
@@ -78,6 +81,23 @@ class TransformersLoader(Loader):
             on_failure.pop_all()
         return version
 
+    def _device_map(self, source: MergedRepository) -> str:
+        """Return one GPU if the merge fits one. "auto" would spread it, and so stop batching."""
+        if self.device != BEST or self.place.type != "cuda":
+            return self.device
+        sizes, saved = source.source.sizes, source.config().dtype or torch.float32
+        centre = sum(sizes[name] for name in source.source.centre_files())
+        deltas = sum(
+            sizes[name] for name, id in source.source.expert_and_router_files.items() if id
+        )
+        loaded = saved if self.dtype == "auto" else getattr(torch, self.dtype)
+        growth = centre_growth = loaded.itemsize / saved.itemsize
+        if self.quantization is not None:
+            bits = 4 if self.quantization.endswith("4bit") else 8
+            centre_growth = (bits + QUANTIZER_EXTRA_BITS) / 8 / saved.itemsize
+        # Of the deltas, only whole tensors take the model's dtype.
+        return gpu_with_room(centre * centre_growth + deltas * max(growth, 1)) or self.device
+
     def _options(self, source: MergedRepository) -> dict[str, Any]:
         """Return the arguments with which from_pretrained() loads this merge."""
         if is_export(source.source.folder):
@@ -85,7 +105,7 @@ class TransformersLoader(Loader):
                 f"{source.name} is an export for another engine; name that with --engine"
             )
         config = source.config()
-        options: dict[str, Any] = {"device_map": self.device, "dtype": self.dtype}
+        options: dict[str, Any] = {"dtype": self.dtype}
         if getattr(config, "quantization_config", None):
             if self.quantization is not None:
                 raise OptionError(
