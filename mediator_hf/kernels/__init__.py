@@ -5,10 +5,10 @@ these files import only each other, by relative imports, and know the runtime's 
 attributes: under trust_remote_code the classes are other copies.
 """
 
-from .backend import apply_deltas, packed_linear
+from .backend import apply_deltas, kept_bytes, packed_linear
 from .norms import apply_vectors
 
 # Shipped code with another number runs without these kernels. See runtime/products.py.
-SEAM_VERSION = 1
+SEAM_VERSION = 2
 
-__all__ = ["SEAM_VERSION", "apply_deltas", "apply_vectors", "packed_linear"]
+__all__ = ["SEAM_VERSION", "apply_deltas", "apply_vectors", "kept_bytes", "packed_linear"]

@@ -30,6 +30,14 @@ def apply_deltas(layer: Any, x: Tensor) -> Forward | None:
     return in_torch(layer, list(layer.deltas), x)
 
 
+def kept_bytes(delta: Any, like: Tensor) -> int | None:
+    """Return the most memory that a kernel keeps beside a delta, which may be on the meta device.
+
+    Return None if inputs with the dtype and device of `like` are left to the shipped product.
+    """
+    return cpu.kept_bytes(delta) if cpu.kernel_takes(like) else None
+
+
 def in_cpu_kernel(layer: Any, x: Tensor) -> Forward:
     """Return a forward in which the kernel applies every delta that it can read."""
     structs, others, transposed = {}, [], layer.transposed

@@ -150,6 +150,19 @@ def described(delta: Any, transposed: bool) -> DeltaStruct | None:
     return DeltaStruct(bits, rank, **tensors)
 
 
+def kept_bytes(delta: Any) -> int | None:
+    """Return the most bytes that `described` copies from a delta, or None if it would refuse it."""
+    if delta.encoding == "grid":
+        rows, copied = [delta.codes.shape[1]], 4 * delta.height
+    elif delta.encoding == "int4" and delta.size:
+        rows, copied = [delta.left.shape[1], delta.right.shape[1]], 4 * delta.size
+    elif delta.encoding == "factors" and delta.size and delta.dtype in BITS:
+        rows, copied = [delta.height, delta.width], delta.left.nbytes
+    else:
+        return None
+    return copied if min(rows) >= SHORTEST_ROW else None
+
+
 def is_readable(tensor: Tensor, x: Tensor, shape: tuple[int, ...]) -> bool:
     """Return whether the kernel may read `tensor` through a pointer, as it reads `x`."""
     alike = tensor.dtype is x.dtype and tensor.is_cpu

@@ -37,7 +37,7 @@ def apply_vectors(
     if not known[x.ndim]:
         return None
     stacked = {
-        name: layout.by_segment([chosen[name] for chosen in parameters]).view(shape)
+        name: layout.by_segment(torch.stack([chosen[name] for chosen in parameters])).view(shape)
         for name in parameters[0]
     }
     return with_parameters(stacked)

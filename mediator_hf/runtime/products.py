@@ -21,7 +21,7 @@ from transformers.utils import logging
 from .deltas import MIDPOINT, Delta, Factors, Grid, Int4Factors, Whole, levels, unpack_planes
 
 # Raise this, and the same name in kernels/__init__.py, at any change that the kernels would see.
-SEAM_VERSION = 1
+SEAM_VERSION = 2
 # Up to this rank, unpacked factors are small, exact and as fast as torch's 4-bit kernel.
 LARGEST_UNPACKED_RANK = 40
 # A grid is unpacked in pieces of this many rows, so that an output head never is all at once.

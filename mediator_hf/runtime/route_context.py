@@ -24,7 +24,15 @@ from .routes import Route, vocabulary_experts
 
 # Beside those in use, the products of recent experts may take this share of the centre's memory.
 PRODUCT_CACHE_SHARE = 0.2
+# With more caches than this, the empty ones are dropped.
+MANY_CACHES = 64
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a small tensor from the host to `device`, without waiting for the work queued there."""
+    # mps would read the tensor later, when it may be gone. cuda sets it aside at once.
+    return tensor.to(device, non_blocking=device.type != "mps")
 
 
 class DeltaCache:
@@ -52,6 +60,9 @@ class RecentCaches(OrderedDict[Hashable, DeltaCache]):
     def take(self, keys: Sequence[Hashable], is_full: Callable[..., bool]) -> dict[Any, DeltaCache]:
         """Return the caches of `keys`, and drop the oldest others while `is_full(the others)`."""
         with self.lock:
+            if len(self) > MANY_CACHES:
+                for key in [key for key, cache in self.items() if not cache.items]:
+                    del self[key]
             for key in keys:
                 self.setdefault(key, DeltaCache())
                 self.move_to_end(key)
@@ -161,20 +172,37 @@ class BatchLayout:
     def weights(self, layer: int, expert: int, device: torch.device) -> ExpertWeights:
         def compute() -> ExpertWeights:
             column = self.coefficients(layer, [expert])
-            weights = ExpertWeights(column.to(device))
             if column.requires_grad:
-                return weights
+                return ExpertWeights(column.to(device))
+            weights = ExpertWeights(upload(column, device))
             if (column == column[0]).all():
                 return weights._replace(shared=float(column[0]))
             if len(users := column.nonzero()[:, 0]) == len(column):
                 return weights
-            return weights._replace(users=users.to(device), used=column[users].to(device))
+            return weights._replace(users=upload(users, device), used=upload(column[users], device))
 
         return self._once(compute, layer, expert, device)
 
-    def by_segment(self, by_blend: Sequence[Tensor]) -> Tensor:
-        """Stack one tensor for each blend into one for each segment."""
-        return torch.stack(list(by_blend))[self.index]
+    def index_on(self, device: torch.device) -> Tensor:
+        """Return the one copy of `index` that every module on a device reads."""
+        return self._once(lambda: upload(self.index, device), 0, "index", device)
+
+    def by_segment(self, by_blend: Tensor) -> Tensor:
+        """Turn a tensor [blends, ...] into one of [segments, ...]."""
+        return by_blend if self.uniform else by_blend[self.index_on(by_blend.device)]
+
+    def unknown_tokens(self, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return the ids below `size` that any blend hides, and which hides each: [blends, ids]."""
+
+        def compute() -> tuple[Tensor, Tensor]:
+            hidden = torch.zeros(len(self.blends), size, dtype=torch.bool, device="cpu")
+            for row, blend in zip(hidden, self.blends, strict=True):
+                for start, stop in blend.unknown_tokens:
+                    row[start:stop] = True
+            ids = hidden.any(0).nonzero()[:, 0]
+            return upload(ids, device), upload(hidden[:, ids], device)
+
+        return self._once(compute, 0, "unknown", device)
 
     @functools.cached_property
     def segments_by_blend(self) -> list[Tensor]:
@@ -198,7 +226,8 @@ class RouteContext:
     """Holds one call's routes, and the `plans` by which each module applies them.
 
     A plan is a module's forward on these routes. It is made on first use and serves every later
-    token. An `offloaded` model keeps none, since a plan holds on to its weights.
+    token. An `offloaded` model keeps none, since a plan holds on to its weights. The kernels keep
+    in `banks` what depends only on the `chosen` experts, and so outlasts the plans.
     """
 
     def __init__(
@@ -222,14 +251,21 @@ class RouteContext:
         self.reached: set[nn.Module] = set()
         self.blends: dict[Hashable, Blend] = {}
         self.state: Any = None
+        self.chosen: list[int] = []
+        self.banks: dict[Hashable, Any] = {}
+        self.passes: list[RouteContext] | None = None
         self.set_routes(route, lengths)
 
-    def set_routes(self, route: Route, lengths: Sequence[int] | None = None) -> None:
+    def set_routes(
+        self, route: Route, lengths: Sequence[int] | None = None, kept: list[int] | None = None
+    ) -> None:
         """Follow `route`, which has a row for each row of the batch, or one for all of them.
 
         With `lengths`, it has a row for each of the sequences that are packed into the batch, and
-        `lengths` counts their tokens in the next pass.
+        `lengths` counts their tokens in the next pass. If that pass has a tensor `logits_to_keep`,
+        giving its values as `kept` saves reading them back from the device.
         """
+        self.kept_positions = kept
         wants_gradient = route.coefficients.requires_grad and torch.is_grad_enabled()
         self.route, self.learning = route, wants_gradient and not self.generating
         rows = [*self._row_blends(route)]
@@ -247,14 +283,21 @@ class RouteContext:
         self.sequence_blends = torch.tensor([numbers[key] for key, _ in rows], device="cpu")
         self.uniform = len(self.blends) == 1
         self.packed = bool(self.lengths) and not self.uniform
-        self.chosen = sorted({expert for _, blend in rows for expert in blend.coefficients})
+        chosen = sorted({expert for _, blend in rows for expert in blend.coefficients})
+        self.drop_plans(keep_banks=chosen == self.chosen)
+        self.chosen = chosen
         self.has_unknown_tokens = any(blend.unknown_tokens for _, blend in rows)
         self.products = self.caches.products.take(
             self.chosen, lambda others: sum(cache.nbytes for cache in others) > self.product_bytes
         )
+
+    def drop_plans(self, keep_banks: bool = False) -> None:
+        """Forget all that refers to a delta. The next pass plans again."""
+        for one_route in self.passes or ():
+            one_route.drop_plans()
         self.planned_for: Any = None
         self.plans: dict[Hashable, Any] = {}
-        self.passes: list[RouteContext] | None = None
+        self.banks, self.passes = self.banks if keep_banks else {}, None
 
     def _row_blends(self, route: Route) -> Iterator[tuple[Hashable, Blend]]:
         """Yield each row's blend, after a key that is equal for rows that can share one."""
@@ -284,7 +327,9 @@ class RouteContext:
     def begin(self, batch: int, tokens: int, kept: int | Tensor | None = None) -> None:
         """Note the shape of the next forward pass, and the positions that its head will see."""
         self.batch, self.tokens, self.kept = batch, tokens, kept
-        positions = kept.tolist() if self.packed and isinstance(kept, Tensor) else kept
+        positions: Any = kept
+        if self.packed and isinstance(kept, Tensor):
+            positions = self.kept_positions or kept.tolist()
         shape = (batch, tokens, positions) if self.packed else (batch, self.generating or tokens)
         if shape == self.planned_for:
             return
@@ -329,9 +374,9 @@ class RouteContext:
             return logits
         logits = logits.clone() if logits.requires_grad else logits
         by_segment = logits.view(len(layout), -1, logits.shape[-1])
-        for blend, segments in zip(layout.blends, layout.segments_by_blend, strict=True):
-            for start, stop in blend.unknown_tokens:
-                by_segment[segments, :, start:stop] = torch.finfo(logits.dtype).min
+        ids, hidden = layout.unknown_tokens(logits.shape[-1], logits.device)
+        hidden, lowest = layout.by_segment(hidden)[:, None], torch.finfo(logits.dtype).min
+        by_segment[..., ids] = by_segment[..., ids].masked_fill(hidden, lowest)
         return logits
 
 

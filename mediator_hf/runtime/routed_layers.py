@@ -150,6 +150,8 @@ def blended_parameter(module: Any, context: RouteContext, name: str, blend: Blen
     parts = context.parts(tensor, module.site.layer, blend)
     parameter = blended(centre, parts) if parts else centre
     if centre.ndim < 2:
+        # A blend may outlast its experts, so it must not hold a tensor of theirs.
+        parameter = parameter if stored_whole(parts) is None else parameter.clone()
         blend.vectors[tensor] = parameter
     return parameter
 
@@ -171,7 +173,7 @@ def plan_linear(context: RouteContext, module: Any, layout: BatchLayout, x: Tens
         if layout.uniform and weight is not None:
             bias = biases[0]
         else:
-            shifts = layout.by_segment(biases)[:, None].float() - bias.float()
+            shifts = layout.by_segment(torch.stack(biases))[:, None].float() - bias.float()
     centre = module.stock_forward if weight is None else lambda x: linear(x, weight, bias)
     layer = DeltaLayer(context, layout, site.layer, deltas, site.transposed, centre, weight, bias)
     forward = apply_deltas(layer, x)

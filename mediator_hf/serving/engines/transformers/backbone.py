@@ -11,6 +11,11 @@ from mediator_hf.runtime.routes import Route
 from mediator_hf.serving.engines.engine import weights_key
 
 
+def experts_of(route: Route) -> list[int]:
+    """Return the experts to which a route gives any coefficient but 0."""
+    return route.coefficients.flatten(0, -2).any(0).nonzero()[:, 0].tolist()
+
+
 class Backbone:
     """A `merge`, and the stock `model` in it, which transformers' batching and generate() drive."""
 
@@ -33,8 +38,8 @@ class Backbone:
 
     def cache_key(self, route: Route) -> bytes:
         """Return the digest under which what one row's `route` computes may be cached."""
-        ids = [expert.id for expert in self.merge.config.experts]
-        return weights_key(zip(ids, route.coefficients[0].unbind(-1), strict=True))
+        records, coefficients = self.merge.config.experts, route.coefficients[0]
+        return weights_key((records[n].id, coefficients[..., n]) for n in experts_of(route))
 
     def warm_up(self) -> None:
         """Run one pass, since some quantisers repack on first use, which threads must not race."""

@@ -17,7 +17,7 @@ from mediator_hf.serving.pausing import PAUSES
 
 from .backbone import Backbone
 from .paged import PAGE_TOKENS, PagedBatch
-from .sampler import Sampler, can_sample
+from .sampler import Sampler, can_sample, next_tokens
 from .sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -61,10 +61,12 @@ def _check(batch: PagedBatch) -> None:
     config = backbone.merge.config
     route = resolve_route(config.expert_names[0], config, 1)
 
-    def note(sequence: Sequence, scores: Tensor) -> int:
-        found.append((sequence.tokens, scores[0]))
-        sequence.write(token := int(scores.argmax()))
-        return token
+    def note(due: list[Sequence], scores: Tensor) -> list[int]:
+        tokens = scores.argmax(-1).tolist()
+        for sequence, row, token in zip(due, scores, tokens, strict=True):
+            found.append((sequence.tokens, row))
+            sequence.write(token)
+        return tokens
 
     for length in (PAGE_TOKENS + 1, 5):
         prompt = [(size // 3 + length * place) % size for place in range(length)]
@@ -174,15 +176,17 @@ class Batcher:
                 if not sequence.over:
                     self.hand_over(sequence)
 
-    def _choose(self, sequence: Sequence, scores: Tensor) -> int:
-        """Write the sequence's next token from `scores` [1, vocabulary], and return it."""
-        try:
-            token = self.samplers[sequence](scores)
-            sequence.write(token)
-        except Exception as error:
-            sequence.end(error)
-            return 0
-        return token
+    def _choose(self, due: list[Sequence], scores: Tensor) -> list[int]:
+        """Write each sequence's next token from `scores` [rows, vocabulary], and return them."""
+        tokens = next_tokens([self.samplers[sequence] for sequence in due], scores)
+        for sequence, token in zip(due, tokens, strict=True):
+            try:
+                if isinstance(token, Exception):
+                    raise token
+                sequence.write(token)
+            except Exception as error:
+                sequence.end(error)
+        return [0 if isinstance(token, Exception) else token for token in tokens]
 
     def _recover(self) -> None:
         """Hand over every sequence of a failed step, since nothing says which one broke it."""

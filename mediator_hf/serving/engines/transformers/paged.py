@@ -7,16 +7,18 @@ paged cache and packing are used as they are; the forward pass and sampling are 
 import copy
 import struct
 from collections.abc import Callable
+from itertools import accumulate, compress
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from mediator_hf.runtime.route_context import upload
 from mediator_hf.runtime.routes import Route
 from mediator_hf.serving.engines.transformers import attention
 
-from .backbone import Backbone
+from .backbone import Backbone, experts_of
 from .sequence import Sequence
 
 # Prefixes are shared in whole pages.
@@ -50,7 +52,7 @@ class PagedBatch:
             # The other half of a step is then always free for prompts.
             max_requests_per_batch=step_tokens // 2,
             auto_switch_to_flash=False,
-            # Routes are applied in Python, which a replayed graph would skip.
+            # Its graphs would hold its own forward pass, and not ours.
             use_cuda_graph=False,
             use_async_batching=False,
         )
@@ -67,6 +69,9 @@ class PagedBatch:
         self.names: dict[Sequence, str] = {}
         self.scheduled: list[Sequence] = []
         self.context: Any = None
+        # What the context was last told, and the positions that the head then sees.
+        self.routed: Any = None
+        self.positions: Tensor | None = None
         self.added = 0
         self.hooks_called: set[str] = set()
         self._keep_routes_apart(self.processor.cache)
@@ -129,22 +134,24 @@ class PagedBatch:
         self.manager.cancel_request(name)
         # A full cache sets this, and only a request that ends by itself would clear it.
         self.processor.scheduler.block_new_requests = False
+        # An expert that has left the batch may be dropped, so no plan may hold its deltas.
+        staying = {expert for other in self.names for expert in experts_of(other.generation.route)}
+        if self.context and not staying.issuperset(self.context.chosen):
+            self.context.drop_plans()
 
-    def step(self, choose: Callable[[Sequence, Tensor], int]) -> None:
-        """Run one forward pass, and give `choose` the scores of each sequence that is due a
-        token."""
+    def step(self, choose: Callable[[list[Sequence], Tensor], list[int]]) -> None:
+        """Run one forward pass, and let `choose` pick the tokens of the sequences that are due one,
+        from their scores [sequences, vocabulary]."""
         self.scheduled = []
         if self.processor.prepare_next_batch():
             buffers = self.processor.inputs_and_outputs
             entries = buffers.requests_in_batch
             self.scheduled = [self.sequences[entry.state.request_id] for entry in entries]
-            due = [
-                s for s, entry in zip(self.scheduled, entries, strict=True) if entry.has_new_token
-            ]
-            lengths = [entry.query_length for entry in entries]
-            scores = self._forward(buffers.get_model_kwargs(), lengths, max(len(due), 1))
-            tokens = [choose(sequence, scores[row, None]) for row, sequence in enumerate(due)]
-            buffers.output_ids[0, : len(tokens)] = torch.tensor(tokens)
+            is_due = [entry.has_new_token for entry in entries]
+            self._route([entry.query_length for entry in entries], is_due)
+            scores = self._forward(buffers.get_model_kwargs())
+            tokens = choose([*compress(self.scheduled, is_due)], scores) if any(is_due) else []
+            buffers.output_ids[0, : len(tokens)] = upload(torch.tensor(tokens), scores.device)
             self.processor.update_batch()
         outputs = self.manager.output_router.output_queue
         while not outputs.empty():
@@ -152,16 +159,26 @@ class PagedBatch:
                 self.scheduled = [self.sequences[output.request_id]]
                 raise RuntimeError(output.error)
 
-    def _forward(self, inputs: dict[str, Any], lengths: list[int], rows: int) -> Tensor:
-        """Return the scores [rows, vocabulary] of a packed row of sequences of these `lengths`."""
+    def _route(self, lengths: list[int], is_due: list[bool]) -> None:
+        """Give the context the routes of the scheduled sequences, unless it has them already."""
+        names = [self.names[sequence] for sequence in self.scheduled]
+        if self.routed == (names, lengths, is_due):
+            return
         route = Route.joined([sequence.generation.route for sequence in self.scheduled])
+        # The head must see some position, even if no sequence is due a token.
+        positions = [end - 1 for end in compress(accumulate(lengths), is_due)] or [0]
         self.context = self.context or self.backbone.context(route)
-        self.context.set_routes(route, lengths)
+        self.context.set_routes(route, lengths, positions)
+        self.positions = upload(torch.tensor(positions), self.backbone.device)
+        self.routed = names, lengths, is_due
+
+    def _forward(self, inputs: dict[str, Any]) -> Tensor:
+        """Return the scores [positions, vocabulary] of the packed row."""
         # The mask says the same, and transformers would put this in the config for the length of
         # the pass, where the router and generate() would find it from their threads.
         inputs.pop("is_causal", None)
         with self.backbone.running(self.context):
-            output = self.backbone.model(**inputs, logits_to_keep=inputs["logits_indices"][:rows])
+            output = self.backbone.model(**inputs, logits_to_keep=self.positions)
         return output.logits[0].float()
 
     def clear(self) -> None:
@@ -171,4 +188,7 @@ class PagedBatch:
                 queue.get()
         self.processor.reset()
         self.processor.cache.reset()
-        self.sequences, self.names, self.scheduled, self.context = {}, {}, [], None
+        if self.context:
+            self.context.drop_plans()
+        self.sequences, self.names, self.scheduled = {}, {}, []
+        self.context = self.routed = None

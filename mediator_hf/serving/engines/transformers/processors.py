@@ -5,10 +5,13 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from mediator_hf.runtime.errors import OptionError
+from mediator_hf.runtime.route_context import upload
 from mediator_hf.serving.engines.engine import Generation
 from mediator_hf.serving.structured.grammar import Matcher
 
 from .sequence import Sequence
+
+NO_TOKEN_LEFT = "generation_config: These settings leave no token to draw."
 
 
 class AdditivePenalties(LogitsProcessor):
@@ -32,7 +35,7 @@ class GrammarMask(LogitsProcessor):
         self.matcher = matcher
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        allowed = self.matcher.allowed()[: scores.shape[-1]].to(scores.device)
+        allowed = upload(self.matcher.allowed()[: scores.shape[-1]], scores.device)
         return scores.masked_fill(~allowed, -torch.inf)
 
 
@@ -48,7 +51,7 @@ class SomeTokenIsLeft(LogitsProcessor):
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if not (scores.max() / self.temperature).isfinite():
-            raise OptionError("generation_config: These settings leave no token to draw.")
+            raise OptionError(NO_TOKEN_LEFT)
         return scores
 
 
