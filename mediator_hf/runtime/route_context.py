@@ -309,7 +309,8 @@ class RouteContext:
         if self.learning:
             # Equal rows have different gradients, and a coefficient of 0 has a gradient too.
             for row, values in enumerate(table):
-                yield object(), Blend(row, dict(enumerate(values)), unknown[row])
+                given = {expert: values[expert] for expert in route.given or range(len(values))}
+                yield object(), Blend(row, given, unknown[row])
             return
         experts = table.any(2).any(0).nonzero()[:, 0]
         for row, values in enumerate(table[:, experts].tolist()):

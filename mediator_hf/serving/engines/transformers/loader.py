@@ -87,9 +87,8 @@ class TransformersLoader(Loader):
             return self.device
         sizes, saved = source.source.sizes, source.config().dtype or torch.float32
         centre = sum(sizes[name] for name in source.source.centre_files())
-        deltas = sum(
-            sizes[name] for name, id in source.source.expert_and_router_files.items() if id
-        )
+        files = source.source.expert_and_router_files
+        deltas = sum(sizes[name] for name, expert in files.items() if expert)
         loaded = saved if self.dtype == "auto" else getattr(torch, self.dtype)
         growth = centre_growth = loaded.itemsize / saved.itemsize
         if self.quantization is not None:

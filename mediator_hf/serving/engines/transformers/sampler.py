@@ -45,7 +45,7 @@ class Sampler:
         kinds = PENALTIES | WARPERS if self.samples else PENALTIES
         # These refuse a bad value, which would otherwise fail the whole batch.
         processors(settings, kinds)
-        self.values = {
+        self.values: dict[str, Any] = {
             name: type(neutral)(settings[name])
             for name, (_, neutral) in kinds.items()
             if settings.get(name) not in (None, neutral)
@@ -137,9 +137,8 @@ def _penalise_repeats(samplers: list[Sampler], scores: Tensor) -> Tensor:
     ids = pad_sequence([sampler.ids[0] for sampler in samplers], True, spare).clamp(max=spare)
     ids = upload(ids, scores.device)
     seen = padded.gather(1, ids)
-    return padded.scatter_(1, ids, torch.where(seen < 0, seen * penalties, seen / penalties))[
-        :, :-1
-    ]
+    penalised = torch.where(seen < 0, seen * penalties, seen / penalties)
+    return padded.scatter_(1, ids, penalised)[:, :spare]
 
 
 def _divide_by_temperature(samplers: list[Sampler], scores: Tensor) -> Tensor:
