@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from mediator_hf.runtime.errors import (
         CheckpointError,
         DataError,
+        ExpertError,
         MediatorError,
         OptionError,
         OutputError,
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointError",
     "DataError",
+    "ExpertError",
     "MediatorConfig",
     "MediatorError",
     "MediatorForCausalLM",

@@ -7,6 +7,7 @@ from typing import Any
 HOMES = {
     "CheckpointError": "runtime.errors",
     "DataError": "runtime.errors",
+    "ExpertError": "runtime.errors",
     "MediatorError": "runtime.errors",
     "OptionError": "runtime.errors",
     "OutputError": "runtime.errors",

@@ -43,6 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "65536 on CUDA, as memory allows",
     )
     parser.add_argument(
+        "--expert-memory",
+        metavar="SIZE",
+        help="load experts as requests need them, into so much memory, such as 2GB; `all` loads "
+        "them at the start; default: `all` up to 256 experts, and else no limit",
+    )
+    parser.add_argument(
         "--api-key", metavar="KEY", help="what requests must send; default: $MEDIATOR_API_KEY"
     )
     parser.add_argument(
@@ -95,6 +101,7 @@ def run(arguments: argparse.Namespace) -> None:
         dtype=arguments.dtype,
         quantization=arguments.quantization,
         kv_cache_tokens=arguments.kv_cache_tokens,
+        expert_memory=arguments.expert_memory,
         api_key=arguments.api_key,
         no_api_key=arguments.no_api_key,
         keys=arguments.keys,

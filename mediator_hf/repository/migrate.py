@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mediator_hf.notes import Note
 from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION, saved_deltas
-from mediator_hf.runtime.errors import RepositoryError
+from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.files import CONFIG, check_shard_ids, content_id, read_json
 from mediator_hf.runtime.loading import SET_ASIDE, Load, LoadedFromRepository
 
@@ -134,6 +134,11 @@ class LoadsEarlierFormats(LoadedFromRepository):
         if self._earlier_config() is None:
             super()._open_files(load, load_config)
             return
+        if self._is_paged:
+            raise OptionError(
+                "expert_memory needs a file for each expert, which a model of format 1 or 2 lacks. "
+                "Load it without that, and write a copy with save_pretrained()."
+            )
         check_shard_ids(dict.fromkeys(self.centre_files), self.config.shard_ids)
         self._keys_to_ignore_on_load_unexpected: set[str] = {
             *(self._keys_to_ignore_on_load_unexpected or ()),

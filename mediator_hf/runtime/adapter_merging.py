@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .deltas import Whole
+from .deltas import Delta, Whole
 from .routed_modules import install_routing
 from .wrappers import check_adapters, is_routed
 
@@ -41,25 +41,30 @@ class MergedIntoExperts(CheckedLayer):
 
     def merge(self: Any, *args: Any, **kwargs: Any) -> None:
         self.check_model()
-        before = set(self.merged_adapters)
+        before, deltas = set(self.merged_adapters), deltas_under(self)
         self.stock_class.merge(self, *args, **kwargs)
-        shift_whole_tensors(self, [name for name in self.merged_adapters if name not in before], 1)
+        added = [name for name in self.merged_adapters if name not in before]
+        shift_whole_tensors(self, deltas, added, 1)
 
     def unmerge(self: Any) -> None:
         names = list(self.merged_adapters)
         self.stock_class.unmerge(self)
-        shift_whole_tensors(self, names, -1)
+        shift_whole_tensors(self, deltas_under(self), names, -1)
+
+
+def deltas_under(layer: Any) -> list[Delta]:
+    """Return the deltas of the weight that one of PEFT's layers wraps."""
+    module, experts = layer.get_base_layer(), layer.merged_model[0].experts
+    if not is_routed(module) or "weight" not in module.site.tensors:
+        return []
+    return experts.deltas_to_change(module.site.tensors["weight"])
 
 
 @torch.no_grad()
-def shift_whole_tensors(layer: Any, adapters: list[str], sign: int) -> None:
-    """Add `sign` times the adapters of one of PEFT's layers to each whole delta of its weight."""
-    module, experts = layer.get_base_layer(), layer.merged_model[0].experts
-    if not is_routed(module) or "weight" not in module.site.tensors:
-        return
-    for expert in range(len(experts)):
-        if (delta := experts.delta(expert, module.site.tensors["weight"])) is None:
-            continue
+def shift_whole_tensors(layer: Any, deltas: list[Delta], adapters: list[str], sign: int) -> None:
+    """Add `sign` times the adapters of one of PEFT's layers to those `deltas` that are whole."""
+    module = layer.get_base_layer()
+    for delta in deltas:
         # The centre has changed, so a weight that was folded from it is out of date.
         delta.mark_changed()
         if not isinstance(delta, Whole):

@@ -25,6 +25,10 @@ class RepositoryError(MediatorError, OSError):
     """A merged repository is damaged, or newer than this code."""
 
 
+class ExpertError(RepositoryError):
+    """An expert that is loaded on demand cannot be read. The other experts still work."""
+
+
 class RouteError(MediatorError, ValueError):
     """A route is invalid, or cannot be worked out from the call."""
 

@@ -16,14 +16,21 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .errors import RepositoryError
+from .router_files import ROUTER_PAGES, ROUTER_SHARD, router_files
 
 # The centre is a checkpoint that transformers loads: one file, or shards with an index.
 WEIGHTS = "model.safetensors"
 SHARDS = "model-?????-of-?????.safetensors"
 INDEX = "model.safetensors.index.json"
 EXPERT_SHARD = "expert-{}.safetensors"
-ROUTER_SHARD = "router.safetensors"
-WEIGHT_FILES = (WEIGHTS, SHARDS, INDEX, EXPERT_SHARD.format("[0-9a-f]" * 16), ROUTER_SHARD)
+WEIGHT_FILES = (
+    WEIGHTS,
+    SHARDS,
+    INDEX,
+    EXPERT_SHARD.format("[0-9a-f]" * 16),
+    ROUTER_SHARD,
+    ROUTER_PAGES,
+)
 ID_KEY = "shard_id"
 # The id of an expert that has no deltas, which is the hash of nothing.
 NO_DELTAS = "e3b0c44298fc1c14"
@@ -94,9 +101,7 @@ def expert_and_router_files(config: Any) -> dict[str, str | None]:
     """
     ids = (e.id for e in config.experts if any(e.deltas) or e.id != NO_DELTAS)
     files: dict[str, str | None] = {EXPERT_SHARD.format(expert_id): expert_id for expert_id in ids}
-    if config.router is not None:
-        files[ROUTER_SHARD] = None
-    return files
+    return files | dict.fromkeys(router_files(config.router))
 
 
 def tensor_bytes(tensor: Tensor) -> memoryview:

@@ -4,13 +4,15 @@ transformers loads the centre, with any quantiser and device map. The experts an
 set aside meanwhile, and are then filled from their own files.
 """
 
+import copy
+import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from json import JSONDecodeError
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -22,17 +24,20 @@ from transformers.utils.hub import cached_file, cached_files
 
 from .configuration_mediator import OLDEST_TRANSFORMERS, SETTINGS, MediatorConfig
 from .errors import OptionError, RepositoryError, VersionError
+from .expert_files import ExpertFiles
+from .experts import Experts
 from .files import (
     CONFIG,
     EXPERT_SHARD,
     GENERATION_CONFIG,
     INDEX,
-    ROUTER_SHARD,
     SIDE_FILES,
     check_shard_ids,
     expert_and_router_files,
     read_json,
 )
+from .paging import ALL, PagedExperts, memory_for, parse_memory
+from .router_files import ROUTER_SHARD
 from .wrappers import check_quantizer
 
 # The model's modules that have weight files of their own.
@@ -110,27 +115,36 @@ def refuse_faults(faults: dict[str, str], config: MediatorConfig) -> None:
 
 
 class Load(ExitStack):
-    """The state of one call of from_pretrained(), which transformers' hooks find in LOADING."""
+    """The state of one call of from_pretrained(), which transformers' hooks find in LOADING.
 
-    def __init__(self, arguments: dict[str, Any], deltas_on_host: bool | None) -> None:
+    `arguments` are those that transformers takes, and `settings` those that the config does.
+    """
+
+    def __init__(
+        self, arguments: dict[str, Any], settings: dict[str, Any], expert_memory: Any
+    ) -> None:
         super().__init__()
-        self.arguments, self.on_host = arguments, deltas_on_host
+        self.arguments, self.settings = arguments, settings
+        self.expert_memory = parse_memory(expert_memory)
         self.device_map: dict[str, Any] = {}
         self.delta_bytes = Counter[nn.Module]()
+
+    def __enter__(self) -> Self:
+        self.callback(LOADING.reset, LOADING.set(self))
+        return self
 
     def set_aside(self, model: Any) -> None:
         """Leave the centre alone in the model, with room for its deltas in any device map."""
         self.enter_context(centre_alone(model))
-        if self.on_host is not None:
-            model.experts.on_host = self.on_host
-        for deltas in () if model.experts.on_host else model.experts.children():
-            for index, delta in deltas.items():
-                # A device map keeps some kinds of module whole.
-                block = model.backbone
-                for part in model.config.tensor_names[int(index)].split(".")[:-1]:
-                    if type(block).__name__ not in (model.backbone._no_split_modules or ()):
-                        block = getattr(block, part)
-                self.delta_bytes[block] += delta.nbytes
+        experts = model.experts
+        experts.on_host = self.settings.get("deltas_on_host", experts.on_host)
+        for index, nbytes in () if experts.on_host else experts.bytes_by_tensor().items():
+            # A device map keeps some kinds of module whole.
+            block = model.backbone
+            for part in model.config.tensor_names[index].split(".")[:-1]:
+                if type(block).__name__ not in (model.backbone._no_split_modules or ()):
+                    block = getattr(block, part)
+            self.delta_bytes[block] += nbytes
         for block, nbytes in self.delta_bytes.items():
             block.register_buffer(STAND_IN, torch.empty(nbytes, dtype=torch.uint8, device="meta"))
 
@@ -147,7 +161,10 @@ class Load(ExitStack):
         """Return the device of a delta's layer, or the host for a tensor of the router."""
         if not key.startswith("experts.") or model.experts.on_host:
             return "cpu"
-        name = f"backbone.{model.config.tensor_names[int(key.split('.')[2])]}"
+        return self.layer_device(model.config.tensor_names[int(key.split(".")[2])])
+
+    def layer_device(self, tensor_name: str) -> Any:
+        name = f"backbone.{tensor_name}"
         while name and name not in self.device_map:
             name = name.rpartition(".")[0]
         device = self.device_map.get("experts", self.device_map.get(name))
@@ -172,6 +189,26 @@ class Load(ExitStack):
             cached_files(
                 model.name_or_path, wanted, subfolder=subfolder, force_download=forced, **location
             )
+
+    def later_download(self, model: Any) -> Callable[[str], object] | None:
+        """Return what downloads one more file of the same commit, once the model is in use."""
+        if (location := self.hub_location(model)) is None:
+            return None
+        options = location | {"subfolder": self.arguments.get("subfolder") or ""}
+        download = functools.partial(cached_file, model.name_or_path, **options)
+        if self.arguments.get("force_download"):
+            # Once for each file is enough.
+            return functools.cache(functools.partial(download, force_download=True))
+        return download
+
+    def open_experts(self, model: Any) -> None:
+        """Tell experts that are loaded on demand where their files and their layers are."""
+        settings = copy.copy(model.config)
+        settings.update(self.settings)
+        settings.check_settings()
+        files = ExpertFiles(model.source_folder, self.later_download(model))
+        devices = [*map(self.layer_device, model.config.tensor_names)]
+        model.experts.open(files, devices, settings)
 
     def fetch_side_files(self, model: Any) -> str | None:
         """Download the tokenizer, card and licence, so that saving needs neither Hub nor token.
@@ -200,7 +237,7 @@ class Load(ExitStack):
             if prefix.partition(".")[0] in SET_ASIDE
             for field in module._buffers
         }
-        faults, copy = {}, bool(self.arguments.get("disable_mmap"))
+        faults, copies = {}, bool(self.arguments.get("disable_mmap"))
         for key, tensor in model._stored_tensors():
             if key not in empty:
                 faults[key] = "is not part of this model"
@@ -209,7 +246,7 @@ class Load(ExitStack):
             blank = module._buffers[field]
             if tensor.shape != blank.shape:
                 faults[key] = wrong_shape(tensor.shape, blank.shape)
-            module._buffers[field] = tensor.to(self.device_of(key, model), blank.dtype, copy=copy)
+            module._buffers[field] = tensor.to(self.device_of(key, model), blank.dtype, copy=copies)
         return faults | dict.fromkeys(empty, "is missing")
 
 
@@ -236,6 +273,17 @@ class LoadedFromRepository(PreTrainedModel):
         config.check_layout()
         super().__init__(config)
 
+    def _build_experts(self) -> Experts:
+        """Return the store of the experts, whose deltas are yet to be loaded."""
+        load = LOADING.get()
+        if load and (memory := memory_for(self.config, load.expert_memory)):
+            return PagedExperts(self.config, self.backbone, memory)
+        return Experts.blank(self.config, self.backbone)
+
+    @property
+    def _is_paged(self) -> bool:
+        return isinstance(self.experts, PagedExperts)
+
     def post_init(self) -> None:
         super().post_init()
         if load := LOADING.get():
@@ -246,7 +294,11 @@ class LoadedFromRepository(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        """Load a model as transformers does, but refuse a missing or damaged tensor."""
+        """Load a model as transformers does, but refuse a missing or damaged tensor.
+
+        With `expert_memory`, such as "2GB", each expert is loaded when it is first needed, and the
+        least used make room for it.
+        """
         source, wants_info = pretrained_model_name_or_path, kwargs.get("output_loading_info")
         cls._check_arguments(source, kwargs)
         if isinstance(kwargs.get("device_map"), dict):
@@ -254,8 +306,7 @@ class LoadedFromRepository(PreTrainedModel):
         # transformers would hand top_k and temperature to sampling as well.
         settings = {name: kwargs.pop(name) for name in SETTINGS if name in kwargs}
         kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        with Load(kwargs, settings.get("deltas_on_host")) as load:
-            load.callback(LOADING.reset, LOADING.set(load))
+        with Load(kwargs, settings, kwargs.pop("expert_memory", None)) as load:
             try:
                 model, info = super().from_pretrained(source, *args, **kwargs)
             except JSONDecodeError as error:
@@ -311,15 +362,22 @@ class LoadedFromRepository(PreTrainedModel):
         if (load := LOADING.get()) and not model.centre_files:
             model.centre_files = [Path(file).absolute() for file in checkpoint_files]
             model.source_folder = model.centre_files[0].parent.resolve()
-            model._open_files(load, load_config)
             load.keep_device_map(load_config.device_map or {})
+            model._open_files(load, load_config)
             model._install_routing()
         given = model, state_dict, checkpoint_files, load_config
         return PreTrainedModel._load_pretrained_model(*given, *args, **kwargs)
 
+    def _files_read_at_once(self) -> dict[str, str | None]:
+        """Return the weight files besides the centre's that loading reads, with experts' ids."""
+        files = expert_and_router_files(self.config).items()
+        return {name: expert_id for name, expert_id in files if not (expert_id and self._is_paged)}
+
     def _open_files(self, load: Load, load_config: Any) -> None:
         """Download the experts' and the router's files, and check that all belong together."""
-        folder, names = self.centre_files[0].parent, expert_and_router_files(self.config)
+        if self._is_paged:
+            load.open_experts(self)
+        folder, names = self.centre_files[0].parent, self._files_read_at_once()
         if ROUTER_SHARD not in names and (folder / ROUTER_SHARD).exists():
             raise RepositoryError(f"config.json has no router, although {ROUTER_SHARD} is there.")
         load.fetch(self, list(names))
@@ -328,8 +386,8 @@ class LoadedFromRepository(PreTrainedModel):
 
     def _stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the experts' and the router's tensors in `source_folder`, by state_dict() key."""
-        for expert_id in expert_and_router_files(self.config).values():
-            prefix, name = "router.", ROUTER_SHARD
+        for name, expert_id in self._files_read_at_once().items():
+            prefix = "router."
             if expert_id:
                 prefix = f"experts.{expert_id}."
                 name = EXPERT_SHARD.format((self.stored_ids or {}).get(expert_id, expert_id))
@@ -363,6 +421,11 @@ class LoadedFromRepository(PreTrainedModel):
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         """Load tensors as usual. A Trainer resumes from the centre alone, which is enough."""
+        if self._is_paged and any(key.startswith("experts.") for key in state_dict):
+            raise OptionError(
+                "This model reads its experts from their files as it needs them, so it cannot take "
+                f"other deltas. Load it with expert_memory={ALL!r}."
+            )
         result = super().load_state_dict(state_dict, strict, assign)
         if self.source_folder and all(key.startswith("backbone.") for key in state_dict):
             result.missing_keys[:] = [k for k in result.missing_keys if k.startswith("backbone.")]

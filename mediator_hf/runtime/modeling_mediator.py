@@ -14,7 +14,6 @@ from .adapter_merging import watch_merges
 from .configuration_mediator import MediatorConfig
 from .conversations import ConversationReader, Prompt
 from .errors import OptionError, RouteError
-from .experts import Experts
 from .generation import GenerateCall
 from .inputs import find_packing, unpadded
 from .loading import reading_config
@@ -57,7 +56,7 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
             config.text_config, dtype=torch.get_default_dtype()
         )
         self.supports_gradient_checkpointing = self.backbone.supports_gradient_checkpointing
-        self.experts = Experts(config, self.backbone)
+        self.experts = self._build_experts()
         with reading_config("tensor_names"):
             self.sites = find_sites(self.backbone, config)
         install_hooks(self.backbone)
@@ -157,7 +156,11 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
     @contextmanager
     def running(self, context: RouteContext | None) -> Iterator[None]:
         """Let the backbone follow a context's route, or be the plain centre if there is none."""
-        with OFFLOAD_LOCK if self._offloaded else nullcontext(), routed_by(context):
+        with (
+            nullcontext() if context is None else self.experts.holding(context),
+            OFFLOAD_LOCK if self._offloaded else nullcontext(),
+            routed_by(context),
+        ):
             yield
         if context is not None:
             check_reached(context, self.backbone, self.sites)

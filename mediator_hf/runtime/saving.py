@@ -30,7 +30,6 @@ from .files import (
     NO_DELTAS,
     PICTURES,
     REPORT,
-    ROUTER_SHARD,
     SHARDS,
     SIDE_FILES,
     WEIGHT_FILES,
@@ -42,6 +41,7 @@ from .files import (
 )
 from .loading import SET_ASIDE, LoadedFromRepository, centre_alone
 from .publishing import check_coming_push, create_repository, earlier_files, upload
+from .router_files import router_file, router_files
 
 QUANTIZED = "This copy is quantised, so no figure that was measured on the merge holds for it."
 CHANGED = (
@@ -148,13 +148,16 @@ class SavedAsRepository(LoadedFromRepository):
         options = {name: kwargs.pop(name) for name in COMMIT_OPTIONS if name in kwargs}
         formats = {name: kwargs.pop(name) for name in [*kwargs] if name.startswith("save_")}
         repo_id = kwargs.pop("repo_id", folder.name)
+        # With an adapter loaded, transformers saves only that.
+        is_adapter = getattr(self, "_hf_peft_config_loaded", False)
+        is_cast = saves_here and not is_adapter and self.experts.check_files()
         if saves_here and push_to_hub:
             self._check_side_files("Nothing was pushed.")
             source = None if allow_private_inputs else self.source_folder
             repo_id = create_repository(source, repo_id, options.get("token"), **kwargs)
         tensors = self.state_dict() | dict(state_dict or {}) if saves_here else {}
         # These come first, since saving overwrites what they read.
-        note = self._stale_note(tensors) if saves_here else None
+        note = self._stale_note(tensors, is_cast) if saves_here else None
         present = find_files(["*", *SIDE_FILES], folder) if saves_here else []
         earlier = earlier_files(present, folder.joinpath, whole=self._has_side_files)
         if state_dict is not None:
@@ -165,8 +168,6 @@ class SavedAsRepository(LoadedFromRepository):
             )
         if not saves_here or not folder.is_dir():
             return None
-        # With an adapter loaded, transformers saves only that.
-        is_adapter = getattr(self, "_hf_peft_config_loaded", False)
         names = [] if is_adapter else self._save_shards(folder, tensors)
         names += self._copy_side_files(folder, note, repo_id if push_to_hub else None)
         if is_adapter:
@@ -204,10 +205,12 @@ class SavedAsRepository(LoadedFromRepository):
                 f"downloaded when it was loaded: {self.download_failure}"
             )
 
-    def _stale_note(self, tensors: Mapping[str, Tensor]) -> str | None:
+    def _stale_note(self, tensors: Mapping[str, Tensor], experts_are_cast: bool) -> str | None:
         """Return why the merge's figures do not hold for these weights, if they do not."""
         if getattr(self.config, "quantization_config", None):
             return QUANTIZED
+        if experts_are_cast:
+            return CHANGED
         if self.source_folder is None:
             return None
         pairs = (pair for path in self.centre_files for pair in load_file(path).items())
@@ -234,16 +237,16 @@ class SavedAsRepository(LoadedFromRepository):
             for name in centre
         ]
         names = [WEIGHTS] if centre == [WEIGHTS] else [*centre, INDEX]
-        if self.router is not None:
-            router = {key: tensors[f"router.{key}"] for key in self.router.state_dict()}
-            config.shard_ids.append(save_shard(router, folder, ROUTER_SHARD))
-            names.append(ROUTER_SHARD)
+        keys = () if self.router is None else self.router.state_dict()
+        for name in router_files(config.router):
+            router = {key: tensors[f"router.{key}"] for key in keys if router_file(key) == name}
+            config.shard_ids.append(save_shard(router, folder, name))
+            names.append(name)
         # A cast or load_state_dict() may have changed the deltas, and so their ids.
         ids = {}
-        for expert_id, deltas in self.experts.named_children():
+        for expert_id in dict.fromkeys(self.experts.ids):
             ids[expert_id] = NO_DELTAS
-            keys = deltas.state_dict()
-            if stored := {key: tensors[f"experts.{expert_id}.{key}"] for key in keys}:
+            if stored := self.experts.tensors_to_save(expert_id, tensors):
                 ids[expert_id] = save_shard(stored, folder, EXPERT_SHARD)
                 names.append(EXPERT_SHARD.format(ids[expert_id]))
         config.experts = [replace(expert, id=ids[expert.id]) for expert in config.experts]
@@ -253,6 +256,8 @@ class SavedAsRepository(LoadedFromRepository):
             (folder / name).unlink()
         if folder.resolve() == self.source_folder:
             self.stored_ids, self.centre_files = ids, [folder.resolve() / name for name in centre]
+            if self._is_paged:
+                self.experts.files.stored_ids = ids
         return [*names, CONFIG, GENERATION_CONFIG]
 
     def _copy_side_files(self, folder: Path, note: str | None, repo_id: str | None) -> list[str]:

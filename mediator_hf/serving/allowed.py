@@ -11,6 +11,7 @@ import torch
 from mediator_hf.runtime.errors import RouteError
 from mediator_hf.runtime.routers import fallback_name
 from mediator_hf.runtime.routes import TOPIC_PREFIX, Route, resolve_route, topic_route
+from mediator_hf.runtime.wording import LISTED_NAMES, some
 
 from .api.errors import RequestError
 
@@ -33,7 +34,7 @@ class Allowed:
         self.config, self.of_key = config, of_key
         self.experts: list[str] = config.expert_names
         if of_key is not None:
-            self.experts = [name for name in self.experts if name in of_key]
+            self.experts = [*filter({*of_key}.__contains__, self.experts)]
         if of_request is not None:
             if others := (wanted := {*of_request}) - {*self.experts}:
                 raise self.refusal("experts", min(others))
@@ -64,7 +65,7 @@ class Allowed:
 
         A limited key gets the same one whether or not the name exists.
         """
-        experts = ", ".join(self.experts) or "none"
+        experts = some(self.experts, LISTED_NAMES) or "none"
         message = f"{param}: {reprlib.repr(name)} is not among the experts that are allowed"
         status = 400 if self.of_key is None else 403
         return RequestError(f"{message}: {experts}.", param, "expert_not_allowed", status)

@@ -15,6 +15,7 @@ from mediator_hf.runtime.conversations import Prompt
 from mediator_hf.runtime.routes import Route
 from mediator_hf.runtime.scoring import ForwardCall, Stretch, Text
 from mediator_hf.runtime.spans import known_marks, marked_prompts, spans_of
+from mediator_hf.runtime.wording import LISTED_NAMES, some
 
 from .allowed import Allowed
 from .api.errors import RequestError, field_error
@@ -113,7 +114,7 @@ class RouteChooser:
         return RequestError(message, "model", "model_not_found", 404)
 
     def _choices(self, allowed: Allowed) -> str:
-        return f"Set `model` to one of: {', '.join(self.names(allowed.experts))}."
+        return f"Set `model` to one of: {some(self.names(allowed.experts), LISTED_NAMES)}."
 
 
 def _too_many(limit: str) -> RequestError:

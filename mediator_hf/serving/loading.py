@@ -9,7 +9,7 @@ from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.storage.checksums import file_checksum, read_checksums
 from mediator_hf.repository.storage.verification import check_intact, stored_checksums, verify
 from mediator_hf.runtime.errors import RepositoryError
-from mediator_hf.runtime.files import CHECKSUMS, REPORT, TOKENIZER_FILES
+from mediator_hf.runtime.files import CHECKSUMS, REPORT, TOKENIZER_FILES, expert_and_router_files
 
 from .api.errors import field_error
 from .version import Version, fingerprint
@@ -24,6 +24,10 @@ class Loader:
     def open(self, source: MergedRepository, served: Version | None) -> Version:
         """Return a new version that is ready to answer. It may share parts of the `served` one."""
         raise NotImplementedError
+
+    def read_later(self, source: MergedRepository) -> set[str]:
+        """Return the files of those experts that are read only when a request needs them."""
+        return set()
 
     def first(self) -> Version:
         """Load the version with which the server starts."""
@@ -46,7 +50,11 @@ class Loader:
         source = MergedRepository(model)
         folder, is_local = source.source.folder, not source.source.hub_id
         before = _file_states(folder)
-        _check(source)
+        unread = self.read_later(source)
+        if is_local:
+            # A new expert is checked now, while the version can still be refused.
+            unread &= expert_and_router_files(served.preparer.config).keys()
+        _check(source, unread)
         is_new = fingerprint(folder) != served.fingerprint
         version = self.open(source, served) if is_new else served
         if is_new and is_local and _file_states(folder) != before:
@@ -69,12 +77,12 @@ def _file_states(folder: Path) -> dict[Path, tuple[int, int, int]]:
     return {path: (s.st_ino, s.st_size, s.st_mtime_ns) for path, s in states.items()}
 
 
-def _check(source: MergedRepository) -> None:
+def _check(source: MergedRepository, unread: set[str]) -> None:
     """Compare a merge or an export with its hashes. Its settings may have been edited."""
     folder = source.source.folder
     if not source.has(MANIFEST_FILE):
         source.config()
-        (check_intact if stored_checksums(source) else verify)(source)
+        (check_intact if stored_checksums(source) else verify)(source, unread)
         return
     if not (checksums := read_checksums(folder)):
         raise RepositoryError(f"{source.name} is incomplete: it lacks {CHECKSUMS}.")

@@ -40,6 +40,7 @@ def serve(
     dtype: str = "auto",
     quantization: str | None = None,
     kv_cache_tokens: int | None = None,
+    expert_memory: int | str | None = None,
     api_key: str | None = None,
     no_api_key: bool = False,
     keys: str | Path | None = None,
@@ -57,9 +58,10 @@ def serve(
     further keys that may use only some experts. On loopback, the Host and Origin of a request must
     name the server or one of `allowed_hosts`. Each prompt and its route are added to the file
     `route_log`. Requests beyond `max_requests` get status 429. After a signal to stop, answers have
-    `drain_seconds` to finish.
+    `drain_seconds` to finish. With `expert_memory`, such as "2GB", each expert is loaded when a
+    request needs it, and the least used make room for it.
     """
-    _check_engine(engine, engine_flags, device, dtype, kv_cache_tokens)
+    _check_engine(engine, engine_flags, device, dtype, kv_cache_tokens, expert_memory)
     access = Access.for_address(host, _main_keys(engine, api_key), no_api_key, allowed_hosts, keys)
     if not (isinstance(drain_seconds, int | float) and 0 <= drain_seconds < math.inf):
         raise OptionError(f"drain_seconds is a number from 0 up; got {drain_seconds!r}")
@@ -70,7 +72,9 @@ def serve(
     if engine == "transformers":
         from .engines.transformers.loader import TransformersLoader
 
-        loader = TransformersLoader(model, name, device, dtype, quantization, kv_cache_tokens)
+        loader = TransformersLoader(
+            model, name, device, dtype, quantization, kv_cache_tokens, expert_memory
+        )
         _listen(loader, operation, host, port, drain_seconds)
     elif engine == "vllm":
         _check_address(host, port)
@@ -103,7 +107,12 @@ def _name(model: str | Path, served_name: str | None, flags: Sequence[str]) -> s
 
 
 def _check_engine(
-    engine: str, flags: Sequence[str], device: str, dtype: str, cache_tokens: int | None
+    engine: str,
+    flags: Sequence[str],
+    device: str,
+    dtype: str,
+    cache_tokens: int | None,
+    expert_memory: object,
 ) -> None:
     """Refuse an engine that cannot be started, and the options that it would not read."""
     if engine not in ENGINES:
@@ -122,6 +131,7 @@ def _check_engine(
     given = {
         "--device": device != "auto",
         "--kv-cache-tokens": cache_tokens is not None,
+        "--expert-memory": expert_memory is not None,
         "--dtype": dtype != "auto" and engine == "llama.cpp",
     }
     if unused := [flag for flag in given if given[flag]]:

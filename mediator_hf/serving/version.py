@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
@@ -17,6 +18,7 @@ from mediator_hf.runtime.errors import RepositoryError
 from mediator_hf.runtime.files import (
     CHECKSUMS,
     CONFIG,
+    EXPERT_SHARD,
     GENERATION_CONFIG,
     REPORT,
     TOKENIZER_FILES,
@@ -27,6 +29,8 @@ from mediator_hf.runtime.files import (
 from .allowed import Allowed
 
 if TYPE_CHECKING:
+    from mediator_hf.runtime.paging import PagedExperts
+
     from .engines.engine import Engine
     from .preparation import Preparer
 
@@ -43,12 +47,15 @@ def content_hash(path: Path) -> str:
 def fingerprint(folder: Path) -> str:
     """Return a name for the content of a merge or an export, which any copy of it shares.
 
-    Of a merge, only the files that can change an answer count.
+    Of a merge, only the files that can change an answer count. The experts' need not be there,
+    since config.json has their hashes.
     """
     patterns = [CONFIG, GENERATION_CONFIG, "*.safetensors", *TOKENIZER_FILES]
     if (folder / MANIFEST_FILE).exists():
         patterns = [MANIFEST_FILE, CHECKSUMS]
-    hashes = {name: content_hash(folder / name) for name in find_files(patterns, folder)}
+    names = find_files(patterns, folder)
+    experts = {*fnmatch.filter(names, EXPERT_SHARD.format("*"))}
+    hashes = {name: content_hash(folder / name) for name in names if name not in experts}
     return f"fp_{sha256(json.dumps(hashes).encode()).hexdigest()[:12]}"
 
 
@@ -80,6 +87,7 @@ class Version:
 
     Attributes:
         centre: Two versions have the same centre if this is equal.
+        paged_experts: The model's experts, if this process loads them as requests need them.
         resources: What is released when the version is closed, after its engine.
     """
 
@@ -89,6 +97,7 @@ class Version:
         self.folder, self.preparer, self.engine, self.centre = folder, preparer, engine, centre
         self.max_body_bytes = max(MIN_BODY_BYTES, BODY_BYTES_PER_TOKEN * preparer.context)
         self.resources = ExitStack()
+        self.paged_experts: PagedExperts | None = None
         self.fingerprint, self.created = fingerprint(folder), int(folder.stat().st_mtime)
         self.report: dict[str, Any] | None = None
         with suppress(RepositoryError):
@@ -104,6 +113,7 @@ class Version:
         with self.resources:
             self.engine.close()
         del self.engine, self.preparer
+        self.paged_experts = None
 
     def served(self, key_experts: Collection[str] | None) -> Served:
         """Describe the version to a key that may use these experts, or all if None."""

@@ -27,6 +27,7 @@ from .endpoint import AnswerEndpoint, RouteEndpoint, event_text, read_body
 from .errors import Failure, RequestError
 from .fields import Json
 from .metrics import Metrics
+from .models import chosen_names, model_entries
 from .replies import ChatReply, CompletionReply, Reply
 from .requests import Body, ChatBody, CompletionBody, ResponseBody, revision_in
 from .responses import ResponseReply
@@ -149,7 +150,7 @@ class Application:
     def _announce_version(self) -> None:
         version = self.version
         experts = version.preparer.config.expert_names
-        self.metrics.show_version(version.fingerprint, experts)
+        self.metrics.show_version(version.fingerprint, experts, version.paged_experts)
         lines = [f"Serving {version.preparer.name}, version {version.fingerprint}."]
         for key in self.access.limited:
             if absent := sorted({*key.experts} - {*experts}):
@@ -184,27 +185,16 @@ class Application:
 
     async def _models(self, request: Request) -> Response:
         names = self.version.preparer.chooser.names(self._key_experts(request))
-        return JSONResponse({"object": "list", "data": [*map(self._model_entry, names)]})
+        listed, has_more = chosen_names(names, request.query_params)
+        entries = model_entries(self.version, listed)
+        return JSONResponse({"object": "list", "data": entries, "has_more": has_more})
 
     async def _model(self, request: Request) -> Response:
         names = self.version.preparer.chooser.names(self._key_experts(request))
         if (name := request.path_params["name"]) not in names:
             message = "No model has this name. /v1/models lists them."
             raise RequestError(message, "model", "model_not_found", 404)
-        return JSONResponse(self._model_entry(name))
-
-    def _model_entry(self, name: str) -> Json:
-        version, merge = self.version, self.version.preparer.name
-        return {
-            "id": name,
-            "object": "model",
-            "created": version.created,
-            "owned_by": "mediator",
-            "parent": None if name == merge else merge,
-            "max_model_len": version.preparer.context,
-            "system_fingerprint": version.fingerprint,
-            "status": {"value": "loaded"},
-        }
+        return JSONResponse(model_entries(self.version, [name])[0])
 
 
 def _refused_reload(error: Exception, fingerprint: str) -> RequestError:

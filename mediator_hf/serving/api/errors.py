@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from mediator_hf.runtime.errors import OptionError, RouteError
+from mediator_hf.runtime.errors import ExpertError, OptionError, RouteError
 
 from .fields import Json
 
@@ -48,6 +48,10 @@ class Failure(NamedTuple):
             return cls(str(error), error.status, error.param, error.code)
         if isinstance(error, OptionError | RouteError):
             return cls(str(error), 400)
+        if isinstance(error, ExpertError):
+            # Its cause may name paths and addresses, so only the log has that.
+            logger.error("%s %s", error, error.__cause__ or "")
+            return cls(str(error), 503, code="expert_unavailable")
         logger.error("A request failed.", exc_info=error)
         return cls(FAILED, 500)
 

@@ -68,8 +68,9 @@ class Generation:
     @property
     def weights(self) -> dict[str, float]:
         """The coefficient of each expert that has any, the largest first."""
-        pairs = zip(self.route.names, self.route.weights[0].tolist(), strict=True)
-        return {name: weight for name, weight in sorted(pairs, key=lambda p: -p[1]) if weight}
+        row = self.route.weights[0]
+        used = {self.route.names[at]: float(row[at]) for at in row.nonzero()[:, 0].tolist()}
+        return dict(sorted(used.items(), key=lambda pair: -pair[1]))
 
     def adapter_scales(self, engine: str) -> dict[str, float]:
         """Return the scale of each adapter of an export, by name. A mix has one adapter."""

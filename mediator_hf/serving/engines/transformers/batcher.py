@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from queue import SimpleQueue
 
 import psutil
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mediator_hf.runtime.errors import OptionError
+from mediator_hf.runtime.paging import PagedExperts
 from mediator_hf.runtime.routes import resolve_route
 from mediator_hf.serving.engines.engine import Generation
 from mediator_hf.serving.pausing import PAUSES
@@ -60,6 +62,9 @@ def _check(batch: PagedBatch) -> None:
     size = backbone.text_config.vocab_size
     config = backbone.merge.config
     route = resolve_route(config.expert_names[0], config, 1)
+    if isinstance(backbone.merge.experts, PagedExperts):
+        # Any expert's file may be missing, which must not keep the others from being batched.
+        route = replace(route, coefficients=0 * route.coefficients)
 
     def note(due: list[Sequence], scores: Tensor) -> list[int]:
         tokens = scores.argmax(-1).tolist()
@@ -91,7 +96,7 @@ def _check(batch: PagedBatch) -> None:
 class Batcher:
     """The continuous batch and its thread. Making one raises CannotBatchError if it cannot run.
 
-    `hand_over` is called with each sequence that cannot go on in the batch.
+    `hand_over` is called with each sequence that leaves the batch, whether or not it is over.
     """
 
     def __init__(
@@ -158,6 +163,7 @@ class Batcher:
                 self.samplers[sequence] = Sampler(sequence, self.device)
             except Exception as error:
                 sequence.end(OptionError(f"generation_config: {error}"))
+                self.hand_over(sequence)
             else:
                 self.batch.add(sequence)
         return True
@@ -173,8 +179,7 @@ class Batcher:
             if sequence.over or sequence.length >= self.longest:
                 self.batch.remove(sequence)
                 del self.samplers[sequence]
-                if not sequence.over:
-                    self.hand_over(sequence)
+                self.hand_over(sequence)
 
     def _choose(self, due: list[Sequence], scores: Tensor) -> list[int]:
         """Write each sequence's next token from `scores` [rows, vocabulary], and return them."""
@@ -190,12 +195,11 @@ class Batcher:
 
     def _recover(self) -> None:
         """Hand over every sequence of a failed step, since nothing says which one broke it."""
-        for sequence in self.batch.scheduled or list(self.samplers):
-            del self.samplers[sequence]
-            self.hand_over(sequence)
+        suspects = {*(self.batch.scheduled or self.samplers)}
         self.batch.clear()
-        self.samplers = {
-            sequence: sampler for sequence, sampler in self.samplers.items() if not sequence.over
-        }
-        for sequence in self.samplers:
-            self.batch.add(sequence)
+        for sequence in list(self.samplers):
+            if sequence.over or sequence in suspects:
+                del self.samplers[sequence]
+                self.hand_over(sequence)
+            else:
+                self.batch.add(sequence)

@@ -19,7 +19,9 @@ class CannotShareError(Exception):
     """A model that is built around this centre does not compute what the centre does."""
 
 
-def with_same_centre(served: Any, folder: Path, centre_files: list[Path]) -> ServedModel:
+def with_same_centre(
+    served: Any, folder: Path, centre_files: list[Path], expert_memory: Any
+) -> ServedModel:
     """Return the merge in `folder`, with only its experts and its router read from there.
 
     It has modules of its own, since they know which experts change them. Their tensors are those
@@ -27,8 +29,9 @@ def with_same_centre(served: Any, folder: Path, centre_files: list[Path]) -> Ser
     """
     config = MediatorConfig.from_pretrained(folder)
     config.name_or_path = str(folder)
-    with torch.device("meta"):
+    with Load({}, {}, expert_memory) as load, torch.device("meta"):
         model = ServedModel(config)
+        load.keep_device_map({"": served.device})
     model.source_folder, model.centre_files = folder, centre_files
     model.config.dtype, model.backbone.config.dtype = served.dtype, served.dtype
     # A whole tensor of an expert's takes the model's dtype, and any other delta keeps its own.
@@ -42,8 +45,6 @@ def with_same_centre(served: Any, folder: Path, centre_files: list[Path]) -> Ser
 
     read_json(folder / GENERATION_CONFIG)
     model.generation_config = GenerationConfig.from_pretrained(folder)
-    load = Load({}, None)
-    load.device_map = {"": served.device}
     model._open_files(load, None)
     refuse_faults(load.fill(model), config)
     router = model.router

@@ -1,15 +1,16 @@
 """Send each answer to the continuous batch, or else to a separate call of generate()."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+from mediator_hf.runtime.paging import PagedExperts
 from mediator_hf.serving.engines.engine import Generation, ScoredToken
 
-from .backbone import Backbone
+from .backbone import Backbone, experts_of
 from .batcher import Batcher, CannotBatchError
 from .scoring import score_prompt
 from .sequence import Output, Sequence
@@ -47,7 +48,28 @@ class TransformersEngine:
             self.summary = f"Requests are not batched, because {reason}."
 
     def _run_alone(self, sequence: Sequence) -> None:
-        self.threads.submit(write_alone, self.backbone, self.tokenizer, sequence)
+        if sequence.over:
+            sequence.release()
+            return
+        writing = self.threads.submit(write_alone, self.backbone, self.tokenizer, sequence)
+        writing.add_done_callback(lambda _: sequence.release())
+
+    async def _hold_experts(self, generation: Generation) -> Callable[[], object]:
+        """Wait until a route's experts are in memory, and return what lets go of them.
+
+        It is the request that waits, so the threads that compute never do.
+        """
+        if not isinstance(experts := self.backbone.merge.experts, PagedExperts):
+            return lambda: None
+        claim = experts.claim(experts_of(generation.route))
+        try:
+            if not claim.ready.done():
+                await asyncio.wrap_future(claim.ready)
+            claim.ready.result()
+        except BaseException:
+            claim.release()
+            raise
+        return claim.release
 
     async def generate(self, generation: Generation) -> AsyncGenerator[int, None]:
         loop, outputs = asyncio.get_running_loop(), asyncio.Queue[Output]()
@@ -58,6 +80,7 @@ class TransformersEngine:
                 loop.call_soon_threadsafe(outputs.put_nowait, output)
 
         sequence = Sequence(generation, self.backbone.device, send)
+        sequence.release = await self._hold_experts(generation)
         self.live.add(sequence)
         try:
             if self.batcher and self.batcher.takes(sequence):
@@ -73,7 +96,9 @@ class TransformersEngine:
             self.live.discard(sequence)
 
     async def score(self, generation: Generation, positions: list[int]) -> list[ScoredToken]:
+        release = await self._hold_experts(generation)
         scoring = self.scorer.submit(score_prompt, self.backbone, generation, positions)
+        scoring.add_done_callback(lambda _: release())
         return await asyncio.wrap_future(scoring)
 
     def close(self) -> None:
@@ -84,3 +109,5 @@ class TransformersEngine:
         self.threads.shutdown()
         self.scorer.shutdown(cancel_futures=True)
         self.hook.remove()
+        if isinstance(experts := self.backbone.merge.experts, PagedExperts):
+            experts.unload()

@@ -3,18 +3,23 @@
 import logging
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.utils.hub import cached_file
 
 from mediator_hf.devices import BEST, gpu_with_room, usable_device
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
 from mediator_hf.runtime.errors import OptionError, RepositoryError
+from mediator_hf.runtime.expert_memory import ExpertMemory
 from mediator_hf.runtime.files import CONFIG
+from mediator_hf.runtime.paging import PagedExperts, memory_for, parse_memory
 from mediator_hf.serving.engines.launching import is_export
 from mediator_hf.serving.engines.quantization import quantization_config
+from mediator_hf.serving.kept_files import KeptFiles
 from mediator_hf.serving.loading import Loader
 from mediator_hf.serving.preparation import Preparer
 from mediator_hf.serving.served_model import ServedModel
@@ -41,10 +46,13 @@ class TransformersLoader(Loader):
         dtype: str = "auto",
         quantization: str | None = None,
         cache_tokens: int | None = None,
+        expert_memory: int | str | None = None,
     ) -> None:
         super().__init__(model)
         self.name, self.device, self.dtype = name, device, dtype
         self.quantization, self.cache_tokens = quantization, cache_tokens
+        # All versions share one memory, so that a reload stays within it too.
+        self.expert_memory = parse_memory(expert_memory)
         self.place = usable_device(device)
         if cache_tokens not in (None, 0) and not (
             isinstance(cache_tokens, int) and cache_tokens >= MIN_CACHE_TOKENS
@@ -55,9 +63,16 @@ class TransformersLoader(Loader):
             )
         self._options(MergedRepository(model))
 
+    def read_later(self, source: MergedRepository) -> set[str]:
+        if memory_for(source.config(), self.expert_memory) is None:
+            return set()
+        return {
+            name for name, is_expert in source.source.expert_and_router_files.items() if is_expert
+        }
+
     def open(self, source: MergedRepository, served: Version | None) -> Version:
         options, tokenizer = self._options(source), source.tokenizer()
-        source.source.fetch_weights()
+        source.fetch_weights(self.read_later(source))
         folder, model = source.source.folder, None
         files = [folder / name for name in source.source.centre_files()]
         saved = source.json(CONFIG)
@@ -65,10 +80,10 @@ class TransformersLoader(Loader):
         centre += [source.stored_format == FORMAT_VERSION or saved, *map(content_hash, files)]
         try:
             if served is not None and served.centre == centre:
-                model = _around_centre(served, folder, files)
+                model = _around_centre(served, folder, files, self.expert_memory)
             if model is None:
-                places = self._device_map(source)
-                model = ServedModel.from_pretrained(folder, device_map=places, **options)
+                options |= {"device_map": self._device_map(source)}
+                model = ServedModel.from_pretrained(folder, **options)
         except (ImportError, RuntimeError) as error:
             raise RepositoryError(f"cannot serve {source.name}: {error}") from error
         preparer = Preparer(self.name, model, tokenizer)
@@ -78,6 +93,8 @@ class TransformersLoader(Loader):
         with ExitStack() as on_failure:
             on_failure.callback(engine.close)
             version = Version(folder, preparer, engine, centre)
+            if isinstance(model.experts, PagedExperts):
+                _read_on_demand(model.experts, source, version)
             on_failure.pop_all()
         return version
 
@@ -88,14 +105,17 @@ class TransformersLoader(Loader):
         sizes, saved = source.source.sizes, source.config().dtype or torch.float32
         centre = sum(sizes[name] for name in source.source.centre_files())
         files = source.source.expert_and_router_files
-        deltas = sum(sizes[name] for name, expert in files.items() if expert)
+        deltas = sum(sizes.get(name, 0) for name, expert_id in files.items() if expert_id)
         loaded = saved if self.dtype == "auto" else getattr(torch, self.dtype)
         growth = centre_growth = loaded.itemsize / saved.itemsize
         if self.quantization is not None:
             bits = 4 if self.quantization.endswith("4bit") else 8
             centre_growth = (bits + QUANTIZER_EXTRA_BITS) / 8 / saved.itemsize
         # Of the deltas, only whole tensors take the model's dtype.
-        return gpu_with_room(centre * centre_growth + deltas * max(growth, 1)) or self.device
+        deltas_in_memory = deltas * max(growth, 1)
+        if isinstance(self.expert_memory, ExpertMemory):
+            deltas_in_memory = min(deltas_in_memory, self.expert_memory.limit)
+        return gpu_with_room(centre * centre_growth + deltas_in_memory) or self.device
 
     def _options(self, source: MergedRepository) -> dict[str, Any]:
         """Return the arguments with which from_pretrained() loads this merge."""
@@ -104,7 +124,7 @@ class TransformersLoader(Loader):
                 f"{source.name} is an export for another engine; name that with --engine"
             )
         config = source.config()
-        options: dict[str, Any] = {"dtype": self.dtype}
+        options: dict[str, Any] = {"dtype": self.dtype, "expert_memory": self.expert_memory}
         if getattr(config, "quantization_config", None):
             if self.quantization is not None:
                 raise OptionError(
@@ -120,13 +140,26 @@ class TransformersLoader(Loader):
         return options
 
 
-def _around_centre(served: Version, folder: Path, files: list[Path]) -> ServedModel | None:
+def _read_on_demand(experts: PagedExperts, source: MergedRepository, version: Version) -> None:
+    """Let a version find its experts' files, whatever becomes of its folder or its branch."""
+    found = source.source
+    if found.hub_id:
+        experts.files.download = partial(cached_file, found.hub_id, revision=found.revision)
+    else:
+        experts.files = KeptFiles(found.folder, experts.records)
+        version.resources.callback(experts.files.close)
+    version.paged_experts = experts
+
+
+def _around_centre(
+    served: Version, folder: Path, files: list[Path], expert_memory: Any
+) -> ServedModel | None:
     """Return the merge in `folder` around the served centre, or None if that cannot be shared."""
     assert isinstance(served.engine, TransformersEngine)
     if not served.engine.backbone.on_one_device:
         return None
     try:
-        return with_same_centre(served.preparer.model, folder, files)
+        return with_same_centre(served.preparer.model, folder, files, expert_memory)
     except CannotShareError as error:
         logger.warning("The centre is loaded again, since it cannot be shared: %s", error)
         return None

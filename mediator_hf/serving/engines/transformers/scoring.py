@@ -22,6 +22,7 @@ def scored(token: int, logprobs: Tensor, count: int) -> ScoredToken:
     return ScoredToken(token, float(logprobs[token]), likeliest)
 
 
+@torch.no_grad()
 def score_prompt(
     backbone: Backbone, generation: Generation, positions: list[int]
 ) -> list[ScoredToken]:

@@ -19,12 +19,14 @@ class Sequence:
     """One answer that an engine's thread writes. `send` passes each output to the event loop.
 
     `matcher` has its place in its grammar, and `logprobs` those of its next token, if it has them.
+    `release` lets go of its experts, once no thread runs it any more.
     """
 
     def __init__(
         self, generation: Generation, device: torch.device, send: Callable[[Output], Any]
     ) -> None:
         self.generation, self.send = generation, send
+        self.release: Callable[[], object] = lambda: None
         self.written: list[int] = []
         self.matcher = None if generation.grammar is None else Matcher(generation.grammar)
         self.logprobs: Tensor | None = None
