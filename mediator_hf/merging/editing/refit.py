@@ -123,7 +123,7 @@ def refit(
             fitted = _fitted(job, edit, recipe, kept, labelled)
         record_router(edit, fitted, changed, examples if kept else names)
         _record(edit, chosen, fitted, is_new=kept is None)
-        return _written(edit, fitted.router, folder)
+        return write_refitted(edit, fitted.router, folder)
 
 
 def teach_new_topics(
@@ -133,12 +133,12 @@ def teach_new_topics(
     folder: Path,
     device: torch.device,
     seed: int,
-) -> Report:
-    """Teach the router the new topics whose mixes the edit has, and write it into `folder`."""
+) -> FittedRouter:
+    """Teach the router the new topics whose mixes the edit has. Nothing is written yet."""
     job = _job(edit.original, _options(edit.original, {"seed": seed}), examples, folder, device)
     fitted = change_topics(edit, job, router, fallback_choice(edit, device, {}))
     record_router(edit, fitted, list(examples), examples)
-    return _written(edit, fitted.router, folder)
+    return fitted
 
 
 def _options(original: MergedTensors, given: Mapping[str, Any]) -> MergeOptions:
@@ -168,7 +168,8 @@ def _job(
     return Job.create(resolved, pool, experts, examples, folder, device, stored_wrappers=wrappers)
 
 
-def _written(edit: RepositoryEdit, router: Router, folder: Path) -> Report:
+def write_refitted(edit: RepositoryEdit, router: Router, folder: Path) -> Report:
+    """Write the edit with a router that may have outgrown its budget."""
     edit.write_model(folder, router)
     _check_budget(edit, weight_bytes(folder))
     return edit.describe(folder)

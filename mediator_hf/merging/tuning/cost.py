@@ -20,7 +20,7 @@ from .task import Task, tokens_in
 SPARE_OPERATIONS = 2e13
 # A gradient costs this many forward passes, since it goes to the weights too.
 GRADIENT_PASSES = 3
-# Padding and answers that run on make a batch this much larger than its rows.
+# Padding, long answers and gaps in the heap make a batch take this much more than its rows.
 SLACK = 1.5
 
 
@@ -82,10 +82,12 @@ def memory_bytes(config: Any, stored_models: float, dtype: torch.dtype) -> int:
     sizes, text = model_sizes(config), config.get_text_config()
     layers, heads = getattr(text, "num_hidden_layers", 1), getattr(text, "num_attention_heads", 1)
     shared_keys = (getattr(text, "num_key_value_heads", None) or heads) / heads
-    cache = SLACK * WRITING_TOKENS * 2 * layers * sizes.width * shared_keys
+    cache = WRITING_TOKENS * 2 * layers * sizes.width * shared_keys
     # A layer keeps about this many times its width for a token's backward pass.
     activations = GRADIENT_ROW_TOKENS * (26 * layers * sizes.width + 3 * sizes.vocabulary)
-    entries = sizes.parameters + max(cache, activations) + sizes.width * sizes.vocabulary
+    # A head that is tied to the embedding has two gradients at once.
+    head = 2 * sizes.width * sizes.vocabulary
+    entries = sizes.parameters + SLACK * max(cache, activations) + head
     deltas = 2 * sizes.parameters * max(0.0, stored_models - 1)
     return round(RUNTIME_BYTES + deltas + entries * dtype.itemsize)
 

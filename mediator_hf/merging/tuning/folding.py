@@ -4,7 +4,7 @@ Tuning runs thousands of tokens on each route. Folded, they cost what the plain 
 whatever the deltas' encodings and however many experts there are.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,10 +14,17 @@ from torch import Tensor
 from mediator_hf.checkpoints.model.streaming import Reader
 from mediator_hf.compression.calibration.sensitivity import as_matrix
 from mediator_hf.devices import has_native_bfloat16
+from mediator_hf.heap import release_memory
 from mediator_hf.repository.model import MediatorForCausalLM
 from mediator_hf.runtime.deltas import Delta, Factors, Int4Factors, Whole
 from mediator_hf.runtime.routed_modules import tensor_layers
 from mediator_hf.runtime.routes import Route, vocabulary_experts
+
+# These are one tensor's deltas, by expert.
+Deltas = dict[int, Delta]
+
+# A tensor is worked on in float32 in blocks of this many entries, since an embedding is large.
+BLOCK_ENTRIES = 2**21
 
 
 def working_dtype(
@@ -31,14 +38,29 @@ def working_dtype(
 
 
 def round_into(weight: Tensor, total: Tensor, noise: Tensor) -> None:
-    """Overwrite a bfloat16 `weight` with `total`, rounded up or down at random, and spoil `total`.
+    """Overwrite a bfloat16 matrix with `total`, rounded up or down at random, and spoil `total`.
 
     A part of a small delta is less than half a step of bfloat16, so the nearest value would be the
     centre's. `noise` has 16 random bits in each entry, and windows of it serve all the rows.
     """
-    bits = as_matrix(total).view(torch.int32)
+    bits = total.view(torch.int32)
     bits += noise[: sum(bits.shape) - 1].unfold(0, bits.shape[1], 1)
-    weight.view(torch.int16).copy_(bits.bitwise_right_shift_(16).view(weight.shape))
+    weight.view(torch.int16).copy_(bits.bitwise_right_shift_(16))
+
+
+def row_blocks(matrix: Tensor, deltas: Deltas) -> Iterator[tuple[slice, Deltas]]:
+    """Yield each block of a matrix's rows, with the same rows of its deltas."""
+    height, step = len(matrix), max(1, BLOCK_ENTRIES // matrix.shape[1])
+    if height <= step:
+        yield slice(0, height), deltas
+        return
+    for start in range(0, height, step):
+        stop = min(start + step, height)
+        yield slice(start, stop), {e: delta.rows(start, stop) for e, delta in deltas.items()}
+
+
+def dense_matrix(delta: Delta, centre: Tensor) -> Tensor:
+    return as_matrix(delta.dense(centre.view(delta.shape)))
 
 
 class LowRank(NamedTuple):
@@ -61,6 +83,9 @@ class FoldingModel:
         model.backbone.get_output_embeddings().register_forward_pre_hook(
             lambda head, inputs: (inputs[0].contiguous(), *inputs[1:])
         )
+        for weight in model.backbone.parameters():
+            # Folding writes through a view of the weight as a matrix.
+            weight.data = weight.data.contiguous()
         self.names: list[str] = model.config.tensor_names
         self.layers = tensor_layers(model.backbone, self.names)
         # For each tensor, this has the coefficients that are in it now, by expert.
@@ -82,11 +107,11 @@ class FoldingModel:
     def unfold(self) -> None:
         self._fold([[]])
 
-    def _deltas(self, index: int, experts: Sequence[int]) -> dict[int, Delta]:
+    def _deltas(self, index: int, experts: Sequence[int]) -> Deltas:
         found = {expert: self.model.experts.delta(expert, str(index)) for expert in experts}
         return {expert: delta for expert, delta in found.items() if delta is not None}
 
-    def _split(self, deltas: dict[int, Delta]) -> tuple[LowRank | None, dict[int, Delta]]:
+    def _split(self, deltas: Deltas) -> tuple[LowRank | None, Deltas]:
         """Return the low-rank deltas joined, and the others."""
         pairs = {e: d.factors() for e, d in deltas.items() if isinstance(d, Factors | Int4Factors)}
         others = {expert: delta for expert, delta in deltas.items() if expert not in pairs}
@@ -103,20 +128,20 @@ class FoldingModel:
             deltas = self._deltas(index, [expert for expert, value in enumerate(row) if value])
             if (wanted := {expert: row[expert] for expert in deltas}) == self.folded[index]:
                 continue
-            weight = self.model.backbone.get_parameter(name)
-            centre = self.read_centre(name).to(weight.device)
-            is_wide = weight.dtype == torch.float32
-            total = weight.copy_(centre) if is_wide else centre.to(torch.float32, copy=True)
-            joined, others = self._split(deltas)
-            if joined:
-                coefficients = total.new_tensor([row[expert] for expert in joined.owners])
-                as_matrix(total).addmm_(joined.left.T, joined.right * coefficients[:, None])
-            for expert, delta in others.items():
-                total.add_(delta.dense(centre), alpha=row[expert])
-            if weight.dtype == torch.bfloat16 and deltas:
-                round_into(weight, total, self.noise[index:])
-            else:
-                weight.copy_(total)
+            weight = as_matrix(self.model.backbone.get_parameter(name))
+            centre = as_matrix(self.read_centre(name).to(weight.device))
+            for rows, parts in row_blocks(weight, deltas):
+                total = centre[rows].to(torch.float32, copy=True)
+                joined, others = self._split(parts)
+                if joined:
+                    coefficients = total.new_tensor([row[expert] for expert in joined.owners])
+                    total.addmm_(joined.left.T, joined.right * coefficients[:, None])
+                for expert, delta in others.items():
+                    total.add_(dense_matrix(delta, centre[rows]), alpha=row[expert])
+                if weight.dtype == torch.bfloat16 and deltas:
+                    round_into(weight[rows], total, self.noise[index + rows.start :])
+                else:
+                    weight[rows] = total
             self.folded[index] = wanted
 
     def gradient(self, loss: Callable[[], Tensor], experts: Sequence[int]) -> Tensor:
@@ -130,13 +155,21 @@ class FoldingModel:
         def project(index: int, weight: Tensor) -> None:
             assert weight.grad is not None
             # Each gradient is dropped at once, since together they would be a second model.
-            gradient, weight.grad = weight.grad.float(), None
-            joined, others = self._split(self._deltas(index, experts))
-            if joined:
-                products = (joined.left @ as_matrix(gradient) * joined.right).sum(1).cpu()
-                total[self.layers[index]].index_add_(0, torch.tensor(joined.owners), products)
-            for expert, delta in others.items():
-                total[self.layers[index], expert] += self._along(gradient, delta, index)
+            gradient, weight.grad = as_matrix(weight.grad), None
+            deltas = self._deltas(index, experts)
+            # Any other encoding takes only the device from the centre.
+            has_whole = any(isinstance(delta, Whole) for delta in deltas.values())
+            centre = as_matrix(self.read_centre(self.names[index])) if has_whole else gradient
+            sums = total[self.layers[index]]
+            for rows, parts in row_blocks(gradient, deltas):
+                block = gradient[rows].float()
+                joined, others = self._split(parts)
+                if joined:
+                    products = (joined.left @ block * joined.right).sum(1).cpu()
+                    sums.index_add_(0, torch.tensor(joined.owners), products)
+                for expert, delta in others.items():
+                    dense = dense_matrix(delta, centre[rows].to(block.device))
+                    sums[expert] += float(dense.flatten() @ block.flatten())
 
         changed = [index for index in range(len(self.names)) if self._deltas(index, experts)]
         weights = [self.model.backbone.get_parameter(self.names[index]) for index in changed]
@@ -152,10 +185,6 @@ class FoldingModel:
             for hook, weight in zip(hooks, weights, strict=True):
                 hook.remove()
                 weight.requires_grad_(False)
+        # Rows of another length could not reuse all that the activations have left behind.
+        release_memory(sum(weight.nbytes for weight in weights))
         return total
-
-    def _along(self, gradient: Tensor, delta: Delta, index: int) -> float:
-        """Return the inner product of a tensor's gradient with one of its deltas."""
-        # Any other encoding takes only the device from the centre.
-        centre = self.read_centre(self.names[index]) if isinstance(delta, Whole) else gradient
-        return float(delta.dense(centre).to(gradient.device).flatten() @ gradient.flatten())

@@ -40,7 +40,11 @@ def nats(model, prompt, response):
 
 
 @pytest.mark.parametrize("encoding", ["whole", "int4", slow("grid")])
-def test_the_loss_and_its_gradient_are_the_stock_models(tiny_merge, tiny_pool, tmp_path, encoding):
+def test_the_loss_and_its_gradient_are_the_stock_models(
+    tiny_merge, tiny_pool, tmp_path, monkeypatch, encoding
+):
+    # The larger tensors then have several blocks, of which the last is short.
+    monkeypatch.setattr("mediator_hf.merging.tuning.folding.BLOCK_ENTRIES", 1500)
     folder, stock = tiny_merge("lossless"), stock_experts(tiny_pool("llama"))
     if encoding != "whole":
         folder, stock = with_random_deltas(folder, tmp_path / "random", encoding, stock["base"])

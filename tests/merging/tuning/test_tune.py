@@ -16,6 +16,7 @@ from mediator_hf import DataError, OptionError, RepositoryError, cli, evaluate, 
 from mediator_hf.merging.tuning import judging
 from mediator_hf.merging.tuning.folding import FoldingModel
 from mediator_hf.merging.tuning.verdict import verdict
+from mediator_hf.runtime.errors import MediatorError
 
 QUICK = {"steps": 2, "max_new_tokens": 4}
 
@@ -86,13 +87,21 @@ def test_learning_finds_a_mix_that_no_plain_candidate_equals(tmp_path, real_pict
 
 
 def test_a_topic_that_no_mix_helps_is_not_made(tmp_path):
-    tasks = {"legal": rows("math", "10", "23"), "math": rows("math", "45")}
+    tasks = {"legal": rows("chat", "10", "23"), "math": rows("math", "45")}
     report = tune(
         mixes.untuned(), tasks=tasks, out=tmp_path / "out", without=["qa", "code"], **QUICK
     )
     assert "qa" not in str(read_config(tmp_path / "out")["mixes"])
     assert "legal" not in report.topics
     assert any(note.startswith("legal was not made a topic: no ") for note in report.notes)
+
+
+def test_a_new_topic_with_an_experts_kind_of_prompts_is_refused_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(judging.Judge, "run", lambda judge: pytest.fail("the tuning began"))
+    tasks = {"legal": rows("chat", "23"), "sums": rows("math", "45", count=20)}
+    with pytest.raises(MediatorError, match=r"^task sums: .* prompts of math, .* the name math"):
+        tune(mixes.untuned(), tasks=tasks, out=tmp_path / "out")
+    assert not any(tmp_path.iterdir())
 
 
 def test_tests_are_run_only_with_the_flag(tmp_path, monkeypatch, capsys):
