@@ -39,10 +39,11 @@ test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest tests/kernels
 	$(BIN)/python benchmarks/speed.py $(MERGE) --device cuda
 
-# The GPU's kernel on a CPU, in Triton's interpreter.
+# The GPU's kernels without a GPU: run in Triton's interpreter, and compiled for Ampere and Hopper.
 test-gpu-kernel: $(INSTALLED)
 	$(BIN)/python -m pip install triton
-	TRITON_INTERPRET=1 $(PYTEST) tests/kernels/test_gpu.py
+	TRITON_INTERPRET=1 $(PYTEST) tests/kernels/test_banks.py tests/end_to_end/test_simulated_device.py -k triton
+	for dtype in bfloat16 float16 float32; do $(BIN)/python tests/support/compile_kernels.py $$dtype 80 90 || exit; done
 
 # The tests under the oldest supported transformers and the newest. Each opens what the other saved.
 test-versions: $(INSTALLED)

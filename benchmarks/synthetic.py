@@ -25,6 +25,14 @@ SHAPES = {
         "num_hidden_layers": 24,
     },
 }
+# This has the layers of an 8B Llama, for counting operations.
+SHAPES["narrow"] = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 32,
+}
 VOCABULARY = 49152
 # Each expert's matrices take these encodings in turn. Its norms are stored whole.
 EXPERTS = {

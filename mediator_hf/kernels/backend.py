@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import cpu, gpu
+from . import cpu, gpu, table
 from .folding import folded
+from .slot_routes import SlotRoutes
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -21,13 +22,37 @@ def apply_deltas(layer: Any, x: Tensor) -> Forward | None:
     context = layer.context
     if context.learning:
         return None
-    if context.config.fold_cache and (forward := folded(layer)) is not None:
-        return forward
+    if context.config.fold_cache and layer.deltas and (forward := folded(layer)) is not None:
+        return layer.shifted(forward)
     if not context.config.fast_kernels:
         return None
-    if not torch.is_grad_enabled() and cpu.kernel_takes(x):
-        return in_cpu_kernel(layer, x)
-    return in_torch(layer, list(layer.deltas), x)
+    if not torch.is_grad_enabled():
+        if cpu.kernel_takes(x):
+            return layer.shifted(in_cpu_kernel(layer, x))
+        if gpu.kernel_takes(x) and (forward := in_gpu_kernel(layer, x)) is not None:
+            return forward
+    return layer.shifted(in_torch(layer, list(layer.deltas), x))
+
+
+def apply_lookup(layer: Any, plain: Forward) -> Forward | None:
+    """Return an embedding's forward on ids [segments, tokens], or None to leave it to `plain`."""
+    context, centre = layer.context, layer.weight
+    if context.learning or torch.is_grad_enabled() or not context.config.fast_kernels:
+        return None
+    if not gpu.kernel_takes(centre.detach()):
+        return None
+    if (bank := gpu_bank(layer, centre.shape[1], len(centre), centre.device)) is None:
+        return None
+    routes = slot_routes(layer, centre.device)
+
+    def forward(ids: Tensor) -> Tensor:
+        flat = ids.to(centre.device).contiguous().view(-1)
+        try:
+            return bank.add_rows(nn.functional.embedding(flat, centre), flat, routes)
+        except gpu.LaunchError:
+            return plain(ids)
+
+    return forward
 
 
 def kept_bytes(delta: Any, like: Tensor) -> int | None:
@@ -35,6 +60,8 @@ def kept_bytes(delta: Any, like: Tensor) -> int | None:
 
     Return None if inputs with the dtype and device of `like` are left to the shipped product.
     """
+    if gpu.kernel_takes(like):
+        return table.kept_bytes(delta)
     return cpu.kept_bytes(delta) if cpu.kernel_takes(like) else None
 
 
@@ -59,32 +86,79 @@ def in_cpu_kernel(layer: Any, x: Tensor) -> Forward:
     return lambda x: kernel.add(rest(x), x, coefficients)
 
 
+def in_gpu_kernel(layer: Any, x: Tensor) -> Forward | None:
+    """Return a forward that adds two launches to the centre's, if Triton can read every delta."""
+    inputs, delta = x.shape[-1], next(iter(layer.deltas.values()), None)
+    if delta is None:
+        outputs = layer.shifts.shape[1]
+    else:
+        inputs, outputs = (delta.height, delta.width)[:: 1 if layer.transposed else -1]
+    if (bank := gpu_bank(layer, inputs, outputs, x.device)) is None:
+        return None
+    routes = slot_routes(layer, x.device)
+
+    def forward(x: Tensor) -> Tensor:
+        y, rows = layer.centre(x).contiguous(), x.reshape(-1, inputs)
+        rows = rows if rows.stride(1) == 1 else rows.contiguous()
+        try:
+            bank.add(y.view(-1, outputs), rows, routes, layer.bias, layer.shifts)
+        except gpu.LaunchError:
+            return layer.shifted(in_torch(layer, list(layer.deltas), x))(x)
+        return y
+
+    return forward
+
+
+def gpu_bank(layer: Any, inputs: int, outputs: int, device: torch.device) -> gpu.GpuBank | None:
+    """Return the layer's deltas in a bank that has a slot for each expert of the call."""
+    context, transposed = layer.context, layer.transposed
+    revisions = tuple((expert, delta.revision) for expert, delta in layer.deltas.items())
+    key = inputs, outputs, transposed, device, revisions
+    if key not in context.banks:
+        entries = {}
+        for expert, delta in layer.deltas.items():
+            describe = functools.partial(table.described, delta, transposed, device)
+            cache = context.products[expert]
+            if (entry := cache.get(delta, ("gpu", transposed, device), describe)) is None:
+                return None
+            entries[expert] = entry
+        by_slot = [entries.get(expert) for expert in context.chosen]
+        context.banks[key] = gpu.GpuBank(by_slot, inputs, outputs, transposed, device)
+    return context.banks[key]
+
+
+def slot_routes(layer: Any, device: torch.device) -> SlotRoutes:
+    """Return the routes in a layer. Those of all layers are sent to the device at once."""
+    layout = layer.layout
+
+    def send() -> list[SlotRoutes]:
+        slot_of = {expert: slot for slot, expert in enumerate(layer.context.chosen)}
+        blends = [blend.coefficients for blend in layout.blends]
+        terms = max(map(len, blends))
+        layers = max(len(by_layer) for blend in blends for by_layer in blend.values())
+        slots, coefficients = [], []
+        for blend in blends:
+            spare = terms - len(blend)
+            slots.append([slot_of[expert] for expert in blend] + [0] * spare)
+            coefficients.append([*blend.values(), *[(0.0,) * layers] * spare])
+        by_layer = torch.tensor(coefficients, dtype=torch.float32, device="cpu").permute(2, 0, 1)
+        by_layer = by_layer.contiguous().to(device, non_blocking=True)
+        sent = torch.tensor(slots, device="cpu").to(device, non_blocking=True)
+        return [SlotRoutes(layout.index_on(device), sent, each) for each in by_layer]
+
+    routes = layout.once(send, 0, "slot routes", device)
+    return routes[layer.layer % len(routes)]
+
+
 def in_torch(layer: Any, experts: list[int], x: Tensor) -> Forward:
-    """Return a forward that applies some experts' deltas with torch's operations and Triton."""
-    products = {expert: product_of(layer, expert, x) for expert in experts}
+    """Return a forward that applies some experts' deltas with torch's operations."""
+    products = {expert: layer.product(expert, x) for expert in experts}
     factors = {expert: product.factors for expert, product in products.items() if product.factors}
     # Autocast leaves operations in place alone, and their dtypes would then not match.
     if not factors or torch.is_autocast_enabled(x.device.type):
         return layer.with_products(products, x.device)
     others = {expert: product for expert, product in products.items() if expert not in factors}
     return with_joined_factors(layer, layer.with_products(others, x.device), factors)
-
-
-def product_of(layer: Any, expert: int, x: Tensor) -> Any:
-    """Return the shipped code's product of one delta, sped up by Triton where that applies."""
-    context, delta = layer.context, layer.deltas[expert]
-    writing = context.generating or context.tokens == 1
-    if not writing or not gpu.kernel_takes(x):
-        return layer.product(expert, x)
-    # The plain product has fetched the packed delta, so both share one copy on the device.
-    plain = layer.product(expert, x, exact=True)
-    if plain.packed is None:
-        return plain
-    build = functools.partial(gpu.packed_product, plain.packed, layer.transposed, x.device)
-    packed = context.products[expert].get(delta, ("gpu", layer.transposed, x.device), build)
-    if packed is None:
-        return plain
-    return plain._replace(multiply=lambda x: plain.multiply(x) if (y := packed(x)) is None else y)
 
 
 def with_joined_factors(
@@ -143,7 +217,5 @@ def packed_linear(module: nn.Module, packed: Any) -> nn.Module | None:
         low, high = wider.chunk(2, dim=1)
         codes, bits = low + 16 * high, 4
     stored = codes, bits, packed.shape[1], packed.steps
-    # The shipped code of format 2 has no such attribute.
-    may_unpack = getattr(packed, "may_unpack", False)
-    multiply = cpu.packed_linear(*stored, places, corrections, module.bias, may_unpack)
+    multiply = cpu.packed_linear(*stored, places, corrections, module.bias, packed.may_unpack)
     return None if multiply is None else PackedLinear(multiply)

@@ -1,136 +1,156 @@
-"""Multiply by packed codes on a GPU, with no unpacked copy of them.
+"""Apply a bank of deltas on a GPU in two launches, which never make the host wait.
 
-The kernel is written in Triton, which torch's CUDA builds bring along on Linux. Deltas are
-recognised by their `encoding`, since trust_remote_code makes other copies of the classes.
+The kernels are written in Triton, which torch's CUDA builds bring along on Linux.
 """
 
-import os
-from collections.abc import Callable
+import functools
+import importlib
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from transformers.utils import logging
 
-try:
-    import triton
-    import triton.language as tl
-except ImportError:
-    triton = None
+from . import table
+from .bank import DeltaBank
+from .slot_routes import SlotRoutes
 
-TOKEN_BLOCK, OUTPUT_BLOCK, INNER_BLOCK = 16, 32, 128
-# Factors up to this rank are so small that they may as well be kept unpacked.
-LARGEST_PLAIN_RANK = 40
-# More tokens than this are a prompt and no decoding step, so unpacking once costs them little.
-MOST_TOKENS = 256
-# A channel's scale is stored as one byte e, which stands for 2 ** (-e / STEPS_PER_OCTAVE).
-STEPS_PER_OCTAVE = 8
+# A pass of up to this many tokens is a decoding step, which has too few to fill a GPU unless its
+# sums are split. A longer pass has enough, and would need much memory for the parts.
+MOST_DECODING_TOKENS = 256
+# These are a program's tokens, outputs and inner block.
+DECODING_BLOCKS, PROMPT_BLOCKS = (16, table.ROWS_A_PROGRAM, 64), (64, 64, 32)
+# These are the columns and the inner block of a program that looks up a row.
+ROW_BLOCKS = 128, 16
+# With fewer warps, the larger blocks do not fit in registers.
+WARPS = 8
+# Each power of two of terms is compiled apart, and most routes have no more than this.
+FEWEST_TERMS = 4
+# Once a launch has failed, none is tried again.
+failed = False
 
 
-if triton is not None:
+class LaunchError(RuntimeError):
+    """Triton cannot run its kernels on this machine. The output has not been changed."""
 
-    @triton.jit
-    def multiply(  # type: ignore[no-untyped-def]
-        x, codes, y, tokens, inputs, outputs, length,
-        BITS: tl.constexpr, TRANSPOSED: tl.constexpr,
-        TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INNER: tl.constexpr,
-    ):  # fmt: skip
-        """Write one block of TOKENS by OUTPUTS of the product of `x` with the codes' levels.
 
-        Column c of a row of codes is in plane c // length of byte c % length.
-        """
-        token = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-        output = (tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
-        sums = tl.zeros((TOKENS, OUTPUTS), dtype=tl.float32)
-        for start in range(0, inputs, INNER):
-            inner = start + tl.arange(0, INNER)
-            has_input = (token < tokens) & (inner[None, :] < inputs)
-            values = tl.load(x + token * inputs + inner[None, :], mask=has_input, other=0.0)
-            if TRANSPOSED:
-                row, column = inner[:, None], output
-            else:
-                row, column = output, inner[:, None]
-            has_code = (inner[:, None] < inputs) & (output < outputs)
-            byte = codes + row.to(tl.int64) * length + column % length
-            packed = tl.load(byte, mask=has_code, other=0).to(tl.int32)
-            top = (1 << BITS) - 1
-            code = (packed >> (column // length * BITS)) & top
-            sums += tl.dot(values, code.to(tl.float32) - top / 2)
-        tl.store(y + token * outputs + output, sums, mask=(token < tokens) & (output < outputs))
+@functools.cache
+def triton_kernels() -> Any:
+    """Return the module of the kernels, or None without Triton. A CPU never has to import it."""
+    try:
+        return importlib.import_module(".triton_kernels", __package__)
+    except ImportError:
+        return None
 
 
 def kernel_takes(x: Tensor) -> bool:
     """Return whether Triton can read `x`, of which no gradient may be wanted."""
-    # Triton's interpreter runs the same kernel on a CPU.
-    reachable = x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
-    return reachable and triton is not None and not x.requires_grad
+    plain = x.is_cuda and x.dtype in table.FLOAT_FORMS and not x.requires_grad
+    # A tracer sees only torch's operations.
+    watched = torch.jit.is_tracing() or is_in_torch_dispatch_mode()
+    return plain and not (watched or failed) and triton_kernels() is not None
 
 
-def launch(x: Tensor, codes: Tensor, bits: int, width: int, transposed: bool) -> Tensor | None:
-    """Return x @ levels.T in float32, or x @ levels if `transposed`. A row has `width` levels.
-
-    Return None if the kernel does not run on this machine, which is logged the first time.
-    """
-    global triton
-    if triton is None:
-        return None
-    x, outputs = x.float().contiguous(), width if transposed else len(codes)
-    y = x.new_empty(len(x), outputs)
-    grid = -(-outputs // OUTPUT_BLOCK), -(-len(x) // TOKEN_BLOCK)
-    sizes = len(x), x.shape[1], outputs, codes.shape[1]
-    blocks = TOKEN_BLOCK, OUTPUT_BLOCK, INNER_BLOCK
+def launch(name: str, grid: tuple[int, ...], device: torch.device, *arguments: Any) -> None:
+    """Run a kernel, or raise LaunchError. The first failure is logged."""
+    global failed
+    if failed:
+        raise LaunchError("An earlier launch of a Triton kernel has failed.")
     try:
-        with torch.cuda.device_of(x):
-            multiply[grid](x, codes, y, *sizes, bits, transposed, *blocks)
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            getattr(triton_kernels(), name)[grid](*arguments, num_warps=WARPS)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton's and its compilers' errors share no base class.
-        triton = None
-        logging.get_logger("transformers").warning(
-            "Mediator will run more slowly on this GPU: Triton could not launch its kernel, for "
-            f"which it needs a C compiler and Python.h. {error!r}"
-        )
-        return None
-    return y
+        failed = True
+        cause = f"Triton failed to launch, for which it needs a C compiler and Python.h. {error!r}"
+        logging.get_logger("transformers").warning(f"Mediator will run more slowly here: {cause}")
+        raise LaunchError(cause) from error
 
 
-def packed_product(
-    delta: Any, transposed: bool, device: torch.device
-) -> Callable[[Tensor], Tensor | None] | None:
-    """Return a function from x [tokens, inputs] to its float32 product with the delta.
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
 
-    Return None for a delta that is better left to torch. The function itself returns None for a
-    long prompt, or if Triton fails. A `transposed` layer stores its weight as [inputs, outputs].
+
+class GpuBank(DeltaBank):
+    """A bank whose slots start with `entries`, and are rows of one table on the device.
+
+    The table stays where it is, and the size of a launch depends only on shapes and on what has
+    been reserved. So a CUDA graph of `add` follows later changes of the routes and of the slots.
     """
-    is_grid = delta.encoding == "grid"
-    if not is_grid and (delta.encoding != "int4" or delta.size <= LARGEST_PLAIN_RANK):
-        return None
-    scales = torch.exp2(delta.exponents.to(device, torch.float32) / -STEPS_PER_OCTAVE)
-    if is_grid:
-        row_scales, column_scales = delta.steps.to(device, torch.float32), scales
-    else:
-        row_scales, column_scales = scales.split([delta.height, delta.width])
-    input_scales, output_scales = (
-        (row_scales, column_scales) if transposed else (column_scales, row_scales)
-    )
-    # Each stage is the arguments of `launch` after x, and then the scales of its outputs.
-    if is_grid:
-        stages = [(delta.codes.to(device), delta.size, delta.width, transposed, output_scales)]
-    else:
-        first, second = (delta.left, delta.right) if transposed else (delta.right, delta.left)
-        stages = [
-            (first.to(device), 4, len(input_scales), False, delta.strengths.to(device)),
-            (second.to(device), 4, len(output_scales), True, output_scales),
-        ]
 
-    def product(x: Tensor) -> Tensor | None:
-        if not 0 < len(x) <= MOST_TOKENS:
-            return None
-        x = x * input_scales
-        for codes, bits, width, along_rows, stage_scales in stages:
-            if (y := launch(x, codes, bits, width, along_rows)) is None:
-                return None
-            x = y.mul_(stage_scales)
-        return x
+    def __init__(
+        self,
+        entries: Sequence[table.Entry | None],
+        inputs: int,
+        outputs: int,
+        transposed: bool,
+        device: torch.device,
+    ) -> None:
+        rows = [table.EMPTY_ROW if entry is None else entry.row for entry in entries]
+        # `put` must be able to change the table outside inference mode.
+        with torch.inference_mode(False):
+            on_host = torch.tensor(rows, device="cpu").view(len(rows), table.FIELDS)
+            self.table = on_host.to(device, non_blocking=True)
+        super().__init__(inputs, outputs, transposed, self.table.device)
+        self.entries = list(entries)
+        # A decoding step needs `room` floats for each term of each token, and so many `programs`.
+        self.largest_rank = self.room = self.programs = 0
+        for row in rows:
+            self._grow(row[table.KIND], row[table.WIDTH], row[table.SPLITS])
 
-    return product
+    def _grow(self, kind: int, width: int, splits: int) -> None:
+        self.room = max(self.room, splits * width)
+        self.programs = max(self.programs, splits * blocks(width, table.ROWS_A_PROGRAM))
+        if kind == table.FACTORS:
+            self.largest_rank = max(self.largest_rank, width)
+
+    def reserve(self, delta: Any) -> None:
+        super().reserve(delta)
+        if not table.is_readable(delta):
+            raise ValueError(f"The GPU's kernels cannot read a delta of {delta.spec}.")
+        self._grow(*table.extent(delta, self.transposed))
+
+    def _put(self, slot: int, delta: Any | None) -> None:
+        entry = None if delta is None else table.described(delta, self.transposed, self.device)
+        row = torch.tensor(table.EMPTY_ROW if entry is None else entry.row, device="cpu")
+        self.table[slot].copy_(row, non_blocking=True)
+        self.entries[slot] = entry
+
+    @torch.compiler.disable
+    def _add(
+        self,
+        y: Tensor,
+        x: Tensor,
+        routes: SlotRoutes,
+        segment_length: int,
+        bias: Tensor | None,
+        shifts: Tensor | None,
+    ) -> None:
+        tokens, terms = x.shape[0], routes.slots.shape[1]
+        decoding = tokens <= MOST_DECODING_TOKENS
+        token_block, output_block, _ = sizes = DECODING_BLOCKS if decoding else PROMPT_BLOCKS
+        room = self.room if decoding else self.largest_rank
+        programs = self.programs if decoding else blocks(self.largest_rank, output_block)
+        partials = torch.empty(tokens * terms * room, dtype=torch.float32, device=self.device)
+        routed = self.table, len(self.entries), *routes, terms, segment_length
+        shared = *routed, x, x.stride(0), tokens, self.inputs, partials, room
+        constants = decoding, max(FEWEST_TERMS, 1 << (terms - 1).bit_length()), *sizes
+        token_blocks = blocks(tokens, token_block)
+        if programs and terms:
+            slots_a_block = min(len(self.entries), terms * min(token_block, tokens))
+            grid = token_blocks, programs, slots_a_block
+            launch("shrink", grid, self.device, *shared, *constants)
+        output = y, y.stride(0), self.outputs, bias, shifts
+        output_grid = token_blocks, blocks(self.outputs, output_block)
+        launch("expand", output_grid, self.device, *shared, *output, *constants)
+
+    @torch.compiler.disable
+    def _add_rows(self, y: Tensor, ids: Tensor, routes: SlotRoutes, segment_length: int) -> None:
+        routed = self.table, len(self.entries), *routes, routes.slots.shape[1], segment_length
+        looked_up = ids, self.outputs, y, y.stride(0), self.inputs
+        grid = len(y), blocks(self.inputs, ROW_BLOCKS[0])
+        launch("add_rows", grid, self.device, *routed, *looked_up, *ROW_BLOCKS)

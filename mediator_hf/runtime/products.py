@@ -1,7 +1,7 @@
 """Multiply by a delta as a linear layer's weight, in plain PyTorch, and find faster kernels.
 
-Each encoding has one exact product. While a model generates on a CPU, the heavy encodings go
-through torch's 4-bit kernel instead, which is several times faster and computes in bfloat16.
+Each encoding has one exact product. While a model generates, the heavy encodings go through
+torch's 4-bit kernel instead, which unpacks nothing and computes in bfloat16.
 """
 
 import functools
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear, one_hot, pad
 from transformers.utils import logging
 
 from .deltas import MIDPOINT, Delta, Factors, Grid, Int4Factors, Whole, levels, unpack_planes
@@ -26,20 +26,20 @@ SEAM_VERSION = 2
 LARGEST_UNPACKED_RANK = 40
 # A grid is unpacked in pieces of this many rows, so that an output head never is all at once.
 GRID_ROWS = 2048
+# An accelerator's 4-bit kernel is made for few tokens. For more, unpacking once costs little.
+MOST_INT4_TOKENS = 256
 
 
 class Product(NamedTuple):
     """`multiply` maps inputs [tokens, inputs] to a delta's share of the outputs [tokens, outputs].
 
     It holds `nbytes` of memory, but never the delta itself, which a cache would then keep alive.
-    For the kernels, it also shows what it multiplies by: unpacked `factors` [inputs, rank] and
-    [rank, outputs], or a copy of the delta that is still `packed`.
+    For the kernels, it also shows any unpacked `factors`, [inputs, rank] and [rank, outputs].
     """
 
     multiply: Callable[[Tensor], Tensor]
     nbytes: int
     factors: tuple[Tensor, Tensor] | None = None
-    packed: Delta | None = None
 
 
 def as_linear(matrix: Tensor, transposed: bool) -> Tensor:
@@ -82,7 +82,7 @@ def int4_factors_product(delta: Int4Factors, transposed: bool, like: Tensor) -> 
         return low_rank_product(delta, transposed, x).multiply(x)
 
     if is_heavy(delta):
-        return Product(unpack_and_multiply, delta.nbytes, packed=delta)
+        return Product(unpack_and_multiply, delta.nbytes)
     return low_rank_product(delta, transposed, like)
 
 
@@ -97,7 +97,16 @@ def grid_product(delta: Grid, transposed: bool, like: Tensor) -> Product:
         pieces = [linear(scaled, unpack(codes)) for codes in delta.codes.split(GRID_ROWS)]
         return torch.cat(pieces, dim=1) * row_scales
 
-    return Product(multiply, delta.nbytes, packed=delta)
+    def multiply_in_own_dtype(x: Tensor) -> Tensor:
+        # The levels are scaled first, since in float16 their sums could overflow.
+        parts = zip(delta.codes.split(GRID_ROWS), row_scales[:, None].split(GRID_ROWS), strict=True)
+        pieces = (unpack(codes).mul_(rows).mul_(column_scales).to(x.dtype) for codes, rows in parts)
+        if transposed:
+            return x @ torch.cat(list(pieces))
+        return torch.cat([linear(x, piece) for piece in pieces], dim=1)
+
+    # An accelerator is many times faster in 16 bits, and a CPU often slower.
+    return Product(multiply if like.device.type == "cpu" else multiply_in_own_dtype, delta.nbytes)
 
 
 EXACT_PRODUCTS: dict[str, Callable[[Any, bool, Tensor], Product]] = {
@@ -115,37 +124,66 @@ class Int4Matrix:
     """
 
     def __init__(self, codes: Tensor, scales: Tensor) -> None:
+        self.outputs, self.spare = len(codes), -codes.shape[1] % 32
+        if codes.is_cpu:
+            convert = torch._convert_weight_to_int4pack_for_cpu
+            # Whole matrices of int32 codes would leave holes in the heap that stay resident.
+            pieces = [convert(rows.int().contiguous(), 1) for rows in codes.split(64)]
+            self.packed = torch.cat(pieces)
+        else:
+            rows = 0, -self.outputs % 32
+            codes, scales = pad(codes, (0, self.spare, *rows)), pad(scales, rows)
+            pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).contiguous()
+            self.packed = torch._convert_weight_to_int4pack(pairs, 2)
         self.group = next(size for size in (256, 128, 64, 32) if codes.shape[1] % size == 0)
-        convert = torch._convert_weight_to_int4pack_for_cpu
-        # Whole matrices of int32 codes would leave holes in the heap that stay resident.
-        self.packed = torch.cat([convert(rows.int().contiguous(), 1) for rows in codes.split(64)])
         # The kernel computes (code - 8) * scale + zero.
         table = torch.stack([scales, scales / 2], dim=-1).bfloat16()
         self.table = table.expand(codes.shape[1] // self.group, -1, -1).contiguous()
         self.nbytes = self.packed.nbytes + self.table.nbytes
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch._weight_int4pack_mm_for_cpu(x, self.packed, self.group, self.table)
+        if x.is_cpu:
+            return torch._weight_int4pack_mm_for_cpu(x, self.packed, self.group, self.table)
+        x = pad(x, (0, self.spare)) if self.spare else x.contiguous()
+        return torch._weight_int4pack_mm(x, self.packed, self.group, self.table)[:, : self.outputs]
 
 
 @functools.cache
-def int4_matrix_works() -> bool:
-    codes = (torch.arange(160 * 32, device="cpu") % 13).view(160, 32)
+def int4_matrix_works(device: torch.device, inputs: int) -> bool:
+    """Say if torch's kernel is right for this many inputs, with one token and with several."""
+    codes = (torch.arange(160 * inputs, device="cpu") % 13).byte().view(160, inputs)
+    columns = torch.linspace(0, inputs - 1, 32, dtype=torch.float32, device="cpu").long()
+    x, expected = one_hot(columns, inputs).bfloat16(), codes.T[columns].float() - MIDPOINT
     try:
-        matrix = Int4Matrix(codes, torch.ones(160, device="cpu"))
-        result = matrix(torch.eye(32, dtype=torch.bfloat16, device="cpu"))
+        matrix = Int4Matrix(codes.to(device), torch.ones(160, device=device))
+        found = [matrix(tokens.to(device)).cpu().float() for tokens in (x, x[-1:])]
     except (AttributeError, RuntimeError, TypeError):
         return False
-    return torch.equal(result.float(), codes.T.float() - MIDPOINT)
+    return torch.equal(found[0], expected) and torch.equal(found[1], expected[-1:])
 
 
 def int4_product(delta: Any, transposed: bool, like: Tensor) -> Product:
-    """Return a heavy delta's product through torch's 4-bit CPU kernel, or its exact one."""
+    """Return a heavy delta's product through torch's 4-bit kernel, or else its exact one."""
+    delta, on_cpu = delta.copy_to(like.device), like.device.type == "cpu"
+    inputs, outputs = (delta.height, delta.width) if transposed else (delta.width, delta.height)
+    inner_sizes = [inputs] if isinstance(delta, Grid) else [inputs, delta.size + -delta.size % 32]
+    fits = not on_cpu or (inputs % 32 == 0 and outputs % 16 == 0)
+    if not fits or not all(int4_matrix_works(like.device, size) for size in inner_sizes):
+        return exact_product(delta, transposed, like)
+    rounded = through_int4_matrices(delta, transposed)
+    if on_cpu:
+        return rounded
+    exact = exact_product(delta, transposed, like)
+
+    def multiply(x: Tensor) -> Tensor:
+        return (rounded if len(x) <= MOST_INT4_TOKENS else exact).multiply(x)
+
+    return Product(multiply, rounded.nbytes + exact.nbytes)
+
+
+def through_int4_matrices(delta: Grid | Int4Factors, transposed: bool) -> Product:
     rows, columns = delta.scales()
     input_scales, output_scales = (rows, columns) if transposed else (columns, rows)
-    fits = len(input_scales) % 32 == 0 and len(output_scales) % 16 == 0
-    if not fits or not int4_matrix_works():
-        return exact_product(delta, transposed, like)
     input_scales = input_scales.bfloat16()
     if isinstance(delta, Grid):
         # Codes of fewer bits are moved to the middle of the 4-bit range.

@@ -140,7 +140,8 @@ class BatchLayout:
     def __len__(self) -> int:
         return len(self.index)
 
-    def _once(self, compute: Callable[[], Any], layer: int, *key: Hashable) -> Any:
+    def once(self, compute: Callable[[], Any], layer: int, *key: Hashable) -> Any:
+        """Return what `compute` first returned for this key, in a layer with these routes."""
         key = (layer if self.by_layer else 0, *key)
         if key not in self.known:
             self.known[key] = compute()
@@ -153,7 +154,7 @@ class BatchLayout:
             present = (self.blends[number] for number in set(self.index.tolist()))
             return sorted({expert for blend in present for expert in blend.in_layer(layer)})
 
-        return self._once(compute, layer)
+        return self.once(compute, layer)
 
     def coefficients(self, layer: int, experts: Sequence[int]) -> Tensor:
         """Return some experts' coefficients in a layer, as float32 [segments, experts]."""
@@ -167,7 +168,7 @@ class BatchLayout:
                 table = torch.tensor(values, dtype=torch.float32, device="cpu")
             return table.view(len(self.blends), -1)[self.index]
 
-        return self._once(compute, layer, tuple(experts))
+        return self.once(compute, layer, tuple(experts))
 
     def weights(self, layer: int, expert: int, device: torch.device) -> ExpertWeights:
         def compute() -> ExpertWeights:
@@ -181,11 +182,11 @@ class BatchLayout:
                 return weights
             return weights._replace(users=upload(users, device), used=upload(column[users], device))
 
-        return self._once(compute, layer, expert, device)
+        return self.once(compute, layer, expert, device)
 
     def index_on(self, device: torch.device) -> Tensor:
         """Return the one copy of `index` that every module on a device reads."""
-        return self._once(lambda: upload(self.index, device), 0, "index", device)
+        return self.once(lambda: upload(self.index, device), 0, "index", device)
 
     def by_segment(self, by_blend: Tensor) -> Tensor:
         """Turn a tensor [blends, ...] into one of [segments, ...]."""
@@ -202,7 +203,7 @@ class BatchLayout:
             ids = hidden.any(0).nonzero()[:, 0]
             return upload(ids, device), upload(hidden[:, ids], device)
 
-        return self._once(compute, 0, "unknown", device)
+        return self.once(compute, 0, "unknown", device)
 
     @functools.cached_property
     def segments_by_blend(self) -> list[Tensor]:

@@ -16,7 +16,7 @@ from torch.nn.functional import linear
 
 from .deltas import Delta, Whole, blended, stored_whole
 from .products import Product, as_linear, exact_product, int4_product, is_heavy
-from .route_context import ACTIVE, BatchLayout, Blend, ExpertWeights, RouteContext
+from .route_context import ACTIVE, BatchLayout, Blend, ExpertWeights, RouteContext, upload
 
 Forward = Callable[..., Any]
 # For so few tokens, a low-rank product of them all costs less than picking an expert's out.
@@ -33,6 +33,7 @@ class DeltaLayer(NamedTuple):
         centre: The layer's forward with no deltas.
         weight: The centre's weight [outputs, inputs], or None if it is quantised.
         bias: The bias that `centre` adds.
+        shifts: What each blend adds to that bias, as float32 [blends, outputs], if any does.
     """
 
     context: RouteContext
@@ -43,17 +44,17 @@ class DeltaLayer(NamedTuple):
     centre: Forward
     weight: Tensor | None
     bias: Tensor | None
+    shifts: Tensor | None = None
 
-    def product(self, expert: int, x: Tensor, exact: bool = False) -> Product:
-        """Return one expert's product for inputs like `x`. Unless `exact`, a step may round."""
+    def product(self, expert: int, x: Tensor) -> Product:
+        """Return one expert's product for inputs like `x`. A decoding step may round."""
         context, delta = self.context, self.deltas[expert]
         if not context.config.fast_kernels or isinstance(delta, Whole):
             return exact_product(delta, self.transposed, x)
         # Neither the batch nor a prompt's padding picks the path, so a row equals its solo run.
         writing = context.generating or context.tokens == 1
-        may_round = writing and not (exact or x.requires_grad or context.learning)
-        on_cpu = x.device.type == "cpu"
-        build = int4_product if may_round and is_heavy(delta) and on_cpu else exact_product
+        may_round = writing and not (x.requires_grad or context.learning)
+        build = int4_product if may_round and is_heavy(delta) else exact_product
         key = build, self.transposed, x.device, x.dtype
         return context.products[expert].get(delta, key, partial(build, delta, self.transposed, x))
 
@@ -78,6 +79,13 @@ class DeltaLayer(NamedTuple):
             return total.to(y.dtype) if widen else total
 
         return forward if terms else centre
+
+    def shifted(self, forward: Forward) -> Forward:
+        """Return `forward` with the `shifts` added to its output."""
+        if self.shifts is None:
+            return forward
+        shifts = self.layout.by_segment(self.shifts)[:, None]
+        return lambda x: by_segment(forward(x), len(shifts), shifts.add)
 
     def _scaled_centre(self, experts: list[int], device: torch.device) -> Forward:
         """Return the centre's forward, less the share that whole deltas take from its weight."""
@@ -116,13 +124,13 @@ def apply_deltas(layer: DeltaLayer, x: Tensor) -> Forward:
     This is the seam. Every product with a delta is planned here, so this is where the kernels of
     an installed mediator-hf take over.
     """
-    if not layer.deltas:
+    if not layer.deltas and layer.shifts is None:
         return layer.centre
     kernels = layer.context.kernels
     if kernels is not None and (forward := kernels.apply_deltas(layer, x)) is not None:
         return forward
     products = {expert: layer.product(expert, x) for expert in layer.deltas}
-    return layer.with_products(products, x.device)
+    return layer.shifted(layer.with_products(products, x.device))
 
 
 def by_segment(y: Tensor, segments: int, change: Forward) -> Tensor:
@@ -173,13 +181,10 @@ def plan_linear(context: RouteContext, module: Any, layout: BatchLayout, x: Tens
         if layout.uniform and weight is not None:
             bias = biases[0]
         else:
-            shifts = layout.by_segment(torch.stack(biases))[:, None].float() - bias.float()
+            shifts = torch.stack(biases).float() - bias.float()
     centre = module.stock_forward if weight is None else lambda x: linear(x, weight, bias)
     layer = DeltaLayer(context, layout, site.layer, deltas, site.transposed, centre, weight, bias)
-    forward = apply_deltas(layer, x)
-    if shifts is None:
-        return forward
-    return lambda x: by_segment(forward(x), len(shifts), shifts.add)
+    return apply_deltas(layer if shifts is None else layer._replace(shifts=shifts), x)
 
 
 def plan_embedding(context: RouteContext, module: Any, layout: BatchLayout, _: Tensor) -> Forward:
@@ -192,11 +197,7 @@ def plan_embedding(context: RouteContext, module: Any, layout: BatchLayout, _: T
     if layout.uniform and whole is not None:
         return lambda ids: whole[ids.to(whole.device)].to(centre)
 
-    def forward(ids: Tensor) -> Tensor:
-        # Position ids may come as one row for the whole batch.
-        if not layout.uniform and (ids.ndim == 1 or len(ids) != batch):
-            ids = ids.expand(batch, -1)
-        segments = ids.reshape(len(layout), -1)
+    def look_up(segments: Tensor) -> Tensor:
         vectors = centre[segments].float()
         for expert, delta in deltas.items():
             coefficients, _, users, used = layout.weights(site.layer, expert, vectors.device)
@@ -205,7 +206,19 @@ def plan_embedding(context: RouteContext, module: Any, layout: BatchLayout, _: T
             else:
                 change = delta.lookup(segments[users], centre) * used[..., None]
                 vectors.index_add_(0, users, change)
-        return vectors.to(centre.dtype).view(*ids.shape, -1)
+        return vectors.to(centre.dtype)
+
+    in_kernel = None
+    if context.kernels is not None:
+        stock = centre.__getitem__
+        layer = DeltaLayer(context, layout, site.layer, deltas, False, stock, centre, None)
+        in_kernel = context.kernels.apply_lookup(layer, look_up)
+
+    def forward(ids: Tensor) -> Tensor:
+        # Position ids may come as one row for the whole batch.
+        if not layout.uniform and (ids.ndim == 1 or len(ids) != batch):
+            ids = ids.expand(batch, -1)
+        return (in_kernel or look_up)(ids.reshape(len(layout), -1)).view(*ids.shape, -1)
 
     return forward
 
@@ -216,16 +229,16 @@ def with_parameters(module: Any, parameters: dict[str, Any]) -> Forward:
     vars(shallow_copy).update(vars(module), is_shallow_copy=True)
     vars(shallow_copy)["_parameters"] = {**module._parameters, **parameters}
     forward = type(module).stock_forward
-    if any(not isinstance(each, Tensor) and each.ndim > 2 for each in parameters.values()):
+    if any(not isinstance(each, Tensor | None) and each.ndim > 2 for each in parameters.values()):
         # Of the ways to run a mixture of experts, only the plain loop can take a LazyWeight.
         forward = inspect.unwrap(forward)
     return partial(forward, shallow_copy)
 
 
-def by_groups(groups: list[Tensor], forwards: list[Forward]) -> Forward:
+def by_groups(groups: list[Tensor], forwards: list[Forward], device: torch.device) -> Forward:
     """Return a forward that runs each group of segments, on the first axis, through its own."""
-    order = torch.cat(groups)
-    undo, sizes = order.argsort(), [len(group) for group in groups]
+    order, sizes = torch.cat(groups), [len(group) for group in groups]
+    order, undo = upload(order, device), upload(order.argsort(), device)
 
     def reordered(value: Tensor, index: Tensor) -> Tensor:
         if len(value) == len(index):
@@ -303,7 +316,8 @@ def plan_general(
         if forward := context.kernels.apply_vectors(module, run, parameters, layout, args[0], axis):
             return forward
     groups = [[layout.segments_by_blend[number] for number in group] for group in alike.values()]
-    forward = by_groups([*map(torch.cat, groups)], forwards)
+    device = next(iter(parameters[0].values())).device
+    forward = by_groups([*map(torch.cat, groups)], forwards, device)
     return partial(token_by_token, forward, batch, tokens) if context.packed else forward
 
 

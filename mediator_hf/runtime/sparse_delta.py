@@ -82,8 +82,8 @@ class Sparse(Delta):
 def sparse_product(delta: Sparse, transposed: bool, like: Tensor) -> Product:
     if like.device.type not in ("cpu", "cuda"):
         # torch has no sparse products on other devices.
-        dense = as_linear(delta.dense(like), transposed)
-        return Product(lambda x: linear(x.float(), dense), dense.nbytes)
+        dense = as_linear(delta.dense(like).to(like.dtype), transposed)
+        return Product(lambda x: linear(x, dense), dense.nbytes)
     _, columns = delta.positions(delta.counts, delta.offsets)
     entries = delta.row_starts().int(), columns, delta.values.float()
     with warnings.catch_warnings(action="ignore"):  # torch warns that sparse rows are a beta.

@@ -1,24 +1,38 @@
 """Merges and merged models give the CPU's results on a device that is as strict as a real one."""
 
+import itertools
 import multiprocessing
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from pathlib import Path
-from unittest.mock import patch
+from types import SimpleNamespace
+from unittest.mock import MagicMock, Mock, patch
 
 import pytest
 import simulated_device
 import tiny
 import torch
-from oracles import GREEDY, MIXED, batch, close, load, packed_row, slow, with_random_deltas
-from packed_merges import PACKED
+from interpreter import INTERPRETED, mend_interpreter
+from oracles import (
+    GREEDY,
+    MIXED,
+    batch,
+    close,
+    load,
+    packed_row,
+    random_delta,
+    slow,
+    with_random_deltas,
+)
+from packed_merges import PACKED, relative_error
 from routers import beside_router
 from saved_inputs import save_adapter
-from simulated_device import NAME, DeviceTensor, Refused, calls
+from simulated_device import NAME, DeviceTensor, Refused, calls, counts
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import mediator_hf.baselines.registration  # noqa: F401
+import mediator_hf.baselines.registration
 from mediator_hf import add, devices, dry_run, inspect, merge, refit, tune
 from mediator_hf.baselines import training
 from mediator_hf.checkpoints import meta_model
@@ -27,19 +41,24 @@ from mediator_hf.compression.calibration import moments, sensitivity
 from mediator_hf.job import batches, context, distributed, work
 from mediator_hf.kernels import gpu
 from mediator_hf.recipe_table import READ_BY, RECIPES
-from mediator_hf.runtime import route_passes, routed_layers
+from mediator_hf.runtime import deltas, products, route_passes, routed_layers
+from mediator_hf.runtime.routes import Route, resolve_route
+from mediator_hf.serving.engines.engine import Generation
+from mediator_hf.serving.engines.transformers.sampler import Sampler, next_tokens
 
+pytest_plugins = ["merge_fixtures"]
 ENCODINGS = [*PACKED, "whole"]
 FAMILIES = ("llama", "gpt2", "mixtral")
 
 
 def in_worker(check, arguments, like):
     simulated_device.install()
-    DeviceTensor.is_cuda, gpu.triton = like == "cuda", None
+    DeviceTensor.is_cuda = like == "cuda"
     # These take any subclass of Tensor for a quantiser's.
     routed_layers.type = route_passes.type = simulated_device.real_type
     # The CPU gets the device's float32 and attention, since a last digit can change a plan.
     with (
+        patch.multiple(gpu, triton_kernels=lambda: None, failed=False),
         patch.object(torch.cpu, "get_capabilities", dict, create=True),
         patch.object(streaming, "meta_model", lambda config, **_: meta_model(config)),
         sdpa_kernel(SDPBackend.MATH),
@@ -324,7 +343,9 @@ def check_running(folder, merged):
 
     expected = results(load(merged, fast_kernels=False))
     for on_host in (False, True):
-        close(results(load(merged, deltas_on_host=on_host).to(NAME)), expected, 1e-3)
+        # torch's 4-bit kernel rounds, and has a test of its own.
+        with patch.object(products, "int4_matrix_works", lambda *_: False):
+            close(results(load(merged, deltas_on_host=on_host).to(NAME)), expected, 1e-3)
 
 
 @pytest.mark.slow
@@ -335,3 +356,184 @@ def test_a_merged_model_runs(simulate, tiny_merge, tmp_path, encoding, family):
     if encoding != "whole":
         merged = with_random_deltas(merged, tmp_path / "copy", encoding, tiny.base_model(family))[0]
     simulate(check_running, merged)
+
+
+def check_counting(folder):
+    here, host = torch.eye(2, device=NAME), torch.tensor([0])
+    mask = here > 0
+    for operation, launches, syncs in (
+        (lambda: here.T[0, None].expand(2, 2), 0, 0),
+        (lambda: here @ here + 1, 2, 0),
+        (lambda: host.to(NAME, non_blocking=True), 1, 0),
+        (lambda: host.to(NAME), 1, 1),
+        (lambda: torch.tensor([1], device=NAME), 1, 1),
+        (lambda: here[host], 1, 1),
+        (lambda: here[mask], 1, 1),
+        (lambda: here.cpu(), 1, 1),
+        (lambda: here.tolist(), 0, 1),
+        (lambda: bool(here[0, 0]), 0, 1),
+    ):
+        counts.clear()
+        operation()
+        assert (counts["launches"], counts["syncs"]) == (launches, syncs)
+
+
+def test_the_device_counts_launches_and_waits(simulate):
+    simulate(check_counting)
+
+
+def one_layer(merged, **options):
+    """Load a merge without its later layers, since the device and the interpreter are slow."""
+    model = load(merged, **options)
+    body = model.backbone.base_model
+    del (body.h if hasattr(body, "h") else body.layers)[1:]
+    return model
+
+
+def by_layer(config):
+    """Return a route of one row that has every expert, with other coefficients in each layer."""
+    shape = 1, config.num_hidden_layers + 1, len(config.experts)
+    return Route(config.expert_names, torch.rand(shape, generator=torch.manual_seed(0)) - 0.3, [0])
+
+
+def step(model, context, **inputs):
+    """Return the logits of three rows of two tokens, and what was counted on the way."""
+    inputs["input_ids"] = torch.arange(40, 46).view(3, 2).to(model.device)
+    counts.clear()
+    with model.running(context):
+        logits = model.backbone(**inputs, use_cache=False).logits
+    counted = counts.copy()
+    return logits.cpu().float(), counted
+
+
+def check_launches(folder, merged):
+    model = one_layer(merged).to(NAME)
+    config, (_, plain) = model.config, step(model, None)
+    config.experts[1].unknown_tokens[:] = [[7, 9]]
+    modules = [module for module in model.backbone.modules() if hasattr(module, "site")]
+    projections = sum(module.site.linear for module in modules)
+    vectors = sum(len(module.site.tensors) for module in modules if not module.site.linear)
+    routes = [resolve_route(rows, config, 3) for rows in (["math", "code", "code"], MIXED)]
+    routes.append(Route.joined([routes[1].select([0, 1]), by_layer(config)]))
+    added, kernels = set(), simulated_device.triton_kernels()
+    with patch.object(gpu, "triton_kernels", lambda: kernels):
+        for route, lengths in itertools.product(routes, (None, [1, 3, 2])):
+            kept = torch.tensor([1]).to(NAME)
+            context = model.route_context(route, generating=True)
+            context.set_routes(route, lengths, [1])
+            _, (_, later) = (step(model, context, logits_to_keep=kept) for _ in range(2))
+            assert later["syncs"] == plain["syncs"]
+            added.add(later["launches"] - plain["launches"])
+    # A norm that scales afterwards takes one more, and hiding tokens and picking positions five.
+    assert len(added) == 1 and 2 * projections < added.pop() <= 2 * (projections + vectors) + 5
+
+
+@pytest.mark.parametrize(("encoding", "family"), [("int4", "qwen2"), ("grid", "gpt2")])
+def test_any_routes_add_two_launches_a_projection_and_no_wait(simulate, packed, encoding, family):
+    simulate(check_launches, packed(encoding, family)[0], like="cuda")
+
+
+def check_triton(folder, merged):
+    mend_interpreter()
+    kernels = simulated_device.triton_kernels(import_module("mediator_hf.kernels.triton_kernels"))
+    model, reference = one_layer(merged).to(NAME), one_layer(merged, fast_kernels=False)
+    route = Route.joined([resolve_route(MIXED[1:], model.config, 2), by_layer(model.config)])
+    context = model.route_context(route, generating=True)
+    with patch.object(gpu, "triton_kernels", lambda: kernels):
+        close(step(model, context)[0], step(reference, reference.route_context(route))[0])
+        assert context.banks and not gpu.failed
+        if model.config.text_config.model_type != "mixtral":
+            # As for a CUDA graph, nothing but a tensor on the device says that the routes moved.
+            context.layout.index_on(model.device).copy_(torch.tensor([2, 0, 0]))
+            moved = reference.route_context(route.select([2, 0, 0]))
+            close(step(model, context)[0], step(reference, moved)[0])
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
+@pytest.mark.parametrize(
+    ("encoding", "family"),
+    [
+        ("int4", "qwen2"),
+        ("grid", "gpt2"),
+        ("whole", "gpt2"),
+        ("sparse", "llama"),
+        ("factors", "mixtral"),
+    ],
+)
+def test_a_model_in_the_triton_kernels(simulate, tiny_merge, packed, encoding, family):
+    merged = tiny_merge("lossless", family) if encoding == "whole" else packed(encoding, family)[0]
+    simulate(check_triton, merged, like="cuda")
+
+
+def check_failing_triton(folder, merged):
+    model, reference = one_layer(merged).to(NAME), one_layer(merged, fast_kernels=False)
+    route = resolve_route(MIXED, model.config, 3)
+    expected, _ = step(reference, reference.route_context(route))
+    broken = MagicMock()
+    broken.__getitem__.side_effect = RuntimeError("Failed to find C compiler.")
+    kernels = SimpleNamespace(shrink=broken, expand=broken, add_rows=broken)
+    # The first launch is an embedding's, unless that is left to torch.
+    for lookup in (mediator_hf.kernels.apply_lookup, lambda *_: None):
+        with (
+            patch.multiple(
+                gpu, triton_kernels=lambda: kernels, failed=False, logging=(log := Mock())
+            ),
+            patch.object(mediator_hf.kernels, "apply_lookup", lookup),
+        ):
+            close(step(model, model.route_context(route))[0], expected)
+        [warning] = log.get_logger().warning.call_args_list
+        assert "C compiler" in warning.args[0]
+    assert broken.__getitem__.call_count == 2
+
+
+def test_a_model_goes_on_when_triton_cannot_launch(simulate, packed):
+    simulate(check_failing_triton, packed("int4", "qwen2")[0], like="cuda")
+
+
+def check_heavy_deltas(folder):
+    cases = itertools.product([("grid", 1), ("grid", 0), ("int4", 45)], [(70, 50), (64, 96)])
+    for number, ((encoding, rank), shape) in enumerate(cases):
+        spec, stored, dense = random_delta(encoding, shape, rank=rank)
+        delta, transposed = (
+            deltas.Delta.from_spec(spec, torch.Size(shape), **stored),
+            number % 3 == 0,
+        )
+        matrix = (dense if transposed else dense.T).double()
+        x = torch.randn(products.MOST_INT4_TOKENS + 1, len(matrix), generator=torch.manual_seed(0))
+        x_here = x.bfloat16().to(NAME)
+        product = products.int4_product(delta, transposed, x_here)
+        for tokens in (2, len(x)):
+            calls.clear()
+            found, expected = product.multiply(x_here[:tokens]), x[:tokens].double() @ matrix
+            assert relative_error(found.cpu(), expected) < 0.01
+            # Nothing but unpacking masks bits.
+            assert bool(calls[torch.ops.aten.bitwise_and.Scalar]) == (tokens > 2)
+            assert found.dtype == torch.bfloat16
+
+
+def test_without_triton_only_a_long_prompt_unpacks_and_it_stays_in_16_bits(simulate):
+    simulate(check_heavy_deltas)
+
+
+def check_sampling(folder):
+    def counted(rows):
+        samplers = []
+        for row in range(rows):
+            settings = {"do_sample": row > 0, "temperature": 0.5 + row, "top_k": 3 + row}
+            settings |= {"top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}
+            generation = Generation([row] * (1 + row), None, 9, [], settings, [], None)
+            sequence = SimpleNamespace(
+                generation=generation, tokens=generation.prompt, generator=None, matcher=None
+            )
+            samplers.append(Sampler(sequence, torch.device(NAME)))
+        scores = (50 * torch.eye(rows, 20)).to(NAME)
+        counts.clear()
+        assert next_tokens(samplers, scores) == list(range(rows))
+        return dict(counts)
+
+    assert counted(2) == counted(9)
+    assert counts["syncs"] == 1
+
+
+def test_sampling_waits_once_and_does_not_grow_with_the_batch(simulate):
+    simulate(check_sampling)

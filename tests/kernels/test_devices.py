@@ -1,26 +1,16 @@
 """A whole model gives the CPU's results on a GPU. `make test-gpu` runs these tests on one."""
 
-import os
-
 import pytest
 import torch
 from oracles import GREEDY, MIXED, batch, close, load
 from packed_merges import PACKED
 
 from mediator_hf import inspect
-from mediator_hf.kernels import cpu, gpu
-from mediator_hf.runtime import deltas, products
-from mediator_hf.runtime.deltas import Delta
+from mediator_hf.kernels import gpu
 from mediator_hf.serving.engines.quantization import METHODS, quantization_config
 
 ENCODINGS = [*PACKED, "whole"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-# With TRITON_INTERPRET=1 the GPU's code runs on a CPU.
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-needs_triton = pytest.mark.skipif(
-    not (INTERPRETED or torch.cuda.is_available()), reason="needs CUDA or TRITON_INTERPRET=1"
-)
-KERNEL_DEVICE = "cpu" if INTERPRETED else "cuda"
 
 
 def step_logits(model, route):
@@ -61,6 +51,7 @@ def test_a_device_gives_the_reference_results(encoded, encoding, family, device)
             assert_near(model, reference)
             places = {buffer.device.type for buffer in model.experts.buffers()}
             assert places == {"cpu" if on_host else device}
+    assert not gpu.failed, "every launch of a Triton kernel must have worked"
 
 
 @needs_gpu
@@ -69,65 +60,6 @@ def test_the_shipped_code_alone_on_a_gpu(encoded, encoding, monkeypatch):
     monkeypatch.setenv("MEDIATOR_KERNELS", "0")
     folder = encoded(encoding, "llama")
     assert_near(load(folder, device_map="cuda"), load(folder, fast_kernels=False))
-
-
-@needs_triton
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("encoding", ENCODINGS)
-def test_no_decoding_step_unpacks_a_layers_delta(encoded, encoding, family, monkeypatch):
-    folder = encoded(encoding, family)
-    monkeypatch.setattr(cpu, "kernel", lambda: None)
-    monkeypatch.setattr(products, "int4_matrix_works", lambda: False)
-    model = load(folder, device_map=KERNEL_DEVICE)
-    assert_near(model, load(folder, fast_kernels=False), [MIXED])
-    unpack_planes, delta_class = deltas.unpack_planes, Delta.encodings[encoding]
-    look_up, unpacked = delta_class.lookup, []
-
-    def watched_unpack(packed, *sizes):
-        unpacked.append(packed.shape)
-        return unpack_planes(packed, *sizes)
-
-    def unwatched_lookup(*arguments):
-        """An embedding has to unpack what the new tokens' rows are made of."""
-        before = len(unpacked)
-        rows = look_up(*arguments)
-        del unpacked[before:]
-        return rows
-
-    def watch_from_now(tokens, scores):
-        monkeypatch.setattr(deltas, "unpack_planes", watched_unpack)
-        monkeypatch.setattr(delta_class, "lookup", unwatched_lookup)
-        return scores
-
-    inputs = batch()["input_ids"][:, -2:].to(KERNEL_DEVICE)
-    lengths = {"min_new_tokens": 2, "max_new_tokens": 2}
-    model.generate(inputs, route=MIXED, logits_processor=[watch_from_now], **lengths)
-    assert unpacked == []
-    assert gpu.triton is not None, "Triton must be installed, and every launch must have worked"
-
-
-@pytest.mark.parametrize(("encoding", "family"), [("grid", "gpt2"), ("int4", "llama")])
-def test_generation_goes_on_when_triton_cannot_launch(encoded, monkeypatch, encoding, family):
-    launches = []
-
-    class Unbuildable:
-        def __getitem__(self, grid):
-            launches.append(grid)
-            raise RuntimeError("Failed to find C compiler.")
-
-    options = {"route": MIXED, "max_new_tokens": 2, "return_dict_in_generate": True}
-    options |= batch() | {"output_logits": True}
-    folder = encoded(encoding, family)
-    expected = load(folder, fast_kernels=False).generate(**options).logits
-    # As on a GPU, the CPU's kernel is out of the question and Triton is installed.
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(cpu, "kernel_takes", lambda x: False)
-    monkeypatch.setattr(gpu, "triton", object())
-    monkeypatch.setattr(gpu, "multiply", Unbuildable(), raising=False)
-    found = load(folder).generate(**options).logits
-    assert len(launches) == 1
-    # Without a kernel, a CPU multiplies by packed codes in bfloat16.
-    close(found[0], expected[0], 0.1)
 
 
 @needs_gpu

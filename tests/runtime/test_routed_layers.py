@@ -49,9 +49,9 @@ def test_in_the_shipped_code_only_generate_rounds(packed, encoding, shipped_code
 def test_torchs_int4_kernel_is_optional(packed, monkeypatch, shipped_code_alone):
     folder, _ = packed("int4")
     expected = step_logits(load(folder, fast_kernels=False), "math")
-    if products.int4_matrix_works():
+    if products.int4_matrix_works(torch.device("cpu"), 64):
         assert not torch.equal(step_logits(load(folder), "math"), expected)
-    monkeypatch.setattr(products, "int4_matrix_works", lambda: False)
+    monkeypatch.setattr(products, "int4_matrix_works", lambda *_: False)
     close(step_logits(load(folder), "math"), expected, 1e-5)
 
 

@@ -8,6 +8,7 @@ import re
 import traceback
 from collections import Counter
 from importlib.resources import files
+from types import SimpleNamespace
 
 import torch
 import yaml
@@ -33,8 +34,16 @@ AUTOCASTS = {
     "FP32": torch.float32,
     "FP32_SET_OPT_DTYPE": torch.float32,
 }
+# Besides views, these give the device no work.
+NO_WORK = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten._unsafe_view}
+NO_WORK |= {aten._local_scalar_dense}
+# The host must wait for the result of these, or for its size.
+WAITING = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten.bincount}
+WAITING |= {aten.repeat_interleave, aten._unique2, aten.unique_consecutive}
 # How often each operation ran on the device.
 calls = Counter()
+# The "launches" and the "syncs" that cuda would have made.
+counts = Counter()
 deferred = []
 
 
@@ -109,7 +118,11 @@ class DeviceTensor(Tensor):
         return restored, (self.host,)
 
     def tolist(self):
+        counts["syncs"] += 1
         return self.host.tolist()
+
+    def data_ptr(self):
+        return self.host.data_ptr()
 
     def numpy(self, *, force=False):
         if not force:
@@ -161,11 +174,80 @@ def check(operation, args, kwargs):
     mapped(check_argument, [*args, *kwargs.values()])
 
 
+def makes_host_wait(operation, args, kwargs):
+    packet = operation.overloadpacket
+    if packet is aten._to_copy:
+        return (kwargs.get("device") or args[0].device).type != NAME
+    if packet in COPIES:
+        target, source = args[:2] if packet is aten.copy_ else args[1::-1]
+        crosses = isinstance(source, Tensor) and source.device != target.device
+        non_blocking = any(args[2:]) or kwargs.get("non_blocking")
+        return crosses and not (non_blocking and isinstance(target, DeviceTensor))
+    if packet in INDEXING:
+        indices = [index for index in args[1] if index is not None]
+        return any(index.dtype == torch.bool or (index.is_cpu and index.ndim) for index in indices)
+    return packet in WAITING and kwargs.get("output_size") is None
+
+
+def pack_int4(pairs, inner_tiles):
+    """Stand in for torch's packing on mps, with its checks. The layout is the device's secret."""
+    rows, width = len(pairs), 2 * pairs.shape[1]
+    if pairs.dtype != torch.uint8 or rows % 8 or width % (16 * inner_tiles):
+        refuse(f"no int4 packing of {pairs.dtype} {list(pairs.shape)}")
+    return pairs.clone().view(torch.int32).view(rows // 8, -1, 32, inner_tiles // 2)
+
+
+def multiply_int4(x, packed, group, table):
+    """Stand in for torch's product, as its own tests define it: even columns are the high bits."""
+    if not x.is_contiguous() or x.dtype != table.dtype or group not in (32, 64, 128, 256):
+        refuse(f"no int4 product with {x.dtype} {x.stride()} in groups of {group}")
+    pairs = packed.view(8 * len(packed), -1).view(torch.uint8)
+    codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).flatten(1).T
+    scales, zeros = table.float().repeat_interleave(group, dim=0).unbind(-1)
+    return (x.float() @ ((codes - 8.0) * scales + zeros)).to(x.dtype)
+
+
+# A CPU lacks these operations.
+STAND_INS = {
+    aten._convert_weight_to_int4pack.default: pack_int4,
+    aten._weight_int4pack_mm.default: multiply_int4,
+}
+
+
+class TritonKernel:
+    """Count a kernel's launches. Given the `interpreted` kernel, also run it on the host's data."""
+
+    def __init__(self, interpreted=None):
+        self.interpreted = interpreted
+
+    def __getitem__(self, grid):
+        def on_host(value):
+            if isinstance(value, Tensor) and not isinstance(value, DeviceTensor):
+                refuse(f"a Triton kernel got a tensor on {value.device}")
+            return value.host if isinstance(value, DeviceTensor) else value
+
+        def launch(*args, **options):
+            counts["launches"] += 1
+            args = mapped(on_host, args)
+            if self.interpreted is not None:
+                self.interpreted[grid](*args, **options)
+
+        return launch
+
+
+def triton_kernels(interpreted=None):
+    """Return what stands in for the module of Triton kernels, which `interpreted` may be."""
+    names = "shrink", "expand", "add_rows"
+    return SimpleNamespace(**{n: TritonKernel(getattr(interpreted, n, None)) for n in names})
+
+
 def run(operation, *args, **kwargs):
     if deferred and not in_backward():
         raise deferred.pop()
     check(operation, args, kwargs)
     calls[operation] += 1
+    counts["launches"] += not (operation.is_view or operation.overloadpacket in NO_WORK)
+    counts["syncs"] += makes_host_wait(operation, args, kwargs)
     given = {}
 
     def on_host(value):
@@ -192,7 +274,8 @@ def run(operation, *args, **kwargs):
     if operation is aten.histc.default:
         # transformers gives it integers on a device that it does not know, as it does on cuda.
         args = args[0].float(), *args[1:]
-    result = operation(*mapped(on_host, args), **{key: on_host(kwargs[key]) for key in kwargs})
+    compute = STAND_INS.get(operation, operation)
+    result = compute(*mapped(on_host, args), **{key: on_host(kwargs[key]) for key in kwargs})
     leaves = (device := kwargs.get("device")) is not None and device.type != NAME
     return result if leaves else mapped(on_device, result)
 
