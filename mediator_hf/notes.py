@@ -1,10 +1,12 @@
 """Define a report's notes, and make the inputs' text safe to show in them."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 UNKNOWN_KIND = "unknown"
+MOST_LINES = 20
 DIRECTION_CONTROLS = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
 
 
@@ -23,6 +25,18 @@ def one_line(text: str, length: int | None = None) -> str:
     """Return the text as one printable line, cut to `length` characters if that is given."""
     text = " ".join(printable(text).split())
     return text if length is None or len(text) <= length else f"{text[: length - 3]}..."
+
+
+def natural_order(name: str) -> str:
+    """Return a key that sorts checkpoint-90 before checkpoint-100."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
+
+
+def first_lines(lines: Sequence[str], limit: int = MOST_LINES) -> list[str]:
+    """Return the first of many lines, and then one that counts the rest."""
+    if len(lines) <= limit + 1:
+        return list(lines)
+    return [*lines[:limit], f"and {len(lines) - limit:,} more"]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Define a merge's options as one validated model behind recipe files, flags and Python."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -13,18 +13,24 @@ from pydantic import (
     field_validator,
 )
 
-from mediator_hf.notes import one_line
+from mediator_hf.notes import first_lines, one_line
+from mediator_hf.pool_folders import PoolFolders
 from mediator_hf.prompts import Example, load_prompts
 from mediator_hf.prompts.source import PromptLayout, PromptSource
 from mediator_hf.recipe_file import read_recipe
 from mediator_hf.recipe_table import READ_BY, RECIPES
+from mediator_hf.runtime.wording import LISTED_NAMES, some
 from mediator_hf.validation import Location, choice, user_path, validated
 
 BASE_NAME = "base"
 CENTRE_ROUTER = "centre"
 # `published` looks for the encoder's Hub id under this key. No expert can have this name.
 ENCODER_KEY = "(encoder)"
-MAX_EXPERTS = 256
+# The Hub allows 10,000 files in a folder, and an expert may bring a licence beside its deltas.
+MAX_EXPERTS = 4096
+# With more experts than this, the default budget leaves out what grows with each adapter.
+FEW_EXPERTS = 16
+DEFAULT_BUDGET = 0.15
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 # An expert is calibrated on this many tokens, if neither the options nor the recipe choose.
 USUAL_TOKENS = 3072
@@ -40,6 +46,8 @@ Loss = Literal[
     "self_check",
 ]
 
+# `load_options` lists the contents of these under `experts`, `prompts` and `describe`.
+FOLDER_OPTIONS = ("experts_from", "prompts_from")
 # `add` and `refit` take these options of a merge.
 ADD_OPTIONS = (
     "adapter_base",
@@ -75,6 +83,12 @@ def check_name(name: str) -> str:
 
 def _topic_name(name: str) -> str:
     return name if name == BASE_NAME else check_name(name)
+
+
+def _unknown(strangers: list[str], names: Iterable[str]) -> str:
+    return "; ".join(
+        first_lines([choice(name, names) for name in strangers[:4]] + strangers[4:], 3)
+    )
 
 
 def _device_name(device: object) -> str:
@@ -151,6 +165,12 @@ class MergeOptions(PromptLayout):
     base: Location | None = Field(
         None, description="the base model; by default the one that the experts' metadata names"
     )
+    experts_from: Location | None = Field(
+        None, description="a folder in which each subfolder is an expert of that name"
+    )
+    prompts_from: Location | None = Field(
+        None, description="a folder with a file of prompts for each expert, such as NAME.jsonl"
+    )
     experts: dict[Name, Location] = Field(min_length=1, max_length=MAX_EXPERTS)
     adapter_base: dict[str, Location] = Field(
         default_factory=dict,
@@ -171,7 +191,11 @@ class MergeOptions(PromptLayout):
         "by default the best that the budget allows",
     )
     budget: float = Field(
-        0.15, gt=0, le=MAX_EXPERTS, description="deltas plus router, as a share of one model's size"
+        DEFAULT_BUDGET,
+        gt=0,
+        le=MAX_EXPERTS,
+        description="deltas plus router, as a share of one model's size; by default, with more "
+        f"than {FEW_EXPERTS} experts, adapters are stored as they are and do not count",
     )
     fidelity: float | None = Field(
         None,
@@ -227,6 +251,7 @@ class MergeOptions(PromptLayout):
     trust_remote_code: bool = Field(False, description="run a tokenizer's own code")
 
     _recipe_file: str | None = None
+    _notices: tuple[str, ...] = ()
 
     @field_validator(*READ_BY)
     @classmethod
@@ -280,7 +305,7 @@ class MergeOptions(PromptLayout):
     def _of_experts(cls, lines: dict[str, str], info: ValidationInfo) -> dict[str, str]:
         experts = info.data.get("experts", lines)
         if strangers := [name for name in lines if name not in experts]:
-            raise ValueError("; ".join(choice(name, experts) for name in strangers))
+            raise ValueError(_unknown(strangers, experts))
         return lines
 
     @field_validator("prompts")
@@ -291,16 +316,16 @@ class MergeOptions(PromptLayout):
         if not prompts or "experts" not in info.data:
             return prompts
         experts, by_topic = info.data["experts"], info.data.get("recipe") in READ_BY["describe"]
-        names = [*experts, BASE_NAME] if by_topic else experts
+        names = experts | {BASE_NAME: None} if by_topic else experts
         if strangers := [name for name in prompts if name not in names]:
-            raise ValueError("; ".join(choice(name, names) for name in strangers))
+            raise ValueError(_unknown(strangers, names))
         optional = info.data.get("fallback")
         missing = [name for name in experts if name not in prompts and name != optional]
         # Where a description will do, an expert's card may still supply one.
         if missing and not by_topic:
             raise ValueError(
-                f"none for {', '.join(missing)}. Give prompts for every expert or for none; "
-                "only the fallback may go without"
+                f"none for {some(missing, LISTED_NAMES)}. Give prompts for every expert or for "
+                "none; only the fallback may go without"
             )
         return {name: prompts[name] for name in names if name in prompts}
 
@@ -309,9 +334,20 @@ class MergeOptions(PromptLayout):
         return load_prompts(sources, self.max_prompts, self.seed)
 
     @property
+    def notices(self) -> tuple[str, ...]:
+        """Lines on what was found in `experts_from` and `prompts_from`, and what was left out."""
+        return self._notices
+
+    @property
     def has_budget(self) -> bool:
         """The budget limits the size, unless it is only the default and a `fidelity` is given."""
         return self.fidelity is None or "budget" in self.model_fields_set
+
+    @property
+    def exempts_adapters(self) -> bool:
+        """With many experts, adapters and the router's topics are outside the default budget."""
+        is_default = self.fidelity is None and "budget" not in self.model_fields_set
+        return is_default and len(self.experts) > FEW_EXPERTS
 
     @property
     def encoder(self) -> str | None:
@@ -328,7 +364,7 @@ class MergeOptions(PromptLayout):
 
     def for_recipe(self, recipe: str) -> dict[str, Any]:
         """Return `merge`'s keyword arguments for another recipe, less those it would ignore."""
-        given = self.model_dump(exclude_unset=True)
+        given = self.model_dump(exclude_unset=True, exclude={*FOLDER_OPTIONS})
         kept = {key: value for key, value in given.items() if recipe in READ_BY.get(key, RECIPES)}
         if recipe not in READ_BY["describe"]:
             kept.get("prompts", {}).pop(BASE_NAME, None)
@@ -348,8 +384,8 @@ class MergeOptions(PromptLayout):
         # The layout belongs with the prompts, and trust in code is for each reader to give.
         hidden = {*shown, *PromptLayout.model_fields, "prompts", "device", "trust_remote_code"}
         # Tuning adds the topics whose mixes it keeps.
-        hidden.add("tune")
-        if not self.has_budget:
+        hidden |= {"tune", *FOLDER_OPTIONS}
+        if not self.has_budget or self.exempts_adapters:
             hidden.add("budget")
         for key, value in self.model_dump(exclude=hidden, exclude_none=True).items():
             is_empty = value is False or value in ({}, [])
@@ -367,6 +403,9 @@ def load_options(recipe_file: str | Path | None = None, **overrides: Any) -> Mer
             values[key] |= value
         elif value is not None:
             values[key] = value
+    folders = PoolFolders(values)
+    folders.fill()
     options = validated(MergeOptions, values, str(path or ""), nested=PromptSource)
     options._recipe_file = str(path) if path else None
+    options._notices = tuple(folders.notices)
     return options

@@ -192,6 +192,9 @@ def read_recipe(path: Path) -> dict[str, Any]:
     for key in {"base", "router"} & values.keys():
         if (key, values[key]) != ("router", "centre"):
             values[key] = _anchor(values[key], path)
+    for key in {"experts_from", "prompts_from"} & values.keys():
+        if isinstance(values[key], str) and values[key]:
+            values[key] = str(path.absolute().parent / os.path.expanduser(values[key]))
     for key in ("experts", "prompts", "tune"):
         if isinstance(values.get(key), dict):
             anchor = _anchor if key == "experts" else _anchor_prompts

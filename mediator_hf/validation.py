@@ -10,9 +10,10 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from mediator_hf.runtime.errors import OptionError
+from mediator_hf.runtime.wording import some
 
 MAX_PROBLEMS_SHOWN = 20
-MAX_LISTED = 2000
+MAX_LISTED = 50
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -38,8 +39,7 @@ def choice(given: object, allowed: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in allowed}
     nearest = difflib.get_close_matches(str(given).lower()[:100], by_lower_case, n=1)
     hint = f". Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
-    names = ", ".join(by_lower_case.values())
-    names = names if len(names) <= MAX_LISTED else f"{names[:MAX_LISTED]}..."
+    names = some(by_lower_case.values(), MAX_LISTED)
     return escaped(f"{reprlib.repr(given)} is not one of {names}{hint}")
 
 

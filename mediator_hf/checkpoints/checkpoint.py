@@ -1,13 +1,16 @@
 """Define what the rest of the package sees of one input model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
+
+# The self-check runs this many of the adapters that have the same `Origin.design`.
+MOST_OF_ONE_DESIGN = 8
 
 
 @dataclass(frozen=True)
@@ -16,13 +19,15 @@ class Origin:
 
     `load_tokenizer` returns a fresh copy of its tokenizer, with its parent's files in place of any
     that it lacks. `parent` is the model that an adapter was applied to. `loads_as_saved` is false
-    if `from_pretrained(folder)` would miss its weights, or add a leftover adapter to them.
+    if `from_pretrained(folder)` would miss its weights, or add a leftover adapter to them. Adapters
+    have the same `design` if they differ in nothing but the values of their tensors.
     """
 
     folder: Path
     load_tokenizer: Callable[[], PreTrainedTokenizerBase] = field(repr=False)
     parent: "Origin | None" = None
     loads_as_saved: bool = True
+    design: Hashable = field(default_factory=object, repr=False)
 
     @property
     def is_adapter(self) -> bool:

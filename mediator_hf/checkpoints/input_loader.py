@@ -1,6 +1,6 @@
 """Load the config and the tokenizer of each input, and collect what is wrong with them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -14,18 +14,16 @@ from .input_model import BASE, InputModel, load_generation_config
 from .model.composite import causal_config
 from .model.configs import differences, load_config
 from .model.custom_code import custom_code_notes
-from .parents import (
-    lineage,
-    parent_notes,
-    parent_of,
-    parents_first,
-)
+from .parents import Parent, lineage, on_input, parent_of, parents_first
 from .problems import Problems, reading
 from .sources import Source, locate
 from .tokenizers.files import load_on_parent, load_tokenizer
 from .tokenizers.info import TokenizerInfo
 from .tokenizers.splitting import appends_end_token, other_readings, respelt_start
-from .watching import WatchedFiles
+from .watching import WatchedFiles, tokenizer_digest
+
+# This is what is known of a tokenizer, and a function that loads it.
+LoadedTokenizer = tuple[TokenizerInfo, Callable[[], PreTrainedTokenizerBase]]
 
 
 class InputLoader:
@@ -46,6 +44,8 @@ class InputLoader:
         self.adapters: dict[str, AdapterOptions] = {}
         self.inputs: dict[str, InputModel] = {}
         self.base_tokenizer: PreTrainedTokenizerBase = None
+        self._tokenizers: dict[Hashable, LoadedTokenizer | None] = {}
+        self._parents: dict[str | None, Parent] = {}
 
     def locate(self, name: str, spec: str) -> None:
         """Find an input's folder or Hub repository, and start to watch its files."""
@@ -100,22 +100,15 @@ class InputLoader:
             config, saved = parent.config, parent.saved_config
         else:
             return
-        load = partial(load_tokenizer, source, saved, self.trust_remote_code)
-        if (tokenizer := load()) is None and parent:
-            load = partial(
-                load_on_parent, source, parent.load_tokenizer, saved, self.trust_remote_code
-            )
-            tokenizer = load()
-        if name == BASE:
-            if tokenizer is None:
-                raise CheckpointError("has no tokenizer files")
-            self.base_tokenizer, tokenizer_info = tokenizer, TokenizerInfo.of(tokenizer)
-        elif base is None or parent is None:
+        # Trainers save the same tokenizer beside each adapter, and loading one is slow.
+        key = (parent_name, tokenizer_digest(source)) if adapter else name
+        if key not in self._tokenizers:
+            self._tokenizers[key] = self._load_tokenizer(name, parent, config, saved)
+        if (loaded := self._tokenizers[key]) is None:
             return
-        elif tokenizer is None:
-            tokenizer_info, load = parent.tokenizer_info, partial(parent.load_tokenizer)
-        else:
-            tokenizer_info = self._compare_tokenizer(name, tokenizer, base.tokenizer_info, config)
+        tokenizer_info, load = loaded
+        if base and parent and tokenizer_info is not parent.tokenizer_info:
+            self.problems.add(name, tokenizer_info.conflicts(base.tokenizer_info))
         if parent and adapter and "generation_config.json" not in source.sizes:
             generation_config = parent.generation_config
         else:
@@ -131,16 +124,35 @@ class InputLoader:
             parent_name,
         )
 
-    def _compare_tokenizer(
+    def _load_tokenizer(
         self,
         name: str,
-        tokenizer: PreTrainedTokenizerBase,
-        base: TokenizerInfo,
+        parent: InputModel | None,
         config: PreTrainedConfig,
+        saved: PreTrainedConfig,
+    ) -> LoadedTokenizer | None:
+        """Describe an input's tokenizer, unless its parent or the base could not be loaded."""
+        source, trusted = self.sources[name], self.trust_remote_code
+        load = partial(load_tokenizer, source, saved, trusted)
+        if (tokenizer := load()) is None and parent:
+            load = partial(load_on_parent, source, parent.load_tokenizer, saved, trusted)
+            tokenizer = load()
+        if name == BASE:
+            if tokenizer is None:
+                raise CheckpointError("has no tokenizer files")
+            self.base_tokenizer = tokenizer
+            return TokenizerInfo.of(tokenizer), load
+        if BASE not in self.inputs or parent is None:
+            return None
+        if tokenizer is None:
+            return parent.tokenizer_info, parent.load_tokenizer
+        return self._compare_tokenizer(tokenizer, self.inputs[BASE].tokenizer_info, config), load
+
+    def _compare_tokenizer(
+        self, tokenizer: PreTrainedTokenizerBase, base: TokenizerInfo, config: PreTrainedConfig
     ) -> TokenizerInfo:
         """Describe an expert's tokenizer, with the ways in which it differs from the base's."""
         info = TokenizerInfo.of(tokenizer, base)
-        self.problems.add(name, info.conflicts(base))
         shared = {text for text in info.added | base.added if text in info.ids and text in base.ids}
         with reading("the tokenizer"):
             rows = config.get_text_config().vocab_size
@@ -157,9 +169,16 @@ class InputLoader:
         if name in self.adapter_base:
             if name in lineage(name, self.adapter_base):
                 raise CheckpointError("--adapter-base leads from it back to itself")
-            parent = self.adapter_base[name]
-            notes = parent_notes(name, parent)
+            found = on_input(self.adapter_base[name])
         else:
-            parent, notes = parent_of(name, self.adapters[name].base, self.sources)
-        self.notes += notes
-        return parent
+            found = self._claimed_parent(name, self.adapters[name].base)
+        self.notes += found.notes(name)
+        return found.settled(name)
+
+    def _claimed_parent(self, name: str, claim: str | None) -> Parent:
+        """Look into each claim once, since that may compare two whole models."""
+        if claim and self.sources[name].is_named(claim):
+            return parent_of(claim, {n: s for n, s in self.sources.items() if n != name})
+        if claim not in self._parents:
+            self._parents[claim] = parent_of(claim, self.sources)
+        return self._parents[claim]

@@ -65,6 +65,11 @@ class InputMetadata:
         ]
 
     @property
+    def adapters_size(self) -> float:
+        """Return the size of the files of the `adapters_of_base`, in models."""
+        return sum(source.adapter_bytes for source in self.adapters_of_base) / self.model_bytes
+
+    @property
     def full_rank_experts(self) -> int:
         """Return how many experts differ from the base by more than low-rank factors."""
         return len(self.inputs) - 1 - len(self.adapters_of_base)

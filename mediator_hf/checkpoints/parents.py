@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from mediator_hf.notes import Note, one_line
 from mediator_hf.runtime.errors import CheckpointError, OptionError
@@ -16,7 +17,7 @@ from mediator_hf.validation import choice
 
 from .input_model import BASE
 from .model_names import differs_in_chat_tuning, is_copy, is_named_as_quantized
-from .sources import Source, locate
+from .sources import Source, locate, named_by
 from .weights.parent_comparison import on_disk, same_weights
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -43,69 +44,85 @@ def parents_first(parents: Mapping[str, str]) -> list[str]:
     return sorted(parents, key=lambda name: len(lineage(name, parents)))
 
 
-def parent_of(
-    name: str, claim: str | None, sources: Mapping[str, Source]
-) -> tuple[str, list[Note]]:
-    """Return the input that an adapter's claim stands for, and notes on the choice.
+class Parent(NamedTuple):
+    """This names the input that an adapter changes, or else has the `fault` that leaves it unknown.
+
+    The `remark` ends a note that starts with the adapter's name.
+    """
+
+    name: str = BASE
+    remark: str = ""
+    fault: str = ""
+
+    def notes(self, adapter: str) -> list[Note]:
+        text = f"The adapter {adapter} {self.remark}"
+        return [Note(text, "adapter_base", [adapter])] if self.remark else []
+
+    def settled(self, adapter: str) -> str:
+        """Return the parent's name, or raise an error that asks the user to choose."""
+        if self.fault:
+            raise CheckpointError(
+                f"{self.fault}; pass --adapter-base {adapter}=EXPERT or --adapter-base "
+                f"{adapter}=base, or give its 16-bit original as --base"
+            )
+        return self.name
+
+
+def on_input(name: str) -> Parent:
+    """Return a parent that is known for sure. Only another expert is worth a note."""
+    return Parent(name, "" if name == BASE else f"was applied to {name}, its own base.")
+
+
+def parent_of(claim: str | None, sources: Mapping[str, Source]) -> Parent:
+    """Return the input that an adapter's claim stands for.
 
     The evidence is tried from the strongest down: the very location, equal weights, a like name,
     and last the lack of any other candidate. Where it is ambiguous, the user must choose.
     """
     if claim is None:
-        return BASE, []
-    others = {other: source for other, source in sources.items() if other != name}
-    full_experts = [other for other in others if other != BASE and not others[other].is_adapter]
+        return Parent()
+    full_experts = [name for name in sources if name != BASE and not sources[name].is_adapter]
     quantized, original = _quantization(claim)
 
-    def refusal(fault: str) -> CheckpointError:
-        return CheckpointError(
-            f"it was trained on {one_line(claim, 200)!r}, {fault}; pass --adapter-base "
-            f"{name}=EXPERT or --adapter-base {name}=base, or give its 16-bit original as --base"
-        )
+    def unknown(fault: str) -> Parent:
+        return Parent(fault=f"it was trained on {one_line(claim, 200)!r}, {fault}")
 
-    exact = [other for other, source in others.items() if source.is_named(original or claim)]
-    exact.sort(key=lambda other: (other != BASE, others[other].is_adapter))
-    if exact and others[exact[0]].is_adapter:
-        raise refusal(f"which may be {some(exact)}")
+    exact = named_by(original or claim, sources)
+    exact.sort(key=lambda name: (name != BASE, sources[name].is_adapter))
+    if exact and sources[exact[0]].is_adapter:
+        return unknown(f"which may be {some(exact)}")
     if exact:
-        return exact[0], parent_notes(name, exact[0])
+        return on_input(exact[0])
 
-    candidates = [other for other in (BASE, *full_experts) if other in others]
+    candidates = [name for name in (BASE, *full_experts) if name in sources]
     if not quantized and candidates and (claimed := on_disk(claim)):
-        for other in list(candidates):
-            if is_same := same_weights(claimed, others[other]):
-                return other, parent_notes(name, other)
+        for name in list(candidates):
+            if is_same := same_weights(claimed, sources[name]):
+                return on_input(name)
             if is_same is not None:
-                candidates.remove(other)
+                candidates.remove(name)
         if not candidates:
-            raise refusal("whose weights are no input's")
+            return unknown("whose weights are no input's")
 
     kind = "a quantized model" if quantized else "a model"
-    alike = [other for other in candidates if is_copy(original or claim, others[other].location)]
+    alike = [name for name in candidates if is_copy(original or claim, sources[name].location)]
     if len(alike) > 1:
-        raise refusal(f"which may be {some(alike)}")
+        return unknown(f"which may be {some(alike)}")
     if alike:
         whose = "the base" if alike == [BASE] else alike[0]
-        text = (
-            f"The adapter {name} was trained on {kind} that has the name of {whose}, and was "
-            f"applied to {whose}. --adapter-base chooses another."
+        remark = (
+            f"was trained on {kind} that has the name of {whose}, and was applied to {whose}. "
+            "--adapter-base chooses another."
         )
-        return alike[0], [Note(text, "adapter_base", [name])]
+        return Parent(alike[0], remark)
 
-    if BASE in others and differs_in_chat_tuning(claim, others[BASE].location):
-        raise refusal("which is not the base")
+    if BASE in sources and differs_in_chat_tuning(claim, sources[BASE].location):
+        return unknown("which is not the base")
     # The name of a folder shows nothing, so with no other candidate --base has the last word.
-    are_two_ids = BASE in others and bool(others[BASE].hub_id) and _HUB_ID.fullmatch(claim)
+    are_two_ids = BASE in sources and bool(sources[BASE].hub_id) and _HUB_ID.fullmatch(claim)
     if quantized or full_experts or are_two_ids:
-        raise refusal(f"{kind} whose name matches no input")
-    text = f"The adapter {name} knows its base by another name, and was applied to the given base."
-    return BASE, [Note(text, "adapter_base", [name])]
-
-
-def parent_notes(name: str, parent: str) -> list[Note]:
-    """Return a note on an adapter that was applied to another expert, and none for the base."""
-    text = f"The adapter {name} was applied to {parent}, its own base."
-    return [] if parent == BASE else [Note(text, "adapter_base", [name])]
+        return unknown(f"{kind} whose name matches no input")
+    return Parent(BASE, "knows its base by another name, and was applied to the given base.")
 
 
 def _quantization(claim: str) -> tuple[bool, str | None]:
@@ -129,11 +146,8 @@ def agreed_base(experts: Mapping[str, Source], chosen: Mapping[str, str]) -> str
         if chosen.get(name, BASE) == BASE and (claim := _claimed_base(source))
     }
     # An expert that was trained on top of another expert shares that one's base.
-    roots = [
-        claim
-        for claim in claims.values()
-        if not any(experts[other].is_named(claim) for other in claims)
-    ]
+    claimants = {name: experts[name] for name in claims}
+    roots = [claim for claim in dict.fromkeys(claims.values()) if not named_by(claim, claimants)]
     plain = [claim for claim in roots if not _quantization(claim)[0]]
     originals = [*plain, *(experts[name].location for name in claims)]
     # A quantized copy of a model that is already named adds nothing.
@@ -151,7 +165,11 @@ def agreed_base(experts: Mapping[str, Source], chosen: Mapping[str, str]) -> str
         return roots[0]
     if not claims:
         raise CheckpointError("no expert's metadata names its base model; pass --base")
-    listed = "; ".join(f"{name} names {one_line(claim, 200)}" for name, claim in claims.items())
+    first = {claim: name for name, claim in reversed(claims.items())}
+    examples = (
+        f"{first[claim]} names {one_line(claim, 200)}" for claim in dict.fromkeys(claims.values())
+    )
+    listed = some(examples, 8)
     raise CheckpointError(f"the experts disagree on their base model ({listed}); pass --base")
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+import xxhash
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from mediator_hf.notes import Note
@@ -149,7 +150,17 @@ def _origin(name: str, metadata: InputMetadata, weights: dict[str, InputWeights]
     if isinstance(tensors, SavedWeights):
         plain = not tensors.is_wrapped and "adapter_config.json" not in source.sizes
         return Origin(source.folder, model.load_tokenizer, loads_as_saved=plain)
-    return Origin(source.folder, model.load_tokenizer, _origin(model.parent, metadata, weights))
+    assert isinstance(tensors, AdapterWeights)
+    settings = source.json("adapter_config.json") | {"base_model_name_or_path": None}
+    if isinstance(modules := settings.get("target_modules"), list):
+        # PEFT saves a set, in any order.
+        settings["target_modules"] = sorted(map(str, modules))
+    digest = xxhash.xxh3_128_hexdigest(ascii((settings, tensors.saved_layout)).encode())
+    parent, design = (
+        _origin(model.parent, metadata, weights),
+        (model.parent, model.load_tokenizer, digest),
+    )
+    return Origin(source.folder, model.load_tokenizer, parent, design=design)
 
 
 def _checkpoint(

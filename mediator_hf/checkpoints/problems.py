@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from mediator_hf.notes import first_lines
 from mediator_hf.runtime.errors import CheckpointError, MediatorError
 
 
@@ -35,7 +36,9 @@ class Problems:
         if len(self.lines) == 1:
             raise CheckpointError(self.lines[0])
         if self.lines:
-            raise CheckpointError("\n- ".join([f"{len(self.lines)} problems:", *self.lines]))
+            raise CheckpointError(
+                "\n- ".join([f"{len(self.lines)} problems:", *first_lines(self.lines)])
+            )
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +27,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils import tqdm, validate_repo_id
 from transformers.utils import CHAT_TEMPLATE_DIR
 
-from mediator_hf.notes import one_line
+from mediator_hf.notes import natural_order, one_line
 from mediator_hf.runtime.errors import CheckpointError
 from mediator_hf.runtime.wording import some
 from mediator_hf.validation import user_path
@@ -107,9 +107,7 @@ class Source:
 
     def is_named(self, spec: str) -> bool:
         """Return whether a path or a Hub id names this checkpoint, at any revision."""
-        if self.hub_id:
-            return spec.partition("@")[0].lower() == self.hub_id.lower()
-        return os.path.realpath(spec) == str(self.folder)
+        return bool(named_by(spec, {"": self}))
 
     def json(self, name: str) -> dict[str, Any]:
         with reading(name):
@@ -162,7 +160,7 @@ class Source:
                 found.append(one_line(str(place), 200))
                 folders.clear()
             folders[:] = [name for name in folders if len(place.parts) < 3 and name[0] != "."]
-        return sorted(found, key=_natural_order, reverse=True)
+        return sorted(found, key=natural_order, reverse=True)
 
     def download_bytes(self) -> int:
         """Return the size of the weights that are not on this machine yet."""
@@ -176,6 +174,16 @@ class Source:
             with reading(f"the weights of {self.hub_id}"):
                 snapshot_download(self.hub_id, revision=self.revision, allow_patterns=names)
         return [self.folder / name for name in names]
+
+
+def named_by(spec: str, sources: Mapping[str, Source]) -> list[str]:
+    """Return the keys of the `sources` that a path or a Hub id names, at any revision."""
+    hub_id, path = spec.partition("@")[0].lower(), os.path.realpath(spec)
+    return [
+        name
+        for name, source in sources.items()
+        if (source.hub_id.lower() == hub_id if source.hub_id else str(source.folder) == path)
+    ]
 
 
 def locate(spec: str, with_code: bool = False) -> Source:
@@ -260,11 +268,6 @@ def _from_hub(hub_id: str, revision: str | None, with_code: bool) -> Source:
         templates = f"{CHAT_TEMPLATE_DIR}/*.jinja"
         snapshot_download(hub_id, revision=commit, allow_patterns=templates, tqdm_class=_NoBar)
     return Source(folder, sizes, hub_id, commit)
-
-
-def _natural_order(name: str) -> str:
-    """Return a key that sorts checkpoint-90 before checkpoint-100."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 def file_sizes(folder: Path) -> dict[str, int]:

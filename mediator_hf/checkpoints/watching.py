@@ -3,7 +3,7 @@
 import fnmatch
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -49,6 +49,14 @@ def _settings_files(source: Source) -> set[str]:
     return named | {f"{CHAT_TEMPLATE_DIR}/{path.name}" for path in templates}
 
 
+def tokenizer_digest(source: Source) -> str:
+    """Return a text that is the same for two inputs only if their tokenizers' files are."""
+    code = (path.name for path in source.folder.glob("*.py"))
+    names = {*_settings_files(source), *code} - {"adapter_config.json", "generation_config.json"}
+    with reading("the tokenizer"):
+        return ascii([(name, _digest(source.folder / name)) for name in sorted(names)])
+
+
 class WatchedFiles:
     """This remembers a local model's settings from the start, and its weights from first use.
 
@@ -63,11 +71,11 @@ class WatchedFiles:
         self._settings = set() if source.hub_id else _settings_files(source)
         self._remember([*self._settings, *filter(_READ_ONCE.search, source.sizes)])
 
-    def weights(self) -> list[Path]:
-        """Fetch the weights, and watch them from now on."""
+    def weights(self, unread: Collection[str] = ()) -> list[Path]:
+        """Fetch the weights, and watch the contents of all but the `unread` from now on."""
         paths = self.source.fetch_weights()
         self._weights = [path.name for path in paths]
-        self._remember(self._weights)
+        self._remember(name for name in self._weights if name not in unread)
         return paths
 
     def identity(self) -> str:
@@ -106,7 +114,8 @@ class WatchedFiles:
             for name in [*sorted(self._settings), *self._weights]:
                 if not (now.folder / name).exists():
                     raise self._changed(name)
-                self._compare(name)
+                if name in self._digests:
+                    self._compare(name)
             if self._weights and now.weight_files() != self._weights:
                 raise self._changed(now.weight_files()[0])
 

@@ -5,7 +5,14 @@ import argparse
 from mediator_hf.options import ADD_OPTIONS, MergeOptions
 from mediator_hf.runtime.errors import OptionError
 
-from ._flags import add_describe_flag, add_option_flag, add_output_flags, named_values
+from ._flags import (
+    add_describe_flag,
+    add_option_flag,
+    add_output_flags,
+    add_publishing_flags,
+    named_values,
+    publishing_options,
+)
 
 HELP = {
     "adapter_base": "what the adapter was trained on: base, an expert that came from the Hub, or "
@@ -40,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the share of one model's size that it may take; by default the others' average",
     )
     add_output_flags(parser)
+    add_publishing_flags(parser)
     shared = parser.add_argument_group("as for merge")
     for key in ADD_OPTIONS:
         add_option_flag(shared, key, HELP.get(key, MergeOptions.model_fields[key].description))
@@ -69,6 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
         budget=arguments.budget,
         out=arguments.out,
         overwrite=arguments.overwrite,
+        **publishing_options(arguments),
         **options,
     )
     print(report)

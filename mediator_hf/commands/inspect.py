@@ -7,6 +7,7 @@ import json
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR_OR_REPO", help="a merged model")
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    parser.add_argument("--all", action="store_true", help="list every expert and note of many")
     parser.add_argument(
         "--verify", action="store_true", help="check the hash of every file of a merge or an export"
     )
@@ -27,4 +28,5 @@ def run(arguments: argparse.Namespace) -> None:
             print(json.dumps({"verified_files": count}) if arguments.json else verdict(count))
             return
     found = mediator_hf.inspect(arguments.model, verify=arguments.verify)
+    found.shows_all = arguments.all
     print(found.to_json() if arguments.json else found)

@@ -8,7 +8,15 @@ from mediator_hf.prompts.source import PromptLayout
 from mediator_hf.recipe_table import READ_BY, RECIPES
 from mediator_hf.runtime.errors import OptionError
 
-from ._flags import SWITCHES, add_describe_flag, add_option_flag, add_output_flags, named_values
+from ._flags import (
+    SWITCHES,
+    add_describe_flag,
+    add_option_flag,
+    add_output_flags,
+    add_publishing_flags,
+    named_values,
+    publishing_options,
+)
 
 
 def _help(key: str) -> str:
@@ -52,7 +60,7 @@ def add_option_flags(parser: argparse.ArgumentParser) -> None:
     )
     for key in MergeOptions.model_fields:
         if key not in ("experts", "prompts", "describe", "tune"):
-            group = prompts if key in PromptLayout.model_fields else method
+            group = prompts if key in (*PromptLayout.model_fields, "prompts_from") else method
             add_option_flag(group, key, _help(key))
 
 
@@ -79,13 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     output = parser.add_argument_group("output")
     add_output_flags(output, required=False)
-    output.add_argument("--push-to-hub", metavar="REPO", help="also publish it as OWNER/NAME")
-    output.add_argument("--private", action="store_true", help="make that repository private")
-    output.add_argument(
-        "--allow-private-inputs",
-        action="store_true",
-        help="publish in a public repository even if an input is private or gated",
-    )
+    add_publishing_flags(output)
     output.add_argument(
         "--dry-run",
         action="store_true",
@@ -96,9 +98,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import mediator_hf
 
-    options = given_options(arguments)
-    if arguments.private and not arguments.push_to_hub:
-        raise OptionError("--private needs --push-to-hub")
+    options, publishing = given_options(arguments), publishing_options(arguments)
     if not arguments.out and not arguments.dry_run:
         raise OptionError("--out is required: the folder to write the merged model to")
     # Importing the merge takes seconds, and a typing error should not wait for that.
@@ -108,12 +108,6 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.dry_run:
         print(mediator_hf.dry_run(arguments.recipe_file, **options))
         return
-    report = mediator_hf.merge(
-        arguments.recipe_file,
-        push_to_hub=arguments.push_to_hub,
-        private=arguments.private,
-        allow_private_inputs=arguments.allow_private_inputs,
-        **options,
-    )
+    report = mediator_hf.merge(arguments.recipe_file, **publishing, **options)
     if report is not None:
         print(report)

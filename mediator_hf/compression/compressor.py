@@ -1,5 +1,6 @@
 """Turn the experts' differences from a finished centre into deltas that fit a budget."""
 
+import math
 from collections.abc import Collection, Mapping
 from functools import partial
 from statistics import fmean
@@ -77,13 +78,17 @@ class Compressor:
             ]
         )
 
-    def write_deltas(self, budget: int) -> None:
-        """Write the deltas of all the experts, in at most `budget` bytes."""
+    def write_deltas(self, budget: int, exempts_adapters: bool = False) -> None:
+        """Write all the experts' deltas in at most `budget` bytes, beside any exempt adapters."""
         with stage("survey"):
             names, title = list(self.experts), "Comparing with the centre"
             found = self.job.distributed.map(lambda name: self.experts[name].survey, names, title)
         surveys = dict(zip(names, found, strict=True))
-        budget -= self._keep_adapters(surveys, budget)
+        if exempts_adapters:
+            self._keep_adapters(
+                {n: surveys[n] for n in names if self._keeps_its_size(n, surveys[n])}, math.inf
+            )
+        budget -= self._keep_adapters({n: surveys[n] for n in names if n not in self.kept}, budget)
         to_compress = {
             name: survey
             for name, survey in surveys.items()
@@ -102,14 +107,18 @@ class Compressor:
                 )
             )
 
-    def _keep_adapters(self, surveys: Mapping[str, Survey], budget: int) -> int:
+    def _keeps_its_size(self, name: str, survey: Survey) -> bool:
+        """Return whether an expert needs deltas only where it was trained, as a centre may move."""
+        return not any(map(self.job.experts[name].inherits, survey.exact))
+
+    def _keep_adapters(self, surveys: Mapping[str, Survey], budget: float) -> int:
         """Put the adapters that fit uncompressed into `kept`, and return their bytes."""
         names = adapters_that_fit(surveys, budget, self.can_keep)
         for name in names:
             self.kept[name] = surveys[name].exact
+            how = "fits the budget" if budget < math.inf else "is stored"
             text = (
-                f"The adapter {name} fits the budget as it is, so it was neither calibrated nor "
-                "compressed."
+                f"The adapter {name} {how} as it is, so it was neither calibrated nor compressed."
             )
             self.notes.append(Note(text, "kept_adapter", [name]))
         return sum(surveys[name].exact_bytes for name in names)

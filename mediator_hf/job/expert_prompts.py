@@ -34,7 +34,7 @@ def published_text(
     tokenizer = pool.tokenizer
     layouts = [options, *options.prompts.values()]
     wrappers = [*stored_wrappers, *(layout.template for layout in layouts if layout.template)]
-    halves = [half for wrapper in wrappers for half in wrapper.split(PLACEHOLDER)]
+    halves = [half for wrapper in dict.fromkeys(wrappers) for half in wrapper.split(PLACEHOLDER)]
     expert = pool.experts.get(name, pool.base)
     templates = {text for text in (expert.chat_template, default_template(tokenizer)) if text}
     texts = [*templates, options.describe.get(name), name, name.capitalize(), *halves]

@@ -9,7 +9,6 @@ from torch import Tensor
 from mediator_hf.checkpoints.model.streaming import Reader, streamed_model
 from mediator_hf.heap import limit_heap
 from mediator_hf.options import USUAL_TOKENS, MergeOptions
-from mediator_hf.prompts import Sample
 from mediator_hf.repository.writer import RepositoryWriter
 
 from .batches import PackedBatch, held_out_samples, packed_batch
@@ -22,6 +21,7 @@ TARGET_FACTOR = 4
 # A divergence this small, per token, is rounding noise.
 NEGLIGIBLE = 1e-6
 CHUNK = 32
+MOST_EXACT = 16
 
 
 @torch.no_grad()
@@ -67,37 +67,30 @@ def expert_logits(job: Job, expert: str, read: Reader, text: PackedBatch) -> Ten
     return logits
 
 
-def _reference(job: Job, expert: str, share: float) -> tuple[PackedBatch, Tensor, float]:
-    """Return the held-out text, the expert's logits on it, and the base's divergence per token."""
-
-    def measure() -> tuple[list[Sample], Tensor, float]:
-        samples = held_out_samples(job, expert, measuring_tokens(job.options, share))
-        text = packed_batch(job, samples)
-        teacher = expert_logits(job, expert, job.experts[expert].read, text)
-        base = expert_logits(job, expert, job.pool.base.read, text)
-        return samples, teacher, divergence(teacher, base) / len(teacher)
-
-    samples, teacher, base_divergence = job.cache.get_or_compute(f"{expert}.held-out", measure)
-    return packed_batch(job, samples), teacher.to(job.device), base_divergence
-
-
 def held_out_fidelities(
     job: Job, writer: RepositoryWriter, exact: Collection[str]
 ) -> dict[str, float]:
     """Return the fidelity of each expert that has prompts, as `writer` has stored it.
 
-    The `exact` experts were stored as they are, so a few tokens show all there is to see.
+    The `exact` experts were stored as they are, so a few tokens of the first few show all there is
+    to see, which is rounding.
     """
 
     def measure(expert: str) -> float:
         share = HELD_OUT_SHARE * (EXACT_SHARE if expert in exact else 1)
-        text, teacher, base_divergence = _reference(job, expert, share)
-        merged = expert_logits(job, expert, partial(writer.weight, expert), text)
-        return round(fidelity(divergence(teacher, merged) / len(teacher), base_divergence), 2)
+        samples = held_out_samples(job, expert, measuring_tokens(job.options, share))
+        logits = partial(expert_logits, job, expert, text=packed_batch(job, samples))
+        teacher = logits(job.experts[expert].read)
+        base, merged = (
+            divergence(teacher, logits(read)) / len(teacher)
+            for read in (job.pool.base.read, partial(writer.weight, expert))
+        )
+        return round(fidelity(merged, base), 2)
 
     def measure_once(expert: str) -> float:
         return job.cache.get_or_compute(f"{expert}.fidelity", partial(measure, expert))
 
-    experts = list(job.samples)
+    skipped = set([name for name in job.private_samples if name in exact][MOST_EXACT:])
+    experts = [name for name in job.private_samples if name not in skipped]
     measured = job.distributed.map(measure_once, experts, "Measuring fidelity")
     return dict(zip(experts, measured, strict=True))

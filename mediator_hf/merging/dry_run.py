@@ -8,7 +8,7 @@ from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.job.distributed import ONE_PROCESS
 from mediator_hf.job.work import duration, probed_rates
 from mediator_hf.merging import needs
-from mediator_hf.notes import Note
+from mediator_hf.notes import Note, first_lines
 from mediator_hf.options import MergeOptions, load_options
 
 from .input_checks import budget_warnings, checked_metadata, checked_prompts, with_descriptions
@@ -43,8 +43,8 @@ class Estimate:
         return "\n".join(
             [
                 f"The inputs pass every check that needs no weights. Base: {self.base}",
-                *self.notes,
-                *(f"Warning: {warning}" for warning in self.warnings),
+                *first_lines(self.notes),
+                *first_lines([f"Warning: {warning}" for warning in self.warnings]),
                 f"Expected size: up to about {self.output_bytes / 1e6:,.1f} MB, "
                 f"{self.output_bytes / self.model_bytes:.2f}x one model",
                 f"Expected memory: about {self.memory_bytes / 1e9:,.1f} GB",

@@ -5,11 +5,12 @@ from mediator_hf.checkpoints.descriptions import card_description, described_not
 from mediator_hf.checkpoints.model.generation_settings import settings_notes
 from mediator_hf.job.expert_prompts import stands_in_chat
 from mediator_hf.notes import Note
-from mediator_hf.options import BASE_NAME, MergeOptions
+from mediator_hf.options import BASE_NAME, FEW_EXPERTS, MergeOptions
 from mediator_hf.prompts import Example, encode_all, summaries
 from mediator_hf.prompts.encoding import check_description
 from mediator_hf.recipe_table import READ_BY, recipe_class
 from mediator_hf.runtime.errors import OptionError
+from mediator_hf.runtime.wording import LISTED_NAMES, some
 
 from .losses import refuse_losses
 from .preflight import announce
@@ -26,8 +27,22 @@ def budget_warnings(budget: float) -> list[Note]:
     return [Note(text, "large_budget")]
 
 
+def _crowding_warnings(options: MergeOptions, metadata: InputMetadata) -> list[str]:
+    """Warn of a budget that the user gave, and that many adapters must be compressed to fit."""
+    count, needed = len(metadata.adapters_of_base), metadata.adapters_size
+    is_given = "budget" in options.model_fields_set and options.fidelity is None
+    if not is_given or count <= FEW_EXPERTS or needed <= options.budget:
+        return []
+    return [
+        f"Warning: the {count:,} adapters take about {needed:.2g} models, and the budget is "
+        f"{options.budget:g}. Those that do not fit are calibrated and compressed, which takes far "
+        "longer and loses some fidelity. Without --budget they are stored as they are."
+    ]
+
+
 def checked_metadata(options: MergeOptions) -> InputMetadata:
     """Read the inputs' small files, and refuse models that the recipe cannot merge faithfully."""
+    announce(options.notices)
     announce(f"Warning: {warning}" for warning in budget_warnings(options.budget))
     metadata = read_metadata(
         options.base,
@@ -38,6 +53,7 @@ def checked_metadata(options: MergeOptions) -> InputMetadata:
         adapter_base=options.adapter_base,
     )
     recipe_class(options.recipe).check(options, metadata)
+    announce(_crowding_warnings(options, metadata))
     settings = {name: model.generation_config for name, model in metadata.inputs.items()}
     refuse_losses([*metadata.notes, *settings_notes(settings)], options.accept_loss)
     return metadata
@@ -59,8 +75,8 @@ def with_descriptions(
         if not given and options.router is None:
             return options, []
         raise OptionError(
-            f"prompts: none for {', '.join(lacking)}, and no card says what for. Give every expert "
-            "--prompts or --describe, or give none; only the fallback may go without"
+            f"prompts: none for {some(lacking, LISTED_NAMES)}, and no card says what for. Give "
+            "every expert --prompts or --describe, or give none; only the fallback may go without"
         )
     notes = [described_note(name, str(line)) for name, line in lines.items()]
     described = options.model_copy(update={"describe": options.describe | lines})

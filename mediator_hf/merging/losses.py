@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from mediator_hf.notes import Note
+from mediator_hf.notes import Note, first_lines
 from mediator_hf.options import Loss
 from mediator_hf.repository.report.report import Report
 from mediator_hf.runtime.errors import CheckpointError
@@ -30,16 +30,13 @@ def refuse_losses(
     if not refused:
         return
     names = ",".join(dict.fromkeys([*accepted, *(LOSSES[note.kind] for note in refused)]))
-    lines = [note.text for note in refused]
+    lines = first_lines([note.text for note in refused])
     if len(lines) > 1:
-        lines.insert(0, f"{len(lines)} problems:")
+        lines.insert(0, f"{len(refused)} problems:")
     raise error("\n- ".join(lines) + f"\nTo merge all the same, pass --accept-loss {names}")
 
 
-def record_notes(report: Report, notes: Iterable[Note]) -> None:
+def record_notes(report: Report, notes: Collection[Note]) -> None:
     """Add notes to a report. Those that admit a loss are warnings, which the card shows too."""
-    for note in notes:
-        if note.kind in LOSSES:
-            report.add_warnings(note)
-        else:
-            report.add_notes(note)
+    report.add_notes(*(note for note in notes if note.kind not in LOSSES))
+    report.add_warnings(*(note for note in notes if note.kind in LOSSES))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mediator_hf.checkpoints import Checkpoint, InputMetadata, open_pool
-from mediator_hf.checkpoints.sources import Source, locate
+from mediator_hf.checkpoints.sources import locate
 from mediator_hf.devices import quick_float32
 from mediator_hf.heap import reusing_memory
 from mediator_hf.job.context import Job, routed_experts
@@ -164,12 +164,12 @@ def _write_weights(recipe: Recipe, report: Report) -> Report:
     return report
 
 
-def _published_inputs(options: MergeOptions, metadata: InputMetadata) -> dict[str, Source]:
-    """Return the models whose weights the merge holds. Of the prompts it holds only statistics."""
+def _published_inputs(options: MergeOptions, metadata: InputMetadata) -> dict[str, str | None]:
+    """Return the Hub id of each model whose weights the merge holds, if it has one."""
     inputs = {name: model.source for name, model in metadata.inputs.items()}
     if options.encoder:
         inputs["the router's encoder"] = locate(options.encoder)
-    return inputs
+    return {name: source.commit[0] for name, source in inputs.items()}
 
 
 def _blank_report(job: Job, terms: dict[str, dict[str, Any]], notes: Sequence[Note]) -> Report:

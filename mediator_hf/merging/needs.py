@@ -5,7 +5,6 @@ from transformers import PreTrainedConfig
 
 from mediator_hf.checkpoints import InputMetadata
 from mediator_hf.job.batches import BATCH_TOKENS
-from mediator_hf.job.fidelity import HELD_OUT_SHARE, measuring_tokens
 from mediator_hf.job.work import probed_rates
 from mediator_hf.options import MergeOptions
 from mediator_hf.recipe_table import recipe_class
@@ -43,12 +42,8 @@ def memory_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
 
 
 def disk_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
-    """Return the bytes of the output, the recipe's scratch files and the held-out logits."""
+    """Return the bytes of the output and of the recipe's scratch files."""
     scratch = metadata.model_bytes * recipe_class(options.recipe).scratch_size(options, metadata)
-    logits = (
-        4 * measuring_tokens(options, HELD_OUT_SHARE) * metadata.config.get_text_config().vocab_size
-    )
-    scratch += logits * len({*options.prompts, *options.describe})
     # Tuning writes a second copy, which then takes the place of the first.
     return (2 if options.tune else 1) * output_bytes(options, metadata) + round(scratch)
 

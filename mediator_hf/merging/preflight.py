@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,8 +16,11 @@ from mediator_hf.checkpoints.watching import WatchedFiles, unchanged
 from mediator_hf.devices import BEST, CPU, best_device
 from mediator_hf.job.distributed import Distributed
 from mediator_hf.repository.reader import MergedRepository
+from mediator_hf.repository.storage.carrying import carried_checksums, untouched_files
+from mediator_hf.repository.storage.checksums import Checksum
 from mediator_hf.repository.storage.staging import check_destination, check_free_disk, staged
-from mediator_hf.repository.storage.verification import check_intact
+from mediator_hf.repository.storage.verification import check_intact, stored_checksums
+from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
 
 
 class Preflight:
@@ -46,19 +50,36 @@ class Preflight:
         check_free_disk(self.out, needed_bytes)
 
     @contextmanager
-    def writing(self, resume_key: str | None = None) -> Iterator[Path]:
+    def writing(
+        self, resume_key: str | None = None, carries_weights: bool = False
+    ) -> Iterator[Path]:
         """Yield a folder that replaces `out` if the block succeeds and no watched input changed.
 
-        The folder holds the work of a stopped run if that had the same `resume_key`.
+        The folder holds the work of a stopped run if that had the same `resume_key`. Work that
+        `carries_weights` over as they are is spared the hashing of those that nobody has touched.
         """
-        if self.merged is not None:
+        known = None
+        if (merged := self.merged) is not None:
+            folder, checksums = merged.source.folder, stored_checksums(merged)
+            untouched = _untouched_weights(merged, checksums) if carries_weights else set()
+            experts = untouched.intersection(merged.source.expert_and_router_files)
             # The files are watched first, so that what is verified is also what the work reads.
-            files = WatchedFiles(self.merged.name, self.merged.source)
-            files.weights()
+            files = WatchedFiles(merged.name, merged.source)
+            files.weights(unread=experts)
             self.watched.append(files)
-            check_intact(self.merged)
-        with staged(self.out, self.overwrite, resume_key) as folder, unchanged(self.watched):
-            yield folder
+            check_intact(merged, unread=untouched)
+            known = partial(carried_checksums, folder, checksums)
+        with staged(self.out, self.overwrite, resume_key, known) as new, unchanged(self.watched):
+            yield new
+
+
+def _untouched_weights(merged: MergedRepository, checksums: dict[str, Checksum]) -> set[str]:
+    """Return the files of the centre and of experts that an edit may carry over unread."""
+    if merged.stored_format != FORMAT_VERSION:
+        return set()
+    experts = (name for name, owner in merged.source.expert_and_router_files.items() if owner)
+    weights = {*merged.source.centre_files(), *experts}
+    return weights & untouched_files(merged.source.folder, checksums)
 
 
 def announce(lines: Iterable[str]) -> None:

@@ -14,7 +14,7 @@ from mediator_hf.checkpoints.sources import locate
 from mediator_hf.checkpoints.watching import WatchedFiles
 from mediator_hf.devices import BEST, best_device
 from mediator_hf.job.resume_cache import ResumeCache
-from mediator_hf.options import MergeOptions
+from mediator_hf.options import FOLDER_OPTIONS, MergeOptions
 from mediator_hf.prompts import Example
 from mediator_hf.repository.storage.staging import has_stopped_run, scratch_of
 
@@ -39,10 +39,11 @@ def fingerprint(
 ) -> str:
     """Return a digest of all that decides the result."""
     # What was read counts, and not how its path was typed. Tuning keeps its results by their rows.
-    unread = {"device", "prompts", "base", "experts", "accept_loss", "tune"}
+    unread = {"device", "prompts", "base", "experts", "accept_loss", "tune", *FOLDER_OPTIONS}
     return fingerprint_of(
         options.model_dump_json(exclude=unread),
         options.has_budget,
+        options.exempts_adapters,
         # A GPU that is busy for now must not cost the work that it did.
         (best_device() if options.device == BEST else device).type,
         [(files.owner, files.identity()) for files in models],

@@ -5,10 +5,12 @@ measures that. On either side of it nothing may differ: the original must equal 
 is checked before the work, and the reloaded model must equal its stored weights.
 """
 
+import math
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -18,7 +20,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 from transformers.utils import logging
 
-from mediator_hf.checkpoints.checkpoint import Origin
+from mediator_hf.checkpoints.checkpoint import MOST_OF_ONE_DESIGN, Checkpoint, Origin
 from mediator_hf.checkpoints.model.streaming import Reader, streamed_model
 from mediator_hf.checkpoints.originals import NotLoadableError, original_logits
 from mediator_hf.checkpoints.tokenizers.splitting import split
@@ -26,6 +28,7 @@ from mediator_hf.devices import free_memory
 from mediator_hf.heap import release_memory
 from mediator_hf.job.context import Job
 from mediator_hf.notes import Note, one_line
+from mediator_hf.options import FEW_EXPERTS
 from mediator_hf.progress import no_library_bars, stage, track
 from mediator_hf.prompts import Example, encode
 from mediator_hf.repository.model import MediatorForCausalLM
@@ -58,6 +61,16 @@ class SelfCheckError(ResumableError, CheckpointError):
     """An expert does not come out of the merge as it went in."""
 
 
+def checked_origins(experts: Mapping[str, Checkpoint]) -> dict[str, Origin]:
+    """Return the origin of each expert to run. A few adapters stand for all of their design."""
+    origins, seen = {}, Counter[Hashable]()
+    for name, expert in experts.items():
+        if expert.origin and seen[expert.origin.design] < MOST_OF_ONE_DESIGN:
+            origins[name] = expert.origin
+            seen[expert.origin.design] += 1
+    return origins
+
+
 class SelfCheck:
     """The comparisons for one job. `notes` gathers what differs, and what was not compared."""
 
@@ -66,9 +79,7 @@ class SelfCheck:
         self.notes: list[Note] = []
         self.trust = {"trust_remote_code": job.options.trust_remote_code}
         self.vocabulary = self.tokenizer.get_vocab()
-        self.origins = {
-            name: expert.origin for name, expert in job.pool.experts.items() if expert.origin
-        }
+        self.origins = checked_origins(job.pool.experts)
         small = job.pool.model_bytes <= LARGEST_IN_FLOAT32 * job.pool.dtype.itemsize
         self.dtype = torch.float32 if small else job.pool.dtype
         self.tolerance, self.sinks = (
@@ -79,6 +90,13 @@ class SelfCheck:
 
     def check_originals(self) -> None:
         """Compare each expert, as transformers or PEFT loads it, with our reading of it."""
+        experts = self.job.pool.experts.values()
+        if skipped := sum(expert.origin is not None for expert in experts) - len(self.origins):
+            text = (
+                f"The self-check ran {len(self.origins):,} experts. The other {skipped:,} differ "
+                "from one of those only in the values of their tensors."
+            )
+            self.notes.append(Note(text, "sampled_check"))
         if self._has_room(self.job.pool.model_bytes, "the experts", "the originals'"):
             for name in track(list(self.origins)):
                 release_memory(self.job.pool.model_bytes)
@@ -93,8 +111,14 @@ class SelfCheck:
         if split(reloaded, texts) != split(tokenizer, texts):
             text = "The merged tokenizer splits text differently once it is saved and loaded."
             self.notes.append(Note(text, "self_check"))
-        if self._has_room(weight_bytes(job.folder), "the reloaded model", "its stored weights'"):
-            self._check_reloaded(weights)
+        # Of many experts, only those that are run are loaded.
+        loaded, is_paged = weight_bytes(job.folder), len(weights.config.experts) - 1 > FEW_EXPERTS
+        if is_paged:
+            idle = {e.id for e in weights.config.experts if e.name not in self.origins}
+            files = weights.merged.source.expert_and_router_files.items()
+            loaded -= sum(weights.merged.source.sizes[name] for name, id_ in files if id_ in idle)
+        if self._has_room(loaded, "the reloaded model", "its stored weights'"):
+            self._check_reloaded(weights, is_paged)
 
     def _has_room(self, model_bytes: int, whose: str, with_what: str) -> bool:
         needed = MEMORY_FACTOR * model_bytes * self.dtype.itemsize / self.job.pool.dtype.itemsize
@@ -130,27 +154,27 @@ class SelfCheck:
             text = f"{name} differs in a way that compression does not explain. {example}"
             self.notes.append(Note(text, "self_check", [name]))
 
-    def _routed_logits(self, tokens: dict[str, list[str]]) -> dict[str, Tensor]:
-        model = MediatorForCausalLM.from_pretrained(self.job.folder, dtype=self.dtype, **self.trust)
-        return {name: model(self._ids(text), route=name).logits[0] for name, text in tokens.items()}
+    def _routed_logits(self, model: MediatorForCausalLM, name: str, ids: Tensor) -> Tensor:
+        return model(ids, route=name).logits[0]
 
-    def _check_reloaded(self, weights: StoredWeights) -> None:
-        job = self.job
-        tokens = {
-            name: self._tokens(name, origin.load_tokenizer())
-            for name, origin in self.origins.items()
-        }
-        for name, routed in track(list(self._routed_logits(tokens).items())):
+    def _check_reloaded(self, weights: StoredWeights, is_paged: bool) -> None:
+        job, memory = self.job, math.inf if is_paged else None
+        model = MediatorForCausalLM.from_pretrained(
+            job.folder, dtype=self.dtype, expert_memory=memory, **self.trust
+        )
+        for name, origin in track(list(self.origins.items())):
             release_memory(job.pool.model_bytes)
-            ids, known = self._ids(tokens[name]), self._known(name, routed)
+            ids = self._ids(tokens := self._tokens(name, origin.load_tokenizer()))
+            routed = self._routed_logits(model, name, ids)
+            known = self._known(name, routed)
             columns = [*known.values()]
             stored = self._logits(partial(_stored_weight, weights, name), ids)[:, columns]
             scores = {"its stored weights": stored, "the reloaded model": routed[:, columns]}
-            self._compare(name, tokens[name], list(known), scores)
+            self._compare(name, tokens, list(known), scores)
             if job.options.recipe == "lossless" and job.pool.dtype == torch.float32:
                 read = self._logits(job.pool.experts[name].read, ids)[:, columns]
                 scores = {"its own weights": read, "the stored ones": stored}
-                self._compare(name, tokens[name], list(known), scores)
+                self._compare(name, tokens, list(known), scores)
 
     def _check_original(self, name: str, origin: Origin) -> None:
         tokenizer = origin.load_tokenizer()

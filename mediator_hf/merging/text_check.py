@@ -1,7 +1,8 @@
 """Find text that reaches an expert in the merge as other tokens than it would get alone."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from os.path import commonprefix
 from typing import Any
 
@@ -106,11 +107,9 @@ def _chat_readings(
         yield chat.exchange()[0][-1]["content"], original.convert_ids_to_tokens(alone), found
 
 
-def _difference(
-    public: Iterator[Reading], private: Iterator[Reading], respelt: Mapping[str, str]
-) -> str | None:
-    """Describe the first reading that differs. A report is published, so it quotes no prompt."""
-    for text, alone, found in public:
+def _public_difference(readings: Iterator[Reading], respelt: Mapping[str, str]) -> str | None:
+    """Describe the first reading that differs."""
+    for text, alone, found in readings:
         alone, found = respell(alone, respelt), respell(found, respelt)
         if alone != found:
             first = len(commonprefix([alone, found]))
@@ -119,7 +118,12 @@ def _difference(
                 one_line(" ".join(row[near]), 120) or "nothing" for row in (alone, found)
             )
             return f"In {one_line(text, 60)!r} it gets {before} alone, and {now} in the merge."
-    if any(respell(alone, respelt) != respell(found, respelt) for _, alone, found in private):
+    return None
+
+
+def _private_difference(readings: Iterator[Reading], respelt: Mapping[str, str]) -> str | None:
+    """Say whether any reading differs. A report is published, so this quotes no prompt."""
+    if any(respell(alone, respelt) != respell(found, respelt) for _, alone, found in readings):
         return "Some of its own prompts get other tokens in the merge."
     return None
 
@@ -127,17 +131,24 @@ def _difference(
 def check_reading(job: Job, merged: Any, forms: Mapping[str, PromptForm | None]) -> list[Note]:
     """Refuse each expert that `merged` gives other tokens, and return the accepted losses."""
     notes, rows = [], job.embedding_rows
-    known = [note for note in job.pool.notes if LOSSES.get(note.kind) == "tokenizer"]
+    lossy = (note for note in job.pool.notes if LOSSES.get(note.kind) == "tokenizer")
+    known = {name for note in lossy for name in note.experts}
+
+    # Adapters usually share their tokenizer.
+    @lru_cache(4)
+    def tried(load: Callable[[], Any], *respelt: tuple[str, str]) -> tuple[Any, str | None]:
+        original = load()
+        texts = public_texts(original, merged, dict(respelt).values())
+        readings = _plain_readings(original, merged, rows, texts)
+        return original, _public_difference(readings, dict(respelt))
+
     for name, expert in job.pool.experts.items():
-        if expert.origin is None or any(name in note.experts for note in known):
+        if expert.origin is None or name in known:
             continue
-        original, prompts = expert.origin.load_tokenizer(), job.private_examples.get(name, [])
-        texts = (
-            public_texts(original, merged, expert.respelt_tokens.values()),
-            private_texts(prompts),
-        )
-        public, private = (_plain_readings(original, merged, rows, group) for group in texts)
-        if difference := _difference(public, private, expert.respelt_tokens):
+        prompts, respelt = job.private_examples.get(name, []), expert.respelt_tokens
+        original, difference = tried(expert.origin.load_tokenizer, *respelt.items())
+        private = _plain_readings(original, merged, rows, private_texts(prompts))
+        if difference := difference or _private_difference(private, respelt):
             text = f"{name} does not read text as it does alone. {difference}"
             notes.append(Note(text, "tokenizer", [name]))
             continue
@@ -146,7 +157,8 @@ def check_reading(job: Job, merged: Any, forms: Mapping[str, PromptForm | None])
             [example for example in prompts if example.messages][:MOST_CHATS],
         )
         public, private = (_chat_readings(original, merged, forms[name], group) for group in chats)
-        if not (difference := _difference(public, private, expert.respelt_tokens)):
+        difference = _public_difference(public, respelt) or _private_difference(private, respelt)
+        if not difference:
             continue
         if expert.chat_template == default_template(merged):
             text = f"{name} does not read conversations as it does alone. {difference}"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mediator_hf.notes import one_line
+from mediator_hf.notes import first_lines, one_line
 from mediator_hf.runtime.errors import DataError
 from mediator_hf.validation import validated
 
@@ -147,10 +147,10 @@ def load_prompts(
         except DataError as error:
             problems.append(f"prompts for {name}: {error}")
     if problems:
-        raise DataError("\n".join(problems))
+        raise DataError("\n".join(first_lines(problems)))
     return loaded
 
 
 def summaries(loaded: Mapping[str, list[Example]]) -> list[str]:
     """Return a line for each source that `load_prompts` read, on its rows and columns."""
-    return [examples.summary for examples in loaded.values() if isinstance(examples, Examples)]
+    return first_lines([rows.summary for rows in loaded.values() if isinstance(rows, Examples)])

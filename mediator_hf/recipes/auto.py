@@ -21,8 +21,9 @@ from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import measuring_tokens
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
-from mediator_hf.options import BASE_NAME, CENTRES, MergeOptions
+from mediator_hf.options import BASE_NAME, CENTRES, DEFAULT_BUDGET, MergeOptions
 from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.routing.stored_router import topics_bytes
 from mediator_hf.runtime.errors import OptionError
 
 from .routed import DeltaSummary
@@ -35,6 +36,8 @@ SIDE_FILES = 400_000
 NO_LIMIT = 2**62
 # A guess, for estimates of size and disk alone: four bits a weight keep this fidelity.
 FOUR_BIT_FIDELITY = 99.5
+# This many full fine-tunes may share the default budget, which is meant for about four.
+MOST_IN_DEFAULT_BUDGET, USUAL_SHARE = 64, DEFAULT_BUDGET / 4
 
 
 def delta_allowance(budget: float, model_bytes: int, tensors: int, router_bytes: int) -> int:
@@ -59,8 +62,18 @@ def size_for_fidelity(options: MergeOptions, metadata: InputMetadata) -> float:
     """Return the most that the deltas take when no budget limits them, in models."""
     compressed = metadata.full_rank_experts + int(base_needs_delta(options, metadata))
     each = 1 / 4 if (options.fidelity or 0) <= FOUR_BIT_FIDELITY else 1
-    adapter_bytes = sum(adapter.adapter_bytes for adapter in metadata.adapters_of_base)
-    return compressed * each + adapter_bytes / metadata.model_bytes
+    return compressed * each + metadata.adapters_size
+
+
+def check_default_budget(metadata: InputMetadata) -> None:
+    """Refuse to divide the default budget among so many experts that each would be lost."""
+    has_dora = (model.adapter and model.adapter.dora for model in metadata.inputs.values())
+    if (count := metadata.full_rank_experts + sum(map(bool, has_dora))) > MOST_IN_DEFAULT_BUDGET:
+        raise OptionError(
+            f"budget: {count:,} experts are no plain LoRA adapters of the base, and the default of "
+            f"{DEFAULT_BUDGET:g} would leave each only {DEFAULT_BUDGET / count:.2%} of one model. "
+            f"Choose with --fidelity 99, or with a --budget such as {count * USUAL_SHARE:.3g}"
+        )
 
 
 class Auto(TopicRouted):
@@ -74,6 +87,8 @@ class Auto(TopicRouted):
         super().check(options, metadata)
         if options.fidelity and not options.prompts:
             raise OptionError("fidelity: it is measured on the experts' prompts; give --prompts")
+        if options.exempts_adapters:
+            check_default_budget(metadata)
         if options.target:
             TARGETS[options.target].adaptable(meta_model(metadata.config))
 
@@ -104,6 +119,9 @@ class Auto(TopicRouted):
 
     @classmethod
     def extra_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
+        if options.exempts_adapters:
+            compressed = options.budget if metadata.full_rank_experts else 0
+            return compressed + metadata.adapters_size + cls.router_size(options, metadata)
         if options.has_budget:
             return min(options.budget, len(options.experts) + 1)
         return size_for_fidelity(options, metadata) + cls.router_size(options, metadata)
@@ -138,7 +156,7 @@ class Auto(TopicRouted):
             trial = sizes.forward(measuring_tokens(options, TRIAL_SHARE)) * 5 + sizes.reading(12)
         trials = (trial + grids) * (1 if options.fidelity is None else 3)
         return super().work(options, metadata, is_long) | {
-            "survey": sizes.reading(2 * len(options.experts) + 2),
+            "survey": sizes.reading(2 * (full + min(1, len(options.experts) - full)) + 2),
             "calibration": (calibration + pricing) * compressed,
             "trial": trials * full,
             "writing": sizes.reading(compressed) + grids * (0.1 * full),
@@ -157,6 +175,10 @@ class Auto(TopicRouted):
         experts, base = list(job.pool.experts.values()), job.read(job.pool.base, name)
         # Any other centre would spoil an adapter's low rank.
         if job.options.centre == "auto" and any(expert.factors(name) for expert in experts):
+            return base
+        inherit = sum(expert.inherits(name) for expert in experts)
+        # The median of points is at any place that has most of them.
+        if job.options.centre != "mean" and 2 * inherit > len(experts):
             return base
         generator = torch.Generator().manual_seed(job.options.seed)
         sample = torch.randint(base.numel(), (CENTRE_SAMPLE,), generator=generator)
@@ -177,11 +199,13 @@ class Auto(TopicRouted):
         allowance = NO_LIMIT
         if options.has_budget:
             taken = module_bytes(router.router if router else None)
+            if router and options.exempts_adapters:
+                taken -= topics_bytes(router.router)
             allowance = delta_allowance(options.budget, pool.model_bytes, len(pool.shapes), taken)
         fallback_blend = router.fallback_blend if router else None
         blends = Blends(options.top_k, job.fallback, fallback_blend or ())
         compressor = compressor_for(job, self.writer, blends)
-        compressor.write_deltas(allowance)
+        compressor.write_deltas(allowance, options.exempts_adapters)
         notes = list(compressor.notes)
         if target := options.target:
             text = (

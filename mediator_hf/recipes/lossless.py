@@ -31,6 +31,8 @@ class Lossless(TopicRouted):
         exact_centre = torch.equal(centre.float(), base.float())
         deltas: dict[str, Delta] = {}
         for expert, checkpoint in self.job.experts.items():
+            if exact_centre and checkpoint.inherits(name):
+                continue
             if exact_centre and (factors := checkpoint.factors(name)):
                 deltas[expert] = Factors.of(centre.shape, *factors)
             elif not torch.equal((tensor := checkpoint.read(name)).float(), centre.float()):

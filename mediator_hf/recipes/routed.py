@@ -10,9 +10,15 @@ from typing import ClassVar
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from mediator_hf.checkpoints import InputMetadata
+from mediator_hf.checkpoints.checkpoint import MOST_OF_ONE_DESIGN
 from mediator_hf.checkpoints.model.support import irregular_tensors
 from mediator_hf.job.context import Job
-from mediator_hf.job.fidelity import HELD_OUT_SHARE, held_out_fidelities, measuring_tokens
+from mediator_hf.job.fidelity import (
+    HELD_OUT_SHARE,
+    MOST_EXACT,
+    held_out_fidelities,
+    measuring_tokens,
+)
 from mediator_hf.job.work import Sizes, Work
 from mediator_hf.notes import Note
 from mediator_hf.options import MergeOptions
@@ -28,6 +34,8 @@ from .recipe import Recipe
 
 # An estimate of the time assumes this many prompts for an expert, of this many tokens each.
 USUAL_PROMPTS, PROMPT_TOKENS = 1000, 60
+# An adapter that is stored as it is takes this many small calls for each tensor of the model.
+ADAPTER_CALLS = 200
 NO_ROUTER = Note(
     "With no prompts or descriptions there is no router: pass route= to generate, or run "
     "`mediator refit`.",
@@ -97,13 +105,18 @@ class RoutedRecipe(Recipe):
     def work(
         cls, options: MergeOptions, metadata: InputMetadata, is_long: bool = True
     ) -> dict[str, Work]:
-        sizes, experts = Sizes.of(metadata), len(options.experts)
+        sizes = Sizes.of(metadata)
         held_out = sizes.forward(measuring_tokens(options, HELD_OUT_SHARE)) * 3 + sizes.reading(4)
+        # Adapters are usually of one design, and stored as they are.
+        full, adapters = metadata.full_rank_experts, len(metadata.adapters_of_base)
+        checked, measured = (
+            full + min(adapters, most) for most in (MOST_OF_ONE_DESIGN, MOST_EXACT)
+        )
         return cls.router_work(options, metadata) | {
-            "centre": sizes.reading(3 + 2 * experts),
-            "fidelity": held_out * len(options.prompts),
-            "files": sizes.reading(3),
-            "check": sizes.reading(5) + (sizes.forward(64) * 4 + sizes.reading(6)) * experts,
+            "centre": sizes.reading(3 + 2 * checked),
+            "fidelity": held_out * min(measured, len(options.prompts)),
+            "files": sizes.reading(3) + Work(calls=ADAPTER_CALLS * sizes.tensors * adapters),
+            "check": sizes.reading(5) + (sizes.forward(64) * 4 + sizes.reading(6)) * checked,
         }
 
     def run(self, report: Report) -> None:

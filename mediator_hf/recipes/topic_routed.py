@@ -17,7 +17,7 @@ from mediator_hf.routing.encoder_choice import (
     chosen_encoder,
     default_encoder,
 )
-from mediator_hf.routing.fallback import EVERYDAY_TOKENS, FallbackChoice
+from mediator_hf.routing.fallback import EVERYDAY_TOKENS, MOST_CANDIDATES, FallbackChoice
 from mediator_hf.routing.fitting import FittedRouter, RouterFitter
 from mediator_hf.routing.forms import expert_forms
 from mediator_hf.routing.stored_router import blank_router, statistics_bytes
@@ -37,9 +37,14 @@ ENCODER_TOKEN, ENCODER_PACKING = Work(quick=6e7), Work(exact=6e11, calls=1e6)
 ENCODER_PARAMETERS = 2e7
 
 
-def least_router_bytes(options: MergeOptions, metadata: InputMetadata) -> int:
-    """Return about what the router will take, if the default's encoder can be left out."""
+def budgeted_topics(options: MergeOptions) -> int:
+    """Return how many topics the budget pays for. One stands for the part that all share."""
     topics = len({*options.prompts, *options.describe})
+    return min(topics, 1) if options.exempts_adapters else topics
+
+
+def least_router_bytes(options: MergeOptions, metadata: InputMetadata, topics: int) -> int:
+    """Return about what the router will take, if the default's encoder can be left out."""
     budget = options.budget * metadata.model_bytes
     if options.encoder is None:
         return statistics_bytes(metadata.config.get_text_config().hidden_size, topics, budget)
@@ -64,7 +69,7 @@ def spare_bytes(job: Job) -> float:
     budget, pool = job.options.budget * job.pool.model_bytes, job.pool
     if pool.experts.keys() - pool.factor_bytes.keys():
         return SPARE_SHARE * budget
-    needed = sum(pool.factor_bytes.values())
+    needed = 0 if job.options.exempts_adapters else sum(pool.factor_bytes.values())
     return max(SPARE_SHARE * budget, USABLE_SHARE * budget - 1.1 * needed)
 
 
@@ -82,7 +87,7 @@ def topic_fitter(
     The whole router may take up to `spare` bytes to get a deeper or finer encoder.
     """
     options, pool = job.options, job.pool
-    budget, topics = options.budget * pool.model_bytes, len({*options.prompts, *options.describe})
+    budget, topics = options.budget * pool.model_bytes, budgeted_topics(options)
     spare -= statistics_bytes(pool.config.hidden_size, topics, budget)
     # One process chooses, so that all agree on whether the download worked.
     choose = partial(chosen_encoder, options.router, budget, spare, _has_a_choice(options, choice))
@@ -111,7 +116,8 @@ class TopicRouted(RoutedRecipe):
     @classmethod
     def check(cls, options: MergeOptions, metadata: InputMetadata) -> None:
         super().check(options, metadata)
-        cls.check_room(options, metadata, least_router_bytes(options, metadata))
+        least = least_router_bytes(options, metadata, budgeted_topics(options))
+        cls.check_room(options, metadata, least)
 
     @classmethod
     def check_room(cls, options: MergeOptions, metadata: InputMetadata, router_bytes: int) -> None:
@@ -120,10 +126,10 @@ class TopicRouted(RoutedRecipe):
     @classmethod
     def router_size(cls, options: MergeOptions, metadata: InputMetadata) -> float:
         """Return the router's size in models, with room for an encoder in its finest form."""
-        routes = bool(options.prompts or options.describe)
-        encoder = expected_encoder(options, metadata) if routes else None
+        topics = len({*options.prompts, *options.describe})
+        encoder = expected_encoder(options, metadata) if topics else None
         default = encoder.bytes if encoder else 0
-        return (2 * least_router_bytes(options, metadata) + default) / metadata.model_bytes
+        return (2 * least_router_bytes(options, metadata, topics) + default) / metadata.model_bytes
 
     @classmethod
     def router_work(cls, options: MergeOptions, metadata: InputMetadata) -> dict[str, Work]:
@@ -137,7 +143,9 @@ class TopicRouted(RoutedRecipe):
             and not metadata.chat_template(BASE_NAME)
         ):
             sizes = Sizes.of(metadata)
-            scoring += (sizes.forward(EVERYDAY_TOKENS) + sizes.reading(2)) * (topics + 2)
+            scoring += (sizes.forward(EVERYDAY_TOKENS) + sizes.reading(2)) * (
+                min(topics, MOST_CANDIDATES) + 2
+            )
         if (encoder := expected_encoder(options, metadata)) or options.encoder:
             size = encoder.layer_parameters / ENCODER_PARAMETERS if encoder else 1
             reading = ENCODER_TOKEN * (size * tokens)

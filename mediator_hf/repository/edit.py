@@ -2,7 +2,7 @@
 
 import copy
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -19,7 +19,7 @@ from .report.exposure import EXPOSED, exposes_prompts
 from .report.input_licences import LicenceFiles
 from .report.licences import ENCODER_NOTICE, write_encoder_notice
 from .report.report import Report
-from .storage.shards import ROUTER, finish_merge, write_shards
+from .storage.shards import Packer, by_router_file, finish_merge, write_shards
 from .storage.tensors import MergedTensors
 from .writer import RepositoryWriter, shared_sampling
 
@@ -51,8 +51,9 @@ class RepositoryEdit:
             for name in SAMPLING_DEFAULTS.keys() - self.config.shared_sampling.keys()
             if original.generation.get(name) is not None
         }
-        for expert in self.config.experts:
-            self.config.change_expert(expert.name, sampling=expert.sampling | shared)
+        self.config.experts = [
+            replace(e, sampling=e.sampling | shared) for e in self.config.experts
+        ]
 
     def put(self, expert: ExpertRecord) -> None:
         """Replace the expert of that name, or else add this one after the others, before the base.
@@ -77,17 +78,16 @@ class RepositoryEdit:
         return self.describe(folder)
 
     def write_model(self, folder: Path, router: Router | None) -> None:
-        """Write all that the model needs to run. The weights that stay the same are copied."""
+        """Write all that the model needs to run. Unchanged weights are carried over."""
         config = self.config
-        if router is not None:
-            config.router = router.settings
-            write_shards(folder, "router", router.state_dict(prefix=ROUTER).items())
-            if self.report.router:
-                self.report.router.bytes = sum(buffer.nbytes for buffer in router.buffers())
         ids = finish_merge(folder, self._written)
         kept = [name for name in config.expert_names if name not in self._written]
         self.original.copy_to(folder, config, kept)
-        config.shard_ids += ids.router
+        if router is not None:
+            config.router = router.settings
+            config.shard_ids += self._write_router(folder, router)
+            if self.report.router:
+                self.report.router.bytes = sum(buffer.nbytes for buffer in router.buffers())
         for name, expert_id in ids.experts.items():
             config.change_expert(name, id=expert_id)
         self.original.merged.copy_files(folder, (*TOKENIZER_FILES, ENCODER_NOTICE))
@@ -98,6 +98,18 @@ class RepositoryEdit:
             (folder / CHAT_TEMPLATE_FILE).write_text(self.chat_template, encoding="utf-8")
         self._write_generation_config(folder)
         save_config_and_code(config, folder)
+
+    def _write_router(self, folder: Path, router: Router) -> list[str]:
+        """Write those of the router's files that have changed, and return the ids of all."""
+        ids = []
+        for name, tensors in by_router_file(router.state_dict()).items():
+            if carried := self.original.carry_if_unchanged(name, tensors, folder):
+                ids.append(carried)
+                continue
+            packer = Packer(write_shards(folder, "part", tensors.items()), folder)
+            ids += packer.plan_router("")
+            packer.write(delete_parts=True)
+        return ids
 
     def describe(self, folder: Path) -> Report:
         """Write the recipe, the report and the card of the model in `folder`."""

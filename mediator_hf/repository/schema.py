@@ -100,6 +100,7 @@ class Topic(Profile):
     pinned: NonNegativeInt
     edition: Annotated[int, Field(ge=0, lt=2**32)] = 0
     languages: list[Annotated[float, Field(ge=0, le=1)]]
+    rivals: dict[str, FiniteFloat] = {}
 
     @model_validator(mode="after")
     def _has_its_rows(self) -> Self:

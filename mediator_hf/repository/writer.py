@@ -25,7 +25,6 @@ from .storage.shards import (
     ROUTER,
     expert_prefix,
     finish_merge,
-    part_files,
     shard_groups,
     shard_limit,
     write_shards,
@@ -111,21 +110,19 @@ class RepositoryWriter:
         self._write({"router": iter(router.state_dict(prefix=ROUTER).items())}, None)
 
     def _entries(self, expert: str, name: str, delta: Delta) -> Iterator[tuple[str, Tensor]]:
-        self._fresh[expert][name] = delta.spec, delta.nbytes
+        self._fresh.setdefault(expert, {})[name] = delta.spec, delta.nbytes
         yield from delta.state_dict(prefix=self.prefix(expert, name)).items()
 
     def _write(self, parts: dict[str, Iterator[tuple[str, Tensor]]], title: str | None) -> None:
-        limit = shard_limit(self.pool.model_bytes)
+        limit, files = shard_limit(self.pool.model_bytes), list[Path]()
 
         def write(part: str) -> Written:
-            self._fresh = {expert: {} for expert in self.experts}
-            write_shards(self.folder, part, parts[part], limit)
+            self._fresh = {}
+            files[:] = write_shards(self.folder, part, parts[part], limit)
             return self._fresh
 
         def write_once(part: str) -> Written:
-            return self.get_or_compute(
-                part, lambda: write(part), lambda: part_files(self.folder, part)
-            )
+            return self.get_or_compute(part, lambda: write(part), lambda: files)
 
         for written in self.processes.map(write_once, [*parts], title):
             for expert, deltas in written.items():
@@ -137,7 +134,7 @@ class RepositoryWriter:
     def _shared_buffer(self, name: str) -> Tensor:
         buffer = self.pool.base.read(name)
         for expert, checkpoint in self.pool.experts.items():
-            if not is_same_buffer(checkpoint.read(name), buffer):
+            if not (checkpoint.inherits(name) or is_same_buffer(checkpoint.read(name), buffer)):
                 raise CheckpointError(f"{expert}: {name} differs, but a buffer cannot be routed")
         return buffer
 

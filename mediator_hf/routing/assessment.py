@@ -14,6 +14,7 @@ from mediator_hf.runtime.topic_scores import Topic
 from mediator_hf.runtime.tracking import Tracker
 
 from .clusters import GROUP
+from .enrolment import Enrolment
 from .public_text import public_prompts
 from .regression import Course
 from .rewording import template_numbers
@@ -21,6 +22,10 @@ from .teaching import Teacher
 from .training_prompts import TrainingPrompt
 
 FOLDS = 5
+# A fold is a whole router to fit, so a large one asks only the folds that hold this many topics.
+TOPICS_IN_FOLDS = 1280
+# This many pairs of a conversation and a topic are judged at once.
+PAIRS_AT_ONCE = 200_000
 TRIED_EXAMPLES = 20
 # This share of an expert's held-out prompts lies under its usual margin.
 UNUSUAL_SHARE = 0.05
@@ -54,8 +59,12 @@ class Assessor:
 
     def chances(self, conversations: Sequence[Conversation], tracker: Tracker) -> Tensor:
         """Return the probabilities [conversations, experts] that the tracker gives."""
-        beliefs = torch.stack([finding.belief for finding in tracker.follow(conversations)])
         owners = [topic.name for topic in tracker.scorer.topics]
+        step = max(1, PAIRS_AT_ONCE // len(owners))
+        batches = (conversations[at : at + step] for at in range(0, len(conversations), step))
+        beliefs = torch.stack(
+            [found.belief for batch in batches for found in tracker.follow(batch)]
+        )
         return expert_probabilities(beliefs, owners, self.names, self.fallback)
 
     def leaders(self, chances: Tensor) -> list[str]:
@@ -63,8 +72,8 @@ class Assessor:
 
     def counted(self, chances: Tensor) -> Counts:
         """Return how many rows of the probabilities each expert leads, if it leads any."""
-        counts = Counter(self.leaders(chances))
-        return {name: counts[name] for name in self.names if counts[name]}
+        counts = Counter(chances.argmax(1).tolist())
+        return {self.names[index]: counts[index] for index in sorted(counts)}
 
     def usual_margin(self, chances: Tensor) -> float:
         """Return the logits by which nearly all rows' leaders beat the fallback."""
@@ -76,23 +85,35 @@ class Assessor:
         held_out = [self.asked(text, system) for text in public_prompts()[1]]
         return self.counted(self.chances(held_out, tracker))
 
-    def example(
-        self, topic: Topic, prompts: Sequence[TrainingPrompt], earlier: str | None, tracker: Tracker
-    ) -> str | None:
-        """Return a public prompt that is typical of an expert and reaches it, or its description.
+    def examples(
+        self,
+        topics: Sequence[Topic],
+        prompts: Mapping[str, Sequence[TrainingPrompt]],
+        earlier: Mapping[str, str],
+        tracker: Tracker,
+    ) -> dict[str, str]:
+        """Return, by expert, a typical public prompt that reaches it, or else its description.
 
-        The expert's own `prompts` may not be published, so there is often no example. If they are
+        The experts' own `prompts` may not be published, so there is often no example. If they are
         not at hand, the `earlier` example stays for as long as it reaches the expert.
         """
-        typical = self._typical_public_prompts(topic, prompts) if len(prompts) > 1 else [earlier]
-        texts = [text for text in (*typical, topic.description) if text]
-        if not texts:
-            return None
-        leaders = self.leaders(self.chances([self.asked(text) for text in texts], tracker))
-        reached = (
-            text for text, leader in zip(texts, leaders, strict=True) if leader == topic.name
-        )
-        return next(reached, None)
+        tried: list[tuple[str, str]] = []
+        for topic in topics:
+            own = prompts.get(topic.name, ())
+            typical = (
+                self._typical_public_prompts(topic, own)
+                if len(own) > 1
+                else [earlier.get(topic.name)]
+            )
+            tried += [(topic.name, text) for text in (*typical, topic.description) if text]
+        if not (texts := list(dict.fromkeys(text for _, text in tried))):
+            return {}
+        chances = self.chances([self.asked(text) for text in texts], tracker)
+        leaders, examples = dict(zip(texts, self.leaders(chances), strict=True)), dict[str, str]()
+        for name, text in tried:
+            if leaders[text] == name:
+                examples.setdefault(name, text)
+        return examples
 
     def _typical_public_prompts(self, topic: Topic, prompts: Sequence[TrainingPrompt]) -> list[str]:
         """Return the public prompts that are as near to one of `prompts` as most of those are."""
@@ -116,11 +137,12 @@ class Folds:
     def __init__(
         self,
         assessor: Assessor,
-        course: Course,
+        course: Course | Enrolment,
         prompts: Mapping[str, Sequence[TrainingPrompt]],
         by_template: bool = False,
     ) -> None:
         self.assessor = assessor
+        self.asked_folds = min(FOLDS, max(1, TOPICS_IN_FOLDS // len(course.topics)))
         self.prompts = {name: rows for name, rows in prompts.items() if len(rows) > GROUP}
         self.folds: dict[str, list[int]] = {}
         for name, rows in self.prompts.items():
@@ -145,7 +167,7 @@ class Folds:
         """
         rows: dict[str, list[Tensor]] = {name: [] for name in self.prompts}
         seeds = {name: 1000 * place for place, name in enumerate(self.prompts)}
-        for fold in range(FOLDS):
+        for fold in range(self.asked_folds):
             put = [
                 (name, asked(self.prompts[name][number], seeds[name] + number))
                 for name, numbers in self._held_out(fold).items()

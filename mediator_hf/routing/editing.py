@@ -1,6 +1,7 @@
 """Edits differ by the kind of router, and this is the one place that knows how."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from mediator_hf.runtime.routers import Router
 from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.runtime.trained_router import TrainedRouter
 
+from .enrolment import is_large
 from .mlp import HELD_OUT_EVERY
 from .regression import with_pinned_obeyed
 from .stored_router import set_topics
@@ -28,8 +30,14 @@ class Editor(NamedTuple):
 
 
 def _drop_topic(router: TrainedRouter, name: str) -> None:
-    kept = [topic for topic in router.topics if topic.name != name]
-    set_topics(router, with_pinned_obeyed(kept))
+    kept = [
+        replace(
+            topic, rivals={other: share for other, share in topic.rivals.items() if other != name}
+        )
+        for topic in router.topics
+        if topic.name != name
+    ]
+    set_topics(router, kept if is_large(kept) else with_pinned_obeyed(kept))
 
 
 def _drop_topic_of_format_2(router: TopicRouter, name: str) -> None:

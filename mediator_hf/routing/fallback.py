@@ -26,6 +26,8 @@ CLEAR_LEAD = 0.05
 # This joins the names of a blend in `FallbackChoice.losses`.
 PLUS = " + "
 EVERYDAY_TOKENS = 1000
+# Only the first experts may answer for the fallback, since a blend needs all of its own in memory.
+MOST_CANDIDATES = 16
 # An expert that cannot write an answer at all gets this loss, since JSON has no infinity.
 WORST_LOSS = 100.0
 
@@ -86,7 +88,7 @@ class FallbackChoice:
 
     @property
     def _others(self) -> list[str]:
-        return [name for name in self.forms if name != self.fallback]
+        return [name for name in self.forms if name != self.fallback][:MOST_CANDIDATES]
 
     @cached_property
     def _best_without_a_style(self) -> list[str]:
@@ -108,7 +110,7 @@ class FallbackChoice:
         blended = [self.experts[name] for name in names]
 
         def read(tensor: str) -> Tensor:
-            # They are read one at a time, since there may be hundreds.
+            # They are read one at a time, to save memory.
             total = blended[0].read(tensor).to(torch.float32, copy=True)
             for expert in blended[1:]:
                 total += expert.read(tensor)

@@ -1,8 +1,8 @@
 """Find the experts that lie close together in a router, which needs no held-out prompts."""
 
 from collections.abc import Sequence
-from itertools import combinations
 
+import torch
 from torch.nn.functional import normalize
 
 from mediator_hf.options import BASE_NAME
@@ -11,13 +11,19 @@ from mediator_hf.runtime.topic_scores import Topic
 # With the default encoder, close rewordings of a description lie above this cosine, and
 # neighbouring subjects below it.
 ALIKE = 0.75
+NEAREST = 3
 
 
 def alike_pairs(topics: Sequence[Topic]) -> list[tuple[str, str]]:
-    """Return the names of each two experts whose stored directions point nearly the same way."""
-    middles = {
-        topic.name: normalize(topic.directions.mean(0), dim=0)
-        for topic in topics
-        if topic.name != BASE_NAME
-    }
-    return [(a, b) for a, b in combinations(middles, 2) if middles[a] @ middles[b] >= ALIKE]
+    """Return the names of each two experts whose stored directions point nearly the same way.
+
+    One of the two must be among the other's nearest, so that a crowd gives no square of pairs.
+    """
+    if not (experts := [topic for topic in topics if topic.name != BASE_NAME]):
+        return []
+    middles = normalize(torch.stack([topic.directions.mean(0) for topic in experts]))
+    nearest = (middles @ middles.T).fill_diagonal_(-1).topk(min(NEAREST, len(experts)))
+    rows, ranks = (nearest.values >= ALIKE).nonzero(as_tuple=True)
+    found = zip(rows.tolist(), nearest.indices[rows, ranks].tolist(), strict=True)
+    pairs = sorted({(min(pair), max(pair)) for pair in found})
+    return [(experts[first].name, experts[second].name) for first, second in pairs]

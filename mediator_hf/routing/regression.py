@@ -5,8 +5,9 @@ their stored centroids. Its second weights take in what came later. So no edit n
 prompts, and removing an expert that was added restores the router.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ MOST_CENTROIDS = 16
 PROMPT_NOISE, CENTROID_NOISE, PINNED_NOISE = 0.15, 0.05, 0.02
 # The row of an expert's name has this in place of a prompt's number.
 NO_PROMPT = -1
+ROWS_AT_ONCE = 2048
 
 
 class Lesson(NamedTuple):
@@ -34,25 +36,52 @@ class Lesson(NamedTuple):
 
 
 class Ridge:
-    """A ridge regression on `features` [rows, width], whose rows have this much `noise` each."""
+    """A ridge regression on the features of `vectors` [rows, size], each with that much `noise`.
 
-    def __init__(self, features: Tensor, noise: Tensor) -> None:
-        self.scales = noise.rsqrt()[:, None]
-        self.features = features * self.scales
-        # The smaller of the two forms is solved, so the time grows in proportion to many rows.
-        is_wide = len(features) <= features.shape[1]
-        self.gram = self.features @ self.features.T if is_wide else None
+    The smaller of its two forms is solved. With more rows than features, only a few rows' features
+    are in memory at once, and the time grows in proportion to the rows.
+    """
 
-    def weights(self, targets: Tensor, used: Tensor | slice = slice(None)) -> Tensor:
-        """Return the weights [outputs, width] that fit the `used` rows of the `targets`."""
-        features, targets = self.features[used], (targets * self.scales)[used]
-        if self.gram is None:
-            return _solved(features.T @ features, features.T @ targets).T
-        return _solved(self.gram[used][:, used], targets).T @ features
+    def __init__(
+        self, vectors: Tensor, noise: Tensor, features_of: Callable[[Tensor], Tensor] = expanded
+    ) -> None:
+        self.vectors, self.features_of = vectors, features_of
+        self.scales, self.numbers = noise.rsqrt()[:, None], torch.arange(len(vectors))
+        width = features_of(vectors[:1]).shape[1]
+        self.features = self._scaled(self.numbers) if len(vectors) <= width else None
+        if self.features is not None:
+            self.gram = self.features @ self.features.T
+        else:
+            self.gram = self._with_rows(torch.zeros(width, width), self.numbers, sign=1)
+
+    def _scaled(self, rows: Tensor) -> Tensor:
+        return self.features_of(self.vectors[rows]) * self.scales[rows]
+
+    def _with_rows(self, gram: Tensor, rows: Tensor, sign: int) -> Tensor:
+        for features in map(self._scaled, rows.split(ROWS_AT_ONCE)):
+            gram.addmm_(features.T, features, alpha=sign)
+        return gram
+
+    def weights(self, targets: Callable[[Tensor], Tensor], used: Tensor | None = None) -> Tensor:
+        """Return the weights [outputs, width] that fit the rows which `used` marks, or all.
+
+        `targets` maps the numbers of some rows to what they should score, as [rows, outputs].
+        """
+        used = torch.ones_like(self.numbers, dtype=torch.bool) if used is None else used
+        rows = self.numbers[used]
+        if self.features is not None:
+            scaled = targets(rows) * self.scales[rows]
+            return _solved(self.gram[used][:, used], scaled).T @ self.features[used]
+        parts = rows.split(ROWS_AT_ONCE)
+        products = (self._scaled(part).T @ (targets(part) * self.scales[part]) for part in parts)
+        gram = self._with_rows(self.gram.clone(), self.numbers[~used], sign=-1)
+        return _solved(gram, reduce(torch.add, products)).T
 
 
 def _solved(gram: Tensor, targets: Tensor) -> Tensor:
-    return torch.cholesky_solve(targets, torch.linalg.cholesky(gram + torch.eye(len(gram))))
+    """Return the solution for the identity plus `gram`, which is changed."""
+    gram.diagonal().add_(1)
+    return torch.cholesky_solve(targets, torch.linalg.cholesky(gram))
 
 
 class Course:
@@ -68,8 +97,8 @@ class Course:
         ]
         self.owners = row_owners([row.vectors for row in self.rows])
         is_new = torch.tensor([topic.name in lessons for topic in topics])[self.owners]
-        features = expanded(torch.cat([row.vectors for row in self.rows]))
-        self.ridge = Ridge(features, torch.where(is_new, PROMPT_NOISE, CENTROID_NOISE))
+        vectors = torch.cat([row.vectors for row in self.rows])
+        self.ridge = Ridge(vectors, torch.where(is_new, PROMPT_NOISE, CENTROID_NOISE))
 
     def taught(self, held_out: Mapping[str, Collection[int]] | None = None) -> list[Topic]:
         """Return the topics as they are after learning all but the `held_out` prompts of each."""
@@ -82,7 +111,8 @@ class Course:
                 centroids = as_int8(group_sums(vectors, MOST_CENTROIDS))
                 topic = replace(topic, centroids=centroids, edition=self.edition)
             topics.append(topic)
-        weights = self.ridge.weights(wanted_scores(topics)[self.owners], torch.cat(used))
+        wanted = wanted_scores(topics)
+        weights = self.ridge.weights(lambda rows: wanted[self.owners[rows]], torch.cat(used))
         return with_pinned_obeyed(
             [
                 replace(topic, weights=learnt[None]) if topic.name in self.lessons else topic
@@ -107,7 +137,7 @@ def with_pinned_obeyed(topics: Sequence[Topic]) -> list[Topic]:
     """Fit each topic's second weights afresh, to the texts that its first were not fitted on.
 
     Those are the pinned texts, and the centroids of later editions. The other centroids are asked
-    to keep the scores that they have.
+    to keep the scores that they have. That also does the work of any `rivals`, which are dropped.
     """
     learnt = torch.stack([topic.weights[0] for topic in topics])
     adjustments = torch.zeros_like(learnt)
@@ -116,20 +146,24 @@ def with_pinned_obeyed(topics: Sequence[Topic]) -> list[Topic]:
         row_owners([t.centroids for t in topics]),
     )
     editions = torch.tensor([topic.edition for topic in topics])
-    is_later = editions[owners, None] > editions
-    if len(pinners) or is_later.any():
-        pinned = expanded(directions(torch.cat([topic.pinned for topic in topics])))
-        centroids = expanded(directions(torch.cat([topic.centroids for topic in topics])))
+    if len(pinners) or (len(owners) and editions[owners].max() > editions.min()):
+        stored = [topic.pinned for topic in topics] + [topic.centroids for topic in topics]
+        vectors, whose = directions(torch.cat(stored)), torch.cat([pinners, owners])
+        is_pinned = torch.arange(len(whose)) < len(pinners)
         # The weights are taken as they will be stored, so that a later edit fits the same again.
-        stored = torch.mul(*codes_and_steps(learnt))
-        missed = (
-            one_hot(pinners, len(topics)) - pinned @ stored.T,
-            (wanted_scores(topics)[owners] - centroids @ stored.T) * is_later,
-        )
-        noise = torch.tensor([PINNED_NOISE] * len(pinned) + [CENTROID_NOISE] * len(centroids))
-        adjustments = Ridge(torch.cat([pinned, centroids]), noise).weights(torch.cat(missed))
-    both = torch.stack([learnt, adjustments], dim=1)
-    return [replace(topic, weights=weights) for topic, weights in zip(topics, both, strict=True)]
+        first, wanted = torch.mul(*codes_and_steps(learnt)), wanted_scores(topics)
+
+        def missed(rows: Tensor) -> Tensor:
+            scores, its = expanded(vectors[rows]) @ first.T, whose[rows]
+            of_centroids = (wanted[its] - scores) * (editions[its, None] > editions)
+            return torch.where(
+                is_pinned[rows, None], one_hot(its, len(topics)) - scores, of_centroids
+            )
+
+        noise = torch.where(is_pinned, PINNED_NOISE, CENTROID_NOISE)
+        adjustments = Ridge(vectors, noise).weights(missed)
+    both = zip(topics, torch.stack([learnt, adjustments], dim=1), strict=True)
+    return [replace(topic, weights=weights, rivals={}) for topic, weights in both]
 
 
 def codes_and_steps(weights: Tensor) -> tuple[Tensor, Tensor]:

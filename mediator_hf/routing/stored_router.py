@@ -1,14 +1,15 @@
 """Make an empty default router, and store topics in one."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 import torch
+from torch import nn
 
+from mediator_hf.runtime.router_files import later_pages
 from mediator_hf.runtime.sentence_encoder import SentenceEncoder
 from mediator_hf.runtime.topic_scores import PRODUCTS, Topic
-from mediator_hf.runtime.trained_router import TrainedRouter
+from mediator_hf.runtime.trained_router import ROW_FIELDS, TrainedRouter
 
 from .background import background_bytes
 from .networks import FAMILIES, FINDERS, family_of, finder_within, networks_bytes, packed_networks
@@ -56,12 +57,29 @@ def blank_router(
 
 def set_topics(router: TrainedRouter, topics: Sequence[Topic]) -> None:
     """Store the topics in the router's buffers and settings, in place of those that it had."""
-    saved = [asdict(topic) for topic in topics]
-    weights = torch.stack([topic.pop("weights") for topic in saved])
-    router.weights, steps = codes_and_steps(weights)
-    router.steps = steps[..., 0]
-    for name in ("centroids", "pinned"):
-        setattr(router, name, torch.cat([topic[name] for topic in saved]))
-        saved = [topic | {name: len(topic[name])} for topic in saved]
-    router.settings = router.settings | {"topics": saved}
+    router.settings = router.settings | {"topics": [_saved(topic) for topic in topics]}
+    numbers = later_pages(router.settings)
+    router.pages = nn.ModuleDict({str(number): nn.Module() for number in numbers})
+    for page, members in router.paged(topics):
+        for name in ROW_FIELDS:
+            page.register_buffer(name, torch.cat([getattr(topic, name) for topic in members]))
+        codes, steps = codes_and_steps(torch.stack([topic.weights for topic in members]))
+        page.register_buffer("weights", codes)
+        page.register_buffer("steps", steps[..., 0])
     router.unpacked.pop("scorer", None)
+
+
+def _saved(topic: Topic) -> dict[str, Any]:
+    """Return a topic's entry in the settings, which counts its rows."""
+    saved = vars(topic) | {name: len(getattr(topic, name)) for name in ROW_FIELDS}
+    del saved["weights"]
+    if not topic.rivals:
+        del saved["rivals"]
+    return saved
+
+
+def topics_bytes(router: nn.Module) -> int:
+    """Return the bytes of the part of a default router that grows with its topics."""
+    fields = (*ROW_FIELDS, "weights", "steps")
+    buffers = router.named_buffers()
+    return sum(b.nbytes for key, b in buffers if key in fields or key.startswith("pages."))

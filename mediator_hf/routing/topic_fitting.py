@@ -18,6 +18,7 @@ from mediator_hf.runtime.trained_router import TrainedRouter
 from .assessment import Assessor, Folds
 from .corrections import Correction, corrected, corrections_report
 from .embedding import embedding
+from .enrolment import Enrolment, is_large
 from .fallback import FallbackChoice
 from .fitting import FittedRouter, router_bytes
 from .overlap import alike_pairs
@@ -38,6 +39,9 @@ from .training_prompts import (
 TEMPERATURE = 1.0
 # This many of an expert's prompts are scored as they are. The experts share the others.
 MOST_SCORED, MOST_VARIED = 200, 300
+# The everyday prompts are asked again with the system prompts of this many experts.
+MOST_SYSTEMS_TRIED = 64
+NEAR_EXAMPLES = 32
 
 PromptsByName = Mapping[str, list[TrainingPrompt]]
 
@@ -99,24 +103,29 @@ def _training_prompts(job: Job, router: TrainedRouter, reader: ConversationReade
     return {name: distinct(prompts, router) for name, prompts in given.items()}
 
 
-def _course(job: Job, teacher: Teacher, given: PromptsByName, choice: FallbackChoice) -> Course:
+def _course(
+    job: Job, teacher: Teacher, given: PromptsByName, choice: FallbackChoice
+) -> Course | Enrolment:
     """Return the course of the router's topics and the job's, in the order of the experts."""
     topics: dict[str, Topic] = {topic.name: topic for topic in teacher.router.topics}
     lessons: dict[str, Lesson] = {}
-    for name in track(list(dict.fromkeys([*given, *job.options.describe]))):
+    changed = list(dict.fromkeys([*given, *job.options.describe]))
+    joins = len(changed) == 1 and changed[0] not in topics and is_large([*topics.values()])
+    for name in track(changed):
         topic = topics.get(name) or teacher.blank_topic(name)
         if name in given:
             topic, lessons[name] = teacher.prompted(topic, [row.redacted for row in given[name]])
             topic = replace(topic, general=topic.general and choice.answers_well(name))
         topics[name] = teacher.described(topic, job.options.describe.get(name))
     names = dict.fromkeys([*choice.topic_names, BASE_NAME])
-    return Course([topics[name] for name in names if name in topics], lessons)
+    ordered = [topics[name] for name in names if name in topics]
+    return Enrolment(ordered, lessons, changed[0]) if joins else Course(ordered, lessons)
 
 
 def _report(
     assessor: Assessor,
     tracker: Tracker,
-    course: Course,
+    course: Course | Enrolment,
     folds: Folds,
     given: PromptsByName,
     earlier_examples: Mapping[str, str],
@@ -127,25 +136,13 @@ def _report(
     on_base_prompts = confusion.pop(BASE_NAME, {})
     few = dict.fromkeys(confusion, max(2, MOST_VARIED // max(1, len(confusion))))
     unlike = Folds(assessor, course, given, by_template=True)
-    examples = {
-        t.name: assessor.example(t, given.get(t.name, []), earlier_examples.get(t.name), tracker)
-        for t in topics
-    }
-
-    def without_system(prompt: TrainingPrompt, _: int) -> Conversation:
-        return Conversation(prompt.typed.turns, template=assessor.chat_template)
-
-    has_general, reliance = any(topic.general for topic in topics), {}
-    for topic in (topic for topic in topics if topic.name in given):
-        if topic.system_signature or (topic.name in assessor.wrapped and has_general):
-            told = Counter(filter(None, (telling_system(row.typed) for row in given[topic.name])))
-            bare = folds.counts(without_system, {topic.name: MOST_SCORED})
-            reliance[topic.name] = SystemReliance(
-                held_out_without=bare.get(topic.name, {}),
-                off_topic_with=assessor.off_topic(tracker, told.most_common(1)[0][0])
-                if told
-                else {},
-            )
+    examples: dict[str, str] = {}
+    if isinstance(course, Enrolment):
+        # Only the newcomer can take an example away, and only from a topic that is near it.
+        near = {topic.name for topic in course.course.topics[:NEAR_EXAMPLES]} | {course.name}
+        examples = {name: text for name, text in earlier_examples.items() if name not in near}
+        topics = [topic for topic in topics if topic.name in near]
+    examples |= assessor.examples(topics, given, earlier_examples, tracker)
     return RouterReport(
         kind=router.kind,
         bytes=router_bytes(router),
@@ -155,8 +152,34 @@ def _report(
         fallback=assessor.fallback,
         off_topic=assessor.off_topic(tracker),
         base_prompts=on_base_prompts,
-        system_reliance=reliance,
-        examples={name: text for name, text in examples.items() if text},
+        system_reliance=_system_reliance(assessor, tracker, folds, given),
+        examples=examples,
         alike=alike_pairs(router.topics),
         corrections={t.name: len(t.corrections) for t in router.topics if len(t.corrections)},
     )
+
+
+def _system_reliance(
+    assessor: Assessor, tracker: Tracker, folds: Folds, given: PromptsByName
+) -> dict[str, SystemReliance]:
+    """Measure how far each expert that is known by a system prompt or a wrapper depends on it."""
+
+    def without_system(prompt: TrainingPrompt, _: int) -> Conversation:
+        return Conversation(prompt.typed.turns, template=assessor.chat_template)
+
+    topics = [topic for topic in tracker.scorer.topics if topic.name != BASE_NAME]
+    in_wrappers = {*assessor.wrapped} if any(topic.general for topic in topics) else set()
+    names = [
+        t.name for t in topics if t.name in given and (t.system_signature or t.name in in_wrappers)
+    ]
+    bare, reliance = folds.counts(without_system, dict.fromkeys(names, MOST_SCORED)), {}
+    for place, name in enumerate(names):
+        told = Counter(filter(None, (telling_system(row.typed) for row in given[name])))
+        is_tried = told and place < MOST_SYSTEMS_TRIED
+        reliance[name] = SystemReliance(
+            held_out_without=bare.get(name, {}),
+            off_topic_with=assessor.off_topic(tracker, told.most_common(1)[0][0])
+            if is_tried
+            else {},
+        )
+    return reliance

@@ -113,7 +113,7 @@ def _listed_deltas(saved: tuple[tuple[str, str], ...], tensors: int) -> list[str
 def _record(saved: Any, tensors: int) -> ExpertRecord:
     try:
         deltas = _listed_deltas(tuple(saved["deltas"].items()), tensors)
-    except (AttributeError, KeyError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise RepositoryError(
             f"config.json: experts has deltas that are not valid: {error}"
         ) from error

@@ -31,6 +31,8 @@ class Topic(Profile):
             and to the centroids of later editions.
         edition: A number that is higher for a topic whose prompts were learnt by a later edit.
         languages: The share of its prompts in each of the finder's languages.
+        rivals: By name, the topics that lose some multiple of this one's score. A topic that joins
+            a large router has these, in place of a change to the others' second weights.
     """
 
     centroids: Tensor
@@ -38,6 +40,7 @@ class Topic(Profile):
     weights: Tensor
     edition: int = 0
     languages: list[float] = field(default_factory=list)
+    rivals: dict[str, float] = field(default_factory=dict)
 
     @property
     def corrections(self) -> Tensor:
@@ -61,6 +64,16 @@ def expanded(vectors: Tensor) -> Tensor:
     return torch.cat([shares[0] * vectors, shares[1] * products], dim=1)
 
 
+def applied_weights(topics: Sequence[Topic]) -> Tensor:
+    """Return the weights [topics, features] that give the topics' scores."""
+    weights = torch.stack([topic.weights.sum(0) for topic in topics])
+    places = {topic.name: place for place, topic in enumerate(topics)}
+    for topic in (topic for topic in topics if topic.rivals):
+        rows, shares = [places[name] for name in topic.rivals], [*topic.rivals.values()]
+        weights[rows] -= weights.new_tensor(shares)[:, None] * topic.weights.sum(0)
+    return weights
+
+
 def nearest_two(vectors: Tensor, others: Tensor) -> Tensor:
     """Return each vector's mean cosine with its two nearest `others`."""
     return (vectors @ others.T).topk(2).values.mean(1)
@@ -77,7 +90,7 @@ class TopicScorer:
 
     def __init__(self, topics: Sequence[Topic], anchors: Tensor, languages: int) -> None:
         self.topics, self.anchors = topics, anchors
-        self.weights = torch.stack([topic.weights.sum(0) for topic in topics])
+        self.weights = applied_weights(topics)
         stored = [topic.directions for topic in topics]
         self.owners, self.stored = row_owners(stored), torch.cat(stored)
         self.points = self.smoothed(self.stored)
@@ -86,9 +99,11 @@ class TopicScorer:
             [from_end <= len(t.corrections) for from_end, t in zip(places, topics, strict=True)]
         )
         # A correction is an exception, so it has no say in where most of a topic lies.
-        usual = [directions(t.centroids if len(t.centroids) else t.pinned) for t in topics]
-        self.middles = normalize(torch.stack([self.smoothed(rows).mean(0) for rows in usual]))
-        self.tightness = torch.stack([rows.mean(0).norm() for rows in usual])
+        usual = [slice(len(topic.centroids) or None) for topic in topics]
+        points = zip(self.points.split([*map(len, stored)]), usual, strict=True)
+        self.middles = normalize(torch.stack([rows[part].mean(0) for rows, part in points]))
+        means = (rows[part].mean(0) for rows, part in zip(stored, usual, strict=True))
+        self.tightness = torch.stack([mean.norm() for mean in means])
         self.experts = max(1, sum(topic.name != BASE_TOPIC for topic in topics))
         # A language marks an expert only as far as the others lack it. English, the first, is the
         # language of the public prompts, so it marks nobody.

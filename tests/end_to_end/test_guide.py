@@ -9,6 +9,7 @@ import contextlib
 import json
 import re
 import shlex
+import shutil
 import socket
 import threading
 import time
@@ -60,6 +61,9 @@ def save_inputs(hub, home):
         torch.manual_seed(0)
         config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
         peft.get_peft_model(base, config).save_pretrained("code-lora")
+    for name in ("billing", "shipping"):
+        shutil.copytree("code-lora", Path("adapters", name))
+        Path("adapters", name, "description.txt").write_text(f"questions about {name}")
 
     for name, wrapper in (("math", "Question: {}\nAnswer:"), ("code", "{}"), ("sql", "{}")):
         rows = [{"prompt": wrapper.format(t), "response": t[:4]} for t in tiny.prompts(name, 20)]

@@ -85,7 +85,7 @@ def test_a_merge_stopped_at_every_stage_does_no_piece_twice(
     inputs, unbroken, tmp_path, monkeypatch, capsys
 ):
     stops = ["centre-00000", "fitted-router", "math.calibration", "code.3.priced-0", "math.trial"]
-    stops += ["expert-00000", "code.held-out", "weights"]
+    stops += ["expert-00000", "math.fidelity", "weights"]
     recorder, out = Recorder(monkeypatch, stops), tmp_path / "out"
     for _ in stops:
         with pytest.raises(KeyboardInterrupt):

@@ -107,9 +107,9 @@ def test_in_16_bits_a_few_positions_may_differ(
 ):
     routed_logits = self_check.SelfCheck._routed_logits
 
-    def spoiled(check, tokens):
-        logits = routed_logits(check, tokens)
-        logits["qa"][positions] *= factor
+    def spoiled(*arguments):
+        logits = routed_logits(*arguments)
+        logits[positions] *= factor
         return logits
 
     monkeypatch.setattr(self_check, "LARGEST_IN_FLOAT32", 0)

@@ -138,7 +138,11 @@ def test_restricted_weights_go_public_only_when_allowed(hub, tmp_path, kind, par
 def test_a_push_outlives_dropped_connections_and_sends_each_shard_once(hub, monkeypatch):
     monkeypatch.setattr(hub_client, "RETRY_PAUSES", (0, 0, 0))
     folder = published.merged()
-    hub.add("me/merged", folder, **{"model.safetensors.index.json": b"earlier"})
+    earlier = [
+        "model.safetensors.index.json",
+        *(path.name for path in folder.glob("*.safetensors")),
+    ]
+    hub.add("me/merged", folder, **dict.fromkeys(earlier, b"earlier"))
     hub.faults = [("/repos/create", None), ("/commit/", None), ("/commit/", 502)]
     push_folder(folder, "me/merged", private=False)
     assert not hub.faults and hub.repositories["me/merged"].files.keys() == contents(folder).keys()

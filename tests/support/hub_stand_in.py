@@ -156,6 +156,11 @@ class Handler(BaseHTTPRequestHandler):
     def info(self, name, revision):
         repository, sha, files = self.find(name, revision)
         siblings = [{"rfilename": path} for path in files]
+        for file in siblings if "blobs=" in self.path else ():
+            if file["rfilename"].endswith(".safetensors"):
+                data = files[file["rfilename"]]
+                sha256 = hashlib.sha256(data).hexdigest()
+                file["lfs"] = {"size": len(data), "sha256": sha256, "pointerSize": 130}
         access = {"private": repository.private, "gated": repository.gated and "manual"}
         return {"id": name, "sha": sha, "siblings": siblings} | access
 

@@ -100,6 +100,11 @@ class AdapterWeights:
         lefts, rights = zip(*pairs, strict=True)
         return torch.cat(lefts, 1), torch.cat(rights)
 
+    @property
+    def saved_layout(self) -> list[tuple[str, torch.Size, torch.dtype]]:
+        """The key, the shape and the dtype of each tensor in the adapter's file."""
+        return [(key, header.shape, header.dtype) for key, header in self._files.headers.items()]
+
     def inherits(self, name: str) -> bool:
         changes = self._loras, self._whole, self._rows, self._converted
         return not any(name in changed for changed in changes)

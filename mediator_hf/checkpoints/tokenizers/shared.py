@@ -106,9 +106,9 @@ def added_word_notes(inputs: Mapping[str, InputModel], base: PreTrainedTokenizer
         ]
         lacking = {
             other: [word for word in words if word not in inputs[other].tokenizer_info.ids]
-            for other in inputs
+            for other in (inputs if words else ())
         }
-        if others := [other for other in inputs if other != BASE and lacking[other]]:
+        if others := [other for other in lacking if other != BASE and lacking[other]]:
             word = lacking[others[0]][0]
             text = (
                 f"{name} adds words to the tokenizer that all experts share, so {some(others)} "

@@ -45,14 +45,16 @@ class Vocabulary:
         if len(set(self.ids.values())) < len(self.ids):
             raise CheckpointError("base: its tokenizer gives one id to two tokens")
 
-        pairs = {
-            name: self._pairs(tokenizer_infos[name], count) for name, count in row_counts.items()
-        }
+        # Adapters usually share one description of their tokenizer, and then share their rows too.
+        keys = {name: (id(tokenizer_infos[name]), count) for name, count in row_counts.items()}
+        owners = {key: name for name, key in keys.items()}
+        pairs = {key: self._pairs(tokenizer_infos[name], key[1]) for key, name in owners.items()}
         self.size = max(*row_counts.values(), *(int(ids.max()) + 1 for ids, _ in pairs.values()))
-        self.rows = {
-            name: torch.full((self.size,), ABSENT).index_put_((ids,), rows)
-            for name, (ids, rows) in pairs.items()
+        shared = {
+            key: torch.full((self.size,), ABSENT).index_put_((ids,), rows)
+            for key, (ids, rows) in pairs.items()
         }
+        self.rows = {name: shared[key] for name, key in keys.items()}
         self._row_counts = row_counts
         self.respelt = {
             name: {
@@ -105,7 +107,9 @@ class VocabularyTensor:
 
     def __init__(self, vocabulary: Vocabulary, read_original: Callable[[str], Tensor]) -> None:
         self._vocabulary, self._read_original = vocabulary, read_original
-        self._contested = torch.stack([rows == ABSENT for rows in vocabulary.rows.values()]).any(0)
+        self._contested = torch.stack([rows == ABSENT for rows in {*vocabulary.rows.values()}]).any(
+            0
+        )
         self._means: Tensor | None = None
 
     def read(self, owner: str) -> Tensor:

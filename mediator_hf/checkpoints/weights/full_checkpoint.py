@@ -96,6 +96,7 @@ class FullWeights:
         self.headers: dict[str, Tensor] = {}
         self.left_out: dict[str, Callable[[], Tensor]] = {}
         self._origins: dict[str, tuple[Group, str]] = {}
+        self._same: dict[tuple[str, str], bool] = {}
         rename = rename or Renamer(architecture)
         for group in groups(files.headers, rename):
             if rename.is_spare(group.name):
@@ -123,9 +124,11 @@ class FullWeights:
         return False
 
     def same(self, name: str, other: str) -> bool:
-        return self._origins[name] is self._origins[other] or torch.equal(
-            self.read(name), self.read(other)
-        )
+        # Each adapter of this model asks again.
+        if (name, other) not in self._same:
+            is_one = self._origins[name] is self._origins[other]
+            self._same[name, other] = is_one or torch.equal(self.read(name), self.read(other))
+        return self._same[name, other]
 
 
 class SavedWeights(FullWeights):

@@ -4,14 +4,14 @@ import pickle
 import tempfile
 import zipfile
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.modeling_utils import load_state_dict
+from transformers.modeling_utils import str_to_torch_dtype
 
 from mediator_hf.checkpoints.problems import reading
 from mediator_hf.checkpoints.watching import WatchedFiles
@@ -54,8 +54,8 @@ class TensorFiles:
 
     def _read_headers(self, path: Path) -> dict[str, Tensor]:
         if path.suffix == ".safetensors":
-            headers: dict[str, Tensor] = load_state_dict(str(path), map_location="meta")
-            self._offsets |= _data_offsets(path, headers)
+            headers, offsets = _safetensors_layout(path)
+            self._offsets |= offsets
             return headers
         self._mappable[path] = path if zipfile.is_zipfile(path) else self._mappable_copy(path)
         return {key: value.to("meta") for key, value in _unpickle(self._mappable[path]).items()}
@@ -82,18 +82,28 @@ class TensorFiles:
         return copy
 
 
-def _data_offsets(path: Path, headers: dict[str, Tensor]) -> dict[str, int]:
-    """Return the byte at which each tensor of a safetensors file starts.
+@lru_cache(4096)
+def _header(dtype: str, shape: tuple[int, ...]) -> Tensor:
+    """Return a meta tensor. A thousand adapters have half a million tensors, of a few shapes."""
+    if dtype not in str_to_torch_dtype:
+        raise ValueError(f"it has a tensor of the unknown type {dtype}")
+    return torch.empty(shape, dtype=str_to_torch_dtype[dtype], device="meta")
+
+
+def _safetensors_layout(path: Path) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """Return each tensor's header, and the byte at which it starts.
 
     The library has checked that the tensors lie end to end, and that the last one ends the file.
     """
     with safe_open(path, "pt") as file:
+        slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        headers = {k: _header(part.get_dtype(), (*part.get_shape(),)) for k, part in slices.items()}
         keys = file.offset_keys()
     offsets, position = {}, path.stat().st_size
     for key in reversed(keys):
         position -= headers[key].nbytes
         offsets[key] = position
-    return offsets
+    return headers, offsets
 
 
 def _unpickle(path: Path, mmap: bool = True) -> dict[str, Tensor]:

@@ -48,15 +48,18 @@ def adapters_that_fit(
     """Return the adapters that fit the budget uncompressed.
 
     Going from the smallest up, each may take an even share of the bytes that are left. `allowed`
-    may refuse a set of them for reasons other than size.
+    may refuse a set of them for reasons other than size. It must allow any part of a set that
+    it allows.
     """
-    waiting = [name for name, survey in surveys.items() if survey.exact]
+    sizes = {name: survey.exact_bytes for name, survey in surveys.items() if survey.exact}
+    adapters = [name for name in sorted(sizes, key=sizes.__getitem__) if surveys[name].is_adapter]
+    allows_all = bool(adapters) and allowed(adapters)
     kept: list[str] = []
-    for name in sorted(waiting, key=lambda name: surveys[name].exact_bytes):
-        survey, rivals = surveys[name], len(waiting) - len(kept)
-        if survey.is_adapter and survey.exact_bytes * rivals <= budget and allowed([*kept, name]):
+    for name in adapters:
+        rivals = len(sizes) - len(kept)
+        if sizes[name] * rivals <= budget and (allows_all or allowed([*kept, name])):
             kept.append(name)
-            budget -= survey.exact_bytes
+            budget -= sizes[name]
     return kept
 
 
@@ -66,4 +69,5 @@ def likely_shares(surveys: Mapping[str, Survey]) -> dict[str, float]:
         name: max(survey.distance, 1e-6) ** 0.5 * (BASE_SHARE if name == BASE_NAME else 1)
         for name, survey in surveys.items()
     }
-    return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+    total = sum(weights.values())
+    return {name: weight / total for name, weight in weights.items()}

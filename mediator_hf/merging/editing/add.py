@@ -20,7 +20,7 @@ from mediator_hf.devices import quick_float32
 from mediator_hf.heap import reusing_memory
 from mediator_hf.job.context import Job
 from mediator_hf.job.distributed import Distributed
-from mediator_hf.job.fidelity import HELD_OUT_SHARE, held_out_fidelities, measuring_tokens
+from mediator_hf.job.fidelity import held_out_fidelities
 from mediator_hf.merging.input_checks import budget_warnings
 from mediator_hf.merging.losses import LOSSES, record_notes
 from mediator_hf.merging.merge import expert_report
@@ -29,12 +29,26 @@ from mediator_hf.merging.preflight import Preflight, announce, chosen_device
 from mediator_hf.merging.self_check import check_experts, check_result
 from mediator_hf.merging.text_check import check_reading
 from mediator_hf.notes import Note
-from mediator_hf.options import ADD_OPTIONS, BASE_NAME, MAX_EXPERTS, MergeOptions, load_options
+from mediator_hf.options import (
+    ADD_OPTIONS,
+    BASE_NAME,
+    DEFAULT_BUDGET,
+    MAX_EXPERTS,
+    MergeOptions,
+    load_options,
+)
 from mediator_hf.progress import showing_progress, stage
 from mediator_hf.prompts import summaries
 from mediator_hf.recipes.auto import NO_LIMIT, Auto
 from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.edit import EditWriter, RepositoryEdit
+from mediator_hf.repository.publish.hub import (
+    check_can_push,
+    check_login,
+    must_stay_private,
+    published_inputs,
+    push_folder,
+)
 from mediator_hf.repository.report.report import ExpertReport, Report
 from mediator_hf.repository.report.router_report import WARNING_KINDS
 from mediator_hf.repository.storage.staging import scratch_of
@@ -43,7 +57,7 @@ from mediator_hf.routing.editing import is_extendable
 from mediator_hf.routing.forms import stored_wrappers
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.files import NO_DELTAS
-from mediator_hf.validation import choice
+from mediator_hf.validation import choice, user_path
 
 from .mixes import ATTEMPT_KINDS, drop_mixes_with, forget_notes
 from .new_expert import open_new_expert
@@ -69,10 +83,14 @@ REMOVAL_KINDS = ("removed", "left_in_centre")
 class Addition:
     """Compresses the job's one expert into at most `share` of a model's size, and records it.
 
-    The report warns if the expert falls short of the fidelity that is `wanted`.
+    The report warns if the expert falls short of the fidelity that is `wanted`. An adapter that
+    `is_exempt` is stored as it is, whatever its size.
     """
 
-    def __init__(self, job: Job, edit: RepositoryEdit, share: float, wanted: float | None) -> None:
+    def __init__(
+        self, job: Job, edit: RepositoryEdit, share: float, wanted: float | None, is_exempt: bool
+    ) -> None:
+        self.is_exempt = is_exempt
         self.job, self.edit, self.share, self.wanted = job, edit, share, wanted
         places = job.folder, job.pool, job.experts, job.layout
         self.writer = EditWriter(
@@ -110,7 +128,9 @@ class Addition:
         allowance = int(self.share * job.pool.model_bytes) - (module_bytes(router) - router_bytes)
         compressor = self._compressor(job)
         with reusing_memory(job.pool.model_bytes):
-            compressor.write_deltas(max(0, allowance) if self.has_budget else NO_LIMIT)
+            compressor.write_deltas(
+                max(0, allowance) if self.has_budget else NO_LIMIT, self.is_exempt
+            )
         edit.report.add_notes(*compressor.notes)
         edit.put(self.writer.record(self.name, NO_DELTAS, config.expert(self.name).prompt_form))
         entry = self._update_report(compressor)
@@ -142,7 +162,7 @@ class Addition:
                 for name, spec in zip(config.tensor_names, expert.deltas, strict=True)
                 if spec
             }
-            for expert in config.experts
+            for expert in (config.experts if job.options.target else ())
         }
         return compressor_for(job, self.writer, Blends.of(config), ranks)
 
@@ -235,6 +255,9 @@ def add(
     overwrite: bool = False,
     describe: str | None = None,
     replace: bool = False,
+    push_to_hub: str | None = None,
+    private: bool = False,
+    allow_private_inputs: bool = False,
     **options: Any,
 ) -> Report:
     """Write to `out` a copy of `model` that also has the fine-tune at `source`, named `expert`.
@@ -242,6 +265,7 @@ def add(
     It may take `budget` times one model's size, by default the average of the others' budgets.
     With `replace` it takes the place, the bytes and the prompts of the expert of that name.
     `options` are those of `merge` that concern one expert, such as `template` and `device`.
+    `push_to_hub` publishes the result as in `merge`, and uploads only the files that changed.
     """
     if unknown := [key for key in options if key not in ADD_OPTIONS]:
         raise OptionError(f"unknown option; {choice(unknown[0], ADD_OPTIONS)}")
@@ -258,12 +282,16 @@ def add(
     # The other experts' fidelity is the default, and it takes prompts to search for it.
     wanted = None if budget else original.recipe.get("fidelity")
     inherited["fidelity"] = wanted if prompts else None
+    # A merge of many experts has neither limit if the default budget left out its adapters.
+    is_exempt = budget is None and not original.recipe.keys() & {"budget", "fidelity"}
     inherited["budget"] = inherited["budget"] or max(original.report.size - 1, 1e-6)
     chosen = load_options(**inherited | given)
     notes: list[Note] = []
     if original.config.router and not (replace or chosen.prompts or chosen.describe):
         chosen, notes = _described_by_card(original, chosen)
     share, total = _shares(original, expert, chosen.budget, budget and asked.budget)
+    if is_exempt:
+        share, total = _default_share(original.report, expert), DEFAULT_BUDGET
     # Tensors are fitted as far as the whole model's budget suggests, as in a merge.
     chosen = chosen.model_copy(update={"budget": float(f"{total:.6g}")})
 
@@ -271,13 +299,17 @@ def add(
     needed = working_memory(chosen, original.config.text_config, layer_bytes)
     device = chosen_device(Distributed(), chosen.device, needed)
     preflight = Preflight(out, overwrite, chosen.inputs(), original.merged)
+    if push_to_hub:
+        check_can_push(push_to_hub, private)
+        if not (private or allow_private_inputs):
+            private = must_stay_private(push_to_hub, _unpublished(original, chosen, push_to_hub))
     announce(f"Warning: {warning}" for warning in budget_warnings(asked.budget))
     examples = chosen.load_prompts()
     announce(summaries(examples))
-    preflight.require_disk(_disk_bytes(original, chosen, share))
+    preflight.require_disk(original.bytes_to_write(out) + _disk_bytes(original, chosen, share))
     with (
         showing_progress(STAGE_COSTS),
-        preflight.writing() as folder,
+        preflight.writing(carries_weights=True) as folder,
         torch.no_grad(),
         quick_float32(),
     ):
@@ -289,7 +321,21 @@ def add(
         )
         edit = RepositoryEdit(original)
         edit.report.add_notes(*notes)
-        return Addition(job, edit, share, wanted).grow()
+        report = Addition(job, edit, share, wanted, is_exempt).grow()
+    if push_to_hub:
+        push_folder(user_path(out), push_to_hub, private)
+    return report
+
+
+def _unpublished(
+    original: MergedTensors, options: MergeOptions, repo_id: str
+) -> dict[str, str | None]:
+    """Return, by name, the Hub id of each model whose weights are new to the repository."""
+    [(name, source)] = options.experts.items()
+    inputs = original.report.hub_ids | {name: locate(source).commit[0]}
+    inputs["the merged model"] = original.merged.source.commit[0]
+    known = {*published_inputs(repo_id), check_login(repo_id)}
+    return {name: hub_id for name, hub_id in inputs.items() if hub_id not in known}
 
 
 def _shares(
@@ -304,6 +350,12 @@ def _shares(
     freed = max(0, budget + 1 - report.size) + replaced_bytes / report.model_bytes
     share = asked or freed
     return share, budget + max(0, share - freed)
+
+
+def _default_share(report: Report, name: str) -> float:
+    """Return an even share of the default budget, among `name` and the compressed experts."""
+    exempt = {name}.union(*(note.experts for note in report.find("kept_adapter")))
+    return DEFAULT_BUDGET / (1 + sum(entry.name not in exempt for entry in report.experts))
 
 
 def _described_by_card(
@@ -354,11 +406,10 @@ def _check_can_add(original: MergedTensors, options: MergeOptions, replace: bool
 
 
 def _disk_bytes(original: MergedTensors, options: MergeOptions, share: float) -> int:
-    """Return the room for the new repository, and for the scratch files of the work."""
+    """Return the room for the new expert, and for the scratch files of the work."""
     # These are the stored deltas, and the ones that are fitted to choose them from.
     models = min(1, share) + min(1, 5 * share)
     if options.base is None:
         models += 1  # A stand-in for the base is written.
-    logits = 4 * measuring_tokens(options, HELD_OUT_SHARE) * original.config.vocab_size
     factors = calibration_bytes(options, original.config.text_config)
-    return round(original.weight_bytes + models * original.report.model_bytes + logits + factors)
+    return round(models * original.report.model_bytes + factors)

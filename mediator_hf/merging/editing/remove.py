@@ -52,8 +52,8 @@ def remove(
     if topic is None:
         _check_can_remove(original, expert)
     preflight = Preflight(out, overwrite, merged=original.merged)
-    preflight.require_disk(original.weight_bytes)
-    with preflight.writing() as folder:
+    preflight.require_disk(original.bytes_to_write(out))
+    with preflight.writing(carries_weights=True) as folder:
         edit, router = RepositoryEdit(original), original.router()
         if topic is None:
             _drop_expert(edit, router, expert)

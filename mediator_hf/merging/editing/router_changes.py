@@ -34,6 +34,7 @@ from mediator_hf.runtime.errors import RepositoryError
 from mediator_hf.runtime.routers import Router, fallback_name
 from mediator_hf.runtime.topic_router import TopicRouter
 from mediator_hf.runtime.trained_router import TrainedRouter
+from mediator_hf.runtime.wording import LISTED_NAMES, some
 
 from .mixes import warn_of_changed_form
 
@@ -75,7 +76,8 @@ def _store_forms(edit: RepositoryEdit, job: Job, forms: Forms) -> None:
     edit.report.drop_notes(lambda note: note.kind == "prompt_form")
     for name, old in _stored_forms(edit.config).items():
         new = forms[name]
-        edit.config.change_expert(name, prompt_form=new)
+        if new != old:
+            edit.config.change_expert(name, prompt_form=new)
         if old and new and (old["chat"], old["wrapper"]) != (new["chat"], new["wrapper"]):
             same = in_words(old) == in_words(new)
             change = "its wrapper" if same else f"from {in_words(old)} to {in_words(new)}"
@@ -178,7 +180,7 @@ def change_topics(
     # An earlier release's examples were not checked for being typical.
     examples = earlier.examples if earlier and router.settings.get("redacted") else {}
     # A description that has been replaced must not live on as an example.
-    lines = {topic.description for topic in router.topics}
+    lines = {topic.description for topic in router.topics if topic.name in job.options.describe}
     kept = {name: text for name, text in examples.items() if text not in lines}
     fitted = fit_topics(job, router, edit.original.centre, choice, kept, corrections)
     fitted.report.encoder = earlier.encoder if earlier else None
@@ -213,7 +215,7 @@ def record_router(
     report.add_notes(*fitted.notes)
     if kept:
         text = (
-            f"The held-out figures of {', '.join(kept)} were measured before the change to "
-            f"{', '.join(changed)}; the model keeps no prompts to measure them again."
+            f"The held-out figures of {some(kept, LISTED_NAMES)} were measured before the change "
+            f"to {some(changed, LISTED_NAMES)}; the model keeps no prompts to measure them again."
         )
         report.add_notes(Note(text, "stale_figures", changed))

@@ -12,18 +12,19 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import parse_ratelimit_headers, validate_repo_id
 
-from mediator_hf.checkpoints.sources import Source
 from mediator_hf.repository.code import earlier_code, start_of
 from mediator_hf.repository.report.card import named
+from mediator_hf.repository.report.report import Report
 from mediator_hf.repository.storage.checksums import (
     checksums_file,
     content_checksum,
     read_checksums,
 )
-from mediator_hf.repository.storage.ownership import MERGE_FILES, matches
+from mediator_hf.repository.storage.ownership import MERGE_FILES, WEIGHT_SUFFIXES, matches
 from mediator_hf.runtime.errors import MediatorError, OptionError, OutputError
-from mediator_hf.runtime.files import CARD, CHECKSUMS, REPORT
+from mediator_hf.runtime.files import CARD, CHECKSUMS, REPORT, read_json
 from mediator_hf.runtime.publishing import listed_files, restrictions
+from mediator_hf.runtime.wording import some
 
 # Seconds to wait before each further attempt at a push.
 RETRY_PAUSES = (1, 3, 10, 30)
@@ -101,10 +102,23 @@ def check_can_push(repo_id: str, private: bool = False) -> None:
         retrying(lambda: _replaceable_files(repo_id, private))
 
 
-def must_stay_private(repo_id: str, inputs: Mapping[str, Source]) -> bool:
-    """Return whether an input is private or gated. If so, refuse a public or new `repo_id`."""
-    ids = {name: hub_id for name, source in inputs.items() if (hub_id := source.commit[0])}
-    with hub_errors(f"find out whether {', '.join(ids.values())} may be published"):
+def published_inputs(repo_id: str) -> set[str]:
+    """Return the Hub ids of the inputs that a merge on the Hub holds already."""
+    with hub_errors(f"look up {repo_id}"):
+        repo_id = check_login(repo_id)
+        if REPORT not in retrying(lambda: _replaceable_files(repo_id, private=False)):
+            return set()
+        saved = read_json(Path(retrying(lambda: HfApi().hf_hub_download(repo_id, REPORT))))
+        return {*filter(None, Report.model_validate(saved).hub_ids.values())}
+
+
+def must_stay_private(repo_id: str, inputs: Mapping[str, str | None]) -> bool:
+    """Return whether an input is private or gated. If so, refuse a public or new `repo_id`.
+
+    The `inputs` are Hub ids by name, with None for a local one.
+    """
+    ids = {name: hub_id for name, hub_id in inputs.items() if hub_id}
+    with hub_errors(f"find out whether {some(ids.values(), 8)} may be published"):
         restricted = retrying(lambda: restrictions(HfApi(), ids))
     if not restricted:
         return False
@@ -112,7 +126,7 @@ def must_stay_private(repo_id: str, inputs: Mapping[str, Source]) -> bool:
         if retrying(lambda: HfApi().model_info(check_login(repo_id))).private:
             return True
     raise OutputError(
-        f"{' and '.join(restricted)}, but {repo_id} would be public; pass --private, or "
+        f"{' and '.join(restricted[:8])}, but {repo_id} would be public; pass --private, or "
         "--allow-private-inputs if you may publish those weights"
     )
 
@@ -175,8 +189,16 @@ def _uploads(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
     return files
 
 
+def _unchanged_files(folder: Path, repo_id: str) -> set[str]:
+    """Return the large files that the repository has already, as the folder's checksums show."""
+    checksums, info = read_checksums(folder), HfApi().model_info(repo_id, files_metadata=True)
+    hashes = {file.rfilename: file.lfs.sha256 for file in info.siblings or [] if file.lfs}
+    weights = (name for name in checksums if name.endswith(WEIGHT_SUFFIXES))
+    return {name for name in weights if hashes.get(name) == checksums[name]["sha256"]}
+
+
 def push_folder(folder: Path, repo_id: str, private: bool) -> None:
-    """Upload `folder`, and delete what only an earlier merge had. Other files stay."""
+    """Upload what is new in `folder`, and delete what only an earlier merge had."""
     additions: dict[str, CommitOperationAdd] = {}
 
     # The Hub keeps the large files of an attempt that failed, and does not ask for them again.
@@ -186,10 +208,12 @@ def push_folder(folder: Path, repo_id: str, private: bool) -> None:
         full_id = api.create_repo(repo_id, private=private or None, exist_ok=True).repo_id
         # Looked up each time, since a commit may have landed even though its reply was lost.
         earlier = _earlier_files(full_id, _replaceable_files(full_id, private))
-        for name, content in _uploads(folder, full_id).items():
-            if name not in additions:  # making one hashes its file
+        uploads = _uploads(folder, full_id)
+        unchanged = _unchanged_files(folder, full_id) if earlier else set()
+        for name, content in uploads.items():
+            if name not in additions and name not in unchanged:  # making one hashes its file
                 additions[name] = CommitOperationAdd(name, content)
-        stale = map(CommitOperationDelete, sorted(earlier - additions.keys()))
+        stale = map(CommitOperationDelete, sorted(earlier - uploads.keys()))
         operations: list[CommitOperationAdd | CommitOperationDelete] = [*stale, *additions.values()]
         api.create_commit(full_id, operations, commit_message="Upload the merged model")
 

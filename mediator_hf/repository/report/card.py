@@ -13,10 +13,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from mediator_hf.notes import one_line
 from mediator_hf.runtime.configuration_mediator import OLDEST_TRANSFORMERS, MediatorConfig
 from mediator_hf.runtime.files import CARD
+from mediator_hf.runtime.wording import some
 
 from .licences import licence_label, licence_metadata, licence_warning, without_licence
 from .plots import draw_plots
-from .report import RECIPE_FILE, ExpertReport, Report
+from .report import MOST_ROWS, RECIPE_FILE, ExpertReport, Report
 from .topic_report import CAVEAT
 
 # This stands in the usage snippet until a push knows the repository's name.
@@ -61,6 +62,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    environment.filters["some"] = some
     environment.filters["text"] = as_text
     environment.filters["note"] = as_note
     environment.filters["licence"] = as_licence
@@ -87,7 +89,8 @@ def write_card(folder: Path, report: Report) -> None:
     if (warning := licence_warning(parents)) and warning.text not in report.warnings:
         report.add_warnings(warning)
     config = json.loads((folder / "config.json").read_bytes())
-    hub_ids = [parent.source.partition("@")[0] for parent in parents if parent.source]
+    sources = (parent.source for parent in [report.base, *report.first_experts])
+    hub_ids = [source.partition("@")[0] for source in sources if source]
     metadata = {
         "library_name": "transformers",
         "pipeline_tag": "text-generation",
@@ -104,7 +107,8 @@ def write_card(folder: Path, report: Report) -> None:
         config=config,
         repo=UNNAMED,
         caveat=CAVEAT,
-        wrappers=published_wrappers(folder),
+        wrappers=list(published_wrappers(folder).items()),
+        most_rows=MOST_ROWS,
         frames=any(any(frame.values()) for frame in frames),
         unlicensed=without_licence(parents),
         oldest_transformers=OLDEST_TRANSFORMERS,

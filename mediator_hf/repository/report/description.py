@@ -11,6 +11,8 @@ import yaml
 from mediator_hf.notes import Note
 from mediator_hf.repository.chat_templates import TEMPLATES_FILE
 from mediator_hf.repository.storage.shards import weight_bytes
+from mediator_hf.runtime.configuration_mediator import json_text
+from mediator_hf.runtime.wording import some
 
 from .card import published_wrappers, write_card
 from .report import RECIPE_FILE, REPORT_FILE, Report
@@ -32,6 +34,6 @@ def write_description(
     write_card(folder, report)
     # The card has a table of them, but whoever is about to publish may read only the report.
     if wrappers := published_wrappers(folder):
-        text = f"The prompt wrappers of {', '.join(wrappers)} are stored, and the card shows them."
+        text = f"The prompt wrappers of {some(wrappers, 10)} are stored, and the card shows them."
         report.add_notes(Note(text, "wrappers", list(wrappers)))
-    write(REPORT_FILE, report.model_dump_json(indent=1))
+    write(REPORT_FILE, json_text(json.loads(report.model_dump_json())))

@@ -15,7 +15,7 @@ from mediator_hf.runtime.saving import QUANTIZED
 
 from .exposure import EXPOSED, exposes_prompts
 from .licences import licence_label
-from .report import REPORT_FILE, Report
+from .report import MOST_ROWS, REPORT_FILE, SHOWN_ROWS, Report
 
 SETTINGS = ("format_version", "fallback", "top_k", "temperature")
 
@@ -52,7 +52,7 @@ class Inspection(Report):
         return printable("\n\n".join(filter(None, sections)))
 
     def _purposes(self) -> str:
-        described = (expert for expert in self.experts if expert.description)
+        described = (expert for expert in self.shown_experts if expert.description)
         return "\n".join(one_line(f"{expert.name}: {expert.description}") for expert in described)
 
     def _layer_table(self) -> str:
@@ -74,7 +74,7 @@ class Inspection(Report):
                 licence_label(parent),
                 ", ".join(f"{n} {kind}" for kind, n in parent.tensors_by_encoding.items()) or None,
             )
-            for parent in [*self.experts, self.base]
+            for parent in [*self.shown_experts, self.base]
         ]
         headers = ("model", "source", "licence", "tensors with deltas")
         return tabulate(rows, headers, missingval="-", disable_numparse=True)
@@ -83,10 +83,22 @@ class Inspection(Report):
         if not (self.router and self.router.confusion):
             return ""
         confusion = self.router.confusion
+        if len(confusion) > MOST_ROWS:
+            return self._commonest_confusions(confusion)
         chosen = list(dict.fromkeys([*confusion, *(n for row in confusion.values() for n in row)]))
         rows = [[name, *(row.get(to, 0) for to in chosen)] for name, row in confusion.items()]
         headers = ["held-out prompts of", *(f"to {name}" for name in chosen)]
         return tabulate(rows, headers, disable_numparse=[0])
+
+    def _commonest_confusions(self, confusion: dict[str, dict[str, int]]) -> str:
+        """List where held-out prompts went astray, since a matrix of many could not be read."""
+        moves = [
+            (name, to, n) for name, row in confusion.items() for to, n in row.items() if to != name
+        ]
+        moves.sort(key=lambda move: -move[2])
+        headers = "held-out prompts of", "that went to", "count"
+        shown = moves if self.shows_all else moves[:SHOWN_ROWS]
+        return tabulate(shown, headers, disable_numparse=[0, 1]) if moves else ""
 
 
 def inspect(model: str | Path, verify: bool = False) -> Inspection:

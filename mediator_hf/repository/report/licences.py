@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mediator_hf.notes import Note, one_line
 from mediator_hf.runtime.files import LICENCE_FILES
+from mediator_hf.runtime.wording import some
 
 from .report import ExpertReport
 from .router_report import EncoderReport
@@ -53,15 +54,20 @@ def _same_terms(first: ExpertReport, second: ExpertReport) -> bool:
 
 def _holders(parents: Sequence[ExpertReport]) -> list[list[ExpertReport]]:
     """Return the parents that state a licence, in a group for each licence."""
-    groups: list[list[ExpertReport]] = []
+    groups: list[list[list[ExpertReport]]] = []
+    alike: dict[object, list[ExpertReport]] = {}
     for parent in filter(_states_terms, parents):
+        terms = _tag(parent), parent.license_name, parent.license_link, *sorted(_texts(parent))
+        alike.setdefault(terms, []).append(parent)
+    # The first of those that state the same terms stands for them all.
+    for members in alike.values():
         for group in groups:
-            if all(_same_terms(holder, parent) for holder in group):
-                group.append(parent)
+            if all(_same_terms(holders[0], members[0]) for holders in group):
+                group.append(members)
                 break
         else:
-            groups.append([parent])
-    return groups
+            groups.append([members])
+    return [[parent for members in group for parent in members] for group in groups]
 
 
 def licence_label(parent: ExpertReport) -> str | None:
@@ -103,7 +109,7 @@ def licence_warning(parents: Sequence[ExpertReport]) -> Note | None:
     if len(holders) < 2:
         return None
     listed = "; ".join(
-        f"{one_line(licence_label(group[0]) or '')} for {', '.join(held.name for held in group)}"
+        f"{one_line(licence_label(group[0]) or '')} for {some((p.name for p in group), 10)}"
         for group in holders
     )
     text = f"The licences differ ({listed}). Check that they allow this merge and your use of it."

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from .report import ExpertReport, Report
+from .report import MOST_ROWS, SHOWN_ROWS, ExpertReport, Report
 
 CONFLICT_FILE, BYTES_FILE, MIXES_FILE = "conflict.png", "bytes.png", "mixes.png"
 # A picture of more rows than this could not be read. The card's table has every topic.
@@ -96,11 +96,15 @@ def conflict_figure(report: Report) -> Figure:
 def bytes_figure(report: Report) -> Figure:
     """Chart each expert's bytes, divided by the part of the model that they change."""
     experts = _experts_with_deltas(report)
+    title = "Where the bytes went"
+    if len(experts) > MOST_ROWS:
+        title = f"The {SHOWN_ROWS} largest of {len(report.experts):,} experts"
+        experts = sorted(experts, key=lambda expert: -expert.bytes)[:SHOWN_ROWS]
     parts = dict.fromkeys(sorted(part for expert in experts for part in expert.bytes_by_part))
     key = {part: PART_COLOURS.get(part, SHARED) for part in parts}
     names = [_short(expert.name) for expert in experts]
     left = 0.35 + 0.1 * max(map(len, names))
-    figure = _figure("Where the bytes went", 1.4 + 0.32 * len(experts), left, 1.7, key)
+    figure = _figure(title, 1.4 + 0.32 * len(experts), left, 1.7, key)
     axes, rows = figure.add_subplot(xlabel="deltas, MB"), range(len(experts))
     starts = [0.0] * len(experts)
     for part, colour in key.items():

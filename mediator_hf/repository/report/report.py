@@ -1,5 +1,6 @@
 """Record what a merge did, to be printed and saved as report.json for the card and `inspect`."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Self
@@ -16,13 +17,18 @@ from tabulate import tabulate
 
 from mediator_hf.notes import Note, one_line, printable
 from mediator_hf.repository.migrate import classified
+from mediator_hf.runtime.wording import some
 
-from .router_report import TOPIC_KINDS, RouterReport
+from .router_report import TOPIC_KINDS, Rate, RouterReport
 from .topic_report import CAVEAT, TopicReport
 
 RECIPE_FILE = "recipe.yaml"
 REPORT_FILE = "report.json"
 LOW_FIDELITY = 90.0
+# A table of more than the first number of experts shows the second number.
+MOST_ROWS, SHOWN_ROWS = 30, 20
+# The same goes for the notes of one kind.
+MOST_ALIKE_NOTES, SHOWN_NOTES = 12, 5
 
 
 def _on_one_line(value: object) -> object:
@@ -97,6 +103,8 @@ class Report(BaseModel):
     details: list[Note] = []
     # This is left out of the file, so that the same inputs give the same repository.
     seconds: dict[str, float] = Field(default={}, exclude=True)
+    # Set this to print every expert and note, however many there are.
+    shows_all: bool = Field(default=False, exclude=True)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -156,7 +164,10 @@ class Report(BaseModel):
 
         A warning ends with the `remedy`, in which `{name}` stands for the expert.
         """
-        warned = {name for note in self.find("unmeasured_fidelity") for name in note.experts}
+        settled = self.find("unmeasured_fidelity")
+        if fidelities:
+            settled += self.find("kept_adapter")
+        warned = {name for note in settled for name in note.experts}
         for entry in self.experts:
             if entry.name in fidelities:
                 entry.fidelity = fidelity = fidelities[entry.name]
@@ -174,12 +185,68 @@ class Report(BaseModel):
         """The bytes of the weight files, as a multiple of one model's."""
         return self.total_bytes / self.model_bytes
 
+    @property
+    def hub_ids(self) -> dict[str, str | None]:
+        """The Hub id of each model whose weights the merge holds, or None for a local one."""
+        sources = {entry.name: entry.source for entry in [self.base, *self.experts]}
+        if self.router and self.router.encoder:
+            sources["the router's encoder"] = self.router.encoder.source
+        return {name: source and source.partition("@")[0] for name, source in sources.items()}
+
+    @property
+    def is_abridged(self) -> bool:
+        return len(self.experts) > MOST_ROWS and not self.shows_all
+
+    @property
+    def first_experts(self) -> list[ExpertReport]:
+        return self.experts[:SHOWN_ROWS] if self.is_abridged else self.experts
+
+    @property
+    def shown_experts(self) -> list[ExpertReport]:
+        """The experts for a table of figures. Of many, it has the last edited, and the weakest."""
+        if not self.is_abridged:
+            return self.experts
+        edited = {name for note in self.find("added", "replaced")[-1:] for name in note.experts}
+
+        def rank(expert: ExpertReport) -> tuple[bool, float]:
+            rate = self.router.held_out(expert.name) if self.router else Rate(0, 0)
+            kept = 1.0 if expert.fidelity is None else expert.fidelity / 100
+            return expert.name not in edited, kept * (rate.share if rate.total else 1.0)
+
+        return sorted(self.experts, key=rank)[:SHOWN_ROWS]
+
+    @property
+    def abridgement(self) -> str:
+        """A sentence that says which experts `shown_experts` has, if it leaves any out."""
+        if not self.is_abridged:
+            return ""
+        return (
+            f"These are {SHOWN_ROWS} of the {len(self.experts):,} experts: any that was last added "
+            "or replaced, and those with the lowest figures. `mediator inspect --all` lists all."
+        )
+
+    def shown_notes(self, is_warning: bool) -> list[str]:
+        """Return the notes or the warnings, with a count in place of most of a crowded kind."""
+        notes = [note for note in self.details if note.is_warning == is_warning]
+        counts, seen, shown = Counter(note.kind for note in notes), Counter[str](), []
+        for note in notes:
+            seen[note.kind] += 1
+            is_crowded = counts[note.kind] > MOST_ALIKE_NOTES and not self.shows_all
+            if not is_crowded or seen[note.kind] <= SHOWN_NOTES:
+                shown.append(note.text)
+            if is_crowded and seen[note.kind] == SHOWN_NOTES:
+                rest = counts[note.kind] - SHOWN_NOTES
+                shown.append(
+                    f"{rest:,} more are like the last. `mediator inspect --all` lists all."
+                )
+        return shown
+
     def __str__(self) -> str:
         count = len(self.experts)
         summary = [
             f"Recipe: {self.recipe}",
             f"Size: {self.total_bytes / 1e6:,.1f} MB, {self.size:.3f}x one model "
-            f"and {self.size / count:.3f}x the {count} merged.",
+            f"and {self.size / count:.3f}x the {count:,} merged.",
         ]
         if self.router and self.router.off_topic:
             router = self.router
@@ -200,13 +267,13 @@ class Report(BaseModel):
             )
         if unmeasured := self.unmeasured:
             summary.append(
-                f"No prompts of {', '.join(unmeasured)} were held out, so how often they arrive is "
-                "not known. `mediator route --file` measures it."
+                f"No prompts of {some(unmeasured, 10)} were held out, so how often they arrive "
+                "is not known. `mediator route --file` measures it."
             )
         undescribed = [expert.name for expert in self.experts if not expert.description]
         if undescribed and self.router and self.router.kind in TOPIC_KINDS:
             summary.append(
-                f"The card has no description of {', '.join(undescribed)}. To give one, pass "
+                f"The card has no description of {some(undescribed, 10)}. To give one, pass "
                 f'--describe {undescribed[0]}="one line" to `mediator merge` or `mediator refit`.'
             )
         if self.layers:
@@ -214,8 +281,9 @@ class Report(BaseModel):
             summary.append(
                 f"{routed} of {len(self.layers)} layers hold deltas; `mediator inspect` lists them."
             )
-        summary += [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
-        tables = [self._expert_table()] if self.layers else []
+        summary += self.shown_notes(is_warning=False)
+        summary += [f"Warning: {warning}" for warning in self.shown_notes(is_warning=True)]
+        tables = [*filter(None, [self._expert_table(), self.abridgement])] if self.layers else []
         return printable("\n\n".join([*tables, *self._tuned_topics(), "\n".join(summary)]))
 
     def reach(self, topic: str) -> str | None:
@@ -248,7 +316,7 @@ class Report(BaseModel):
 
     def _expert_table(self) -> str:
         router, rows = self.router, []
-        for expert in [*self.experts, *([self.base] if self.base.bytes else [])]:
+        for expert in [*self.shown_experts, *([self.base] if self.base.bytes else [])]:
             row = {"expert": expert.name}
             if router and router.confusion:
                 rate = router.held_out(expert.name)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from itertools import combinations
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -132,7 +131,7 @@ class RouterReport(BaseModel):
         They are `asked` "bare", as they were typed, or else "wrapped" or "reworded".
         """
         counts = {"bare": self.confusion, "wrapped": self.wrapped, "reworded": self.reworded}[asked]
-        rates = [Rate.of(key, row) for key, row in counts.items() if name in (None, key)]
+        rates = [Rate.of(key, counts.get(key, {})) for key in (counts if name is None else [name])]
         return Rate(sum(rate.hits for rate in rates), sum(rate.total for rate in rates))
 
     @property
@@ -193,8 +192,14 @@ class RouterReport(BaseModel):
 
     def _confusable(self) -> Iterator[Note]:
         chosen = (name for row in self.confusion.values() for name in row)
-        names = dict.fromkeys([*self.confusion, *chosen])
-        for pair in combinations([name for name in names if name not in self._without_prompts], 2):
+        places = {name: at for at, name in enumerate(dict.fromkeys([*self.confusion, *chosen]))}
+        names, unasked = list(places), self._without_prompts
+        met = {
+            tuple(sorted((places[source], places[target])))
+            for source, row in self.confusion.items()
+            for target in row.keys() - unasked - {source}
+        }
+        for pair in ((names[first], names[second]) for first, second in sorted(met)):
             moves = [
                 (Rate.of(target, self.confusion.get(source, {})), source, target)
                 for source, target in (pair, pair[::-1])
@@ -211,8 +216,9 @@ class RouterReport(BaseModel):
                 yield _confusable(pair, "what the router knows of them is nearly the same")
 
     def _falling_back(self) -> Iterator[Note]:
+        fallbacks = self._without_prompts
         for name, row in self.confusion.items():
-            fell_back = sum(row.get(fallback, 0) for fallback in self._without_prompts)
+            fell_back = sum(row.get(fallback, 0) for fallback in fallbacks)
             lost = Rate(fell_back, sum(row.values()))
             if lost.share >= LOST_SHARE and lost.hits > 1:
                 more = " and a --describe line" if self.kind in TOPIC_KINDS else ""

@@ -1,9 +1,11 @@
 """Write weights in parts that fit in memory, and pack those into a repository's weight files."""
 
 import json
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from safetensors import safe_open
@@ -17,12 +19,14 @@ from mediator_hf.runtime.files import (
     ID_KEY,
     INDEX,
     NO_DELTAS,
-    ROUTER_SHARD,
     WEIGHTS,
     content_id,
     shard_metadata,
     tensor_bytes,
 )
+from mediator_hf.runtime.router_files import router_file
+
+Value = TypeVar("Value")
 
 CENTRE, ROUTER = "backbone.", "router."
 # A part is held in memory until it is written. Larger models get larger ones, to keep them few.
@@ -59,8 +63,8 @@ def shard_groups(shapes: Mapping[str, torch.Size], dtype: torch.dtype) -> list[l
 
 def write_shards(
     folder: Path, part: str, tensors: Iterable[tuple[str, Tensor]], limit: int = SMALLEST_SHARD
-) -> None:
-    """Write files whose names start with `part`. A `finish_` function makes a model of them."""
+) -> list[Path]:
+    """Write and return files named after `part`. A `finish_` function makes a model of them."""
 
     def batches() -> Iterator[dict[str, Tensor]]:
         held: dict[str, Tensor] = {}
@@ -76,8 +80,11 @@ def write_shards(
         if held:
             yield held
 
+    paths = []
     for number, batch in enumerate(batches()):
-        save_file(batch, folder / f"{part}-{number:05}.safetensors", {"format": "pt"})
+        paths.append(folder / f"{part}-{number:05}.safetensors")
+        save_file(batch, paths[-1], {"format": "pt"})
+    return paths
 
 
 def part_files(folder: Path, part: str) -> list[Path]:
@@ -105,6 +112,14 @@ def centre_names(count: int) -> list[str]:
     return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
 
 
+def by_router_file(values: Mapping[str, Value]) -> dict[str, dict[str, Value]]:
+    """Split values under the keys of a router's state_dict() by the file that holds each key."""
+    files: dict[str, dict[str, Value]] = {}
+    for key, value in values.items():
+        files.setdefault(router_file(key), {})[key] = value
+    return dict(sorted(files.items()))
+
+
 class Packer:
     """Moves tensors from the files `parts` into finished weight files, with ids, in `folder`.
 
@@ -116,6 +131,7 @@ class Packer:
         self.folder = folder
         self.tensors = TensorFiles(list(parts))
         self._keys = {part: keys_in(part) for part in parts}
+        self._sorted_keys = sorted(self.tensors.headers)
         # By its key in the parts, the file that a tensor goes to and its offset there.
         self._places: dict[str, tuple[Path, int]] = {}
         self._centre: dict[str, list[str]] = {}
@@ -135,24 +151,27 @@ class Packer:
         return self._plan(EXPERT_SHARD, keys, {}) if keys else NO_DELTAS
 
     def plan_router(self, prefix: str) -> list[str]:
-        """Plan the router's file, and return its id in a list that is empty if there is none."""
-        keys = self._under(prefix)
-        return [self._plan(ROUTER_SHARD, keys, {})] if keys else []
+        """Plan the router's files, if it has any tensors, and return their ids."""
+        files = by_router_file(self._under(prefix))
+        return [self._plan(name, keys, {}) for name, keys in files.items()]
 
     def write(self, delete_parts: bool) -> None:
         for part, keys in self._keys.items():
-            for key in filter(self._places.__contains__, keys):
-                path, offset = self._places[key]
+            planned = filter(self._places.__contains__, keys)
+            for path, run in groupby(planned, lambda key: self._places[key][0]):
                 with path.open("rb+") as file:
-                    file.seek(offset)
-                    file.write(tensor_bytes(self.tensors.read(key)))
+                    for key in run:
+                        file.seek(self._places[key][1])
+                        file.write(tensor_bytes(self.tensors.read(key)))
             if delete_parts:
                 # It goes at once, so that the disk never holds the model twice.
                 part.unlink()
         write_index(self.folder, self._centre)
 
     def _under(self, prefix: str) -> dict[str, str]:
-        return {k.removeprefix(prefix): k for k in self.tensors.headers if k.startswith(prefix)}
+        start = bisect_left(self._sorted_keys, prefix)
+        stop = bisect_right(self._sorted_keys, prefix, start, key=lambda key: key[: len(prefix)])
+        return {key.removeprefix(prefix): key for key in self._sorted_keys[start:stop]}
 
     def _plan(self, name: str, keys: Mapping[str, str], metadata: Mapping[str, str]) -> str:
         """Write a file's header, and return its id. `keys` maps its keys to those in the parts."""

@@ -12,7 +12,7 @@ import glob
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice, takewhile
 from pathlib import Path
 
@@ -22,7 +22,8 @@ from mediator_hf.notes import one_line
 from mediator_hf.runtime.errors import MediatorError, OutputError
 from mediator_hf.validation import user_path
 
-from .checksums import write_checksums
+from .carrying import is_linked
+from .checksums import Checksum, write_checksums
 from .ownership import foreign_files
 
 MARK = ".mediator-partial-"
@@ -88,6 +89,10 @@ def check_destination(out: str | Path, inputs: Iterable[str | Path], overwrite: 
     parent = _nearest_existing(out.parent)
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
         raise OutputError(f"cannot create {out}: {parent} is not a writable folder")
+
+
+def is_on_same_disk(folder: Path, out: str | Path) -> bool:
+    return folder.stat().st_dev == _nearest_existing(_resolve(out)).stat().st_dev
 
 
 def check_free_disk(out: str | Path, needed_bytes: int) -> None:
@@ -174,13 +179,14 @@ def share_weights(folder: Path) -> None:
     for path in folder.rglob("*.safetensors"):
         # Some file systems have no modes.
         with contextlib.suppress(OSError):
-            path.chmod(folder.stat().st_mode & 0o666)
+            if not is_linked(path):
+                path.chmod(folder.stat().st_mode & 0o666)
 
 
 def flush(folder: Path) -> None:
     """Get the files onto the disk. Some file systems report a full disk only now."""
     for path in folder.rglob("*"):
-        if path.is_file() and os.access(path, os.W_OK):
+        if path.is_file() and os.access(path, os.W_OK) and not is_linked(path):
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
 
@@ -238,12 +244,17 @@ def _claimed(resumable: list[Path], out: Path) -> tuple[Path, BaseFileLock]:
 
 
 @contextlib.contextmanager
-def staged(out: str | Path, overwrite: bool = False, key: str | None = None) -> Iterator[Path]:
+def staged(
+    out: str | Path,
+    overwrite: bool = False,
+    key: str | None = None,
+    known: Callable[[Path], Mapping[str, Checksum]] | None = None,
+) -> Iterator[Path]:
     """Yield a folder beside `out` that takes its place when the block succeeds.
 
     Its files are then listed with their checksums, which also tells a later run that they are ours.
     It starts empty, unless a run with the same `key` was stopped or crashed. It is then as that
-    run left it, and so is its scratch folder.
+    run left it, and so is its scratch folder. `known` gives the checksums that need no hashing.
     """
     out = _resolve(out)
 
@@ -274,7 +285,9 @@ def staged(out: str | Path, overwrite: bool = False, key: str | None = None) -> 
         with _as_output_error(out), naming_full_disk(out):
             share_weights(work / "new")
             files = (path for path in (work / "new").rglob("*") if path.is_file())
-            write_checksums(work / "new", [f.relative_to(work / "new").as_posix() for f in files])
+            names = {file.relative_to(work / "new").as_posix() for file in files}
+            kept = known(work / "new") if known else {}
+            write_checksums(work / "new", names - kept.keys(), kept)
             flush(work / "new")
             _check_replaceable(out, overwrite)
             if out.exists():

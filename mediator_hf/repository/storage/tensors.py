@@ -1,7 +1,6 @@
 """Read a merged repository on disk one tensor at a time, and copy its weights to another."""
 
-import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +23,7 @@ from mediator_hf.repository.chat_templates import default_template
 from mediator_hf.repository.model import MediatorConfig
 from mediator_hf.repository.reader import CARRIED_FILES, MergedRepository
 from mediator_hf.repository.report.report import RECIPE_FILE, REPORT_FILE, Report
+from mediator_hf.runtime.configuration_mediator import ExpertRecord
 from mediator_hf.runtime.deltas import Delta, blended
 from mediator_hf.runtime.errors import RepositoryError
 from mediator_hf.runtime.files import (
@@ -31,11 +31,14 @@ from mediator_hf.runtime.files import (
     CONFIG,
     EXPERT_SHARD,
     NO_DELTAS,
-    ROUTER_SHARD,
+    content_id,
     shard_metadata,
 )
+from mediator_hf.runtime.router_files import router_files
 from mediator_hf.runtime.routers import Router, build_router
 
+from .carrying import link_or_copy
+from .checksums import Checksum
 from .shards import (
     CENTRE,
     ROUTER,
@@ -46,7 +49,11 @@ from .shards import (
     shard_id,
     write_index,
 )
-from .verification import check_present
+from .staging import is_on_same_disk
+from .verification import check_present, stored_checksums
+
+# The one in C reads the recipe of a thousand experts ten times as fast.
+SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class StoredWeights:
@@ -59,6 +66,14 @@ class StoredWeights:
     @cached_property
     def config(self) -> MediatorConfig:
         return self.merged.config()
+
+    @cached_property
+    def _records(self) -> dict[str, ExpertRecord]:
+        return {expert.name: expert for expert in self.config.experts}
+
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.config.tensor_names)}
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -77,6 +92,17 @@ class StoredWeights:
     def weight_bytes(self) -> int:
         source = self.merged.source
         return sum(source.sizes[name] for name in source.weight_files())
+
+    def bytes_to_write(self, out: str | Path) -> int:
+        """Return the room that the weights take in an edited copy, which links to what it can."""
+        source = self.merged.source
+        if (
+            source.hub_id
+            or migrate.is_earlier_format(self._saved_config)
+            or not is_on_same_disk(source.folder, out)
+        ):
+            return self.weight_bytes
+        return sum(source.sizes[name] for name in router_files(self.config.router))
 
     @cached_property
     def _saved_config(self) -> dict[str, Any]:
@@ -108,24 +134,22 @@ class StoredWeights:
                 prefix = migrate.expert_prefix(self._saved_config, name)
                 self._experts[name] = _Under(self._checkpoint_tensors, prefix)
             else:
-                path = self._shard(EXPERT_SHARD.format(self.config.expert(name).id))
+                path = self._shard(EXPERT_SHARD.format(self._records[name].id))
                 self._experts[name] = TensorFiles([path])
         return self._experts[name]
 
     def _router_tensors(self) -> TensorFiles:
         if migrate.is_earlier_format(self._saved_config):
             return _Under(self._checkpoint_tensors, ROUTER)
-        return TensorFiles([self._shard(ROUTER_SHARD)])
+        return TensorFiles([self._shard(name) for name in router_files(self.config.router)])
 
     def centre(self, name: str) -> Tensor:
         return self._centre.read(name)
 
     def delta(self, expert: str, name: str) -> Delta | None:
         """Return an expert's delta for a tensor, or None if it uses the centre's tensor."""
-        if name not in self.config.tensor_names:
-            return None
-        index = self.config.tensor_names.index(name)
-        if (spec := self.config.expert(expert).deltas[index]) is None:
+        index = self._indices.get(name)
+        if index is None or (spec := self._records[expert].deltas[index]) is None:
             return None
         with reading(f"the delta of {expert} for {name}", RepositoryError):
             files = _Under(self._expert_tensors(expert), f"{index}.")
@@ -143,7 +167,7 @@ class StoredWeights:
     ) -> None:
         """Put the centre and the named `experts` into `folder`, and their ids into `config`.
 
-        A file that is fit for the current format is copied byte for byte. Any other is repacked.
+        A file that is fit for the current format is carried over as it is. Any other is repacked.
         `with_router` is only for an earlier format, since an edit writes the router itself.
         """
         packer = Packer(self._checkpoint, folder)
@@ -153,10 +177,31 @@ class StoredWeights:
                 expert_id = packer.plan_expert(migrate.expert_prefix(self._saved_config, name))
             else:
                 expert_id = self._copy_expert(name, folder)
-            config.change_expert(name, id=expert_id)
+            if expert_id != self._records[name].id:
+                config.change_expert(name, id=expert_id)
         if with_router:
             config.shard_ids += packer.plan_router(ROUTER)
         packer.write(delete_parts=False)
+
+    def carry_if_unchanged(
+        self, name: str, tensors: Mapping[str, Tensor], folder: Path
+    ) -> str | None:
+        """Carry a weight file into `folder` if it holds just these tensors, and return its id."""
+        if not (self.merged.has(name) and self.merged.has(CHECKSUMS)):
+            return None
+        if (found := shard_id(self._shard(name))) != content_id(sorted(tensors.items())):
+            return None
+        self._carry(self._shard(name), folder / name)
+        return found
+
+    @cached_property
+    def _checksums(self) -> dict[str, Checksum]:
+        return stored_checksums(self.merged)
+
+    def _carry(self, path: Path, target: Path) -> None:
+        # Experts with equal deltas share a file.
+        if not target.exists():
+            link_or_copy(path, target, self._checksums.get(path.name))
 
     def _copy_centre(self, packer: Packer) -> list[str]:
         """Copy the centre's files, or else have `packer` plan new ones. Return their ids."""
@@ -170,19 +215,19 @@ class StoredWeights:
             return packer.plan_centre(CENTRE, migrate.centre_metadata(shard_metadata(min(files))))
         names = dict(zip(centre_names(len(files)), files, strict=True))
         for name, path in names.items():
-            shutil.copyfile(path, packer.folder / name)
+            self._carry(path, packer.folder / name)
         write_index(packer.folder, {name: files[path] for name, path in names.items()})
         return ids
 
     def _copy_expert(self, name: str, folder: Path) -> str:
         """Copy an expert's file, and return its id."""
-        expert = self.config.expert(name)
+        expert = self._records[name]
         if not any(expert.deltas):
             return NO_DELTAS
         path = self._shard(EXPERT_SHARD.format(expert.id))
         # Without checksums, its owner may have changed the deltas, and then the id must change.
         if self.merged.has(CHECKSUMS) or hashed_id(path) == shard_id(path) == expert.id:
-            shutil.copyfile(path, folder / path.name)
+            self._carry(path, folder / path.name)
             return expert.id
         packer = Packer([path], folder)
         expert_id = packer.plan_expert("")
@@ -204,7 +249,9 @@ class MergedTensors(StoredWeights):
         with reading(REPORT_FILE, RepositoryError):
             self.report = Report.model_validate(saved_report)
         with reading(RECIPE_FILE, RepositoryError):
-            self.recipe: dict[str, Any] = yaml.safe_load((self.folder / RECIPE_FILE).read_bytes())
+            self.recipe: dict[str, Any] = yaml.load(
+                (self.folder / RECIPE_FILE).read_bytes(), SAFE_LOADER
+            )
             self.recipe["experts"] = dict(self.recipe["experts"])
         self.generation = merged.json("generation_config.json")
         self.templates = merged.expert_templates()

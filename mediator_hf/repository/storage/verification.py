@@ -57,7 +57,8 @@ def _refuse_missing(merged: MergedRepository, names: Iterable[str]) -> None:
 def check_present(merged: MergedRepository, unread: Collection[str] = ()) -> None:
     """Refuse a merge that lacks a file which it needs to run. No weights are read.
 
-    Here and below, the experts' files in `unread` are not downloaded or opened, and may be missing.
+    Here and below, no file in `unread` is hashed. An expert's is not even downloaded or opened, and
+    may be missing.
     """
     source = merged.source
     if source.hub_id and not any(name.endswith(WEIGHT_SUFFIXES) for name in source.sizes):
