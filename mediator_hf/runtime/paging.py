@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .configuration_mediator import ExpertRecord, MediatorConfig
 from .deltas import Delta, Whole
 from .errors import ExpertError, OptionError, RepositoryError
-from .expert_files import ExpertFiles
+from .expert_files import WHOLE_SUFFIX, ExpertFiles
 from .expert_memory import Claim, ExpertMemory, Page, size_text
 from .experts import Experts, blank_delta
 from .files import EXPERT_SHARD, NO_DELTAS
@@ -181,6 +181,11 @@ class PagedExperts(Experts):
         record = self.records.get(expert_id)
         return {} if record is None else self._cast(self._read_named(record))
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        # The centre has changed, and weights that were folded from it go with their deltas.
+        self.unload()
+        super()._load_from_state_dict(*args, **kwargs)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Note where a move or a cast puts each tensor, and read the deltas anew from then on."""
         moved = {old: fn(torch.empty(0, dtype=self.dtype, device=old)) for old in {*self.devices}}
@@ -216,7 +221,7 @@ class PagedExperts(Experts):
 
     def _cast(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return an expert's tensors, with those that are stored whole in the model's dtype."""
-        return {k: v.to(self.dtype) if k.endswith(".tensor") else v for k, v in tensors.items()}
+        return {k: v.to(self.dtype) if k.endswith(WHOLE_SUFFIX) else v for k, v in tensors.items()}
 
     def _read_named(self, record: ExpertRecord) -> dict[str, Tensor]:
         try:

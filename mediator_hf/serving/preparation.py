@@ -83,7 +83,8 @@ class Preparer:
         self.config, self.text_config = model.config, model.config.get_text_config()
         self.context = getattr(self.text_config, "max_position_embeddings", None) or DEFAULT_CONTEXT
         forms = [expert.prompt_form for expert in self.config.experts if expert.prompt_form]
-        self.expert_templates = [form["chat_template"] for form in forms if form["chat_template"]]
+        templates = (form["chat_template"] for form in forms if form["chat_template"])
+        self.expert_templates = list(dict.fromkeys(templates))
         self.fill_marks = fill_marks(tokenizer)
         self.response_template = response_template(tokenizer, self.text_config)
         self.vocabulary = Vocabulary(tokenizer, self.text_config.vocab_size)

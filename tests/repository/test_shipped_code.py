@@ -143,6 +143,9 @@ def stranger(tiny_merge, tmp_path_factory):
         hub.add("me/mixed", source, **{"model.safetensors": centre})
         hub.add("me/refreshed", published.outdated(home / "old"))
         assert mediator_hf.refresh("me/refreshed") == ["retired.py", "routes.py"]
+        three = shutil.copytree(tiny_merge("lossless"), home / "paged")
+        stored.expert_file(three, "qa").unlink()
+        hub.add("me/paged", three)
         hub.add("lab/input", home / "nothing")
         hub.repositories["lab/input"].private = True
         snippet = published.snippet(hub.repositories["me/merged"].files["README.md"].decode())
@@ -157,6 +160,7 @@ def stranger(tiny_merge, tmp_path_factory):
             "snippets": [snippet.replace("merged", n) for n in ("merged", "pushed", "refreshed")],
             "damaged": damaged_copies(source, home) | {"model.safetensors and config": "me/mixed"},
             "continued": {},
+            "room": 1.9 * stored.expert_file(three, "math").stat().st_size,
         }
         for saved in ("1/auto", "2/encoder"):
             mediator_hf.refresh(
@@ -182,6 +186,13 @@ def stranger(tiny_merge, tmp_path_factory):
 def test_a_stranger_gets_our_answers_before_and_after_saving(stranger):
     expected = pipeline("text-generation", str(stranger.job["paper"]))(PROMPTS, **GREEDY)
     assert stranger.answers == [expected, expected]
+
+
+def test_a_stranger_loads_experts_from_the_hub_on_demand(stranger, tiny_pool):
+    *answers, failure, drops = stranger.paged
+    experts = (tiny_pool("llama").experts[name] for name in ("math", "code", "math"))
+    assert answers == [pipeline("text-generation", path)(PROMPTS[0], **GREEDY) for path in experts]
+    assert "'qa' cannot be loaded" in failure and drops == 2
 
 
 def test_a_stranger_runs_whatever_was_pushed_or_refreshed(stranger):

@@ -258,6 +258,16 @@ def test_a_route_that_learns_loads_only_the_experts_that_it_names():
     close(gradient(paged()), gradient(load(desks.merged())))
 
 
+@torch.no_grad()
+def test_a_new_centre_replaces_the_folded_weights():
+    model, whole = paged(fold_cache=1), load(desks.merged())
+    assert_answers(model, "desk-0")
+    halved = {key: tensor / 2 for key, tensor in model.state_dict().items()}
+    for each in (model, whole):
+        each.load_state_dict(halved, strict=False)
+    close(model(**ONE, route="desk-0").logits, whole(**ONE, route="desk-0").logits)
+
+
 def with_adapter(model):
     torch.manual_seed(0)
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)

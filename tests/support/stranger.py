@@ -44,6 +44,19 @@ def snippet_output(snippet):
     return variables["output"].tolist()
 
 
+def paged(source):
+    """Answer with room for one expert, of which the last lacks its file."""
+    options = {"expert_memory": job["room"], "top_k": 1, "fallback_blend": None}
+    generator = pipeline("text-generation", source, trust_remote_code=True, model_kwargs=options)
+    assert type(generator.model).__module__.startswith("transformers_modules.")
+
+    def answer(route):
+        return generator(job["prompts"][0], route=route, max_new_tokens=6, do_sample=False)
+
+    failure = refusal(answer, "qa")
+    return [*map(answer, ("math", "code", "math")), failure, generator.model.experts.memory.drops]
+
+
 def continued(folder, tokens):
     model, ids = load(folder, dtype=torch.float32), torch.tensor(tokens)
     mask = (ids != model.generation_config.pad_token_id).long()
@@ -58,6 +71,7 @@ changed.save_pretrained(job["changed"])
 results = {
     "answers": [answers(job["paper"]), answers(job["saved"])],
     "snippets": [snippet_output(snippet) for snippet in job["snippets"]],
+    "paged": paged("me/paged"),
     "continued": {name: continued(*case) for name, case in job["continued"].items()},
     "refusals": {name: refusal(load, source) for name, source in job["damaged"].items()},
     "private": refusal(load(job["private"]).push_to_hub, "me/public"),
