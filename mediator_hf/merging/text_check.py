@@ -1,5 +1,6 @@
 """Find text that reaches an expert in the merge as other tokens than it would get alone."""
 
+import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -88,13 +89,12 @@ def _drops_system_prompt(tokenizer: Any, chat: Example, ids: list[int]) -> bool:
 
 
 def _chat_readings(
-    original: Any, merged: Any, form: PromptForm | None, chats: list[Example]
+    original: Any, reader: ConversationReader, form: PromptForm | None, chats: list[Example]
 ) -> Iterator[Reading]:
-    # A plain form or a wrapper changes a conversation on purpose.
+    merged = reader.tokenizer
+    # A plain form changes a conversation on purpose.
     if not original.chat_template or not merged.chat_template or (form and not form["chat"]):
         return
-    form = form and {**form, "wrapper": None}
-    reader = ConversationReader(merged, [form])
     for chat in chats:
         try:
             alone, given = (encode(chat, tokenizer).prompt for tokenizer in (original, merged))
@@ -142,6 +142,11 @@ def check_reading(job: Job, merged: Any, forms: Mapping[str, PromptForm | None])
         readings = _plain_readings(original, merged, rows, texts)
         return original, _public_difference(readings, dict(respelt))
 
+    # A reader tries out its templates first, which takes longer than reading does.
+    @lru_cache(4)
+    def reader_for(saved_form: str) -> ConversationReader:
+        return ConversationReader(merged, [json.loads(saved_form)])
+
     for name, expert in job.pool.experts.items():
         if expert.origin is None or name in known:
             continue
@@ -156,7 +161,10 @@ def check_reading(job: Job, merged: Any, forms: Mapping[str, PromptForm | None])
             public_chats("tools" in str(original.chat_template)),
             [example for example in prompts if example.messages][:MOST_CHATS],
         )
-        public, private = (_chat_readings(original, merged, forms[name], group) for group in chats)
+        # A wrapper changes a conversation on purpose.
+        form = (stored := forms[name]) and {**stored, "wrapper": None}
+        reader = reader_for(json.dumps(form))
+        public, private = (_chat_readings(original, reader, form, group) for group in chats)
         difference = _public_difference(public, respelt) or _private_difference(private, respelt)
         if not difference:
             continue

@@ -197,10 +197,14 @@ def redact(examples: Sequence[Example], published: Published, seed: int) -> Reda
     return Redacted(redacted, [typed for _, typed in pairs])
 
 
+@cache
+def _stand_in_words() -> list[str]:
+    return sorted(word for word in common_words() if word.isascii() and word.islower())
+
+
 def with_stand_ins(redacted: Sequence[Example], seed: int) -> list[Example]:
     """Put a random common word in place of each hidden one, for a language model to read."""
-    words = sorted(word for word in common_words() if word.isascii() and word.islower())
-    draw = random.Random(seed)
+    words, draw = _stand_in_words(), random.Random(seed)
     placed = (_rewritten(example, with_random_places) for example in redacted)
     marks = f"[{HIDDEN}{HIDDEN_HALF}]"
     return [_with_replaced(example, marks, lambda: draw.choice(words)) for example in placed]

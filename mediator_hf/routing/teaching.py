@@ -70,7 +70,7 @@ class Teacher:
     def states(self, texts: Sequence[str]) -> Tensor:
         """Return the states [texts, states, width] of redacted texts, without their marks."""
         texts = [without_hidden(text).strip() for text in texts]
-        if new := sorted(set(texts) - self._states.keys()):
+        if new := sorted({text for text in texts if text not in self._states}):
             self._states |= dict(zip(new, self._embed(new).float().cpu(), strict=True))
         return torch.stack([self._states[text] for text in texts])
 

@@ -226,6 +226,12 @@ class MediatorConfig(PreTrainedConfig):
     def to_json_string(self, use_diff: bool = True) -> str:
         return json_text(json.loads(super().to_json_string(use_diff))) + "\n"
 
+    def __repr__(self) -> str:
+        # transformers makes this text for its log at every load, even if nothing is logged.
+        if len(self.experts) <= LISTED_NAMES:
+            return super().__repr__()
+        return f"{type(self).__name__} of the experts {some(self.expert_names)}"
+
     @property
     def expert_names(self) -> list[str]:
         return [expert.name for expert in self.experts]

@@ -114,6 +114,7 @@ def bytes_figure(report: Report) -> Figure:
     shares = [f"{expert.bytes / report.model_bytes:.1%} of one model" for expert in experts]
     axes.bar_label(bars, shares, padding=4, fontsize="small")
     axes.set_yticks(rows, names)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.set(xlim=(0, 1.01 * max(starts)), ylim=(len(experts) - 0.5, -0.5))
     return figure
 
