@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from stored import content_id, expert_file
 
 from mediator_hf import RepositoryError, add, export, inspect, merge, refit, refresh, remove
+from mediator_hf.baselines import registration  # noqa: F401
 from mediator_hf.cli import main
 from mediator_hf.repository.storage import shards
 
