@@ -8,13 +8,12 @@ import re
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
 from mediator_hf.kernels import gpu
 from mediator_hf.kernels.slot_routes import SlotRoutes
@@ -35,14 +34,14 @@ def launches(dtype):
 
 
 def compiled(name, arguments, capability):
-    kernel, signature, constants = getattr(gpu.triton_kernels(), name), {}, {}
-    for parameter, value in zip(kernel.params, arguments, strict=True):
-        if parameter.is_constexpr or value is None:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-        else:
-            signature[parameter.name] = mangle_type(value)
-    source, target = ASTSource(kernel, signature, constants), GPUTarget("cuda", capability, 32)
-    return triton.compile(source, target, {"num_warps": gpu.WARPS})
+    """Take a launch as far as the compiled kernel, with a driver that only names its target."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    return getattr(gpu.triton_kernels(), name).warmup(*arguments, grid=(1,), num_warps=gpu.WARPS)
 
 
 def main():
