@@ -36,5 +36,7 @@ def folded(layer: Any) -> Callable[[Tensor], Tensor] | None:
     first, *others = layer.deltas.values()
     revisions = [delta.revision for delta in others if delta is not first]
     key = layer.transposed, weight.device, weight.dtype, *revisions
+    # Another expert may have been dropped and loaded again, which must not leave a second copy.
+    cache.drop(first, lambda old: old[:3] == key[:3] and old != key)
     folded_weight = cache.get(first, key, fold)
     return lambda x: linear(x, folded_weight, bias)

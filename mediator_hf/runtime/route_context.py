@@ -51,6 +51,12 @@ class DeltaCache:
             self.nbytes += getattr(items[key], "nbytes", 0)
         return items[key]
 
+    def drop(self, delta: Delta, is_stale: Callable[[Any], bool]) -> None:
+        """Drop those of a delta's items whose keys are stale."""
+        items = self.items.get(delta.revision, {})
+        for key in filter(is_stale, list(items)):
+            self.nbytes -= getattr(items.pop(key, None), "nbytes", 0)
+
 
 class RecentCaches(OrderedDict[Hashable, DeltaCache]):
     """Holds a cache for each of the keys that were used last."""

@@ -1,9 +1,13 @@
 """`fold_cache` gives the same model from a bounded cache that never goes stale."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from oracles import GREEDY, MIXED, NAMES, assert_rows_match, batch, close, load
 from packed_merges import PACKED, step_logits
+
+from mediator_hf.runtime.routes import resolve_route
 
 pytest_plugins = ["merge_fixtures"]
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -34,6 +38,22 @@ def test_folded_weights_do_not_outlive_a_cast_or_new_weights(packed):
     model.load_state_dict({k: v * 0 if k.startswith("experts.") else v for k, v in state.items()})
     with torch.no_grad():
         close(model(**batch(), route="math").logits.float(), experts["base"](**batch()).logits)
+
+
+@torch.no_grad()
+def test_a_mix_is_folded_once_however_often_one_of_its_experts_changes(packed, monkeypatch):
+    model = load(packed("factors")[0], fold_cache=1)
+    monkeypatch.setattr(type(model.config), "is_tuned", lambda self, topic: True)
+    route = replace(resolve_route({"math": 1, "code": 1}, model.config, 1), topics=["math"])
+    sizes = []
+    for _ in range(2):
+        with model.running(model.route_context(route)):
+            model.backbone(torch.tensor([[5]]))
+        [cache] = model.delta_caches.folds.values()
+        sizes.append(sum(each.nbytes for items in cache.items.values() for each in items.values()))
+        for delta in model.experts.get_submodule(model.config.expert("code").id).values():
+            delta.mark_changed()
+    assert 0 < sizes[0] == sizes[1] == cache.nbytes
 
 
 def test_training_reaches_the_centre_and_refreshes_the_folds(packed):
