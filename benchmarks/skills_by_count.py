@@ -27,7 +27,7 @@ from mediator_hf.scoring.scores import Score, difference, mean
 MODELS = ("experts", "average", "ties", "paper", "auto", "tuned")
 LABELS = {"experts": "the experts themselves", "ties": "tuned TIES", "tuned": "auto, tuned"}
 HELD_OUT = 4
-DENSITIES = (0.05, 0.1, 0.2, 0.5, 1.0)
+DENSITIES = (0.2, 0.5, 1.0)
 # No answer is as long as this, and a model that runs on is wrong anyway.
 ANSWER_TOKENS = 16
 # By skill, this has whether each test row was answered exactly.

@@ -57,7 +57,7 @@ CHAT_TOKENS = 96
 DENSITIES, EXPERT_SCALES = (0.05, 0.1, 0.3, 1.0), (0.6, 1.0, 1.4)
 CLIENTS = 48
 # Results are saved after this many rows.
-ROWS_AT_ONCE = 100
+ROWS_AT_ONCE = 250
 
 # By data file: the harness's settings for the task, with no examples in the prompt.
 TASKS: dict[str, dict[str, Any]] = {

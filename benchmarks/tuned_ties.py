@@ -79,7 +79,8 @@ class TiesSearch:
     ) -> Setting:
         """Return the setting that `judge` finds cheapest, of the finalists with the lowest loss.
 
-        At each density, the scale moves from the last one's best while the loss falls.
+        At each density, the scale moves from the last one's best while the loss falls. The lowest
+        density is halved for as long as it is the best.
         """
         few = [first_tokens(task, COARSE_TOKENS // len(tasks), ROW_TOKENS) for task in tasks]
         losses: dict[Setting, float] = {}
@@ -90,14 +91,21 @@ class TiesSearch:
             setting = density, SCALES[place]
             return losses.setdefault(setting, self._cost(mean_loss, few, setting))
 
-        place = SCALES.index(1.0)
-        for density in densities:
-            start = place
+        def best_place(density: float, start: int) -> int:
+            place = start
             for step in (1, -1):
                 while loss(density, place + step) < loss(density, place):
                     place += step
                 if place != start:
                     break
+            return place
+
+        place, lowest = SCALES.index(1.0), min(densities)
+        for density in densities:
+            place = best_place(density, place)
+        while (leader := min(losses, key=losses.__getitem__))[0] == lowest:
+            lowest /= 2
+            best_place(lowest, SCALES.index(leader[1]))
         finalists = sorted(losses, key=losses.__getitem__)[:FINALISTS]
         return min(finalists, key=partial(self._cost, judge, tasks))
 
