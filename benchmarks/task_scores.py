@@ -44,7 +44,6 @@ from mediator_hf.devices import quick_float32
 from mediator_hf.evaluation.harness import MediatorLM
 from mediator_hf.evaluation.results import Evaluation
 from mediator_hf.heap import allow_tuning
-from mediator_hf.merging.tuning.task import LOSS_TOKENS
 from mediator_hf.prompts import Example, Sample, encode
 from mediator_hf.repository.storage.staging import staged
 from mediator_hf.scoring.scores import Score, difference
@@ -55,6 +54,8 @@ CONTROLS = tuple(f"{name}-{control}" for name in ADAPTERS for control in ("resca
 MODELS = ("base", *ADAPTERS, "chat", *MERGES, *CONTROLS)
 CHAT_TOKENS = 96
 DENSITIES, EXPERT_SCALES = (0.05, 0.1, 0.3, 1.0), (0.6, 1.0, 1.4)
+# TIES and the rescaled experts choose on this many tokens of a task. `tune` learns from fewer.
+LOSS_TOKENS = 5000
 CLIENTS = 48
 # Results are saved after this many rows.
 ROWS_AT_ONCE = 250
@@ -136,7 +137,8 @@ class Bench:
         self.prompts = {name: arguments.data / f"{name}.train.jsonl" for name in self.experts}
         # `tune`, TIES and both controls get these same rows, which no expert was trained on.
         self.valid = {
-            name: unseen_rows(arguments.data, name, arguments.valid_rows) for name in ADAPTERS
+            name: unseen_rows(arguments.data, name, getattr(arguments, f"{name}_valid_rows"))
+            for name in ADAPTERS
         }
         self.tokenizer = AutoTokenizer.from_pretrained(self.base)
 
@@ -180,7 +182,6 @@ class Bench:
         return [encode(example, self.tokenizer, end_token=end) for example in examples]
 
     def loss_samples(self, task: str) -> list[Sample]:
-        """Return as many of the rows as `tune` measures a loss on."""
         samples = self.samples(task)
         totals = accumulate(len(sample.prompt) + len(sample.response) for sample in samples)
         return samples[: 1 + sum(total < LOSS_TOKENS for total in totals)]
@@ -328,7 +329,8 @@ def main() -> None:
     parser.add_argument("--math-rows", type=int, default=500)
     parser.add_argument("--qa-rows", type=int, default=400)
     parser.add_argument("--chat-rows", type=int, default=50)
-    parser.add_argument("--valid-rows", type=int, default=100, help="of each task, for tuning")
+    parser.add_argument("--math-valid-rows", type=int, default=400, help="for tuning")
+    parser.add_argument("--qa-valid-rows", type=int, default=100, help="for tuning")
     parser.add_argument("--dtype", default=str(quick_dtype()).removeprefix("torch."))
     parser.add_argument(
         "--tasks",

@@ -27,8 +27,8 @@ RANK, LEARNING_RATE = 16, 4e-4
 # An adapter that is trained further starts at half the rate, the mean of its first schedule.
 FURTHER_RATE = LEARNING_RATE / 2
 STEPS, WARM_UP_STEPS, TOKENS_PER_STEP = 80, 5, 512
-# Up to this many validation rows, a larger set starts with a smaller one and reuses its results.
-UNSEEN_ROWS = 200
+# Validation rows start this far from the end, so a larger set of them extends a smaller one.
+FIRST_UNSEEN = 200
 
 
 def answer_logits(model: Any, row: PackedRow, **options: Any) -> tuple[Tensor, Tensor]:
@@ -88,7 +88,8 @@ def quick_dtype() -> torch.dtype:
 def unseen_rows(data: Path, name: str, count: int) -> list[dict[str, Any]]:
     """Return some of the last rows in the order of `packed_steps`, which no adapter gets to."""
     rows = read_rows(data, name)
-    return random.Random(0).sample(rows, len(rows))[-max(count, UNSEEN_ROWS) :][:count]
+    rows = random.Random(0).sample(rows, len(rows))
+    return (rows[-FIRST_UNSEEN:] + rows[:-FIRST_UNSEEN][::-1])[:count]
 
 
 def train(

@@ -10,11 +10,10 @@ from mediator_hf.checkpoints import meta_model
 from mediator_hf.job.work import COPIES_PER_READ, Sizes, Work, duration
 from mediator_hf.merging.needs import RUNTIME_BYTES
 
-from .learning import STEP_TOKENS
 from .measuring import GRADIENT_ROW_TOKENS, WRITING_TOKENS, writing_batches
 from .options import TuneOptions
 from .search import MOST_TRIED, RANKING_STEPS, SCALES, SPARE_EXPERTS, probe_rows
-from .task import Task, tokens_in
+from .task import STEP_TOKENS, Task, tokens_in
 
 # A second finalist is judged only if that takes fewer operations than this, or a few minutes.
 SPARE_OPERATIONS = 2e13
@@ -29,7 +28,7 @@ def judging_tokens(task: Task) -> int:
     marking = sum(
         row.tokens + len(row.sample.response) * len(row.item.choices) for row in task.marked
     )
-    return tokens_in(task.loss_rows) + marking
+    return tokens_in(task.held_out) + marking
 
 
 def _search_passes(experts: int, options: TuneOptions) -> tuple[int, int]:

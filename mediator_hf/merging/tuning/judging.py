@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from mediator_hf.notes import Note
 from mediator_hf.progress import part, track
-from mediator_hf.repository.report.topic_report import TopicReport
+from mediator_hf.repository.report.topic_report import TopicReport, mix_in_words
 from mediator_hf.runtime.routes import BASE_NAME, Route, mix_route, topic_route
 from mediator_hf.scoring.scores import Score
 
@@ -64,7 +64,7 @@ class Judge:
             zip(finalists, verdicts, strict=True), key=lambda pair: (pair[1].is_win, pair[1].gains)
         )
         if not best.is_win:
-            return self._unchanged(self._why_not(best))
+            return self._unchanged(self._why_not(mix, best))
         return self._kept(mix, best, len(finalists))
 
     def _earlier_route(self) -> Route:
@@ -74,9 +74,8 @@ class Judge:
         return topic_route(self.topic, self.config)
 
     def _fits(self, route: Route) -> dict[str, Fit]:
-        rows = self.task.loss_rows
-        # They are the first of the held-out rows.
-        fits = self.measurer.fits(route.select(range(min(len(route), len(rows)))), rows)
+        rows = self.task.held_out
+        fits = self.measurer.fits(route, rows)
         return {row.key: fit for row, fit in zip(rows, fits, strict=True)}
 
     def _results(self, route: Route, rival: Results | None = None) -> Results:
@@ -117,8 +116,9 @@ class Judge:
             )
             self.outcome.warnings.append(Note(text, "memorised", [self.topic]))
 
-    def _why_not(self, best: Verdict) -> str:
-        cause = f"no mix clearly won. The best changed {best.score or best.loss}"
+    def _why_not(self, mix: Mix, best: Verdict) -> str:
+        words = mix_in_words(mix["coefficients"])
+        cause = f"no mix clearly won. The best, {words}, changed {best.score or best.loss}"
         if best.score:
             cause += f", and {best.loss}"
         if len(self.task.held_out) < FEW_ROWS:

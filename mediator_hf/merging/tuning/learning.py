@@ -11,9 +11,8 @@ from mediator_hf.progress import track
 
 from .measuring import GRADIENT_ROW_TOKENS, Measurer, Mix
 from .options import TuneOptions
-from .task import Row
+from .task import STEP_TOKENS, Row
 
-STEP_TOKENS = 256
 # Adam's first step moves a coefficient, and a group's offset, by about this much. An expert starts
 # near what is best for its own topic, and a topic that has no expert starts far from it.
 FINE_RATES, COARSE_RATES = (0.12, 0.06), (0.22, 0.18)

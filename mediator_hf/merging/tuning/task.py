@@ -15,10 +15,8 @@ from mediator_hf.scoring.tasks import Item, digest, read_task
 
 from .options import FEWEST_ROWS, TuneOptions
 
-# A mix has so few numbers that further rows are of more use for judging it.
-MOST_LEARNING_ROWS = 100
-# A row's loss says much more than its mark, so where there are marks, fewer rows need a loss.
-LOSS_TOKENS = 5000
+# A gradient step reads about this many tokens.
+STEP_TOKENS = 256
 USUAL_NEW_TOKENS = 256
 
 
@@ -78,13 +76,6 @@ class Task:
     def metric(self) -> str:
         return " and ".join(sorted({str(row.metric) for row in self.marked})) or "loss"
 
-    @property
-    def loss_rows(self) -> list[Row]:
-        """The held-out rows whose loss is measured."""
-        if not self.marked:
-            return self.held_out
-        return first_rows(self.held_out, LOSS_TOKENS, FEWEST_ROWS)
-
 
 def _metric(item: Item, run_code: bool) -> str | None:
     if item.choices:
@@ -143,7 +134,8 @@ def _task(topic: str, options: TuneOptions, tokenizer: Any, config: Any) -> Task
             f"from chance: at least {FEWEST_ROWS} are needed, and 100 or more work well"
         )
     _check_answers(rows)
-    cut = min(len(rows) // 2, MOST_LEARNING_ROWS)
+    # Rows that no step would read are of more use for judging the mix.
+    cut = min(len(rows) // 2, len(first_rows(rows, options.steps * STEP_TOKENS, FEWEST_ROWS)))
     longest = max(len(row.sample.response) for row in rows)
     most_tokens = options.max_new_tokens or max(USUAL_NEW_TOKENS, longest)
     task = Task(topic, rows[:cut], rows[cut:], most_tokens)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from mediator_hf.heap import release_memory
 from mediator_hf.repository.model import MediatorForCausalLM
 from mediator_hf.runtime.kv_cache import cache_in
 from mediator_hf.runtime.routes import Route
@@ -33,7 +34,7 @@ def greedy_answers(
     answers, rows = [""] * len(prompts), list(range(len(prompts)))
     # This holds the cache, under the name that this version of transformers gives it.
     carried: dict[str, Any] = {}
-    round_tokens = ROUND_TOKENS
+    round_tokens, model_bytes = ROUND_TOKENS, model.backbone.get_memory_footprint()
     while rows and (room := width + most_tokens - ids.shape[1]) > 0:
         with model.running(model.route_context(route.select(rows), generating=True)):
             output = model.backbone.generate(
@@ -44,6 +45,8 @@ def greedy_answers(
                 disable_compile=True,
                 **GREEDY | ending | carried,
             )
+        # A growing cache never fits the gaps that it leaves, which would soon outweigh it.
+        release_memory(model_bytes)
         going = []
         for place, written in enumerate(output.sequences[:, width:].tolist()):
             row = rows[place]

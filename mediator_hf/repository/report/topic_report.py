@@ -17,8 +17,14 @@ CAVEAT = (
 
 
 def mean_coefficients(coefficients: Mapping[str, float | list[float]]) -> dict[str, float]:
-    """Return one number for each expert of a mix, which is the mean if it differs by layer."""
-    return {name: fmean(c) if isinstance(c, list) else c for name, c in coefficients.items()}
+    """Return each expert's coefficient in a mix, or its mean over layers, the largest first."""
+    means = {name: fmean(c) if isinstance(c, list) else c for name, c in coefficients.items()}
+    return dict(sorted(means.items(), key=lambda pair: -pair[1]))
+
+
+def mix_in_words(coefficients: Mapping[str, float | list[float]]) -> str:
+    terms = (f"{mean:.2f} {name}" for name, mean in mean_coefficients(coefficients).items())
+    return " + ".join(terms).replace("+ -", "- ") or "no expert"
 
 
 class Comparison(BaseModel):
@@ -60,14 +66,11 @@ class TopicReport(BaseModel):
 
     @property
     def means(self) -> dict[str, float]:
-        """Each expert's mean coefficient, the largest first."""
-        means = mean_coefficients(self.coefficients)
-        return dict(sorted(means.items(), key=lambda pair: -pair[1]))
+        return mean_coefficients(self.coefficients)
 
     @property
     def in_words(self) -> str:
-        terms = " + ".join(f"{mean:.2f} {name}" for name, mean in self.means.items())
-        return terms.replace("+ -", "- ") or "no expert"
+        return mix_in_words(self.coefficients)
 
     def text(self, topic: str) -> str:
         """Return the mix as bars, followed by its gains."""

@@ -86,6 +86,12 @@ def test_learning_finds_a_mix_that_no_plain_candidate_equals(tmp_path, real_pict
     assert (tmp_path / "learnt" / "mixes.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_rows_that_no_step_would_read_judge_the_mix(tmp_path):
+    tasks = {"math": rows("math", "45", count=60)}
+    entry = tune(mixes.untuned(), tasks=tasks, out=tmp_path / "out", steps=0).topics["math"]
+    assert (entry.learning_rows, entry.loss.rows, entry.score.rows) == (20, 40, 40)
+
+
 def test_a_topic_that_no_mix_helps_is_not_made(tmp_path):
     tasks = {"legal": rows("chat", "10", "23"), "math": rows("math", "45")}
     report = tune(
