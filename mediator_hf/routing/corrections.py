@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +16,8 @@ from mediator_hf.privacy.places import with_other_places
 from mediator_hf.repository.report.router_report import CorrectionsReport
 from mediator_hf.runtime.conversation_routing import directions, expert_probabilities
 from mediator_hf.runtime.conversations import Conversation
-from mediator_hf.runtime.topic_scores import Topic
+from mediator_hf.runtime.route_networks import RouteNetworks
+from mediator_hf.runtime.topic_scores import Topic, TopicScorer
 from mediator_hf.runtime.tracking import Tracker
 
 from .assessment import Assessor
@@ -129,13 +130,22 @@ def corrections_report(
     )
 
 
+def centroid_beliefs(scorer: TopicScorer, networks: RouteNetworks) -> Iterator[tuple[str, Tensor]]:
+    """Yield each topic's name, and the log-probabilities [centroids, topics + 1] of its centroids.
+
+    They are all that is left of its prompts. Judging every topic's at once would take gigabytes in
+    a router of a thousand topics.
+    """
+    for topic in (topic for topic in scorer.topics if len(topic.centroids)):
+        languages = torch.tensor([topic.languages] * len(topic.centroids))
+        features = scorer.features(directions(topic.centroids), languages)
+        yield topic.name, networks.judged(features).log_softmax(1)
+
+
 def _centroid_leaders(assessor: Assessor, tracker: Tracker) -> list[str]:
-    """Return who leads each stored centroid, which is all that is left of the earlier prompts."""
-    topics = tracker.scorer.topics
-    if not (languages := [topic.languages for topic in topics for _ in topic.centroids]):
-        return []
-    vectors = directions(torch.cat([topic.centroids for topic in topics]))
-    logits = tracker.networks.judged(tracker.scorer.features(vectors, torch.tensor(languages)))
-    owners = [topic.name for topic in topics]
-    chances = expert_probabilities(logits.log_softmax(1), owners, assessor.names, assessor.fallback)
-    return assessor.leaders(chances)
+    """Return who leads each stored centroid."""
+    owners, leaders = [topic.name for topic in tracker.scorer.topics], []
+    for _, beliefs in centroid_beliefs(tracker.scorer, tracker.networks):
+        chances = expert_probabilities(beliefs, owners, assessor.names, assessor.fallback)
+        leaders += assessor.leaders(chances)
+    return leaders

@@ -1,63 +1,87 @@
-"""Refuse a new topic that the router could not tell from another, before any tuning."""
+"""Teach the router new topics, and refuse one that it cannot tell from another topic."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 
 from mediator_hf.merging.editing.refit import teach_new_topics
+from mediator_hf.options import BASE_NAME
 from mediator_hf.prompts import Example
 from mediator_hf.repository.edit import RepositoryEdit
+from mediator_hf.repository.storage.staging import ResumableError
 from mediator_hf.repository.storage.tensors import MergedTensors
-from mediator_hf.runtime.conversation_routing import directions
-from mediator_hf.runtime.errors import DataError
+from mediator_hf.routing.corrections import centroid_beliefs
+from mediator_hf.routing.fitting import FittedRouter
+from mediator_hf.runtime.errors import DataError, OptionError
 from mediator_hf.runtime.trained_router import TrainedRouter
 
 # The shares that two topics take of each other's prompts add up to 1 if the router only guesses.
 MOST_CONFUSION = 0.5
 
 
-def shares_taken(router: TrainedRouter, name: str) -> dict[str, float]:
-    """Return the mean chance that the topic `name` gets on each other topic's stored centroids.
+class Taught(NamedTuple):
+    """An `edit` that has a blank mix for each new topic, and the router that knows them."""
 
-    Those are all that is left of the prompts that the router was fitted on.
-    """
-    scorer, shares = router.scorer(), {}
-    column = [topic.name for topic in scorer.topics].index(name)
-    for topic in (t for t in scorer.topics if t.name != name and len(t.centroids)):
-        languages = torch.tensor([topic.languages] * len(topic.centroids))
-        logits = router.networks.judged(scorer.features(directions(topic.centroids), languages))
-        shares[topic.name] = float(logits.softmax(1)[:, column].mean())
-    return shares
+    edit: RepositoryEdit
+    fitted: FittedRouter
 
 
-def check_new_topics(
+def with_new_topics(
     original: MergedTensors,
     examples: Mapping[str, list[Example]],
     folder: Path,
     device: torch.device,
     seed: int,
-) -> None:
-    """Teach a copy of the router the new topics' `examples`, and see whom it confuses them with."""
-    if (router := original.router()) is None:
-        return
-    edit, problems = RepositoryEdit(original), []
+) -> Taught:
+    """Teach a copy of the router each new topic's `examples`. Nothing is written yet."""
+    edit, router = RepositoryEdit(original), original.router()
+    assert router is not None, "check_names has refused a model without one"
     for topic in examples:
         edit.config.mixes[topic] = {"lead": edit.config.fallback, "coefficients": {}}
-    fitted = teach_new_topics(edit, router, examples, folder, device, seed)
-    for topic in examples:
-        counts = Counter(fitted.report.confusion.get(topic))
-        confusion = shares_taken(cast(TrainedRouter, fitted.router), topic)
-        for name in counts.keys() - {topic}:
-            confusion[name] = confusion.get(name, 0) + counts[name] / counts.total()
-        rival = max(sorted(confusion), key=confusion.__getitem__, default=None)
+    try:
+        fitted = teach_new_topics(edit, router, examples, folder, device, seed)
+    except (DataError, OptionError) as error:
+        # Mending one topic's rows must not cost the work on the others, or on a merge.
+        raise ResumableError(str(error)) from None
+    if (encoder := cast(TrainedRouter, fitted.router).encoder) is not None:
+        # Its unpacked weights would otherwise wait in memory through the whole tuning.
+        encoder.stock_models.clear()
+    return Taught(edit, fitted)
+
+
+def _shares_taken(router: TrainedRouter, topics: Sequence[str]) -> dict[str, dict[str, float]]:
+    """Return, for each of the `topics`, its mean chance on each topic's stored centroids."""
+    scorer = router.scorer()
+    names = [topic.name for topic in scorer.topics]
+    means = {
+        name: beliefs.exp().mean(0) for name, beliefs in centroid_beliefs(scorer, router.networks)
+    }
+    columns = {topic: names.index(topic) for topic in topics}
+    return {
+        topic: {name: float(mean[column]) for name, mean in means.items()}
+        for topic, column in columns.items()
+    }
+
+
+def check_new_topics(taught: Taught, topics: Sequence[str]) -> None:
+    """Refuse each of the new `topics` that the router confuses with another."""
+    problems = []
+    for topic, shares in _shares_taken(cast(TrainedRouter, taught.fitted.router), topics).items():
+        counts = Counter(taught.fitted.report.confusion.get(topic))
+        confusion = {
+            name: shares.get(name, 0.0) + counts[name] / (counts.total() or 1)
+            for name in sorted({*shares, *counts} - {topic})
+        }
+        rival = max(confusion, key=confusion.__getitem__, default=None)
         if rival and confusion[rival] >= MOST_CONFUSION:
+            name = taught.edit.config.fallback if rival == BASE_NAME else rival
             problems.append(
                 f"task {topic}: the router cannot tell these rows from the prompts of {rival}, so "
-                f"many of both would get the wrong answer. Tune them under the name {rival}, or "
+                f"many of both would get the wrong answer. Tune them under the name {name}, or "
                 "give rows that ask for something else"
             )
     if problems:
-        raise DataError("\n".join(problems))
+        raise ResumableError("\n".join(problems))

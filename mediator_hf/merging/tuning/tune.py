@@ -12,26 +12,25 @@ from mediator_hf.job.distributed import ONE_PROCESS
 from mediator_hf.job.resume_cache import ResumeCache
 from mediator_hf.job.work import USUAL_RATES, Work, probed_rates
 from mediator_hf.merging.editing.mixes import ATTEMPT_KINDS, forget_notes, store_mix
-from mediator_hf.merging.editing.refit import teach_new_topics, write_refitted
+from mediator_hf.merging.editing.refit import write_refitted
 from mediator_hf.merging.editing.router_changes import choose_fallback_again, fallback_choice
 from mediator_hf.merging.preflight import Preflight, chosen_device
 from mediator_hf.merging.resuming import fingerprint_of, resumed_folder
 from mediator_hf.progress import no_library_bars, showing_progress, stage
-from mediator_hf.prompts import Example
 from mediator_hf.repository.edit import RepositoryEdit
 from mediator_hf.repository.model import MediatorForCausalLM
 from mediator_hf.repository.report.report import Report
-from mediator_hf.repository.storage.staging import ResumableError, scratch_of
+from mediator_hf.repository.storage.staging import scratch_of
 from mediator_hf.repository.storage.tensors import MergedTensors
 from mediator_hf.routing.editing import is_extendable
-from mediator_hf.runtime.errors import DataError, OptionError, RepositoryError
+from mediator_hf.runtime.errors import RepositoryError
 
 from .cost import TuningEstimate, memory_bytes, model_sizes, topic_work
 from .folding import FoldingModel, working_dtype
 from .judging import Judge, Outcome
 from .measuring import Measurer
 from .names import check_names
-from .new_topics import check_new_topics
+from .new_topics import Taught, check_new_topics, with_new_topics
 from .options import TuneOptions, load_tune_options
 from .task import Task, announce_tasks, read_tasks
 
@@ -64,32 +63,30 @@ class Tuning:
             f"tune {t.topic}": topic_work(t, sizes, experts, self.options, self.dtype(device))
             for t in self.tasks
         }
-        routing = ROUTER_WORK * len(self.new_topics)
-        checking = {"new topics": routing} if self.new_topics else {}
-        return checking | topics | {"save": sizes.reading(2) + routing}
+        teaching = {"new topics": ROUTER_WORK * len(self.new_topics)}
+        return teaching | topics | {"save": sizes.reading(2)}
 
     def write(self, folder: Path, cache: ResumeCache, device: torch.device) -> Report:
         """Tune every topic, and write the whole tuned model into the empty `folder`."""
         costs = {name: work.seconds(USUAL_RATES) for name, work in self.work(device).items()}
         with showing_progress(costs), torch.no_grad(), quick_float32():
+            taught = None
             if self.new_topics:
                 with stage("new topics", "Checking the new topics"):
-                    self._check_new_topics(folder, device)
+                    taught = self._taught(self.new_topics, folder, device)
+                    check_new_topics(taught, self.new_topics)
             outcomes = self._outcomes(cache, device)
             with stage("save", "Saving"):
-                return self._save(outcomes, folder, device)
+                kept = [topic for topic in self.new_topics if outcomes[topic].entry]
+                if kept != self.new_topics:
+                    taught = self._taught(kept, folder, device) if kept else None
+                return self._save(taught, outcomes, folder, device)
 
-    def _examples(self, topics: Collection[str]) -> dict[str, list[Example]]:
+    def _taught(self, topics: Collection[str], folder: Path, device: torch.device) -> Taught:
+        """Teach a copy of the router the rows of some new `topics`."""
         tasks = (task for task in self.tasks if task.topic in topics)
-        return {task.topic: [row.item.example for row in task.rows] for task in tasks}
-
-    def _check_new_topics(self, folder: Path, device: torch.device) -> None:
-        examples = self._examples(self.new_topics)
-        try:
-            check_new_topics(self.original, examples, folder, device, self.options.seed)
-        except (DataError, OptionError) as error:
-            # Mending one topic's rows must not cost the work on the others, or on a merge.
-            raise ResumableError(str(error)) from None
+        examples = {task.topic: [row.item.example for row in task.rows] for task in tasks}
+        return with_new_topics(self.original, examples, folder, device, self.options.seed)
 
     def _outcomes(self, cache: ResumeCache, device: torch.device) -> dict[str, Outcome]:
         original, options, outcomes = self.original, self.options, {}
@@ -108,8 +105,14 @@ class Tuning:
                 outcomes[task.topic] = Judge(measurer, task, options).run()
         return outcomes
 
-    def _save(self, outcomes: Mapping[str, Outcome], folder: Path, device: torch.device) -> Report:
-        edit, router = RepositoryEdit(self.original), self.original.router()
+    def _save(
+        self,
+        taught: Taught | None,
+        outcomes: Mapping[str, Outcome],
+        folder: Path,
+        device: torch.device,
+    ) -> Report:
+        edit = taught.edit if taught else RepositoryEdit(self.original)
         for topic, outcome in outcomes.items():
             forget_notes(edit.report, topic, ATTEMPT_KINDS)
             if outcome.entry:
@@ -118,11 +121,9 @@ class Tuning:
             edit.report.add_warnings(*outcome.warnings)
         if edit.config.fallback_blend and edit.config.fallback in edit.config.mixes:
             choose_fallback_again(edit, fallback_choice(edit, device, {}))
-        examples = self._examples([topic for topic in self.new_topics if outcomes[topic].entry])
-        if not examples or router is None:
-            return edit.write(folder, router)
-        fitted = teach_new_topics(edit, router, examples, folder, device, self.options.seed)
-        return write_refitted(edit, fitted.router, folder)
+        if taught:
+            return write_refitted(edit, taught.fitted.router, folder)
+        return edit.write(folder, self.original.router())
 
 
 def _checked(model: str | Path, options: TuneOptions) -> Tuning:

@@ -13,7 +13,7 @@ from stored import read_config
 
 import mediator_hf
 from mediator_hf import DataError, OptionError, RepositoryError, cli, evaluate, inspect, tune
-from mediator_hf.merging.tuning import judging
+from mediator_hf.merging.tuning import judging, new_topics
 from mediator_hf.merging.tuning.folding import FoldingModel
 from mediator_hf.merging.tuning.verdict import verdict
 from mediator_hf.runtime.errors import MediatorError
@@ -102,12 +102,43 @@ def test_a_topic_that_no_mix_helps_is_not_made(tmp_path):
     assert any(note.startswith("legal was not made a topic: no ") for note in report.notes)
 
 
+def test_the_router_is_taught_again_only_to_leave_a_topic_out(tmp_path, monkeypatch):
+    lessons, teach = [], new_topics.teach_new_topics
+
+    def noted(edit, router, examples, *others):
+        lessons.append(list(examples))
+        return teach(edit, router, examples, *others)
+
+    monkeypatch.setattr(new_topics, "teach_new_topics", noted)
+    # No expert ever writes 99.
+    tasks = {"legal": rows("chat", "23"), "odd": rows("sql", "99")}
+    tune(mixes.untuned(), tasks={"legal": tasks["legal"]}, out=tmp_path / "one", **QUICK)
+    monkeypatch.setattr(
+        judging,
+        "verdict",
+        lambda *given: (found := verdict(*given))._replace(
+            is_win=bool(found.score and found.score.after)
+        ),
+    )
+    report = tune(mixes.untuned(), tasks=tasks, out=tmp_path / "two", **QUICK)
+    assert lessons == [["legal"], ["legal", "odd"], ["legal"]] and list(report.topics) == ["legal"]
+    one, two = (tmp_path / name / "router.safetensors" for name in ("one", "two"))
+    assert one.read_bytes() == two.read_bytes()
+
+
 def test_a_new_topic_with_an_experts_kind_of_prompts_is_refused_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(judging.Judge, "run", lambda judge: pytest.fail("the tuning began"))
     tasks = {"legal": rows("chat", "23"), "sums": rows("math", "45", count=20)}
     with pytest.raises(MediatorError, match=r"^task sums: .* prompts of math, .* the name math"):
         tune(mixes.untuned(), tasks=tasks, out=tmp_path / "out")
     assert not any(tmp_path.iterdir())
+
+
+def test_a_new_topic_like_the_prompts_for_no_expert_is_sent_to_the_fallback(tmp_path):
+    options = mixes.merge_options() | {"recipe": "lossless", "budget": None, "fallback": "qa"}
+    options["prompts"] |= {"base": tiny.prompts("chat", 40)}
+    with pytest.raises(MediatorError, match=r"prompts of base, .* under the name qa,"):
+        mediator_hf.merge(**options, tune={"legal": rows("chat", "23")}, out=tmp_path / "out")
 
 
 def test_tests_are_run_only_with_the_flag(tmp_path, monkeypatch, capsys):
