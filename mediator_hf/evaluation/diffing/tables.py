@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from os.path import commonprefix
 
 from tabulate import tabulate
 
 from mediator_hf.evaluation.routed_rows import short_name
 from mediator_hf.notes import one_line
+from mediator_hf.repository.report.topic_report import mix_in_words
 from mediator_hf.validation import escaped
 
 from .changes import NOTABLE_WEIGHT, Diff, ModelChanges, Outcome, RowDiff
@@ -124,11 +126,10 @@ def _route(outcome: Outcome) -> str:
     text = f"{short_name(outcome.topic)}, with confidence {outcome.confidence:.3f}"
     if outcome.weights == {outcome.topic: 1}:
         return text
-    terms = [f"{weight:.2f} {short_name(name)}" for name, weight in outcome.weights.items()]
-    if len(terms) > SHOWN_WEIGHTS:
-        terms[SHOWN_WEIGHTS:] = ["..."]
+    largest = dict(islice(outcome.weights.items(), SHOWN_WEIGHTS))
+    more = " + ..." if len(outcome.weights) > SHOWN_WEIGHTS else ""
     lead = "" if outcome.lead == outcome.topic else f", led by {short_name(outcome.lead)}"
-    return f"{text}: {' + '.join(terms).replace('+ -', '- ') or 'no expert'}{lead}"
+    return f"{text}: {mix_in_words(largest, short_name)}{more}{lead}"
 
 
 def _quoted(answer: str, start: int) -> str:

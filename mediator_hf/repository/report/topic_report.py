@@ -1,6 +1,6 @@
 """Record a tuned topic's mix, and what it gained on rows that it did not learn from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from statistics import fmean
 
 from pydantic import BaseModel
@@ -22,8 +22,11 @@ def mean_coefficients(coefficients: Mapping[str, float | list[float]]) -> dict[s
     return dict(sorted(means.items(), key=lambda pair: -pair[1]))
 
 
-def mix_in_words(coefficients: Mapping[str, float | list[float]]) -> str:
-    terms = (f"{mean:.2f} {name}" for name, mean in mean_coefficients(coefficients).items())
+def mix_in_words(
+    coefficients: Mapping[str, float | list[float]], label: Callable[[str], str] = str
+) -> str:
+    """Return a mix as a sum, in which `label` spells each expert's name."""
+    terms = (f"{mean:.2f} {label(name)}" for name, mean in mean_coefficients(coefficients).items())
     return " + ".join(terms).replace("+ -", "- ") or "no expert"
 
 
