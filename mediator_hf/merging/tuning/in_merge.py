@@ -59,7 +59,7 @@ class MergeTuning:
             names.append(BASE_NAME)
         has_router = bool(options.prompts or options.describe)
         takes_topics = has_router and options.recipe in READ_BY["describe"]
-        check_names(self.options, names, [], fallback, takes_topics)
+        check_names(self.options, names, {}, fallback, takes_topics)
 
         # The merge's own tokenizer does not exist yet, and may get a template from a wrapper.
         tokenizer = copy.copy(metadata.base_tokenizer)

@@ -1,7 +1,8 @@
 """Check that a model can have the topics that are to be tuned, before any work."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from mediator_hf.merging.preflight import announce
 from mediator_hf.options import BASE_NAME, MAX_EXPERTS
@@ -14,20 +15,30 @@ from .options import TuneOptions
 def check_names(
     options: TuneOptions,
     experts: Sequence[str],
-    new_topics: Sequence[str],
+    mixes: Mapping[str, Any],
     fallback: str,
     takes_topics: bool,
 ) -> None:
-    """Refuse tasks that do not suit a model. `takes_topics` says if its router can learn more."""
+    """Refuse tasks that do not suit a model that has these `mixes`, by topic.
+
+    `takes_topics` says whether its router can learn more topics.
+    """
     fine_tunes = [name for name in experts if name != BASE_NAME]
     if strangers := [name for name in options.without if name not in fine_tunes]:
         raise OptionError(f"without: {choice(strangers[0], fine_tunes)}")
     if {*fine_tunes} <= {*options.without} and options.tasks.keys() - {*fine_tunes}:
         raise OptionError("without: it leaves no expert to mix")
+    for topic in (name for name in options.tasks if name in mixes):
+        used = {mixes[topic]["lead"], *mixes[topic]["coefficients"]} - {topic}
+        if barred := sorted(used.intersection(options.without)):
+            raise OptionError(
+                f"without: the mix of {topic} has {barred[0]} in it, and would stay unless another "
+                f"beat it. Drop it first, with `mediator remove --expert topic:{topic}`"
+            )
     if BASE_NAME in options.tasks and BASE_NAME not in experts:
         raise OptionError(f"this model's fallback is {fallback}, so tune it under that name")
-    known = {name.lower(): name for name in (*experts, *new_topics)}
-    for topic in (name for name in options.tasks if name not in (*experts, *new_topics)):
+    known = {name.lower(): name for name in (*experts, *mixes)}
+    for topic in (name for name in options.tasks if name not in (*experts, *mixes)):
         if (other := known.setdefault(topic.lower(), topic)) != topic:
             raise OptionError(f"the topics '{other}' and '{topic}' differ only in letter case")
         if not takes_topics:

@@ -135,7 +135,7 @@ def _checked(model: str | Path, options: TuneOptions) -> Tuning:
         )
     config = original.config
     has_topics = is_extendable(config.router)
-    check_names(options, config.expert_names, config.new_topics, config.fallback, has_topics)
+    check_names(options, config.expert_names, config.mixes, config.fallback, has_topics)
     tasks = read_tasks(options, original.tokenizer, config.text_config)
     announce_tasks(tasks)
     return Tuning(original, options, tasks)

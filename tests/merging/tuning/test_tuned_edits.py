@@ -6,7 +6,7 @@ import tiny
 from oracles import ids, load
 from stored import read_config
 
-from mediator_hf import OptionError, add, cli, evaluate, inspect, refit, remove, score_routes
+from mediator_hf import OptionError, add, cli, evaluate, inspect, refit, remove, score_routes, tune
 
 LEGAL = tiny.prompts("chat", 1, seed=9)[0]
 
@@ -39,6 +39,16 @@ def test_a_mix_can_be_removed_alone(tmp_path, name, left):
     assert (topic_of(tmp_path / "out") == "legal") == (left == "legal")
     with pytest.raises(OptionError, match="only a tuned topic"):
         remove(mixes.tuned(), expert="topic:qa", out=tmp_path / "other")
+
+
+def test_a_barred_expert_does_not_stay_in_the_earlier_mix(tmp_path):
+    options = {"tasks": {"math": mixes.rows("math", "45")}, "without": ["qa"], "steps": 1}
+    assert "math" in users_of("qa")
+    with pytest.raises(OptionError, match=r"math has qa in it, .* --expert topic:math"):
+        tune(mixes.tuned(), out=tmp_path / "out", **options)
+    remove(mixes.tuned(), expert="topic:math", out=tmp_path / "dropped")
+    tune(tmp_path / "dropped", out=tmp_path / "out", max_new_tokens=4, **options)
+    assert "qa" not in str(read_config(tmp_path / "out")["mixes"].get("math"))
 
 
 def test_adding_keeps_the_mixes_and_replacing_drops_them(tmp_path, no_self_check):
