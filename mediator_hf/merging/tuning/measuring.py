@@ -176,7 +176,7 @@ class Measurer:
         )
         posed = []
         for index, row in enumerate(rows):
-            asked, room = Prompt(row.sample.prompt), context - len(row.sample.response)
+            asked, room = Prompt(row.sample.prompt), context - row.longest_reply
             request = prepare_request(self.model, routes.select([index]), arguments, asked, room)
             prompt, ends = request.prompt or [], request.end_tokens
             response = self._reply(row, prompt, row.item.response)

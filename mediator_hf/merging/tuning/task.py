@@ -24,13 +24,15 @@ USUAL_NEW_TOKENS = 256
 class Row:
     """A row of a task, with its token ids as a user would send them, and no end token.
 
-    `metric` names the score that marks an answer to it, if one does.
+    `metric` names the score that marks an answer to it, if one does. `longest_reply` counts the
+    tokens of its response, or of a choice that is longer.
     """
 
     key: str
     item: Item
     sample: Sample
     metric: str | None
+    longest_reply: int
 
     @property
     def tokens(self) -> int:
@@ -121,9 +123,12 @@ def _task(topic: str, options: TuneOptions, tokenizer: Any, config: Any) -> Task
         if len(rows) == options.limit:
             break
         sample = encode(item.example, tokenizer, rows=config.vocab_size)
-        row = Row(key, item, sample, _metric(item, options.run_code))
-        if row.tokens < context:
-            rows.append(row)
+        choices = (
+            tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in item.choices
+        )
+        longest_reply = max(map(len, [sample.response, *choices]))
+        if len(sample.prompt) + longest_reply < context:
+            rows.append(Row(key, item, sample, _metric(item, options.run_code), longest_reply))
         else:
             too_long += 1
     origin = one_line(source.source or "the list")

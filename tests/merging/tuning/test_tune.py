@@ -229,6 +229,11 @@ def test_a_dry_run_writes_nothing(tmp_path, capsys):
         ({"tasks": {"math": tiny.prompts("math")}}, DataError, "task math: .*needs a response"),
         ({"tasks": {"math": rows("math", "1" * 600)}}, DataError, "40 that overflow"),
         (
+            {"tasks": {"math": [row | {"choices": ["1", "2" * 600]} for row in rows("math", "1")]}},
+            DataError,
+            "40 that overflow",
+        ),
+        (
             {"tasks": {"math": [row | {"answer": "B"} for row in rows("math", "12")]}},
             DataError,
             "does not give the row's answer, 'B', and 40 of 40",
