@@ -75,9 +75,9 @@ def verdict(before: Results, after: Results, metric: str, finalists: int) -> Ver
         return Verdict(loss, None, fits_better)
     if after.score is None:
         return Verdict(loss, None, False)
-    if not before.score.value and not after.score.value:
-        # Long free text never matches exactly, so such marks say nothing.
-        return Verdict(loss, None, fits_better)
     score = _compared(metric, before.score, after.score, finalists)
+    if not score.before and not score.after:
+        # Long free text never matches exactly, so such marks cannot decide.
+        return Verdict(loss, score, fits_better)
     is_supported = fits_better and _leads(before.score, after.score)
     return Verdict(loss, score, score.gain.low > 0 or is_supported)

@@ -35,9 +35,9 @@ def test_rows_with_marks_are_decided_by_their_score(fall, right, is_win):
     assert verdict(before, after, "exact_match", 1).is_win == is_win
 
 
-def test_marks_that_nobody_gets_leave_it_to_the_loss():
+def test_marks_that_nobody_gets_leave_it_to_the_loss_and_are_still_shown():
     found = verdict(results(np.ones(50), ()), results(0.9 + NOISE, ()), "exact_match", 1)
-    assert found.is_win and found.score is None
+    assert found.is_win and (found.score.before, found.score.after) == (0, 0)
 
 
 def test_a_fall_in_loss_must_be_worth_a_mix():
