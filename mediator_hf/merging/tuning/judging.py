@@ -150,9 +150,11 @@ class Judge:
         return self.outcome
 
     def _notice_low_reach(self, routed: Route) -> None:
-        # A sole stand-in has taken the fallback's prompts so far.
-        names = {self.topic, *topic_route(self.topic, self.config).topics}
-        if (share := sum(topic in names for topic in routed.topics) / len(routed)) < LOW_REACH:
+        reached = routed.topics.count(self.topic)
+        if self.topic == BASE_NAME and routed.reasons:
+            # A sole stand-in has had the fallback's prompts so far, and will keep only its own.
+            reached = sum(reason.fell_back for reason in routed.reasons)
+        if (share := reached / len(routed)) < LOW_REACH:
             text = (
                 f"the router sends only {share:.0%} of the rows for {self.topic} to that topic, "
                 "and the others do not get its mix. Teach it with `mediator refit --corrections`."

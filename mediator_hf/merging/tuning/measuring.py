@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -78,13 +79,13 @@ class Measurer:
         return self.cache.get_or_compute(f"tuning-{name}", work)
 
     def routes(self, rows: Sequence[Row]) -> Route:
-        """Return the routes that the router gives the rows."""
+        """Return the routes that the router gives the rows, with its reasons if it has any."""
         self.folding.unfold()
         prompts = [Prompt(row.sample.prompt) for row in rows]
         starts = range(0, len(rows), ROUTED_AT_ONCE)
-        return Route.joined(
-            [self.model.route_prompts(prompts[n:][:ROUTED_AT_ONCE]) for n in starts]
-        )
+        parts = [self.model.route_prompts(prompts[n:][:ROUTED_AT_ONCE]) for n in starts]
+        reasons = tuple(reason for part in parts for reason in part.reasons)
+        return replace(Route.joined(parts), reasons=reasons)
 
     def fits(self, route: Route, rows: Sequence[Row]) -> list[Fit]:
         """Return how well the route predicts each row's response."""

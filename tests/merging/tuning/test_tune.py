@@ -7,12 +7,13 @@ import pytest
 import tiny
 import torch
 from mixes import rows
-from oracles import ids, load, slow
+from oracles import batch, ids, load, slow
 from paths import FORMATS
-from stored import read_config
+from stored import edited, read_config
 
 import mediator_hf
 from mediator_hf import DataError, OptionError, RepositoryError, cli, evaluate, inspect, tune
+from mediator_hf.job.everyday import everyday_prompts
 from mediator_hf.merging.tuning import judging, new_topics
 from mediator_hf.merging.tuning.folding import FoldingModel
 from mediator_hf.merging.tuning.verdict import verdict
@@ -160,6 +161,18 @@ def test_rows_that_look_memorised_or_go_elsewhere_get_a_warning(tmp_path, monkey
     found = kinds(tune(mixes.untuned(), tasks=tasks, out=tmp_path / "out", steps=0))
     assert {("memorised", "math"), ("low_reach", "code")} <= found
     assert not {("memorised", "code"), ("low_reach", "math")} & found
+
+
+@pytest.mark.parametrize(("kind", "reaches"), [("code", False), ("everyday", True)])
+def test_the_fallback_is_not_credited_with_its_stand_ins_own_prompts(tmp_path, kind, reaches):
+    blend = {"fallback_blend": {"code": 1.0}}
+    model = edited(mixes.untuned(), tmp_path / "model", lambda config, _: config.update(blend))
+    texts = tiny.prompts("code", 20) if kind == "code" else everyday_prompts()[:20]
+    tasks = {"base": [{"prompt": text, "response": "45"} for text in texts]}
+    report = tune(model, tasks=tasks, out=tmp_path / "out", steps=0)
+    topics = load(tmp_path / "out").route(**batch(texts)).topics
+    assert "base" in report.topics and (topics.count("base") >= 16) == reaches
+    assert bool(report.find("low_reach")) != reaches
 
 
 def test_an_interrupted_tuning_resumes_to_the_same_mix(tmp_path, monkeypatch, capsys):
