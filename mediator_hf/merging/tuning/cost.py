@@ -9,6 +9,7 @@ import torch
 from mediator_hf.checkpoints import meta_model
 from mediator_hf.job.work import COPIES_PER_READ, Sizes, Work, duration
 from mediator_hf.merging.needs import RUNTIME_BYTES
+from mediator_hf.runtime.paging import MOST_LOADED_AT_ONCE
 
 from .measuring import GRADIENT_ROW_TOKENS, WRITING_TOKENS, writing_batches
 from .options import TuneOptions
@@ -76,8 +77,8 @@ def topic_work(
     return work
 
 
-def memory_bytes(config: Any, stored_models: float, dtype: torch.dtype) -> int:
-    """Return the peak for a merge whose files hold as many bytes as `stored_models` models."""
+def memory_bytes(config: Any, stored_models: float, experts: int, dtype: torch.dtype) -> int:
+    """Return the peak for a merge of so many `experts`, which is as large as `stored_models`."""
     sizes, text = model_sizes(config), config.get_text_config()
     layers, heads = getattr(text, "num_hidden_layers", 1), getattr(text, "num_attention_heads", 1)
     shared_keys = (getattr(text, "num_key_value_heads", None) or heads) / heads
@@ -86,9 +87,10 @@ def memory_bytes(config: Any, stored_models: float, dtype: torch.dtype) -> int:
     activations = GRADIENT_ROW_TOKENS * (26 * layers * sizes.width + 3 * sizes.vocabulary)
     # A head that is tied to the embedding has two gradients at once.
     head = 2 * sizes.width * sizes.vocabulary
-    entries = sizes.parameters + SLACK * max(cache, activations) + head
-    deltas = 2 * sizes.parameters * max(0.0, stored_models - 1)
-    return round(RUNTIME_BYTES + deltas + entries * dtype.itemsize)
+    # Whole deltas take the working dtype. Of very many experts, only the routed ones are loaded.
+    deltas = max(0.0, stored_models - 1) * min(1.0, MOST_LOADED_AT_ONCE / experts)
+    entries = sizes.parameters * (1 + deltas) + SLACK * max(cache, activations) + head
+    return round(RUNTIME_BYTES + entries * dtype.itemsize)
 
 
 @dataclass

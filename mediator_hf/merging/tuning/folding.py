@@ -4,19 +4,20 @@ Tuning runs thousands of tokens on each route. Folded, they cost what the plain 
 whatever the deltas' encodings and however many experts there are.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mediator_hf.checkpoints.model.streaming import Reader
 from mediator_hf.compression.calibration.sensitivity import as_matrix
 from mediator_hf.devices import has_native_bfloat16
 from mediator_hf.heap import release_memory
 from mediator_hf.repository.model import MediatorForCausalLM
+from mediator_hf.repository.storage.tensors import StoredWeights
 from mediator_hf.runtime.deltas import Delta, Factors, Int4Factors, Whole
+from mediator_hf.runtime.paging import PagedExperts
 from mediator_hf.runtime.routed_modules import tensor_layers
 from mediator_hf.runtime.routes import Route, vocabulary_experts
 
@@ -75,10 +76,10 @@ class LowRank(NamedTuple):
 
 
 class FoldingModel:
-    """Overwrites the weights of `model`. `read_centre` reads them again as they are stored."""
+    """This overwrites the weights of `model`, and reads them again from its `stored` files."""
 
-    def __init__(self, model: MediatorForCausalLM, read_centre: Reader) -> None:
-        self.model, self.read_centre = model.requires_grad_(False), read_centre
+    def __init__(self, model: MediatorForCausalLM, stored: StoredWeights) -> None:
+        self.model, self.stored = model.requires_grad_(False), stored
         # Given a slice of the positions, torch would copy a frozen head once for each row.
         model.backbone.get_output_embeddings().register_forward_pre_hook(
             lambda head, inputs: (inputs[0].contiguous(), *inputs[1:])
@@ -107,8 +108,19 @@ class FoldingModel:
     def unfold(self) -> None:
         self._fold([[]])
 
-    def _deltas(self, index: int, experts: Sequence[int]) -> Deltas:
-        found = {expert: self.model.experts.delta(expert, str(index)) for expert in experts}
+    def _changing(self, index: int, experts: Iterable[int]) -> list[int]:
+        """Return those of the `experts` that have a delta for a tensor."""
+        records = self.model.config.experts
+        return [expert for expert in experts if records[expert].deltas[index]]
+
+    def _delta(self, index: int, expert: int) -> Delta | None:
+        if isinstance(self.model.experts, PagedExperts):
+            # A gradient needs every expert, and the model would keep each one that it loaded.
+            return self.stored.delta(self.model.config.experts[expert].name, self.names[index])
+        return self.model.experts.delta(expert, str(index))
+
+    def _deltas(self, index: int, experts: Iterable[int]) -> Deltas:
+        found = {expert: self._delta(index, expert) for expert in experts}
         return {expert: delta for expert, delta in found.items() if delta is not None}
 
     def _split(self, deltas: Deltas) -> tuple[LowRank | None, Deltas]:
@@ -125,11 +137,12 @@ class FoldingModel:
     def _fold(self, by_layer: list[list[float]]) -> None:
         for index, (name, layer) in enumerate(zip(self.names, self.layers, strict=True)):
             row = by_layer[layer % len(by_layer)]
-            deltas = self._deltas(index, [expert for expert, value in enumerate(row) if value])
-            if (wanted := {expert: row[expert] for expert in deltas}) == self.folded[index]:
+            experts = self._changing(index, (expert for expert, value in enumerate(row) if value))
+            if (wanted := {expert: row[expert] for expert in experts}) == self.folded[index]:
                 continue
+            deltas = self._deltas(index, experts)
             weight = as_matrix(self.model.backbone.get_parameter(name))
-            centre = as_matrix(self.read_centre(name).to(weight.device))
+            centre = as_matrix(self.stored.centre(name).to(weight.device))
             for rows, parts in row_blocks(weight, deltas):
                 total = centre[rows].to(torch.float32, copy=True)
                 joined, others = self._split(parts)
@@ -159,7 +172,7 @@ class FoldingModel:
             deltas = self._deltas(index, experts)
             # Any other encoding takes only the device from the centre.
             has_whole = any(isinstance(delta, Whole) for delta in deltas.values())
-            centre = as_matrix(self.read_centre(self.names[index])) if has_whole else gradient
+            centre = as_matrix(self.stored.centre(self.names[index])) if has_whole else gradient
             sums = total[self.layers[index]]
             for rows, parts in row_blocks(gradient, deltas):
                 block = gradient[rows].float()
@@ -171,7 +184,7 @@ class FoldingModel:
                     dense = dense_matrix(delta, centre[rows].to(block.device))
                     sums[expert] += float(dense.flatten() @ block.flatten())
 
-        changed = [index for index in range(len(self.names)) if self._deltas(index, experts)]
+        changed = [index for index in range(len(self.names)) if self._changing(index, experts)]
         weights = [self.model.backbone.get_parameter(self.names[index]) for index in changed]
         hooks = [
             weight.requires_grad_().register_post_accumulate_grad_hook(partial(project, index))

@@ -73,7 +73,7 @@ class MergeTuning:
         dtype = working_dtype(None, metadata.dtype or metadata.config.dtype, device)
         self.work = sum((topic_work(t, sizes, experts, self.options, dtype) for t in tasks), Work())
         size = output_bytes(options, metadata) / metadata.model_bytes
-        self.memory_bytes = memory_bytes(metadata.config, size, dtype)
+        self.memory_bytes = memory_bytes(metadata.config, size, experts, dtype)
 
     def run(self, job: Job) -> Report:
         """Replace the finished repository in the job's folder by a tuned copy of it."""

@@ -49,8 +49,8 @@ class Tuning:
         return working_dtype(self.options.dtype, self.original.config.dtype, device)
 
     def memory_bytes(self, device: torch.device) -> int:
-        original = self.original
-        return memory_bytes(original.config.text_config, original.report.size, self.dtype(device))
+        config, report = self.original.config.text_config, self.original.report
+        return memory_bytes(config, report.size, len(report.experts), self.dtype(device))
 
     def device(self) -> torch.device:
         return chosen_device(ONE_PROCESS, self.options.device, self.memory_bytes(best_device()))
@@ -97,9 +97,7 @@ class Tuning:
                 dtype=self.dtype(device),
                 trust_remote_code=options.trust_remote_code,
             )
-        measurer = Measurer(
-            FoldingModel(model.to(device), original.centre), cache, str(model.dtype)
-        )
+        measurer = Measurer(FoldingModel(model.to(device), original), cache, str(model.dtype))
         for task in self.tasks:
             with stage(f"tune {task.topic}", f"Tuning {task.topic}"):
                 outcomes[task.topic] = Judge(measurer, task, options).run()
@@ -161,7 +159,7 @@ def tune(
     original = tuning.original
     preflight = Preflight(out, overwrite, chosen.inputs(), original.merged)
     device = tuning.device()
-    preflight.require_disk(original.weight_bytes)
+    preflight.require_disk(original.bytes_to_write(out))
     # Each result is kept under its own rows and route, so only the model need be the same.
     key = fingerprint_of(
         WatchedFiles(original.name, original.merged.source).identity(), device.type
@@ -181,14 +179,15 @@ def tune_dry_run(
     """Check the tasks of `tune`, and `out` if it is given, and estimate memory, disk and time."""
     chosen = load_tune_options(tasks=tasks, **options)
     tuning = _checked(model, chosen)
+    original = tuning.original
     if out is not None:
-        Preflight(out, overwrite, chosen.inputs(), tuning.original.merged)
+        Preflight(out, overwrite, chosen.inputs(), original.merged)
     device = tuning.device()
     return TuningEstimate(
         topics=list(chosen.tasks),
         new_topics=tuning.new_topics,
         memory_bytes=tuning.memory_bytes(device),
-        disk_bytes=tuning.original.weight_bytes,
+        disk_bytes=original.weight_bytes if out is None else original.bytes_to_write(out),
         device=str(device),
         seconds=sum(tuning.work(device).values(), Work()).seconds(probed_rates(device)),
     )

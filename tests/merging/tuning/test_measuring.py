@@ -1,5 +1,7 @@
 """What tuning measures on folded weights is what stock models with those weights give."""
 
+from types import SimpleNamespace
+
 import families
 import pytest
 import speaking
@@ -23,8 +25,8 @@ TOKENIZER = tiny.tokenizer()
 TEXTS = tiny.gibberish("qa", 20, seed=3)
 
 
-def measurer(folder, scratch):
-    folding = FoldingModel(load(folder), StoredWeights(MergedRepository(folder)).centre)
+def measurer(folder, scratch, **options):
+    folding = FoldingModel(load(folder, **options), StoredWeights(MergedRepository(folder)))
     return Measurer(folding, ResumeCache(scratch, scratch), "")
 
 
@@ -70,7 +72,8 @@ def test_the_loss_and_its_gradient_are_the_stock_models(
 def test_bfloat16_weights_keep_changes_that_are_smaller_than_their_rounding(tiny_merge):
     model = load(tiny_merge("lossless")).bfloat16().requires_grad_(False)
     centre = {name: weight.clone() for name, weight in model.backbone.named_parameters()}
-    name, folding = "model.layers.0.mlp.up_proj.weight", FoldingModel(model, centre.__getitem__)
+    name = "model.layers.0.mlp.up_proj.weight"
+    folding = FoldingModel(model, SimpleNamespace(centre=centre.__getitem__))
     index = str(model.config.tensor_names.index(name))
     delta = model.experts.delta(model.config.expert_names.index("math"), index).dense(centre[name])
     share = float(2**-11 * centre[name].norm() / delta.norm())
@@ -83,6 +86,17 @@ def test_bfloat16_weights_keep_changes_that_are_smaller_than_their_rounding(tiny
     assert kept(model.backbone.get_parameter(name)) == pytest.approx(1, abs=0.15)
     folding.unfold()
     assert torch.equal(model.backbone.get_parameter(name), centre[name])
+
+
+@pytest.mark.parametrize("recipe", ["lossless", "auto"])
+def test_experts_that_load_on_demand_give_the_same_gradient_unloaded(tiny_merge, tmp_path, recipe):
+    rows = task_rows([{"prompt": text, "response": text[:5]} for text in TEXTS])[:3]
+    (tmp_path / "paged").mkdir()
+    whole = measurer(tiny_merge(recipe), tmp_path)
+    paged = measurer(tiny_merge(recipe), tmp_path / "paged", expert_memory="1GB")
+    close(*(each.gradient(BY_LAYER, rows, ["math", "code", "qa"]) for each in (paged, whole)))
+    assert paged.loss(BY_LAYER, rows) == pytest.approx(whole.loss(BY_LAYER, rows))
+    assert paged.model.experts.memory.loads == 0
 
 
 def test_the_gradient_allows_for_a_centre_that_is_not_the_base(tiny_merge, tmp_path):

@@ -1,6 +1,7 @@
 """`tune` finds what answers a topic best, says when it cannot, and leaves all else alone."""
 
 import json
+from types import SimpleNamespace
 
 import mixes
 import pytest
@@ -15,6 +16,7 @@ import mediator_hf
 from mediator_hf import DataError, OptionError, RepositoryError, cli, evaluate, inspect, tune
 from mediator_hf.job.everyday import everyday_prompts
 from mediator_hf.merging.tuning import judging, new_topics
+from mediator_hf.merging.tuning.cost import memory_bytes
 from mediator_hf.merging.tuning.folding import FoldingModel
 from mediator_hf.merging.tuning.verdict import verdict
 from mediator_hf.runtime.errors import MediatorError
@@ -228,6 +230,23 @@ def test_a_dry_run_writes_nothing(tmp_path, capsys):
     printed = capsys.readouterr()
     assert "Topics: maths (new)" in printed.out and "Expected time" in printed.out
     assert "Did you mean 'math'?" in printed.err and list(tmp_path.iterdir()) == [task]
+
+
+def test_the_disk_needs_no_room_for_the_weights_that_are_linked(tmp_path, monkeypatch):
+    options = {"tasks": {"math": rows("math", "45")}, "out": tmp_path / "out", "steps": 0}
+    router_bytes = (mixes.untuned() / "router.safetensors").stat().st_size
+    assert mediator_hf.tune_dry_run(mixes.untuned(), **options).disk_bytes == router_bytes
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=2 * router_bytes))
+    tune(mixes.untuned(), max_new_tokens=4, **options)
+    assert (options["out"] / "model.safetensors").samefile(mixes.untuned() / "model.safetensors")
+
+
+def test_the_memory_counts_the_deltas_that_are_loaded_in_the_working_dtype():
+    config = tiny.FAMILIES["llama"]
+    model_bytes = 4 * tiny.base_model().num_parameters()
+    alone = memory_bytes(config, 1, 3, torch.float32)
+    assert memory_bytes(config, 4, 3, torch.float32) - alone == 3 * model_bytes
+    assert memory_bytes(config, 9, 1024, torch.float32) - alone == 2 * model_bytes
 
 
 @pytest.mark.parametrize(
