@@ -66,21 +66,23 @@ def _shares_taken(router: TrainedRouter, topics: Sequence[str]) -> dict[str, dic
     }
 
 
-def check_new_topics(taught: Taught, topics: Sequence[str]) -> None:
+def check_new_topics(fitted: FittedRouter, topics: Sequence[str]) -> None:
     """Refuse each of the new `topics` that the router confuses with another."""
-    problems = []
-    for topic, shares in _shares_taken(cast(TrainedRouter, taught.fitted.router), topics).items():
-        counts = Counter(taught.fitted.report.confusion.get(topic))
+    report, problems = fitted.report, []
+    fallback = report.fallback or BASE_NAME
+    for topic, shares in _shares_taken(cast(TrainedRouter, fitted.router), topics).items():
+        counts = Counter(report.confusion.get(topic))
+        # The report counts the prompts for no expert under the name of whoever answers them.
+        shares[fallback] = max(shares.pop(BASE_NAME, 0.0), shares.get(fallback, 0.0))
         confusion = {
             name: shares.get(name, 0.0) + counts[name] / (counts.total() or 1)
             for name in sorted({*shares, *counts} - {topic})
         }
         rival = max(confusion, key=confusion.__getitem__, default=None)
         if rival and confusion[rival] >= MOST_CONFUSION:
-            name = taught.edit.config.fallback if rival == BASE_NAME else rival
             problems.append(
                 f"task {topic}: the router cannot tell these rows from the prompts of {rival}, so "
-                f"many of both would get the wrong answer. Tune them under the name {name}, or "
+                f"many of both would get the wrong answer. Tune them under the name {rival}, or "
                 "give rows that ask for something else"
             )
     if problems:

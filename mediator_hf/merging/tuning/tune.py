@@ -74,7 +74,7 @@ class Tuning:
             if self.new_topics:
                 with stage("new topics", "Checking the new topics"):
                     taught = self._taught(self.new_topics, folder, device)
-                    check_new_topics(taught, self.new_topics)
+                    check_new_topics(taught.fitted, self.new_topics)
             outcomes = self._outcomes(cache, device)
             with stage("save", "Saving"):
                 kept = [topic for topic in self.new_topics if outcomes[topic].entry]

@@ -106,27 +106,23 @@ def test_a_topic_that_no_mix_helps_is_not_made(tmp_path):
 
 
 def test_the_router_is_taught_again_only_to_leave_a_topic_out(tmp_path, monkeypatch):
-    lessons, teach = [], new_topics.teach_new_topics
+    lessons, teach, judge = [], new_topics.teach_new_topics, judging.Judge.run
 
     def noted(edit, router, examples, *others):
         lessons.append(list(examples))
         return teach(edit, router, examples, *others)
 
+    def losing_odd(self):
+        return judging.Outcome() if self.topic == "odd" else judge(self)
+
     monkeypatch.setattr(new_topics, "teach_new_topics", noted)
-    # No expert ever writes 99.
-    tasks = {"legal": rows("chat", "23"), "odd": rows("sql", "99")}
-    tune(mixes.untuned(), tasks={"legal": tasks["legal"]}, out=tmp_path / "one", **QUICK)
-    monkeypatch.setattr(
-        judging,
-        "verdict",
-        lambda *given: (found := verdict(*given))._replace(
-            is_win=bool(found.score and found.score.after)
-        ),
-    )
-    report = tune(mixes.untuned(), tasks=tasks, out=tmp_path / "two", **QUICK)
-    assert lessons == [["legal"], ["legal", "odd"], ["legal"]] and list(report.topics) == ["legal"]
-    one, two = (tmp_path / name / "router.safetensors" for name in ("one", "two"))
-    assert one.read_bytes() == two.read_bytes()
+    monkeypatch.setattr(judging.Judge, "run", losing_odd)
+    tasks, options = {"legal": rows("chat", "23")}, QUICK | {"steps": 0}
+    tune(mixes.untuned(), tasks=tasks, out=tmp_path / "one", **options)
+    tune(mixes.untuned(), tasks=tasks | {"odd": rows("sql", "99")}, out=tmp_path / "two", **options)
+    assert lessons == [["legal"], ["legal", "odd"], ["legal"]]
+    for name in ("router.safetensors", "config.json"):
+        assert (tmp_path / "one" / name).read_bytes() == (tmp_path / "two" / name).read_bytes()
 
 
 def test_a_new_topic_with_an_experts_kind_of_prompts_is_refused_at_once(tmp_path, monkeypatch):
@@ -137,11 +133,13 @@ def test_a_new_topic_with_an_experts_kind_of_prompts_is_refused_at_once(tmp_path
     assert not any(tmp_path.iterdir())
 
 
-def test_a_new_topic_like_the_prompts_for_no_expert_is_sent_to_the_fallback(tmp_path):
-    options = mixes.merge_options() | {"recipe": "lossless", "budget": None, "fallback": "qa"}
-    options["prompts"] |= {"base": tiny.prompts("chat", 40)}
-    with pytest.raises(MediatorError, match=r"prompts of base, .* under the name qa,"):
-        mediator_hf.merge(**options, tune={"legal": rows("chat", "23")}, out=tmp_path / "out")
+def test_the_prompts_for_no_expert_count_for_whoever_answers_them(monkeypatch):
+    # Neither way is the confusion large enough alone.
+    shares = {"legal": {"base": 0.3, "qa": 0.01, "legal": 0.9}}
+    monkeypatch.setattr(new_topics, "_shares_taken", lambda *_: shares)
+    report = SimpleNamespace(fallback="qa", confusion={"legal": {"qa": 3, "legal": 7}})
+    with pytest.raises(MediatorError, match=r"prompts of qa, .* under the name qa,"):
+        new_topics.check_new_topics(SimpleNamespace(router=None, report=report), ["legal"])
 
 
 def test_tests_are_run_only_with_the_flag(tmp_path, monkeypatch, capsys):
