@@ -46,6 +46,8 @@ def _compared(metric: str, before: Score, after: Score, finalists: int) -> Compa
     gain = difference([before], [after]) if metric == "loss" else difference([after], [before])
     widening = NormalDist().inv_cdf(1 - 0.025 / finalists) / Z_95
     low, high = (gain.value + widening * (end - gain.value) for end in (gain.low, gain.high))
+    if after.is_share:
+        low, high = max(low, -100.0), min(high, 100.0)
     return Comparison(
         metric=metric,
         rows=len(after.rows),

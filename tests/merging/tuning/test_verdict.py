@@ -59,6 +59,12 @@ def test_the_interval_is_that_of_a_paired_t_test_for_the_best_finalist(finalists
     assert (gain.low, gain.value, gain.high) == pytest.approx((low, 0.01, high), abs=6e-4)
 
 
+def test_a_widened_interval_stays_within_what_a_score_can_gain():
+    worst, best = results(np.ones(20), ()), results(np.ones(20), range(18))
+    assert verdict(worst, best, "exact_match", 2).score.gain.high == 100
+    assert verdict(best, worst, "exact_match", 2).score.gain.low == -100
+
+
 def test_noise_seldom_wins():
     draws = np.random.default_rng(1).normal(1, 0.1, (100, 2, 20))
     wins = sum(verdict(results(a), results(b), "loss", 1).is_win for a, b in draws)
