@@ -12,7 +12,7 @@ BAR_LENGTH = 20
 CAVEAT = (
     "Each gain is measured on rows that the mix did not learn from, with a paired 95% interval. "
     "Those rows also decided whether to keep the mix, so a gain whose interval comes near 0 is "
-    "likely to be smaller on new prompts."
+    "likely to be smaller on new prompts. Only the prompts that reach a topic get its mix."
 )
 
 
