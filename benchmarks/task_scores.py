@@ -49,11 +49,13 @@ from mediator_hf.repository.storage.staging import staged
 from mediator_hf.scoring.scores import Score, difference
 
 ROUTED = ("paper", "bitdelta", "auto", "tuned")
-MERGES = ("average", "ties", *ROUTED)
+MERGES = ("average", "ties", "ties-denser", *ROUTED)
 CONTROLS = tuple(f"{name}-{control}" for name in ADAPTERS for control in ("rescaled", "trained"))
 MODELS = ("base", *ADAPTERS, "chat", *MERGES, *CONTROLS)
 CHAT_TOKENS = 96
 DENSITIES, EXPERT_SCALES = (0.05, 0.1, 0.3, 1.0), (0.6, 1.0, 1.4)
+# A search on train rows chose this setting, which is scored beside that of the valid rows.
+DENSER_TIES = {"density": 0.1, "scale": 1.6}
 # TIES and the rescaled experts choose on this many tokens of a task. `tune` learns from fewer.
 LOSS_TOKENS = 5000
 CLIENTS = 48
@@ -168,6 +170,8 @@ class Bench:
             return str(out)
         if name == "ties":
             return self.merged(name, recipe=name, **self.ties_options())
+        if name == "ties-denser":
+            return self.merged(name, recipe="ties", **DENSER_TIES)
         if name in ROUTED:
             # `paper` reads each prompt with nine layers, and these few already fit its router.
             sizes = {"max_prompts": 200} if name == "paper" else {}
@@ -298,7 +302,7 @@ class Bench:
         for task, score in everyone[name].items():
             column = TASKS[task]["task"] if task in TASKS else "chat fidelity"
             row[column] = f"{score.interval:.1f}"
-            for rival in ("base", task, "ties", "auto", "tuned"):
+            for rival in ("base", task, "ties", "ties-denser", "auto", "tuned"):
                 if task in everyone.get(rival, ()):
                     gap = difference([score], [everyone[rival][task]])
                     row[f"{task}, less {rival}"] = "" if rival == name else f"{gap:+.1f}"
