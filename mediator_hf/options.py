@@ -19,10 +19,9 @@ from mediator_hf.prompts import Example, load_prompts
 from mediator_hf.prompts.source import PromptLayout, PromptSource
 from mediator_hf.recipe_file import read_recipe
 from mediator_hf.recipe_table import READ_BY, RECIPES
-from mediator_hf.runtime.wording import LISTED_NAMES, some
+from mediator_hf.runtime.wording import BASE_NAME, LISTED_NAMES, some
 from mediator_hf.validation import Location, choice, user_path, validated
 
-BASE_NAME = "base"
 CENTRE_ROUTER = "centre"
 # `published` looks for the encoder's Hub id under this key. No expert can have this name.
 ENCODER_KEY = "(encoder)"

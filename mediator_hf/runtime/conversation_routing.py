@@ -16,12 +16,11 @@ from .conversations import Conversation, ConversationReader, Prompt
 from .routers import Router, fallback_name, in_batches
 from .routes import Reason, Route, row_weights
 from .spelling import known_words
+from .wording import BASE_NAME
 
 # Such a function maps texts to one or two pooled states of each, shaped [texts, states, width].
 Embed = Callable[[list[str]], Tensor]
 
-# The topic of this name is fitted on prompts that should go to the fallback.
-BASE_TOPIC = "base"
 # This is added to each variance before whitening, as a share of their mean.
 WHITENING_RIDGE = 0.3
 # A smaller share of a blend changes an answer without making it that expert's.
@@ -93,7 +92,7 @@ class ConversationRouter(Router):
 
     @property
     def experts(self) -> list[str]:
-        return [topic["name"] for topic in self.settings["topics"] if topic["name"] != BASE_TOPIC]
+        return [topic["name"] for topic in self.settings["topics"] if topic["name"] != BASE_NAME]
 
     def set_tokenizer(self, tokenizer: Any) -> None:
         # Spelling is repaired only for a sentence encoder, which knows few misspelt words.
@@ -196,8 +195,8 @@ class ConversationRouter(Router):
                 margin = float(logits.max() - fallback_logit)
                 chosen = blend_towards_fallback(chosen, weights, margin, usual)
             weights = chosen
-        winner = [*owners, BASE_TOPIC][int(finding.belief.argmax())]
-        fell_back = leader == fallback and not winner == leader != BASE_TOPIC
+        winner = [*owners, BASE_NAME][int(finding.belief.argmax())]
+        fell_back = leader == fallback and not winner == leader != BASE_NAME
         reason = Reason(leader, finding.text, finding.turn, fell_back, finding.why)
         return weights, probabilities, reason
 
@@ -210,7 +209,7 @@ def expert_probabilities(
     Both the base's topic and the belief in no topic count for the `fallback`.
     """
     places = {name: place for place, name in enumerate(names)}
-    columns = [places[fallback if name == BASE_TOPIC else name] for name in (*topics, BASE_TOPIC)]
+    columns = [places[fallback if name == BASE_NAME else name] for name in (*topics, BASE_NAME)]
     blank = torch.zeros(*beliefs.shape[:-1], len(names), dtype=torch.float32)
     return blank.index_add_(-1, torch.tensor(columns), beliefs.float().exp())
 

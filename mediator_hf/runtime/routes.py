@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from .errors import RouteError
-from .wording import LISTED_NAMES, some
+from .wording import BASE_NAME, LISTED_NAMES, some
 
 # A router's arithmetic may differ by this much between two calls.
 TOLERANCE = 1e-6
 # This comes before a topic's name, to ask for its mix in place of the expert of that name.
 TOPIC_PREFIX = "topic:"
-BASE_NAME = "base"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from .client_signals import Profile
-from .conversation_routing import BASE_TOPIC, directions
+from .conversation_routing import directions
+from .wording import BASE_NAME
 
 # Products of this many pairs for each dimension stand in for a quadratic kernel, of this weight.
 PRODUCTS, QUADRATIC_SHARE = 8, 0.5
@@ -104,7 +105,7 @@ class TopicScorer:
         self.middles = normalize(torch.stack([rows[part].mean(0) for rows, part in points]))
         means = (rows[part].mean(0) for rows, part in zip(stored, usual, strict=True))
         self.tightness = torch.stack([mean.norm() for mean in means])
-        self.experts = max(1, sum(topic.name != BASE_TOPIC for topic in topics))
+        self.experts = max(1, sum(topic.name != BASE_NAME for topic in topics))
         # A language marks an expert only as far as the others lack it. English, the first, is the
         # language of the public prompts, so it marks nobody.
         spoken = anchors.new_tensor([t.languages or [0.0] * languages for t in topics])[:, 1:]

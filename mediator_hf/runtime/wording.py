@@ -1,7 +1,9 @@
-"""Keep a message short, however many names it is about."""
+"""Name the base, and keep a message short however many names it is about."""
 
 from collections.abc import Iterable
 
+# This is the base model as an expert, and the topic of the prompts that are for no expert.
+BASE_NAME = "base"
 # A message that says what may be chosen lists this many experts.
 LISTED_NAMES = 20
 

@@ -71,7 +71,6 @@ class Served(NamedTuple):
 
     name: str
     fingerprint: str
-    folder: Path
     config: MediatorConfig
     report: dict[str, Any] | None
     experts: list[str]
@@ -121,4 +120,4 @@ class Version:
         allowed = Allowed(config, key_experts)
         visible = allowed.experts, allowed.topics, allowed.is_limited
         can_chat = bool(self.preparer.tokenizer.chat_template)
-        return Served(name, self.fingerprint, self.folder, config, self.report, *visible, can_chat)
+        return Served(name, self.fingerprint, config, self.report, *visible, can_chat)

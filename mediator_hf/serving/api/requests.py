@@ -243,7 +243,21 @@ def _none_if_false(count: Any) -> Any:
     return None if count is False else count
 
 
-class CompletionBody(Body):
+class ChoicesBody(Body):
+    """The fields of a request whose reply lists `choices`, `n` of them for each prompt."""
+
+    n: AnswerCount | None = None
+    response_format: Format | None = None
+
+    @property
+    def answer_count(self) -> int:
+        return self.n or 1
+
+    def _content_schema(self) -> Schema | None:
+        return None if self.response_format is None else self.response_format.content
+
+
+class CompletionBody(ChoicesBody):
     """A request to /v1/completions."""
 
     openai_fields = completion_create_params.CompletionCreateParamsStreaming
@@ -252,11 +266,9 @@ class CompletionBody(Body):
 
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
     suffix: str | None = None
-    n: AnswerCount | None = None
     echo: bool | None = None
     logprobs: Annotated[TopCount | None, BeforeValidator(_none_if_false)] = None
     max_tokens: Annotated[int, Field(ge=0)] | None = None
-    response_format: Format | None = None
 
     @model_validator(mode="after")
     def _check_echo_and_suffix(self) -> Self:
@@ -271,18 +283,11 @@ class CompletionBody(Body):
         return len(self.prompt)
 
     @property
-    def answer_count(self) -> int:
-        return self.n or 1
-
-    @property
     def logprob_count(self) -> int | None:
         return self.logprobs
 
     def by_prompt(self) -> list[Self]:
         return [self.model_copy(update={"prompt": [prompt]}) for prompt in self.prompt]
-
-    def _content_schema(self) -> Schema | None:
-        return None if self.response_format is None else self.response_format.content
 
 
 class ConversationBody(Body):
@@ -350,7 +355,7 @@ class ConversationBody(Body):
         return answer_form(self.format_field, content, tools, self.tool_choice, several_calls)
 
 
-class ChatBody(ConversationBody):
+class ChatBody(ConversationBody, ChoicesBody):
     """A request to /v1/chat/completions."""
 
     openai_fields = chat_create_params.CompletionCreateParamsStreaming
@@ -364,20 +369,11 @@ class ChatBody(ConversationBody):
 
     messages: Messages
     max_completion_tokens: Length | None = None
-    n: AnswerCount | None = None
     logprobs: bool | None = None
-    response_format: Format | None = None
-
-    @property
-    def answer_count(self) -> int:
-        return self.n or 1
 
     @property
     def logprob_count(self) -> int | None:
         return self.top_logprobs or 0 if self.logprobs else None
-
-    def _content_schema(self) -> Schema | None:
-        return None if self.response_format is None else self.response_format.content
 
     def _lengths(self) -> list[int | None]:
         return [self.max_completion_tokens, self.max_tokens]
