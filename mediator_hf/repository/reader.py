@@ -20,6 +20,7 @@ from mediator_hf.runtime.files import (
     copy_files,
     expert_and_router_files,
 )
+from mediator_hf.runtime.paging import PagedExperts, memory_for
 from mediator_hf.runtime.wording import some
 
 from .chat_templates import TEMPLATES_FILE
@@ -90,19 +91,28 @@ class MergedRepository:
             self.fetch(missing)
         return paths
 
+    def paged_files(self, expert_memory: Any = None) -> set[str]:
+        """Return the experts' files that a model with this parsed `expert_memory` reads later."""
+        if memory_for(self.config(), expert_memory) is None:
+            return set()
+        return {name for name, owner in self.source.expert_and_router_files.items() if owner}
+
+    def download(self, name: str) -> None:
+        """Download one file that must be there, if the repository is on the Hub."""
+        if hub_id := self.source.hub_id:
+            hf_hub_download(hub_id, name, revision=self.source.revision)
+
     def copy_files(self, folder: Path, patterns: Sequence[str] = CARRIED_FILES) -> None:
         self.fetch(patterns)
         copy_files(patterns, self.source.folder, folder)
 
     def json(self, name: str) -> dict[str, Any]:
-        source = self.source
         if not self.has(name):
             raise RepositoryError(f"{self.name} has no {name}; was it made by `mediator merge`?")
         with as_repository_error():
-            if source.hub_id:
-                with reading(name):
-                    hf_hub_download(source.hub_id, name, revision=source.revision)
-            return source.json(name)
+            with reading(name):
+                self.download(name)
+            return self.source.json(name)
 
     @property
     def is_routed(self) -> bool:
@@ -141,6 +151,8 @@ class MergedRepository:
 
     def load(self) -> MediatorForCausalLM:
         """Load the model with this package's code, never the repository's."""
-        with as_repository_error():
-            self.source.fetch_weights()
-        return MediatorForCausalLM.from_pretrained(self.source.folder)
+        self.fetch_weights(self.paged_files())
+        model = MediatorForCausalLM.from_pretrained(self.source.folder)
+        if isinstance(model.experts, PagedExperts):
+            model.experts.files.download = self.download
+        return model

@@ -106,18 +106,12 @@ class ExpertMemory:
 
     @contextmanager
     def holding(self, pages: Mapping[Page, str]) -> Iterator[None]:
-        """Keep some pages loaded during the block.
-
-        If all are in use already, this takes no turn, so work that has a claim can always go on.
-        """
+        """Wait for some pages in turn with other claims, and keep them during the block."""
         is_nested = getattr(self._thread, "is_holding", False)
         with self._lock:
-            if all(page.users for page in pages):
-                self._grant(claim := Claim(self, pages))
-            else:
-                claim = self.claim(pages)
-                if is_nested and not claim.is_granted:
-                    self._pass_the_queue(claim)
+            claim = self.claim(pages)
+            if is_nested and not claim.is_granted:
+                self._pass_the_queue(claim)
         try:
             self._thread.is_holding = is_nested or bool(pages)
             claim.ready.result()

@@ -108,13 +108,27 @@ def tensor_bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
+class ContentHash:
+    """Works out the `id` of a file from its tensors, which must come in the order of their keys."""
+
+    def __init__(self) -> None:
+        self._digest = hashlib.sha256()
+
+    def add(self, key: str, tensor: Tensor) -> None:
+        self._digest.update(f"{key} {list(tensor.shape)}\n".encode())
+        self._digest.update(tensor_bytes(tensor))
+
+    @property
+    def id(self) -> str:
+        return self._digest.hexdigest()[:16]
+
+
 def content_id(tensors: Iterable[tuple[str, Tensor]]) -> str:
     """Return the id of a file that holds `tensors`, which must come in the order of their keys."""
-    digest = hashlib.sha256()
+    content = ContentHash()
     for key, tensor in tensors:
-        digest.update(f"{key} {list(tensor.shape)}\n".encode())
-        digest.update(tensor_bytes(tensor))
-    return digest.hexdigest()[:16]
+        content.add(key, tensor)
+    return content.id
 
 
 def shard_metadata(path: Path) -> dict[str, str]:

@@ -1,14 +1,25 @@
 """Work out the most memory that a loaded delta takes, with all that is derived from it."""
 
 import math
+from typing import TypeGuard
 
+import torch
 from torch import Tensor
 
 from .deltas import Delta, Factors, Grid, Int4Factors, Whole
 from .products import installed_kernels, is_heavy
 
 # Each delta is also a module, some tensors and a cache's entries, which are Python objects.
-OBJECT_BYTES = 8000
+OBJECT_BYTES = 12_000
+
+
+def lies_by_component(delta: Delta, device: torch.device) -> TypeGuard[Factors]:
+    """Return whether, under a bound, a delta's left factor is laid out as the CPU kernel reads.
+
+    The kernel then needs no copy of it. Such copies would lie among the activations in the heap,
+    which they would break up as experts come and go.
+    """
+    return isinstance(delta, Factors) and len(delta.shape) == 2 and device.type == "cpu"
 
 
 def product_bytes(delta: Delta, like: Tensor) -> int:
@@ -38,6 +49,8 @@ def footprint(delta: Delta, like: Tensor, on_host: bool, fast_kernels: bool) -> 
     derived = None if kernels is None else kernels.kept_bytes(delta, like)
     if derived is None:
         derived = product_bytes(delta, like)
+    elif lies_by_component(delta, like.device):
+        derived = 0
     if len(delta.shape) > 2 and isinstance(delta, Int4Factors):
         # Its matrices share bytes, so they are taken apart.
         derived += stored + delta.shape[0] * (delta.width + delta.size)

@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -18,8 +18,8 @@ from .expert_files import WHOLE_SUFFIX, ExpertFiles
 from .expert_memory import Claim, ExpertMemory, Page, size_text
 from .experts import Experts, blank_delta
 from .files import EXPERT_SHARD, NO_DELTAS
-from .footprints import footprint
-from .routes import BASE_NAME
+from .footprints import footprint, lies_by_component
+from .wording import BASE_NAME
 
 # Unless `expert_memory` is given, a model with more experts loads each when it is first used.
 MOST_LOADED_AT_ONCE = 256
@@ -131,7 +131,7 @@ class PagedExperts(Experts):
     @contextmanager
     def holding(self, context: Any) -> Iterator[None]:
         pages = self._pages_of(context.chosen)
-        with self.memory.holding(pages):
+        with nullcontext() if context.is_claimed else self.memory.holding(pages):
             try:
                 yield
             finally:
@@ -172,14 +172,13 @@ class PagedExperts(Experts):
     def check_files(self) -> bool:
         is_cast = False
         for record in self.records.values():
-            tensors = self._read_named(record)
-            pairs = zip(tensors.values(), self._cast(tensors).values(), strict=True)
-            is_cast |= any(cast is not stored and not cast.equal(stored) for stored, cast in pairs)
+            wholes = (v for k, v in self._read_to_save(record).items() if k.endswith(WHOLE_SUFFIX))
+            is_cast |= any(not whole.to(self.dtype).equal(whole) for whole in wholes)
         return is_cast
 
     def tensors_to_save(self, expert_id: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         record = self.records.get(expert_id)
-        return {} if record is None else self._cast(self._read_named(record))
+        return {} if record is None else self._read_to_save(record, self.dtype)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         # The centre has changed, and weights that were folded from it go with their deltas.
@@ -219,19 +218,17 @@ class PagedExperts(Experts):
         ids = ((self.ids[expert], expert) for expert in experts)
         return {self.pages[i]: self.config.experts[e].name for i, e in ids if i in self.pages}
 
-    def _cast(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return an expert's tensors, with those that are stored whole in the model's dtype."""
-        return {k: v.to(self.dtype) if k.endswith(WHOLE_SUFFIX) else v for k, v in tensors.items()}
-
-    def _read_named(self, record: ExpertRecord) -> dict[str, Tensor]:
+    def _read_to_save(
+        self, record: ExpertRecord, whole_dtype: torch.dtype | None = None
+    ) -> dict[str, Tensor]:
         try:
-            return self.files.read(record.id)
+            return self.files.read(record.id, whole_dtype)
         except RepositoryError as error:
             raise ExpertError(f"The expert {record.name!r} cannot be saved: {error}") from error
 
     def _read(self, record: ExpertRecord) -> dict[str, Delta]:
         """Return an expert's deltas in their places, by the index of their tensor."""
-        tensors, deltas = self.files.read(record.id), {}
+        tensors, deltas = self.files.read(record.id, self.dtype), {}
         file = EXPERT_SHARD.format(record.id)
         for index, spec in enumerate(record.deltas):
             if spec is None:
@@ -246,6 +243,9 @@ class PagedExperts(Experts):
             # After the first time, the file's hash shows that the values are the same.
             if record.id not in self.checked_ids and (fault := delta.damage()):
                 raise RepositoryError(f"{file} has a damaged delta for {name}: {fault}.")
+            if self.is_bounded and lies_by_component(delta, self.devices[index]):
+                components = delta.left.T.clone(memory_format=torch.contiguous_format)
+                delta.left = delta.left.view(components.shape).copy_(components).T
             stays = self.on_host or self.devices[index].type == "cpu"
             deltas[str(index)] = delta if stays else delta.copy_to(self.devices[index])
         if tensors:

@@ -237,6 +237,9 @@ class RouteContext:
     in `banks` what depends only on the `chosen` experts, and so outlasts the plans.
     """
 
+    # A server sets this, since its requests claim their experts before any thread runs them.
+    is_claimed = False
+
     def __init__(
         self,
         model: Any,

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import torch
 from torch import Tensor
 
 from mediator_hf.runtime.errors import RepositoryError
@@ -42,15 +43,14 @@ class KeptFiles(ExpertFiles):
             with suppress(OSError):
                 self.kept[expert_id] = (folder / EXPERT_SHARD.format(expert_id)).open("rb", 0)
 
-    def read(self, expert_id: str) -> dict[str, Tensor]:
+    def read(self, expert_id: str, whole_dtype: torch.dtype | None = None) -> dict[str, Tensor]:
         """Read the file in the folder, which may have been mended, or else the one that was."""
         try:
-            return super().read(expert_id)
+            return super().read(expert_id, whole_dtype)
         except RepositoryError:
             if expert_id not in self.kept:
                 raise
-        with open(self.kept[expert_id].fileno(), "rb", closefd=False) as file:
-            return self.checked(file, expert_id)
+        return self.checked(self.kept[expert_id].fileno(), expert_id, whole_dtype)
 
     def close(self) -> None:
         while self.kept:

@@ -1,6 +1,7 @@
 """The memory of paged experts keeps its bound, serves every claim, and drops the least used."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -116,8 +117,6 @@ def test_a_claim_that_waits_for_room_is_overtaken_only_so_often():
     waiting = memory.claim(named(wanted))
     claims += [held(memory, busy) for _ in range(MOST_OVERTAKINGS)]
     late = memory.claim(named(busy))
-    # Work that has its claim already can always go on.
-    use(memory, busy)
     for claim in claims:
         assert not waiting.ready.done()
         claim.release()
@@ -125,6 +124,23 @@ def test_a_claim_that_waits_for_room_is_overtaken_only_so_often():
     assert not late.ready.done()
     waiting.release()
     assert late.ready.result(PATIENCE) is None
+
+
+def test_calls_that_overlap_on_one_expert_do_not_keep_another_waiting_for_ever():
+    memory, (busy, wanted) = ExpertMemory(1), pages_of(1, 1)
+    claim = held(memory, busy)
+    waiting = memory.claim(named(wanted))
+    for _ in range(MOST_OVERTAKINGS):
+        use(memory, busy)
+    with ThreadPoolExecutor(1) as thread:
+        late = thread.submit(use, memory, busy)
+        while len(memory.waiting) < 2 and not late.done():
+            time.sleep(0.001)
+        claim.release()
+        waiting.ready.result(PATIENCE)
+        has_waited = not late.done()
+        waiting.release()
+    assert has_waited and late.result() is None
 
 
 def test_a_claim_that_is_withdrawn_loads_nothing():

@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import mmap
 import re
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -30,6 +32,7 @@ from paths import FORMATS
 from transformers import BitsAndBytesConfig
 
 from mediator_hf import ExpertError, OptionError, Route, inspect
+from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.runtime import footprints, paging
 
 ONE = batch(["12+3 (aei)"])
@@ -117,6 +120,33 @@ def test_the_tensors_of_experts_and_all_that_is_derived_stay_within_the_bound(
     assert model.experts.memory.drops == 2
 
 
+@torch.no_grad()
+def test_the_kernel_reads_an_adapter_where_it_was_loaded():
+    model = paged()
+    assert_answers(model, "desk-0")
+    with only_new_objects():
+        model(**ONE, route="desk-1")
+        in_memory = desks.tensor_memory()
+    assert in_memory == sum(
+        each.nbytes for pair in desks.factors("desk-1").values() for each in pair
+    )
+
+
+def test_an_expert_that_is_cast_is_never_all_in_memory_twice(monkeypatch):
+    model = load(published.merged(), expert_memory="1GB", dtype="bfloat16")
+    blocks, peaks, make_block = weakref.WeakSet(), [], mmap.mmap
+
+    def counted(*args, **kwargs):
+        blocks.add(block := make_block(*args, **kwargs))
+        peaks.append(sum(map(len, blocks)))
+        return block
+
+    monkeypatch.setattr(mmap, "mmap", counted)
+    assert model.experts.delta(0, "0").tensor.dtype == torch.bfloat16
+    in_float32 = stored.expert_file(published.merged(), model.config.expert_names[0]).stat().st_size
+    assert 0.45 * in_float32 < max(peaks) < 0.75 * in_float32
+
+
 def test_a_bound_must_hold_what_the_router_can_blend(tiny_merge):
     folder, options = tiny_merge("lossless"), {"fallback_blend": None}
     one = load(folder, expert_memory="1GB", top_k=1, **options).experts
@@ -198,6 +228,15 @@ def test_only_the_files_that_are_needed_are_downloaded_from_the_commit_that_was_
         pushed = {name for name in hub.repositories["me/copy"].files if name.startswith("expert-")}
         assert pushed == {path.name for path in desks.merged().glob("expert-*")}
         assert_answers(load("me/copy"), "desk-11")
+
+
+def test_a_command_downloads_only_the_experts_of_a_large_merge_that_it_uses(tmp_path, monkeypatch):
+    monkeypatch.setattr(paging, "MOST_LOADED_AT_ONCE", len(NAMES) - 1)
+    with hub_stand_in.running(tmp_path) as hub:
+        hub.add("me/desks", desks.merged())
+        assert_answers(MergedRepository("me/desks").load(), "desk-4")
+    asked = {path.rpartition("/")[2] for path in hub.requests if "/expert-" in path}
+    assert asked == {stored.expert_file(desks.merged(), "desk-4").name}
 
 
 def test_a_saved_copy_has_every_expert_and_keeps_its_figures(tmp_path):

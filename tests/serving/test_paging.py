@@ -1,6 +1,7 @@
 """A server with `expert_memory` answers as each expert does alone, whatever happens to another."""
 
 import json
+import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ from servers import (
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import mediator_hf
+from mediator_hf.runtime import expert_memory
 from mediator_hf.runtime.expert_files import ExpertFiles
 from mediator_hf.serving.api import metrics
 
@@ -39,7 +41,7 @@ def serving(source=None, room=2):
 
 
 def answer(client, name, **options):
-    reply = client.completions.create(model=name, prompt=PROMPT, max_tokens=LENGTH, **options)
+    reply = client.completions.create(model=name, prompt=PROMPT, **{"max_tokens": LENGTH} | options)
     return reply.choices[0].text
 
 
@@ -69,11 +71,11 @@ def slow_file(monkeypatch):
     """Hold up the reading of desk-0's file. Return what says that it began, and what ends it."""
     begun, go_on, read = threading.Event(), threading.Event(), ExpertFiles.read
 
-    def slowly(self, expert_id):
+    def slowly(self, expert_id, *dtype):
         if expert_id in stored.expert_file(desks.merged(), "desk-0").name:
             begun.set()
             assert go_on.wait(PATIENCE)
-        return read(self, expert_id)
+        return read(self, expert_id, *dtype)
 
     monkeypatch.setattr(ExpertFiles, "read", slowly)
     yield begun, go_on
@@ -125,6 +127,37 @@ def test_a_client_that_leaves_stops_waiting_for_room(slow_file):
         wait_until(lambda: metric(client, "requests_waiting_for_memory") == 0)
         go_on.set()
         assert first.result() == alone("desk-0") and metric(client, "expert_loads_total") == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, configured(max_time=600), {"echo": True, "logprobs": 0, "max_tokens": 0}],
+    ids=["batched", "alone", "scored"],
+)
+def test_a_request_that_has_its_experts_goes_on_while_all_others_must_wait(
+    slow_file, monkeypatch, options
+):
+    monkeypatch.setattr(expert_memory, "MOST_OVERTAKINGS", 0)
+    begun, go_on = slow_file
+    with serving(room=1) as client, ThreadPoolExecutor(2) as threads:
+        first = threads.submit(answer, client, "desk-0", **options)
+        assert begun.wait(PATIENCE)
+        second = threads.submit(answer, client, "desk-1")
+        wait_until(lambda: metric(client, "requests_waiting_for_memory") == 1)
+        go_on.set()
+        assert first.result() == (PROMPT if "echo" in options else alone("desk-0"))
+        assert second.result() == alone("desk-1")
+
+
+def test_a_kept_file_that_can_no_longer_be_read_is_named(folder, tmp_path):
+    path = stored.expert_file(folder, "desk-0")
+    with serving(folder) as client, (tmp_path / "unreadable").open("wb") as unreadable:
+        # A network file system also fails to read a file that another machine has deleted.
+        path.unlink()
+        kept = client.app.version.paged_experts.files.kept
+        os.dup2(unreadable.fileno(), kept[path.stem.removeprefix("expert-")].fileno())
+        with pytest.raises(openai.InternalServerError, match=f"{path.name} cannot be read"):
+            answer(client, "desk-0")
 
 
 def test_a_missing_or_damaged_file_fails_only_its_own_requests(folder):

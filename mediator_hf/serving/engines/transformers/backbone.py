@@ -26,9 +26,11 @@ class Backbone:
         self.on_one_device = len(places) <= 1 and "disk" not in places
         self.device = torch.device("cpu") if merge.device.type == "meta" else merge.device
 
-    def context(self, route: Route) -> RouteContext:
-        """Return a context in which to write answers on `route`."""
-        return self.merge.route_context(route, generating=True)
+    def context(self, route: Route, generating: bool = True) -> RouteContext:
+        """Return a context for `route`, whose experts a request has claimed."""
+        context = self.merge.route_context(route, generating)
+        context.is_claimed = True
+        return context
 
     @contextmanager
     def running(self, context: RouteContext | None) -> Iterator[None]:

@@ -3,12 +3,10 @@
 import logging
 import sys
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.utils.hub import cached_file
 
 from mediator_hf.devices import BEST, gpu_with_room, usable_device
 from mediator_hf.repository.reader import MergedRepository
@@ -16,7 +14,7 @@ from mediator_hf.runtime.configuration_mediator import FORMAT_VERSION
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.expert_memory import ExpertMemory
 from mediator_hf.runtime.files import CONFIG
-from mediator_hf.runtime.paging import PagedExperts, memory_for, parse_memory
+from mediator_hf.runtime.paging import PagedExperts, parse_memory
 from mediator_hf.serving.engines.launching import is_export
 from mediator_hf.serving.engines.quantization import quantization_config
 from mediator_hf.serving.kept_files import KeptFiles
@@ -64,11 +62,7 @@ class TransformersLoader(Loader):
         self._options(MergedRepository(model))
 
     def read_later(self, source: MergedRepository) -> set[str]:
-        if memory_for(source.config(), self.expert_memory) is None:
-            return set()
-        return {
-            name for name, is_expert in source.source.expert_and_router_files.items() if is_expert
-        }
+        return source.paged_files(self.expert_memory)
 
     def open(self, source: MergedRepository, served: Version | None) -> Version:
         options, tokenizer = self._options(source), source.tokenizer()
@@ -142,11 +136,10 @@ class TransformersLoader(Loader):
 
 def _read_on_demand(experts: PagedExperts, source: MergedRepository, version: Version) -> None:
     """Let a version find its experts' files, whatever becomes of its folder or its branch."""
-    found = source.source
-    if found.hub_id:
-        experts.files.download = partial(cached_file, found.hub_id, revision=found.revision)
+    if source.source.hub_id:
+        experts.files.download = source.download
     else:
-        experts.files = KeptFiles(found.folder, experts.records)
+        experts.files = KeptFiles(source.source.folder, experts.records)
         version.resources.callback(experts.files.close)
     version.paged_experts = experts
 

@@ -34,7 +34,8 @@ def score_prompt(
         some = rest[: bisect_left(rest, rest[0] + most_rows)]
         rows = some[-1] - some[0] + 1
         options = {"logits_to_keep": rows} if keeps_some else {}
-        with backbone.running(backbone.merge.route_context(generation.route)), PAUSES.computing():
+        context = backbone.context(generation.route, generating=False)
+        with backbone.running(context), PAUSES.computing():
             ids = torch.tensor([prompt[: some[-1]]], device=backbone.device)
             logits = backbone.model(input_ids=ids, use_cache=False, **options).logits[0, -rows:]
         for at in some:
