@@ -1,7 +1,7 @@
 """Find a merge's experts, prompts and descriptions in folders, so that nobody need list them."""
 
 # Unlike pathlib, os.path answers "no" for a name that is too long or not permitted.
-# ruff: noqa: PTH112, PTH113
+# ruff: noqa: PTH110, PTH112, PTH113
 
 import os
 import re
@@ -9,23 +9,26 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from mediator_hf.notes import first_lines, natural_order
 from mediator_hf.prompts.source import is_file_name
 from mediator_hf.recipe_table import READ_BY
 from mediator_hf.runtime.errors import OptionError
-from mediator_hf.runtime.wording import some
+from mediator_hf.runtime.wording import BASE_NAME, some
 from mediator_hf.validation import escaped, user_path
 
-BASE = "base"
 DESCRIPTION_FILE = "description.txt"
 # One of these marks a model. If the rest of it is missing, the merge says what is wrong.
 MODEL_FILE = re.compile(
     r"adapter_config\.json|.*\.gguf|(adapter_model|model|pytorch_model).*\.(safetensors|bin)"
 )
 CHECKPOINT = re.compile(r"checkpoint-\d+")
-LITTER = re.compile(r"\..*|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini")
+# A Trainer that is stopped while it saves may leave a tmp-checkpoint.
+LITTER = re.compile(
+    r"[.$].*|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini|lost\+found|System Volume Information"
+    r"|tmp-checkpoint-\d+"
+)
 DEEPEST, MOST_FOLDERS, LONGEST_NAME = 3, 2000, 64
 
 
@@ -36,18 +39,23 @@ def expert_name(file_name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "-", plain).strip("-_")[:LONGEST_NAME]
 
 
+def _refuse_folder(error: OSError) -> NoReturn:
+    message = f"cannot read the folder {error.filename}: {error.strerror}"
+    raise OptionError(escaped(message)) from error
+
+
 def _entries(folder: Path) -> list[Path]:
     try:
         paths = [path for path in folder.iterdir() if not LITTER.fullmatch(path.name)]
     except OSError as error:
-        raise OptionError(escaped(f"cannot read the folder {folder}: {error.strerror}")) from error
+        _refuse_folder(error)
     return sorted(paths, key=lambda path: (natural_order(path.name), path.name))
 
 
 def _models_in(folder: Path) -> list[Path]:
     """Return `folder` if it holds a model, and otherwise the folders inside it that do."""
     found = []
-    for root, folders, files in islice(os.walk(folder), MOST_FOLDERS):
+    for root, folders, files in islice(os.walk(folder, onerror=_refuse_folder), MOST_FOLDERS):
         is_model = any(map(MODEL_FILE.fullmatch, files))
         if is_model:
             found.append(Path(root))
@@ -91,6 +99,8 @@ class PoolFolders:
         self.notices: list[str] = []
         self._faults: list[str] = []
         self._found: dict[str, dict[str, str]] = {"experts": {}, "prompts": {}, "describe": {}}
+        # These are the experts' names by their folders', which files of prompts may have instead.
+        self._by_folder: dict[str, str] = {}
         self._takes_topics = values.get("recipe", "auto") in READ_BY["describe"]
 
     def fill(self) -> None:
@@ -132,29 +142,32 @@ class PoolFolders:
                 escaped(f"experts_from: {folder} holds one fine-tune or its checkpoints. ")
                 + "Give the folder above it, or give it as --expert NAME=FOLDER"
             )
-        given = filter(_is_location, [self.values.get("base"), *self._given("experts").values()])
-        taken = {Path(os.path.realpath(user_path(str(place)))) for place in given}
-        taken |= {parent for path in taken for parent in path.parents}
+        given = self._given_by_folder()
         left_out, unfinished, owners = [], [], dict[str, Path]()
         for entry in entries:
             name = expert_name(entry.name)
-            if Path(os.path.realpath(entry)) in taken or name in self._given("experts"):
-                continue
-            if _is_merge(entry) or not (models := _models_in(entry)):
+            if models_by_name := given.get(Path(os.path.realpath(entry))):
+                for chosen, place in models_by_name.items():
+                    self._take_texts(chosen, entry if len(models_by_name) == 1 else place, place)
+            elif name in self._given("experts"):
+                if name not in given.get(Path(os.path.realpath(folder)), ()):
+                    self._take_texts(name, entry)
+            elif os.path.isfile(entry) or _is_merge(entry) or not (models := _models_in(entry)):
                 if not (is_file_name(entry.name) and self.values.get("prompts_from")):
                     left_out.append(entry.name)
             elif (model := _finished(models)) is None:
                 inside = some(str(path.relative_to(entry)) for path in models)
                 self._choose_for(entry, f"holds several models ({inside})")
-            elif name.lower() == BASE and not self.values.get("base"):
+            elif name.lower() == BASE_NAME and not self.values.get("base"):
                 self.values["base"] = str(model)
                 self.notices.append(escaped(f"The base is {model}."))
-            elif not name or name.lower() == BASE:
+            elif not name or name.lower() == BASE_NAME:
                 self._choose_for(entry, "has a name that no expert can take")
             elif (other := owners.setdefault(name.lower(), entry)) != entry:
                 self._choose_for(entry, f"and {other.name} would both be called {name}")
             else:
-                self._take(name, entry, model)
+                self._found["experts"][name] = str(model)
+                self._take_texts(name, entry, model)
                 if CHECKPOINT.fullmatch(model.name):
                     unfinished.append(str(model.relative_to(folder)))
         if not (owners or self._faults or self._given("experts")):
@@ -167,20 +180,38 @@ class PoolFolders:
         self._notice("Took the latest checkpoint where there is no final model", unfinished)
         self._notice("Left out, as they hold no fine-tune", left_out)
 
+    def _given_by_folder(self) -> dict[Path, dict[str, Path]]:
+        """Return the given models that are local, by name, under each folder that they lie in."""
+        by_folder: dict[Path, dict[str, Path]] = {}
+        for name, place in {**self._given("experts"), BASE_NAME: self.values.get("base")}.items():
+            if _is_location(place) and os.path.exists(user_path(place)):
+                model = Path(os.path.realpath(user_path(place)))
+                for folder in (model, *model.parents):
+                    by_folder.setdefault(folder, {})[str(name)] = model
+        return by_folder
+
     def _choose_for(self, entry: Path, fault: str) -> None:
         self._faults.append(f"experts_from: {entry} {fault}; name it with --expert NAME=FOLDER")
 
-    def _take(self, name: str, entry: Path, model: Path) -> None:
-        """Record an expert, with the prompts and the description in its folder."""
-        self._found["experts"][name] = str(model)
-        self._take_prompts(name, _prompt_files(entry))
-        if self._takes_topics and os.path.isfile(path := entry / DESCRIPTION_FILE):
-            try:
-                self._found["describe"][name] = " ".join(path.read_text("utf-8-sig").split())
-            except UnicodeDecodeError:
-                self._faults.append(f"{path} is not UTF-8 text; save it as UTF-8")
-            except OSError as error:
-                self._faults.append(f"cannot read {path}: {error.strerror}")
+    def _take_texts(self, name: str, *folders: Path) -> None:
+        """Record an expert's prompts and description. Those in a later folder outrank."""
+        folders = tuple(filter(os.path.isdir, dict.fromkeys(folders)))
+        if name == BASE_NAME or not folders:
+            return
+        self._by_folder[folders[0].name.lower()] = name
+        for folder in folders:
+            self._take_prompts(name, _prompt_files(folder))
+            for path in _entries(folder) if self._takes_topics else ():
+                if path.name.lower() == DESCRIPTION_FILE:
+                    self._take_description(name, path)
+
+    def _take_description(self, name: str, path: Path) -> None:
+        try:
+            self._found["describe"][name] = " ".join(path.read_text("utf-8-sig").split())
+        except UnicodeDecodeError:
+            self._faults.append(f"{path} is not UTF-8 text; save it as UTF-8")
+        except OSError as error:
+            self._faults.append(f"cannot read {path}: {error.strerror}")
 
     def _take_prompts(self, name: str, files: list[Path]) -> None:
         if len(files) > 1 and name not in self._given("prompts"):
@@ -193,13 +224,14 @@ class PoolFolders:
 
     def _find_prompts(self, folder: Path) -> None:
         experts = [*self._found["experts"], *map(str, self._given("experts"))]
-        names = {name.lower(): name for name in experts}
+        names = self._by_folder | {name.lower(): name for name in experts}
         if self._takes_topics:
-            names[BASE] = BASE
+            names[BASE_NAME] = BASE_NAME
         files: dict[str, list[Path]] = {}
         strays = []
         for path in (path for path in _entries(folder) if is_file_name(path.name)):
-            if name := names.get(expert_name(_stem(path)).lower()):
+            stem = _stem(path)
+            if name := names.get(stem.lower()) or names.get(expert_name(stem).lower()):
                 files.setdefault(name, []).append(path)
             else:
                 strays.append(path.name)

@@ -16,10 +16,11 @@ from mediator_hf.prompts.source import HUB_ID, is_file_name
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.validation import escaped
 
-MAX_BYTES = 1_000_000
+# This holds the recipe that a merge writes for the most experts, each with a description.
+MAX_BYTES = 4_000_000
 MAX_DEPTH = 16
 MAX_VALUES = 100_000
-MAX_CHARACTERS = 10 * MAX_BYTES
+MAX_CHARACTERS = 10_000_000
 TYPED_TAGS = ("bool", "int", "float")
 MAX_TYPED_CHARACTERS = 100
 

@@ -186,7 +186,7 @@ BROKEN = {
     "nested more than": "a: " + "[" * 50_000,
     "with aliases expanded": ALIAS_BOMB,
     "deep with aliases": "a: &a [*a]",
-    "at most 1,000,000 bytes": "#" * 1_000_001,
+    "at most 4,000,000 bytes": "#" * 4_000_001,
     "could not determine a constructor": "experts: !!python/name:os.getcwd",
     "a YAML mapping": "",
     "line 4: 'maybe' is not a valid !!bool": RECIPE + "chat: !!bool maybe",

@@ -3,12 +3,14 @@
 import os
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mediator_hf import OptionError
-from mediator_hf.options import NAME, load_options
+from mediator_hf.options import MAX_EXPERTS, NAME, load_options
 from mediator_hf.pool_folders import expert_name
+from mediator_hf.recipe_file import MAX_BYTES
 
 ADAPTER, MODEL = "adapter_config.json", "model.safetensors"
 
@@ -31,12 +33,13 @@ def test_each_run_becomes_one_expert_and_the_rest_is_named(tmp_path):
         f"task2/checkpoint-5/{ADAPTER}",
         *(f"stopped/checkpoint-{step}/{ADAPTER}" for step in (90, 100)),
         *(f"nested/{place}/{ADAPTER}" for place in ("checkpoint-900", "final")),
+        f"stopped/tmp-checkpoint-110/{ADAPTER}",
         f"Café menu v1.2/{ADAPTER}",
         "whole/model-00001-of-00002.safetensors",
         f"base/{MODEL}",
         *(f"merged/{name}" for name in (MODEL, "report.json", "recipe.yaml")),
         *(f"{hidden}/{ADAPTER}" for hidden in (".ipynb_checkpoints", "__MACOSX/task2")),
-        *("logs/events.txt", "old.zip", ".DS_Store"),
+        *("logs/events.txt", "lost+found/1", "old.zip", ".DS_Store"),
     )
     options = load_options(experts_from=tmp_path)
     assert list(relative(options.experts, tmp_path).items()) == [
@@ -83,6 +86,53 @@ def test_a_given_expert_or_base_is_not_found_again(tmp_path):
     experts = {"math": str(tmp_path / "数学"), "best": str(tmp_path / "run" / "b")}
     options = load_options(experts_from=tmp_path, experts=experts, base=tmp_path / "llama")
     assert options.experts == experts
+
+
+def test_an_expert_that_is_given_keeps_the_prompts_and_description_of_its_folder(tmp_path):
+    models = ["run/checkpoint-1", "run/checkpoint-2", "数学", "old", "team/a", "team/b", "x/final"]
+    pool = folder_with(tmp_path / "pool", *(f"{model}/{ADAPTER}" for model in models))
+    folder_with(pool, *(f"{at}/prompts.txt" for at in ("run", "old", "team", "team/a", "x/final")))
+    folder_with(pool, f"z/{ADAPTER}", "z/prompts.txt")
+    folder_with(pool, "run/Description.TXT", text="Sums")
+    experts = {"z": pool / models[0], "math": pool / "数学", "old": "org/new"}
+    experts |= {name: pool / "team" / name for name in "ab"}
+    data = folder_with(tmp_path / "data", "数学.csv")
+    options = load_options(experts_from=pool, prompts_from=data, experts=experts)
+    assert relative(options.prompts, pool) == {
+        name: os.path.normpath(place)
+        for name, place in {
+            "z": "run/prompts.txt",
+            "math": "../data/数学.csv",
+            "old": "old/prompts.txt",
+            "a": "team/a/prompts.txt",
+            "x": "x/final/prompts.txt",
+        }.items()
+    }
+    assert options.describe == {"z": "Sums"}
+
+
+def test_a_hub_id_hides_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder_with(tmp_path, f"a/{ADAPTER}", f"b/{ADAPTER}") / "a")
+    assert list(load_options(experts_from="..", base="org/base").experts) == ["a", "b"]
+
+
+def test_an_expert_whose_folder_cannot_be_read_is_not_left_out(tmp_path):
+    (folder_with(tmp_path, f"a/{ADAPTER}") / "b").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(OptionError, match=r"cannot read the folder .*b: No such file"):
+        load_options(experts_from=tmp_path)
+
+
+def test_the_recipe_that_the_largest_merge_writes_is_not_too_long_to_read():
+    def recipe_bytes(count):
+        names = [f"{number:x>64}" for number in range(count)]
+        texts = {
+            "prompts": dict.fromkeys(names, "p"),
+            "describe": dict.fromkeys(names, "sum " * 100),
+        }
+        options = load_options(experts=dict.fromkeys(names, "folder"), **texts)
+        return len(yaml.safe_dump(options.published({n: f"org/{n}@{'0' * 40}" for n in names})))
+
+    assert MAX_EXPERTS * (recipe_bytes(2) - recipe_bytes(1)) + recipe_bytes(1) < MAX_BYTES
 
 
 @pytest.mark.parametrize(
