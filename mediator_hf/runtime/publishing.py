@@ -14,14 +14,15 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 from .errors import OutputError, RepositoryError
 from .files import CHECKSUMS, CONFIG, DESCRIPTION_FILES, ENTRY, REPORT, WEIGHT_FILES, read_json
+from .wording import some
 
 
-def restrictions(api: HfApi, inputs: Mapping[str, str]) -> list[str]:
+def restrictions(model_info: Callable[[str], Any], inputs: Mapping[str, str]) -> list[str]:
     """Return a clause for each of the `inputs`, Hub ids by name, that is private or gated."""
     found = dict.fromkeys(inputs.values(), "private")
     for hub_id in found:
         with suppress(RepositoryNotFoundError):
-            info = api.model_info(hub_id)
+            info = model_info(hub_id)
             found[hub_id] = "private" if info.private else "gated" if info.gated else ""
     return [
         f"{name} ({hub_id}) is {found[hub_id]}" for name, hub_id in inputs.items() if found[hub_id]
@@ -40,14 +41,14 @@ def check_stays_private(
     inputs = {
         n: entry["source"].partition("@")[0] for n, entry in entries.items() if entry.get("source")
     }
-    if not (restricted := restrictions(api, inputs)):
+    if not (restricted := restrictions(api.model_info, inputs)):
         return
     full_id = repo_id if "/" in repo_id else f"{api.whoami()['name']}/{repo_id}"
     # private=True does nothing to a repository that exists.
     with suppress(RepositoryNotFoundError):
         private = api.model_info(full_id).private
     if not private:
-        raise OutputError(f"{' and '.join(restricted)}, but {repo_id} would be public. {advice}")
+        raise OutputError(f"{some(restricted)}, but {repo_id} would be public. {advice}")
 
 
 def create_repository(source: Path | None, repo_id: str, token: Any, **options: Any) -> str:

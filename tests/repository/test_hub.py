@@ -170,6 +170,16 @@ def test_a_push_waits_until_the_rate_limit_ends(hub, monkeypatch, path, headers,
     assert hub.repositories["me/merged"].files.keys() == contents(published.merged()).keys()
 
 
+def test_a_rate_limit_does_not_make_the_inputs_be_looked_up_again(hub, monkeypatch):
+    monkeypatch.setattr(hub_client, "time", SimpleNamespace(sleep=(pauses := []).append))
+    inputs = {f"desk{number}": f"lab/desk{number}" for number in range(6)}
+    for hub_id in inputs.values():
+        hub.add(hub_id, published.pool().base)
+    hub.faults = [(hub_id, 429, {"Retry-After": "7"}) for hub_id in inputs.values()]
+    assert not hub_client.must_stay_private("me/out", inputs)
+    assert pauses == [8] * 6 and sum("lab/desk" in path for path in hub.requests) == 12
+
+
 def test_a_failed_push_keeps_the_merge_and_says_so(hub, tmp_path):
     hub.full = True
     with pytest.raises(mediator_hf.OutputError, match=r"\A.*StorageLimitReached.* intact in .*\Z"):

@@ -119,14 +119,15 @@ def must_stay_private(repo_id: str, inputs: Mapping[str, str | None]) -> bool:
     """
     ids = {name: hub_id for name, hub_id in inputs.items() if hub_id}
     with hub_errors(f"find out whether {some(ids.values(), 8)} may be published"):
-        restricted = retrying(lambda: restrictions(HfApi(), ids))
+        # Each is retried alone, since a thousand may never fit in one window of the rate limit.
+        restricted = restrictions(lambda hub_id: retrying(lambda: HfApi().model_info(hub_id)), ids)
     if not restricted:
         return False
     with hub_errors(f"look up {repo_id}"), suppress(RepositoryNotFoundError):
         if retrying(lambda: HfApi().model_info(check_login(repo_id))).private:
             return True
     raise OutputError(
-        f"{' and '.join(restricted[:8])}, but {repo_id} would be public; pass --private, or "
+        f"{some(restricted)}, but {repo_id} would be public; pass --private, or "
         "--allow-private-inputs if you may publish those weights"
     )
 
