@@ -1,9 +1,9 @@
 """Measure a server that pages many experts against one with four: python benchmarks/paging.py WORK
 
 WORK keeps random LoRA adapters of every linear layer, and their two merges. Each request names its
-expert, and the nth is asked for in proportion to 1 / n. An engine's two servers take turns, and a
-figure is the median over the rounds. Answers of the paged server are then compared with those that
-generate() gives alone.
+expert, and the nth is asked for in proportion to 1 / n. Answers differ in length, so the batch
+keeps changing. An engine's two servers take turns, and a figure is the median over the rounds.
+Answers of the paged server are then compared with those that generate() gives alone.
 
 With --vllm, stock vLLM serves the same adapters and requests, with as many in its memory.
 """
@@ -40,6 +40,7 @@ FEW, PROMPT_TOKENS, CACHE_TOKENS = 4, 32, 4096
 class Request(NamedTuple):
     expert: str
     prompt: list[int]
+    tokens: int
 
 
 def write_adapters(base: str, folder: Path, count: int, rank: int) -> dict[str, str]:
@@ -78,22 +79,24 @@ def merged(base: str, adapters: dict[str, str], out: Path) -> Path:
     return out
 
 
-def traffic(experts: Sequence[str], count: int, seed: int) -> list[Request]:
-    """Return requests whose prompts depend only on the seed, and whose experts are skewed."""
+def traffic(experts: Sequence[str], count: int, tokens: int, seed: int) -> list[Request]:
+    """Return requests for skewed experts. Only the seed decides their prompts and lengths."""
     draw = random.Random(seed)
     prompts = [draw.choices(range(20, 300), k=PROMPT_TOKENS) for _ in range(count)]
+    lengths = [draw.randint(tokens - tokens // 2, tokens + tokens // 2) for _ in range(count)]
     names = draw.choices(experts, [1 / n for n in range(1, len(experts) + 1)], k=count)
-    return [*map(Request, names, prompts)]
+    return [*map(Request, names, prompts, lengths)]
 
 
-def answers(client: Any, requests: list[Request], clients: int, tokens: int) -> list[str]:
-    """Return greedy answers of exactly so many tokens."""
-    at_least = {"generation_config": json.dumps({"min_new_tokens": tokens})}
-    options = {"max_tokens": tokens, "temperature": 0}
-    options["extra_body"] = {"min_tokens": tokens} if client.is_vllm else at_least
+def answers(client: Any, requests: list[Request], clients: int) -> list[str]:
+    """Return greedy answers of exactly the lengths that are asked for."""
 
     def ask(request: Request) -> str:
-        reply = client.completions.create(model=request.expert, prompt=request.prompt, **options)
+        expert, prompt, tokens = request
+        at_least = {"generation_config": json.dumps({"min_new_tokens": tokens})}
+        options = {"max_tokens": tokens, "temperature": 0}
+        options["extra_body"] = {"min_tokens": tokens} if client.is_vllm else at_least
+        reply = client.completions.create(model=expert, prompt=prompt, **options)
         assert reply.usage.completion_tokens == tokens
         return reply.choices[0].text
 
@@ -128,14 +131,14 @@ def compare(
         for count, client in clients.items():
             client.is_vllm = engine == "vLLM"
             # The memory is then as full as it is after a long run.
-            filling = traffic(names[:count], 2 * max(min(count, options.room), 8), seed=0)
-            answers(client, [Request(r.expert, r.prompt[:2]) for r in filling], options.clients, 1)
+            filling = traffic(names[:count], 4 * options.room, tokens=1, seed=0)
+            answers(client, [r._replace(prompt=r.prompt[:2]) for r in filling], options.clients)
         for number in range(1, options.rounds + 1):
             for count, client in [*clients.items()][:: -1 if number % 2 else 1]:
-                requests = traffic(names[:count], options.requests, seed=number)
+                requests = traffic(names[:count], options.requests, options.tokens, seed=number)
                 loads, cpu, start = expert_loads(client), cpu_seconds(client), time.perf_counter()
-                texts = answers(client, requests, options.clients, options.tokens)
-                tokens, found = len(requests) * options.tokens, figures[count]
+                texts = answers(client, requests, options.clients)
+                tokens, found = sum(request.tokens for request in requests), figures[count]
                 found["tokens/s"].append(tokens / (time.perf_counter() - start))
                 found["tokens/CPU s"].append(tokens / (cpu_seconds(client) - cpu))
                 found["loads a request"].append((expert_loads(client) - loads) / len(requests))
@@ -145,6 +148,9 @@ def compare(
     for found in figures.values():
         for rate, title in (("tokens/s", "over 4"), ("tokens/CPU s", "CPU over 4")):
             found[title] = [a / b for a, b in zip(found[rate], figures[FEW][rate], strict=True)]
+        found["MB more than 4"] = [
+            a - b for a, b in zip(found["MB"], figures[FEW]["MB"], strict=True)
+        ]
     rows = [
         {"engine": engine, "experts": count} | {k: statistics.median(v) for k, v in found.items()}
         for count, found in figures.items()
@@ -165,11 +171,11 @@ def vllm_command(adapters: dict[str, str], options: argparse.Namespace) -> list[
     ]
 
 
-def equal_to_solo(model: Any, written: list[tuple[Request, str]], tokens: int) -> int:
+def equal_to_solo(model: Any, written: list[tuple[Request, str]]) -> int:
     """Count the answers that are those of generate(), with one request at a time."""
     tokenizer, same = AutoTokenizer.from_pretrained(model.source_folder), 0
-    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
-    for (expert, prompt), text in written:
+    for (expert, prompt, tokens), text in written:
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
         ids = torch.tensor([prompt])
         output = model.generate(ids, attention_mask=torch.ones_like(ids), route=expert, **lengths)
         same += text == tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True)
@@ -185,7 +191,7 @@ def main() -> None:
     parser.add_argument("--rank", type=int, default=8)
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--requests", type=int, default=96, help="in each round")
-    parser.add_argument("--tokens", type=int, default=64, help="in each answer")
+    parser.add_argument("--tokens", type=int, default=64, help="in the average answer")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--checked", type=int, default=96, help="answers to compare with solo runs")
     parser.add_argument("--dtype", default="float32")
@@ -207,7 +213,7 @@ def main() -> None:
     commands[options.experts] += ["--expert-memory", bound]
     rows, written = compare("mediator", commands, [*adapters], options)
     checked = written[: options.checked]
-    same = equal_to_solo(model, checked, options.tokens)
+    same = equal_to_solo(model, checked)
     print(f"Room for {options.room} experts is {bound / 1e6:.0f} MB.")
     print(f"{same} of {len(checked)} answers equal their solo run.")
     print(tabulate(rows, "keys", "github", floatfmt=".2f"), flush=True)
