@@ -7,6 +7,7 @@ import sys
 
 from mediator_hf.notes import one_line
 from mediator_hf.runtime.errors import OptionError, RouteError
+from mediator_hf.runtime.wording import LISTED_NAMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,9 +79,11 @@ def _show_route(location: str, text: str, chat: bool) -> None:
     assert route.probabilities is not None and route.confidences, "a router always gives them"
     weights = route.weights[0].tolist() + [0.0] * len(route.new_topics)
     rows = zip(route.topic_names, weights, route.probabilities[0].tolist(), strict=True)
-    best_first = sorted(rows, key=lambda row: row[1:], reverse=True)
+    best_first = sorted(rows, key=lambda row: row[1:], reverse=True)[:LISTED_NAMES]
     cells = [(name, f"{weight:.3f}", f"{chance:.3f}") for name, weight, chance in best_first]
     print(tabulate(cells, ["expert", "weight", "probability"], disable_numparse=True))
+    if others := len(route.topic_names) - len(cells):
+        print(f"and {others:,} more")
     reason = reason_for(model, route, ids, tokenizer)
     chosen = f"{reason.leader}, with confidence {route.confidences[0]:.3f}"
     if model.config.is_tuned(reason.leader):

@@ -10,6 +10,13 @@ from mediator_hf.runtime.deltas import Delta, Factors, Whole
 from .topic_routed import TopicRouted
 
 
+def _narrowest(*factors: Tensor) -> list[Tensor]:
+    """Return float32 factors in bfloat16 if that rounds none, as for an adapter saved in it."""
+    narrow = [factor.bfloat16() for factor in factors]
+    is_exact = all(new.float().equal(old) for new, old in zip(narrow, factors, strict=True))
+    return narrow if is_exact else list(factors)
+
+
 class Lossless(TopicRouted):
     """A recipe that stores an adapter's factors and a full fine-tune's tensors as they are."""
 
@@ -34,7 +41,7 @@ class Lossless(TopicRouted):
             if exact_centre and checkpoint.inherits(name):
                 continue
             if exact_centre and (factors := checkpoint.factors(name)):
-                deltas[expert] = Factors.of(centre.shape, *factors)
+                deltas[expert] = Factors.of(centre.shape, *_narrowest(*factors))
             elif not torch.equal((tensor := checkpoint.read(name)).float(), centre.float()):
                 deltas[expert] = Whole.of(tensor)
         return centre, deltas

@@ -23,6 +23,7 @@ from .routers import Router, build_router
 from .routes import Route, RouteRequest, with_mixes
 from .saving import SavedAsRepository
 from .scoring import ForwardCall
+from .wording import LISTED_NAMES, some
 from .wrappers import check_prompt_learning
 
 # Offloading moves the shared weights in and out around each module, so threads must take turns.
@@ -180,7 +181,7 @@ class MediatorForCausalLM(SavedAsRepository, GenerationMixin):
         if self.router is None:
             raise RouteError(
                 "This model was merged without prompts, so it has no router. Pass route= with one "
-                f"of: {', '.join(self.config.expert_names)}."
+                f"of: {some(self.config.expert_names, LISTED_NAMES)}."
             )
         return self.router
 

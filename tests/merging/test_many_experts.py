@@ -14,15 +14,27 @@ import torch
 from oracles import QUICK, batch, close, load
 from peft import PeftModel
 from routers import nearest, recipe_of
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
-from mediator_hf import OptionError, RepositoryError, add, dry_run, inspect, merge, remove
+from mediator_hf import (
+    OptionError,
+    RepositoryError,
+    RouteError,
+    add,
+    dry_run,
+    inspect,
+    merge,
+    refit,
+    remove,
+)
 from mediator_hf.checkpoints import input_loader, open_pool, read_metadata
 from mediator_hf.checkpoints.weights.tensor_files import TensorFiles
 from mediator_hf.cli import main
+from mediator_hf.merging import preflight
 from mediator_hf.merging.self_check import checked_origins
 from mediator_hf.repository.publish.hub import push_folder
 from mediator_hf.repository.report import plots
+from mediator_hf.repository.report.card import write_card
 from mediator_hf.runtime.router_files import PAGE_TOPICS
 
 NAMES = [f"task{number}" for number in range(PAGE_TOPICS + 2)]
@@ -169,6 +181,49 @@ def test_the_card_and_inspect_stay_short_and_can_show_all(home, capsys):
     assert named_in(capsys.readouterr().out) == {*NAMES} != named_in(shown)
     (stack,) = plots.bytes_figure(inspect(home / "merged")).axes
     assert len(stack.patches) == 20
+
+
+def test_the_card_names_only_the_commonest_places_where_prompts_strayed(merged):
+    report = inspect(merged)
+    report.router.confusion = {NAMES[0]: {name: at + 1 for at, name in enumerate(NAMES)}}
+    write_card(merged, report)
+    assert "| task65: 66, task64: 65, " in (card := published.read_card(merged))
+    assert ", task58: 59 and 57 more |" in card
+
+
+def test_a_route_and_errors_list_only_some_experts(home, tmp_path, capsys):
+    assert main(["route", str(home / "merged"), prompts_of(NAMES[-1])[0]]) == 0
+    table = capsys.readouterr().out.split("\n\n")[0].splitlines()
+    assert (table[2].split()[0], len(table), table[-1]) == (NAMES[-1], 23, "and 47 more")
+    with pytest.raises(OptionError, match="task19 and 46 more too"):
+        refit(home / "merged", router="centre", out=tmp_path / "out")
+    model = load(home / "merged")
+    model.router = None
+    with pytest.raises(RouteError, match="task19 and 47 more"):
+        model.route(batch()["input_ids"])
+
+
+def test_a_refit_needs_no_room_for_the_experts_that_it_links_to(merged, tmp_path, monkeypatch):
+    def no_room(out, needed_bytes):
+        raise OSError(needed_bytes)
+
+    monkeypatch.setattr(preflight, "check_free_disk", no_room)
+    router_bytes = sum(path.stat().st_size for path in merged.glob("router*.safetensors"))
+    with pytest.raises(OSError, match=f"^{router_bytes}$"):
+        refit(merged, describe={NAMES[0]: "sums"}, out=tmp_path / "out")
+
+
+@pytest.mark.parametrize(("alpha", "dtype"), [(4, "bfloat16"), (3, "float32")])
+def test_lossless_keeps_an_adapter_in_16_bits_unless_its_scale_would_round(
+    home, tmp_path, no_self_check, alpha, dtype
+):
+    adapter = save_adapter(tmp_path / "narrow", lora_alpha=alpha)
+    tensors = load_file(path := adapter / "adapter_model.safetensors")
+    save_file({key: tensor.bfloat16() for key, tensor in tensors.items()}, path)
+    merge(base=home / "base", experts={"narrow": adapter}, recipe="lossless", out=tmp_path / "out")
+    model = load(tmp_path / "out")
+    assert {*model.config.expert("narrow").deltas} == {None, f"factors:2:{dtype}"}
+    assert_is_the_adapter(model, "narrow", home, adapter)
 
 
 def test_more_adapters_read_no_more_of_the_base(home, tmp_path, monkeypatch):

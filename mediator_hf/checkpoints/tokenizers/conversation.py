@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from mediator_hf.checkpoints.input_model import BASE, InputModel
 from mediator_hf.notes import Note
 from mediator_hf.runtime.errors import CheckpointError
+from mediator_hf.runtime.wording import LISTED_NAMES, some
 
 from .info import TokenizerInfo
 
@@ -39,7 +40,9 @@ def choose_template(inputs: Mapping[str, InputModel], wanted: str | None) -> tup
     templates = {name: chat_templates(model.tokenizer_info, base) for name, model in inputs.items()}
     holders = [name for name in inputs if templates[name]]
     if wanted is not None and wanted not in holders:
-        choices = f"choose from {', '.join(holders)}" if holders else "no checkpoint has one"
+        choices = (
+            f"choose from {some(holders, LISTED_NAMES)}" if holders else "no checkpoint has one"
+        )
         raise CheckpointError(f"{wanted!r} names no checkpoint with a chat template; {choices}")
     if not holders:
         return BASE, []

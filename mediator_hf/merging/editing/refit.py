@@ -34,6 +34,7 @@ from mediator_hf.routing.fitting import FittedRouter
 from mediator_hf.routing.forms import stored_wrappers
 from mediator_hf.runtime.errors import OptionError, RepositoryError
 from mediator_hf.runtime.routers import Router
+from mediator_hf.runtime.wording import LISTED_NAMES, some
 from mediator_hf.validation import choice
 
 from .correcting import read_corrections, redacted_corrections
@@ -108,7 +109,7 @@ def refit(
     check_nothing_is_lost(original, chosen, examples, keeps, replace)
     if not (keeps or replace):
         check_corrections_are_kept(original, len(labelled))
-    preflight.require_disk(original.weight_bytes)
+    preflight.require_disk(original.bytes_to_write(out))
     with (
         preflight.writing() as folder,
         showing_progress({"router": 1}),
@@ -191,8 +192,8 @@ def _for_a_new_router(original: MergedTensors, options: MergeOptions) -> MergeOp
     if missing := [name for name in names if name not in covered]:
         flags = "--prompts or --describe" if options.recipe in READ_BY["describe"] else "--prompts"
         raise OptionError(
-            f"a new router needs {flags} for {', '.join(missing)} too, since the model keeps no "
-            "prompts"
+            f"a new router needs {flags} for {some(missing, LISTED_NAMES)} too, since the model "
+            "keeps no prompts"
         )
     if not (options.prompts or options.describe or lines):
         raise OptionError("a new router needs --prompts or --describe for at least one expert")

@@ -1,6 +1,7 @@
 """Record how well a router did on prompts that it was not fitted on."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel
 
 from mediator_hf.notes import Note
 from mediator_hf.options import BASE_NAME
+from mediator_hf.runtime.wording import some
 
 Z_95 = 1.959964
 # These routers take descriptions, and learn what belongs to no expert.
@@ -134,6 +136,11 @@ class RouterReport(BaseModel):
         rates = [Rate.of(key, counts.get(key, {})) for key in (counts if name is None else [name])]
         return Rate(sum(rate.hits for rate in rates), sum(rate.total for rate in rates))
 
+    def strays(self, name: str) -> list[str]:
+        """Return where else an expert's held-out prompts went, with counts, the commonest first."""
+        counts = Counter(self.confusion.get(name, {})).most_common()
+        return [f"{chosen}: {count}" for chosen, count in counts if count and chosen != name]
+
     @property
     def three_rates(self) -> str:
         """A sentence on how often held-out prompts arrive, by how they are asked."""
@@ -177,9 +184,8 @@ class RouterReport(BaseModel):
 
     def _missed_corrections(self) -> Iterator[Note]:
         if missed := self.corrected.missed if self.corrected else []:
-            more = f" and {len(missed) - NAMED_PLACES} more" if len(missed) > NAMED_PLACES else ""
             yield Note(
-                f"these corrections still go elsewhere: {', '.join(missed[:NAMED_PLACES])}{more}. "
+                f"these corrections still go elsewhere: {some(missed, NAMED_PLACES)}. "
                 "The router learns nothing from names, numbers and uncommon words, and a known "
                 "system prompt outranks a request. `mediator route --file` shows what it reads.",
                 "missed_corrections",

@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from mediator_hf.notes import one_line
 from mediator_hf.runtime.errors import MediatorError
+from mediator_hf.runtime.wording import LISTED_NAMES, some
 from mediator_hf.serving import playground
 from mediator_hf.serving.loading import Loader
 from mediator_hf.serving.operation import Operation
@@ -154,7 +155,8 @@ class Application:
         lines = [f"Serving {version.preparer.name}, version {version.fingerprint}."]
         for key in self.access.limited:
             if absent := sorted({*key.experts} - {*experts}):
-                lines.append(f"The key {key.name} lists {', '.join(absent)}, which it lacks.")
+                listed = some(absent, LISTED_NAMES)
+                lines.append(f"The key {key.name} lists {listed}, which it lacks.")
         # SIGHUP may also mean that the terminal has gone.
         with suppress(OSError):
             print(*lines, sep="\n", file=sys.stderr, flush=True)
