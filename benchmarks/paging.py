@@ -162,7 +162,7 @@ def vllm_command(adapters: dict[str, str], options: argparse.Namespace) -> list[
     """Return the command of a stock server, which has a slot for each client's adapter."""
     room = min(len(adapters), options.room)
     return [
-        *(options.vllm, "-m", "vllm.entrypoints.openai.api_server", "--model", options.base),
+        *(options.vllm, "-m", "vllm.entrypoints.cli.main", "serve", options.base),
         *(f"--dtype={options.dtype}", "--enforce-eager", "--max-model-len=512"),
         *("--max-num-batched-tokens=256", f"--max-num-seqs={options.clients}"),
         *("--enable-lora", f"--max-lora-rank={max(options.rank, 8)}"),
