@@ -1,12 +1,10 @@
-"""Turn every expert's deltas into an adapter within the limits of vLLM or llama.cpp."""
+"""Turn every expert's deltas into an adapter within the limits of llama.cpp."""
 
-from bisect import bisect_right
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from mediator_hf.compression.planning.targets import TARGETS, Blends, Ranks
-from mediator_hf.runtime.errors import OptionError
+from mediator_hf.compression.planning.targets import TARGETS
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
 from mediator_hf.runtime.routes import topic_route
 
@@ -31,53 +29,23 @@ def mixes_note(topics: Collection[str]) -> str:
 
 
 class EngineAdapters:
-    """The adapters of one merge for one engine, and what each of them loses.
+    """The adapters of one merge for llama.cpp, and what each of them loses.
 
-    No matrix gets more than `rank`. Without it, each gets what it needs and the engine allows.
+    No matrix gets more than `rank`. Without it, each gets what it needs.
     """
 
-    def __init__(
-        self, model: MediatorForCausalLM, engine: str, tokenizer: Any, rank: int | None
-    ) -> None:
-        self.model, self.engine, self.target = model, engine, TARGETS[engine]
-        self.blends, names = Blends.of(model.config), model.config.expert_names
-        self.tokenizer, start = tokenizer, tokenizer.encode("\n")
+    def __init__(self, model: MediatorForCausalLM, tokenizer: Any, rank: int | None) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        names, start = model.config.expert_names, tokenizer.encode("\n")
         self.experts = {name: RoutedExpert(model, n, start) for n, name in enumerate(names)}
-        adaptable, slots = self.target.adaptable(model.backbone), self.target.slot_ranks
-        limits = AdapterLimits(adaptable, min(filter(None, (rank, *slots[-1:])), default=None))
+        limits = AdapterLimits(TARGETS["llama.cpp"].adaptable(model.backbone), rank)
         self.adapters = {
             name: expert.adapter(rank, limits) for name, expert in self.experts.items()
         }
-        if slots and self.blend_rank() > slots[-1]:
-            self._cut_to_slot(slots[-1], limits)
         self.mixes = mix_adapters(model, self.adapters)
-        for topic, mix in self.mixes.items():
-            if slots and mix.rank > slots[-1]:
-                raise OptionError(
-                    f"the mix of {topic} has rank {mix.rank}, but {self.target.title} takes at "
-                    f"most {slots[-1]}. Tune it again with a lower --max-experts, or export with a "
-                    "lower --rank"
-                )
         self.losses = {
             name: self.experts[name].report(adapter, 0) for name, adapter in self.adapters.items()
         }
-
-    def _cut_to_slot(self, slot_rank: int, limits: AdapterLimits) -> None:
-        """Cut the adapters to the highest rank at which the widest blend fits in a slot."""
-        if not (rank := bisect_right(range(1, slot_rank), slot_rank, key=self.blend_rank)):
-            raise OptionError(f"a blend of this many experts is too wide for {self.engine}")
-        for name, adapter in self.adapters.items():
-            if adapter.rank > rank:
-                narrower = limits._replace(max_rank=rank)
-                self.adapters[name] = self.experts[name].adapter(rank, narrower)
-
-    def blend_rank(self, max_rank: int | None = None) -> int:
-        """Return the rank of the router's widest blend, if each adapter were cut to `max_rank`."""
-        ranks: Ranks = {
-            name: {owner: len(right[:max_rank]) for owner, (_, right) in adapter.factors.items()}
-            for name, adapter in self.adapters.items()
-        }
-        return self.blends.rank(ranks)
 
     @property
     def changing(self) -> dict[str, Adapter]:
@@ -99,6 +67,6 @@ class EngineAdapters:
         if lossy := [name for name, loss in reports.items() if loss.kl is not None]:
             report.notes.append(
                 f"Warning: the adapters of {', '.join(lossy)} lose part of their deltas. `mediator "
-                f"merge --target {self.engine}` plans deltas that {self.target.title} runs exactly."
+                "merge --target llama.cpp` plans deltas that llama.cpp runs exactly."
             )
         return report

@@ -1,4 +1,4 @@
-"""Export a merged model as a stock checkpoint, or as adapters for PEFT, vLLM or llama.cpp."""
+"""Export a merged model as a stock checkpoint, or for PEFT, vLLM or llama.cpp."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -30,7 +30,7 @@ from .manifest import ADAPTERS, ENGINE_FORMATS, ROUTER, mix_adapter_name
 from .report import ExportReport
 from .standalone_router import write_standalone_router
 from .stock import adopt_conventions, routed_generation_config, write_stock
-from .vllm_format import check_vocabulary, write_vllm
+from .vllm_format import check_exportable, write_vllm
 
 ENGINES = {format: engine for engine, format in ENGINE_FORMATS.items()}
 FORMATS = ("transformers", "peft", *ENGINES)
@@ -57,8 +57,8 @@ def export(
     rank is then cut to `rank`, by default one that is measured to lose little. `lora_only` omits
     the deltas that would need `modules_to_save`.
 
-    With format="vllm" or "gguf", write all that `serve` needs for that engine. `rank` then limits
-    every delta, and `quantization` names a GGUF type such as Q4_K_M.
+    With format="vllm" or "gguf", write all that `serve` needs for that engine. vLLM gets the deltas
+    as they are. For GGUF, `rank` limits every delta, and `quantization` names a type such as Q4_K_M.
 
     An adapter that measurably differs from its expert is refused, unless `rank`, `lora_only` or
     accept_loss="deltas" asks for a loss.
@@ -72,11 +72,11 @@ def export(
     merged.check_unquantized()
     _check_names(config.topic_names)
     centre_model = meta_model(config.text_config)
-    if format in ENGINES:
-        # It raises if the engine cannot adapt this architecture.
-        TARGETS[ENGINES[format]].adaptable(centre_model)
+    if format == "gguf":
+        # It raises if llama.cpp cannot adapt this architecture.
+        TARGETS["llama.cpp"].adaptable(centre_model)
     if format == "vllm":
-        check_vocabulary(config)
+        check_exportable(config, centre_model, _accepts_loss(accept_loss))
     route = None if expert is None else resolve_route(expert, config, 1)
     preflight = Preflight(out, overwrite, merged=merged)
     centre_bytes = centre_model.num_parameters() * (config.dtype or torch.float32).itemsize
@@ -94,15 +94,16 @@ def export(
         elif format == "peft":
             report = _write_peft(loaded, tokenizer, templates, folder, rank, lora_only, may_lose)
             save_tokenizer(folder / "base")
+        elif format == "vllm":
+            report = write_vllm(loaded, folder)
+            save_tokenizer(folder)
+            if rank is not None or lora_only:
+                report.notes.append("--rank and --lora-only cut nothing: vLLM runs every encoding.")
         else:
-            adapters = EngineAdapters(loaded, ENGINES[format], tokenizer, rank)
+            adapters = EngineAdapters(loaded, tokenizer, rank)
             if not may_lose:
-                refuse_lossy(adapters.losses, format, f"Merge with --target {adapters.engine}")
-            if format == "vllm":
-                report = write_vllm(adapters, folder)
-                save_tokenizer(folder)
-            else:
-                report = write_gguf(adapters, folder, save_tokenizer, quantization)
+                refuse_lossy(adapters.losses, format, "Merge with --target llama.cpp")
+            report = write_gguf(adapters, folder, save_tokenizer, quantization)
         # The server takes each expert's form and settings from there, even with no router.
         if format in ENGINES or (format == "peft" and loaded.router is not None):
             write_standalone_router(loaded, tokenizer, folder / ROUTER)

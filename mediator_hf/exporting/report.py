@@ -12,7 +12,7 @@ class AdapterReport:
     Attributes:
         truncated: The names of the tensors whose deltas were cut to a lower rank.
         omitted: The names of the tensors whose deltas were left out.
-        kl: The KL a token from the routed expert to the adapter, or None if that is exact.
+        kl: The KL a token from the routed expert to the adapter, or None if it was not measured.
         centre_kl: The same to the centre with no adapter, for comparison.
         rank: The highest rank among the adapter's matrices.
         quantization_kl: What quantising the centre and the adapter adds, as llama.cpp measures it.
@@ -28,14 +28,14 @@ class AdapterReport:
 
     def cells(self) -> dict[str, str]:
         """Return this adapter's row of the report's table, by column."""
-        exact = self.kl is None
+        unmeasured = "not measured" if self.omitted else "exact"
         cells = {
             "MB": f"{self.bytes / 1e6:,.2f}",
             "rank": str(self.rank),
             "truncated": str(len(self.truncated)),
             "omitted": str(len(self.omitted)),
-            "KL a token": "exact" if exact else f"{self.kl:.2g}",
-            "without adapter": "-" if exact else f"{self.centre_kl:.2g}",
+            "KL a token": unmeasured if self.kl is None else f"{self.kl:.2g}",
+            "without adapter": "-" if self.kl is None else f"{self.centre_kl:.2g}",
         }
         if self.quantization_kl is not None:
             cells["KL of quantising"] = f"{self.quantization_kl:.2g}"

@@ -1,90 +1,143 @@
-"""Write the centre and the adapters in the form that vLLM loads, with the flags that it needs."""
+"""Write the centre as a stock checkpoint, and beside it the packed deltas that our worker adds."""
 
-from collections import defaultdict
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
-import torch
 import yaml
-from torch import Tensor
+from safetensors.torch import save_file
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
+from mediator_hf.compression.planning.targets import TARGETS
 from mediator_hf.repository.storage.shards import weight_bytes
 from mediator_hf.runtime.configuration_mediator import MediatorConfig
+from mediator_hf.runtime.deltas import Delta
 from mediator_hf.runtime.errors import OptionError
+from mediator_hf.runtime.files import EXPERT_SHARD, content_id
 from mediator_hf.runtime.modeling_mediator import MediatorForCausalLM
+from mediator_hf.runtime.routed_modules import tensor_layers, tied_names
+from mediator_hf.runtime.routes import topic_route
+from mediator_hf.runtime.wording import some
 
-from .adapters import Adapter, Factors
-from .engine_adapters import EngineAdapters
-from .manifest import PROBE_SCALE, Manifest
-from .report import ExportReport
+from .manifest import mix_adapter_name
+from .report import AdapterReport, ExportReport
 from .stock import write_stock
+from .vllm_experts import packed, rank_of
+from .vllm_manifest import (
+    EXPERTS,
+    PLUGIN_CHECK,
+    Capacity,
+    RoutedTensor,
+    StoredExpert,
+    VllmManifest,
+    module_kind,
+    vllm_options,
+)
 
 OPTIONS_FILE = "vllm.yaml"
-PLUGIN_CHECK = "mediator_hf.serving.engines.vllm.plugin.RequirePlugin"
 # A request with more biased or banned tokens would stop vLLM's worker.
 MAX_BIASES = 1024
+# Workers make at least this much room, so that most later versions can be reloaded.
+LEAST_RANK, LEAST_ROUTE_EXPERTS = 256, 4
 
 
-def check_vocabulary(config: MediatorConfig) -> None:
-    """Refuse a merge in which an expert lacks more tokens than vLLM can ban."""
+def check_exportable(config: MediatorConfig, centre: PreTrainedModel, may_lose: bool) -> None:
+    """Refuse a merge with more unknown tokens than vLLM can ban, or with deltas out of reach."""
     for expert in config.experts:
         if (count := sum(stop - start for start, stop in expert.unknown_tokens)) > MAX_BIASES:
             raise OptionError(
                 f"{expert.name} lacks {count:,} tokens that other experts added, and vLLM can "
                 f"keep it from writing only {MAX_BIASES:,}. Use another engine."
             )
-
-
-def write_vllm(adapters: EngineAdapters, folder: Path) -> ExportReport:
-    """Write an export for vLLM into `folder`: the centre, adapters, probes and options."""
-    model, changing = adapters.model, adapters.changing
-    owners = sorted({owner for adapter in changing.values() for owner in adapter.factors})
-    probes = _probes(model, owners)
-    ranks = [adapters.blend_rank(), *(mix.rank for mix in adapters.mixes.values())]
-    slot = adapters.target.slot_rank(max(ranks))
-    manifest = Manifest(engine="vllm", adapters=[*changing], probes=[*probes], max_lora_rank=slot)
-    write_stock(model, None, folder)
-    for name, adapter in changing.items():
-        adapter.save(manifest.adapter(folder, name), model.dtype)
-    for kind, probe in probes.items():
-        probe.save(manifest.probe(folder, kind), model.dtype)
-    manifest.write(folder)
-    options = manifest.vllm_options()
-    flags = {"enable-lora": bool(options)} | options | {"middleware": PLUGIN_CHECK}
-    text = yaml.safe_dump(flags, sort_keys=False)
-    (folder / OPTIONS_FILE).write_text(text, encoding="utf-8")
-
-    sizes = {name: weight_bytes(manifest.adapter(folder, name)) for name in changing}
-    report = adapters.report(weight_bytes(folder), sizes)
-    if options:
-        slot_bytes = slot * _channels(model, manifest.probes) * model.dtype.itemsize
-        report.notes.insert(
-            0,
-            f"vLLM pads each of its {options['max-loras']} slots to rank {slot}, which the widest "
-            f"blend needs. A slot takes about {slot_bytes / 1e6:,.1f} MB.",
+    beyond = _changed_tensors(config) - TARGETS["vllm"].adaptable(centre)
+    if beyond and not may_lose:
+        raise OptionError(
+            f"vLLM cannot add deltas to {some(sorted(beyond))}. Merge with --target vllm, or leave "
+            "them out with `mediator export --accept-loss deltas`."
         )
+
+
+def _changed_tensors(config: MediatorConfig) -> set[str]:
+    return {
+        name
+        for expert in config.experts
+        for name, spec in zip(config.tensor_names, expert.deltas, strict=True)
+        if spec
+    }
+
+
+def write_vllm(model: MediatorForCausalLM, folder: Path) -> ExportReport:
+    """Write the centre, the experts, the manifest and vLLM's options into `folder`."""
+    config, reachable = model.config, TARGETS["vllm"].adaptable(model.backbone)
+    write_stock(model, None, folder)
+    report, experts = ExportReport("The centre", weight_bytes(folder)), {}
+    (folder / EXPERTS).mkdir()
+    for number, expert in enumerate(config.expert_names):
+        deltas = {
+            name: delta
+            for index, name in enumerate(config.tensor_names)
+            if (delta := model.experts.delta(number, str(index))) is not None
+        }
+        omitted = [name for name in deltas if name not in reachable]
+        if deltas := {name: delta for name, delta in deltas.items() if name in reachable}:
+            experts[expert] = _write_expert(deltas, folder / EXPERTS)
+        size, rank = experts[expert].bytes if deltas else 0, max([0, *map(rank_of, deltas.values())])
+        report.adapters[expert] = AdapterReport(size, [], omitted, rank=rank)
+
+    layers = getattr(config, "num_hidden_layers", 0) + 1
+    mixes = _mixes(config, experts, layers)
+    blended = config.top_k + max(len(config.fallback_blend or ()) - 1, 0)
+    rank = max(adapter.rank for adapter in report.adapters.values())
+    tensors = _routed_tensors(model.backbone, _changed_tensors(config) & reachable)
+    owners = (model.backbone.get_submodule(name.rpartition(".")[0]) for name in tensors)
+    capacity = Capacity(
+        tensors=tensors,
+        changes_head=model.backbone.get_output_embeddings() in owners,
+        layers=layers,
+        max_rank=max(LEAST_RANK, 1 << (rank - 1).bit_length()),
+        max_route_experts=max(LEAST_ROUTE_EXPERTS, blended, *map(len, mixes.values())),
+    )
+    VllmManifest(capacity=capacity, experts=experts, mixes=mixes).write(folder)
+    text = yaml.safe_dump(vllm_options() | {"middleware": PLUGIN_CHECK}, sort_keys=False)
+    (folder / OPTIONS_FILE).write_text(text, encoding="utf-8")
     return report
 
 
-def _kind(owner: str) -> str:
-    """Return the last part of a module's name, such as q_proj."""
-    return owner.rpartition(".")[2]
+def _write_expert(deltas: Mapping[str, Delta], folder: Path) -> StoredExpert:
+    # They are copied, since safetensors refuses tensors that share memory.
+    tensors = {key: tensor.clone() for key, tensor in packed(deltas).items()}
+    expert_id = content_id(sorted(tensors.items()))
+    save_file(tensors, folder / EXPERT_SHARD.format(expert_id), {"format": "pt"})
+    return StoredExpert(id=expert_id, bytes=sum(tensor.nbytes for tensor in tensors.values()))
 
 
-def _channels(model: MediatorForCausalLM, kinds: list[str]) -> int:
-    """Return the inputs plus the outputs of all the modules of these kinds."""
-    modules = model.backbone.named_modules()
-    return sum(sum(module.weight.shape) for name, module in modules if _kind(name) in kinds)
+def _mixes(
+    config: MediatorConfig, experts: Collection[str], layers: int
+) -> dict[str, dict[str, list[float]]]:
+    """Return each tuned topic's coefficients, by layer, for those of the `experts` that it uses."""
+    mixes = {}
+    for topic in filter(config.is_tuned, config.mixes):
+        columns = topic_route(topic, config).coefficients[0].expand(layers, -1).T
+        mixes[mix_adapter_name(topic)] = {
+            name: column.tolist()
+            for name, column in zip(config.expert_names, columns, strict=True)
+            if name in experts and column.any()
+        }
+    return mixes
 
 
-def _probes(model: MediatorForCausalLM, owners: list[str]) -> dict[str, Adapter]:
-    """Return a large random adapter of rank 1 for each kind of module among `owners`."""
-    generator = torch.Generator().manual_seed(0)
-
-    def signs(*shape: int) -> Tensor:
-        return PROBE_SCALE * torch.randn(shape, generator=generator).sign()
-
-    by_kind: dict[str, dict[str, Factors]] = defaultdict(dict)
-    for owner in owners:
-        rows, columns = model.backbone.get_submodule(owner).weight.shape
-        by_kind[_kind(owner)][owner] = signs(rows, 1), signs(1, columns)
-    return {kind: Adapter(model, factors) for kind, factors in by_kind.items()}
+def _routed_tensors(centre: PreTrainedModel, changed: Collection[str]) -> dict[str, RoutedTensor]:
+    """Describe the parameters of each kind of module that has one of the `changed` ones."""
+    aliases, parameters = tied_names(centre), dict(centre.named_parameters(remove_duplicate=False))
+    kinds = {module_kind(name) for name in parameters if aliases.get(name, name) in changed}
+    names = [name for name in parameters if module_kind(name) in kinds]
+    stored = [aliases.get(name, name) for name in names]
+    return {
+        name: RoutedTensor(
+            stored_as=stored_as,
+            shape=list(parameters[name].shape),
+            layer=layer,
+            transposed=isinstance(centre.get_submodule(name.rpartition(".")[0]), Conv1D),
+        )
+        for name, stored_as, layer in zip(names, stored, tensor_layers(centre, stored), strict=True)
+    }

@@ -4,12 +4,16 @@ A bank needs no model and no RouteContext, so another engine can use it as it is
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .slot_routes import SlotRoutes
+from .slot_routes import FixedRoutes, SlotRoutes
+
+# It takes the `y`, `x` and `bias` of `DeltaBank.add`.
+Adder = Callable[[Tensor, Tensor, Tensor | None], object]
 
 
 class DeltaBank(ABC):
@@ -36,6 +40,13 @@ class DeltaBank(ABC):
         shape = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
         if (delta.height, delta.width) != shape:
             raise ValueError(f"A bank of {list(shape)} was given a delta of {list(delta.shape)}.")
+
+    def reserve_any(self, max_rank: int) -> None:  # noqa: B027
+        """Make room for every delta of this shape, apart from factors above `max_rank`."""
+
+    def adder(self, routes: FixedRoutes) -> Adder:
+        """Return `add` for these routes, which may be faster. It lasts until a slot changes."""
+        return lambda y, x, bias: self.add(y, x, routes.tensors, bias)
 
     def add(
         self,

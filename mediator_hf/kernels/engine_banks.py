@@ -12,8 +12,8 @@ from mediator_hf.runtime.deltas import Delta, Whole
 from mediator_hf.runtime.products import Product, exact_product
 
 from . import cpu, gpu
-from .bank import DeltaBank
-from .slot_routes import SlotRoutes
+from .bank import Adder, DeltaBank
+from .slot_routes import FixedRoutes, SlotRoutes
 
 
 def delta_bank(
@@ -41,7 +41,7 @@ class HostBank(DeltaBank):
         self.deltas: list[Delta | None] = [None] * slots
         self.structs: dict[int, cpu.DeltaStruct] = {}
         self.products: dict[int, Product] = {}
-        self._build_kernel()
+        self._last_kernel: tuple[tuple[int, ...], cpu.KernelLayer] | None = None
 
     def _put(self, slot: int, delta: Any | None) -> None:
         slot = range(len(self.deltas))[slot]
@@ -54,14 +54,27 @@ class HostBank(DeltaBank):
                 self.structs[slot] = struct
             else:
                 self.products[slot] = exact_product(delta, self.transposed, self.like)
-        self._build_kernel()
+        self._last_kernel = None
 
-    def _build_kernel(self) -> None:
-        # Sums run in the order of the slots, and not in that in which they were filled.
-        slots = sorted(self.structs)
-        structs = [self.structs[slot] for slot in slots]
-        self.kernel = cpu.KernelLayer(structs, self.inputs, self.outputs, self.transposed)
-        self.kernel_slots = torch.tensor(slots, dtype=torch.long, device="cpu")
+    def _kernel(self, slots: tuple[int, ...]) -> cpu.KernelLayer:
+        """Return the kernel for the structs in these slots, whose order is that of its sums."""
+        if self._last_kernel is None or self._last_kernel[0] != slots:
+            structs = [self.structs[slot] for slot in slots]
+            kernel = cpu.KernelLayer(structs, self.inputs, self.outputs, self.transposed)
+            self._last_kernel = slots, kernel
+        return self._last_kernel[1]
+
+    def adder(self, routes: FixedRoutes) -> Adder:
+        slots, coefficients = routes.by_slot
+        if not self.products.keys().isdisjoint(slots):
+            return super().adder(routes)
+        columns = [column for column, slot in enumerate(slots) if slot in self.structs]
+        if not columns:
+            return lambda y, x, bias: None
+        if len(columns) < len(slots):
+            coefficients = coefficients[:, columns]
+        kernel = self._kernel(tuple(slots[column] for column in columns))
+        return lambda y, x, bias: add_in_place(kernel, y, x, coefficients)
 
     def _by_slot(self, routes: SlotRoutes) -> Tensor:
         """Return the coefficients as [segments, slots]."""
@@ -82,9 +95,9 @@ class HostBank(DeltaBank):
         if self.products:
             self._add_in_torch(y, x, coefficients.repeat_interleave(segment_length, dim=0), bias)
         if self.structs:
-            total = self.kernel.add(y, x, coefficients.index_select(1, self.kernel_slots))
-            if total is not y:
-                y.copy_(total)
+            # Sums run in the order of the slots, and not in that in which they were filled.
+            slots = sorted(self.structs)
+            add_in_place(self._kernel(tuple(slots)), y, x, coefficients[:, slots])
         if shifts is not None:
             by_segment = torch.where(routes.index[:, None] < 0, 0, shifts[routes.index])
             y.unflatten(0, (-1, segment_length)).add_(by_segment[:, None])
@@ -122,6 +135,11 @@ class HostBank(DeltaBank):
                 # Of the centre, the other encodings need only the device.
                 change = delta.lookup(ids[users].long(), y)
             total.index_add_(0, users, change * coefficients[users, slot, None])
+        y.copy_(total)
+
+
+def add_in_place(kernel: cpu.KernelLayer, y: Tensor, x: Tensor, coefficients: Tensor) -> None:
+    if (total := kernel.add(y, x, coefficients)) is not y:
         y.copy_(total)
 
 

@@ -114,6 +114,12 @@ class GpuBank(DeltaBank):
             raise ValueError(f"The GPU's kernels cannot read a delta of {delta.spec}.")
         self._grow(*table.extent(delta, self.transposed))
 
+    def reserve_any(self, max_rank: int) -> None:
+        self._grow(table.GRID, self.outputs, table.splits(self.outputs, self.inputs))
+        # A higher rank may be split less, and so need less room.
+        for rank in range(1, max_rank + 1):
+            self._grow(table.FACTORS, rank, table.splits(rank, self.inputs))
+
     def _put(self, slot: int, delta: Any | None) -> None:
         entry = None if delta is None else table.described(delta, self.transposed, self.device)
         row = torch.tensor(table.EMPTY_ROW if entry is None else entry.row, device="cpu")

@@ -1,5 +1,6 @@
 """Say in tensors which deltas of a bank each token gets, so that no launch depends on that."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -41,3 +42,26 @@ class SlotRoutes(NamedTuple):
         if not len(index) or tokens % len(index):
             raise ValueError(f"{tokens} tokens cannot be cut into {len(index)} equal segments.")
         return tokens // len(index)
+
+
+class FixedRoutes:
+    """Routes whose `tensors` no longer change on a CPU, so that many banks can read them once."""
+
+    def __init__(self, tensors: SlotRoutes) -> None:
+        self.tensors = tensors
+
+    @cached_property
+    def by_slot(self) -> tuple[tuple[int, ...], Tensor]:
+        """The slots that are in use, in order, and their coefficients as [segments, slots].
+
+        There is one segment if all have the same route. A GPU would have to wait for this.
+        """
+        index, slots, coefficients = self.tensors
+        taken = [*{*index.tolist()}]
+        if len(taken) == 1:
+            index = index[:1]
+        # The index -1 picks the spare last row.
+        by_route = coefficients.new_zeros(len(slots) + 1, int(slots.max()) + 1)
+        by_route.scatter_add_(1, slots, coefficients)
+        used = by_route[taken].any(0).nonzero()[:, 0]
+        return tuple(used.tolist()), by_route[:, used][index]

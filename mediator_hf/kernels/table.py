@@ -57,8 +57,13 @@ def extent(delta: Any, transposed: bool) -> tuple[int, int, int]:
     inputs, outputs = (delta.height, delta.width) if transposed else (delta.width, delta.height)
     kind = KINDS[delta.encoding]
     width = delta.size if kind == FACTORS else outputs
+    return kind, width, splits(width, inputs)
+
+
+def splits(width: int, inputs: int) -> int:
+    """Return the parts into which a decoding step cuts the sums of `width` rows."""
     wanted = ENOUGH_PROGRAMS * ROWS_A_PROGRAM // max(width, 1)
-    return kind, width, max(1, min(wanted, MOST_SPLITS, inputs // FEWEST_INPUTS))
+    return max(1, min(wanted, MOST_SPLITS, inputs // FEWEST_INPUTS))
 
 
 def kept_bytes(delta: Any) -> int | None:

@@ -1,6 +1,6 @@
 """Prepare requests for an engine that runs an export, and has a sampler of its own."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,8 +36,6 @@ class ExportPreparer(Preparer):
         model = ServedModel.from_pretrained(router.source.folder)
         super().__init__(names[0], model, router.tokenizer())
         self.aliases, self.title, self.context = names[1:], title, min(self.context, context)
-        # It applies to the router's blends. A request's own `route` is run as it was given.
-        self.rounded: Callable[[Route], Route] = lambda route: route
 
     def notes(self) -> list[str]:
         """Return a line for each saved setting that the engine lacks."""
@@ -54,12 +52,6 @@ class ExportPreparer(Preparer):
         if body.model in self.aliases and body.model not in self.config.expert_names:
             body = body.model_copy(update={"model": self.name})
         return await super().prepare(body, key_experts)
-
-    def _on(self, route: Route, prepared: Prepared) -> Prepared:
-        prepared = super()._on(route, prepared)
-        if route.probabilities is None or prepared.tuned_topic is not None:
-            return prepared
-        return replace(prepared, route=self.rounded(route))
 
     def _generation(
         self, route: Route, request: Request, chosen: dict[str, Any], form: AnswerForm | None

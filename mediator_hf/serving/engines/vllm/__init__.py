@@ -1,4 +1,5 @@
-"""Run an export inside stock vLLM, as an endpoint plugin.
+"""Run an export inside stock vLLM.
 
-`launch` starts vLLM, which loads `plugin`. That puts our application in front of `engine`.
+`launch` starts vLLM, whose API server loads `plugin`. That puts our application in front of
+`engine`, which gives each request a `tickets.Ticket`. `worker/` adds the deltas that it names.
 """

@@ -1,11 +1,11 @@
 """Ask vLLM's engine client for the tokens of an answer."""
 
+import itertools
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
-from hashlib import sha256
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -13,7 +13,6 @@ from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from mediator_hf.exporting.manifest import Manifest
 from mediator_hf.exporting.vllm_format import MAX_BIASES
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.serving.api.errors import field_error
@@ -23,21 +22,32 @@ from mediator_hf.serving.engines.probing import PROMPT, TOP, check_adapted
 from mediator_hf.serving.export_preparation import token_biases
 from mediator_hf.serving.structured.grammar import Matcher
 
-from .blends import RELEASE_SECONDS, BlendStore, KeyedAdapter
+from .expert_store import ExpertStore
+from .tickets import NAME_PREFIX, PROBE_PREFIX, Ticket
 
-TITLE, HEAD = "vLLM", "lm_head"
+TITLE = "vLLM"
 # This is vLLM's name for llguidance, in whose language our grammars are.
 GRAMMAR_BACKEND = "guidance"
 POSITIONS_AT_ONCE = 32
 
 # vLLM adds the centre's end tokens, and its worker stops if there are then more than 128.
 MAX_END_TOKENS = 64
+# vLLM hears of an abandoned request a little later, and stops if its experts have gone by then.
+RELEASE_SECONDS = 2.0
+# A route that is forgotten gets a new number, and so loses only its cached prompts.
+REMEMBERED_ROUTES = 4096
+SERIALS = itertools.count()
 
 
-def lora_request(adapter: KeyedAdapter) -> LoRARequest:
-    """Name an adapter by its key, so that all the API servers of one engine agree on its id."""
-    number = int.from_bytes(sha256(adapter.key.encode()).digest()) % (2**31 - 1) + 1
-    return LoRARequest(adapter.key, number, str(adapter.folder))
+@lru_cache(REMEMBERED_ROUTES)
+def lora_request(ticket: str, server: int, servers: int) -> LoRARequest:
+    """Return the adapter that stands for a ticket, in one of vLLM's API `servers`.
+
+    vLLM tells a batch's adapters apart by a number of 31 bits. Hashes would collide at times, so
+    each server counts through numbers of its own.
+    """
+    number = next(SERIALS) % ((2**31 - 1) // servers) * servers + server + 1
+    return LoRARequest(f"{NAME_PREFIX}{number}", number, ticket)
 
 
 def sampling_params(generation: Generation) -> SamplingParams:
@@ -72,58 +82,42 @@ def sampling_params(generation: Generation) -> SamplingParams:
 
 
 class VllmEngine:
-    """The engine in front of vLLM's `client`, which has loaded the export in `folder`."""
+    """The engine in front of vLLM's `client`, for one version's `experts`."""
 
-    def __init__(self, client: Any, folder: Path, manifest: Manifest) -> None:
-        self.client, self.folder, self.manifest = client, folder, manifest
-        adapters = {name: manifest.adapter(folder, name) for name in manifest.adapters}
-        lora = client.vllm_config.lora_config
-        self.blends = BlendStore(adapters, manifest.max_blends, lora.max_lora_rank if lora else 0)
+    def __init__(self, client: Any, experts: ExpertStore) -> None:
+        self.client, self.experts = client, experts
 
-    async def start(self, common_blends: list[dict[str, float]]) -> None:
-        """Check the probes, and load every adapter, since a later failure would stop vLLM."""
-        await check_adapted(TITLE, self.manifest.probes, self._score)
-        for weights in [*({name: 1.0} for name in self.manifest.adapters), *common_blends]:
-            async with self.blends.adapter(weights) as adapter:
-                if adapter:
-                    await self._load(adapter, f"the adapter of {', '.join(weights)}")
-
-    async def _load(self, adapter: KeyedAdapter, description: str) -> None:
-        try:
-            await self.client.add_lora(lora_request(adapter))
-        except Exception as error:
-            cause = " ".join(str(error).split())[:300]
-            raise OptionError(f"vLLM cannot load {description}: {cause}") from error
+    async def check_probes(self) -> None:
+        """Refuse a vLLM in which some kind of module never gets its deltas."""
+        await check_adapted(TITLE, self.experts.capacity.kinds, self._score)
 
     async def _score(self, kind: str | None) -> dict[int, float]:
         """Return the likeliest tokens' log-probabilities under the probe of `kind`, or none."""
-        probe = None
-        if kind is not None:
-            probe = KeyedAdapter(f"probe of {kind}", self.manifest.probe(self.folder, kind))
-            await self._load(probe, f"the {probe.key}")
-        step = await self._step(PROMPT, probe, logprobs=TOP)
+        probe = None if kind is None else Ticket("", {PROBE_PREFIX + kind: [1.0]})
+        # With a prime number of tokens, a worker takes no other axis for theirs.
+        step = await self._step([*PROMPT, PROMPT[0]], probe, logprobs=TOP)
         return {token: entry.logprob for token, entry in step.outputs[0].logprobs[0].items()}
 
-    async def _step(self, prompt: list[int], adapter: KeyedAdapter | None, **options: Any) -> Any:
+    async def _step(self, prompt: list[int], ticket: Ticket | None, **options: Any) -> Any:
         """Return vLLM's output for one greedy token after a prompt."""
         params = SamplingParams(temperature=0.0, max_tokens=1, detokenize=False, **options)
-        async with aclosing(self._outputs(prompt, params, adapter)) as outputs:
+        async with aclosing(self._outputs(prompt, params, ticket)) as outputs:
             return [output async for output in outputs][-1]
 
-    def _outputs(
-        self, prompt: list[int], params: SamplingParams, adapter: KeyedAdapter | None
-    ) -> Any:
+    def _outputs(self, prompt: list[int], params: SamplingParams, ticket: Ticket | None) -> Any:
         tokens = {"type": "token", "prompt_token_ids": list(prompt)}
-        request = lora_request(adapter) if adapter else None
+        parallel = self.client.vllm_config.parallel_config
+        servers = max(parallel._api_process_rank, 0), parallel._api_process_count
+        request = lora_request(ticket.text(), *servers) if ticket else None
         return self.client.generate(tokens, params, uuid.uuid4().hex, lora_request=request)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[int, None]:
         self._check_options(generation)
         matcher = None if generation.grammar is None else Matcher(generation.grammar)
         async with (
-            self._adapter(generation) as adapter,
+            self._ticket(generation) as ticket,
             aclosing(
-                self._outputs(generation.prompt, sampling_params(generation), adapter)
+                self._outputs(generation.prompt, sampling_params(generation), ticket)
             ) as outputs,
         ):
             async for output in outputs:
@@ -140,19 +134,19 @@ class VllmEngine:
     async def score(self, generation: Generation, positions: list[int]) -> list[ScoredToken]:
         """Score a prompt in one pass, or else with a request for each token.
 
-        vLLM applies an adapter of the head only at the positions from which it samples.
+        vLLM says whose states the head is given only at the positions from which it samples.
         """
         self._check_options(generation)
         prompt, count = generation.prompt, generation.logprobs or 0
-        async with self._adapter(generation) as adapter:
-            if HEAD not in self.manifest.probes:
+        async with self._ticket(generation) as ticket:
+            if not self.experts.capacity.changes_head:
                 end = positions[-1] + 1
-                found = await self._step(prompt[:end], adapter, prompt_logprobs=count)
+                found = await self._step(prompt[:end], ticket, prompt_logprobs=count)
                 return [_scored(prompt[at], found.prompt_logprobs[at], count) for at in positions]
 
             async def forced(at: int) -> ScoredToken:
                 options = {"logprobs": count, "allowed_token_ids": [prompt[at]]}
-                found = await self._step(prompt[:at], adapter, **options)
+                found = await self._step(prompt[:at], ticket, **options)
                 return _scored(prompt[at], found.outputs[0].logprobs[0], count)
 
             scored: list[ScoredToken] = []
@@ -180,11 +174,11 @@ class VllmEngine:
             raise field_error("logprobs", "It needs vLLM's --logprobs-mode to be raw_logprobs.")
 
     @asynccontextmanager
-    async def _adapter(self, generation: Generation) -> AsyncIterator[KeyedAdapter | None]:
-        """Yield a generation's adapter, and turn vLLM's refusals during the block into ours."""
+    async def _ticket(self, generation: Generation) -> AsyncIterator[Ticket | None]:
+        """Yield a generation's ticket, and turn vLLM's refusals during the block into ours."""
+        ticket = await self.experts.ticket(generation.adapter_scales(TITLE))
         try:
-            async with self.blends.adapter(generation.adapter_scales(TITLE)) as adapter:
-                yield adapter
+            yield ticket
         except GracefulHTTPError as error:
             raise HTTPException(error.http_status, str(error)) from error
         except VLLMValidationError as error:
@@ -193,7 +187,7 @@ class VllmEngine:
     def close(self) -> None:
         # vLLM may not yet have heard that the last request was abandoned.
         time.sleep(RELEASE_SECONDS)
-        self.blends.close()
+        self.experts.close()
 
 
 def _scored(token: int, logprobs: dict[int, Any], count: int) -> ScoredToken:

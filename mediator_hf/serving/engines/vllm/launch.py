@@ -9,12 +9,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from packaging.version import Version
 
-from mediator_hf.exporting.manifest import Manifest
-from mediator_hf.exporting.vllm_format import OPTIONS_FILE, PLUGIN_CHECK
+from mediator_hf.exporting.vllm_manifest import PLUGIN_CHECK, VllmManifest, vllm_options
 from mediator_hf.runtime.errors import OptionError
 from mediator_hf.serving.api.access import API_KEY_VARIABLE
 from mediator_hf.serving.engines.launching import (
@@ -35,8 +33,8 @@ NO_KEY_VARIABLE, HOSTS_VARIABLE = "MEDIATOR_NO_API_KEY", "MEDIATOR_ALLOWED_HOSTS
 KEYS_VARIABLE, LOG_VARIABLE = "MEDIATOR_KEYS", "MEDIATOR_ROUTE_LOG"
 REQUESTS_VARIABLE, SOURCE_VARIABLE = "MEDIATOR_MAX_REQUESTS", "MEDIATOR_SOURCE"
 REFUSED: dict[tuple[str, ...], str] = {
-    ("--no-enable-lora",): "would turn the deltas off",
-    ("--lora-target-modules", "--no-enable-lora-embedding-modules"): "would ignore some deltas",
+    ("--no-enable-lora", "--worker-cls"): "would turn the deltas off",
+    ("--lora-target-modules", "--no-enable-lora-embedding-modules"): "would have no effect",
     ("--grpc",): "would serve the centre without the router or the deltas",
     ("--shutdown-timeout",): "is set by --drain-seconds",
     ("--model", "--lora-modules"): "names weights that are not the merge's",
@@ -51,33 +49,6 @@ def check_version() -> str:
     if Version(version := metadata.version(builds[0])).release < Version(OLDEST).release:
         raise OptionError(f"vLLM {version} is too old for the plugin. Install {OLDEST} or newer.")
     return builds[0]
-
-
-def _check_slot(rank: int, manifest: Manifest) -> None:
-    if rank < manifest.max_lora_rank:
-        raise OptionError(
-            f"--max-lora-rank is {rank}, but the adapters and their blends need "
-            f"{manifest.max_lora_rank}. `mediator export --rank` makes smaller ones."
-        )
-
-
-def check_lora_config(config: Any, manifest: Manifest, folder: Path) -> None:
-    """Refuse vLLM's LoRA `config` if the export's adapters and their blends cannot run under it."""
-    if not manifest.adapters:
-        return
-    if config is None:
-        raise OptionError(f"the deltas need LoRA to be on. Add --config {folder / OPTIONS_FILE}.")
-    _check_slot(config.max_lora_rank, manifest)
-
-
-def _value(flags: Sequence[str], name: str) -> str | None:
-    """Return the last value that `flags` give the flag `name`, or None if they lack it."""
-    values = [
-        flag.partition("=")[2] or following
-        for flag, following in zip(flags, [*flags[1:], ""], strict=False)
-        if flag_name(flag) == name
-    ]
-    return values[-1] if values else None
 
 
 def _environment(model: str | Path, operation: Operation) -> dict[str, str]:
@@ -105,23 +76,14 @@ def _environment(model: str | Path, operation: Operation) -> dict[str, str]:
     return {**os.environ, **ours}
 
 
-def vllm_flags(manifest: Manifest, name: str, given: Sequence[str]) -> list[str]:
-    """Return the flags that the export needs, less those that are `given`, and then those."""
-    options: dict[str, Any] = {"served-model-name": name} | manifest.vllm_options()
-    if manifest.adapters:
-        if (rank := _value(given, "--max-lora-rank") or "").isdecimal():
-            _check_slot(int(rank), manifest)
-        slots = _value(given, "--max-loras") or ""
-        # In host memory, so that a slot is refilled without reading the disk.
-        kept = len(manifest.adapters) + manifest.max_blends
-        options |= {
-            "enable-lora": [],
-            "max-cpu-loras": max(kept, int(slots) if slots.isdecimal() else 4),
-        }
-    flags: list[str] = []
-    for option, value in options.items():
-        if _value(given, f"--{option}") is None:
-            flags += [f"--{option}", *value] if isinstance(value, list) else [f"--{option}={value}"]
+def vllm_flags(name: str, given: Sequence[str]) -> list[str]:
+    """Return the flags that an export needs, less those that are `given`, and then those."""
+    options, named = {"served-model-name": name} | vllm_options(), {*map(flag_name, given)}
+    flags = [
+        f"--{option}" if value is True else f"--{option}={value}"
+        for option, value in options.items()
+        if f"--{option}" not in named
+    ]
     return [*flags, *given]
 
 
@@ -139,8 +101,9 @@ def serve_on_vllm(
     if operation.access.keys_file:
         flags.append(f"--middleware={PLUGIN_CHECK}")
     with exported(model, "vllm") as folder:
-        flags = vllm_flags(Manifest.read(folder, "vllm"), name, flags)
-        command = [sys.executable, "-m", *program, folder, *flags]
+        # A fault is reported now in one line, and not after vLLM has loaded the centre.
+        VllmManifest.read(folder, "vllm")
+        command = [sys.executable, "-m", *program, folder, *vllm_flags(name, flags)]
         with (
             # vLLM's processes inherit this, and only those with the plugin then take the signal.
             handling("SIGHUP", signal.SIG_IGN),

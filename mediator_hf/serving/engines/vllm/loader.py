@@ -1,13 +1,14 @@
-"""Give a running vLLM the adapters of each version. Its centre cannot change."""
+"""Give a running vLLM the experts of each version. Its centre cannot change."""
 
 import asyncio
 import sys
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from mediator_hf.exporting.manifest import Manifest
+from mediator_hf.exporting.vllm_format import OPTIONS_FILE
+from mediator_hf.exporting.vllm_manifest import WORKER, Capacity, VllmManifest
 from mediator_hf.repository.reader import MergedRepository
 from mediator_hf.repository.storage.checksums import read_checksums
 from mediator_hf.runtime.errors import OptionError
@@ -18,8 +19,7 @@ from mediator_hf.serving.loading import Loader, pinned
 from mediator_hf.serving.version import Version
 
 from .engine import TITLE, VllmEngine
-from .launch import check_lora_config
-from .rounding import normalised, rounded_route, rounded_weights
+from .expert_store import ExpertStore
 
 
 class VllmLoader(Loader):
@@ -38,20 +38,33 @@ class VllmLoader(Loader):
             folder = self.first_export
             if served is not None:
                 folder = resources.enter_context(exported(pinned(source), "vllm", apart=True))
-            manifest, centre = Manifest.read(folder, "vllm"), _centre(folder)
+            manifest, centre = VllmManifest.read(folder, "vllm"), _centre(folder)
             if served is not None and centre != served.centre:
                 raise OptionError("The new version has another centre, so vLLM must be restarted.")
-            check_lora_config(self.client.vllm_config.lora_config, manifest, folder)
+            capacity = self._capacity(folder)
+            if lacking := capacity.lacks(manifest.capacity):
+                raise OptionError(f"This version needs {lacking}, so vLLM must be restarted.")
             context = self.client.model_config.max_model_len
             preparer = ExportPreparer(self.names, folder, TITLE, context)
-            blend, steps = preparer.config.fallback_blend, manifest.blend_steps
-            preparer.rounded = lambda route: rounded_route(route, blend, steps)
-            engine = VllmEngine(self.client, folder, manifest)
-            common = [rounded_weights(normalised(blend), blend, steps)] if blend else []
-            asyncio.run_coroutine_threadsafe(engine.start(common), self.loop).result()
+            engine = VllmEngine(self.client, ExpertStore(folder, manifest, capacity))
+            if served is None:
+                self._wait_for(engine.check_probes())
+            version = Version(source.source.folder, preparer, engine, centre)
+            # Experts are read from a temporary export for as long as it is served.
+            version.resources.enter_context(resources.pop_all())
         for note in preparer.notes():
             print(note, file=sys.stderr, flush=True)
-        return Version(source.source.folder, preparer, engine, centre)
+        return version
+
+    def _capacity(self, folder: Path) -> Capacity:
+        """Return what vLLM's workers have made room for, unless they are not ours."""
+        if self.client.vllm_config.parallel_config.worker_cls != WORKER:
+            raise OptionError(f"the deltas need our worker. Add --config {folder / OPTIONS_FILE}.")
+        replies = self._wait_for(self.client.collective_rpc("delta_capacity"))
+        return Capacity.model_validate_json(replies[0])
+
+    def _wait_for(self, call: Coroutine[Any, Any, Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(call, self.loop).result()
 
 
 def _centre(export: Path) -> list[object]:

@@ -117,7 +117,7 @@ def _drain_before_shutdown(client: Any, application: Any) -> None:
 
 
 async def _application(client: Any, args: Namespace) -> Any:
-    """Check vLLM and the export, load the adapters, and return the application for them."""
+    """Check vLLM and the export, and return the application for them."""
     from prometheus_client import REGISTRY
 
     from mediator_hf.serving.api.app import Application

@@ -1,0 +1,163 @@
+"""Make a module of vLLM's model follow each token's route, by changing its output in place.
+
+To torch.compile a site is one opaque operation, so no graph depends on the routes or the experts.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from mediator_hf.kernels.slot_routes import FixedRoutes
+
+from .parts import Matrix, Vector
+from .step import Step
+
+# An operation takes only tensors and numbers, so it finds its site here.
+SITES: WeakValueDictionary[int, "Site"] = WeakValueDictionary()
+NUMBERS = count()
+
+
+@torch.library.custom_op("mediator::follow_routes", mutates_args=["y"])
+def follow_routes(y: Tensor, x: Tensor | None, bias: Tensor | None, site: int) -> None:
+    SITES[site].change(y, x, bias)
+
+
+class Site(ABC):
+    """A `module` of vLLM's model, with the parts of the stored tensors that it holds."""
+
+    def __init__(
+        self, module: Any, matrices: Sequence[Matrix] = (), vectors: Sequence[Vector] = ()
+    ) -> None:
+        self.module, self.matrices, self.vectors = module, [*matrices], [*vectors]
+
+    def install(self, step: Step) -> None:
+        """Make the module follow the routes of `step` from now on."""
+        self.step, self.number = step, next(NUMBERS)
+        SITES[self.number] = self
+        self._hook()
+
+    def follow(self, y: Tensor, x: Tensor | None = None, bias: Tensor | None = None) -> None:
+        if torch.compiler.is_compiling():
+            torch.ops.mediator.follow_routes(y, x, bias, self.number)
+        else:
+            # The dispatcher would cost more than most of these changes do.
+            self.change(y, x, bias)
+
+    def _tokens(self, y: Tensor) -> int:
+        """Return the step's tokens, and check that they lie along the first long axis of `y`."""
+        tokens, rows = self.step.tokens(), next((size for size in y.shape[:-1] if size > 1), 1)
+        if not tokens or rows % tokens:
+            name = [*self.matrices, *self.vectors][0].name  # type: ignore[attr-defined]
+            raise RuntimeError(f"{name} gives {list(y.shape)}, but the step has {tokens} tokens.")
+        return tokens
+
+    @abstractmethod
+    def _hook(self) -> None:
+        """Make the module call `follow`."""
+
+    @abstractmethod
+    def change(self, y: Tensor, x: Any, bias: Tensor | None) -> None:
+        """Turn the centre's output `y`, for the input `x`, into that of each token's route."""
+
+
+class RoutedMethod:
+    """Stands in for a layer's `quant_method`, whose product comes before workers sum theirs."""
+
+    def __init__(self, stock: Any, site: Site) -> None:
+        self.stock, self.site = stock, site
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "stock"), name)
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        y = self.stock.apply(layer, x, bias).contiguous()
+        self.site.follow(y, x, bias)
+        return y
+
+
+class LinearSite(Site):
+    """A linear layer, which may fuse several stored ones. Its vectors shift its bias."""
+
+    def _hook(self) -> None:
+        self.module.quant_method = RoutedMethod(self.module.quant_method, self)
+        # A quantised layer might otherwise be given an input that is quantised already.
+        self.module.requires_unquantized_input = True
+
+    def _routes(self, y: Tensor) -> FixedRoutes:
+        return self.step.routes(self.matrices[0].tensor.layer, self._tokens(y))
+
+    def change(self, y: Tensor, x: Tensor, bias: Tensor | None) -> None:
+        if not y.numel():
+            return
+        routes = self._routes(y)
+        if y.ndim != 2:
+            y, x = y.view(-1, y.shape[-1]), x.reshape(-1, x.shape[-1])
+        x = x.contiguous()
+        for matrix in self.matrices:
+            matrix.add(y, x, bias, routes)
+        for vector in self.vectors:
+            shifts = vector.table[routes.tensors.index][:, None]
+            columns = y[:, vector.start : vector.start + len(vector.entries)]
+            columns.unflatten(0, (len(shifts), -1)).add_(shifts)
+
+
+class HeadSite(LinearSite):
+    """The head, which is given only the states from which vLLM samples."""
+
+    def _routes(self, y: Tensor) -> FixedRoutes:
+        return self.step.sampled_routes(self.matrices[0].tensor.layer, y.shape[:-1].numel())
+
+
+class EmbeddingSite(Site):
+    """An embedding. Workers have summed their rows by then, so each holds its whole deltas."""
+
+    def _hook(self) -> None:
+        self.module.register_forward_hook(self._after)
+
+    def _after(self, module: nn.Module, arguments: tuple[Tensor, ...], y: Tensor) -> None:
+        self.follow(y, arguments[0])
+
+    def change(self, y: Tensor, x: Tensor, bias: Tensor | None) -> None:
+        [matrix], ids = self.matrices, x.reshape(-1).contiguous()
+        routes = self.step.routes(matrix.tensor.layer, len(ids))
+        matrix.bank.add_rows(y.view(len(ids), -1), ids, routes.tensors)
+
+
+class NormSite(Site):
+    """A norm, which is left to normalise. Its vectors are a scale, and then any bias.
+
+    With a weight of `neutral`, the stock code scales by 1.
+    """
+
+    def __init__(self, module: nn.Module, vectors: Sequence[Vector], neutral: float) -> None:
+        super().__init__(module, vectors=vectors)
+        self.neutral = neutral
+
+    def _hook(self) -> None:
+        self.module.weight.data.fill_(self.neutral)
+        if len(self.vectors) > 1:
+            self.module.bias.data.zero_()
+        self.module.register_forward_hook(self._after)
+
+    def _after(self, module: nn.Module, arguments: Any, output: Any) -> None:
+        # A norm that adds the residual returns that too.
+        self.follow(output[0] if isinstance(output, tuple) else output)
+
+    def change(self, y: Tensor, x: None, bias: Tensor | None) -> None:
+        if not y.numel():
+            return
+        scale, *shifts = self.vectors
+        tokens = self._tokens(y)
+        index = self.step.routes(scale.tensor.layer, tokens).tensors.index
+        shape: tuple[int, ...] = tokens, -1
+        if y.shape[:-1] != (tokens,):
+            y = y.squeeze(tuple(range(y.ndim - 2))).unflatten(0, (tokens, -1))
+            shape = tokens, *[1] * (y.ndim - 2), -1
+        y.mul_(scale.table[index].view(shape))
+        for shift in shifts:
+            y.add_(shift.table[index].view(shape))
