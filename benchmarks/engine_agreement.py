@@ -90,7 +90,6 @@ class Agreement:
     prompts: int
     same_leaders: int = 0
     same_routes: int = 0
-    largest_rounding: float = 0.0
     same_answers: int = 0
     same_stock_answers: int = 0
     leaders: set[str] = field(default_factory=set)
@@ -104,11 +103,10 @@ def routed_agreement(client: Any, name: object, model: Any, prompts: list[Prompt
         reply, text = ask(client, name, prompt, stream=bool(number % 2))
         route = model.route(ids := encoded(tokenizer, prompt))
         weights = zip(route.names, route.weights[0].tolist(), strict=True)
-        rounding = max(abs(weight - reply.route.get(expert, 0.0)) for expert, weight in weights)
+        gap = max(abs(weight - reply.route.get(expert, 0.0)) for expert, weight in weights)
         found.leaders.add(reply.expert)
         found.same_leaders += reply.expert == route.leaders[0]
-        found.same_routes += rounding < 1e-5
-        found.largest_rounding = max(found.largest_rounding, rounding)
+        found.same_routes += gap < 1e-5
         found.same_answers += text == greedy(model, tokenizer, ids, route=reply.route)
     return found
 

@@ -59,7 +59,9 @@ def check_deltas(tensors: Mapping[str, Tensor], capacity: Capacity) -> None:
 def _fault(delta: Delta, max_rank: int) -> str | None:
     for key, (shape, dtype) in delta.layout().items():
         buffer = delta.get_buffer(key)
-        has_dtype = buffer.is_floating_point() if isinstance(delta, Whole) else buffer.dtype == dtype
+        has_dtype = (
+            buffer.is_floating_point() if isinstance(delta, Whole) else buffer.dtype == dtype
+        )
         if buffer.shape != tuple(shape) or not has_dtype:
             return f"{key} has the wrong shape or dtype"
     if rank_of(delta) > max_rank:

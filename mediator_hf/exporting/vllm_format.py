@@ -81,7 +81,10 @@ def write_vllm(model: MediatorForCausalLM, folder: Path) -> ExportReport:
         omitted = [name for name in deltas if name not in reachable]
         if deltas := {name: delta for name, delta in deltas.items() if name in reachable}:
             experts[expert] = _write_expert(deltas, folder / EXPERTS)
-        size, rank = experts[expert].bytes if deltas else 0, max([0, *map(rank_of, deltas.values())])
+        size, rank = (
+            experts[expert].bytes if deltas else 0,
+            max([0, *map(rank_of, deltas.values())]),
+        )
         report.adapters[expert] = AdapterReport(size, [], omitted, rank=rank)
 
     layers = getattr(config, "num_hidden_layers", 0) + 1

@@ -26,7 +26,7 @@ import mediator_hf
 from mediator_hf.demo import chat
 from mediator_hf.demo.skills import SKILLS, examples
 from mediator_hf.demo.tour import Demo, trained_expert
-from mediator_hf.exporting.manifest import ENGINE_FORMATS, Manifest
+from mediator_hf.exporting.manifest import ENGINE_FORMATS
 
 DEMO = Demo()
 PAIRS = {skill: examples(skill, DEMO.train_examples, DEMO.test_examples) for skill in SKILLS}
@@ -49,7 +49,7 @@ def merged(tmp_path_factory):
         prompts=prompts | {"chat": CHATS[:60]},
         fallback="chat",
         calibration_tokens=256,
-        target="vllm",
+        target="llama.cpp",
         max_rank=8,
         dtype="float32",
         out=out,
@@ -95,8 +95,7 @@ def test_routes_and_tokens_are_those_of_transformers(engine, merged, model, expo
     print(found)
     assert found.leaders == {*SKILLS, "chat"}
     assert found.same_leaders == found.prompts == 50
-    steps = Manifest.read(export, engine).blend_steps
-    assert found.largest_rounding <= (1 / steps if engine == "vllm" else 1e-5)
+    assert found.same_routes == 50
     # Either may lose one answer to a near tie.
     assert found.same_answers >= max(found.same_stock_answers - 1, 48)
 

@@ -48,7 +48,7 @@ CONFIG = transformers.LlamaConfig(
 TEXT = "the quick brown fox jumps over the lazy dog"
 IDS = TOKENIZER.encode(TEXT)
 MAIN = {"Authorization": "Bearer key"}
-# The engines' adapters are rounded to 16 bits.
+# llama.cpp's adapters are rounded to 16 bits.
 NOISE = 0.02
 ROOM = {
     "vllm": [
@@ -75,7 +75,7 @@ def merged(tmp_path_factory):
     base = tiny.save(base, home / "base", TOKENIZER)
     options = QUICK | {"prompts": {name: tiny.prompts(name) for name in experts}, "budget": 1}
     mediator_hf.merge(
-        base=base, experts=experts, target="vllm", max_rank=6, out=home / "merged", **options
+        base=base, experts=experts, target="llama.cpp", max_rank=6, out=home / "merged", **options
     )
     return home / "merged"
 

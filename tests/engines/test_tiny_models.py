@@ -1,7 +1,6 @@
 """Tiny models of several families on each engine, and the ways in which vLLM is started."""
 
 import functools
-import importlib.metadata
 import json
 import shutil
 import signal
@@ -58,7 +57,8 @@ def merged(tmp_path_factory):
             for name in ("math", "code")
         }
         base, out = tiny.save(base, home / "base", tokenizer), home / "merged"
-        mediator_hf.merge(base=base, experts=experts, target=engine, max_rank=6, out=out)
+        options = {"target": engine, "max_rank": 6} if engine == "llama.cpp" else {}
+        mediator_hf.merge(base=base, experts=experts, out=out, **options)
         return out
 
     return folder
@@ -73,7 +73,6 @@ def assert_answers_as_transformers(client, name, folder):
 
 @torch.no_grad()
 def assert_scores_as_transformers(client, folder):
-    """vLLM scores a prompt in one pass if the head has no deltas, as in Mistral and Qwen2."""
     ids = encoded(transformers.AutoTokenizer.from_pretrained(TOKENIZER), PROMPT)
     rows = load(folder)(ids[:, :-1], route="math").logits[0].log_softmax(-1)
     reply, _ = ask(client, "math", PROMPT, echo=True, logprobs=1, max_tokens=0)
@@ -81,15 +80,8 @@ def assert_scores_as_transformers(client, folder):
     assert reply.choices[0].logprobs.token_logprobs[1:] == pytest.approx(wanted, abs=0.02)
 
 
-@pytest.mark.parametrize(
-    ("engine", "family"),
-    [
-        (engine, family)
-        for engine in FLAGS
-        for family in CONFIGS
-        if (engine, family) != ("vllm", "gpt2")
-    ],
-)
+@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("engine", FLAGS)
 def test_a_merge_is_served_with_one_command(merged, engine, family):
     folder = merged(family, engine)
     with server(routed_command(engine, folder, *FLOAT32_FLAGS[engine])) as client:
@@ -106,16 +98,6 @@ def export(merged):
     folder = merged("llama", "vllm")
     mediator_hf.export(folder, out=folder.with_name("export"), format="vllm")
     return folder.with_name("export")
-
-
-@pytest.fixture(scope="module")
-def official(tmp_path_factory):
-    """An environment in which the CPU build has the name that the `vllm` command looks up."""
-    record = tmp_path_factory.mktemp("path") / "vllm-0.dist-info"
-    record.mkdir()
-    version = importlib.metadata.version(importlib.metadata.packages_distributions()["vllm"][0])
-    (record / "METADATA").write_text(f"Name: vllm\nVersion: {version.partition('+')[0]}+cpu\n")
-    return {"PYTHONPATH": str(record.parent)}
 
 
 def plain_vllm(export, *flags):
@@ -137,11 +119,10 @@ def test_a_plain_vllm_serve_does_not_start_without_the_plugin(export, official):
         pass
 
 
-def test_the_plugin_notices_deltas_that_vllm_would_skip(export, official):
-    flags = ["--enable-lora", "--lora-target-modules", "o_proj", "qkv_proj", "gate_up_proj"]
+def test_the_plugin_stops_a_vllm_without_our_worker(export, official):
     with (
-        pytest.raises(RuntimeError, match=r"mediator: error: vLLM would ignore .* down_proj"),
-        server(plain_vllm(export, *flags), VLLM_PLUGINS="mediator", **official),
+        pytest.raises(RuntimeError, match="mediator: error: the deltas need our worker"),
+        server(plain_vllm(export, "--enable-lora"), VLLM_PLUGINS="mediator", **official),
     ):
         pass
 

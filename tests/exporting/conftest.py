@@ -1,4 +1,4 @@
-"""Share one merge among the exports' tests, and shorten the text that measures an adapter."""
+"""Shorten the text that measures an adapter."""
 
 import pytest
 
@@ -13,10 +13,3 @@ def short_text(request, monkeypatch):
 @pytest.fixture
 def whole_text():
     """Keep the text's usual length, in a test that checks the figure that is measured on it."""
-
-
-@pytest.fixture(scope="session")
-def merged_for_vllm(tiny_merge):
-    from routers import beside_router
-
-    return tiny_merge("auto", "qwen2", target="vllm", max_rank=4, budget=beside_router(0.3))

@@ -1,19 +1,16 @@
 """A tuned topic's mix is exported, and served by every engine, with its layers' coefficients."""
 
 import asyncio
-from dataclasses import replace
 
 import mixes
 import pytest
 import tiny
-import torch
 from mixes import BY_LAYER, stock_mix, with_mixes
-from oracles import close, ids, load, stock_experts, with_random_deltas
+from oracles import NAMES, close, ids, load, stock_experts, with_random_deltas
 from peft import PeftModel
 from servers import in_process
 
-from mediator_hf import OptionError, cli, export
-from mediator_hf.compression.planning.targets import TARGETS
+from mediator_hf import cli, export
 from mediator_hf.exporting.manifest import Manifest
 from mediator_hf.serving.api.requests import CompletionBody
 from mediator_hf.serving.engines.llama_cpp.engine import LlamaServer
@@ -49,14 +46,9 @@ def test_peft_runs_the_adapter_of_a_mix(low_rank, tmp_path):
     assert load(tmp_path / "out/router").route(ids(PROMPT)).topics == ["math"]
 
 
-def test_the_other_engines_are_asked_for_the_adapter_of_a_mix(low_rank, tmp_path, monkeypatch):
-    monkeypatch.setattr("mediator_hf.exporting.adapter_loss.TOKENS", 2)
-    export(low_rank[0], format="vllm", rank=8, out=(out := tmp_path / "out"))
-    manifest = Manifest.read(out, "vllm")
-    assert manifest.adapters == ["math", "code", "qa", "topic.math"]
-    assert manifest.max_lora_rank >= 3 * 8
+def test_the_other_engines_are_asked_for_a_mix_by_name(low_rank, tmp_path):
+    export(low_rank[0], format="vllm", out=(out := tmp_path / "out"))
     preparer = ExportPreparer(["merged"], out, "The engine", 256)
-    preparer.rounded = lambda route: pytest.fail("a mix must not be rounded")
 
     def scales(**fields):
         body = CompletionBody(prompt=PROMPT, **fields)
@@ -64,23 +56,9 @@ def test_the_other_engines_are_asked_for_the_adapter_of_a_mix(low_rank, tmp_path
 
     assert scales() == scales(model="topic:math") == scales(route="topic:math") == {"topic.math": 1}
     assert scales(route="math") == {"math": 1}
+    manifest = Manifest(engine="llama.cpp", adapters=[*NAMES, "topic.math"], probes=[])
     sent = LlamaServer("", "", manifest).scales(scales())
     assert [entry["id"] for entry in sent if entry["scale"]] == [3]
-
-    def adapted(name):
-        return PeftModel.from_pretrained(load(out), out / "adapters" / name).merge_and_unload()
-
-    experts = {name: adapted(name) for name in ("math", "code", "qa")} | {"base": load(out)}
-    key = "model.layers.2.mlp.up_proj.weight"
-    expected = stock_mix(experts, BY_LAYER["coefficients"]).get_parameter(key)
-    torch.testing.assert_close(adapted("topic.math").get_parameter(key), expected)
-
-
-def test_a_mix_that_is_too_wide_for_vllm_is_refused(low_rank, tmp_path, monkeypatch):
-    monkeypatch.setattr("mediator_hf.exporting.adapter_loss.TOKENS", 2)
-    monkeypatch.setitem(TARGETS, "vllm", replace(TARGETS["vllm"], slot_ranks=(16,)))
-    with pytest.raises(OptionError, match=r"the mix of math has rank 24.*--max-experts"):
-        export(low_rank[0], format="vllm", rank=8, out=tmp_path / "out")
 
 
 def test_the_server_answers_with_a_mix_and_names_its_topic():

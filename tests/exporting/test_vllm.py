@@ -1,23 +1,20 @@
-"""An export for vLLM is checked with PEFT in the place of that engine."""
+"""An export for vLLM holds the deltas as they are. tests/serving applies them."""
 
-import dataclasses
 import json
 
 import pytest
 import torch
-from oracles import NAMES, batch, close, load
-from peft import PeftModel
+from oracles import NAMES, batch, load
+from safetensors.torch import load_file
+from stored import expert_file, read_config, specs_by_tensor
 
 from mediator_hf import OptionError, RepositoryError, export
-from mediator_hf.compression.planning.targets import TARGETS
-from mediator_hf.exporting.manifest import Manifest
-from mediator_hf.job.fidelity import divergence
-from mediator_hf.serving.engines.vllm.blends import write_blend
+from mediator_hf.exporting.vllm_manifest import VllmManifest
 
 
 @pytest.fixture(scope="module")
-def merged(merged_for_vllm):
-    return merged_for_vllm
+def merged(tiny_merge):
+    return tiny_merge("auto")
 
 
 @pytest.fixture(scope="module")
@@ -25,21 +22,18 @@ def exported(merged, shared_folder):
     def build(place):
         export(merged, out=place / "export", format="vllm")
 
-    return shared_folder("an exact export for vLLM", build) / "export"
+    return shared_folder("an export for vLLM", build) / "export"
 
 
-def adapted(centre, adapter):
-    return PeftModel.from_pretrained(load(centre), adapter)(**batch(side="right")).logits
-
-
-def test_peft_gets_each_expert_and_blend_from_the_export(merged, exported, tmp_path):
-    model, shares = load(merged), {"math": 0.5, "code": 0.25, "qa": 0.25}
-    write_blend(
-        {exported / "adapters" / n: share for n, share in shares.items()}, tmp_path / "blend"
-    )
-    adapters = [(name, exported / "adapters" / name) for name in NAMES]
-    for route, adapter in [*adapters, (shares, tmp_path / "blend")]:
-        close(adapted(exported, adapter), model(**batch(side="right"), route=route).logits)
+def test_every_delta_is_exported_as_it_was_stored(merged, exported):
+    config, manifest = read_config(merged), VllmManifest.read(exported, "vllm")
+    for record in config["experts"][: len(NAMES)]:
+        specs, wanted = specs_by_tensor(config, record), {}
+        for key, tensor in load_file(expert_file(merged, record["name"])).items():
+            index, buffer = key.split(".")
+            wanted[f"{config['tensor_names'][int(index)]}/{specs[int(index)]}/{buffer}"] = tensor
+        path = exported / "experts" / f"expert-{manifest.experts[record['name']].id}.safetensors"
+        torch.testing.assert_close(load_file(path), wanted, atol=0, rtol=0)
 
 
 def test_the_exported_router_is_the_merges(merged, exported):
@@ -47,50 +41,34 @@ def test_the_exported_router_is_the_merges(merged, exported):
     assert torch.equal(*(route.weights for route in routes))
 
 
-def test_each_kind_of_layer_has_a_probe_that_changes_the_answer(exported):
-    manifest, plain = Manifest.read(exported, "vllm"), load(exported)(**batch(side="right")).logits
-    assert len(manifest.probes) == 7
-    for kind in manifest.probes:
-        assert (adapted(exported, manifest.probe(exported, kind)) - plain).abs().max() > 0.1
+def test_a_rank_cuts_nothing(merged, exported, tmp_path):
+    report = export(merged, out=tmp_path / "out", format="vllm", rank=1)
+    assert "cut nothing" in str(report)
+    assert VllmManifest.read(tmp_path / "out", "vllm") == VllmManifest.read(exported, "vllm")
 
 
-@pytest.mark.usefixtures("whole_text")
-def test_any_other_merge_reports_what_it_loses(tiny_merge, tmp_path):
-    merged, out = tiny_merge("lossless"), tmp_path / "out"
-    report = export(merged, out=out, format="vllm", rank=2)
-    math = report.adapters["math"]
-    assert (math.rank, report.adapters["base"].kl) == (2, None)
-    assert "model.norm.weight" in math.omitted
-    assert "--target vllm" in str(report)
-    assert Manifest.read(out, "vllm").adapters == list(NAMES)
-    expert = load(merged)(**batch(side="right"), route="math").logits.flatten(0, 1)
-    found = divergence(expert, adapted(out, out / "adapters" / "math").flatten(0, 1)) / len(expert)
-    assert math.kl / 2 < found < math.kl * 2
-
-
-def test_ranks_are_cut_until_blends_fit_a_slot(merged, tmp_path, monkeypatch):
-    monkeypatch.setitem(TARGETS, "vllm", dataclasses.replace(TARGETS["vllm"], slot_ranks=(7,)))
-    # One rank less costs these tiny experts about as much as an export tolerates.
-    monkeypatch.setattr("mediator_hf.exporting.adapter_loss.TOLERATED", 0.0005)
-    with pytest.raises(OptionError, match=r"qa \(.* 21 truncated"):
-        export(merged, out=tmp_path / "out", format="vllm")
-    report = export(merged, out=tmp_path / "out", format="vllm", accept_loss="deltas")
-    assert {report.adapters[name].rank for name in NAMES} == {3}
-    assert all(report.adapters[name].kl > 0 for name in NAMES)
+def test_deltas_of_fused_experts_are_left_out_only_when_asked(tiny_merge, tmp_path):
+    merged, out = tiny_merge("lossless", "mixtral"), tmp_path / "out"
+    with pytest.raises(OptionError, match=r"experts\.down_proj.*--target vllm.*--accept-loss"):
+        export(merged, out=out, format="vllm")
+    report = export(merged, out=out, format="vllm", accept_loss="deltas")
+    omitted = report.adapters["math"].omitted
+    assert omitted and all(".mlp." in name for name in omitted)
+    assert "not measured" in str(report)
+    assert not any(".mlp." in name for name in VllmManifest.read(out, "vllm").capacity.tensors)
 
 
 @pytest.mark.parametrize(
-    ("change", "engine", "message"),
+    ("change", "message"),
     [
-        ({}, "llama.cpp", "exported for vllm.*--format gguf"),
-        ({"blend_steps": 0}, "vllm", "engine.json: blend_steps"),
-        ({"version": 2}, "vllm", "engine.json: version"),
-        ({"adapters": ["../math"]}, "vllm", "engine.json: adapters"),
-        ({}, "vllm", "adapters/math is missing"),
+        ({"engine": "llama.cpp"}, "exported for llama.cpp.*--format vllm"),
+        ({"version": 1}, "exported by another release.*--format vllm"),
+        ({"experts": {"math": {"id": "../math", "bytes": 1}}}, "engine.json: experts: math: id"),
+        ({}, "router is missing"),
     ],
 )
-def test_a_damaged_export_is_refused(exported, tmp_path, change, engine, message):
+def test_a_damaged_or_old_export_is_refused(exported, tmp_path, change, message):
     fields = json.loads((exported / "engine.json").read_text())
     (tmp_path / "engine.json").write_text(json.dumps(fields | change))
     with pytest.raises(RepositoryError, match=message):
-        Manifest.read(tmp_path, engine)
+        VllmManifest.read(tmp_path, "vllm")

@@ -23,10 +23,7 @@ def client(model):
 @pytest.fixture(scope="session")
 def exported(shared_folder):
     def build(place):
-        with pytest.MonkeyPatch.context() as patch:
-            # No test here reads the loss that is measured on this text.
-            patch.setattr("mediator_hf.exporting.adapter_loss.TOKENS", 2)
-            mediator_hf.export(speaking.merged(), out=place / "export", format="vllm", rank=4)
+        mediator_hf.export(speaking.merged(), out=place / "export", format="vllm")
 
     return shared_folder("the speaking merge's export for vLLM", build) / "export"
 

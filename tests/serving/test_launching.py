@@ -4,13 +4,11 @@ import importlib.metadata
 import json
 
 import pytest
-import speaking
 from engine_stand_ins import install_llama_server, install_vllm
 
-import mediator_hf
-from mediator_hf import OptionError
 from mediator_hf.cli import main
 from mediator_hf.exporting.manifest import Manifest
+from mediator_hf.exporting.vllm_manifest import WORKER
 from mediator_hf.serving.engines.vllm import launch
 
 
@@ -35,8 +33,8 @@ def test_a_missing_or_old_engine_gets_one_line(exported, tmp_path, monkeypatch, 
     ("engine", "flags", "message"),
     [
         ("vllm", ["--no_enable_lora"], "--no-enable-lora would turn the deltas off"),
-        ("vllm", ["--lora-target-modules", "q_proj"], "would ignore some deltas"),
-        ("vllm", ["--max-lora-rank=1"], "--max-lora-rank is 1, but the adapters and their"),
+        ("vllm", ["--lora-target-modules", "q_proj"], "would have no effect"),
+        ("vllm", ["--worker-cls=my.Worker"], "--worker-cls would turn the deltas off"),
         ("vllm", ["--kv-cache-tokens", "512"], "--kv-cache-tokens is not for --engine vllm"),
         ("vllm", ["--shutdown-timeout=9"], "is set by --drain-seconds"),
         ("llama.cpp", ["-cram", "100"], "-cram would reuse one expert's cached prompt"),
@@ -94,14 +92,7 @@ def test_vllm_starts_with_the_plugin_and_the_users_flags(exported, tmp_path, mon
     )
     arguments, environment = json.loads(record.read_text())
     assert arguments[:2] == ["serve", str(exported)] and arguments[-4:] == flags
-    assert {"--enable-lora", "--max-lora-rank=8", "--max-cpu-loras=50", "lm_head"} < {*arguments}
+    assert {"--enable-lora", f"--worker-cls={WORKER}"} < {*arguments}
     assert "--shutdown-timeout=28" in arguments
-    assert "--max-loras=4" not in arguments
+    assert "--max-loras=32" not in arguments
     assert (environment["VLLM_PLUGINS"], environment["VLLM_API_KEY"]) == ("chip,mediator", "k")
-
-
-def test_a_merge_that_would_lose_deltas_is_not_exported_in_passing(tmp_path, monkeypatch):
-    install_vllm(tmp_path, monkeypatch)
-    monkeypatch.setattr("mediator_hf.exporting.adapter_loss.TOKENS", 8)
-    with pytest.raises(OptionError, match=r"KL a token: math .*Merge with --target vllm"):
-        mediator_hf.serve(speaking.merged(), engine="vllm", port=0)

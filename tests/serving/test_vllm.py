@@ -1,13 +1,10 @@
-"""The plugin and its blends are tested on a stand-in. `make test-engines` has the real vLLM."""
+"""The plugin is tested on a stand-in. `make test-engines` has the real vLLM."""
 
 import asyncio
 import importlib.metadata
 import json
 import pkgutil
-import re
-import shutil
 import sys
-from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -15,10 +12,7 @@ import pytest
 import speaking
 import torch
 import yaml
-from engine_stand_ins import by_layer, install_vllm
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from safetensors.torch import load_file
+from engine_stand_ins import install_vllm
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
@@ -26,104 +20,12 @@ from starlette.routing import Route
 from starlette.testclient import TestClient
 
 from mediator_hf import OptionError
+from mediator_hf.exporting.vllm_manifest import WORKER, VllmManifest
 from mediator_hf.runtime.routes import Reason, resolve_route
-from mediator_hf.serving.engines.vllm import blends, launch
-from mediator_hf.serving.engines.vllm.blends import WEIGHTS_FILE
-from mediator_hf.serving.engines.vllm.rounding import rounded_route, rounded_weights
+from mediator_hf.serving.engines.vllm import launch
+from mediator_hf.serving.engines.vllm.tickets import Ticket
 
 TOKENIZER = speaking.TOKENIZER
-WEIGHTS = st.dictionaries(st.sampled_from("abcde"), st.floats(1e-3, 1), min_size=1)
-
-
-@settings(derandomize=True, deadline=None)
-@given(WEIGHTS, st.none() | st.sets(st.sampled_from("abcde")), st.integers(1, 12))
-def test_rounding_stays_near_and_is_stable(weights, experts, steps):
-    ordered = sorted(weights.items(), key=lambda part: -part[1])
-    route = {name: weight / sum(weights.values()) for name, weight in ordered}
-    blend = experts and dict.fromkeys(experts, 1.0)
-    rounded = rounded_weights(route, blend, steps)
-    assert sum(rounded.values()) == pytest.approx(1)
-    assert rounded.keys() <= route.keys()
-    assert all(abs(rounded.get(name, 0) - route[name]) < 1.5 / steps for name in route)
-    assert rounded_weights(rounded, blend, steps) == pytest.approx(rounded)
-
-
-def test_rounding_keeps_the_fallbacks_blend_whole():
-    blend = dict.fromkeys("abcdefg", 1.0)
-    even = dict.fromkeys(blend, 1 / 7)
-    assert rounded_weights(even, blend, 4) == pytest.approx(even)
-    partly_fallback = dict.fromkeys(blend, 0.3 / 7) | {"a": 0.7 + 0.3 / 7}
-    wanted = dict.fromkeys(blend, 0.25 / 7) | {"a": 0.75 + 0.25 / 7}
-    assert rounded_weights(partly_fallback, blend, 4) == pytest.approx(wanted)
-    assert rounded_weights({"b": 0.7, "a": 0.3}, blend, 4) == {"b": 0.75, "a": 0.25}
-
-
-def test_only_shares_of_a_whole_are_rounded_and_the_lead_expert_stays(preparer):
-    route = replace(resolve_route({"math": 5, "code": 3}, preparer.config, 1), lead_experts=[2])
-    rounded = rounded_route(route, None, 2)
-    assert (rounded.coefficients.tolist(), rounded.leaders) == ([[0.5, 0.5, 0, 0, 0]], ["qa"])
-    negative = route.coefficients + torch.tensor([0.7, -0.7, 0, 0, 0])
-    for coefficients in (route.coefficients * 1.3, negative, route.coefficients.expand(1, 4, -1)):
-        free = replace(route, coefficients=coefficients)
-        assert rounded_route(free, None, 2).coefficients.equal(coefficients)
-
-
-def adapter_for(adapters, weights):
-    """Return the key and the tensors of the adapter that a store of `adapters` has for a route."""
-
-    async def take():
-        with closing(blends.BlendStore(adapters, 2, 8)) as store:
-            async with store.adapter(weights) as adapter:
-                return adapter.key, load_file(adapter.folder / WEIGHTS_FILE)
-
-    return asyncio.run(take())
-
-
-def test_vllm_knows_an_adapter_by_its_content_and_coefficients(exported, tmp_path):
-    math, qa = exported / "adapters" / "math", exported / "adapters" / "qa"
-    copied = shutil.copytree(math, tmp_path / "copy")
-    key, _ = adapter_for({"a": math, "b": qa}, {"a": 0.25, "b": 0.75})
-    assert adapter_for({"y": qa, "x": copied}, {"y": 0.75, "x": 0.25})[0] == key
-    assert adapter_for({"a": qa, "b": math}, {"a": 0.25, "b": 0.75})[0] != key
-    assert adapter_for({"a": math, "b": qa}, {"a": 0.2500001, "b": 0.75})[0] != key
-    assert adapter_for({"a": math}, {"a": 1})[0] != adapter_for({"a": qa}, {"a": 1})[0]
-
-
-def test_a_lone_expert_is_scaled_by_its_coefficient(exported):
-    adapters = {"math": exported / "adapters" / "math"}
-    (_, whole), (_, scaled) = (adapter_for(adapters, {"math": scale}) for scale in (1, -0.5))
-    stem = "base_model.model.model.layers.0.mlp.up_proj.lora_"
-
-    def product(tensors):
-        return tensors[f"{stem}B.weight"] @ tensors[f"{stem}A.weight"]
-
-    torch.testing.assert_close(product(scaled), -0.5 * product(whole))
-
-
-def test_blends_are_bounded_and_none_goes_while_it_is_used(exported, monkeypatch):
-    monkeypatch.setattr(blends, "RELEASE_SECONDS", 0)
-    store = blends.BlendStore({n: exported / "adapters" / n for n in speaking.SYSTEMS}, 2, 8)
-    first, second, third = ({"math": share, "qa": 1 - share} for share in (0.25, 0.5, 0.75))
-
-    async def use():
-        async with AsyncExitStack() as stack:
-            _, kept = await stack.enter_async_context(store.adapter(first))
-            async with store.adapter(second) as (_, dropped):
-                waiting = asyncio.create_task(stack.enter_async_context(store.adapter(third)))
-                assert not (await asyncio.wait([waiting], timeout=0.05))[0]
-                async with store.adapter(dict(reversed(first.items()))) as (_, again):
-                    assert again == kept
-            _, last = await waiting
-            assert {*kept.parent.iterdir()} == {
-                kept,
-                last,
-                kept.with_name("adapters"),
-            } and not dropped.exists()
-            with pytest.raises(OptionError, match=r"has rank 12, but .* is 8"):
-                await stack.enter_async_context(store.adapter(first | {"code": 1}))
-
-    asyncio.run(use())
-    store.close()
 
 
 class Invalid(ValueError):
@@ -135,16 +37,19 @@ class Overloaded(Exception):
 
 
 class VllmClient:
-    """Its scores show which adapter it was given, unless it `skips` that one."""
+    """Its scores show whether it was given a route, unless that is the probe that it `skips`.
 
-    def __init__(self, skips=None, rank=8, device="cuda"):
-        lora = SimpleNamespace(max_lora_rank=rank) if rank else None
+    Its workers have the export's capacity, with the changes in `room`.
+    """
+
+    def __init__(self, skips=None, worker=WORKER, device="cuda", **room):
+        parallel = {"_api_process_count": 2, "_api_process_rank": 1, "worker_cls": worker}
+        self.room, self.export = room, None
         self.vllm_config = SimpleNamespace(
-            lora_config=lora,
             device_config=SimpleNamespace(device_type=device),
             scheduler_config=SimpleNamespace(enable_chunked_prefill=True),
             structured_outputs_config=SimpleNamespace(backend="xgrammar"),
-            parallel_config=SimpleNamespace(_api_process_count=2),
+            parallel_config=SimpleNamespace(**parallel),
         )
         self.model_config, self.skips = (
             SimpleNamespace(max_model_len=256, logprobs_mode="raw_logits"),
@@ -155,14 +60,15 @@ class VllmClient:
     def shutdown(self, timeout):
         self.asked.append("shutdown")
 
-    async def add_lora(self, request):
-        assert (request.path / "adapter_config.json").exists()
+    async def collective_rpc(self, method):
+        capacity = VllmManifest.read(self.export, "vllm").capacity
+        return [capacity.model_copy(update=self.room).model_dump_json()]
 
     async def generate(self, prompt, params, request_id, lora_request):
         self.asked.append((prompt["prompt_token_ids"], params, lora_request))
         if params.get("max_tokens") == 77:
             raise Overloaded("The queue is full.")
-        applied = lora_request and lora_request.name != f"probe of {self.skips}"
+        applied = lora_request and f"probe of {self.skips}" not in lora_request.ticket.terms
         logprobs = [{5: SimpleNamespace(logprob=-1.0 if applied else -2.0)}]
         for tokens in (TOKENIZER.encode("ab"), [*TOKENIZER.encode("c"), 0]):
             yield SimpleNamespace(
@@ -176,7 +82,7 @@ def plugin_app(exported, tmp_path, monkeypatch):
     install_vllm(tmp_path, monkeypatch)
 
     def lora_request(name, number, path):
-        return SimpleNamespace(name=name, number=number, path=type(exported)(path))
+        return SimpleNamespace(name=name, number=number, ticket=Ticket.parse(path))
 
     params = {"SamplingParams": dict, "RequestOutputKind": SimpleNamespace(DELTA=1)}
     params["StructuredOutputsParams"] = dict
@@ -189,6 +95,7 @@ def plugin_app(exported, tmp_path, monkeypatch):
     monkeypatch.setattr("prometheus_client.REGISTRY", SimpleNamespace(register=id))
 
     def build(client, folder=exported, **flags):
+        client.export = folder
         [entry] = importlib.metadata.entry_points(group=launch.PLUGIN_GROUP, name="mediator")
         anything = Route(
             "/{path:path}", lambda _: PlainTextResponse("vLLM"), methods=["GET", "POST"]
@@ -208,7 +115,7 @@ def plugin_app(exported, tmp_path, monkeypatch):
 
 
 def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
-    engine = VllmClient()
+    engine, experts = VllmClient(), VllmManifest.read(exported, "vllm").experts
     with TestClient(plugin_app(engine), "http://localhost") as http:
 
         def chat(expert, **fields):
@@ -218,18 +125,19 @@ def test_the_plugin_answers_in_vllms_place(plugin_app, exported):
         reply, prompt, params, adapter = chat("chat", seed=-1, presence_penalty=0.5)
         assert (reply["expert"], reply["choices"][0]["message"]["content"]) == ("chat", "abc")
         assert TOKENIZER.decode(prompt) == speaking.expert_prompt("chat", speaking.chat("chat"))
-        assert adapter.name == adapter_for({"a": exported / "adapters" / "chat"}, {"a": 1})[0]
-        assert 0 < adapter.number < 2**31 and not adapter.path.is_relative_to(exported)
+        assert adapter.ticket.terms == {experts["chat"].id: [1]}
+        # The other API server has the odd numbers.
+        assert adapter.number % 2 == 0 and chat("chat")[-1] == adapter
         wanted = {"temperature": 0.3, "top_k": 30, "top_p": 0.9, "stop_token_ids": [0]}
         wanted |= {"presence_penalty": 0.5, "frequency_penalty": 0, "repetition_penalty": 1}
         assert params.items() > (wanted | {"ignore_eos": True, "seed": 2**63 - 1}).items()
 
-        reply, _, params, adapter = chat("qa", route={"qa": 0.32, "code": 0.68})
+        reply, _, params, blend = chat("qa", route={"qa": 0.32, "code": 0.68})
         assert reply["route"] == pytest.approx({"code": 0.68, "qa": 0.32})
-        adapters = {name: exported / "adapters" / name for name in ("code", "qa")}
-        key, tensors = adapter_for(adapters, {"code": 0.68, "qa": 0.32})
-        assert (adapter.name, params["temperature"]) == (key, 0)
-        torch.testing.assert_close(load_file(adapter.path / WEIGHTS_FILE), tensors)
+        shares = {experts[name].id: [share] for name, share in reply["route"].items()}
+        assert blend.ticket.terms == {key: pytest.approx(value) for key, value in shares.items()}
+        assert blend.number != adapter.number and blend.name != adapter.name
+        assert params["temperature"] == 0
         assert chat("qa", model="base")[-1] is None
         too_many = json.dumps({"eos_token_id": [*range(200)]})
         assert "at most" in chat("code", generation_config=too_many)[0]["detail"]
@@ -263,25 +171,14 @@ def routed_to(app, route, monkeypatch):
     )
 
 
-def test_the_routers_blends_are_rounded_and_a_requests_are_not(plugin_app, preparer, monkeypatch):
-    app, shares = plugin_app(VllmClient()), {"math": 5, "code": 3}
-    routed_to(app, resolve_route(shares, preparer.config, 1), monkeypatch)
+def test_the_routers_coefficients_are_run_as_they_are(plugin_app, preparer, monkeypatch):
+    app = plugin_app(engine := VllmClient())
+    route = resolve_route({"math": 5, "code": 3}, preparer.config, 1)
+    routed_to(app, replace(route, coefficients=route.coefficients * -1.25), monkeypatch)
     with TestClient(app, "http://localhost") as http:
-        routed = http.post("/v1/completions", json={"prompt": "a"}).json()
-        asked = http.post("/v1/completions", json={"prompt": "a", "route": shares}).json()
-    assert routed["route"] == pytest.approx({"math": 0.6, "code": 0.4})
-    assert asked["route"] == {"math": 0.625, "code": 0.375}
-
-
-def test_vllm_runs_any_coefficients_unless_they_differ_by_layer(plugin_app, preparer, monkeypatch):
-    app, math = plugin_app(VllmClient()), resolve_route("math", preparer.config, 1)
-    with TestClient(app, "http://localhost") as http:
-        routed_to(app, replace(math, coefficients=math.coefficients * -1.25), monkeypatch)
-        assert http.post("/v1/completions", json={"prompt": "a"}).json()["route"] == {"math": -1.25}
-        routed_to(app, by_layer(math), monkeypatch)
-        refusal = http.post("/v1/completions", json={"prompt": "a"})
-    assert refusal.status_code == 400
-    assert re.match("vLLM cannot run .* differ by layer, .* gives math", refusal.json()["detail"])
+        reply = http.post("/v1/completions", json={"prompt": "a"}).json()
+    assert reply["route"] == {"math": -0.78125, "code": -0.46875}
+    assert sorted(engine.asked[-1][-1].ticket.terms.values()) == [[-0.78125], [-0.46875]]
 
 
 def test_the_plugin_needs_a_key_on_other_addresses(plugin_app):
@@ -296,8 +193,9 @@ def test_the_plugin_needs_a_key_on_other_addresses(plugin_app):
     ("client", "message"),
     [
         (VllmClient(skips="lm_head"), "vLLM would ignore the deltas on lm_head, with"),
-        (VllmClient(rank=None), "need LoRA to be on. Add --config .*vllm.yaml"),
-        (VllmClient(rank=1), "--max-lora-rank is 1"),
+        (VllmClient(worker="auto"), "need our worker. Add --config .*vllm.yaml"),
+        (VllmClient(max_rank=1), "needs a max_rank of 256"),
+        (VllmClient(tensors={}), "needs deltas on model"),
     ],
 )
 def test_the_plugin_stops_a_vllm_that_would_lose_deltas(plugin_app, client, message):

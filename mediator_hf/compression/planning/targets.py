@@ -45,7 +45,10 @@ def _adaptable_in_vllm(model: PreTrainedModel) -> set[str]:
 
 def _adaptable_in_llama_cpp(model: PreTrainedModel) -> set[str]:
     """Return the weights of linear layers, and in most models of the embedding and the head."""
-    family, ends = model.config.model_type, (model.get_input_embeddings(), model.get_output_embeddings())
+    family, ends = (
+        model.config.model_type,
+        (model.get_input_embeddings(), model.get_output_embeddings()),
+    )
     modules = [module for module in model.modules() if isinstance(module, nn.Linear | Conv1D)]
     if not (modules := [module for module in modules if module not in ends]):
         raise OptionError(f"llama.cpp has no adapters for a {family} model")

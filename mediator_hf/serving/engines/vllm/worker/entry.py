@@ -59,7 +59,10 @@ class DeltaWorker(StockWorker):
     def _with_deltas(self, model: nn.Module, config: Any, device: torch.device) -> nn.Module:
         folder = Path(config.model_config.model)
         manifest = VllmManifest.read(folder, "vllm")
-        self.capacity, like = manifest.capacity, torch.empty(0).to(device, config.model_config.dtype)
+        self.capacity, like = (
+            manifest.capacity,
+            torch.empty(0).to(device, config.model_config.dtype),
+        )
         sites = place(model, folder, self.capacity, like, bool(config.model_config.quantization))
         _check_options(config, sites)
         tokens = max(

@@ -54,7 +54,9 @@ class RouteManager:
 
     def set_active_adapters(self, requests: Collection[Any], mapping: Any) -> None:
         """Start a step, whose `mapping` has the id of each token's request, or 0 for none."""
-        tickets = {r.lora_int_id: r.lora_path for r in requests if r.lora_name.startswith(NAME_PREFIX)}
+        tickets = {
+            r.lora_int_id: r.lora_path for r in requests if r.lora_name.startswith(NAME_PREFIX)
+        }
         if (active := {*tickets.values()}) != self.active:
             self._activate(active)
         rows = {request.lora_int_id: CENTRE for request in requests} | {0: CENTRE}

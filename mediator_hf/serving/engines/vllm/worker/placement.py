@@ -169,7 +169,9 @@ class Placer:
             if not self._computes(layer, share, weight):
                 return False
             site, (_, outputs, start) = self.sites.setdefault(layer, kind(layer)), share
-            site.matrices.append(Matrix(weight, self.tensors[weight], outputs, _inputs(layer), start))
+            site.matrices.append(
+                Matrix(weight, self.tensors[weight], outputs, _inputs(layer), start)
+            )
             for bias in biases if adds_bias else ():
                 centre, unshifted = self._read(bias), torch.zeros(len(outputs))
                 held = None if layer.bias is None else layer.bias[start : start + len(outputs)]
