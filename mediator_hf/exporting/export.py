@@ -58,7 +58,7 @@ def export(
     the deltas that would need `modules_to_save`.
 
     With format="vllm" or "gguf", write all that `serve` needs for that engine. vLLM gets the deltas
-    as they are. For GGUF, `rank` limits every delta, and `quantization` names a type such as Q4_K_M.
+    as they are. In GGUF, `rank` limits every delta, and `quantization` is a type such as Q4_K_M.
 
     An adapter that measurably differs from its expert is refused, unless `rank`, `lora_only` or
     accept_loss="deltas" asks for a loss.

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from mediator_hf.kernels.table import is_readable
 from mediator_hf.runtime.deltas import Delta, Factors, Int4Factors, Whole
 from mediator_hf.runtime.errors import RepositoryError
 
@@ -64,6 +65,8 @@ def _fault(delta: Delta, max_rank: int) -> str | None:
         )
         if buffer.shape != tuple(shape) or not has_dtype:
             return f"{key} has the wrong shape or dtype"
+    if not is_readable(delta):
+        return "the kernels cannot read its dtype or its size"
     if rank_of(delta) > max_rank:
         return "its rank is above the max_rank of engine.json"
     return delta.damage()

@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, FiniteFloat
+from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from mediator_hf.runtime.files import CONFIG
 
@@ -91,6 +91,13 @@ class VllmManifest(ManifestFile):
     capacity: Capacity
     experts: dict[str, StoredExpert]
     mixes: dict[str, dict[str, list[FiniteFloat]]]
+
+    @model_validator(mode="after")
+    def _check_layers(self) -> Self:
+        for name, mix in self.mixes.items():
+            if any(len(by_layer) != self.capacity.layers for by_layer in mix.values()):
+                raise ValueError(f"{name} needs {self.capacity.layers} coefficients an expert")
+        return self
 
     def required(self, folder: Path) -> list[Path]:
         # An expert's file that is missing fails only its own requests.

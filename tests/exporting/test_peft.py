@@ -35,7 +35,7 @@ def adapted(folder, name):
 @pytest.mark.filterwarnings("ignore:Found missing adapter keys")
 @pytest.mark.parametrize("family", ["llama", "gemma", "mixtral"])
 def test_full_rank_adapters_are_exact_and_share_one_base(family, tmp_path):
-    merged = published.merged(family="gpt2", routed=False)
+    merged = published.merged(family=family, routed=False)
     report = mediator_hf.export(merged, format="peft", out=tmp_path)
     assert [adapter.kl for adapter in report.adapters.values()] == [None] * 3
     assert not (tmp_path / "router").exists()
@@ -89,7 +89,7 @@ def test_the_reported_loss_is_what_peft_loses(recipe, options, tmp_path):
 def test_a_lossy_adapter_is_written_only_when_asked_for(tmp_path, capsys, monkeypatch):
     # A tiny model's biases matter little.
     monkeypatch.setattr(adapter_loss, "TOLERATED", 0.0005)
-    merged, out = published.merged(family=family, routed=False), tmp_path / "out"
+    merged, out = published.merged(family="gpt2", routed=False), tmp_path / "out"
     command = ["export", str(merged), "--format", "peft", "--out", str(out)]
     assert main(command)
     expected = r"math \(.*code \(.*--expert NAME.*--accept-loss deltas"

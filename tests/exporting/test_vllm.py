@@ -64,6 +64,7 @@ def test_deltas_of_fused_experts_are_left_out_only_when_asked(tiny_merge, tmp_pa
         ({"engine": "llama.cpp"}, "exported for llama.cpp.*--format vllm"),
         ({"version": 1}, "exported by another release.*--format vllm"),
         ({"experts": {"math": {"id": "../math", "bytes": 1}}}, "engine.json: experts: math: id"),
+        ({"mixes": {"topic.math": {"math": [1]}}}, "topic.math needs 4 coefficients"),
         ({}, "router is missing"),
     ],
 )

@@ -15,7 +15,7 @@ from oracles import random_delta
 
 from mediator_hf.kernels import cpu, gpu, kept_bytes, table
 from mediator_hf.kernels.engine_banks import delta_bank
-from mediator_hf.kernels.slot_routes import SlotRoutes
+from mediator_hf.kernels.slot_routes import FixedRoutes, SlotRoutes
 from mediator_hf.runtime.deltas import Delta, Whole
 
 # The rank of a grid picks its bits: 1, 2 and 4.
@@ -227,3 +227,24 @@ def test_what_a_kernel_keeps_is_known_before_a_delta_is_loaded(encoding, rank, s
         assert (
             sum(t.nbytes for t in tensors if t.untyped_storage().data_ptr() not in own) <= promised
         )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("index", [[0, 2, -1, 2], [2] * 4, [-1] * 4, [1, 3, 4, 5]])
+def test_an_adder_adds_what_its_routes_say(kind, index):
+    layer = Layer(kind, 259, 35, torch.float32)
+    routes, x = layer.routes(index), layer.normal(8, 259)
+    centre = x @ layer.weight.T + layer.bias
+    adder = layer.bank.adder(FixedRoutes(routes))
+    adder(y := layer.here(centre), layer.here(x), layer.here(layer.bias))
+    layer.check(y, centre, (layer.changes(routes, 8)[1] @ x.double()[..., None])[..., 0])
+
+
+def test_room_for_any_delta_is_enough_for_each():
+    bank = gpu.GpuBank([None], 4096, 3000, False, torch.device("cpu"))
+    bank.reserve_any(2500)
+    reserved = bank.room, bank.programs, bank.largest_rank
+    with torch.device("meta"):
+        for spec in ("grid:2:float32", "int4:2340:float32", "factors:2500:float32"):
+            bank.reserve(Delta.from_spec(spec, torch.Size((3000, 4096))))
+    assert (bank.room, bank.programs, bank.largest_rank) == reserved

@@ -159,12 +159,14 @@ def test_experts_are_read_on_demand_and_make_way(built, store):
         assert len(worker.manager.experts.held) <= 2
 
 
-def test_a_route_whose_expert_has_gone_is_written_again(built, store):
+def test_only_another_versions_experts_make_way_for_lack_of_room(built, store):
     worker = Worker(built.models["base"], store.manifest, routes=4)
     worker.manager.experts.room = 0
-    for route in ["math", "code", "qa", "math"]:
-        close(worker.last_logits(tickets_of(store, [route])), expected(built, [route]))
-        assert len(worker.manager.experts.held) == 1
+    with store_of(built.export) as newer:
+        steps = [(store, "math", 1), (store, "code", 2), (newer, "qa", 1), (store, "math", 1)]
+        for version, route, held in steps:
+            close(worker.last_logits(tickets_of(version, [route])), expected(built, [route]))
+            assert len(worker.manager.experts.held) == held
 
 
 def test_one_compiled_graph_follows_every_route(built, store):

@@ -1,6 +1,5 @@
 """Keep in a worker's banks the experts that its batches need, and drop those unused for longest."""
 
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,17 +19,21 @@ from .parts import DeltaOf, Matrix, VectorTable
 
 
 class Resident(NamedTuple):
-    """An expert's `slot` in every bank, its row of changes to the `vectors`, and its size."""
+    """An expert's `slot` in every bank, its row of changes to the `vectors`, and its size.
+
+    `folder` is that of the version which last asked for it.
+    """
 
     slot: int
     vectors: Tensor
     bytes: int
+    folder: str
 
 
 class ResidentExperts:
-    """Holds up to `slots` experts, in as many bytes as the export's largest that many take.
+    """Holds up to `slots` experts, for which `room` is the most bytes in the first version.
 
-    Two versions of an export share that room. Only experts that one batch needs may exceed it.
+    After a reload, the experts of other versions make way as soon as that room is full.
     """
 
     def __init__(
@@ -42,7 +45,8 @@ class ResidentExperts:
         like: Tensor,
     ) -> None:
         self.matrices, self.vectors, self.capacity = matrices, vectors, manifest.capacity
-        self.held: OrderedDict[str, Resident] = OrderedDict()
+        # The expert that was used longest ago is first.
+        self.held: dict[str, Resident] = {}
         self.free_slots = [*range(slots)][::-1]
         sizes = {expert.id: expert.bytes for expert in manifest.experts.values()}
         self.room = sum(sorted(sizes.values())[-slots:])
@@ -55,20 +59,22 @@ class ResidentExperts:
         """Hold these experts, given each id's folder. Return the ids of those that made way."""
         dropped = set()
         for expert_id in folders.keys() & self.held.keys():
-            self.held.move_to_end(expert_id)
+            self.held[expert_id] = self.held.pop(expert_id)._replace(folder=folders[expert_id])
         for expert_id in sorted(folders.keys() - self.held.keys()):
             self.reserved = None
             delta_of, size = self._read(expert_id, Path(folders[expert_id]))
             for idle in [held for held in self.held if held not in folders]:
                 taken = sum(resident.bytes for resident in self.held.values())
-                if self.free_slots and taken + size <= self.room:
-                    break
-                self._drop(idle)
-                dropped.add(idle)
+                is_stale = self.held[idle].folder not in folders.values()
+                if not self.free_slots or (is_stale and taken + size > self.room):
+                    self._drop(idle)
+                    dropped.add(idle)
             slot = self.free_slots.pop()
             for matrix in self.matrices:
                 matrix.put(slot, delta_of(matrix.name))
-            self.held[expert_id] = Resident(slot, self.vectors.changes(delta_of), size)
+            self.held[expert_id] = Resident(
+                slot, self.vectors.changes(delta_of), size, folders[expert_id]
+            )
         return dropped
 
     def _drop(self, expert_id: str) -> None:
