@@ -100,13 +100,13 @@ class Worker:
         self.manager.set_active_adapters(requests, mapping)
 
     @torch.no_grad()
-    def last_logits(self, tickets, model=None):
+    def last_logits(self, tickets):
         self.begin(tickets)
         # Like vLLM's, this model has all the tokens on one axis.
         positions = torch.arange(IDS.shape[1]).repeat(1, len(tickets))
         ids, row = IDS.repeat(1, len(tickets)), (positions == 0).cumsum(1)
         mask = (row == row.T).tril()[None, None]
-        states = (model or self.model.model)(ids, mask, positions, use_cache=False)[0][0]
+        states = self.model.model(ids, mask, positions, use_cache=False)[0][0]
         return self.model.lm_head(states[IDS.shape[1] - 1 :: IDS.shape[1]])
 
 
@@ -171,11 +171,11 @@ def test_only_another_versions_experts_make_way_for_lack_of_room(built, store):
 
 def test_one_compiled_graph_follows_every_route(built, store):
     worker = Worker(built.models["base"], store.manifest, 3)
-    compiled = torch.compile(worker.model.model, fullgraph=True, backend="aot_eager")
-    worker.last_logits([None] * 3, compiled)
+    worker.model.model = torch.compile(worker.model.model, fullgraph=True, backend="aot_eager")
+    worker.last_logits([None] * 3)
     with torch.compiler.set_stance("fail_on_recompile"):
         for routes in (ROUTES[:3], ROUTES[-3:]):
-            close(worker.last_logits(tickets_of(store, routes), compiled), expected(built, routes))
+            close(worker.last_logits(tickets_of(store, routes)), expected(built, routes))
 
 
 def test_every_kind_of_module_has_a_probe_that_changes_the_answer(built, store):
