@@ -65,7 +65,7 @@ def built(tmp_path_factory):
 
 @contextmanager
 def served(export, *flags, **environment):
-    command = routed_command("vllm", export, *FLOAT32_FLAGS["vllm"], *flags)
+    command = routed_command("vllm", export, *FLOAT32_FLAGS["vllm"], "--served-name=merged", *flags)
     with server(command, **environment) as client:
         yield client
 
@@ -73,7 +73,7 @@ def served(export, *flags, **environment):
 def top_score(client, route):
     """Return the highest log-probability after IDS."""
     options = {"prompt": IDS, "max_tokens": 1, "temperature": 0, "logprobs": 1}
-    reply = client.completions.create(model="base", **options, extra_body={"route": route})
+    reply = client.completions.create(model="merged", **options, extra_body={"route": route})
     return reply.choices[0].logprobs.token_logprobs[0]
 
 
