@@ -21,13 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format",
         choices=("transformers", "peft", "vllm", "gguf"),
         default="transformers",
-        help="all but the first write the centre, an adapter for each expert, and the router",
+        help="all but the first write the centre, each expert's deltas, and the router",
     )
     adapters = parser.add_argument_group("with adapters")
     adapters.add_argument(
         "--rank",
         type=int,
-        help="for deltas that are not low rank, and in vllm and gguf the limit for all (default: "
+        help="for deltas that are not low rank, and in gguf the limit for all (default: "
         "as much as they need)",
     )
     adapters.add_argument(

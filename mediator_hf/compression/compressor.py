@@ -25,7 +25,6 @@ from .planning.planner import (
 )
 from .planning.rescaling import NO_CORRECTION, ScaleCorrection
 from .planning.survey import Survey, adapters_that_fit, likely_shares
-from .planning.targets import Blends
 from .planning.trial import Trial
 
 # No factors are fitted to more than this many times an expert's likely share of their tensor.
@@ -34,8 +33,6 @@ LARGEST_SHARE = 1.8
 BASE_PRIORITY = 0.1
 # A trial is short, so it moves an expert's priority by at most this factor.
 MOST_LOSS_RATIO = 6.0
-# An engine's smaller slot is preferred while it loses an expert at most this share of its fidelity.
-SLOT_TOLERANCE = 0.005
 
 # This holds the chosen candidate, by expert and then by tensor.
 Plan = dict[str, dict[str, Candidate]]
@@ -62,14 +59,14 @@ class Compressor:
     `conflicts` has each layer's share of the error that deltas remove.
     """
 
-    def __init__(self, job: Job, writer: RepositoryWriter, blends: Blends) -> None:
-        self.job, self.writer, self.blends = job, writer, blends
+    def __init__(self, job: Job, writer: RepositoryWriter, fallback_blend: Collection[str]) -> None:
+        self.job, self.writer, self.fallback_blend = job, writer, fallback_blend
         centre = FinishedCentre(writer.centre, job.pool.base)
         self.experts = {name: ExpertCompressor(job, name, centre) for name in job.experts}
         self.kept: Plan = {}
         self.conflicts: list[float] | None = None
         self.notes: list[Note] = []
-        self.least_gain, self.slot_tolerance = LEAST_GAIN, SLOT_TOLERANCE
+        self.least_gain = LEAST_GAIN
         self.typical_bytes = fmean(
             [
                 shape.numel() * job.pool.dtype.itemsize
@@ -125,7 +122,7 @@ class Compressor:
 
     def _share_out_calibration(self, names: Collection[str]) -> None:
         """Decide which of these experts are calibrated, and fit the progress bar to that work."""
-        stand_ins = [name for name in self.blends.fallback_blend if name in names]
+        stand_ins = [name for name in self.fallback_blend if name in names]
         if BASE_NAME in names and stand_ins:
             # The router never chooses a base for which the experts answer.
             self.experts[BASE_NAME].calibration_source = self.experts[stand_ins[0]]
@@ -136,10 +133,10 @@ class Compressor:
 
     def can_keep(self, adapters: list[str]) -> bool:
         """Return whether these adapters may all be stored as they are."""
-        return self.can_blend({name: self.experts[name].survey.exact for name in adapters})
+        return self.can_run({name: self.experts[name].survey.exact for name in adapters})
 
-    def can_blend(self, chosen: Plan) -> bool:
-        """Return whether the engine can run these deltas together."""
+    def can_run(self, chosen: Plan) -> bool:
+        """Return whether the engine can run these deltas."""
         return True
 
     def choose(self, shares: Mapping[str, float], budget: int) -> tuple[Plan, Corrections]:

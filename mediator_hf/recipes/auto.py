@@ -15,7 +15,7 @@ from mediator_hf.compression.centres import centre_mix
 from mediator_hf.compression.encoders.encoder import ENTRY_BYTES, module_bytes
 from mediator_hf.compression.expert import TRIAL_SHARE
 from mediator_hf.compression.planning.target_compressor import compressor_for
-from mediator_hf.compression.planning.targets import TARGETS, Blends
+from mediator_hf.compression.planning.targets import TARGETS
 from mediator_hf.job.batches import BATCH_TOKENS
 from mediator_hf.job.context import Job
 from mediator_hf.job.fidelity import measuring_tokens
@@ -99,9 +99,10 @@ class Auto(TopicRouted):
     @classmethod
     def remedy_within(cls, target: str | None, has_budget: bool) -> str:
         """Return the advice for a low fidelity, in a merge for this `target` engine or for none."""
-        if not target and has_budget:
+        is_low_rank = target and TARGETS[target].is_low_rank
+        if not is_low_rank and has_budget:
             return "It needs a larger --budget."
-        if not target:
+        if not target or not is_low_rank:
             return "More prompts help, and so does asking for a little more."
         larger = "A larger --budget helps a little. " if has_budget else ""
         return (
@@ -203,8 +204,7 @@ class Auto(TopicRouted):
                 taken -= topics_bytes(router.router)
             allowance = delta_allowance(options.budget, pool.model_bytes, len(pool.shapes), taken)
         fallback_blend = router.fallback_blend if router else None
-        blends = Blends(options.top_k, job.fallback, fallback_blend or ())
-        compressor = compressor_for(job, self.writer, blends)
+        compressor = compressor_for(job, self.writer, fallback_blend or ())
         compressor.write_deltas(allowance, options.exempts_adapters)
         notes = list(compressor.notes)
         if target := options.target:

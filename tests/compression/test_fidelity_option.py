@@ -84,7 +84,7 @@ def test_the_bar_moves_while_the_search_tries_its_sizes(
     assert titles.count("Calibrating math") == 1 and "Trying the deltas of math" in titles
 
 
-@pytest.mark.parametrize("target", [None, "vllm"])
+@pytest.mark.parametrize("target", [None, "llama.cpp"])
 def test_a_larger_budget_is_advised_only_if_there_is_one(options, target):
     def remedy(**more):
         return Auto.remedy_for(load_options(**options, fidelity=95, target=target, **more))
@@ -131,7 +131,7 @@ def test_an_expert_without_prompts_is_named_and_an_engine_can_be_the_target(
     experts = options["experts"] | {"code": shallow_pool("llama").experts["code"]}
     given = options | {"experts": experts, "describe": {"code": "writing programs"}}
     report = merge(
-        **given, fidelity=60, target="vllm", budget=beside_router(1), out=tmp_path / "out"
+        **given, fidelity=60, target="llama.cpp", budget=beside_router(1), out=tmp_path / "out"
     )
     assert [note.experts for note in report.find("unmeasured_fidelity")] == [("code",)]
     assert report.experts[0].tensors_by_encoding.keys() == {"int4"}

@@ -46,7 +46,7 @@ def kept(report):
     return [note.experts[0] for note in report.find("kept_adapter")]
 
 
-@pytest.mark.parametrize("target", [None, slow("vllm")])
+@pytest.mark.parametrize("target", [None, slow("llama.cpp")])
 def test_adapters_that_fit_are_stored_as_they_are(tiny_pool, adapters, priced, tmp_path, target):
     pool, prompt = tiny_pool("llama", layers=2), ids("12 + 34 =")
     prompts = {name: pool.prompts[name][:8] for name in adapters}

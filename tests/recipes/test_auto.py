@@ -50,12 +50,12 @@ def test_a_starved_expert_is_named_in_the_report(tiny_merge):
     assert any("larger --budget" in text and text.startswith(NAMES) for text in warnings)
 
 
-@pytest.mark.parametrize("target", [None, "vllm"])
+@pytest.mark.parametrize("target", [None, "vllm", "llama.cpp"])
 @pytest.mark.parametrize("has_budget", [False, True])
 def test_a_larger_budget_is_advised_only_where_there_is_one(target, has_budget):
     advice = Auto.remedy_within(target, has_budget).format(name="math")
     assert ("--budget" in advice) == has_budget
-    assert ("--centre math" in advice) == bool(target)
+    assert ("--centre math" in advice) == (target == "llama.cpp")
 
 
 def test_bytes_that_buy_nothing_are_left(tiny_merge):

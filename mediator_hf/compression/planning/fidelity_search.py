@@ -66,7 +66,6 @@ class FidelitySearch(Compressor):
         job, names = self.job, list(shares)
         # Whatever the last points cost, they were asked for.
         self.least_gain *= self.allowed_loss(names[0]) / 10
-        self.slot_tolerance = min(self.slot_tolerance, self.allowed_loss(names[0]) / 10)
         first = self.all_hulls(dict.fromkeys(names, self.likely_bytes(0)))
         with stage("trial"):
             results = job.distributed.map(
@@ -82,7 +81,7 @@ class FidelitySearch(Compressor):
             self.experts[name].round = attempt.round
         chosen = {name: attempt.chosen for name, attempt in found.items()}
         size = sum(attempt.size for attempt in results)
-        if size > budget or not self.can_blend(chosen):
+        if size > budget:
             hulls, priorities = {}, {}
             for name, attempt in found.items():
                 hulls[name] = self.hulls_of_round(name, attempt.round)

@@ -1,6 +1,7 @@
 """Plan only the deltas that another engine runs exactly."""
 
 import sys
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,7 +14,7 @@ from mediator_hf.repository.writer import RepositoryWriter
 
 from .fidelity_search import FidelitySearch
 from .planner import Candidate, CandidatesByTensor, lower_hull
-from .targets import TARGETS, Blends, Ranks
+from .targets import TARGETS
 
 
 class TargetCompressor(Compressor):
@@ -22,8 +23,8 @@ class TargetCompressor(Compressor):
     They are low rank if the engine takes nothing else, or if the options have a `max_rank`.
     """
 
-    def __init__(self, job: Job, writer: RepositoryWriter, blends: Blends) -> None:
-        super().__init__(job, writer, blends)
+    def __init__(self, job: Job, writer: RepositoryWriter, fallback_blend: Collection[str]) -> None:
+        super().__init__(job, writer, fallback_blend)
         self.target, self.max_rank = TARGETS[str(job.options.target)], job.options.max_rank
         if self.target.is_low_rank:
             self.max_rank = self.max_rank or sys.maxsize
@@ -41,7 +42,7 @@ class TargetCompressor(Compressor):
         is_low_rank = candidate.encoding in LOW_RANK and candidate.setting <= self.max_rank
         return is_low_rank and name in self.adaptable
 
-    def can_blend(self, chosen: Plan) -> bool:
+    def can_run(self, chosen: Plan) -> bool:
         return all(self._runs(*pair) for by_tensor in chosen.values() for pair in by_tensor.items())
 
     def pricing(self, likely_bytes: float, tensor: ExpertTensor) -> Pricing:
@@ -61,10 +62,10 @@ class TargetFidelitySearch(TargetCompressor, FidelitySearch):
 
 
 def compressor_for(
-    job: Job, writer: RepositoryWriter, blends: Blends, fixed: Ranks | None = None
+    job: Job, writer: RepositoryWriter, fallback_blend: Collection[str]
 ) -> Compressor:
     """Return the kind of compressor that the job's options ask for."""
     searches = job.options.fidelity is not None
     if job.options.target:
-        return (TargetFidelitySearch if searches else TargetCompressor)(job, writer, blends)
-    return (FidelitySearch if searches else Compressor)(job, writer, blends)
+        return (TargetFidelitySearch if searches else TargetCompressor)(job, writer, fallback_blend)
+    return (FidelitySearch if searches else Compressor)(job, writer, fallback_blend)

@@ -1,18 +1,14 @@
 """Describe the tensors to which other engines can add deltas."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from mediator_hf.runtime.configuration_mediator import MediatorConfig
 from mediator_hf.runtime.errors import OptionError
 
-# This holds the rank of each delta, by expert and then by tensor.
-Ranks = Mapping[str, Mapping[str, int]]
 # llama.cpp's adapters reach a tied embedding only in these families.
 TIED_FAMILIES = ("granite", "llama", "mistral", "qwen2", "qwen3")
 
@@ -61,16 +57,3 @@ TARGETS = {
     "vllm": Target("vLLM", _adaptable_in_vllm, is_low_rank=False),
     "llama.cpp": Target("llama.cpp", _adaptable_in_llama_cpp, is_low_rank=True),
 }
-
-
-@dataclass(frozen=True)
-class Blends:
-    """This describes the router's blends: any `top_k` experts, and those for the `fallback`."""
-
-    top_k: int
-    fallback: str
-    fallback_blend: Collection[str]
-
-    @classmethod
-    def of(cls, config: MediatorConfig) -> Self:
-        return cls(config.top_k, config.fallback, config.fallback_blend or ())

@@ -15,7 +15,6 @@ from mediator_hf.compression.calibration.effort import calibration_bytes
 from mediator_hf.compression.compressor import Compressor
 from mediator_hf.compression.encoders.encoder import module_bytes
 from mediator_hf.compression.planning.target_compressor import compressor_for
-from mediator_hf.compression.planning.targets import Blends
 from mediator_hf.devices import quick_float32
 from mediator_hf.heap import reusing_memory
 from mediator_hf.job.context import Job
@@ -155,16 +154,7 @@ class Addition:
         return tokenizer
 
     def _compressor(self, job: Job) -> Compressor:
-        config = self.edit.config
-        ranks = {
-            expert.name: {
-                name: int(spec.split(":")[1])
-                for name, spec in zip(config.tensor_names, expert.deltas, strict=True)
-                if spec
-            }
-            for expert in (config.experts if job.options.target else ())
-        }
-        return compressor_for(job, self.writer, Blends.of(config), ranks)
+        return compressor_for(job, self.writer, self.edit.config.fallback_blend or ())
 
     def _in_stored_form(self, job: Job) -> Job:
         """Return the job with the expert's stored form, for calibrating when it has no prompts."""

@@ -43,6 +43,7 @@ MERGE_FILES = (
 ENGINE_FILES = (
     "engine.json",
     "vllm.yaml",
+    "experts/expert-*.safetensors",
     "model.gguf",
     "probes/*.gguf",
     "probes/*/adapter_config.json",
