@@ -28,6 +28,7 @@ FLAGS = {
         "--max-model-len=512",
         "--max-num-batched-tokens=64",
         "--max-num-seqs=8",
+        f"--kv-cache-memory-bytes={2**28}",
     ],
     "llama.cpp": ["--ctx-size", "512"],
 }

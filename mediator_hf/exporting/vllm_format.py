@@ -8,7 +8,8 @@ from safetensors.torch import save_file
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from mediator_hf.compression.planning.targets import TARGETS
+from mediator_hf.checkpoints import meta_model
+from mediator_hf.compression.planning.targets import TARGETS, saved_names
 from mediator_hf.repository.storage.shards import weight_bytes
 from mediator_hf.runtime.configuration_mediator import MediatorConfig
 from mediator_hf.runtime.deltas import Delta
@@ -68,7 +69,8 @@ def _changed_tensors(config: MediatorConfig) -> set[str]:
 
 def write_vllm(model: MediatorForCausalLM, folder: Path) -> ExportReport:
     """Write the centre, the experts, the manifest and vLLM's options into `folder`."""
-    config, reachable = model.config, TARGETS["vllm"].adaptable(model.backbone)
+    config, centre = model.config, meta_model(model.config.text_config)
+    reachable, saved = TARGETS["vllm"].adaptable(centre), saved_names(centre)
     write_stock(model, None, folder)
     report, experts = ExportReport("The centre", weight_bytes(folder)), {}
     (folder / EXPERTS).mkdir()
@@ -79,7 +81,7 @@ def write_vllm(model: MediatorForCausalLM, folder: Path) -> ExportReport:
             if (delta := model.experts.delta(number, str(index))) is not None
         }
         omitted = [name for name in deltas if name not in reachable]
-        if deltas := {name: delta for name, delta in deltas.items() if name in reachable}:
+        if deltas := {saved[name]: delta for name, delta in deltas.items() if name in reachable}:
             experts[expert] = _write_expert(deltas, folder / EXPERTS)
         size, rank = (
             experts[expert].bytes if deltas else 0,
@@ -91,11 +93,11 @@ def write_vllm(model: MediatorForCausalLM, folder: Path) -> ExportReport:
     mixes = _mixes(config, experts, layers)
     blended = config.top_k + max(len(config.fallback_blend or ()) - 1, 0)
     rank = max(adapter.rank for adapter in report.adapters.values())
-    tensors = _routed_tensors(model.backbone, _changed_tensors(config) & reachable)
-    owners = (model.backbone.get_submodule(name.rpartition(".")[0]) for name in tensors)
+    tensors = _routed_tensors(centre, _changed_tensors(config) & reachable, saved)
+    owners = (centre.get_submodule(name.rpartition(".")[0]) for name in tensors)
     capacity = Capacity(
-        tensors=tensors,
-        changes_head=model.backbone.get_output_embeddings() in owners,
+        tensors={saved[name]: tensor for name, tensor in tensors.items()},
+        changes_head=centre.get_output_embeddings() in owners,
         layers=layers,
         max_rank=max(LEAST_RANK, 1 << (rank - 1).bit_length()),
         max_route_experts=max(LEAST_ROUTE_EXPERTS, blended, *map(len, mixes.values())),
@@ -129,15 +131,17 @@ def _mixes(
     return mixes
 
 
-def _routed_tensors(centre: PreTrainedModel, changed: Collection[str]) -> dict[str, RoutedTensor]:
+def _routed_tensors(
+    centre: PreTrainedModel, changed: Collection[str], saved: Mapping[str, str]
+) -> dict[str, RoutedTensor]:
     """Describe the parameters of each kind of module that has one of the `changed` ones."""
     aliases, parameters = tied_names(centre), dict(centre.named_parameters(remove_duplicate=False))
     kinds = {module_kind(name) for name in parameters if aliases.get(name, name) in changed}
-    names = [name for name in parameters if module_kind(name) in kinds]
+    names = [name for name in saved if module_kind(name) in kinds]
     stored = [aliases.get(name, name) for name in names]
     return {
         name: RoutedTensor(
-            stored_as=stored_as,
+            stored_as=saved[stored_as],
             shape=list(parameters[name].shape),
             layer=layer,
             transposed=isinstance(centre.get_submodule(name.rpartition(".")[0]), Conv1D),

@@ -49,7 +49,7 @@ class Capacity(BaseModel):
     """What vLLM's workers make room for when they start. No later version may need more.
 
     Attributes:
-        tensors: By name, every parameter of each kind of module that has a delta.
+        tensors: By its saved name, every parameter of each kind of module that has a delta.
         changes_head: Whether the head is among those modules.
         layers: The length of a route's layer axis.
         max_rank: The highest rank that a low-rank delta may have.

@@ -44,9 +44,15 @@ class DeltaBank(ABC):
     def reserve_any(self, max_rank: int) -> None:  # noqa: B027
         """Make room for every delta of this shape, apart from factors above `max_rank`."""
 
-    def adder(self, routes: FixedRoutes) -> Adder:
-        """Return `add` for these routes, which may be faster. It lasts until a slot changes."""
-        return lambda y, x, bias: self.add(y, x, routes.tensors, bias)
+    def adder(self, routes: FixedRoutes, start: int = 0) -> Adder:
+        """Return `add` for these routes, which may be faster. It lasts until a slot changes.
+
+        It takes the output and the bias of a fused layer, whose columns from `start` are ours.
+        """
+        ours = slice(start, start + self.outputs)
+        return lambda y, x, bias: self.add(
+            y[:, ours], x, routes.tensors, None if bias is None else bias[ours]
+        )
 
     def add(
         self,

@@ -425,12 +425,30 @@ __attribute__((constructor)) static void fill_scale_table(void) {
         SCALE_OF_EXPONENT[exponent] = exp2f(exponent / -8.0f);
 }
 
+/* Look up each exponent's scale. A permutation reads an exponent's low bits, and every 8 in the
+   rest takes 1 from the float's own exponent, which starts at bit 23. */
+static void read_exponents(const uint8_t *exponents, int64_t size, float *restrict out) {
+    int64_t done = 0;
+#if defined __AVX2__
+    for (Floats first = *(const Floats *)SCALE_OF_EXPONENT; done + LANES <= size; done += LANES) {
+        Ints codes = load_bytes(exponents + done);
+#if defined __AVX512F__
+        Ints bits = (Ints)_mm512_permutexvar_ps((__m512i)codes, (__m512)first);
+#else
+        Ints bits = (Ints)_mm256_permutevar8x32_ps((__m256)first, (__m256i)codes);
+#endif
+        *(Ints *)(out + done) = bits - ((codes & -LANES) << 20);
+    }
+#endif
+    for (; done < size; done++) out[done] = SCALE_OF_EXPONENT[exponents[done]];
+}
+
 /* Write out `size` scales, and PADDING zeros after them. */
 static void read_scales(Scales scales, int64_t size, float *restrict out) {
     if (scales.steps)
         memcpy(out, scales.steps, size * sizeof(float));
     else if (scales.exponents)
-        for (int64_t i = 0; i < size; i++) out[i] = SCALE_OF_EXPONENT[scales.exponents[i]];
+        read_exponents(scales.exponents, size, out);
     else
         for (int64_t i = 0; i < size; i++) out[i] = 1;
     memset(out + size, 0, PADDING * sizeof(float));
@@ -444,7 +462,7 @@ typedef struct {
     const void *x, *weight, *bias;
     void *y;
     const float *coefficients;
-    int64_t tokens, segment_length, bits;
+    int64_t y_stride, tokens, segment_length, bits;
     int threads_take_chunks;
     int64_t next_token;
     float *chunk_memory, *thread_memory;
@@ -514,7 +532,7 @@ static void start_sums(const Chunk *chunk) {
         memset(x + inputs, 0, PADDING * sizeof(float));
         if (call->bias) widen(call->bias, start, size, call->bits, sums + start);
         else if (call->weight) memset(sums + start, 0, size * sizeof(float));
-        else widen(call->y, token * outputs + start, size, call->bits, sums + start);
+        else widen(call->y, token * call->y_stride + start, size, call->bits, sums + start);
         if (chunk->share.index == 0) memset(sums + outputs, 0, PADDING * sizeof(float));
     }
 }
@@ -627,7 +645,8 @@ static void run_chunk(const Call *call, int64_t first, int thread, Share share) 
     wait_for_other_threads(&chunk);
     int64_t start = share_start(share, outputs), size = share_stop(share, outputs) - start;
     for (int t = 0; t < chunk.tokens; t++)
-        narrow(chunk.sums[t] + start, size, call->bits, call->y, (first + t) * outputs + start);
+        narrow(chunk.sums[t] + start, size, call->bits, call->y,
+               (first + t) * call->y_stride + start);
 }
 
 static void run_share_of_every_chunk(const Call *call, Share share) {
@@ -655,12 +674,13 @@ enum { CACHE_LINE_BYTES = 64, CACHE_LINE_FLOATS = 16 };
 
 /* Write x @ weight.T + bias + the deltas' products to y. Return 0, or 1 if memory ran out.
 
-   x is [tokens, inputs], and y is [tokens, outputs]. `weight` or `bias` may be null, and if both
-   are, the products are added to y. `bits` says if these four are BFLOAT16 or FLOAT32.
+   x is [tokens, inputs], and y is [tokens, outputs], with its rows `y_stride` elements apart.
+   `weight` or `bias` may be null, and if both are, the products are added to y. `bits` says if
+   these four are BFLOAT16 or FLOAT32.
    `coefficients` is [segments, experts], and a segment is `segment_length` consecutive tokens. */
 int apply_layer(const Layer *layer, const void *x, const void *weight, const void *bias, void *y,
-                int64_t tokens, const float *coefficients, int64_t segment_length, int64_t bits,
-                int64_t threads) {
+                int64_t y_stride, int64_t tokens, const float *coefficients, int64_t segment_length,
+                int64_t bits, int64_t threads) {
     int64_t inputs = layer->inputs, outputs = layer->outputs;
     int64_t ranks = 0, work_per_token = weight ? inputs * outputs : 0;
     for (int expert = 0; expert < layer->experts; expert++) {
@@ -670,7 +690,7 @@ int apply_layer(const Layer *layer, const void *x, const void *weight, const voi
     }
     if (!openmp.parallel || work_per_token * tokens < LEAST_PARALLEL_WORK) threads = 1;
 
-    Call call = {layer, x, weight, bias, y, coefficients, tokens, segment_length, bits};
+    Call call = {layer, x, weight, bias, y, coefficients, y_stride, tokens, segment_length, bits};
     /* With tokens enough, each thread takes whole chunks and waits for no other. */
     call.threads_take_chunks = tokens >= 4 * CHUNK * threads;
     int64_t most_tokens = smaller(tokens, CHUNK);

@@ -230,6 +230,48 @@ class KernelLayer:
                 return y
         return self.run(x, None, None, y, coefficients)
 
+    def adder(self, coefficients: Tensor, start: int) -> Callable[[Tensor, Tensor], None]:
+        """Return what adds the products with `x` to the columns from `start` of a wider `y`.
+
+        It takes `y` [tokens, columns] and `x` [tokens, inputs]. For a few tokens it starts no torch
+        operation, since each would take about as long as a small delta's product.
+        """
+        coefficients, segments = coefficients.float().contiguous(), len(coefficients)
+        apply_layer, stop = kernel().apply_layer, start + self.outputs
+
+        def add(y: Tensor, x: Tensor) -> None:
+            (tokens, columns), bits = y.shape, BITS.get(y.dtype)
+            if not (
+                bits
+                and 0 < tokens < MANY_TOKENS
+                and tokens % segments == 0
+                and stop <= columns
+                and y.is_contiguous()
+                and is_readable(x, y, (tokens, self.inputs))
+            ):
+                self.add_in_place(y[:, start:stop], x, coefficients)
+            elif apply_layer(
+                self.address,
+                x.data_ptr(),
+                None,
+                None,
+                y.data_ptr() + start * bits // 8,
+                columns,
+                tokens,
+                coefficients.data_ptr(),
+                tokens // segments,
+                bits,
+                torch.get_num_threads(),
+            ):
+                raise MemoryError(OUT_OF_MEMORY)
+
+        return add
+
+    def add_in_place(self, y: Tensor, x: Tensor, coefficients: Tensor) -> None:
+        """Add the deltas' products to `y`, whatever its strides and its dtype."""
+        if (total := self.add(y, x, coefficients)) is not y:
+            y.copy_(total)
+
     def worth_unpacking(self, x: Tensor, coefficients: Tensor) -> list[int]:
         """Return the deltas that are so large, and have so many tokens, that torch is faster."""
         if x.numel() < MANY_TOKENS * self.inputs or not torch_has_fast_product(x.dtype):
@@ -302,6 +344,7 @@ class KernelLayer:
             None if weight is None else weight.data_ptr(),
             None if bias is None else bias.data_ptr(),
             y.data_ptr(),
+            self.outputs,
             tokens,
             coefficients.data_ptr(),
             tokens // segments,

@@ -64,17 +64,17 @@ class HostBank(DeltaBank):
             self._last_kernel = slots, kernel
         return self._last_kernel[1]
 
-    def adder(self, routes: FixedRoutes) -> Adder:
+    def adder(self, routes: FixedRoutes, start: int = 0) -> Adder:
         slots, coefficients = routes.by_slot
         if not self.products.keys().isdisjoint(slots):
-            return super().adder(routes)
+            return super().adder(routes, start)
         columns = [column for column, slot in enumerate(slots) if slot in self.structs]
         if not columns:
             return lambda y, x, bias: None
         if len(columns) < len(slots):
             coefficients = coefficients[:, columns]
-        kernel = self._kernel(tuple(slots[column] for column in columns))
-        return lambda y, x, bias: add_in_place(kernel, y, x, coefficients)
+        add = self._kernel(tuple(slots[column] for column in columns)).adder(coefficients, start)
+        return lambda y, x, bias: add(y, x)
 
     def _by_slot(self, routes: SlotRoutes) -> Tensor:
         """Return the coefficients as [segments, slots]."""
@@ -97,7 +97,7 @@ class HostBank(DeltaBank):
         if self.structs:
             # Sums run in the order of the slots, and not in that in which they were filled.
             slots = sorted(self.structs)
-            add_in_place(self._kernel(tuple(slots)), y, x, coefficients[:, slots])
+            self._kernel(tuple(slots)).add_in_place(y, x, coefficients[:, slots])
         if shifts is not None:
             by_segment = torch.where(routes.index[:, None] < 0, 0, shifts[routes.index])
             y.unflatten(0, (-1, segment_length)).add_(by_segment[:, None])
@@ -135,11 +135,6 @@ class HostBank(DeltaBank):
                 # Of the centre, the other encodings need only the device.
                 change = delta.lookup(ids[users].long(), y)
             total.index_add_(0, users, change * coefficients[users, slot, None])
-        y.copy_(total)
-
-
-def add_in_place(kernel: cpu.KernelLayer, y: Tensor, x: Tensor, coefficients: Tensor) -> None:
-    if (total := kernel.add(y, x, coefficients)) is not y:
         y.copy_(total)
 
 

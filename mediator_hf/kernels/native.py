@@ -99,7 +99,7 @@ def compile_for_this_processor(folder: Path) -> Path:
 def open_library(path: Path) -> ctypes.CDLL:
     """Load a compiled cpu.c, and let it run on torch's threads."""
     library = ctypes.CDLL(str(path))
-    library.apply_layer.argtypes = [*[c_void_p] * 5, c_int64, c_void_p, *[c_int64] * 3]
+    library.apply_layer.argtypes = [*[c_void_p] * 5, *[c_int64] * 2, c_void_p, *[c_int64] * 3]
     library.unpack_delta.argtypes = [c_void_p, c_int64, c_float, c_int64, c_void_p, c_void_p]
     if (openmp := openmp_of_torch()) is not None:
         library.use_openmp(*openmp)

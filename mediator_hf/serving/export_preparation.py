@@ -7,6 +7,7 @@ from typing import Any
 
 from mediator_hf.exporting.manifest import ROUTER
 from mediator_hf.repository.reader import MergedRepository
+from mediator_hf.runtime.loading import Load
 from mediator_hf.runtime.preparation import Request
 from mediator_hf.runtime.routes import Route
 
@@ -28,12 +29,22 @@ SERVER_SETTINGS = ("route", "seed", "max_new_tokens", "max_length", "stop_string
 BANNED = -1e9
 
 
+class ExportedRouter(ServedModel):
+    """An export's router, which keeps the centre's embedding and layers only if it reads them."""
+
+    def _fill_and_check(self, load: Load, info: dict[str, Any]) -> None:
+        super()._fill_and_check(load, info)
+        if self.router is None or not self.router.layers:
+            # They are still mapped from their file, so no copy is ever made.
+            self.backbone.to_empty(device="meta")
+
+
 class ExportPreparer(Preparer):
     """`names` stand for the routed merge. `context` is the engine's, which may be the shorter."""
 
     def __init__(self, names: Sequence[str], folder: Path, title: str, context: int) -> None:
         router = MergedRepository(folder / ROUTER)
-        model = ServedModel.from_pretrained(router.source.folder)
+        model = ExportedRouter.from_pretrained(router.source.folder)
         super().__init__(names[0], model, router.tokenizer())
         self.aliases, self.title, self.context = names[1:], title, min(self.context, context)
 

@@ -1,12 +1,15 @@
 """Runs under `make test-engines`, where vLLM and llama.cpp are installed."""
 
 import importlib.metadata
+import os
 import sys
 from pathlib import Path
 
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+# It would outrank the flag that gives each worker a smaller cache.
+os.environ["VLLM_CPU_KVCACHE_SPACE"] = ""
 
 
 @pytest.fixture(scope="session")

@@ -2,8 +2,9 @@
 
 import functools
 import json
+import multiprocessing
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -14,7 +15,8 @@ import tiny
 import torch
 import transformers
 from engine_agreement import FLOAT32_FLAGS, routed_command
-from every_encoding import ROUTES, stock_model
+from every_encoding import ROUTES, scales_of, stock_model
+from in_vllm import answers
 from servers import reload
 from serving import server
 
@@ -92,23 +94,50 @@ def assert_routes_are_exact(client, models):
         assert found == pytest.approx(wanted, abs=TOLERANCE)
 
 
+@pytest.fixture(scope="module")
+def in_vllm():
+    """Call `answers` in one other process, since importing vLLM takes longer than starting it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield lambda export, **options: process.submit(
+            answers, export, IDS, [*map(scales_of, ROUTES)], **options
+        ).result()
+
+
+@torch.no_grad()
+def assert_answers_are_exact(rounds, models):
+    assert [reply.num_cached_tokens for reply in rounds[0]] == [0] * len(ROUTES)
+    assert all(reply.num_cached_tokens for reply in rounds[1])
+    for route, *replies in zip(ROUTES, *rounds, strict=True):
+        for written in (reply.outputs[0] for reply in replies):
+            logits = stock_model(models, route)(torch.tensor([IDS + written.token_ids])).logits
+            rows = logits[0, len(IDS) - 1 : -1].log_softmax(-1)
+            for row, found in zip(rows, written.logprobs, strict=True):
+                wanted = pytest.approx(row[[*found]].tolist(), abs=TOLERANCE / 10)
+                assert [entry.logprob for entry in found.values()] == wanted
+
+
 @pytest.mark.parametrize("family", CONFIGS)
-def test_experts_blends_and_mixes_are_exact(built, family):
-    with served(built(family).export, "--max-loras=3") as client:
-        assert_routes_are_exact(client, built(family).models)
+def test_experts_blends_and_mixes_are_exact(built, in_vllm, family):
+    assert_answers_are_exact(in_vllm(built(family).export), built(family).models)
+
+
+def test_they_are_exact_in_a_compiled_model(built, in_vllm):
+    rounds = in_vllm(built("qwen3").export, enforce_eager=False)
+    assert_answers_are_exact(rounds, built("qwen3").models)
 
 
 @pytest.mark.parametrize(
-    ("family", "flag"),
-    [
-        *((family, "--tensor-parallel-size=2") for family in ("llama", "phi3", "gpt2")),
-        ("llama", "--data-parallel-size=2"),
-        ("llama", "--pipeline-parallel-size=2"),
-    ],
+    ("family", "kind"),
+    [("llama", "tensor"), ("phi3", "tensor"), ("gpt2", "tensor"), ("llama", "pipeline")],
 )
-def test_they_are_exact_in_several_processes(built, official, family, flag):
-    with served(built(family).export, flag, **official) as client:
-        assert_routes_are_exact(client, built(family).models)
+def test_they_are_exact_in_two_workers(built, in_vllm, family, kind):
+    rounds = in_vllm(built(family).export, **{f"{kind}_parallel_size": 2})
+    assert_answers_are_exact(rounds, built(family).models)
+
+
+def test_they_are_exact_under_data_parallelism(built, official):
+    with served(built("llama").export, "--data-parallel-size=2", **official) as client:
+        assert_routes_are_exact(client, built("llama").models)
 
 
 def test_a_damaged_expert_fails_alone_and_a_reload_meets_no_old_cache(built, tmp_path):
@@ -138,10 +167,10 @@ def test_a_damaged_expert_fails_alone_and_a_reload_meets_no_old_cache(built, tmp
         assert status == 409 and "must be restarted" in reply["detail"]
 
 
-def test_vllm_stops_if_it_does_not_hold_a_tensor_as_the_export_says(built, tmp_path):
+def test_vllm_stops_if_it_does_not_hold_a_tensor_as_the_export_says(built, in_vllm, tmp_path):
     export = shutil.copytree(built("llama").export, tmp_path / "export")
     fields = json.loads((export / "engine.json").read_text())
     fields["capacity"]["tensors"]["model.layers.1.self_attn.o_proj.weight"]["transposed"] = True
     (export / "engine.json").write_text(json.dumps(fields))
-    with pytest.raises(RuntimeError, match="vLLM stopped with status"), served(export):
-        pass
+    with pytest.raises(mediator_hf.OptionError, match=r"not hold model.layers.1.self_attn.o_proj"):
+        in_vllm(export)

@@ -3,12 +3,15 @@
 import json
 
 import pytest
+import tiny
 import torch
 from oracles import NAMES, batch, load
 from safetensors.torch import load_file
 from stored import expert_file, read_config, specs_by_tensor
+from transformers import AutoModelForCausalLM, NemotronHConfig
 
-from mediator_hf import OptionError, RepositoryError, export
+from mediator_hf import OptionError, RepositoryError, export, merge
+from mediator_hf.exporting.vllm_experts import unpacked
 from mediator_hf.exporting.vllm_manifest import VllmManifest
 
 
@@ -56,6 +59,33 @@ def test_deltas_of_fused_experts_are_left_out_only_when_asked(tiny_merge, tmp_pa
     assert omitted and all(".mlp." in name for name in omitted)
     assert "not measured" in str(report)
     assert not any(".mlp." in name for name in VllmManifest.read(out, "vllm").capacity.tensors)
+
+
+@pytest.mark.usefixtures("no_self_check")
+def test_a_hybrid_is_refused_at_once_or_keeps_its_saved_names(tmp_path):
+    """Nemotron-H has convolutions and gated norms, and "model" is "backbone" in its files."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "mamba_num_heads": 4, "mamba_head_dim": 16}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "n_groups": 1}
+    config = NemotronHConfig(
+        **sizes, ssm_state_size=8, vocab_size=tiny.VOCABULARY_SIZE, hybrid_override_pattern="M*"
+    )
+    base, merged, out = AutoModelForCausalLM.from_config(config), tmp_path / "m", tmp_path / "out"
+    experts = {"math": tiny.save(tiny.fine_tuned(base, "math"), tmp_path / "math")}
+    merge(base=tiny.save(base, tmp_path / "base"), experts=experts, recipe="lossless", out=merged)
+    with pytest.raises(OptionError, match=r"vLLM cannot add deltas to model.layers.0.mixer"):
+        export(merged, out=out, format="vllm")
+    assert not out.exists()
+
+    omitted = export(merged, out=out, format="vllm", accept_loss="deltas").adapters["math"].omitted
+    assert {"model.layers.0.mixer.norm.weight", "model.layers.0.mixer.conv1d.weight"} < {*omitted}
+    manifest = VllmManifest.read(out, "vllm")
+    tensors = manifest.capacity.tensors
+    assert "backbone.layers.0.norm.weight" in tensors
+    assert tensors["backbone.layers.1.mixer.q_proj.weight"].layer == 1
+    stored = load_file(out / "experts" / f"expert-{manifest.experts['math'].id}.safetensors")
+    names = {tensor.stored_as for tensor in tensors.values()}
+    assert unpacked(stored, manifest.capacity).keys() == names
+    assert names < load_file(out / "model.safetensors").keys()
 
 
 @pytest.mark.parametrize(

@@ -231,13 +231,15 @@ def test_what_a_kernel_keeps_is_known_before_a_delta_is_loaded(encoding, rank, s
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("index", [[0, 2, -1, 2], [2] * 4, [-1] * 4, [1, 3, 4, 5]])
-def test_an_adder_adds_what_its_routes_say(kind, index):
+def test_an_adder_adds_what_its_routes_say_to_its_own_columns(kind, index):
     layer = Layer(kind, 259, 35, torch.float32)
     routes, x = layer.routes(index), layer.normal(8, 259)
     centre = x @ layer.weight.T + layer.bias
-    adder = layer.bank.adder(FixedRoutes(routes))
-    adder(y := layer.here(centre), layer.here(x), layer.here(layer.bias))
-    layer.check(y, centre, (layer.changes(routes, 8)[1] @ x.double()[..., None])[..., 0])
+    y, bias = (layer.here(torch.nn.functional.pad(ours, (3, 2))) for ours in (centre, layer.bias))
+    layer.bank.adder(FixedRoutes(routes), start=3)(y, layer.here(x), bias)
+    changes = (layer.changes(routes, 8)[1] @ x.double()[..., None])[..., 0]
+    layer.check(y[:, 3:-2], centre, changes)
+    assert not y[:, :3].any() and not y[:, -2:].any()
 
 
 def test_room_for_any_delta_is_enough_for_each():

@@ -187,6 +187,16 @@ def test_a_layer_takes_a_weight_in_any_memory_order(tokens):
         close(layer.linear(x, stored, None, torch.ones(1, 1)), x @ (weight + matrices[0]).T)
 
 
+def test_every_exponent_gives_its_scale():
+    exponents = torch.arange(259).clamp(max=255).byte()
+    codes = torch.full((1, 33), 255, dtype=torch.uint8)
+    stored = {"codes": codes, "steps": torch.tensor([2.0]), "exponents": exponents}
+    delta = Delta.from_spec("grid:1:float32", torch.Size((1, 259)), **stored)
+    layer = KernelLayer([described(delta, False)], 259, 1, False)
+    [scales] = layer.unpack(0, 1.0, torch.float32)
+    torch.testing.assert_close(scales[:, 0], 2 ** (exponents / -8), atol=0, rtol=1e-6)
+
+
 def test_a_new_layer_follows_deltas_into_shared_memory():
     layer, matrices = layer_of([("int4", 7)], (128, 135), False)
     for tensor in layer.deltas[0].tensors.values():

@@ -8,12 +8,13 @@ import pytest
 import speaking
 import torch
 from engine_stand_ins import prepared
-from oracles import close
+from oracles import close, load
 from paths import FORMATS
+from routers import TYPICAL
 from safetensors.torch import load_file
 from saved_models import PROMPTS
 
-from mediator_hf import OptionError
+from mediator_hf import OptionError, export
 from mediator_hf.serving.api.requests import CompletionBody
 from mediator_hf.serving.export_preparation import BANNED, ExportPreparer, token_biases
 from mediator_hf.serving.preparation import Preparer
@@ -41,6 +42,24 @@ def test_an_export_whose_router_has_a_released_format_routes_as_it_did(saved, tm
     bodies = [CompletionBody(prompt=prompt) for prompt in PROMPTS]
     weights = [asyncio.run(preparer.prepare(body)).route.weights for body in bodies]
     close(torch.cat(weights), load_file(saved / "auto.outputs.safetensors")["weights"], 1e-2)
+
+
+@pytest.mark.parametrize("has_encoder", [True, False])
+def test_the_centre_is_held_only_for_a_router_that_reads_it(
+    has_encoder, with_encoder, tiny_merge, tmp_path
+):
+    merged = with_encoder if has_encoder else tiny_merge("auto")
+    export(merged, out=tmp_path / "out", format="vllm")
+    exported = ExportPreparer(["merged"], tmp_path / "out", "The engine", 256)
+    assert {weight.is_meta for weight in exported.model.backbone.parameters()} == {has_encoder}
+    usual = Preparer("merged", load(merged), exported.tokenizer)
+    for prompt in [*TYPICAL, ". ".join(TYPICAL)]:
+        body = CompletionBody(prompt=prompt, echo=True, logprobs=0)
+        found, wanted = (asyncio.run(each.prepare(body)) for each in (exported, usual))
+        close(found.route.probabilities, wanted.route.probabilities)
+        assert [(on.weights, at) for on, at in found.scoring] == [
+            (pytest.approx(on.weights), at) for on, at in wanted.scoring
+        ]
 
 
 def test_what_an_engine_cannot_do_is_said(preparer):

@@ -14,7 +14,7 @@ import every_encoding
 import pytest
 import tiny
 import torch
-from every_encoding import ROUTES, coefficients_of, stock_model
+from every_encoding import ROUTES, scales_of, stock_model
 from oracles import close, random_delta
 from safetensors.torch import load_file, save_file
 from stored import content_id
@@ -132,8 +132,7 @@ def store(built):
 
 def tickets_of(store, routes):
     async def gather():
-        scales = ({"topic.math": 1} if r == "topic:math" else coefficients_of(r) for r in routes)
-        return [await store.ticket(each) for each in scales]
+        return [await store.ticket(scales_of(route)) for route in routes]
 
     return asyncio.run(gather())
 

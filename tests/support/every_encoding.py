@@ -47,6 +47,11 @@ def coefficients_of(route):
     return MIX["coefficients"] if route == "topic:math" else {route: 1.0}
 
 
+def scales_of(route):
+    """Return one of ROUTES as the server gives it to an engine."""
+    return {"topic.math": 1.0} if route == "topic:math" else coefficients_of(route)
+
+
 @torch.no_grad()
 def stock_model(models, route):
     """Return the stock model whose weights are those of a route."""

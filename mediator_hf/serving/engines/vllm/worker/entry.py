@@ -42,6 +42,7 @@ def _padded_tokens() -> int | None:
 
 # On a CPU, the stock worker must be imported before the rest of vLLM.
 from vllm import forward_context  # noqa: E402
+from vllm.config import CompilationMode  # noqa: E402
 
 from .placement import place  # noqa: E402
 
@@ -50,6 +51,7 @@ class DeltaWorker(StockWorker):
     """vLLM's worker, whose runner gets a RouteManager where it would build its LoRA manager."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        _compile_as_usual(self.vllm_config)
         self.model_runner.load_lora_model = self._with_deltas
         super().load_model(*args, **kwargs)
         if not isinstance(getattr(self.model_runner, "lora_manager", None), RouteManager):
@@ -73,8 +75,8 @@ class DeltaWorker(StockWorker):
             sites, manifest, config.lora_config.max_loras, tokens, like, _padded_tokens
         )
         # vLLM keeps compiled graphs on disk by a hash of its config, and a graph has the sites.
-        digest = sha256(self.capacity.model_dump_json().encode()).hexdigest()
-        config.additional_config["mediator"] = digest
+        described = self.capacity.model_dump_json() + repr([site.number for site in sites])
+        config.additional_config["mediator"] = sha256(described.encode()).hexdigest()
         return model
 
     def delta_capacity(self) -> str:
@@ -82,13 +84,26 @@ class DeltaWorker(StockWorker):
         return self.capacity.model_dump_json()
 
 
+def _compile_as_usual(config: Any) -> None:
+    """Let vLLM compile the model on a CPU, where it turns that off for its own LoRA layers.
+
+    It has by then left its small operations to the compiler, so they would run slowest of all.
+    """
+    compilation = config.compilation_config
+    was_to_compile = "none" in compilation.custom_ops and not config.model_config.enforce_eager
+    if current_platform.is_cpu() and was_to_compile:
+        compilation.mode = CompilationMode.DYNAMO_TRACE_ONCE
+
+
 def _check_options(config: Any, sites: list[Site]) -> None:
     """Refuse the options under which a module would see other tokens than those of the step."""
-    parallel = config.parallel_config
+    parallel, is_moe = config.parallel_config, config.model_config.is_moe
     changes_ends = any(isinstance(site, EmbeddingSite | HeadSite) for site in sites)
     faults = {
         "dual batch overlap": parallel.use_ubatching,
         "sequence parallelism in a mixture of experts": parallel.use_sequence_parallel_moe,
+        # Newer versions of vLLM then want every adapter loaded beforehand, in every worker.
+        "data parallelism in a mixture of experts": is_moe and parallel.data_parallel_size > 1,
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
         # It multiplies by some weights itself, but only while it decodes, so a probe would pass.

@@ -16,6 +16,8 @@ from .slicing import block
 
 # It returns an expert's delta of the tensor with this name, if it has one.
 DeltaOf = Callable[[str], Delta | None]
+# A larger step is mostly prompts, so the next one is unlikely to have the same routes.
+MOST_KEPT_TOKENS = 64
 
 
 @dataclass
@@ -34,7 +36,6 @@ class Matrix:
         sizes = len(self.inputs), len(self.outputs)
         self.bank, self.dtype = delta_bank(slots, *sizes, like, self.tensor.transposed), like.dtype
         self.bank.reserve_any(max_rank)
-        self.columns = slice(self.start, self.start + len(self.outputs))
         self._adder: tuple[FixedRoutes, Adder] | None = None
 
     def put(self, slot: int, delta: Delta | None) -> None:
@@ -50,9 +51,7 @@ class Matrix:
     def add(self, y: Tensor, x: Tensor, bias: Tensor | None, routes: FixedRoutes) -> None:
         """Add the deltas' products to this part's columns of the layer's output `y`."""
         if self._adder is None or self._adder[0] is not routes:
-            self._adder = routes, self.bank.adder(routes)
-        if len(self.outputs) < y.shape[1]:
-            y, bias = y[:, self.columns], None if bias is None else bias[self.columns]
+            self._adder = routes, self.bank.adder(routes, self.start)
         self._adder[1](y, x, bias)
 
 
@@ -73,6 +72,17 @@ class Vector:
     on_centre: Tensor
     start: int = 0
     table: Tensor = field(init=False)
+    _kept: tuple[FixedRoutes, Tensor] | None = field(init=False, default=None)
+
+    def by_token(self, routes: FixedRoutes) -> Tensor:
+        """Return the entries on each token's route, as float32 [tokens, entries]."""
+        if self._kept is not None and self._kept[0] is routes:
+            return self._kept[1]
+        entries = self.table[routes.tensors.index]
+        # A CUDA graph must pick them again at every step.
+        is_kept = entries.is_cpu and len(entries) <= MOST_KEPT_TOKENS
+        self._kept = (routes, entries) if is_kept else None
+        return entries
 
 
 class VectorTable:

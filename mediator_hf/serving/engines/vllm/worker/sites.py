@@ -22,9 +22,15 @@ SITES: WeakValueDictionary[int, "Site"] = WeakValueDictionary()
 NUMBERS = count()
 
 
-@torch.library.custom_op("mediator::follow_routes", mutates_args=["y"])
 def follow_routes(y: Tensor, x: Tensor | None, bias: Tensor | None, site: int) -> None:
     SITES[site].change(y, x, bias)
+
+
+# `torch.library.custom_op` would wrap it in Python that takes longer than most changes do.
+LIBRARY = torch.library.Library("mediator", "FRAGMENT")
+LIBRARY.define("follow_routes(Tensor(a!) y, Tensor? x, Tensor? bias, int site) -> ()")
+LIBRARY.impl("follow_routes", follow_routes, "CompositeExplicitAutograd")
+torch.library.register_fake("mediator::follow_routes", lambda *_: None, lib=LIBRARY)
 
 
 class Site(ABC):
@@ -38,6 +44,8 @@ class Site(ABC):
     def install(self, step: Step) -> None:
         """Make the module follow the routes of `step` from now on."""
         self.step, self.number = step, next(NUMBERS)
+        first = self.matrices[0] if self.matrices else self.vectors[0]
+        self.name, self.layer = first.name, first.tensor.layer
         SITES[self.number] = self
         self._hook()
 
@@ -48,13 +56,15 @@ class Site(ABC):
             # The dispatcher would cost more than most of these changes do.
             self.change(y, x, bias)
 
-    def _tokens(self, y: Tensor) -> int:
-        """Return the step's tokens, and check that they lie along the first long axis of `y`."""
-        tokens, rows = self.step.tokens(), next((size for size in y.shape[:-1] if size > 1), 1)
-        if not tokens or rows % tokens:
-            name = [*self.matrices, *self.vectors][0].name  # type: ignore[attr-defined]
-            raise RuntimeError(f"{name} gives {list(y.shape)}, but the step has {tokens} tokens.")
-        return tokens
+    def _routes(self, y: Tensor) -> FixedRoutes:
+        """Return the step's routes, and check that its tokens lie on the first long axis of `y`."""
+        if (tokens := self.step.tokens()) != y.shape[0]:
+            rows = next((size for size in y.shape[:-1] if size > 1), 1)
+            if not tokens or rows % tokens:
+                raise RuntimeError(
+                    f"{self.name} gives {list(y.shape)}, but the step has {tokens} tokens."
+                )
+        return self.step.routes(self.layer, tokens)
 
     @abstractmethod
     def _hook(self) -> None:
@@ -88,9 +98,6 @@ class LinearSite(Site):
         # A quantised layer might otherwise be given an input that is quantised already.
         self.module.requires_unquantized_input = True
 
-    def _routes(self, y: Tensor) -> FixedRoutes:
-        return self.step.routes(self.matrices[0].tensor.layer, self._tokens(y))
-
     def change(self, y: Tensor, x: Tensor, bias: Tensor | None) -> None:
         if not y.numel():
             return
@@ -101,7 +108,7 @@ class LinearSite(Site):
         for matrix in self.matrices:
             matrix.add(y, x, bias, routes)
         for vector in self.vectors:
-            shifts = vector.table[routes.tensors.index][:, None]
+            shifts = vector.by_token(routes)[:, None]
             columns = y[:, vector.start : vector.start + len(vector.entries)]
             columns.unflatten(0, (len(shifts), -1)).add_(shifts)
 
@@ -110,7 +117,7 @@ class HeadSite(LinearSite):
     """The head, which is given only the states from which vLLM samples."""
 
     def _routes(self, y: Tensor) -> FixedRoutes:
-        return self.step.sampled_routes(self.matrices[0].tensor.layer, y.shape[:-1].numel())
+        return self.step.sampled_routes(self.layer, y.shape[:-1].numel())
 
 
 class EmbeddingSite(Site):
@@ -124,7 +131,7 @@ class EmbeddingSite(Site):
 
     def change(self, y: Tensor, x: Tensor, bias: Tensor | None) -> None:
         [matrix], ids = self.matrices, x.reshape(-1).contiguous()
-        routes = self.step.routes(matrix.tensor.layer, len(ids))
+        routes = self.step.routes(self.layer, len(ids))
         matrix.bank.add_rows(y.view(len(ids), -1), ids, routes.tensors)
 
 
@@ -151,13 +158,13 @@ class NormSite(Site):
     def change(self, y: Tensor, x: None, bias: Tensor | None) -> None:
         if not y.numel():
             return
-        scale, *shifts = self.vectors
-        tokens = self._tokens(y)
-        index = self.step.routes(scale.tensor.layer, tokens).tensors.index
-        shape: tuple[int, ...] = tokens, -1
-        if y.shape[:-1] != (tokens,):
+        routes = self._routes(y)
+        vectors = [vector.by_token(routes) for vector in self.vectors]
+        if y.shape != vectors[0].shape:
+            tokens = len(vectors[0])
             y = y.squeeze(tuple(range(y.ndim - 2))).unflatten(0, (tokens, -1))
-            shape = tokens, *[1] * (y.ndim - 2), -1
-        y.mul_(scale.table[index].view(shape))
+            vectors = [vector.view(tokens, *[1] * (y.ndim - 2), -1) for vector in vectors]
+        scale, *shifts = vectors
+        y.mul_(scale)
         for shift in shifts:
-            y.add_(shift.table[index].view(shape))
+            y.add_(shift)
