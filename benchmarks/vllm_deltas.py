@@ -49,9 +49,9 @@ class InProcess:
     """vLLM in this process, on an export. Unless it `is_routed`, it has none of our code."""
 
     def __init__(self, folder: Path, is_routed: bool = True, **options: Any) -> None:
-        os.environ.update(
-            ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE=""
-        )
+        os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+        # It would outrank the option for the size of the cache.
+        del os.environ["VLLM_CPU_KVCACHE_SPACE"]
         from vllm import LLM
 
         usual: dict[str, Any] = {"max_model_len": CONTEXT, "max_num_batched_tokens": CONTEXT}

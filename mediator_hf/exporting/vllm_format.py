@@ -94,10 +94,10 @@ def write_vllm(model: MediatorForCausalLM, folder: Path) -> ExportReport:
     blended = config.top_k + max(len(config.fallback_blend or ()) - 1, 0)
     rank = max(adapter.rank for adapter in report.adapters.values())
     tensors = _routed_tensors(centre, _changed_tensors(config) & reachable, saved)
-    owners = (centre.get_submodule(name.rpartition(".")[0]) for name in tensors)
+    owners = {centre.get_submodule(_owner(name)): _owner(saved[name]) for name in tensors}
     capacity = Capacity(
         tensors={saved[name]: tensor for name, tensor in tensors.items()},
-        changes_head=centre.get_output_embeddings() in owners,
+        head=owners.get(centre.get_output_embeddings()),
         layers=layers,
         max_rank=max(LEAST_RANK, 1 << (rank - 1).bit_length()),
         max_route_experts=max(LEAST_ROUTE_EXPERTS, blended, *map(len, mixes.values())),
@@ -106,6 +106,10 @@ def write_vllm(model: MediatorForCausalLM, folder: Path) -> ExportReport:
     text = yaml.safe_dump(vllm_options() | {"middleware": PLUGIN_CHECK}, sort_keys=False)
     (folder / OPTIONS_FILE).write_text(text, encoding="utf-8")
     return report
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _write_expert(deltas: Mapping[str, Delta], folder: Path) -> StoredExpert:
@@ -144,7 +148,7 @@ def _routed_tensors(
             stored_as=saved[stored_as],
             shape=list(parameters[name].shape),
             layer=layer,
-            transposed=isinstance(centre.get_submodule(name.rpartition(".")[0]), Conv1D),
+            transposed=isinstance(centre.get_submodule(_owner(name)), Conv1D),
         )
         for name, stored_as, layer in zip(names, stored, tensor_layers(centre, stored), strict=True)
     }

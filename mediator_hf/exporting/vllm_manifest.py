@@ -50,14 +50,14 @@ class Capacity(BaseModel):
 
     Attributes:
         tensors: By its saved name, every parameter of each kind of module that has a delta.
-        changes_head: Whether the head is among those modules.
+        head: The name of the head, if it is among those modules.
         layers: The length of a route's layer axis.
         max_rank: The highest rank that a low-rank delta may have.
         max_route_experts: How many experts with deltas one route may blend.
     """
 
     tensors: dict[str, RoutedTensor]
-    changes_head: bool
+    head: str | None
     layers: int = Field(ge=1)
     max_rank: int = Field(ge=1, le=2**16)
     max_route_experts: int = Field(ge=1, le=2**12)

@@ -1,6 +1,6 @@
 /* Compute y = x @ weight.T + bias + sum of coefficient * x @ delta.T from the deltas' stored codes.
 
-   cpu.py compiles this file and calls its three exported functions. The codes are laid out as
+   cpu.py compiles this file and calls its four exported functions. The codes are laid out as
    docs/reference/format.md says: a row of `size` codes of under 8 bits takes `length` bytes, and
    column c is in "plane" c / length of byte c % length. One load therefore yields a vector of
    consecutive columns for each plane.
@@ -456,6 +456,8 @@ static void read_scales(Scales scales, int64_t size, float *restrict out) {
 
 /* ---- A whole layer -------------------------------------------------------------------------- */
 
+enum { CACHE_LINE_BYTES = 64, CACHE_LINE_FLOATS = 16, MOST_PREFETCHED = 8192 };
+
 /* These are the arguments of apply_layer, and how it has divided the work and the memory. */
 typedef struct {
     const Layer *layer;
@@ -624,6 +626,24 @@ static void multiply_along_outputs(const Chunk *chunk) {
     }
 }
 
+static void prefetch(const void *start, int64_t bytes) {
+    for (int64_t at = 0; start && at < smaller(bytes, MOST_PREFETCHED); at += CACHE_LINE_BYTES)
+        __builtin_prefetch((const char *)start + at, 0, 2);
+}
+
+/* Ask for the start of all of the deltas' arrays at once. They are many and short, so the wait for
+   each one's first bytes would otherwise take longer than the rest of it. */
+static void prefetch_deltas(const Layer *layer) {
+    for (const Delta *delta = layer->deltas; delta < layer->deltas + layer->experts; delta++) {
+        int64_t rows = delta->rank ? delta->rank : layer->outputs, bits = delta->bits;
+        prefetch(delta->input.exponents, layer->inputs);
+        prefetch(delta->first, rows * layer->inputs * bits / 8);
+        prefetch(delta->strengths, delta->rank * sizeof(float));
+        prefetch(delta->output.exponents, layer->outputs);
+        prefetch(delta->second, delta->rank * layer->outputs * bits / 8);
+    }
+}
+
 /* Compute one thread's share of the outputs for the chunk that starts at token `first`. */
 static void run_chunk(const Call *call, int64_t first, int thread, Share share) {
     int64_t inputs = call->layer->inputs, outputs = call->layer->outputs;
@@ -670,7 +690,6 @@ static void run_thread(void *argument) {
 
 /* Fewer multiplications than this take less time than waking the other threads. */
 enum { LEAST_PARALLEL_WORK = 100000 };
-enum { CACHE_LINE_BYTES = 64, CACHE_LINE_FLOATS = 16 };
 
 /* Write x @ weight.T + bias + the deltas' products to y. Return 0, or 1 if memory ran out.
 
@@ -690,6 +709,7 @@ int apply_layer(const Layer *layer, const void *x, const void *weight, const voi
     }
     if (!openmp.parallel || work_per_token * tokens < LEAST_PARALLEL_WORK) threads = 1;
 
+    prefetch_deltas(layer);
     Call call = {layer, x, weight, bias, y, coefficients, y_stride, tokens, segment_length, bits};
     /* With tokens enough, each thread takes whole chunks and waits for no other. */
     call.threads_take_chunks = tokens >= 4 * CHUNK * threads;
@@ -707,6 +727,61 @@ int apply_layer(const Layer *layer, const void *x, const void *weight, const voi
     if (threads > 1) openmp.parallel(run_thread, &call, threads, 0);
     else run_share_of_every_chunk(&call, (Share){0, 1});
     free(memory);
+    return 0;
+}
+
+/* ---- Rows of an embedding ------------------------------------------------------------------- */
+
+static float scale_at(Scales scales, int64_t at) {
+    if (scales.steps) return scales.steps[at];
+    return scales.exponents ? SCALE_OF_EXPONENT[scales.exponents[at]] : 1;
+}
+
+/* Return one value of a matrix whose rows hold `size` values. */
+static float value_at(const uint8_t *codes, int bits, int64_t size, int64_t row, int64_t column) {
+    int64_t length = row_length(size, bits);
+    float value;
+    if (bits >= BFLOAT16) {
+        widen(codes, row * length + column, 1, bits, &value);
+        return value;
+    }
+    int top = (1 << bits) - 1;
+    return (codes[row * length + column % length] >> column / length * bits & top) - top / 2.0f;
+}
+
+/* Add to y [tokens, inputs] the rows `ids` of the deltas, whose matrices are [outputs, inputs].
+   An id outside them adds nothing. The other arguments and the result are those of apply_layer. */
+int add_rows(const Layer *layer, const int64_t *ids, void *y, int64_t tokens,
+             const float *coefficients, int64_t segment_length, int64_t bits) {
+    int64_t inputs = layer->inputs, stride = inputs + PADDING, most_rows = 1;
+    for (int expert = 0; expert < layer->experts; expert++)
+        if (layer->deltas[expert].rank > most_rows) most_rows = layer->deltas[expert].rank;
+    float *sums = calloc(2 * stride + most_rows, sizeof(float));
+    if (!sums) return 1;
+    float *scales = sums + stride, *factors = scales + stride;
+    for (int64_t token = 0; token < tokens; token++) {
+        int64_t id = ids[token];
+        if (id < 0 || id >= layer->outputs) continue;
+        widen(y, token * inputs, inputs, bits, sums);
+        for (int expert = 0; expert < layer->experts; expert++) {
+            const Delta *delta = layer->deltas + expert;
+            float scale = coefficients[token / segment_length * layer->experts + expert];
+            if (scale == 0) continue;
+            /* A grid has the row itself, and factors have it as a sum of their first matrix's. */
+            Product product = {.codes = delta->first, .rows = delta->rank ? delta->rank : 1,
+                               .size = inputs, .x = factors, .tokens = 1, .scales = scales,
+                               .out = &sums};
+            if (!delta->rank) product.codes += id * row_length(inputs, delta->bits);
+            factors[0] = scale *= scale_at(delta->output, id);
+            for (int64_t row = 0; row < delta->rank; row++)
+                factors[row] = scale * (delta->strengths ? delta->strengths[row] : 1)
+                             * value_at(delta->second, delta->bits, layer->outputs, row, id);
+            read_scales(delta->input, inputs, scales);
+            sum_rows[delta->bits](&product, (Share){0, 1});
+        }
+        narrow(sums, inputs, bits, y, token * inputs);
+    }
+    free(sums);
     return 0;
 }
 

@@ -267,6 +267,26 @@ class KernelLayer:
 
         return add
 
+    def add_rows(self, y: Tensor, ids: Tensor, coefficients: Tensor) -> None:
+        """Add the deltas' rows `ids` [tokens] to an embedding's output `y` [tokens, inputs]."""
+        ids, coefficients = ids.long().contiguous(), coefficients.float().contiguous()
+        total = y.contiguous() if y.dtype in BITS else y.float().contiguous()
+        tokens, (segments, experts) = len(ids), coefficients.shape
+        if y.shape != (tokens, self.inputs) or tokens % segments or experts != len(self.deltas):
+            raise ValueError(f"An embedding of {self.inputs} channels was given {list(y.shape)}.")
+        if kernel().add_rows(
+            self.address,
+            ids.data_ptr(),
+            total.data_ptr(),
+            tokens,
+            coefficients.data_ptr(),
+            tokens // segments,
+            BITS[total.dtype],
+        ):
+            raise MemoryError(OUT_OF_MEMORY)
+        if total is not y:
+            y.copy_(total)
+
     def add_in_place(self, y: Tensor, x: Tensor, coefficients: Tensor) -> None:
         """Add the deltas' products to `y`, whatever its strides and its dtype."""
         if (total := self.add(y, x, coefficients)) is not y:

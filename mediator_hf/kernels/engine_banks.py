@@ -119,11 +119,18 @@ class HostBank(DeltaBank):
         y.copy_(total)
 
     def _add_rows(self, y: Tensor, ids: Tensor, routes: SlotRoutes, segment_length: int) -> None:
-        coefficients = self._by_slot(routes).repeat_interleave(segment_length, dim=0)
+        coefficients = self._by_slot(routes)
+        if self.products:
+            self._add_rows_in_torch(y, ids, coefficients.repeat_interleave(segment_length, dim=0))
+        if self.structs:
+            slots = sorted(self.structs)
+            self._kernel(tuple(slots)).add_rows(y, ids, coefficients[:, slots])
+
+    def _add_rows_in_torch(self, y: Tensor, ids: Tensor, coefficients: Tensor) -> None:
         coefficients *= ((ids >= 0) & (ids < self.outputs))[:, None]
         total = y.to(torch.float32, copy=True)
         for slot in slots_in_use(coefficients):
-            if (delta := self.deltas[slot]) is None:
+            if (delta := self.deltas[slot]) is None or slot in self.structs:
                 continue
             users = coefficients[:, slot].nonzero()[:, 0]
             if isinstance(delta, Whole):

@@ -100,6 +100,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     """Load a compiled cpu.c, and let it run on torch's threads."""
     library = ctypes.CDLL(str(path))
     library.apply_layer.argtypes = [*[c_void_p] * 5, *[c_int64] * 2, c_void_p, *[c_int64] * 3]
+    library.add_rows.argtypes = [*[c_void_p] * 3, c_int64, c_void_p, c_int64, c_int64]
     library.unpack_delta.argtypes = [c_void_p, c_int64, c_float, c_int64, c_void_p, c_void_p]
     if (openmp := openmp_of_torch()) is not None:
         library.use_openmp(*openmp)

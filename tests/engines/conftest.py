@@ -1,15 +1,20 @@
 """Runs under `make test-engines`, where vLLM and llama.cpp are installed."""
 
 import importlib.metadata
-import os
 import sys
 from pathlib import Path
 
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
-# It would outrank the flag that gives each worker a smaller cache.
-os.environ["VLLM_CPU_KVCACHE_SPACE"] = ""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def small_cache():
+    """Drop the variable that would outrank the flag for the size of each worker's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delitem(importlib.import_module("serving").ENVIRONMENT, "VLLM_CPU_KVCACHE_SPACE")
+        yield
 
 
 @pytest.fixture(scope="session")

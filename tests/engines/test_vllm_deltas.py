@@ -18,7 +18,7 @@ from engine_agreement import FLOAT32_FLAGS, routed_command
 from every_encoding import ROUTES, scales_of, stock_model
 from in_vllm import answers
 from servers import reload
-from serving import server
+from serving import MEDIATOR, server
 
 import mediator_hf
 
@@ -34,7 +34,7 @@ CONFIGS = {
     "llama": transformers.LlamaConfig(**DECODER, tie_word_embeddings=True, attention_bias=True),
     # It has a norm for each head.
     "qwen3": transformers.Qwen3Config(**DECODER, tie_word_embeddings=False),
-    # Its norms scale by one more than their weight.
+    # Its norms scale by one more than their weight, and in vLLM its embedding is its head.
     "gemma2": transformers.Gemma2Config(**DECODER, attn_logit_softcapping=None),
     # Its checkpoint has queries, keys and values in one tensor.
     "phi3": transformers.Phi3Config(**DECODER, original_max_position_embeddings=512),
@@ -60,7 +60,7 @@ def built(tmp_path_factory):
         home = tmp_path_factory.mktemp(family)
         merged, models = every_encoding.merge_of(base, home)
         mediator_hf.export(merged, out=home / "export", format="vllm")
-        return SimpleNamespace(export=home / "export", models=models)
+        return SimpleNamespace(merged=merged, export=home / "export", models=models)
 
     return build
 
@@ -121,9 +121,11 @@ def test_experts_blends_and_mixes_are_exact(built, in_vllm, family):
     assert_answers_are_exact(in_vllm(built(family).export), built(family).models)
 
 
-def test_they_are_exact_in_a_compiled_model(built, in_vllm):
-    rounds = in_vllm(built("qwen3").export, enforce_eager=False)
-    assert_answers_are_exact(rounds, built("qwen3").models)
+def test_they_are_exact_when_a_merge_is_served_and_compiled(built):
+    """vLLM compiles the model unless a flag says otherwise."""
+    merged, flags = built("gemma2").merged, ["--served-name=merged", "--kv-cache-memory-bytes=64M"]
+    with server([*MEDIATOR, "serve", merged, "--engine=vllm", "--dtype=float32", *flags]) as client:
+        assert_routes_are_exact(client, built("gemma2").models)
 
 
 @pytest.mark.parametrize(

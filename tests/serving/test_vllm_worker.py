@@ -76,7 +76,7 @@ class Worker:
             centre, axes = module.weight.data.clone(), [*map(range, module.weight.shape)]
             if centre.ndim == 1:
                 scale = Vector(name, tensors[name], centre, *axes, centre)
-                found.append(sites.NormSite(module, [scale], neutral=1))
+                found.append(sites.NormSite(module, [scale], neutral=1, spans_states=True))
             elif isinstance(module, nn.Embedding):
                 found.append(sites.EmbeddingSite(module, [Matrix(name, tensors[name], *axes)]))
             else:

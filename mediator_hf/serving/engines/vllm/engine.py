@@ -139,7 +139,7 @@ class VllmEngine:
         self._check_options(generation)
         prompt, count = generation.prompt, generation.logprobs or 0
         async with self._ticket(generation) as ticket:
-            if not self.experts.capacity.changes_head:
+            if self.experts.capacity.head is None:
                 end = positions[-1] + 1
                 found = await self._step(prompt[:end], ticket, prompt_logprobs=count)
                 return [_scored(prompt[at], found.prompt_logprobs[at], count) for at in positions]

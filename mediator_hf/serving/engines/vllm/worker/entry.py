@@ -59,13 +59,10 @@ class DeltaWorker(StockWorker):
 
     @torch.no_grad()
     def _with_deltas(self, model: nn.Module, config: Any, device: torch.device) -> nn.Module:
-        folder = Path(config.model_config.model)
-        manifest = VllmManifest.read(folder, "vllm")
-        self.capacity, like = (
-            manifest.capacity,
-            torch.empty(0).to(device, config.model_config.dtype),
-        )
-        sites = place(model, folder, self.capacity, like, bool(config.model_config.quantization))
+        manifest = VllmManifest.read(Path(config.model_config.model), "vllm")
+        self.capacity = manifest.capacity
+        like = torch.empty(0, dtype=config.model_config.dtype, device=device)
+        sites = place(model, config.model_config, self.capacity, like)
         _check_options(config, sites)
         tokens = max(
             config.scheduler_config.max_num_batched_tokens,

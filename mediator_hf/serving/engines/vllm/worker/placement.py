@@ -13,16 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from vllm.config import ModelConfig
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     LinearBase,
     QKVParallelLinear,
     RowParallelLinear,
 )
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    VocabParallelEmbedding,
-)
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from mediator_hf.exporting.vllm_manifest import Capacity
@@ -45,11 +43,9 @@ class Share(NamedTuple):
     start: int
 
 
-def place(
-    model: nn.Module, folder: Path, capacity: Capacity, like: Tensor, is_quantised: bool
-) -> list[Site]:
+def place(model: nn.Module, config: ModelConfig, capacity: Capacity, like: Tensor) -> list[Site]:
     """Return a site for each module of `model` that holds any of the capacity's tensors."""
-    placer = Placer(model, folder, capacity, like, is_quantised)
+    placer = Placer(model, config, capacity, like)
     parameters = defaultdict(set)
     for name in capacity.tensors:
         owner, _, parameter = name.rpartition(".")
@@ -65,7 +61,7 @@ def place(
 
 def _shares(layer: Any) -> list[Share]:
     """Return this worker's share of each weight that a linear layer or a head fuses."""
-    if isinstance(layer, ParallelLMHead):
+    if isinstance(layer, VocabParallelEmbedding):
         rows = layer.shard_indices
         outputs = range(rows.org_vocab_start_index, rows.org_vocab_end_index)
         return [Share(layer.org_vocab_size, outputs, 0)]
@@ -105,20 +101,22 @@ def _inputs(layer: Any) -> range:
 
 
 class Placer:
-    """Gathers the `sites` of `model`, by module. Inputs are to be `like` this tensor."""
+    """Gathers the `sites` of `model`, by module and kind. Inputs are to be `like` this tensor."""
 
     def __init__(
-        self, model: nn.Module, folder: Path, capacity: Capacity, like: Tensor, is_quantised: bool
+        self, model: nn.Module, config: ModelConfig, capacity: Capacity, like: Tensor
     ) -> None:
+        folder = Path(config.model)
         self.modules = dict(model.named_modules(remove_duplicate=False))
         mapper = getattr(model, "hf_to_vllm_mapper", None)
         self.renamed = mapper.get_rename_mapper().map_name if mapper else lambda name: name
         # They are mapped, so only the rows that are sampled are read from the disk.
         files = [safe_open(folder / name, "pt") for name in find_files([WEIGHTS, SHARDS], folder)]
         self.files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
-        self.tensors, self.like = capacity.tensors, like
-        self.tolerance = QUANTISED_TOLERANCE if is_quantised else TOLERANCE
-        self.sites: dict[nn.Module, Site] = {}
+        self.tensors, self.like, self.hidden_size = capacity.tensors, like, config.get_hidden_size()
+        self.head = capacity.head
+        self.tolerance = QUANTISED_TOLERANCE if config.quantization else TOLERANCE
+        self.sites: dict[tuple[nn.Module, type[Site]], Site] = {}
 
     def place(self, owner: str) -> bool:
         """Place the tensors of the stock module `owner`, and return whether that was possible."""
@@ -126,15 +124,18 @@ class Placer:
         names = [weight, bias] if bias in self.tensors else [weight]
         if any(self.tensors[name].stored_as not in self.files for name in names):
             return False
-        path = self.renamed(weight).split(".")[:-1]
-        lineage = [self.modules.get(".".join(path[:end])) for end in range(len(path) + 1)]
+        lineage, tied_to = self._lineage(weight), self.tensors[weight].stored_as
+        if owner == self.head and lineage[-1] is None:
+            # Some families have no head, and multiply by their embedding.
+            lineage = self._lineage(tied_to)
         if any(isinstance(module, PPMissingLayer) for module in lineage):
             # Another stage of the pipeline has it.
             return True
         *_, parent, module = lineage
         if module is None:
             return parent is not None and self._place_fused(parent, names)
-        if isinstance(module, LinearBase | ParallelLMHead):
+        is_head = owner == self.head and isinstance(module, VocabParallelEmbedding)
+        if is_head or isinstance(module, LinearBase):
             return self._place_linear(module, _as_one_weight(_shares(module)), names)
         if isinstance(module, VocabParallelEmbedding | nn.Embedding):
             return self._place_embedding(module, weight)
@@ -143,6 +144,11 @@ class Placer:
         except TypeError:
             # It needs more than one input, as a gated norm does.
             return False
+
+    def _lineage(self, name: str) -> list[nn.Module | None]:
+        """Return vLLM's modules from the model down to that of a saved tensor, or None for each."""
+        path = self.renamed(name).split(".")[:-1]
+        return [self.modules.get(".".join(path[:end])) for end in range(len(path) + 1)]
 
     def _place_fused(self, parent: nn.Module, names: list[str]) -> bool:
         """Look for a weight among those that its siblings fuse."""
@@ -160,7 +166,7 @@ class Placer:
                 yield from ((layer, share) for share in shares)
 
     def _place_linear(self, layer: Any, shares: list[Share], names: list[str]) -> bool:
-        kind = HeadSite if isinstance(layer, ParallelLMHead) else LinearSite
+        kind = HeadSite if isinstance(layer, VocabParallelEmbedding) else LinearSite
         weight, *biases = names
         # Workers sum a row-parallel layer's outputs, so only the first adds the bias.
         adds_bias = not isinstance(layer, RowParallelLinear) or layer.tp_rank == 0
@@ -168,7 +174,7 @@ class Placer:
         for share in filter(lambda share: share.outputs, shares):
             if not self._computes(layer, share, weight):
                 return False
-            site, (_, outputs, start) = self.sites.setdefault(layer, kind(layer)), share
+            site, (_, outputs, start) = self.sites.setdefault((layer, kind), kind(layer)), share
             site.matrices.append(
                 Matrix(weight, self.tensors[weight], outputs, _inputs(layer), start)
             )
@@ -197,7 +203,8 @@ class Placer:
     def _place_embedding(self, module: nn.Module, name: str) -> bool:
         height, width = self.tensors[name].shape
         matrix = Matrix(name, self.tensors[name], range(height), range(width))
-        self.sites[module], ids = EmbeddingSite(module, [matrix]), self._some_of(height)
+        self.sites[module, EmbeddingSite] = EmbeddingSite(module, [matrix])
+        ids = self._some_of(height)
         return self._agree(module(ids.to(self.like.device)), self._read(name)[ids])
 
     def _place_norm(self, module: Any, names: list[str]) -> bool:
@@ -226,7 +233,9 @@ class Placer:
             Vector(name, self.tensors[name], centre, range(width), values)
             for name, centre, values in zip(names, centres, on_centre, strict=True)
         ]
-        self.sites[module] = NormSite(module, vectors, neutral=1 - offset)
+        self.sites[module, NormSite] = NormSite(
+            module, vectors, 1 - offset, width == self.hidden_size
+        )
         return is_linear
 
     def _read(self, name: str) -> Tensor:

@@ -1,6 +1,7 @@
 """Make a module of vLLM's model follow each token's route, by changing its output in place.
 
-To torch.compile a site is one opaque operation, so no graph depends on the routes or the experts.
+To torch.compile a site is one opaque operation, or a look-up in a table that stays where it is. So
+no graph depends on the routes or the experts.
 """
 
 from abc import ABC, abstractmethod
@@ -84,6 +85,10 @@ class RoutedMethod:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "stock"), name)
 
+    def embedding(self, layer: nn.Module, ids: Tensor) -> Tensor:
+        """Look rows up in a head that is also the embedding, which has a site of its own."""
+        return self.stock.embedding(layer, ids)
+
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         y = self.stock.apply(layer, x, bias).contiguous()
         self.site.follow(y, x, bias)
@@ -138,22 +143,37 @@ class EmbeddingSite(Site):
 class NormSite(Site):
     """A norm, which is left to normalise. Its vectors are a scale, and then any bias.
 
-    With a weight of `neutral`, the stock code scales by 1.
+    With a weight of `neutral`, the stock code scales by 1. A norm that `spans_states` is as wide as
+    the hidden states, so each row of its output is a token.
     """
 
-    def __init__(self, module: nn.Module, vectors: Sequence[Vector], neutral: float) -> None:
+    def __init__(
+        self, module: nn.Module, vectors: Sequence[Vector], neutral: float, spans_states: bool
+    ) -> None:
         super().__init__(module, vectors=vectors)
-        self.neutral = neutral
+        self.neutral, self.spans_states = neutral, spans_states
 
     def _hook(self) -> None:
         self.module.weight.data.fill_(self.neutral)
         if len(self.vectors) > 1:
             self.module.bias.data.zero_()
+        # A graph that is read from vLLM's cache finds its inputs by their places in the model.
+        self.module.register_buffer("token_rows", self.step.token_index, persistent=False)
+        for name, vector in zip(("route_scales", "route_shifts"), self.vectors, strict=False):
+            self.module.register_buffer(name, vector.table, persistent=False)
         self.module.register_forward_hook(self._after)
 
-    def _after(self, module: nn.Module, arguments: Any, output: Any) -> None:
+    def _after(self, module: Any, arguments: Any, output: Any) -> None:
         # A norm that adds the residual returns that too.
-        self.follow(output[0] if isinstance(output, tuple) else output)
+        y = output[0] if isinstance(output, tuple) else output
+        if not (torch.compiler.is_compiling() and self.spans_states and y.ndim == 2):
+            self.follow(y)
+            return
+        # The compiler fuses these with the norm itself.
+        rows = module.token_rows[: y.shape[0]]
+        y.mul_(module.route_scales[rows])
+        if len(self.vectors) > 1:
+            y.add_(module.route_shifts[rows])
 
     def change(self, y: Tensor, x: None, bias: Tensor | None) -> None:
         if not y.numel():

@@ -21,6 +21,7 @@ class Step:
     Attributes:
         slots: Each term's slot in the banks, as [rows, terms].
         coefficients: Each term's coefficient, as [layers, rows, terms].
+        token_index: Each token's row, followed by CENTRE for the rest of the longest step.
         padded_tokens: It returns the tokens that the model is running on, if it knows.
     """
 
@@ -36,7 +37,8 @@ class Step:
         self.slots = torch.zeros(shape, dtype=torch.long, device=device)
         self.coefficients = torch.zeros(capacity.layers, *shape, dtype=torch.float32, device=device)
         self.padded_tokens = padded_tokens
-        self._token_index, self._sampled_index = torch.full((2, tokens), CENTRE, device=device)
+        self.token_index = torch.full([tokens], CENTRE, device=device)
+        self._sampled_index = self.token_index.clone()
         self._token_rows: Sequence[int] = ()
         self._sampled_rows: Sequence[int] = ()
         self._routes: dict[tuple[bool, int, int], FixedRoutes] = {}
@@ -53,7 +55,7 @@ class Step:
         """Start a step, given the row of each token, and of each one that will be sampled from."""
         if (token_rows, sampled_rows) == (self._token_rows, self._sampled_rows):
             return
-        for index, rows in ((self._token_index, token_rows), (self._sampled_index, sampled_rows)):
+        for index, rows in ((self.token_index, token_rows), (self._sampled_index, sampled_rows)):
             index[: len(rows)].copy_(torch.tensor(rows, dtype=torch.long), non_blocking=True)
             index[len(rows) :] = CENTRE
         self._token_rows, self._sampled_rows = token_rows, sampled_rows
@@ -78,7 +80,7 @@ class Step:
 
     def _fixed(self, sampled: bool, layer: int, count: int) -> FixedRoutes:
         if (routes := self._routes.get(key := (sampled, layer, count))) is None:
-            index = (self._sampled_index if sampled else self._token_index)[:count]
+            index = (self._sampled_index if sampled else self.token_index)[:count]
             routes = FixedRoutes(SlotRoutes(index, self.slots, self.coefficients[layer]))
             self._routes[key] = routes
         return routes
