@@ -128,13 +128,16 @@ def test_they_are_exact_when_a_merge_is_served_and_compiled(built):
         assert_routes_are_exact(client, built("gemma2").models)
 
 
-@pytest.mark.parametrize(
-    ("family", "kind"),
-    [("llama", "tensor"), ("phi3", "tensor"), ("gpt2", "tensor"), ("llama", "pipeline")],
-)
-def test_they_are_exact_in_two_workers(built, in_vllm, family, kind):
-    rounds = in_vllm(built(family).export, **{f"{kind}_parallel_size": 2})
+@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2"])
+def test_they_are_exact_under_tensor_parallelism(built, in_vllm, family):
+    rounds = in_vllm(built(family).export, tensor_parallel_size=2)
     assert_answers_are_exact(rounds, built(family).models)
+
+
+def test_they_are_exact_under_pipeline_parallelism(built, in_vllm):
+    """On a CPU, vLLM makes a stage's buffers only while it compiles."""
+    rounds = in_vllm(built("llama").export, pipeline_parallel_size=2, enforce_eager=False)
+    assert_answers_are_exact(rounds, built("llama").models)
 
 
 def test_they_are_exact_under_data_parallelism(built, official):
@@ -153,8 +156,9 @@ def test_a_damaged_expert_fails_alone_and_a_reload_meets_no_old_cache(built, tmp
     content = path.read_bytes()
     path.write_bytes(content[:-1])
     with served(export) as client:
-        with pytest.raises(openai.InternalServerError, match=r"expert qa .*expert_unavailable"):
+        with pytest.raises(openai.InternalServerError, match="expert qa cannot be") as failure:
             top_score(client, "qa")
+        assert (failure.value.status_code, failure.value.code) == (503, "expert_unavailable")
         path.write_bytes(content)
         assert_routes_are_exact(client, models)
 
