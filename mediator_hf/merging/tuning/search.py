@@ -26,6 +26,11 @@ def probe_rows(task: Task) -> list[Row]:
     return first_rows(task.learning, PROBE_TOKENS, PROBE_ROWS)
 
 
+def even_shares(experts: Sequence[str], total: float) -> dict[str, float]:
+    """Divide `total` among the experts, to two significant digits."""
+    return {name: float(f"{total / len(experts):.2g}") for name in experts}
+
+
 @dataclass
 class Search:
     """The search for one task. `nearest` is the expert that leads most of its rows so far."""
@@ -62,7 +67,7 @@ class Search:
     def _even(self, experts: Sequence[str], total: float = 1.0) -> Mix:
         """Return the mix that shares `total` among some experts, of which the first may lead."""
         lead = self.task.topic if self.has_expert else [*experts, BASE_NAME][0]
-        return {"lead": lead, "coefficients": {n: round(total / len(experts), 2) for n in experts}}
+        return {"lead": lead, "coefficients": even_shares(experts, total)}
 
     def _loss(self, mix: Mix) -> float:
         return self.measurer.loss(mix, probe_rows(self.task))

@@ -13,6 +13,8 @@ from matplotlib.ticker import MaxNLocator
 
 from .report import MOST_ROWS, SHOWN_ROWS, ExpertReport, Report
 
+# Above this coefficient, a cell is too dark for black text.
+DARK_FROM = 1.1
 CONFLICT_FILE, BYTES_FILE, MIXES_FILE = "conflict.png", "bytes.png", "mixes.png"
 # A picture of more rows than this could not be read. The card's table has every topic.
 MOST_MIX_ROWS = 120
@@ -152,7 +154,9 @@ def mixes_figure(report: Report) -> Figure:
             length = len(list(run))
             middle, start = start + (length - 1) / 2, start + length
             if length >= layers / 12:
-                axes.text(middle, row, f"{value:.2f}", ha="center", va="center", fontsize="small")
+                colour = "white" if value > DARK_FROM else "black"
+                text = f"{value:.2f}"
+                axes.text(middle, row, text, color=colour, ha="center", va="center", size="small")
     axes.set_yticks(range(len(rows)), names)
     axes.tick_params(left=False)
     axes.spines["left"].set_visible(False)
