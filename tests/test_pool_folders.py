@@ -26,6 +26,10 @@ def relative(places, folder):
     return {name: os.path.relpath(getattr(at, "source", at), folder) for name, at in places.items()}
 
 
+def with_native_separators(places):
+    return {name: os.path.normpath(place) for name, place in places.items()}
+
+
 def test_each_run_becomes_one_expert_and_the_rest_is_named(tmp_path):
     folder_with(
         tmp_path,
@@ -64,16 +68,15 @@ def test_prompts_and_descriptions_are_found_and_given_ones_outrank_them(tmp_path
     folder_with(tmp_path / "data", "B C.jsonl.gz", "d.csv", "base.txt", "typo.csv", "notes.md")
     (tmp_path / "r.yaml").write_text("experts_from: pool\nprompts_from: data\nprompts: {e: e.txt}")
     options = load_options(tmp_path / "r.yaml")
-    assert relative(options.prompts, tmp_path) == {
-        name: os.path.normpath(place)
-        for name, place in {
+    assert relative(options.prompts, tmp_path) == with_native_separators(
+        {
             "a": "pool/a/prompts.jsonl",
             "b-c": "data/B C.jsonl.gz",
             "d": "data/d.csv",
             "e": "e.txt",
             "base": "data/base.txt",
-        }.items()
-    }
+        }
+    )
     assert options.describe == {"a": "Sums and products"}
     assert options.notices[-1].endswith("no expert's name: typo.csv.")
     assert load_options(experts_from=pool, recipe="ties", prompts={"b-c": "b.txt"}).describe == {}
@@ -98,16 +101,15 @@ def test_an_expert_that_is_given_keeps_the_prompts_and_description_of_its_folder
     experts |= {name: pool / "team" / name for name in "ab"}
     data = folder_with(tmp_path / "data", "数学.csv")
     options = load_options(experts_from=pool, prompts_from=data, experts=experts)
-    assert relative(options.prompts, pool) == {
-        name: os.path.normpath(place)
-        for name, place in {
+    assert relative(options.prompts, pool) == with_native_separators(
+        {
             "z": "run/prompts.txt",
             "math": "../data/数学.csv",
             "old": "old/prompts.txt",
             "a": "team/a/prompts.txt",
             "x": "x/final/prompts.txt",
-        }.items()
-    }
+        }
+    )
     assert options.describe == {"z": "Sums"}
 
 

@@ -4,6 +4,7 @@ This is ADMM between two sets: the matrices on the grid, and those that do what 
 Unlike GPTQ it weighs both sides of the matrix, and every entry can make up for every other.
 """
 
+import math
 from dataclasses import replace
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.functional import normalize, pad
 
 from mediator_hf.devices import quick_dtype
 from mediator_hf.runtime.deltas import STEPS_PER_OCTAVE
+from mediator_hf.runtime.sparse_delta import BLOCK
 
 from .calibration.sensitivity import KroneckerFactor
 
@@ -125,3 +127,10 @@ def pack_planes(codes: Tensor, bits: int) -> Tensor:
     for k, part in enumerate(parts[1:], 1):
         packed.add_(part, alpha=2 ** (k * bits))
     return packed
+
+
+def pack_positions(rows: Tensor, columns: Tensor, height: int, width: int) -> dict[str, Tensor]:
+    """Return a sparse delta's `offsets` and `counts`, for entries that are in row-major order."""
+    blocks = math.ceil(width / BLOCK)
+    counts = torch.bincount(rows * blocks + columns // BLOCK, minlength=height * blocks)
+    return {"offsets": (columns % BLOCK).byte(), "counts": counts.view(height, blocks).byte()}

@@ -99,10 +99,9 @@ class Auto(TopicRouted):
     @classmethod
     def remedy_within(cls, target: str | None, has_budget: bool) -> str:
         """Return the advice for a low fidelity, in a merge for this `target` engine or for none."""
-        is_low_rank = target and TARGETS[target].is_low_rank
-        if not is_low_rank and has_budget:
-            return "It needs a larger --budget."
-        if not target or not is_low_rank:
+        if not (target and TARGETS[target].is_low_rank):
+            if has_budget:
+                return "It needs a larger --budget."
             return "More prompts help, and so does asking for a little more."
         larger = "A larger --budget helps a little. " if has_budget else ""
         return (

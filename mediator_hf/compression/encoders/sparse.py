@@ -1,6 +1,5 @@
 """Store the entries of a delta that would cost the most to leave out."""
 
-import math
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -8,8 +7,9 @@ from torch import Tensor
 
 from mediator_hf.compression.calibration.sensitivity import as_matrix
 from mediator_hf.compression.planning.planner import Candidate
+from mediator_hf.compression.rounding import pack_positions
 from mediator_hf.runtime.deltas import Delta
-from mediator_hf.runtime.sparse_delta import BLOCK, Sparse
+from mediator_hf.runtime.sparse_delta import Sparse
 
 from .encoder import Encoder, ExpertTensor, Pricing, linear_cost
 
@@ -21,16 +21,14 @@ BIN_SHIFT = 5
 def pack_sparse(difference: Tensor, kept: Tensor, dtype: torch.dtype) -> Sparse:
     """Pack the entries of `difference` where `kept` is true."""
     width = difference.shape[-1] if difference.ndim else 1
-    height, blocks = difference.numel() // width, math.ceil(width / BLOCK)
+    height = difference.numel() // width
     rows, columns = kept.reshape(height, width).nonzero(as_tuple=True)
-    counts = torch.bincount(rows * blocks + columns // BLOCK, minlength=height * blocks)
     return Sparse(
         difference.shape,
         len(rows),
         dtype,
         values=difference.reshape(height, width)[rows, columns].to(dtype),
-        offsets=(columns % BLOCK).to(torch.uint8),
-        counts=counts.view(height, blocks).to(torch.uint8),
+        **pack_positions(rows, columns, height, width),
     )
 
 

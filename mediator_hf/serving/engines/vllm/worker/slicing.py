@@ -3,16 +3,15 @@
 No number is decoded or rounded again, so the workers' blocks are exactly the delta.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mediator_hf.compression.rounding import pack_planes
+from mediator_hf.compression.rounding import pack_planes, pack_positions
 from mediator_hf.runtime.deltas import Delta, Factors, Grid, Int4Factors, Whole, unpack_planes
-from mediator_hf.runtime.sparse_delta import BLOCK, Sparse
+from mediator_hf.runtime.sparse_delta import Sparse
 
 # These are a delta's size and its buffers.
 Stored = tuple[int, dict[str, Tensor]]
@@ -56,9 +55,7 @@ def _sparse(delta: Sparse, columns: slice) -> Stored:
     rows, places = delta.positions(delta.counts, delta.offsets)
     inside = (places >= columns.start) & (places < columns.stop)
     rows, places = rows[inside].long(), places[inside].long() - columns.start
-    blocks = math.ceil((columns.stop - columns.start) / BLOCK)
-    counts = (rows * blocks + places // BLOCK).bincount(minlength=delta.height * blocks)
-    stored = {"offsets": (places % BLOCK).byte(), "counts": counts.byte().view(-1, blocks)}
+    stored = pack_positions(rows, places, delta.height, columns.stop - columns.start)
     return len(rows), stored | {"values": delta.values[inside]}
 
 
